@@ -1,0 +1,9 @@
+"""Federated learning on Flower for clients that are not alike."""
+
+import os
+
+__version__ = "0.1.0"
+
+# Flower reads these when it is first imported, so they cannot wait for a run to start.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")

@@ -1,0 +1,3 @@
+from fedmeadow.cli.main import main
+
+main()

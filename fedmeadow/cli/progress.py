@@ -1,0 +1,50 @@
+"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from fedmeadow.server.events import Event, Report, describe
+
+
+@contextmanager
+def live_progress() -> Iterator[Report]:
+    # Messages hold users' file and class names, which must stay text.
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    bar = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+    )
+    task = bar.add_task("preparing the data and the workers", total=None)
+    recent: deque[float] = deque(maxlen=10)
+
+    def report(event: Event) -> None:
+        line = describe(event)
+        if event["event"] == "start":
+            recent.clear()
+            bar.update(
+                task, description="training", total=event["rounds"] + 1, completed=event["done"]
+            )
+        elif event["event"] == "round":
+            recent.append(event["seconds"])
+            left = event["rounds"] - event["round"]
+            remaining = f"{timedelta(seconds=round(left * fmean(recent)))} left"
+            bar.update(
+                task, description=remaining if left else "finishing", completed=event["round"]
+            )
+            if left and not console.is_terminal:
+                line += f"  {remaining}"
+        console.print(line)
+
+    with bar if console.is_terminal else nullcontext():
+        yield report

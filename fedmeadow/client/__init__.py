@@ -1,0 +1,1 @@
+"""The ClientApp, the NumPyClient, and a site's data and private state."""

@@ -1,0 +1,108 @@
+"""The one NumPyClient. Methods reach it as parts named in each message's config."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+
+from fedmeadow.client.scoring import confusion_and_loss
+from fedmeadow.client.simulated import Site
+from fedmeadow.client.state import PrivateState
+from fedmeadow.common import wire
+from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.training import Plan, learning_rate, train
+from fedmeadow.strategies.part import Local, Part, Proceed
+from fedmeadow.strategies.registry import parts_from_json
+
+# A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
+NAMES = "array-names"
+Config = dict[str, Scalar]
+
+
+def name_arrays(arrays: NDArrays, config: Mapping[str, Scalar]) -> tuple[Arrays, Arrays]:
+    """The model, and the extras beside it."""
+    model, extras = json.loads(str(config[NAMES]))
+    return (
+        dict(zip(model, arrays[: len(model)], strict=True)),
+        dict(zip(extras, arrays[len(model) :], strict=True)),
+    )
+
+
+def list_arrays(model: Arrays, extras: Arrays) -> tuple[NDArrays, Config]:
+    return [*model.values(), *extras.values()], {NAMES: json.dumps([list(model), list(extras)])}
+
+
+class MeadowClient(NumPyClient):
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._worker = site.worker
+        self._state = PrivateState(site.folder)
+
+    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        number = int(config.get(wire.ROUND, 1))
+        local, halves = self._open(parameters, config, number)
+        if not len(local.examples):
+            return parameters, 0, {NAMES: config[NAMES]}
+        proceed: Proceed = partial(train, local.model, local.examples, local.plan)
+        for part, view in reversed(halves):
+            proceed = partial(part.train, view, proceed)
+        trained = proceed()
+
+        sent: Arrays = {}
+        private: Arrays = {}
+        for part, view in halves:
+            sent |= nest(f"{part.name}/", view.sent)
+            private |= nest(f"{part.name}/", view.private)
+        if any(part.keeps_state for part, _ in halves):
+            self._state.save(number, private, accepted=int(config[wire.STATE_VERSION]))
+        arrays, names = list_arrays(local.model.arrays(), sent)
+        return arrays, len(local.examples), names | {wire.TRAIN_LOSS: float(trained.loss)}
+
+    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        model = self._worker.model.adopt(name_arrays(parameters, config)[0])
+        test, loss = confusion_and_loss(model, self._site.examples("test"))
+        validation, _ = confusion_and_loss(model, self._site.examples("validation"))
+        scores: Config = {
+            "accuracy": test.accuracy or 0.0,  # weighted by 0 examples where it is undefined
+            wire.TEST_CONFUSION: test.to_json(),
+            wire.VALIDATION_CONFUSION: validation.to_json(),
+        }
+        return loss, test.counts.total(), scores
+
+    def answer(self, parameters: NDArrays, config: Config) -> Arrays:
+        """One part's query."""
+        _, [(part, view)] = self._open(parameters, config)
+        return part.answer(str(config[wire.QUESTION]), view)
+
+    def release(self, parameters: NDArrays, config: Config) -> Config:
+        """How the released model serves this client."""
+        local, _ = self._open(parameters, config)
+        scored = self._worker.scorer.score(local.model, local.class_counts())
+        return {} if scored is None else {"accuracy": scored[0], "loss": scored[1]}
+
+    def _open(
+        self, parameters: NDArrays, config: Config, number: int = 0
+    ) -> tuple[Local, list[tuple[Part, Local]]]:
+        """This client in round `number`, and each part with its own view of it."""
+        experiment = self._worker.experiment
+        arrays, extras = name_arrays(parameters, config)
+        parts = parts_from_json(str(config.get(wire.PARTS, "{}")))
+        stateful = any(part.keeps_state for part in parts)
+        private = self._state.load(int(config[wire.STATE_VERSION])) if stateful else {}
+        lr = learning_rate(experiment.train, max(number, 1), experiment.rounds)
+        plan = Plan(
+            experiment.train.changed(lr=lr),
+            derive_seed(experiment.seed, "train", number, self._site.name),
+            augment=experiment.data.augment == "crop-flip",
+        )
+        classes = len(self._worker.spec.classes)
+        local = Local(self._worker.model.adopt(arrays), self._site.examples("train"), plan, classes)
+        views = [
+            replace(local, received=unnest(own, extras), sent={}, private=unnest(own, private))
+            for own in (f"{part.name}/" for part in parts)
+        ]
+        return local, list(zip(parts, views, strict=True))

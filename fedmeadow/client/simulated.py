@@ -1,0 +1,91 @@
+"""What one simulation worker keeps warm for all the clients that it serves."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from fedmeadow.client.scoring import Scorer
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.examples import Examples
+from fedmeadow.common.handshake import Brief, Roster
+from fedmeadow.common.models.build import build_model
+
+# Clients' images stay on the device up to this size; the least recently used leave first.
+RESIDENT_BYTES = 1 << 30
+
+
+class Worker:
+    def __init__(self, brief: Brief) -> None:
+        self.brief = brief
+        self.experiment = brief.experiment
+        self.device = pick_device(self.experiment.train.device)
+        self.federation = build_federation(self.experiment)
+        self.spec = self.federation.spec
+        self.model = build_model(self.spec, device=self.device)
+        self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
+        self._resident_bytes = 0
+
+    def roster(self) -> Roster:
+        holdings = self.federation.holdings
+        return Roster(
+            samples={name: len(holding.train) for name, holding in holdings.items()},
+            model=self.spec,
+            precision=pick_precision(self.experiment.train.precision, self.device),
+            device=self.device.type,
+            data_digest=self.federation.digest,
+            notes=self.federation.notes,
+        )
+
+    def examples(self, client: str, split: str) -> Examples:
+        key = (client, split)
+        if key not in self._resident:
+            self._resident[key] = self._load(getattr(self.federation.holdings[client], split))
+            self._resident_bytes += self._resident[key].inputs.nbytes
+        self._resident.move_to_end(key)
+        while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
+            self._resident_bytes -= self._resident.popitem(last=False)[1].inputs.nbytes
+        return self._resident[key]
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """A simulated client's own test share is too small to score it, so all of it serves."""
+        return Scorer(self._load(self.federation.test))
+
+    def _load(self, rows: Array) -> Examples:
+        images, labels = self.federation.images[rows], self.federation.labels[rows]
+        return Examples(*(torch.from_numpy(array).to(self.device) for array in (images, labels)))
+
+
+@dataclass(frozen=True)
+class Site:
+    """One client's view of its worker: its own data and its own folder."""
+
+    name: str
+    worker: Worker
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.worker.brief.state_folder) / self.name
+
+    def examples(self, split: str) -> Examples:
+        return self.worker.examples(self.name, split)
+
+
+_warm: dict[str, Worker] = {}
+
+
+def worker_for(brief: Brief) -> Worker:
+    if brief.run not in _warm:
+        _warm.clear()
+        _warm[brief.run] = Worker(brief)
+    return _warm[brief.run]
+
+
+def release_worker() -> None:
+    """Free the data and the device, in a process that outlives its run."""
+    _warm.clear()

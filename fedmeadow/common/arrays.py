@@ -1,0 +1,51 @@
+"""Named arrays: the form that a model takes on the wire, on the server and on disk."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Shapes = dict[str, tuple[int, ...]]
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+def is_counter(array: Array) -> bool:
+    return array.dtype.kind != "f"
+
+
+def is_parameter(name: str, array: Array) -> bool:
+    """Arrays carry no more than their names, so buffers are told apart by PyTorch's names."""
+    return not is_counter(array) and not name.endswith(_STATISTICS)
+
+
+def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def nest(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def unnest(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+    return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
+
+
+def without(prefixes: tuple[str, ...], arrays: Mapping[str, Array]) -> Arrays:
+    return {name: array for name, array in arrays.items() if not name.startswith(prefixes)}
+
+
+def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
+    """Raise ValueError unless `arrays` are finite numbers with exactly the expected shapes."""
+    if odd := sorted(arrays.keys() ^ expected.keys()):
+        raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
+    for name, array in arrays.items():
+        if array.shape != expected[name]:
+            raise ValueError(f"'{name}' has shape {array.shape}, not {expected[name]}")
+        if array.dtype.kind not in "fiub":
+            raise ValueError(f"'{name}' holds {array.dtype}, not numbers")
+        if not np.isfinite(array).all():
+            raise ValueError(f"'{name}' holds NaN or infinity")

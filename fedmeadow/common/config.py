@@ -1,0 +1,151 @@
+"""The experiment: every setting, its default and its range."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from fedmeadow.common.errors import InputError, suggest
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+LARGEST_IMAGE_SIZE = 1024
+MOST_CLIENTS = 1_000_000
+
+
+class Table(BaseModel):
+    """A TOML table: frozen, strictly typed, with dashed keys and no unknown ones."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+    )
+
+    def changed(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Data(Table):
+    source: str = Field("digits", min_length=1)
+    limit: int = Field(0, ge=0)
+    validation: float = Field(0.0, ge=0, lt=1)
+    image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
+    augment: Literal["none", "crop-flip"] = "none"
+
+
+class Partition(Table):
+    scheme: Literal["iid", "dirichlet", "shards"] = "dirichlet"
+    clients: int = Field(10, ge=1, le=MOST_CLIENTS)
+    alpha: float = Field(0.1, ge=1e-6, le=1e9)
+    shards: int = Field(2, ge=1)
+    imbalance: float = Field(1.0, ge=1)
+    min_samples: int = Field(1, ge=0)
+
+
+class Model(Table):
+    name: str = "cnn"
+    pretrained: bool = False
+    widths: list[float] = Field(default_factory=lambda: [1.0])
+
+    @field_validator("pretrained")
+    @classmethod
+    def _starts_at_random(cls, pretrained: bool) -> bool:
+        if pretrained:
+            raise ValueError("this release has no pre-trained starts")
+        return pretrained
+
+    @field_validator("widths")
+    @classmethod
+    def _is_whole(cls, widths: list[float]) -> list[float]:
+        if set(widths) != {1.0}:
+            raise ValueError("this release trains whole models only, at width 1.0")
+        return widths
+
+
+class Train(Table):
+    fraction: float = Field(1.0, gt=0, le=1)
+    epochs: int = Field(1, ge=1)
+    batch_size: int = Field(50, ge=1)
+    lr: float = Field(0.02, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0)
+    clip: float = Field(0.0, ge=0)
+    schedule: Literal["constant", "cosine", "exponential", "step"] = "constant"
+    decay: float = Field(0.99, gt=0, le=1)
+    milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
+    precision: Precision = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    threads: int = Field(1, ge=1, le=1024)
+
+
+class Evaluate(Table):
+    every: int = Field(1, ge=0)
+
+
+class Experiment(Table):
+    format: Literal[1] = 1
+    method: str = "fedavg+ccvr"
+    rounds: int = Field(15, ge=0)
+    seed: int = Field(0, ge=0)
+    data: Data = Data()
+    partition: Partition = Partition()
+    model: Model = Model()
+    train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+    # Each method's own table, by its name. In a file they stand beside the tables above.
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    def to_tables(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"options"}) | self.options
+
+    def to_flat(self) -> dict[str, Any]:
+        return flatten(self.to_tables())
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+T = TypeVar("T", bound=Table)
+
+
+def validate(table: type[T], values: object, prefix: str = "") -> T:
+    """Check `values` against `table`; every fault is named by its dotted key."""
+    try:
+        return table.model_validate(values, by_name=False)
+    except ValidationError as error:
+        keys = flatten(table().model_dump(), prefix)
+        faults = [_describe(fault, prefix, list(keys)) for fault in error.errors()]
+        raise InputError("\n".join(dict.fromkeys(faults))) from None
+
+
+def unknown_key(key: str, known: list[str]) -> str:
+    misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+    return f"Unknown key '{key}'. " + (
+        f"Did you mean '{misplaced[0]}'?" if misplaced else suggest(key, known)
+    )
+
+
+def _describe(fault: ErrorDetails, prefix: str, known: list[str]) -> str:
+    key = (prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))).rstrip(".")
+    value = fault["input"]
+    if fault["type"] == "extra_forbidden":
+        return unknown_key(key, known)
+    if fault["type"] == "model_type":
+        return f"'{key}' is a table, not a value. Set one of its keys, as in {key}.KEY=VALUE."
+    if fault["type"] == "literal_error" and isinstance(value, str):
+        choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{key} = {value!r} is not known. {suggest(value, choices)}"
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{key} = {value!r}: {reason}."

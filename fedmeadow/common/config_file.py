@@ -1,0 +1,85 @@
+"""Experiment files and `--set` overrides, read into plain tables."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmeadow.common.data.names import BUILT_IN
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import read_text
+
+_SOURCE = "data.source"
+
+
+def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's tables with `overrides` applied by dotted key, and every path made absolute."""
+    tables: dict[str, Any] = {}
+    if file is not None:
+        tables = _parse(file)
+        _anchor_source(tables, file.parent)
+    for key, value in overrides.items():
+        _assign(tables, key, str(value) if isinstance(value, Path) else value)
+    _anchor_source(tables, Path.cwd())
+    return tables
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (piece.strip() for piece in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE, as in train.lr=0.01, but got '{assignment}'.")
+        overrides[key] = parse_value(key, text)
+    return overrides
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A TOML value if `text` is one, otherwise the text itself."""
+    if key == _SOURCE and not text.startswith(("'", '"', "[")):
+        return text  # a folder may well be called 2024
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass
+    try:
+        return float(text)  # TOML has no `.5`
+    except ValueError:
+        return text
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except tomllib.TOMLDecodeError as error:
+        backslash = "\\" in str(error) or "hex" in str(error)
+        hint = " Write a path with backslashes in 'single quotes'." if backslash else ""
+        raise InputError(f"{file} is not valid TOML: {error}.{hint}") from None
+
+
+def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"Cannot set '{key}': '{parent}' is a value, not a table.")
+    tables[last] = value
+
+
+def _anchor_source(tables: dict[str, Any], folder: Path) -> None:
+    data = tables.get("data")
+    if isinstance(data, dict) and isinstance(data.get("source"), str):
+        data["source"] = _anchor(data["source"], folder)
+
+
+def _anchor(source: str, folder: Path) -> str:
+    if not source or source in BUILT_IN:
+        return source
+    path = folder / Path(source).expanduser()
+    if not path.exists():
+        if source.lower() in BUILT_IN:
+            return source.lower()
+        path = folder / Path(source.replace("\\", "/")).expanduser()
+    return str(path.resolve())

@@ -1,0 +1,1 @@
+"""From a source on disk to each client's examples."""

@@ -1,0 +1,12 @@
+"""The sources that have a name instead of a path."""
+
+# Our name, and torchvision's class.
+DOWNLOADS = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+    "usps": "USPS",
+}
+BUILT_IN = ("digits", *DOWNLOADS)

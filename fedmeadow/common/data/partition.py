@@ -1,0 +1,123 @@
+"""Dealing examples to clients. Everything here works on positions in an array of labels."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config import Partition
+from fedmeadow.common.errors import InputError
+
+
+@dataclass(frozen=True)
+class Dealt:
+    hands: list[Array]
+    moved: int  # examples that changed hands to give everyone `min-samples`
+
+
+def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
+    clients = settings.clients
+    if clients * settings.min_samples > len(labels):
+        raise InputError(
+            f"partition.min-samples = {settings.min_samples} cannot be met: {clients:,} clients "
+            f"need {clients * settings.min_samples:,} training examples, and there are "
+            f"{len(labels):,}. Lower it or partition.clients."
+        )
+    match settings.scheme:
+        case "iid":
+            hands = np.array_split(rng.permutation(len(labels)), clients)
+        case "dirichlet":
+            hands = _dirichlet(labels, clients, settings.alpha, rng)
+        case "shards":
+            hands = _shards(labels, clients, settings.shards, rng)
+    moved = _top_up(hands, settings.min_samples)
+    return Dealt([np.sort(hand) for hand in hands], moved)
+
+
+def long_tail(labels: Array, imbalance: float, rng: Generator) -> Array:
+    """The examples to keep: the class of rank r keeps n_max * imbalance^(-r / (C - 1))."""
+    classes = sorted(_by_class(labels, rng), key=len, reverse=True)
+    if imbalance == 1 or len(classes) < 2:
+        return np.arange(len(labels))
+    shares = imbalance ** -np.linspace(0, 1, len(classes))
+    quotas = np.floor(len(classes[0]) * shares + 1e-9).astype(int).clip(min=1)
+    return np.sort(np.concatenate([c[:quota] for c, quota in zip(classes, quotas, strict=True)]))
+
+
+def stratified_split(labels: Array, share: float, rng: Generator) -> tuple[Array, Array]:
+    """The rest and `share` of each class. A class of two or more appears on both sides."""
+    classes = _by_class(labels, rng)
+    held = np.concatenate([c[: max(round(share * len(c)), len(c) > 1)] for c in classes])
+    return np.setdiff1d(np.arange(len(labels)), held), np.sort(held)
+
+
+def hold_out(hand: Array, share: float, rng: Generator) -> tuple[Array, Array]:
+    """The rest and `share` of a hand, always leaving an example to train on."""
+    count = min(round(share * len(hand)), max(len(hand) - 1, 0))
+    shuffled = rng.permutation(hand)
+    return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+
+
+def deal_like(labels: Array, models: list[Array], rng: Generator) -> list[Array]:
+    """Deal each class in the proportions in which `models`, the clients' labels, hold it."""
+    known = np.concatenate(models)
+    holders = np.repeat(np.arange(len(models)), [len(model) for model in models])
+    owners = np.empty(len(labels), dtype=int)
+    for members in _by_class(labels, rng):
+        pool = holders[known == labels[members[0]]]
+        pool = pool if len(pool) else holders
+        spread = (np.arange(len(members)) + rng.random()) * len(pool) / len(members)
+        owners[members] = pool[spread.astype(int).clip(max=len(pool) - 1)]
+    return _hands(np.arange(len(labels)), owners, len(models))
+
+
+def _dirichlet(labels: Array, clients: int, alpha: float, rng: Generator) -> list[Array]:
+    classes = _by_class(labels, rng)
+    owners = [
+        rng.choice(clients, len(members), p=rng.dirichlet(np.full(clients, alpha)))
+        for members in classes
+    ]
+    return _hands(np.concatenate(classes), np.concatenate(owners), clients)
+
+
+def _shards(labels: Array, clients: int, each: int, rng: Generator) -> list[Array]:
+    if clients * each > len(labels):
+        raise InputError(
+            f"partition.shards = {each} for {clients:,} clients is more shards than the "
+            f"{len(labels):,} training examples."
+        )
+    shards = np.array_split(np.concatenate(_by_class(labels, rng)), clients * each)
+    picks = rng.permutation(len(shards)).reshape(clients, each)
+    return [np.concatenate([shards[pick] for pick in row]) for row in picks]
+
+
+def _top_up(hands: list[Array], minimum: int) -> int:
+    """Fill short hands from the largest. Redrawing until all are full may never end."""
+    donors = [(-len(hand), client) for client, hand in enumerate(hands) if len(hand) > minimum]
+    heapq.heapify(donors)
+    moved = 0
+    for client in range(len(hands)):
+        while (missing := minimum - len(hands[client])) > 0:
+            _, donor = heapq.heappop(donors)
+            count = min(missing, len(hands[donor]) - minimum)
+            # Hands are still grouped by class, so a gift from the end keeps the skew.
+            hands[client] = np.concatenate([hands[client], hands[donor][-count:]])
+            hands[donor] = hands[donor][:-count]
+            moved += count
+            if len(hands[donor]) > minimum:
+                heapq.heappush(donors, (-len(hands[donor]), donor))
+    return moved
+
+
+def _by_class(labels: Array, rng: Generator) -> list[Array]:
+    """The shuffled members of each class that has any, in label order."""
+    shuffled = rng.permutation(len(labels))
+    groups = _hands(shuffled, labels[shuffled], int(labels.max(initial=0)) + 1)
+    return [group for group in groups if len(group)]
+
+
+def _hands(items: Array, owners: Array, count: int) -> list[Array]:
+    sizes = np.bincount(owners, minlength=count)
+    return np.split(items[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])

@@ -1,0 +1,51 @@
+"""Class folders: ROOT/CLASS/image, or ROOT/train/CLASS/image beside ROOT/test/CLASS/image."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.data.images import SUFFIXES
+from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+_TRAIN = ("train", "training")
+_TEST = ("test", "testing", "val", "valid", "validation")
+
+
+def read_folders(root: Path, files: list[Path]) -> Source:
+    images = [file.relative_to(root) for file in files if file.suffix.lower() in SUFFIXES]
+    folders = {image.parts[0].lower(): image.parts[0] for image in images if image.parent.name}
+    train, test = (
+        next((folders[n] for n in names if n in folders), "") for names in (_TRAIN, _TEST)
+    )
+    # "train" is also a vehicle: it names a split only if it holds folders.
+    if not any(image.parts[0] == train and len(image.parts) > 2 for image in images):
+        splits = [_by_class(root, images, depth=0)]
+    else:
+        splits = [
+            _by_class(root, [image for image in images if image.parts[0] == name], depth=1)
+            for name in (train, test)
+            if name
+        ]
+    if not splits[0]:
+        raise InputError(
+            f"{root} has no class folders. Put each image in a folder named for its class."
+        )
+    classes, labels = index_classes(name for split in splits for name in split.values())
+    unused = [str(f.relative_to(root)) for f in files if not any(f in split for split in splits)]
+    note = f"Left out of {root}, as no image in a class folder in use: {some(unused)}."
+    made = [_split(split, labels) for split in splits if split]
+    return Source(classes, made[0], made[1] if made[1:] else None, (note,) if unused else ())
+
+
+def _by_class(root: Path, images: list[Path], depth: int) -> dict[Path, str]:
+    return {root / image: image.parts[depth] for image in images if len(image.parts) > depth + 1}
+
+
+def _split(classes: dict[Path, str], labels: dict[str, int]) -> Split:
+    files = sorted(classes, key=lambda file: labels[classes[file]])
+    return Split(
+        np.array([labels[classes[file]] for file in files]),
+        lambda: ((str(file), file) for file in files),
+    )

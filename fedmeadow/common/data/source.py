@@ -1,0 +1,105 @@
+"""What every reader returns, and the rules that all of them share."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import read_text
+
+MOST_CLASSES = 10_000
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
+
+# Where it came from, for messages; and a file, a file's bytes, or uint8 pixels.
+RawImage = tuple[str, Path | bytes | Array]
+
+
+@dataclass(frozen=True)
+class Split:
+    labels: Array
+    images: Callable[[], Iterator[RawImage]]
+
+
+@dataclass(frozen=True)
+class Source:
+    classes: list[str]
+    train: Split
+    test: Split | None = None
+    notes: tuple[str, ...] = ()
+
+
+def array_split(origin: str, images: Array, labels: Array) -> Split:
+    if len(images) != len(labels):
+        raise InputError(f"{origin} has {len(images)} images but {len(labels)} labels.")
+    return Split(labels, lambda: ((f"{origin}, image {i}", im) for i, im in enumerate(images)))
+
+
+def list_files(path: Path) -> list[Path]:
+    """Every file at or below `path` that is not hidden, in the same order on every machine."""
+    return sorted(_walk(path, ()), key=lambda file: file.parts) if path.is_dir() else [path]
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        raise InputError(f"{folder} is a link to a folder that contains it.")
+    for entry in os.scandir(folder):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), (*above, real))
+        else:
+            yield Path(entry.path)
+
+
+def tidy_name(name: str) -> str:
+    """macOS stores accents decomposed; a class is the same class on every system."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def index_classes(names: Iterable[str]) -> tuple[list[str], dict[str, int]]:
+    """The classes in natural order, and each spelling's label. Case and spacing do not count."""
+    spellings = sorted(set(names))
+    shown = {tidy_name(name).casefold(): tidy_name(name) for name in spellings}
+    keys = sorted(shown, key=_natural_order)
+    labels = {key: label for label, key in enumerate(keys)}
+    return [shown[key] for key in keys], {n: labels[tidy_name(n).casefold()] for n in spellings}
+
+
+def _natural_order(name: str) -> tuple[list[str], str]:
+    return [
+        piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)
+    ], name
+
+
+def listed_classes(folder: Path) -> list[str] | None:
+    """The names in classes.txt, where line N names label N."""
+    file = folder / "classes.txt"
+    if not file.is_file():
+        return None
+    names = [tidy_name(line) for line in read_text(file).rstrip().split("\n")]
+    for line, name in enumerate(names, start=1):
+        if not name:
+            raise InputError(f"{file}, line {line}: the class has no name.")
+    return names
+
+
+def name_numbered_classes(origin: Path, labels: list[Array], names: list[str] | None) -> list[str]:
+    """`names` checked against the labels or, without them, the labels' own numbers."""
+    lowest = min(int(split.min(initial=0)) for split in labels)
+    highest = max(int(split.max(initial=0)) for split in labels)
+    if lowest < 0:
+        raise InputError(f"{origin} holds the label {lowest}. Labels count from 0.")
+    check_class_count(origin, highest + 1)
+    if names is not None and highest >= len(names):
+        raise InputError(f"{origin} holds the label {highest} but names {len(names)} classes.")
+    return names or [str(label) for label in range(highest + 1)]
+
+
+def check_class_count(origin: Path | str, count: int) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(f"{origin} has {count:,} classes. The limit is {MOST_CLASSES:,}.")

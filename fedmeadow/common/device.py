@@ -1,0 +1,55 @@
+"""Which device and precision to compute with, and how to make that repeatable."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedmeadow.common.config import Precision
+from fedmeadow.common.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def pick_device(wanted: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    if wanted == "auto":
+        return next((torch.device(name) for name, found in present.items() if found()), CPU)
+    if wanted in present and not present[wanted]():
+        raise InputError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
+    return torch.device(wanted)
+
+
+def pick_precision(wanted: Precision, device: torch.device) -> Precision:
+    """`auto` is bf16 where the hardware computes in it; emulated, it is slower than fp32."""
+    if wanted != "auto":
+        return wanted
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "fp32"
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """The thread count changes the order of floating-point sums, so it is never left to chance."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators, which initialisers and dropout use, and restore them after."""
+    on_cuda = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_cuda else []):
+        torch.default_generator.manual_seed(seed)
+        if on_cuda:
+            torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

@@ -1,0 +1,26 @@
+"""The two errors that users see, each with its own exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The experiment, its data or its folder is wrong. The message names the cause."""
+
+
+class RunError(RuntimeError):
+    """A run that started could not finish."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them if none is near."""
+    known = sorted(choices)
+    nearest = get_close_matches(word.lower().replace("_", "-"), known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def explain(error: BaseException) -> str:
+    """An error as one message; the type's name is kept unless the error is one of ours."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,65 @@
+"""From a spec to a freshly initialised `Classifier`."""
+
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+
+from fedmeadow.common.device import CPU, seeded
+from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.models.backbones import ARCHITECTURES
+from fedmeadow.common.models.classifier import Classifier, Pixels
+from fedmeadow.common.models.spec import ModelSpec, check_architecture
+from fedmeadow.common.seeds import derive_seed
+
+
+def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> Classifier:
+    check_architecture(spec.architecture, spec.image_size)
+    with seeded(derive_seed(seed, "model")):
+        module = ARCHITECTURES.get(spec.architecture, _users_module)(spec)
+        name, head = _last_linear(module)
+        if head.bias is None:
+            head.bias = nn.Parameter(torch.zeros(head.out_features))
+    module.set_submodule(name, nn.Identity())
+    model = Classifier(Pixels(spec), module, head).to(device)
+    model.spec = spec
+    if spec.architecture in ARCHITECTURES:  # a user's `view` may not accept channels last
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    else:
+        model.pixels = nn.Sequential(model.pixels, _Contiguous())
+    return model
+
+
+class _Contiguous(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.contiguous()
+
+
+def _last_linear(module: nn.Module) -> tuple[str, nn.Linear]:
+    found = [(name, m) for name, m in module.named_modules() if isinstance(m, nn.Linear) and name]
+    if not found:
+        raise ValueError("it holds no nn.Linear to serve as the head")
+    return found[-1]
+
+
+def _users_module(spec: ModelSpec) -> nn.Module:
+    path, factory = spec.architecture.split(":")
+    try:
+        make = getattr(import_module(path), factory)
+        module: nn.Module = make(num_classes=len(spec.classes), in_channels=spec.channels)
+        _check_ends_in_head(module, spec)
+    except Exception as error:
+        raise InputError(
+            f"model.name = '{spec.architecture}' cannot be used: {explain(error)}"
+        ) from error
+    return module
+
+
+@torch.no_grad()
+def _check_ends_in_head(module: nn.Module, spec: ModelSpec) -> None:
+    outputs: list[Tensor] = []
+    _, head = _last_linear(module)
+    with head.register_forward_hook(lambda _head, _input, output: outputs.append(output.clone())):
+        logits = module.eval()(torch.randn(2, spec.channels, spec.image_size, spec.image_size))
+    if logits.shape != (2, len(spec.classes)) or not torch.equal(logits, outputs[-1]):
+        raise ValueError("it must return the output of its last nn.Linear, one logit a class")

@@ -1,0 +1,110 @@
+"""Every model has one form: preprocessing, backbone, feature transform, head."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.models.heads import head_for
+from fedmeadow.common.models.spec import ModelSpec
+
+BACKBONE = "backbone."
+HEAD = "head."
+POWER = "power"
+OFFSET = "offset"
+_INFERENCE_PIXELS = 1 << 17  # a batch: 128 images of 32 x 32
+
+
+def tukey(features: Tensor, power: Tensor | float) -> Tensor:
+    """ReLU, then Tukey's power transform."""
+    return features.relu().pow(power)
+
+
+def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    """Copies, so that further training does not change them."""
+    dense = torch.contiguous_format
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=dense).numpy()
+        for name, tensor in tensors.items()
+    }
+
+
+def to_tensors(
+    arrays: Mapping[str, Array], device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+class Pixels(nn.Module):
+    """(N, H, W, C) pixels from 0 to 255 to normalised (N, C, H, W), channels last in memory."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        mean, std = torch.tensor(spec.mean), torch.tensor(spec.std)
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images.float() * self.scale + self.shift).permute(0, 3, 1, 2)
+
+
+class Classifier(nn.Module):
+    """logits = head(T(backbone(pixels))) + offset.
+
+    The arrays describe the model fully: T applies if they hold a `power`, the offset if they hold
+    an `offset`, and the head's kind follows from its arrays' names.
+    """
+
+    spec: ModelSpec
+    power: Tensor | None
+    offset: Tensor | None
+
+    def __init__(self, pixels: nn.Module, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.pixels, self.backbone, self.head = pixels, backbone, head
+        self.register_buffer(POWER, None)
+        self.register_buffer(OFFSET, None)
+
+    @classmethod
+    def on_features(cls, head: nn.Module) -> Self:
+        """A head alone, to train on feature vectors."""
+        return cls(nn.Identity(), nn.Identity(), head)
+
+    def features(self, images: Tensor) -> Tensor:
+        features: Tensor = self.backbone(self.pixels(images))
+        return features
+
+    def classify(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.head(features if self.power is None else tukey(features, self.power))
+        return logits if self.offset is None else logits + self.offset
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classify(self.features(images))
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    @torch.no_grad()
+    def extract(self, images: Tensor) -> Tensor:
+        """Features in evaluation mode and fp32, as the released model computes them."""
+        self.eval()
+        size = max(_INFERENCE_PIXELS // (images.shape[1] * images.shape[2]), 16)
+        return torch.cat([self.features(batch) for batch in images.split(size)])
+
+    def arrays(self) -> Arrays:
+        return to_arrays(self.state_dict())
+
+    def adopt(self, arrays: Mapping[str, Array]) -> Self:
+        """Become the model that `arrays` describe."""
+        device = next(self.head.parameters()).device
+        self.head = head_for(unnest(HEAD, arrays)).to(device)
+        for name in (POWER, OFFSET):
+            present = name in arrays
+            setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)
+        self.load_state_dict(to_tensors(arrays))
+        return self

@@ -1,0 +1,39 @@
+"""model.safetensors: the weights together with all that inference needs."""
+
+from pathlib import Path
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.spec import ModelSpec, is_factory
+from fedmeadow.common.storage import Format
+
+MODEL_FILE = "model.safetensors"
+_FORMAT = Format("model", 1)
+
+
+def save_model(path: Path, spec: ModelSpec, arrays: Arrays) -> None:
+    _FORMAT.write(path, arrays, {"spec": spec.model_dump()})
+
+
+def read_model(path: Path, factory: str | None = None) -> Classifier:
+    """A model in evaluation mode. A file never chooses code to run: see `factory`."""
+    path = path / MODEL_FILE if path.is_dir() else path
+    arrays, details = _FORMAT.read(path)
+    try:
+        spec = ModelSpec.model_validate(details.get("spec"))
+    except ValueError:
+        raise InputError(f"The model {path} is damaged: its description is not valid.") from None
+    if factory is not None:
+        spec = spec.model_copy(update={"architecture": factory})
+    elif is_factory(spec.architecture):
+        raise InputError(
+            f"{path} was built by '{spec.architecture}', and loading it runs that code. "
+            "If you trust it, pass that name as the factory."
+        )
+    model = build_model(spec)
+    try:
+        return model.adopt(arrays).eval()
+    except (KeyError, RuntimeError) as error:
+        raise InputError(f"{path} does not fit '{spec.architecture}': {error}") from None

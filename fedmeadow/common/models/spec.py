@@ -1,0 +1,51 @@
+"""All that is needed to rebuild a model and feed it, apart from its weights."""
+
+import re
+
+from pydantic import BaseModel
+
+from fedmeadow.common.errors import InputError, suggest
+
+# For each architecture: the smallest image it can take, and the largest it is given by default.
+IMAGE_SIZES = {
+    "cnn": (16, 64),
+    "convnet": (8, 64),
+    "resnet10": (8, 224),
+    "resnet18": (8, 224),
+    "resnet34": (8, 224),
+    "mobilenetv2": (8, 224),
+}
+_FACTORY_SIZES = (1, 224)
+
+
+class ModelSpec(BaseModel, frozen=True):
+    architecture: str
+    classes: tuple[str, ...]
+    channels: int
+    image_size: int
+    # Pixels become (pixel / 255 - mean) / std, so [-1, 1] by default.
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
+
+
+def is_factory(architecture: str) -> bool:
+    return re.fullmatch(r"\w+(\.\w+)*:\w+", architecture) is not None
+
+
+def check_architecture(architecture: str, image_size: int) -> None:
+    if architecture not in IMAGE_SIZES and not is_factory(architecture):
+        raise InputError(
+            f"model.name = '{architecture}' is not known. {suggest(architecture, IMAGE_SIZES)} "
+            "Your own model is named 'package.module:factory'."
+        )
+    smallest, _ = IMAGE_SIZES.get(architecture, _FACTORY_SIZES)
+    if 0 < image_size < smallest:
+        raise InputError(
+            f"data.image-size = {image_size}: '{architecture}' needs at least {smallest}."
+        )
+
+
+def default_image_size(architecture: str, native: int) -> int:
+    """The data's own size, except that tiny images go up to 32 and large ones come down."""
+    _, largest = IMAGE_SIZES.get(architecture, _FACTORY_SIZES)
+    return 32 if native < 28 else min(native, largest)

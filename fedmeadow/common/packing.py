@@ -1,0 +1,65 @@
+"""Many clients' messages as one, with all their arrays in one flat buffer.
+
+Flower pays for each message and each array, so a cohort travels in a few packs. A record that
+several clients share, such as the global model, is packed once.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+PACK = "pack"
+_BUFFER = "buffer"
+
+# By client name: its records, or the reason why it has none.
+Parcels = dict[str, RecordDict | str]
+
+
+def pack(parcels: Mapping[str, RecordDict | str]) -> RecordDict:
+    packed = RecordDict()
+    chunks: list[bytes] = []
+    layouts: dict[str, list[Any]] = {}
+    keys: dict[int, str] = {}
+    index: dict[str, dict[str, str] | str] = {}
+    for client, content in parcels.items():
+        if isinstance(content, str):
+            index[client] = content
+            continue
+        for record in content.values():
+            if id(record) in keys:
+                continue
+            key = keys[id(record)] = str(len(keys))
+            if isinstance(record, ArrayRecord):
+                layouts[key] = [
+                    [name, a.dtype, a.shape, a.stype, len(a.data)] for name, a in record.items()
+                ]
+                chunks.extend(array.data for array in record.values())
+            else:
+                packed[key] = record
+        index[client] = {name: keys[id(record)] for name, record in content.items()}
+    buffer = b"".join(chunks)
+    packed[PACK] = ConfigRecord({"index": json.dumps(index), "layouts": json.dumps(layouts)})
+    if buffer:
+        packed[_BUFFER] = ArrayRecord({_BUFFER: Array("uint8", (len(buffer),), "raw", buffer)})
+    return packed
+
+
+def unpack(packed: RecordDict) -> Parcels:
+    header = packed.config_records[PACK]
+    buffer = packed.array_records[_BUFFER][_BUFFER].data if _BUFFER in packed else b""
+    records = dict(packed)
+    start = 0
+    for key, layout in json.loads(str(header["layouts"])).items():
+        arrays = {}
+        for name, dtype, shape, stype, size in layout:
+            arrays[name] = Array(dtype, tuple(shape), stype, buffer[start : start + size])
+            start += size
+        records[key] = ArrayRecord(arrays)
+    return {
+        client: entry
+        if isinstance(entry, str)
+        else RecordDict({name: records[key] for name, key in entry.items()})
+        for client, entry in json.loads(str(header["index"])).items()
+    }

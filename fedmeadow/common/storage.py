@@ -1,0 +1,84 @@
+"""Atomic writes, and the versioned safetensors container of everything we store."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.errors import InputError
+
+PARTIAL = ".partial"
+# One key only: safetensors writes several in random order, and equal models should be equal files.
+_HEADER_KEY = "fedmeadow"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored file, at the version that this release writes."""
+
+    kind: str
+    version: int
+
+    def write(self, path: Path, arrays: Mapping[str, Array], details: Mapping[str, Any]) -> None:
+        dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        header = {"kind": self.kind, "format": self.version, "crc32": _checksum(dense), **details}
+        with replacing(path) as scratch:
+            scratch.write_bytes(save(dense, {_HEADER_KEY: json.dumps(header, sort_keys=True)}))
+
+    def read(self, path: Path) -> tuple[Arrays, dict[str, Any]]:
+        try:
+            with safe_open(path, framework="np") as file:
+                header = json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except FileNotFoundError:
+            raise InputError(f"The {self.kind} {path} does not exist.") from None
+        except (OSError, SafetensorError, TypeError, ValueError) as error:
+            raise InputError(f"The {self.kind} {path} is damaged: {error}.") from None
+        if not isinstance(header, dict) or header.pop("kind", None) != self.kind:
+            raise InputError(f"{path} is not a FedMeadow {self.kind}.")
+        self.check_version(path, header.pop("format", None))
+        if header.pop("crc32", None) != _checksum(arrays):
+            raise InputError(f"The {self.kind} {path} is damaged: its checksum does not match.")
+        return arrays, header
+
+    def check_version(self, path: Path, version: object) -> None:
+        if version != self.version:
+            raise InputError(
+                f"The {self.kind} {path} has format {version}, and this release reads format "
+                f"{self.version}. Upgrade FedMeadow."
+            )
+
+
+def _checksum(arrays: Arrays) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return checksum

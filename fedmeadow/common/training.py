@@ -1,0 +1,175 @@
+"""The one training loop. Methods change it through a `Plan`; none copies it."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedmeadow.common.config import Train
+from fedmeadow.common.device import pick_precision, seeded
+from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
+from fedmeadow.common.models.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass, as loss terms see it."""
+
+    inputs: Tensor
+    labels: Tensor
+    features: Tensor
+    logits: Tensor
+
+
+@dataclass
+class Plan:
+    """What to train and on which loss. By default: the whole model on cross-entropy."""
+
+    settings: Train
+    seed: int
+    augment: bool = False
+    # The parameters to train. Each group's gradient is clipped on its own.
+    groups: list[list[nn.Parameter]] = field(default_factory=list)
+    # Features to logits, in place of the model's head.
+    classify: Callable[[Tensor], Tensor] | None = None
+    # Added to the logits for the task loss alone.
+    offset: Tensor | None = None
+    criterion: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+    # Added to the task loss, but left out of the loss that is reported.
+    terms: list[Callable[[Batch], Tensor]] = field(default_factory=list)
+    # Called between backward and step, to edit gradients in place.
+    corrections: list[Callable[[], None]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trained:
+    loss: Tensor  # the mean task loss of all steps, still on the device
+    steps: int
+
+
+def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
+    """The clients' rate in a round, counted from 1."""
+    done = round_number - 1
+    match settings.schedule:
+        case "cosine":
+            return settings.lr * (1 + math.cos(math.pi * done / max(rounds, round_number))) / 2
+        case "exponential":
+            return settings.lr * settings.decay**done
+        case "step":
+            return settings.lr * 0.1 ** sum(done >= last for last in settings.milestones)
+        case "constant":
+            return settings.lr
+
+
+def pull_towards(
+    weights: list[nn.Parameter], anchors: list[Tensor], strength: float
+) -> Callable[[], None]:
+    """The gradient of (strength / 2) * ||weights - anchors||^2, as a correction."""
+
+    def correct() -> None:
+        for weight, anchor in zip(weights, anchors, strict=True):
+            if weight.grad is not None:
+                weight.grad.add_(weight - anchor, alpha=strength)
+
+    return correct
+
+
+def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
+    """Run a fresh SGD over `examples`. No step waits for the device."""
+    settings, device = plan.settings, examples.device
+    groups = plan.groups or [model.trainable()]
+    parameters = [parameter for group in groups for parameter in group]
+    optimiser = _sgd(parameters, settings, device)
+    precision = pick_precision(settings.precision, device)
+    # A scaler lives for one round, so it starts low instead of skipping steps to find its level.
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=precision == "fp16")
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    classify = plan.classify or model.classify
+    total, steps = torch.zeros((), device=device), 0
+
+    model.train()
+    if min(len(examples), settings.batch_size) == 1:
+        for norm in norms:  # one example has no batch statistics; the running ones stand in
+            norm.eval()
+    with seeded(plan.seed, device), _training_only(model, parameters):
+        for batch in _batches(examples, plan, join_last=bool(norms)):
+            with _autocast(device, precision):
+                features = model.features(batch.inputs)
+                logits = classify(features).float()
+                shifted = logits if plan.offset is None else logits + plan.offset
+                loss = task_loss = plan.criterion(shifted, batch.labels)
+                for term in plan.terms:
+                    loss = loss + term(Batch(batch.inputs, batch.labels, features, logits))
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimiser)
+            with torch.no_grad():
+                for correct in plan.corrections:
+                    correct()
+            if settings.clip:
+                for group in groups:
+                    nn.utils.clip_grad_norm_(group, settings.clip)
+            scaler.step(optimiser)
+            scaler.update()
+            optimiser.zero_grad()
+            total += task_loss.detach()
+            steps += 1
+    return Trained(total / max(steps, 1), steps)
+
+
+def _sgd(parameters: list[nn.Parameter], settings: Train, device: torch.device) -> torch.optim.SGD:
+    optimiser = torch.optim.SGD(
+        parameters,
+        lr=settings.lr,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        fused=device.type in ("cpu", "cuda", "mps"),
+    )
+    optimiser.zero_grad()
+    if settings.momentum:
+        # Fused SGD leaves its buffers uninitialised if the loss scaler skips the first step.
+        for parameter in parameters:
+            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimiser
+
+
+def _batches(examples: Examples, plan: Plan, join_last: bool) -> Iterator[Examples]:
+    """Shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
+    generator = torch.Generator().manual_seed(plan.seed)
+    count, size = len(examples), plan.settings.batch_size
+    starts = list(range(0, count, size))
+    if join_last and len(starts) > 1 and count % size == 1:
+        starts.pop()  # BatchNorm cannot train on a last batch of one
+    for _ in range(plan.settings.epochs):
+        order = torch.randperm(count, generator=generator).to(examples.device)
+        draws = draw_crop_flips(count, generator).to(examples.device) if plan.augment else None
+        for start, stop in zip(starts, [*starts[1:], count], strict=False):
+            index = order[start:stop]
+            inputs = examples.inputs.index_select(0, index)
+            if draws is not None:
+                inputs = crop_flip(inputs, draws[start:stop])
+            yield Examples(inputs, examples.labels[index])
+
+
+def _autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+@contextmanager
+def _training_only(model: Classifier, parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Spare the backward pass the parameters that the plan leaves out."""
+    chosen = {id(parameter) for parameter in parameters}
+    idle = [parameter for parameter in model.trainable() if id(parameter) not in chosen]
+    for parameter in idle:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in idle:
+            parameter.requires_grad_(True)

@@ -1,0 +1,45 @@
+"""What a message holds, in Flower's records."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from flwr.app import Array as FlowerArray
+from flwr.app import ArrayRecord, RecordDict
+
+from fedmeadow.common.arrays import Array, Arrays
+
+# The names that Flower's own strategies and examples use.
+ARRAYS = "arrays"
+CONFIG = "config"
+METRICS = "metrics"
+ROUND = "server-round"
+EXAMPLES = "num-examples"
+TRAIN_LOSS = "train_loss"
+
+# Ours.
+EXTRAS = "extras"  # arrays that a method sends beside the model, named METHOD/NAME
+DETAILS = "details"  # the results that are text, which a MetricRecord cannot hold
+PARTS = "parts"  # the methods at work and their options, as JSON
+STATE_VERSION = "state-version"  # the client's last round that the server accepted
+QUESTION = "question"
+REPLY_BYTES = "reply-bytes"  # a hint for packing, where a reply outweighs its request
+TEST_CONFUSION = "test-confusion"
+VALIDATION_CONFUSION = "validation-confusion"
+
+# Message types beside "train" and "evaluate".
+DESCRIBE = "query.describe"
+ASK = "query.ask"
+RELEASE = "query.release"
+
+
+def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
+    return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in arrays.items()})
+
+
+def from_record(record: ArrayRecord | None) -> Arrays:
+    return {} if record is None else {name: array.numpy() for name, array in record.items()}
+
+
+def array_bytes(content: RecordDict) -> int:
+    records = content.array_records.values()
+    return sum(len(array.data) for record in records for array in record.values())

@@ -1,0 +1,148 @@
+"""One run on a Grid: drive the loop, and keep the run folder true after every round."""
+
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedmeadow.common import wire
+from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.device import using_threads
+from fedmeadow.common.errors import explain
+from fedmeadow.common.models.model_file import save_model
+from fedmeadow.server.checkpoint import Checkpoint
+from fedmeadow.server.client_grid import ClientGrid
+from fedmeadow.server.events import Report
+from fedmeadow.server.job import Job, load_checkpoint
+from fedmeadow.server.scores import release
+from fedmeadow.server.summary import blank_summary, record_stop
+from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.loop import Done, Loop
+from fedmeadow.strategies.registry import make_parts
+
+
+def execute(grid: Grid, job: Job, report: Report) -> None:
+    folder = job.folder
+    with folder.locked(), using_threads(job.experiment.train.threads):
+        if not job.resume:
+            folder.check_unused()  # again: another run may have come first
+        elif folder.completed_summary():
+            return
+        try:
+            _Run(grid, job, report).complete()
+        except KeyboardInterrupt:
+            record_stop(job, "interrupted")
+            raise
+        except Exception as error:
+            record_stop(job, "failed", explain(error))
+            raise
+
+
+class _Run:
+    def __init__(self, grid: Grid, job: Job, report: Report) -> None:
+        asked = job.experiment
+        self.folder, self.report = job.folder, report
+        self.clients = ClientGrid(grid, asked, job.folder.clients)
+        self.roster = self.clients.roster
+        self.experiment = asked.changed(
+            data=asked.data.changed(image_size=self.roster.model.image_size),
+            train=asked.train.changed(precision=self.roster.precision),
+        )
+        self.strategy = ComposedStrategy(
+            make_parts(asked.method, asked.options),
+            fraction_train=asked.train.fraction,
+            seed=asked.seed,
+        )
+        self.loop = Loop(self.strategy, self.clients, self.note)
+        self.notes: list[str] = []
+        self.resumed = load_checkpoint(job, self.roster.data_digest)
+
+    def complete(self) -> None:
+        experiment, done = self.experiment, self.resumed.round if self.resumed else 0
+        self.folder.summary.unlink(missing_ok=True)
+        self.folder.write_config(experiment)
+        self.folder.rewind_metrics(done)
+        self._announce(done)
+        model = self._restore(self.resumed) if self.resumed else self._begin()
+        numbers = range(done + 1, experiment.rounds + 1)
+        for round_ in self.loop.rounds(wire.to_record(model), numbers, experiment.evaluate.every):
+            model, line = wire.from_record(round_.arrays), _metrics_line(round_)
+            self.folder.append_metrics(line)
+            self._save(round_.number, model)
+            self.report({"event": "round", "rounds": experiment.rounds, **line})
+        self._finish(model, evaluated=bool(numbers))
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self.report({"event": "note", "text": text})
+
+    def _announce(self, done: int) -> None:
+        self.report(
+            {
+                "event": "start",
+                "method": self.experiment.method,
+                "rounds": self.experiment.rounds,
+                "done": done,
+                "clients": len(self.roster.samples),
+                "samples": sum(self.roster.samples.values()),
+                "device": self.roster.device,
+                "precision": self.roster.precision,
+                "out": str(self.folder.path),
+            }
+        )
+
+    def _begin(self) -> Arrays:
+        for text in self.roster.notes:
+            self.note(text)
+        model = self.loop.begin(wire.from_record(self.clients.initial_arrays()))
+        self._save(0, model)
+        return model
+
+    def _save(self, number: int, model: Arrays) -> None:
+        states = (nest(f"{part.name}/", part.state) for part in self.strategy.parts)
+        Checkpoint(
+            round=number,
+            model=model,
+            methods={name: array for state in states for name, array in state.items()},
+            accepted=self.strategy.accepted,
+            notes=self.notes,
+            settings=self.experiment.to_flat(),
+            data_digest=self.roster.data_digest,
+        ).save(self.folder.checkpoint)
+
+    def _restore(self, checkpoint: Checkpoint) -> Arrays:
+        self.strategy.accepted = dict(checkpoint.accepted)
+        self.notes = list(checkpoint.notes)
+        for part in self.strategy.parts:
+            part.state = unnest(f"{part.name}/", checkpoint.methods)
+        return checkpoint.model
+
+    def _finish(self, trained: Arrays, evaluated: bool) -> None:
+        rounds = self.experiment.rounds
+        if not evaluated:
+            self.loop.evaluate(rounds, wire.to_record(trained))
+        stages = {"trained": self.strategy.evaluation}
+        model = trained
+        for name, model in self.loop.finishes(trained):
+            self.loop.evaluate(rounds, wire.to_record(model))
+            stages[name] = self.strategy.evaluation
+            self.report({"event": "stage", "name": name, "accuracy": stages[name].test.accuracy})
+        save_model(self.folder.model, self.roster.model, model)
+        scores = release(self.loop, self.roster, model, stages)
+        summary = blank_summary(self.experiment, "completed", rounds)
+        self.folder.write_summary(summary | scores | {"notes": self.notes})
+
+
+def _metrics_line(done: Done) -> dict[str, Any]:
+    attendance, scores = done.attendance, done.scores or {}
+    return {
+        "round": done.number,
+        "seconds": round(done.seconds, 4),
+        "clients": len(attendance.used),
+        "failed": len(attendance.failures),
+        "train_loss": done.metrics.get(wire.TRAIN_LOSS),
+        "bytes_up": attendance.bytes_up,
+        "bytes_down": attendance.bytes_down,
+        **{key: scores[key] for key in ("accuracy", "validation_accuracy") if key in scores},
+        "cohort": sorted(attendance.asked.values()),
+        "failures": dict(sorted(attendance.failures.items())),
+    }

@@ -1,0 +1,108 @@
+"""The files of a run. Each is replaced whole, so a kill at any moment leaves a run that resumes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.storage import PARTIAL, Format, write_text
+
+SUMMARY_FORMAT = Format("summary", 1)
+_LOCK = ".lock"
+_LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def clients(self) -> Path:
+        return self.path / "clients"
+
+    def check_unused(self) -> None:
+        if self.config.exists():
+            raise InputError(
+                f"{self.path} already holds a run. Add --resume to continue it, or choose "
+                "another folder."
+            )
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. A run needs a new or empty folder.")
+        for entry in self.path.iterdir() if self.path.exists() else ():
+            if entry.name != _LOCK and not entry.name.endswith(PARTIAL):
+                raise InputError(f"{self.path} is not empty. A run needs a new or empty folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is running in {self.path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, experiment: Experiment) -> None:
+        write_text(self.config, tomli_w.dumps(experiment.to_tables()))
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def rewind_metrics(self, rounds: int) -> None:
+        """A round's line is written before its checkpoint, so a kill can leave one too many."""
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+        write_text(self.metrics, "".join(text.splitlines(keepends=True)[:rounds]))
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None while the run is going, and after it was killed."""
+        try:
+            summary: dict[str, Any] = json.loads(self.summary.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise InputError(f"{self.summary} is damaged. Delete it and resume the run.") from None
+        SUMMARY_FORMAT.check_version(self.summary, summary.get("format"))
+        return summary
+
+    def completed_summary(self) -> dict[str, Any] | None:
+        summary = self.read_summary()
+        return summary if summary and summary["status"] == "completed" else None

@@ -1,0 +1,16 @@
+"""Flower Strategies for use in your own ServerApp."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedmeadow.strategies.named import CCVR, FedAvg
+
+__all__ = ["CCVR", "FedAvg"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the methods' maths can be imported without Flower.
+    if name in __all__:
+        return getattr(import_module("fedmeadow.strategies.named"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

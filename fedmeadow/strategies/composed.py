@@ -1,0 +1,174 @@
+"""The Flower Strategy that runs any composition of parts, one message exchange at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from logging import INFO, WARNING
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.common.logger import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fedmeadow.common import wire
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
+from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
+from fedmeadow.strategies.exchange import Attendance, client_names, read_metrics
+from fedmeadow.strategies.loop import Loop
+from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.registry import check_composition, parts_to_json
+
+
+class ComposedStrategy(Strategy):
+    """`trainer` is a foreign Strategy that runs the rounds; then the parts can only finish."""
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        *,
+        fraction_train: float = 1.0,
+        min_available_nodes: int = 2,
+        seed: int = 0,
+        trainer: Strategy | None = None,
+    ) -> None:
+        if not 0 < fraction_train <= 1:
+            raise InputError(f"fraction_train = {fraction_train}: it must be above 0, at most 1.")
+        check_composition(parts)
+        if trainer and (training := [part.name for part in parts if not part.finish_only]):
+            raise InputError(
+                f"'{training[0]}' changes training, so it cannot wrap {type(trainer).__name__}."
+            )
+        self.parts = list(parts)
+        self.fraction_train = fraction_train
+        self.min_available_nodes = min_available_nodes
+        self.seed = seed
+        self.trainer = trainer
+        for part in parts:
+            part.seed = derive_seed(seed, part.name)
+        self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
+        self.attendance = Attendance()  # of the latest exchange
+        self.evaluation = Evaluation()  # the latest
+        self._model: Arrays = {}
+        self._population = 0
+
+    def summary(self) -> None:
+        log(INFO, "\t├──> Methods: %s", parts_to_json(self.parts))
+        log(INFO, "\t└──> Share of clients in a round: %g", self.fraction_train)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self.attendance = Attendance()
+        if self.trainer:
+            return self.trainer.configure_train(server_round, arrays, config, grid)
+        names = client_names(grid, self.min_available_nodes)
+        self._model, self._population = wire.from_record(arrays), len(names)
+        shared = {wire.ARRAYS: arrays}
+        if payloads := gather_payloads(self.parts):
+            shared[wire.EXTRAS] = wire.to_record(payloads)
+        common = {**config, wire.ROUND: server_round, wire.PARTS: parts_to_json(self.parts)}
+        messages = []
+        for node in self._cohort(server_round, names):
+            own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(names[node], 0)})
+            content = RecordDict({**shared, wire.CONFIG: own})
+            messages.append(self.attendance.address(node, names[node], content, MessageType.TRAIN))
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self.trainer:
+            return self.trainer.aggregate_train(server_round, list(replies))
+        aggregation, means = Aggregation(self.parts, self._model), MetricMeans()
+
+        def use(name: str, content: RecordDict) -> None:
+            metrics = read_metrics(content)
+            if not (samples := count_examples(metrics)):
+                raise ValueError("it has no training examples")
+            records = dict(content.array_records)
+            extras = wire.from_record(records.pop(wire.EXTRAS, None))
+            arrays = wire.from_record(next(iter(records.values()), None))
+            aggregation.add(name, samples, arrays, extras, metrics)
+            means.add(metrics, samples)
+
+        self.attendance.collect(replies, use, f"round {server_round}")
+        model = aggregation.result(server_round, self._population)
+        self.accepted |= dict.fromkeys(self.attendance.used, server_round)
+        self._log_failures()
+        return wire.to_record(model), MetricRecord({**means.result()})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self.attendance = Attendance()
+        if self.trainer:
+            return self.trainer.configure_evaluate(server_round, arrays, config, grid)
+        numbered = ConfigRecord({**config, wire.ROUND: server_round, wire.REPLY_BYTES: 0})
+        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: numbered})
+        return [
+            self.attendance.address(node, name, content, MessageType.EVALUATE)
+            for node, name in client_names(grid, self.min_available_nodes).items()
+        ]
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if self.trainer:
+            return self.trainer.aggregate_evaluate(server_round, list(replies))
+        self.evaluation = Evaluation()
+        self.attendance.collect(replies, self.evaluation.add, "the evaluation")
+        self._log_failures()
+        return self.evaluation.to_record()
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """As Flower's, then every finish. The scores after them stand under `num_rounds + 1`."""
+        log(INFO, "Starting %s strategy:", type(self).__name__)
+        self.summary()
+        loop = Loop(
+            self,
+            grid,
+            note=lambda text: log(WARNING, "%s", text),
+            timeout=timeout,
+            train_config=train_config or ConfigRecord(),
+            evaluate_config=evaluate_config or ConfigRecord(),
+        )
+        result = Result(arrays=wire.to_record(loop.begin(wire.from_record(initial_arrays))))
+
+        def keep(number: int, arrays: ArrayRecord, scores: MetricRecord | None) -> None:
+            result.arrays = arrays
+            if scores:
+                result.evaluate_metrics_clientapp[number] = scores
+            if evaluate_fn and (central := evaluate_fn(number, arrays)) is not None:
+                result.evaluate_metrics_serverapp[number] = central
+
+        keep(0, result.arrays, None)
+        for done in loop.rounds(result.arrays, range(1, num_rounds + 1), evaluate_every=1):
+            log(INFO, "[ROUND %s/%s] %s", done.number, num_rounds, done.scores or done.metrics)
+            result.train_metrics_clientapp[done.number] = done.metrics
+            keep(done.number, done.arrays, done.scores)
+        for _, model in loop.finishes(wire.from_record(result.arrays)):
+            arrays = wire.to_record(model)
+            keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays))
+        return result
+
+    def _cohort(self, server_round: int, names: dict[int, str]) -> list[int]:
+        """A lottery by name, so node ids and the order of joining do not matter."""
+        size = max(math.floor(self.fraction_train * len(names) + 0.5), 1)
+        tickets = {n: derive_seed(self.seed, "cohort", server_round, names[n]) for n in names}
+        return sorted(names, key=tickets.__getitem__)[:size]
+
+    def _log_failures(self) -> None:
+        if self.attendance.failures:
+            log(WARNING, "Left out: %s", list_failures(self.attendance.failures))

@@ -1,0 +1,101 @@
+"""Sending messages over any Grid, and taking the replies one at a time."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedmeadow.common import wire
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.text import list_failures
+
+NODE_WAIT_SECONDS = 120.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
+
+
+@runtime_checkable
+class NamedGrid(Protocol):
+    """A Grid whose nodes are FedMeadow's clients."""
+
+    def client_names(self) -> dict[int, str]: ...
+
+
+def wait_for_nodes(grid: Grid, count: int, seconds: float = NODE_WAIT_SECONDS) -> list[int]:
+    deadline = time.monotonic() + seconds
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        if time.monotonic() > deadline:
+            raise RunError(f"Only {len(nodes)} of {count} nodes joined within {seconds:g} s.")
+        time.sleep(0.05)
+    return nodes
+
+
+def client_names(grid: Grid, at_least: int) -> dict[int, str]:
+    """By node id. Other people's clients have no name, so their node id stands in."""
+    if isinstance(grid, NamedGrid):
+        return grid.client_names()
+    return {node: str(node) for node in wait_for_nodes(grid, at_least)}
+
+
+def exchange(grid: Grid, messages: Iterable[Message], timeout: float | None) -> Iterator[Message]:
+    """Yield replies as they arrive. Only these messages' replies are ever asked for."""
+    waiting = set(grid.push_messages(list(messages)))
+    start = time.monotonic()
+    while waiting:
+        for reply in grid.pull_messages(list(waiting)):
+            waiting.discard(reply.metadata.reply_to_message_id)
+            yield reply
+        waited = time.monotonic() - start
+        if not waiting or (timeout is not None and waited > timeout):
+            return
+        time.sleep(min(max(waited / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+
+@dataclass
+class Attendance:
+    """Who was asked, whose reply was used, and why the others' were not."""
+
+    asked: dict[int, str] = field(default_factory=dict)  # names by node id
+    used: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    bytes_down: int = 0
+    bytes_up: int = 0
+
+    def address(self, node: int, name: str, content: RecordDict, kind: str) -> Message:
+        self.asked[node] = name
+        self.bytes_down += wire.array_bytes(content)
+        return Message(content, node, kind)
+
+    def collect(
+        self, replies: Iterable[Message], use: Callable[[str, RecordDict], None], task: str
+    ) -> None:
+        """Pass each reply to `use`, which refuses it by raising. Raise if none was usable."""
+        silent = dict(self.asked)
+        for reply in replies:
+            name = silent.pop(reply.metadata.src_node_id, None)
+            if name is None:
+                continue
+            if reply.has_error():
+                self.failures[name] = reply.error.reason or f"error {reply.error.code}"
+                continue
+            self.bytes_up += wire.array_bytes(reply.content)
+            try:
+                use(name, reply.content)
+            except (EOFError, TypeError, ValueError) as error:
+                self.failures[name] = str(error)
+            except KeyError as error:
+                self.failures[name] = f"its reply lacks {error}"
+            else:
+                self.used.append(name)
+        self.failures |= dict.fromkeys(silent.values(), "no reply")
+        self.used.sort()
+        if not self.used:
+            raise RunError(f"No usable reply to {task}. {list_failures(self.failures)}.")
+
+
+def read_metrics(content: RecordDict) -> dict[str, float]:
+    """The single numbers of a reply, whatever its records are called."""
+    records = content.metric_records.values()
+    return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}

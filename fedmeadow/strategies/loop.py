@@ -1,0 +1,88 @@
+"""The one round loop, followed by the finishes. `Strategy.start` and a run both drive it."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.serverapp import Grid
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.exchange import Attendance, client_names, exchange
+from fedmeadow.strategies.queries import PartsClients, Queries
+
+if TYPE_CHECKING:
+    from fedmeadow.strategies.composed import ComposedStrategy
+
+
+@dataclass(frozen=True)
+class Done:
+    """A completed round."""
+
+    number: int
+    arrays: ArrayRecord
+    metrics: MetricRecord
+    scores: MetricRecord | None
+    attendance: Attendance
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Loop:
+    strategy: "ComposedStrategy"
+    grid: Grid
+    note: Callable[[str], None]
+    timeout: float | None = None
+    train_config: ConfigRecord = field(default_factory=ConfigRecord)
+    evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
+
+    def begin(self, model: Arrays) -> Arrays:
+        self.strategy.accepted = {}
+        for part in self.strategy.parts:
+            part.state = {}
+            model = part.begin(model)
+        for part in self.strategy.parts:
+            for advice in part.advise(model):
+                self.note(f"{part.name}: {advice}")
+        return model
+
+    def rounds(self, arrays: ArrayRecord, numbers: range, evaluate_every: int) -> Iterator[Done]:
+        """The last round is always evaluated."""
+        strategy = self.strategy
+        for number in numbers:
+            start = time.perf_counter()
+            messages = strategy.configure_train(number, arrays, self.train_config, self.grid)
+            replies = exchange(self.grid, messages, self.timeout)
+            trained, metrics = strategy.aggregate_train(number, replies)
+            if trained is None:
+                raise RunError(f"No usable reply to round {number}.")
+            arrays, attendance = trained, strategy.attendance
+            due = number == numbers[-1] or (evaluate_every and number % evaluate_every == 0)
+            scores = self.evaluate(number, arrays) if due else None
+            seconds = time.perf_counter() - start
+            yield Done(number, arrays, metrics or MetricRecord(), scores, attendance, seconds)
+
+    def evaluate(self, number: int, arrays: ArrayRecord) -> MetricRecord | None:
+        strategy = self.strategy
+        messages = list(
+            strategy.configure_evaluate(number, arrays, self.evaluate_config, self.grid)
+        )
+        scores = strategy.aggregate_evaluate(number, exchange(self.grid, messages, self.timeout))
+        if failures := strategy.attendance.failures:
+            self.note(f"The scores after round {number} leave out {list_failures(failures)}.")
+        return scores
+
+    def finishes(self, model: Arrays) -> Iterator[tuple[str, Arrays]]:
+        """Each finish's name, and the model after it."""
+        for part in self.strategy.parts:
+            finished = part.finish(model, PartsClients(self.queries(), part))
+            if finished is not None:
+                model = finished
+                yield part.name, model
+
+    def queries(self) -> Queries:
+        names = client_names(self.grid, self.strategy.min_available_nodes)
+        return Queries(self.grid, names, self.timeout, self.note, self.strategy.accepted)

@@ -1,0 +1,1 @@
+"""One file a method: its options, its client half and its server half."""

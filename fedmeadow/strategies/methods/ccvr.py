@@ -1,0 +1,81 @@
+"""CCVR (Luo et al., 2021): retrain the head on equally many virtual features of each class."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedmeadow.common.arrays import Arrays, nest
+from fedmeadow.common.config import Train
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.examples import Examples
+from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
+from fedmeadow.common.models.heads import head_for
+from fedmeadow.common.training import Plan, train
+from fedmeadow.strategies.methods.class_statistics import (
+    HeadFromStatistics,
+    Moments,
+    Pooled,
+    StatisticsOptions,
+)
+
+
+def draw_gaussian(
+    mean: Tensor, covariance: Tensor, count: int, generator: torch.Generator
+) -> Tensor:
+    """Dead units and small classes make covariances singular, so Cholesky will not do."""
+    noise = torch.randn(count, len(mean), dtype=mean.dtype, generator=generator)
+    if covariance.ndim == 1:
+        return mean + noise * covariance.clamp(min=0).sqrt()
+    values, vectors = torch.linalg.eigh(covariance)
+    draws: Tensor = mean + (noise * values.clamp(min=0).sqrt()) @ vectors.T
+    return draws
+
+
+def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
+    """`count` draws of each reported class, labelled by its place among those classes."""
+    generator, means = torch.Generator().manual_seed(seed), pooled.means
+    draws = [
+        draw_gaussian(means[label], pooled.covariance(label), count, generator).float()
+        for label in pooled.present
+    ]
+    return Examples(torch.cat(draws), torch.arange(len(draws)).repeat_interleave(count))
+
+
+class CCVR(HeadFromStatistics):
+    name = "ccvr"
+    unseen = "they keep their trained weights, uncalibrated"
+
+    class Options(StatisticsOptions):
+        covariance: Literal["full", "diagonal"] = "full"
+        samples: int = Field(2000, ge=1, le=100_000)
+        epochs: int = Field(10, ge=1)
+        batch_size: int = Field(64, ge=1)
+        lr: float = Field(0.001, gt=0)
+
+    options: Options
+
+    @property
+    def moments(self) -> Moments:
+        return self.options.covariance
+
+    def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        options, present = self.options, pooled.present
+        settings = Train(
+            epochs=options.epochs,
+            batch_size=options.batch_size,
+            lr=options.lr,
+            momentum=0.9,
+            weight_decay=1e-5,
+            precision="fp32",
+        )
+        rows = head_for({name: array[present] for name, array in head.items()})
+        virtual = virtual_features(pooled, options.samples, self.seed)
+        trained = train(Classifier.on_features(rows), virtual, Plan(settings, self.seed))
+        if not trained.loss.isfinite():
+            raise RunError("Retraining the head diverged. Lower ccvr.lr.")
+        calibrated = {name: array.copy() for name, array in head.items()}
+        for name, array in to_arrays(rows.state_dict()).items():
+            calibrated[name][present] = array
+        return nest(HEAD, calibrated)

@@ -1,0 +1,181 @@
+"""Per-class feature statistics that add up across clients. CCVR and LDA stand on them."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedmeadow.common.arrays import Arrays, Shapes, unnest, without
+from fedmeadow.common.config import Table
+from fedmeadow.common.device import CPU
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
+from fedmeadow.common.models.heads import as_linear
+from fedmeadow.common.text import size_in_words, some
+from fedmeadow.strategies.part import Clients, Local, Part
+
+# Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
+Moments = Literal["full", "diagonal", "pooled"]
+LARGE_UPLOAD = 100e6
+_SIGN_PROBE = 64  # examples a client
+_OFTEN_NEGATIVE = 0.05
+
+
+def statistics_shapes(classes: int, width: int, moments: Moments) -> Shapes:
+    triangle = width * (width + 1) // 2
+    squares = {"full": (classes, triangle), "diagonal": (classes, width), "pooled": (triangle,)}
+    return {"counts": (classes,), "sums": (classes, width), "squares": squares[moments]}
+
+
+def upload_bytes(classes: int, width: int, moments: Moments) -> int:
+    return 8 * sum(int(np.prod(s)) for s in statistics_shapes(classes, width, moments).values())
+
+
+def class_statistics(
+    features: Tensor, labels: Tensor, classes: int, moments: Moments, min_count: int = 1
+) -> Arrays:
+    """n, sum z and sum z z^T in float64. A class below `min_count` is sent as zeros."""
+    if features.device.type == "mps":  # it has no float64
+        features, labels = features.to(CPU), labels.to(CPU)
+    width, device = features.shape[1], features.device
+    totals = {
+        name: torch.zeros(shape, dtype=torch.float64, device=device)
+        for name, shape in statistics_shapes(classes, width, moments).items()
+    }
+    rows, columns = torch.triu_indices(width, width, device=device)
+    for label in labels.unique().tolist():
+        z = features[labels == label].double()
+        if len(z) < min_count:
+            continue
+        totals["counts"][label], totals["sums"][label] = len(z), z.sum(0)
+        squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
+        squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
+    return to_arrays(totals)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The statistics of all clients' features together."""
+
+    counts: Tensor
+    sums: Tensor
+    squares: Tensor
+    moments: Moments
+
+    @classmethod
+    def of(cls, totals: Arrays, moments: Moments) -> "Pooled":
+        counts, sums, squares = (torch.tensor(totals[k]) for k in ("counts", "sums", "squares"))
+        return cls(counts, sums, squares, moments)
+
+    @property
+    def present(self) -> list[int]:
+        return self.counts.nonzero().flatten().tolist()
+
+    @property
+    def means(self) -> Tensor:
+        return self.sums / self.counts.clamp(min=1)[:, None]
+
+    def covariance(self, label: int) -> Tensor:
+        """Unbiased; a vector in diagonal mode. A class of one borrows the other classes'."""
+        if self.counts[label] < 2:
+            return self.within_class_covariance()
+        return self._scatter(self.squares[label], [label]) / (self.counts[label] - 1)
+
+    def within_class_covariance(self) -> Tensor:
+        squares = self.squares if self.moments == "pooled" else self.squares.sum(0)
+        degrees = (self.counts - 1).clamp(min=0).sum()
+        return self._scatter(squares, self.present) / degrees.clamp(min=1)
+
+    def _scatter(self, squares: Tensor, labels: list[int]) -> Tensor:
+        sums = self.sums[labels]
+        means = sums / self.counts[labels, None]
+        if self.moments == "diagonal":
+            return squares - (sums * means).sum(0)
+        width = sums.shape[1]
+        upper = squares.new_zeros(width, width)
+        upper[*torch.triu_indices(width, width)] = squares
+        upper -= (sums.T @ means).triu()
+        return upper + upper.triu(1).T
+
+
+class StatisticsOptions(Table):
+    transform: Literal["auto", "tukey", "none"] = "auto"
+    power: float = Field(0.5, gt=0, le=1)
+    min_count: int = Field(1, ge=1)
+
+
+class HeadFromStatistics(Part):
+    """A finish that fits a new head to the pooled statistics. The backbone is not touched."""
+
+    finish_only = True
+    options: StatisticsOptions
+    # What becomes of a class that no client reported.
+    unseen: ClassVar[str]
+
+    @property
+    def moments(self) -> Moments:
+        raise NotImplementedError
+
+    def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        """The arrays that replace the trained `head`, by their names in the model."""
+        raise NotImplementedError
+
+    def advise(self, model: Arrays) -> list[str]:
+        classes, width = _linear_head(self.name, model)["weight"].shape
+        size = upload_bytes(classes, width, self.moments)
+        advice = f"each client will upload {size_in_words(size)} of statistics, once."
+        if size > LARGE_UPLOAD and self.moments == "full":
+            diagonal, pooled = (
+                size_in_words(upload_bytes(classes, width, m)) for m in ("diagonal", "pooled")
+            )
+            advice += f' Smaller: ccvr.covariance = "diagonal" ({diagonal}), or lda ({pooled}).'
+        return [advice]
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        images, labels = local.examples.inputs, local.examples.labels
+        if question == "signs":
+            probe = local.model.extract(images[:: max(len(images) // _SIGN_PROBE, 1)])
+            return {"counts": np.array([int((probe < 0).sum()), probe.numel()])}
+        features = local.model.extract(images)
+        if POWER in local.received:
+            features = tukey(features, float(local.received[POWER]))
+        minimum = self.options.min_count
+        return class_statistics(features, labels, local.classes, self.moments, minimum)
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays:
+        head = _linear_head(self.name, model)
+        transform = self._choose_transform(model, clients)
+        shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
+        pooled = Pooled.of(clients.total("statistics", model, shapes, transform), self.moments)
+        if len(pooled.present) < 2:
+            clients.note("fewer than two classes were reported, so the model is kept as trained.")
+            return model
+        if absent := sorted(set(range(len(pooled.counts))) - set(pooled.present)):
+            labels = some(map(str, absent), 10)
+            clients.note(f"no client reported the classes numbered {labels}; {self.unseen}.")
+        return without((HEAD, POWER, OFFSET), model) | transform | self.fit(pooled, head)
+
+    def _choose_transform(self, model: Arrays, clients: Clients) -> Arrays:
+        if self.options.transform == "none":
+            return {}
+        if self.options.transform == "auto":
+            negative, seen = clients.total("signs", model, {"counts": (2,)}, {})["counts"]
+            if negative > _OFTEN_NEGATIVE * seen:
+                clients.note(
+                    f"{negative / seen:.0%} of the features are negative. The ReLU and Tukey "
+                    "transform would discard them, so it is off."
+                )
+                return {}
+        return {POWER: np.array(self.options.power, dtype=np.float32)}
+
+
+def _linear_head(method: str, model: Arrays) -> Arrays:
+    if not (head := unnest(HEAD, model)):
+        raise InputError(
+            f"'{method}' needs FedMeadow's models and clients: start it on the Grid that "
+            "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
+        )
+    return as_linear(head)

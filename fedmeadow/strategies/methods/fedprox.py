@@ -1,0 +1,22 @@
+"""FedProx (Li et al., 2020): add (mu / 2) * ||w - w0||^2 to the local loss."""
+
+from pydantic import Field
+
+from fedmeadow.common.config import Table
+from fedmeadow.common.training import Trained, pull_towards
+from fedmeadow.strategies.part import Local, Part, Proceed
+
+
+class FedProx(Part):
+    name = "fedprox"
+
+    class Options(Table):
+        mu: float = Field(0.01, ge=0)
+
+    options: Options
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        weights = local.model.trainable()
+        start = [weight.detach().clone() for weight in weights]
+        local.plan.corrections.append(pull_towards(weights, start, self.options.mu))
+        return proceed()

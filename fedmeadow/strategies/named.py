@@ -1,0 +1,48 @@
+"""The methods as Flower Strategies, by their papers' names."""
+
+from typing import Any
+
+from flwr.serverapp.strategy import Strategy
+
+from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.registry import make_part
+
+
+class _Method(ComposedStrategy):
+    method: str
+
+    def __init__(
+        self,
+        strategy: Strategy | None = None,
+        *,
+        fraction_train: float | None = None,
+        min_available_nodes: int | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Add this method to `strategy`, or to FedAvg.
+
+        `options` are the keys of the method's table, with underscores for dashes. The other
+        arguments default to those of `strategy` if it is one of ours, else to 1.0, 2 and 0.
+        """
+        part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
+        inner = strategy if isinstance(strategy, ComposedStrategy) else ComposedStrategy([])
+        super().__init__(
+            [*inner.parts, part],
+            fraction_train=inner.fraction_train if fraction_train is None else fraction_train,
+            min_available_nodes=min_available_nodes or inner.min_available_nodes,
+            seed=inner.seed if seed is None else seed,
+            trainer=inner.trainer if inner is strategy else strategy,
+        )
+
+
+class FedAvg(_Method):
+    """The mean of the clients' models, weighted by their examples. Works with any ClientApp."""
+
+    method = "fedavg"
+
+
+class CCVR(_Method):
+    """Trains with `strategy`, Flower's own included, then calibrates the head."""
+
+    method = "ccvr"

@@ -1,0 +1,69 @@
+"""The methods by name, and which of them can work together."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+from fedmeadow.common.config import validate
+from fedmeadow.common.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from fedmeadow.strategies.part import Part
+
+# Each class is imported on first use, so a mistyped name is refused without loading PyTorch.
+METHODS = {
+    "fedavg": "fedavg:FedAvg",
+    "fedprox": "fedprox:FedProx",
+    "fedavgm": "fedavgm:FedAvgM",
+    "fedadam": "fedadam:FedAdam",
+    "moon": "moon:Moon",
+    "ccvr": "ccvr:CCVR",
+    "lda": "lda:LDA",
+}
+
+
+def split_method(method: str) -> list[str]:
+    names = [name.strip().lower() for name in method.split("+")]
+    for name in names:
+        if name not in METHODS:
+            raise InputError(f"Unknown method '{name}' in '{method}'. {suggest(name, METHODS)}")
+    return names
+
+
+def part_class(name: str) -> "type[Part]":
+    module, attribute = METHODS[name].split(":")
+    found: type[Part] = getattr(import_module(f"fedmeadow.strategies.methods.{module}"), attribute)
+    return found
+
+
+def make_part(name: str, options: object) -> "Part":
+    kind = part_class(name)
+    return kind(validate(kind.Options, options, f"{name}."))
+
+
+def make_parts(method: str, options: Mapping[str, Any]) -> "list[Part]":
+    parts = [make_part(name, options.get(name, {})) for name in split_method(method)]
+    check_composition(parts)
+    return parts
+
+
+def check_composition(parts: "Sequence[Part]") -> None:
+    for first, second in combinations(parts, 2):
+        if first.name == second.name:
+            raise InputError(f"The method '{first.name}' is named twice.")
+        if shared := sorted(slot.value for slot in first.slots & second.slots):
+            raise InputError(
+                f"'{first.name}' and '{second.name}' cannot be combined: both set {shared[0]}. "
+                "Choose one."
+            )
+
+
+def parts_to_json(parts: "Sequence[Part]") -> str:
+    return json.dumps({part.name: part.options.model_dump() for part in parts})
+
+
+def parts_from_json(text: str) -> "list[Part]":
+    options = json.loads(text)
+    return make_parts("+".join(options), options) if options else []
