@@ -12,10 +12,12 @@ CPU = torch.device("cpu")
 
 
 def pick_device(wanted: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    if wanted == "cpu":
+        return CPU
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if wanted == "auto":
-        return next((torch.device(name) for name, found in present.items() if found()), CPU)
-    if wanted in present and not present[wanted]():
+        return next((torch.device(name) for name, found in present.items() if found), CPU)
+    if not present[wanted]:
         raise InputError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
     return torch.device(wanted)
 

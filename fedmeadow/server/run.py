@@ -133,7 +133,7 @@ class _Run:
 
 
 def _metrics_line(done: Done) -> dict[str, Any]:
-    attendance, scores = done.attendance, done.scores or {}
+    attendance, scores = done.attendance, dict(done.scores or {})
     return {
         "round": done.number,
         "seconds": round(done.seconds, 4),

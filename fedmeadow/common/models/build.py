@@ -24,7 +24,7 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
     model = Classifier(Pixels(spec), module, head).to(device)
     model.spec = spec
     if spec.architecture in ARCHITECTURES:  # a user's `view` may not accept channels last
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     else:
         model.pixels = nn.Sequential(model.pixels, _Contiguous())
     return model

@@ -1,6 +1,7 @@
 """Per-class feature statistics that add up across clients. CCVR and LDA stand on them."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -85,9 +86,11 @@ class Pooled:
         return self._scatter(self.squares[label], [label]) / (self.counts[label] - 1)
 
     def within_class_covariance(self) -> Tensor:
-        squares = self.squares if self.moments == "pooled" else self.squares.sum(0)
-        degrees = (self.counts - 1).clamp(min=0).sum()
-        return self._scatter(squares, self.present) / degrees.clamp(min=1)
+        if self.moments == "pooled":
+            scatter = self._scatter(self.squares, self.present)
+        else:  # class by class: the less is summed before subtracting, the less cancels
+            scatter = reduce(torch.add, (self._scatter(self.squares[c], [c]) for c in self.present))
+        return scatter / (self.counts - 1).clamp(min=0).sum().clamp(min=1)
 
     def _scatter(self, squares: Tensor, labels: list[int]) -> Tensor:
         sums = self.sums[labels]

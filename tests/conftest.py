@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import fedmeadow  # noqa: F401  (switches Flower's telemetry off before any test imports Flower)
+from fedmeadow.common.data.cache import CACHE_VARIABLE
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
+    torch.set_num_threads(1)

@@ -1,0 +1,141 @@
+"""Small models, clients and runs that many tests share."""
+
+import json
+from functools import partial
+
+import numpy as np
+import torch
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from PIL import Image
+from safetensors.numpy import load_file
+from torch import nn
+
+from fedmeadow import api
+from fedmeadow.common import wire
+from fedmeadow.common.config import Train
+from fedmeadow.common.examples import Examples
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training import Plan, train
+from fedmeadow.server.inline_grid import InlineGrid
+from fedmeadow.strategies.part import Local
+from fedmeadow.strategies.registry import make_part
+
+QUICK = {
+    "rounds": 3,
+    "model.name": "helpers:mlp",
+    "data.image-size": 8,
+    "partition.clients": 4,
+    "partition.alpha": 0.5,
+    "train.precision": "fp32",
+    "train.device": "cpu",
+    "ccvr.samples": 100,
+}
+
+
+def mlp(num_classes, in_channels):
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(64 * in_channels, 24), nn.ReLU(), nn.Linear(24, num_classes)
+    )
+
+
+def signed_features(num_classes, in_channels):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64 * in_channels, 24), nn.Linear(24, num_classes))
+
+
+def ends_in_softmax(num_classes, in_channels):
+    return mlp(num_classes, in_channels).append(nn.Softmax(1))
+
+
+def quick_run(out, changes=None, **keywords):
+    return api.run(None, QUICK | (changes or {}), out=out, **{"engine": "inline"} | keywords)
+
+
+def as_flags(settings):
+    return [flag for key, value in settings.items() for flag in ("--set", f"{key}={value}")]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name, strict=True)
+
+
+def assert_close(first, second, atol=1e-6):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=atol, rtol=0, err_msg=name)
+
+
+def tiny_model(architecture="helpers:mlp", size=8, classes=3, channels=1, device="cpu"):
+    names = tuple(map(str, range(classes)))
+    spec = ModelSpec(architecture=architecture, classes=names, channels=channels, image_size=size)
+    return build_model(spec, device=torch.device(device))
+
+
+def random_examples(count, size=8, classes=3, channels=1, seed=0, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+    shape = (count, size, size, channels)
+    images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+    labels = torch.randint(classes, (count,), generator=generator)
+    return Examples(images.to(device), labels.to(device))
+
+
+def plain_plan(**settings):
+    """One full-batch step without momentum, unless `settings` say otherwise."""
+    defaults = {"batch_size": 10_000, "lr": 0.1, "momentum": 0.0, "precision": "fp32"}
+    return Plan(Train(**defaults | settings), seed=0)
+
+
+def part(name, **options):
+    return make_part(name, {key.replace("_", "-"): value for key, value in options.items()})
+
+
+def train_with(method, model, examples, plan=None, **view):
+    """One part's client half, without Flower. Returns its view and what training reported."""
+    local = Local(model, examples, plan or plain_plan(), len(model.spec.classes), **view)
+    return local, method.train(local, partial(train, model, examples, local.plan))
+
+
+def scripted_grid(script, nodes):
+    """Stock clients. `script(number, arrays, round)` returns (arrays, examples, metrics)."""
+    app = ClientApp()
+
+    @app.train()
+    def fit(message, context):
+        arrays, examples, numbers = script(
+            context.node_config["partition-id"],
+            wire.from_record(message.content["arrays"]),
+            message.content["config"]["server-round"],
+        )
+        record = MetricRecord({"num-examples": examples, **numbers})
+        content = RecordDict({"arrays": wire.to_record(arrays), "metrics": record})
+        return Message(content, reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message, context):
+        number = context.node_config["partition-id"]
+        record = MetricRecord({"num-examples": number + 1, "score": float(number)})
+        return Message(RecordDict({"metrics": record}), reply_to=message)
+
+    return InlineGrid(app, nodes)
+
+
+def write_class_folders(root, counts, size=8):
+    """Class number k's images are all about 60 * k bright."""
+    rng = np.random.default_rng(0)
+    for number, (name, count) in enumerate(counts.items()):
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.integers(20, size=(size, size), dtype=np.uint8) + 60 * number
+            Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root

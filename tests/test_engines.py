@@ -1,0 +1,206 @@
+"""The seams, with real Flower and Ray processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+import pytest
+import tomli_w
+from helpers import metrics
+
+from fedmeadow import api
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.launch.environment import offline_environment
+from fedmeadow.launch.processes import kill_session
+
+pytestmark = pytest.mark.processes
+ROOT, BIN = Path(__file__).parent.parent, Path(sys.executable).parent
+MARK = "FEDMEADOW_TEST_MARK"
+# BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.
+SETTINGS = {
+    "method": "moon+fedavgm+ccvr",
+    "rounds": 8,
+    "model.name": "convnet",
+    "data.image-size": 16,
+    "data.augment": "crop-flip",
+    "partition.clients": 6,
+    "train.fraction": 0.7,
+    "train.device": "cpu",
+    "ccvr.samples": 100,
+}
+# Loaded by every Python process of a run: it records and refuses any use of another host.
+GUARD = """
+import os, sys
+def guard(event, args):
+    if event == "socket.getaddrinfo":
+        host = args[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    else:
+        return
+    if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0"):
+        open(os.path.join(os.path.dirname(__file__), "outbound"), "a").write(f"{host}\\n")
+        raise OSError("outbound call refused")
+sys.addaudithook(guard)
+open(os.path.join(os.path.dirname(__file__), "guarded"), "a").write("process\\n")
+"""
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory):
+    file = tmp_path_factory.mktemp("experiment") / "experiment.toml"
+    file.write_text(tomli_w.dumps(read_tables(None, SETTINGS)))
+    return file
+
+
+@pytest.fixture(scope="module")
+def inline(experiment):
+    api.run(experiment, out=experiment.parent / "inline", engine="inline")
+    return experiment.parent / "inline"
+
+
+def assert_same_run(folder, inline):
+    for name in ("model.safetensors", "summary.json", "config.toml"):
+        assert (folder / name).read_bytes() == (inline / name).read_bytes(), name
+    lines = [[line | {"seconds": 0} for line in metrics(run)] for run in (folder, inline)]
+    assert lines[0] == lines[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.05)
+
+
+def marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == mark:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def running(*arguments, **environment):
+    """The command, with a function that lists the processes it has started and still has."""
+    mark = uuid4().hex
+    # Ray's workers retitle themselves over their environment unless told not to.
+    variables = os.environ | environment | {MARK: mark, "SPT_NOENV": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([BIN / "fedmeadow", "run", *arguments], env=variables, **pipes) as run:
+        try:
+            yield run, lambda: marked(mark)
+        finally:
+            for process in marked(mark):
+                with suppress(psutil.Error):
+                    process.kill()
+
+
+def await_round(run, number):
+    assert any(line.startswith(f"round {number}/") for line in run.stderr)
+
+
+def test_ray_equals_inline_calls_no_other_host_and_leaves_nothing(tmp_path, experiment, inline):
+    (tmp_path / "sitecustomize.py").write_text(GUARD)
+    arguments = (experiment, "--out", tmp_path / "ray", "--workers", "2")
+    with running(*arguments, PYTHONPATH=str(tmp_path)) as (run, processes):
+        output, progress = run.communicate(timeout=300)
+        assert run.returncode == 0, progress
+        assert processes() == []
+    assert "accuracy after ccvr" in output
+    assert_same_run(tmp_path / "ray", inline)
+    assert len((tmp_path / "guarded").read_text().split()) >= 5
+    assert not (tmp_path / "outbound").exists()
+
+
+def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, experiment, inline):
+    def status():
+        return json.loads((tmp_path / "summary.json").read_text())["status"]
+
+    with running(experiment, "--out", tmp_path, "--workers", "2") as (run, processes):
+        await_round(run, 1)
+        assert len(processes()) > 4
+        run.kill()
+        wait_until(lambda: not processes(), 30)
+    assert not (tmp_path / "summary.json").exists()
+
+    resume = ("--out", tmp_path, "--resume", "--workers", "1")
+    with running(*resume) as (run, processes):
+        await_round(run, len(metrics(tmp_path)) + 1)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 130
+        assert (processes(), status()) == ([], "interrupted")
+        assert "Traceback" not in run.stderr.read()
+
+    with running(*resume) as (run, processes):
+        await_round(run, len(metrics(tmp_path)) + 1)
+        [engine] = psutil.Process(run.pid).children()
+        engine.kill()
+        assert run.wait(60) == 1
+        assert (processes(), status()) == ([], "failed")
+
+    api.run(out=tmp_path, resume=True, engine="inline")
+    assert_same_run(tmp_path, inline)
+
+
+def test_a_run_that_fails_on_ray_exits_with_one(tmp_path, experiment):
+    with running(experiment, "--out", tmp_path, "--set", "train.lr=1e30") as (run, processes):
+        _, progress = run.communicate(timeout=300)
+        assert (run.returncode, processes()) == (1, [])
+    assert "No usable reply to round" in progress
+    assert "Traceback" not in progress
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = offline_environment(tmp_path)
+    environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
+    (tmp_path / "flwr").mkdir()
+    (tmp_path / "flwr" / "config.toml").write_text(
+        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\n'
+        "insecure = true\n"
+    )
+    superlink = subprocess.Popen(
+        [BIN / "flower-superlink", "--insecure", "--simulation", "--port", str(port)],
+        env=environment,
+        cwd=tmp_path,
+        start_new_session=True,
+    )
+    try:
+        wait_until(lambda: listening(port))
+        submitted = subprocess.run(
+            [
+                *(BIN / "flwr", "run", ".", "--stream"),
+                *("--run-config", f'experiment="{experiment}" out="{tmp_path / "run"}"'),
+                *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
+            ],
+            cwd=ROOT,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+    finally:
+        for process in psutil.Process(superlink.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+        kill_session(superlink.pid)
+        superlink.wait()
+    assert "after ccvr" in submitted.stdout, submitted.stdout + submitted.stderr
+    assert_same_run(tmp_path / "run", inline)
