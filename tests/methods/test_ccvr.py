@@ -70,6 +70,7 @@ def test_the_papers_form_of_means_and_covariances_agrees():
 def test_constant_offset_features_and_tiny_classes():
     rng, labels = np.random.default_rng(0), np.repeat([1, 2, 3], [1, 2, 5])
     features = rng.normal(size=(8, 64)) * (np.arange(64) % 4 > 0) + 1e4
+    features = features.astype(np.float32)  # as every backbone gives them
     pooled = pool(features, labels, 4, owners=np.arange(8) % 3)
     two, five = np.cov(features[1:3].T), np.cov(features[3:].T)
     for label, expected in [(1, (two + 4 * five) / 5), (2, two), (3, five)]:
