@@ -1,17 +1,17 @@
 """The Python API."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.server.events import Report
-from fedmeadow.server.job import plan_job
+from fedmeadow.server.job import Job, choose_folder, plan_job
 
 if TYPE_CHECKING:
     from fedmeadow.common.models.classifier import Classifier
 
-__all__ = ["InputError", "RunError", "load_model", "run"]
+__all__ = ["InputError", "RunError", "adapt", "compare", "load_model", "run"]
 
 Engine = Literal["ray", "inline"]
 
@@ -31,25 +31,64 @@ def run(
     Raises InputError before any training, and RunError if a run that started cannot finish.
     `report` is called with each progress event.
     """
-    if engine not in ("ray", "inline"):
-        raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
-    if workers is not None and workers < 1:
-        raise InputError(f"workers = {workers}: it must be at least 1.")
-    file, folder = (None if path is None else Path(path) for path in (experiment, out))
-    job = plan_job(file, overrides or {}, folder, resume)
+    launch = _launcher(engine, workers, report)
+    job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
     if not (job.resume and job.folder.completed_summary()):
-        # Imported late, so that a mistyped key is refused without loading Flower.
-        from fedmeadow.launch.engines import launch
-
-        launch(job, engine, workers, report or (lambda _event: None))
+        launch(job)
     summary = job.folder.completed_summary()
     if summary is None:
         raise RunError(f"The run in {job.out} ended without a result.")
     return summary
 
 
+def compare(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    methods: Sequence[str],
+    seeds: int = 1,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    out: str | Path | None = None,
+    engine: Engine = "ray",
+    workers: int | None = None,
+    report: Report | None = None,
+) -> list[dict[str, Any]]:
+    """Run every method, varied value and seed, and return the rows of `out`/comparison.csv.
+
+    What `out` already holds is reused. A run that fails is counted in its row's `failed`.
+    """
+    from fedmeadow.launch.comparison import plan_comparison, run_comparison
+    from fedmeadow.launch.comparison_table import tabulate, write_csv
+
+    launch, folder = _launcher(engine, workers, report), choose_folder(_path(out))
+    rows = plan_comparison(_path(experiment), overrides or {}, methods, seeds, vary or {}, folder)
+    run_comparison(rows, folder, launch, report or _ignore)
+    table = tabulate(rows)
+    write_csv(folder / "comparison.csv", table)
+    (report or _ignore)({"event": "note", "text": f"Wrote {folder / 'comparison.csv'}"})
+    return table
+
+
+def adapt(
+    model: str | Path,
+    data: str | Path,
+    *,
+    to: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    factory: str | None = None,
+) -> dict[str, Any]:
+    """Fit a released model's head to `data`, and write the personal model to the new file `to`.
+
+    `overrides` may set `seed`, `train.*` and `personal.mask`. The scores returned, before and
+    after, are on the data's test split, or None without one.
+    """
+    from fedmeadow.client.adapt import adapt
+
+    return adapt(Path(model), str(data), Path(to), overrides or {}, factory)
+
+
 def load_model(path: str | Path, *, factory: str | None = None) -> "Classifier":
-    """The model in a run folder or a model file, in evaluation mode.
+    """The model in a run folder, a client's folder or a model file, in evaluation mode.
 
     It maps (N, H, W, C) pixels from 0 to 255 to logits; `model.spec` has the class names and the
     image shape. A model from your own factory loads only if you name that factory.
@@ -57,3 +96,26 @@ def load_model(path: str | Path, *, factory: str | None = None) -> "Classifier":
     from fedmeadow.common.models.model_file import read_model
 
     return read_model(Path(path), factory)
+
+
+def _launcher(engine: str, workers: int | None, report: Report | None) -> Callable[[Job], None]:
+    if engine not in ("ray", "inline"):
+        raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
+    if workers is not None and workers < 1:
+        raise InputError(f"workers = {workers}: it must be at least 1.")
+
+    def launch(job: Job) -> None:
+        # Imported late, so that a mistyped key is refused without loading Flower.
+        from fedmeadow.launch.engines import launch
+
+        launch(job, engine, workers, report or _ignore)
+
+    return launch
+
+
+def _path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _ignore(_event: object) -> None:
+    pass

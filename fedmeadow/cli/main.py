@@ -12,8 +12,8 @@ import typer
 
 from fedmeadow import __version__, api
 from fedmeadow.cli.progress import live_progress
-from fedmeadow.cli.results import format_summary
-from fedmeadow.common.config_file import parse_overrides
+from fedmeadow.cli.results import format_adaptation, format_comparison, format_summary
+from fedmeadow.common.config_file import parse_overrides, parse_variations
 from fedmeadow.common.errors import InputError, RunError, explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -74,6 +74,58 @@ def run(
             report=report,
         )
     print(format_summary(summary))
+
+
+@app.command()
+def compare(
+    methods: Annotated[str, typer.Option(metavar="A,B,...", help="As in fedavg,fedloge+ccvr.")],
+    file: File = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many, from the experiment's seed.")] = 1,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=a,b", help="Run each of these values.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder; runs in it are reused. Default: runs/TIME.")
+    ] = None,
+    engine: EngineChoice = Engine.RAY,
+    workers: Workers = None,
+) -> None:
+    """Run several methods and seeds on identical partitions, and tabulate them."""
+    with _exit_status(), live_progress() as report:
+        table = api.compare(
+            file,
+            parse_overrides(overrides or []),
+            methods=[method for method in methods.split(",") if method.strip()],
+            seeds=seeds,
+            vary=parse_variations(vary or []),
+            out=out,
+            engine=engine.value,
+            workers=workers,
+            report=report,
+        )
+    print(format_comparison(table))
+    if any(line["failed"] for line in table):
+        raise typer.Exit(1)
+
+
+@app.command()
+def adapt(
+    model: Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")],
+    data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
+    to: Annotated[Path, typer.Option(help="The personal model file to write.")],
+    overrides: Overrides = None,
+    factory: Annotated[
+        str | None, typer.Option(help="package.module:factory, if the model is your own.")
+    ] = None,
+) -> None:
+    """Fit a released model to the data of a client that joins after training."""
+    with _exit_status():
+        settings = parse_overrides(overrides or [])
+        result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
+    for note in result["notes"]:
+        print(note, file=sys.stderr)
+    print(format_adaptation(result, to))
 
 
 @contextmanager

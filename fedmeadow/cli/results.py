@@ -1,8 +1,10 @@
 """Results, as they are printed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from fedmeadow.common.text import spell
 from fedmeadow.server.events import percent
 
 
@@ -11,7 +13,44 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         "accuracy, trained" if stage == "trained" else f"accuracy after {stage}": accuracy
         for stage, accuracy in summary["stages"].items()
     }
+    rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
+    rows["personal accuracy"] = summary["personal_accuracy"]
     if summary["validation_accuracy"] is not None:
         rows["validation accuracy"] = summary["validation_accuracy"]
-    width = max(map(len, rows))
-    return "\n".join(f"{label:<{width}}  {percent(score):>8}" for label, score in rows.items())
+    return _align([[label, percent(score)] for label, score in rows.items()])
+
+
+def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
+    """Percentages as mean ± standard deviation. Columns with nothing to say are left out."""
+    columns: dict[str, list[str]] = {}
+    for key in table[0]:
+        if key.endswith("_mean"):
+            name = key.removesuffix("_mean")
+            cells = [_spread(line[key], line[f"{name}_std"]) for line in table]
+            if set(cells) != {"n/a"}:
+                columns[name.replace("_", " ")] = cells
+        elif not key.endswith("_std") and (key != "failed" or any(line[key] for line in table)):
+            columns[key] = ["" if line[key] is None else spell(line[key]) for line in table]
+    return _align([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
+    text = f"Adapted to {result['samples']:,} examples: {to}"
+    if result["accuracy"] is None:
+        return text
+    before, after = percent(result["accuracy"]), percent(result["personal_accuracy"])
+    return f"{text}\nAccuracy on this site's test split: {before} before, {after} after"
+
+
+def _spread(mean: float | None, deviation: float | None) -> str:
+    if mean is None:
+        return "n/a"
+    return f"{100 * mean:.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+
+
+def _align(lines: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in lines
+    )

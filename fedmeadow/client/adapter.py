@@ -28,6 +28,8 @@ def respond(client: MeadowClient, kind: str, request: RecordDict) -> RecordDict:
             return _records(results | {"loss": loss, wire.EXAMPLES: examples})
         case wire.ASK:
             return RecordDict({wire.EXTRAS: wire.to_record(client.answer(parameters, config))})
+        case wire.CENSUS:
+            return RecordDict({wire.EXTRAS: wire.to_record(client.census())})
         case wire.RELEASE:
             return _records(client.release(parameters, config))
     raise ValueError(f"unknown message type '{kind}'")

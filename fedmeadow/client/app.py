@@ -32,6 +32,7 @@ def describe(message: Message, context: Context) -> Message:
 @app.train()
 @app.evaluate()
 @app.query("ask")
+@app.query("census")
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
     worker, kind = _worker(message, context), message.metadata.message_type

@@ -8,14 +8,24 @@ from functools import partial
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from fedmeadow.client.personal import receive_release
 from fedmeadow.client.scoring import confusion_and_loss
 from fedmeadow.client.simulated import Site
 from fedmeadow.client.state import PrivateState
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.models.classifier import to_arrays
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training import Plan, learning_rate, train
-from fedmeadow.strategies.part import Local, Part, Proceed
+from fedmeadow.common.training import EFFECTIVE_STEPS, Plan, learning_rate, train
+from fedmeadow.strategies.part import (
+    Local,
+    Part,
+    Proceed,
+    Release,
+    count_classes,
+    has_global_head,
+    shared_arrays,
+)
 from fedmeadow.strategies.registry import parts_from_json
 
 # A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
@@ -43,8 +53,8 @@ class MeadowClient(NumPyClient):
         self._state = PrivateState(site.folder)
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        number = int(config.get(wire.ROUND, 1))
-        local, halves = self._open(parameters, config, number)
+        local, halves = self._open(parameters, config, "train")
+        parts = [part for part, _ in halves]
         if not len(local.examples):
             return parameters, 0, {NAMES: config[NAMES]}
         proceed: Proceed = partial(train, local.model, local.examples, local.plan)
@@ -57,10 +67,12 @@ class MeadowClient(NumPyClient):
         for part, view in halves:
             sent |= nest(f"{part.name}/", view.sent)
             private |= nest(f"{part.name}/", view.private)
-        if any(part.keeps_state for part, _ in halves):
-            self._state.save(number, private, accepted=int(config[wire.STATE_VERSION]))
-        arrays, names = list_arrays(local.model.arrays(), sent)
-        return arrays, len(local.examples), names | {wire.TRAIN_LOSS: float(trained.loss)}
+        if any(part.keeps_state for part in parts):
+            self._state.save(int(config[wire.ROUND]), private, int(config[wire.STATE_VERSION]))
+        arrays, results = list_arrays(shared_arrays(parts, local.model.arrays()), sent)
+        results[wire.TRAIN_LOSS] = float(trained.loss)
+        results[EFFECTIVE_STEPS] = trained.effective_steps
+        return arrays, len(local.examples), results
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
         model = self._worker.model.adopt(name_arrays(parameters, config)[0])
@@ -75,32 +87,47 @@ class MeadowClient(NumPyClient):
 
     def answer(self, parameters: NDArrays, config: Config) -> Arrays:
         """One part's query."""
-        _, [(part, view)] = self._open(parameters, config)
+        _, [(part, view)] = self._open(parameters, config, "answer")
         return part.answer(str(config[wire.QUESTION]), view)
 
+    def census(self) -> Arrays:
+        labels = self._site.examples("train").labels
+        return to_arrays({"counts": count_classes(labels, len(self._worker.spec.classes))})
+
     def release(self, parameters: NDArrays, config: Config) -> Config:
-        """How the released model serves this client."""
-        local, _ = self._open(parameters, config)
-        scored = self._worker.scorer.score(local.model, local.class_counts())
-        return {} if scored is None else {"accuracy": scored[0], "loss": scored[1]}
+        """Make this client's personal model, and say how it and the global one serve it."""
+        model, extras = name_arrays(parameters, config)
+        local, halves = self._open(parameters, config, "personalise")
+        parts = [part for part, _ in halves]
+        everything = model | unnest(wire.TRAINED, extras)
+        release = Release(
+            model,
+            trained={name: everything[name] for name in json.loads(str(config[wire.TRAINED]))},
+            pooled_counts=extras[wire.POOLED_COUNTS],
+            has_global_head=has_global_head(parts, finished=True),
+            balanced=any(part.balances for part in parts),
+        )
+        return {**receive_release(self._site, local, halves, release)}
 
     def _open(
-        self, parameters: NDArrays, config: Config, number: int = 0
+        self, parameters: NDArrays, config: Config, purpose: str
     ) -> tuple[Local, list[tuple[Part, Local]]]:
-        """This client in round `number`, and each part with its own view of it."""
-        experiment = self._worker.experiment
+        """This client, and each part with its own view of it."""
+        experiment, number = self._worker.experiment, int(config.get(wire.ROUND, 0))
         arrays, extras = name_arrays(parameters, config)
         parts = parts_from_json(str(config.get(wire.PARTS, "{}")))
         stateful = any(part.keeps_state for part in parts)
         private = self._state.load(int(config[wire.STATE_VERSION])) if stateful else {}
+        pooled = purpose == "train" and any(part.pools_data for part in parts)
+        examples = self._worker.pooled if pooled else self._site.examples("train")
         lr = learning_rate(experiment.train, max(number, 1), experiment.rounds)
         plan = Plan(
             experiment.train.changed(lr=lr),
-            derive_seed(experiment.seed, "train", number, self._site.name),
+            derive_seed(experiment.seed, purpose, number, self._site.name),
             augment=experiment.data.augment == "crop-flip",
         )
         classes = len(self._worker.spec.classes)
-        local = Local(self._worker.model.adopt(arrays), self._site.examples("train"), plan, classes)
+        local = Local(self._worker.model.adopt(arrays), examples, plan, classes)
         views = [
             replace(local, received=unnest(own, extras), sent={}, private=unnest(own, private))
             for own in (f"{part.name}/" for part in parts)

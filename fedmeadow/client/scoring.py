@@ -32,13 +32,16 @@ class Scorer:
 
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
-        self._backbone: list[Tensor] = []
-        self._features: Tensor | None = None
+        # The last two backbones with their features: the global one, and one client's own.
+        self._recent: list[tuple[list[Tensor], Tensor]] = []
+
+    def class_counts(self, classes: int) -> Tensor:
+        return self._examples.labels.bincount(minlength=classes)
 
     def score(self, model: Classifier, mix: Tensor) -> tuple[float, float] | None:
         """Accuracy and loss, with class c weighted by `mix[c]`. None if none of them is tested."""
         labels = self._examples.labels.cpu()
-        weights = (mix.cpu().double() / labels.bincount(minlength=len(mix)).clamp(min=1))[labels]
+        weights = (mix.cpu().double() / self.class_counts(len(mix)).cpu().clamp(min=1))[labels]
         if not weights.any():
             return None
         predictions, losses = predict(model, self._extract(model), self._examples.labels)
@@ -50,7 +53,10 @@ class Scorer:
     def _extract(self, model: Classifier) -> Tensor:
         """Most models to be scored share a backbone, and so their features."""
         backbone = list(model.backbone.state_dict().values())
-        if self._features is None or not all(map(torch.equal, backbone, self._backbone)):
-            self._backbone = [tensor.clone() for tensor in backbone]
-            self._features = model.extract(self._examples.inputs)
-        return self._features
+        for index, (known, features) in enumerate(self._recent):
+            if all(map(torch.equal, backbone, known)):
+                self._recent.insert(0, self._recent.pop(index))
+                return features
+        features = model.extract(self._examples.inputs)
+        self._recent = [([tensor.clone() for tensor in backbone], features), *self._recent[:1]]
+        return features

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedmeadow.client.scoring import Scorer
@@ -50,6 +51,11 @@ class Worker:
         while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
             self._resident_bytes -= self._resident.popitem(last=False)[1].inputs.nbytes
         return self._resident[key]
+
+    @cached_property
+    def pooled(self) -> Examples:
+        """Everyone's training examples, for the centralised reference."""
+        return self._load(np.concatenate([h.train for h in self.federation.holdings.values()]))
 
     @cached_property
     def scorer(self) -> Scorer:

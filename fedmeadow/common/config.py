@@ -87,6 +87,10 @@ class Evaluate(Table):
     every: int = Field(1, ge=0)
 
 
+class Personal(Table):
+    mask: bool = True
+
+
 class Experiment(Table):
     format: Literal[1] = 1
     method: str = "fedavg+ccvr"
@@ -97,6 +101,7 @@ class Experiment(Table):
     model: Model = Model()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
+    personal: Personal = Personal()
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -141,11 +146,13 @@ def _describe(fault: ErrorDetails, prefix: str, known: list[str]) -> str:
     key = (prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))).rstrip(".")
     value = fault["input"]
     if fault["type"] == "extra_forbidden":
-        return unknown_key(key, known)
+        return unknown_key(key, known) if known else f"Unknown key '{key}'. Its table has none."
     if fault["type"] == "model_type":
         return f"'{key}' is a table, not a value. Set one of its keys, as in {key}.KEY=VALUE."
     if fault["type"] == "literal_error" and isinstance(value, str):
         choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         return f"{key} = {value!r} is not known. {suggest(value, choices)}"
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if fault["type"] == "value_error" and isinstance(value, dict):
+        return f"[{key}]: {reason}."
     return f"{key} = {value!r}: {reason}."

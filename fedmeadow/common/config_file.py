@@ -1,5 +1,6 @@
 """Experiment files and `--set` overrides, read into plain tables."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,6 +33,18 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"Expected KEY=VALUE, as in train.lr=0.01, but got '{assignment}'.")
         overrides[key] = parse_value(key, text)
     return overrides
+
+
+def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """KEY=a,b as a list of values. A comma inside brackets or quotes separates nothing."""
+    variations: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, _, text = (piece.strip() for piece in assignment.partition("="))
+        values = re.findall(r"""(?:\[.*?\]|"[^"]*"|'[^']*'|[^,])+""", text)
+        if not (key and values):
+            raise InputError(f"Expected KEY=a,b, as in train.lr=0.01,0.1, but got '{assignment}'.")
+        variations.setdefault(key, []).extend(parse_value(key, value.strip()) for value in values)
+    return variations
 
 
 def parse_value(key: str, text: str) -> Any:

@@ -2,10 +2,14 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Self
 
 from fedmeadow.common.arrays import Array
+
+GROUPS = ("many", "medium", "few")
 
 
 @dataclass
@@ -36,3 +40,26 @@ class Confusion:
         """None, not 0, if nothing was scored."""
         right = sum(count for (true, predicted), count in self.counts.items() if true == predicted)
         return right / total if (total := self.counts.total()) else None
+
+    def recalls(self) -> dict[int, float]:
+        """The accuracy on each class that was scored."""
+        totals: Counter[int] = Counter()
+        for (true, _), count in self.counts.items():
+            totals[true] += count
+        return {c: self.counts[c, c] / total for c, total in sorted(totals.items()) if total}
+
+
+def frequency_groups(counts: Sequence[int]) -> list[str]:
+    """Each class's group: the largest classes that reach 75 % of the examples are `many`, those
+    that go on to 95 % are `medium`, and the rest are `few`."""
+    groups, before, total = [""] * len(counts), 0, sum(counts)
+    for label in sorted(range(len(counts)), key=lambda label: -counts[label]):
+        groups[label] = GROUPS[(100 * before >= 75 * total) + (100 * before >= 95 * total)]
+        before += counts[label]
+    return groups
+
+
+def mean_of(scores: Iterable[float | None]) -> float | None:
+    """The mean of the scores that exist."""
+    known = [score for score in scores if score is not None]
+    return fmean(known) if known else None

@@ -46,3 +46,8 @@ def size_in_words(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count / 1e3:.1f} kB"
+
+
+def spell(value: object) -> str:
+    """A setting's value as `--set` takes it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)

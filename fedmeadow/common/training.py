@@ -13,7 +13,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedmeadow.common.config import Train
 from fedmeadow.common.device import pick_precision, seeded
 from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import Classifier, trainable
+
+EFFECTIVE_STEPS = "effective-steps"  # the name under which clients report them
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ class Plan:
 class Trained:
     loss: Tensor  # the mean task loss of all steps, still on the device
     steps: int
+    momentum: float
+
+    @property
+    def effective_steps(self) -> float:
+        """How many plain steps a constant gradient would need to move as far."""
+        rho = self.momentum
+        return (self.steps - rho * (1 - rho**self.steps) / (1 - rho)) / (1 - rho)
 
 
 def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
@@ -82,7 +91,7 @@ def pull_towards(
 def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Run a fresh SGD over `examples`. No step waits for the device."""
     settings, device = plan.settings, examples.device
-    groups = plan.groups or [model.trainable()]
+    groups = plan.groups or [trainable(model)]
     parameters = [parameter for group in groups for parameter in group]
     optimiser = _sgd(parameters, settings, device)
     precision = pick_precision(settings.precision, device)
@@ -118,7 +127,7 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
             optimiser.zero_grad()
             total += task_loss.detach()
             steps += 1
-    return Trained(total / max(steps, 1), steps)
+    return Trained(total / max(steps, 1), steps, settings.momentum)
 
 
 def _sgd(parameters: list[nn.Parameter], settings: Train, device: torch.device) -> torch.optim.SGD:
@@ -165,7 +174,7 @@ def _autocast(device: torch.device, precision: str) -> AbstractContextManager[ob
 def _training_only(model: Classifier, parameters: list[nn.Parameter]) -> Iterator[None]:
     """Spare the backward pass the parameters that the plan leaves out."""
     chosen = {id(parameter) for parameter in parameters}
-    idle = [parameter for parameter in model.trainable() if id(parameter) not in chosen]
+    idle = [parameter for parameter in trainable(model) if id(parameter) not in chosen]
     for parameter in idle:
         parameter.requires_grad_(False)
     try:

@@ -26,9 +26,14 @@ REPLY_BYTES = "reply-bytes"  # a hint for packing, where a reply outweighs its r
 TEST_CONFUSION = "test-confusion"
 VALIDATION_CONFUSION = "validation-confusion"
 
+# Among the extras of a release.
+TRAINED = "trained/"  # the arrays that the finishes replaced
+POOLED_COUNTS = "pooled-counts"
+
 # Message types beside "train" and "evaluate".
 DESCRIBE = "query.describe"
 ASK = "query.ask"
+CENSUS = "query.census"
 RELEASE = "query.release"
 
 

@@ -16,7 +16,6 @@ class Checkpoint:
     model: Arrays
     methods: Arrays  # every part's state, as METHOD/NAME
     accepted: dict[str, int]
-    notes: list[str]
     # What it was trained from: the experiment by dotted key, and a digest of the data.
     settings: dict[str, object]
     data_digest: str

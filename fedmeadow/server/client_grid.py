@@ -56,6 +56,9 @@ class ClientGrid(BaseGrid):
     def client_names(self) -> dict[int, str]:
         return dict(self._names)
 
+    def class_names(self) -> tuple[str, ...]:
+        return self.roster.model.classes
+
     def get_node_ids(self) -> Iterable[int]:
         return list(self._names)
 

@@ -17,7 +17,7 @@ from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
-_OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
+OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
 # Settings that may change on resuming. The data is known by its content, not its place.
 _FREE = ("train.device", "evaluate.every", "data.source")
 
@@ -37,7 +37,7 @@ def plan_job(
 ) -> Job:
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
-    folder = RunFolder(_new_folder() if out is None else out.expanduser().resolve())
+    folder = RunFolder(choose_folder(out))
     if resume and folder.config.exists():
         experiment = _resumed(folder, file, overrides)
         return Job(experiment=experiment, out=folder.path, resume=True)
@@ -69,7 +69,7 @@ def load_checkpoint(job: Job, data_digest: str) -> Checkpoint | None:
 def _resumed(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]) -> Experiment:
     stored = make_experiment(read_tables(folder.config, {})).to_flat()
     asked = make_experiment(read_tables(file or folder.config, overrides)).to_flat()
-    kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
+    kept = {key: stored[key] for key, value in OPEN_CHOICES.items() if asked[key] == value}
     _check_same(folder.config, stored, asked | kept)
     if folder.completed_summary() and asked["data.source"] != stored["data.source"]:
         raise InputError(f"{folder.path} was completed on {stored['data.source']}, not this data.")
@@ -89,7 +89,9 @@ def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, ob
         )
 
 
-def _new_folder() -> Path:
+def choose_folder(out: Path | None) -> Path:
+    if out is not None:
+        return out.expanduser().resolve()
     stem = Path("runs").resolve() / f"{datetime.now():%Y%m%d-%H%M%S}"
     candidates = (stem.with_name(f"{stem.name}-{n}") if n > 1 else stem for n in count(1))
     return next(path for path in candidates if not path.exists())

@@ -9,14 +9,17 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
 from fedmeadow.common.models.model_file import save_model
+from fedmeadow.common.text import some
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.client_grid import ClientGrid
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, load_checkpoint
-from fedmeadow.server.scores import release
+from fedmeadow.server.scores import client_scores, global_scores
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.evaluation import Evaluation
 from fedmeadow.strategies.loop import Done, Loop
+from fedmeadow.strategies.part import has_global_head
 from fedmeadow.strategies.registry import make_parts
 
 
@@ -62,14 +65,17 @@ class _Run:
         self.folder.write_config(experiment)
         self.folder.rewind_metrics(done)
         self._announce(done)
+        for text in self.roster.notes:
+            self.note(text)
         model = self._restore(self.resumed) if self.resumed else self._begin()
+        self.loop.advise(model)
         numbers = range(done + 1, experiment.rounds + 1)
         for round_ in self.loop.rounds(wire.to_record(model), numbers, experiment.evaluate.every):
             model, line = wire.from_record(round_.arrays), _metrics_line(round_)
             self.folder.append_metrics(line)
             self._save(round_.number, model)
             self.report({"event": "round", "rounds": experiment.rounds, **line})
-        self._finish(model, evaluated=bool(numbers))
+        self._finish(model)
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -91,8 +97,6 @@ class _Run:
         )
 
     def _begin(self) -> Arrays:
-        for text in self.roster.notes:
-            self.note(text)
         model = self.loop.begin(wire.from_record(self.clients.initial_arrays()))
         self._save(0, model)
         return model
@@ -104,32 +108,48 @@ class _Run:
             model=model,
             methods={name: array for state in states for name, array in state.items()},
             accepted=self.strategy.accepted,
-            notes=self.notes,
             settings=self.experiment.to_flat(),
             data_digest=self.roster.data_digest,
         ).save(self.folder.checkpoint)
 
     def _restore(self, checkpoint: Checkpoint) -> Arrays:
         self.strategy.accepted = dict(checkpoint.accepted)
-        self.notes = list(checkpoint.notes)
         for part in self.strategy.parts:
             part.state = unnest(f"{part.name}/", checkpoint.methods)
         return checkpoint.model
 
-    def _finish(self, trained: Arrays, evaluated: bool) -> None:
-        rounds = self.experiment.rounds
-        if not evaluated:
-            self.loop.evaluate(rounds, wire.to_record(trained))
-        stages = {"trained": self.strategy.evaluation}
+    def _finish(self, trained: Arrays) -> None:
+        parts = self.strategy.parts
+        scorable = has_global_head(parts, finished=False)
+        latest = self._evaluate(trained) if scorable else Evaluation()
+        stages = {"trained": latest}
+        alternatives = {
+            name: self._evaluate(model).test.accuracy
+            for part in parts
+            for name, model in part.alternatives(trained).items()
+        }
         model = trained
-        for name, model in self.loop.finishes(trained):
-            self.loop.evaluate(rounds, wire.to_record(model))
-            stages[name] = self.strategy.evaluation
-            self.report({"event": "stage", "name": name, "accuracy": stages[name].test.accuracy})
+        for name, finished in self.loop.finishes(trained):
+            if finished is not model:
+                model, latest = finished, self._evaluate(finished)
+            stages[name] = latest
+            self.report({"event": "stage", "name": name, "accuracy": latest.test.accuracy})
+        if not has_global_head(parts, finished=True):
+            self.note("This method has no global model: use clients/NAME/personal.safetensors.")
         save_model(self.folder.model, self.roster.model, model)
-        scores = release(self.loop, self.roster, model, stages)
-        summary = blank_summary(self.experiment, "completed", rounds)
-        self.folder.write_summary(summary | scores | {"notes": self.notes})
+        reported = self.loop.release(model, trained)
+        if unscored := sorted(name for name, scores in reported.items() if not scores):
+            self.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
+        self.folder.write_summary(
+            blank_summary(self.experiment, "completed", self.experiment.rounds)
+            | global_scores(stages, self.roster.model.classes, self.loop.queries.class_counts)
+            | client_scores(self.roster.samples, reported)
+            | {"alternatives": alternatives, "notes": self.notes}
+        )
+
+    def _evaluate(self, model: Arrays) -> Evaluation:
+        self.loop.evaluate(self.experiment.rounds, wire.to_record(model))
+        return self.strategy.evaluation
 
 
 def _metrics_line(done: Done) -> dict[str, Any]:

@@ -1,42 +1,45 @@
-"""The scores in summary.json."""
+"""The scores in summary.json. Global and personal ones are kept apart."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flwr.app import RecordDict
-
-from fedmeadow.common import wire
-from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.handshake import Roster
-from fedmeadow.common.text import some
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.metrics import GROUPS, frequency_groups, mean_of
 from fedmeadow.strategies.evaluation import Evaluation
-from fedmeadow.strategies.exchange import read_metrics
-from fedmeadow.strategies.loop import Loop
 
 
-def release(
-    loop: Loop, roster: Roster, model: Arrays, stages: Mapping[str, Evaluation]
+def global_scores(
+    stages: Mapping[str, Evaluation], classes: Sequence[str], class_counts: Array
 ) -> dict[str, Any]:
-    """Hand the released model to the clients, and score it for each of them."""
-    reported: dict[str, dict[str, float]] = {}
-
-    def use(name: str, content: RecordDict) -> None:
-        metrics = read_metrics(content)
-        if not all(map(math.isfinite, metrics.values())):
-            raise ValueError("its scores are not finite")
-        reported[name] = metrics
-
-    loop.queries().ask(wire.RELEASE, "the release", model, {}, {wire.REPLY_BYTES: 0}, use)
-    if unscored := sorted(name for name, metrics in reported.items() if not metrics):
-        loop.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
     *_, last = stages.values()
+    counts = [round(count) for count in class_counts]
+    recalls, groups = last.test.recalls(), frequency_groups(counts)
+    by_class = [
+        {"name": name, "samples": counts[c], "group": groups[c], "accuracy": recalls.get(c)}
+        for c, name in enumerate(classes)
+    ]
     return {
         "accuracy": last.test.accuracy,
         "validation_accuracy": last.validation.accuracy,
+        "validation_balanced_accuracy": mean_of(last.validation.recalls().values()),
         "stages": {name: stage.test.accuracy for name, stage in stages.items()},
-        "clients": [
-            {"name": name, "samples": samples, "accuracy": reported.get(name, {}).get("accuracy")}
-            for name, samples in roster.samples.items()
-        ],
+        "groups": {
+            group: mean_of(recall for c, recall in recalls.items() if groups[c] == group)
+            for group in GROUPS
+        },
+        "classes": by_class,
     }
+
+
+def client_scores(
+    samples: Mapping[str, int], reported: Mapping[str, Mapping[str, float]]
+) -> dict[str, Any]:
+    """A client that could not be scored is left out of each mean, never counted as 0."""
+    personal = ("personal_accuracy", "personal_validation_accuracy", "personal_accuracy_on_all")
+    means = {key: mean_of(scores.get(key) for scores in reported.values()) for key in personal}
+    clients = [
+        {"name": name, "samples": count}
+        | {key: reported.get(name, {}).get(key) for key in ("accuracy", "personal_accuracy")}
+        for name, count in samples.items()
+    ]
+    return means | {"clients": clients}

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedmeadow.strategies.named import CCVR, FedAvg
+    from fedmeadow.strategies.named import CCVR, FedAvg, FedLoGe
 
-__all__ = ["CCVR", "FedAvg"]
+__all__ = ["CCVR", "FedAvg", "FedLoGe"]
 
 
 def __getattr__(name: str) -> Any:

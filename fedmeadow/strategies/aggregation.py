@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from fedmeadow.common.arrays import (
     unnest,
 )
 from fedmeadow.common.sums import ExactSum, check_summable
-from fedmeadow.strategies.part import Part, Round, Slot, Update
+from fedmeadow.strategies.part import Part, Round, Slot, Update, shared_arrays
 
 
 class WeightedMean:
@@ -38,7 +39,7 @@ class Aggregation:
     def __init__(self, parts: Sequence[Part], model: Arrays) -> None:
         self._parts, self._model = parts, model
         self._weigher = next((part for part in parts if Slot.WEIGHTS in part.slots), Part())
-        self._expected = shapes_of(model)
+        self._expected = shapes_of(shared_arrays(parts, model))
         self._expected_extras = {
             f"{part.name}/{name}": shape
             for part in parts
@@ -47,10 +48,9 @@ class Aggregation:
         self._parameters, self._statistics = WeightedMean(), WeightedMean()
         self._counters: Arrays = {}
         self._extras = ExactSum()
+        self._updates: list[Update] = []
 
-    def add(
-        self, name: str, samples: int, arrays: Arrays, extras: Arrays, metrics: dict[str, float]
-    ) -> None:
+    def add(self, update: Update, arrays: Arrays, extras: Arrays) -> None:
         """Take one reply, or raise ValueError and leave no trace of it."""
         check_arrays(arrays, self._expected)
         check_arrays(extras, self._expected_extras)
@@ -59,10 +59,11 @@ class Aggregation:
             for key, array in arrays.items()
             if not is_counter(self._model[key])
         }
-        weight = self._weigher.weight(Update(name, samples, delta, metrics, extras))
+        samples, weight = update.samples, self._weigher.weight(update)
         check_summable(delta, max(weight, samples))
         self._extras.add(extras)
 
+        self._updates.append(update)
         parameters = {key: d for key, d in delta.items() if is_parameter(key, d)}
         self._parameters.add(parameters, weight)
         self._statistics.add({k: d for k, d in delta.items() if k not in parameters}, samples)
@@ -70,12 +71,14 @@ class Aggregation:
             self._counters[key] = np.maximum(self._counters.get(key, arrays[key]), arrays[key])
 
     def result(self, number: int, population: int) -> Arrays:
-        totals = self._extras.total()
+        totals, updates = self._extras.total(), sorted(self._updates, key=attrgetter("name"))
         rounds = [
-            (part, Round(number, population, unnest(f"{part.name}/", totals)))
+            (part, Round(number, population, updates, unnest(f"{part.name}/", totals)))
             for part in self._parts
         ]
         move = self._parameters.result()
+        for part, round_ in rounds:
+            move = part.correct(move, round_)
         for part in self._parts:
             move = part.step(move)
         # Statistics take the plain mean: a server step could drive a variance below zero.

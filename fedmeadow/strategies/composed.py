@@ -18,7 +18,7 @@ from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
 from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
 from fedmeadow.strategies.exchange import Attendance, client_names, read_metrics
 from fedmeadow.strategies.loop import Loop
-from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.part import Part, Update
 from fedmeadow.strategies.registry import check_composition, parts_to_json
 
 
@@ -91,7 +91,7 @@ class ComposedStrategy(Strategy):
             records = dict(content.array_records)
             extras = wire.from_record(records.pop(wire.EXTRAS, None))
             arrays = wire.from_record(next(iter(records.values()), None))
-            aggregation.add(name, samples, arrays, extras, metrics)
+            aggregation.add(Update(name, samples, metrics), arrays, extras)
             means.add(metrics, samples)
 
         self.attendance.collect(replies, use, f"round {server_round}")
@@ -133,7 +133,10 @@ class ComposedStrategy(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """As Flower's, then every finish. The scores after them stand under `num_rounds + 1`."""
+        """As Flower's, then the finishes and the personal models.
+
+        The scores after the last finish stand under round `num_rounds + 1`.
+        """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
         loop = Loop(
@@ -145,6 +148,7 @@ class ComposedStrategy(Strategy):
             evaluate_config=evaluate_config or ConfigRecord(),
         )
         result = Result(arrays=wire.to_record(loop.begin(wire.from_record(initial_arrays))))
+        loop.advise(wire.from_record(result.arrays))
 
         def keep(number: int, arrays: ArrayRecord, scores: MetricRecord | None) -> None:
             result.arrays = arrays
@@ -158,13 +162,18 @@ class ComposedStrategy(Strategy):
             log(INFO, "[ROUND %s/%s] %s", done.number, num_rounds, done.scores or done.metrics)
             result.train_metrics_clientapp[done.number] = done.metrics
             keep(done.number, done.arrays, done.scores)
-        for _, model in loop.finishes(wire.from_record(result.arrays)):
+        model = trained = wire.from_record(result.arrays)
+        for _, model in loop.finishes(trained):
             arrays = wire.to_record(model)
             keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays))
+        if any(part.personalises for part in self.parts):
+            loop.release(model, trained)
         return result
 
     def _cohort(self, server_round: int, names: dict[int, str]) -> list[int]:
         """A lottery by name, so node ids and the order of joining do not matter."""
+        if any(part.pools_data for part in self.parts):
+            return [min(names, key=names.__getitem__)]
         size = max(math.floor(self.fraction_train * len(names) + 0.5), 1)
         tickets = {n: derive_seed(self.seed, "cohort", server_round, names[n]) for n in names}
         return sorted(names, key=tickets.__getitem__)[:size]

@@ -22,6 +22,8 @@ class NamedGrid(Protocol):
 
     def client_names(self) -> dict[int, str]: ...
 
+    def class_names(self) -> tuple[str, ...]: ...
+
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = NODE_WAIT_SECONDS) -> list[int]:
     deadline = time.monotonic() + seconds

@@ -46,3 +46,9 @@ class CCVR(_Method):
     """Trains with `strategy`, Flower's own included, then calibrates the head."""
 
     method = "ccvr"
+
+
+class FedLoGe(_Method):
+    """Trains against a frozen sparse classifier, then realigns a global and personal heads."""
+
+    method = "fedloge"

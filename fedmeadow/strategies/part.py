@@ -1,6 +1,6 @@
 """A method is a `Part`: it overrides the hooks it needs, on the server and on the client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import ClassVar, Protocol
@@ -8,16 +8,19 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config import Table
 from fedmeadow.common.examples import Examples
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import HEAD, Classifier
 from fedmeadow.common.training import Plan, Trained
 
 
 class Slot(Enum):
     """What only one method can decide. The value completes "both set ..."."""
 
+    HEAD = "the head"
+    OFFSET = "what the logits are trained on"
+    PERSONAL = "the personal model"
     WEIGHTS = "the clients' weights"
     STEP = "the server's step"
 
@@ -35,25 +38,40 @@ class Local:
     private: Arrays = field(default_factory=dict)  # kept on the client's disk, never sent
 
     def class_counts(self) -> Tensor:
-        counts = torch.zeros(self.classes, device=self.examples.device)
-        return counts.index_add_(0, self.examples.labels, counts.new_ones(len(self.examples)))
+        return count_classes(self.examples.labels, self.classes)
+
+
+def count_classes(labels: Tensor, classes: int) -> Tensor:
+    """As `bincount`, which would wait for the device."""
+    counts = torch.zeros(classes, device=labels.device)
+    return counts.index_add_(0, labels, counts.new_ones(len(labels)))
+
+
+@dataclass(frozen=True)
+class Release:
+    """What a client has to make its personal model from."""
+
+    model: Arrays  # the released global model
+    trained: Arrays  # the model before any finish
+    pooled_counts: Array  # all clients' training examples of each class
+    has_global_head: bool
+    balanced: bool  # whether the released logits favour no class for being frequent
 
 
 @dataclass(frozen=True)
 class Update:
-    """One client's checked reply."""
+    """What a client said of its training."""
 
     name: str
     samples: int
-    delta: Arrays  # returned minus sent, in float64
     metrics: dict[str, float]
-    extras: Arrays
 
 
 @dataclass(frozen=True)
 class Round:
     number: int
     population: int  # all clients, whether or not they took part
+    updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
 
 
@@ -62,6 +80,9 @@ class Clients(Protocol):
 
     def total(self, question: str, model: Arrays, expected: Shapes, given: Arrays) -> Arrays:
         """The sum of every client's `answer`."""
+
+    def class_counts(self) -> Array:
+        """All clients' training examples of each class."""
 
     def note(self, text: str) -> None:
         """Tell the user, now and in the summary."""
@@ -77,6 +98,12 @@ class Part:
     finish_only: ClassVar[bool] = False
     # True if its client half uses `local.private`.
     keeps_state: ClassVar[bool] = False
+    # True if the cohort is one client that trains on everyone's data. Simulation only.
+    pools_data: ClassVar[bool] = False
+    # True if its finish fits a new global head, whatever the head was before.
+    fits_head: ClassVar[bool] = False
+    # The options that only its finish and its personal models read. Runs may share the rest.
+    finish_options: ClassVar[frozenset[str]] = frozenset()
     # The method's table in the experiment file, declared as a nested class.
     Options: ClassVar[type[Table]] = Table
 
@@ -85,6 +112,23 @@ class Part:
         self.seed = 0
         # All that the server half remembers. It is saved in every checkpoint.
         self.state: Arrays = {}
+
+    @property
+    def balances(self) -> bool:
+        """Whether the head it releases favours no class for being frequent."""
+        return False
+
+    @property
+    def personalises(self) -> bool:
+        return Slot.PERSONAL in self.slots
+
+    def withholds(self, name: str) -> bool:
+        """Whether clients keep this array of the model out of their replies."""
+        return False
+
+    def objects_to(self, other: "Part") -> str | None:
+        """Why it cannot work with `other`, where no slot says so."""
+        return None
 
     # The client half.
 
@@ -95,6 +139,9 @@ class Part:
     def answer(self, question: str, local: Local) -> Arrays:
         """Reply to `Clients.total` with arrays that add up across clients."""
         raise ValueError(f"'{self.name}' asks no question '{question}'")
+
+    def personalise(self, local: Local, release: Release) -> None:
+        """Turn `local.model`, the released model, into this client's own."""
 
     # The server half, in the order of a run.
 
@@ -118,6 +165,10 @@ class Part:
         """With `Slot.WEIGHTS`: a client's weight in the mean of the parameters."""
         return update.samples
 
+    def correct(self, delta: Arrays, round_: Round) -> Arrays:
+        """Change the clients' combined move, before the server's step."""
+        return delta
+
     def step(self, delta: Arrays) -> Arrays:
         """With `Slot.STEP`: the move to make, given the clients' combined move."""
         return delta
@@ -129,3 +180,18 @@ class Part:
     def finish(self, model: Arrays, clients: Clients) -> Arrays | None:
         """Work on the model once, after the last round. None if this part has no finish."""
         return None
+
+    def alternatives(self, model: Arrays) -> dict[str, Arrays]:
+        """Other predictors made from the trained model, to be scored but not released."""
+        return {}
+
+
+def has_global_head(parts: Sequence[Part], finished: bool) -> bool:
+    """Whether a global model exists: as trained, or after the finishes."""
+    private = any(part.withholds(f"{HEAD}weight") for part in parts)
+    return not private or (finished and any(part.fits_head for part in parts))
+
+
+def shared_arrays(parts: Sequence[Part], model: Arrays) -> Arrays:
+    """The arrays that a client sends back."""
+    return {k: array for k, array in model.items() if not any(p.withholds(k) for p in parts)}

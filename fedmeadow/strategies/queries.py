@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
-from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, nest
+from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.exchange import Attendance, exchange
+from fedmeadow.strategies.exchange import Attendance, NamedGrid, exchange
 from fedmeadow.strategies.part import Part
 from fedmeadow.strategies.registry import parts_to_json
 
@@ -71,6 +72,12 @@ class Queries:
         self.ask(kind, task, model, extras, {**config, wire.REPLY_BYTES: size}, use)
         return total.total()
 
+    @cached_property
+    def class_counts(self) -> Array:
+        assert isinstance(self.grid, NamedGrid)
+        expected: Shapes = {"counts": (len(self.grid.class_names()),)}
+        return self.total(wire.CENSUS, "the count of classes", {}, {}, {}, expected)["counts"]
+
 
 @dataclass(frozen=True)
 class PartsClients:
@@ -84,6 +91,9 @@ class PartsClients:
         config = {wire.PARTS: parts_to_json([self.part]), wire.QUESTION: question}
         task = f"{name}'s query for {question}"
         return self.queries.total(wire.ASK, task, model, nest(f"{name}/", given), config, expected)
+
+    def class_counts(self) -> Array:
+        return self.queries.class_counts
 
     def note(self, text: str) -> None:
         self.queries.note(f"{self.part.name}: {text}")

@@ -21,6 +21,20 @@ METHODS = {
     "moon": "moon:Moon",
     "ccvr": "ccvr:CCVR",
     "lda": "lda:LDA",
+    "fedloge": "fedloge:FedLoGe",
+    "prior": "prior:Prior",
+    "balanced-softmax": "balanced_softmax:BalancedSoftmax",
+    "fedlc": "fedlc:FedLC",
+    "fedetf": "fedetf:FedETF",
+    "fedbabu": "fedbabu:FedBABU",
+    "fedrep": "fedrep:FedRep",
+    "fedrod": "fedrod:FedRoD",
+    "ditto": "ditto:Ditto",
+    "creff": "creff:CReFF",
+    "scaffold": "scaffold:Scaffold",
+    "fednova": "fednova:FedNova",
+    "local": "local:LocalOnly",
+    "central": "central:Central",
 }
 
 
@@ -53,10 +67,10 @@ def check_composition(parts: "Sequence[Part]") -> None:
     for first, second in combinations(parts, 2):
         if first.name == second.name:
             raise InputError(f"The method '{first.name}' is named twice.")
-        if shared := sorted(slot.value for slot in first.slots & second.slots):
+        shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
+        if reason := first.objects_to(second) or second.objects_to(first) or next(iter(shared), ""):
             raise InputError(
-                f"'{first.name}' and '{second.name}' cannot be combined: both set {shared[0]}. "
-                "Choose one."
+                f"'{first.name}' and '{second.name}' cannot be combined: {reason}. Choose one."
             )
 
 

@@ -61,13 +61,18 @@ def tidy_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
+def class_key(name: str) -> str:
+    """Case and spacing do not tell classes apart."""
+    return tidy_name(name).casefold()
+
+
 def index_classes(names: Iterable[str]) -> tuple[list[str], dict[str, int]]:
-    """The classes in natural order, and each spelling's label. Case and spacing do not count."""
+    """The classes in natural order, and each spelling's label."""
     spellings = sorted(set(names))
-    shown = {tidy_name(name).casefold(): tidy_name(name) for name in spellings}
+    shown = {class_key(name): tidy_name(name) for name in spellings}
     keys = sorted(shown, key=_natural_order)
     labels = {key: label for label, key in enumerate(keys)}
-    return [shown[key] for key in keys], {n: labels[tidy_name(n).casefold()] for n in spellings}
+    return [shown[key] for key in keys], {n: labels[class_key(n)] for n in spellings}
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:

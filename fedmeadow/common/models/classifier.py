@@ -37,6 +37,10 @@ def to_tensors(
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
 
 
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
 class Pixels(nn.Module):
     """(N, H, W, C) pixels from 0 to 255 to normalised (N, C, H, W), channels last in memory."""
 
@@ -86,15 +90,19 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.features(images))
 
-    def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
-
     @torch.no_grad()
     def extract(self, images: Tensor) -> Tensor:
         """Features in evaluation mode and fp32, as the released model computes them."""
         self.eval()
         size = max(_INFERENCE_PIXELS // (images.shape[1] * images.shape[2]), 16)
         return torch.cat([self.features(batch) for batch in images.split(size)])
+
+    def mask(self, present: Tensor) -> None:
+        """Never predict a class that is not `present`."""
+        self.shift(present.float().log())
+
+    def shift(self, offset: Tensor) -> None:
+        self.offset = offset if self.offset is None else self.offset + offset
 
     def arrays(self) -> Arrays:
         return to_arrays(self.state_dict())

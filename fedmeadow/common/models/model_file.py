@@ -10,6 +10,7 @@ from fedmeadow.common.models.spec import ModelSpec, is_factory
 from fedmeadow.common.storage import Format
 
 MODEL_FILE = "model.safetensors"
+PERSONAL_FILE = "personal.safetensors"
 _FORMAT = Format("model", 1)
 
 
@@ -19,7 +20,8 @@ def save_model(path: Path, spec: ModelSpec, arrays: Arrays) -> None:
 
 def read_model(path: Path, factory: str | None = None) -> Classifier:
     """A model in evaluation mode. A file never chooses code to run: see `factory`."""
-    path = path / MODEL_FILE if path.is_dir() else path
+    if path.is_dir():
+        path /= PERSONAL_FILE if (path / PERSONAL_FILE).exists() else MODEL_FILE
     arrays, details = _FORMAT.read(path)
     try:
         spec = ModelSpec.model_validate(details.get("spec"))

@@ -20,6 +20,9 @@ from fedmeadow.strategies.methods.class_statistics import (
     StatisticsOptions,
 )
 
+# By default the classes share this many, so that the cost does not grow with their number.
+VIRTUAL_FEATURES = 100_000
+
 
 def draw_gaussian(
     mean: Tensor, covariance: Tensor, count: int, generator: torch.Generator
@@ -49,10 +52,10 @@ class CCVR(HeadFromStatistics):
 
     class Options(StatisticsOptions):
         covariance: Literal["full", "diagonal"] = "full"
-        samples: int = Field(2000, ge=1, le=100_000)
+        samples: int = Field(0, ge=0, le=100_000)
         epochs: int = Field(10, ge=1)
         batch_size: int = Field(64, ge=1)
-        lr: float = Field(0.001, gt=0)
+        lr: float = Field(0.003, gt=0)
 
     options: Options
 
@@ -71,7 +74,8 @@ class CCVR(HeadFromStatistics):
             precision="fp32",
         )
         rows = head_for({name: array[present] for name, array in head.items()})
-        virtual = virtual_features(pooled, options.samples, self.seed)
+        count = options.samples or max(VIRTUAL_FEATURES // max(len(present), 10), 100)
+        virtual = virtual_features(pooled, count, self.seed)
         trained = train(Classifier.on_features(rows), virtual, Plan(settings, self.seed))
         if not trained.loss.isfinite():
             raise RunError("Retraining the head diverged. Lower ccvr.lr.")

@@ -9,13 +9,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, Shapes, unnest, without
+from fedmeadow.common.arrays import Arrays, Shapes, without
 from fedmeadow.common.config import Table
 from fedmeadow.common.device import CPU
-from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
-from fedmeadow.common.models.heads import as_linear
 from fedmeadow.common.text import size_in_words, some
+from fedmeadow.strategies.methods.head_tools import linear_head
 from fedmeadow.strategies.part import Clients, Local, Part
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
@@ -114,9 +113,14 @@ class HeadFromStatistics(Part):
     """A finish that fits a new head to the pooled statistics. The backbone is not touched."""
 
     finish_only = True
+    fits_head = True
     options: StatisticsOptions
     # What becomes of a class that no client reported.
     unseen: ClassVar[str]
+
+    @property
+    def balances(self) -> bool:
+        return True
 
     @property
     def moments(self) -> Moments:
@@ -127,7 +131,7 @@ class HeadFromStatistics(Part):
         raise NotImplementedError
 
     def advise(self, model: Arrays) -> list[str]:
-        classes, width = _linear_head(self.name, model)["weight"].shape
+        classes, width = linear_head(self.name, model)["weight"].shape
         size = upload_bytes(classes, width, self.moments)
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
@@ -149,7 +153,7 @@ class HeadFromStatistics(Part):
         return class_statistics(features, labels, local.classes, self.moments, minimum)
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
-        head = _linear_head(self.name, model)
+        head = linear_head(self.name, model)
         transform = self._choose_transform(model, clients)
         shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
         pooled = Pooled.of(clients.total("statistics", model, shapes, transform), self.moments)
@@ -173,12 +177,3 @@ class HeadFromStatistics(Part):
                 )
                 return {}
         return {POWER: np.array(self.options.power, dtype=np.float32)}
-
-
-def _linear_head(method: str, model: Arrays) -> Arrays:
-    if not (head := unnest(HEAD, model)):
-        raise InputError(
-            f"'{method}' needs FedMeadow's models and clients: start it on the Grid that "
-            "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
-        )
-    return as_linear(head)

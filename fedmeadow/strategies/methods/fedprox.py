@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from fedmeadow.common.config import Table
+from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training import Trained, pull_towards
 from fedmeadow.strategies.part import Local, Part, Proceed
 
@@ -16,7 +17,7 @@ class FedProx(Part):
     options: Options
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        weights = local.model.trainable()
+        weights = trainable(local.model)
         start = [weight.detach().clone() for weight in weights]
         local.plan.corrections.append(pull_towards(weights, start, self.options.mu))
         return proceed()

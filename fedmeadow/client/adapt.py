@@ -1,0 +1,75 @@
+"""A client that joins after training fits the released head to its own data, all by itself."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmeadow.client.scoring import confusion_and_loss
+from fedmeadow.common.config import Personal, Table, Train, validate
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.source import class_key
+from fedmeadow.common.device import pick_device, using_threads
+from fedmeadow.common.errors import InputError, RunError, suggest
+from fedmeadow.common.examples import Examples
+from fedmeadow.common.models.model_file import read_model, save_model
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training import Plan
+from fedmeadow.strategies.methods.head_tools import NEW_CLIENT_EPOCHS, train_head
+from fedmeadow.strategies.part import Local
+
+
+def adapt(
+    released: Path, data: str, to: Path, overrides: Mapping[str, Any], factory: str | None
+) -> dict[str, Any]:
+    if to.exists():
+        raise InputError(f"{to} exists already. Choose another file.")
+    tables = read_tables(None, {**overrides, "data.source": data})
+    source = tables.pop("data")["source"]
+    tables.setdefault("train", {}).setdefault("epochs", NEW_CLIENT_EPOCHS)
+    settings = validate(_Settings, tables)
+    device = pick_device(settings.train.device)
+    model = read_model(released, factory).to(device)
+    own, test, notes = _load(source, model.spec, device)
+
+    with using_threads(settings.train.threads):
+        before, _ = confusion_and_loss(model, test)
+        local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
+        model.offset = None  # this site may hold a class that the federation lacked
+        if not train_head(local, settings.train.epochs).loss.isfinite():
+            raise RunError("Fitting the head diverged. Lower train.lr.")
+        if settings.personal.mask:
+            model.mask(local.class_counts() > 0)
+        after, _ = confusion_and_loss(model, test)
+    save_model(to, model.spec, model.arrays())
+    return {
+        "samples": len(own),
+        "accuracy": before.accuracy,
+        "personal_accuracy": after.accuracy,
+        "notes": notes,
+    }
+
+
+class _Settings(Table):
+    seed: int = 0
+    train: Train = Train()
+    personal: Personal = Personal()
+
+
+def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, Examples, list[str]]:
+    """The site's training and test examples. Labels follow the model's class names."""
+    source = CachedSource(name)
+    survey, labels = source.survey, {class_key(name): c for c, name in enumerate(spec.classes)}
+    for label in sorted(set(survey.labels)):
+        if class_key(held := survey.classes[label]) not in labels:
+            raise InputError(
+                f"{name} has the class '{held}', which the model does not know. "
+                + suggest(held, spec.classes)
+            )
+    images = np.array(source.decoded(spec.image_size, spec.channels).images)
+    own = [labels[class_key(survey.classes[label])] for label in survey.labels]
+    examples = Examples(torch.from_numpy(images).to(device), torch.tensor(own, device=device))
+    return examples[: survey.train_count], examples[survey.train_count :], survey.notes

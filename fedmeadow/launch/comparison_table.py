@@ -1,0 +1,55 @@
+"""A comparison's rows as means and spreads, and as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from fedmeadow.common.config import flatten
+from fedmeadow.common.storage import write_text
+from fedmeadow.common.text import spell
+from fedmeadow.launch.comparison import Row
+
+# Column names, and where each score stands in summary.json.
+SCORES = {
+    "accuracy": "accuracy",
+    "many": "groups.many",
+    "medium": "groups.medium",
+    "few": "groups.few",
+    "personal": "personal_accuracy",
+    "validation": "validation_accuracy",
+    "validation_balanced": "validation_balanced_accuracy",
+    "validation_personal": "personal_validation_accuracy",
+}
+
+
+def tabulate(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """For each score its mean over the seeds, and the sample standard deviation from two up."""
+    keys = dict.fromkeys(key for row in rows for key in row.varied)
+    table = []
+    for row in rows:
+        line: dict[str, Any] = {"method": row.method, **{key: row.varied.get(key) for key in keys}}
+        line |= {"seeds": len(row.summaries), "failed": len(row.failures)}
+        summaries = [flatten(summary) for summary in row.summaries]
+        for name, key in SCORES.items():
+            scores = [summary[key] for summary in summaries if summary.get(key) is not None]
+            line[f"{name}_mean"] = fmean(scores) if scores else None
+            line[f"{name}_std"] = stdev(scores) if len(scores) > 1 else None
+        table.append(line)
+    return table
+
+
+def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    write_text(path, text.getvalue())
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return "" if value is None else spell(value)

@@ -1,0 +1,18 @@
+"""Balanced softmax (Ren et al., 2020): train on z_c + log n_c, and predict from z alone."""
+
+from fedmeadow.common.training import Trained
+from fedmeadow.strategies.methods.head_tools import log_counts
+from fedmeadow.strategies.part import Local, Part, Proceed, Slot
+
+
+class BalancedSoftmax(Part):
+    name = "balanced-softmax"
+    slots = frozenset({Slot.OFFSET})
+
+    @property
+    def balances(self) -> bool:
+        return True
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        local.plan.offset = log_counts(local)
+        return proceed()
