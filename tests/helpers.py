@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,13 +13,18 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from fedmeadow import api
+from fedmeadow.client.state import PrivateState
 from fedmeadow.common import wire
 from fedmeadow.common.config import Train
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Plan, train
+from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.inline_grid import InlineGrid
+from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.part import Local
 from fedmeadow.strategies.registry import make_part
 
@@ -31,6 +37,11 @@ QUICK = {
     "train.precision": "fp32",
     "train.device": "cpu",
     "ccvr.samples": 100,
+    "fedloge.steps": 50,
+    "fedetf.cycles": 1,
+    "creff.features": 10,
+    "creff.matching-steps": 5,
+    "creff.epochs": 5,
 }
 
 
@@ -104,6 +115,45 @@ def train_with(method, model, examples, plan=None, **view):
     """One part's client half, without Flower. Returns its view and what training reported."""
     local = Local(model, examples, plan or plain_plan(), len(model.spec.classes), **view)
     return local, method.train(local, partial(train, model, examples, local.plan))
+
+
+def descend(parameters, loss, steps=3):
+    """Plain gradient descent by autograd, at `plain_plan`'s rate."""
+    parameters = list(parameters)
+    for _ in range(steps):
+        gradients = torch.autograd.grad(loss(), parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.data -= 0.1 * gradient
+
+
+def only(prefix, arrays):
+    return {name: array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def checkpoint(folder):
+    return Checkpoint.load(folder / "checkpoint" / "state.safetensors")
+
+
+def private_state(folder, client):
+    return PrivateState(folder / "clients" / client).load(checkpoint(folder).accepted[client])
+
+
+def stop_after(number):
+    def report(event):
+        if event.get("round") == number:
+            raise KeyboardInterrupt
+
+    return report
+
+
+def interrupted(out, changes, number=3):
+    with pytest.raises(KeyboardInterrupt):
+        quick_run(out, changes, report=stop_after(number))
+    return out
+
+
+def federation_of(changes):
+    return build_federation(make_experiment(read_tables(None, QUICK | changes)))
 
 
 def scripted_grid(script, nodes):

@@ -41,6 +41,8 @@ def load(*assignments, file=None):
         ("train=3", "'train' is a table"),
         ("rounds.x=3", "rounds = "),
         ("data.image-size=8", "'cnn' needs at least 16"),
+        ("method=local+ccvr", "share no backbone"),
+        ("method=fedloge+fedbabu", "both set the head"),
         ("format=2", "format = 2"),
         ("rounds", "Expected KEY=VALUE"),
     ],

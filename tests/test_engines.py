@@ -23,10 +23,11 @@ from fedmeadow.launch.processes import kill_session
 
 pytestmark = pytest.mark.processes
 ROOT, BIN = Path(__file__).parent.parent, Path(sys.executable).parent
+PERSONAL = "clients/client-0/personal.safetensors"
 MARK = "FEDMEADOW_TEST_MARK"
 # BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.
 SETTINGS = {
-    "method": "moon+fedavgm+ccvr",
+    "method": "fedloge+fedavgm+ccvr",
     "rounds": 8,
     "model.name": "convnet",
     "data.image-size": 16,
@@ -35,6 +36,7 @@ SETTINGS = {
     "train.fraction": 0.7,
     "train.device": "cpu",
     "ccvr.samples": 100,
+    "fedloge.steps": 500,
 }
 # Loaded by every Python process of a run: it records and refuses any use of another host.
 GUARD = """
@@ -68,7 +70,7 @@ def inline(experiment):
 
 
 def assert_same_run(folder, inline):
-    for name in ("model.safetensors", "summary.json", "config.toml"):
+    for name in ("model.safetensors", "summary.json", "config.toml", PERSONAL):
         assert (folder / name).read_bytes() == (inline / name).read_bytes(), name
     lines = [[line | {"seconds": 0} for line in metrics(run)] for run in (folder, inline)]
     assert lines[0] == lines[1]

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    QUICK,
     assert_same,
+    federation_of,
+    interrupted,
     metrics,
     quick_run,
     tiny_model,
@@ -22,28 +23,11 @@ from helpers import (
 from fedmeadow import api
 from fedmeadow.client.simulated import Worker
 from fedmeadow.client.state import PrivateState
-from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.server import client_grid, run_folder
 from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.strategies.experiment import make_experiment
 
 STATEFUL = {"method": "moon+fedadam+ccvr", "rounds": 6, "train.fraction": 0.5}
-
-
-def stop_after(number):
-    def report(event):
-        if event.get("round") == number:
-            raise KeyboardInterrupt
-
-    return report
-
-
-def interrupted(out, changes, number=3):
-    with pytest.raises(KeyboardInterrupt):
-        quick_run(out, changes, report=stop_after(number))
-    return out
 
 
 def summary_of(folder):
@@ -72,7 +56,7 @@ def test_the_run_folder_describes_the_released_model(tmp_path):
             array.shape,
             array.dtype,
         )
-    data = build_federation(make_experiment(read_tables(None, QUICK | changes)))
+    data = federation_of(changes)
     right = model(torch.tensor(np.array(data.images))).argmax(1).numpy() == data.labels
     validation = np.concatenate([holding.validation for holding in data.holdings.values()])
     assert summary["accuracy"] == pytest.approx(right[data.test].mean())

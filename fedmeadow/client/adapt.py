@@ -9,7 +9,7 @@ import torch
 
 from fedmeadow.client.scoring import confusion_and_loss
 from fedmeadow.common.config import Personal, Table, Train, validate
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config_file import anchor_source, read_tables
 from fedmeadow.common.data.cache import CachedSource
 from fedmeadow.common.data.source import class_key
 from fedmeadow.common.device import pick_device, using_threads
@@ -27,10 +27,10 @@ def adapt(
 ) -> dict[str, Any]:
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
-    tables = read_tables(None, {**overrides, "data.source": data})
-    source = tables.pop("data")["source"]
-    tables.setdefault("train", {}).setdefault("epochs", NEW_CLIENT_EPOCHS)
-    settings = validate(_Settings, tables)
+    settings = validate(
+        _Settings, read_tables(None, {"train.epochs": NEW_CLIENT_EPOCHS, **overrides})
+    )
+    source = anchor_source(data, Path.cwd())
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
     own, test, notes = _load(source, model.spec, device)

@@ -18,10 +18,10 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
     tables: dict[str, Any] = {}
     if file is not None:
         tables = _parse(file)
-        _anchor_source(tables, file.parent)
+        _anchor_paths(tables, file.parent)
     for key, value in overrides.items():
         _assign(tables, key, str(value) if isinstance(value, Path) else value)
-    _anchor_source(tables, Path.cwd())
+    _anchor_paths(tables, Path.cwd())
     return tables
 
 
@@ -81,13 +81,13 @@ def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
     tables[last] = value
 
 
-def _anchor_source(tables: dict[str, Any], folder: Path) -> None:
+def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
     data = tables.get("data")
     if isinstance(data, dict) and isinstance(data.get("source"), str):
-        data["source"] = _anchor(data["source"], folder)
+        data["source"] = anchor_source(data["source"], folder)
 
 
-def _anchor(source: str, folder: Path) -> str:
+def anchor_source(source: str, folder: Path) -> str:
     if not source or source in BUILT_IN:
         return source
     path = folder / Path(source).expanduser()

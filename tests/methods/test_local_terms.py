@@ -6,6 +6,7 @@ import torch
 from helpers import (
     assert_close,
     assert_same,
+    descend,
     part,
     plain_plan,
     random_examples,
@@ -14,16 +15,9 @@ from helpers import (
 )
 from torch.nn import functional as F
 
+from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.classifier import to_arrays
 from fedmeadow.common.training import Batch
-
-
-def descend(model, loss, steps):
-    for _ in range(steps):
-        gradients = torch.autograd.grad(loss(), list(model.parameters()))
-        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-            parameter.data -= 0.1 * gradient
-    return model.arrays()
 
 
 def trained_by(name, steps=3, view=None, **options):
@@ -43,7 +37,8 @@ def test_fedprox_descends_its_formula():
         distance = sum((now - then.detach()).square().sum() for now, then in pairs)
         return F.cross_entropy(model(EXAMPLES.inputs), EXAMPLES.labels) + 2.0 / 2 * distance
 
-    assert_close(trained_by("fedprox", mu=2.0), descend(model, loss, 3))
+    descend(model.parameters(), loss)
+    assert_close(trained_by("fedprox", mu=2.0), model.arrays())
     assert_same(trained_by("fedprox", mu=0.0), trained_by("fedavg"))
 
 
@@ -58,7 +53,8 @@ def test_moon_descends_the_contrastive_loss():
         return F.cross_entropy(model.head(features), EXAMPLES.labels) + 5 * contrast
 
     view = {"private": to_arrays(last.backbone.state_dict())}
-    assert_close(trained_by("moon", view=view), descend(model, loss, 3))
+    descend(model.parameters(), loss)
+    assert_close(trained_by("moon", view=view), model.arrays())
     assert_close(view["private"], to_arrays(model.backbone.state_dict()))
 
 
@@ -68,3 +64,27 @@ def test_moons_first_round_adds_log_two_and_no_gradient():
     local, _ = train_with(part("moon", mu=1.0), deepcopy(model), EXAMPLES)
     batch = Batch(EXAMPLES.inputs, EXAMPLES.labels, model.features(EXAMPLES.inputs), None)
     assert local.plan.terms[0](batch).item() == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "offsets"),
+    [("balanced-softmax", [math.log(16), 0, 0]), ("fedlc", [-0.5, -1, -100])],
+)
+def test_logit_offsets_follow_the_counts_and_apply_in_training_only(name, offsets):
+    examples = Examples(random_examples(17).inputs, torch.tensor([0] * 16 + [1]))
+    model, expected = tiny_model(), tiny_model()
+    train_with(part(name), model, examples, plain_plan(epochs=3))
+    shift = torch.tensor(offsets)
+    descend(
+        expected.parameters(),
+        lambda: F.cross_entropy(expected(examples.inputs) + shift, examples.labels),
+    )
+    assert_close(model.arrays(), expected.arrays())
+
+
+@pytest.mark.parametrize("name", ["balanced-softmax", "fedlc"])
+def test_equal_counts_give_plain_cross_entropy(name):
+    examples, models = Examples(EXAMPLES.inputs, torch.arange(12) % 3), [tiny_model(), tiny_model()]
+    for method, model in zip((name, "fedavg"), models, strict=True):
+        train_with(part(method), model, examples)
+    assert_close(models[0].arrays(), models[1].arrays())
