@@ -32,9 +32,11 @@ def export_partitions(source: str, folder: Path) -> None:
     """The same clients' examples, ready to train on, for the baseline."""
     federation = build_federation(make_experiment(read_tables(SILO, {"data.source": source})))
     for name, holding in federation.holdings.items():
-        images = federation.images[holding.train].transpose(0, 3, 1, 2)
+        images = federation.pool.images(holding.train).transpose(0, 3, 1, 2)
         scaled = np.ascontiguousarray(images, dtype=np.float32) / 127.5 - 1
-        np.savez(folder / f"{name}.npz", images=scaled, labels=federation.labels[holding.train])
+        np.savez(
+            folder / f"{name}.npz", images=scaled, labels=federation.pool.labels[holding.train]
+        )
 
 
 def time_plain_flower(folder: Path, workers: int, rounds: int) -> list[float]:

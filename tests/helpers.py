@@ -1,6 +1,7 @@
 """Small models, clients and runs that many tests share."""
 
 import json
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -24,8 +25,9 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Plan, train
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.inline_grid import InlineGrid
+from fedmeadow.strategies.aggregation import Aggregation
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.part import Local
+from fedmeadow.strategies.part import Local, Update
 from fedmeadow.strategies.registry import make_part
 
 QUICK = {
@@ -178,6 +180,21 @@ def scripted_grid(script, nodes):
         return Message(RecordDict({"metrics": record}), reply_to=message)
 
     return InlineGrid(app, nodes)
+
+
+def aggregate(parts, updates, population=None, model=None):
+    """One round, by client name: (move, metrics) with the move as a vector or named arrays.
+
+    Returns the model's move, in the same form, and the parts' logs.
+    """
+    named = {k: move if isinstance(move, dict) else {"w": move} for k, (move, _) in updates.items()}
+    model = model or {key: np.zeros(np.shape(a)) for key, a in next(iter(named.values())).items()}
+    with closing(Aggregation(parts, model)) as aggregation:
+        for name, (_, numbers) in updates.items():
+            reply = {key: np.asarray(model[key] + move) for key, move in named[name].items()}
+            aggregation.add(Update(name, numbers.get("samples", 1), numbers), reply, {})
+        result = aggregation.result(1, population or len(updates))
+    return result["w"] if list(result) == ["w"] else result, aggregation.logs
 
 
 def write_class_folders(root, counts, size=8):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -27,7 +28,7 @@ PERSONAL = "clients/client-0/personal.safetensors"
 MARK = "FEDMEADOW_TEST_MARK"
 # BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.
 SETTINGS = {
-    "method": "fedloge+fedavgm+ccvr",
+    "method": "fedloge+fedpw+ccvr",
     "rounds": 8,
     "model.name": "convnet",
     "data.image-size": 16,
@@ -168,7 +169,8 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
+def flwr_run(tmp_path, app, run_config):
+    """`flwr run` on a SuperLink of our own, with three nodes. Returns its output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = offline_environment(tmp_path)
@@ -189,10 +191,10 @@ def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
         submitted = subprocess.run(
             [
                 *(BIN / "flwr", "run", ".", "--stream"),
-                *("--run-config", f'experiment="{experiment}" out="{tmp_path / "run"}"'),
+                *("--run-config", run_config),
                 *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
             ],
-            cwd=ROOT,
+            cwd=app,
             env=environment,
             capture_output=True,
             text=True,
@@ -204,5 +206,17 @@ def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
                 process.kill()
         kill_session(superlink.pid)
         superlink.wait()
-    assert "after ccvr" in submitted.stdout, submitted.stdout + submitted.stderr
+    return submitted.stdout + submitted.stderr
+
+
+def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
+    output = flwr_run(tmp_path, ROOT, f'experiment="{experiment}" out="{tmp_path / "run"}"')
+    assert "after ccvr" in output, output
     assert_same_run(tmp_path / "run", inline)
+
+
+def test_fedpw_drops_into_a_stock_flower_app(tmp_path):
+    output = flwr_run(tmp_path, ROOT / "examples" / "flower-app", "rounds=4")
+    found = re.search(r"Final accuracy: ([\d.]+)", output)
+    assert found, output
+    assert float(found[1]) > 0.7

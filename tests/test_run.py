@@ -57,13 +57,17 @@ def test_the_run_folder_describes_the_released_model(tmp_path):
             array.dtype,
         )
     data = federation_of(changes)
-    right = model(torch.tensor(np.array(data.images))).argmax(1).numpy() == data.labels
+    right = (
+        model(torch.tensor(data.pool.images(np.arange(1797)))).argmax(1).numpy() == data.pool.labels
+    )
     validation = np.concatenate([holding.validation for holding in data.holdings.values()])
     assert summary["accuracy"] == pytest.approx(right[data.test].mean())
     assert summary["validation_accuracy"] == pytest.approx(right[validation].mean())
-    recall = np.array([right[data.test][data.labels[data.test] == c].mean() for c in range(10)])
+    recall = np.array(
+        [right[data.test][data.pool.labels[data.test] == c].mean() for c in range(10)]
+    )
     for client in summary["clients"]:
-        labels = data.labels[data.holdings[client["name"]].train]
+        labels = data.pool.labels[data.holdings[client["name"]].train]
         assert client["samples"] == len(labels)
         assert client["accuracy"] == pytest.approx(recall[labels].mean())
 

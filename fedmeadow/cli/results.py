@@ -13,7 +13,11 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         "accuracy, trained" if stage == "trained" else f"accuracy after {stage}": accuracy
         for stage, accuracy in summary["stages"].items()
     }
-    rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
+    if summary["groups"]["few"] is not None:  # without a tail, the groups say nothing
+        rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
+    rows |= {f"  on {domain['name']}": domain["accuracy"] for domain in summary["domains"]}
+    if fairness := summary["fairness"]:
+        rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
     rows["personal accuracy"] = summary["personal_accuracy"]
     if summary["validation_accuracy"] is not None:
         rows["validation accuracy"] = summary["validation_accuracy"]
@@ -23,7 +27,10 @@ def format_summary(summary: Mapping[str, Any]) -> str:
 def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
     """Percentages as mean ± standard deviation. Columns with nothing to say are left out."""
     columns: dict[str, list[str]] = {}
+    tailed = any(line["few_mean"] is not None for line in table)
     for key in table[0]:
+        if key in ("many_mean", "medium_mean") and not tailed:
+            continue
         if key.endswith("_mean"):
             name = key.removesuffix("_mean")
             cells = [_spread(line[key], line[f"{name}_std"]) for line in table]

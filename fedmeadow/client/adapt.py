@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.client.scoring import confusion_and_loss
+from fedmeadow.client.scoring import predict
 from fedmeadow.common.config import Personal, Table, Train, validate
 from fedmeadow.common.config_file import anchor_source, read_tables
 from fedmeadow.common.data.cache import CachedSource
@@ -36,14 +36,14 @@ def adapt(
     own, test, notes = _load(source, model.spec, device)
 
     with using_threads(settings.train.threads):
-        before, _ = confusion_and_loss(model, test)
+        before = predict(model, test)
         local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
         model.offset = None  # this site may hold a class that the federation lacked
         if not train_head(local, settings.train.epochs).loss.isfinite():
             raise RunError("Fitting the head diverged. Lower train.lr.")
         if settings.personal.mask:
             model.mask(local.class_counts() > 0)
-        after, _ = confusion_and_loss(model, test)
+        after = predict(model, test)
     save_model(to, model.spec, model.arrays())
     return {
         "samples": len(own),

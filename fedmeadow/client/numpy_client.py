@@ -9,14 +9,14 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedmeadow.client.personal import receive_release
-from fedmeadow.client.scoring import confusion_and_loss
+from fedmeadow.client.scoring import predict
 from fedmeadow.client.simulated import Site
 from fedmeadow.client.state import PrivateState
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.classifier import to_arrays
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training import EFFECTIVE_STEPS, Plan, learning_rate, train
+from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
 from fedmeadow.strategies.part import (
     Local,
     Part,
@@ -70,20 +70,26 @@ class MeadowClient(NumPyClient):
         if any(part.keeps_state for part in parts):
             self._state.save(int(config[wire.ROUND]), private, int(config[wire.STATE_VERSION]))
         arrays, results = list_arrays(shared_arrays(parts, local.model.arrays()), sent)
-        results[wire.TRAIN_LOSS] = float(trained.loss)
+        results[TRAIN_LOSS] = float(trained.loss)
         results[EFFECTIVE_STEPS] = trained.effective_steps
-        return arrays, len(local.examples), results
+        return arrays, len(local.examples), results | local.reported
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
         model = self._worker.model.adopt(name_arrays(parameters, config)[0])
-        test, loss = confusion_and_loss(model, self._site.examples("test"))
-        validation, _ = confusion_and_loss(model, self._site.examples("validation"))
-        scores: Config = {
-            "accuracy": test.accuracy or 0.0,  # weighted by 0 examples where it is undefined
-            wire.TEST_CONFUSION: test.to_json(),
-            wire.VALIDATION_CONFUSION: validation.to_json(),
-        }
-        return loss, test.counts.total(), scores
+        outcomes = {split: predict(model, self._site.examples(split)) for split in wire.SPLITS}
+        domains = len(self._worker.pool.domains)
+        scores: Config = {}
+        for split, outcome in outcomes.items():
+            scores[f"{split}-{wire.CONFUSION}"] = outcome.confusion().to_json()
+            tallies = outcome.by_domain(self._site.origins(split), domains)
+            scores[f"{split}-{wire.BY_DOMAIN}"] = json.dumps(tallies)
+        test = outcomes["test"]
+        # Where they are undefined, they are weighted by no examples.
+        loss, scores["accuracy"] = (
+            test.losses.sum() / max(len(test.losses), 1),
+            test.accuracy or 0.0,
+        )
+        return float(loss), len(test.labels), scores
 
     def answer(self, parameters: NDArrays, config: Config) -> Arrays:
         """One part's query."""

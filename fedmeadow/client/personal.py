@@ -1,6 +1,6 @@
 """What a client does with the released model: score it, make its own, and score that."""
 
-from fedmeadow.client.scoring import confusion_and_loss
+from fedmeadow.client.scoring import predict
 from fedmeadow.client.simulated import Site
 from fedmeadow.common.models.model_file import PERSONAL_FILE, save_model
 from fedmeadow.strategies.part import Local, Part, Release
@@ -10,7 +10,7 @@ def receive_release(
     site: Site, local: Local, halves: list[tuple[Part, Local]], release: Release
 ) -> dict[str, float]:
     """Every method's personal score gets the same mask, so the scores compare."""
-    model, mix, scorer = local.model, local.class_counts(), site.worker.scorer
+    model, mix, scorer = local.model, site.mix(), site.worker.scorer
     scores: dict[str, float] = {}
     if release.has_global_head and (scored := scorer.score(model, mix)):
         scores["accuracy"], scores["loss"] = scored
@@ -19,15 +19,14 @@ def receive_release(
     for part, view in sorted(personalisers, key=lambda half: half[0].finish_only):
         part.personalise(view, release)
     if site.worker.experiment.personal.mask:
-        model.mask(mix > 0)
+        model.mask(local.class_counts() > 0)
     if personalisers:
         save_model(site.folder / PERSONAL_FILE, site.worker.spec, model.arrays())
 
     if scored := scorer.score(model, mix):
-        scores["personal_accuracy"], _ = scored
-        if on_all := scorer.score(model, scorer.class_counts(local.classes)):
+        scores["personal_accuracy"], scores["personal_loss"] = scored
+        if on_all := scorer.score(model, scorer.cells):
             scores["personal_accuracy_on_all"], _ = on_all
-        validation, _ = confusion_and_loss(model, site.examples("validation"))
-        if validation.accuracy is not None:
-            scores["personal_validation_accuracy"] = validation.accuracy
+        if (accuracy := predict(model, site.examples("validation")).accuracy) is not None:
+            scores["personal_validation_accuracy"] = accuracy
     return scores

@@ -1,53 +1,75 @@
 """Scoring a model on a client."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.examples import Examples
-from fedmeadow.common.metrics import Confusion
+from fedmeadow.common.metrics import Confusion, Tally
 from fedmeadow.common.models.classifier import Classifier
 
 # A masked class has no finite loss; this is the loss of a probability of 1e-12.
 _LARGEST_LOSS = 27.6
 
 
+@dataclass(frozen=True)
+class Outcomes:
+    """Each example's true class, predicted class and loss."""
+
+    labels: Array
+    predictions: Array
+    losses: Array
+
+    @property
+    def right(self) -> Array:
+        right: Array = self.labels == self.predictions
+        return right
+
+    @property
+    def accuracy(self) -> float | None:
+        return float(self.right.mean()) if len(self.labels) else None
+
+    def confusion(self) -> Confusion:
+        return Confusion.of(self.labels, self.predictions)
+
+    def by_domain(self, origins: Array, domains: int) -> list[Tally]:
+        sums = (np.bincount(origins, terms, domains) for terms in (None, self.right, self.losses))
+        return [(int(n), int(right), float(loss)) for n, right, loss in zip(*sums, strict=True)]
+
+
 @torch.no_grad()
-def predict(model: Classifier, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each example's predicted class and loss, on the CPU."""
-    logits = model.eval().classify(features)
-    losses = F.cross_entropy(logits, labels, reduction="none").clamp(max=_LARGEST_LOSS)
-    return logits.argmax(1).cpu(), losses.cpu()
-
-
-def confusion_and_loss(model: Classifier, examples: Examples) -> tuple[Confusion, float]:
+def predict(model: Classifier, examples: Examples, features: Tensor | None = None) -> Outcomes:
     if not len(examples):
-        return Confusion(), 0.0
-    predictions, losses = predict(model, model.extract(examples.inputs), examples.labels)
-    return Confusion.of(examples.labels.cpu().numpy(), predictions.numpy()), float(losses.mean())
+        return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+    logits = model.eval().classify(model.extract(examples.inputs) if features is None else features)
+    losses = F.cross_entropy(logits, examples.labels, reduction="none")
+    losses = losses.nan_to_num(_LARGEST_LOSS).clamp(max=_LARGEST_LOSS)
+    return Outcomes(
+        *(tensor.cpu().numpy() for tensor in (examples.labels, logits.argmax(1), losses))
+    )
 
 
 class Scorer:
-    """Scores models on one test set, under any label mix."""
+    """Scores models on one test set, under any mix of domains and classes."""
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Examples, cells: Array) -> None:
         self._examples = examples
+        self.cells = cells
         # The last two backbones with their features: the global one, and one client's own.
         self._recent: list[tuple[list[Tensor], Tensor]] = []
 
-    def class_counts(self, classes: int) -> Tensor:
-        return self._examples.labels.bincount(minlength=classes)
-
-    def score(self, model: Classifier, mix: Tensor) -> tuple[float, float] | None:
-        """Accuracy and loss, with class c weighted by `mix[c]`. None if none of them is tested."""
-        labels = self._examples.labels.cpu()
-        weights = (mix.cpu().double() / self.class_counts(len(mix)).cpu().clamp(min=1))[labels]
+    def score(self, model: Classifier, mix: Array) -> tuple[float, float] | None:
+        """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
+        tested = np.bincount(self.cells)
+        weights = np.bincount(mix, minlength=len(tested))[self.cells] / tested[self.cells]
         if not weights.any():
             return None
-        predictions, losses = predict(model, self._extract(model), self._examples.labels)
-        accuracy, loss = (
-            (weights * v).sum() / weights.sum() for v in (predictions == labels, losses)
-        )
+        outcomes = predict(model, self._examples, self._extract(model))
+        accuracy, loss = (np.average(v, weights=weights) for v in (outcomes.right, outcomes.losses))
         return float(accuracy), float(loss)
 
     def _extract(self, model: Classifier) -> Tensor:

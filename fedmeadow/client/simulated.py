@@ -26,7 +26,8 @@ class Worker:
         self.experiment = brief.experiment
         self.device = pick_device(self.experiment.train.device)
         self.federation = build_federation(self.experiment)
-        self.spec = self.federation.spec
+        self.pool = self.federation.pool
+        self.spec = self.pool.spec
         self.model = build_model(self.spec, device=self.device)
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
         self._resident_bytes = 0
@@ -35,10 +36,12 @@ class Worker:
         holdings = self.federation.holdings
         return Roster(
             samples={name: len(holding.train) for name, holding in holdings.items()},
+            domains=self.pool.domains,
+            homes={name: held.domain for name, held in holdings.items() if held.domain},
             model=self.spec,
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
-            data_digest=self.federation.digest,
+            data_digest=self.pool.digest,
             notes=self.federation.notes,
         )
 
@@ -60,10 +63,11 @@ class Worker:
     @cached_property
     def scorer(self) -> Scorer:
         """A simulated client's own test share is too small to score it, so all of it serves."""
-        return Scorer(self._load(self.federation.test))
+        test = self.federation.test
+        return Scorer(self._load(test), self.pool.cells(test))
 
     def _load(self, rows: Array) -> Examples:
-        images, labels = self.federation.images[rows], self.federation.labels[rows]
+        images, labels = self.pool.images(rows), self.pool.labels[rows]
         return Examples(*(torch.from_numpy(array).to(self.device) for array in (images, labels)))
 
 
@@ -80,6 +84,18 @@ class Site:
 
     def examples(self, split: str) -> Examples:
         return self.worker.examples(self.name, split)
+
+    def origins(self, split: str) -> Array:
+        """The number of each example's domain."""
+        return self.worker.pool.origins[self._rows(split)]
+
+    def mix(self) -> Array:
+        """The cell, a domain and a class, of each training example."""
+        return self.worker.pool.cells(self._rows("train"))
+
+    def _rows(self, split: str) -> Array:
+        rows: Array = getattr(self.worker.federation.holdings[self.name], split)
+        return rows
 
 
 _warm: dict[str, Worker] = {}

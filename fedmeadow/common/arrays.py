@@ -49,3 +49,8 @@ def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
             raise ValueError(f"'{name}' holds {array.dtype}, not numbers")
         if not np.isfinite(array).all():
             raise ValueError(f"'{name}' holds NaN or infinity")
+
+
+def dot(first: Array, second: Array) -> float:
+    """Of flat arrays. Unlike BLAS, einsum gives the same bits whatever the number of threads."""
+    return float(np.einsum("i,i->", first, second))

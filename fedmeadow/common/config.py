@@ -31,15 +31,29 @@ class Table(BaseModel):
 
 
 class Data(Table):
-    source: str = Field("digits", min_length=1)
+    source: str | list[str] = "digits"
     limit: int = Field(0, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
     augment: Literal["none", "crop-flip"] = "none"
 
+    @field_validator("source", mode="before")
+    @classmethod
+    def _names_each_once(cls, source: object) -> object:
+        names = source if isinstance(source, list) else [source]
+        if not (names and all(isinstance(name, str) and name for name in names)):
+            raise ValueError("it must be a name or a path, or a list of them")
+        if len(set(names)) < len(names):
+            raise ValueError("it lists a source twice")
+        return source
+
+    @property
+    def sources(self) -> list[str]:
+        return self.source if isinstance(self.source, list) else [self.source]
+
 
 class Partition(Table):
-    scheme: Literal["iid", "dirichlet", "shards"] = "dirichlet"
+    scheme: Literal["iid", "dirichlet", "shards", "domains"] = "dirichlet"
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
     shards: int = Field(2, ge=1)

@@ -20,7 +20,7 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
         tables = _parse(file)
         _anchor_paths(tables, file.parent)
     for key, value in overrides.items():
-        _assign(tables, key, str(value) if isinstance(value, Path) else value)
+        _assign(tables, key, value)
     _anchor_paths(tables, Path.cwd())
     return tables
 
@@ -56,7 +56,8 @@ def parse_value(key: str, text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        pass
+        if key == _SOURCE and text.startswith("[") and text.endswith("]"):
+            return [name.strip() for name in text[1:-1].split(",")]  # [a,b] needs no quotes
     try:
         return float(text)  # TOML has no `.5`
     except ValueError:
@@ -83,8 +84,14 @@ def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
 
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
     data = tables.get("data")
-    if isinstance(data, dict) and isinstance(data.get("source"), str):
-        data["source"] = anchor_source(data["source"], folder)
+    if not isinstance(data, dict) or "source" not in data:
+        return
+
+    def anchor(source: object) -> object:
+        return anchor_source(str(source), folder) if isinstance(source, str | Path) else source
+
+    source = data["source"]
+    data["source"] = list(map(anchor, source)) if isinstance(source, list) else anchor(source)
 
 
 def anchor_source(source: str, folder: Path) -> str:

@@ -21,6 +21,8 @@ class Roster(BaseModel, frozen=True):
     """A node's description of the federation. It is all the server learns about the data."""
 
     samples: dict[str, int]  # training examples, by client name
+    domains: list[str]
+    homes: dict[str, str]  # the domain of each client that has only one
     model: ModelSpec
     precision: Precision
     device: str

@@ -1,15 +1,18 @@
 """Confusion counts, which add up across clients, and the scores made from them."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Self
 
 from fedmeadow.common.arrays import Array
 
 GROUPS = ("many", "medium", "few")
+
+Tally = tuple[int, int, float]  # examples, how many were right, and their summed loss
 
 
 @dataclass
@@ -63,3 +66,24 @@ def mean_of(scores: Iterable[float | None]) -> float | None:
     """The mean of the scores that exist."""
     known = [score for score in scores if score is not None]
     return fmean(known) if known else None
+
+
+def fairness(
+    accuracies: Sequence[float], losses: Sequence[float]
+) -> dict[str, float | None] | None:
+    """How evenly a model serves clients or domains, each counting the same. None without any."""
+    if not (count := len(accuracies)):
+        return None
+    ranked, mean = sorted(accuracies), fmean(accuracies)
+    tenth = math.ceil(count / 10)
+    # In a sorted list, half the sum of all absolute differences is this weighted sum.
+    differences = math.fsum((2 * rank - count + 1) * a for rank, a in enumerate(ranked))
+    return {
+        "mean": mean,
+        "std": stdev(ranked) if count > 1 else 0.0,
+        "min": ranked[0],
+        "max_loss": max(losses, default=None),
+        "gap": fmean(ranked[-tenth:]) - fmean(ranked[:tenth]),
+        "gini": differences / (count**2 * mean) if mean else 0.0,
+        "jain": mean**2 / fmean(a * a for a in ranked) if mean else 1.0,
+    }

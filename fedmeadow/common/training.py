@@ -15,7 +15,9 @@ from fedmeadow.common.device import pick_precision, seeded
 from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
 from fedmeadow.common.models.classifier import Classifier, trainable
 
-EFFECTIVE_STEPS = "effective-steps"  # the name under which clients report them
+# The names under which clients report what `train` returns.
+TRAIN_LOSS = "train_loss"
+EFFECTIVE_STEPS = "effective-steps"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ CONFIG = "config"
 METRICS = "metrics"
 ROUND = "server-round"
 EXAMPLES = "num-examples"
-TRAIN_LOSS = "train_loss"
 
 # Ours.
 EXTRAS = "extras"  # arrays that a method sends beside the model, named METHOD/NAME
@@ -23,8 +22,10 @@ PARTS = "parts"  # the methods at work and their options, as JSON
 STATE_VERSION = "state-version"  # the client's last round that the server accepted
 QUESTION = "question"
 REPLY_BYTES = "reply-bytes"  # a hint for packing, where a reply outweighs its request
-TEST_CONFUSION = "test-confusion"
-VALIDATION_CONFUSION = "validation-confusion"
+# An evaluation reports SPLIT-confusion and SPLIT-by-domain, as JSON.
+SPLITS = ("test", "validation")
+CONFUSION = "confusion"
+BY_DOMAIN = "by-domain"
 
 # Among the extras of a release.
 TRAINED = "trained/"  # the arrays that the finishes replaced

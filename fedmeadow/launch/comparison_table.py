@@ -19,9 +19,16 @@ SCORES = {
     "medium": "groups.medium",
     "few": "groups.few",
     "personal": "personal_accuracy",
+    "client_spread": "fairness.std",
+    "worst_client": "fairness.min",
+    "domains": "domain_fairness.mean",
+    "domain_spread": "domain_fairness.std",
+    "worst_domain": "domain_fairness.min",
     "validation": "validation_accuracy",
     "validation_balanced": "validation_balanced_accuracy",
     "validation_personal": "personal_validation_accuracy",
+    "validation_domain_spread": "validation_domain_fairness.std",
+    "validation_worst_domain": "validation_domain_fairness.min",
 }
 
 

@@ -16,9 +16,9 @@ def launch(job: Job, engine: str, workers: int | None, report: Report) -> None:
     # Bad input is found here, before a run folder exists. This also fills the data cache, so
     # workers never download or decode.
     device = pick_device(job.experiment.train.device)
-    federation = build_federation(job.experiment)
-    build_model(federation.spec)
-    load_checkpoint(job, federation.digest)
+    pool = build_federation(job.experiment).pool
+    build_model(pool.spec)
+    load_checkpoint(job, pool.digest)
     if engine == "inline":
         run_inline(job, report)
     else:

@@ -10,11 +10,12 @@ from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.text import some
+from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.client_grid import ClientGrid
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, load_checkpoint
-from fedmeadow.server.scores import client_scores, global_scores
+from fedmeadow.server.scores import client_scores, domain_scores, global_scores
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.evaluation import Evaluation
@@ -55,6 +56,7 @@ class _Run:
             fraction_train=asked.train.fraction,
             seed=asked.seed,
         )
+        self.strategy.spill_folder = job.folder.checkpoint.parent
         self.loop = Loop(self.strategy, self.clients, self.note)
         self.notes: list[str] = []
         self.resumed = load_checkpoint(job, self.roster.data_digest)
@@ -134,7 +136,7 @@ class _Run:
                 model, latest = finished, self._evaluate(finished)
             stages[name] = latest
             self.report({"event": "stage", "name": name, "accuracy": latest.test.accuracy})
-        if not has_global_head(parts, finished=True):
+        if not (has_global := has_global_head(parts, finished=True)):
             self.note("This method has no global model: use clients/NAME/personal.safetensors.")
         save_model(self.folder.model, self.roster.model, model)
         reported = self.loop.release(model, trained)
@@ -143,7 +145,8 @@ class _Run:
         self.folder.write_summary(
             blank_summary(self.experiment, "completed", self.experiment.rounds)
             | global_scores(stages, self.roster.model.classes, self.loop.queries.class_counts)
-            | client_scores(self.roster.samples, reported)
+            | client_scores(self.roster, reported, has_global)
+            | domain_scores(self.roster, latest, reported, has_global)
             | {"alternatives": alternatives, "notes": self.notes}
         )
 
@@ -159,10 +162,11 @@ def _metrics_line(done: Done) -> dict[str, Any]:
         "seconds": round(done.seconds, 4),
         "clients": len(attendance.used),
         "failed": len(attendance.failures),
-        "train_loss": done.metrics.get(wire.TRAIN_LOSS),
+        "train_loss": done.metrics.get(TRAIN_LOSS),
         "bytes_up": attendance.bytes_up,
         "bytes_down": attendance.bytes_down,
         **{key: scores[key] for key in ("accuracy", "validation_accuracy") if key in scores},
+        **done.logs,
         "cohort": sorted(attendance.asked.values()),
         "failures": dict(sorted(attendance.failures.items())),
     }

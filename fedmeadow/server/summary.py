@@ -34,6 +34,9 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "personal_accuracy_on_all": None,
         "fairness": None,
         "clients": [],
+        "domains": [],
+        "domain_fairness": None,
+        "validation_domain_fairness": None,
         "notes": [],
         "versions": {"fedmeadow": __version__, "python": platform.python_version(), **libraries},
     }

@@ -1,8 +1,11 @@
 """The server's side of one round: check each reply, add it up, and move the model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +19,11 @@ from fedmeadow.common.arrays import (
     unnest,
 )
 from fedmeadow.common.sums import ExactSum, check_summable
-from fedmeadow.strategies.part import Part, Round, Slot, Update, shared_arrays
+from fedmeadow.strategies.methods.fedavg import FedAvg
+from fedmeadow.strategies.part import Part, Round, Slot, Update, shared_arrays, weighted_sum
+from fedmeadow.strategies.spill import Spill
+
+_DEFAULTS = FedAvg()
 
 
 class WeightedMean:
@@ -34,63 +41,100 @@ class WeightedMean:
 
 
 class Aggregation:
-    """Memory follows the model, not the cohort, and reply order does not change the result."""
+    """Memory follows the model, not the cohort, and reply order does not change the result.
 
-    def __init__(self, parts: Sequence[Part], model: Arrays) -> None:
+    Replies are summed as they arrive. If a part needs them all, they wait on disk instead.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], model: Arrays, spill_folder: Path | None = None
+    ) -> None:
         self._parts, self._model = parts, model
-        self._weigher = next((part for part in parts if Slot.WEIGHTS in part.slots), Part())
-        self._expected = shapes_of(shared_arrays(parts, model))
+        shared = shared_arrays(parts, model)
+        self._expected = shapes_of(shared)
         self._expected_extras = {
             f"{part.name}/{name}": shape
             for part in parts
             for name, shape in part.expects(model).items()
         }
+        self._floats = {name: array for name, array in shared.items() if not is_counter(array)}
+        spilling = any(part.needs_cohort for part in parts)
+        self._spill = Spill(self._floats, spill_folder) if spilling else None
         self._parameters, self._statistics = WeightedMean(), WeightedMean()
         self._counters: Arrays = {}
         self._extras = ExactSum()
         self._updates: list[Update] = []
+        self.logs: dict[str, dict[str, Any]] = {}  # by part, once there is a result
 
     def add(self, update: Update, arrays: Arrays, extras: Arrays) -> None:
         """Take one reply, or raise ValueError and leave no trace of it."""
         check_arrays(arrays, self._expected)
         check_arrays(extras, self._expected_extras)
-        delta = {
-            key: np.asarray(np.subtract(array, self._model[key], dtype=np.float64))
-            for key, array in arrays.items()
-            if not is_counter(self._model[key])
-        }
-        samples, weight = update.samples, self._weigher.weight(update)
-        check_summable(delta, max(weight, samples))
+        for part in self._parts:
+            part.check(update)
+        weight = self._filling(Slot.WEIGHTS).weight(update)
+        moves = self._floats.items()
+        delta = {k: np.asarray(np.subtract(arrays[k], old, dtype=np.float64)) for k, old in moves}
+        check_summable(delta, max(weight, update.samples))
         self._extras.add(extras)
 
         self._updates.append(update)
-        parameters = {key: d for key, d in delta.items() if is_parameter(key, d)}
+        for name in arrays.keys() - self._floats.keys():
+            self._counters[name] = np.maximum(self._counters.get(name, arrays[name]), arrays[name])
+        if self._spill:
+            self._spill.add(update.name, arrays)
+            return
+        parameters = {name: move for name, move in delta.items() if is_parameter(name, move)}
         self._parameters.add(parameters, weight)
-        self._statistics.add({k: d for k, d in delta.items() if k not in parameters}, samples)
-        for key in arrays.keys() - delta.keys():
-            self._counters[key] = np.maximum(self._counters.get(key, arrays[key]), arrays[key])
+        self._statistics.add(
+            {k: d for k, d in delta.items() if k not in parameters}, update.samples
+        )
 
     def result(self, number: int, population: int) -> Arrays:
         totals, updates = self._extras.total(), sorted(self._updates, key=attrgetter("name"))
-        rounds = [
-            (part, Round(number, population, updates, unnest(f"{part.name}/", totals)))
-            for part in self._parts
-        ]
-        move = self._parameters.result()
-        for part, round_ in rounds:
-            move = part.correct(move, round_)
+
+        @cache
+        def round_of(part: Part) -> Round:
+            return Round(number, population, updates, unnest(f"{part.name}/", totals))
+
+        if self._spill:
+            move, statistics = self._combine(self._spill, round_of)
+        else:
+            move, statistics = self._parameters.result(), self._statistics.result()
         for part in self._parts:
-            move = part.step(move)
-        # Statistics take the plain mean: a server step could drive a variance below zero.
-        move = move | self._statistics.result()
-        changed = {key: self._model[key] + delta for key, delta in move.items()} | self._counters
-        model = {
-            key: np.asarray(changed.get(key, old), dtype=old.dtype)
-            for key, old in self._model.items()
-        }
-        for part, round_ in rounds:
-            model = part.refine(model, round_)
+            move = part.correct(move, round_of(part))
+        # Statistics are only averaged: a server step could drive a variance below zero.
+        move = self._filling(Slot.STEP).step(move) | statistics
+        model = dict(self._model)
+        for name, delta in move.items():
+            model[name] = np.asarray(model[name] + delta, dtype=model[name].dtype)
+        for name, counter in self._counters.items():
+            model[name] = np.asarray(counter, dtype=model[name].dtype)
+        for part in self._parts:
+            model = part.refine(model, round_of(part))
+        self.logs = {part.name: log for part in self._parts if (log := round_of(part).log)}
         return model
+
+    def close(self) -> None:
+        if self._spill:
+            self._spill.close()
+
+    def _combine(self, spill: Spill, round_of: Callable[[Part], Round]) -> tuple[Arrays, Arrays]:
+        weigher, combiner = self._filling(Slot.WEIGHTS), self._filling(Slot.COMBINE)
+        coefficients = weigher.coefficients(spill, round_of(weigher))
+        move = combiner.combine(spill, coefficients, round_of(combiner))
+        shares = coefficients / coefficients.sum()
+        statistics = {
+            k: weighted_sum(spill.deltas(k), shares) for k in self._floats if k not in move
+        }
+
+        def shaped(flat: Arrays) -> Arrays:
+            return {name: array.reshape(self._expected[name]) for name, array in flat.items()}
+
+        return shaped(move), shaped(statistics)
+
+    def _filling(self, slot: Slot) -> Part:
+        return next((part for part in self._parts if slot in part.slots), _DEFAULTS)
 
 
 def gather_payloads(parts: Sequence[Part]) -> Arrays:

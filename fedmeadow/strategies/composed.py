@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from logging import INFO, WARNING
+from pathlib import Path
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common.logger import log
@@ -11,6 +14,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config import flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.text import list_failures
@@ -51,6 +55,8 @@ class ComposedStrategy(Strategy):
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
         self.attendance = Attendance()  # of the latest exchange
         self.evaluation = Evaluation()  # the latest
+        self.logs: dict[str, dict[str, Any]] = {}  # what the parts said of the latest round
+        self.spill_folder: Path | None = None  # None: the system's temporary folder
         self._model: Arrays = {}
         self._population = 0
 
@@ -82,7 +88,7 @@ class ComposedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        aggregation, means = Aggregation(self.parts, self._model), MetricMeans()
+        aggregation, means = Aggregation(self.parts, self._model, self.spill_folder), MetricMeans()
 
         def use(name: str, content: RecordDict) -> None:
             metrics = read_metrics(content)
@@ -94,11 +100,13 @@ class ComposedStrategy(Strategy):
             aggregation.add(Update(name, samples, metrics), arrays, extras)
             means.add(metrics, samples)
 
-        self.attendance.collect(replies, use, f"round {server_round}")
-        model = aggregation.result(server_round, self._population)
+        with closing(aggregation):
+            self.attendance.collect(replies, use, f"round {server_round}")
+            model = aggregation.result(server_round, self._population)
+        self.logs = aggregation.logs
         self.accepted |= dict.fromkeys(self.attendance.used, server_round)
         self._log_failures()
-        return wire.to_record(model), MetricRecord({**means.result()})
+        return wire.to_record(model), MetricRecord({**means.result(), **flatten(self.logs)})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

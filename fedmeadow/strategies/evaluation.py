@@ -1,12 +1,13 @@
 """Global scores from what the clients report."""
 
+import json
 import math
 from dataclasses import dataclass, field
 
-from flwr.app import MetricRecord, RecordDict
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from fedmeadow.common import wire
-from fedmeadow.common.metrics import Confusion
+from fedmeadow.common.metrics import Confusion, Tally
 from fedmeadow.strategies.exchange import read_metrics
 
 
@@ -36,21 +37,47 @@ class MetricMeans:
 
 
 @dataclass
+class SplitScores:
+    confusion: Confusion = field(default_factory=Confusion)
+    _tallies: list[list[Tally]] = field(default_factory=list)  # by client, then by domain
+
+    @classmethod
+    def read(cls, details: ConfigRecord, split: str) -> "SplitScores":
+        rows = json.loads(str(details[f"{split}-{wire.BY_DOMAIN}"]))
+        tallies = [(int(count), int(right), float(loss)) for count, right, loss in rows]
+        if not all(0 <= right <= count and math.isfinite(loss) for count, right, loss in tallies):
+            raise ValueError("its scores by domain are impossible")
+        return cls(Confusion.from_json(str(details[f"{split}-{wire.CONFUSION}"])), [tallies])
+
+    def add(self, other: "SplitScores") -> None:
+        self.confusion.add(other.confusion)
+        self._tallies += other._tallies
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.confusion.accuracy
+
+    def by_domain(self) -> dict[int, tuple[float, float]]:
+        """The accuracy and the mean loss on each domain that was scored."""
+        sums = (
+            map(math.fsum, zip(*rows, strict=True)) for rows in zip(*self._tallies, strict=False)
+        )
+        return {d: (right / n, loss / n) for d, (n, right, loss) in enumerate(sums) if n}
+
+
+@dataclass
 class Evaluation:
-    test: Confusion = field(default_factory=Confusion)
-    validation: Confusion = field(default_factory=Confusion)
+    test: SplitScores = field(default_factory=SplitScores)
+    validation: SplitScores = field(default_factory=SplitScores)
     means: MetricMeans = field(default_factory=MetricMeans)
 
     def add(self, _name: str, content: RecordDict) -> None:
         metrics = read_metrics(content)
         examples = count_examples(metrics)
-        details = content.config_records.get(wire.DETAILS)  # other people's clients send none
-        test, validation = (
-            Confusion.from_json(str(details[key]) if details else "[]")
-            for key in (wire.TEST_CONFUSION, wire.VALIDATION_CONFUSION)
-        )
-        self.test.add(test)
-        self.validation.add(validation)
+        if details := content.config_records.get(wire.DETAILS):  # other people's clients send none
+            test, validation = (SplitScores.read(details, split) for split in wire.SPLITS)
+            self.test.add(test)
+            self.validation.add(validation)
         self.means.add(metrics, examples)
 
     def to_record(self) -> MetricRecord:

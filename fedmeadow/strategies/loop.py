@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -33,6 +33,7 @@ class Done:
     metrics: MetricRecord
     scores: MetricRecord | None
     attendance: Attendance
+    logs: dict[str, dict[str, Any]]
     seconds: float
 
 
@@ -72,7 +73,15 @@ class Loop:
             due = number == numbers[-1] or (evaluate_every and number % evaluate_every == 0)
             scores = self.evaluate(number, arrays) if due and scorable else None
             seconds = time.perf_counter() - start
-            yield Done(number, arrays, metrics or MetricRecord(), scores, attendance, seconds)
+            yield Done(
+                number,
+                arrays,
+                metrics or MetricRecord(),
+                scores,
+                attendance,
+                strategy.logs,
+                seconds,
+            )
 
     def evaluate(self, number: int, arrays: ArrayRecord) -> MetricRecord | None:
         strategy = self.strategy

@@ -52,3 +52,9 @@ class FedLoGe(_Method):
     """Trains against a frozen sparse classifier, then realigns a global and personal heads."""
 
     method = "fedloge"
+
+
+class FedPW(_Method):
+    """Fair aggregation. Works with any ClientApp that reports `train_loss` and `num-examples`."""
+
+    method = "fedpw"

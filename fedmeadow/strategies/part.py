@@ -1,10 +1,13 @@
 """A method is a `Part`: it overrides the hooks it needs, on the server and on the client."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import ClassVar, Protocol
+from functools import reduce
+from operator import iadd
+from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +25,7 @@ class Slot(Enum):
     OFFSET = "what the logits are trained on"
     PERSONAL = "the personal model"
     WEIGHTS = "the clients' weights"
+    COMBINE = "how updates are combined"
     STEP = "the server's step"
 
 
@@ -36,6 +40,7 @@ class Local:
     received: Arrays = field(default_factory=dict)  # from this part's server half
     sent: Arrays = field(default_factory=dict)  # to it
     private: Arrays = field(default_factory=dict)  # kept on the client's disk, never sent
+    reported: dict[str, float] = field(default_factory=dict)  # the server's `Update.metrics`
 
     def class_counts(self) -> Tensor:
         return count_classes(self.examples.labels, self.classes)
@@ -66,6 +71,25 @@ class Update:
     samples: int
     metrics: dict[str, float]
 
+    def number(self, key: str, least: float = 0.0) -> float:
+        """A reported number. Raising ValueError for a bad one, in `check`, drops the reply."""
+        if key not in self.metrics:
+            raise ValueError(f"it reports no '{key}'")
+        if not least <= self.metrics[key] < 1e30:
+            raise ValueError(f"it reports {key} = {self.metrics[key]}")
+        return self.metrics[key]
+
+
+class Cohort(Protocol):
+    """A round's updates, to be read one tensor at a time."""
+
+    @property
+    def names(self) -> list[str]:
+        """The parameters."""
+
+    def deltas(self, name: str) -> Iterator[Array]:
+        """Each client's move of one parameter, flat and in float64, in `Round.updates` order."""
+
 
 @dataclass(frozen=True)
 class Round:
@@ -73,6 +97,7 @@ class Round:
     population: int  # all clients, whether or not they took part
     updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
+    log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
 
 
 class Clients(Protocol):
@@ -93,7 +118,9 @@ Proceed = Callable[[], Trained]
 
 class Part:
     name: ClassVar[str]
-    slots: ClassVar[frozenset[Slot]] = frozenset()
+    slots: frozenset[Slot] = frozenset()
+    # True if it needs all of a round's updates at once. They are then spilled to disk.
+    needs_cohort: ClassVar[bool] = False
     # True if it acts only after training, so that it can follow any Strategy.
     finish_only: ClassVar[bool] = False
     # True if its client half uses `local.private`.
@@ -161,9 +188,22 @@ class Part:
         """What every client must put in `local.sent`."""
         return {}
 
+    def check(self, update: Update) -> None:
+        """Raise ValueError to drop a reply."""
+
     def weight(self, update: Update) -> float:
         """With `Slot.WEIGHTS`: a client's weight in the mean of the parameters."""
         return update.samples
+
+    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
+        """With `Slot.WEIGHTS` and `needs_cohort`: each update's factor, given all of them."""
+        weights = np.array([self.weight(update) for update in round_.updates], dtype=np.float64)
+        shares: Array = weights / weights.sum()
+        return shares
+
+    def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
+        """With `Slot.COMBINE` and `needs_cohort`: the flat move of each parameter."""
+        return {name: weighted_sum(cohort.deltas(name), coefficients) for name in cohort.names}
 
     def correct(self, delta: Arrays, round_: Round) -> Arrays:
         """Change the clients' combined move, before the server's step."""
@@ -184,6 +224,11 @@ class Part:
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
         """Other predictors made from the trained model, to be scored but not released."""
         return {}
+
+
+def weighted_sum(terms: Iterable[Array], weights: Array) -> Array:
+    total: Array = reduce(iadd, (w * term for w, term in zip(weights, terms, strict=True)))
+    return total
 
 
 def has_global_head(parts: Sequence[Part], finished: bool) -> bool:

@@ -33,6 +33,10 @@ METHODS = {
     "creff": "creff:CReFF",
     "scaffold": "scaffold:Scaffold",
     "fednova": "fednova:FedNova",
+    "fedpw": "fedpw:FedPW",
+    "qfedavg": "qfedavg:QFedAvg",
+    "afl": "afl:AFL",
+    "fedheal": "fedheal:FedHEAL",
     "local": "local:LocalOnly",
     "central": "central:Central",
 }

@@ -1,6 +1,5 @@
-"""A simulated federation: one source, split and dealt to named clients."""
+"""A simulated federation: the sources, split and dealt to named clients."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,8 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data import partition
-from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec, default_image_size
 from fedmeadow.common.seeds import derive_rng
 from fedmeadow.common.text import some
 
@@ -19,80 +17,86 @@ TEST_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Holding:
-    """One client's examples, as rows of the federation's arrays."""
+    """One client's examples, as rows of the pool."""
 
     train: Array
     validation: Array
     test: Array
+    domain: str | None  # if it was dealt one domain alone
 
 
 @dataclass(frozen=True)
 class Federation:
-    spec: ModelSpec
-    images: Array
-    labels: Array
+    pool: Pool
     holdings: dict[str, Holding]
     test: Array
-    digest: str
     notes: list[str]
 
 
 def build_federation(experiment: Experiment) -> Federation:
-    source = CachedSource(experiment.data.source)
-    survey = source.survey
-    if len(survey.classes) < 2:
-        raise InputError(f"{experiment.data.source} has one class; a classifier needs two or more.")
-    labels = np.array(survey.labels)
-    train, test = _train_and_test(labels, survey.train_count, experiment)
-    dealt = partition.deal(labels[train], experiment.partition, derive_rng(experiment.seed, "deal"))
-    hands = [train[hand] for hand in dealt.hands]
-    tests = partition.deal_like(
-        labels[test], [labels[hand] for hand in hands], derive_rng(experiment.seed, "deal-test")
+    pool, seed = load_pool(experiment), experiment.seed
+    splits = [_train_and_test(pool, domain, experiment) for domain in range(len(pool.domains))]
+    train, test = map(np.concatenate, zip(*splits, strict=True))
+    rng = derive_rng(seed, "tail")
+    train = train[partition.long_tail(pool.labels[train], experiment.partition.imbalance, rng)]
+
+    deal_rng, test_rng, held_rng = (
+        derive_rng(seed, p) for p in ("deal", "deal-test", "validation")
     )
-    rng = derive_rng(experiment.seed, "validation")
-    digits = len(str(len(hands) - 1))
-    holdings = {
-        f"client-{number:0{digits}}": Holding(
-            *partition.hold_out(hand, experiment.data.validation, rng), test[tests[number]]
-        )
-        for number, hand in enumerate(hands)
-    }
+    holdings, moved = [], 0
+    for domain, clients in _tables(pool, experiment):
+        own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
+        settings = experiment.partition.changed(clients=clients)
+        dealt = partition.deal(pool.labels[own_train], settings, deal_rng)
+        hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
+        mixes = [pool.labels[hand] for hand in hands]
+        tests = partition.deal_like(pool.labels[own_test], mixes, test_rng)
+        for hand, share in zip(hands, tests, strict=True):
+            kept, held = partition.hold_out(hand, experiment.data.validation, held_rng)
+            holdings.append(Holding(kept, held, own_test[share], domain))
 
-    architecture = experiment.model.name
-    size = experiment.data.image_size or default_image_size(architecture, survey.native_size)
-    spec = ModelSpec(
-        architecture=architecture,
-        classes=tuple(survey.classes),
-        channels=survey.channels,
-        image_size=size,
-    )
-    decoded = source.decoded(size, survey.channels)
-    digest = hashlib.sha256(decoded.digest.encode() + labels.tobytes()).hexdigest()
-    notes = [*survey.notes, *_disclose(dealt, holdings, experiment)]
-    if absent := sorted(set(range(len(spec.classes))) - set(labels[train].tolist())):
-        notes.append(f"No training examples of: {some(spec.classes[c] for c in absent)}.")
-    return Federation(spec, decoded.images, labels, holdings, test, digest, notes)
+    digits = len(str(len(holdings) - 1))
+    named = {f"client-{number:0{digits}}": holding for number, holding in enumerate(holdings)}
+    notes = [*pool.notes, *_disclose(moved, named, experiment)]
+    classes = pool.spec.classes
+    if absent := sorted(set(range(len(classes))) - set(pool.labels[train].tolist())):
+        notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
+    return Federation(pool, named, test, notes)
 
 
-def _train_and_test(labels: Array, train_count: int, experiment: Experiment) -> tuple[Array, Array]:
-    train, test = np.split(np.arange(len(labels)), [train_count])
+def _train_and_test(pool: Pool, domain: int, experiment: Experiment) -> tuple[Array, Array]:
+    rows = np.flatnonzero(pool.origins == domain)
+    train, test = np.split(rows, [pool.train_counts[domain]])
     if not len(test):
         # Not the experiment's seed: runs that are compared must be scored on the same examples.
-        train, test = partition.stratified_split(labels, TEST_SHARE, derive_rng(0, "test"))
+        kept, held = partition.stratified_split(
+            pool.labels[rows], TEST_SHARE, derive_rng(0, "test")
+        )
+        train, test = rows[kept], rows[held]
     if 0 < experiment.data.limit < len(train):
-        rng = derive_rng(experiment.seed, "limit")
+        rng = derive_rng(experiment.seed, "limit", domain)
         train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
-    rng = derive_rng(experiment.seed, "tail")
-    return train[partition.long_tail(labels[train], experiment.partition.imbalance, rng)], test
+    return train, test
 
 
-def _disclose(
-    dealt: partition.Dealt, holdings: dict[str, Holding], experiment: Experiment
-) -> list[str]:
+def _tables(pool: Pool, experiment: Experiment) -> list[tuple[str | None, int]]:
+    """The groups that are dealt apart: each domain, or None for all, with its number of clients."""
+    clients = experiment.partition.clients
+    if experiment.partition.scheme != "domains":
+        return [(None, clients)]
+    each, spare = divmod(clients, len(pool.domains))
+    if not each:
+        raise InputError(
+            f"partition.clients = {clients} is fewer than the {len(pool.domains)} domains."
+        )
+    return [(domain, each + (index < spare)) for index, domain in enumerate(pool.domains)]
+
+
+def _disclose(moved: int, holdings: dict[str, Holding], experiment: Experiment) -> list[str]:
     notes = []
-    if dealt.moved:
+    if moved:
         notes.append(
-            f"Moved {dealt.moved:,} examples from the largest clients, to give each client "
+            f"Moved {moved:,} examples from the largest clients, to give each client "
             f"partition.min-samples = {experiment.partition.min_samples}."
         )
     if empty := [name for name, holding in holdings.items() if not len(holding.train)]:

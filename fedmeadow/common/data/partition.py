@@ -26,7 +26,7 @@ def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
             f"{len(labels):,}. Lower it or partition.clients."
         )
     match settings.scheme:
-        case "iid":
+        case "iid" | "domains":
             hands = np.array_split(rng.permutation(len(labels)), clients)
         case "dirichlet":
             hands = _dirichlet(labels, clients, settings.alpha, rng)

@@ -52,7 +52,7 @@ class FedLoGe(Part):
 
     class Options(Table):
         sse_c: bool = True
-        norm: float = Field(1.0, gt=0, le=10)
+        norm: float = Field(2.0, gt=0, le=10)
         sparsity: float = Field(0.6, ge=0, lt=1)
         steps: int = Field(10_000, ge=0)
         global_head: bool = True

@@ -6,9 +6,7 @@ from fedmeadow.strategies.part import Part, Round, Slot, Update
 
 
 def _steps(update: Update) -> float:
-    if not 0.5 <= (steps := update.metrics[EFFECTIVE_STEPS]) < 2**40:
-        raise ValueError(f"it reports {steps} steps")
-    return steps
+    return update.number(EFFECTIVE_STEPS, least=0.5)
 
 
 class FedNova(Part):

@@ -7,7 +7,7 @@ from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot
 
 class LocalOnly(Part):
     name = "local"
-    slots = frozenset({Slot.HEAD, Slot.PERSONAL, Slot.WEIGHTS, Slot.STEP})
+    slots = frozenset({Slot.HEAD, Slot.PERSONAL, Slot.WEIGHTS, Slot.COMBINE, Slot.STEP})
     keeps_state = True
 
     def withholds(self, name: str) -> bool:

@@ -1,0 +1,69 @@
+"""FedPW's time and peak memory for one round of ResNet-18 updates, by the size of the cohort."""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.arrays import is_counter
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training import TRAIN_LOSS
+from fedmeadow.strategies.aggregation import Aggregation
+from fedmeadow.strategies.part import Update
+from fedmeadow.strategies.registry import make_part
+
+SPEC = ModelSpec(architecture="resnet18", classes=tuple("0123456789"), channels=3, image_size=32)
+
+
+def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:
+    """Seconds, and the process's peak bytes before and after. Making the updates is not timed."""
+    model, fedpw = build_model(SPEC).arrays(), make_part("fedpw", {})
+    rng, idle, seconds = np.random.default_rng(0), peak_bytes(), 0.0
+    for number, cohort in enumerate((2, clients), start=1):  # the first round masks nothing
+        with closing(Aggregation([fedpw], model, folder)) as aggregation:
+            seconds = 0.0
+            for client in range(cohort):
+                reply = {
+                    name: a if is_counter(a) else a + 0.01 * (rng.random(a.shape, np.float32) - 0.5)
+                    for name, a in model.items()
+                }
+                update = Update(f"client-{client}", 100, {TRAIN_LOSS: rng.uniform(0.5, 2)})
+                start = time.perf_counter()
+                aggregation.add(update, reply, {})
+                seconds += time.perf_counter() - start
+            start = time.perf_counter()
+            model = aggregation.result(number, clients)
+            seconds += time.perf_counter() - start
+    return seconds, idle, peak_bytes()
+
+
+def peak_bytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, nargs="+", default=[10, 100])
+    parser.add_argument("--folder", type=Path, help="where updates spill: 45 MB a client")
+    args = parser.parse_args()
+    print(f"{'clients':>8}{'seconds':>9}{'ratio':>7}{'idle MB':>9}{'peak MB':>9}{'ratio':>7}")
+    results = []
+    for clients in args.clients:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # a fresh peak for each
+            results.append(pool.apply(measure, (clients, args.folder)))
+        (first_seconds, _, first_peak), (seconds, idle, peak) = results[0], results[-1]
+        print(
+            f"{clients:8}{seconds:9.1f}{seconds / first_seconds:7.2f}"
+            f"{idle / 1e6:9.0f}{peak / 1e6:9.0f}{peak / first_peak:7.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""FedPW's combination of updates: drop their smallest entries, amplify those they agree on."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, dot
+
+
+def mask_rates(losses: Array, mean_rate: float, largest_rate: float) -> Array:
+    """Clients with a high loss keep more. What the cap cuts off goes to nobody."""
+    rates: Array = np.minimum(mean_rate * len(losses) / losses / (1 / losses).sum(), largest_rate)
+    return rates
+
+
+def smallest(values: Array, count: int) -> Array:
+    """A mask of the `count` smallest values, in linear time. Ties go to the lower index."""
+    if not count:
+        return np.zeros(len(values), dtype=bool)
+    limit = np.partition(values, count - 1)[count - 1]
+    chosen: Array = values < limit
+    chosen[np.flatnonzero(values == limit)[: count - np.count_nonzero(chosen)]] = True
+    return chosen
+
+
+def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: float) -> Array:
+    """One tensor's move. Only one client's delta is held at a time."""
+    sums: Array | None = None
+    dropped_means = []
+    for delta, weight, rate in zip(deltas, weights, rates, strict=True):
+        sums = np.zeros((3, len(delta))) if sums is None else sums
+        move, directions, squares = sums
+        magnitudes = np.abs(delta)
+        dropped = smallest(magnitudes, count := _share(rate, len(delta)))
+        if count:
+            dropped_means.append(float((magnitudes * dropped).sum()) / count)
+        kept = delta * ~dropped
+        move += weight * kept
+        if norm := math.sqrt(dot(kept, kept)):
+            kept /= norm
+            directions += kept
+            squares += kept * kept
+
+    held = np.flatnonzero(squares)
+    agreement = directions[held] ** 2 / squares[held]
+    agreed = held[smallest(-agreement, min(_share(mean_rate, len(move)), len(held)))]
+    if dropped_means and len(agreed):
+        lost, typical = np.mean(dropped_means), np.abs(move[agreed]).mean()
+        if lost < typical:
+            move[agreed] *= 1 + lost / typical
+    return np.array(move)  # a copy, so that the other two sums are freed
+
+
+def _share(rate: float, size: int) -> int:
+    # The nudge keeps 0.3 * 10 from flooring to 2 when the rate came out a hair low.
+    return math.floor(rate * size + 1e-9)
