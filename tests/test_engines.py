@@ -29,7 +29,7 @@ MARK = "FEDMEADOW_TEST_MARK"
 # BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.
 SETTINGS = {
     "method": "fedloge+fedpw+ccvr",
-    "rounds": 8,
+    "rounds": 12,
     "model.name": "convnet",
     "data.image-size": 16,
     "data.augment": "crop-flip",
