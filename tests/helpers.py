@@ -158,7 +158,7 @@ def federation_of(changes):
     return build_federation(make_experiment(read_tables(None, QUICK | changes)))
 
 
-def scripted_grid(script, nodes):
+def scripted_grid(script, nodes, evaluates=True):
     """Stock clients. `script(number, arrays, round)` returns (arrays, examples, metrics)."""
     app = ClientApp()
 
@@ -173,12 +173,13 @@ def scripted_grid(script, nodes):
         content = RecordDict({"arrays": wire.to_record(arrays), "metrics": record})
         return Message(content, reply_to=message)
 
-    @app.evaluate()
     def evaluate(message, context):
         number = context.node_config["partition-id"]
         record = MetricRecord({"num-examples": number + 1, "score": float(number)})
         return Message(RecordDict({"metrics": record}), reply_to=message)
 
+    if evaluates:
+        app.evaluate()(evaluate)
     return InlineGrid(app, nodes)
 
 

@@ -3,7 +3,7 @@ import json
 from statistics import fmean, stdev
 
 import pytest
-from helpers import QUICK, as_flags, quick_run, stop_after
+from helpers import QUICK, as_flags, quick_run, stop_after, write_class_folders
 from typer.testing import CliRunner
 
 from fedmeadow import api
@@ -65,6 +65,21 @@ def test_a_training_option_is_not_shared(tmp_path):
     assert compare(tmp_path, ["fedloge"], vary={"fedloge.norm": [1, 2]})[1] == 2 * 3
 
 
+def test_an_automatic_choice_does_not_borrow_another_rows(tmp_path):
+    changes = {"model.name": "convnet", "data.limit": 20}
+    assert compare(tmp_path, ["fedavg"], changes, vary={"data.image-size": [8, 0, 32]})[1] == 2 * 3
+    assert api.load_model(tmp_path / "fedavg,data.image-size=0/seed-0").spec.image_size == 32
+
+
+def test_one_table_never_mixes_two_versions_of_the_data(tmp_path):
+    changes = {"data.source": write_class_folders(tmp_path / "data", {"a": 9, "b": 9})}
+    compare(tmp_path / "out", ["fedavg"], changes)
+    (tmp_path / "data" / "a" / "0.png").unlink()
+    with pytest.raises(InputError, match="has changed"):
+        compare(tmp_path / "out", ["fedavg", "fedprox"], changes)
+    assert compare(tmp_path / "out", ["lda"], changes)[1] == 3
+
+
 def test_it_picks_up_where_it_stopped(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         compare(tmp_path / "a", ["fedavg", "moon"], report=stop_after(2))
@@ -92,6 +107,7 @@ def test_a_failed_run_is_counted_and_the_others_go_on(tmp_path):
         (["fedavg"], {"train.lr": [0.1, -1]}, r"train\.lr = -1"),
         (["fedavg"], {"fedprox.mu": [0.1, 1]}, "None of these methods reads"),
         (["fedavg"], {"seed": [1, 2]}, "--seeds"),
+        (["fedavg"], {"partition.clients": [4, 5000]}, "cannot be met"),
         ([], {}, "0 runs"),
     ],
 )

@@ -134,7 +134,11 @@ def _exit_status() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Interrupted. Completed rounds are saved, and can be resumed.", file=sys.stderr)
+        print(
+            "Interrupted. Completed rounds are saved. To go on, name the same --out "
+            "(for `run`, with --resume).",
+            file=sys.stderr,
+        )
         raise typer.Exit(130) from None
     except (InputError, RunError, OSError, MemoryError) as error:
         print(f"Error: {explain(error)}", file=sys.stderr)

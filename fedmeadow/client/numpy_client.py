@@ -126,7 +126,9 @@ class MeadowClient(NumPyClient):
         private = self._state.load(int(config[wire.STATE_VERSION])) if stateful else {}
         pooled = purpose == "train" and any(part.pools_data for part in parts)
         examples = self._worker.pooled if pooled else self._site.examples("train")
-        lr = learning_rate(experiment.train, max(number, 1), experiment.rounds)
+        # Personalisation starts afresh: the schedule's last rate may be next to nothing.
+        scheduled = max(number, 1) if purpose == "train" else 1
+        lr = learning_rate(experiment.train, scheduled, experiment.rounds)
         plan = Plan(
             experiment.train.changed(lr=lr),
             derive_seed(experiment.seed, purpose, number, self._site.name),

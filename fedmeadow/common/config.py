@@ -119,6 +119,14 @@ class Experiment(Table):
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
+    def settled(self, image_size: int, precision: Precision) -> Self:
+        """With the two choices made that depend on the data and the hardware."""
+        data, train = (
+            self.data.changed(image_size=image_size),
+            self.train.changed(precision=precision),
+        )
+        return self.changed(data=data, train=train)
+
     def to_tables(self) -> dict[str, Any]:
         return self.model_dump(exclude={"options"}) | self.options
 

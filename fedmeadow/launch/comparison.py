@@ -12,6 +12,7 @@ from typing import Any
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import spell
+from fedmeadow.launch.preflight import Checked, preflight
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run_folder import RunFolder
@@ -76,23 +77,24 @@ def run_comparison(
 ) -> None:
     """Seed by seed, so that an early stop leaves every row with some result."""
     queue = [(row, row.jobs[index]) for index in range(len(rows[0].jobs)) for row in rows]
+    checked = {job.out: preflight(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
         title = f"{row.label}, seed {job.experiment.seed}"
         if not (job.resume and job.folder.completed_summary()):
             report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
             try:
-                launch(_with_shared_training(job, out))
-            except RunError as error:
+                launch(_with_shared_training(job, checked[job.out], out))
+            except (InputError, RunError) as error:
                 row.failures.append(f"{title}: {error}")
                 report({"event": "note", "text": f"Failed: {error}"})
         if summary := job.folder.completed_summary():
             row.summaries.append(summary)
 
 
-def _with_shared_training(job: Job, out: Path) -> Job:
+def _with_shared_training(job: Job, checked: Checked, out: Path) -> Job:
     if not job.out.exists():
         for donor in _completed(out, job.out.name):
-            if inherit_training(job, donor, make_experiment(read_tables(donor.config, {}))):
+            if inherit_training(job.out, checked.experiment, checked.data_digest, donor):
                 return plan_job(None, {}, job.out, resume=True)
     return job
 

@@ -17,7 +17,7 @@ from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
-OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
+_OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
 # Settings that may change on resuming. The data is known by its content, not its place.
 _FREE = ("train.device", "evaluate.every", "data.source")
 
@@ -69,7 +69,7 @@ def load_checkpoint(job: Job, data_digest: str) -> Checkpoint | None:
 def _resumed(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]) -> Experiment:
     stored = make_experiment(read_tables(folder.config, {})).to_flat()
     asked = make_experiment(read_tables(file or folder.config, overrides)).to_flat()
-    kept = {key: stored[key] for key, value in OPEN_CHOICES.items() if asked[key] == value}
+    kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     _check_same(folder.config, stored, asked | kept)
     if folder.completed_summary() and asked["data.source"] != stored["data.source"]:
         raise InputError(f"{folder.path} was completed on {stored['data.source']}, not this data.")

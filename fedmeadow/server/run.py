@@ -8,7 +8,7 @@ from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
-from fedmeadow.common.models.model_file import save_model
+from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.text import some
 from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.server.checkpoint import Checkpoint
@@ -47,10 +47,7 @@ class _Run:
         self.folder, self.report = job.folder, report
         self.clients = ClientGrid(grid, asked, job.folder.clients)
         self.roster = self.clients.roster
-        self.experiment = asked.changed(
-            data=asked.data.changed(image_size=self.roster.model.image_size),
-            train=asked.train.changed(precision=self.roster.precision),
-        )
+        self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.strategy = ComposedStrategy(
             make_parts(asked.method, asked.options),
             fraction_train=asked.train.fraction,
@@ -63,13 +60,15 @@ class _Run:
 
     def complete(self) -> None:
         experiment, done = self.experiment, self.resumed.round if self.resumed else 0
+        # First, since a method may still refuse the model, and then nothing is to be left behind.
+        model = self._restore(self.resumed) if self.resumed else self._begin()
         self.folder.summary.unlink(missing_ok=True)
         self.folder.write_config(experiment)
         self.folder.rewind_metrics(done)
+        self._save(done, model)
         self._announce(done)
         for text in self.roster.notes:
             self.note(text)
-        model = self._restore(self.resumed) if self.resumed else self._begin()
         self.loop.advise(model)
         numbers = range(done + 1, experiment.rounds + 1)
         for round_ in self.loop.rounds(wire.to_record(model), numbers, experiment.evaluate.every):
@@ -99,9 +98,7 @@ class _Run:
         )
 
     def _begin(self) -> Arrays:
-        model = self.loop.begin(wire.from_record(self.clients.initial_arrays()))
-        self._save(0, model)
-        return model
+        return self.loop.begin(wire.from_record(self.clients.initial_arrays()))
 
     def _save(self, number: int, model: Arrays) -> None:
         states = (nest(f"{part.name}/", part.state) for part in self.strategy.parts)
@@ -137,8 +134,8 @@ class _Run:
             stages[name] = latest
             self.report({"event": "stage", "name": name, "accuracy": latest.test.accuracy})
         if not (has_global := has_global_head(parts, finished=True)):
-            self.note("This method has no global model: use clients/NAME/personal.safetensors.")
-        save_model(self.folder.model, self.roster.model, model)
+            self.note(NO_GLOBAL_HEAD)
+        save_model(self.folder.model, self.roster.model, model, head_trained=has_global)
         reported = self.loop.release(model, trained)
         if unscored := sorted(name for name, scores in reported.items() if not scores):
             self.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
@@ -152,6 +149,7 @@ class _Run:
 
     def _evaluate(self, model: Arrays) -> Evaluation:
         self.loop.evaluate(self.experiment.rounds, wire.to_record(model))
+        self.strategy.attendance.require_any("the evaluation")
         return self.strategy.evaluation
 
 

@@ -2,13 +2,15 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from fedmeadow.common.config import Experiment, flatten
+from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.models.model_file import PERSONAL_FILE
 from fedmeadow.common.storage import PARTIAL
 from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.job import OPEN_CHOICES, Job
 from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_parts
 
 _AFTER_TRAINING = ("method", "personal.mask")
@@ -34,15 +36,19 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
     }
 
 
-def inherit_training(job: Job, donor: RunFolder, trained: Experiment) -> bool:
-    """Fill the job's unused folder from the donor's, if they train alike. Then it only resumes."""
-    asked, given = training_settings(job.experiment), training_settings(trained)
-    if asked | {k: given[k] for k, value in OPEN_CHOICES.items() if asked[k] == value} != given:
+def inherit_training(out: Path, experiment: Experiment, data_digest: str, donor: RunFolder) -> bool:
+    """Fill the unused folder `out` from the donor's, if both train alike. Then it only resumes.
+
+    `experiment` must be settled, as the donor's is.
+    """
+    trained = make_experiment(read_tables(donor.config, {}))
+    if training_settings(experiment) != training_settings(trained):
         return False
-    experiment = job.experiment.changed(data=trained.data, train=trained.train)
-    staging = RunFolder(job.out.with_name(f".{job.out.name}{PARTIAL}"))
-    shutil.rmtree(staging.path, ignore_errors=True)
     checkpoint = Checkpoint.load(donor.checkpoint)
+    if checkpoint.data_digest != data_digest:
+        return False
+    staging = RunFolder(out.with_name(f".{out.name}{PARTIAL}"))
+    shutil.rmtree(staging.path, ignore_errors=True)
     replace(checkpoint, settings=experiment.to_flat()).save(staging.checkpoint)
     shutil.copy(donor.metrics, staging.metrics)
     if donor.clients.exists():
@@ -50,5 +56,5 @@ def inherit_training(job: Job, donor: RunFolder, trained: Experiment) -> bool:
             donor.clients, staging.clients, ignore=shutil.ignore_patterns(PERSONAL_FILE)
         )
     staging.write_config(experiment)
-    staging.path.rename(job.out)
+    staging.path.rename(out)
     return True

@@ -34,12 +34,15 @@ class ComposedStrategy(Strategy):
         parts: Sequence[Part],
         *,
         fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
         min_available_nodes: int = 2,
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
         if not 0 < fraction_train <= 1:
             raise InputError(f"fraction_train = {fraction_train}: it must be above 0, at most 1.")
+        if not 0 <= fraction_evaluate <= 1:
+            raise InputError(f"fraction_evaluate = {fraction_evaluate}: it must be from 0 to 1.")
         check_composition(parts)
         if trainer and (training := [part.name for part in parts if not part.finish_only]):
             raise InputError(
@@ -47,6 +50,7 @@ class ComposedStrategy(Strategy):
             )
         self.parts = list(parts)
         self.fraction_train = fraction_train
+        self.fraction_evaluate = fraction_evaluate
         self.min_available_nodes = min_available_nodes
         self.seed = seed
         self.trainer = trainer
@@ -101,7 +105,8 @@ class ComposedStrategy(Strategy):
             means.add(metrics, samples)
 
         with closing(aggregation):
-            self.attendance.collect(replies, use, f"round {server_round}")
+            self.attendance.collect(replies, use)
+            self.attendance.require_any(f"round {server_round}")
             model = aggregation.result(server_round, self._population)
         self.logs = aggregation.logs
         self.accepted |= dict.fromkeys(self.attendance.used, server_round)
@@ -116,9 +121,10 @@ class ComposedStrategy(Strategy):
             return self.trainer.configure_evaluate(server_round, arrays, config, grid)
         numbered = ConfigRecord({**config, wire.ROUND: server_round, wire.REPLY_BYTES: 0})
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: numbered})
+        names = client_names(grid, self.min_available_nodes)
         return [
-            self.attendance.address(node, name, content, MessageType.EVALUATE)
-            for node, name in client_names(grid, self.min_available_nodes).items()
+            self.attendance.address(node, names[node], content, MessageType.EVALUATE)
+            for node in self._draw(names, self.fraction_evaluate, "evaluate", server_round)
         ]
 
     def aggregate_evaluate(
@@ -127,9 +133,9 @@ class ComposedStrategy(Strategy):
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
         self.evaluation = Evaluation()
-        self.attendance.collect(replies, self.evaluation.add, "the evaluation")
+        self.attendance.collect(replies, self.evaluation.add)
         self._log_failures()
-        return self.evaluation.to_record()
+        return self.evaluation.to_record() if self.attendance.used else None
 
     def start(
         self,
@@ -179,12 +185,14 @@ class ComposedStrategy(Strategy):
         return result
 
     def _cohort(self, server_round: int, names: dict[int, str]) -> list[int]:
-        """A lottery by name, so node ids and the order of joining do not matter."""
         if any(part.pools_data for part in self.parts):
             return [min(names, key=names.__getitem__)]
-        size = max(math.floor(self.fraction_train * len(names) + 0.5), 1)
-        tickets = {n: derive_seed(self.seed, "cohort", server_round, names[n]) for n in names}
-        return sorted(names, key=tickets.__getitem__)[:size]
+        return self._draw(names, self.fraction_train, "cohort", server_round)
+
+    def _draw(self, names: dict[int, str], fraction: float, *purpose: str | int) -> list[int]:
+        """A lottery by name, so node ids and the order of joining do not matter."""
+        size = max(math.floor(fraction * len(names) + 0.5), 1) if fraction else 0
+        return sorted(names, key=lambda node: derive_seed(self.seed, *purpose, names[node]))[:size]
 
     def _log_failures(self) -> None:
         if self.attendance.failures:

@@ -70,10 +70,8 @@ class Attendance:
         self.bytes_down += wire.array_bytes(content)
         return Message(content, node, kind)
 
-    def collect(
-        self, replies: Iterable[Message], use: Callable[[str, RecordDict], None], task: str
-    ) -> None:
-        """Pass each reply to `use`, which refuses it by raising. Raise if none was usable."""
+    def collect(self, replies: Iterable[Message], use: Callable[[str, RecordDict], None]) -> None:
+        """Pass each reply to `use`, which refuses it by raising."""
         silent = dict(self.asked)
         for reply in replies:
             name = silent.pop(reply.metadata.src_node_id, None)
@@ -93,6 +91,8 @@ class Attendance:
                 self.used.append(name)
         self.failures |= dict.fromkeys(silent.values(), "no reply")
         self.used.sort()
+
+    def require_any(self, task: str) -> None:
         if not self.used:
             raise RunError(f"No usable reply to {task}. {list_failures(self.failures)}.")
 

@@ -94,8 +94,8 @@ class Loop:
         return scores
 
     def finishes(self, model: Arrays) -> Iterator[tuple[str, Arrays]]:
-        """Each finish's name, and the model after it."""
-        for part in self.strategy.parts:
+        """Each finish's name, and the model after it. Those that belong to training go first."""
+        for part in sorted(self.strategy.parts, key=lambda part: part.finish_only):
             finished = part.finish(model, PartsClients(self.queries, part))
             if finished is not None:
                 model = finished

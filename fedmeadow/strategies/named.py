@@ -16,6 +16,7 @@ class _Method(ComposedStrategy):
         strategy: Strategy | None = None,
         *,
         fraction_train: float | None = None,
+        fraction_evaluate: float | None = None,
         min_available_nodes: int | None = None,
         seed: int | None = None,
         **options: Any,
@@ -23,13 +24,16 @@ class _Method(ComposedStrategy):
         """Add this method to `strategy`, or to FedAvg.
 
         `options` are the keys of the method's table, with underscores for dashes. The other
-        arguments default to those of `strategy` if it is one of ours, else to 1.0, 2 and 0.
+        arguments default to those of `strategy` if it is one of ours, else to 1.0, 1.0, 2 and 0.
         """
         part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
         inner = strategy if isinstance(strategy, ComposedStrategy) else ComposedStrategy([])
         super().__init__(
             [*inner.parts, part],
             fraction_train=inner.fraction_train if fraction_train is None else fraction_train,
+            fraction_evaluate=inner.fraction_evaluate
+            if fraction_evaluate is None
+            else fraction_evaluate,
             min_available_nodes=min_available_nodes or inner.min_available_nodes,
             seed=inner.seed if seed is None else seed,
             trainer=inner.trainer if inner is strategy else strategy,

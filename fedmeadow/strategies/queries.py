@@ -43,7 +43,8 @@ class Queries:
             own = ConfigRecord({**config, wire.STATE_VERSION: self.versions.get(name, 0)})
             content = RecordDict({**shared, wire.CONFIG: own})
             messages.append(attendance.address(node, name, content, kind))
-        attendance.collect(exchange(self.grid, messages, self.timeout), use, task)
+        attendance.collect(exchange(self.grid, messages, self.timeout), use)
+        attendance.require_any(task)
         if attendance.failures:
             self.note(
                 f"{len(attendance.used)} of {len(self.names)} clients answered {task}. "

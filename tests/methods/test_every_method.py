@@ -25,6 +25,7 @@ from fedmeadow.strategies.registry import METHODS, make_part
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.filterwarnings("ignore:.*no global head")
 @pytest.mark.parametrize("method", METHODS)
 def test_it_resumes_to_the_same_models_with_batchnorm_and_partial_rounds(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 120, "train.fraction": 0.5}

@@ -59,7 +59,7 @@ def test_the_simplex_is_equiangular(classes, width):
     np.testing.assert_allclose(frame.sum(0), 0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("width", "norm"), [(64, 0.1), (512, part("fedloge").options.norm)])
+@pytest.mark.parametrize(("width", "norm"), [(64, 0.1), (128, 10.0), (512, 2.0)])
 def test_the_sparse_frame_has_its_zeros_norms_and_angles(width, norm):
     frame = sparse_frame(10, width, norm, 0.6, 10_000, generator()).double().numpy()
     norms = np.linalg.norm(frame, axis=1)
@@ -230,3 +230,18 @@ def test_it_nests_as_a_strategy_in_a_users_serverapp(tmp_path):
         for root in (tmp_path / "state", tmp_path / "run/clients")
     ]
     assert files[0].read_bytes() == files[1].read_bytes()
+
+
+def test_its_own_finish_comes_first_and_its_mask_outlasts_ccvr(tmp_path):
+    changes = {"data.limit": 12}
+    for method in ("fedloge+ccvr", "ccvr+fedloge"):
+        quick_run(tmp_path / method, changes | {"method": method})
+    model = weights(tmp_path / "fedloge+ccvr")
+    assert_same(model, weights(tmp_path / "ccvr+fedloge"))
+    assert np.isneginf(model["offset"]).any()
+
+
+def test_a_refused_classifier_leaves_the_folder_free(tmp_path):
+    with pytest.raises(InputError, match="sparsity"):
+        quick_run(tmp_path, FEDLOGE | {"fedloge.sparsity": 0.99})
+    assert quick_run(tmp_path, FEDLOGE)["status"] == "completed"

@@ -259,3 +259,15 @@ def test_a_run_logs_each_round_and_both_halves_off_is_fedavg(tmp_path):
     quick_run(tmp_path / "fedavg", {"method": "fedavg"})
     for name, array in weights(tmp_path / "fedavg").items():
         np.testing.assert_allclose(weights(tmp_path / "off")[name], array, atol=1e-6)
+
+
+@pytest.mark.parametrize("fraction_evaluate", [0.0, 1.0])
+def test_stock_clients_need_not_evaluate_and_unnamed_arrays_get_a_warning(
+    fraction_evaluate, caplog
+):
+    grid = scripted_grid(lambda _, a, __: ({"0": a["0"] + 1}, 1, {"train_loss": 1.0}), 2, False)
+    strategy = FedPW(fraction_evaluate=fraction_evaluate)
+    result = strategy.start(grid, wire.to_record({"0": np.zeros(1)}), 2)
+    assert (wire.from_record(result.arrays)["0"], result.evaluate_metrics_clientapp) == (2, {})
+    assert "the arrays have no names" in caplog.text
+    assert ("No evaluate function" in caplog.text) == bool(fraction_evaluate)

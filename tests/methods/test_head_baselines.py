@@ -21,6 +21,7 @@ from helpers import (
 from safetensors.numpy import load_file
 from torch.nn import functional as F
 
+from fedmeadow import api
 from fedmeadow.common.arrays import unnest
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.heads import as_linear, head_for
@@ -162,3 +163,17 @@ def test_creff_releases_its_own_head_on_fedavgs_model(tmp_path):
     saved = checkpoint(tmp_path / "creff")
     assert_same(saved.model, weights(tmp_path / "fedavg"))
     assert_same(unnest("head.", weights(tmp_path / "creff")), unnest("creff/head.", saved.methods))
+
+
+def test_personalisation_does_not_inherit_a_spent_schedule(tmp_path):
+    changes = {"method": "fedbabu", "train.schedule": "exponential", "train.decay": 1e-3}
+    quick_run(tmp_path, changes)
+    assert abs(personal(tmp_path)["head.weight"] - weights(tmp_path)["head.weight"]).max() > 0.01
+
+
+def test_a_model_without_a_trained_head_warns_and_cosines_take_no_prior(tmp_path):
+    quick_run(tmp_path / "run", {"method": "fedrep"})
+    with pytest.warns(UserWarning, match="no global head"):
+        api.load_model(tmp_path / "run", factory="helpers:mlp")
+    with pytest.raises(api.InputError, match="cosines"):
+        quick_run(tmp_path / "dr", {"method": "fedetf+prior", "fedetf.loss": "dr"})

@@ -1,5 +1,6 @@
 """model.safetensors: the weights together with all that inference needs."""
 
+import warnings
 from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
@@ -11,11 +12,15 @@ from fedmeadow.common.storage import Format
 
 MODEL_FILE = "model.safetensors"
 PERSONAL_FILE = "personal.safetensors"
+NO_GLOBAL_HEAD = (
+    "This method trains no global head, so model.safetensors cannot predict. "
+    "Use clients/NAME/personal.safetensors."
+)
 _FORMAT = Format("model", 1)
 
 
-def save_model(path: Path, spec: ModelSpec, arrays: Arrays) -> None:
-    _FORMAT.write(path, arrays, {"spec": spec.model_dump()})
+def save_model(path: Path, spec: ModelSpec, arrays: Arrays, head_trained: bool = True) -> None:
+    _FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
 
 
 def read_model(path: Path, factory: str | None = None) -> Classifier:
@@ -34,6 +39,8 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
             f"{path} was built by '{spec.architecture}', and loading it runs that code. "
             "If you trust it, pass that name as the factory."
         )
+    if not details.get("head_trained"):
+        warnings.warn(f"{path}: {NO_GLOBAL_HEAD}", stacklevel=3)
     model = build_model(spec)
     try:
         return model.adopt(arrays).eval()

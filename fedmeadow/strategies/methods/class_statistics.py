@@ -160,10 +160,14 @@ class HeadFromStatistics(Part):
         if len(pooled.present) < 2:
             clients.note("fewer than two classes were reported, so the model is kept as trained.")
             return model
+        masks = {}
         if absent := sorted(set(range(len(pooled.counts))) - set(pooled.present)):
             labels = some(map(str, absent), 10)
             clients.note(f"no client reported the classes numbered {labels}; {self.unseen}.")
-        return without((HEAD, POWER, OFFSET), model) | transform | self.fit(pooled, head)
+            if OFFSET in model:  # an earlier finish's mask still holds for these
+                masks[OFFSET] = model[OFFSET].copy()
+                masks[OFFSET][pooled.present] = 0
+        return without((HEAD, POWER, OFFSET), model) | transform | masks | self.fit(pooled, head)
 
     def _choose_transform(self, model: Arrays, clients: Clients) -> Arrays:
         if self.options.transform == "none":

@@ -18,6 +18,7 @@ from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import Plan, Trained, train
 from fedmeadow.strategies.methods.frames import simplex
 from fedmeadow.strategies.methods.head_tools import head_inputs, linear_head, log_counts, with_head
+from fedmeadow.strategies.methods.prior import Prior
 from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot, count_classes
 
 
@@ -46,6 +47,11 @@ class FedETF(Part):
     @property
     def personalises(self) -> bool:
         return self.options.loss == "balanced"
+
+    def objects_to(self, other: Part) -> str | None:
+        if self.options.loss == "dr" and isinstance(other, Prior):
+            return "the dr loss gives cosines, which log counts would swamp"
+        return None
 
     def begin(self, model: Arrays) -> Arrays:
         classes, width = linear_head(self.name, model)["weight"].shape

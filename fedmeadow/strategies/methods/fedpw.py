@@ -48,6 +48,14 @@ class FedPW(Part):
             return "both set the clients' weights, unless fedpw.aw = false"
         return None
 
+    def advise(self, model: Arrays) -> list[str]:
+        if not (self.options.pa and all(name.isdigit() for name in model)):
+            return []
+        return [
+            "the arrays have no names, so all count as parameters. If the model has BatchNorm, "
+            "send its state_dict, or its statistics will be masked and can turn negative."
+        ]
+
     def check(self, update: Update) -> None:
         update.number(self.options.loss_key)
 

@@ -36,13 +36,15 @@ def sparse_frame(
     """Mask a simplex, then spread its rows apart again and bring them to length `norm`."""
     start = simplex(classes, width, generator)
     kept = _draw_mask(classes, width, sparsity, generator)
+    # Adam's steps have a fixed size, too small to spread long rows. Those are built short.
+    built = min(norm, 2 * math.sqrt(width / 512))
     frame = (start * kept).requires_grad_()
     optimiser = torch.optim.Adam([frame], lr=1e-4, fused=True)
     for _ in range(steps):
-        loss = (frame.norm(dim=1) - norm).square().sum() - nearest_angles(frame).mean()
+        loss = (frame.norm(dim=1) - built).square().sum() - nearest_angles(frame).mean()
         frame.grad = torch.autograd.grad(loss, frame)[0] * kept
         optimiser.step()
-    return frame.detach()
+    return frame.detach() * (norm / built)
 
 
 def _draw_mask(classes: int, width: int, sparsity: float, generator: torch.Generator) -> Tensor:

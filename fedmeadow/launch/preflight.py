@@ -1,0 +1,27 @@
+"""Finds bad input before an engine starts or a run folder exists."""
+
+from dataclasses import dataclass
+
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.models.build import build_model
+from fedmeadow.server.job import Job, load_checkpoint
+
+
+@dataclass(frozen=True)
+class Checked:
+    experiment: Experiment  # as config.toml will have it
+    data_digest: str
+    device: str
+
+
+def preflight(job: Job) -> Checked:
+    """This also fills the data cache, so workers never download or decode."""
+    experiment = job.experiment
+    device = pick_device(experiment.train.device)
+    pool = build_federation(experiment).pool
+    build_model(pool.spec)
+    load_checkpoint(job, pool.digest)
+    precision = pick_precision(experiment.train.precision, device)
+    return Checked(experiment.settled(pool.spec.image_size, precision), pool.digest, device.type)
