@@ -211,7 +211,7 @@ def test_masks_are_per_tensor_and_spare_buffers():
 
 
 def test_smoothed_rates_follow_the_loss_track():
-    fedpw = part("fedpw", rates="smoothed")
+    fedpw = part("fedpw", rates="smoothed", mask_rate=0.3)
     step(fedpw, U[:2], [1, 9])
     rates = values(step(fedpw, U[:2], [1, 1])[1], "mask_rates")
     assert rates[0] > rates[1]

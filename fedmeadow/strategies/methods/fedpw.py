@@ -23,7 +23,7 @@ class FedPW(Part):
         aw: bool = True
         pa: bool = True
         momentum: float = Field(0.3, gt=0, le=1)
-        mask_rate: float = Field(0.3, ge=0, lt=1)
+        mask_rate: float = Field(0.8, ge=0, lt=1)
         max_mask_rate: float = Field(0.9, ge=0, lt=1)
         rates: Literal["raw", "smoothed"] = "raw"
         loss_key: str = TRAIN_LOSS
