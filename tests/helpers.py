@@ -29,6 +29,7 @@ from fedmeadow.strategies.aggregation import Aggregation
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.part import Local, Update
 from fedmeadow.strategies.registry import make_part
+from fedmeadow.strategies.scene import Scene
 
 QUICK = {
     "rounds": 3,
@@ -44,6 +45,9 @@ QUICK = {
     "creff.features": 10,
     "creff.matching-steps": 5,
     "creff.epochs": 5,
+    "distill.proxy": "generator",
+    "distill.generator-steps": 1,
+    "distill.batch-size": 8,
 }
 
 
@@ -156,6 +160,11 @@ def interrupted(out, changes, number=3):
 
 def federation_of(changes):
     return build_federation(make_experiment(read_tables(None, QUICK | changes)))
+
+
+def scene_of(changes, spec, clients="abc"):
+    experiment = make_experiment(read_tables(None, QUICK | changes))
+    return Scene(experiment, spec, dict.fromkeys(clients, 1.0))
 
 
 def scripted_grid(script, nodes, evaluates=True):

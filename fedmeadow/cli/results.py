@@ -16,6 +16,10 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     if summary["groups"]["few"] is not None:  # without a tail, the groups say nothing
         rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
     rows |= {f"  on {domain['name']}": domain["accuracy"] for domain in summary["domains"]}
+    rows |= {
+        f"{model['architecture']} at width {model['width']:g}": model["accuracy"]
+        for model in summary["models"][1:]
+    }
     if fairness := summary["fairness"]:
         rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
     rows["personal accuracy"] = summary["personal_accuracy"]

@@ -14,7 +14,8 @@ from fedmeadow.client.simulated import Site
 from fedmeadow.client.state import PrivateState
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.models.classifier import to_arrays
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
 from fedmeadow.strategies.part import (
@@ -75,7 +76,7 @@ class MeadowClient(NumPyClient):
         return arrays, len(local.examples), results | local.reported
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        model = self._worker.model.adopt(name_arrays(parameters, config)[0])
+        model = self._model(name_arrays(parameters, config)[0], config)
         outcomes = {split: predict(model, self._site.examples(split)) for split in wire.SPLITS}
         domains = len(self._worker.pool.domains)
         scores: Config = {}
@@ -115,6 +116,12 @@ class MeadowClient(NumPyClient):
         )
         return {**receive_release(self._site, local, halves, release)}
 
+    def _model(self, arrays: Arrays, config: Config) -> Classifier:
+        model = self._worker.model(str(config.get(wire.MODEL, "")), arrays)
+        if model.spec.width > (limit := self._worker.limits[self._site.name]):
+            raise InputError(f"It runs no model wider than {limit:g}.")
+        return model
+
     def _open(
         self, parameters: NDArrays, config: Config, purpose: str
     ) -> tuple[Local, list[tuple[Part, Local]]]:
@@ -135,7 +142,7 @@ class MeadowClient(NumPyClient):
             augment=experiment.data.augment == "crop-flip",
         )
         classes = len(self._worker.spec.classes)
-        local = Local(self._worker.model.adopt(arrays), examples, plan, classes)
+        local = Local(self._model(arrays, config), examples, plan, classes)
         views = [
             replace(local, received=unnest(own, extras), sent={}, private=unnest(own, private))
             for own in (f"{part.name}/" for part in parts)

@@ -21,7 +21,7 @@ def receive_release(
     if site.worker.experiment.personal.mask:
         model.mask(local.class_counts() > 0)
     if personalisers:
-        save_model(site.folder / PERSONAL_FILE, site.worker.spec, model.arrays())
+        save_model(site.folder / PERSONAL_FILE, model.spec, model.arrays())
 
     if scored := scorer.score(model, mix):
         scores["personal_accuracy"], scores["personal_loss"] = scored

@@ -3,18 +3,21 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedmeadow.client.scoring import Scorer
-from fedmeadow.common.arrays import Array
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.handshake import Brief, Roster
 from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.spec import ModelSpec
 
 # Clients' images stay on the device up to this size; the least recently used leave first.
 RESIDENT_BYTES = 1 << 30
@@ -28,14 +31,33 @@ class Worker:
         self.federation = build_federation(self.experiment)
         self.pool = self.federation.pool
         self.spec = self.pool.spec
-        self.model = build_model(self.spec, device=self.device)
+        self._models: dict[ModelSpec, Classifier] = {}
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
         self._resident_bytes = 0
+
+    def model(self, label: str | None, arrays: Arrays) -> Classifier:
+        """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
+        spec = self.spec
+        if label:
+            architecture, width = label.rsplit("@", 1)
+            if architecture not in self.experiment.model.names:
+                raise ValueError(f"the experiment has no model '{architecture}'")
+            spec = spec.variant(architecture, float(width))
+        if not arrays:
+            return build_model(spec, self.experiment.seed, self.device)
+        if spec not in self._models:
+            self._models[spec] = build_model(spec, device=self.device)
+        return self._models[spec].adopt(arrays)
+
+    @cached_property
+    def limits(self) -> dict[str, float]:
+        return dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
 
     def roster(self) -> Roster:
         holdings = self.federation.holdings
         return Roster(
             samples={name: len(holding.train) for name, holding in holdings.items()},
+            limits=self.limits,
             domains=self.pool.domains,
             homes={name: held.domain for name, held in holdings.items() if held.domain},
             model=self.spec,

@@ -11,6 +11,8 @@ from fedmeadow.common.errors import InputError, suggest
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LARGEST_IMAGE_SIZE = 1024
 MOST_CLIENTS = 1_000_000
+GENERATOR = "generator"
+Width = Annotated[float, Field(gt=0, le=1)]
 
 
 class Table(BaseModel):
@@ -62,9 +64,18 @@ class Partition(Table):
 
 
 class Model(Table):
-    name: str = "cnn"
+    name: str | list[str] = "cnn"
     pretrained: bool = False
-    widths: list[float] = Field(default_factory=lambda: [1.0])
+    widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
+    limits: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_text(cls, name: object) -> object:
+        names = name if isinstance(name, list) else [name]
+        if not (names and all(isinstance(one, str) for one in names)):
+            raise ValueError("it must be a name, or a list of them")
+        return name
 
     @field_validator("pretrained")
     @classmethod
@@ -73,12 +84,14 @@ class Model(Table):
             raise ValueError("this release has no pre-trained starts")
         return pretrained
 
-    @field_validator("widths")
-    @classmethod
-    def _is_whole(cls, widths: list[float]) -> list[float]:
-        if set(widths) != {1.0}:
-            raise ValueError("this release trains whole models only, at width 1.0")
-        return widths
+    @property
+    def names(self) -> list[str]:
+        return self.name if isinstance(self.name, list) else [self.name]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every client trains one and the same whole model."""
+        return len(set(self.names)) == 1 and set(self.widths) == {1.0}
 
 
 class Train(Table):
@@ -99,6 +112,20 @@ class Train(Table):
 
 class Evaluate(Table):
     every: int = Field(1, ge=0)
+    last: int = Field(1, ge=1)
+
+    def is_due(self, number: int, rounds: int) -> bool:
+        return number > rounds - self.last or (self.every > 0 and number % self.every == 0)
+
+
+class Distill(Table):
+    proxy: str = ""
+    samples: int = Field(1280, ge=2)
+    batch_size: int = Field(64, ge=2)
+    epochs: int = Field(1, ge=0)
+    optimiser: Literal["sgd", "adam"] = "sgd"
+    lr: float = Field(0.01, gt=0)
+    generator_steps: int = Field(10, ge=1)
 
 
 class Personal(Table):
@@ -116,6 +143,7 @@ class Experiment(Table):
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     personal: Personal = Personal()
+    distill: Distill = Distill()
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 

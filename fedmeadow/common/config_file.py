@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.common.config import GENERATOR
 from fedmeadow.common.data.names import BUILT_IN
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import read_text
 
-_SOURCE = "data.source"
+_PATHS = ("data.source", "distill.proxy")
+_LISTS_OF_NAMES = ("data.source", "model.name")
 
 
 def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,14 +51,14 @@ def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 def parse_value(key: str, text: str) -> Any:
     """A TOML value if `text` is one, otherwise the text itself."""
-    if key == _SOURCE and not text.startswith(("'", '"', "[")):
+    if key in _PATHS and not text.startswith(("'", '"', "[")):
         return text  # a folder may well be called 2024
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        if key == _SOURCE and text.startswith("[") and text.endswith("]"):
+        if key in _LISTS_OF_NAMES and text.startswith("[") and text.endswith("]"):
             return [name.strip() for name in text[1:-1].split(",")]  # [a,b] needs no quotes
     try:
         return float(text)  # TOML has no `.5`
@@ -83,15 +85,19 @@ def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
-    data = tables.get("data")
-    if not isinstance(data, dict) or "source" not in data:
-        return
-
     def anchor(source: object) -> object:
+        if isinstance(source, list):
+            return list(map(anchor, source))
         return anchor_source(str(source), folder) if isinstance(source, str | Path) else source
 
-    source = data["source"]
-    data["source"] = list(map(anchor, source)) if isinstance(source, list) else anchor(source)
+    for name, key in (path.split(".") for path in _PATHS):
+        table = tables.get(name)
+        if (
+            isinstance(table, dict)
+            and key in table
+            and (name, table[key]) != ("distill", GENERATOR)
+        ):
+            table[key] = anchor(table[key])
 
 
 def anchor_source(source: str, folder: Path) -> str:

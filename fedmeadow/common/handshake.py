@@ -21,6 +21,7 @@ class Roster(BaseModel, frozen=True):
     """A node's description of the federation. It is all the server learns about the data."""
 
     samples: dict[str, int]  # training examples, by client name
+    limits: dict[str, float]  # the largest width that each client will run
     domains: list[str]
     homes: dict[str, str]  # the domain of each client that has only one
     model: ModelSpec

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmeadow.common.config import Train
 from fedmeadow.common.device import pick_precision, seeded
 from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
 from fedmeadow.common.models.classifier import Classifier, trainable
+from fedmeadow.common.models.modes import batch_norms
 
 # The names under which clients report what `train` returns.
 TRAIN_LOSS = "train_loss"
@@ -99,7 +99,7 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     precision = pick_precision(settings.precision, device)
     # A scaler lives for one round, so it starts low instead of skipping steps to find its level.
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=precision == "fp16")
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    norms = batch_norms(model).values()
     classify = plan.classify or model.classify
     total, steps = torch.zeros((), device=device), 0
 

@@ -20,6 +20,7 @@ EXTRAS = "extras"  # arrays that a method sends beside the model, named METHOD/N
 DETAILS = "details"  # the results that are text, which a MetricRecord cannot hold
 PARTS = "parts"  # the methods at work and their options, as JSON
 STATE_VERSION = "state-version"  # the client's last round that the server accepted
+MODEL = "model"  # the label of the architecture and width meant, if not the experiment's first
 QUESTION = "question"
 REPLY_BYTES = "reply-bytes"  # a hint for packing, where a reply outweighs its request
 # An evaluation reports SPLIT-confusion and SPLIT-by-domain, as JSON.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.models.build import build_model
 from fedmeadow.server.job import Job, load_checkpoint
@@ -21,7 +22,9 @@ def preflight(job: Job) -> Checked:
     experiment = job.experiment
     device = pick_device(experiment.train.device)
     pool = build_federation(experiment).pool
-    build_model(pool.spec)
-    load_checkpoint(job, pool.digest)
+    for name in experiment.model.names:
+        build_model(pool.spec.variant(name))
+    digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
+    load_checkpoint(job, digest)
     precision = pick_precision(experiment.train.precision, device)
-    return Checked(experiment.settled(pool.spec.image_size, precision), pool.digest, device.type)
+    return Checked(experiment.settled(pool.spec.image_size, precision), digest, device.type)

@@ -21,7 +21,8 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.server.base_grid import BaseGrid, stamp
 from fedmeadow.strategies.exchange import exchange, wait_for_nodes
-from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.experiment import make_settings
+from fedmeadow.strategies.scene import Scene
 
 # A pack's replies are held in memory together, so this bounds the server's memory for each node.
 PACK_BYTES = 96 << 20
@@ -45,6 +46,8 @@ class ClientGrid(BaseGrid):
         if not active:
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
+        limits = {name: self.roster.limits[name] for name in active}
+        self._scene = Scene(experiment, self.roster.model, limits)
         self._queued: deque[Pack] = deque()
         self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
         self._arrived: dict[str, Message] = {}
@@ -56,8 +59,8 @@ class ClientGrid(BaseGrid):
     def client_names(self) -> dict[int, str]:
         return dict(self._names)
 
-    def class_names(self) -> tuple[str, ...]:
-        return self.roster.model.classes
+    def scene(self) -> Scene:
+        return self._scene
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._names)
@@ -92,7 +95,7 @@ class ClientGrid(BaseGrid):
         nodes = len(wait_for_nodes(self._grid, 1))
         for group in _one_kind_and_one_a_client(messages):
             named = {self._names[message.metadata.dst_node_id]: message for message in group}
-            room = max(PACK_BYTES // max(_reply_bytes(group[0].content), 1), 1)
+            room = max(PACK_BYTES // max(*(_reply_bytes(m.content) for m in group), 1), 1)
             count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
             costs = {name: self.roster.samples[name] + _OVERHEAD for name in named}
             for names in balance(costs, count, room):
@@ -125,7 +128,7 @@ def connect(
     Clients keep their private state under `state_folder`.
     """
     tables = read_tables(None if experiment is None else Path(experiment), overrides or {})
-    return ClientGrid(grid, make_experiment(tables), Path(state_folder).resolve())
+    return ClientGrid(grid, make_settings(tables), Path(state_folder).resolve())
 
 
 def balance(costs: Mapping[str, int], count: int, room: int) -> list[list[str]]:

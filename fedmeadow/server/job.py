@@ -19,7 +19,7 @@ from fedmeadow.strategies.experiment import make_experiment
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
 _OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
 # Settings that may change on resuming. The data is known by its content, not its place.
-_FREE = ("train.device", "evaluate.every", "data.source")
+_FREE = ("train.device", "evaluate.every", "evaluate.last", "data.source", "distill.proxy")
 
 
 class Job(BaseModel, frozen=True):
@@ -59,8 +59,9 @@ def load_checkpoint(job: Job, data_digest: str) -> Checkpoint | None:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     _check_same(path, checkpoint.settings, job.experiment.to_flat())
     if checkpoint.data_digest != data_digest:
+        sources = filter(None, [*job.experiment.data.sources, job.experiment.distill.proxy])
         raise InputError(
-            f"The data in {job.experiment.data.source} has changed since {path} was written. "
+            f"The data in {' or '.join(sources)} has changed since {path} was written. "
             "Restore the data, or start a new run."
         )
     return checkpoint

@@ -1,26 +1,24 @@
 """One run on a Grid: drive the loop, and keep the run folder true after every round."""
 
+from functools import partial
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
-from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
-from fedmeadow.common.text import some
 from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.client_grid import ClientGrid
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, load_checkpoint
-from fedmeadow.server.scores import client_scores, domain_scores, global_scores
+from fedmeadow.server.release import release
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.strategies.composed import ComposedStrategy
-from fedmeadow.strategies.evaluation import Evaluation
 from fedmeadow.strategies.loop import Done, Loop
-from fedmeadow.strategies.part import has_global_head
 from fedmeadow.strategies.registry import make_parts
 
 
@@ -56,7 +54,8 @@ class _Run:
         self.strategy.spill_folder = job.folder.checkpoint.parent
         self.loop = Loop(self.strategy, self.clients, self.note)
         self.notes: list[str] = []
-        self.resumed = load_checkpoint(job, self.roster.data_digest)
+        self.digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
+        self.resumed = load_checkpoint(job, self.digest)
 
     def complete(self) -> None:
         experiment, done = self.experiment, self.resumed.round if self.resumed else 0
@@ -71,16 +70,20 @@ class _Run:
             self.note(text)
         self.loop.advise(model)
         numbers = range(done + 1, experiment.rounds + 1)
-        for round_ in self.loop.rounds(wire.to_record(model), numbers, experiment.evaluate.every):
+        due = partial(experiment.evaluate.is_due, rounds=experiment.rounds)
+        for round_ in self.loop.rounds(wire.to_record(model), numbers, due):
             model, line = wire.from_record(round_.arrays), _metrics_line(round_)
             self.folder.append_metrics(line)
             self._save(round_.number, model)
             self.report({"event": "round", "rounds": experiment.rounds, **line})
-        self._finish(model)
+        scores = release(self.loop, model, experiment.rounds, self.roster, self.folder, self.report)
+        blank = blank_summary(experiment, "completed", experiment.rounds)
+        self.folder.write_summary(blank | scores | {"notes": self.notes})
 
     def note(self, text: str) -> None:
-        self.notes.append(text)
-        self.report({"event": "note", "text": text})
+        if text not in self.notes:
+            self.notes.append(text)
+            self.report({"event": "note", "text": text})
 
     def _announce(self, done: int) -> None:
         self.report(
@@ -108,7 +111,7 @@ class _Run:
             methods={name: array for state in states for name, array in state.items()},
             accepted=self.strategy.accepted,
             settings=self.experiment.to_flat(),
-            data_digest=self.roster.data_digest,
+            data_digest=self.digest,
         ).save(self.folder.checkpoint)
 
     def _restore(self, checkpoint: Checkpoint) -> Arrays:
@@ -116,41 +119,6 @@ class _Run:
         for part in self.strategy.parts:
             part.state = unnest(f"{part.name}/", checkpoint.methods)
         return checkpoint.model
-
-    def _finish(self, trained: Arrays) -> None:
-        parts = self.strategy.parts
-        scorable = has_global_head(parts, finished=False)
-        latest = self._evaluate(trained) if scorable else Evaluation()
-        stages = {"trained": latest}
-        alternatives = {
-            name: self._evaluate(model).test.accuracy
-            for part in parts
-            for name, model in part.alternatives(trained).items()
-        }
-        model = trained
-        for name, finished in self.loop.finishes(trained):
-            if finished is not model:
-                model, latest = finished, self._evaluate(finished)
-            stages[name] = latest
-            self.report({"event": "stage", "name": name, "accuracy": latest.test.accuracy})
-        if not (has_global := has_global_head(parts, finished=True)):
-            self.note(NO_GLOBAL_HEAD)
-        save_model(self.folder.model, self.roster.model, model, head_trained=has_global)
-        reported = self.loop.release(model, trained)
-        if unscored := sorted(name for name, scores in reported.items() if not scores):
-            self.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
-        self.folder.write_summary(
-            blank_summary(self.experiment, "completed", self.experiment.rounds)
-            | global_scores(stages, self.roster.model.classes, self.loop.queries.class_counts)
-            | client_scores(self.roster, reported, has_global)
-            | domain_scores(self.roster, latest, reported, has_global)
-            | {"alternatives": alternatives, "notes": self.notes}
-        )
-
-    def _evaluate(self, model: Arrays) -> Evaluation:
-        self.loop.evaluate(self.experiment.rounds, wire.to_record(model))
-        self.strategy.attendance.require_any("the evaluation")
-        return self.strategy.evaluation
 
 
 def _metrics_line(done: Done) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.storage import PARTIAL, Format, write_text
 
 SUMMARY_FORMAT = Format("summary", 1)
@@ -39,6 +40,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model.safetensors"
+
+    def variant(self, spec: ModelSpec) -> Path:
+        family = spec.architecture.replace(":", ".")
+        return self.path / "models" / f"{family}-{spec.width!r}.safetensors"
 
     @property
     def checkpoint(self) -> Path:

@@ -27,6 +27,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "validation_balanced_accuracy": None,
         "stages": {},
         "alternatives": {},
+        "models": [],
         "groups": None,
         "classes": [],
         "personal_accuracy": None,

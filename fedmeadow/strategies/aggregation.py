@@ -1,7 +1,7 @@
 """The server's side of one round: check each reply, add it up, and move the model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedmeadow.common.arrays import (
+    Array,
     Arrays,
     check_arrays,
     is_counter,
@@ -20,7 +21,17 @@ from fedmeadow.common.arrays import (
 )
 from fedmeadow.common.sums import ExactSum, check_summable
 from fedmeadow.strategies.methods.fedavg import FedAvg
-from fedmeadow.strategies.part import Part, Round, Slot, Update, shared_arrays, weighted_sum
+from fedmeadow.strategies.part import (
+    Dealer,
+    Part,
+    Round,
+    Slot,
+    Update,
+    dealer_of,
+    shared_arrays,
+    weighted_sum,
+)
+from fedmeadow.strategies.shares import Share, among_holders
 from fedmeadow.strategies.spill import Spill
 
 _DEFAULTS = FedAvg()
@@ -44,12 +55,18 @@ class Aggregation:
     """Memory follows the model, not the cohort, and reply order does not change the result.
 
     Replies are summed as they arrive. If a part needs them all, they wait on disk instead.
+    A client that was dealt a share counts as not having moved the rest, and has no say on it.
     """
 
     def __init__(
-        self, parts: Sequence[Part], model: Arrays, spill_folder: Path | None = None
+        self,
+        parts: Sequence[Part],
+        model: Arrays,
+        spill_folder: Path | None = None,
+        shares: Mapping[str, Share] | None = None,
     ) -> None:
         self._parts, self._model = parts, model
+        self._dealer, self._shares = dealer_of(parts), dict(shares or {})
         shared = shared_arrays(parts, model)
         self._expected = shapes_of(shared)
         self._expected_extras = {
@@ -58,7 +75,9 @@ class Aggregation:
             for name, shape in part.expects(model).items()
         }
         self._floats = {name: array for name, array in shared.items() if not is_counter(array)}
-        spilling = any(part.needs_cohort for part in parts)
+        self._streaming = not any(part.needs_cohort for part in parts)
+        self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
+        spilling = self._sent or not self._streaming
         self._spill = Spill(self._floats, spill_folder) if spilling else None
         self._parameters, self._statistics = WeightedMean(), WeightedMean()
         self._counters: Arrays = {}
@@ -68,11 +87,13 @@ class Aggregation:
 
     def add(self, update: Update, arrays: Arrays, extras: Arrays) -> None:
         """Take one reply, or raise ValueError and leave no trace of it."""
-        check_arrays(arrays, self._expected)
         check_arrays(extras, self._expected_extras)
+        if self._dealer:
+            arrays = self._widen(self._dealer, update.name, arrays, extras)
+        check_arrays(arrays, self._expected)
         for part in self._parts:
             part.check(update)
-        weight = self._filling(Slot.WEIGHTS).weight(update)
+        weight = self._weigher.weight(update)
         moves = self._floats.items()
         delta = {k: np.asarray(np.subtract(arrays[k], old, dtype=np.float64)) for k, old in moves}
         check_summable(delta, max(weight, update.samples))
@@ -81,8 +102,11 @@ class Aggregation:
         self._updates.append(update)
         for name in arrays.keys() - self._floats.keys():
             self._counters[name] = np.maximum(self._counters.get(name, arrays[name]), arrays[name])
+        for part, sent in self._sent.items():
+            sent[update.name] = unnest(f"{part.name}/", extras)
         if self._spill:
             self._spill.add(update.name, arrays)
+        if not self._streaming:
             return
         parameters = {name: move for name, move in delta.items() if is_parameter(name, move)}
         self._parameters.add(parameters, weight)
@@ -95,12 +119,24 @@ class Aggregation:
 
         @cache
         def round_of(part: Part) -> Round:
-            return Round(number, population, updates, unnest(f"{part.name}/", totals))
+            own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
+            return Round(number, population, updates, own, {}, self._shares, self._spill, sent)
 
-        if self._spill:
-            move, statistics = self._combine(self._spill, round_of)
+        if self._spill and not self._streaming:
+            weights = samples = self._weigher.coefficients(
+                self._spill, round_of(self._weigher)
+            ).tolist()
+            move, statistics = self._combine(self._spill, np.array(weights), round_of)
         else:
+            weights, samples = (
+                [self._weigher.weight(u) for u in updates],
+                [u.samples for u in updates],
+            )
             move, statistics = self._parameters.result(), self._statistics.result()
+        if self._dealer:
+            shares = [self._shares[update.name] for update in updates]
+            move = among_holders(move, shares, weights)
+            statistics = among_holders(statistics, shares, samples)
         for part in self._parts:
             move = part.correct(move, round_of(part))
         # Statistics are only averaged: a server step could drive a variance below zero.
@@ -119,9 +155,17 @@ class Aggregation:
         if self._spill:
             self._spill.close()
 
-    def _combine(self, spill: Spill, round_of: Callable[[Part], Round]) -> tuple[Arrays, Arrays]:
-        weigher, combiner = self._filling(Slot.WEIGHTS), self._filling(Slot.COMBINE)
-        coefficients = weigher.coefficients(spill, round_of(weigher))
+    def _widen(self, dealer: Dealer, client: str, arrays: Arrays, extras: Arrays) -> Arrays:
+        """A client's share as a whole model."""
+        share = self._shares[client]
+        check_arrays(arrays, {k: tuple(map(len, kept)) for k, kept in share.indices.items()})
+        share = self._shares[client] = dealer.held(share, unnest(f"{dealer.name}/", extras))
+        return shared_arrays(self._parts, share.fill(self._model, arrays))
+
+    def _combine(
+        self, spill: Spill, coefficients: Array, round_of: Callable[[Part], Round]
+    ) -> tuple[Arrays, Arrays]:
+        combiner = self._filling(Slot.COMBINE)
         move = combiner.combine(spill, coefficients, round_of(combiner))
         shares = coefficients / coefficients.sum()
         statistics = {
@@ -133,8 +177,12 @@ class Aggregation:
 
         return shaped(move), shaped(statistics)
 
-    def _filling(self, slot: Slot) -> Part:
-        return next((part for part in self._parts if slot in part.slots), _DEFAULTS)
+    @property
+    def _weigher(self) -> Part:
+        return self._filling(Slot.WEIGHTS, self._dealer or _DEFAULTS)
+
+    def _filling(self, slot: Slot, otherwise: Part = _DEFAULTS) -> Part:
+        return next((part for part in self._parts if slot in part.slots), otherwise)
 
 
 def gather_payloads(parts: Sequence[Part]) -> Arrays:

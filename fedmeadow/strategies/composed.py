@@ -16,14 +16,16 @@ from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config import flatten
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
 from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
-from fedmeadow.strategies.exchange import Attendance, client_names, read_metrics
-from fedmeadow.strategies.loop import Loop
-from fedmeadow.strategies.part import Part, Update
-from fedmeadow.strategies.registry import check_composition, parts_to_json
+from fedmeadow.strategies.exchange import Attendance, NamedGrid, client_names, read_metrics
+from fedmeadow.strategies.loop import Finished, Loop
+from fedmeadow.strategies.part import Part, Update, dealer_of
+from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
+from fedmeadow.strategies.shares import Share
 
 
 class ComposedStrategy(Strategy):
@@ -43,19 +45,18 @@ class ComposedStrategy(Strategy):
             raise InputError(f"fraction_train = {fraction_train}: it must be above 0, at most 1.")
         if not 0 <= fraction_evaluate <= 1:
             raise InputError(f"fraction_evaluate = {fraction_evaluate}: it must be from 0 to 1.")
-        check_composition(parts)
         if trainer and (training := [part.name for part in parts if not part.finish_only]):
             raise InputError(
                 f"'{training[0]}' changes training, so it cannot wrap {type(trainer).__name__}."
             )
-        self.parts = list(parts)
+        self.parts: list[Part] = []
         self.fraction_train = fraction_train
         self.fraction_evaluate = fraction_evaluate
         self.min_available_nodes = min_available_nodes
         self.seed = seed
         self.trainer = trainer
         for part in parts:
-            part.seed = derive_seed(seed, part.name)
+            self.add(part)
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
         self.attendance = Attendance()  # of the latest exchange
         self.evaluation = Evaluation()  # the latest
@@ -63,6 +64,19 @@ class ComposedStrategy(Strategy):
         self.spill_folder: Path | None = None  # None: the system's temporary folder
         self._model: Arrays = {}
         self._population = 0
+        self._shares: dict[str, Share] = {}
+
+    def add(self, part: Part) -> None:
+        check_composition([*self.parts, part])
+        self.parts.append(part)
+        part.seed, part.companions = derive_seed(self.seed, part.name), self.parts
+
+    def meet(self, grid: Grid) -> None:
+        """Tell the parts about FedMeadow's own clients, if these are such."""
+        if isinstance(grid, NamedGrid):
+            check_needs(self.parts, grid.scene().experiment)
+            for part in self.parts:
+                part.meet(grid.scene())
 
     def summary(self) -> None:
         log(INFO, "\t├──> Methods: %s", parts_to_json(self.parts))
@@ -76,15 +90,20 @@ class ComposedStrategy(Strategy):
             return self.trainer.configure_train(server_round, arrays, config, grid)
         names = client_names(grid, self.min_available_nodes)
         self._model, self._population = wire.from_record(arrays), len(names)
+        self.meet(grid)
+        cohort = {node: names[node] for node in self._cohort(server_round, names)}
+        pieces = self._deal(server_round, cohort.values())
         shared = {wire.ARRAYS: arrays}
         if payloads := gather_payloads(self.parts):
             shared[wire.EXTRAS] = wire.to_record(payloads)
         common = {**config, wire.ROUND: server_round, wire.PARTS: parts_to_json(self.parts)}
         messages = []
-        for node in self._cohort(server_round, names):
-            own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(names[node], 0)})
+        for node, name in cohort.items():
+            own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(name, 0)})
             content = RecordDict({**shared, wire.CONFIG: own})
-            messages.append(self.attendance.address(node, names[node], content, MessageType.TRAIN))
+            if share := self._shares.get(name):
+                content[wire.ARRAYS], own[wire.MODEL] = pieces[share.spec], share.spec.label
+            messages.append(self.attendance.address(node, name, content, MessageType.TRAIN))
         return messages
 
     def aggregate_train(
@@ -92,7 +111,8 @@ class ComposedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        aggregation, means = Aggregation(self.parts, self._model, self.spill_folder), MetricMeans()
+        aggregation = Aggregation(self.parts, self._model, self.spill_folder, self._shares)
+        means = MetricMeans()
 
         def use(name: str, content: RecordDict) -> None:
             metrics = read_metrics(content)
@@ -122,6 +142,9 @@ class ComposedStrategy(Strategy):
         numbered = ConfigRecord({**config, wire.ROUND: server_round, wire.REPLY_BYTES: 0})
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: numbered})
         names = client_names(grid, self.min_available_nodes)
+        if (dealer := dealer_of(self.parts)) and wire.MODEL in config:
+            spec = next(spec for spec in dealer.variants if spec.label == config[wire.MODEL])
+            names = {node: name for node, name in names.items() if dealer.scene.can_run(name, spec)}
         return [
             self.attendance.address(node, names[node], content, MessageType.EVALUATE)
             for node in self._draw(names, self.fraction_evaluate, "evaluate", server_round)
@@ -172,17 +195,33 @@ class ComposedStrategy(Strategy):
                 result.evaluate_metrics_serverapp[number] = central
 
         keep(0, result.arrays, None)
-        for done in loop.rounds(result.arrays, range(1, num_rounds + 1), evaluate_every=1):
+        latest = result.arrays
+        for done in loop.rounds(latest, range(1, num_rounds + 1), lambda _number: True):
             log(INFO, "[ROUND %s/%s] %s", done.number, num_rounds, done.scores or done.metrics)
             result.train_metrics_clientapp[done.number] = done.metrics
-            keep(done.number, done.arrays, done.scores)
-        model = trained = wire.from_record(result.arrays)
-        for _, model in loop.finishes(trained):
-            arrays = wire.to_record(model)
-            keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays))
-        if any(part.personalises for part in self.parts):
-            loop.release(model, trained)
+            latest = done.arrays
+            keep(done.number, done.served, done.scores)
+        personal = any(part.personalises for part in self.parts)
+        finished: list[Finished] = []
+        for spec in loop.variants if personal else loop.variants[:1]:
+            model = trained = loop.serve(wire.from_record(latest), spec)
+            for _, model in loop.finishes(trained, spec):
+                if not finished:
+                    arrays = wire.to_record(model)
+                    keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays, spec))
+            finished.append(Finished(spec, model, trained))
+        if personal:
+            loop.release(finished)
         return result
+
+    def _deal(self, server_round: int, cohort: Iterable[str]) -> dict[ModelSpec, ArrayRecord]:
+        """Each piece is cut once, however many clients get it."""
+        if not (dealer := dealer_of(self.parts)):
+            return {}
+        specs = {name: dealer.scene.dealt[name] for name in cohort}
+        shares = {spec: dealer.share(spec, server_round) for spec in set(specs.values())}
+        self._shares = {name: shares[spec] for name, spec in specs.items()}
+        return {spec: wire.to_record(share.cut(self._model)) for spec, share in shares.items()}
 
     def _cohort(self, server_round: int, names: dict[int, str]) -> list[int]:
         if any(part.pools_data for part in self.parts):

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common import wire
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.scene import Scene
 
 NODE_WAIT_SECONDS = 120.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
@@ -22,7 +23,7 @@ class NamedGrid(Protocol):
 
     def client_names(self) -> dict[int, str]: ...
 
-    def class_names(self) -> tuple[str, ...]: ...
+    def scene(self) -> Scene: ...
 
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = NODE_WAIT_SECONDS) -> list[int]:

@@ -3,24 +3,47 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config import Experiment, unknown_key, validate
+from fedmeadow.common.config import Distill, Experiment, unknown_key, validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
-from fedmeadow.strategies.registry import METHODS, make_part, make_parts, split_method
+from fedmeadow.strategies.registry import (
+    METHODS,
+    check_needs,
+    has_dealer,
+    make_part,
+    make_parts,
+    split_method,
+)
 
 
-def make_experiment(tables: Mapping[str, Any]) -> Experiment:
-    """Every default is filled in. Tables of methods not in use are checked, then dropped."""
+def make_settings(tables: Mapping[str, Any]) -> Experiment:
+    """All but what concerns the method, for a caller who brings a Strategy."""
     defaults = Experiment()
-    options = {name: table for name, table in tables.items() if name in METHODS}
-    core = {key: value for key, value in tables.items() if key not in options}
+    core = {key: value for key, value in tables.items() if key not in METHODS}
     for key in sorted(core.keys() - defaults.to_tables().keys()):
         known = [*defaults.to_flat(), *defaults.to_tables(), *METHODS]
         raise InputError(unknown_key(key, known))
     experiment = validate(Experiment, core)
-    check_architecture(experiment.model.name, experiment.data.image_size)
+    model = experiment.model
+    for name in model.names:
+        check_architecture(name, experiment.data.image_size, min(model.widths))
+    return experiment
+
+
+def make_experiment(tables: Mapping[str, Any]) -> Experiment:
+    """Every default is filled in. Tables that no method in use reads are checked, then dropped."""
+    experiment = make_settings(tables)
+    options = {name: table for name, table in tables.items() if name in METHODS}
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
         make_part(name, table)
-    resolved = {part.name: part.options.model_dump() for part in make_parts(method, options)}
+    parts = make_parts(method, options)
+    undealt = not (experiment.model.is_uniform or has_dealer(parts))
+    if undealt and any(part.reads_models for part in parts):
+        method = f"heterofl+{method}"  # a distillation's name alone means the whole method
+        parts = make_parts(method, options)
+    check_needs(parts, experiment)
+    if not any(part.uses_proxy for part in parts):
+        experiment = experiment.changed(distill=Distill())
+    resolved = {part.name: part.options.model_dump() for part in parts}
     return experiment.changed(method=method, options={n: t for n, t in resolved.items() if t})

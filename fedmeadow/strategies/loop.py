@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,10 @@ from flwr.serverapp import Grid
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.exchange import Attendance, client_names, exchange, read_metrics
-from fedmeadow.strategies.part import has_global_head
+from fedmeadow.strategies.part import Part, dealer_of, has_global_head
 from fedmeadow.strategies.queries import PartsClients, Queries
 from fedmeadow.strategies.registry import parts_to_json
 
@@ -29,12 +30,22 @@ class Done:
     """A completed round."""
 
     number: int
-    arrays: ArrayRecord
+    arrays: ArrayRecord  # the global model, to train on from
+    served: ArrayRecord  # the model that was scored, if any was
     metrics: MetricRecord
     scores: MetricRecord | None
     attendance: Attendance
     logs: dict[str, dict[str, Any]]
     seconds: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    """One of the models that a run releases, after and before the finishes."""
+
+    spec: ModelSpec | None
+    model: Arrays
+    trained: Arrays
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,15 @@ class Loop:
     timeout: float | None = None
     train_config: ConfigRecord = field(default_factory=ConfigRecord)
     evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
+
+    def __post_init__(self) -> None:
+        self.strategy.meet(self.grid)
+
+    @property
+    def variants(self) -> Sequence[ModelSpec | None]:
+        """The models to release. None stands for the whole global model."""
+        dealer = dealer_of(self.strategy.parts)
+        return dealer.variants if dealer else [None]
 
     def begin(self, model: Arrays) -> Arrays:
         self.strategy.accepted = {}
@@ -58,8 +78,10 @@ class Loop:
             for advice in part.advise(model):
                 self.note(f"{part.name}: {advice}")
 
-    def rounds(self, arrays: ArrayRecord, numbers: range, evaluate_every: int) -> Iterator[Done]:
-        """The last round is always evaluated, if there is a global model."""
+    def rounds(
+        self, arrays: ArrayRecord, numbers: range, due: Callable[[int], bool]
+    ) -> Iterator[Done]:
+        """The rounds that are `due` are evaluated, if there is a global model."""
         strategy = self.strategy
         scorable = has_global_head(strategy.parts, finished=False)
         for number in numbers:
@@ -70,12 +92,16 @@ class Loop:
             if trained is None:
                 raise RunError(f"No usable reply to round {number}.")
             arrays, attendance = trained, strategy.attendance
-            due = number == numbers[-1] or (evaluate_every and number % evaluate_every == 0)
-            scores = self.evaluate(number, arrays) if due and scorable else None
+            served, scores = arrays, None
+            if scorable and due(number):
+                if spec := self.variants[0]:
+                    served = wire.to_record(self.serve(wire.from_record(arrays), spec))
+                scores = self.evaluate(number, served, spec)
             seconds = time.perf_counter() - start
             yield Done(
                 number,
                 arrays,
+                served,
                 metrics or MetricRecord(),
                 scores,
                 attendance,
@@ -83,26 +109,33 @@ class Loop:
                 seconds,
             )
 
-    def evaluate(self, number: int, arrays: ArrayRecord) -> MetricRecord | None:
-        strategy = self.strategy
-        messages = list(
-            strategy.configure_evaluate(number, arrays, self.evaluate_config, self.grid)
-        )
+    def serve(self, model: Arrays, spec: ModelSpec | None) -> Arrays:
+        """One of `variants`, from the global model."""
+        dealer = dealer_of(self.strategy.parts)
+        return dealer.serve(model, spec, self._clients(dealer, spec)) if dealer and spec else model
+
+    def evaluate(
+        self, number: int, arrays: ArrayRecord, spec: ModelSpec | None
+    ) -> MetricRecord | None:
+        strategy, config = self.strategy, self.evaluate_config
+        if spec:
+            config = ConfigRecord({**config, wire.MODEL: spec.label})
+        messages = list(strategy.configure_evaluate(number, arrays, config, self.grid))
         scores = strategy.aggregate_evaluate(number, exchange(self.grid, messages, self.timeout))
         if failures := strategy.attendance.failures:
             self.note(f"The scores after round {number} leave out {list_failures(failures)}.")
         return scores
 
-    def finishes(self, model: Arrays) -> Iterator[tuple[str, Arrays]]:
+    def finishes(self, model: Arrays, spec: ModelSpec | None) -> Iterator[tuple[str, Arrays]]:
         """Each finish's name, and the model after it. Those that belong to training go first."""
         for part in sorted(self.strategy.parts, key=lambda part: part.finish_only):
-            finished = part.finish(model, PartsClients(self.queries, part))
+            finished = part.finish(model, self._clients(part, spec))
             if finished is not None:
                 model = finished
                 yield part.name, model
 
-    def release(self, model: Arrays, trained: Arrays) -> dict[str, dict[str, float]]:
-        """Hand out the model. Each client makes its personal one, and reports how both serve it."""
+    def release(self, models: Sequence[Finished]) -> dict[str, dict[str, float]]:
+        """Hand out the models. Each client makes its personal one, and says how both serve it."""
         reported: dict[str, dict[str, float]] = {}
 
         def use(name: str, content: RecordDict) -> None:
@@ -111,18 +144,28 @@ class Loop:
                 raise ValueError("its scores are not finite")
             reported[name] = scores
 
-        replaced = {name: array for name, array in trained.items() if model.get(name) is not array}
-        extras = nest(wire.TRAINED, replaced) | {wire.POOLED_COUNTS: self.queries.class_counts}
-        config: dict[str, str | int] = {
-            wire.PARTS: parts_to_json(self.strategy.parts),
-            wire.TRAINED: json.dumps(list(trained)),
-            wire.ROUND: max(self.strategy.accepted.values(), default=0),
-            wire.REPLY_BYTES: 0,
-        }
-        self.queries.ask(wire.RELEASE, "the release", model, extras, config, use)
+        dealer, counts = dealer_of(self.strategy.parts), self.queries.class_counts
+        handed = {name: dealer and dealer.handed(name) for name in self.queries.names.values()}
+        for one in (one for one in models if one.spec in handed.values()):
+            replaced = {k: a for k, a in one.trained.items() if one.model.get(k) is not a}
+            extras = nest(wire.TRAINED, replaced) | {wire.POOLED_COUNTS: counts}
+            config: dict[str, str | int] = {
+                wire.PARTS: parts_to_json(self.strategy.parts),
+                wire.TRAINED: json.dumps(list(one.trained)),
+                wire.ROUND: max(self.strategy.accepted.values(), default=0),
+                wire.REPLY_BYTES: 0,
+            }
+            takers = self.queries.about(one.spec, {n for n in handed if handed[n] == one.spec})
+            takers.ask(wire.RELEASE, "the release", one.model, extras, config, use)
         return reported
 
     @cached_property
     def queries(self) -> Queries:
         names = client_names(self.grid, self.strategy.min_available_nodes)
         return Queries(self.grid, names, self.timeout, self.note, self.strategy.accepted)
+
+    def _clients(self, part: Part, spec: ModelSpec | None) -> PartsClients:
+        if spec is None:
+            return PartsClients(self.queries, part)
+        able = {name for name in self.queries.names.values() if part.scene.can_run(name, spec)}
+        return PartsClients(self.queries.about(spec, able), part)

@@ -4,6 +4,7 @@ from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 
+from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.registry import make_part
 
@@ -56,6 +57,23 @@ class FedLoGe(_Method):
     """Trains against a frozen sparse classifier, then realigns a global and personal heads."""
 
     method = "fedloge"
+
+
+class FedFD(_Method):
+    """Clients train sub-models, whose features the server distils into the global model.
+
+    The experiment gives the widths and `[distill]`. `sub_models` may also be "fedrolex".
+    """
+
+    method = "fedfd"
+
+    def __init__(
+        self, strategy: Strategy | None = None, *, sub_models: str = "heterofl", **options: Any
+    ) -> None:
+        if sub_models not in ("heterofl", "fedrolex"):
+            raise InputError(f"sub_models = {sub_models!r}: it must be 'heterofl' or 'fedrolex'.")
+        super().__init__(strategy, **options)
+        self.add(make_part(sub_models, {}))
 
 
 class FedPW(_Method):

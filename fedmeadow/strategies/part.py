@@ -1,6 +1,6 @@
 """A method is a `Part`: it overrides the hooks it needs, on the server and on the client."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import reduce
@@ -13,15 +13,25 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config import Table
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Plan, Trained
+from fedmeadow.strategies.scene import Scene
+from fedmeadow.strategies.shares import Share
+
+NEEDS_OUR_CLIENTS = (
+    "'{}' needs FedMeadow's models and clients: start it on the Grid that "
+    "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
+)
 
 
 class Slot(Enum):
     """What only one method can decide. The value completes "both set ..."."""
 
     HEAD = "the head"
+    DEAL = "what each client gets"
     OFFSET = "what the logits are trained on"
     PERSONAL = "the personal model"
     WEIGHTS = "the clients' weights"
@@ -90,6 +100,9 @@ class Cohort(Protocol):
     def deltas(self, name: str) -> Iterator[Array]:
         """Each client's move of one parameter, flat and in float64, in `Round.updates` order."""
 
+    def returned(self, client: str) -> Arrays:
+        """The global model's floating-point arrays as one client left them."""
+
 
 @dataclass(frozen=True)
 class Round:
@@ -98,6 +111,10 @@ class Round:
     updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
     log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
+    shares: Mapping[str, Share] = field(default_factory=dict)  # by client, if there is a `Dealer`
+    # With `reads_models`: the replies, and what each client's half of this part sent.
+    cohort: Cohort | None = None
+    sent: Mapping[str, Arrays] = field(default_factory=dict)
 
 
 class Clients(Protocol):
@@ -121,6 +138,10 @@ class Part:
     slots: frozenset[Slot] = frozenset()
     # True if it needs all of a round's updates at once. They are then spilled to disk.
     needs_cohort: ClassVar[bool] = False
+    # True if it reads each client's model in `refine`. They are spilled likewise.
+    reads_models: ClassVar[bool] = False
+    # True if it needs `distill.proxy`.
+    uses_proxy: ClassVar[bool] = False
     # True if it acts only after training, so that it can follow any Strategy.
     finish_only: ClassVar[bool] = False
     # True if its client half uses `local.private`.
@@ -139,6 +160,23 @@ class Part:
         self.seed = 0
         # All that the server half remembers. It is saved in every checkpoint.
         self.state: Arrays = {}
+        self.companions: Sequence[Part] = [self]  # all parts at work
+        self._scene: Scene | None = None
+
+    def meet(self, scene: Scene) -> None:
+        self._scene = scene
+
+    @property
+    def scene(self) -> Scene:
+        """On the server only."""
+        if self._scene is None:
+            raise InputError(NEEDS_OUR_CLIENTS.format(self.name))
+        return self._scene
+
+    @property
+    def needs_whole_model(self) -> bool:
+        """Whether it cannot work with clients that train pieces of the model."""
+        return self.keeps_state or self.pools_data
 
     @property
     def balances(self) -> bool:
@@ -192,7 +230,7 @@ class Part:
         """Raise ValueError to drop a reply."""
 
     def weight(self, update: Update) -> float:
-        """With `Slot.WEIGHTS`: a client's weight in the mean of the parameters."""
+        """A client's weight in the mean. It counts with `Slot.WEIGHTS`, else with `Slot.DEAL`."""
         return update.samples
 
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
@@ -222,8 +260,41 @@ class Part:
         return None
 
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
-        """Other predictors made from the trained model, to be scored but not released."""
+        """Other predictors made from the global model, to be scored but not released."""
         return {}
+
+
+class Dealer(Part):
+    """A part that decides what each client gets, and so which models a run releases."""
+
+    slots = frozenset({Slot.DEAL})
+
+    @property
+    def variants(self) -> list[ModelSpec]:
+        """The models to release, each family's widest first. The first of all is the run's."""
+        raise NotImplementedError
+
+    def share(self, spec: ModelSpec, number: int) -> Share:
+        """What the clients that train `spec` get in a round."""
+        raise NotImplementedError
+
+    def held(self, share: Share, sent: Arrays) -> Share:
+        """The piece of its share on which a client has a say, given what it sent."""
+        return share
+
+    def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+        """One of `variants`, ready to predict."""
+        raise NotImplementedError
+
+    def handed(self, client: str) -> ModelSpec:
+        """The one that a client ends with: the widest of its family that it will run."""
+        family = self.scene.dealt[client].architecture
+        kin = (spec for spec in self.variants if spec.architecture == family)
+        return next(spec for spec in kin if self.scene.can_run(client, spec))
+
+
+def dealer_of(parts: Sequence[Part]) -> Dealer | None:
+    return next((part for part in parts if isinstance(part, Dealer)), None)
 
 
 def weighted_sum(terms: Iterable[Array], weights: Array) -> Array:

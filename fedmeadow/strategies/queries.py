@@ -1,8 +1,8 @@
 """Forward-only passes over all clients, whose results add up."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from flwr.app import ConfigRecord, RecordDict
@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.exchange import Attendance, NamedGrid, exchange
@@ -25,6 +26,11 @@ class Queries:
     note: Callable[[str], None]
     # Each client's last accepted round, which names the version of its private state.
     versions: Mapping[str, int] = field(default_factory=dict)
+    spec: ModelSpec | None = None  # of the model that is sent, if not the experiment's first
+
+    def about(self, spec: ModelSpec | None, clients: Container[str]) -> "Queries":
+        names = {node: name for node, name in self.names.items() if name in clients}
+        return replace(self, names=names, spec=spec)
 
     def ask(
         self,
@@ -37,6 +43,8 @@ class Queries:
     ) -> None:
         """Ask everyone. Whoever fails is named, and the result covers the rest."""
         shared = {wire.ARRAYS: wire.to_record(model), wire.EXTRAS: wire.to_record(extras)}
+        if self.spec:
+            config = {**config, wire.MODEL: self.spec.label}
         attendance = Attendance()
         messages = []
         for node, name in self.names.items():
@@ -76,7 +84,7 @@ class Queries:
     @cached_property
     def class_counts(self) -> Array:
         assert isinstance(self.grid, NamedGrid)
-        expected: Shapes = {"counts": (len(self.grid.class_names()),)}
+        expected: Shapes = {"counts": (len(self.grid.scene().spec.classes),)}
         return self.total(wire.CENSUS, "the count of classes", {}, {}, {}, expected)["counts"]
 
 

@@ -6,7 +6,7 @@ from importlib import import_module
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config import validate
+from fedmeadow.common.config import GENERATOR, Experiment, validate
 from fedmeadow.common.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ METHODS = {
     "qfedavg": "qfedavg:QFedAvg",
     "afl": "afl:AFL",
     "fedheal": "fedheal:FedHEAL",
+    "heterofl": "heterofl:HeteroFL",
+    "fedrolex": "fedrolex:FedRolex",
+    "fedfd": "fedfd:FedFD",
+    "feddf": "feddf:FedDF",
+    "fedmd": "fedmd:FedMD",
     "local": "local:LocalOnly",
     "central": "central:Central",
 }
@@ -75,6 +80,34 @@ def check_composition(parts: "Sequence[Part]") -> None:
         if reason := first.objects_to(second) or second.objects_to(first) or next(iter(shared), ""):
             raise InputError(
                 f"'{first.name}' and '{second.name}' cannot be combined: {reason}. Choose one."
+            )
+
+
+def has_dealer(parts: "Sequence[Part]") -> bool:
+    from fedmeadow.strategies.part import dealer_of
+
+    return dealer_of(parts) is not None
+
+
+def check_needs(parts: "Sequence[Part]", experiment: Experiment) -> None:
+    """What the methods need of the experiment, and the experiment of the methods."""
+    if not (has_dealer(parts) or experiment.model.is_uniform):
+        raise InputError(
+            "model.name and model.widths give the clients different or narrow models. Add "
+            "'heterofl' or 'fedrolex' to the method."
+        )
+    proxy = experiment.distill.proxy
+    for part in (part for part in parts if part.uses_proxy):
+        if not proxy or (proxy == GENERATOR and not part.reads_models):
+            other = f', or to "{GENERATOR}"' if part.reads_models else ""
+            raise InputError(
+                f"'{part.name}' needs proxy images. Set distill.proxy to any source of unlabelled "
+                f"images{other}."
+            )
+        if proxy in experiment.data.sources:
+            raise InputError(
+                "distill.proxy is also in data.source, but the server must not see the clients' "
+                "examples. Choose other images."
             )
 
 

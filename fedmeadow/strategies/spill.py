@@ -34,9 +34,15 @@ class Spill:
         """In the order of the clients' names, so the order of their replies changes nothing."""
         old = self._model[name].reshape(-1)
         for client in sorted(self._starts):
-            self._file.seek(self._starts[client] + self._offsets[name])
-            returned = np.frombuffer(self._file.read(old.nbytes), old.dtype)
-            yield np.subtract(returned, old, dtype=np.float64)
+            yield np.subtract(self._read(client, name), old, dtype=np.float64)
+
+    def returned(self, client: str) -> Arrays:
+        return {k: self._read(client, k).reshape(old.shape) for k, old in self._model.items()}
 
     def close(self) -> None:
         self._file.close()
+
+    def _read(self, client: str, name: str) -> Array:
+        old = self._model[name]
+        self._file.seek(self._starts[client] + self._offsets[name])
+        return np.frombuffer(self._file.read(old.nbytes), old.dtype)

@@ -11,8 +11,10 @@ from helpers import (
     plain_plan,
     quick_run,
     random_examples,
+    scene_of,
     tiny_model,
     weights,
+    write_class_folders,
 )
 
 from fedmeadow import api
@@ -29,6 +31,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize("method", METHODS)
 def test_it_resumes_to_the_same_models_with_batchnorm_and_partial_rounds(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 120, "train.fraction": 0.5}
+    if method == "fedmd":
+        changes["distill.proxy"] = write_class_folders(tmp_path / "proxy", {"any": 9})
     unbroken = quick_run(tmp_path / "unbroken", changes)
     resumed = interrupted(tmp_path / "resumed", changes, 2)
     assert quick_run(resumed, changes, resume=True) == unbroken
@@ -43,10 +47,12 @@ class Stepped(Exception):  # noqa: N818
     """Ends a part's round early: what follows training does read values from the device."""
 
 
-# CReFF changes no step, and reads from the device before it trains.
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"creff"}))
+# CReFF and FedMD change no step, and read from the device or the proxy before they train.
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"creff", "fedmd"}))
 def test_its_step_needs_no_cpu_tensor_and_no_sync(method):
     part = make_part(method, read_tables(None, QUICK).get(method, {}))
+    settings = {"method": method, "model.name": "convnet", "distill.proxy": "usps"}
+    part.meet(scene_of(settings, tiny_model("convnet").spec))
     head = part.begin(tiny_model("convnet").arrays())
     model = tiny_model("convnet", device="meta")
     with pytest.warns(UserWarning, match="meta"):

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data import images
 from fedmeadow.common.data.names import BUILT_IN, DOWNLOADS
-from fedmeadow.common.data.read_folders import read_folders
+from fedmeadow.common.data.read_folders import read_folders, read_loose_images
 from fedmeadow.common.data.read_idx import IDX_NAME, read_idx
 from fedmeadow.common.data.read_named import read_digits, read_download
 from fedmeadow.common.data.source import Source, Split, check_class_count, list_files
@@ -53,14 +53,18 @@ def cache_folder() -> Path:
 
 
 class CachedSource:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    """If not `labelled`, it is the training images alone, and they need no classes."""
+
+    def __init__(self, name: str, labelled: bool = True) -> None:
+        self._name, self._labelled = name, labelled
         try:
             self._files = [] if name in BUILT_IN else _files_of(Path(name))
             stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in self._files]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        key = hashlib.sha256(json.dumps([_VERSION, name, stamps]).encode()).hexdigest()[:24]
+        key = hashlib.sha256(json.dumps([_VERSION, name, labelled, stamps]).encode()).hexdigest()[
+            :24
+        ]
         self._folder = cache_folder() / "decoded" / key
 
     @cached_property
@@ -117,16 +121,17 @@ class CachedSource:
         if any(file.suffix.lower() == ".parquet" for file in files):
             from fedmeadow.common.data.read_parquet import read_parquet  # Arrow is slow to import
 
-            return read_parquet(root, files)
+            return read_parquet(root, files, self._labelled)
         if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
             return read_idx(root, files)
         if root.is_dir() and any(file.suffix.lower() in images.SUFFIXES for file in files):
-            return read_folders(root, files)
+            return (read_folders if self._labelled else read_loose_images)(root, files)
         raise InputError(f"{root} holds no class folders of images, Parquet files or IDX files.")
 
     @property
     def _splits(self) -> list[Split]:
-        return [split for split in (self._source.train, self._source.test) if split]
+        source = self._source
+        return [source.train, source.test] if source.test and self._labelled else [source.train]
 
     def _take_survey(self) -> Survey:
         source = self._source

@@ -44,7 +44,7 @@ class Pool:
 
 
 def load_pool(experiment: Experiment) -> Pool:
-    names, architecture = experiment.data.sources, experiment.model.name
+    names, architectures = experiment.data.sources, experiment.model.names
     sources, domains = [CachedSource(name) for name in names], _name_domains(names)
     surveys = [source.survey for source in sources]
     classes, labels, notes = _match_classes(domains, surveys)
@@ -52,10 +52,11 @@ def load_pool(experiment: Experiment) -> Pool:
         raise InputError(f"{some(names)} has one class; a classifier needs two or more.")
     native = max(survey.native_size for survey in surveys)
     spec = ModelSpec(
-        architecture=architecture,
+        architecture=architectures[0],
         classes=tuple(classes),
         channels=max(survey.channels for survey in surveys),
-        image_size=experiment.data.image_size or default_image_size(architecture, native),
+        image_size=experiment.data.image_size
+        or min(default_image_size(name, native) for name in architectures),
     )
     decoded = [source.decoded(spec.image_size, spec.channels) for source in sources]
     digest = hashlib.sha256("".join(one.digest for one in decoded).encode() + labels.tobytes())

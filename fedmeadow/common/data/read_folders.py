@@ -39,6 +39,13 @@ def read_folders(root: Path, files: list[Path]) -> Source:
     return Source(classes, made[0], made[1] if made[1:] else None, (note,) if unused else ())
 
 
+def read_loose_images(root: Path, files: list[Path]) -> Source:
+    """Every image at any depth, as one class, except those of a test split."""
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    kept = [file for file in images if file.relative_to(root).parts[0].lower() not in _TEST]
+    return Source([""], _split(dict.fromkeys(kept, ""), {"": 0}))
+
+
 def _by_class(root: Path, images: list[Path], depth: int) -> dict[Path, str]:
     return {root / image: image.parts[depth] for image in images if len(image.parts) > depth + 1}
 

@@ -26,9 +26,11 @@ _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 
-def read_parquet(root: Path, files: list[Path]) -> Source:
+def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source:
     tables = [file for file in files if file.suffix.lower() == ".parquet"]
     splits, unused = _group(root, tables)
+    if not labelled:
+        return Source([""], _split(splits[0], np.zeros(sum(map(_count_rows, splits[0])), int)))
     values = [[label for file in split for label in _labels(file)] for split in splits]
     kinds = {type(label) for split in values for label in split}
     if kinds == {str}:
@@ -63,6 +65,11 @@ def _group(root: Path, tables: list[Path]) -> tuple[list[list[Path]], list[Path]
 
 def _split(files: list[Path], labels: np.ndarray) -> Split:
     return Split(labels, lambda: (image for file in files for image in _images(file)))
+
+
+def _count_rows(file: Path) -> int:
+    with _opened(file) as table:
+        return int(table.metadata.num_rows)
 
 
 def _labels(file: Path) -> list[Any]:

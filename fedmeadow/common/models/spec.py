@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedmeadow.common.errors import InputError, suggest
 
@@ -16,6 +16,7 @@ IMAGE_SIZES = {
     "mobilenetv2": (8, 224),
 }
 _FACTORY_SIZES = (1, 224)
+SLICEABLE = ("cnn", "convnet", "resnet10", "resnet18", "resnet34")
 
 
 class ModelSpec(BaseModel, frozen=True):
@@ -26,17 +27,34 @@ class ModelSpec(BaseModel, frozen=True):
     # Pixels become (pixel / 255 - mean) / std, so [-1, 1] by default.
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
+    width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
+
+    @property
+    def label(self) -> str:
+        return f"{self.architecture}@{self.width!r}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.architecture} at width {self.width:g}"
+
+    def variant(self, architecture: str | None = None, width: float | None = None) -> "ModelSpec":
+        changes = {"architecture": architecture or self.architecture, "width": width or self.width}
+        return self.model_copy(update=changes)
 
 
 def is_factory(architecture: str) -> bool:
     return re.fullmatch(r"\w+(\.\w+)*:\w+", architecture) is not None
 
 
-def check_architecture(architecture: str, image_size: int) -> None:
+def check_architecture(architecture: str, image_size: int, width: float = 1.0) -> None:
     if architecture not in IMAGE_SIZES and not is_factory(architecture):
         raise InputError(
             f"model.name = '{architecture}' is not known. {suggest(architecture, IMAGE_SIZES)} "
             "Your own model is named 'package.module:factory'."
+        )
+    if width < 1 and architecture not in SLICEABLE:
+        raise InputError(
+            f"model.widths: '{architecture}' has no sub-models. These have: {', '.join(SLICEABLE)}."
         )
     smallest, _ = IMAGE_SIZES.get(architecture, _FACTORY_SIZES)
     if 0 < image_size < smallest:

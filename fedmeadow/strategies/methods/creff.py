@@ -50,6 +50,10 @@ class CReFF(Part):
     def balances(self) -> bool:
         return True
 
+    @property
+    def needs_whole_model(self) -> bool:
+        return True
+
     def begin(self, model: Arrays) -> Arrays:
         classes, width = linear_head(self.name, model)["weight"].shape
         with seeded(self.seed):

@@ -53,6 +53,10 @@ class FedETF(Part):
             return "the dr loss gives cosines, which log counts would swamp"
         return None
 
+    @property
+    def needs_whole_model(self) -> bool:
+        return True
+
     def begin(self, model: Arrays) -> Arrays:
         classes, width = linear_head(self.name, model)["weight"].shape
         with seeded(self.seed):

@@ -9,17 +9,14 @@ from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, tukey
 from fedmeadow.common.models.heads import as_linear, head_for
 from fedmeadow.common.training import Plan, Trained, train
-from fedmeadow.strategies.part import Local
+from fedmeadow.strategies.part import NEEDS_OUR_CLIENTS, Local
 
 NEW_CLIENT_EPOCHS = 5
 
 
 def linear_head(method: str, model: Arrays) -> Arrays:
     if not (head := unnest(HEAD, model)):
-        raise InputError(
-            f"'{method}' needs FedMeadow's models and clients: start it on the Grid that "
-            "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
-        )
+        raise InputError(NEEDS_OUR_CLIENTS.format(method))
     return as_linear(head)
 
 

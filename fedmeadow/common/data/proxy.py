@@ -1,0 +1,21 @@
+"""The unlabelled images on which a server distils."""
+
+from fedmeadow.common.config import GENERATOR
+from fedmeadow.common.data.cache import CachedSource, Decoded
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
+
+
+def load_proxy(source: str, spec: ModelSpec) -> Decoded:
+    """The source's training images, in the shape that the model takes."""
+    try:
+        proxy = CachedSource(source, labelled=False).decoded(spec.image_size, spec.channels)
+    except InputError as error:
+        raise InputError(f"distill.proxy: {str(error).removeprefix('data.source: ')}") from None
+    if len(proxy.images) < 2:
+        raise InputError(f"distill.proxy: {source} holds one image, and a batch needs two.")
+    return proxy
+
+
+def proxy_digest(source: str, spec: ModelSpec) -> str:
+    return "" if source in ("", GENERATOR) else load_proxy(source, spec).digest

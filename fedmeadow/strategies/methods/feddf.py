@@ -1,0 +1,42 @@
+"""FedDF (Lin et al., 2020): distil the mean of all clients' logits."""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedmeadow.common.config import Table
+from fedmeadow.strategies.methods.distillation import (
+    Distiller,
+    Outputs,
+    Targets,
+    Term,
+    soft_divergence,
+)
+from fedmeadow.strategies.shares import Share
+
+_EVERYONE = "everyone"
+
+
+class FedDF(Distiller):
+    name = "feddf"
+
+    class Options(Table):
+        weight: float = Field(1.0, ge=0)
+        temperature: float = Field(1.0, gt=0)
+
+    options: Options
+
+    def group(self, client: str, share: Share) -> str:
+        return _EVERYONE
+
+    def lesson(self, outputs: Outputs) -> Tensor:
+        return outputs.logits
+
+    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+        def loss(outputs: Outputs, targets: Targets) -> Tensor:
+            weight, temperature = self.options.weight, self.options.temperature
+            return weight * soft_divergence(targets[_EVERYONE], outputs.logits, temperature)
+
+        return Term(loss)

@@ -1,0 +1,14 @@
+"""FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move on by one each round."""
+
+from fedmeadow.strategies.methods.heterofl import HeteroFL
+
+
+class FedRolex(HeteroFL):
+    name = "fedrolex"
+
+    def _start(self, number: int) -> int:
+        return number - 1
+
+    def _widest(self, family: str) -> float:
+        """Every channel gets trained, but only a model that some client will run can be scored."""
+        return max(self.scene.limits.values())

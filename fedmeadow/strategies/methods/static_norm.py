@@ -1,0 +1,60 @@
+"""BatchNorm statistics of a finished model, pooled from sums that clients return."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.models.classifier import to_arrays
+from fedmeadow.common.models.modes import batch_norms, batch_statistics
+from fedmeadow.strategies.part import Clients, Local
+
+_MEAN = ".running_mean"
+
+
+@torch.no_grad()
+def norm_sums(local: Local) -> Arrays:
+    """For each BatchNorm's input: the count, the sum and the sum of squares, by channel."""
+    model, images = local.model, local.examples.inputs
+    norms = batch_norms(model)
+    wide = torch.float32 if images.device.type == "mps" else torch.float64
+    sums = {
+        name: torch.zeros(3, norm.num_features, dtype=wide, device=images.device)
+        for name, norm in norms.items()
+    }
+
+    def record(name: str, norm: nn.Module, inputs: tuple[Tensor], _output: Tensor) -> None:
+        count = inputs[0].numel() // inputs[0].shape[1]
+        mean, variance = (norm.get_buffer(f"running_{k}").to(wide) for k in ("mean", "var"))
+        sums[name][0] += count
+        sums[name][1] += count * mean
+        sums[name][2] += (count - 1) * variance + count * mean**2
+
+    with batch_statistics(model), ExitStack() as hooks:
+        for name, norm in norms.items():
+            hooks.enter_context(norm.register_forward_hook(partial(record, name)))
+        # Shuffled as in training: a batch of one class would normalise the class away.
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        batches = max(len(images) // max(local.plan.settings.batch_size, 2), 1)
+        for batch in order.to(images.device).tensor_split(batches) if len(images) > 1 else ():
+            model.features(images[batch])
+    return to_arrays(sums)
+
+
+def with_pooled_statistics(model: Arrays, clients: Clients) -> Arrays:
+    expected: Shapes = {
+        name.removesuffix(_MEAN): (3, *array.shape)
+        for name, array in model.items()
+        if name.endswith(_MEAN)
+    }
+    totals = clients.total("BatchNorm statistics", model, expected, {}) if expected else {}
+    pooled = {}
+    for name, (count, total, squares) in totals.items():
+        if count.min() > 1:
+            variance = (squares - total**2 / count).clip(min=0) / (count - 1)
+            pooled[name + _MEAN] = (total / count).astype(np.float32)
+            pooled[f"{name}.running_var"] = variance.astype(np.float32)
+    return model | pooled

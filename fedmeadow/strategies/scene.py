@@ -1,0 +1,39 @@
+"""What the server knows of FedMeadow's own clients: the experiment, and who may run what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Scene:
+    experiment: Experiment
+    spec: ModelSpec  # the first architecture, at full width
+    limits: Mapping[str, float]  # by client: the largest width that it will run
+
+    @cached_property
+    def dealt(self) -> dict[str, ModelSpec]:
+        """The model that each client trains: architectures in turn, and in each, widths in turn."""
+        names, widths = self.experiment.model.names, self.experiment.model.widths
+        if len(self.limits) < len(names):
+            raise InputError(
+                f"model.name lists {len(names)} architectures for {len(self.limits)} clients."
+            )
+        dealt = {}
+        for place, (client, limit) in enumerate(sorted(self.limits.items())):
+            turn, family = divmod(place, len(names))
+            largest = min(widths[turn % len(widths)], limit)
+            if not (allowed := [width for width in widths if width <= largest]):
+                raise InputError(
+                    f"{client} runs no model wider than {limit:g}. Add such a width to "
+                    "model.widths."
+                )
+            dealt[client] = self.spec.variant(names[family], max(allowed))
+        return dealt
+
+    def can_run(self, client: str, spec: ModelSpec) -> bool:
+        return spec.width <= self.limits[client]

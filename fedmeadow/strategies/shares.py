@@ -1,0 +1,91 @@
+"""The piece of the global model that one client gets, and how pieces are averaged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes, shapes_of
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import HEAD
+from fedmeadow.common.models.spec import ModelSpec
+
+_ONE_CHANNEL = 1e-9  # a width at which every hidden layer keeps one channel
+
+
+@dataclass(frozen=True)
+class Share:
+    spec: ModelSpec
+    indices: Mapping[str, tuple[Array, ...]]  # for each array, the entries kept on each axis
+    prefix: str = ""  # where its family's arrays stand in the global model
+    scale: float = 1.0  # of the scaler with which it is trained
+    classes: Array | None = None  # if set, only these rows of the head count as held
+
+    @classmethod
+    def whole(cls, spec: ModelSpec, model: Arrays) -> "Share":
+        return cls(spec, {k: tuple(map(np.arange, array.shape)) for k, array in model.items()})
+
+    @property
+    def features(self) -> Array:
+        """Which of its family's features it computes."""
+        return self.indices[f"{HEAD}weight"][1]
+
+    def cut(self, model: Arrays) -> Arrays:
+        return {
+            name: np.asarray(model[self.prefix + name][np.ix_(*kept)])
+            for name, kept in self.indices.items()
+        }
+
+    def fill(self, model: Arrays, arrays: Arrays) -> Arrays:
+        """A copy of `model` in which `arrays` replace what this share holds."""
+        filled = dict(model)
+        for name, array in arrays.items():
+            place, rows = self._held(name)
+            whole = filled[self.prefix + name] = model[self.prefix + name].copy()
+            whole[place] = array if rows is None else array[rows]
+        return filled
+
+    def cover(self, coverage: Arrays, weight: float) -> None:
+        for name in self.indices:
+            if self.prefix + name in coverage:
+                coverage[self.prefix + name][self._held(name)[0]] += weight
+
+    def _held(self, name: str) -> tuple[tuple[Array, ...], Array | None]:
+        kept = self.indices[name]
+        if self.classes is None or not name.startswith(HEAD):
+            return np.ix_(*kept), None
+        return np.ix_(self.classes, *kept[1:]), self.classes
+
+
+def window(whole: ModelSpec, spec: ModelSpec, start: int) -> dict[str, tuple[Array, ...]]:
+    """The indices of `spec` in `whole`: in every layer the channels from `start` on, cyclically.
+
+    They depend only on a layer's size, so tensors that a skip connection adds share them.
+    """
+    sizes = _shapes(whole)
+    blocks = sizes if spec == whole else _shapes(whole.variant(width=_ONE_CHANNEL))
+    return {
+        name: tuple(
+            np.arange(size) if kept == size else (start * block + np.arange(kept)) % size
+            for kept, size, block in zip(shape, sizes[name], blocks[name], strict=True)
+        )
+        for name, shape in _shapes(spec).items()
+    }
+
+
+def among_holders(move: Arrays, shares: Sequence[Share], weights: Sequence[float]) -> Arrays:
+    """From a mean over all clients, to which non-holders added 0, to the mean over the holders."""
+    coverage, total = {name: np.zeros(array.shape) for name, array in move.items()}, 0.0
+    for share, weight in zip(shares, weights, strict=True):
+        share.cover(coverage, weight)
+        total += weight
+    return {
+        name: move[name] * np.divide(total, held, out=np.zeros_like(held), where=held > 0)
+        for name, held in coverage.items()
+    }
+
+
+@cache
+def _shapes(spec: ModelSpec) -> Shapes:
+    return shapes_of(build_model(spec).arrays())
