@@ -4,16 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fedmeadow.common.config import flatten
+from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, choose_folder, plan_job
+from fedmeadow.strategies.experiment import make_experiment, make_settings
 
 if TYPE_CHECKING:
     from fedmeadow.common.models.classifier import Classifier
 
-__all__ = ["InputError", "RunError", "adapt", "compare", "load_model", "run"]
+__all__ = ["InputError", "RunError", "adapt", "compare", "load_model", "run", "serve"]
 
 Engine = Literal["ray", "inline"]
+DEFAULT_ADDRESS = "0.0.0.0:9092"
 
 
 def run(
@@ -24,21 +28,53 @@ def run(
     resume: bool = False,
     engine: Engine = "ray",
     workers: int | None = None,
+    superlink: str | None = None,
     report: Report | None = None,
 ) -> dict[str, Any]:
     """Run an experiment file, changed by `overrides` (dotted keys), and return its summary.
 
     Raises InputError before any training, and RunError if a run that started cannot finish.
-    `report` is called with each progress event.
+    `report` is called with each progress event. With `superlink`, a connection in your Flower
+    config, the run goes there, and `out` is a folder on that machine.
     """
     launch = _launcher(engine, workers, report)
-    job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
-    if not (job.resume and job.folder.completed_summary()):
-        launch(job)
-    summary = job.folder.completed_summary()
-    if summary is None:
-        raise RunError(f"The run in {job.out} ended without a result.")
-    return summary
+    if superlink is None:
+        return _complete(plan_job(_path(experiment), overrides or {}, _path(out), resume), launch)
+    if engine != "ray" or workers:
+        raise InputError("A SuperLink has its own nodes. Leave out --engine and --workers.")
+    tables = read_tables(_path(experiment), overrides or {})
+    wait = (make_settings if resume else make_experiment)(tables).faults.wait
+    from fedmeadow.launch.superlink import run_on_superlink
+
+    return run_on_superlink(
+        superlink, flatten(tables), str(out or ""), resume, wait, report or _ignore
+    )
+
+
+def serve(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    federation: str | Path | None = None,
+    address: str = DEFAULT_ADDRESS,
+    insecure: bool = False,
+    report: Report | None = None,
+) -> dict[str, Any]:
+    """As `run`, with real sites that join at `address`. `federation` holds the credentials."""
+    if insecure == (federation is not None):
+        raise InputError(
+            "Give --federation, a folder from `fedmeadow federation create`. Or, without "
+            "encryption or authentication, give --insecure."
+        )
+
+    def launch(job: Job) -> None:
+        from fedmeadow.launch.serve import serve
+
+        serve(job, address, _path(federation), report or _ignore)
+
+    return _complete(plan_job(_path(experiment), overrides or {}, _path(out), resume), launch)
 
 
 def compare(
@@ -96,6 +132,15 @@ def load_model(path: str | Path, *, factory: str | None = None) -> "Classifier":
     from fedmeadow.common.models.model_file import read_model
 
     return read_model(Path(path), factory)
+
+
+def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
+    if not (job.resume and job.folder.completed_summary()):
+        launch(job)
+    summary = job.folder.completed_summary()
+    if summary is None:
+        raise RunError(f"The run in {job.out} ended without a result.")
+    return summary
 
 
 def _launcher(engine: str, workers: int | None, report: Report | None) -> Callable[[Job], None]:

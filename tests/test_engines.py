@@ -156,6 +156,16 @@ def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, expe
     assert_same_run(tmp_path, inline)
 
 
+def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline):
+    with running(experiment, "--out", tmp_path, "--workers", "2") as (run, processes):
+        await_round(run, 1)
+        next(p for p in processes() if "ClientAppActor" in " ".join(p.cmdline())).kill()
+        progress = run.stderr.read()
+        assert (run.wait(60), processes()) == (0, []), progress
+    assert "A worker died" in progress
+    assert_same_run(tmp_path, inline)
+
+
 def test_a_run_that_fails_on_ray_exits_with_one(tmp_path, experiment):
     with running(experiment, "--out", tmp_path, "--set", "train.lr=1e30") as (run, processes):
         _, progress = run.communicate(timeout=300)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedmeadow.common import wire
 from fedmeadow.common.packing import pack, unpack
-from fedmeadow.server import client_grid
+from fedmeadow.server import packing_grid, simulated_grid
 
 
 def test_a_pack_holds_one_array_and_a_shared_model_once():
@@ -28,7 +28,7 @@ def test_a_pack_holds_one_array_and_a_shared_model_once():
 
 @given(st.lists(st.integers(1, 1000), min_size=4, max_size=40), st.integers(1, 4))
 def test_packs_are_even_to_within_one_client(costs, count):
-    packs = client_grid.balance(dict(enumerate(costs)), count, room=len(costs))
+    packs = simulated_grid.balance(dict(enumerate(costs)), count, room=len(costs))
     assert sorted(np.concatenate(packs)) == list(range(len(costs)))
     assert np.ptp([sum(costs[client] for client in one) for one in packs]) <= max(costs)
 
@@ -36,8 +36,10 @@ def test_packs_are_even_to_within_one_client(costs, count):
 def test_small_packs_bound_memory_and_change_nothing(tmp_path, monkeypatch):
     quick_run(tmp_path / "whole")
     sizes = []
-    monkeypatch.setattr(client_grid, "PACK_BYTES", metrics(tmp_path / "whole")[0]["bytes_up"] // 2)
-    monkeypatch.setattr(client_grid, "unpack", lambda p: sizes.append(len(unpack(p))) or unpack(p))
+    monkeypatch.setattr(
+        simulated_grid, "PACK_BYTES", metrics(tmp_path / "whole")[0]["bytes_up"] // 2
+    )
+    monkeypatch.setattr(packing_grid, "unpack", lambda p: sizes.append(len(unpack(p))) or unpack(p))
     quick_run(tmp_path / "split")
     assert sizes[:2] == [2, 2]
     assert_same(weights(tmp_path / "whole"), weights(tmp_path / "split"))

@@ -21,10 +21,10 @@ from helpers import (
 )
 
 from fedmeadow import api
-from fedmeadow.client.simulated import Worker
 from fedmeadow.client.state import PrivateState
+from fedmeadow.client.worker import Worker
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.server import client_grid, run_folder
+from fedmeadow.server import run_folder, simulated_grid
 from fedmeadow.server.checkpoint import Checkpoint
 
 STATEFUL = {"method": "moon+fedadam+ccvr", "rounds": 6, "train.fraction": 0.5}
@@ -279,7 +279,7 @@ def test_memory_levels_off_over_rounds(tmp_path):
 
 
 def test_memory_follows_the_pack_not_the_cohort(tmp_path, monkeypatch):
-    monkeypatch.setattr(client_grid, "PACK_BYTES", 2 << 20)
+    monkeypatch.setattr(simulated_grid, "PACK_BYTES", 2 << 20)
     changes = {"model.name": "convnet", "data.limit": 200, "rounds": 2}
     _, few = traced(tmp_path / "few", changes | {"partition.clients": 10})
     _, many = traced(tmp_path / "many", changes | {"partition.clients": 200})

@@ -2,40 +2,30 @@
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedmeadow import __version__, api
+from fedmeadow.cli import deployment
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_adaptation, format_comparison, format_summary
+from fedmeadow.cli.shared import (
+    Engine,
+    EngineChoice,
+    Factory,
+    File,
+    Out,
+    Overrides,
+    Resume,
+    Workers,
+    exit_status,
+)
 from fedmeadow.common.config_file import parse_overrides, parse_variations
-from fedmeadow.common.errors import InputError, RunError, explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-class Engine(StrEnum):
-    RAY = "ray"
-    INLINE = "inline"
-
-
-File = Annotated[
-    Path | None,
-    typer.Argument(metavar="[FILE.toml]", help="The experiment. Every key has a default."),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change one key, as in train.lr=0.01."),
-]
-EngineChoice = Annotated[Engine, typer.Option(help="Flower's simulation on Ray, or this process.")]
-Workers = Annotated[
-    int | None, typer.Option(min=1, help="Ray workers. Default: what the cores and GPUs allow.")
-]
+app.add_typer(deployment.commands)
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,18 +47,23 @@ def _root(
 def run(
     file: File = None,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    out: Out = None,
+    resume: Resume = False,
     engine: EngineChoice = Engine.RAY,
     workers: Workers = None,
+    superlink: Annotated[
+        str | None,
+        typer.Option(metavar="CONNECTION", help="Submit to this SuperLink of your Flower config."),
+    ] = None,
 ) -> None:
-    """Train one experiment in simulation."""
-    with _exit_status(), live_progress() as report:
+    """Train one experiment, in simulation or on a SuperLink."""
+    with exit_status(), live_progress() as report:
         summary = api.run(
             file,
             parse_overrides(overrides or []),
             out=out,
             resume=resume,
+            superlink=superlink,
             engine=engine.value,
             workers=workers,
             report=report,
@@ -92,7 +87,7 @@ def compare(
     workers: Workers = None,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
-    with _exit_status(), live_progress() as report:
+    with exit_status(), live_progress() as report:
         table = api.compare(
             file,
             parse_overrides(overrides or []),
@@ -115,34 +110,15 @@ def adapt(
     data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
     to: Annotated[Path, typer.Option(help="The personal model file to write.")],
     overrides: Overrides = None,
-    factory: Annotated[
-        str | None, typer.Option(help="package.module:factory, if the model is your own.")
-    ] = None,
+    factory: Factory = None,
 ) -> None:
     """Fit a released model to the data of a client that joins after training."""
-    with _exit_status():
+    with exit_status():
         settings = parse_overrides(overrides or [])
         result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
     for note in result["notes"]:
         print(note, file=sys.stderr)
     print(format_adaptation(result, to))
-
-
-@contextmanager
-def _exit_status() -> Iterator[None]:
-    """1 the run failed, 2 bad input, 130 interrupted."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        print(
-            "Interrupted. Completed rounds are saved. To go on, name the same --out "
-            "(for `run`, with --resume).",
-            file=sys.stderr,
-        )
-        raise typer.Exit(130) from None
-    except (InputError, RunError, OSError, MemoryError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
 def _interrupt(_number: int, _frame: object) -> None:

@@ -16,7 +16,9 @@ def respond(client: MeadowClient, kind: str, request: RecordDict) -> RecordDict:
 
     match kind:
         case MessageType.TRAIN:
+            scores = client.evaluate(parameters, config)[2] if config.get(wire.SCORE_FIRST) else {}
             arrays, examples, results = client.fit(parameters, config)
+            results |= {key: text for key, text in scores.items() if isinstance(text, str)}
             model, extras = name_arrays(arrays, results)
             reply = _records(results | {wire.EXAMPLES: examples})
             reply[wire.ARRAYS] = wire.to_record(model)

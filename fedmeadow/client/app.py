@@ -1,18 +1,20 @@
-"""The ClientApp. A node unpacks each message and serves the clients named in it."""
+"""The ClientApp. A node unpacks each message and serves the clients named in it.
 
-from logging import DEBUG
+A SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
+"""
+
+from logging import DEBUG, INFO
+from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 
-from fedmeadow.client.adapter import respond
-from fedmeadow.client.numpy_client import MeadowClient
-from fedmeadow.client.simulated import Site, Worker, worker_for
-from fedmeadow.common.device import using_threads
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
-from fedmeadow.common.handshake import BRIEF, ROSTER, Brief
+from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief
 from fedmeadow.common.packing import pack, unpack
 
 app = ClientApp()
@@ -20,13 +22,23 @@ app = ClientApp()
 
 @app.query("describe")
 def describe(message: Message, context: Context) -> Message:
+    from fedmeadow.client.card import describe_site
+    from fedmeadow.client.worker import worker_for
+
     try:
-        roster = _worker(message, context).roster()
+        brief = _brief(message)
+        if site := SiteSettings.of(context.node_config):
+            card, notes = describe_site(site, brief.experiment)
+            for note in notes:
+                log(INFO, "%s", note)
+            key, text = CARD, card.model_dump_json()
+        else:
+            key, text = ROSTER, worker_for(brief, None).roster().model_dump_json()
     except Exception as error:
-        code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
-        return Message(Error(code, explain(error)), reply_to=message)
-    content = RecordDict({ROSTER: ConfigRecord({ROSTER: roster.model_dump_json()})})
-    return Message(content, reply_to=message)
+        who = context.node_config.get("name") or "A node"
+        reason = f"{who} could not load the experiment: {explain(error)}"
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+    return Message(RecordDict({key: ConfigRecord({key: text})}), reply_to=message)
 
 
 @app.train()
@@ -35,28 +47,45 @@ def describe(message: Message, context: Context) -> Message:
 @app.query("census")
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
-    worker, kind = _worker(message, context), message.metadata.message_type
-    with using_threads(worker.experiment.train.threads):
-        replies = {
-            name: _serve_one(Site(name, worker), kind, request)
-            for name, request in unpack(message.content).items()
-            if isinstance(request, RecordDict)
-        }
+    brief, site = _brief(message), SiteSettings.of(context.node_config)
+    replies: dict[str, RecordDict | str] = {}
+    for name, request in unpack(message.content).items():
+        try:
+            assert isinstance(request, RecordDict)
+            replies[name] = _serve_one(brief, site, name, message.metadata.message_type, request)
+        except Exception as error:  # one client's failure must not cost the others their replies
+            log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
+            replies[name] = explain(error)
     return Message(pack(replies), reply_to=message)
 
 
-def _serve_one(site: Site, kind: str, request: RecordDict) -> RecordDict | str:
-    """One client's failure must not cost the others in its pack their replies."""
-    try:
-        return respond(MeadowClient(site), kind, request)
-    except Exception as error:
-        log(DEBUG, "%s failed", site.name, exc_info=True)
-        return explain(error)
+def _serve_one(
+    brief: Brief, site: SiteSettings | None, name: str, kind: str, request: RecordDict
+) -> RecordDict:
+    if site and name != site.name:
+        raise InputError(f"This message is for {name}, and this site is {site.name}.")
+    folder = site.state_folder / brief.run if site else Path(brief.state_folder) / name
+
+    def answer(kind: str) -> RecordDict:
+        from fedmeadow.client.adapter import respond
+        from fedmeadow.client.numpy_client import MeadowClient
+        from fedmeadow.client.worker import Site, worker_for
+        from fedmeadow.common.device import using_threads
+
+        with using_threads(brief.experiment.train.threads):
+            return respond(MeadowClient(Site(name, worker_for(brief, site), folder)), kind, request)
+
+    if wire.SECURE in request:
+        from fedmeadow.client.secure_share import take_part
+
+        return take_part(request, folder, lambda: answer(wire.ASK))
+    reply = answer(kind)
+    if site and kind == wire.RELEASE:
+        log(INFO, "The released model and this site's own are in %s", folder)
+    return reply
 
 
-def _worker(message: Message, context: Context) -> Worker:
-    if "data" in context.node_config:
-        raise InputError("This node names its own data, but this release runs simulations only.")
+def _brief(message: Message) -> Brief:
     if BRIEF not in message.content:
         raise InputError("Send to FedMeadow's clients through fedmeadow.server.connect(grid).")
-    return worker_for(Brief.model_validate_json(str(message.content[BRIEF][BRIEF])))
+    return Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))

@@ -10,8 +10,8 @@ from flwr.common import NDArrays, Scalar
 
 from fedmeadow.client.personal import receive_release
 from fedmeadow.client.scoring import predict
-from fedmeadow.client.simulated import Site
 from fedmeadow.client.state import PrivateState
+from fedmeadow.client.worker import Site
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import InputError
@@ -52,6 +52,8 @@ class MeadowClient(NumPyClient):
         self._site = site
         self._worker = site.worker
         self._state = PrivateState(site.folder)
+        if site.worker.real:
+            self._state.hold_to(site.worker.pool.digest)
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         local, halves = self._open(parameters, config, "train")

@@ -1,8 +1,8 @@
 """What a client does with the released model: score it, make its own, and score that."""
 
 from fedmeadow.client.scoring import predict
-from fedmeadow.client.simulated import Site
-from fedmeadow.common.models.model_file import PERSONAL_FILE, save_model
+from fedmeadow.client.worker import Site
+from fedmeadow.common.models.model_file import MODEL_FILE, PERSONAL_FILE, save_model
 from fedmeadow.strategies.part import Local, Part, Release
 
 
@@ -12,6 +12,8 @@ def receive_release(
     """Every method's personal score gets the same mask, so the scores compare."""
     model, mix, scorer = local.model, site.mix(), site.worker.scorer
     scores: dict[str, float] = {}
+    if site.worker.real:
+        save_model(site.folder / MODEL_FILE, model.spec, release.model, release.has_global_head)
     if release.has_global_head and (scored := scorer.score(model, mix)):
         scores["accuracy"], scores["loss"] = scored
 
@@ -20,12 +22,13 @@ def receive_release(
         part.personalise(view, release)
     if site.worker.experiment.personal.mask:
         model.mask(local.class_counts() > 0)
-    if personalisers:
+    if personalisers or site.worker.real:
         save_model(site.folder / PERSONAL_FILE, model.spec, model.arrays())
 
     if scored := scorer.score(model, mix):
         scores["personal_accuracy"], scores["personal_loss"] = scored
-        if on_all := scorer.score(model, scorer.cells):
+        # A real site has no test examples but its own.
+        if not site.worker.real and (on_all := scorer.score(model, scorer.cells)):
             scores["personal_accuracy_on_all"], _ = on_all
         if (accuracy := predict(model, site.examples("validation")).accuracy) is not None:
             scores["personal_validation_accuracy"] = accuracy

@@ -37,6 +37,7 @@ class Data(Table):
     limit: int = Field(0, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
+    classes: list[str] = Field(default_factory=list)
     augment: Literal["none", "crop-flip"] = "none"
 
     @field_validator("source", mode="before")
@@ -128,6 +129,17 @@ class Distill(Table):
     generator_steps: int = Field(10, ge=1)
 
 
+class Faults(Table):
+    deadline: float = Field(0.0, ge=0, le=30 * 86400)
+    quorum: float = Field(0.5, ge=0, le=1)
+    grace: float = Field(60.0, ge=0)
+    wait: float = Field(600.0, ge=0)
+
+    @property
+    def site_deadline(self) -> float:
+        return self.deadline or 3600.0
+
+
 class Personal(Table):
     mask: bool = True
 
@@ -144,6 +156,7 @@ class Experiment(Table):
     evaluate: Evaluate = Evaluate()
     personal: Personal = Personal()
     distill: Distill = Distill()
+    faults: Faults = Faults()
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""The two errors that users see, each with its own exit status."""
+"""The errors that users see."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started could not finish."""
+
+
+class WorkerLostError(RunError):
+    """A simulation's worker process died."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

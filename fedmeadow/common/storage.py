@@ -35,9 +35,15 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.unlink(missing_ok=True)
+        scratch.touch(0o600 if private else 0o666)
+        scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,16 @@ class Format:
     kind: str
     version: int
 
-    def write(self, path: Path, arrays: Mapping[str, Array], details: Mapping[str, Any]) -> None:
+    def write(
+        self,
+        path: Path,
+        arrays: Mapping[str, Array],
+        details: Mapping[str, Any],
+        private: bool = False,
+    ) -> None:
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         header = {"kind": self.kind, "format": self.version, "crc32": _checksum(dense), **details}
-        with replacing(path) as scratch:
-            scratch.write_bytes(save(dense, {_HEADER_KEY: json.dumps(header, sort_keys=True)}))
+        write_bytes(path, save(dense, {_HEADER_KEY: json.dumps(header, sort_keys=True)}), private)
 
     def read(self, path: Path) -> tuple[Arrays, dict[str, Any]]:
         try:

@@ -51,3 +51,18 @@ def size_in_words(count: float) -> str:
 def spell(value: object) -> str:
     """A setting's value as `--set` takes it."""
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def printable(text: str, limit: int = 600) -> str:
+    """A peer's words, safe for a terminal and a log."""
+    return "".join(c if c.isprintable() else " " for c in text[:limit])
+
+
+def check_name(name: str) -> str:
+    """A site's name is also the name of a folder."""
+    plain = name.isprintable() and name == name.strip(" .") and not set(name) & set('/\\:*?"<>|')
+    if not (plain and 0 < len(name) <= 64):
+        raise InputError(
+            f"{name!r} cannot name a site. Use up to 64 characters that a folder's name may have."
+        )
+    return name

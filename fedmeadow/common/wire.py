@@ -21,8 +21,10 @@ DETAILS = "details"  # the results that are text, which a MetricRecord cannot ho
 PARTS = "parts"  # the methods at work and their options, as JSON
 STATE_VERSION = "state-version"  # the client's last round that the server accepted
 MODEL = "model"  # the label of the architecture and width meant, if not the experiment's first
+SCORE_FIRST = "score-first"  # on a training message: also evaluate the model as it arrived
+SECURE = "secure"  # the record that marks a step of a secure sum
 QUESTION = "question"
-REPLY_BYTES = "reply-bytes"  # a hint for packing, where a reply outweighs its request
+REPLY_BYTES = "reply-bytes"  # the size of the arrays in the reply, for packing and checking
 # An evaluation reports SPLIT-confusion and SPLIT-by-domain, as JSON.
 SPLITS = ("test", "validation")
 CONFUSION = "confusion"

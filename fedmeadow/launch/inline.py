@@ -3,7 +3,7 @@
 from flwr.app import Context, RecordDict
 
 from fedmeadow.client.app import app as client_app
-from fedmeadow.client.simulated import release_worker
+from fedmeadow.client.worker import release_worker
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.app import make_server_app
 from fedmeadow.server.events import Report

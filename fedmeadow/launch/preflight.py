@@ -6,8 +6,9 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
-from fedmeadow.server.job import Job, load_checkpoint
+from fedmeadow.server.job import Job, check_data, load_checkpoint
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,12 @@ def preflight(job: Job) -> Checked:
     """This also fills the data cache, so workers never download or decode."""
     experiment = job.experiment
     device = pick_device(experiment.train.device)
+    if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
+        raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     pool = build_federation(experiment).pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
-    load_checkpoint(job, digest)
+    check_data(job, checkpoint, digest)
     precision = pick_precision(experiment.train.precision, device)
     return Checked(experiment.settled(pool.spec.image_size, precision), digest, device.type)

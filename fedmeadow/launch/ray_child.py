@@ -6,10 +6,9 @@ import shutil
 import sys
 import threading
 
-from fedmeadow.common.errors import InputError, explain
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.ray_engine import Order
-from fedmeadow.server.events import Event
+from fedmeadow.server.events import Event, ending
 
 
 def main() -> None:
@@ -23,10 +22,6 @@ def main() -> None:
             events.write(json.dumps(event) + "\n")
         except BrokenPipeError:
             _die_with_parent(order)
-
-    def report_failure(error: Exception) -> None:
-        kind = "input" if isinstance(error, InputError) else "run"
-        report({"event": "end", "kind": kind, "error": explain(error)})
 
     from flwr.app import Context
     from flwr.serverapp import Grid, ServerApp
@@ -43,7 +38,7 @@ def main() -> None:
         try:
             make_server_app(order.job, report)(grid, context)
         except Exception as error:
-            report_failure(error)
+            report(ending(error))
         else:
             report({"event": "end"})
 
@@ -65,7 +60,7 @@ def main() -> None:
             },
         )
     except Exception as error:
-        report_failure(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+        report(ending(error.__cause__ if isinstance(error.__cause__, Exception) else error))
 
 
 def _die_with_parent(order: Order) -> None:

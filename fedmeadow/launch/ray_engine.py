@@ -13,16 +13,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import InputError, RunError, WorkerLostError
 from fedmeadow.launch.environment import offline_environment
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.resources import Resources
-from fedmeadow.server.events import Report
-from fedmeadow.server.job import Job
+from fedmeadow.server.events import Event, Report, raise_failure
+from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.summary import Status, record_stop
 
 # Ray puts Unix sockets some 70 characters deep in its folder, and their paths may have about 104.
 _LONGEST_TEMP = 16
+_MOST_RESTARTS = 2  # in a row, without a round between them
 
 
 class Order(BaseModel, frozen=True):
@@ -33,8 +34,28 @@ class Order(BaseModel, frozen=True):
 
 
 def run_on_ray(job: Job, resources: Resources, report: Report) -> None:
+    """Flower cannot replace a dead worker, so the simulation restarts from its checkpoint."""
     if os.name != "posix":
         raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
+    restarts = 0
+
+    def watch(event: Event) -> None:
+        nonlocal restarts
+        restarts = 0 if event["event"] == "round" else restarts
+        report(event)
+
+    while True:
+        try:
+            return _simulate(job, resources, watch)
+        except WorkerLostError:
+            if (restarts := restarts + 1) > _MOST_RESTARTS:
+                raise
+            report({"event": "note", "text": "A worker died. Starting again after the last round."})
+            if job.folder.config.exists():
+                job = plan_job(None, {}, job.out, resume=True)
+
+
+def _simulate(job: Job, resources: Resources, report: Report) -> None:
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
     with tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True) as temp:
         try:
@@ -75,17 +96,12 @@ def _supervise(job: Job, resources: Resources, scratch: Path, report: Report) ->
             child.stdin.write(order.model_dump_json().encode() + b"\n")
             for event in map(json.loads, events):
                 if event["event"] == "end":
-                    return _raise_failure(event)
+                    return raise_failure(event)
                 report(event)
         finally:
             kill_session(child.pid)
     tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
     raise RunError(f"The simulation stopped with status {child.returncode}.\n{tail}".strip())
-
-
-def _raise_failure(end: dict[str, str]) -> None:
-    if "error" in end:
-        raise (InputError if end["kind"] == "input" else RunError)(end["error"])
 
 
 def _record(job: Job, status: Status, error: str | None = None) -> None:

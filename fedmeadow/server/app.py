@@ -1,5 +1,6 @@
 """The ServerApp. `flwr run` gives it its job in the run config; our launcher gives it directly."""
 
+import json
 from logging import INFO
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from flwr.app import Context
 from flwr.common.logger import log
 from flwr.serverapp import Grid, ServerApp
 
-from fedmeadow.server.events import Report, describe
+from fedmeadow.server.events import Event, Report, describe, ending
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run import execute
 
@@ -17,19 +18,35 @@ def make_server_app(job: Job | None = None, report: Report | None = None) -> Ser
 
     @server_app.main()
     def main(grid: Grid, context: Context) -> None:
-        execute(
-            grid,
-            job or _job_from_run_config(context),
-            report or (lambda event: log(INFO, "%s", describe(event))),
-        )
+        if job is not None and report is not None:
+            execute(grid, job, report)
+        elif mark := str(context.run_config.get("mark", "")):
+            _run_for_a_follower(grid, context, mark)
+        else:
+            execute(grid, _job_from(context), lambda event: log(INFO, "%s", describe(event)))
 
     return server_app
 
 
-def _job_from_run_config(context: Context) -> Job:
+def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
+    """`fedmeadow run --superlink` reads the events, and the result, from the run's log."""
+
+    def report(event: Event) -> None:
+        print(f"{mark}{json.dumps(event)}\n", end="", flush=True)
+
+    try:
+        execute(grid, job := _job_from(context), report)
+    except Exception as error:
+        report(ending(error))
+        raise
+    report({"event": "end", "summary": job.folder.completed_summary()})
+
+
+def _job_from(context: Context) -> Job:
     config = context.run_config
     file, out = (Path(str(config[k])) if config.get(k) else None for k in ("experiment", "out"))
-    return plan_job(file, {}, out, resume=config.get("resume") in (True, "true"))
+    settings = json.loads(str(config.get("settings", "{}")))
+    return plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
 
 
 app = make_server_app()

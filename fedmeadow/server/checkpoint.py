@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.storage import Format
@@ -19,6 +19,7 @@ class Checkpoint:
     # What it was trained from: the experiment by dotted key, and a digest of the data.
     settings: dict[str, object]
     data_digest: str
+    sites: dict[str, Any] | None = None  # the `Membership` of a deployment
 
     def save(self, path: Path) -> None:
         arrays = nest("model/", self.model) | nest("methods/", self.methods)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedmeadow.common.errors import InputError, RunError, WorkerLostError, explain
 from fedmeadow.common.text import list_failures
 
-Event = dict[str, Any]  # "event" is one of: note, start, round, stage
+Event = dict[str, Any]  # "event" is one of: note, start, round, scored, stage, end
 Report = Callable[[Event], None]
 
 
@@ -26,9 +27,22 @@ def describe(event: Event) -> str:
             if event["failed"]:
                 pieces.append(f"left out {list_failures(event['failures'])}")
             return "  ".join(pieces)
+        case "scored":
+            return f"round {event['round']}: accuracy {percent(event['accuracy'])}"
         case "stage":
             return f"after {event['name']}: accuracy {percent(event['accuracy'])}"
     return str(event["text"])
+
+
+def ending(error: Exception) -> Event:
+    kind = {InputError: "input", WorkerLostError: "worker"}.get(type(error), "run")
+    return {"event": "end", "kind": kind, "error": explain(error)}
+
+
+def raise_failure(end: Event) -> None:
+    if "error" in end:
+        kind = {"input": InputError, "worker": WorkerLostError}.get(end["kind"], RunError)
+        raise kind(end["error"])
 
 
 def percent(score: float | None) -> str:

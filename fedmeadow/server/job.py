@@ -19,7 +19,14 @@ from fedmeadow.strategies.experiment import make_experiment
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
 _OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
 # Settings that may change on resuming. The data is known by its content, not its place.
-_FREE = ("train.device", "evaluate.every", "evaluate.last", "data.source", "distill.proxy")
+_FREE = (
+    "train.device",
+    "evaluate.every",
+    "evaluate.last",
+    "data.source",
+    "distill.proxy",
+    "faults.",
+)
 
 
 class Job(BaseModel, frozen=True):
@@ -48,7 +55,7 @@ def plan_job(
     return Job(experiment=experiment, out=folder.path, resume=False)
 
 
-def load_checkpoint(job: Job, data_digest: str) -> Checkpoint | None:
+def load_checkpoint(job: Job) -> Checkpoint | None:
     """The checkpoint to go on from, if there is one. One that does not fit is refused."""
     path = job.folder.checkpoint
     if not (job.resume and path.exists()):
@@ -58,13 +65,17 @@ def load_checkpoint(job: Job, data_digest: str) -> Checkpoint | None:
     except InputError as error:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     _check_same(path, checkpoint.settings, job.experiment.to_flat())
-    if checkpoint.data_digest != data_digest:
-        sources = filter(None, [*job.experiment.data.sources, job.experiment.distill.proxy])
+    return checkpoint
+
+
+def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str) -> None:
+    if checkpoint and checkpoint.data_digest != data_digest:
+        held = ["the sites"] if checkpoint.sites else job.experiment.data.sources
+        sources = " or ".join(filter(None, [*held, job.experiment.distill.proxy]))
         raise InputError(
-            f"The data in {' or '.join(sources)} has changed since {path} was written. "
+            f"The data in {sources} has changed since {job.folder.checkpoint} was written. "
             "Restore the data, or start a new run."
         )
-    return checkpoint
 
 
 def _resumed(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]) -> Experiment:
@@ -81,7 +92,7 @@ def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, ob
     changes = [
         f"{key} was {stored[key]!r} and is now {asked[key]!r}"
         for key in stored
-        if key in asked and key not in _FREE and stored[key] != asked[key]
+        if key in asked and not key.startswith(_FREE) and stored[key] != asked[key]
     ]
     if changes:
         raise InputError(

@@ -23,14 +23,19 @@ def release(
     parts, main = loop.strategy.parts, loop.variants[0]
     scorable, has_global = (has_global_head(parts, finished) for finished in (False, True))
 
+    # The last round's evaluation serves again, unless this process did not run that round.
+    scored = loop.strategy.evaluation if loop.strategy.evaluation.clients else None
+
     def evaluate(arrays: Arrays, spec: ModelSpec | None) -> Evaluation:
         loop.evaluate(number, wire.to_record(arrays), spec)
-        loop.strategy.attendance.require_any("the evaluation")
+        loop.strategy.attendance.require("the evaluation")
         return loop.strategy.evaluation
 
     def finish(spec: ModelSpec | None) -> tuple[Finished, dict[str, Evaluation]]:
         arrays = trained = loop.serve(model, spec)
-        latest = evaluate(trained, spec) if scorable else Evaluation()
+        latest = Evaluation()
+        if scorable:
+            latest = scored if scored and spec is main else evaluate(trained, spec)
         stages = {"trained": latest}
         for name, finished in loop.finishes(trained, spec):
             if finished is not arrays:

@@ -3,19 +3,22 @@
 from functools import partial
 from typing import Any
 
+from flwr.app import MetricRecord
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.data.proxy import proxy_digest
+from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
 from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.client_grid import ClientGrid
 from fedmeadow.server.events import Report
-from fedmeadow.server.job import Job, load_checkpoint
+from fedmeadow.server.job import Job, check_data, load_checkpoint
+from fedmeadow.server.register import Membership
 from fedmeadow.server.release import release
+from fedmeadow.server.roll_call import roll_call
+from fedmeadow.server.site_grid import SiteGrid
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.loop import Done, Loop
@@ -43,7 +46,18 @@ class _Run:
     def __init__(self, grid: Grid, job: Job, report: Report) -> None:
         asked = job.experiment
         self.folder, self.report = job.folder, report
-        self.clients = ClientGrid(grid, asked, job.folder.clients)
+        self.notes: list[str] = []
+        self.resumed = load_checkpoint(job)
+        earlier = self.resumed and self.resumed.sites
+        check_proxy(asked.distill.proxy)  # now, not after every site has joined
+        self.clients = roll_call(
+            grid,
+            asked,
+            job.folder.clients,
+            job.out.name,
+            self.tell,
+            Membership.model_validate(earlier) if earlier else None,
+        )
         self.roster = self.clients.roster
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.strategy = ComposedStrategy(
@@ -52,10 +66,10 @@ class _Run:
             seed=asked.seed,
         )
         self.strategy.spill_folder = job.folder.checkpoint.parent
-        self.loop = Loop(self.strategy, self.clients, self.note)
-        self.notes: list[str] = []
+        self.strategy.quorum = asked.faults.quorum
+        self.loop = Loop(self.strategy, self.clients, self.note, self.clients.deadline)
         self.digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
-        self.resumed = load_checkpoint(job, self.digest)
+        check_data(job, self.resumed, self.digest)
 
     def complete(self) -> None:
         experiment, done = self.experiment, self.resumed.round if self.resumed else 0
@@ -71,8 +85,14 @@ class _Run:
         self.loop.advise(model)
         numbers = range(done + 1, experiment.rounds + 1)
         due = partial(experiment.evaluate.is_due, rounds=experiment.rounds)
-        for round_ in self.loop.rounds(wire.to_record(model), numbers, due):
+        ride = self.clients.scene().real  # there, every message has a price
+        for round_ in self.loop.rounds(wire.to_record(model), numbers, due, ride):
             model, line = wire.from_record(round_.arrays), _metrics_line(round_)
+            if earlier := _accuracies(round_.earlier_scores):
+                self.folder.amend_metrics(earlier)
+                self.report(
+                    {"event": "scored", "round": round_.number - 1, "accuracy": None} | earlier
+                )
             self.folder.append_metrics(line)
             self._save(round_.number, model)
             self.report({"event": "round", "rounds": experiment.rounds, **line})
@@ -83,7 +103,10 @@ class _Run:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            self.report({"event": "note", "text": text})
+            self.tell(text)
+
+    def tell(self, text: str) -> None:
+        self.report({"event": "note", "text": text})
 
     def _announce(self, done: int) -> None:
         self.report(
@@ -104,6 +127,7 @@ class _Run:
         return self.loop.begin(wire.from_record(self.clients.initial_arrays()))
 
     def _save(self, number: int, model: Arrays) -> None:
+        clients = self.clients
         states = (nest(f"{part.name}/", part.state) for part in self.strategy.parts)
         Checkpoint(
             round=number,
@@ -112,6 +136,7 @@ class _Run:
             accepted=self.strategy.accepted,
             settings=self.experiment.to_flat(),
             data_digest=self.digest,
+            sites=clients.membership.model_dump() if isinstance(clients, SiteGrid) else None,
         ).save(self.folder.checkpoint)
 
     def _restore(self, checkpoint: Checkpoint) -> Arrays:
@@ -121,8 +146,12 @@ class _Run:
         return checkpoint.model
 
 
+def _accuracies(scores: MetricRecord | None) -> dict[str, Any]:
+    return {k: v for k, v in (scores or {}).items() if k in ("accuracy", "validation_accuracy")}
+
+
 def _metrics_line(done: Done) -> dict[str, Any]:
-    attendance, scores = done.attendance, dict(done.scores or {})
+    attendance = done.attendance
     return {
         "round": done.number,
         "seconds": round(done.seconds, 4),
@@ -131,7 +160,7 @@ def _metrics_line(done: Done) -> dict[str, Any]:
         "train_loss": done.metrics.get(TRAIN_LOSS),
         "bytes_up": attendance.bytes_up,
         "bytes_down": attendance.bytes_down,
-        **{key: scores[key] for key in ("accuracy", "validation_accuracy") if key in scores},
+        **_accuracies(done.scores),
         **done.logs,
         "cohort": sorted(attendance.asked.values()),
         "failures": dict(sorted(attendance.failures.items())),

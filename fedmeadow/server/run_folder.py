@@ -89,6 +89,11 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
+    def amend_metrics(self, scores: Mapping[str, Any]) -> None:
+        """Add to the last line the scores that came with the next round's replies."""
+        *lines, last = self.metrics.read_text(encoding="utf-8").splitlines()
+        write_text(self.metrics, "\n".join([*lines, json.dumps(json.loads(last) | scores), ""]))
+
     def rewind_metrics(self, rounds: int) -> None:
         """A round's line is written before its checkpoint, so a kill can leave one too many."""
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""

@@ -15,13 +15,20 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config import flatten
+from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
 from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
-from fedmeadow.strategies.exchange import Attendance, NamedGrid, client_names, read_metrics
+from fedmeadow.strategies.exchange import (
+    Attendance,
+    NamedGrid,
+    absent_clients,
+    client_names,
+    read_metrics,
+)
 from fedmeadow.strategies.loop import Finished, Loop
 from fedmeadow.strategies.part import Part, Update, dealer_of
 from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
@@ -61,9 +68,11 @@ class ComposedStrategy(Strategy):
         self.attendance = Attendance()  # of the latest exchange
         self.evaluation = Evaluation()  # the latest
         self.logs: dict[str, dict[str, Any]] = {}  # what the parts said of the latest round
+        self.quorum = 0.0  # the share of a cohort that must reply; at least one
         self.spill_folder: Path | None = None  # None: the system's temporary folder
         self._model: Arrays = {}
-        self._population = 0
+        self._population, self._classes = 0, MOST_CLASSES
+        self._scoring = False  # whether the latest training messages also asked for scores
         self._shares: dict[str, Share] = {}
 
     def add(self, part: Part) -> None:
@@ -74,7 +83,10 @@ class ComposedStrategy(Strategy):
     def meet(self, grid: Grid) -> None:
         """Tell the parts about FedMeadow's own clients, if these are such."""
         if isinstance(grid, NamedGrid):
-            check_needs(self.parts, grid.scene().experiment)
+            check_needs(self.parts, grid.scene().experiment, grid.scene().real)
+            if not dealer_of(self.parts):
+                grid.scene().require_whole_models()
+            self._classes = len(grid.scene().spec.classes)
             for part in self.parts:
                 part.meet(grid.scene())
 
@@ -91,13 +103,16 @@ class ComposedStrategy(Strategy):
         names = client_names(grid, self.min_available_nodes)
         self._model, self._population = wire.from_record(arrays), len(names)
         self.meet(grid)
-        cohort = {node: names[node] for node in self._cohort(server_round, names)}
+        cohort = {node: names[node] for node in self._cohort(server_round, names, grid)}
         pieces = self._deal(server_round, cohort.values())
         shared = {wire.ARRAYS: arrays}
         if payloads := gather_payloads(self.parts):
             shared[wire.EXTRAS] = wire.to_record(payloads)
         common = {**config, wire.ROUND: server_round, wire.PARTS: parts_to_json(self.parts)}
-        messages = []
+        extras = (shape for part in self.parts for shape in part.expects(self._model).values())
+        model_bytes = sum(array.nbytes for array in self._model.values())
+        common[wire.REPLY_BYTES] = model_bytes + 4 * sum(map(math.prod, extras))
+        self._scoring, messages = bool(config.get(wire.SCORE_FIRST)), []
         for node, name in cohort.items():
             own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(name, 0)})
             content = RecordDict({**shared, wire.CONFIG: own})
@@ -112,7 +127,7 @@ class ComposedStrategy(Strategy):
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
         aggregation = Aggregation(self.parts, self._model, self.spill_folder, self._shares)
-        means = MetricMeans()
+        means, self.evaluation = MetricMeans(), Evaluation(self._classes)
 
         def use(name: str, content: RecordDict) -> None:
             metrics = read_metrics(content)
@@ -121,12 +136,14 @@ class ComposedStrategy(Strategy):
             records = dict(content.array_records)
             extras = wire.from_record(records.pop(wire.EXTRAS, None))
             arrays = wire.from_record(next(iter(records.values()), None))
+            if wire.DETAILS in content and self._scoring:
+                self.evaluation.add_details(content)
             aggregation.add(Update(name, samples, metrics), arrays, extras)
             means.add(metrics, samples)
 
         with closing(aggregation):
             self.attendance.collect(replies, use)
-            self.attendance.require_any(f"round {server_round}")
+            self.attendance.require(f"round {server_round}", self.quorum)
             model = aggregation.result(server_round, self._population)
         self.logs = aggregation.logs
         self.accepted |= dict.fromkeys(self.attendance.used, server_round)
@@ -147,7 +164,7 @@ class ComposedStrategy(Strategy):
             names = {node: name for node, name in names.items() if dealer.scene.can_run(name, spec)}
         return [
             self.attendance.address(node, names[node], content, MessageType.EVALUATE)
-            for node in self._draw(names, self.fraction_evaluate, "evaluate", server_round)
+            for node in self._draw(names, self.fraction_evaluate, set(), "evaluate", server_round)
         ]
 
     def aggregate_evaluate(
@@ -155,7 +172,7 @@ class ComposedStrategy(Strategy):
     ) -> MetricRecord | None:
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
-        self.evaluation = Evaluation()
+        self.evaluation = Evaluation(self._classes)
         self.attendance.collect(replies, self.evaluation.add)
         self._log_failures()
         return self.evaluation.to_record() if self.attendance.used else None
@@ -196,7 +213,7 @@ class ComposedStrategy(Strategy):
 
         keep(0, result.arrays, None)
         latest = result.arrays
-        for done in loop.rounds(latest, range(1, num_rounds + 1), lambda _number: True):
+        for done in loop.rounds(latest, range(1, num_rounds + 1), lambda _number: True, ride=False):
             log(INFO, "[ROUND %s/%s] %s", done.number, num_rounds, done.scores or done.metrics)
             result.train_metrics_clientapp[done.number] = done.metrics
             latest = done.arrays
@@ -223,15 +240,21 @@ class ComposedStrategy(Strategy):
         self._shares = {name: shares[spec] for name, spec in specs.items()}
         return {spec: wire.to_record(share.cut(self._model)) for spec, share in shares.items()}
 
-    def _cohort(self, server_round: int, names: dict[int, str]) -> list[int]:
+    def _cohort(self, server_round: int, names: dict[int, str], grid: Grid) -> list[int]:
         if any(part.pools_data for part in self.parts):
             return [min(names, key=names.__getitem__)]
-        return self._draw(names, self.fraction_train, "cohort", server_round)
+        return self._draw(names, self.fraction_train, absent_clients(grid), "cohort", server_round)
 
-    def _draw(self, names: dict[int, str], fraction: float, *purpose: str | int) -> list[int]:
+    def _draw(
+        self, names: dict[int, str], fraction: float, absent: set[str], *purpose: str | int
+    ) -> list[int]:
         """A lottery by name, so node ids and the order of joining do not matter."""
+
+        def ticket(node: int) -> tuple[bool, int]:
+            return names[node] in absent, derive_seed(self.seed, *purpose, names[node])
+
         size = max(math.floor(fraction * len(names) + 0.5), 1) if fraction else 0
-        return sorted(names, key=lambda node: derive_seed(self.seed, *purpose, names[node]))[:size]
+        return sorted(names, key=ticket)[:size]
 
     def _log_failures(self) -> None:
         if self.attendance.failures:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from fedmeadow.common import wire
+from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.metrics import Confusion, Tally
 from fedmeadow.strategies.exchange import read_metrics
 
@@ -42,12 +43,15 @@ class SplitScores:
     _tallies: list[list[Tally]] = field(default_factory=list)  # by client, then by domain
 
     @classmethod
-    def read(cls, details: ConfigRecord, split: str) -> "SplitScores":
+    def read(cls, details: ConfigRecord, split: str, classes: int) -> "SplitScores":
         rows = json.loads(str(details[f"{split}-{wire.BY_DOMAIN}"]))
         tallies = [(int(count), int(right), float(loss)) for count, right, loss in rows]
         if not all(0 <= right <= count and math.isfinite(loss) for count, right, loss in tallies):
             raise ValueError("its scores by domain are impossible")
-        return cls(Confusion.from_json(str(details[f"{split}-{wire.CONFUSION}"])), [tallies])
+        confusion = Confusion.from_json(str(details[f"{split}-{wire.CONFUSION}"]))
+        if any(max(pair) >= classes or count >= 2**40 for pair, count in confusion.counts.items()):
+            raise ValueError("its confusion counts are impossible")
+        return cls(confusion, [tallies])
 
     def add(self, other: "SplitScores") -> None:
         self.confusion.add(other.confusion)
@@ -67,6 +71,8 @@ class SplitScores:
 
 @dataclass
 class Evaluation:
+    classes: int = MOST_CLASSES
+    clients: int = 0
     test: SplitScores = field(default_factory=SplitScores)
     validation: SplitScores = field(default_factory=SplitScores)
     means: MetricMeans = field(default_factory=MetricMeans)
@@ -74,11 +80,15 @@ class Evaluation:
     def add(self, _name: str, content: RecordDict) -> None:
         metrics = read_metrics(content)
         examples = count_examples(metrics)
+        self.add_details(content)
+        self.means.add(metrics, examples)
+
+    def add_details(self, content: RecordDict) -> None:
         if details := content.config_records.get(wire.DETAILS):  # other people's clients send none
-            test, validation = (SplitScores.read(details, split) for split in wire.SPLITS)
+            test, validation = (SplitScores.read(details, s, self.classes) for s in wire.SPLITS)
             self.test.add(test)
             self.validation.add(validation)
-        self.means.add(metrics, examples)
+        self.clients += 1
 
     def to_record(self) -> MetricRecord:
         pooled = {"accuracy": self.test.accuracy, "validation_accuracy": self.validation.accuracy}

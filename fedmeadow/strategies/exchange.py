@@ -1,5 +1,6 @@
 """Sending messages over any Grid, and taking the replies one at a time."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.text import list_failures
+from fedmeadow.common.text import list_failures, printable
 from fedmeadow.strategies.scene import Scene
 
 NODE_WAIT_SECONDS = 120.0
@@ -24,6 +25,14 @@ class NamedGrid(Protocol):
     def client_names(self) -> dict[int, str]: ...
 
     def scene(self) -> Scene: ...
+
+    def forget(self, message_ids: set[str]) -> None: ...
+
+    def absent(self) -> set[str]: ...
+
+
+def quorum_of(asked: int, share: float) -> int:
+    return max(math.ceil(share * asked - 1e-9), 1)
 
 
 def wait_for_nodes(grid: Grid, count: int, seconds: float = NODE_WAIT_SECONDS) -> list[int]:
@@ -42,6 +51,10 @@ def client_names(grid: Grid, at_least: int) -> dict[int, str]:
     return {node: str(node) for node in wait_for_nodes(grid, at_least)}
 
 
+def absent_clients(grid: Grid) -> set[str]:
+    return grid.absent() if isinstance(grid, NamedGrid) else set()
+
+
 def exchange(grid: Grid, messages: Iterable[Message], timeout: float | None) -> Iterator[Message]:
     """Yield replies as they arrive. Only these messages' replies are ever asked for."""
     waiting = set(grid.push_messages(list(messages)))
@@ -52,6 +65,8 @@ def exchange(grid: Grid, messages: Iterable[Message], timeout: float | None) -> 
             yield reply
         waited = time.monotonic() - start
         if not waiting or (timeout is not None and waited > timeout):
+            if waiting and isinstance(grid, NamedGrid):
+                grid.forget(waiting)
             return
         time.sleep(min(max(waited / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
@@ -84,8 +99,15 @@ class Attendance:
             self.bytes_up += wire.array_bytes(reply.content)
             try:
                 use(name, reply.content)
-            except (EOFError, TypeError, ValueError) as error:
-                self.failures[name] = str(error)
+            except (
+                EOFError,
+                MemoryError,
+                OverflowError,
+                RecursionError,
+                TypeError,
+                ValueError,
+            ) as error:
+                self.failures[name] = printable(str(error))
             except KeyError as error:
                 self.failures[name] = f"its reply lacks {error}"
             else:
@@ -93,9 +115,14 @@ class Attendance:
         self.failures |= dict.fromkeys(silent.values(), "no reply")
         self.used.sort()
 
-    def require_any(self, task: str) -> None:
+    def require(self, task: str, quorum: float = 0.0) -> None:
         if not self.used:
             raise RunError(f"No usable reply to {task}. {list_failures(self.failures)}.")
+        if len(self.used) < (needed := quorum_of(len(self.asked), quorum)):
+            raise RunError(
+                f"{len(self.used)} of {len(self.asked)} replies to {task} are usable, and "
+                f"faults.quorum asks for {needed}. {list_failures(self.failures)}."
+            )
 
 
 def read_metrics(content: RecordDict) -> dict[str, float]:

@@ -16,7 +16,13 @@ from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.exchange import Attendance, client_names, exchange, read_metrics
+from fedmeadow.strategies.exchange import (
+    Attendance,
+    absent_clients,
+    client_names,
+    exchange,
+    read_metrics,
+)
 from fedmeadow.strategies.part import Part, dealer_of, has_global_head
 from fedmeadow.strategies.queries import PartsClients, Queries
 from fedmeadow.strategies.registry import parts_to_json
@@ -34,6 +40,7 @@ class Done:
     served: ArrayRecord  # the model that was scored, if any was
     metrics: MetricRecord
     scores: MetricRecord | None
+    earlier_scores: MetricRecord | None  # the last round's, if they rode on this one
     attendance: Attendance
     logs: dict[str, dict[str, Any]]
     seconds: float
@@ -79,24 +86,30 @@ class Loop:
                 self.note(f"{part.name}: {advice}")
 
     def rounds(
-        self, arrays: ArrayRecord, numbers: range, due: Callable[[int], bool]
+        self, arrays: ArrayRecord, numbers: range, due: Callable[[int], bool], ride: bool
     ) -> Iterator[Done]:
-        """The rounds that are `due` are evaluated, if there is a global model."""
+        """The rounds that are `due` are evaluated, if there is a global model.
+
+        With `ride`, a model that the next round sends to everyone anyway is scored on that message.
+        """
         strategy = self.strategy
         scorable = has_global_head(strategy.parts, finished=False)
+        ride = ride and scorable and strategy.fraction_train == 1 and not self.variants[0]
         for number in numbers:
-            start = time.perf_counter()
-            messages = strategy.configure_train(number, arrays, self.train_config, self.grid)
-            replies = exchange(self.grid, messages, self.timeout)
-            trained, metrics = strategy.aggregate_train(number, replies)
-            if trained is None:
-                raise RunError(f"No usable reply to round {number}.")
-            arrays, attendance = trained, strategy.attendance
+            start, config = time.perf_counter(), self.train_config
+            if riding := ride and number > 1 and due(number - 1):
+                config = ConfigRecord({**config, wire.SCORE_FIRST: True})
+            arrays, metrics = self._train(number, arrays, config)
+            attendance = strategy.attendance
             served, scores = arrays, None
-            if scorable and due(number):
-                if spec := self.variants[0]:
-                    served = wire.to_record(self.serve(wire.from_record(arrays), spec))
-                scores = self.evaluate(number, served, spec)
+            earlier = strategy.evaluation.to_record() if riding else None
+            if scorable and due(number) and not (ride and number < numbers[-1]):
+                try:
+                    if spec := self.variants[0]:
+                        served = wire.to_record(self.serve(wire.from_record(arrays), spec))
+                    scores = self.evaluate(number, served, spec)
+                except RunError as error:
+                    self.note(f"Round {number} is not scored. {error}")
             seconds = time.perf_counter() - start
             yield Done(
                 number,
@@ -104,10 +117,31 @@ class Loop:
                 served,
                 metrics or MetricRecord(),
                 scores,
+                earlier,
                 attendance,
                 strategy.logs,
                 seconds,
             )
+
+    def _train(
+        self, number: int, arrays: ArrayRecord, config: ConfigRecord
+    ) -> tuple[ArrayRecord, MetricRecord | None]:
+        """A cohort that falls short because sites went away is drawn again without them."""
+        strategy, gone = self.strategy, absent_clients(self.grid)
+        while True:
+            messages = strategy.configure_train(number, arrays, config, self.grid)
+            try:
+                replies = exchange(self.grid, messages, self.timeout)
+                trained, metrics = strategy.aggregate_train(number, replies)
+            except RunError as error:
+                if strategy.fraction_train == 1 or absent_clients(self.grid) <= gone:
+                    raise
+                gone |= absent_clients(self.grid)
+                self.note(f"Round {number} was drawn again. {error}")
+                continue
+            if trained is None:
+                raise RunError(f"No usable reply to round {number}.")
+            return trained, metrics
 
     def serve(self, model: Arrays, spec: ModelSpec | None) -> Arrays:
         """One of `variants`, from the global model."""
@@ -145,6 +179,7 @@ class Loop:
             reported[name] = scores
 
         dealer, counts = dealer_of(self.strategy.parts), self.queries.class_counts
+        failure = None
         handed = {name: dealer and dealer.handed(name) for name in self.queries.names.values()}
         for one in (one for one in models if one.spec in handed.values()):
             replaced = {k: a for k, a in one.trained.items() if one.model.get(k) is not a}
@@ -156,7 +191,13 @@ class Loop:
                 wire.REPLY_BYTES: 0,
             }
             takers = self.queries.about(one.spec, {n for n in handed if handed[n] == one.spec})
-            takers.ask(wire.RELEASE, "the release", one.model, extras, config, use)
+            try:
+                takers.ask(wire.RELEASE, "the release", one.model, extras, config, use)
+            except RunError as error:  # other models' clients may still be there
+                failure = error
+                self.note(str(error))
+        if failure and not reported:
+            raise failure
         return reported
 
     @cached_property

@@ -120,8 +120,10 @@ class Round:
 class Clients(Protocol):
     """The federation, as a finish sees it."""
 
-    def total(self, question: str, model: Arrays, expected: Shapes, given: Arrays) -> Arrays:
-        """The sum of every client's `answer`."""
+    def total(
+        self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
+    ) -> Arrays:
+        """The sum of every client's `answer`. If `secure`, the server sees no single one."""
 
     def class_counts(self) -> Array:
         """All clients' training examples of each class."""

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest
+from fedmeadow.common.digits import from_digits
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.common.text import list_failures
@@ -42,22 +43,29 @@ class Queries:
         use: Callable[[str, RecordDict], None],
     ) -> None:
         """Ask everyone. Whoever fails is named, and the result covers the rest."""
-        shared = {wire.ARRAYS: wire.to_record(model), wire.EXTRAS: wire.to_record(extras)}
-        if self.spec:
-            config = {**config, wire.MODEL: self.spec.label}
-        attendance = Attendance()
-        messages = []
-        for node, name in self.names.items():
-            own = ConfigRecord({**config, wire.STATE_VERSION: self.versions.get(name, 0)})
-            content = RecordDict({**shared, wire.CONFIG: own})
-            messages.append(attendance.address(node, name, content, kind))
+        request, attendance = self._requests(model, extras, config), Attendance()
+        messages = [
+            attendance.address(n, name, request(name), kind) for n, name in self.names.items()
+        ]
         attendance.collect(exchange(self.grid, messages, self.timeout), use)
-        attendance.require_any(task)
-        if attendance.failures:
-            self.note(
-                f"{len(attendance.used)} of {len(self.names)} clients answered {task}. "
-                f"{list_failures(attendance.failures)}."
-            )
+        attendance.require(task)
+        self._name_the_missing(task, attendance.failures)
+
+    def secure_total(
+        self,
+        task: str,
+        model: Arrays,
+        extras: Arrays,
+        config: Mapping[str, str | int],
+        expected: Shapes,
+    ) -> Arrays:
+        from fedmeadow.strategies.secure_sum import secure_sum
+
+        size = sum(math.prod(shape) for shape in expected.values())
+        request = self._requests(model, extras, {**config, wire.REPLY_BYTES: 24 * size})
+        digits, failures = secure_sum(self.grid, self.names, request, size, self.timeout)
+        self._name_the_missing(task, failures)
+        return from_digits(digits, expected)
 
     def total(
         self,
@@ -87,6 +95,25 @@ class Queries:
         expected: Shapes = {"counts": (len(self.grid.scene().spec.classes),)}
         return self.total(wire.CENSUS, "the count of classes", {}, {}, {}, expected)["counts"]
 
+    def _requests(
+        self, model: Arrays, extras: Arrays, config: Mapping[str, str | int]
+    ) -> Callable[[str], RecordDict]:
+        shared = {wire.ARRAYS: wire.to_record(model), wire.EXTRAS: wire.to_record(extras)}
+        common = {**config, wire.MODEL: self.spec.label} if self.spec else config
+
+        def request(name: str) -> RecordDict:
+            own = ConfigRecord({**common, wire.STATE_VERSION: self.versions.get(name, 0)})
+            return RecordDict({**shared, wire.CONFIG: own})
+
+        return request
+
+    def _name_the_missing(self, task: str, failures: Mapping[str, str]) -> None:
+        if failures:
+            self.note(
+                f"{len(self.names) - len(failures)} of {len(self.names)} clients answered {task}. "
+                f"{list_failures(failures)}."
+            )
+
 
 @dataclass(frozen=True)
 class PartsClients:
@@ -95,11 +122,16 @@ class PartsClients:
     queries: Queries
     part: Part
 
-    def total(self, question: str, model: Arrays, expected: Shapes, given: Arrays) -> Arrays:
+    def total(
+        self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
+    ) -> Arrays:
         name = self.part.name
         config = {wire.PARTS: parts_to_json([self.part]), wire.QUESTION: question}
         task = f"{name}'s query for {question}"
-        return self.queries.total(wire.ASK, task, model, nest(f"{name}/", given), config, expected)
+        extras = nest(f"{name}/", given)
+        if secure:
+            return self.queries.secure_total(task, model, extras, config, expected)
+        return self.queries.total(wire.ASK, task, model, extras, config, expected)
 
     def class_counts(self) -> Array:
         return self.queries.class_counts

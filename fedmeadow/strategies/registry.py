@@ -89,13 +89,15 @@ def has_dealer(parts: "Sequence[Part]") -> bool:
     return dealer_of(parts) is not None
 
 
-def check_needs(parts: "Sequence[Part]", experiment: Experiment) -> None:
+def check_needs(parts: "Sequence[Part]", experiment: Experiment, real: bool = False) -> None:
     """What the methods need of the experiment, and the experiment of the methods."""
     if not (has_dealer(parts) or experiment.model.is_uniform):
         raise InputError(
             "model.name and model.widths give the clients different or narrow models. Add "
             "'heterofl' or 'fedrolex' to the method."
         )
+    for part in (part for part in parts if part.pools_data and real):
+        raise InputError(f"'{part.name}' pools all data, so it runs in simulation only.")
     proxy = experiment.distill.proxy
     for part in (part for part in parts if part.uses_proxy):
         if not proxy or (proxy == GENERATOR and not part.reads_models):

@@ -7,6 +7,7 @@ from functools import cached_property
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.text import some
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Scene:
     experiment: Experiment
     spec: ModelSpec  # the first architecture, at full width
     limits: Mapping[str, float]  # by client: the largest width that it will run
+    real: bool = False  # whether the clients are sites with their own data
 
     @cached_property
     def dealt(self) -> dict[str, ModelSpec]:
@@ -37,3 +39,10 @@ class Scene:
 
     def can_run(self, client: str, spec: ModelSpec) -> bool:
         return spec.width <= self.limits[client]
+
+    def require_whole_models(self) -> None:
+        if limited := sorted(client for client, limit in self.limits.items() if limit < 1):
+            raise InputError(
+                f"The whole model is too wide for {some(limited)}. Add 'heterofl' or 'fedrolex' "
+                "to the method, and a narrower width to model.widths."
+            )

@@ -168,7 +168,12 @@ def test_a_loss_that_is_not_finite_restores_the_aggregate_and_the_projections(se
     parts, model = server(settings | {"distill.lr": 1e38}, "heterofl", "fedfd")
     distilled, _, logs = distil(parts, model)
     assert_same(distilled, aggregate)
-    assert (parts[1].state, logs) == ({}, {"fedfd": {"undone": "the loss was not finite"}})
+    assert (parts[1].state, logs) == ({}, {"fedfd": {"undone": 1}})
+
+
+def test_a_run_outlives_a_distillation_that_diverges(tmp_path, settings):
+    quick_run(tmp_path / "run", settings | {"distill.lr": 1e38, "rounds": 1})
+    assert metrics(tmp_path / "run")[0]["fedfd"] == {"undone": 1}
 
 
 def test_no_steps_is_heterofl_and_clients_send_nothing_extra(tmp_path, settings):

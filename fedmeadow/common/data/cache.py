@@ -25,7 +25,7 @@ from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.storage import replacing, write_text
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 1  # part of every key: raise it when decoding changes
+_VERSION = 2  # part of every key: raise it when decoding changes
 T = TypeVar("T")
 
 
@@ -35,6 +35,7 @@ class Survey(BaseModel, frozen=True):
     classes: list[str]
     labels: list[int]  # training examples first, then the test split if there is one
     train_count: int
+    has_test: bool
     native_size: int
     channels: int
     notes: list[str]
@@ -143,6 +144,7 @@ class CachedSource:
             classes=source.classes,
             labels=np.concatenate([split.labels for split in self._splits]).tolist(),
             train_count=len(source.train.labels),
+            has_test=source.test is not None,
             native_size=int(np.median([size for size, _ in forms.elements()])),
             channels=3 if any(coloured for _, coloured in forms) else 1,
             notes=list(source.notes),

@@ -9,6 +9,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.data import partition
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
 from fedmeadow.common.text import some
 
@@ -35,15 +36,17 @@ class Federation:
 
 def build_federation(experiment: Experiment) -> Federation:
     pool, seed = load_pool(experiment), experiment.seed
+    if len(pool.spec.classes) < 2:
+        sources = some(experiment.data.sources)
+        raise InputError(f"{sources} has one class; a classifier needs two or more.")
     splits = [_train_and_test(pool, domain, experiment) for domain in range(len(pool.domains))]
     train, test = map(np.concatenate, zip(*splits, strict=True))
     rng = derive_rng(seed, "tail")
     train = train[partition.long_tail(pool.labels[train], experiment.partition.imbalance, rng)]
 
-    deal_rng, test_rng, held_rng = (
-        derive_rng(seed, p) for p in ("deal", "deal-test", "validation")
-    )
-    holdings, moved = [], 0
+    deal_rng, test_rng = (derive_rng(seed, purpose) for purpose in ("deal", "deal-test"))
+    named: dict[str, Holding] = {}
+    moved, digits = 0, len(str(experiment.partition.clients - 1))
     for domain, clients in _tables(pool, experiment):
         own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
         settings = experiment.partition.changed(clients=clients)
@@ -52,11 +55,9 @@ def build_federation(experiment: Experiment) -> Federation:
         mixes = [pool.labels[hand] for hand in hands]
         tests = partition.deal_like(pool.labels[own_test], mixes, test_rng)
         for hand, share in zip(hands, tests, strict=True):
-            kept, held = partition.hold_out(hand, experiment.data.validation, held_rng)
-            holdings.append(Holding(kept, held, own_test[share], domain))
+            name = f"client-{len(named):0{digits}}"
+            named[name] = _holding(name, hand, own_test[share], domain, experiment)
 
-    digits = len(str(len(holdings) - 1))
-    named = {f"client-{number:0{digits}}": holding for number, holding in enumerate(holdings)}
     notes = [*pool.notes, *_disclose(moved, named, experiment)]
     classes = pool.spec.classes
     if absent := sorted(set(range(len(classes))) - set(pool.labels[train].tolist())):
@@ -64,10 +65,24 @@ def build_federation(experiment: Experiment) -> Federation:
     return Federation(pool, named, test, notes)
 
 
+def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
+    """One real site, which holds all of its source."""
+    pool = load_pool(experiment, spec)
+    train, test = _train_and_test(pool, 0, experiment)
+    return Federation(pool, {name: _holding(name, train, test, None, experiment)}, test, pool.notes)
+
+
+def _holding(
+    name: str, hand: Array, test: Array, domain: str | None, experiment: Experiment
+) -> Holding:
+    rng = derive_rng(experiment.seed, "validation", name)
+    return Holding(*partition.hold_out(hand, experiment.data.validation, rng), test, domain)
+
+
 def _train_and_test(pool: Pool, domain: int, experiment: Experiment) -> tuple[Array, Array]:
     rows = np.flatnonzero(pool.origins == domain)
     train, test = np.split(rows, [pool.train_counts[domain]])
-    if not len(test):
+    if not pool.tested[domain]:
         # Not the experiment's seed: runs that are compared must be scored on the same examples.
         kept, held = partition.stratified_split(
             pool.labels[rows], TEST_SHARE, derive_rng(0, "test")

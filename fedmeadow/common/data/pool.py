@@ -8,11 +8,10 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
-from fedmeadow.common.data.cache import CachedSource, Survey
+from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.classes import agree_on_classes
 from fedmeadow.common.data.source import class_key
-from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec, default_image_size
-from fedmeadow.common.text import some
+from fedmeadow.common.models.spec import ModelSpec, choose_image_size
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class Pool:
     spec: ModelSpec
     domains: list[str]  # one a source
     train_counts: list[int]  # a source's rows begin with this many training examples
+    tested: list[bool]  # whether a source has a test split of its own
+    native_size: int
     labels: Array
     origins: Array  # each row's domain, by number
     decoded: list[Array]
@@ -43,20 +44,24 @@ class Pool:
         return rows if domain is None else rows[self.origins[rows] == self.domains.index(domain)]
 
 
-def load_pool(experiment: Experiment) -> Pool:
+def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
+    """With `spec`, in the classes and the image shape that were agreed."""
     names, architectures = experiment.data.sources, experiment.model.names
     sources, domains = [CachedSource(name) for name in names], _name_domains(names)
     surveys = [source.survey for source in sources]
-    classes, labels, notes = _match_classes(domains, surveys)
-    if len(classes) < 2:
-        raise InputError(f"{some(names)} has one class; a classifier needs two or more.")
+    held = {domain: survey.classes for domain, survey in zip(domains, surveys, strict=True)}
+    listed = spec.classes if spec else experiment.data.classes
+    classes, notes = agree_on_classes(held, listed, natural=False)
+    index = {class_key(name): label for label, name in enumerate(classes)}
+    labels = np.concatenate(
+        [np.array([index[class_key(name)] for name in s.classes])[s.labels] for s in surveys]
+    )
     native = max(survey.native_size for survey in surveys)
-    spec = ModelSpec(
+    spec = spec or ModelSpec(
         architecture=architectures[0],
         classes=tuple(classes),
         channels=max(survey.channels for survey in surveys),
-        image_size=experiment.data.image_size
-        or min(default_image_size(name, native) for name in architectures),
+        image_size=experiment.data.image_size or choose_image_size(architectures, native),
     )
     decoded = [source.decoded(spec.image_size, spec.channels) for source in sources]
     digest = hashlib.sha256("".join(one.digest for one in decoded).encode() + labels.tobytes())
@@ -64,6 +69,8 @@ def load_pool(experiment: Experiment) -> Pool:
         spec=spec,
         domains=domains,
         train_counts=[survey.train_count for survey in surveys],
+        tested=[survey.has_test for survey in surveys],
+        native_size=native,
         labels=labels,
         origins=np.repeat(np.arange(len(surveys)), [len(survey.labels) for survey in surveys]),
         decoded=[one.images for one in decoded],
@@ -79,31 +86,3 @@ def _name_domains(sources: list[str]) -> list[str]:
         if len(set(names := ["/".join(path[-depth:]) for path in paths])) == len(paths):
             return names
     return sources
-
-
-def _match_classes(domains: list[str], surveys: list[Survey]) -> tuple[list[str], Array, list[str]]:
-    """All classes in order of appearance, each example's label among them, and any notes."""
-    shown: dict[str, str] = {}
-    for name in (name for survey in surveys for name in survey.classes):
-        shown.setdefault(class_key(name), name)
-    index = {key: label for label, key in enumerate(shown)}
-    held = [[class_key(name) for name in survey.classes] for survey in surveys]
-    notes = []
-    for number, (domain, own) in enumerate(zip(domains, held, strict=True)):
-        others = [key for keys in held[:number] + held[number + 1 :] for key in keys]
-        if len(set(own)) < len(own):
-            twice = next(key for key in own if own.count(key) > 1)
-            raise InputError(f"{domain} gives two labels the same name, '{shown[twice]}'.")
-        if others and not set(own) & set(others):
-            raise InputError(
-                f"{domain} shares no class name with the other sources: it has "
-                f"{some(shown[key] for key in own)}, and they have "
-                f"{some(shown[key] for key in dict.fromkeys(others))}. Classes are matched by name."
-            )
-        if lacking := sorted(shown.keys() - set(own), key=index.__getitem__):
-            notes.append(f"{domain} lacks the classes {some(shown[key] for key in lacking)}.")
-    labels = [
-        np.array([index[key] for key in own])[survey.labels]
-        for own, survey in zip(held, surveys, strict=True)
-    ]
-    return list(shown.values()), np.concatenate(labels), notes

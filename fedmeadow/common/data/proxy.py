@@ -1,5 +1,8 @@
 """The unlabelled images on which a server distils."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fedmeadow.common.config import GENERATOR
 from fedmeadow.common.data.cache import CachedSource, Decoded
 from fedmeadow.common.errors import InputError
@@ -8,10 +11,8 @@ from fedmeadow.common.models.spec import ModelSpec
 
 def load_proxy(source: str, spec: ModelSpec) -> Decoded:
     """The source's training images, in the shape that the model takes."""
-    try:
+    with _as_proxy():
         proxy = CachedSource(source, labelled=False).decoded(spec.image_size, spec.channels)
-    except InputError as error:
-        raise InputError(f"distill.proxy: {str(error).removeprefix('data.source: ')}") from None
     if len(proxy.images) < 2:
         raise InputError(f"distill.proxy: {source} holds one image, and a batch needs two.")
     return proxy
@@ -19,3 +20,18 @@ def load_proxy(source: str, spec: ModelSpec) -> Decoded:
 
 def proxy_digest(source: str, spec: ModelSpec) -> str:
     return "" if source in ("", GENERATOR) else load_proxy(source, spec).digest
+
+
+def check_proxy(source: str) -> None:
+    """What can be checked before the image shape is known."""
+    if source not in ("", GENERATOR):
+        with _as_proxy():
+            _ = CachedSource(source, labelled=False).survey
+
+
+@contextmanager
+def _as_proxy() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"distill.proxy: {str(error).removeprefix('data.source: ')}") from None

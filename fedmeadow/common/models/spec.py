@@ -1,6 +1,7 @@
 """All that is needed to rebuild a model and feed it, apart from its weights."""
 
 import re
+from collections.abc import Iterable
 
 from pydantic import BaseModel, Field
 
@@ -63,7 +64,7 @@ def check_architecture(architecture: str, image_size: int, width: float = 1.0) -
         )
 
 
-def default_image_size(architecture: str, native: int) -> int:
+def choose_image_size(architectures: Iterable[str], native: int) -> int:
     """The data's own size, except that tiny images go up to 32 and large ones come down."""
-    _, largest = IMAGE_SIZES.get(architecture, _FACTORY_SIZES)
+    largest = min(IMAGE_SIZES.get(name, _FACTORY_SIZES)[1] for name in architectures)
     return 32 if native < 28 else min(native, largest)

@@ -12,10 +12,12 @@ from torch import Tensor
 from fedmeadow.common.arrays import Arrays, Shapes, without
 from fedmeadow.common.config import Table
 from fedmeadow.common.device import CPU
+from fedmeadow.common.digits import MOST_TERMS
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.methods.head_tools import linear_head
-from fedmeadow.strategies.part import Clients, Local, Part
+from fedmeadow.strategies.part import Clients, Local, Part, dealer_of
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
 Moments = Literal["full", "diagonal", "pooled"]
@@ -107,6 +109,7 @@ class StatisticsOptions(Table):
     transform: Literal["auto", "tukey", "none"] = "auto"
     power: float = Field(0.5, gt=0, le=1)
     min_count: int = Field(1, ge=1)
+    secure: bool = False
 
 
 class HeadFromStatistics(Part):
@@ -130,9 +133,19 @@ class HeadFromStatistics(Part):
         """The arrays that replace the trained `head`, by their names in the model."""
         raise NotImplementedError
 
+    def begin(self, model: Arrays) -> Arrays:
+        if self.options.secure:
+            dealer, limits = dealer_of(self.companions), self.scene.limits.values()
+            widest = max(spec.width for spec in dealer.variants) if dealer else 1
+            if sum(limit >= widest for limit in limits) < 2 or len(limits) > MOST_TERMS:
+                raise InputError(
+                    f"{self.name}.secure needs 2 to {MOST_TERMS:,} clients that run every model."
+                )
+        return model
+
     def advise(self, model: Arrays) -> list[str]:
         classes, width = linear_head(self.name, model)["weight"].shape
-        size = upload_bytes(classes, width, self.moments)
+        size = upload_bytes(classes, width, self.moments) * (3 if self.options.secure else 1)
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
             diagonal, pooled = (
@@ -156,7 +169,8 @@ class HeadFromStatistics(Part):
         head = linear_head(self.name, model)
         transform = self._choose_transform(model, clients)
         shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
-        pooled = Pooled.of(clients.total("statistics", model, shapes, transform), self.moments)
+        totals = clients.total("statistics", model, shapes, transform, self.options.secure)
+        pooled = Pooled.of(totals, self.moments)
         if len(pooled.present) < 2:
             clients.note("fewer than two classes were reported, so the model is kept as trained.")
             return model

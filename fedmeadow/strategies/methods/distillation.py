@@ -24,7 +24,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.generator import STUDENT_STEPS, ProxyGenerator
-from fedmeadow.strategies.part import Local, Part, Proceed, Round, dealer_of
+from fedmeadow.strategies.part import Local, Part, Proceed, Round, Slot, dealer_of
 from fedmeadow.strategies.shares import Share
 
 _COUNTS = "counts"
@@ -77,6 +77,8 @@ class Distiller(Part):
     def objects_to(self, other: Part) -> str | None:
         if other.withholds(f"{HEAD}weight"):
             return "distillation needs the clients' whole models"
+        if Slot.HEAD in other.slots:
+            return f"distillation needs a head that trains as usual, not that of '{other.name}'"
         return None
 
     @cached_property
@@ -156,7 +158,7 @@ class _Session:
                 losses.append(total.detach())
         history = torch.stack(losses)
         if not all(tensor.isfinite().all() for tensor in (history, *weights)):
-            self._round.log["undone"] = "the loss was not finite"
+            self._round.log["undone"] = 1
             return self._model
         self._round.log.update(first_loss=float(history[0]), last_loss=float(history[-1]))
         return self._keep(models, terms)

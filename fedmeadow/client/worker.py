@@ -1,4 +1,4 @@
-"""What one simulation worker keeps warm for all the clients that it serves."""
+"""What a process keeps warm: a real site's data, or that of all the clients of a simulation."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from fedmeadow.client.scoring import Scorer
+from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.federation import build_federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.handshake import Brief, Roster
@@ -24,13 +25,18 @@ RESIDENT_BYTES = 1 << 30
 
 
 class Worker:
-    def __init__(self, brief: Brief) -> None:
-        self.brief = brief
-        self.experiment = brief.experiment
+    def __init__(self, brief: Brief, site: SiteSettings | None) -> None:
+        self.real = site is not None
+        self.experiment = site.adopt(brief.experiment) if site else brief.experiment
         self.device = pick_device(self.experiment.train.device)
-        self.federation = build_federation(self.experiment)
+        if site:
+            self.federation = build_site(self.experiment, site.name, brief.model)
+            self.limits = {site.name: site.max_width}
+        else:
+            self.federation = build_federation(self.experiment)
+            self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
-        self.spec = self.pool.spec
+        self.spec = self.pool.spec.variant(self.experiment.model.names[0])
         self._models: dict[ModelSpec, Classifier] = {}
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
         self._resident_bytes = 0
@@ -48,10 +54,6 @@ class Worker:
         if spec not in self._models:
             self._models[spec] = build_model(spec, device=self.device)
         return self._models[spec].adopt(arrays)
-
-    @cached_property
-    def limits(self) -> dict[str, float]:
-        return dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
 
     def roster(self) -> Roster:
         holdings = self.federation.holdings
@@ -84,7 +86,7 @@ class Worker:
 
     @cached_property
     def scorer(self) -> Scorer:
-        """A simulated client's own test share is too small to score it, so all of it serves."""
+        """A simulated client's test share is too small to score it, so the whole set serves."""
         test = self.federation.test
         return Scorer(self._load(test), self.pool.cells(test))
 
@@ -99,10 +101,7 @@ class Site:
 
     name: str
     worker: Worker
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.worker.brief.state_folder) / self.name
+    folder: Path
 
     def examples(self, split: str) -> Examples:
         return self.worker.examples(self.name, split)
@@ -120,14 +119,14 @@ class Site:
         return rows
 
 
-_warm: dict[str, Worker] = {}
+_warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 
-def worker_for(brief: Brief) -> Worker:
-    if brief.run not in _warm:
+def worker_for(brief: Brief, site: SiteSettings | None) -> Worker:
+    if (key := (brief.start, site)) not in _warm:
         _warm.clear()
-        _warm[brief.run] = Worker(brief)
-    return _warm[brief.run]
+        _warm[key] = Worker(brief, site)
+    return _warm[key]
 
 
 def release_worker() -> None:

@@ -1,0 +1,108 @@
+"""Kills a site, cuts a link and kills the server in mid-round, in both kinds of deployment.
+
+Each site is in its own network namespace, so this needs Linux, root, iproute2 and nginx. The run is
+FedFD with mixed widths. It must finish, keep every completed round, and end with all its sites.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from deployments import Deployment, Direct, SuperLink
+from machines import SERVER, Namespaces, wait_until
+
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.launch.rehearsal import write_sites
+from fedmeadow.server.checkpoint import Checkpoint
+from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.strategies.experiment import make_experiment
+
+MODES = {"direct": Direct, "superlink": SuperLink}
+SETTINGS = {
+    "method": "heterofl+fedfd",
+    "rounds": 6,
+    "model.name": "cnn",
+    "model.widths": [1.0, 0.5],
+    "partition.clients": 3,
+    "partition.scheme": "iid",
+    "train.epochs": 6,  # a round must last long enough to be interrupted
+    "train.lr": 0.01,
+    "evaluate.every": 0,
+    "distill.proxy": "generator",
+    "distill.generator-steps": 1,
+    "distill.batch-size": 16,
+    "faults.grace": 120,
+}
+
+
+def drill(deployment: Deployment, network: Namespaces) -> list[str]:
+    """Returns what went wrong."""
+    folder, run = RunFolder(deployment.out), deployment.submit()
+
+    def saved() -> int:
+        return Checkpoint.load(folder.checkpoint).round if folder.checkpoint.exists() else 0
+
+    def wait_for(condition: Callable[[], bool], what: str) -> None:
+        wait_until(lambda: condition() or (run.status or 0) > 0, what, 900)
+        if not condition():
+            raise RuntimeError(f"The run failed before {what}.{deployment.logs()}")
+
+    def in_next_round(fault: str) -> int:
+        done = saved()
+        wait_for(lambda: saved() > done, f"round {done + 1}")
+        time.sleep(deployment.rounds()[0]["seconds"] / 3)
+        print(f"  round {saved() + 1}: {fault}", flush=True)
+        return saved()
+
+    in_next_round("client-1 is killed, and restarts")
+    deployment.services["client-1"].kill()
+
+    done = in_next_round("the link of client-2 is cut, until a round has done without it")
+    network.set_link("client-2", up=False)
+    wait_for(lambda: any(line["failed"] for line in deployment.rounds()[done:]), "that round")
+    network.set_link("client-2", up=True)
+
+    done = in_next_round("the server is killed, and restarts")
+    deployment.services[SERVER].kill()
+    before = deployment.rounds()[:done]
+
+    wait_for(lambda: run.status == 0, "its end")
+    rounds, summary = deployment.rounds(), folder.completed_summary() or {}
+    for line in rounds:
+        print(f"  {line['round']}: {line['seconds']:.0f} s, left out {line['failures'] or 'none'}")
+    print(f"  accuracy by width: {[(m['width'], m['accuracy']) for m in summary['models']]}")
+    numbers = [line["round"] for line in rounds]
+    checks = {
+        "a completed round was lost or run again": rounds[:done] == before,
+        "a round is missing or doubled": numbers == list(range(1, summary["rounds"] + 1)),
+        "a site was not back for the last round": not rounds[-1]["failed"],
+        "a site has no released model": all(
+            any(deployment.home(site).glob("*/run-*/model.safetensors"))
+            for site in deployment.sites
+        ),
+    }
+    return [problem for problem, passed in checks.items() if not passed]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs and the logs")
+    args = parser.parse_args()
+    problems = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for mode in args.modes:
+            print(mode, flush=True)
+            root, network = Path(args.keep or scratch).resolve() / mode, Namespaces()
+            sites = write_sites(make_experiment(read_tables(None, SETTINGS)), root)
+            with network.built(list(sites)), MODES[mode](root, network, restart=True) as deployment:
+                problems += [f"{mode}: {problem}" for problem in drill(deployment, network)]
+    print("\n".join(problems) or "Every run finished, and no completed round was lost.")
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Seconds a round with a ResNet-18 and two sites: training alone, direct gRPC, and a SuperLink."""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import torch
+from deployments import Deployment, Direct, SuperLink
+from machines import Network, wait_until
+
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.worker import Worker
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.handshake import Brief
+from fedmeadow.common.training import Plan, train
+from fedmeadow.launch.rehearsal import write_sites
+from fedmeadow.strategies.experiment import make_experiment
+
+SETTINGS = {
+    "method": "fedavg",
+    "model.name": "resnet18",
+    "data.limit": 200,
+    "data.image-size": 32,
+    "partition.clients": 2,
+    "partition.scheme": "iid",
+    "train.device": "cpu",
+    "evaluate.every": 0,
+}
+
+
+def train_alone(experiment: Experiment, folder: Path) -> list[float]:
+    """The training loop on one site's data, with nothing around it."""
+    torch.set_num_threads(experiment.train.threads)
+    site = SiteSettings(name=folder.name, data=str(folder))
+    worker = Worker(Brief(start="alone", experiment=experiment), site)
+    model, examples, seconds = worker.model(None, {}), worker.examples(site.name, "train"), []
+    for number in range(experiment.rounds):
+        start = time.perf_counter()
+        train(model, examples, Plan(experiment.train, number))
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def both_alone(experiment: Experiment, root: Path) -> list[float]:
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        sites = pool.map(partial(train_alone, experiment), sorted((root / "sites").iterdir()))
+    return list(map(max, *sites))[1:-1]
+
+
+def deployed(kind: type[Deployment], experiment: Experiment, root: Path) -> list[float]:
+    """From one round's line to the next, so the checkpoint counts too."""
+    with kind(root, Network()) as deployment:
+        deployment.submit()
+        ends = []
+        for number in range(1, experiment.rounds):  # the last round also evaluates
+            wait_until(partial(has_rounds, deployment, number), f"round {number}")
+            ends.append(time.perf_counter())
+    return [later - earlier for earlier, later in pairwise(ends)]
+
+
+def has_rounds(deployment: Deployment, count: int) -> bool:
+    return len(deployment.rounds()) >= count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
+    args = parser.parse_args()
+    experiment = make_experiment(read_tables(None, SETTINGS | {"rounds": args.rounds + 2}))
+    ways: dict[str, Callable[[Experiment, Path], list[float]]] = {
+        "training alone": both_alone,
+        "serve and join": partial(deployed, Direct),
+        "SuperLink": partial(deployed, SuperLink),
+    }
+    print(f"{'':16}{'median':>8}{'least':>8}{'most':>8}{'added':>8}")
+    medians = []
+    for name, measure in ways.items():
+        with tempfile.TemporaryDirectory() as root:
+            write_sites(experiment, Path(root))
+            seconds = measure(experiment, Path(root))
+        medians.append(median(seconds))
+        figures = (medians[-1], min(seconds), max(seconds), medians[-1] - medians[0])
+        print(f"{name:16}" + "".join(f"{figure:8.2f}" for figure in figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

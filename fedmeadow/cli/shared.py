@@ -1,0 +1,61 @@
+"""What the commands share: their common options, and the exit status."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmeadow.common.errors import InputError, RunError, explain
+
+
+class Engine(StrEnum):
+    RAY = "ray"
+    INLINE = "inline"
+
+
+File = Annotated[
+    Path | None,
+    typer.Argument(metavar="[FILE.toml]", help="The experiment. Every key has a default."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one key, as in train.lr=0.01."),
+]
+EngineChoice = Annotated[Engine, typer.Option(help="Flower's simulation on Ray, or this process.")]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Ray workers. Default: what the cores and GPUs allow.")
+]
+Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
+Factory = Annotated[
+    str | None, typer.Option(help="package.module:factory, if the model is your own.")
+]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """1 the run failed, 2 bad input, 130 interrupted."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(
+            "Interrupted. Completed rounds are saved. To go on, name the same --out "
+            "(for `run`, with --resume).",
+            file=sys.stderr,
+        )
+        raise typer.Exit(130) from None
+    except (InputError, RunError, OSError, MemoryError) as error:
+        print(f"Error: {explain(error)}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

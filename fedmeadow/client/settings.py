@@ -1,0 +1,54 @@
+"""What a real site decides for itself: its node config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field
+
+from fedmeadow.common.config import Experiment, Table, validate
+from fedmeadow.common.config_file import anchor_source
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.text import check_name
+
+
+class SiteSettings(Table):
+    name: str = ""
+    data: str = ""
+    state: str = ""
+    max_width: float = Field(1.0, gt=0, le=1)
+    # The model factories that it will run, with commas. A SuperNode runs any code it is sent.
+    factories: str = "*"
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, object]) -> Self | None:
+        """None for a node of a simulation. Keys that are not ours may belong to other apps."""
+        known = cls().model_dump()
+        own = {key: value for key, value in node_config.items() if key in known}
+        if not own.keys() & {"name", "data"}:
+            return None
+        settings = validate(cls, own, "node-config: ")
+        if not (settings.name and settings.data):
+            raise InputError('A site\'s node config needs both name="NAME" and data="FOLDER".')
+        check_name(settings.name)
+        return settings.changed(data=anchor_source(settings.data, Path.cwd()))
+
+    @property
+    def state_folder(self) -> Path:
+        """Always under the site's name, so sites on one machine cannot share state by mistake."""
+        if self.state:
+            return Path(self.state).expanduser().resolve() / self.name
+        home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        return Path(home) / "fedmeadow" / self.name
+
+    def adopt(self, experiment: Experiment) -> Experiment:
+        """The server's experiment, on this site's data."""
+        for name in filter(is_factory, experiment.model.names):
+            if not {"*", name} & set(self.factories.split(",")):
+                raise InputError(
+                    f"The experiment's model runs the code '{name}'. If the site trusts it, it "
+                    "must name it with --factory."
+                )
+        return experiment.changed(data=experiment.data.changed(source=self.data, limit=0))

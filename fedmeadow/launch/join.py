@@ -1,0 +1,125 @@
+"""`fedmeadow join` and `check`: the ClientApp, as a site's long-lived process."""
+
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+
+from fedmeadow.client.app import app as client_app
+from fedmeadow.client.card import describe_site
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.common import wire
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.handshake import BRIEF, Brief
+from fedmeadow.common.packing import unpack
+from fedmeadow.common.text import some
+from fedmeadow.launch.credentials import Bundle
+from fedmeadow.launch.direct import envelope
+from fedmeadow.launch.direct.site import Connection, DisconnectedError
+from fedmeadow.launch.environment import quiet_flower
+from fedmeadow.server.base_grid import new_run
+
+_RETRY_SECONDS = 1.0
+_OWN_LINK_LASTS = 45  # seconds, until the server has noticed that it was cut
+
+Say = Callable[[str], None]
+
+
+def choose_connection(
+    bundle: Path | None, server: str | None, name: str | None, insecure: bool
+) -> Connection:
+    if bundle and not (insecure or name):
+        own = Bundle.open(bundle)
+        connection = Connection(own.address, own.name, own.token, own.authority)
+        return replace(connection, address=server) if server else connection
+    if insecure and server and name and not bundle:
+        return Connection(server, name)
+    raise InputError(
+        "Give the site's --bundle. Or, without encryption or authentication, give --insecure, "
+        "--server and --name."
+    )
+
+
+def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> Path | None:
+    """Serve one run, through any number of broken links. Returns the folder of its models."""
+    say(check_data(site, say))
+    context = Context(new_run().run_id, 0, site.model_dump(), RecordDict(), {})
+    released: Path | None = None
+    since, complaint, taken = time.monotonic(), "", 0
+
+    def answer(message: Message) -> Message:
+        nonlocal released
+        kind, reply = message.metadata.message_type, client_app(message, context)
+        if reply.has_error():
+            say(f"Failed: {reply.error.reason}")
+        elif kind != wire.DESCRIBE and isinstance(why := unpack(reply.content)[site.name], str):
+            say(f"Failed: {why}")
+        elif kind == wire.RELEASE:
+            brief = Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))
+            released = site.state_folder / brief.run
+        elif kind == "train":
+            say("Answered a round.")
+        return reply
+
+    def admitted() -> None:
+        nonlocal complaint
+        complaint = ""
+        say(f"Connected to {connection.address} as {site.name}.")
+
+    while True:
+        try:
+            with quiet_flower():
+                connection.attend(answer, admitted)
+            return released
+        except DisconnectedError as error:
+            if not complaint:
+                since, complaint = time.monotonic(), str(error) or "no reason"
+                say(f"Not connected to {connection.address}; trying for {wait:g} s. {complaint}")
+            taken = taken + 1 if str(error) == envelope.TAKEN else 0
+            if taken * _RETRY_SECONDS > _OWN_LINK_LASTS:
+                raise InputError(f"{connection.address} refused {site.name}: {error}.") from None
+            if time.monotonic() - since > wait:
+                raise RunError(f"No connection to {connection.address}: {error}") from None
+            time.sleep(_RETRY_SECONDS)
+
+
+def check_data(site: SiteSettings, say: Say) -> str:
+    card, notes = describe_site(site, Experiment())
+    for note in notes:
+        say(note)
+    return (
+        f"{card.samples:,} training examples of {len(card.classes)} classes "
+        f"({some(card.classes, 10)}), {'colour' if card.channels > 1 else 'grey'}, about "
+        f"{card.native_size} pixels. Device: {card.device}."
+    )
+
+
+def check_server(connection: Connection) -> str:
+    try:
+        connection.attend(None, lambda: None)
+    except DisconnectedError as error:
+        raise RunError(f"No connection to {connection.address}: {error}") from None
+    return f"{connection.address} admits {connection.name}."
+
+
+def check_superlink(address: str, authority: bytes | None) -> str:
+    """Only a SuperNode can try its key, since trying it signs the node in."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdigit() and authority):
+        raise InputError("To check a SuperLink, give it as HOST:PORT, with the site's --bundle.")
+    trust = ssl.create_default_context(cadata=authority.decode())
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as plain:
+            trust.wrap_socket(plain, server_hostname=host.strip("[]")).close()
+    except ssl.SSLCertVerificationError as error:
+        raise InputError(
+            f"The certificate of {address} is not trusted: {error.verify_message}."
+        ) from None
+    except (OSError, OverflowError) as error:
+        raise RunError(f"No connection to {address}: {error}") from None
+    return f"{address} has this federation's certificate."

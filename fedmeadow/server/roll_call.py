@@ -1,0 +1,107 @@
+"""Finds out who is on a Grid, and presents them as clients."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from logging import INFO
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from flwr.common.logger import log
+from flwr.serverapp import Grid
+
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.handshake import Brief
+from fedmeadow.common.text import some
+from fedmeadow.server.agreement import agree
+from fedmeadow.server.packing_grid import PackingGrid
+from fedmeadow.server.register import Membership, Register
+from fedmeadow.server.simulated_grid import SimulatedGrid
+from fedmeadow.server.site_grid import SiteGrid
+from fedmeadow.strategies.exchange import quorum_of
+from fedmeadow.strategies.experiment import make_settings
+
+
+def connect(
+    grid: Grid,
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    state_folder: str | Path,
+) -> PackingGrid:
+    """An experiment's clients as a Grid, for any Strategy. `grid`'s nodes run our ClientApp.
+
+    The experiment sets the data, the model and local training; your Strategy sets the rest.
+    Simulated clients keep their private state under `state_folder`.
+    """
+    settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
+    folder = Path(state_folder).resolve()
+    return roll_call(grid, settings, folder, folder.name, lambda text: log(INFO, "%s", text))
+
+
+def roll_call(
+    grid: Grid,
+    experiment: Experiment,
+    state_folder: Path,
+    title: str,
+    note: Callable[[str], None],
+    earlier: Membership | None = None,
+) -> PackingGrid:
+    """Every node is asked, so that all of them load their data before round 1."""
+    start = uuid4().hex
+    run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
+    brief = asking = Brief(
+        start=start, experiment=experiment, state_folder=str(state_folder), run=run
+    )
+    if earlier:
+        data = experiment.data.changed(image_size=earlier.image_size)
+        asking = brief.model_copy(update={"experiment": experiment.changed(data=data)})
+    register = Register(grid, asking, earlier.cards if earlier else {}, note)
+    _wait(register, experiment, len(earlier.cards) if earlier else 0, note)
+    if register.rosters and register.cards:
+        raise InputError(
+            f"The sites {some(sorted(register.cards))} have their own data, but other nodes have "
+            'no name="NAME" and data="FOLDER" in their node config.'
+        )
+    if register.rosters:
+        return SimulatedGrid(grid, brief, next(iter(register.rosters.values())))
+    register.start()
+    if register.unvouched:
+        note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
+    roster = agree(register.cards, experiment)
+    agreed = brief.model_copy(update={"model": roster.model, "state_folder": ""})
+    return SiteGrid(grid, agreed, roster, register)
+
+
+def _wait(
+    register: Register, experiment: Experiment, known: int, note: Callable[[str], None]
+) -> None:
+    """For all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
+    faults, wanted = experiment.faults, known or experiment.partition.clients
+    enough = quorum_of(known, faults.quorum) if known else wanted
+    start, settled, told = time.monotonic(), None, 0
+    while True:
+        register.poll()
+        now, present = time.monotonic(), len(register.nodes)
+        if (register.rosters or present >= wanted) and not register.pending:
+            return
+        if present > told:
+            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(register.nodes))}.")
+        if settled is None and present >= enough:
+            settled = now
+        # Nodes that are busy loading have a deadline of their own.
+        late = now - start > faults.wait and not register.pending
+        if late or (settled is not None and now - settled > faults.grace):
+            if present >= enough:
+                return
+            refusals = "".join(
+                f" Refused: {why}." for why in sorted(set(register.refused.values()))
+            )
+            raise RunError(
+                f"Only {present} of {wanted} sites joined within {now - start:.0f} s.{refusals} "
+                "partition.clients is the number to wait for, and faults.wait how long."
+            )
+        time.sleep(0.02 if now - start < 1 else 0.1)
