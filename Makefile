@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint nginx
+.PHONY: install run test lint programs
 
 install: $(VENV)/.installed
 
@@ -20,11 +20,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The deployment tests put the shipped proxy in front of a SuperLink.
-nginx:
-	@PATH="$$PATH:/usr/sbin" command -v nginx >/dev/null || { \
+# The tests put the shipped proxy in front of a SuperLink, and open a report in a browser.
+programs:
+	@PATH="$$PATH:/usr/sbin"; command -v nginx >/dev/null && command -v chromium >/dev/null || { \
 		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light; }
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light chromium; }
 
-test: lint nginx
+test: lint programs
 	$(BIN)/pytest $(ARGS)

@@ -14,7 +14,17 @@ from fedmeadow.strategies.experiment import make_experiment, make_settings
 if TYPE_CHECKING:
     from fedmeadow.common.models.classifier import Classifier
 
-__all__ = ["InputError", "RunError", "adapt", "compare", "load_model", "run", "serve"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "adapt",
+    "compare",
+    "export",
+    "load_model",
+    "predict",
+    "run",
+    "serve",
+]
 
 Engine = Literal["ray", "inline"]
 DEFAULT_ADDRESS = "0.0.0.0:9092"
@@ -94,14 +104,15 @@ def compare(
     What `out` already holds is reused. A run that fails is counted in its row's `failed`.
     """
     from fedmeadow.launch.comparison import plan_comparison, run_comparison
-    from fedmeadow.launch.comparison_table import tabulate, write_csv
+    from fedmeadow.launch.comparison_table import tabulate, write_csv, write_report
 
     launch, folder = _launcher(engine, workers, report), choose_folder(_path(out))
     rows = plan_comparison(_path(experiment), overrides or {}, methods, seeds, vary or {}, folder)
     run_comparison(rows, folder, launch, report or _ignore)
     table = tabulate(rows)
     write_csv(folder / "comparison.csv", table)
-    (report or _ignore)({"event": "note", "text": f"Wrote {folder / 'comparison.csv'}"})
+    page = write_report(folder, rows, table)
+    (report or _ignore)({"event": "note", "text": f"Wrote {page}, and comparison.csv beside it."})
     return table
 
 
@@ -123,15 +134,47 @@ def adapt(
     return adapt(Path(model), str(data), Path(to), overrides or {}, factory)
 
 
-def load_model(path: str | Path, *, factory: str | None = None) -> "Classifier":
+def load_model(
+    path: str | Path,
+    *,
+    client: str | None = None,
+    width: float | None = None,
+    factory: str | None = None,
+) -> "Classifier":
     """The model in a run folder, a client's folder or a model file, in evaluation mode.
 
     It maps (N, H, W, C) pixels from 0 to 255 to logits; `model.spec` has the class names and the
-    image shape. A model from your own factory loads only if you name that factory.
+    image shape. A model from your own factory loads only if you name that factory. Of a run,
+    `client` chooses a personal model, and `width` a narrower one.
     """
     from fedmeadow.common.models.model_file import read_model
+    from fedmeadow.server.find_model import find_model
 
-    return read_model(Path(path), factory)
+    return read_model(find_model(Path(path), client, width), factory)
+
+
+def predict(
+    model: "Classifier | str | Path", images: str | Path | Sequence[str | Path]
+) -> list[dict[str, Any]]:
+    """`path`, `label` and `confidence` for image files, and for the images in folders."""
+    from fedmeadow.client.predict import classify_files, find_images
+
+    paths = [images] if isinstance(images, str | Path) else images
+    files, _ = find_images(list(map(Path, paths)))
+    return list(classify_files(_loaded(model), files))
+
+
+def export(model: "Classifier | str | Path", to: str | Path) -> None:
+    """Write the new ONNX file `to`."""
+    from fedmeadow.common.models.onnx_file import export_onnx
+
+    export_onnx(_loaded(model), Path(to))
+
+
+def _loaded(model: "Classifier | str | Path") -> "Classifier":
+    from fedmeadow.common.models.model_file import check_predicts
+
+    return check_predicts(load_model(model) if isinstance(model, str | Path) else model)
 
 
 def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from hypothesis import settings
 import fedmeadow  # noqa: F401  (switches Flower's telemetry off before any test imports Flower)
 from fedmeadow.common.data.cache import CACHE_VARIABLE
 
+os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -15,4 +16,5 @@ settings.load_profile("quick")
 def private_folders(tmp_path_factory):
     os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
+    os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 """The commands. Progress goes to stderr and results to stdout."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -8,13 +9,12 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import deployment
+from fedmeadow.cli import deployment, using
 from fedmeadow.cli.progress import live_progress
-from fedmeadow.cli.results import format_adaptation, format_comparison, format_summary
+from fedmeadow.cli.results import format_comparison, format_summary
 from fedmeadow.cli.shared import (
     Engine,
     EngineChoice,
-    Factory,
     File,
     Out,
     Overrides,
@@ -25,6 +25,7 @@ from fedmeadow.cli.shared import (
 from fedmeadow.common.config_file import parse_overrides, parse_variations
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(using.commands)
 app.add_typer(deployment.commands)
 
 
@@ -104,23 +105,6 @@ def compare(
         raise typer.Exit(1)
 
 
-@app.command()
-def adapt(
-    model: Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")],
-    data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
-    to: Annotated[Path, typer.Option(help="The personal model file to write.")],
-    overrides: Overrides = None,
-    factory: Factory = None,
-) -> None:
-    """Fit a released model to the data of a client that joins after training."""
-    with exit_status():
-        settings = parse_overrides(overrides or [])
-        result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
-    for note in result["notes"]:
-        print(note, file=sys.stderr)
-    print(format_adaptation(result, to))
-
-
 def _interrupt(_number: int, _frame: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the clean-up short
         signal.signal(number, signal.SIG_IGN)
@@ -130,6 +114,8 @@ def _interrupt(_number: int, _frame: object) -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results hold names, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Last, so that a model factory beside the user is found but shadows nothing.
     sys.path.append(str(Path.cwd()))
     app(prog_name="fedmeadow")

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.text import spell
-from fedmeadow.server.events import percent
+from fedmeadow.common.text import percent, spell
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ from fedmeadow.common.data.cache import CachedSource
 from fedmeadow.common.data.source import class_key
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
-from fedmeadow.common.examples import Examples
+from fedmeadow.common.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Plan
@@ -69,7 +69,8 @@ def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, E
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
             )
-    images = np.array(source.decoded(spec.image_size, spec.channels).images)
-    own = [labels[class_key(survey.classes[label])] for label in survey.labels]
-    examples = Examples(torch.from_numpy(images).to(device), torch.tensor(own, device=device))
-    return examples[: survey.train_count], examples[survey.train_count :], survey.notes
+    read = source.decoded(spec.image_size, spec.channels).images.__getitem__
+    own = np.array([labels[class_key(survey.classes[label])] for label in survey.labels])
+    splits = np.split(np.arange(len(own)), [survey.train_count])
+    train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
+    return train, test, survey.notes

@@ -16,6 +16,7 @@ from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief
 from fedmeadow.common.packing import pack, unpack
+from fedmeadow.common.text import folder_name
 
 app = ClientApp()
 
@@ -64,7 +65,7 @@ def _serve_one(
 ) -> RecordDict:
     if site and name != site.name:
         raise InputError(f"This message is for {name}, and this site is {site.name}.")
-    folder = site.state_folder / brief.run if site else Path(brief.state_folder) / name
+    folder = site.state_folder / brief.run if site else Path(brief.state_folder) / folder_name(name)
 
     def answer(kind: str) -> RecordDict:
         from fedmeadow.client.adapter import respond

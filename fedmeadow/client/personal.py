@@ -10,7 +10,7 @@ def receive_release(
     site: Site, local: Local, halves: list[tuple[Part, Local]], release: Release
 ) -> dict[str, float]:
     """Every method's personal score gets the same mask, so the scores compare."""
-    model, mix, scorer = local.model, site.mix(), site.worker.scorer
+    model, mix, scorer = local.model, site.mix(), site.worker.scorer(site.name)
     scores: dict[str, float] = {}
     if site.worker.real:
         save_model(site.folder / MODEL_FILE, model.spec, release.model, release.has_global_head)
@@ -27,8 +27,7 @@ def receive_release(
 
     if scored := scorer.score(model, mix):
         scores["personal_accuracy"], scores["personal_loss"] = scored
-        # A real site has no test examples but its own.
-        if not site.worker.real and (on_all := scorer.score(model, scorer.cells)):
+        if not site.worker.scores_on_own_tests and (on_all := scorer.score(model, scorer.cells)):
             scores["personal_accuracy_on_all"], _ = on_all
         if (accuracy := predict(model, site.examples("validation")).accuracy) is not None:
             scores["personal_validation_accuracy"] = accuracy

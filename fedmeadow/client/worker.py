@@ -7,21 +7,17 @@ from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.data.federation import build_federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.examples import Examples
+from fedmeadow.common.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.handshake import Brief, Roster
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
-
-# Clients' images stay on the device up to this size; the least recently used leave first.
-RESIDENT_BYTES = 1 << 30
 
 
 class Worker:
@@ -70,6 +66,7 @@ class Worker:
         )
 
     def examples(self, client: str, split: str) -> Examples:
+        """The least recently used leave the device first."""
         key = (client, split)
         if key not in self._resident:
             self._resident[key] = self._load(getattr(self.federation.holdings[client], split))
@@ -84,15 +81,24 @@ class Worker:
         """Everyone's training examples, for the centralised reference."""
         return self._load(np.concatenate([h.train for h in self.federation.holdings.values()]))
 
+    @property
+    def scores_on_own_tests(self) -> bool:
+        return self.real or bool(self.pool.sites)
+
+    def scorer(self, client: str) -> Scorer:
+        if not self.scores_on_own_tests:
+            return self._shared_scorer
+        rows = self.federation.holdings[client].test
+        return Scorer(self.examples(client, "test"), self.pool.cells(rows))
+
     @cached_property
-    def scorer(self) -> Scorer:
-        """A simulated client's test share is too small to score it, so the whole set serves."""
+    def _shared_scorer(self) -> Scorer:
+        """A dealt client's test share is too small to score it, so the whole set serves."""
         test = self.federation.test
         return Scorer(self._load(test), self.pool.cells(test))
 
     def _load(self, rows: Array) -> Examples:
-        images, labels = self.pool.images(rows), self.pool.labels[rows]
-        return Examples(*(torch.from_numpy(array).to(self.device) for array in (images, labels)))
+        return load_examples(self.pool.images, rows, self.pool.labels[rows], self.device)
 
 
 @dataclass(frozen=True)

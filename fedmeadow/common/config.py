@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from fedmeadow.common.errors import InputError, suggest
@@ -56,12 +56,19 @@ class Data(Table):
 
 
 class Partition(Table):
-    scheme: Literal["iid", "dirichlet", "shards", "domains"] = "dirichlet"
+    scheme: Literal["iid", "dirichlet", "shards", "domains", "column", "flower"] = "dirichlet"
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
     shards: int = Field(2, ge=1)
     imbalance: float = Field(1.0, ge=1)
     min_samples: int = Field(1, ge=0)
+    partitioner: str = ""
+
+    @model_validator(mode="after")
+    def _names_a_partitioner(self) -> Self:
+        if (self.scheme == "flower") != bool(self.partitioner):
+            raise ValueError('scheme = "flower" and a partitioner go together')
+        return self
 
 
 class Model(Table):
@@ -140,6 +147,10 @@ class Faults(Table):
         return self.deadline or 3600.0
 
 
+class Log(Table):
+    tensorboard: bool = False
+
+
 class Personal(Table):
     mask: bool = True
 
@@ -157,6 +168,7 @@ class Experiment(Table):
     personal: Personal = Personal()
     distill: Distill = Distill()
     faults: Faults = Faults()
+    log: Log = Log()
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 

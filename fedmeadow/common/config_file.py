@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config import GENERATOR
-from fedmeadow.common.data.names import BUILT_IN
+from fedmeadow.common.data.names import BUILT_IN, HUB
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import read_text
 
@@ -103,6 +103,9 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 def anchor_source(source: str, folder: Path) -> str:
     if not source or source in BUILT_IN:
         return source
+    if source.startswith(HUB):
+        local = folder / Path(source.removeprefix(HUB)).expanduser()
+        return f"{HUB}{local.resolve()}" if local.is_dir() else source
     path = folder / Path(source).expanduser()
     if not path.exists():
         if source.lower() in BUILT_IN:

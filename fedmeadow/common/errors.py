@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class InputError(ValueError):
@@ -14,6 +16,15 @@ class RunError(RuntimeError):
 
 class WorkerLostError(RunError):
     """A simulation's worker process died."""
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{user} needs an extra: pip install 'fedmeadow[{extra}]'. ({error})"
+        ) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

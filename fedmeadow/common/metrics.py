@@ -33,7 +33,10 @@ class Confusion:
         return cls(Counter({(true, predicted): count for true, predicted, count in cells}))
 
     def to_json(self) -> str:
-        return json.dumps([[*pair, count] for pair, count in sorted(self.counts.items())])
+        return json.dumps(self.cells())
+
+    def cells(self) -> list[list[int]]:
+        return [[*pair, count] for pair, count in sorted(self.counts.items())]
 
     def add(self, other: Self) -> None:
         self.counts.update(other.counts)
@@ -44,12 +47,24 @@ class Confusion:
         right = sum(count for (true, predicted), count in self.counts.items() if true == predicted)
         return right / total if (total := self.counts.total()) else None
 
-    def recalls(self) -> dict[int, float]:
-        """The accuracy on each class that was scored."""
+    def true_counts(self) -> Counter[int]:
         totals: Counter[int] = Counter()
         for (true, _), count in self.counts.items():
             totals[true] += count
-        return {c: self.counts[c, c] / total for c, total in sorted(totals.items()) if total}
+        return totals
+
+    def recalls(self) -> dict[int, float]:
+        """The accuracy on each class that was scored."""
+        return {c: self.counts[c, c] / n for c, n in sorted(self.true_counts().items()) if n}
+
+    def specificities(self, classes: int) -> list[float | None]:
+        """For each class, the share of the other classes' examples that were not taken for it."""
+        own, total, mistaken = self.true_counts(), self.counts.total(), Counter[int]()
+        for (true, predicted), count in self.counts.items():
+            mistaken[predicted] += count * (true != predicted)
+        return [
+            1 - mistaken[c] / (total - own[c]) if total > own[c] else None for c in range(classes)
+        ]
 
 
 def frequency_groups(counts: Sequence[int]) -> list[str]:

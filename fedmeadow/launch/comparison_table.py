@@ -1,4 +1,4 @@
-"""A comparison's rows as means and spreads, and as CSV."""
+"""A comparison's rows as means and spreads, as CSV and as a report."""
 
 import csv
 import io
@@ -7,9 +7,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from fedmeadow.analysis.comparison_report import Entry, comparison_report
+from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.common.config import flatten
 from fedmeadow.common.storage import write_text
-from fedmeadow.common.text import spell
+from fedmeadow.common.text import csv_cell
 from fedmeadow.launch.comparison import Row
 
 # Column names, and where each score stands in summary.json.
@@ -51,12 +53,15 @@ def tabulate(rows: Sequence[Row]) -> list[dict[str, Any]]:
 def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
     text = io.StringIO()
     lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
     write_text(path, text.getvalue())
 
 
-def _cell(value: Any) -> str:
-    """A spreadsheet would run text that begins like a formula."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return "" if value is None else spell(value)
+def write_report(folder: Path, rows: Sequence[Row], table: Sequence[Mapping[str, Any]]) -> Path:
+    entries = []
+    for row, line in zip(rows, table, strict=True):
+        runs = [(job.folder, job.folder.completed_summary()) for job in row.jobs]
+        records = [run.record(summary) for run, summary in runs if summary]
+        entries.append(Entry(row.label, line, records, row.failures))
+    write_text(folder / REPORT_FILE, comparison_report(entries))
+    return folder / REPORT_FILE

@@ -15,6 +15,7 @@ from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import PARTIAL, write_text
+from fedmeadow.common.text import folder_name
 
 _SCHEMA = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": pa.int64()})
 _ROWS = 1024  # in memory at a time
@@ -30,7 +31,8 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     federation, staging = build_federation(whole), out / f".sites{PARTIAL}"
     pool, sizes = federation.pool, {}
     shutil.rmtree(staging, ignore_errors=True)
-    for name, holding in federation.holdings.items():
+    for client, holding in federation.holdings.items():
+        name = folder_name(client)
         if len(holding.train):
             write_text(staging / name / "classes.txt", "\n".join(pool.spec.classes) + "\n")
             _write_split(staging / name / "train.parquet", pool, holding.train)

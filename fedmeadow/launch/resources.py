@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config import MOST_CLIENTS, Experiment
 
 # Small models leave a GPU idle between kernels; each further worker costs a CUDA context.
 WORKERS_PER_GPU = 2
@@ -36,7 +36,8 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def size_workers(experiment: Experiment, cores: int, gpus: int, wanted: int | None) -> Resources:
-    clients = experiment.partition.clients
+    by_site = experiment.partition.scheme == "column"  # then the data decides how many
+    clients = MOST_CLIENTS if by_site else experiment.partition.clients
     fitting = max(cores // experiment.train.threads, 1)
     if gpus:
         fitting = min(fitting, gpus * WORKERS_PER_GPU)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError, explain
-from fedmeadow.common.text import list_failures
+from fedmeadow.common.text import list_failures, percent
 
 Event = dict[str, Any]  # "event" is one of: note, start, round, scored, stage, end
 Report = Callable[[Event], None]
@@ -43,7 +43,3 @@ def raise_failure(end: Event) -> None:
     if "error" in end:
         kind = {"input": InputError, "worker": WorkerLostError}.get(end["kind"], RunError)
         raise kind(end["error"])
-
-
-def percent(score: float | None) -> str:
-    return "n/a" if score is None else f"{100 * score:.2f} %"

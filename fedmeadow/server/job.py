@@ -26,6 +26,7 @@ _FREE = (
     "data.source",
     "distill.proxy",
     "faults.",
+    "log.",
 )
 
 

@@ -8,6 +8,7 @@ from fedmeadow.common.handshake import Roster
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import some
+from fedmeadow.server.details import gather_details
 from fedmeadow.server.events import Report
 from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.server.scores import client_scores, domain_scores, global_scores
@@ -66,6 +67,8 @@ def release(
     if unscored := sorted(name for name, scores in reported.items() if not scores):
         loop.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
     _, stages = results[0]
+    classes = len(roster.model.classes)
+    folder.write_details(gather_details(stages, classes, roster.samples, loop.queries.census))
     return (
         global_scores(stages, roster.model.classes, loop.queries.class_counts)
         | client_scores(roster, reported, has_global)

@@ -20,6 +20,7 @@ from fedmeadow.server.release import release
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.site_grid import SiteGrid
 from fedmeadow.server.summary import blank_summary, record_stop
+from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.loop import Done, Loop
 from fedmeadow.strategies.registry import make_parts
@@ -33,7 +34,8 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
         elif folder.completed_summary():
             return
         try:
-            _Run(grid, job, report).complete()
+            with also_to_tensorboard(job, report) as logged:
+                _Run(grid, job, logged).complete()
         except KeyboardInterrupt:
             record_stop(job, "interrupted")
             raise
@@ -75,7 +77,8 @@ class _Run:
         experiment, done = self.experiment, self.resumed.round if self.resumed else 0
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         model = self._restore(self.resumed) if self.resumed else self._begin()
-        self.folder.summary.unlink(missing_ok=True)
+        for outdated in (self.folder.summary, self.folder.report):
+            outdated.unlink(missing_ok=True)
         self.folder.write_config(experiment)
         self.folder.rewind_metrics(done)
         self._save(done, model)
@@ -99,6 +102,7 @@ class _Run:
         scores = release(self.loop, model, experiment.rounds, self.roster, self.folder, self.report)
         blank = blank_summary(experiment, "completed", experiment.rounds)
         self.folder.write_summary(blank | scores | {"notes": self.notes})
+        self.tell(f"The report is {self.folder.report}")
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -11,12 +11,16 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from fedmeadow.analysis.page import REPORT_FILE
+from fedmeadow.analysis.record import Record
+from fedmeadow.analysis.run_report import run_report
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.storage import PARTIAL, Format, write_text
 
 SUMMARY_FORMAT = Format("summary", 1)
+_DETAILS_FORMAT = Format("details", 1)
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
 
@@ -36,6 +40,14 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def details(self) -> Path:
+        return self.path / "details.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / REPORT_FILE
 
     @property
     def model(self) -> Path:
@@ -99,8 +111,33 @@ class RunFolder:
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
         write_text(self.metrics, "".join(text.splitlines(keepends=True)[:rounds]))
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
+    def write_details(self, details: Mapping[str, Any]) -> None:
+        write_text(self.details, json.dumps({"format": _DETAILS_FORMAT.version, **details}))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """Last, since it says that the run has ended."""
+        write_text(self.report, run_report(self.record(summary)))
         write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+
+    def rewrite_report(self) -> Path:
+        if not (summary := self.config.is_file() and self.read_summary()):
+            raise InputError(
+                f"{self.path} holds no run that has ended. For a comparison, run `compare` again."
+            )
+        write_text(self.report, run_report(self.record(summary)))
+        return self.report
+
+    def record(self, summary: dict[str, Any]) -> Record:
+        details = None
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+        try:
+            rounds = list(map(json.loads, text.splitlines()[: summary["rounds"]]))
+            if summary["status"] == "completed" and self.details.exists():
+                details = json.loads(self.details.read_bytes())
+                _DETAILS_FORMAT.check_version(self.details, details.get("format"))
+        except json.JSONDecodeError:
+            raise InputError(f"{self.metrics} or {self.details} is damaged.") from None
+        return Record(summary, details, rounds, self.config.read_text(encoding="utf-8"))
 
     def read_summary(self) -> dict[str, Any] | None:
         """None while the run is going, and after it was killed."""

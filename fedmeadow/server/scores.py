@@ -18,12 +18,15 @@ def global_scores(
     *_, last = stages.values()
     counts = [round(count) for count in class_counts]
     recalls, groups = last.test.confusion.recalls(), frequency_groups(counts)
+    specificities = last.test.confusion.specificities(len(classes))
     by_class = [
         {"name": name, "samples": counts[c], "group": groups[c], "accuracy": recalls.get(c)}
+        | {"specificity": specificities[c]}
         for c, name in enumerate(classes)
     ]
     return {
         "accuracy": last.test.accuracy,
+        "balanced_accuracy": mean_of(recalls.values()),
         "validation_accuracy": last.validation.accuracy,
         "validation_balanced_accuracy": mean_of(last.validation.confusion.recalls().values()),
         "stages": {name: stage.test.accuracy for name, stage in stages.items()},

@@ -13,7 +13,7 @@ from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_parts
 
-_AFTER_TRAINING = ("method", "personal.mask")
+_AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
 
 
 def training_settings(experiment: Experiment) -> dict[str, object]:

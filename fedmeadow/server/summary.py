@@ -23,6 +23,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "method": experiment.method,
         "rounds": rounds,
         "accuracy": None,
+        "balanced_accuracy": None,
         "validation_accuracy": None,
         "validation_balanced_accuracy": None,
         "stages": {},

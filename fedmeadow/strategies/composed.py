@@ -137,7 +137,7 @@ class ComposedStrategy(Strategy):
             extras = wire.from_record(records.pop(wire.EXTRAS, None))
             arrays = wire.from_record(next(iter(records.values()), None))
             if wire.DETAILS in content and self._scoring:
-                self.evaluation.add_details(content)
+                self.evaluation.add_details(name, content)
             aggregation.add(Update(name, samples, metrics), arrays, extras)
             means.add(metrics, samples)
 

@@ -76,18 +76,21 @@ class Evaluation:
     test: SplitScores = field(default_factory=SplitScores)
     validation: SplitScores = field(default_factory=SplitScores)
     means: MetricMeans = field(default_factory=MetricMeans)
+    # Each client's number of test examples, and its accuracy on them.
+    by_client: dict[str, tuple[int, float | None]] = field(default_factory=dict)
 
-    def add(self, _name: str, content: RecordDict) -> None:
+    def add(self, name: str, content: RecordDict) -> None:
         metrics = read_metrics(content)
         examples = count_examples(metrics)
-        self.add_details(content)
+        self.add_details(name, content)
         self.means.add(metrics, examples)
 
-    def add_details(self, content: RecordDict) -> None:
+    def add_details(self, name: str, content: RecordDict) -> None:
         if details := content.config_records.get(wire.DETAILS):  # other people's clients send none
             test, validation = (SplitScores.read(details, s, self.classes) for s in wire.SPLITS)
             self.test.add(test)
             self.validation.add(validation)
+            self.by_client[name] = test.confusion.counts.total(), test.accuracy
         self.clients += 1
 
     def to_record(self) -> MetricRecord:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
@@ -69,7 +70,6 @@ class Queries:
 
     def total(
         self,
-        kind: str,
         task: str,
         model: Arrays,
         extras: Arrays,
@@ -79,21 +79,27 @@ class Queries:
         total = ExactSum()
 
         def use(_name: str, content: RecordDict) -> None:
-            answer = wire.from_record(content.array_records[wire.EXTRAS])
-            check_arrays(answer, expected)
-            if any((array < 0).any() for key, array in answer.items() if key.endswith("counts")):
-                raise ValueError("it reports a negative count")
-            total.add(answer)
+            total.add(_checked(content, expected))
 
         size = 8 * sum(math.prod(shape) for shape in expected.values())
-        self.ask(kind, task, model, extras, {**config, wire.REPLY_BYTES: size}, use)
+        self.ask(wire.ASK, task, model, extras, {**config, wire.REPLY_BYTES: size}, use)
         return total.total()
 
     @cached_property
-    def class_counts(self) -> Array:
+    def census(self) -> dict[str, Array]:
+        """Each client's training examples of each class."""
         assert isinstance(self.grid, NamedGrid)
-        expected: Shapes = {"counts": (len(self.grid.scene().spec.classes),)}
-        return self.total(wire.CENSUS, "the count of classes", {}, {}, {}, expected)["counts"]
+        classes, counts = len(self.grid.scene().spec.classes), {}
+
+        def use(name: str, content: RecordDict) -> None:
+            counts[name] = _checked(content, {"counts": (classes,)})["counts"].round()
+
+        self.ask(wire.CENSUS, "the count of classes", {}, {}, {wire.REPLY_BYTES: 8 * classes}, use)
+        return counts
+
+    @cached_property
+    def class_counts(self) -> Array:
+        return np.asarray(np.sum(list(self.census.values()), axis=0, dtype=np.float64))
 
     def _requests(
         self, model: Arrays, extras: Arrays, config: Mapping[str, str | int]
@@ -131,10 +137,19 @@ class PartsClients:
         extras = nest(f"{name}/", given)
         if secure:
             return self.queries.secure_total(task, model, extras, config, expected)
-        return self.queries.total(wire.ASK, task, model, extras, config, expected)
+        return self.queries.total(task, model, extras, config, expected)
 
     def class_counts(self) -> Array:
         return self.queries.class_counts
 
     def note(self, text: str) -> None:
         self.queries.note(f"{self.part.name}: {text}")
+
+
+def _checked(content: RecordDict, expected: Shapes) -> Arrays:
+    answer = wire.from_record(content.array_records[wire.EXTRAS])
+    check_arrays(answer, expected)
+    counts = (array for key, array in answer.items() if key.endswith("counts"))
+    if any(((array < 0) | (array >= 2**40)).any() for array in counts):
+        raise ValueError("it reports a negative or impossible count")
+    return answer

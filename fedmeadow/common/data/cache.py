@@ -16,16 +16,15 @@ from pydantic import BaseModel
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data import images
-from fedmeadow.common.data.names import BUILT_IN, DOWNLOADS
-from fedmeadow.common.data.read_folders import read_folders, read_loose_images
-from fedmeadow.common.data.read_idx import IDX_NAME, read_idx
-from fedmeadow.common.data.read_named import read_digits, read_download
-from fedmeadow.common.data.source import Source, Split, check_class_count, list_files
-from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.data.readers import locate
+from fedmeadow.common.data.source import Source, Split, check_class_count, check_names, class_key
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import replacing, write_text
+from fedmeadow.common.text import printable, some
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 2  # part of every key: raise it when decoding changes
+_VERSION = 3  # part of every key: raise it when decoding changes
+_TWELVE_BITS = 16  # their white, once 16 bits are scaled to 8
 T = TypeVar("T")
 
 
@@ -38,6 +37,10 @@ class Survey(BaseModel, frozen=True):
     has_test: bool
     native_size: int
     channels: int
+    deep: bool  # whether all images have 16 bits
+    sites: list[str]  # by example, like `groups`, or empty
+    groups: list[int]
+    inner_names: list[str]
     notes: list[str]
 
 
@@ -59,14 +62,12 @@ class CachedSource:
     def __init__(self, name: str, labelled: bool = True) -> None:
         self._name, self._labelled = name, labelled
         try:
-            self._files = [] if name in BUILT_IN else _files_of(Path(name))
-            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in self._files]
+            self._read, files = locate(name, labelled, cache_folder() / "downloads")
+            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        key = hashlib.sha256(json.dumps([_VERSION, name, labelled, stamps]).encode()).hexdigest()[
-            :24
-        ]
-        self._folder = cache_folder() / "decoded" / key
+        key = hashlib.sha256(json.dumps([_VERSION, name, labelled, stamps]).encode())
+        self._folder = cache_folder() / "decoded" / key.hexdigest()[:24]
 
     @cached_property
     def survey(self) -> Survey:
@@ -82,7 +83,7 @@ class CachedSource:
         shape = (len(self.survey.labels), size, size, channels)
 
         def write() -> None:
-            digest = hashlib.sha256()
+            digest, brightest = hashlib.sha256(), 0
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             with replacing(file) as scratch, scratch.open("wb") as stream:
                 np.lib.format.write_array_header_1_0(stream, header)
@@ -90,6 +91,12 @@ class CachedSource:
                     pixels = images.decode(raw, size, channels).tobytes()
                     stream.write(pixels)
                     digest.update(pixels)
+                    brightest = max(brightest, int(np.frombuffer(pixels, np.uint8).max()))
+                if self.survey.deep and brightest <= _TWELVE_BITS:
+                    raise InputError(
+                        f"The 16-bit images of {self._name} use at most 12 bits, and would be read "
+                        "as nearly black. Scale them to the whole range, or to 8 bits."
+                    )
             write_text(digest_file, digest.hexdigest())
 
         return self._cached(
@@ -114,20 +121,7 @@ class CachedSource:
 
     @cached_property
     def _source(self) -> Source:
-        if self._name == "digits":
-            return read_digits()
-        if self._name in DOWNLOADS:
-            return read_download(self._name, cache_folder() / "downloads" / self._name)
-        root, files = Path(self._name), self._files
-        if any(file.suffix.lower() == ".parquet" for file in files):
-            from fedmeadow.common.data.read_parquet import read_parquet  # Arrow is slow to import
-
-            return read_parquet(root, files, self._labelled)
-        if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
-            return read_idx(root, files)
-        if root.is_dir() and any(file.suffix.lower() in images.SUFFIXES for file in files):
-            return (read_folders if self._labelled else read_loose_images)(root, files)
-        raise InputError(f"{root} holds no class folders of images, Parquet files or IDX files.")
+        return self._read()
 
     @property
     def _splits(self) -> list[Split]:
@@ -137,25 +131,51 @@ class CachedSource:
     def _take_survey(self) -> Survey:
         source = self._source
         check_class_count(self._name, len(source.classes))
+        check_names(self._name, source.classes)
         if not len(source.train.labels):
             raise InputError(f"{self._name} holds no training examples.")
         forms = Counter(images.inspect(raw) for split in self._splits for raw in split.images())
+        groups, notes = self._number_groups()
         return Survey(
             classes=source.classes,
             labels=np.concatenate([split.labels for split in self._splits]).tolist(),
             train_count=len(source.train.labels),
             has_test=source.test is not None,
-            native_size=int(np.median([size for size, _ in forms.elements()])),
-            channels=3 if any(coloured for _, coloured in forms) else 1,
-            notes=list(source.notes),
+            native_size=int(np.median([size for size, _, _ in forms.elements()])),
+            channels=3 if any(coloured for _, coloured, _ in forms) else 1,
+            deep=all(deep for _, _, deep in forms),
+            sites=self._column("sites"),
+            groups=groups,
+            inner_names=list(map(printable, source.inner_names)),
+            notes=[printable(note, 2000) for note in (*source.notes, *notes)],
         )
 
+    def _column(self, meaning: str) -> list[str]:
+        cells = [cell for split in self._splits for cell in getattr(split, meaning)]
+        if cells and len(cells) != sum(len(split.labels) for split in self._splits):
+            raise InputError(f"{self._name} gives {meaning} for only some of its examples.")
+        return cells
 
-def _files_of(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(
-            f"data.source: {path} does not exist, and '{path.name}' is no built-in name. "
-            + suggest(path.name, BUILT_IN)
+    def _number_groups(self) -> tuple[list[int], list[str]]:
+        """Each example's group, as the row of its first example; and notes."""
+        groups, sites = self._column("groups"), self._column("sites")
+        firsts: dict[str, int] = {}
+        trained: dict[str, set[str]] = {}  # the sites at which each group is trained on
+        doubtful: dict[str, None] = {}
+        for row, group in enumerate(groups):
+            firsts.setdefault(key := class_key(group), row)
+            site = class_key(sites[row]) if sites else ""
+            if row < len(self._source.train.labels):
+                trained.setdefault(key, set()).add(site)
+            elif site in trained.get(key, ()):
+                raise InputError(
+                    f"{self._name} has the group '{group}' in both its training and its test "
+                    "split. Move it to one, or leave the splitting to FedMeadow."
+                )
+            elif key in trained:  # sites may each count their patients from 1
+                doubtful[group] = None
+        note = (
+            f"The groups {some(doubtful)} are tested at one site and trained on at another. If "
+            "they are the same there, the scores are too high."
         )
-    beside = path.parent / "classes.txt"
-    return list_files(path) + ([beside] if path.is_file() and beside.is_file() else [])
+        return [firsts[class_key(group)] for group in groups], [note] if doubtful else []

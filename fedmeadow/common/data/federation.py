@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config import Experiment, Partition
 from fedmeadow.common.data import partition
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.errors import InputError
@@ -39,12 +39,38 @@ def build_federation(experiment: Experiment) -> Federation:
     if len(pool.spec.classes) < 2:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
-    splits = [_train_and_test(pool, domain, experiment) for domain in range(len(pool.domains))]
-    train, test = map(np.concatenate, zip(*splits, strict=True))
+    train, test = _train_and_test(pool, experiment)
     rng = derive_rng(seed, "tail")
     train = train[partition.long_tail(pool.labels[train], experiment.partition.imbalance, rng)]
+    named, moved = (_by_site if pool.sites else _deal)(pool, train, test, experiment)
+    notes = [*pool.notes, *_disclose(moved, named, experiment)]
+    classes = pool.spec.classes
+    if absent := sorted(set(range(len(classes))) - set(pool.labels[train].tolist())):
+        notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
+    return Federation(pool, named, test, notes)
 
-    deal_rng, test_rng = (derive_rng(seed, purpose) for purpose in ("deal", "deal-test"))
+
+def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
+    """One real site, which holds all of its source."""
+    pool = load_pool(experiment.changed(partition=Partition()), spec)
+    train, test = _train_and_test(pool, experiment)
+    holding = _holding(pool, name, train, test, None, experiment)
+    return Federation(pool, {name: holding}, test, pool.notes)
+
+
+def _by_site(
+    pool: Pool, train: Array, test: Array, experiment: Experiment
+) -> tuple[dict[str, Holding], int]:
+    hands, tests = (partition.by_owner(r, pool.homes[r], len(pool.sites)) for r in (train, test))
+    sites = zip(pool.sites, hands, tests, strict=True)
+    return {name: _holding(pool, name, hand, own, None, experiment) for name, hand, own in sites}, 0
+
+
+def _deal(
+    pool: Pool, train: Array, test: Array, experiment: Experiment
+) -> tuple[dict[str, Holding], int]:
+    """The clients, and how many examples moved to fill the smallest."""
+    deal_rng, test_rng = (derive_rng(experiment.seed, purpose) for purpose in ("deal", "deal-test"))
     named: dict[str, Holding] = {}
     moved, digits = 0, len(str(experiment.partition.clients - 1))
     for domain, clients in _tables(pool, experiment):
@@ -56,42 +82,34 @@ def build_federation(experiment: Experiment) -> Federation:
         tests = partition.deal_like(pool.labels[own_test], mixes, test_rng)
         for hand, share in zip(hands, tests, strict=True):
             name = f"client-{len(named):0{digits}}"
-            named[name] = _holding(name, hand, own_test[share], domain, experiment)
-
-    notes = [*pool.notes, *_disclose(moved, named, experiment)]
-    classes = pool.spec.classes
-    if absent := sorted(set(range(len(classes))) - set(pool.labels[train].tolist())):
-        notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
-    return Federation(pool, named, test, notes)
-
-
-def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
-    """One real site, which holds all of its source."""
-    pool = load_pool(experiment, spec)
-    train, test = _train_and_test(pool, 0, experiment)
-    return Federation(pool, {name: _holding(name, train, test, None, experiment)}, test, pool.notes)
+            named[name] = _holding(pool, name, hand, own_test[share], domain, experiment)
+    return named, moved
 
 
 def _holding(
-    name: str, hand: Array, test: Array, domain: str | None, experiment: Experiment
+    pool: Pool, name: str, hand: Array, test: Array, domain: str | None, experiment: Experiment
 ) -> Holding:
-    rng = derive_rng(experiment.seed, "validation", name)
-    return Holding(*partition.hold_out(hand, experiment.data.validation, rng), test, domain)
+    rng, share = derive_rng(experiment.seed, "validation", name), experiment.data.validation
+    return Holding(*partition.hold_out(hand, share, rng, pool.groups[hand]), test, domain)
 
 
-def _train_and_test(pool: Pool, domain: int, experiment: Experiment) -> tuple[Array, Array]:
-    rows = np.flatnonzero(pool.origins == domain)
-    train, test = np.split(rows, [pool.train_counts[domain]])
-    if not pool.tested[domain]:
-        # Not the experiment's seed: runs that are compared must be scored on the same examples.
-        kept, held = partition.stratified_split(
-            pool.labels[rows], TEST_SHARE, derive_rng(0, "test")
-        )
-        train, test = rows[kept], rows[held]
-    if 0 < experiment.data.limit < len(train):
-        rng = derive_rng(experiment.seed, "limit", domain)
-        train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
-    return train, test
+def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
+    trains, tests = [], []
+    for number, span in enumerate(pool.spans):
+        rows = np.arange(span.start, span.stop)
+        train, test = np.split(rows, [span.train_count])
+        if not span.tested:
+            # Not the experiment's seed: runs that are compared must be scored on the same examples.
+            cells = pool.homes[rows] * len(pool.spec.classes) + pool.labels[rows]
+            strata, rng = np.unique(cells, return_inverse=True)[1], derive_rng(0, "test")
+            kept, held = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows])
+            train, test = rows[kept], rows[held]
+        if 0 < experiment.data.limit < len(train):
+            rng = derive_rng(experiment.seed, "limit", number)
+            train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
+        trains.append(train)
+        tests.append(test)
+    return np.concatenate(trains), np.concatenate(tests)
 
 
 def _tables(pool: Pool, experiment: Experiment) -> list[tuple[str | None, int]]:
@@ -116,4 +134,10 @@ def _disclose(moved: int, holdings: dict[str, Holding], experiment: Experiment) 
         )
     if empty := [name for name, holding in holdings.items() if not len(holding.train)]:
         notes.append(f"Skipped, with no training examples: {some(empty)}.")
+        if unscored := sum(len(holdings[name].test) for name in empty):
+            notes.append(f"Their {unscored:,} test examples are not scored.")
+    if experiment.partition.scheme == "column" and (
+        untested := [name for name, holding in holdings.items() if not len(holding.test)]
+    ):
+        notes.append(f"No test examples at: {some(untested)}. A column 'split' can assign some.")
     return notes

@@ -1,6 +1,7 @@
 """Decoding one image to the pixels that a model sees."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,15 +13,28 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.source import RawImage
 from fedmeadow.common.errors import InputError
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 MOST_PIXELS = 64_000_000
+LARGEST_FILE = 512 << 20
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 
-def inspect(raw: RawImage) -> tuple[int, bool]:
-    """The longer side, and whether the image may have colour. Reads the header only."""
+def inspect(raw: RawImage) -> tuple[int, bool, bool]:
+    """From the header: the longer side, whether it may have colour, and whether over 8 bits."""
     with _opened(raw) as image:
-        return max(image.size), Image.getmodebase(image.mode) != "L"
+        return max(image.size), Image.getmodebase(image.mode) != "L", image.mode.startswith("I")
 
 
 def decode(raw: RawImage, size: int, channels: int) -> Array:
@@ -54,6 +68,8 @@ def _opened(raw: RawImage) -> Iterator[Image.Image]:
     too_large = f"{origin} is larger than the limit of {MOST_PIXELS:,} pixels."
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
+        if (len(content) if isinstance(content, bytes) else content.stat().st_size) > LARGEST_FILE:
+            raise ValueError(f"it is larger than the limit of {LARGEST_FILE >> 20} MiB")
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(file, formats=_FORMATS) as image,
@@ -65,5 +81,5 @@ def _opened(raw: RawImage) -> Iterator[Image.Image]:
         raise InputError(too_large) from None
     except UnidentifiedImageError:
         raise InputError(f"{origin} is not a readable image. Replace or remove it.") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (EOFError, OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
         raise InputError(f"{origin} cannot be read: {error}. Replace or remove it.") from None

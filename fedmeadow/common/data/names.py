@@ -10,3 +10,4 @@ DOWNLOADS = {
     "usps": "USPS",
 }
 BUILT_IN = ("digits", *DOWNLOADS)
+HUB = "hf:"  # in front of the name of a Hugging Face data set

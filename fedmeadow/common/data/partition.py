@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Partition
+from fedmeadow.common.data.flower_partition import flower_hands
 from fedmeadow.common.errors import InputError
 
 
@@ -32,6 +33,9 @@ def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
             hands = _dirichlet(labels, clients, settings.alpha, rng)
         case "shards":
             hands = _shards(labels, clients, settings.shards, rng)
+        case "flower":
+            hands = flower_hands(settings.partitioner, labels, clients, int(rng.integers(2**31)))
+            return Dealt([np.sort(hand) for hand in hands], 0)
     moved = _top_up(hands, settings.min_samples)
     return Dealt([np.sort(hand) for hand in hands], moved)
 
@@ -46,18 +50,40 @@ def long_tail(labels: Array, imbalance: float, rng: Generator) -> Array:
     return np.sort(np.concatenate([c[:quota] for c, quota in zip(classes, quotas, strict=True)]))
 
 
-def stratified_split(labels: Array, share: float, rng: Generator) -> tuple[Array, Array]:
-    """The rest and `share` of each class. A class of two or more appears on both sides."""
-    classes = _by_class(labels, rng)
-    held = np.concatenate([c[: max(round(share * len(c)), len(c) > 1)] for c in classes])
-    return np.setdiff1d(np.arange(len(labels)), held), np.sort(held)
+def stratified_split(
+    labels: Array, share: float, rng: Generator, groups: Array | None = None
+) -> tuple[Array, Array]:
+    """The rest and `share` of each class. A class of two or more appears on both sides.
+
+    A group stays whole, and counts as one example of its rarest class.
+    """
+    everything = np.arange(len(labels))
+    own = everything if groups is None else groups
+    rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
+    names, places = np.unique(own[rarest_first], return_index=True)
+    firsts, members = rarest_first[places], np.searchsorted(names, own)
+    classes = _by_class(labels[firsts], rng)
+    if groups is not None and len(firsts) < len(labels) and len(classes) == len(firsts):
+        classes = [rng.permutation(len(firsts))]  # no class has a group to spare
+    chosen = np.concatenate([c[: max(round(share * len(c)), len(c) > 1)] for c in classes])
+    held = np.isin(members, chosen)
+    return everything[~held], everything[held]
 
 
-def hold_out(hand: Array, share: float, rng: Generator) -> tuple[Array, Array]:
-    """The rest and `share` of a hand, always leaving an example to train on."""
-    count = min(round(share * len(hand)), max(len(hand) - 1, 0))
-    shuffled = rng.permutation(hand)
-    return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+def hold_out(
+    hand: Array, share: float, rng: Generator, groups: Array | None = None
+) -> tuple[Array, Array]:
+    """The rest and `share` of a hand, in whole groups, always leaving one to train on."""
+    own = hand if groups is None else groups
+    distinct = np.unique(own)
+    count = min(round(share * len(distinct)), max(len(distinct) - 1, 0))
+    held = np.isin(own, rng.permutation(distinct)[:count])
+    return np.sort(hand[~held]), np.sort(hand[held])
+
+
+def by_owner(rows: Array, owners: Array, count: int) -> list[Array]:
+    sizes = np.bincount(owners, minlength=count)
+    return np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])
 
 
 def deal_like(labels: Array, models: list[Array], rng: Generator) -> list[Array]:
@@ -70,7 +96,7 @@ def deal_like(labels: Array, models: list[Array], rng: Generator) -> list[Array]
         pool = pool if len(pool) else holders
         spread = (np.arange(len(members)) + rng.random()) * len(pool) / len(members)
         owners[members] = pool[spread.astype(int).clip(max=len(pool) - 1)]
-    return _hands(np.arange(len(labels)), owners, len(models))
+    return by_owner(np.arange(len(labels)), owners, len(models))
 
 
 def _dirichlet(labels: Array, clients: int, alpha: float, rng: Generator) -> list[Array]:
@@ -79,7 +105,7 @@ def _dirichlet(labels: Array, clients: int, alpha: float, rng: Generator) -> lis
         rng.choice(clients, len(members), p=rng.dirichlet(np.full(clients, alpha)))
         for members in classes
     ]
-    return _hands(np.concatenate(classes), np.concatenate(owners), clients)
+    return by_owner(np.concatenate(classes), np.concatenate(owners), clients)
 
 
 def _shards(labels: Array, clients: int, each: int, rng: Generator) -> list[Array]:
@@ -114,10 +140,5 @@ def _top_up(hands: list[Array], minimum: int) -> int:
 def _by_class(labels: Array, rng: Generator) -> list[Array]:
     """The shuffled members of each class that has any, in label order."""
     shuffled = rng.permutation(len(labels))
-    groups = _hands(shuffled, labels[shuffled], int(labels.max(initial=0)) + 1)
+    groups = by_owner(shuffled, labels[shuffled], int(labels.max(initial=0)) + 1)
     return [group for group in groups if len(group)]
-
-
-def _hands(items: Array, owners: Array, count: int) -> list[Array]:
-    sizes = np.bincount(owners, minlength=count)
-    return np.split(items[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])

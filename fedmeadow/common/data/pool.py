@@ -8,31 +8,47 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
-from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.cache import CachedSource, Survey
 from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.sites import list_sites, number_sites
 from fedmeadow.common.data.source import class_key
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec, choose_image_size
+from fedmeadow.common.text import some
+
+
+@dataclass(frozen=True)
+class Span:
+    """One source's rows: its training examples, then its test split."""
+
+    start: int
+    stop: int
+    train_count: int
+    tested: bool  # whether it has a test split of its own
+    images: Array
 
 
 @dataclass(frozen=True)
 class Pool:
     spec: ModelSpec
-    domains: list[str]  # one a source
-    train_counts: list[int]  # a source's rows begin with this many training examples
-    tested: list[bool]  # whether a source has a test split of its own
+    domains: list[str]
+    sites: list[str]  # under the scheme `column`; otherwise none
+    spans: list[Span]
     native_size: int
     labels: Array
-    origins: Array  # each row's domain, by number
-    decoded: list[Array]
+    # By row, as numbers: its domain, its site, and its group. A row without a group is its own.
+    origins: Array
+    homes: Array
+    groups: Array
     digest: str
     notes: list[str]
 
     def images(self, rows: Array) -> Array:
-        images = np.empty((len(rows), *self.decoded[0].shape[1:]), np.uint8)
-        origins, start = self.origins[rows], 0
-        for number, source in enumerate(self.decoded):
-            images[origins == number] = source[rows[origins == number] - start]
-            start += len(source)
+        images = np.empty((len(rows), *self.spans[0].images.shape[1:]), np.uint8)
+        places = np.searchsorted([span.stop for span in self.spans], rows, side="right")
+        for place in np.unique(places):
+            span, own = self.spans[place], places == place
+            images[own] = span.images[rows[own] - span.start]
         return images
 
     def cells(self, rows: Array) -> Array:
@@ -47,39 +63,68 @@ class Pool:
 def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     """With `spec`, in the classes and the image shape that were agreed."""
     names, architectures = experiment.data.sources, experiment.model.names
-    sources, domains = [CachedSource(name) for name in names], _name_domains(names)
-    surveys = [source.survey for source in sources]
-    held = {domain: survey.classes for domain, survey in zip(domains, surveys, strict=True)}
+    by_site, notes = experiment.partition.scheme == "column", list[str]()
+    if by_site:
+        names, notes = list_sites(names)
+    sources = dict(zip(_name_sources(names), map(CachedSource, names), strict=True))
+    surveys = {title: source.survey for title, source in sources.items()}
     listed = spec.classes if spec else experiment.data.classes
-    classes, notes = agree_on_classes(held, listed, natural=False)
+    if not listed:
+        _check_holds_classes(surveys)
+    held = {title: survey.classes for title, survey in surveys.items()}
+    classes, lacks = agree_on_classes(held, listed, natural=by_site)
     index = {class_key(name): label for label, name in enumerate(classes)}
     labels = np.concatenate(
-        [np.array([index[class_key(name)] for name in s.classes])[s.labels] for s in surveys]
+        [np.array([index[class_key(n)] for n in s.classes])[s.labels] for s in surveys.values()]
     )
-    native = max(survey.native_size for survey in surveys)
+    native = max(survey.native_size for survey in surveys.values())
     spec = spec or ModelSpec(
         architecture=architectures[0],
         classes=tuple(classes),
-        channels=max(survey.channels for survey in surveys),
+        channels=max(survey.channels for survey in surveys.values()),
         image_size=experiment.data.image_size or choose_image_size(architectures, native),
     )
-    decoded = [source.decoded(spec.image_size, spec.channels) for source in sources]
-    digest = hashlib.sha256("".join(one.digest for one in decoded).encode() + labels.tobytes())
+    spans, groups, digest = list[Span](), [], hashlib.sha256()
+    for source in sources.values():
+        survey, decoded = source.survey, source.decoded(spec.image_size, spec.channels)
+        start, size = spans[-1].stop if spans else 0, len(survey.labels)
+        spans.append(Span(start, start + size, survey.train_count, survey.has_test, decoded.images))
+        groups.append(start + (np.array(survey.groups) if survey.groups else np.arange(size)))
+        digest.update(decoded.digest.encode())
+        if survey.sites or survey.groups:
+            digest.update(repr((survey.sites, survey.groups, survey.train_count)).encode())
+        notes += survey.notes
+        if survey.sites and not by_site and len(set(survey.sites)) > 1:
+            notes.append('The sites in the data are used only with partition.scheme = "column".')
+    digest.update(labels.tobytes())
+    origins = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
+    sites, homes = number_sites(surveys) if by_site else ([], np.zeros_like(origins))
     return Pool(
         spec=spec,
-        domains=domains,
-        train_counts=[survey.train_count for survey in surveys],
-        tested=[survey.has_test for survey in surveys],
+        domains=["all"] if by_site else list(surveys),
+        sites=sites,
+        spans=spans,
         native_size=native,
         labels=labels,
-        origins=np.repeat(np.arange(len(surveys)), [len(survey.labels) for survey in surveys]),
-        decoded=[one.images for one in decoded],
+        origins=np.zeros_like(origins) if by_site else origins,
+        homes=homes,
+        groups=np.concatenate(groups),
         digest=digest.hexdigest(),
-        notes=[note for survey in surveys for note in survey.notes] + notes,
+        notes=notes + lacks,
     )
 
 
-def _name_domains(sources: list[str]) -> list[str]:
+def _check_holds_classes(surveys: dict[str, Survey]) -> None:
+    for title, survey in surveys.items():
+        if survey.inner_names:
+            raise InputError(
+                f"The folders in {title} look like sites, since several hold "
+                f'{some(survey.inner_names)}. If so, set partition.scheme = "column". If '
+                f"{some(survey.classes)} are the classes, list them in data.classes."
+            )
+
+
+def _name_sources(sources: list[str]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
     paths = [Path(source).parts for source in sources]
     for depth in range(1, max(map(len, paths))):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedmeadow.common.data.columns import TEST, TRAIN, find_column
 from fedmeadow.common.data.source import (
     RawImage,
     Source,
     Split,
-    index_classes,
     listed_classes,
-    name_numbered_classes,
+    name_labels,
 )
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
-
-_IMAGE_COLUMNS = ("image", "img")
-_LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 
 def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source:
@@ -31,20 +29,17 @@ def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source
     splits, unused = _group(root, tables)
     if not labelled:
         return Source([""], _split(splits[0], np.zeros(sum(map(_count_rows, splits[0])), int)))
-    values = [[label for file in split for label in _labels(file)] for split in splits]
-    kinds = {type(label) for split in values for label in split}
-    if kinds == {str}:
-        classes, index = index_classes(label for split in values for label in split)
-        labels = [np.array([index[label] for label in split]) for split in values]
-    elif kinds <= {int, bool}:
-        labels = [np.array(split, dtype=np.int64) for split in values]
-        names = listed_classes(root if root.is_dir() else root.parent) or _stored_names(
-            splits[0][0]
+    if len({name for split in splits for name in _text(split, "split")}) > len(splits):
+        raise InputError(
+            f"{root} has its splits in a column. Save them as train.parquet and test.parquet."
         )
-        classes = name_numbered_classes(root, labels, names)
-    else:
-        raise InputError(f"The labels in {root} must be all whole numbers or all text.")
-    train, *test = (_split(*pair) for pair in zip(splits, labels, strict=True))
+    values = [[label for file in split for label in _values(file, "label")] for split in splits]
+    names = listed_classes(root if root.is_dir() else root.parent) or _stored_names(splits[0][0])
+    classes, labels = name_labels(root, values, names)
+    train, *test = (
+        replace(_split(own, numbers), sites=_text(own, "site"), groups=_text(own, "group"))
+        for own, numbers in zip(splits, labels, strict=True)
+    )
     notes = (f"Left out, as neither train nor test: {some(map(str, unused))}.",) if unused else ()
     return Source(classes, train, test[0] if test else None, notes)
 
@@ -56,8 +51,8 @@ def _group(root: Path, tables: list[Path]) -> tuple[list[list[Path]], list[Path]
         pattern = re.compile(rf"(?<![a-z])({word})(?![a-z])")
         return [file for file in tables if pattern.search(str(file.relative_to(root)).lower())]
 
-    test = named("test") or named("val|valid|validation")
-    train = [file for file in named("train") or tables if file not in test]
+    test = named("test|testing") or named("|".join(TEST))
+    train = [file for file in named("|".join(TRAIN)) or tables if file not in test]
     if not train:
         raise InputError(f"{root} holds test files but no train-*.parquet.")
     return [split for split in (train, test) if split], sorted({*tables} - {*train, *test})
@@ -72,17 +67,25 @@ def _count_rows(file: Path) -> int:
         return int(table.metadata.num_rows)
 
 
-def _labels(file: Path) -> list[Any]:
+def _values(file: Path, meaning: str) -> list[Any]:
     with _opened(file) as table:
-        labels: list[Any] = table.read([_column(file, table, _LABEL_COLUMNS)])[0].to_pylist()
-    if None in labels:
-        raise InputError(f"{file}, row {labels.index(None)}: the label is missing.")
-    return labels
+        values: list[Any] = table.read([_column(file, table, meaning)])[0].to_pylist()
+    if None in values:
+        raise InputError(f"{file}, row {values.index(None)}: the {meaning} is missing.")
+    return values
+
+
+def _text(files: list[Path], meaning: str) -> list[str]:
+    """A column that need not be there."""
+    with _opened(files[0]) as table:
+        if find_column(files[0], table.schema_arrow.names, meaning) is None:
+            return []
+    return [str(value) for file in files for value in _values(file, meaning)]
 
 
 def _images(file: Path) -> Iterator[RawImage]:
     with _opened(file) as table:
-        batches = table.iter_batches(256, columns=[_column(file, table, _IMAGE_COLUMNS)])
+        batches = table.iter_batches(256, columns=[_column(file, table, "image")])
         for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
             content = cell.get("bytes") if isinstance(cell, dict) else cell
             if not isinstance(content, bytes):
@@ -94,17 +97,16 @@ def _stored_names(file: Path) -> list[str] | None:
     with _opened(file) as table:
         try:
             features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-            return [str(name) for name in features[_column(file, table, _LABEL_COLUMNS)]["names"]]
+            return [str(name) for name in features[_column(file, table, "label")]["names"]]
         except (KeyError, TypeError, ValueError):
             return None
 
 
-def _column(file: Path, table: pq.ParquetFile, choices: tuple[str, ...]) -> str:
-    columns: dict[str, str] = {name.strip().lower(): name for name in table.schema_arrow.names}
-    for choice in choices:
-        if choice in columns:
-            return columns[choice]
-    raise InputError(f"{file} has no column '{choices[0]}'. It has: {some(columns.values(), 10)}.")
+def _column(file: Path, table: pq.ParquetFile, meaning: str) -> str:
+    headings: list[str] = table.schema_arrow.names
+    if (place := find_column(file, headings, meaning)) is None:
+        raise InputError(f"{file} has no column '{meaning}'. It has: {some(headings, 10)}.")
+    return headings[place]
 
 
 @contextmanager

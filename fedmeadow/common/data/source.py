@@ -3,9 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
@@ -22,6 +24,9 @@ RawImage = tuple[str, Path | bytes | Array]
 class Split:
     labels: Array
     images: Callable[[], Iterator[RawImage]]
+    # By example, or empty if the source does not say.
+    sites: Sequence[str] = ()
+    groups: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Source:
     train: Split
     test: Split | None = None
     notes: tuple[str, ...] = ()
+    inner_names: tuple[str, ...] = ()  # of folders that recur inside the class folders
 
 
 def array_split(origin: str, images: Array, labels: Array) -> Split:
@@ -93,7 +99,27 @@ def listed_classes(folder: Path) -> list[str] | None:
     return names
 
 
-def name_numbered_classes(origin: Path, labels: list[Array], names: list[str] | None) -> list[str]:
+def name_labels(
+    origin: Path | str, values: list[list[object]], names: list[str] | None
+) -> tuple[list[str], list[Array]]:
+    """The classes, and each split's labels, from text or from numbers that `names` may name."""
+    distinct = {value for split in values for value in split if isinstance(value, Hashable)}
+    flat = [value for split in values for value in split]
+    if flat and all(isinstance(value, str | bytes) for value in flat):
+        text = {v: v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in distinct}
+        classes, index = index_classes(text.values())
+        if "" in classes:
+            raise InputError(f"{origin} holds an empty label.")
+        return classes, [np.array([index[text[v]] for v in split], int) for split in values]
+    if all(isinstance(v, int | float) and abs(v) < 2**62 and v == int(v) for v in flat):
+        labels = [np.array(split, dtype=np.int64) for split in values]
+        return name_numbered_classes(origin, labels, names), labels
+    raise InputError(f"The labels in {origin} must be all whole numbers or all text.")
+
+
+def name_numbered_classes(
+    origin: Path | str, labels: list[Array], names: list[str] | None
+) -> list[str]:
     """`names` checked against the labels or, without them, the labels' own numbers."""
     lowest = min(int(split.min(initial=0)) for split in labels)
     highest = max(int(split.max(initial=0)) for split in labels)
@@ -108,3 +134,9 @@ def name_numbered_classes(origin: Path, labels: list[Array], names: list[str] | 
 def check_class_count(origin: Path | str, count: int) -> None:
     if count > MOST_CLASSES:
         raise InputError(f"{origin} has {count:,} classes. The limit is {MOST_CLASSES:,}.")
+
+
+def check_names(origin: Path | str, names: Iterable[str]) -> None:
+    """A name that is not UTF-8 on disk, as from some zip files, could not be stored or sent."""
+    for name in (name for name in names if re.search("[\ud800-\udfff]", name)):
+        raise InputError(f"{origin}: the name {name!a} is not UTF-8. Rename that folder.")

@@ -10,14 +10,16 @@ from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.backbones import ARCHITECTURES
 from fedmeadow.common.models.classifier import Classifier, Pixels
 from fedmeadow.common.models.narrow import narrow
-from fedmeadow.common.models.spec import ModelSpec, check_architecture
+from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_timm
+from fedmeadow.common.models.timm_models import timm_module
 from fedmeadow.common.seeds import derive_seed
 
 
 def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> Classifier:
     check_architecture(spec.architecture, spec.image_size, spec.width)
     with seeded(derive_seed(seed, "model")):
-        module = ARCHITECTURES.get(spec.architecture, _users_module)(spec)
+        other = timm_module if is_timm(spec.architecture) else _users_module
+        module = ARCHITECTURES.get(spec.architecture, other)(spec)
         if spec.width < 1:
             narrow(module, spec.width)
         name, head = _last_linear(module)

@@ -65,6 +65,7 @@ class Classifier(nn.Module):
     """
 
     spec: ModelSpec
+    head_trained = True
     power: Tensor | None
     offset: Tensor | None
 

@@ -23,6 +23,12 @@ def save_model(path: Path, spec: ModelSpec, arrays: Arrays, head_trained: bool =
     _FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
 
 
+def check_predicts(model: Classifier) -> Classifier:
+    if not model.head_trained:
+        raise InputError("This run's method has no global model. Choose a personal one: --client.")
+    return model
+
+
 def read_model(path: Path, factory: str | None = None) -> Classifier:
     """A model in evaluation mode. A file never chooses code to run: see `factory`."""
     if path.is_dir():
@@ -42,6 +48,7 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
     if not details.get("head_trained"):
         warnings.warn(f"{path}: {NO_GLOBAL_HEAD}", stacklevel=3)
     model = build_model(spec)
+    model.head_trained = bool(details.get("head_trained"))
     try:
         return model.adopt(arrays).eval()
     except (KeyError, RuntimeError) as error:

@@ -44,14 +44,19 @@ class ModelSpec(BaseModel, frozen=True):
 
 
 def is_factory(architecture: str) -> bool:
-    return re.fullmatch(r"\w+(\.\w+)*:\w+", architecture) is not None
+    return re.fullmatch(r"(?!timm:)\w+(\.\w+)*:\w+", architecture) is not None
+
+
+def is_timm(architecture: str) -> bool:
+    """Plain names only: timm would fetch one with a prefix of its own."""
+    return re.fullmatch(r"timm:\w[\w.-]*", architecture) is not None
 
 
 def check_architecture(architecture: str, image_size: int, width: float = 1.0) -> None:
-    if architecture not in IMAGE_SIZES and not is_factory(architecture):
+    if architecture not in IMAGE_SIZES and not (is_factory(architecture) or is_timm(architecture)):
         raise InputError(
             f"model.name = '{architecture}' is not known. {suggest(architecture, IMAGE_SIZES)} "
-            "Your own model is named 'package.module:factory'."
+            "Other models are named 'timm:NAME' or 'package.module:factory'."
         )
     if width < 1 and architecture not in SLICEABLE:
         raise InputError(

@@ -1,0 +1,80 @@
+"""The geometry of the charts. The page draws them as SVG and tables, so names stay real text."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+WIDTH, HEIGHT = 400, 170  # of a line chart's plotting area
+MOST_CELLS = 100  # a side of a heat map
+_MOST_POINTS = 400
+# Okabe and Ito's colours, which stay apart for the colour-blind.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    colour: str
+    dashed: bool
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class LineChart:
+    title: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    rows: list[str]
+    columns: list[str]
+    cells: list[list[tuple[int, float]]]  # a count, and its shade from 0 to 1
+    cut: bool  # whether rows or columns were left out
+
+
+def line_chart(title: str, series: Mapping[str, Mapping[int, float]]) -> LineChart | None:
+    """Values by round. None if there are none."""
+    series = {label: values for label, values in series.items() if values}
+    if not series:
+        return None
+    xs = _ticks(max(max(values) for values in series.values()), least_step=1)
+    ys = _ticks(max(max(values.values()) for values in series.values()), least_step=1e-9)
+    lines = []
+    for number, (label, values) in enumerate(series.items()):
+        kept = sorted(values.items(), reverse=True)[:: math.ceil(len(values) / _MOST_POINTS)]
+        points = [
+            (round(WIDTH * x / xs[-1], 1), round(HEIGHT * (1 - y / ys[-1]), 1)) for x, y in kept
+        ]
+        lap, colour = divmod(number, len(_COLOURS))
+        lines.append(Line(label, _COLOURS[colour], lap % 2 == 1, points))
+    return LineChart(
+        title,
+        lines,
+        [(WIDTH * x / xs[-1], f"{x:g}") for x in xs],
+        [(HEIGHT * (1 - y / ys[-1]), f"{y:g}") for y in ys],
+    )
+
+
+def heat_map(
+    rows: Sequence[str], columns: Sequence[str], counts: Mapping[tuple[int, int], int]
+) -> HeatMap:
+    """Each cell is shaded by its share of its row's largest."""
+    shown = range(min(len(columns), MOST_CELLS))
+    cells = []
+    for row in range(min(len(rows), MOST_CELLS)):
+        own = [counts.get((row, column), 0) for column in shown]
+        largest = max(*own, 1)
+        cells.append([(count, round(math.sqrt(count / largest), 2)) for count in own])
+    cut = max(len(rows), len(columns)) > MOST_CELLS
+    return HeatMap(list(rows[:MOST_CELLS]), list(columns[:MOST_CELLS]), cells, cut)
+
+
+def _ticks(largest: float, least_step: float) -> list[float]:
+    """Round numbers from 0 to just beyond `largest`."""
+    rough = max(largest / 5, least_step) if largest > 0 else 1
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [step * number for number in range(max(math.ceil(largest / step - 1e-9), 1) + 1)]

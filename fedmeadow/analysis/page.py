@@ -1,0 +1,133 @@
+"""The frame and the parts that both reports share. In Python, since a Flower bundle drops HTML."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import DictLoader, Environment, StrictUndefined, Template
+
+from fedmeadow.analysis.charts import HEIGHT, MOST_CELLS, WIDTH
+
+REPORT_FILE = "report.html"
+
+_FRAME = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{{ title }} · FedMeadow</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2429; background: #fff;
+  max-width: 1040px; margin: 2em auto; padding: 0 1.5em; overflow-wrap: anywhere }
+h1 { margin: 0 } h2 { margin: 1.6em 0 .3em; font-size: 1.2em }
+.aside, figcaption { color: #56626a; font-size: .9em; margin: .2em 0 .6em }
+.conclusion { background: #eef6f1; border-left: 4px solid #009e73; padding: .4em 1.1em }
+.conclusion p { margin: .4em 0 } .conclusion p:first-child { font-size: 1.2em; font-weight: 600 }
+.stopped { background: #fdf0e8; border-color: #d55e00 }
+.charts { display: flex; flex-wrap: wrap; gap: 1em 2em } figure { margin: 0; width: 490px }
+svg { overflow: visible; max-width: 100% } svg text { font-size: 11px; fill: #56626a }
+.key { margin-right: 1em; display: inline-block }
+.scroll { overflow: auto } .long { max-height: 32em }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
+.scores th, .scores td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e3e8eb }
+.scores thead th { position: sticky; top: 0; background: #fff; vertical-align: bottom }
+.scores .name { text-align: left; overflow-wrap: anywhere; min-width: 11em }
+.bar { min-width: 5em; white-space: nowrap; background: linear-gradient(#cfe6f3, #cfe6f3)
+  left center / calc(var(--v) * 100%) 70% no-repeat }
+.heat th { font-weight: 400; font-size: 12px; text-align: right; padding: 0 .5em 0 0 }
+.heat th div { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; max-width: 12em }
+.heat thead th { vertical-align: bottom; padding: 0 0 .3em }
+.heat thead div { writing-mode: vertical-rl; rotate: 180deg; max-height: 9em; margin: auto;
+  text-align: left }
+.heat td { min-width: 3.2em; text-align: center; font-size: 12px; padding: .25em 0;
+  background: rgb(0 114 178 / var(--v, 0)); border: 1px solid #f0f3f5 }
+.heat .dark { color: #fff }
+.dense td { min-width: 8px; height: 8px; padding: 0 } .dense th { font-size: 8px; line-height: 8px }
+pre { background: #f5f7f8; padding: 1em; overflow: auto; max-height: 30em }
+</style>
+<h1>{{ title }}</h1>
+<p class="aside">{{ subtitle }}</p>
+<div class="conclusion{{ ' stopped' if stopped }}">
+{% for sentence in conclusion %}<p>{{ sentence }}</p>{% endfor %}
+</div>
+{% block body %}{% endblock %}
+</html>
+"""
+
+_PARTS = """
+{% macro bar(score, spread=none) %}
+{% if score is none %}<td>n/a</td>{% else %}
+<td class="bar" style="--v:{{ score|round(3) }}">{{ '%.1f' % (100 * score) }}
+{{- ' ± %.1f' % (100 * spread) if spread is not none }}</td>
+{% endif %}
+{% endmacro %}
+
+{% macro charts(all) %}
+<div class="charts">
+{% for chart in all if chart %}
+<figure><b>{{ chart.title }}</b><br>
+<svg role="img" aria-label="{{ chart.title }}" width="470"
+  viewBox="-50 -12 {{ WIDTH + 70 }} {{ HEIGHT + 44 }}">
+{% for y, label in chart.y_ticks %}
+<path d="M0 {{ y }}H{{ WIDTH }}" stroke="#e3e8eb"/>
+<text x="-6" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>
+{% endfor %}
+{% for x, label in chart.x_ticks %}
+<text x="{{ x }}" y="{{ HEIGHT + 16 }}" text-anchor="middle">{{ label }}</text>
+{% endfor %}
+<text x="{{ WIDTH / 2 }}" y="{{ HEIGHT + 30 }}" text-anchor="middle">round</text>
+{% for line in chart.lines %}
+<polyline fill="none" stroke="{{ line.colour }}" stroke-width="2"
+  stroke-dasharray="{{ '5 3' if line.dashed else 'none' }}"
+  points="{% for x, y in line.points %}{{ x }},{{ y }} {% endfor %}"/>
+<circle cx="{{ line.points[0][0] }}" cy="{{ line.points[0][1] }}" r="3" fill="{{ line.colour }}"/>
+{% endfor %}
+</svg>
+<figcaption>{% for line in chart.lines %}<span class="key"><b style="color:{{ line.colour }}">
+{{- '┅' if line.dashed else '━' }}</b> {{ line.label }}</span>{% endfor %}</figcaption>
+</figure>
+{% endfor %}
+</div>
+{% endmacro %}
+
+{% macro heat(map) %}
+{% set dense = map.columns|length > 20 or map.rows|length > 40 %}
+{% if map.cut %}<p class="aside">Only the first {{ MOST_CELLS }} of a side are shown.</p>{% endif %}
+<div class="scroll"><table class="heat{{ ' dense' if dense }}">
+<thead><tr><th></th>{% for name in map.columns %}<th><div>{{ name }}</div></th>{% endfor %}</thead>
+{% for cells in map.cells %}
+{% set row = map.rows[loop.index0] %}
+<tr><th><div>{{ row }}</div></th>
+{%- for count, shade in cells %}
+{% if count %}<td style="--v:{{ shade }}"{% if shade > 0.65 %} class="dark"{% endif %}
+ title="{{ row }}, {{ map.columns[loop.index0] }}: {{ count }}">{{ count if not dense }}
+{%- else %}<td>{% endif %}
+{% endfor %}
+{% endfor %}
+</table></div>
+{% endmacro %}
+
+{% macro listing(heading, lines, otherwise) %}
+<h2>{{ heading }}</h2>
+{% if lines %}<ul class="scroll long">{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>
+{% else %}<p>{{ otherwise }}</p>{% endif %}
+{% endmacro %}
+"""
+
+
+def render(body: str, **values: Any) -> str:
+    return _compile(body).render(values)
+
+
+@cache
+def _compile(body: str) -> Template:
+    environment = Environment(
+        loader=DictLoader({"frame": _FRAME, "parts": _PARTS}),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        # A file name that is not valid Unicode must not stop the page from being written.
+        finalize=lambda v: v.encode(errors="replace").decode() if type(v) is str else v,
+    )
+    environment.globals.update(WIDTH=WIDTH, HEIGHT=HEIGHT, MOST_CELLS=MOST_CELLS)
+    head = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}'
+    return environment.from_string(head + body + "{% endblock %}")

@@ -1,0 +1,98 @@
+"""The commands that use a finished run."""
+
+import csv
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedmeadow import api
+from fedmeadow.cli.results import format_adaptation
+from fedmeadow.cli.shared import Factory, Overrides, exit_status, say
+from fedmeadow.common.config_file import parse_overrides
+from fedmeadow.common.text import csv_cell
+
+if TYPE_CHECKING:
+    from fedmeadow.common.models.classifier import Classifier
+
+commands = typer.Typer()
+
+Run = Annotated[Path, typer.Argument(help="A run folder, a site's folder, or a model file.")]
+Client = Annotated[str | None, typer.Option(help="Take this client's personal model.")]
+Width = Annotated[float | None, typer.Option(help="Take the sub-model of this width.")]
+
+
+@commands.command()
+def predict(
+    run: Run,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    client: Client = None,
+    width: Width = None,
+    factory: Factory = None,
+) -> None:
+    """Classify images. Prints CSV: path,label,confidence."""
+    with exit_status():
+        from fedmeadow.client.predict import classify_files, find_images
+        from fedmeadow.common.device import pick_device
+
+        files, notes = find_images(images)
+        model = _load(run, client, width, factory)
+        for note in notes:
+            say(note)
+        table = csv.writer(sys.stdout, lineterminator="\n")
+        table.writerow(["path", "label", "confidence"])
+        for row in classify_files(model.to(pick_device("auto")), files):
+            table.writerow(
+                [csv_cell(row["path"]), csv_cell(row["label"]), f"{row['confidence']:.4f}"]
+            )
+
+
+@commands.command()
+def export(
+    run: Run,
+    to: Annotated[Path, typer.Option(metavar="FILE.onnx")],
+    client: Client = None,
+    width: Width = None,
+    factory: Factory = None,
+) -> None:
+    """Write a model as ONNX, with its normalisation and feature transform inside."""
+    with exit_status():
+        model = _load(run, client, width, factory)
+        api.export(model, to)
+    side, channels = model.spec.image_size, model.spec.channels
+    print(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
+
+
+@commands.command()
+def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
+    """Write a run's report.html again."""
+    with exit_status():
+        from fedmeadow.server.run_folder import RunFolder
+
+        print(RunFolder(run).rewrite_report())
+
+
+@commands.command()
+def adapt(
+    model: Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")],
+    data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
+    to: Annotated[Path, typer.Option(help="The personal model file to write.")],
+    overrides: Overrides = None,
+    factory: Factory = None,
+) -> None:
+    """Fit a released model to the data of a client that joins after training."""
+    with exit_status():
+        settings = parse_overrides(overrides or [])
+        result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
+    for note in result["notes"]:
+        say(note)
+    print(format_adaptation(result, to))
+
+
+def _load(run: Path, client: str | None, width: float | None, factory: str | None) -> "Classifier":
+    from fedmeadow.common.models.model_file import check_predicts
+
+    with warnings.catch_warnings(action="ignore"):  # the error says the same
+        return check_predicts(api.load_model(run, client=client, width=width, factory=factory))

@@ -1,0 +1,49 @@
+"""The scheme `column`: the data says which site holds each example."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.cache import Survey
+from fedmeadow.common.data.columns import names_split
+from fedmeadow.common.data.read_manifest import manifest_in
+from fedmeadow.common.data.source import check_names, index_classes, list_files
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+
+def list_sites(sources: list[str]) -> tuple[list[str], list[str]]:
+    """The sources, of which one folder stands for the folders in it; and notes."""
+    if len(sources) > 1 or not (root := Path(sources[0])).is_absolute() or not root.is_dir():
+        return sources, []
+    files = [file.relative_to(root) for file in list_files(root)]
+    folders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
+    loose = [file for file in files if len(file.parts) == 1]
+    if not folders or manifest_in(root) or any(file.suffix.lower() == ".parquet" for file in loose):
+        return sources, []
+    check_names(root, folders)
+    if splits := list(filter(names_split, folders)):
+        raise InputError(
+            f"{root / splits[0]} is a split, not a site. Use SITE/train/CLASS/image "
+            "and SITE/test/CLASS/image, or as SITE/CLASS/image."
+        )
+    note = f"Left out of {root}, as in no site's folder: {some(map(str, loose))}."
+    return [str(root / folder) for folder in folders], [note] if loose else []
+
+
+def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array]:
+    """The sites' names, and each example's site. A source without that column is one site."""
+    if len(surveys) == 1 and not next(iter(surveys.values())).sites:
+        raise InputError(
+            f'partition.scheme = "column" finds no sites in {next(iter(surveys))}. It needs a '
+            "column 'site', a folder with one folder a site, or a list of sources."
+        )
+    column = [
+        site
+        for title, survey in surveys.items()
+        for site in survey.sites or [title] * len(survey.labels)
+    ]
+    names, numbers = index_classes(column)
+    return names, np.array([numbers[site] for site in column])

@@ -1,0 +1,74 @@
+"""The rows of a CSV file, as spreadsheets and people save it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import read_text
+
+LARGEST_TABLE = 256 << 20
+_SEPARATORS = ",;\t|"
+_LINES_ABOVE_HEADINGS = 50
+_END = "\1"  # a last row of ours, which a quote that is not closed swallows
+
+Row = tuple[int, list[str]]  # its line, and its cells
+
+
+def read_table(
+    file: Path, are_headings: Callable[[list[str]], bool]
+) -> tuple[list[str], Iterator[Row]] | None:
+    """The headings and the rows below them, each with as many cells. None without such headings."""
+    text = read_text(file, LARGEST_TABLE, fallback="cp1252").replace("\0", "").rstrip("\x1a")
+    lines = io.StringIO(text)
+    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADINGS), start=1):
+        for separator in _SEPARATORS:
+            headings = _cells(file, line.lstrip("# "), separator)
+            if are_headings(headings):
+                return headings, _rows(file, lines, number, separator, headings)
+    return None
+
+
+def _cells(file: Path, line: str, separator: str) -> list[str]:
+    try:
+        return list(map(_tidy, next(csv.reader([line], delimiter=separator), [])))
+    except csv.Error:
+        raise InputError(f"{file} is not a CSV file.") from None
+
+
+def _rows(
+    file: Path, lines: Iterator[str], above: int, separator: str, headings: list[str]
+) -> Iterator[Row]:
+    reader = csv.reader(chain(lines, ["\n", _END]), delimiter=separator, skipinitialspace=True)
+    end = above
+    try:
+        for raw in reader:
+            line, end, cells = end + 1, above + reader.line_num, list(map(_tidy, raw))
+            if raw == [_END]:
+                return
+            # A cell of several lines is a note, unless one of those lines is a whole row.
+            inner = (text for cell in raw for text in cell.split("\n")[1:])
+            if any(
+                text == _END or text.count(separator) >= max(len(headings) - 1, 2) for text in inner
+            ):
+                raise InputError(f"{file}, line {line}: a double quote is not closed on its row.")
+            is_comment = cells and cells[0].startswith("#") and not any(cells[1:])
+            if not any(cells) or is_comment or cells == headings:
+                continue
+            if any(cells[len(headings) :]):
+                raise InputError(
+                    f"{file}, line {line}: more cells than headings. Put a cell that holds "
+                    f"{separator!r} in double quotes."
+                )
+            yield line, cells + [""] * (len(headings) - len(cells))
+    except csv.Error as error:
+        raise InputError(f"{file}, line {end + 1}: {error}. Is a quote not closed?") from None
+
+
+def _tidy(cell: str) -> str:
+    """Without padding, invisible marks, or the ="..." that makes Excel keep a cell as text."""
+    cell = re.sub("[\u200b\ufeff]", "", cell).strip()
+    return cell[2:-1] if re.fullmatch(r'=".*"', cell) else cell.strip('"').strip()

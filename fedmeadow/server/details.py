@@ -1,0 +1,33 @@
+"""details.json: the counts behind the summary, by class, client and stage."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.strategies.evaluation import Evaluation
+
+
+def gather_details(
+    stages: Mapping[str, Evaluation],
+    classes: int,
+    clients: Iterable[str],
+    census: Mapping[str, Array],
+) -> dict[str, Any]:
+    *_, last = stages.values()
+    recalls = {name: stage.test.confusion.recalls() for name, stage in stages.items()}
+    tested = last.test.confusion.true_counts()
+    return {
+        "confusion": last.test.confusion.cells(),
+        "classes": [
+            {"tested": tested[c], "stages": {name: own.get(c) for name, own in recalls.items()}}
+            for c in range(classes)
+        ],
+        "clients": [
+            {
+                "classes": [[c, round(n)] for c, n in enumerate(census.get(client, ())) if n],
+                "tested": last.by_client.get(client, (0, None))[0],
+                "stages": {k: s.by_client.get(client, (0, None))[1] for k, s in stages.items()},
+            }
+            for client in clients
+        ],
+    }
