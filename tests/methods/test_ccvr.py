@@ -31,7 +31,7 @@ class Federation:
         self.data, self.notes = (features, labels, classes), []
         self.note = self.notes.append
 
-    def total(self, question, model, expected, given):
+    def total(self, question, model, expected, given, secure):
         moments = "pooled" if len(expected["squares"]) == 1 else "full"
         pooled = pool(*self.data, moments)
         return {name: getattr(pooled, name).numpy() for name in expected}
