@@ -28,8 +28,8 @@ SETTINGS = {
     "model.widths": [1.0, 0.5],
     "partition.clients": 3,
     "partition.scheme": "iid",
-    "train.epochs": 6,  # a round must last long enough to be interrupted
-    "train.lr": 0.01,
+    "train.epochs": 15,  # a round must last long enough to be interrupted
+    "train.lr": 0.005,
     "evaluate.every": 0,
     "distill.proxy": "generator",
     "distill.generator-steps": 1,
