@@ -27,7 +27,7 @@ def list_sites(sources: list[str]) -> tuple[list[str], list[str]]:
     if splits := list(filter(names_split, folders)):
         raise InputError(
             f"{root / splits[0]} is a split, not a site. Use SITE/train/CLASS/image "
-            "and SITE/test/CLASS/image, or as SITE/CLASS/image."
+            "and SITE/test/CLASS/image, or SITE/CLASS/image."
         )
     note = f"Left out of {root}, as in no site's folder: {some(map(str, loose))}."
     return [str(root / folder) for folder in folders], [note] if loose else []

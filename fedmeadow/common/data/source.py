@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,9 +103,9 @@ def name_labels(
     origin: Path | str, values: list[list[object]], names: list[str] | None
 ) -> tuple[list[str], list[Array]]:
     """The classes, and each split's labels, from text or from numbers that `names` may name."""
-    distinct = {value for split in values for value in split if isinstance(value, Hashable)}
     flat = [value for split in values for value in split]
     if flat and all(isinstance(value, str | bytes) for value in flat):
+        distinct = set(flat)
         text = {v: v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in distinct}
         classes, index = index_classes(text.values())
         if "" in classes:
