@@ -2,7 +2,8 @@
 
 from fedmeadow.client.scoring import predict
 from fedmeadow.client.worker import Site
-from fedmeadow.common.models.model_file import MODEL_FILE, PERSONAL_FILE, save_model
+from fedmeadow.common.models.model_file import save_model
+from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.strategies.part import Local, Part, Release
 
 

@@ -73,7 +73,10 @@ class Partition(Table):
 
 class Model(Table):
     name: str | list[str] = "cnn"
-    pretrained: bool = False
+    pretrained: bool | str = False
+    head: Literal["random", "lda"] = "random"
+    mean: list[float] = Field(default_factory=list)
+    std: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
     widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
     limits: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
 
@@ -85,12 +88,20 @@ class Model(Table):
             raise ValueError("it must be a name, or a list of them")
         return name
 
-    @field_validator("pretrained")
+    @field_validator("pretrained", mode="before")
     @classmethod
-    def _starts_at_random(cls, pretrained: bool) -> bool:
-        if pretrained:
-            raise ValueError("this release has no pre-trained starts")
+    def _names_weights(cls, pretrained: object) -> object:
+        if not isinstance(pretrained, bool | str) or pretrained == "":
+            raise ValueError("it must be true, false, a safetensors file or a run folder")
         return pretrained
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len(self.mean) != len(self.std) or len(self.mean) not in (0, 1, 3):
+            raise ValueError("mean and std need one number a channel each: one, or three")
+        if self.pretrained and len(set(self.names)) > 1:
+            raise ValueError("pre-trained weights fit one architecture, and name lists several")
+        return self
 
     @property
     def names(self) -> list[str]:
@@ -110,6 +121,7 @@ class Train(Table):
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     clip: float = Field(0.0, ge=0)
+    freeze_norm: bool = False
     schedule: Literal["constant", "cosine", "exponential", "step"] = "constant"
     decay: float = Field(0.99, gt=0, le=1)
     milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)

@@ -11,7 +11,7 @@ from fedmeadow.common.data.names import BUILT_IN, HUB
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import read_text
 
-_PATHS = ("data.source", "distill.proxy")
+_PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _LISTS_OF_NAMES = ("data.source", "model.name")
 
 
@@ -51,9 +51,11 @@ def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 def parse_value(key: str, text: str) -> Any:
     """A TOML value if `text` is one, otherwise the text itself."""
-    if key in _PATHS and not text.startswith(("'", '"', "[")):
+    is_switch = text.lower() in ("true", "false")
+    is_path = key in _PATHS and not (is_switch and key == "model.pretrained")
+    if is_path and not text.startswith(("'", '"', "[")):
         return text  # a folder may well be called 2024
-    if text.lower() in ("true", "false"):
+    if is_switch:
         return text.lower() == "true"
     try:
         return tomllib.loads(f"value = {text}")["value"]

@@ -46,6 +46,12 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def read_header(path: Path) -> Any:
+    """Empty for a safetensors file that is not ours."""
+    with safe_open(path, framework="np") as file:
+        return json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
+
+
 @dataclass(frozen=True)
 class Format:
     """One kind of stored file, at the version that this release writes."""
@@ -66,8 +72,8 @@ class Format:
 
     def read(self, path: Path) -> tuple[Arrays, dict[str, Any]]:
         try:
+            header = read_header(path)
             with safe_open(path, framework="np") as file:
-                header = json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except FileNotFoundError:
             raise InputError(f"The {self.kind} {path} does not exist.") from None

@@ -104,7 +104,7 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     total, steps = torch.zeros((), device=device), 0
 
     model.train()
-    if min(len(examples), settings.batch_size) == 1:
+    if settings.freeze_norm or min(len(examples), settings.batch_size) == 1:
         for norm in norms:  # one example has no batch statistics; the running ones stand in
             norm.eval()
     with seeded(plan.seed, device), _training_only(model, parameters):

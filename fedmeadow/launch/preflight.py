@@ -8,6 +8,7 @@ from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
 from fedmeadow.server.job import Job, check_data, load_checkpoint
 
 
@@ -19,14 +20,16 @@ class Checked:
 
 
 def preflight(job: Job) -> Checked:
-    """This also fills the data cache, so workers never download or decode."""
-    experiment = job.experiment
+    """This also fills the caches of data and weights, so workers never download or decode."""
+    experiment = with_preprocessing(job.experiment)
     device = pick_device(experiment.train.device)
     if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     pool = build_federation(experiment).pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
+    if experiment.model.pretrained and not checkpoint:
+        initial_model(experiment, pool.spec)
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
     check_data(job, checkpoint, digest)
     precision = pick_precision(experiment.train.precision, device)

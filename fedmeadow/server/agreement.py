@@ -8,7 +8,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.classes import agree_on_classes
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.handshake import Card, Roster
-from fedmeadow.common.models.spec import ModelSpec, choose_image_size
+from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.text import some
 
 
@@ -19,12 +19,8 @@ def agree(cards: Mapping[str, Card], experiment: Experiment) -> Roster:
     if len(classes) < 2:
         raise InputError("The sites have one class between them; a classifier needs two or more.")
     native = max(card.native_size for card in cards.values())
-    spec = ModelSpec(
-        architecture=experiment.model.names[0],
-        classes=tuple(classes),
-        channels=3 if any(card.channels > 1 for card in cards.values()) else 1,
-        image_size=experiment.data.image_size or choose_image_size(experiment.model.names, native),
-    )
+    channels = 3 if any(card.channels > 1 for card in cards.values()) else 1
+    spec = choose_spec(experiment, classes, channels, native)
     if grey := [name for name, card in cards.items() if card.channels < spec.channels]:
         notes.append(f"The grey images of {some(grey)} are read as colour, like the others'.")
     if small := [f"{n} ({c.native_size})" for n, c in cards.items() if c.native_size < native]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.models.model_file import PERSONAL_FILE
+from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.text import folder_name
 from fedmeadow.server.run_folder import RunFolder
 

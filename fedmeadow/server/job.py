@@ -17,7 +17,12 @@ from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
-_OPEN_CHOICES = {"train.precision": "auto", "data.image-size": 0}
+_OPEN_CHOICES = {
+    "train.precision": "auto",
+    "data.image-size": 0,
+    "model.mean": [],
+    "model.std": [],
+}
 # Settings that may change on resuming. The data is known by its content, not its place.
 _FREE = (
     "train.device",

@@ -2,18 +2,20 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from logging import WARNING
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
+from flwr.common.logger import log
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.handshake import BRIEF, Brief, Roster
-from fedmeadow.common.models.build import build_model
 from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.base_grid import BaseGrid, stamp
+from fedmeadow.server.start import starting_model
 from fedmeadow.strategies.scene import Scene
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
@@ -39,8 +41,8 @@ class PackingGrid(BaseGrid):
         self._arrived: dict[str, Message] = {}
 
     def initial_arrays(self) -> ArrayRecord:
-        """The experiment's model, freshly initialised from its seed."""
-        return wire.to_record(build_model(self.roster.model, self._scene.experiment.seed).arrays())
+        """The experiment's model, from its seed or its pre-trained weights."""
+        return wire.to_record(starting_model(self, lambda text: log(WARNING, "%s", text)))
 
     def client_names(self) -> dict[int, str]:
         return dict(self._names)

@@ -15,6 +15,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.handshake import Brief
+from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.text import some
 from fedmeadow.server.agreement import agree
 from fedmeadow.server.packing_grid import PackingGrid
@@ -38,7 +39,7 @@ def connect(
     Simulated clients keep their private state under `state_folder`.
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
-    folder = Path(state_folder).resolve()
+    settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
     return roll_call(grid, settings, folder, folder.name, lambda text: log(INFO, "%s", text))
 
 

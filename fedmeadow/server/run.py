@@ -11,6 +11,7 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import explain
+from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.events import Report
@@ -19,6 +20,7 @@ from fedmeadow.server.register import Membership
 from fedmeadow.server.release import release
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.site_grid import SiteGrid
+from fedmeadow.server.start import starting_model
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.strategies.composed import ComposedStrategy
@@ -46,7 +48,7 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
 
 class _Run:
     def __init__(self, grid: Grid, job: Job, report: Report) -> None:
-        asked = job.experiment
+        asked = with_preprocessing(job.experiment)
         self.folder, self.report = job.folder, report
         self.notes: list[str] = []
         self.resumed = load_checkpoint(job)
@@ -128,7 +130,7 @@ class _Run:
         )
 
     def _begin(self) -> Arrays:
-        return self.loop.begin(wire.from_record(self.clients.initial_arrays()))
+        return self.loop.begin(starting_model(self.clients, self.note))
 
     def _save(self, number: int, model: Arrays) -> None:
         clients = self.clients

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedmeadow.common.config import Experiment, flatten
 from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.models.model_file import PERSONAL_FILE
+from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.storage import PARTIAL
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.run_folder import RunFolder

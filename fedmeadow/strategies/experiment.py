@@ -6,6 +6,7 @@ from typing import Any
 from fedmeadow.common.config import Distill, Experiment, unknown_key, validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
+from fedmeadow.common.models.start_defaults import with_start_defaults
 from fedmeadow.strategies.registry import (
     METHODS,
     check_needs,
@@ -23,7 +24,7 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
     for key in sorted(core.keys() - defaults.to_tables().keys()):
         known = [*defaults.to_flat(), *defaults.to_tables(), *METHODS]
         raise InputError(unknown_key(key, known))
-    experiment = validate(Experiment, core)
+    experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
     model = experiment.model
     for name in model.names:
         check_architecture(name, experiment.data.image_size, min(model.widths))

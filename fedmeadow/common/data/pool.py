@@ -13,7 +13,7 @@ from fedmeadow.common.data.classes import agree_on_classes
 from fedmeadow.common.data.sites import list_sites, number_sites
 from fedmeadow.common.data.source import class_key
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec, choose_image_size
+from fedmeadow.common.models.spec import ModelSpec, choose_spec
 from fedmeadow.common.text import some
 
 
@@ -62,7 +62,7 @@ class Pool:
 
 def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     """With `spec`, in the classes and the image shape that were agreed."""
-    names, architectures = experiment.data.sources, experiment.model.names
+    names = experiment.data.sources
     by_site, notes = experiment.partition.scheme == "column", list[str]()
     if by_site:
         names, notes = list_sites(names)
@@ -78,12 +78,8 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
         [np.array([index[class_key(n)] for n in s.classes])[s.labels] for s in surveys.values()]
     )
     native = max(survey.native_size for survey in surveys.values())
-    spec = spec or ModelSpec(
-        architecture=architectures[0],
-        classes=tuple(classes),
-        channels=max(survey.channels for survey in surveys.values()),
-        image_size=experiment.data.image_size or choose_image_size(architectures, native),
-    )
+    channels = max(survey.channels for survey in surveys.values())
+    spec = spec or choose_spec(experiment, classes, channels, native)
     spans, groups, digest = list[Span](), [], hashlib.sha256()
     for source in sources.values():
         survey, decoded = source.survey, source.decoded(spec.image_size, spec.channels)

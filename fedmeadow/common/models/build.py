@@ -9,17 +9,16 @@ from fedmeadow.common.device import CPU, seeded
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.backbones import ARCHITECTURES
 from fedmeadow.common.models.classifier import Classifier, Pixels
+from fedmeadow.common.models.libraries import LIBRARIES
 from fedmeadow.common.models.narrow import narrow
-from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_timm
-from fedmeadow.common.models.timm_models import timm_module
+from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory
 from fedmeadow.common.seeds import derive_seed
 
 
 def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> Classifier:
     check_architecture(spec.architecture, spec.image_size, spec.width)
     with seeded(derive_seed(seed, "model")):
-        other = timm_module if is_timm(spec.architecture) else _users_module
-        module = ARCHITECTURES.get(spec.architecture, other)(spec)
+        module = ARCHITECTURES.get(spec.architecture, _foreign_module)(spec)
         if spec.width < 1:
             narrow(module, spec.width)
         name, head = _last_linear(module)
@@ -28,10 +27,10 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
     module.set_submodule(name, nn.Identity())
     model = Classifier(Pixels(spec), module, head).to(device)
     model.spec = spec
-    if spec.architecture in ARCHITECTURES:  # a user's `view` may not accept channels last
-        model.to(memory_format=torch.channels_last)
-    else:
+    if is_factory(spec.architecture):  # a user's `view` may not accept channels last
         model.pixels = nn.Sequential(model.pixels, _Contiguous())
+    else:
+        model.to(memory_format=torch.channels_last)
     return model
 
 
@@ -47,12 +46,17 @@ def _last_linear(module: nn.Module) -> tuple[str, nn.Linear]:
     return found[-1]
 
 
-def _users_module(spec: ModelSpec) -> nn.Module:
-    path, factory = spec.architecture.split(":")
+def _foreign_module(spec: ModelSpec) -> nn.Module:
+    path, name = spec.architecture.split(":")
     try:
-        make = getattr(import_module(path), factory)
-        module: nn.Module = make(num_classes=len(spec.classes), in_channels=spec.channels)
+        if path in LIBRARIES:
+            module = LIBRARIES[path].module(name, spec)
+        else:
+            make = getattr(import_module(path), name)
+            module = make(num_classes=len(spec.classes), in_channels=spec.channels)
         _check_ends_in_head(module, spec)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"model.name = '{spec.architecture}' cannot be used: {explain(error)}"

@@ -8,19 +8,16 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec, is_factory
-from fedmeadow.common.storage import Format
+from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 
-MODEL_FILE = "model.safetensors"
-PERSONAL_FILE = "personal.safetensors"
 NO_GLOBAL_HEAD = (
     "This method trains no global head, so model.safetensors cannot predict. "
     "Use clients/NAME/personal.safetensors."
 )
-_FORMAT = Format("model", 1)
 
 
 def save_model(path: Path, spec: ModelSpec, arrays: Arrays, head_trained: bool = True) -> None:
-    _FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
+    MODEL_FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
 
 
 def check_predicts(model: Classifier) -> Classifier:
@@ -33,7 +30,7 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
     """A model in evaluation mode. A file never chooses code to run: see `factory`."""
     if path.is_dir():
         path /= PERSONAL_FILE if (path / PERSONAL_FILE).exists() else MODEL_FILE
-    arrays, details = _FORMAT.read(path)
+    arrays, details = MODEL_FORMAT.read(path)
     try:
         spec = ModelSpec.model_validate(details.get("spec"))
     except ValueError:

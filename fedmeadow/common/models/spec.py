@@ -1,10 +1,11 @@
 """All that is needed to rebuild a model and feed it, apart from its weights."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
+from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError, suggest
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.
@@ -17,6 +18,7 @@ IMAGE_SIZES = {
     "mobilenetv2": (8, 224),
 }
 _FACTORY_SIZES = (1, 224)
+_PRETRAINED_SIZE = 64  # an ImageNet network leaves a smaller image a single position
 SLICEABLE = ("cnn", "convnet", "resnet10", "resnet18", "resnet34")
 
 
@@ -44,19 +46,22 @@ class ModelSpec(BaseModel, frozen=True):
 
 
 def is_factory(architecture: str) -> bool:
-    return re.fullmatch(r"(?!timm:)\w+(\.\w+)*:\w+", architecture) is not None
+    return re.fullmatch(r"(?!timm:|torchvision:)\w+(\.\w+)*:\w+", architecture) is not None
 
 
-def is_timm(architecture: str) -> bool:
+def library_of(architecture: str) -> str | None:
     """Plain names only: timm would fetch one with a prefix of its own."""
-    return re.fullmatch(r"timm:\w[\w.-]*", architecture) is not None
+    found = re.fullmatch(r"(timm|torchvision):\w[\w.-]*", architecture)
+    return found and found[1]
 
 
 def check_architecture(architecture: str, image_size: int, width: float = 1.0) -> None:
-    if architecture not in IMAGE_SIZES and not (is_factory(architecture) or is_timm(architecture)):
+    if architecture not in IMAGE_SIZES and not (
+        is_factory(architecture) or library_of(architecture)
+    ):
         raise InputError(
             f"model.name = '{architecture}' is not known. {suggest(architecture, IMAGE_SIZES)} "
-            "Other models are named 'timm:NAME' or 'package.module:factory'."
+            "Other models are named 'timm:NAME', 'torchvision:NAME' or 'package.module:factory'."
         )
     if width < 1 and architecture not in SLICEABLE:
         raise InputError(
@@ -69,7 +74,22 @@ def check_architecture(architecture: str, image_size: int, width: float = 1.0) -
         )
 
 
-def choose_image_size(architectures: Iterable[str], native: int) -> int:
-    """The data's own size, except that tiny images go up to 32 and large ones come down."""
-    largest = min(IMAGE_SIZES.get(name, _FACTORY_SIZES)[1] for name in architectures)
-    return 32 if native < 28 else min(native, largest)
+def choose_spec(
+    experiment: Experiment, classes: Sequence[str], channels: int, native_size: int
+) -> ModelSpec:
+    """The experiment's first model, for data of this kind. A given mean fixes the channels."""
+    model = experiment.model
+    if any(library_of(name) == "torchvision" for name in model.names):
+        channels = 3
+    largest = min(IMAGE_SIZES.get(name, _FACTORY_SIZES)[1] for name in model.names)
+    size = max(
+        32 if native_size < 28 else native_size, _PRETRAINED_SIZE * (model.pretrained is True)
+    )
+    return ModelSpec(
+        architecture=model.names[0],
+        classes=tuple(classes),
+        channels=len(model.mean) or channels,
+        image_size=experiment.data.image_size or min(size, largest),
+        mean=tuple(model.mean or [0.5]),
+        std=tuple(model.std or [0.5]),
+    )

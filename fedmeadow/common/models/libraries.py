@@ -1,0 +1,112 @@
+"""The models of timm and torchvision, and their published weights."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fedmeadow.common.errors import InputError, explain, import_extra, suggest
+from fedmeadow.common.models.spec import ModelSpec
+
+Normalisation = tuple[list[float], list[float]]  # the mean and the deviation of each channel
+
+
+class Library(Protocol):
+    def module(self, name: str, spec: ModelSpec) -> nn.Module:
+        """With random weights, ending in a linear head."""
+
+    def normalisation(self, name: str) -> Normalisation:
+        """What the published weights expect. Nothing is downloaded."""
+
+    def download(self, name: str, spec: ModelSpec) -> Mapping[str, Tensor]: ...
+
+
+class _Timm:
+    def module(self, name: str, spec: ModelSpec) -> nn.Module:
+        """timm's own heads may be convolutions or come in pairs, so only its features serve."""
+        self._timm(name)
+        try:
+            body = self._create(name, spec, pretrained=False)
+            with torch.no_grad():
+                blank = torch.zeros(2, spec.channels, spec.image_size, spec.image_size)
+                _, features = body.eval()(blank).shape
+        except Exception as error:
+            raise InputError(
+                f"model.name = '{spec.architecture}' cannot be used at data.image-size = "
+                f"{spec.image_size}: {explain(error)}"
+            ) from error
+        return nn.Sequential(OrderedDict(body=body, fc=nn.Linear(features, len(spec.classes))))
+
+    def normalisation(self, name: str) -> Normalisation:
+        timm = self._timm(name)
+        try:
+            published = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+        except RuntimeError:
+            known = timm.list_pretrained(f"{name.split('.')[0]}.*")
+            raise InputError(
+                f"model.name: timm has no weights '{name}'. {suggest(name, known) if known else ''}"
+            ) from None
+        return list(published.mean), list(published.std)
+
+    def download(self, name: str, spec: ModelSpec) -> Mapping[str, Tensor]:
+        return self._create(name, spec, pretrained=True).state_dict()
+
+    def _create(self, name: str, spec: ModelSpec, pretrained: bool) -> nn.Module:
+        create = self._timm(name).create_model
+        settings = {"pretrained": pretrained, "num_classes": 0, "in_chans": spec.channels}
+        try:
+            body: nn.Module = create(name, img_size=spec.image_size, **settings)
+        except TypeError:  # most convolutional models take any size, and not this keyword
+            body = create(name, **settings)
+        return body
+
+    def _timm(self, name: str) -> Any:
+        timm = import_extra("timm", "timm", f"timm:{name}")
+        if not timm.is_model(name):
+            near = suggest(name, timm.list_models(f"{name[:3]}*")[:200] or ["resnet18"])
+            raise InputError(f"model.name: timm has no model '{name}'. {near}")
+        return timm
+
+
+class _Torchvision:
+    """A name may end in that of its weights, as in resnet50.IMAGENET1K_V1."""
+
+    def module(self, name: str, spec: ModelSpec) -> nn.Module:
+        models, plain = self._models(name), name.partition(".")[0]
+        module: nn.Module = models.get_model(plain, num_classes=len(spec.classes))
+        if hasattr(module, "aux_logits"):
+            raise InputError(f"model.name: torchvision's {plain} has several heads. Take timm's.")
+        return module
+
+    def normalisation(self, name: str) -> Normalisation:
+        transform = self._weights(name).transforms()
+        return list(transform.mean), list(transform.std)
+
+    def download(self, name: str, spec: ModelSpec) -> Mapping[str, Tensor]:
+        state: Mapping[str, Tensor] = self._weights(name).get_state_dict(
+            progress=False, check_hash=True, weights_only=True
+        )
+        return state
+
+    def _weights(self, name: str) -> Any:
+        plain, _, tag = name.partition(".")
+        published = self._models(name).get_model_weights(plain).__members__
+        if (tag := tag.upper() or "DEFAULT") not in published:
+            raise InputError(
+                f"model.name: torchvision has no weights '{name}'. It has: {', '.join(published)}."
+            )
+        return published[tag]
+
+    def _models(self, name: str) -> Any:
+        from torchvision import models  # seconds to import
+
+        if (plain := name.partition(".")[0]) not in (known := models.list_models(models)):
+            raise InputError(
+                f"model.name: torchvision has no model '{plain}'. {suggest(plain, known)}"
+            )
+        return models
+
+
+LIBRARIES: dict[str, Library] = {"timm": _Timm(), "torchvision": _Torchvision()}

@@ -1,0 +1,87 @@
+"""Pre-trained weights, from a library, a safetensors file or an earlier run. Server only."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fedmeadow.common.arrays import Arrays, is_counter, nest, unnest
+from fedmeadow.common.config import Experiment
+from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
+from fedmeadow.common.models.libraries import LIBRARIES
+from fedmeadow.common.models.spec import ModelSpec, library_of
+from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
+from fedmeadow.common.text import printable
+
+# What DataParallel, torch.compile, Lightning and our own timm models put before every name.
+_WRAPPERS = ("module.", "_orig_mod.", "model.", "body.")
+
+
+def with_preprocessing(experiment: Experiment) -> Experiment:
+    """With the normalisation that the weights expect, so that no client has to look it up."""
+    model, data = experiment.model, experiment.data
+    if not model.pretrained or (model.mean and data.image_size):
+        return experiment
+    mean, std = model.mean, model.std
+    if isinstance(model.pretrained, str) and (spec := stored_spec(model.pretrained)):
+        mean, std = ([*v] * (spec.channels // len(v)) for v in (spec.mean, spec.std))
+        data = data.changed(image_size=data.image_size or spec.image_size)
+    elif library := library_of(model.names[0]):
+        mean, std = LIBRARIES[library].normalisation(model.names[0].split(":")[1])
+    return experiment.changed(
+        data=data, model=model if model.mean else model.changed(mean=mean, std=std)
+    )
+
+
+def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
+    """From the seed, with the pre-trained backbone if there is one. The head is always fresh."""
+    model, source = build_model(spec, experiment.seed).arrays(), experiment.model.pretrained
+    if not source:
+        return model
+    given = _read(source) if isinstance(source, str) else _download(spec)
+    found = {_bare(name): tensor for name, tensor in given.items()}
+    origin = source if isinstance(source, str) else "the download"
+    backbone = {}
+    for name, fresh in unnest(BACKBONE, model).items():
+        tensor = found.get(_bare(name))
+        if is_counter(fresh):
+            continue
+        if tensor is None or tensor.shape != fresh.shape:
+            held = "lacks it" if tensor is None else f"has {tuple(tensor.shape)}"
+            raise InputError(
+                f"model.pretrained does not fit model.name = '{spec.architecture}': '{name}' needs "
+                f"the shape {fresh.shape}, and {origin} {held}."
+            )
+        if not tensor.float().isfinite().all():
+            raise InputError(f"model.pretrained: '{name}' in {origin} holds NaN or infinity.")
+        backbone[name] = tensor.float()
+    return model | nest(BACKBONE, to_arrays(backbone))
+
+
+def _read(source: str) -> Mapping[str, Tensor]:
+    file: Path = locate_weights(source)
+    if stored_spec(source):
+        return to_tensors(unnest(BACKBONE, MODEL_FORMAT.read(file)[0]))
+    return load_file(file)
+
+
+def _download(spec: ModelSpec) -> Mapping[str, Tensor]:
+    library, name = spec.architecture.split(":")
+    try:
+        return LIBRARIES[library].download(name, spec)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The weights of '{spec.architecture}' could not be downloaded. Without a connection, "
+            f"set model.pretrained to a safetensors file of them. {printable(explain(error), 300)}"
+        ) from None
+
+
+def _bare(name: str) -> str:
+    while name.startswith(_WRAPPERS):
+        name = name.split(".", 1)[1]
+    return name

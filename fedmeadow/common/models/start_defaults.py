@@ -1,0 +1,55 @@
+"""What `model.pretrained` changes among the defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmeadow.common.config import Model
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import is_factory, library_of
+from fedmeadow.common.models.weights_file import stored_spec
+
+# Under label skew, ordinary fine-tuning ruins good features.
+GENTLE_METHOD = "balanced-softmax+lda"
+GENTLE_TRAINING = {"lr": 0.001, "clip": 10.0, "freeze-norm": True}
+# The published weights of these have an ImageNet stem, which ours lack on small images.
+_PUBLISHED = {
+    "resnet18": "torchvision:resnet18",
+    "resnet34": "torchvision:resnet34",
+    "mobilenetv2": "torchvision:mobilenet_v2",
+}
+
+
+def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, Any]:
+    """`tables` are valid already, and `model` is their own. Every key that they set stays."""
+    if not model.pretrained:
+        return dict(tables)
+    name = _architecture(model, named="name" in tables["model"])
+    return {
+        "method": GENTLE_METHOD,
+        **tables,
+        "model": {"head": "lda", **tables["model"], "name": name},
+        "train": GENTLE_TRAINING | tables.get("train", {}),
+    }
+
+
+def _architecture(model: Model, named: bool) -> str:
+    name = model.names[0]
+    if model.pretrained is True:
+        if name not in _PUBLISHED and not library_of(name):
+            raise InputError(
+                f"model.name = '{name}' has no published weights. Choose one of "
+                f"{', '.join(_PUBLISHED)}, 'timm:NAME' or 'torchvision:NAME', or set "
+                "model.pretrained to a safetensors file or a run folder."
+            )
+        return _PUBLISHED.get(name, name)
+    # A file on the SuperLink's machine is not here to ask.
+    source = str(model.pretrained)
+    if named or not Path(source).exists() or not (spec := stored_spec(source)):
+        return name
+    if is_factory(spec.architecture):
+        raise InputError(
+            f"{source} was built by '{spec.architecture}', and using it runs that code. If you "
+            "trust it, set model.name to that."
+        )
+    return spec.architecture

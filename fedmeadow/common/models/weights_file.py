@@ -1,0 +1,41 @@
+"""What can be learnt of a file of weights without loading it, or PyTorch."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.storage import Format, read_header
+
+MODEL_FILE = "model.safetensors"
+PERSONAL_FILE = "personal.safetensors"
+MODEL_FORMAT = Format("model", 1)
+
+
+def locate_weights(source: str) -> Path:
+    file = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
+    if not file.is_file():
+        raise InputError(
+            f"model.pretrained: {file} does not exist. Give true, a safetensors file, or the "
+            "folder of a completed run."
+        )
+    return file
+
+
+def stored_spec(source: str) -> ModelSpec | None:
+    """None for a plain state dict."""
+    file = locate_weights(source)
+    try:
+        header = read_header(file)
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(
+            f"model.pretrained: {file} is not a whole safetensors file ({error}). A .pt or .pth "
+            "file can run code, so convert it first, with safetensors.torch.save_file."
+        ) from None
+    if not header:
+        return None
+    try:
+        return ModelSpec.model_validate(header["spec"])
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"model.pretrained: {file} is not a FedMeadow model.") from None
