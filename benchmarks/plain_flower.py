@@ -1,55 +1,33 @@
-"""The baseline: FedAvg as Flower's own tutorials write it, with none of FedMeadow's code.
+"""FedAvg as Flower's own tutorials write it: one node a client, fp32, one thread a worker.
 
-One node a client, Flower's FedAvg, fp32 and one thread a worker. It is given every fair
-advantage: the images are normalised in advance and stay in memory, with no DataLoader.
-
-Run by speed.py as: plain_flower.py FOLDER WORKERS ROUNDS. Prints each round's seconds as JSON.
+It is given every fair advantage: the images stay in memory, and there is no DataLoader.
 """
 
-import json
 import sys
 import time
-from functools import cache
-from itertools import pairwise
-from pathlib import Path
 
-import numpy as np
+import peer
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
-from torch import Tensor, nn
+from torch import nn
 
-BATCH_SIZE = 50
-LR = 0.02
 client_app = ClientApp()
-
-
-def make_model() -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(3, 32, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(1600, 512), nn.ReLU(), nn.Linear(512, 10)),
-    )
-
-
-@cache
-def load_partitions(folder: str) -> list[tuple[Tensor, Tensor]]:
-    files = [np.load(file) for file in sorted(Path(folder).glob("*.npz"))]
-    return [(torch.tensor(file["images"]), torch.tensor(file["labels"])) for file in files]
 
 
 @client_app.train()
 def train(message: Message, context: Context) -> Message:
     torch.set_num_threads(1)
-    partitions = load_partitions(str(message.content["config"]["folder"]))
-    images, labels = partitions[int(context.node_config["partition-id"])]
-    model = make_model()
+    folder = str(message.content["config"]["folder"])
+    settings = peer.workload(folder)
+    images, labels = peer.partitions(folder)[int(context.node_config["partition-id"])]
+    model = peer.make_model(settings["model"])
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    optimiser = torch.optim.SGD(model.parameters(), lr=LR)
-    for batch in torch.randperm(len(labels)).split(BATCH_SIZE):
+    optimiser = torch.optim.SGD(model.parameters(), lr=settings["lr"])
+    for batch in torch.randperm(len(labels)).split(settings["batch"]):
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimiser.step()
@@ -58,35 +36,39 @@ def train(message: Message, context: Context) -> Message:
     return Message(content, reply_to=message)
 
 
-def simulate(folder: str, workers: int, rounds: int) -> list[float]:
-    clients = len(list(Path(folder).glob("*.npz")))
-    ends: list[float] = []
-    server_app = ServerApp()
+def simulate(folder: str) -> None:
+    settings, server_app = peer.workload(folder), ServerApp()
 
     @server_app.main()
     def main(grid: Grid, _context: Context) -> None:
-        FedAvg(fraction_evaluate=0.0, min_train_nodes=clients, min_available_nodes=clients).start(
+        ends: list[float] = []
+        result = FedAvg(
+            fraction_train=settings["cohort"] / settings["clients"],
+            fraction_evaluate=0.0,
+            min_train_nodes=settings["cohort"],
+            min_available_nodes=settings["clients"],
+        ).start(
             grid,
-            ArrayRecord(make_model().state_dict()),
-            rounds,
+            ArrayRecord(peer.start(folder).state_dict()),
+            settings["rounds"],
             train_config=ConfigRecord({"folder": folder}),
             evaluate_fn=lambda _round, _arrays: ends.append(time.perf_counter()),
         )
+        peer.hand_in(folder, ends[1:], result.arrays.to_numpy_ndarrays())
 
     run_simulation(
         server_app,
         client_app,
-        clients,
+        settings["clients"],
         backend_config={
             "client_resources": {"num_cpus": 1, "num_gpus": 0.0},
-            "init_args": {"address": "local", "num_cpus": workers},
+            "init_args": {"address": "local", "num_cpus": settings["workers"]},
         },
     )
-    return [end - start for start, end in pairwise(ends)]
 
 
 if __name__ == "__main__":
     # By its module name, so that Ray's workers import it and keep their cache between messages.
     import plain_flower
 
-    print(json.dumps(plain_flower.simulate(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))))
+    plain_flower.simulate(sys.argv[1])

@@ -1,100 +1,172 @@
-"""Seconds a round of `silo`: FedMeadow against a plain Flower app, both on Ray, taking turns."""
+"""Seconds a round: FedMeadow, plain Flower, pfl and the bare loop, taking turns on the CPU."""
 
 import argparse
 import json
+import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
+import peer
+import torch
+from timing import WORKLOADS, time_rounds
 
-from fedmeadow import api
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.data.cache import cache_folder
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.device import CPU, pick_precision
-from fedmeadow.launch.environment import offline_environment
+from fedmeadow.common.models.build import build_model
+from fedmeadow.launch.environment import KEEP_MEMORY, offline_environment
 from fedmeadow.launch.resources import usable_cores
-from fedmeadow.server.events import Event
+from fedmeadow.server.checkpoint import Checkpoint
+from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 HERE = Path(__file__).parent
-SILO = HERE / "silo.toml"
-BASELINE = "plain Flower, fp32"
+PFL = "pfl==0.6.0"
+ROUNDS = {"silo": 5, "device": 13, "resnet": 3}  # the first is not timed
+_TESTS = 1000
 
 
-def export_partitions(source: str, folder: Path) -> None:
-    """The same clients' examples, ready to train on, for the baseline."""
-    federation = build_federation(make_experiment(read_tables(SILO, {"data.source": source})))
-    for name, holding in federation.holdings.items():
-        images = federation.pool.images(holding.train).transpose(0, 3, 1, 2)
-        scaled = np.ascontiguousarray(images, dtype=np.float32) / 127.5 - 1
-        np.savez(
-            folder / f"{name}.npz", images=scaled, labels=federation.pool.labels[holding.train]
-        )
+def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Tensor, Array]:
+    """Write the workload for the other entrants, and return test images with their labels."""
+    experiment = make_experiment(read_tables(WORKLOADS / f"{name}.toml", {"data.source": source}))
+    federation, train = build_federation(experiment), experiment.train
+    pool, hands = federation.pool, [holding.train for holding in federation.holdings.values()]
 
+    def normalised(rows: Array) -> Array:
+        return np.ascontiguousarray(pool.images(rows).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1
 
-def time_plain_flower(folder: Path, workers: int, rounds: int) -> list[float]:
-    """Every round but the first."""
-    command = [sys.executable, HERE / "plain_flower.py", folder, workers, rounds + 1]
-    output = subprocess.run(
-        list(map(str, command)), env=offline_environment(folder), capture_output=True, text=True
-    )
-    if output.returncode:
-        sys.exit(output.stderr)
-    seconds: list[float] = json.loads(output.stdout.splitlines()[-1])
-    return seconds[1:]
-
-
-def time_fedmeadow(source: str, precision: str, workers: int, rounds: int) -> list[float]:
-    """From one round's end to the next, so checkpoints count. The last round would evaluate."""
-    ends = []
-
-    def clock(event: Event) -> None:
-        if event["event"] == "round":
-            ends.append(time.perf_counter())
-
-    settings = {
-        "data.source": source,
-        "rounds": rounds + 2,
-        "train.precision": precision,
-        "train.device": "cpu",
+    np.save(folder / "images.npy", np.stack(list(map(normalised, hands))))
+    np.save(folder / "labels.npy", np.stack([pool.labels[hand] for hand in hands]))
+    np.savez(folder / "start.npz", *build_model(pool.spec).arrays().values())
+    sizes = {
+        "clients": len(hands),
+        "cohort": round(train.fraction * len(hands)),
+        "workers": workers,
     }
+    steps = {"batch": train.batch_size, "lr": train.lr, "rounds": ROUNDS[name]}
+    (folder / "workload.json").write_text(
+        json.dumps({"model": experiment.model.name} | sizes | steps)
+    )
+    tests = federation.test[:_TESTS]
+    return torch.from_numpy(normalised(tests)), pool.labels[tests]
+
+
+def pfl_python() -> Path:
+    """An environment of its own, which borrows this one's PyTorch so that both run one build."""
+    home = cache_folder() / PFL.replace("==", "-")
+    python, ready = home / "bin" / "python", home / "ready"
+    if not ready.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", PFL], check=True)
+        ready.touch()
+    [packages] = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return python
+
+
+def run_peer(folder: Path, command: list[object], environments: list[dict[str, str]]) -> None:
+    """One process for each environment."""
+    with (folder / "log").open("w+") as log:
+        processes = [
+            subprocess.Popen(
+                list(map(str, command)),
+                env=offline_environment(folder) | own,
+                stdout=log,
+                stderr=log,
+            )
+            for own in environments
+        ]
+        if any([process.wait() for process in processes]):  # noqa: C419  (wait for all)
+            sys.exit((folder / "log").read_text())
+
+
+def run_pfl(folder: Path, processes: int, threads: int, precision: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        addresses = ",".join([f"127.0.0.1:{free.getsockname()[1]}"] * processes)
+    shared = {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+    team = {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    ranks = [team | {"PFL_WORKER_RANK": str(rank)} for rank in range(processes)]
+    command: list[object] = [pfl_python(), HERE / "plain_pfl.py", folder, precision]
+    run_peer(folder, command, [shared | own for own in (ranks if processes > 1 else [{}])])
+
+
+def run_fedmeadow(name: str, source: str, folder: Path, workers: int, precision: str) -> None:
+    settings = {"data.source": source, "train.precision": precision}
     with tempfile.TemporaryDirectory() as out:
-        api.run(SILO, settings, out=out, workers=workers, report=clock)
-    return [end - start for start, end in pairwise(ends[:-1])]
+        seconds = time_rounds(name, settings, ROUNDS[name], Path(out), workers)
+        np.savez(
+            folder / "end.npz", *Checkpoint.load(RunFolder(Path(out)).checkpoint).model.values()
+        )
+    (folder / "seconds.json").write_text(json.dumps(seconds))
+
+
+def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Callable[[], None]]:
+    plain: list[object] = [sys.executable, HERE / "plain_flower.py", folder]
+    found: dict[str, Callable[[], None]] = {
+        "plain Flower, fp32": partial(run_peer, folder, plain, [{}]),
+        "pfl, one process, fp32": partial(run_pfl, folder, 1, workers, "fp32"),
+    }
+    for precision in dict.fromkeys(["fp32", pick_precision("auto", CPU)]):
+        bare: list[object] = [sys.executable, HERE / "bare_loop.py", folder, precision]
+        found |= {
+            f"pfl, {workers} processes, {precision}": partial(
+                run_pfl, folder, workers, 1, precision
+            ),
+            f"bare loop, {precision}": partial(run_peer, folder, bare, [KEEP_MEMORY]),
+            f"FedMeadow, {precision}": partial(
+                run_fedmeadow, name, source, folder, workers, precision
+            ),
+        }
+    return found
+
+
+@torch.no_grad()
+def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
+    seconds: dict[str, list[float]] = {}
+    accuracies: dict[str, list[float]] = {}
+    with tempfile.TemporaryDirectory() as temp:
+        folder = Path(temp)
+        images, labels = export(name, source, folder, workers)
+        for title, run in [*entrants(name, source, folder, workers).items()] * turns:
+            if only not in title:
+                continue
+            run()
+            seconds.setdefault(title, []).extend(json.loads((folder / "seconds.json").read_text()))
+            if (folder / "end.npz").exists():
+                model = peer.start(temp, "end.npz").eval()
+                guesses = torch.cat([model(batch).argmax(1) for batch in images.split(100)])
+                accuracies.setdefault(title, []).append((guesses.numpy() == labels).mean())
+                (folder / "end.npz").unlink()
+    ours = median([*seconds.values()][-1])
+    print(f"{name:26}{'median s':>10}{'range':>14}{'over the last':>15}{'accuracy':>10}")
+    for title, times in seconds.items():
+        spread = f"{min(times):.2f}-{max(times):.2f}"
+        accuracy = f"{fmean(accuracies[title]):.1%}" if title in accuracies else "n/a"
+        print(
+            f"{title:26}{median(times):10.2f}{spread:>14}{median(times) / ours:15.2f}{accuracy:>10}"
+        )
+    print(flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
     parser.add_argument("--workers", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=4, help="timed rounds a turn")
     parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--only", default="", help="the entrants whose title holds this text")
     args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        export_partitions(args.source, Path(folder))
-        entrants: dict[str, Callable[[int, int], list[float]]] = {
-            BASELINE: partial(time_plain_flower, Path(folder))
-        }
-        for precision in ("fp32", pick_precision("auto", CPU)):
-            entrants[f"FedMeadow, {precision}"] = partial(time_fedmeadow, args.source, precision)
-        seconds: dict[str, list[float]] = {name: [] for name in entrants}
-        for _ in range(args.turns):
-            for name, entrant in entrants.items():
-                seconds[name] += entrant(args.workers, args.rounds)
-
-    print(f"{'':22}{'median s':>10}{'range':>14}{'speed-up':>10}")
-    for name, times in seconds.items():
-        spread = f"{min(times):.2f}-{max(times):.2f}"
-        ratio = median(seconds[BASELINE]) / median(times)
-        print(f"{name:22}{median(times):10.2f}{spread:>14}{ratio:10.2f}")
+    for name in args.workloads:
+        race(name, args.source, args.workers, args.turns, args.only)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedmeadow.common.config import flatten
 from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.errors import InputError, RunError, suggest
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.launch import probes
+from fedmeadow.launch.engines import launcher
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, choose_folder, plan_job
 from fedmeadow.strategies.experiment import make_experiment, make_settings
@@ -19,11 +21,14 @@ __all__ = [
     "RunError",
     "adapt",
     "compare",
+    "diagnose",
     "export",
     "load_model",
     "predict",
+    "rank",
     "run",
     "serve",
+    "study",
 ]
 
 Engine = Literal["ray", "inline"]
@@ -38,6 +43,7 @@ def run(
     resume: bool = False,
     engine: Engine = "ray",
     workers: int | None = None,
+    ray_address: str | None = None,
     superlink: str | None = None,
     report: Report | None = None,
 ) -> dict[str, Any]:
@@ -47,11 +53,14 @@ def run(
     `report` is called with each progress event. With `superlink`, a connection in your Flower
     config, the run goes there, and `out` is a folder on that machine.
     """
-    launch = _launcher(engine, workers, report)
-    if superlink is None:
-        return _complete(plan_job(_path(experiment), overrides or {}, _path(out), resume), launch)
-    if engine != "ray" or workers:
-        raise InputError("A SuperLink has its own nodes. Leave out --engine and --workers.")
+    with launcher(engine, workers, ray_address, report or _ignore) as launch:
+        if superlink is None:
+            job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
+            return _complete(job, launch)
+    if engine != "ray" or workers or ray_address:
+        raise InputError(
+            "A SuperLink has its own nodes. Leave out --engine, --workers and --ray-address."
+        )
     tables = read_tables(_path(experiment), overrides or {})
     wait = (make_settings if resume else make_experiment)(tables).faults.wait
     from fedmeadow.launch.superlink import run_on_superlink
@@ -97,6 +106,7 @@ def compare(
     out: str | Path | None = None,
     engine: Engine = "ray",
     workers: int | None = None,
+    ray_address: str | None = None,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
     """Run every method, varied value and seed, and return the rows of `out`/comparison.csv.
@@ -106,14 +116,101 @@ def compare(
     from fedmeadow.launch.comparison import plan_comparison, run_comparison
     from fedmeadow.launch.comparison_table import tabulate, write_csv, write_report
 
-    launch, folder = _launcher(engine, workers, report), choose_folder(_path(out))
-    rows = plan_comparison(_path(experiment), overrides or {}, methods, seeds, vary or {}, folder)
-    run_comparison(rows, folder, launch, report or _ignore)
+    folder, file = choose_folder(_path(out)), _path(experiment)
+    with launcher(engine, workers, ray_address, report or _ignore) as launch:
+        rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
+        run_comparison(rows, folder, launch, report or _ignore)
     table = tabulate(rows)
     write_csv(folder / "comparison.csv", table)
     page = write_report(folder, rows, table)
     (report or _ignore)({"event": "note", "text": f"Wrote {page}, and comparison.csv beside it."})
     return table
+
+
+def diagnose(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    engine: Engine = "ray",
+    workers: int | None = None,
+    superlink: str | None = None,
+    federation: str | Path | None = None,
+    address: str | None = None,
+    insecure: bool = False,
+    report: Report | None = None,
+) -> dict[str, Any]:
+    """Probe a federation, and return `out`/diagnosis.json, whose `recommended` is a method.
+
+    Real sites are reached through `superlink`, as by `run`, or with the arguments of `serve`.
+    """
+    folder, served = choose_folder(_path(out)), bool(federation or insecure or address)
+    if served and (superlink or workers or engine != "ray"):
+        raise InputError("Sites that join need no --superlink, --engine or --workers.")
+
+    def probe(settings: dict[str, Any]) -> dict[str, Any]:
+        # On a SuperLink the probe's folder is on that machine, in the default place.
+        place: dict[str, Any] = {} if superlink else {"out": folder / probes.PROBE, "resume": True}
+        if served:
+            reach: dict[str, Any] = {"address": address or DEFAULT_ADDRESS, "insecure": insecure}
+            return serve(None, settings, federation=federation, report=report, **reach, **place)
+        return run(
+            None,
+            settings,
+            engine=engine,
+            workers=workers,
+            superlink=superlink,
+            report=report,
+            **place,
+        )
+
+    diagnosis = probes.diagnose(read_tables(_path(experiment), overrides or {}), folder, probe)
+    text = f"Wrote {folder / 'report.html'}. Next: fedmeadow run {folder / 'experiment.toml'}"
+    (report or _ignore)({"event": "note", "text": text})
+    return diagnosis
+
+
+def rank(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    candidates: Sequence[str | Path],
+    rounds: int = 10,
+    out: str | Path | None = None,
+    engine: Engine = "ray",
+    workers: int | None = None,
+    report: Report | None = None,
+) -> list[dict[str, Any]]:
+    """Rank pre-trained starts by their misaligned filters, and return `out`/ranking.csv's rows.
+
+    A candidate is "timm:NAME", "torchvision:NAME", a safetensors file or a run folder.
+    """
+    from fedmeadow.launch.comparison_table import write_csv
+
+    folder, tables = choose_folder(_path(out)), read_tables(_path(experiment), overrides or {})
+    with launcher(engine, workers, None, report or _ignore) as launch:
+        arms = probes.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
+        rows = probes.rank([(name, job, _complete(job, launch)) for name, job in arms])
+    write_csv(folder / "ranking.csv", rows)
+    return rows
+
+
+def study(
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    draws: int = 10,
+    out: str | Path | None = None,
+    report: Report | None = None,
+) -> list[dict[str, Any]]:
+    """Sweep the two-layer CNN on signal and noise, and return the rows of `out`/study.json."""
+    from fedmeadow.analysis.study import run_study
+
+    def note(text: str) -> None:
+        (report or _ignore)({"event": "note", "text": text})
+
+    rows = run_study(folder := choose_folder(_path(out)), overrides or {}, draws, note)
+    note(f"Wrote {folder / 'report.html'}, and study.json beside it.")
+    return rows
 
 
 def adapt(
@@ -184,21 +281,6 @@ def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
     if summary is None:
         raise RunError(f"The run in {job.out} ended without a result.")
     return summary
-
-
-def _launcher(engine: str, workers: int | None, report: Report | None) -> Callable[[Job], None]:
-    if engine not in ("ray", "inline"):
-        raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
-    if workers is not None and workers < 1:
-        raise InputError(f"workers = {workers}: it must be at least 1.")
-
-    def launch(job: Job) -> None:
-        # Imported late, so that a mistyped key is refused without loading Flower.
-        from fedmeadow.launch.engines import launch
-
-        launch(job, engine, workers, report or _ignore)
-
-    return launch
 
 
 def _path(path: str | Path | None) -> Path | None:

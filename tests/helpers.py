@@ -27,9 +27,9 @@ from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.inline_grid import InlineGrid
 from fedmeadow.strategies.aggregation import Aggregation
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.part import Local, Update
 from fedmeadow.strategies.registry import make_part
 from fedmeadow.strategies.scene import Scene
+from fedmeadow.strategies.views import Local, Update
 
 QUICK = {
     "rounds": 3,

@@ -1,1 +1,1 @@
-"""Reports, from what a run folder holds."""
+"""Reports and diagnoses, from what a run folder holds; and the two-layer study."""

@@ -1,7 +1,7 @@
 """The geometry of the charts. The page draws them as SVG and tables, so names stay real text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT = 400, 170  # of a line chart's plotting area
@@ -25,6 +25,9 @@ class LineChart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    x_label: str
+    joined: bool
+    bands: list[tuple[float, float]]  # shaded stripes, each by its left edge and its width
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,43 @@ class HeatMap:
     cut: bool  # whether rows or columns were left out
 
 
-def line_chart(title: str, series: Mapping[str, Mapping[int, float]]) -> LineChart | None:
-    """Values by round. None if there are none."""
-    series = {label: values for label, values in series.items() if values}
-    if not series:
+Points = Mapping[int, float] | Sequence[tuple[float, float]]
+
+
+def line_chart(
+    title: str,
+    series: Mapping[str, Points],
+    x_label: str = "round",
+    joined: bool = True,
+    shaded: Iterable[int] = (),
+) -> LineChart | None:
+    """Values from 0 up, as lines or as dots. None if there are none."""
+    pairs = {
+        label: sorted(own.items() if isinstance(own, Mapping) else own, reverse=True)
+        for label, own in series.items()
+        if own
+    }
+    if not pairs:
         return None
-    xs = _ticks(max(max(values) for values in series.values()), least_step=1)
-    ys = _ticks(max(max(values.values()) for values in series.values()), least_step=1e-9)
-    lines = []
-    for number, (label, values) in enumerate(series.items()):
-        kept = sorted(values.items(), reverse=True)[:: math.ceil(len(values) / _MOST_POINTS)]
+    across, up = zip(*(pair for own in pairs.values() for pair in own), strict=True)
+    xs = _ticks(max(across), least_step=1 if all(x == int(x) for x in across) else 1e-9)
+    ys = _ticks(max(up), least_step=1e-9)
+    step, lines = WIDTH / xs[-1], []
+    for number, (label, own) in enumerate(pairs.items()):
         points = [
-            (round(WIDTH * x / xs[-1], 1), round(HEIGHT * (1 - y / ys[-1]), 1)) for x, y in kept
+            (round(step * x, 1), round(HEIGHT * (1 - max(y, 0) / ys[-1]), 1))
+            for x, y in own[:: math.ceil(len(own) / _MOST_POINTS)]
         ]
         lap, colour = divmod(number, len(_COLOURS))
         lines.append(Line(label, _COLOURS[colour], lap % 2 == 1, points))
     return LineChart(
         title,
         lines,
-        [(WIDTH * x / xs[-1], f"{x:g}") for x in xs],
+        [(step * x, f"{x:g}") for x in xs],
         [(HEIGHT * (1 - y / ys[-1]), f"{y:g}") for y in ys],
+        x_label,
+        joined,
+        [(round(step * (x - 0.5), 2), round(step, 2)) for x in shaded],
     )
 
 

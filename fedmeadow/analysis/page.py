@@ -1,4 +1,4 @@
-"""The frame and the parts that both reports share. In Python, since a Flower bundle drops HTML."""
+"""The frame and the parts that the reports share. In Python, since a Flower bundle drops HTML."""
 
 from functools import cache
 from typing import Any
@@ -67,6 +67,9 @@ _PARTS = """
 <figure><b>{{ chart.title }}</b><br>
 <svg role="img" aria-label="{{ chart.title }}" width="470"
   viewBox="-50 -12 {{ WIDTH + 70 }} {{ HEIGHT + 44 }}">
+{% if chart.bands %}<path fill="#e9edef"
+  d="{% for x, width in chart.bands %}M{{ x }} 0h{{ width }}V{{ HEIGHT }}H{{ x }}z{% endfor %}"/>
+{% endif %}
 {% for y, label in chart.y_ticks %}
 <path d="M0 {{ y }}H{{ WIDTH }}" stroke="#e3e8eb"/>
 <text x="-6" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>
@@ -74,12 +77,16 @@ _PARTS = """
 {% for x, label in chart.x_ticks %}
 <text x="{{ x }}" y="{{ HEIGHT + 16 }}" text-anchor="middle">{{ label }}</text>
 {% endfor %}
-<text x="{{ WIDTH / 2 }}" y="{{ HEIGHT + 30 }}" text-anchor="middle">round</text>
+<text x="{{ WIDTH / 2 }}" y="{{ HEIGHT + 30 }}" text-anchor="middle">{{ chart.x_label }}</text>
 {% for line in chart.lines %}
+{% if chart.joined %}
 <polyline fill="none" stroke="{{ line.colour }}" stroke-width="2"
   stroke-dasharray="{{ '5 3' if line.dashed else 'none' }}"
   points="{% for x, y in line.points %}{{ x }},{{ y }} {% endfor %}"/>
-<circle cx="{{ line.points[0][0] }}" cy="{{ line.points[0][1] }}" r="3" fill="{{ line.colour }}"/>
+{% endif %}
+{% for x, y in (line.points[:1] if chart.joined else line.points) %}
+<circle cx="{{ x }}" cy="{{ y }}" r="3" fill="{{ line.colour }}"/>
+{% endfor %}
 {% endfor %}
 </svg>
 <figcaption>{% for line in chart.lines %}<span class="key"><b style="color:{{ line.colour }}">

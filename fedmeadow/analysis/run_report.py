@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from fedmeadow.analysis.charts import heat_map, line_chart
+from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
 from fedmeadow.common.text import list_failures, percent, size_in_words
@@ -12,7 +13,7 @@ from fedmeadow.common.text import list_failures, percent, size_in_words
 _MOST_ROWS = 1000
 _FEW_TESTS = 200
 
-_BODY = """
+_SCORES = """
 {% if details %}
 <h2>Who holds which classes</h2>
 <p class="aside">Training examples. A row is shaded against its own largest class.</p>
@@ -56,6 +57,8 @@ last two columns weigh each class as the client's training data does.</p>
 </table>
 {% endfor %}
 {% endif %}
+"""
+_COSTS = """
 <h2>Traffic and time</h2>
 <p>{{ cost }}</p>
 {{ parts.charts(costs) }}
@@ -80,7 +83,7 @@ def run_report(record: Record) -> str:
     seconds = timedelta(seconds=round(record.total("seconds")))
     clients = f"{len(summary['clients']):,} clients, {len(summary['classes']):,} classes, "
     return render(
-        _BODY,
+        _SCORES + FINDINGS + _COSTS,
         title=summary["method"],
         subtitle=f"{clients if details else ''}{summary['rounds']:,} rounds",
         stopped=summary["status"] != "completed",
@@ -103,6 +106,7 @@ def run_report(record: Record) -> str:
             if line["failed"]
         ],
         config=record.config,
+        **show_findings(summary.get("findings", {})),
         **(_breakdown(summary, details) if details else {}),
     )
 

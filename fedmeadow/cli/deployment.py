@@ -8,7 +8,18 @@ import typer
 from fedmeadow import api
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_summary
-from fedmeadow.cli.shared import Factory, File, Out, Overrides, Resume, exit_status, say, split_list
+from fedmeadow.cli.shared import (
+    Factory,
+    Federation,
+    File,
+    Insecure,
+    Out,
+    Overrides,
+    Resume,
+    exit_status,
+    say,
+    split_list,
+)
 from fedmeadow.common.config_file import parse_overrides, read_tables
 from fedmeadow.common.errors import InputError
 
@@ -20,7 +31,6 @@ Data = Annotated[str, typer.Option(help="This site's images, as for data.source.
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the bundle's.")]
 Name = Annotated[str | None, typer.Option(help="This site's name, with --insecure.")]
-Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS and no authentication.")]
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Link = Annotated[str, typer.Option(metavar="CONNECTION", help="From your Flower config.")]
 
@@ -47,7 +57,7 @@ def serve(
     overrides: Overrides = None,
     out: Out = None,
     resume: Resume = False,
-    federation: Annotated[Path | None, typer.Option(help="The folder of credentials.")] = None,
+    federation: Federation = None,
     address: Annotated[str, typer.Option(metavar="HOST:PORT")] = api.DEFAULT_ADDRESS,
     insecure: Insecure = False,
 ) -> None:

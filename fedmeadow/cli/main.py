@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import deployment, using
+from fedmeadow.cli import choosing, deployment, using
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
 from fedmeadow.cli.shared import (
@@ -18,13 +18,16 @@ from fedmeadow.cli.shared import (
     File,
     Out,
     Overrides,
+    RayAddress,
     Resume,
+    SuperLink,
     Workers,
     exit_status,
 )
 from fedmeadow.common.config_file import parse_overrides, parse_variations
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(choosing.commands)
 app.add_typer(using.commands)
 app.add_typer(deployment.commands)
 
@@ -52,10 +55,8 @@ def run(
     resume: Resume = False,
     engine: EngineChoice = Engine.RAY,
     workers: Workers = None,
-    superlink: Annotated[
-        str | None,
-        typer.Option(metavar="CONNECTION", help="Submit to this SuperLink of your Flower config."),
-    ] = None,
+    ray_address: RayAddress = None,
+    superlink: SuperLink = None,
 ) -> None:
     """Train one experiment, in simulation or on a SuperLink."""
     with exit_status(), live_progress() as report:
@@ -67,6 +68,7 @@ def run(
             superlink=superlink,
             engine=engine.value,
             workers=workers,
+            ray_address=ray_address,
             report=report,
         )
     print(format_summary(summary))
@@ -86,6 +88,7 @@ def compare(
     ] = None,
     engine: EngineChoice = Engine.RAY,
     workers: Workers = None,
+    ray_address: RayAddress = None,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
     with exit_status(), live_progress() as report:
@@ -98,6 +101,7 @@ def compare(
             out=out,
             engine=engine.value,
             workers=workers,
+            ray_address=ray_address,
             report=report,
         )
     print(format_comparison(table))

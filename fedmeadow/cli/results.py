@@ -44,6 +44,32 @@ def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
     return _align([list(columns), *zip(*columns.values(), strict=True)])
 
 
+def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
+    problems = diagnosis["problems"] or ["The clients are alike."]
+    reasons = (f"  {reason}" for reason in diagnosis["reasons"])
+    return "\n".join([*problems, f"Recommended: {diagnosis['recommended']}", *reasons])
+
+
+def format_ranking(rows: Sequence[Mapping[str, Any]]) -> str:
+    lines = [
+        [row["candidate"], row["architecture"], str(row["rank"]), f"{row['movement']:.4f}"]
+        + [percent(row[key]) for key in ("misaligned", "validation_accuracy")]
+        for row in rows
+    ]
+    return _align(
+        [["candidate", "architecture", "rank", "moved", "misaligned", "validation"], *lines]
+    )
+
+
+def format_study(rows: Sequence[Mapping[str, Any]]) -> str:
+    lines = [
+        [f"{row[key]:g}" for key in ("misaligned", "balance", "steps")]
+        + [f"{error:.4f}" for error in (row["error"], min(row["errors"]), max(row["errors"]))]
+        for row in rows
+    ]
+    return _align([["misaligned", "h", "steps", "test error", "lowest", "highest"], *lines])
+
+
 def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
     text = f"Adapted to {result['samples']:,} examples: {to}"
     if result["accuracy"] is None:

@@ -29,6 +29,15 @@ EngineChoice = Annotated[Engine, typer.Option(help="Flower's simulation on Ray, 
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Ray workers. Default: what the cores and GPUs allow.")
 ]
+RayAddress = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster instead of a new one.")
+]
+SuperLink = Annotated[
+    str | None,
+    typer.Option(metavar="CONNECTION", help="Submit to this SuperLink of your Flower config."),
+]
+Federation = Annotated[Path | None, typer.Option(help="The folder of credentials.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS and no authentication.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Factory = Annotated[

@@ -19,7 +19,7 @@ from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Plan
 from fedmeadow.strategies.methods.head_tools import NEW_CLIENT_EPOCHS, train_head
-from fedmeadow.strategies.part import Local
+from fedmeadow.strategies.views import Local
 
 
 def adapt(

@@ -3,8 +3,11 @@
 A SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
+from collections.abc import Callable
+from functools import cache
 from logging import DEBUG, INFO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -15,8 +18,11 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief
-from fedmeadow.common.packing import pack, unpack
+from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.common.text import folder_name
+
+if TYPE_CHECKING:
+    from fedmeadow.client.adapter import Adapter
 
 app = ClientApp()
 
@@ -49,32 +55,47 @@ def describe(message: Message, context: Context) -> Message:
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
     brief, site = _brief(message), SiteSettings.of(context.node_config)
-    replies: dict[str, RecordDict | str] = {}
-    for name, request in unpack(message.content).items():
+    requests, replies = unpack(message.content), Parcels()
+
+    @cache
+    def adapter() -> "Adapter":
+        from fedmeadow.client.adapter import Adapter
+
+        return Adapter(len(requests))
+
+    for name, request in requests.items():
         try:
             assert isinstance(request, RecordDict)
-            replies[name] = _serve_one(brief, site, name, message.metadata.message_type, request)
+            kind = message.metadata.message_type
+            replies[name] = _serve_one(brief, site, name, kind, request, adapter)
         except Exception as error:  # one client's failure must not cost the others their replies
             log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
             replies[name] = explain(error)
+    if adapter.cache_info().currsize:
+        adapter().close()
     return Message(pack(replies), reply_to=message)
 
 
 def _serve_one(
-    brief: Brief, site: SiteSettings | None, name: str, kind: str, request: RecordDict
+    brief: Brief,
+    site: SiteSettings | None,
+    name: str,
+    kind: str,
+    request: RecordDict,
+    adapter: Callable[[], "Adapter"],
 ) -> RecordDict:
     if site and name != site.name:
         raise InputError(f"This message is for {name}, and this site is {site.name}.")
     folder = site.state_folder / brief.run if site else Path(brief.state_folder) / folder_name(name)
 
     def answer(kind: str) -> RecordDict:
-        from fedmeadow.client.adapter import respond
         from fedmeadow.client.numpy_client import MeadowClient
         from fedmeadow.client.worker import Site, worker_for
         from fedmeadow.common.device import using_threads
 
         with using_threads(brief.experiment.train.threads):
-            return respond(MeadowClient(Site(name, worker_for(brief, site), folder)), kind, request)
+            client = MeadowClient(Site(name, worker_for(brief, site), folder))
+            return adapter().respond(client, kind, request)
 
     if wire.SECURE in request:
         from fedmeadow.client.secure_share import take_part

@@ -18,16 +18,9 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
-from fedmeadow.strategies.part import (
-    Local,
-    Part,
-    Proceed,
-    Release,
-    count_classes,
-    has_global_head,
-    shared_arrays,
-)
+from fedmeadow.strategies.part import Part, has_global_head, shared_arrays
 from fedmeadow.strategies.registry import parts_from_json
+from fedmeadow.strategies.views import Local, Proceed, Release, count_classes
 
 # A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
 NAMES = "array-names"

@@ -4,7 +4,8 @@ from fedmeadow.client.scoring import predict
 from fedmeadow.client.worker import Site
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
-from fedmeadow.strategies.part import Local, Part, Release
+from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.views import Local, Release
 
 
 def receive_release(

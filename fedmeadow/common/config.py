@@ -127,6 +127,7 @@ class Train(Table):
     milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
     precision: Precision = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    cuda_graphs: bool = False
     threads: int = Field(1, ge=1, le=1024)
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Callable
+from json.encoder import encode_basestring_ascii
 
 import numpy as np
 
@@ -9,6 +11,17 @@ import numpy as np
 def derive_seed(seed: int, *purpose: str | int) -> int:
     digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1
+
+
+def seeds_by_name(seed: int, *purpose: str | int) -> Callable[[str], int]:
+    """`derive_seed(seed, *purpose, name)`, several times as fast for thousands of names."""
+    start = json.dumps([seed, *purpose])[:-1]
+
+    def derive(name: str) -> int:
+        digest = hashlib.sha256(f"{start}, {encode_basestring_ascii(name)}]".encode()).digest()
+        return int.from_bytes(digest[:8]) >> 1
+
+    return derive
 
 
 def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:

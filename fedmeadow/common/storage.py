@@ -46,6 +46,14 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def check_empty(folder: Path, user: str, ignored: tuple[str, ...] = ()) -> None:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. {user} needs a new or empty folder.")
+    for entry in folder.iterdir() if folder.exists() else ():
+        if entry.name not in ignored and not entry.name.endswith(PARTIAL):
+            raise InputError(f"{folder} is not empty. {user} needs a new or empty folder.")
+
+
 def read_header(path: Path) -> Any:
     """Empty for a safetensors file that is not ours."""
     with safe_open(path, framework="np") as file:

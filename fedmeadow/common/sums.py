@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 
 _FINE = 2.0**32  # each term is rounded to 2^-32
 _COARSE = 2.0**10  # larger terms carry into a second word
 LARGEST_TERM = 2.0**52  # with this, both words have room for 2^20 terms
+_BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
+_WORDS = ("fine/", "coarse/")
 
 
 def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> None:
@@ -28,28 +30,45 @@ class ExactSum:
         """Add `weight * terms`, or raise ValueError and add nothing."""
         check_summable(terms, weight)
         for name, term in terms.items():
-            scaled = np.array(term, dtype=np.float64)
+            self.add_difference(name, term, None, weight)
+
+    def add_difference(self, name: str, term: Array, origin: Array | None, weight: float) -> None:
+        """Add `weight * (term - origin)`, which the caller has checked."""
+        fine, flat = _word(self._fine, name, term.shape), np.ravel(term)
+        start = None if origin is None else np.ravel(origin)
+        for block in (slice(at, at + _BLOCK) for at in range(0, len(flat), _BLOCK)):
+            scaled = flat[block].astype(np.float64)
+            if start is not None:
+                scaled -= start[block]
             scaled *= weight * _FINE
             if _magnitude(scaled) >= _COARSE * _FINE:
                 carry = np.trunc(scaled / (_COARSE * _FINE))
                 scaled -= carry * (_COARSE * _FINE)
-                _accumulate(self._coarse, name, carry)
-            _accumulate(self._fine, name, np.rint(scaled, out=scaled))
+                _word(self._coarse, name, term.shape)[block] += carry.astype(np.int64)
+            fine[block] += np.rint(scaled, out=scaled).astype(np.int64)
+
+    def words(self) -> Arrays:
+        """For `merge`, in another process."""
+        return nest(_WORDS[0], self._fine) | nest(_WORDS[1], self._coarse)
+
+    def merge(self, words: Mapping[str, Array]) -> None:
+        for prefix, own in zip(_WORDS, (self._fine, self._coarse), strict=True):
+            for name, word in unnest(prefix, words).items():
+                _word(own, name, word.shape)[:] += np.ravel(word)
 
     def total(self) -> Arrays:
-        return {
-            name: np.asarray(fine / _FINE + self._coarse.get(name, 0) * _COARSE)
-            for name, fine in self._fine.items()
-        }
+        totals = {name: np.asarray(fine / _FINE) for name, fine in self._fine.items()}
+        for name, coarse in self._coarse.items():
+            totals[name] += coarse * _COARSE
+        return totals
 
 
 def _magnitude(array: Array) -> float:
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
-def _accumulate(words: Arrays, name: str, whole_numbers: Array) -> None:
-    term = np.asarray(whole_numbers, dtype=np.int64)
-    if name in words:
-        words[name] += term
-    else:
-        words[name] = term
+def _word(words: Arrays, name: str, shape: tuple[int, ...]) -> Array:
+    """A flat view."""
+    if name not in words:
+        words[name] = np.zeros(shape, np.int64)
+    return words[name].reshape(-1)

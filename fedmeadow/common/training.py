@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedmeadow.common.config import Train
+from fedmeadow.common.cuda_graphs import Recording
 from fedmeadow.common.device import pick_precision, seeded
 from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
 from fedmeadow.common.models.classifier import Classifier, trainable
@@ -18,6 +21,8 @@ from fedmeadow.common.models.modes import batch_norms
 # The names under which clients report what `train` returns.
 TRAIN_LOSS = "train_loss"
 EFFECTIVE_STEPS = "effective-steps"
+
+Groups = list[list[nn.Parameter]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Plan:
     seed: int
     augment: bool = False
     # The parameters to train. Each group's gradient is clipped on its own.
-    groups: list[list[nn.Parameter]] = field(default_factory=list)
+    groups: Groups = field(default_factory=list)
     # Features to logits, in place of the model's head.
     classify: Callable[[Tensor], Tensor] | None = None
     # Added to the logits for the task loss alone.
@@ -94,42 +99,83 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Run a fresh SGD over `examples`. No step waits for the device."""
     settings, device = plan.settings, examples.device
     groups = plan.groups or [trainable(model)]
-    parameters = [parameter for group in groups for parameter in group]
-    optimiser = _sgd(parameters, settings, device)
-    precision = pick_precision(settings.precision, device)
-    # A scaler lives for one round, so it starts low instead of skipping steps to find its level.
-    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=precision == "fp16")
     norms = batch_norms(model).values()
-    classify = plan.classify or model.classify
     total, steps = torch.zeros((), device=device), 0
 
     model.train()
+    # One example has no batch statistics; the running ones stand in.
     if settings.freeze_norm or min(len(examples), settings.batch_size) == 1:
-        for norm in norms:  # one example has no batch statistics; the running ones stand in
+        for norm in norms:
             norm.eval()
-    with seeded(plan.seed, device), _training_only(model, parameters):
+    with seeded(plan.seed, device), _training_only(model, groups):
+        choose = _recorded_step if settings.cuda_graphs and _can_replay(model, plan) else Step
+        step = choose(model, plan, groups, device)
         for batch in _batches(examples, plan, join_last=bool(norms)):
-            with _autocast(device, precision):
-                features = model.features(batch.inputs)
-                logits = classify(features).float()
-                shifted = logits if plan.offset is None else logits + plan.offset
-                loss = task_loss = plan.criterion(shifted, batch.labels)
-                for term in plan.terms:
-                    loss = loss + term(Batch(batch.inputs, batch.labels, features, logits))
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimiser)
-            with torch.no_grad():
-                for correct in plan.corrections:
-                    correct()
-            if settings.clip:
-                for group in groups:
-                    nn.utils.clip_grad_norm_(group, settings.clip)
-            scaler.step(optimiser)
-            scaler.update()
-            optimiser.zero_grad()
-            total += task_loss.detach()
+            total += step(batch)
             steps += 1
     return Trained(total / max(steps, 1), steps, settings.momentum)
+
+
+class Step:
+    """One batch: forward, the plan's loss, backward, its corrections, and SGD."""
+
+    def __init__(self, model: Classifier, plan: Plan, groups: Groups, device: torch.device) -> None:
+        self.model, self.plan, self._groups = model, plan, groups
+        self.optimiser = _sgd(list(chain(*groups)), plan.settings, device)
+        self._precision = pick_precision(plan.settings.precision, device)
+        # It lives for one round, so it starts low instead of skipping steps to find its level.
+        self._scaler = torch.amp.GradScaler(device.type, 2.0**10, enabled=self._precision == "fp16")
+
+    def __call__(self, batch: Examples) -> Tensor:
+        """Returns the task loss."""
+        plan, scaler = self.plan, self._scaler
+        with _autocast(batch.device, self._precision):
+            features = self.model.features(batch.inputs)
+            logits = (plan.classify or self.model.classify)(features).float()
+            shifted = logits if plan.offset is None else logits + plan.offset
+            loss = task_loss = plan.criterion(shifted, batch.labels)
+            for term in plan.terms:
+                loss = loss + term(Batch(batch.inputs, batch.labels, features, logits))
+        scaler.scale(loss).backward()
+        scaler.unscale_(self.optimiser)
+        with torch.no_grad():
+            for correct in plan.corrections:
+                correct()
+        if plan.settings.clip:
+            for group in self._groups:
+                nn.utils.clip_grad_norm_(group, plan.settings.clip)
+        scaler.step(self.optimiser)
+        scaler.update()
+        self.optimiser.zero_grad()
+        return task_loss.detach()
+
+
+def _can_replay(model: Classifier, plan: Plan) -> bool:
+    """A graph serves many clients, so nothing in it may belong to one, apart from the offset."""
+    own_code = plan.terms or plan.corrections or plan.classify or plan.criterion != F.cross_entropy
+    hooked = any(module._forward_hooks for module in model.modules())
+    finished = model.power is not None or model.offset is not None
+    on_cuda = next(model.parameters()).is_cuda
+    return on_cuda and plan.settings.precision != "fp16" and not (own_code or hooked or finished)
+
+
+def _recorded_step(
+    model: Classifier, plan: Plan, groups: Groups, device: torch.device
+) -> Callable[[Examples], Tensor]:
+    """The model's recorded step if it still fits, reset to the state of a fresh one."""
+    places = [
+        [tensor.data_ptr() for tensor in own] for own in (*groups, model.state_dict().values())
+    ]
+    key = plan.settings, plan.offset is None, places, [one.training for one in model.modules()]
+    if model.recording.key != key:
+        own = replace(plan, offset=None if plan.offset is None else plan.offset.clone())
+        model.recording = Recording(key, Step(model, own, groups, device))
+    step = cast(Step, model.recording.step)
+    if step.plan.offset is not None and plan.offset is not None:
+        step.plan.offset.copy_(plan.offset)
+    if momenta := [state["momentum_buffer"] for state in step.optimiser.state.values()]:
+        torch._foreach_zero_(momenta)
+    return model.recording
 
 
 def _sgd(parameters: list[nn.Parameter], settings: Train, device: torch.device) -> torch.optim.SGD:
@@ -173,9 +219,9 @@ def _autocast(device: torch.device, precision: str) -> AbstractContextManager[ob
 
 
 @contextmanager
-def _training_only(model: Classifier, parameters: list[nn.Parameter]) -> Iterator[None]:
+def _training_only(model: Classifier, groups: Groups) -> Iterator[None]:
     """Spare the backward pass the parameters that the plan leaves out."""
-    chosen = {id(parameter) for parameter in parameters}
+    chosen = {id(parameter) for parameter in chain(*groups)}
     idle = [parameter for parameter in trainable(model) if id(parameter) not in chosen]
     for parameter in idle:
         parameter.requires_grad_(False)

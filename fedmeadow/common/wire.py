@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from flwr.app import Array as FlowerArray
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedmeadow.common.arrays import Array, Arrays
 
@@ -22,6 +22,9 @@ PARTS = "parts"  # the methods at work and their options, as JSON
 STATE_VERSION = "state-version"  # the client's last round that the server accepted
 MODEL = "model"  # the label of the architecture and width meant, if not the experiment's first
 SCORE_FIRST = "score-first"  # on a training message: also evaluate the model as it arrived
+FOLD = "fold"  # on a training message: a node may add up its clients' models
+FOLDED = "folded"  # the record in place of a model that was added up, with its size
+PARTIAL_SUM = "partial-sum"
 SECURE = "secure"  # the record that marks a step of a secure sum
 QUESTION = "question"
 REPLY_BYTES = "reply-bytes"  # the size of the arrays in the reply, for packing and checking
@@ -52,3 +55,13 @@ def from_record(record: ArrayRecord | None) -> Arrays:
 def array_bytes(content: RecordDict) -> int:
     records = content.array_records.values()
     return sum(len(array.data) for record in records for array in record.values())
+
+
+def reply_size(content: RecordDict) -> int:
+    """As the client would have sent it alone."""
+    folded = content.config_records.get(FOLDED, ConfigRecord()).get("bytes")
+    return folded if isinstance(folded, int) else array_bytes(content)
+
+
+def may_fold(request: RecordDict) -> bool:
+    return bool(request.config_records.get(CONFIG, ConfigRecord()).get(FOLD))

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import spell
-from fedmeadow.launch.preflight import Checked, preflight
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run_folder import RunFolder
-from fedmeadow.server.shared_training import inherit_training
 from fedmeadow.strategies.experiment import make_experiment
+
+if TYPE_CHECKING:
+    from fedmeadow.launch.preflight import Checked
 
 MOST_RUNS = 10_000
 
@@ -76,6 +77,8 @@ def run_comparison(
     rows: list[Row], out: Path, launch: Callable[[Job], None], report: Report
 ) -> None:
     """Seed by seed, so that an early stop leaves every row with some result."""
+    from fedmeadow.launch.preflight import preflight
+
     queue = [(row, row.jobs[index]) for index in range(len(rows[0].jobs)) for row in rows]
     checked = {job.out: preflight(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
@@ -91,7 +94,9 @@ def run_comparison(
             row.summaries.append(summary)
 
 
-def _with_shared_training(job: Job, checked: Checked, out: Path) -> Job:
+def _with_shared_training(job: Job, checked: "Checked", out: Path) -> Job:
+    from fedmeadow.server.shared_training import inherit_training
+
     if not job.out.exists():
         for donor in _completed(out, job.out.name):
             if inherit_training(job.out, checked.experiment, checked.data_digest, donor):

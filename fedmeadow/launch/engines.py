@@ -1,19 +1,44 @@
 """Checks a job's input, then hands it to an engine."""
 
-import torch
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
-from fedmeadow.launch.inline import run_inline
-from fedmeadow.launch.preflight import preflight
-from fedmeadow.launch.ray_engine import run_on_ray
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.launch.ray_engine import RayEngine
 from fedmeadow.launch.resources import size_workers, usable_cores
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job
 
+Launch = Callable[[Job], None]
 
-def launch(job: Job, engine: str, workers: int | None, report: Report) -> None:
-    device = preflight(job).device
-    if engine == "inline":
-        run_inline(job, report)
-    else:
-        gpus = torch.cuda.device_count() if device == "cuda" else 0
-        run_on_ray(job, size_workers(job.experiment, usable_cores(), gpus, workers), report)
+
+@contextmanager
+def launcher(
+    engine: str, workers: int | None, cluster: str | None, report: Report
+) -> Iterator[Launch]:
+    """Ray starts with the first job. PyTorch and Flower are not even imported before it."""
+    if engine not in ("ray", "inline"):
+        raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
+    if workers is not None and workers < 1:
+        raise InputError(f"workers = {workers}: it must be at least 1.")
+    if cluster is not None and not (engine == "ray" and re.fullmatch(r"[^/\s]+:\d{1,5}", cluster)):
+        raise InputError("--ray-address takes the HOST:PORT of a Ray head, with the Ray engine.")
+
+    with closing(RayEngine()) as ray:
+
+        def launch(job: Job) -> None:
+            import torch
+
+            from fedmeadow.launch.preflight import preflight
+
+            device = preflight(job).device
+            if engine == "inline":
+                from fedmeadow.launch.inline import run_inline
+
+                return run_inline(job, report)
+            gpus = torch.cuda.device_count() if device == "cuda" else 0
+            resources = size_workers(job.experiment, usable_cores(), gpus, workers, cluster or "")
+            ray.run(job, resources, report)
+
+        yield launch

@@ -3,19 +3,24 @@
 import logging
 import os
 import site
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedmeadow.common.data.cache import CACHE_VARIABLE, cache_folder
+from fedmeadow.launch.resources import Resources
 
+# glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+_LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray then takes loopback as its address instead of looking up a route to a public resolver.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    _LOOPBACK_ONLY: "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
@@ -34,6 +39,21 @@ def offline_environment(home: Path) -> dict[str, str]:
         "FLWR_HOME": str(home / "flwr"),
     }
     return real_home | dict(os.environ) | _SWITCHES | private
+
+
+def simulation_environment(home: Path, resources: Resources) -> dict[str, str]:
+    environment = KEEP_MEMORY | offline_environment(home)
+    environment["OMP_NUM_THREADS"] = str(resources.threads)
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    if resources.cluster and not resources.cluster.startswith(("127.", "localhost:")):
+        del environment[_LOOPBACK_ONLY]  # other machines must be able to reach this one
+    return environment
+
+
+def worker_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """What the workers of a cluster cannot inherit."""
+    wanted = {*_SWITCHES, *KEEP_MEMORY, CACHE_VARIABLE, "OMP_NUM_THREADS", "PYTHONPATH"}
+    return {name: environment[name] for name in wanted - {_LOOPBACK_ONLY}}
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Runs Flower's simulation on Ray in a child process, and sees to it that nothing outlives it.
 
-The child leads a session of its own. It reads its order from standard input and writes events to
-a pipe. When either side's pipe closes, the other side ends the whole session.
+The child leads a session of its own. It reads its setup and then its jobs from standard input, and
+writes events to a pipe. When either side's pipe closes, the other side ends the whole session.
 """
 
 import json
@@ -9,12 +9,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError
-from fedmeadow.launch.environment import offline_environment
+from fedmeadow.launch.environment import simulation_environment
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, Report, raise_failure
@@ -25,83 +27,105 @@ from fedmeadow.server.summary import Status, record_stop
 _LONGEST_TEMP = 16
 _MOST_RESTARTS = 2  # in a row, without a round between them
 
+Submit = Callable[[Job, Report], None]
 
-class Order(BaseModel, frozen=True):
-    job: Job
+
+class Setup(BaseModel, frozen=True):
     resources: Resources
     scratch: Path
     events_fd: int
 
 
-def run_on_ray(job: Job, resources: Resources, report: Report) -> None:
-    """Flower cannot replace a dead worker, so the simulation restarts from its checkpoint."""
-    if os.name != "posix":
-        raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
-    restarts = 0
+class RayEngine:
+    """The simulation stays up from one job to the next, unless one fails or needs other workers."""
 
-    def watch(event: Event) -> None:
-        nonlocal restarts
-        restarts = 0 if event["event"] == "round" else restarts
-        report(event)
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._running: tuple[Resources, Submit] | None = None
 
-    while True:
+    def run(self, job: Job, resources: Resources, report: Report) -> None:
+        """Flower cannot replace a dead worker, so the simulation restarts from its checkpoint."""
+        if os.name != "posix":
+            raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
+        restarts = 0
+
+        def watch(event: Event) -> None:
+            nonlocal restarts
+            restarts = 0 if event["event"] == "round" else restarts
+            report(event)
+
+        while True:
+            try:
+                return self._attempt(job, resources, watch)
+            except WorkerLostError:
+                if (restarts := restarts + 1) > _MOST_RESTARTS:
+                    raise
+                text = "A worker died. Starting again after the last round."
+                report({"event": "note", "text": text})
+                if job.folder.config.exists():
+                    job = plan_job(None, {}, job.out, resume=True)
+
+    def close(self) -> None:
+        self._running = None
+        self._stack.close()
+
+    def _attempt(self, job: Job, resources: Resources, report: Report) -> None:
         try:
-            return _simulate(job, resources, watch)
-        except WorkerLostError:
-            if (restarts := restarts + 1) > _MOST_RESTARTS:
-                raise
-            report({"event": "note", "text": "A worker died. Starting again after the last round."})
-            if job.folder.config.exists():
-                job = plan_job(None, {}, job.out, resume=True)
+            if not (self._running and self._running[0] == resources):
+                self.close()
+                self._running = resources, self._stack.enter_context(_simulation(resources))
+            self._running[1](job, report)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, KeyboardInterrupt):
+                _record(job, "interrupted")
+            elif isinstance(error, RunError):
+                _record(job, "failed", str(error))
+            raise
 
 
-def _simulate(job: Job, resources: Resources, report: Report) -> None:
+@contextmanager
+def _simulation(resources: Resources) -> Iterator[Submit]:
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True) as temp:
-        try:
-            _supervise(job, resources, Path(temp), report)
-        except KeyboardInterrupt:
-            _record(job, "interrupted")
-            raise
-        except RunError as error:
-            _record(job, "failed", str(error))
-            raise
+    with ExitStack() as stack:
+        temp = tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True)
+        scratch = Path(stack.enter_context(temp))
+        log, (reading, writing) = scratch / "engine.log", os.pipe()
+        events, output = (
+            stack.enter_context(os.fdopen(reading)),
+            stack.enter_context(log.open("wb")),
+        )
+        with os.fdopen(writing):
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedmeadow.launch.ray_child"],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[writing],
+                env=simulation_environment(scratch, resources),
+                start_new_session=True,
+                bufsize=0,
+            )
+            stack.enter_context(child)
+            stack.callback(kill_session, child.pid)
 
-
-def _supervise(job: Job, resources: Resources, scratch: Path, report: Report) -> None:
-    log = scratch / "engine.log"
-    environment = offline_environment(scratch) | {
-        "OMP_NUM_THREADS": str(job.experiment.train.threads),
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
-    }
-    reading, writing = os.pipe()
-    order = Order(job=job, resources=resources, scratch=scratch, events_fd=writing)
-    with (
-        log.open("wb") as output,
-        os.fdopen(reading) as events,
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "fedmeadow.launch.ray_child"],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[writing],
-            env=environment,
-            start_new_session=True,
-            bufsize=0,
-        ) as child,
-    ):
-        try:
-            os.close(writing)
+        def send(order: BaseModel) -> None:
             assert child.stdin is not None
-            child.stdin.write(order.model_dump_json().encode() + b"\n")
+            with suppress(BrokenPipeError):  # its events say why it has gone
+                child.stdin.write(order.model_dump_json().encode() + b"\n")
+
+        def submit(job: Job, report: Report) -> None:
+            send(job)
             for event in map(json.loads, events):
                 if event["event"] == "end":
                     return raise_failure(event)
                 report(event)
-        finally:
             kill_session(child.pid)
-    tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
-    raise RunError(f"The simulation stopped with status {child.returncode}.\n{tail}".strip())
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+            raise RunError(f"The simulation stopped with status {child.wait()}.\n{tail}".strip())
+
+        send(Setup(resources=resources, scratch=scratch, events_fd=writing))
+        yield submit
 
 
 def _record(job: Job, status: Status, error: str | None = None) -> None:

@@ -15,6 +15,9 @@ WORKERS_PER_GPU = 2
 class Resources(BaseModel, frozen=True):
     workers: int
     gpus: int
+    threads: int = 1  # a worker
+    cluster: str = ""  # the address of a Ray that is running already
+    may_use_gpus: bool = True
 
     @property
     def gpu_share(self) -> float:
@@ -35,10 +38,19 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores or 1
 
 
-def size_workers(experiment: Experiment, cores: int, gpus: int, wanted: int | None) -> Resources:
+def size_workers(
+    experiment: Experiment, cores: int, gpus: int, wanted: int | None, cluster: str = ""
+) -> Resources:
+    """A cluster's own size is found on joining it."""
     by_site = experiment.partition.scheme == "column"  # then the data decides how many
-    clients = MOST_CLIENTS if by_site else experiment.partition.clients
-    fitting = max(cores // experiment.train.threads, 1)
+    clients, train = MOST_CLIENTS if by_site else experiment.partition.clients, experiment.train
+    fitting = max(cores // train.threads, 1)
     if gpus:
         fitting = min(fitting, gpus * WORKERS_PER_GPU)
-    return Resources(workers=min(wanted or fitting, clients), gpus=gpus)
+    return Resources(
+        workers=min(wanted or (clients if cluster else fitting), clients),
+        gpus=gpus,
+        threads=train.threads,
+        cluster=cluster,
+        may_use_gpus=train.device != "cpu",
+    )

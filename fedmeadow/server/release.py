@@ -63,6 +63,7 @@ def release(
             _describe(spec, finished.model, stages)
             | {"file": file.relative_to(folder.path).as_posix()}
         )
+    findings = loop.measure(results[0][0])
     reported = loop.release([finished for finished, _ in results])
     if unscored := sorted(name for name, scores in reported.items() if not scores):
         loop.note(f"Not scored, for lack of test examples of their classes: {some(unscored)}.")
@@ -73,7 +74,7 @@ def release(
         global_scores(stages, roster.model.classes, loop.queries.class_counts)
         | client_scores(roster, reported, has_global)
         | domain_scores(roster, [*stages.values()][-1], reported, has_global)
-        | {"alternatives": alternatives, "models": models}
+        | {"alternatives": alternatives, "models": models, "findings": findings}
     )
 
 

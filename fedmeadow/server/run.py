@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from flwr.app import MetricRecord
+from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
@@ -23,6 +23,7 @@ from fedmeadow.server.site_grid import SiteGrid
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.summary import blank_summary, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
+from fedmeadow.strategies.aggregation import can_fold
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.loop import Done, Loop
 from fedmeadow.strategies.registry import make_parts
@@ -71,7 +72,9 @@ class _Run:
         )
         self.strategy.spill_folder = job.folder.checkpoint.parent
         self.strategy.quorum = asked.faults.quorum
-        self.loop = Loop(self.strategy, self.clients, self.note, self.clients.deadline)
+        folds = can_fold(self.strategy.parts) and not self.clients.scene().real
+        config = ConfigRecord({wire.FOLD: folds and not self.clients.deadline})
+        self.loop = Loop(self.strategy, self.clients, self.note, self.clients.deadline, config)
         self.digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
         check_data(job, self.resumed, self.digest)
 

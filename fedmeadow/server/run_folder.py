@@ -17,7 +17,7 @@ from fedmeadow.analysis.run_report import run_report
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.storage import PARTIAL, Format, write_text
+from fedmeadow.common.storage import Format, check_empty, write_text
 
 SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
@@ -71,11 +71,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or choose "
                 "another folder."
             )
-        if self.path.is_file():
-            raise InputError(f"{self.path} is a file. A run needs a new or empty folder.")
-        for entry in self.path.iterdir() if self.path.exists() else ():
-            if entry.name != _LOCK and not entry.name.endswith(PARTIAL):
-                raise InputError(f"{self.path} is not empty. A run needs a new or empty folder.")
+        check_empty(self.path, "A run", ignored=(_LOCK,))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

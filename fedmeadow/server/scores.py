@@ -30,6 +30,7 @@ def global_scores(
         "validation_accuracy": last.validation.accuracy,
         "validation_balanced_accuracy": mean_of(last.validation.confusion.recalls().values()),
         "stages": {name: stage.test.accuracy for name, stage in stages.items()},
+        "validation_stages": {name: stage.validation.accuracy for name, stage in stages.items()},
         "groups": {
             group: mean_of(recall for c, recall in recalls.items() if groups[c] == group)
             for group in GROUPS

@@ -11,6 +11,7 @@ from fedmeadow.common.storage import PARTIAL
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.methods.fedavg import FedAvg
 from fedmeadow.strategies.registry import make_parts
 
 _AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
@@ -19,7 +20,7 @@ _AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
 def training_settings(experiment: Experiment) -> dict[str, object]:
     """All that decides the checkpoint after the last round."""
     parts = make_parts(experiment.method, experiment.options)
-    training = [part for part in parts if not part.finish_only and part.name != "fedavg"]
+    training = [part for part in parts if not part.finish_only and not isinstance(part, FedAvg)]
     core = flatten(experiment.model_dump(exclude={"options"}))
     return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
         "parts": [

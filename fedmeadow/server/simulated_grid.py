@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedmeadow.common import wire
 from fedmeadow.common.errors import WorkerLostError
 from fedmeadow.common.handshake import Brief, Roster
 from fedmeadow.common.text import printable
@@ -30,6 +31,7 @@ class SimulatedGrid(PackingGrid):
             named = {self._names[message.metadata.dst_node_id]: message for message in group}
             room = max(PACK_BYTES // max(*(reply_bytes(m.content) for m in group), 1), 1)
             room = 1 if self.deadline else room  # so that a slow client costs only its own reply
+            room = len(group) if wire.may_fold(group[0].content) else room
             count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
             costs = {name: self.roster.samples[name] + _OVERHEAD for name in named}
             for names in balance(costs, count, room):

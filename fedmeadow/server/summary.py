@@ -27,6 +27,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "validation_accuracy": None,
         "validation_balanced_accuracy": None,
         "stages": {},
+        "validation_stages": {},
         "alternatives": {},
         "models": [],
         "groups": None,
@@ -39,6 +40,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "domains": [],
         "domain_fairness": None,
         "validation_domain_fairness": None,
+        "findings": {},
         "notes": [],
         "versions": {"fedmeadow": __version__, "python": platform.python_version(), **libraries},
     }

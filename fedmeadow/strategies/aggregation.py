@@ -13,42 +13,37 @@ from fedmeadow.common.arrays import (
     Array,
     Arrays,
     check_arrays,
-    is_counter,
-    is_parameter,
     nest,
     shapes_of,
     unnest,
+    without,
 )
-from fedmeadow.common.sums import ExactSum, check_summable
-from fedmeadow.strategies.methods.fedavg import FedAvg
+from fedmeadow.common.sums import ExactSum
+from fedmeadow.strategies.move_sum import MoveSum
 from fedmeadow.strategies.part import (
     Dealer,
     Part,
-    Round,
     Slot,
-    Update,
     dealer_of,
+    in_order,
+    overrides,
     shared_arrays,
     weighted_sum,
 )
 from fedmeadow.strategies.shares import Share, among_holders
 from fedmeadow.strategies.spill import Spill
+from fedmeadow.strategies.views import Round, Update
 
-_DEFAULTS = FedAvg()
+_DEFAULTS = Part()
 
 
-class WeightedMean:
-    def __init__(self) -> None:
-        self._sum = ExactSum()
-        self._weights: list[float] = []
-
-    def add(self, terms: Arrays, weight: float) -> None:
-        self._sum.add(terms, weight)
-        self._weights.append(weight)
-
-    def result(self) -> Arrays:
-        total = math.fsum(self._weights)
-        return {name: np.asarray(term / total) for name, term in self._sum.total().items()}
+def can_fold(parts: Sequence[Part]) -> bool:
+    """Whether the server needs only the replies' sum, weighted by examples. Nodes can form that."""
+    hooks = ("weight", "check", "expects", "withholds")
+    return not dealer_of(parts) and not any(
+        part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
+        for part in parts
+    )
 
 
 class Aggregation:
@@ -74,45 +69,43 @@ class Aggregation:
             for part in parts
             for name, shape in part.expects(model).items()
         }
-        self._floats = {name: array for name, array in shared.items() if not is_counter(array)}
+        self._moves = MoveSum(shared)
+        self._floats = self._moves.floats
         self._streaming = not any(part.needs_cohort for part in parts)
         self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
         spilling = self._sent or not self._streaming
         self._spill = Spill(self._floats, spill_folder) if spilling else None
-        self._parameters, self._statistics = WeightedMean(), WeightedMean()
-        self._counters: Arrays = {}
         self._extras = ExactSum()
         self._updates: list[Update] = []
         self.logs: dict[str, dict[str, Any]] = {}  # by part, once there is a result
 
     def add(self, update: Update, arrays: Arrays, extras: Arrays) -> None:
         """Take one reply, or raise ValueError and leave no trace of it."""
-        check_arrays(extras, self._expected_extras)
         if self._dealer:
-            arrays = self._widen(self._dealer, update.name, arrays, extras)
-        check_arrays(arrays, self._expected)
+            arrays, extras = self._widen(self._dealer, update.name, arrays, extras)
+        else:
+            check_arrays(extras, self._expected_extras)
         for part in self._parts:
             part.check(update)
         weight = self._weigher.weight(update)
-        moves = self._floats.items()
-        delta = {k: np.asarray(np.subtract(arrays[k], old, dtype=np.float64)) for k, old in moves}
-        check_summable(delta, max(weight, update.samples))
+        self._moves.check(arrays, max(weight, update.samples))
         self._extras.add(extras)
 
         self._updates.append(update)
-        for name in arrays.keys() - self._floats.keys():
-            self._counters[name] = np.maximum(self._counters.get(name, arrays[name]), arrays[name])
         for part, sent in self._sent.items():
             sent[update.name] = unnest(f"{part.name}/", extras)
         if self._spill:
             self._spill.add(update.name, arrays)
-        if not self._streaming:
-            return
-        parameters = {name: move for name, move in delta.items() if is_parameter(name, move)}
-        self._parameters.add(parameters, weight)
-        self._statistics.add(
-            {k: d for k, d in delta.items() if k not in parameters}, update.samples
-        )
+        if self._streaming:
+            self._moves.add(arrays, weight, update.samples)
+        else:
+            self._moves.count(arrays)
+
+    def add_folded(self, update: Update, partial_sum: Arrays) -> None:
+        """A reply whose model its node has added up. One reply of each pack brings the sum."""
+        if partial_sum:
+            self._moves.merge(partial_sum)
+        self._updates.append(update)
 
     def result(self, number: int, population: int) -> Arrays:
         totals, updates = self._extras.total(), sorted(self._updates, key=attrgetter("name"))
@@ -132,7 +125,7 @@ class Aggregation:
                 [self._weigher.weight(u) for u in updates],
                 [u.samples for u in updates],
             )
-            move, statistics = self._parameters.result(), self._statistics.result()
+            move, statistics = self._moves.means(math.fsum(weights), sum(samples))
         if self._dealer:
             shares = [self._shares[update.name] for update in updates]
             move = among_holders(move, shares, weights)
@@ -144,9 +137,9 @@ class Aggregation:
         model = dict(self._model)
         for name, delta in move.items():
             model[name] = np.asarray(model[name] + delta, dtype=model[name].dtype)
-        for name, counter in self._counters.items():
+        for name, counter in self._moves.counters.items():
             model[name] = np.asarray(counter, dtype=model[name].dtype)
-        for part in self._parts:
+        for part in in_order(self._parts):
             model = part.refine(model, round_of(part))
         self.logs = {part.name: log for part in self._parts if (log := round_of(part).log)}
         return model
@@ -155,12 +148,21 @@ class Aggregation:
         if self._spill:
             self._spill.close()
 
-    def _widen(self, dealer: Dealer, client: str, arrays: Arrays, extras: Arrays) -> Arrays:
-        """A client's share as a whole model."""
+    def _widen(
+        self, dealer: Dealer, client: str, arrays: Arrays, extras: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """A client's reply as if it held the whole model."""
         share = self._shares[client]
-        check_arrays(arrays, {k: tuple(map(len, kept)) for k, kept in share.indices.items()})
+        check_arrays(
+            arrays, {k: share.shapes[k] for k in shared_arrays(self._parts, share.indices)}
+        )
+        for part in self._parts:
+            own = f"{part.name}/"
+            widened = part.widen(unnest(own, extras), share, self._model)
+            extras = without((own,), extras) | nest(own, widened)
+        check_arrays(extras, self._expected_extras)
         share = self._shares[client] = dealer.held(share, unnest(f"{dealer.name}/", extras))
-        return shared_arrays(self._parts, share.fill(self._model, arrays))
+        return shared_arrays(self._parts, share.fill(self._model, arrays)), extras
 
     def _combine(
         self, spill: Spill, coefficients: Array, round_of: Callable[[Part], Round]
@@ -179,11 +181,16 @@ class Aggregation:
 
     @property
     def _weigher(self) -> Part:
-        return self._filling(Slot.WEIGHTS, self._dealer or _DEFAULTS)
+        opinions = (part for part in self._parts if overrides(part, "weight"))
+        return self._filling(Slot.WEIGHTS, next(opinions, _DEFAULTS))
 
     def _filling(self, slot: Slot, otherwise: Part = _DEFAULTS) -> Part:
         return next((part for part in self._parts if slot in part.slots), otherwise)
 
 
-def gather_payloads(parts: Sequence[Part]) -> Arrays:
-    return {k: a for part in parts for k, a in nest(f"{part.name}/", part.payload()).items()}
+def gather_payloads(parts: Sequence[Part], share: Share | None) -> Arrays:
+    payloads: Arrays = {}
+    for part in parts:
+        own = part.payload()
+        payloads |= nest(f"{part.name}/", part.narrow(own, share) if share else own)
+    return payloads

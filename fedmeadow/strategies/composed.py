@@ -1,5 +1,6 @@
 """The Flower Strategy that runs any composition of parts, one message exchange at a time."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -17,8 +18,7 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config import flatten
 from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.seeds import derive_seed, seeds_by_name
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
 from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
@@ -30,9 +30,10 @@ from fedmeadow.strategies.exchange import (
     read_metrics,
 )
 from fedmeadow.strategies.loop import Finished, Loop
-from fedmeadow.strategies.part import Part, Update, dealer_of
+from fedmeadow.strategies.part import Part, dealer_of
 from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
 from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.views import Update
 
 
 class ComposedStrategy(Strategy):
@@ -73,6 +74,7 @@ class ComposedStrategy(Strategy):
         self._model: Arrays = {}
         self._population, self._classes = 0, MOST_CLASSES
         self._scoring = False  # whether the latest training messages also asked for scores
+        self._folding = False  # whether they let nodes add up
         self._shares: dict[str, Share] = {}
 
     def add(self, part: Part) -> None:
@@ -104,20 +106,18 @@ class ComposedStrategy(Strategy):
         self._model, self._population = wire.from_record(arrays), len(names)
         self.meet(grid)
         cohort = {node: names[node] for node in self._cohort(server_round, names, grid)}
-        pieces = self._deal(server_round, cohort.values())
-        shared = {wire.ARRAYS: arrays}
-        if payloads := gather_payloads(self.parts):
-            shared[wire.EXTRAS] = wire.to_record(payloads)
+        records = self._deal(server_round, cohort.values(), arrays)
         common = {**config, wire.ROUND: server_round, wire.PARTS: parts_to_json(self.parts)}
         extras = (shape for part in self.parts for shape in part.expects(self._model).values())
         model_bytes = sum(array.nbytes for array in self._model.values())
         common[wire.REPLY_BYTES] = model_bytes + 4 * sum(map(math.prod, extras))
-        self._scoring, messages = bool(config.get(wire.SCORE_FIRST)), []
+        self._scoring, self._folding = (bool(config.get(k)) for k in (wire.SCORE_FIRST, wire.FOLD))
+        messages = []
         for node, name in cohort.items():
             own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(name, 0)})
-            content = RecordDict({**shared, wire.CONFIG: own})
             if share := self._shares.get(name):
-                content[wire.ARRAYS], own[wire.MODEL] = pieces[share.spec], share.spec.label
+                own[wire.MODEL] = share.spec.label
+            content = RecordDict({**records[name], wire.CONFIG: own})
             messages.append(self.attendance.address(node, name, content, MessageType.TRAIN))
         return messages
 
@@ -138,7 +138,10 @@ class ComposedStrategy(Strategy):
             arrays = wire.from_record(next(iter(records.values()), None))
             if wire.DETAILS in content and self._scoring:
                 self.evaluation.add_details(name, content)
-            aggregation.add(Update(name, samples, metrics), arrays, extras)
+            if wire.FOLDED in content and self._folding:
+                aggregation.add_folded(Update(name, samples, metrics), arrays)
+            else:
+                aggregation.add(Update(name, samples, metrics), arrays, extras)
             means.add(metrics, samples)
 
         with closing(aggregation):
@@ -231,14 +234,23 @@ class ComposedStrategy(Strategy):
             loop.release(finished)
         return result
 
-    def _deal(self, server_round: int, cohort: Iterable[str]) -> dict[ModelSpec, ArrayRecord]:
-        """Each piece is cut once, however many clients get it."""
+    def _deal(
+        self, server_round: int, cohort: Iterable[str], whole: ArrayRecord
+    ) -> dict[str, dict[str, ArrayRecord]]:
+        """Each client's arrays. A piece is cut once, however many clients get it."""
+
+        def records(share: Share | None) -> dict[str, ArrayRecord]:
+            model = {wire.ARRAYS: wire.to_record(share.cut(self._model)) if share else whole}
+            payloads = gather_payloads(self.parts, share)
+            return model | {wire.EXTRAS: wire.to_record(payloads)} if payloads else model
+
         if not (dealer := dealer_of(self.parts)):
-            return {}
+            return dict.fromkeys(cohort, records(None))
         specs = {name: dealer.scene.dealt[name] for name in cohort}
         shares = {spec: dealer.share(spec, server_round) for spec in set(specs.values())}
+        pieces = {spec: records(share) for spec, share in shares.items()}
         self._shares = {name: shares[spec] for name, spec in specs.items()}
-        return {spec: wire.to_record(share.cut(self._model)) for spec, share in shares.items()}
+        return {name: pieces[spec] for name, spec in specs.items()}
 
     def _cohort(self, server_round: int, names: dict[int, str], grid: Grid) -> list[int]:
         if any(part.pools_data for part in self.parts):
@@ -249,12 +261,11 @@ class ComposedStrategy(Strategy):
         self, names: dict[int, str], fraction: float, absent: set[str], *purpose: str | int
     ) -> list[int]:
         """A lottery by name, so node ids and the order of joining do not matter."""
-
-        def ticket(node: int) -> tuple[bool, int]:
-            return names[node] in absent, derive_seed(self.seed, *purpose, names[node])
-
+        ticket = seeds_by_name(self.seed, *purpose)
         size = max(math.floor(fraction * len(names) + 0.5), 1) if fraction else 0
-        return sorted(names, key=ticket)[:size]
+        return heapq.nsmallest(
+            size, names, lambda node: (names[node] in absent, ticket(names[node]))
+        )
 
     def _log_failures(self) -> None:
         if self.attendance.failures:

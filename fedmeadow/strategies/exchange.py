@@ -96,7 +96,7 @@ class Attendance:
             if reply.has_error():
                 self.failures[name] = reply.error.reason or f"error {reply.error.code}"
                 continue
-            self.bytes_up += wire.array_bytes(reply.content)
+            self.bytes_up += wire.reply_size(reply.content)
             try:
                 use(name, reply.content)
             except (

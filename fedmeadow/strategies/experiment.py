@@ -8,11 +8,12 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
 from fedmeadow.common.models.start_defaults import with_start_defaults
 from fedmeadow.strategies.registry import (
-    METHODS,
     check_needs,
     has_dealer,
+    is_method,
     make_part,
     make_parts,
+    method_names,
     split_method,
 )
 
@@ -20,9 +21,9 @@ from fedmeadow.strategies.registry import (
 def make_settings(tables: Mapping[str, Any]) -> Experiment:
     """All but what concerns the method, for a caller who brings a Strategy."""
     defaults = Experiment()
-    core = {key: value for key, value in tables.items() if key not in METHODS}
+    core = {key: value for key, value in tables.items() if not is_method(key)}
     for key in sorted(core.keys() - defaults.to_tables().keys()):
-        known = [*defaults.to_flat(), *defaults.to_tables(), *METHODS]
+        known = [*defaults.to_flat(), *defaults.to_tables(), *method_names()]
         raise InputError(unknown_key(key, known))
     experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
     model = experiment.model
@@ -34,13 +35,13 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
 def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     """Every default is filled in. Tables that no method in use reads are checked, then dropped."""
     experiment = make_settings(tables)
-    options = {name: table for name, table in tables.items() if name in METHODS}
+    options = {name: table for name, table in tables.items() if is_method(name)}
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
         make_part(name, table)
     parts = make_parts(method, options)
     undealt = not (experiment.model.is_uniform or has_dealer(parts))
-    if undealt and any(part.reads_models for part in parts):
+    if undealt and any(part.uses_proxy for part in parts):
         method = f"heterofl+{method}"  # a distillation's name alone means the whole method
         parts = make_parts(method, options)
     check_needs(parts, experiment)

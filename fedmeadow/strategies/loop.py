@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -23,9 +23,10 @@ from fedmeadow.strategies.exchange import (
     exchange,
     read_metrics,
 )
-from fedmeadow.strategies.part import Part, dealer_of, has_global_head
+from fedmeadow.strategies.part import Part, dealer_of, has_global_head, in_order
 from fedmeadow.strategies.queries import PartsClients, Queries
 from fedmeadow.strategies.registry import parts_to_json
+from fedmeadow.strategies.views import Outcome
 
 if TYPE_CHECKING:
     from fedmeadow.strategies.composed import ComposedStrategy
@@ -75,7 +76,7 @@ class Loop:
 
     def begin(self, model: Arrays) -> Arrays:
         self.strategy.accepted = {}
-        for part in self.strategy.parts:
+        for part in in_order(self.strategy.parts):
             part.state = {}
             model = part.begin(model)
         return model
@@ -167,6 +168,15 @@ class Loop:
             if finished is not None:
                 model = finished
                 yield part.name, model
+
+    def measure(self, one: Finished) -> dict[str, dict[str, Any]]:
+        """The findings of the parts that measure, by name."""
+        outcome = Outcome(one.trained, one.model, partial(self.serve, spec=one.spec))
+        return {
+            part.name: findings
+            for part in self.strategy.parts
+            if (findings := part.measure(outcome, self._clients(part, one.spec)))
+        }
 
     def release(self, models: Sequence[Finished]) -> dict[str, dict[str, float]]:
         """Hand out the models. Each client makes its personal one, and says how both serve it."""

@@ -1,26 +1,33 @@
 """A method is a `Part`: it overrides the hooks it needs, on the server and on the client."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from functools import reduce
 from operator import iadd
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.config import Table
+from fedmeadow.common.config import Experiment, Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.examples import Examples
-from fedmeadow.common.models.classifier import HEAD, Classifier
+from fedmeadow.common.models.classifier import BACKBONE, HEAD
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training import Plan, Trained
+from fedmeadow.common.training import Trained
 from fedmeadow.strategies.scene import Scene
-from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.shares import Indices, Share
+from fedmeadow.strategies.views import (
+    Clients,
+    Cohort,
+    Local,
+    Outcome,
+    Proceed,
+    Release,
+    Round,
+    Update,
+)
 
+T = TypeVar("T")
 NEEDS_OUR_CLIENTS = (
     "'{}' needs FedMeadow's models and clients: start it on the Grid that "
     "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
@@ -39,104 +46,8 @@ class Slot(Enum):
     STEP = "the server's step"
 
 
-@dataclass(frozen=True)
-class Local:
-    """A client, as one part sees it."""
-
-    model: Classifier
-    examples: Examples  # the training examples
-    plan: Plan  # shared by all parts
-    classes: int
-    received: Arrays = field(default_factory=dict)  # from this part's server half
-    sent: Arrays = field(default_factory=dict)  # to it
-    private: Arrays = field(default_factory=dict)  # kept on the client's disk, never sent
-    reported: dict[str, float] = field(default_factory=dict)  # the server's `Update.metrics`
-
-    def class_counts(self) -> Tensor:
-        return count_classes(self.examples.labels, self.classes)
-
-
-def count_classes(labels: Tensor, classes: int) -> Tensor:
-    """As `bincount`, which would wait for the device."""
-    counts = torch.zeros(classes, device=labels.device)
-    return counts.index_add_(0, labels, counts.new_ones(len(labels)))
-
-
-@dataclass(frozen=True)
-class Release:
-    """What a client has to make its personal model from."""
-
-    model: Arrays  # the released global model
-    trained: Arrays  # the model before any finish
-    pooled_counts: Array  # all clients' training examples of each class
-    has_global_head: bool
-    balanced: bool  # whether the released logits favour no class for being frequent
-
-
-@dataclass(frozen=True)
-class Update:
-    """What a client said of its training."""
-
-    name: str
-    samples: int
-    metrics: dict[str, float]
-
-    def number(self, key: str, least: float = 0.0) -> float:
-        """A reported number. Raising ValueError for a bad one, in `check`, drops the reply."""
-        if key not in self.metrics:
-            raise ValueError(f"it reports no '{key}'")
-        if not least <= self.metrics[key] < 1e30:
-            raise ValueError(f"it reports {key} = {self.metrics[key]}")
-        return self.metrics[key]
-
-
-class Cohort(Protocol):
-    """A round's updates, to be read one tensor at a time."""
-
-    @property
-    def names(self) -> list[str]:
-        """The parameters."""
-
-    def deltas(self, name: str) -> Iterator[Array]:
-        """Each client's move of one parameter, flat and in float64, in `Round.updates` order."""
-
-    def returned(self, client: str) -> Arrays:
-        """The global model's floating-point arrays as one client left them."""
-
-
-@dataclass(frozen=True)
-class Round:
-    number: int
-    population: int  # all clients, whether or not they took part
-    updates: list[Update]  # in name order
-    totals: Arrays  # the sum of what this part's client halves sent
-    log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
-    shares: Mapping[str, Share] = field(default_factory=dict)  # by client, if there is a `Dealer`
-    # With `reads_models`: the replies, and what each client's half of this part sent.
-    cohort: Cohort | None = None
-    sent: Mapping[str, Arrays] = field(default_factory=dict)
-
-
-class Clients(Protocol):
-    """The federation, as a finish sees it."""
-
-    def total(
-        self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
-    ) -> Arrays:
-        """The sum of every client's `answer`. If `secure`, the server sees no single one."""
-
-    def class_counts(self) -> Array:
-        """All clients' training examples of each class."""
-
-    def note(self, text: str) -> None:
-        """Tell the user, now and in the summary."""
-
-
-Proceed = Callable[[], Trained]
-
-
 class Part:
-    name: ClassVar[str]
+    name: ClassVar[str]  # in `method`, and of its table
     slots: frozenset[Slot] = frozenset()
     # True if it needs all of a round's updates at once. They are then spilled to disk.
     needs_cohort: ClassVar[bool] = False
@@ -146,6 +57,8 @@ class Part:
     uses_proxy: ClassVar[bool] = False
     # True if it acts only after training, so that it can follow any Strategy.
     finish_only: ClassVar[bool] = False
+    # True if it changes no weight.
+    measures_only: ClassVar[bool] = False
     # True if its client half uses `local.private`.
     keeps_state: ClassVar[bool] = False
     # True if the cohort is one client that trains on everyone's data. Simulation only.
@@ -176,9 +89,9 @@ class Part:
         return self._scene
 
     @property
-    def needs_whole_model(self) -> bool:
-        """Whether it cannot work with clients that train pieces of the model."""
-        return self.keeps_state or self.pools_data
+    def freezes_head(self) -> bool:
+        """Whether the global head must stay as it began."""
+        return False
 
     @property
     def balances(self) -> bool:
@@ -196,6 +109,9 @@ class Part:
     def objects_to(self, other: "Part") -> str | None:
         """Why it cannot work with `other`, where no slot says so."""
         return None
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        """Raise InputError if it cannot run in this experiment, or on `real` sites."""
 
     # The client half.
 
@@ -232,7 +148,7 @@ class Part:
         """Raise ValueError to drop a reply."""
 
     def weight(self, update: Update) -> float:
-        """A client's weight in the mean. It counts with `Slot.WEIGHTS`, else with `Slot.DEAL`."""
+        """A client's weight in the mean. A part with `Slot.WEIGHTS` overrules the others."""
         return update.samples
 
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
@@ -265,6 +181,24 @@ class Part:
         """Other predictors made from the global model, to be scored but not released."""
         return {}
 
+    def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
+        """Findings for summary.json, as plain JSON."""
+        return {}
+
+    # Beside a `Dealer`, for parts that hold arrays in the model's shapes.
+
+    def window(self, indices: Indices) -> Indices:
+        """A share's indices, if this part replaces the linear head."""
+        return indices
+
+    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+        """The payload for a client that trains only `share`."""
+        return payload
+
+    def widen(self, sent: Arrays, share: Share, model: Arrays) -> Arrays:
+        """What such a client sent, in the shapes that `expects` names."""
+        return sent
+
 
 class Dealer(Part):
     """A part that decides what each client gets, and so which models a run releases."""
@@ -290,6 +224,8 @@ class Dealer(Part):
 
     def handed(self, client: str) -> ModelSpec:
         """The one that a client ends with: the widest of its family that it will run."""
+        if any(part.keeps_state and part.personalises for part in self.companions):
+            return self.scene.dealt[client]  # its private state fits no other
         family = self.scene.dealt[client].architecture
         kin = (spec for spec in self.variants if spec.architecture == family)
         return next(spec for spec in kin if self.scene.can_run(client, spec))
@@ -297,6 +233,19 @@ class Dealer(Part):
 
 def dealer_of(parts: Sequence[Part]) -> Dealer | None:
     return next((part for part in parts if isinstance(part, Dealer)), None)
+
+
+def in_order(parts: Sequence[Part]) -> list[Part]:
+    """For `begin` and `refine`: the dealer cuts the model, others change it, then it is seen."""
+    return sorted(parts, key=lambda part: (part.measures_only, not isinstance(part, Dealer)))
+
+
+def overrides(part: Part, hook: str) -> bool:
+    return getattr(type(part), hook) is not getattr(Part, hook)
+
+
+def trains_alone(part: Part) -> bool:
+    return part.withholds(BACKBONE)
 
 
 def weighted_sum(terms: Iterable[Array], weights: Array) -> Array:
@@ -310,6 +259,6 @@ def has_global_head(parts: Sequence[Part], finished: bool) -> bool:
     return not private or (finished and any(part.fits_head for part in parts))
 
 
-def shared_arrays(parts: Sequence[Part], model: Arrays) -> Arrays:
+def shared_arrays(parts: Sequence[Part], model: Mapping[str, T]) -> dict[str, T]:
     """The arrays that a client sends back."""
     return {k: array for k, array in model.items() if not any(p.withholds(k) for p in parts)}

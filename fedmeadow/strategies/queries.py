@@ -142,6 +142,9 @@ class PartsClients:
     def class_counts(self) -> Array:
         return self.queries.class_counts
 
+    def census(self) -> Mapping[str, Array]:
+        return self.queries.census
+
     def note(self, text: str) -> None:
         self.queries.note(f"{self.part.name}: {text}")
 

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config import GENERATOR, Experiment, validate
-from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.config import Experiment, validate
+from fedmeadow.common.errors import InputError, explain, suggest
 
 if TYPE_CHECKING:
     from fedmeadow.strategies.part import Part
@@ -44,20 +46,56 @@ METHODS = {
     "fedmd": "fedmd:FedMD",
     "local": "local:LocalOnly",
     "central": "central:Central",
+    "alignment": "alignment:Alignment",
+    "diagnostics": "diagnostics:Diagnostics",
 }
+ENTRY_POINTS = "fedmeadow.methods"
+
+
+@cache
+def installed_methods() -> "dict[str, EntryPoint]":
+    """Those of other packages. They cannot take the name of one of ours, or of a table."""
+    taken = {*METHODS, *Experiment.model_fields}
+    return {one.name: one for one in entry_points(group=ENTRY_POINTS) if one.name not in taken}
+
+
+def is_method(name: str) -> bool:
+    return name in METHODS or (name not in Experiment.model_fields and name in installed_methods())
+
+
+def method_names() -> list[str]:
+    return [*METHODS, *sorted(installed_methods())]
 
 
 def split_method(method: str) -> list[str]:
     names = [name.strip().lower() for name in method.split("+")]
     for name in names:
-        if name not in METHODS:
-            raise InputError(f"Unknown method '{name}' in '{method}'. {suggest(name, METHODS)}")
+        if not is_method(name):
+            near = suggest(name, method_names())
+            raise InputError(f"Unknown method '{name}' in '{method}'. {near}")
     return names
 
 
 def part_class(name: str) -> "type[Part]":
+    if name not in METHODS:
+        return _load(installed_methods()[name])
     module, attribute = METHODS[name].split(":")
     found: type[Part] = getattr(import_module(f"fedmeadow.strategies.methods.{module}"), attribute)
+    return found
+
+
+def _load(entry: EntryPoint) -> "type[Part]":
+    from fedmeadow.strategies.part import Part
+
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise InputError(
+            f"The method '{entry.name}' cannot be loaded from {entry.value}: {explain(error)}"
+        ) from error
+    named = getattr(found, "name", None) == entry.name
+    if not (named and isinstance(found, type) and issubclass(found, Part)):
+        raise InputError(f'{entry.value} must be a subclass of Part with name = "{entry.name}".')
     return found
 
 
@@ -69,15 +107,22 @@ def make_part(name: str, options: object) -> "Part":
 def make_parts(method: str, options: Mapping[str, Any]) -> "list[Part]":
     parts = [make_part(name, options.get(name, {})) for name in split_method(method)]
     check_composition(parts)
+    for part in parts:
+        part.companions = parts
     return parts
+
+
+def conflict(first: "Part", second: "Part") -> str | None:
+    """Why these two cannot work together."""
+    shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
+    return first.objects_to(second) or second.objects_to(first) or next(iter(shared), None)
 
 
 def check_composition(parts: "Sequence[Part]") -> None:
     for first, second in combinations(parts, 2):
         if first.name == second.name:
             raise InputError(f"The method '{first.name}' is named twice.")
-        shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
-        if reason := first.objects_to(second) or second.objects_to(first) or next(iter(shared), ""):
+        if reason := conflict(first, second):
             raise InputError(
                 f"'{first.name}' and '{second.name}' cannot be combined: {reason}. Choose one."
             )
@@ -96,21 +141,8 @@ def check_needs(parts: "Sequence[Part]", experiment: Experiment, real: bool = Fa
             "model.name and model.widths give the clients different or narrow models. Add "
             "'heterofl' or 'fedrolex' to the method."
         )
-    for part in (part for part in parts if part.pools_data and real):
-        raise InputError(f"'{part.name}' pools all data, so it runs in simulation only.")
-    proxy = experiment.distill.proxy
-    for part in (part for part in parts if part.uses_proxy):
-        if not proxy or (proxy == GENERATOR and not part.reads_models):
-            other = f', or to "{GENERATOR}"' if part.reads_models else ""
-            raise InputError(
-                f"'{part.name}' needs proxy images. Set distill.proxy to any source of unlabelled "
-                f"images{other}."
-            )
-        if proxy in experiment.data.sources:
-            raise InputError(
-                "distill.proxy is also in data.source, but the server must not see the clients' "
-                "examples. Choose other images."
-            )
+    for part in parts:
+        part.require(experiment, real)
 
 
 def parts_to_json(parts: "Sequence[Part]") -> str:

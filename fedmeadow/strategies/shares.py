@@ -14,10 +14,13 @@ from fedmeadow.common.models.spec import ModelSpec
 _ONE_CHANNEL = 1e-9  # a width at which every hidden layer keeps one channel
 
 
+Indices = Mapping[str, tuple[Array, ...]]  # for each array, the entries kept on each axis
+
+
 @dataclass(frozen=True)
 class Share:
     spec: ModelSpec
-    indices: Mapping[str, tuple[Array, ...]]  # for each array, the entries kept on each axis
+    indices: Indices
     prefix: str = ""  # where its family's arrays stand in the global model
     scale: float = 1.0  # of the scaler with which it is trained
     classes: Array | None = None  # if set, only these rows of the head count as held
@@ -29,12 +32,18 @@ class Share:
     @property
     def features(self) -> Array:
         """Which of its family's features it computes."""
-        return self.indices[f"{HEAD}weight"][1]
+        return (self.indices.get(f"{HEAD}weight") or self.indices[f"{HEAD}inner.weight"])[-1]
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: tuple(map(len, kept)) for name, kept in self.indices.items()}
 
     def cut(self, model: Arrays) -> Arrays:
+        """Its piece of those arrays that `model` has."""
         return {
             name: np.asarray(model[self.prefix + name][np.ix_(*kept)])
             for name, kept in self.indices.items()
+            if self.prefix + name in model
         }
 
     def fill(self, model: Arrays, arrays: Arrays) -> Arrays:
@@ -58,7 +67,7 @@ class Share:
         return np.ix_(self.classes, *kept[1:]), self.classes
 
 
-def window(whole: ModelSpec, spec: ModelSpec, start: int) -> dict[str, tuple[Array, ...]]:
+def window(whole: ModelSpec, spec: ModelSpec, start: int) -> Indices:
     """The indices of `spec` in `whole`: in every layer the channels from `start` on, cyclically.
 
     They depend only on a layer's size, so tensors that a skip connection adds share them.

@@ -39,7 +39,7 @@ from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.methods.distillation import Outputs, soft_divergence
 from fedmeadow.strategies.methods.fedfd import rotate
 from fedmeadow.strategies.methods.generator import ProxyGenerator, hardness, sameness
-from fedmeadow.strategies.part import Update
+from fedmeadow.strategies.views import Update
 
 CPU = torch.device("cpu")
 

@@ -21,8 +21,8 @@ from fedmeadow import api
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.training import train
-from fedmeadow.strategies.part import Local
 from fedmeadow.strategies.registry import METHODS, make_part
+from fedmeadow.strategies.views import Local
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -27,7 +27,7 @@ from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.heads import as_linear, head_for
 from fedmeadow.strategies.methods.creff import head_gradient
 from fedmeadow.strategies.methods.fedetf import dot_regression
-from fedmeadow.strategies.part import Round
+from fedmeadow.strategies.views import Round
 
 EXAMPLES = random_examples(12)
 START = tiny_model(classes=10).arrays()

@@ -31,8 +31,8 @@ from fedmeadow.common.models.modes import batch_norms, scaled
 from fedmeadow.common.models.narrow import kept_channels
 from fedmeadow.strategies.aggregation import Aggregation
 from fedmeadow.strategies.methods.static_norm import norm_sums, with_pooled_statistics
-from fedmeadow.strategies.part import Local, Update
 from fedmeadow.strategies.shares import Share, window
+from fedmeadow.strategies.views import Local, Update
 
 WIDTHS = {"model.name": "convnet", "model.widths": [1, 0.25], "method": "heterofl"}
 

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.cuda_graphs import Recording
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
 
@@ -25,10 +27,14 @@ def tukey(features: Tensor, power: Tensor | float) -> Tensor:
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
     """Copies, so that further training does not change them."""
     dense = torch.contiguous_format
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=dense).numpy()
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=dense, non_blocking=tensor.is_cuda)
         for name, tensor in tensors.items()
     }
+    if not any(tensor.is_cuda for tensor in tensors.values()):
+        return {name: copy.numpy() for name, copy in copies.items()}
+    torch.cuda.synchronize()  # once for all; then out of the scarce page-locked memory
+    return {name: copy.numpy().copy() for name, copy in copies.items()}
 
 
 def to_tensors(
@@ -74,6 +80,7 @@ class Classifier(nn.Module):
         self.pixels, self.backbone, self.head = pixels, backbone, head
         self.register_buffer(POWER, None)
         self.register_buffer(OFFSET, None)
+        self.recording = Recording()
 
     @classmethod
     def on_features(cls, head: nn.Module) -> Self:
@@ -111,9 +118,15 @@ class Classifier(nn.Module):
     def adopt(self, arrays: Mapping[str, Array]) -> Self:
         """Become the model that `arrays` describe."""
         device = next(self.head.parameters()).device
-        self.head = head_for(unnest(HEAD, arrays)).to(device)
+        head = unnest(HEAD, arrays)
+        linear = isinstance(self.head, nn.Linear) and "weight" in head
+        if not (linear and self.head.get_parameter("weight").shape == head["weight"].shape):
+            self.head = head_for(head).to(device)
         for name in (POWER, OFFSET):
             present = name in arrays
             setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)
-        self.load_state_dict(to_tensors(arrays))
+        views = {k: torch.from_numpy(np.require(a, None, ["C", "W"])) for k, a in arrays.items()}
+        if device.type == "cuda":
+            views = {name: view.to(device, non_blocking=True) for name, view in views.items()}
+        self.load_state_dict(views)
         return self

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, dot
-from fedmeadow.strategies.part import Cohort, weighted_sum
+from fedmeadow.strategies.part import weighted_sum
+from fedmeadow.strategies.views import Cohort
 
 
 def consensus(cohort: Cohort, count: int) -> tuple[Array, float]:

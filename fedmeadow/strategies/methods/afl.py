@@ -7,7 +7,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Table
 from fedmeadow.strategies.methods.adaptive_weighting import shares_of
 from fedmeadow.strategies.methods.loss_weighting import WeighsByLoss
-from fedmeadow.strategies.part import Cohort, Round
+from fedmeadow.strategies.views import Cohort, Round
 
 
 def project(values: Array, total: float) -> Array:

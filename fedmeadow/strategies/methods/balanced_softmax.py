@@ -2,7 +2,8 @@
 
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.head_tools import log_counts
-from fedmeadow.strategies.part import Local, Part, Proceed, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed
 
 
 class BalancedSoftmax(Part):

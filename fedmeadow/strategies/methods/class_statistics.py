@@ -17,7 +17,8 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.methods.head_tools import linear_head
-from fedmeadow.strategies.part import Clients, Local, Part, dealer_of
+from fedmeadow.strategies.part import Part, dealer_of
+from fedmeadow.strategies.views import Clients, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
 Moments = Literal["full", "diagonal", "pooled"]

@@ -21,7 +21,8 @@ from fedmeadow.common.models.classifier import (
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import Plan, Trained, train
 from fedmeadow.strategies.methods.head_tools import linear_head
-from fedmeadow.strategies.part import Clients, Local, Part, Proceed, Round
+from fedmeadow.strategies.part import Dealer, Part
+from fedmeadow.strategies.views import Clients, Local, Proceed, Round
 
 _BATCHES, _BATCH_SIZE = 10, 32
 
@@ -50,9 +51,10 @@ class CReFF(Part):
     def balances(self) -> bool:
         return True
 
-    @property
-    def needs_whole_model(self) -> bool:
-        return True
+    def objects_to(self, other: Part) -> str | None:
+        if isinstance(other, Dealer):
+            return "it learns the features of one model, and each width has its own"
+        return None
 
     def begin(self, model: Arrays) -> Arrays:
         classes, width = linear_head(self.name, model)["weight"].shape

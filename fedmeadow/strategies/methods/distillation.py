@@ -14,18 +14,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
-from fedmeadow.common.config import GENERATOR, Distill
+from fedmeadow.common.config import GENERATOR, Distill, Experiment
 from fedmeadow.common.data.proxy import load_proxy
 from fedmeadow.common.device import pick_device
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays, trainable
+from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.models.modes import batch_statistics, scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.generator import STUDENT_STEPS, ProxyGenerator
-from fedmeadow.strategies.part import Local, Part, Proceed, Round, Slot, dealer_of
+from fedmeadow.strategies.part import Part, dealer_of, has_global_head, trains_alone
 from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.views import Local, Proceed, Round
 
 _COUNTS = "counts"
 _GENERATOR = "generator/"
@@ -54,6 +56,22 @@ def soft_divergence(target: Tensor, scores: Tensor, temperature: float) -> Tenso
     return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
+def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
+    """`generator`: whether the server has the whole models that one is trained against."""
+    proxy = experiment.distill.proxy
+    if not proxy or (proxy == GENERATOR and not generator):
+        other = f', or to "{GENERATOR}"' if generator else ""
+        raise InputError(
+            f"'{method}' needs proxy images. Set distill.proxy to any source of unlabelled "
+            f"images{other}."
+        )
+    if proxy in experiment.data.sources:
+        raise InputError(
+            "distill.proxy is also in data.source, but the server must not see the clients' "
+            "examples. Choose other images."
+        )
+
+
 def sample_proxy(images: Array, count: int, seed: int, number: int) -> Array:
     picks = derive_rng(seed, "proxy", number).permutation(len(images))[:count]
     return np.asarray(images[picks])
@@ -75,11 +93,10 @@ class Distiller(Part):
         raise NotImplementedError
 
     def objects_to(self, other: Part) -> str | None:
-        if other.withholds(f"{HEAD}weight"):
-            return "distillation needs the clients' whole models"
-        if Slot.HEAD in other.slots:
-            return f"distillation needs a head that trains as usual, not that of '{other.name}'"
-        return None
+        return "distillation needs the clients' models" if trains_alone(other) else None
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
 
     @cached_property
     def proxy(self) -> Array:
@@ -135,6 +152,8 @@ class _Session:
 
     def run(self) -> Arrays:
         models = [self._build(share.spec).adopt(share.cut(self._model)) for share in self._students]
+        for model in models if any(part.freezes_head for part in self._lead.companions) else ():
+            model.head.requires_grad_(False)
         terms = [
             [part.term(share, self._groups(part), self._device) for part in self._distillers]
             for share in self._students

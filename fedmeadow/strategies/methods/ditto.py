@@ -8,7 +8,8 @@ from fedmeadow.common.config import Table
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training import Trained, pull_towards, train
 from fedmeadow.strategies.methods.head_tools import plain_plan
-from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 
 class Ditto(Part):

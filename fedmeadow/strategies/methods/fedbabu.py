@@ -6,7 +6,8 @@ from fedmeadow.common.config import Table
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training import Trained, train
 from fedmeadow.strategies.methods.head_tools import plain_plan
-from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 
 class FedBABU(Part):
@@ -18,6 +19,10 @@ class FedBABU(Part):
         epochs: int = Field(5, ge=1)
 
     options: Options
+
+    @property
+    def freezes_head(self) -> bool:
+        return True
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.plan.groups = [trainable(local.model.backbone)]

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.config import Table
+from fedmeadow.common.models.classifier import HEAD
 from fedmeadow.strategies.methods.distillation import (
     Distiller,
     Outputs,
@@ -14,6 +15,7 @@ from fedmeadow.strategies.methods.distillation import (
     Term,
     soft_divergence,
 )
+from fedmeadow.strategies.part import Part
 from fedmeadow.strategies.shares import Share
 
 _EVERYONE = "everyone"
@@ -27,6 +29,11 @@ class FedDF(Distiller):
         temperature: float = Field(1.0, gt=0)
 
     options: Options
+
+    def objects_to(self, other: Part) -> str | None:
+        if other.withholds(f"{HEAD}weight"):
+            return "logits need the clients' whole models, and their heads stay private"
+        return None
 
     def group(self, client: str, share: Share) -> str:
         return _EVERYONE

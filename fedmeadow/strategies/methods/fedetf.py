@@ -5,21 +5,30 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config import Table
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config import Experiment, Table
 from fedmeadow.common.device import seeded
-from fedmeadow.common.models.classifier import Classifier, to_arrays
+from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import FrameHead
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import Plan, Trained, train
 from fedmeadow.strategies.methods.frames import simplex
-from fedmeadow.strategies.methods.head_tools import head_inputs, linear_head, log_counts, with_head
+from fedmeadow.strategies.methods.head_tools import (
+    head_inputs,
+    linear_head,
+    log_counts,
+    require_one_architecture,
+    with_head,
+)
 from fedmeadow.strategies.methods.prior import Prior
-from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot, count_classes
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.shares import Indices
+from fedmeadow.strategies.views import Local, Proceed, Release, count_classes
 
 
 def dot_regression(cosines: Tensor, labels: Tensor) -> Tensor:
@@ -51,11 +60,25 @@ class FedETF(Part):
     def objects_to(self, other: Part) -> str | None:
         if self.options.loss == "dr" and isinstance(other, Prior):
             return "the dr loss gives cosines, which log counts would swamp"
+        if getattr(other.options, "masked_loss", False):
+            return "the masked loss spares rows of a linear head, and a frame has none to train"
         return None
 
-    @property
-    def needs_whole_model(self) -> bool:
-        return True
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_one_architecture(self.name, experiment)
+
+    def window(self, indices: Indices) -> Indices:
+        classes, features = indices[f"{HEAD}weight"]
+        head: dict[str, tuple[Array, ...]] = {"temperature": (np.arange(1),)}
+        if self.options.loss == "balanced":
+            head |= {"inner.weight": (classes, features), "inner.bias": (classes,)}
+            head["frame"] = (classes, classes)
+        else:
+            names = ("weight", "bias", "running_mean", "running_var")
+            head |= {f"inner.{name}": (features,) for name in names}
+            head |= {"frame": (classes, features), "inner.num_batches_tracked": ()}
+        backbone = {name: kept for name, kept in indices.items() if not name.startswith(HEAD)}
+        return backbone | {HEAD + name: kept for name, kept in head.items()}
 
     def begin(self, model: Arrays) -> Arrays:
         classes, width = linear_head(self.name, model)["weight"].shape

@@ -9,7 +9,8 @@ from pydantic import Field
 from fedmeadow.common.arrays import Array, Arrays, dot
 from fedmeadow.common.config import Table
 from fedmeadow.strategies.methods.adaptive_weighting import shares_of
-from fedmeadow.strategies.part import Cohort, Part, Round, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Cohort, Round
 
 
 class FedHEAL(Part):

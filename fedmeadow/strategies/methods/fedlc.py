@@ -4,7 +4,8 @@ from pydantic import Field
 
 from fedmeadow.common.config import Table
 from fedmeadow.common.training import Trained
-from fedmeadow.strategies.part import Local, Part, Proceed, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed
 
 
 class FedLC(Part):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, unnest
-from fedmeadow.common.config import Table
+from fedmeadow.common.config import Experiment, Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
 from fedmeadow.common.training import Batch, Trained
 from fedmeadow.strategies.methods.frames import nearest_angles, sparse_frame
@@ -22,10 +22,13 @@ from fedmeadow.strategies.methods.head_tools import (
     NEW_CLIENT_EPOCHS,
     linear_head,
     private_head,
+    require_one_architecture,
     train_head,
     with_head,
 )
-from fedmeadow.strategies.part import Clients, Local, Part, Proceed, Release, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.views import Clients, Local, Proceed, Release
 
 FRAME = "frame"
 
@@ -74,6 +77,14 @@ class FedLoGe(Part):
     def balances(self) -> bool:
         return self.options.ga_fr
 
+    @property
+    def freezes_head(self) -> bool:
+        return not self.options.global_head
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        if self.options.sse_c:
+            require_one_architecture(self.name, experiment)
+
     def begin(self, model: Arrays) -> Arrays:
         options = self.options
         classes, width = linear_head(self.name, model)["weight"].shape
@@ -97,6 +108,9 @@ class FedLoGe(Part):
 
     def payload(self) -> Arrays:
         return self.state
+
+    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+        return {name: frame[:, share.features] for name, frame in payload.items()}
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         model, plan = local.model, local.plan

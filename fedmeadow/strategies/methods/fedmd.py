@@ -8,17 +8,19 @@ import torch
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.proxy import load_proxy
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Trained, train
-from fedmeadow.strategies.methods.distillation import sample_proxy
+from fedmeadow.strategies.methods.distillation import require_proxy, sample_proxy
 from fedmeadow.strategies.methods.head_tools import plain_plan
 from fedmeadow.strategies.methods.local import LocalOnly
-from fedmeadow.strategies.part import Clients, Dealer, Local, Proceed, Round
+from fedmeadow.strategies.part import Dealer
 from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.views import Clients, Local, Proceed, Round
 
 
 class FedMD(LocalOnly, Dealer):
@@ -27,6 +29,9 @@ class FedMD(LocalOnly, Dealer):
     name = "fedmd"
     slots = LocalOnly.slots | Dealer.slots
     uses_proxy = True
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_proxy(self.name, experiment, generator=False)
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         received = to_tensors(local.received, local.examples.device)
@@ -66,9 +71,6 @@ class FedMD(LocalOnly, Dealer):
 
     def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         return build_model(spec, self.scene.experiment.seed).arrays()
-
-    def handed(self, client: str) -> ModelSpec:
-        return self.scene.dealt[client]
 
     @cached_property
     def _proxy(self) -> Array:

@@ -2,7 +2,8 @@
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.training import EFFECTIVE_STEPS
-from fedmeadow.strategies.part import Part, Round, Slot, Update
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Round, Update
 
 
 def _steps(update: Update) -> float:

@@ -5,7 +5,8 @@ from pydantic import Field
 from fedmeadow.common.config import Table
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training import Trained, pull_towards
-from fedmeadow.strategies.part import Local, Part, Proceed
+from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.views import Local, Proceed
 
 
 class FedProx(Part):

@@ -10,7 +10,8 @@ from fedmeadow.common.config import Table
 from fedmeadow.common.training import TRAIN_LOSS
 from fedmeadow.strategies.methods.adaptive_weighting import advance, balance, consensus, shares_of
 from fedmeadow.strategies.methods.parameter_adjustment import adjust, mask_rates
-from fedmeadow.strategies.part import Cohort, Part, Round, Slot, Update
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Cohort, Round, Update
 
 _SMALLEST_LOSS = 1e-8
 

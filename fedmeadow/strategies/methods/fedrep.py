@@ -6,7 +6,8 @@ from fedmeadow.common.config import Table
 from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.head_tools import train_head
-from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 
 class FedRep(Part):

@@ -8,7 +8,8 @@ from fedmeadow.common.models.classifier import HEAD, to_arrays, trainable
 from fedmeadow.common.training import Batch, Trained
 from fedmeadow.strategies.methods.balanced_softmax import BalancedSoftmax
 from fedmeadow.strategies.methods.head_tools import private_head, with_head
-from fedmeadow.strategies.part import Local, Proceed, Release, Slot
+from fedmeadow.strategies.part import Slot
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 
 class FedRoD(BalancedSoftmax):

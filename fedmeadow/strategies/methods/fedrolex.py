@@ -1,10 +1,16 @@
 """FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move on by one each round."""
 
 from fedmeadow.strategies.methods.heterofl import HeteroFL
+from fedmeadow.strategies.part import Dealer, Part
 
 
 class FedRolex(HeteroFL):
     name = "fedrolex"
+
+    def objects_to(self, other: Part) -> str | None:
+        if other.keeps_state and not isinstance(other, Dealer):
+            return f"a client's channels change every round, and what '{other.name}' keeps does not"
+        return None
 
     def _start(self, number: int) -> int:
         return number - 1

@@ -3,13 +3,15 @@
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, nest, unnest, without
+from fedmeadow.common.config import Experiment
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, tukey
 from fedmeadow.common.models.heads import as_linear, head_for
 from fedmeadow.common.training import Plan, Trained, train
-from fedmeadow.strategies.part import NEEDS_OUR_CLIENTS, Local
+from fedmeadow.strategies.part import NEEDS_OUR_CLIENTS
+from fedmeadow.strategies.views import Local
 
 NEW_CLIENT_EPOCHS = 5
 
@@ -18,6 +20,14 @@ def linear_head(method: str, model: Arrays) -> Arrays:
     if not (head := unnest(HEAD, model)):
         raise InputError(NEEDS_OUR_CLIENTS.format(method))
     return as_linear(head)
+
+
+def require_one_architecture(method: str, experiment: Experiment) -> None:
+    if len(set(experiment.model.names)) > 1:
+        raise InputError(
+            f"'{method}' fixes one classifier for one architecture's features, and model.name "
+            "lists several."
+        )
 
 
 def with_head(model: Arrays, head: Arrays) -> Arrays:

@@ -14,8 +14,9 @@ from fedmeadow.common.models.modes import scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.static_norm import norm_sums, with_pooled_statistics
-from fedmeadow.strategies.part import Clients, Dealer, Local, Part, Proceed, Update
+from fedmeadow.strategies.part import Dealer
 from fedmeadow.strategies.shares import Share, window
+from fedmeadow.strategies.views import Clients, Local, Proceed, Update
 
 HELD = "held"
 
@@ -31,11 +32,6 @@ class HeteroFL(Dealer):
         clip: float = Field(1.0, ge=0)
 
     options: Options
-
-    def objects_to(self, other: Part) -> str | None:
-        if other.needs_whole_model and not isinstance(other, Dealer):
-            return f"'{other.name}' needs every client to train the whole model"
-        return None
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         plan = local.plan
@@ -84,6 +80,8 @@ class HeteroFL(Dealer):
 
     def share(self, spec: ModelSpec, number: int) -> Share:
         indices = window(self._whole(spec), spec, self._start(number))
+        for part in self.companions:
+            indices = part.window(indices)
         return Share(spec, indices, self._prefix(spec), self._scale(spec))
 
     def expects(self, model: Arrays) -> Shapes:
@@ -118,4 +116,6 @@ class HeteroFL(Dealer):
         return "" if first else f"family/{spec.architecture}/"
 
     def _scale(self, spec: ModelSpec) -> float:
-        return 1 / spec.width if self.options.scaler else 1.0
+        """Private weights never pass through `serve`, so no scaler could be folded into them."""
+        private = any(part.keeps_state for part in self.companions)
+        return 1 / spec.width if self.options.scaler and not private else 1.0

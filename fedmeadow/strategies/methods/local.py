@@ -2,7 +2,8 @@
 
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training import Trained
-from fedmeadow.strategies.part import Local, Part, Proceed, Release, Slot
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 
 class LocalOnly(Part):

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.training import Trained
-from fedmeadow.strategies.part import Local, Part, Proceed, Round, Slot, Update
+from fedmeadow.strategies.part import Part, Slot
+from fedmeadow.strategies.views import Local, Proceed, Round, Update
 
 RECEIVED_LOSS = "received-loss"
 

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from fedmeadow.common.config import Table
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.training import Batch, Trained
-from fedmeadow.strategies.part import Local, Part, Proceed
+from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.views import Local, Proceed
 
 
 class Moon(Part):

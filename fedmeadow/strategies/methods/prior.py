@@ -4,7 +4,8 @@ import torch
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.strategies.methods.head_tools import log_counts
-from fedmeadow.strategies.part import Clients, Local, Part, Release
+from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.views import Clients, Local, Release
 
 
 class Prior(Part):

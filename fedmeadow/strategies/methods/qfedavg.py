@@ -7,7 +7,7 @@ from fedmeadow.common.arrays import Array, dot
 from fedmeadow.common.config import Table
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.loss_weighting import WeighsByLoss
-from fedmeadow.strategies.part import Cohort, Local, Proceed, Round, Update
+from fedmeadow.strategies.views import Cohort, Local, Proceed, Round, Update
 
 LR = "lr"
 

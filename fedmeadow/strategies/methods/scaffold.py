@@ -1,23 +1,39 @@
 """SCAFFOLD (Karimireddy et al., 2020): correct each gradient by c - c_k, two control variates."""
 
+from collections import Counter
+
 import numpy as np
 
-from fedmeadow.common.arrays import Arrays, Shapes, is_parameter
+from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, is_parameter, shapes_of
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training import Trained
-from fedmeadow.strategies.part import Local, Part, Proceed, Round, Slot, Update
+from fedmeadow.strategies.part import Part, dealer_of, trains_alone
+from fedmeadow.strategies.shares import Share
+from fedmeadow.strategies.views import Local, Proceed, Round, Update
 
 
 class Scaffold(Part):
     name = "scaffold"
-    slots = frozenset({Slot.WEIGHTS})
     keeps_state = True
+
+    def objects_to(self, other: Part) -> str | None:
+        if trains_alone(other) or other.pools_data:
+            return "control variates need several clients that share a model"
+        return None
 
     def expects(self, model: Arrays) -> Shapes:
         return {name: array.shape for name, array in model.items() if is_parameter(name, array)}
 
     def payload(self) -> Arrays:
         return self.state  # empty, and so zero, in round 1
+
+    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+        return share.cut(payload)
+
+    def widen(self, sent: Arrays, share: Share, model: Arrays) -> Arrays:
+        zeros = {name: np.zeros(shape, np.float32) for name, shape in self.expects(model).items()}
+        check_arrays(sent, shapes_of(share.cut(zeros)))
+        return share.fill(zeros, sent)
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         c, own = local.received, local.private
@@ -47,8 +63,18 @@ class Scaffold(Part):
         return 1
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
+        holders = self._holders(round_)
         self.state = {
-            name: np.asarray(self.state.get(name, 0) + total / round_.population, np.float32)
+            name: np.asarray(self.state.get(name, 0) + total / holders[name], np.float32)
             for name, total in round_.totals.items()
         }
         return model
+
+    def _holders(self, round_: Round) -> Arrays:
+        """c is the mean over all the clients that train a coordinate."""
+        if not (dealer := dealer_of(self.companions)):
+            return dict.fromkeys(round_.totals, np.array(round_.population))
+        holders = {name: np.zeros(total.shape) for name, total in round_.totals.items()}
+        for spec, count in Counter(self.scene.dealt.values()).items():
+            dealer.share(spec, round_.number).cover(holders, count)
+        return {name: count.clip(min=1) for name, count in holders.items()}

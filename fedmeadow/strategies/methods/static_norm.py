@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import Arrays, Shapes
 from fedmeadow.common.models.classifier import to_arrays
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
-from fedmeadow.strategies.part import Clients, Local
+from fedmeadow.strategies.views import Clients, Local
 
 _MEAN = ".running_mean"
 

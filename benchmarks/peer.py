@@ -1,0 +1,56 @@
+"""What the other entrants share: ordinary PyTorch, with none of FedMeadow's code.
+
+Each is run as SCRIPT FOLDER [PRECISION]. The folder holds the workload, with its images normalised
+in advance, and takes the entrant's seconds a round and its last weights.
+"""
+
+import json
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def make_model(name: str, pool_first: bool = False) -> nn.Module:
+    if name == "resnet18":
+        from torchvision.models import resnet18
+
+        model: nn.Module = resnet18(num_classes=10)
+        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        return model
+    between = [nn.MaxPool2d(2), nn.ReLU()] if pool_first else [nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(
+        *(nn.Conv2d(3, 32, 5), *between, nn.Conv2d(32, 64, 5), *between),
+        *(nn.Flatten(), nn.Linear(1600, 512), nn.ReLU(), nn.Linear(512, 10)),
+    )
+
+
+@cache
+def workload(folder: str) -> dict[str, Any]:
+    """`model`, `clients`, `cohort`, `batch`, `lr`, `rounds` and `workers`."""
+    return dict(json.loads((Path(folder) / "workload.json").read_text()))
+
+
+@cache
+def partitions(folder: str) -> list[tuple[Tensor, Tensor]]:
+    images, labels = (torch.from_numpy(np.load(f"{folder}/{k}.npy")) for k in ("images", "labels"))
+    return list(zip(images, labels, strict=True))
+
+
+def start(folder: str, file: str = "start.npz", pool_first: bool = False) -> nn.Module:
+    """Every entrant begins with the same weights."""
+    model = make_model(workload(folder)["model"], pool_first)
+    arrays = map(torch.from_numpy, np.load(Path(folder) / file).values())
+    model.load_state_dict(dict(zip(model.state_dict(), arrays, strict=True)))
+    return model
+
+
+def hand_in(folder: str, ends: list[float], arrays: list[Any] | None) -> None:
+    """`ends` are the times at which rounds ended, so the first round is not timed."""
+    (Path(folder) / "seconds.json").write_text(json.dumps([b - a for a, b in pairwise(ends)]))
+    if arrays:
+        np.savez(Path(folder) / "end.npz", *arrays)

@@ -1,0 +1,60 @@
+"""FedAvg in pfl, Apple's simulator. With several processes, each is one of its workers."""
+
+import sys
+import time
+from typing import Any
+
+import peer
+import torch
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+from pfl.callback.base import TrainingProcessCallback
+from pfl.data import FederatedDataset, get_user_sampler
+from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+from pfl.internal.ops import pytorch_ops
+from pfl.metrics import Metrics, Weighted
+from pfl.model.pytorch import PyTorchModel
+from torch import Tensor, nn
+
+
+class Net(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self.inner(images), labels)
+
+    def metrics(self, images: Tensor, labels: Tensor) -> dict[str, Any]:
+        return {"examples": Weighted(len(labels), 1)}
+
+
+def simulate(folder: str, precision: str) -> None:
+    settings, net = peer.workload(folder), Net(peer.start(folder))
+    ends: list[float] = []
+
+    class Clock(TrainingProcessCallback):  # type: ignore[misc]
+        def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Any]:
+            ends.append(time.perf_counter())
+            return False, Metrics()
+
+    users = dict(enumerate(peer.partitions(folder)))
+    data = FederatedDataset.from_slices(users, get_user_sampler("minimize_reuse", list(users)))
+    central = torch.optim.SGD(net.parameters(), lr=1.0)
+    mixed = torch.bfloat16 if precision == "bf16" else None
+    model = PyTorchModel(net, torch.optim.SGD, central, amp_dtype=mixed)
+    FederatedAveraging().run(
+        NNAlgorithmParams(settings["rounds"], 10**9, settings["cohort"], None),
+        SimulatedBackend(data, None),
+        model,
+        NNTrainHyperParams(settings["batch"], 1, settings["lr"]),
+        NNEvalHyperParams(None),
+        callbacks=[Clock()],
+        send_metrics_to_platform=False,
+    )
+    if pytorch_ops.distributed.global_rank == 0:
+        peer.hand_in(folder, ends, [tensor.numpy() for tensor in net.state_dict().values()])
+
+
+if __name__ == "__main__":
+    simulate(*sys.argv[1:])

@@ -1,0 +1,100 @@
+"""Flower's simulation on a private Ray or on a cluster, woken by messages instead of a timer."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+from flwr.app import Context, Message
+from flwr.server.superlink.fleet.vce import vce_api
+from flwr.serverapp import Grid, ServerApp
+from flwr.simulation import run_simulation
+
+from fedmeadow.client.app import app as client_app
+from fedmeadow.common.errors import InputError
+from fedmeadow.launch.environment import worker_variables
+from fedmeadow.launch.resources import WORKERS_PER_GPU, Resources
+
+_PATIENCE = 0.05  # seconds that a pull waits for a reply
+
+
+def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None:
+    # On a private Ray, its CPUs are only tokens, one a worker; `train.threads` sets the threads.
+    workers, each = resources.workers, {"num_cpus": 1, "num_gpus": resources.gpu_share}
+    if resources.cluster:
+        workers, each = _join_cluster(resources)
+    private: dict[str, Any] = {
+        "num_cpus": workers,
+        "num_gpus": resources.gpus,
+        "_temp_dir": str(scratch),
+    }
+    run_simulation(
+        _without_polling(server_app),
+        client_app,
+        num_supernodes=workers,
+        backend_config={"client_resources": {**each}, "init_args": {"address": "local", **private}},
+    )
+
+
+def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
+    """Flower then finds Ray running, and fills the cluster with workers."""
+    import ray
+    from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
+
+    host, _, port = resources.cluster.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(resources.cluster, runtime_env={"env_vars": worker_variables(os.environ)})
+        on_gpus = resources.may_use_gpus and ray.cluster_resources().get("GPU")
+        each = {"num_cpus": resources.threads, "num_gpus": 1 / WORKERS_PER_GPU if on_gpus else 0.0}
+        room = pool_size_from_resources(each)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot use the Ray cluster at {resources.cluster}: {error}") from None
+    return min(room, resources.workers), each
+
+
+def _without_polling(server_app: ServerApp) -> ServerApp:
+    """Flower looks for new messages every 0.1 s, which is a tenth of a short round."""
+    sent, replied = threading.Event(), threading.Event()
+    forward = vce_api.add_messages_to_queue
+
+    def until_sent(seconds: float) -> None:
+        sent.wait(seconds)
+        sent.clear()
+
+    def forward_at_once(state: Any, queue: Any, nodes: Any, stop: threading.Event) -> None:
+        state.store_message_ins = _then(state.store_message_ins, sent)
+        state.store_message_res = _then(state.store_message_res, replied)
+        forward(
+            state, queue, nodes, cast(Any, SimpleNamespace(is_set=stop.is_set, wait=until_sent))
+        )
+
+    cast(Any, vce_api).add_messages_to_queue = forward_at_once
+    woken = ServerApp()
+
+    @woken.main()
+    def run(grid: Grid, context: Context) -> None:
+        pull = grid.pull_messages
+
+        def pull_patiently(message_ids: Iterable[str]) -> Iterable[Message]:
+            ids = list(message_ids)
+            replied.clear()
+            return list(pull(ids)) or (pull(ids) if replied.wait(_PATIENCE) else [])
+
+        cast(Any, grid).pull_messages = pull_patiently
+        server_app(grid, context)
+
+    return woken
+
+
+def _then(store: Callable[..., Any], event: threading.Event) -> Callable[..., Any]:
+    def store_and_tell(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return store(*arguments, **keywords)
+        finally:
+            event.set()
+
+    return store_and_tell

@@ -1,0 +1,98 @@
+"""How unlike the clients are, from counts and from sums of features."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmeadow.common.arrays import Array, Arrays, dot
+from fedmeadow.common.seeds import derive_rng
+
+_REDEALS = 5
+
+
+def label_distance(counts: Array) -> float:
+    """The mean total variation between a client's labels and everyone's, weighted by examples."""
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    return float(np.abs(counts - expected).sum() / (2 * counts.sum()))
+
+
+def describe_labels(census: Mapping[str, Array]) -> dict[str, Any]:
+    """Small clients differ by chance alone, so the skew is what a random deal would not give."""
+    counts = np.stack([census[name] for name in sorted(census)]).astype(np.int64)
+    sizes, pooled = counts.sum(1), counts.sum(0)
+    owners, labels = (np.repeat(np.arange(len(totals)), totals) for totals in (sizes, pooled))
+    rng, by_chance = derive_rng(0, "redeal"), []
+    for _ in range(_REDEALS):
+        cells = np.bincount(owners * len(pooled) + rng.permutation(labels), minlength=counts.size)
+        by_chance.append(label_distance(cells.reshape(counts.shape)))
+    return {
+        "label_distance": label_distance(counts),
+        "label_skew": max(label_distance(counts) - float(np.mean(by_chance)), 0.0),
+        "tail": float(pooled.max() / pooled[pooled > 0].min()),
+        "size_imbalance": float(sizes.max() / sizes[sizes > 0].min()),
+    }
+
+
+def cell_sums(statistics: Arrays) -> Arrays:
+    """What one client adds to its class statistics for `domain_shift`."""
+    held = statistics["counts"] > 0
+    squares = np.square(statistics["sums"][held]).sum(1) / statistics["counts"][held]
+    return {"cells": np.array([held.sum(), squares.sum()])}
+
+
+def domain_shift(totals: Arrays) -> float:
+    """The share of the features' variance within classes that the client explains.
+
+    This is omega squared of a nested analysis of variance. Label skew alone leaves it at 0.
+    """
+    (classes, by_class), (cells, by_cell) = cell_sums(totals)["cells"], totals["cells"]
+    between, within = by_cell - by_class, totals["squares"].sum() - by_cell
+    if (freedom := totals["counts"].sum() - cells) < 1 or between + within <= 1e-9:
+        return 0.0
+    noise = within / freedom
+    return float(max(between - (cells - classes) * noise, 0) / (between + within + noise))
+
+
+def gradient_diversity(tensors: Iterable[Iterable[Array]]) -> float | None:
+    """sum ||u_k||^2 / ||sum u_k||^2, from each tensor's updates. None if they cancel."""
+    apart = together = 0.0
+    for updates in tensors:
+        total = np.zeros(1)
+        for update in updates:
+            apart, total = apart + dot(update, update), total + update
+        together += dot(total, total)
+    return apart / together if together else None
+
+
+def mean_cka(outputs: Sequence[Tensor]) -> float | None:
+    """Linear CKA over all pairs of one layer's outputs for the same inputs. None if constant."""
+    centred = (flat - flat.mean(0) for flat in (one.flatten(1).float() for one in outputs))
+    grams = [(rows @ rows.T).cpu().double() for rows in centred]
+    if not all(torch.linalg.norm(gram) > 1e-20 for gram in grams):
+        return None
+    units = [gram / torch.linalg.norm(gram) for gram in grams]
+    return float(np.mean([float((a * b).sum()) for a, b in combinations(units, 2)]))
+
+
+def describe_norms(weight: Array, counts: Array) -> dict[str, Any]:
+    """A head's row lengths, and how closely they follow the class counts."""
+    norms = np.linalg.norm(weight.astype(np.float64), axis=1)
+    ranks = [_ranks(values) for values in (norms, counts)]
+    varied = all(own.std() > 0 for own in ranks)
+    return {
+        "norms": norms.tolist(),
+        "counts": counts.tolist(),
+        "ratio": float(norms.max() / norms.min()) if norms.min() > 0 else None,
+        "correlation": float(np.corrcoef(ranks)[0, 1]) if varied else None,
+    }
+
+
+def _ranks(values: Array) -> Array:
+    """Ties share their mean rank."""
+    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: Array = (ties.cumsum() - (ties - 1) / 2)[places]
+    return ranks

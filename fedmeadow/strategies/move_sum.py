@@ -1,0 +1,60 @@
+"""The clients' moves away from one model, added exactly: on the server, or partly on a node."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedmeadow.common.arrays import (
+    Array,
+    Arrays,
+    check_arrays,
+    is_counter,
+    is_parameter,
+    nest,
+    shapes_of,
+    unnest,
+)
+from fedmeadow.common.sums import ExactSum, check_summable
+
+_COUNTERS = "counters/"
+
+
+class MoveSum:
+    """Statistics are weighted by examples whatever the method, and counters take the maximum."""
+
+    def __init__(self, model: Arrays) -> None:
+        self._model, self._sum = model, ExactSum()
+        self.floats = {name: array for name, array in model.items() if not is_counter(array)}
+        self.counters: Arrays = {}
+
+    def check(self, arrays: Arrays, largest_weight: float) -> None:
+        """Raise ValueError for a model that cannot be added."""
+        check_arrays(arrays, shapes_of(self._model))
+        check_summable({name: arrays[name] for name in self.floats}, largest_weight)
+
+    def add(self, arrays: Arrays, weight: float, samples: int) -> None:
+        self.count(arrays)
+        for name, old in self.floats.items():
+            factor = weight if is_parameter(name, old) else samples
+            self._sum.add_difference(name, arrays[name], old, factor)
+
+    def count(self, arrays: Mapping[str, Array]) -> None:
+        for name in self._model.keys() - self.floats.keys():
+            self.counters[name] = np.maximum(self.counters.get(name, arrays[name]), arrays[name])
+
+    def export(self) -> Arrays:
+        return self._sum.words() | nest(_COUNTERS, self.counters)
+
+    def merge(self, exported: Arrays) -> None:
+        self._sum.merge(exported)
+        self.count(unnest(_COUNTERS, exported))
+
+    def means(self, weight: float, samples: int) -> tuple[Arrays, Arrays]:
+        """The mean move of the parameters and of the statistics, given their total weights."""
+        parameters, statistics = {}, {}
+        for name, total in self._sum.total().items():
+            if is_parameter(name, total):
+                parameters[name] = np.divide(total, weight, out=total)
+            else:
+                statistics[name] = np.divide(total, samples, out=total)
+        return parameters, statistics
