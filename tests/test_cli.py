@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from helpers import QUICK, as_flags
 from typer.testing import CliRunner
@@ -62,3 +65,22 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     (tmp_path / "cpu.max").write_text(quota + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["run", "--set", "train.lrr=1"],
+        ["run", "--set", "method=cvr"],
+        ["run", "--set", "model.pretrained=true"],
+        ["compare", "--methods", "fedavg,cvr"],
+        ["diagnose", "--set", "rounds=-1"],
+    ],
+    ids=" ".join,
+)
+def test_help_and_mistakes_load_neither_pytorch_nor_flower(tmp_path, arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "fedmeadow", *arguments]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == (0 if "--help" in arguments else 2)
+    assert not {"torch", "flwr", "ray"} & set(result.stderr.split())

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,8 @@ from uuid import uuid4
 import psutil
 import pytest
 import tomli_w
-from helpers import metrics
+from helpers import QUICK, metrics
+from machines import free_port
 
 from fedmeadow import api
 from fedmeadow.common.config_file import read_tables
@@ -181,9 +183,7 @@ def listening(port):
 
 def flwr_run(tmp_path, app, run_config):
     """`flwr run` on a SuperLink of our own, with three nodes. Returns its output."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    environment = offline_environment(tmp_path)
+    port, environment = free_port(), offline_environment(tmp_path)
     environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
     (tmp_path / "flwr").mkdir()
     (tmp_path / "flwr" / "config.toml").write_text(
@@ -230,3 +230,57 @@ def test_fedpw_drops_into_a_stock_flower_app(tmp_path):
     found = re.search(r"Final accuracy: ([\d.]+)", output)
     assert found, output
     assert float(found[1]) > 0.7
+
+
+def test_a_comparison_starts_ray_once_and_sums_on_its_nodes_exactly(tmp_path):
+    engines = set()
+
+    def watch(event):
+        if event["event"] == "round":
+            children = psutil.Process().children()
+            engines.update(p.pid for p in children if "ray_child" in " ".join(p.cmdline()))
+
+    settings = {"methods": ["fedavg", "fedprox+lda"], "seeds": 2}
+    changes = QUICK | {"partition.clients": 8}
+    on_ray = api.compare(None, changes, out=tmp_path / "a", workers=2, report=watch, **settings)
+    assert on_ray == api.compare(None, changes, out=tmp_path / "b", engine="inline", **settings)
+    [engine] = engines
+    assert not psutil.pid_exists(engine)
+    model = "fedprox+lda/seed-1/model.safetensors"
+    assert (tmp_path / "a" / model).read_bytes() == (tmp_path / "b" / model).read_bytes()
+
+
+@pytest.mark.exhaustive
+def test_a_run_joins_a_cluster_of_two_nodes_and_leaves_it_running(tmp_path, experiment, inline):
+    address = f"127.0.0.1:{(port := free_port())}"
+    with tempfile.TemporaryDirectory(prefix="fm", dir="/tmp", ignore_cleanup_errors=True) as home:
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
+        nodes, environment = [], offline_environment(Path(home))
+        try:
+            for role in (head, [f"--address={address}"]):
+                command = [BIN / "ray", "start", "--block", "--num-cpus=1", *role]
+                nodes.append(subprocess.Popen(command, env=environment, start_new_session=True))
+                wait_until(lambda: len(list(Path(home).glob("*_2*/sockets/raylet*"))) == len(nodes))
+            busy = set()
+
+            def watch(event):
+                for place, node in enumerate(nodes):
+                    for process in psutil.Process(node.pid).children(recursive=True):
+                        with suppress(psutil.Error):
+                            if any("libtorch" in one.path for one in process.memory_maps()):
+                                busy.add(place)
+
+            time.sleep(3)  # for the second node to register
+            api.run(experiment, out=tmp_path, ray_address=address, report=watch)
+            assert [node.poll() for node in nodes] == [None, None]
+        finally:
+            for node in nodes:
+                kill_session(node.pid)
+                node.wait()
+    assert busy == {0, 1}
+    assert_same_run(tmp_path, inline)
+
+
+def test_a_cluster_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(api.InputError, match="Cannot use the Ray cluster"):
+        api.run(None, QUICK, out=tmp_path, ray_address=f"127.0.0.1:{free_port()}")

@@ -19,6 +19,7 @@ from fedmeadow.client.worker import release_worker
 from fedmeadow.common import wire
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.models import pretrained
 from fedmeadow.common.packing import pack, unpack
 from fedmeadow.launch.credentials import Bundle, add_sites, create_federation, revoke_site
 from fedmeadow.launch.direct.site import Connection, DisconnectedError
@@ -338,3 +339,32 @@ def test_a_secure_sum_crosses_the_wire(sites):
     sites.serve(changes)
     quick_run(sites.root / "twin", SETTINGS | changes)
     assert_same(weights(sites.out), weights(sites.root / "twin"))
+
+
+def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(sites, tmp_path):
+    sites.join(*NAMES)
+    keywords = {"federation": sites.federation, "address": sites.address}
+    real = api.diagnose(None, SETTINGS, out=tmp_path / "real", **keywords)
+    simulated = api.diagnose(None, SETTINGS, out=tmp_path / "simulated", engine="inline")
+    assert (real["measures"], real["recommended"]) == (
+        simulated["measures"],
+        simulated["recommended"],
+    )
+    assert [bool(one["findings"]["diagnostics"]["cka"]) for one in (real, simulated)] == [
+        False,
+        True,
+    ]
+
+
+def test_sites_start_from_weights_that_only_the_server_has(sites, tmp_path, monkeypatch):
+    quick_run(tmp_path / "earlier", SETTINGS)
+    changes = {"model.pretrained": tmp_path / "earlier"}
+    quick_run(tmp_path / "simulated", SETTINGS | changes)
+    readers, read = set(), pretrained.locate_weights
+    monkeypatch.setattr(
+        pretrained, "locate_weights", lambda path: readers.add(threading.get_ident()) or read(path)
+    )
+    sites.join(*NAMES)
+    sites.serve(changes)
+    assert_same(weights(sites.out), weights(tmp_path / "simulated"))
+    assert readers == {threading.get_ident()}

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyServerSideAdaptiveClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+    FedMedian,
+    Strategy,
+)
 from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
-from flwr.serverapp.strategy import FedMedian, Strategy
 from helpers import (
     QUICK,
     assert_close,
@@ -182,6 +187,33 @@ def test_ccvr_calibrates_after_one_of_flowers_strategies(tmp_path):
     result = CCVR(FedMedian()).start(grid, grid.initial_arrays(), 3)
     scores = result.evaluate_metrics_clientapp
     assert scores[4]["accuracy"] > scores[3]["accuracy"] + 0.1
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "bound"),
+    [
+        (DifferentialPrivacyServerSideFixedClipping, {"clipping_norm": 0.01}),
+        (
+            DifferentialPrivacyServerSideAdaptiveClipping,
+            {"initial_clipping_norm": 0.01, "clipped_count_stddev": 1.0},
+        ),
+    ],
+)
+def test_flowers_privacy_wrappers_clip_and_blur_our_fedavg(tmp_path, wrapper, bound):
+    grid = our_clients(tmp_path)
+    start = wire.from_record(grid.initial_arrays())
+
+    def distance(strategy):
+        moved = final(strategy, grid, start)
+        return np.sqrt(sum(np.square(moved[name] - start[name]).sum() for name in start))
+
+    def private(noise):
+        return wrapper(FedAvg(), noise_multiplier=noise, num_sampled_clients=4, **bound)
+
+    assert 0 < distance(private(1e-9)) <= 0.01 < distance(FedAvg())
+    assert distance(private(1.0)) > 0.05
+    scores = CCVR(private(1e-9)).start(grid, grid.initial_arrays(), 1).evaluate_metrics_clientapp
+    assert scores[2]["accuracy"] > scores[1]["accuracy"] + 0.1
 
 
 def test_misuse_is_refused_before_training():

@@ -10,6 +10,8 @@ _FINE = 2.0**32  # each term is rounded to 2^-32
 _COARSE = 2.0**10  # larger terms carry into a second word
 LARGEST_TERM = 2.0**52  # with this, both words have room for 2^20 terms
 _BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
+# Adding it rounds to a whole number, which then stands in the low bits: quicker than converting.
+_ROUNDER = np.float64(1.5 * 2.0**52)
 _WORDS = ("fine/", "coarse/")
 
 
@@ -39,13 +41,16 @@ class ExactSum:
         for block in (slice(at, at + _BLOCK) for at in range(0, len(flat), _BLOCK)):
             scaled = flat[block].astype(np.float64)
             if start is not None:
-                scaled -= start[block]
+                scaled -= start[block].astype(np.float64)  # faster than mixing the types
             scaled *= weight * _FINE
             if _magnitude(scaled) >= _COARSE * _FINE:
                 carry = np.trunc(scaled / (_COARSE * _FINE))
                 scaled -= carry * (_COARSE * _FINE)
                 _word(self._coarse, name, term.shape)[block] += carry.astype(np.int64)
-            fine[block] += np.rint(scaled, out=scaled).astype(np.int64)
+            scaled += _ROUNDER
+            whole = scaled.view(np.int64)
+            whole -= _ROUNDER.view(np.int64)
+            fine[block] += whole
 
     def words(self) -> Arrays:
         """For `merge`, in another process."""

@@ -17,6 +17,7 @@ from fedmeadow.common.device import pick_precision, seeded
 from fedmeadow.common.examples import Examples, crop_flip, draw_crop_flips
 from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.modes import batch_norms
+from fedmeadow.common.sgd import Sgd
 
 # The names under which clients report what `train` returns.
 TRAIN_LOSS = "train_loss"
@@ -121,14 +122,12 @@ class Step:
 
     def __init__(self, model: Classifier, plan: Plan, groups: Groups, device: torch.device) -> None:
         self.model, self.plan, self._groups = model, plan, groups
-        self.optimiser = _sgd(list(chain(*groups)), plan.settings, device)
         self._precision = pick_precision(plan.settings.precision, device)
-        # It lives for one round, so it starts low instead of skipping steps to find its level.
-        self._scaler = torch.amp.GradScaler(device.type, 2.0**10, enabled=self._precision == "fp16")
+        self.optimiser = Sgd(list(chain(*groups)), plan.settings, self._precision == "fp16")
 
     def __call__(self, batch: Examples) -> Tensor:
         """Returns the task loss."""
-        plan, scaler = self.plan, self._scaler
+        plan = self.plan
         with _autocast(batch.device, self._precision):
             features = self.model.features(batch.inputs)
             logits = (plan.classify or self.model.classify)(features).float()
@@ -136,17 +135,14 @@ class Step:
             loss = task_loss = plan.criterion(shifted, batch.labels)
             for term in plan.terms:
                 loss = loss + term(Batch(batch.inputs, batch.labels, features, logits))
-        scaler.scale(loss).backward()
-        scaler.unscale_(self.optimiser)
-        with torch.no_grad():
-            for correct in plan.corrections:
+        self.optimiser.backward(loss)
+        for correct in plan.corrections:
+            with torch.no_grad():
                 correct()
         if plan.settings.clip:
             for group in self._groups:
                 nn.utils.clip_grad_norm_(group, plan.settings.clip)
-        scaler.step(self.optimiser)
-        scaler.update()
-        self.optimiser.zero_grad()
+        self.optimiser.descend()
         return task_loss.detach()
 
 
@@ -173,25 +169,9 @@ def _recorded_step(
     step = cast(Step, model.recording.step)
     if step.plan.offset is not None and plan.offset is not None:
         step.plan.offset.copy_(plan.offset)
-    if momenta := [state["momentum_buffer"] for state in step.optimiser.state.values()]:
+    if momenta := [one for one in step.optimiser.momenta if one is not None]:
         torch._foreach_zero_(momenta)
     return model.recording
-
-
-def _sgd(parameters: list[nn.Parameter], settings: Train, device: torch.device) -> torch.optim.SGD:
-    optimiser = torch.optim.SGD(
-        parameters,
-        lr=settings.lr,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        fused=device.type in ("cpu", "cuda", "mps"),
-    )
-    optimiser.zero_grad()
-    if settings.momentum:
-        # Fused SGD leaves its buffers uninitialised if the loss scaler skips the first step.
-        for parameter in parameters:
-            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimiser
 
 
 def _batches(examples: Examples, plan: Plan, join_last: bool) -> Iterator[Examples]:

@@ -276,7 +276,8 @@ def test_a_proxy_is_any_folder_of_images_but_its_test_split(tmp_path):
         ({"distill.proxy": "nowhere"}, "distill.proxy: .*nowhere does not exist"),
         ({"distill.proxy": "digits"}, "must not see the clients' examples"),
         ({"distill.proxy": "generator", "method": "fedmd"}, "'fedmd' needs proxy images"),
-        ({"method": "fedmd+fedfd"}, "whole models"),
+        ({"method": "fedmd+fedfd"}, "needs the clients' models"),
+        ({"method": "fedrep+fedfd", "distill.proxy": "generator"}, "needs proxy images"),
         ({"model.widths": [1, 0.001]}, "has one feature"),
     ],
 )

@@ -253,7 +253,8 @@ def test_families_are_aggregated_apart_and_resume(tmp_path):
     [
         ({"method": "fedavg"}, "Add 'heterofl' or 'fedrolex'"),
         ({"method": "heterofl+fedrolex"}, "both set what each client gets"),
-        ({"method": "heterofl+scaffold"}, "whole model"),
+        ({"method": "fedrolex+scaffold"}, "channels change every round"),
+        ({"method": "heterofl+fedloge", "model.name": ["convnet", "resnet10"]}, "lists several"),
         ({"model.name": "mobilenetv2"}, "has no sub-models"),
         ({"model.widths": [0]}, "greater than 0"),
         ({"model.widths": []}, "at least 1 item"),

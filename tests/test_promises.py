@@ -1,0 +1,84 @@
+"""What a release promised: its programs keep working, and its files keep opening.
+
+Add to `released/`, and never change or regenerate what is there.
+"""
+
+import inspect
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import typer
+from helpers import assert_close, metrics, weights
+
+from fedmeadow import api
+from fedmeadow.cli.main import app
+from fedmeadow.common.config import Experiment
+from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.strategies.registry import METHODS, make_part
+
+RELEASED = Path(__file__).parent / "released"
+MODULES = ("fedmeadow.api", "fedmeadow.methods", "fedmeadow.server", "fedmeadow.strategies")
+
+
+def commands(group, prefix):
+    for name, command in group.commands.items():
+        yield f"{prefix} {name}"
+        for parameter in command.params:
+            yield from (f"{prefix} {name} {flag}" for flag in parameter.opts if flag[0] == "-")
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{prefix} {name}")
+
+
+def surface():
+    yield from commands(typer.main.get_command(app), "fedmeadow")
+    options = {name: make_part(name, {}).options.model_dump() for name in METHODS}
+    yield from (f"key {key}" for key in Experiment(options=options).to_flat())
+    yield from (f"method {name}" for name in METHODS)
+    for module in map(import_module, MODULES):
+        for name in module.__all__:
+            found = getattr(module, name)
+            callable_ = inspect.isfunction(found) or module.__name__ == "fedmeadow.strategies"
+            parameters = inspect.signature(found).parameters.values() if callable_ else ()
+            ordered = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+            yield f"{module.__name__}.{name}({', '.join(ordered)})"
+            yield from (
+                f"{module.__name__}.{name} {p.name}="
+                for p in parameters
+                if p.kind == p.KEYWORD_ONLY
+            )
+
+
+def test_the_public_surface_is_the_listed_one():
+    """A new line is a new promise. A missing line breaks one."""
+    assert set(surface()) == set((RELEASED / "surface.txt").read_text().splitlines())
+
+
+def test_an_interrupted_run_of_0_1_resumes_to_the_model_that_it_would_have_had(tmp_path):
+    shutil.copytree(RELEASED / "0.1" / "interrupted", tmp_path, dirs_exist_ok=True)
+    summary = api.run(out=tmp_path, resume=True, engine="inline")
+    assert (summary["rounds"], metrics(tmp_path)[:2]) == (3, metrics(RELEASED / "0.1/interrupted"))
+    completed = RELEASED / "0.1" / "completed"
+    # Another CPU rounds differently.
+    assert_close(weights(tmp_path), weights(completed), atol=1e-3)
+    for file in completed.glob("clients/*/personal.safetensors"):
+        old, new = (
+            api.load_model(f, factory="helpers:mlp")
+            for f in (file, tmp_path / file.relative_to(completed))
+        )
+        assert old.arrays()["head.weight"] == pytest.approx(new.arrays()["head.weight"], abs=1e-3)
+
+
+def test_a_completed_run_of_0_1_loads_reports_and_serves_as_a_start(tmp_path):
+    folder = shutil.copytree(RELEASED / "0.1" / "widths", tmp_path / "run")
+    stored = json.loads((folder / "summary.json").read_text())
+    assert api.run(out=folder, resume=True, engine="inline") == stored
+    assert api.load_model(folder, width=0.0625).spec.width == 0.0625
+    assert stored["method"] in RunFolder(folder).rewrite_report().read_text()
+    start = {"model.pretrained": RELEASED / "0.1" / "completed", "model.name": "helpers:mlp"}
+    assert (
+        api.run(None, start | {"rounds": 0}, out=tmp_path / "new", engine="inline")["accuracy"]
+        > 0.7
+    )
