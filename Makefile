@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test lint programs
+.PHONY: install run test test-all lint programs
 
 install: $(VENV)/.installed
 
@@ -26,5 +26,11 @@ programs:
 		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light chromium; }
 
+# More processes than cores: the tests of deployments mostly wait.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+
 test: lint programs
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-all: lint programs
+	$(PYTEST) $(ARGS)

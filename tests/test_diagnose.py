@@ -65,7 +65,7 @@ def test_the_command_writes_a_report_and_an_experiment_that_runs(tmp_path):
         ({"domain_shift": 0.5, "size_imbalance": 8}, Model(), 0, "fedavg"),
         ({"domain_shift": 0.5, "label_skew": 0.5}, Model(), 0, "ccvr+prior"),
         ({"domain_shift": 0.5, "tail": 50}, Model(), 10**9, "fedpw+lda"),
-        ({"tail": 50}, Model(pretrained=True), 0, "balanced-softmax+lda"),
+        ({"tail": 50}, Model(pretrained=True), 0, "lda"),
     ],
 )
 def test_rules_that_hold_a_method_back(measures, model, upload, recommended):

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedmeadow.common.config import GENERATOR, Experiment
-from fedmeadow.common.models.start_defaults import GENTLE_METHOD
 from fedmeadow.common.text import percent, size_in_words
 
 # A measure counts from here on.
@@ -40,10 +39,8 @@ def advise(measures: Mapping[str, Any], experiment: Experiment, large_upload: in
     elif shifted:
         cause = "label skew" if skewed else "clients of very different sizes"
         advice.reasons.append(f"Not fedpw, despite the domain shift: it did not help with {cause}.")
-    if experiment.model.pretrained and (skewed or tailed):
-        advice.add(
-            GENTLE_METHOD, "it keeps pre-trained features from the pull of frequent classes."
-        )
+    if (skewed or tailed) and experiment.model.pretrained:
+        advice.add("lda", "it refits the biased head, and suits pre-trained features.")
     elif (skewed or tailed) and large_upload:
         size = size_in_words(large_upload)
         advice.add("lda", f"it refits the biased head. ccvr would upload {size} from each client.")

@@ -40,6 +40,13 @@ def without(prefixes: tuple[str, ...], arrays: Mapping[str, Array]) -> Arrays:
 
 def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
     """Raise ValueError unless `arrays` are finite numbers with exactly the expected shapes."""
+    check_forms(arrays, expected)
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"'{name}' holds NaN or infinity")
+
+
+def check_forms(arrays: Mapping[str, Array], expected: Shapes) -> None:
     if odd := sorted(arrays.keys() ^ expected.keys()):
         raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
     for name, array in arrays.items():
@@ -47,8 +54,6 @@ def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
             raise ValueError(f"'{name}' has shape {array.shape}, not {expected[name]}")
         if array.dtype.kind not in "fiub":
             raise ValueError(f"'{name}' holds {array.dtype}, not numbers")
-        if not np.isfinite(array).all():
-            raise ValueError(f"'{name}' holds NaN or infinity")
 
 
 def dot(first: Array, second: Array) -> float:

@@ -56,8 +56,8 @@ class Streamed:
     def shape(self) -> tuple[int, ...]:
         return len(self), *self.read(self.rows[:0]).shape[1:]
 
-    def index_select(self, _dimension: int, index: Tensor) -> Tensor:
-        return self._load(self.rows[index.cpu().numpy()])
+    def index_select(self, _dimension: int, index: Tensor) -> "Tensor | Streamed":
+        return self[index]
 
     def split(self, size: int) -> Iterator[Tensor]:
         return (self._load(self.rows[at : at + size]) for at in range(0, max(len(self), 1), size))

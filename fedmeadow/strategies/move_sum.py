@@ -8,6 +8,7 @@ from fedmeadow.common.arrays import (
     Array,
     Arrays,
     check_arrays,
+    check_forms,
     is_counter,
     is_parameter,
     nest,
@@ -29,8 +30,12 @@ class MoveSum:
 
     def check(self, arrays: Arrays, largest_weight: float) -> None:
         """Raise ValueError for a model that cannot be added."""
-        check_arrays(arrays, shapes_of(self._model))
-        check_summable({name: arrays[name] for name in self.floats}, largest_weight)
+        check_forms(arrays, shapes_of(self._model))
+        try:
+            check_summable(arrays, largest_weight)
+        except ValueError:
+            check_arrays(arrays, shapes_of(self._model))  # to say so, if the cause is NaN
+            raise
 
     def add(self, arrays: Arrays, weight: float, samples: int) -> None:
         self.count(arrays)

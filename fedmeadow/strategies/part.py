@@ -47,7 +47,7 @@ class Slot(Enum):
 
 
 class Part:
-    name: ClassVar[str]  # in `method`, and of its table
+    name: ClassVar[str] = ""  # in `method`, and of its table
     slots: frozenset[Slot] = frozenset()
     # True if it needs all of a round's updates at once. They are then spilled to disk.
     needs_cohort: ClassVar[bool] = False

@@ -34,7 +34,7 @@ TINY = {
 def places(name):
     """What a method fills: its slots, and the hooks that many may share."""
     part = PARTS[name]
-    state = {"state"} if part.keeps_state else set()
+    state = {flag for flag in ("keeps_state", "needs_cohort") if getattr(part, flag)}
     return {slot.name for slot in part.slots} | {h for h in HOOKS if overrides(part, h)} | state
 
 

@@ -10,8 +10,8 @@ from fedmeadow.common.models.spec import is_factory, library_of
 from fedmeadow.common.models.weights_file import stored_spec
 
 # Under label skew, ordinary fine-tuning ruins good features.
-GENTLE_METHOD = "balanced-softmax+lda"
-GENTLE_TRAINING = {"lr": 0.001, "clip": 10.0, "freeze-norm": True}
+_GENTLE_METHOD = "fedavg+lda"
+_GENTLE_TRAINING = {"lr": 0.003, "clip": 10.0, "freeze-norm": True}
 # The published weights of these have an ImageNet stem, which ours lack on small images.
 _PUBLISHED = {
     "resnet18": "torchvision:resnet18",
@@ -26,10 +26,10 @@ def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, An
         return dict(tables)
     name = _architecture(model, named="name" in tables["model"])
     return {
-        "method": GENTLE_METHOD,
+        "method": _GENTLE_METHOD,
         **tables,
         "model": {"head": "lda", **tables["model"], "name": name},
-        "train": GENTLE_TRAINING | tables.get("train", {}),
+        "train": _GENTLE_TRAINING | tables.get("train", {}),
     }
 
 
