@@ -49,5 +49,8 @@ if __name__ == "__main__":
     ]
     for process in processes:
         process.start()
-    for process in processes:
-        process.join()
+    while any(process.is_alive() for process in processes):
+        time.sleep(0.5)
+        if any(process.exitcode for process in processes):
+            barrier.abort()
+    sys.exit(any(process.exitcode for process in processes))

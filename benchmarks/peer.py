@@ -1,6 +1,6 @@
 """What the other entrants share: ordinary PyTorch, with none of FedMeadow's code.
 
-Each is run as SCRIPT FOLDER [PRECISION]. The folder holds the workload, with its images normalised
+Each is run as SCRIPT FOLDER [CHOICES]. The folder holds the workload, with its images normalised
 in advance, and takes the entrant's seconds a round and its last weights.
 """
 

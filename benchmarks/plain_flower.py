@@ -1,6 +1,6 @@
 """FedAvg as Flower's own tutorials write it: one node a client, fp32, one thread a worker.
 
-It is given every fair advantage: the images stay in memory, and there is no DataLoader.
+The images stay in memory and there is no DataLoader, but the step is ordinary PyTorch.
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import peer
@@ -29,8 +30,12 @@ class Net(nn.Module):
         return {"examples": Weighted(len(labels), 1)}
 
 
-def simulate(folder: str, precision: str) -> None:
-    settings, net = peer.workload(folder), Net(peer.start(folder))
+def simulate(folder: str, precision: str, step: str) -> None:
+    """A `tuned` step is the bare loop's, which leaves only the simulators to differ."""
+    tuned = step == "tuned"
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    settings, net = peer.workload(folder), Net(peer.start(folder, pool_first=tuned))
+    net.to(memory_format=layout)
     ends: list[float] = []
 
     class Clock(TrainingProcessCallback):  # type: ignore[misc]
@@ -38,11 +43,16 @@ def simulate(folder: str, precision: str) -> None:
             ends.append(time.perf_counter())
             return False, Metrics()
 
-    users = dict(enumerate(peer.partitions(folder)))
+    users = {
+        user: (images.contiguous(memory_format=layout), labels)
+        for user, (images, labels) in enumerate(peer.partitions(folder))
+    }
     data = FederatedDataset.from_slices(users, get_user_sampler("minimize_reuse", list(users)))
     central = torch.optim.SGD(net.parameters(), lr=1.0)
     mixed = torch.bfloat16 if precision == "bf16" else None
-    model = PyTorchModel(net, torch.optim.SGD, central, amp_dtype=mixed)
+    model = PyTorchModel(
+        net, partial(torch.optim.SGD, fused=tuned or None), central, amp_dtype=mixed
+    )
     FederatedAveraging().run(
         NNAlgorithmParams(settings["rounds"], 10**9, settings["cohort"], None),
         SimulatedBackend(data, None),

@@ -89,13 +89,14 @@ def run_peer(folder: Path, command: list[object], environments: list[dict[str, s
             sys.exit((folder / "log").read_text())
 
 
-def run_pfl(folder: Path, processes: int, threads: int, precision: str) -> None:
+def run_pfl(folder: Path, processes: int, threads: int, precision: str, step: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         addresses = ",".join([f"127.0.0.1:{free.getsockname()[1]}"] * processes)
     shared = {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
     team = {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     ranks = [team | {"PFL_WORKER_RANK": str(rank)} for rank in range(processes)]
-    command: list[object] = [pfl_python(), HERE / "plain_pfl.py", folder, precision]
+    command: list[object] = [pfl_python(), HERE / "plain_pfl.py", folder, precision, step]
+    shared |= KEEP_MEMORY if step == "tuned" else {}
     run_peer(folder, command, [shared | own for own in (ranks if processes > 1 else [{}])])
 
 
@@ -111,16 +112,16 @@ def run_fedmeadow(name: str, source: str, folder: Path, workers: int, precision:
 
 def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Callable[[], None]]:
     plain: list[object] = [sys.executable, HERE / "plain_flower.py", folder]
+    best, pfl = pick_precision("auto", CPU), f"pfl, {workers} processes"
     found: dict[str, Callable[[], None]] = {
         "plain Flower, fp32": partial(run_peer, folder, plain, [{}]),
-        "pfl, one process, fp32": partial(run_pfl, folder, 1, workers, "fp32"),
+        "pfl, one process, fp32": partial(run_pfl, folder, 1, workers, "fp32", "plain"),
+        f"{pfl}, fp32": partial(run_pfl, folder, workers, 1, "fp32", "plain"),
+        f"{pfl}, tuned": partial(run_pfl, folder, workers, 1, best, "tuned"),
     }
-    for precision in dict.fromkeys(["fp32", pick_precision("auto", CPU)]):
+    for precision in dict.fromkeys(["fp32", best]):
         bare: list[object] = [sys.executable, HERE / "bare_loop.py", folder, precision]
         found |= {
-            f"pfl, {workers} processes, {precision}": partial(
-                run_pfl, folder, workers, 1, precision
-            ),
             f"bare loop, {precision}": partial(run_peer, folder, bare, [KEEP_MEMORY]),
             f"FedMeadow, {precision}": partial(
                 run_fedmeadow, name, source, folder, workers, precision
@@ -139,6 +140,7 @@ def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
         for title, run in [*entrants(name, source, folder, workers).items()] * turns:
             if only not in title:
                 continue
+            (folder / "seconds.json").unlink(missing_ok=True)
             run()
             seconds.setdefault(title, []).extend(json.loads((folder / "seconds.json").read_text()))
             if (folder / "end.npz").exists():

@@ -1,5 +1,6 @@
 import csv
 import json
+import tomllib
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_domains_are_found_in_the_images(tmp_path):
 
 
 def test_the_command_writes_a_report_and_an_experiment_that_runs(tmp_path):
-    settings = QUICK | CONVNET | {"partition.alpha": 0.1, "lda.secure": True}
+    settings = QUICK | CONVNET | {"partition.alpha": 0.1, "lda.secure": True, "lda.min-count": 2}
     arguments = ["diagnose", "--engine", "inline", "--out", str(tmp_path), *as_flags(settings)]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.stdout.startswith("Label skew")
@@ -53,7 +54,8 @@ def test_the_command_writes_a_report_and_an_experiment_that_runs(tmp_path):
     assert f"Recommended: {diagnosis['recommended']}" in result.stdout
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("Use ccvr+prior", "Misaligned", "CKA", "Head norms"))
-    assert "secure = true" in (tmp_path / "experiment.toml").read_text().split("[ccvr]")[1][:40]
+    ready = tomllib.loads((tmp_path / "experiment.toml").read_text())
+    assert ready["ccvr"] == {"samples": 100, "secure": True, "min-count": 2}
     summary = api.run(tmp_path / "experiment.toml", out=tmp_path / "run", engine="inline")
     assert (summary["method"], summary["rounds"]) == ("ccvr+prior", QUICK["rounds"])
     assert CliRunner().invoke(app, arguments).exit_code == 2  # it overwrites nothing
@@ -83,3 +85,12 @@ def test_a_trained_start_outranks_a_random_one(tmp_path):
     assert first["validation_accuracy"] > second["validation_accuracy"]
     with (tmp_path / "ranking" / "ranking.csv").open() as file:
         assert [row["rank"] for row in csv.DictReader(file)] == ["1", "2"]
+
+
+def test_clients_with_a_limit_count_in_the_labels(tmp_path):
+    changes = CONVNET | {"partition.alpha": 0.05, "model.widths": [1, 0.5]}
+    limited = diagnose(tmp_path / "limited", changes | {"model.limits": [1, 0.5, 0.5, 0.5]})
+    assert (
+        limited["measures"]["label_skew"]
+        == diagnose(tmp_path / "free", changes)["measures"]["label_skew"]
+    )

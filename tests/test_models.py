@@ -6,10 +6,12 @@ import torch
 from helpers import assert_same, random_examples, tiny_model
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from torch import nn
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.backbones import ARCHITECTURES
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.spec import IMAGE_SIZES
 
@@ -105,3 +107,12 @@ def test_damaged_foreign_and_newer_files_are_told_apart(tmp_path):
         spoil()
         with pytest.raises(InputError, match=message):
             api.load_model(path)
+
+
+def test_a_users_kind_of_head_becomes_the_plain_one_that_its_arrays_describe():
+    class Doubled(nn.Linear):
+        def forward(self, features):
+            return 2 * super().forward(features)
+
+    model = Classifier.on_features(Doubled(4, 3))
+    assert type(model.adopt(model.arrays()).head) is nn.Linear

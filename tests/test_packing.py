@@ -34,12 +34,12 @@ def test_packs_are_even_to_within_one_client(costs, count):
 
 
 def test_small_packs_bound_memory_and_change_nothing(tmp_path, monkeypatch):
-    quick_run(tmp_path / "whole")
+    quick_run(tmp_path / "whole", {"method": "fednova"})
     sizes = []
     monkeypatch.setattr(
         simulated_grid, "PACK_BYTES", metrics(tmp_path / "whole")[0]["bytes_up"] // 2
     )
     monkeypatch.setattr(packing_grid, "unpack", lambda p: sizes.append(len(unpack(p))) or unpack(p))
-    quick_run(tmp_path / "split")
+    quick_run(tmp_path / "split", {"method": "fednova"})
     assert sizes[:2] == [2, 2]
     assert_same(weights(tmp_path / "whole"), weights(tmp_path / "split"))

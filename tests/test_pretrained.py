@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 
 from fedmeadow import api
 from fedmeadow.common.config_file import parse_overrides, read_tables
-from fedmeadow.common.models import pretrained
 from fedmeadow.strategies.experiment import make_experiment
 
 TIMM = "test_resnet.r160_in1k"
@@ -91,7 +90,7 @@ def test_without_rounds_the_backbone_of_an_earlier_run_is_frozen_and_learnt_in_o
     tmp_path, earlier
 ):
     asked = {k: v for k, v in QUICK.items() if k not in ("model.name", "data.image-size")}
-    asked |= {"model.pretrained": earlier, "rounds": 0, "method": "lda", "partition.alpha": 0.05}
+    asked |= {"model.pretrained": earlier, "rounds": 0, "method": "lda", "seed": 1}
     summary = api.run(None, asked, out=tmp_path, engine="inline")
     assert_same(
         only("backbone.", weights(tmp_path)),
@@ -121,20 +120,23 @@ def test_a_class_that_nobody_holds_starts_unlikely_and_finite(tmp_path):
     assert weights(tmp_path)["head.bias"].argmin() == 10
 
 
-def test_a_secure_finish_makes_the_first_query_secure_too(tmp_path, monkeypatch):
-    plain = {"model.head": "lda", "method": "ccvr", "ccvr.transform": "none", "rounds": 1}
+def test_a_secure_finish_makes_the_start_and_the_diagnostics_secure_too(tmp_path, monkeypatch):
+    plain = {"model.head": "lda", "method": "ccvr+diagnostics", "ccvr.transform": "none"}
+    plain |= {"rounds": 1, "diagnostics.cka": "off"}
     quick_run(tmp_path / "plain", plain)
     monkeypatch.delattr("fedmeadow.strategies.queries.Queries.total")
     quick_run(tmp_path / "secure", plain | {"ccvr.secure": True})
     assert_close(*(checkpoint(tmp_path / name).model for name in ("plain", "secure")), atol=1e-3)
 
 
-def test_a_run_resumes_without_its_start(tmp_path, earlier, monkeypatch):
-    changes = {"model.name": "convnet", "model.pretrained": earlier, "data.limit": 200}
-    unbroken = quick_run(tmp_path / "unbroken", changes)
+def test_a_run_resumes_without_its_start(tmp_path):
+    save_file(mlp(10, 1).state_dict(), file := tmp_path / "start.safetensors")
+    unbroken = quick_run(tmp_path / "unbroken", changes := {"model.pretrained": file})
     interrupted(tmp_path / "resumed", changes, 2)
-    monkeypatch.delattr(pretrained, "_read")
-    assert quick_run(tmp_path / "resumed", changes, resume=True) == unbroken
+    file.unlink()
+    quick_run(tmp_path / "resumed", changes, resume=True)
+    assert_same(weights(tmp_path / "resumed"), weights(tmp_path / "unbroken"))
+    assert any("set model.mean" in note for note in unbroken["notes"])
 
 
 def test_defaults_go_gently_and_yield_to_what_is_set():
@@ -177,3 +179,15 @@ def test_a_file_never_chooses_the_code_to_run(tmp_path):
     quick_run(tmp_path, {"rounds": 0})
     with pytest.raises(api.InputError, match="If you trust it"):
         settings(f"model.pretrained={tmp_path}")
+
+
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_a_comparison_gives_each_method_the_start_that_it_has_alone(tmp_path, earlier, rounds):
+    changes = {"model.name": "convnet", "model.pretrained": earlier, "rounds": rounds}
+    changes |= {"data.limit": 300, "lda.min-count": 5}
+    table = api.compare(
+        None, QUICK | changes, methods=["lda", "fedavg"], out=tmp_path / "a", engine="inline"
+    )
+    alone = quick_run(tmp_path / "b", changes | {"method": "fedavg"})
+    assert table[1]["accuracy_mean"] == alone["accuracy"]
+    assert "head-min-count = 5" in (tmp_path / "b" / "config.toml").read_text()

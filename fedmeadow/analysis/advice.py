@@ -57,8 +57,8 @@ def advise(measures: Mapping[str, Any], experiment: Experiment, large_upload: in
 
 def _problems(measures: Mapping[str, Any], experiment: Experiment) -> list[str]:
     said = {
-        "label_skew": f"Label skew: {percent(measures['label_skew'], 0)} of a client's labels, "
-        "beyond chance, would have to change to match everyone's.",
+        "label_skew": f"Label skew: the clients' classes differ by {measures['label_skew']:.2f}, "
+        "where 0 is a random deal and 1 is no class in common.",
         "tail": f"A long tail: the largest class has {measures['tail']:,.0f} times the examples of "
         "the smallest.",
         "domain_shift": "Domain shift: which client holds an image explains "

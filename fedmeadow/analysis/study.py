@@ -30,10 +30,11 @@ the signal after a few steps, while it goes on memorising noise.</p>
 {{ parts.charts(learning) }}
 <h2>Every setting</h2>
 <div class="scroll long"><table class="scores">
-<thead><tr><th>Misaligned<th>h<th>Steps<th>Rounds<th>Test error, %<th>Lowest<th>Highest
+<thead><tr><th>Misaligned<th>h<th>Steps<th>Rounds<th>Loss<th>Test error, %<th>Lowest<th>Highest
 <th>Signal over noise, aligned<th>Misaligned</thead>
 {% for row in rows %}
 <tr><td>{{ row.misaligned }}<td>{{ row.balance }}<td>{{ row.steps }}<td>{{ row.rounds|round(1) }}
+<td>{{ row.loss|round(3) }}
 {% for error in (row.error, row.errors|min, row.errors|max) %}{{ parts.bar(error) }}{% endfor %}
 {% for one in row.last.values() %}<td>{{ "n/a" if one.ratio is none else "%.2f" % one.ratio }}
 {% endfor %}
@@ -62,6 +63,7 @@ def measure(setting: Setting, draws: int) -> Row:
         "steps": setting.steps,
         "rounds": fmean(rounds),
         "loss": fmean(losses),
+        "unfinished": sum(loss > setting.target_loss for loss in losses),
         "error": fmean(errors),
         "errors": errors,
         "first": _means(firsts),
@@ -87,6 +89,8 @@ def run_study(
     for values in product(*sweep.values()):
         rows.append(measure(base.changed(**dict(zip(sweep, values, strict=True))), draws))
         note(describe(rows[-1]))
+    for text in _unfinished(rows):
+        note(text)
     stored = {"format": _FORMAT.version, "setting": base.model_dump(exclude=set(sweep))}
     write_text(out / "study.json", json.dumps(stored | {"rows": rows}, indent=2))
     write_text(out / REPORT_FILE, _report(rows, draws))
@@ -98,6 +102,12 @@ def describe(row: Row) -> str:
         f"{row['misaligned']} misaligned, h = {row['balance']:g}, {row['steps']} local steps: "
         f"test error {percent(row['error'])}"
     )
+
+
+def _unfinished(rows: list[Row]) -> list[str]:
+    count = sum(row["unfinished"] for row in rows)
+    text = f"{count} draws stopped at most-rounds above the target loss, so they compare unequally."
+    return [text] if count else []
 
 
 def _coefficients(network: Network) -> dict[str, dict[str, float | None]]:
@@ -154,7 +164,11 @@ def _report(rows: list[Row], draws: int) -> str:
         title="The two-layer study",
         subtitle=f"{len(rows)} settings, {draws} draws each",
         stopped=False,
-        conclusion=[f"Worst: {describe(ranked[-1])}.", f"Best: {describe(ranked[0])}."],
+        conclusion=[
+            f"Worst: {describe(ranked[-1])}.",
+            f"Best: {describe(ranked[0])}.",
+            *_unfinished(rows),
+        ],
         errors=list(map(errors, steps)),
         learning=[learning("signal"), learning("noise")],
         rows=rows,

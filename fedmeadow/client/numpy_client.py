@@ -18,7 +18,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
-from fedmeadow.strategies.part import Part, has_global_head, shared_arrays
+from fedmeadow.strategies.part import Part, has_global_head, in_order, shared_arrays
 from fedmeadow.strategies.registry import parts_from_json
 from fedmeadow.strategies.views import Local, Proceed, Release, count_classes
 
@@ -54,8 +54,8 @@ class MeadowClient(NumPyClient):
         if not len(local.examples):
             return parameters, 0, {NAMES: config[NAMES]}
         proceed: Proceed = partial(train, local.model, local.examples, local.plan)
-        for part, view in reversed(halves):
-            proceed = partial(part.train, view, proceed)
+        for part in reversed(in_order(parts)):
+            proceed = partial(part.train, dict(halves)[part], proceed)
         trained = proceed()
 
         sent: Arrays = {}

@@ -1,6 +1,6 @@
 """The experiment: every setting, its default and its range."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -75,6 +75,8 @@ class Model(Table):
     name: str | list[str] = "cnn"
     pretrained: bool | str = False
     head: Literal["random", "lda"] = "random"
+    head_secure: bool = False
+    head_min_count: int = Field(1, ge=1)
     mean: list[float] = Field(default_factory=list)
     std: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
     widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
@@ -198,6 +200,16 @@ class Experiment(Table):
 
     def to_flat(self) -> dict[str, Any]:
         return flatten(self.to_tables())
+
+
+def strictest(tables: Iterable[object]) -> dict[str, Any]:
+    """`secure` and `min-count`, as the most careful of these tables has them."""
+    own = [table for table in tables if isinstance(table, dict)]
+    counts = (table.get("min-count") for table in own)
+    return {
+        "secure": any(table.get("secure") is True for table in own),
+        "min-count": max([1, *(count for count in counts if type(count) is int)]),
+    }
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

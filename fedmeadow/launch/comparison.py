@@ -16,6 +16,7 @@ from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.registry import split_method
 
 if TYPE_CHECKING:
     from fedmeadow.launch.preflight import Checked
@@ -55,6 +56,8 @@ def plan_comparison(
         raise InputError(f"This comparison has {count:,} runs. It must have 1 to {MOST_RUNS:,}.")
     if out.is_file() or RunFolder(out).config.exists():
         raise InputError(f"{out} is a file or a single run. A comparison needs its own folder.")
+    for method in methods:  # before the first good one loads PyTorch
+        split_method(method)
     rows: dict[str, Row] = {}
     used: set[str] = set()
     for method, *values in product(methods, *vary.values()):

@@ -12,7 +12,11 @@ from fedmeadow.common.data.cache import CACHE_VARIABLE, cache_folder
 from fedmeadow.launch.resources import Resources
 
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel allows
+}
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",

@@ -21,10 +21,10 @@ class Checked:
 
 def preflight(job: Job) -> Checked:
     """This also fills the caches of data and weights, so workers never download or decode."""
-    experiment = with_preprocessing(job.experiment)
-    device = pick_device(experiment.train.device)
+    device = pick_device(job.experiment.train.device)
     if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
+    experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
     pool = build_federation(experiment).pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from fedmeadow.analysis.page import REPORT_FILE
-from fedmeadow.common.config import Experiment, flatten
+from fedmeadow.common.config import Experiment, flatten, strictest
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import choose_spec, library_of
@@ -29,13 +30,13 @@ def diagnose(
     """`run` takes the probe's settings by dotted key."""
     experiment = make_settings(tables)
     check_empty(out, "A diagnosis", ignored=(PROBE,))
-    secure = any(flatten(tables).get(f"{name}.secure") is True for name in ("ccvr", "lda"))
+    careful = {k: v for k, v in strictest(tables.values()).items() if v != strictest([])[k]}
     methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
     if _has_convolutions(experiment):
         methods.insert(1, "alignment")
     probe = _short(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
-    summary = run(probe | ({"lda.secure": True, "diagnostics.secure": True} if secure else {}))
+    summary = run(probe | flatten({"lda": careful}))
 
     from fedmeadow.analysis.diagnosis import diagnosis_report, make_diagnosis
 
@@ -43,9 +44,8 @@ def diagnose(
     ready = {"method": diagnosis["recommended"]} | {
         k: v for k, v in tables.items() if k != "method"
     }
-    if secure:
-        for name in {"ccvr", "lda"} & set(diagnosis["recommended"].split("+")):
-            ready[name] = ready.get(name, {}) | {"secure": True}
+    for name in {"ccvr", "lda"} & set(diagnosis["recommended"].split("+")) if careful else ():
+        ready[name] = ready.get(name, {}) | careful
     write_text(out / "experiment.toml", tomli_w.dumps(ready))
     write_text(out / REPORT_FILE, diagnosis_report(diagnosis))
     write_text(out / "diagnosis.json", json.dumps(diagnosis, indent=2) + "\n")
@@ -72,9 +72,10 @@ def plan_ranking(
         probe |= {"method": "fedavg+alignment", "model.head": _RANDOM, "alignment.snapshots": 1}
         arms[candidate] = make_experiment(read_tables(None, probe))
 
-    from fedmeadow.common.models.pretrained import with_preprocessing
+    from fedmeadow.launch.preflight import preflight
 
-    for arm in list(map(with_preprocessing, arms.values())):
+    for asked in list(arms.values()):  # the control gets the same images, prepared alike
+        arm = preflight(Job(experiment=asked, out=out, resume=False)).experiment
         control = arm.changed(model=arm.model.changed(pretrained=False))
         arms.setdefault(f"{_RANDOM} {family_of(arm)}", control)
     return [
@@ -121,10 +122,10 @@ def _has_convolutions(experiment: Experiment) -> bool:
     from fedmeadow.common.models.build import build_model
     from fedmeadow.strategies.methods.alignment import convolutions
 
-    for channels in (3, 1):
+    for channels, size in product((3, 1), (224, 64, 32, 28)):
         try:
             return bool(
-                convolutions(build_model(choose_spec(experiment, ["a", "b"], channels, 224)))
+                convolutions(build_model(choose_spec(experiment, ["a", "b"], channels, size)))
             )
         except InputError:
             continue

@@ -8,7 +8,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.classes import agree_on_classes
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.handshake import Card, Roster
-from fedmeadow.common.models.spec import choose_spec
+from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
 from fedmeadow.common.text import some
 
 
@@ -21,6 +21,8 @@ def agree(cards: Mapping[str, Card], experiment: Experiment) -> Roster:
     native = max(card.native_size for card in cards.values())
     channels = 3 if any(card.channels > 1 for card in cards.values()) else 1
     spec = choose_spec(experiment, classes, channels, native)
+    if channels > spec.channels:
+        notes.append(READ_AS_GREY)
     if grey := [name for name, card in cards.items() if card.channels < spec.channels]:
         notes.append(f"The grey images of {some(grey)} are read as colour, like the others'.")
     if small := [f"{n} ({c.native_size})" for n, c in cards.items() if c.native_size < native]:

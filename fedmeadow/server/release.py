@@ -50,6 +50,7 @@ def release(
         name: evaluate(loop.serve(other, main), main).test.accuracy
         for part in parts
         for name, other in part.alternatives(model).items()
+        if scorable
     }
     results = [finish(spec) for spec in loop.variants]
     if not has_global:

@@ -49,10 +49,10 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
 
 class _Run:
     def __init__(self, grid: Grid, job: Job, report: Report) -> None:
-        asked = with_preprocessing(job.experiment)
         self.folder, self.report = job.folder, report
         self.notes: list[str] = []
         self.resumed = load_checkpoint(job)
+        asked = job.experiment if self.resumed else with_preprocessing(job.experiment)
         earlier = self.resumed and self.resumed.sites
         check_proxy(asked.distill.proxy)  # now, not after every site has joined
         self.clients = roll_call(

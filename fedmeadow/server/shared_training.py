@@ -43,7 +43,8 @@ def inherit_training(out: Path, experiment: Experiment, data_digest: str, donor:
     `experiment` must be settled, as the donor's is.
     """
     trained = make_experiment(read_tables(donor.config, {}))
-    if training_settings(experiment) != training_settings(trained):
+    # Without rounds there is nothing to save, and the start may depend on the finish.
+    if not experiment.rounds or training_settings(experiment) != training_settings(trained):
         return False
     checkpoint = Checkpoint.load(donor.checkpoint)
     if checkpoint.data_digest != data_digest:

@@ -11,7 +11,6 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.strategies.methods.head_tools import with_head
-from fedmeadow.strategies.part import Part
 from fedmeadow.strategies.queries import PartsClients, Queries
 from fedmeadow.strategies.registry import make_part, make_parts
 
@@ -24,13 +23,18 @@ _UNLIKELY = -20.0  # the logit of a class that nobody reported
 
 def starting_model(clients: "PackingGrid", note: Callable[[str], None]) -> Arrays:
     scene = clients.scene()
-    experiment = scene.experiment
+    experiment, asked = scene.experiment, scene.experiment.model
     model = initial_model(experiment, scene.spec)
-    if experiment.model.head == "random" or _fitted_at_once(experiment):
+    if asked.pretrained and not asked.mean:
+        note(
+            "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "
+            "model.mean and model.std."
+        )
+    if asked.head == "random" or _fitted_at_once(experiment):
         return model
     able = {n: name for n, name in clients.client_names().items() if scene.limits[name] == 1}
-    lda = _as_careful_as_the_finishes(experiment)
-    if len(able) < (needed := 2 if lda.options.model_dump()["secure"] else 1):
+    lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
+    if len(able) < (needed := 1 + asked.head_secure):
         raise InputError(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
@@ -44,15 +48,6 @@ def _fitted_at_once(experiment: Experiment) -> bool:
     """One-shot learning: without rounds, the finish makes the same query."""
     parts = make_parts(experiment.method, experiment.options)
     return not experiment.rounds and any(part.fits_head and part.finish_only for part in parts)
-
-
-def _as_careful_as_the_finishes(experiment: Experiment) -> Part:
-    tables = experiment.options.values()
-    options = {
-        "secure": any(table.get("secure", False) for table in tables),
-        "min-count": max((table.get("min-count", 1) for table in tables), default=1),
-    }
-    return make_part("lda", options)
 
 
 def _trainable_head(fitted: Arrays) -> Arrays:

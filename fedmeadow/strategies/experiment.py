@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config import Distill, Experiment, unknown_key, validate
+from fedmeadow.common.config import Distill, Experiment, Model, strictest, unknown_key, validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
 from fedmeadow.common.models.start_defaults import with_start_defaults
@@ -27,6 +27,10 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
         raise InputError(unknown_key(key, known))
     experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
     model = experiment.model
+    if model.head == "lda":  # its query is as careful as any table asks, in use or not
+        careful = {f"head-{key}": value for key, value in strictest(tables.values()).items()}
+        own = {k: v for k, v in careful.items() if k not in tables["model"]}
+        experiment = experiment.changed(model=validate(Model, model.model_dump() | own, "model."))
     for name in model.names:
         check_architecture(name, experiment.data.image_size, min(model.widths))
     return experiment

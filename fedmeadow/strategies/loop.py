@@ -171,7 +171,9 @@ class Loop:
 
     def measure(self, one: Finished) -> dict[str, dict[str, Any]]:
         """The findings of the parts that measure, by name."""
-        outcome = Outcome(one.trained, one.model, partial(self.serve, spec=one.spec))
+        outcome = Outcome(
+            one.trained, one.model, partial(self.serve, spec=one.spec), self.queries.census
+        )
         return {
             part.name: findings
             for part in self.strategy.parts

@@ -60,7 +60,9 @@ class Part:
     # True if it changes no weight.
     measures_only: ClassVar[bool] = False
     # True if its client half uses `local.private`.
-    keeps_state: ClassVar[bool] = False
+    keeps_state: bool = False
+    # True if its client half runs the model that it receives in evaluation mode.
+    predicts_locally: ClassVar[bool] = False
     # True if the cohort is one client that trains on everyone's data. Simulation only.
     pools_data: ClassVar[bool] = False
     # True if its finish fits a new global head, whatever the head was before.
@@ -224,7 +226,7 @@ class Dealer(Part):
 
     def handed(self, client: str) -> ModelSpec:
         """The one that a client ends with: the widest of its family that it will run."""
-        if any(part.keeps_state and part.personalises for part in self.companions):
+        if has_private_models(self.companions):
             return self.scene.dealt[client]  # its private state fits no other
         family = self.scene.dealt[client].architecture
         kin = (spec for spec in self.variants if spec.architecture == family)
@@ -236,12 +238,16 @@ def dealer_of(parts: Sequence[Part]) -> Dealer | None:
 
 
 def in_order(parts: Sequence[Part]) -> list[Part]:
-    """For `begin` and `refine`: the dealer cuts the model, others change it, then it is seen."""
+    """The dealer prepares the model, the others change it, and then it is measured."""
     return sorted(parts, key=lambda part: (part.measures_only, not isinstance(part, Dealer)))
 
 
 def overrides(part: Part, hook: str) -> bool:
     return getattr(type(part), hook) is not getattr(Part, hook)
+
+
+def has_private_models(parts: Sequence[Part]) -> bool:
+    return any(part.keeps_state and part.personalises for part in parts)
 
 
 def trains_alone(part: Part) -> bool:

@@ -1,6 +1,7 @@
 """The methods by name, and which of them can work together."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
@@ -93,6 +94,8 @@ def _load(entry: EntryPoint) -> "type[Part]":
         raise InputError(
             f"The method '{entry.name}' cannot be loaded from {entry.value}: {explain(error)}"
         ) from error
+    if not re.fullmatch(r"[a-z0-9_-]+", entry.name):
+        raise InputError(f"'{entry.name}' cannot name a method. Use a to z, digits and dashes.")
     named = getattr(found, "name", None) == entry.name
     if not (named and isinstance(found, type) and issubclass(found, Part)):
         raise InputError(f'{entry.value} must be a subclass of Part with name = "{entry.name}".')

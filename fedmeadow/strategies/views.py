@@ -117,6 +117,7 @@ class Outcome:
     trained: Arrays  # before any finish
     released: Arrays
     serve: Callable[[Arrays], Arrays]  # makes any round's global model ready to predict
+    census: Mapping[str, Array]  # of all clients, also those that cannot run this model
 
 
 Proceed = Callable[[], Trained]

@@ -33,18 +33,22 @@ def test_a_model_agrees_with_itself_until_a_filter_is_negated():
 
 
 def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
-    changes = CONVNET | {"method": "alignment", "alignment.examples": 10_000, "train.lr": 0.3}
+    changes = CONVNET | {"method": "alignment", "alignment.examples": 10_000, "train.lr": 1.0}
     found = quick_run(tmp_path / "run", changes)["findings"]["alignment"]["rounds"]
     quick_run(tmp_path / "start", CONVNET | {"method": "fedavg", "rounds": 0})
     federation = federation_of(changes)
     rows = np.concatenate([holding.train for holding in federation.holdings.values()])
     images = torch.from_numpy(federation.pool.images(rows))
     models = [api.load_model(tmp_path / name) for name in ("start", "run")]
-    with torch.no_grad():
-        first, last = (m.backbone[:5](m.pixels(images)).sign() for m in models)
-    agreement = (first * last).sum((0, 2, 3))
+    means = []
+    for layer, depth in (("conv1", 1), ("conv2", 5), ("conv3", 9)):
+        with torch.no_grad():
+            first, last = (m.backbone[:depth](m.pixels(images)).sign() for m in models)
+        means += (own := (first * last).mean((0, 2, 3))).tolist()
+        assert found[0]["layers"][layer] == pytest.approx(float((own < 0).float().mean()))
     assert [one["round"] for one in found] == [0, 1, 2]
-    assert 0 < found[0]["layers"]["conv2"] == pytest.approx((agreement < 0).float().mean())
+    assert found[0]["agreement"] == pytest.approx(np.mean(means), abs=1e-4)
+    assert found[0]["misaligned"] > 0
 
 
 def test_a_model_without_convolutions_is_refused(tmp_path):
@@ -76,10 +80,10 @@ def test_diversity_is_at_least_that_of_identical_updates_and_has_no_unit(count, 
 
 
 def test_cka_equals_its_formula_on_features():
-    x, y = torch.randn(30, 5), torch.randn(30, 9)
+    x, y = torch.randn(30, 14, generator=torch.Generator().manual_seed(0)).split([5, 9], dim=1)
     a, b = x - x.mean(0), y - y.mean(0)
     expected = (b.T @ a).norm() ** 2 / ((a.T @ a).norm() * (b.T @ b).norm())
-    assert heterogeneity.mean_cka([x, y]) == pytest.approx(expected, rel=1e-4)
+    assert heterogeneity.mean_cka([x, y]) == pytest.approx(float(expected), rel=1e-4)
     assert heterogeneity.mean_cka([x, torch.ones(30, 2)]) is None
 
 
@@ -97,6 +101,8 @@ def test_label_skew_is_what_chance_does_not_explain():
     alike = heterogeneity.describe_labels({str(n): row for n, row in enumerate(small)})
     assert alike["label_distance"] > 0.3
     assert alike["label_skew"] < 0.02
+    one_each = {str(n): 20 * np.eye(100)[n % 100] for n in range(200)}
+    assert heterogeneity.describe_labels(one_each)["label_skew"] > 0.9
 
 
 @pytest.mark.parametrize(("spread", "share"), [(0, 0), (1, 0.5)])

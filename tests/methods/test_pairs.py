@@ -92,6 +92,7 @@ def test_a_pair_trains_resumes_to_the_same_weights_and_releases_a_model(
         ("fedloge+heterofl", {"fedloge.global-head": False}),
         ("fedetf+fedrolex", {"fedetf.loss": "dr"}),
         ("scaffold+heterofl", {"model.name": ["convnet", "resnet10"], "model.widths": [0.125]}),
+        ("fedrolex+fedloge", {"fedloge.local-heads": False}),
         ("fedpw+afl", {"fedpw.aw": False}),
         ("ditto+heterofl", {"model.name": "cnn", "data.image-size": 16}),
     ],

@@ -1,6 +1,7 @@
 """HeteroFL and FedRolex: slicing, aggregation, the scaler, BatchNorm, and what a run releases."""
 
 from contextlib import closing
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ from fedmeadow.common.models.modes import batch_norms, scaled
 from fedmeadow.common.models.narrow import kept_channels
 from fedmeadow.strategies.aggregation import Aggregation
 from fedmeadow.strategies.methods.static_norm import norm_sums, with_pooled_statistics
+from fedmeadow.strategies.registry import make_parts
 from fedmeadow.strategies.shares import Share, window
 from fedmeadow.strategies.views import Local, Update
 
@@ -265,3 +267,12 @@ def test_bad_settings_are_refused_before_training(tmp_path, changes, message):
     with pytest.raises(api.InputError, match=message):
         quick_run(tmp_path, WIDTHS | changes)
     assert not (tmp_path / "config.toml").exists()
+
+
+def test_a_method_that_predicts_with_a_slice_gets_that_slices_own_statistics():
+    model, examples = tiny_model("convnet"), random_examples(32)
+    with torch.no_grad():
+        expected = deepcopy(model).train().features(examples.inputs)
+    [dealer, _], local = make_parts("heterofl+moon", {}), Local(model, examples, plain_plan(), 3)
+    seen = dealer.train(local, lambda: model.extract(examples.inputs))
+    torch.testing.assert_close(seen, expected, atol=0.05, rtol=0.05)

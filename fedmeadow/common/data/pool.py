@@ -13,7 +13,7 @@ from fedmeadow.common.data.classes import agree_on_classes
 from fedmeadow.common.data.sites import list_sites, number_sites
 from fedmeadow.common.data.source import class_key
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec, choose_spec
+from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec
 from fedmeadow.common.text import some
 
 
@@ -80,6 +80,8 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     native = max(survey.native_size for survey in surveys.values())
     channels = max(survey.channels for survey in surveys.values())
     spec = spec or choose_spec(experiment, classes, channels, native)
+    if channels > spec.channels:
+        notes.append(READ_AS_GREY)
     spans, groups, digest = list[Span](), [], hashlib.sha256()
     for source in sources.values():
         survey, decoded = source.survey, source.decoded(spec.image_size, spec.channels)

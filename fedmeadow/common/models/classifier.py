@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, shapes_of, unnest
 from fedmeadow.common.cuda_graphs import Recording
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
@@ -81,6 +81,7 @@ class Classifier(nn.Module):
         self.register_buffer(POWER, None)
         self.register_buffer(OFFSET, None)
         self.recording = Recording()
+        self._linear_shape: tuple[int, ...] | None = None
 
     @classmethod
     def on_features(cls, head: nn.Module) -> Self:
@@ -119,9 +120,9 @@ class Classifier(nn.Module):
         """Become the model that `arrays` describe."""
         device = next(self.head.parameters()).device
         head = unnest(HEAD, arrays)
-        linear = isinstance(self.head, nn.Linear) and "weight" in head
-        if not (linear and self.head.get_parameter("weight").shape == head["weight"].shape):
-            self.head = head_for(head).to(device)
+        # A linear head that was made here stays, so that recorded steps stay valid.
+        if not (self._linear_shape and self._linear_shape == shapes_of(head).get("weight")):
+            self.head, self._linear_shape = head_for(head).to(device), shapes_of(head).get("weight")
         for name in (POWER, OFFSET):
             present = name in arrays
             setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)

@@ -23,7 +23,7 @@ _WRAPPERS = ("module.", "_orig_mod.", "model.", "body.")
 def with_preprocessing(experiment: Experiment) -> Experiment:
     """With the normalisation that the weights expect, so that no client has to look it up."""
     model, data = experiment.model, experiment.data
-    if not model.pretrained or (model.mean and data.image_size):
+    if not model.pretrained:
         return experiment
     mean, std = model.mean, model.std
     if isinstance(model.pretrained, str) and (spec := stored_spec(model.pretrained)):
@@ -77,7 +77,8 @@ def _download(spec: ModelSpec) -> Mapping[str, Tensor]:
     except Exception as error:
         raise InputError(
             f"The weights of '{spec.architecture}' could not be downloaded. Without a connection, "
-            f"set model.pretrained to a safetensors file of them. {printable(explain(error), 300)}"
+            "set model.name to that and model.pretrained to a safetensors file of them. "
+            f"{printable(explain(error), 300)}"
         ) from None
 
 

@@ -19,6 +19,7 @@ IMAGE_SIZES = {
 }
 _FACTORY_SIZES = (1, 224)
 _PRETRAINED_SIZE = 64  # an ImageNet network leaves a smaller image a single position
+READ_AS_GREY = "Colour images are read as grey, since the model takes one channel."
 SLICEABLE = ("cnn", "convnet", "resnet10", "resnet18", "resnet34")
 
 
@@ -81,10 +82,9 @@ def choose_spec(
     model = experiment.model
     if any(library_of(name) == "torchvision" for name in model.names):
         channels = 3
+    published = bool(model.pretrained and library_of(model.names[0]))
     largest = min(IMAGE_SIZES.get(name, _FACTORY_SIZES)[1] for name in model.names)
-    size = max(
-        32 if native_size < 28 else native_size, _PRETRAINED_SIZE * (model.pretrained is True)
-    )
+    size = max(32 if native_size < 28 else native_size, _PRETRAINED_SIZE * published)
     return ModelSpec(
         architecture=model.names[0],
         classes=tuple(classes),

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.config import Table
+from fedmeadow.common.config import Table, strictest
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
@@ -53,13 +53,12 @@ def layer_outputs(model: Classifier, images: Tensor) -> dict[str, Tensor]:
 class Diagnostics(Instrument):
     name = "diagnostics"
     reads_models = True
-    finish_options = frozenset({"cka", "examples", "secure"})
+    finish_options = frozenset({"cka", "examples"})
 
     class Options(Table):
         clients: int = Field(4, ge=0, le=32)
         examples: int = Field(1000, ge=1)
         cka: Literal["auto", "on", "off"] = "auto"
-        secure: bool = False
 
     options: Options
 
@@ -86,15 +85,18 @@ class Diagnostics(Instrument):
         if question == "CKA":
             return self._judge(local)
         images, labels = some_images(local, self.options.examples)
-        sums = class_statistics(local.model.extract(images), labels, local.classes, "diagonal")
+        features, least = local.model.extract(images), int(local.received["min-count"])
+        sums = class_statistics(features, labels, local.classes, "diagonal", least)
         return sums | heterogeneity.cell_sums(sums)
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
         classes, width = linear_head(self.name, outcome.trained)["weight"].shape
         shapes = statistics_shapes(classes, width, "diagonal") | {"cells": (2,)}
-        totals = clients.total("features", outcome.trained, shapes, {}, self.options.secure)
+        careful = strictest(part.options.model_dump() for part in self.companions)
+        given = {"min-count": np.array(careful["min-count"])}
+        totals = clients.total("features", outcome.trained, shapes, given, careful["secure"])
         diversity = sorted((int(n), v) for n, v in unnest("diversity/", self.state).items())
-        return heterogeneity.describe_labels(clients.census()) | {
+        return heterogeneity.describe_labels(outcome.census) | {
             "domain_shift": heterogeneity.domain_shift(totals),
             "diversity": [
                 {"round": n, "value": float(v), "clients": int(k)} for n, (v, k) in diversity

@@ -50,7 +50,6 @@ def realign_local(shared: Arrays, own: Arrays, form: str) -> Arrays:
 class FedLoGe(Part):
     name = "fedloge"
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
-    keeps_state = True
     finish_options = frozenset({"ga-fr", "scale", "la-fr", "la-fr-form"})
 
     class Options(Table):
@@ -72,6 +71,10 @@ class FedLoGe(Part):
             return self
 
     options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        self.keeps_state = self.options.local_heads
 
     @property
     def balances(self) -> bool:

@@ -14,6 +14,7 @@ class FedRep(Part):
     name = "fedrep"
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
     keeps_state = True
+    predicts_locally = True
 
     class Options(Table):
         head_epochs: int = Field(10, ge=1)

@@ -13,8 +13,12 @@ from fedmeadow.common.models.classifier import BACKBONE, to_arrays
 from fedmeadow.common.models.modes import scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Trained
-from fedmeadow.strategies.methods.static_norm import norm_sums, with_pooled_statistics
-from fedmeadow.strategies.part import Dealer
+from fedmeadow.strategies.methods.static_norm import (
+    norm_sums,
+    use_own_statistics,
+    with_pooled_statistics,
+)
+from fedmeadow.strategies.part import Dealer, has_private_models
 from fedmeadow.strategies.shares import Share, window
 from fedmeadow.strategies.views import Clients, Local, Proceed, Update
 
@@ -39,6 +43,8 @@ class HeteroFL(Dealer):
         if self.options.masked_loss:
             held, criterion = (local.class_counts() > 0).float(), plan.criterion
             plan.criterion = lambda logits, labels: criterion(logits * held, labels)
+        if any(part.predicts_locally for part in self.companions) and not plan.settings.freeze_norm:
+            use_own_statistics(local)
         with scaled(local.model, self._scale(local.model.spec)):
             trained = proceed()
         if self.options.masked_loss:
@@ -117,5 +123,5 @@ class HeteroFL(Dealer):
 
     def _scale(self, spec: ModelSpec) -> float:
         """Private weights never pass through `serve`, so no scaler could be folded into them."""
-        private = any(part.keeps_state for part in self.companions)
+        private = has_private_models(self.companions)
         return 1 / spec.width if self.options.scaler and not private else 1.0

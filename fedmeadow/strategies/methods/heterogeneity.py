@@ -12,6 +12,7 @@ from fedmeadow.common.arrays import Array, Arrays, dot
 from fedmeadow.common.seeds import derive_rng
 
 _REDEALS = 5
+_LEAST_ROOM = 0.02  # above chance; with less, noise would read as skew
 
 
 def label_distance(counts: Array) -> float:
@@ -29,9 +30,10 @@ def describe_labels(census: Mapping[str, Array]) -> dict[str, Any]:
     for _ in range(_REDEALS):
         cells = np.bincount(owners * len(pooled) + rng.permutation(labels), minlength=counts.size)
         by_chance.append(label_distance(cells.reshape(counts.shape)))
+    distance, chance = label_distance(counts), float(np.mean(by_chance))
     return {
-        "label_distance": label_distance(counts),
-        "label_skew": max(label_distance(counts) - float(np.mean(by_chance)), 0.0),
+        "label_distance": distance,
+        "label_skew": max(distance - chance, 0.0) / max(1 - chance, _LEAST_ROOM),
         "tail": float(pooled.max() / pooled[pooled > 0].min()),
         "size_imbalance": float(sizes.max() / sizes[sizes > 0].min()),
     }

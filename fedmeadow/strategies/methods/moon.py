@@ -17,6 +17,7 @@ from fedmeadow.strategies.views import Local, Proceed
 class Moon(Part):
     name = "moon"
     keeps_state = True
+    predicts_locally = True
 
     class Options(Table):
         mu: float = Field(5.0, ge=0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, Shapes
-from fedmeadow.common.models.classifier import to_arrays
+from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
 from fedmeadow.strategies.views import Clients, Local
 
@@ -44,6 +44,12 @@ def norm_sums(local: Local) -> Arrays:
     return to_arrays(sums)
 
 
+def use_own_statistics(local: Local) -> None:
+    """A slice arrives with the mean statistics of all widths, which fit none of them."""
+    if batch_norms(local.model):
+        local.model.load_state_dict(to_tensors(_statistics(norm_sums(local))), strict=False)
+
+
 def with_pooled_statistics(model: Arrays, clients: Clients) -> Arrays:
     expected: Shapes = {
         name.removesuffix(_MEAN): (3, *array.shape)
@@ -51,10 +57,14 @@ def with_pooled_statistics(model: Arrays, clients: Clients) -> Arrays:
         if name.endswith(_MEAN)
     }
     totals = clients.total("BatchNorm statistics", model, expected, {}) if expected else {}
+    return model | _statistics(totals)
+
+
+def _statistics(totals: Arrays) -> Arrays:
     pooled = {}
     for name, (count, total, squares) in totals.items():
         if count.min() > 1:
             variance = (squares - total**2 / count).clip(min=0) / (count - 1)
             pooled[name + _MEAN] = (total / count).astype(np.float32)
             pooled[f"{name}.running_var"] = variance.astype(np.float32)
-    return model | pooled
+    return pooled
