@@ -1,5 +1,6 @@
 """The part of a report that shows what `alignment` and `diagnostics` found."""
 
+import math
 from collections.abc import Mapping
 from statistics import fmean, median
 from typing import Any
@@ -100,8 +101,10 @@ def _features(plot: dict[str, Any]) -> LineChart | None:
         kept = set(range(len(relative))) - set(masked)
         ignored, used = (median(relative[place] for place in places) for places in (masked, kept))
         title += f": median relative variance {ignored:.2f} ignored, {used:.2f} kept"
+    # Nearly dead features would flatten the rest of the curve.
+    curves = {"log(1 + relative variance)": list(map(math.log1p, relative)), "mean": plot["means"]}
     series = {
         label: {place: value / max(*values, 1e-12) for place, value in enumerate(values)}
-        for label, values in (("relative variance", relative), ("mean", plot["means"]))
+        for label, values in curves.items()
     }
     return line_chart(title, series, "feature", shaded=masked)

@@ -145,7 +145,7 @@ def _report(rows: list[Row], draws: int) -> str:
             ]
             for count in counts
         }
-        return line_chart(f"Test error with {tau} local steps, %", series, "h")
+        return line_chart(f"Test error, %. Local steps: {tau}", series, "h")
 
     def learning(key: str) -> LineChart | None:
         series = {
