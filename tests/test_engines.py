@@ -250,34 +250,42 @@ def test_a_comparison_starts_ray_once_and_sums_on_its_nodes_exactly(tmp_path):
     assert (tmp_path / "a" / model).read_bytes() == (tmp_path / "b" / model).read_bytes()
 
 
+# `ray start` adds a second node only outside the mode that keeps Ray on loopback.
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+nodes = [cluster.add_node(num_cpus=1, include_dashboard=False) for _ in range(2)]
+raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
+print("ready", cluster.address, *raylets, flush=True)
+sys.stdin.read()
+"""
+
+
 @pytest.mark.exhaustive
 def test_a_run_joins_a_cluster_of_two_nodes_and_leaves_it_running(tmp_path, experiment, inline):
-    address = f"127.0.0.1:{(port := free_port())}"
+    busy = set()
+
+    def watch(_event):
+        for raylet in raylets:
+            for worker in raylet.children():
+                with suppress(psutil.Error):
+                    if any("libtorch" in one.path for one in worker.memory_maps()):
+                        busy.add(raylet)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory(prefix="fm", dir="/tmp", ignore_cleanup_errors=True) as home:
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
-        nodes, environment = [], offline_environment(Path(home))
-        try:
-            for role in (head, [f"--address={address}"]):
-                command = [BIN / "ray", "start", "--block", "--num-cpus=1", *role]
-                nodes.append(subprocess.Popen(command, env=environment, start_new_session=True))
-                wait_until(lambda: len(list(Path(home).glob("*_2*/sockets/raylet*"))) == len(nodes))
-            busy = set()
-
-            def watch(event):
-                for place, node in enumerate(nodes):
-                    for process in psutil.Process(node.pid).children(recursive=True):
-                        with suppress(psutil.Error):
-                            if any("libtorch" in one.path for one in process.memory_maps()):
-                                busy.add(place)
-
-            time.sleep(3)  # for the second node to register
-            api.run(experiment, out=tmp_path, ray_address=address, report=watch)
-            assert [node.poll() for node in nodes] == [None, None]
-        finally:
-            for node in nodes:
-                kill_session(node.pid)
-                node.wait()
-    assert busy == {0, 1}
+        environment = offline_environment(Path(home)) | {"RAY_TMPDIR": home}
+        command = [sys.executable, "-c", TWO_NODES]
+        with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as cluster:
+            try:
+                _, address, *ids = next(s for s in cluster.stdout if s.startswith("ready")).split()
+                raylets = [psutil.Process(int(pid)) for pid in ids]
+                api.run(experiment, out=tmp_path, ray_address=address, report=watch)
+                assert psutil.STATUS_ZOMBIE not in [raylet.status() for raylet in raylets]
+            finally:
+                kill_session(cluster.pid)
+    assert len(busy) == 2
     assert_same_run(tmp_path, inline)
 
 

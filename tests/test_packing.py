@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from helpers import assert_same, metrics, quick_run, tiny_model, weights
 from hypothesis import given
@@ -43,3 +44,11 @@ def test_small_packs_bound_memory_and_change_nothing(tmp_path, monkeypatch):
     quick_run(tmp_path / "split", {"method": "fednova"})
     assert sizes[:2] == [2, 2]
     assert_same(weights(tmp_path / "whole"), weights(tmp_path / "split"))
+
+
+@pytest.mark.parametrize(
+    "array", [np.array(3), np.zeros((0, 4)), np.arange(6.0).reshape(2, 3).T, np.ones(5, ">f4")]
+)
+def test_a_view_of_a_record_reads_like_a_copy(array):
+    record = wire.to_record({"a": array})
+    assert_same(wire.view_record(record), wire.from_record(record))

@@ -73,7 +73,7 @@ def serve(message: Message, context: Context) -> Message:
             replies[name] = explain(error)
     if adapter.cache_info().currsize:
         adapter().close()
-    return Message(pack(replies), reply_to=message)
+    return Message(pack(replies, flat=site is not None), reply_to=message)
 
 
 def _serve_one(

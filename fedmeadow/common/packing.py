@@ -1,4 +1,4 @@
-"""Many clients' messages as one, with all their arrays in one flat buffer.
+"""Many clients' messages as one. For a network, all their arrays go into one flat buffer.
 
 Flower pays for each message and each array, so a cohort travels in a few packs. A record that
 several clients share, such as the global model, is packed once.
@@ -17,7 +17,8 @@ _BUFFER = "buffer"
 Parcels = dict[str, RecordDict | str]
 
 
-def pack(parcels: Mapping[str, RecordDict | str]) -> RecordDict:
+def pack(parcels: Mapping[str, RecordDict | str], flat: bool = True) -> RecordDict:
+    """A simulation has no price for an array, so it saves the copy into a `flat` buffer."""
     packed = RecordDict()
     chunks: list[bytes] = []
     layouts: dict[str, list[Any]] = {}
@@ -31,7 +32,7 @@ def pack(parcels: Mapping[str, RecordDict | str]) -> RecordDict:
             if id(record) in keys:
                 continue
             key = keys[id(record)] = str(len(keys))
-            if isinstance(record, ArrayRecord):
+            if flat and isinstance(record, ArrayRecord):
                 layouts[key] = [
                     [name, a.dtype, a.shape, a.stype, len(a.data)] for name, a in record.items()
                 ]

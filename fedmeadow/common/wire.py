@@ -1,5 +1,6 @@
 """What a message holds, in Flower's records."""
 
+import io
 from collections.abc import Mapping
 
 import numpy as np
@@ -50,6 +51,20 @@ def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
 
 def from_record(record: ArrayRecord | None) -> Arrays:
     return {} if record is None else {name: array.numpy() for name, array in record.items()}
+
+
+def view_record(record: ArrayRecord | None) -> Arrays:
+    """As `from_record`, but read-only and without a copy."""
+    return {} if record is None else {name: _view(array) for name, array in record.items()}
+
+
+def _view(array: FlowerArray) -> Array:
+    header = io.BytesIO(array.data)
+    if np.lib.format.read_magic(header) != (1, 0):
+        return array.numpy()
+    shape, by_column, dtype = np.lib.format.read_array_header_1_0(header)
+    flat = np.frombuffer(array.data, dtype, offset=header.tell())
+    return flat.reshape(shape, order="F" if by_column else "C")
 
 
 def array_bytes(content: RecordDict) -> int:

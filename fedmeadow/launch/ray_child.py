@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import NoReturn
 
+from fedmeadow.launch.environment import prepare_for_workers
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.ray_engine import Setup
 from fedmeadow.server.events import Event, ending
@@ -28,6 +29,8 @@ def main() -> None:
             events.write(json.dumps(event) + "\n")
         except BrokenPipeError:
             _die(setup)
+
+    prepare_for_workers()
 
     from flwr.app import Context
     from flwr.serverapp import Grid, ServerApp

@@ -68,6 +68,8 @@ class PackingGrid(BaseGrid):
         for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
             if sent := self._sent.pop(reply.metadata.reply_to_message_id, None):
                 self._receive(*sent, reply)
+                if reply.has_content():
+                    reply.content.clear()  # Flower's threads hold on to the last reply they passed
         return [self._arrived.pop(key) for key in message_ids if key in self._arrived]
 
     def forget(self, message_ids: set[str]) -> None:
@@ -84,7 +86,7 @@ class PackingGrid(BaseGrid):
         raise NotImplementedError
 
     def _send(self, node: int, requests: Pack, ttl: float | None = None) -> str | None:
-        content = pack({name: message.content for name, message in requests.items()})
+        content = pack({name: m.content for name, m in requests.items()}, flat=self._scene.real)
         content[BRIEF] = self._brief
         kind = next(iter(requests.values())).metadata.message_type
         ids = self._grid.push_messages([Message(content, node, kind, ttl=ttl)])

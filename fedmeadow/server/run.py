@@ -95,7 +95,7 @@ class _Run:
         due = partial(experiment.evaluate.is_due, rounds=experiment.rounds)
         ride = self.clients.scene().real  # there, every message has a price
         for round_ in self.loop.rounds(wire.to_record(model), numbers, due, ride):
-            model, line = wire.from_record(round_.arrays), _metrics_line(round_)
+            model, line = wire.view_record(round_.arrays), _metrics_line(round_)
             if earlier := _accuracies(round_.earlier_scores):
                 self.folder.amend_metrics(earlier)
                 self.report(

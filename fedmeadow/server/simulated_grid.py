@@ -15,7 +15,7 @@ from fedmeadow.server.packing_grid import Pack, PackingGrid, reply_bytes
 from fedmeadow.strategies.exchange import wait_for_nodes
 
 # A pack's replies are held in memory together, so this bounds the server's memory for each node.
-PACK_BYTES = 96 << 20
+PACK_BYTES = 48 << 20
 _OVERHEAD = 20  # a client's fixed cost, in examples
 
 

@@ -103,7 +103,7 @@ class ComposedStrategy(Strategy):
         if self.trainer:
             return self.trainer.configure_train(server_round, arrays, config, grid)
         names = client_names(grid, self.min_available_nodes)
-        self._model, self._population = wire.from_record(arrays), len(names)
+        self._model, self._population = wire.view_record(arrays), len(names)
         self.meet(grid)
         cohort = {node: names[node] for node in self._cohort(server_round, names, grid)}
         records = self._deal(server_round, cohort.values(), arrays)
@@ -135,7 +135,7 @@ class ComposedStrategy(Strategy):
                 raise ValueError("it has no training examples")
             records = dict(content.array_records)
             extras = wire.from_record(records.pop(wire.EXTRAS, None))
-            arrays = wire.from_record(next(iter(records.values()), None))
+            arrays = wire.view_record(next(iter(records.values()), None))
             if wire.DETAILS in content and self._scoring:
                 self.evaluation.add_details(name, content)
             if wire.FOLDED in content and self._folding:

@@ -55,9 +55,10 @@ class MoveSum:
         self.count(unnest(_COUNTERS, exported))
 
     def means(self, weight: float, samples: int) -> tuple[Arrays, Arrays]:
-        """The mean move of the parameters and of the statistics, given their total weights."""
+        """Of the parameters and the statistics, given their total weights. It empties the sum."""
         parameters, statistics = {}, {}
-        for name, total in self._sum.total().items():
+        totals, self._sum = self._sum.total(), ExactSum()
+        for name, total in totals.items():
             if is_parameter(name, total):
                 parameters[name] = np.divide(total, weight, out=total)
             else:
