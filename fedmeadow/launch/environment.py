@@ -17,10 +17,10 @@ KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel allows
 }
-# The server's threads would each keep a heap of old replies.
-_RETURN_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+# The server's heap would fragment around old replies, so each large array gets its own mapping.
+_RETURN_MEMORY = KEEP_MEMORY | {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
     "MALLOC_ARENA_MAX": "1",
 }
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

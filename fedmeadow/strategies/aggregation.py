@@ -153,9 +153,7 @@ class Aggregation:
     ) -> tuple[Arrays, Arrays]:
         """A client's reply as if it held the whole model."""
         share = self._shares[client]
-        check_arrays(
-            arrays, {k: share.shapes[k] for k in shared_arrays(self._parts, share.indices)}
-        )
+        check_arrays(arrays, shared_arrays(self._parts, share.shapes))
         for part in self._parts:
             own = f"{part.name}/"
             widened = part.widen(unnest(own, extras), share, self._model)
