@@ -15,6 +15,7 @@ from statistics import fmean, median
 import numpy as np
 import peer
 import torch
+from machines import free_port
 from timing import WORKLOADS, time_rounds
 
 from fedmeadow.common.arrays import Array
@@ -90,8 +91,7 @@ def run_peer(folder: Path, command: list[object], environments: list[dict[str, s
 
 
 def run_pfl(folder: Path, processes: int, threads: int, precision: str, step: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        addresses = ",".join([f"127.0.0.1:{free.getsockname()[1]}"] * processes)
+    addresses = ",".join([f"127.0.0.1:{free_port()}"] * processes)
     shared = {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
     team = {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     ranks = [team | {"PFL_WORKER_RANK": str(rank)} for rank in range(processes)]

@@ -9,6 +9,7 @@ from fedmeadow.common.text import percent, size_in_words
 
 # A measure counts from here on.
 THRESHOLDS = {"label_skew": 0.2, "tail": 5.0, "domain_shift": 0.05, "size_imbalance": 4.0}
+NO_PROBLEM = "The clients are alike."
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedmeadow.analysis.advice import THRESHOLDS, advise
+from fedmeadow.analysis.advice import NO_PROBLEM, THRESHOLDS, advise
 from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.common.config import Experiment
@@ -57,7 +57,7 @@ def make_diagnosis(probe: dict[str, Any], experiment: Experiment) -> dict[str, A
 
 
 def conclude(diagnosis: dict[str, Any]) -> list[str]:
-    problems = diagnosis["problems"] or ["The clients are alike."]
+    problems = diagnosis["problems"] or [NO_PROBLEM]
     return [f"Use {diagnosis['recommended']}.", *problems]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.analysis.advice import NO_PROBLEM
 from fedmeadow.common.text import percent, spell
 
 
@@ -45,7 +46,7 @@ def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
 
 
 def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
-    problems = diagnosis["problems"] or ["The clients are alike."]
+    problems = diagnosis["problems"] or [NO_PROBLEM]
     reasons = (f"  {reason}" for reason in diagnosis["reasons"])
     return "\n".join([*problems, f"Recommended: {diagnosis['recommended']}", *reasons])
 

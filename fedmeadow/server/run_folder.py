@@ -17,6 +17,7 @@ from fedmeadow.analysis.run_report import run_report
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.weights_file import MODEL_FILE
 from fedmeadow.common.storage import Format, check_empty, write_text
 
 SUMMARY_FORMAT = Format("summary", 1)
@@ -51,7 +52,7 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        return self.path / "model.safetensors"
+        return self.path / MODEL_FILE
 
     def variant(self, spec: ModelSpec) -> Path:
         family = spec.architecture.replace(":", ".")

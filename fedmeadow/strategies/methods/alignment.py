@@ -20,7 +20,6 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.strategies.methods.instrument import Instrument, some_images, twin
-from fedmeadow.strategies.part import dealer_of
 from fedmeadow.strategies.views import Clients, Local, Outcome, Round
 
 _BATCH = 16
@@ -108,8 +107,7 @@ class Alignment(Instrument):
         return agreement_sums(earlier, local.model, images)
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
-        dealer, final = dealer_of(self.companions), outcome.trained
-        layers = convolutions(build_model(dealer.variants[0] if dealer else self.scene.spec))
+        final, layers = outcome.trained, convolutions(build_model(self.spec))
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
         each = {"each": np.array(math.ceil(self.options.examples / len(clients.census())))}
         rounds = []

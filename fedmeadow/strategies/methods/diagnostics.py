@@ -13,14 +13,13 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config import Table, strictest
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.strategies.methods import heterogeneity
 from fedmeadow.strategies.methods.class_statistics import class_statistics, statistics_shapes
 from fedmeadow.strategies.methods.fedloge import FRAME
 from fedmeadow.strategies.methods.head_tools import linear_head
 from fedmeadow.strategies.methods.instrument import Instrument, some_images, twin
-from fedmeadow.strategies.part import dealer_of, has_global_head
+from fedmeadow.strategies.part import has_global_head
 from fedmeadow.strategies.shares import Share
 from fedmeadow.strategies.views import Clients, Local, Outcome, Round
 
@@ -72,7 +71,7 @@ class Diagnostics(Instrument):
         if round_.number == self.scene.experiment.rounds:
             whole = Share.whole(self.scene.spec, model)
             shares = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
-            peers = [name for name, share in shares.items() if share.spec == self._spec]
+            peers = [name for name, share in shares.items() if share.spec == self.spec]
             peers.sort(key=partial(derive_seed, self.seed))
             for place, name in enumerate(peers[: self.options.clients]):
                 self.state[f"peer/{name}"] = np.array(place)
@@ -107,11 +106,6 @@ class Diagnostics(Instrument):
             "features": self._features(totals),
         }
 
-    @property
-    def _spec(self) -> ModelSpec:
-        dealer = dealer_of(self.companions)
-        return dealer.variants[0] if dealer else self.scene.spec
-
     def _cka(self, model: Arrays, clients: Clients) -> dict[str, float]:
         """The server has no inputs, so clients run each other's models: sites only if asked."""
         count, wanted = len(unnest("peer/", self.state)), self.options.cka
@@ -119,7 +113,7 @@ class Diagnostics(Instrument):
             return {}
         given = nest("model/", unnest("model/", self.state))
         given["request"] = np.array([count, _JUDGES / len(clients.census())])
-        layers = list(layers_of(build_model(self._spec)))
+        layers = list(layers_of(build_model(self.spec)))
         totals = clients.total("CKA", model, {"cka": (2, len(layers))}, given)["cka"]
         return {name: float(s / n) for name, s, n in zip(layers, *totals, strict=True) if n}
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.strategies.part import Part, trains_alone
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.strategies.part import Part, dealer_of, trains_alone
 from fedmeadow.strategies.views import Local
 
 
@@ -16,6 +17,12 @@ class Instrument(Part):
 
     def objects_to(self, other: Part) -> str | None:
         return "clients that train alone leave no model to measure" if trains_alone(other) else None
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The run's own model, which is the one measured."""
+        dealer = dealer_of(self.companions)
+        return dealer.variants[0] if dealer else self.scene.spec
 
 
 def some_images(local: Local, count: int) -> tuple[Tensor, Tensor]:
