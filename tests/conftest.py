@@ -18,3 +18,11 @@ def private_folders(tmp_path_factory):
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def sites(tmp_path):
+    from threaded_sites import running_sites  # imports Flower, so only after `fedmeadow`
+
+    with running_sites(tmp_path) as running:
+        yield running

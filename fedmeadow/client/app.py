@@ -3,8 +3,6 @@
 A SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
-from collections.abc import Callable
-from functools import cache
 from logging import DEBUG, INFO
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,57 +52,60 @@ def describe(message: Message, context: Context) -> Message:
 @app.query("census")
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
-    brief, site = _brief(message), SiteSettings.of(context.node_config)
+    site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     requests, replies = unpack(message.content), Parcels()
-
-    @cache
-    def adapter() -> "Adapter":
-        from fedmeadow.client.adapter import Adapter
-
-        return Adapter(len(requests))
-
+    host = _Host(_brief(message), site, len(requests))
     for name, request in requests.items():
         try:
             assert isinstance(request, RecordDict)
-            kind = message.metadata.message_type
-            replies[name] = _serve_one(brief, site, name, kind, request, adapter)
+            replies[name] = host.reply(name, kind, request)
         except Exception as error:  # one client's failure must not cost the others their replies
             log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
             replies[name] = explain(error)
-    if adapter.cache_info().currsize:
-        adapter().close()
+    host.close()
     return Message(pack(replies, flat=site is not None), reply_to=message)
 
 
-def _serve_one(
-    brief: Brief,
-    site: SiteSettings | None,
-    name: str,
-    kind: str,
-    request: RecordDict,
-    adapter: Callable[[], "Adapter"],
-) -> RecordDict:
-    if site and name != site.name:
-        raise InputError(f"This message is for {name}, and this site is {site.name}.")
-    folder = site.state_folder / brief.run if site else Path(brief.state_folder) / folder_name(name)
+class _Host:
+    """Serves the clients of one message."""
 
-    def answer(kind: str) -> RecordDict:
+    def __init__(self, brief: Brief, site: SiteSettings | None, clients: int) -> None:
+        self._brief, self._site, self._clients = brief, site, clients
+        self._adapter: Adapter | None = None  # most steps of a secure sum need none
+
+    def reply(self, name: str, kind: str, request: RecordDict) -> RecordDict:
+        if self._site and name != self._site.name:
+            raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
+        folder = self._folder(name)
+        if wire.SECURE in request:
+            from fedmeadow.client.secure_share import take_part
+
+            return take_part(request, folder, lambda: self._compute(name, wire.ASK, request))
+        reply = self._compute(name, kind, request)
+        if self._site and kind == wire.RELEASE:
+            log(INFO, "The released model and this site's own are in %s", folder)
+        return reply
+
+    def close(self) -> None:
+        if self._adapter:
+            self._adapter.close()
+
+    def _folder(self, name: str) -> Path:
+        if self._site:
+            return self._site.state_folder / self._brief.run
+        return Path(self._brief.state_folder) / folder_name(name)
+
+    def _compute(self, name: str, kind: str, request: RecordDict) -> RecordDict:
+        from fedmeadow.client.adapter import Adapter
         from fedmeadow.client.numpy_client import MeadowClient
         from fedmeadow.client.worker import Site, worker_for
         from fedmeadow.common.device import using_threads
 
-        with using_threads(brief.experiment.train.threads):
-            client = MeadowClient(Site(name, worker_for(brief, site), folder))
-            return adapter().respond(client, kind, request)
-
-    if wire.SECURE in request:
-        from fedmeadow.client.secure_share import take_part
-
-        return take_part(request, folder, lambda: answer(wire.ASK))
-    reply = answer(kind)
-    if site and kind == wire.RELEASE:
-        log(INFO, "The released model and this site's own are in %s", folder)
-    return reply
+        self._adapter = self._adapter or Adapter(self._clients)
+        with using_threads(self._brief.experiment.train.threads):
+            worker = worker_for(self._brief, self._site)
+            client = MeadowClient(Site(name, worker, self._folder(name)))
+            return self._adapter.respond(client, kind, request)
 
 
 def _brief(message: Message) -> Brief:

@@ -1,0 +1,88 @@
+"""A federation over real gRPC and TLS, with the sites as threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from flwr.app import Context, RecordDict
+from helpers import QUICK, metrics
+from machines import free_port
+
+from fedmeadow import api
+from fedmeadow.client.app import app as client_app
+from fedmeadow.common import wire
+from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.packing import unpack
+from fedmeadow.launch.credentials import create_federation
+from fedmeadow.launch.direct.site import DisconnectedError
+from fedmeadow.launch.join import choose_connection
+from fedmeadow.launch.rehearsal import write_sites
+from fedmeadow.strategies.experiment import make_experiment
+
+NAMES = ["client-0", "client-1", "client-2"]
+SETTINGS = QUICK | {"method": "fedloge+ccvr", "partition.clients": 3, "faults.grace": 0.5}
+ONE_AT_A_TIME = threading.Lock()  # the sites share PyTorch's global state
+
+
+class Crash(BaseException):
+    """The site's process dies."""
+
+
+class Sites:
+    def __init__(self, root):
+        self.root, self.address = root, f"127.0.0.1:{free_port()}"
+        self.federation, self.out = root / "federation", root / "run"
+        self.notes, self.pool, self.over = [], ThreadPoolExecutor(8), threading.Event()
+        write_sites(make_experiment(read_tables(None, SETTINGS)), root)
+        create_federation(self.federation, ["127.0.0.1"], NAMES)
+
+    def connection(self, name):
+        return choose_connection(self.federation / "sites" / name, self.address, None, False)
+
+    def join(self, *names, meddle=None, returns=True, config=None):
+        """`meddle(round, reply)` sees each reply to a training message before it is sent."""
+        for name in names:
+            own = {"name": name, "data": str(self.root / "sites" / name)}
+            own |= {"state": str(self.root / "state")} | (config or {})
+            joined = self.pool.submit(self._attend, name, own, meddle, returns)
+        return joined
+
+    def serve(self, changes=None, on=None, **keywords):
+        def report(event):
+            self.notes.append(event.get("text", ""))
+            if on:
+                on(event)
+
+        keywords |= {"out": self.out, "federation": self.federation, "address": self.address}
+        return api.serve(None, SETTINGS | (changes or {}), report=report, **keywords)
+
+    def _attend(self, name, config, meddle, returns):
+        def answer(message):
+            with ONE_AT_A_TIME:
+                reply = client_app(message, Context(1, 0, config, RecordDict(), {}))
+            if meddle and message.metadata.message_type == "train":
+                meddle(unpack(message.content)[name][wire.CONFIG][wire.ROUND], reply)
+            return reply
+
+        connection = self.connection(name)
+        while not self.over.wait(0.05):
+            try:
+                with suppress(DisconnectedError):
+                    return connection.attend(answer, lambda: None)
+            except Crash:
+                if not returns:
+                    return None
+
+
+@contextmanager
+def running_sites(root):
+    sites = Sites(root)
+    try:
+        yield sites
+    finally:
+        sites.over.set()
+        sites.pool.shutdown()
+
+
+def failures(sites):
+    return [line["failures"] for line in metrics(sites.out)]
