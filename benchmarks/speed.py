@@ -24,7 +24,8 @@ from fedmeadow.common.data.cache import cache_folder
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.device import CPU, pick_precision
 from fedmeadow.common.models.build import build_model
-from fedmeadow.launch.environment import KEEP_MEMORY, offline_environment
+from fedmeadow.launch.allocator import KEEP_MEMORY
+from fedmeadow.launch.environment import offline_environment
 from fedmeadow.launch.resources import usable_cores
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.run_folder import RunFolder

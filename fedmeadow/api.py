@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fedmeadow.common.config import flatten
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.launch import probes
+from fedmeadow.launch import probes, ranking
 from fedmeadow.launch.engines import launcher
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, choose_folder, plan_job
@@ -189,8 +189,8 @@ def rank(
 
     folder, tables = choose_folder(_path(out)), read_tables(_path(experiment), overrides or {})
     with launcher(engine, workers, None, report or _ignore) as launch:
-        arms = probes.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
-        rows = probes.rank([(name, job, _complete(job, launch)) for name, job in arms])
+        arms = ranking.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
+        rows = ranking.rank([(name, job, _complete(job, launch)) for name, job in arms])
     write_csv(folder / "ranking.csv", rows)
     return rows
 

@@ -106,6 +106,7 @@ def test_a_failed_run_is_counted_and_the_others_go_on(tmp_path):
         (["fedavg", "fedlog"], {}, "Did you mean 'fedloge'"),
         (["fedavg"], {"train.lr": [0.1, -1]}, r"train\.lr = -1"),
         (["fedavg"], {"fedprox.mu": [0.1, 1]}, "None of these methods reads"),
+        (["fedavg"], {"distill.lr": [0.1, 1]}, "None of these methods reads"),
         (["fedavg"], {"seed": [1, 2]}, "--seeds"),
         (["fedavg"], {"partition.clients": [4, 5000]}, "cannot be met"),
         ([], {}, "0 runs"),

@@ -17,7 +17,7 @@ from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief
 from fedmeadow.common.packing import Parcels, pack, unpack
-from fedmeadow.common.text import folder_name
+from fedmeadow.common.site_names import folder_name
 
 if TYPE_CHECKING:
     from fedmeadow.client.adapter import Adapter

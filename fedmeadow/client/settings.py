@@ -11,7 +11,7 @@ from fedmeadow.common.config import Experiment, Table, validate
 from fedmeadow.common.config_file import anchor_source
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
-from fedmeadow.common.text import check_name
+from fedmeadow.common.site_names import check_name
 
 
 class SiteSettings(Table):

@@ -9,7 +9,7 @@ from typing import Any
 from fedmeadow.common.config import GENERATOR
 from fedmeadow.common.data.names import BUILT_IN, HUB
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text import read_text
+from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _LISTS_OF_NAMES = ("data.source", "model.name")

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from fedmeadow.common.config import Experiment, Precision
 from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.text import check_name
+from fedmeadow.common.site_names import check_name
 
 BRIEF = "brief"
 ROSTER = "roster"

@@ -1,1 +1,1 @@
-"""Starts and stops the processes of a simulation."""
+"""Starts runs: simulations, comparisons and probes, and the transports to real sites."""

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedmeadow.common.config import Experiment
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import spell
@@ -64,7 +65,7 @@ def plan_comparison(
         varied = dict(zip(vary, values, strict=True))
         settings = {**overrides, **varied, "method": method}
         experiment = make_experiment(read_tables(file, settings))
-        row = Row(experiment.method, {k: v for k, v in varied.items() if k in experiment.to_flat()})
+        row = Row(experiment.method, {k: v for k, v in varied.items() if _reads(experiment, k)})
         used |= row.varied.keys()
         if rows.setdefault(row.label, row) is row:
             for seed in range(experiment.seed, experiment.seed + seeds):
@@ -95,6 +96,12 @@ def run_comparison(
                 report({"event": "note", "text": f"Failed: {error}"})
         if summary := job.folder.completed_summary():
             row.summaries.append(summary)
+
+
+def _reads(experiment: Experiment, key: str) -> bool:
+    # `[distill]` is always there, but has a proxy only if a method uses it.
+    idle = key.startswith("distill.") and not experiment.distill.proxy
+    return key in experiment.to_flat() and not idle
 
 
 def _with_shared_training(job: Job, checked: "Checked", out: Path) -> Job:

@@ -15,8 +15,9 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.site_names import check_name
 from fedmeadow.common.storage import Format, write_bytes, write_text
-from fedmeadow.common.text import check_name, read_text
+from fedmeadow.common.text_file import read_text
 from fedmeadow.launch.certificates import issue, supernode_keys
 
 DIRECT_PORT, SUPERLINK_PORT = 9092, 8000

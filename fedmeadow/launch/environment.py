@@ -9,20 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedmeadow.common.data.cache import CACHE_VARIABLE, cache_folder
+from fedmeadow.launch.allocator import KEEP_MEMORY, RETURN_MEMORY
 from fedmeadow.launch.resources import Resources
 
-# glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
-KEEP_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel allows
-}
-# The server's heap would fragment around old replies, so each large array gets its own mapping.
-_RETURN_MEMORY = KEEP_MEMORY | {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
-    "MALLOC_ARENA_MAX": "1",
-}
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -52,7 +41,7 @@ def offline_environment(home: Path) -> dict[str, str]:
 
 
 def simulation_environment(home: Path, resources: Resources) -> dict[str, str]:
-    environment = _RETURN_MEMORY | offline_environment(home)
+    environment = RETURN_MEMORY | offline_environment(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
     environment["OMP_NUM_THREADS"] = str(resources.threads)
@@ -60,15 +49,6 @@ def simulation_environment(home: Path, resources: Resources) -> dict[str, str]:
     if resources.cluster and not resources.cluster.startswith(("127.", "localhost:")):
         del environment[_LOOPBACK_ONLY]  # other machines must be able to reach this one
     return environment
-
-
-def prepare_for_workers() -> None:
-    """In the simulation's process, whose own allocator has read its settings by now."""
-    for name, value in _RETURN_MEMORY.items():
-        if os.environ.get(name) == value:
-            del os.environ[name]
-    for name, value in KEEP_MEMORY.items():
-        os.environ.setdefault(name, value)
 
 
 def worker_variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
-"""The short runs behind `diagnose` and `rank`. They are ordinary runs, so any runtime will do."""
+"""The short run behind `diagnose`. It is an ordinary run, so any runtime will do."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,13 @@ import tomli_w
 
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.common.config import Experiment, flatten, strictest
-from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import choose_spec, library_of
+from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.storage import check_empty, write_text
-from fedmeadow.server.job import Job, plan_job
-from fedmeadow.strategies.experiment import make_experiment, make_settings
+from fedmeadow.strategies.experiment import make_settings
 
 PROBE = "probe"
 _VALIDATION = 0.1
-_RANDOM = "random"
 
 Summary = dict[str, Any]
 
@@ -34,7 +31,7 @@ def diagnose(
     methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
     if _has_convolutions(experiment):
         methods.insert(1, "alignment")
-    probe = _short(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
+    probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
     summary = run(probe | flatten({"lda": careful}))
 
@@ -52,62 +49,7 @@ def diagnose(
     return diagnosis
 
 
-def plan_ranking(
-    tables: Mapping[str, Any], candidates: Sequence[str], rounds: int, out: Path
-) -> list[tuple[str, Job]]:
-    """Each candidate, and a random control for each architecture, with one optimiser."""
-    if not candidates or rounds < 1:
-        raise InputError("A ranking needs one or more candidates, and one or more rounds.")
-    if out.is_file() or (out / "config.toml").exists():
-        raise InputError(f"{out} is a file or a single run. A ranking needs its own folder.")
-    arms: dict[str, Experiment] = {}
-    for candidate in dict.fromkeys(candidates):
-        start: dict[str, Any] = {"model.pretrained": candidate}
-        if library_of(candidate):
-            start = {"model.name": candidate, "model.pretrained": True}
-        own = read_tables(None, flatten(tables) | start)
-        # Frozen statistics would stop a random control from learning at all.
-        own["train"] = {"freeze-norm": False, "lr": 0.01} | own.get("train", {})
-        probe = _short(own, make_settings(own), rounds)
-        probe |= {"method": "fedavg+alignment", "model.head": _RANDOM, "alignment.snapshots": 1}
-        arms[candidate] = make_experiment(read_tables(None, probe))
-
-    from fedmeadow.launch.preflight import preflight
-
-    for asked in list(arms.values()):  # the control gets the same images, prepared alike
-        arm = preflight(Job(experiment=asked, out=out, resume=False)).experiment
-        control = arm.changed(model=arm.model.changed(pretrained=False))
-        arms.setdefault(f"{_RANDOM} {family_of(arm)}", control)
-    return [
-        (name, plan_job(None, arm.to_flat(), out / f"{PROBE}-{number}", resume=True))
-        for number, (name, arm) in enumerate(arms.items())
-    ]
-
-
-def family_of(experiment: Experiment) -> str:
-    """The architecture, without the tag of its weights."""
-    name = experiment.model.names[0]
-    return name.partition(".")[0] if library_of(name) else name
-
-
-def rank(probes: Sequence[tuple[str, Job, Summary]]) -> list[dict[str, Any]]:
-    """Channels of different architectures do not compare, so each has its own ranks."""
-    rows: list[dict[str, Any]] = [
-        {"architecture": family_of(job.experiment), "rank": 0, "candidate": name}
-        | {key: start[key] for key in ("misaligned", "agreement", "movement")}
-        | {"validation_accuracy": summary["validation_accuracy"], "run": job.out.name}
-        for name, job, summary in probes
-        for start in summary["findings"]["alignment"]["rounds"][:1]
-    ]
-    rows.sort(key=lambda row: (row["architecture"], row["misaligned"], -row["agreement"]))
-    for place, row in enumerate(rows):
-        row["rank"] = sum(
-            other["architecture"] == row["architecture"] for other in rows[: place + 1]
-        )
-    return rows
-
-
-def _short(tables: Mapping[str, Any], experiment: Experiment, rounds: int) -> dict[str, Any]:
+def short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) -> dict[str, Any]:
     return flatten(tables) | {
         "rounds": rounds,
         "data.validation": experiment.data.validation or _VALIDATION,

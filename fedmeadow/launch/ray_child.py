@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import NoReturn
 
-from fedmeadow.launch.environment import prepare_for_workers
+from fedmeadow.launch.allocator import prepare_for_workers
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.ray_engine import Setup
 from fedmeadow.server.events import Event, ending

@@ -57,7 +57,7 @@ def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
 
 
 def _without_polling(server_app: ServerApp) -> ServerApp:
-    """Flower looks for new messages every 0.1 s, which is a tenth of a short round."""
+    """Flower looks for new messages every 0.1 s, which a short round feels."""
     sent, replied = threading.Event(), threading.Event()
     forward = vce_api.add_messages_to_queue
 

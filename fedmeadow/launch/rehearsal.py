@@ -14,8 +14,8 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text
-from fedmeadow.common.text import folder_name
 
 _SCHEMA = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": pa.int64()})
 _ROWS = 1024  # in memory at a time

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
-from fedmeadow.common.text import folder_name
+from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.run_folder import RunFolder
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text import read_text
+from fedmeadow.common.text_file import read_text
 
 MOST_CLASSES = 10_000
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")

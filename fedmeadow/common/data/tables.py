@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text import read_text
+from fedmeadow.common.text_file import read_text
 
 LARGEST_TABLE = 256 << 20
 _SEPARATORS = ",;\t|"
