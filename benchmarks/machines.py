@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from uuid import uuid4
 
@@ -17,6 +18,8 @@ from fedmeadow.common.data.cache import CACHE_VARIABLE
 from fedmeadow.launch.environment import offline_environment
 
 SERVER = "server"
+# Below the ports that the kernel hands out, and apart from those of other test processes.
+_PORTS = count(20_000 + os.getpid() % 120 * 100)
 Command = Sequence[str | Path]
 
 
@@ -127,8 +130,9 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 300) -> None:

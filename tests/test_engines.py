@@ -57,6 +57,27 @@ def guard(event, args):
 sys.addaudithook(guard)
 open(os.path.join(os.path.dirname(__file__), "guarded"), "a").write("process\\n")
 """
+# Holds each process of a run at its second round, so that no run ends before it is interrupted.
+HOLD = """
+import os, sys, time
+rounds = 0
+def hold(event, args):
+    global rounds
+    if event == "open" and str(args[0]).endswith("metrics.jsonl") and args[2] & os.O_APPEND:
+        rounds += 1
+        while rounds > 1 and os.path.exists(__file__):
+            time.sleep(0.05)
+sys.addaudithook(hold)
+"""
+
+
+@pytest.fixture
+def hold(tmp_path_factory, monkeypatch):
+    """Runs go on once this file is removed."""
+    file = tmp_path_factory.mktemp("hold") / "sitecustomize.py"
+    file.write_text(HOLD)
+    monkeypatch.setenv("PYTHONPATH", str(file.parent), prepend=os.pathsep)
+    return file
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +132,12 @@ def running(*arguments, **environment):
                     process.kill()
 
 
+def title(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def await_round(run, number):
     assert any(line.startswith(f"round {number}/") for line in run.stderr)
 
@@ -128,6 +155,7 @@ def test_ray_equals_inline_calls_no_other_host_and_leaves_nothing(tmp_path, expe
     assert not (tmp_path / "outbound").exists()
 
 
+@pytest.mark.usefixtures("hold")
 def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, experiment, inline):
     def status():
         return json.loads((tmp_path / "summary.json").read_text())["status"]
@@ -138,6 +166,7 @@ def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, expe
         run.kill()
         wait_until(lambda: not processes(), 30)
     assert not (tmp_path / "summary.json").exists()
+    assert len(metrics(tmp_path)) == 1
 
     resume = ("--out", tmp_path, "--resume", "--workers", "1")
     with running(*resume) as (run, processes):
@@ -158,10 +187,11 @@ def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, expe
     assert_same_run(tmp_path, inline)
 
 
-def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline):
+def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline, hold):
     with running(experiment, "--out", tmp_path, "--workers", "2") as (run, processes):
         await_round(run, 1)
-        next(p for p in processes() if "ClientAppActor" in " ".join(p.cmdline())).kill()
+        next(p for p in processes() if "ClientAppActor" in title(p)).kill()
+        hold.unlink()
         progress = run.stderr.read()
         assert (run.wait(60), processes()) == (0, []), progress
     assert "A worker died" in progress
@@ -238,7 +268,7 @@ def test_a_comparison_starts_ray_once_and_sums_on_its_nodes_exactly(tmp_path):
     def watch(event):
         if event["event"] == "round":
             children = psutil.Process().children()
-            engines.update(p.pid for p in children if "ray_child" in " ".join(p.cmdline()))
+            engines.update(p.pid for p in children if "ray_child" in title(p))
 
     settings = {"methods": ["fedavg", "fedprox+lda"], "seeds": 2}
     changes = QUICK | {"partition.clients": 8}

@@ -281,6 +281,7 @@ def test_memory_levels_off_over_rounds(tmp_path):
 def test_memory_follows_the_pack_not_the_cohort(tmp_path, monkeypatch):
     monkeypatch.setattr(simulated_grid, "PACK_BYTES", 2 << 20)
     changes = {"model.name": "convnet", "data.limit": 200, "rounds": 2}
+    quick_run(tmp_path / "warm-up", changes | {"method": "fedavgm"})  # imports would inflate `few`
     _, few = traced(tmp_path / "few", changes | {"partition.clients": 10})
     _, many = traced(tmp_path / "many", changes | {"partition.clients": 200})
     model_bytes = sum(array.nbytes for array in weights(tmp_path / "few").values())

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import write_class_folders
+from machines import wait_until
 from threaded_sites import NAMES, failures
 
 from fedmeadow.common.errors import InputError, RunError
@@ -47,7 +48,9 @@ def test_a_revoked_site_is_dropped_in_mid_run(sites):
     def revoke(event):
         if event["event"] == "round" and event["round"] == 1:
             revoke_site(sites.federation, "client-2")
-            time.sleep(0.6)
+            time.sleep(0.6)  # longer than the server's pause between two looks at its sites
+        if event["event"] == "round" and event["round"] == 2:
+            revoked.exception(120)  # it learns why only from a server that is still there
 
     revoked = sites.join(*NAMES)
     sites.serve(on=revoke)
@@ -57,10 +60,14 @@ def test_a_revoked_site_is_dropped_in_mid_run(sites):
 
 
 def test_a_site_cannot_pass_as_another_and_the_wait_is_bounded(sites):
+    def await_both(event):
+        if event.get("text", "").startswith("Listening on"):  # before the wait begins
+            wait_until(lambda: len(sites.admitted) == 2, "both sites")
+
     sites.join("client-0", config={"name": "client-2"})
     sites.join("client-1")
     with pytest.raises(RunError, match=r"Only 1 of 3.*key of client-0 calls itself client-2"):
-        sites.serve({"faults.wait": 3})
+        sites.serve({"faults.wait": 3}, on=await_both)
 
 
 def test_a_limit_needs_sub_models(sites):

@@ -53,6 +53,7 @@ def test_a_site_that_dies_costs_only_its_own_updates(sites):
     assert any("2 of 3 clients answered" in note for note in summary["notes"])
 
 
+@pytest.mark.usefixtures("unbroken")  # a cold first round could miss the deadline
 def test_a_late_reply_never_enters_a_later_round(sites, tmp_path_factory):
     next_round = threading.Event()
 

@@ -33,6 +33,7 @@ class Sites:
         self.root, self.address = root, f"127.0.0.1:{free_port()}"
         self.federation, self.out = root / "federation", root / "run"
         self.notes, self.pool, self.over = [], ThreadPoolExecutor(8), threading.Event()
+        self.admitted = set()
         write_sites(make_experiment(read_tables(None, SETTINGS)), root)
         create_federation(self.federation, ["127.0.0.1"], NAMES)
 
@@ -68,7 +69,7 @@ class Sites:
         while not self.over.wait(0.05):
             try:
                 with suppress(DisconnectedError):
-                    return connection.attend(answer, lambda: None)
+                    return connection.attend(answer, lambda: self.admitted.add(name))
             except Crash:
                 if not returns:
                     return None
