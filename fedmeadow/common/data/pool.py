@@ -1,6 +1,7 @@
 """One or more sources as one table of examples, with one image shape and one list of classes."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +41,8 @@ class Pool:
     origins: Array
     homes: Array
     groups: Array
-    digest: str
+    digest: str  # of the pixels and the labels; stored runs resume against its value
+    arrangement: str  # a digest of the splits, the class names and the sites
     notes: list[str]
 
     def images(self, rows: Array) -> Array:
@@ -108,8 +110,16 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
         homes=homes,
         groups=np.concatenate(groups),
         digest=digest.hexdigest(),
+        arrangement=_digest_arrangement(spans, classes, sites, homes),
         notes=notes + lacks,
     )
+
+
+def _digest_arrangement(
+    spans: list[Span], classes: list[str], sites: list[str], homes: Array
+) -> str:
+    splits = [(span.stop - span.start, span.train_count, span.tested) for span in spans]
+    return hashlib.sha256(json.dumps([splits, classes, sites, homes.tolist()]).encode()).hexdigest()
 
 
 def _check_holds_classes(surveys: dict[str, Survey]) -> None:
