@@ -10,6 +10,7 @@ from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.launch import probes, ranking
 from fedmeadow.launch.engines import launcher
 from fedmeadow.server.events import Report
+from fedmeadow.server.find_model import check_released, find_model
 from fedmeadow.server.job import Job, choose_folder, plan_job
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
@@ -245,7 +246,6 @@ def load_model(
     `client` chooses a personal model, and `width` a narrower one.
     """
     from fedmeadow.common.models.model_file import read_model
-    from fedmeadow.server.find_model import find_model
 
     return read_model(find_model(Path(path), client, width), factory)
 
@@ -275,10 +275,11 @@ def _loaded(model: "Classifier | str | Path") -> "Classifier":
 
 
 def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
-    if not (job.resume and job.folder.completed_summary()):
+    if summary := job.folder.completed_summary() if job.resume else None:
+        check_released(job.folder, summary)
+    if not summary or summary.get("undelivered"):
         launch(job)
-    summary = job.folder.completed_summary()
-    if summary is None:
+    if (summary := job.folder.completed_summary()) is None:
         raise RunError(f"The run in {job.out} ended without a result.")
     return summary
 

@@ -141,7 +141,8 @@ def checkpoint(folder):
 
 
 def private_state(folder, client):
-    return PrivateState(folder / "clients" / client).load(checkpoint(folder).accepted[client])
+    state = PrivateState(folder / "clients" / client, client)
+    return state.load(checkpoint(folder).accepted[client])
 
 
 def stop_after(number):

@@ -8,7 +8,7 @@ from fedmeadow.analysis.charts import heat_map, line_chart
 from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
-from fedmeadow.common.text import list_failures, percent, size_in_words
+from fedmeadow.common.text import list_failures, percent, size_in_words, some
 
 _MOST_ROWS = 1000
 _FEW_TESTS = 200
@@ -76,18 +76,20 @@ def run_report(record: Record) -> str:
     accuracies = {
         "test, before any finish": record.curve("accuracy", 100),
         "validation": record.curve("validation_accuracy", 100),
+        **record.partial_curves(100),
     }
     traffic = {way: record.curve(f"bytes_{way}", 1e-6) for way in ("down", "up")}
     down, up = (size_in_words(record.total(f"bytes_{way}")) for way in traffic)
     even = traffic["down"] == traffic["up"]
     seconds = timedelta(seconds=round(record.total("seconds")))
     clients = f"{len(summary['clients']):,} clients, {len(summary['classes']):,} classes, "
+    completed, verdict = summary["status"] == "completed", list(_conclude(record))
     return render(
         _SCORES + FINDINGS + _COSTS,
         title=summary["method"],
         subtitle=f"{clients if details else ''}{summary['rounds']:,} rounds",
-        stopped=summary["status"] != "completed",
-        conclusion=list(_conclude(record)),
+        stopped=not completed or bool(record.caveats),
+        conclusion=[*record.caveats, *verdict] if completed else [*verdict, *record.caveats],
         summary=summary,
         details=details,
         learning=[
@@ -123,9 +125,7 @@ def _breakdown(summary: dict[str, Any], details: dict[str, Any]) -> dict[str, An
 
     clients = joined("clients")
     held = {(row, c): n for row, one in enumerate(clients) for c, n in one["classes"]}
-    models = [
-        (f"{m['architecture']} at width {m['width']:g}", m["accuracy"]) for m in summary["models"]
-    ]
+    models = [(model_title(model), model["accuracy"]) for model in summary["models"]]
     return {
         "stages": [stage if stage == "trained" else f"after {stage}" for stage in stages],
         "classes": _worst_first(joined("classes")),
@@ -137,6 +137,11 @@ def _breakdown(summary: dict[str, Any], details: dict[str, Any]) -> dict[str, An
             ("By model", models),
         ],
     }
+
+
+def model_title(model: dict[str, Any]) -> str:
+    covered = f", without {some(model['unscored'], 3)}" if model.get("unscored") else ""
+    return f"{model['architecture']} at width {model['width']:g}{covered}"
 
 
 def _worst_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -157,7 +162,8 @@ def _conclude(record: Record) -> Iterator[str]:
         return
     if (accuracy := summary["accuracy"]) is not None:
         balanced = summary.get("balanced_accuracy")
-        yield f"The model is right on {percent(accuracy, 1)} of the test examples."
+        covered = f", without {some(unscored)}" if (unscored := summary.get("unscored")) else ""
+        yield f"The model is right on {percent(accuracy, 1)} of the test examples{covered}."
         yield f"Its balanced accuracy, the mean over classes, is {percent(balanced, 1)}."
         trained, finishes = summary["stages"]["trained"], list(summary["stages"])[1:]
         if finishes and trained is not None:

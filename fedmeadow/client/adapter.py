@@ -37,8 +37,6 @@ class Adapter:
                 return _records(results | {"loss": loss, wire.EXAMPLES: examples})
             case wire.ASK:
                 return RecordDict({wire.EXTRAS: wire.to_record(client.answer(parameters, config))})
-            case wire.CENSUS:
-                return RecordDict({wire.EXTRAS: wire.to_record(client.census())})
             case wire.RELEASE:
                 return _records(client.release(parameters, config))
         raise ValueError(f"unknown message type '{kind}'")
@@ -56,7 +54,7 @@ class Adapter:
         reply = _records(results | {wire.EXAMPLES: examples})
         if self._folds and config.get(wire.FOLD) and examples and not extras:
             record, received = self._read
-            self._moves = self._moves or MoveSum(received)
+            self._moves = self._moves or MoveSum(received, ours=True)
             try:
                 self._moves.check(model, examples)
             except ValueError as error:

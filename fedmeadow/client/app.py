@@ -3,7 +3,7 @@
 A SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
-from logging import DEBUG, INFO
+from logging import DEBUG, ERROR, INFO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,11 +13,13 @@ from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 
 from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.state import StorageError
 from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
-from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief
+from fedmeadow.common.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief
 from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.common.site_names import folder_name
+from fedmeadow.common.text import printable
 
 if TYPE_CHECKING:
     from fedmeadow.client.adapter import Adapter
@@ -46,20 +48,34 @@ def describe(message: Message, context: Context) -> Message:
     return Message(RecordDict({key: ConfigRecord({key: text})}), reply_to=message)
 
 
+@app.query("refuse")
+def hear_refusal(message: Message, _context: Context) -> Message:
+    log(ERROR, "The server refused this site: %s.", refusal_in(message))
+    return Message(RecordDict(), reply_to=message)
+
+
+def refusal_in(message: Message) -> str:
+    return printable(str(message.content[REFUSAL][REFUSAL]))
+
+
 @app.train()
 @app.evaluate()
 @app.query("ask")
-@app.query("census")
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     requests, replies = unpack(message.content), Parcels()
-    host = _Host(_brief(message), site, len(requests))
+    host = _Host(brief := _brief(message), site, len(requests))
     for name, request in requests.items():
         try:
             assert isinstance(request, RecordDict)
             replies[name] = host.reply(name, kind, request)
         except Exception as error:  # one client's failure must not cost the others their replies
+            # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
+            if isinstance(error, StorageError) and not (
+                site or brief.experiment.faults.allow_missing
+            ):
+                return Message(Error(wire.STORAGE_FAILED, f"{name}: {error}"), reply_to=message)
             log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
             replies[name] = explain(error)
     host.close()

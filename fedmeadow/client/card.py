@@ -3,9 +3,9 @@
 from fedmeadow import __version__
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.config import Experiment
-from fedmeadow.common.data.federation import build_site
+from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.handshake import Card
+from fedmeadow.common.handshake import Card, ClassCounts
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[Card, list[str]]:
@@ -23,5 +23,12 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[Card, lis
         precision=pick_precision(experiment.train.precision, device),
         device=device.type,
         data_digest=pool.digest,
+        arrangement=pool.arrangement,
+        counts=count_holding(federation, site.name),
     )
     return card, federation.notes
+
+
+def count_holding(federation: Federation, client: str) -> ClassCounts:
+    own, labels = federation.holdings[client], federation.pool.labels
+    return ClassCounts.of(labels, train=own.train, validation=own.validation, test=own.test)

@@ -15,12 +15,12 @@ from fedmeadow.client.worker import Site
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.classifier import Classifier, to_arrays
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
 from fedmeadow.strategies.part import Part, has_global_head, in_order, shared_arrays
 from fedmeadow.strategies.registry import parts_from_json
-from fedmeadow.strategies.views import Local, Proceed, Release, count_classes
+from fedmeadow.strategies.views import Local, Proceed, Release
 
 # A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
 NAMES = "array-names"
@@ -44,9 +44,9 @@ class MeadowClient(NumPyClient):
     def __init__(self, site: Site) -> None:
         self._site = site
         self._worker = site.worker
-        self._state = PrivateState(site.folder)
+        self._state = PrivateState(site.folder, site.name)
         if site.worker.real:
-            self._state.hold_to(site.worker.pool.digest)
+            self._state.hold_to(site.worker.pool.digest, site.worker.pool.arrangement)
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         local, halves = self._open(parameters, config, "train")
@@ -91,10 +91,6 @@ class MeadowClient(NumPyClient):
         """One part's query."""
         _, [(part, view)] = self._open(parameters, config, "answer")
         return part.answer(str(config[wire.QUESTION]), view)
-
-    def census(self) -> Arrays:
-        labels = self._site.examples("train").labels
-        return to_arrays({"counts": count_classes(labels, len(self._worker.spec.classes))})
 
     def release(self, parameters: NDArrays, config: Config) -> Config:
         """Make this client's personal model, and say how it and the global one serve it."""

@@ -1,8 +1,10 @@
 """What a client does with the released model: score it, make its own, and score that."""
 
 from fedmeadow.client.scoring import predict
+from fedmeadow.client.state import own_files
 from fedmeadow.client.worker import Site
 from fedmeadow.common.models.model_file import save_model
+from fedmeadow.common.models.outputs import probe, require_finite
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.strategies.part import Part
 from fedmeadow.strategies.views import Local, Release
@@ -14,18 +16,18 @@ def receive_release(
     """Every method's personal score gets the same mask, so the scores compare."""
     model, mix, scorer = local.model, site.mix(), site.worker.scorer(site.name)
     scores: dict[str, float] = {}
-    if site.worker.real:
-        save_model(site.folder / MODEL_FILE, model.spec, release.model, release.has_global_head)
     if release.has_global_head and (scored := scorer.score(model, mix)):
         scores["accuracy"], scores["loss"] = scored
 
     personalisers = [(part, view) for part, view in halves if part.personalises]
     for part, view in sorted(personalisers, key=lambda half: half[0].finish_only):
         part.personalise(view, release)
-    if site.worker.experiment.personal.mask:
-        model.mask(local.class_counts() > 0)
-    if personalisers or site.worker.real:
-        save_model(site.folder / PERSONAL_FILE, model.spec, model.arrays())
+    held = local.class_counts() > 0
+    # If a finish has masked all of this client's classes, a second mask would leave none.
+    if site.worker.experiment.personal.mask and (
+        model.offset is None or model.offset[held].isfinite().any()
+    ):
+        model.mask(held)
 
     if scored := scorer.score(model, mix):
         scores["personal_accuracy"], scores["personal_loss"] = scored
@@ -33,4 +35,12 @@ def receive_release(
             scores["personal_accuracy_on_all"], _ = on_all
         if (accuracy := predict(model, site.examples("validation")).accuracy) is not None:
             scores["personal_validation_accuracy"] = accuracy
+    else:
+        require_finite(probe(model))
+
+    with own_files(site.folder):  # last, so that a model that cannot be scored is never stored
+        if site.worker.real:
+            save_model(site.folder / MODEL_FILE, model.spec, release.model, release.has_global_head)
+        if personalisers or site.worker.real:
+            save_model(site.folder / PERSONAL_FILE, model.spec, model.arrays())
     return scores

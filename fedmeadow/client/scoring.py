@@ -9,11 +9,9 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.examples import Examples
-from fedmeadow.common.metrics import Confusion, Tally
+from fedmeadow.common.metrics import LARGEST_LOSS, Confusion, Tally
 from fedmeadow.common.models.classifier import Classifier
-
-# A masked class has no finite loss; this is the loss of a probability of 1e-12.
-_LARGEST_LOSS = 27.6
+from fedmeadow.common.models.outputs import require_finite
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,8 @@ def predict(model: Classifier, examples: Examples, features: Tensor | None = Non
     if not len(examples):
         return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
     logits = model.eval().classify(model.extract(examples.inputs) if features is None else features)
-    losses = F.cross_entropy(logits, examples.labels, reduction="none")
-    losses = losses.nan_to_num(_LARGEST_LOSS).clamp(max=_LARGEST_LOSS)
+    losses = F.cross_entropy(require_finite(logits), examples.labels, reduction="none")
+    losses = losses.clamp(max=LARGEST_LOSS)
     return Outcomes(
         *(tensor.cpu().numpy() for tensor in (examples.labels, logits.argmax(1), losses))
     )

@@ -18,7 +18,7 @@ from fedmeadow.common import wire
 from fedmeadow.common.digits import to_digits
 from fedmeadow.common.storage import Format
 
-_FORMAT = Format("secure sum state", 1)
+_FORMAT = Format("secure sum state", 2)
 
 
 def take_part(request: RecordDict, folder: Path, answer: Callable[[], RecordDict]) -> RecordDict:

@@ -4,40 +4,73 @@ There is a file for each round that wrote one. The server names the last round i
 reply that was lost, late or refused leaves no trace, and a resumed run finds the right version.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.storage import Format
 
-_FORMAT = Format("client state", 1)
-_DATA_FORMAT = Format("data record", 1)
+_FORMAT = Format("client state", 2)
+_DATA_FORMAT = Format("data record", 2)
+
+
+class StorageError(RunError):
+    """A client could not read or write one of its own files."""
+
+
+@contextmanager
+def own_files(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise StorageError(str(error)) from None
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror or error}.") from None
 
 
 @dataclass(frozen=True)
 class PrivateState:
     folder: Path
+    owner: str
 
     def load(self, version: int) -> Arrays:
         """Version 0 is the empty state. A lost file is an error, never a fresh start."""
-        return _FORMAT.read(self._path(version))[0] if version else {}
+        if not version:
+            return {}
+        with own_files(self.folder):
+            arrays, details = _FORMAT.read(path := self._path(version))
+        if details and details != self._identity(version):  # format 1 names no owner
+            raise StorageError(
+                f"{path} holds the state of {details['client']} after round {details['round']}, "
+                f"not that of {self.owner} after round {version}."
+            )
+        return arrays
 
     def save(self, version: int, arrays: Arrays, accepted: int) -> None:
-        _FORMAT.write(self._path(version), arrays, {})
+        with own_files(self.folder):
+            _FORMAT.write(self._path(version), arrays, self._identity(version))
         for file in self.folder.glob("state-*.safetensors"):
             # Later versions stay: this may be a process that hung while another went on.
             number = file.stem.removeprefix("state-")
             if number.isdigit() and version > int(number) != accepted:
                 file.unlink(missing_ok=True)
 
-    def hold_to(self, data_digest: str) -> None:
+    def hold_to(self, data_digest: str, arrangement: str) -> None:
         """A SuperNode reads its data anew for every message, so it would not notice a change."""
         file = self.folder / "data.safetensors"
-        if not file.exists():
-            _DATA_FORMAT.write(file, {}, {"digest": data_digest})
-        elif _DATA_FORMAT.read(file)[1]["digest"] != data_digest:
+        now = {"digest": data_digest, "arrangement": arrangement}
+        with own_files(self.folder):
+            stored = _DATA_FORMAT.read(file)[1] if file.exists() else {}
+            if stored.keys() < now.keys() and stored.items() <= now.items():
+                _DATA_FORMAT.write(file, {}, stored := now)
+        if stored != now:
             raise InputError("Its data has changed since this run began.")
+
+    def _identity(self, version: int) -> dict[str, object]:
+        return {"client": self.owner, "round": version}
 
     def _path(self, version: int) -> Path:
         return self.folder / f"state-{version}.safetensors"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmeadow.client.card import count_holding
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Array, Arrays
@@ -55,6 +56,7 @@ class Worker:
         holdings = self.federation.holdings
         return Roster(
             samples={name: len(holding.train) for name, holding in holdings.items()},
+            counts={name: count_holding(self.federation, name) for name in holdings},
             limits=self.limits,
             domains=self.pool.domains,
             homes={name: held.domain for name, held in holdings.items() if held.domain},
@@ -62,6 +64,7 @@ class Worker:
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
             data_digest=self.pool.digest,
+            arrangement=self.pool.arrangement,
             notes=self.federation.notes,
         )
 

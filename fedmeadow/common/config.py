@@ -156,6 +156,7 @@ class Faults(Table):
     quorum: float = Field(0.5, ge=0, le=1)
     grace: float = Field(60.0, ge=0)
     wait: float = Field(600.0, ge=0)
+    allow_missing: bool = False
 
     @property
     def site_deadline(self) -> float:

@@ -5,12 +5,20 @@ import math
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.errors import InputError
 
 LARGEST_DIGIT = 2**21
 MOST_TERMS = 1023  # more could wrap around SecAgg+'s modulus of 2^32
 RESOLUTION = 2.0**-24
 LARGEST_VALUE = 2.0**40
 _BASE = 2.0 * LARGEST_DIGIT
+
+
+def check_terms(user: str, clients: int) -> None:
+    if not 2 <= clients <= MOST_TERMS:
+        raise InputError(
+            f"{user} needs 2 to {MOST_TERMS:,} clients that run its model, and has {clients:,}."
+        )
 
 
 def to_digits(arrays: Arrays) -> Array:

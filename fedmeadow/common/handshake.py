@@ -1,9 +1,11 @@
 """What the server and the nodes tell each other about a run, as opposed to a round."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment, Precision
 from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.models.spec import ModelSpec
@@ -12,8 +14,25 @@ from fedmeadow.common.site_names import check_name
 BRIEF = "brief"
 ROSTER = "roster"
 CARD = "card"
+REFUSAL = "refusal"
 
 Name = Annotated[str, AfterValidator(check_name)]
+ByClass = dict[Annotated[int, Field(ge=0)], Annotated[int, Field(gt=0, lt=2**40)]]
+
+
+class ClassCounts(BaseModel, frozen=True):
+    """A client's examples of each class that it holds. Its replies are held against these."""
+
+    train: ByClass
+    validation: ByClass
+    test: ByClass
+
+    @classmethod
+    def of(cls, labels: Array, **rows: Array) -> Self:
+        return cls(**{split: Counter(labels[own].tolist()) for split, own in rows.items()})
+
+    def renumbered(self, labels: list[int]) -> Self:
+        return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})
 
 
 class Brief(BaseModel, frozen=True):
@@ -31,13 +50,15 @@ class Roster(BaseModel, frozen=True):
     """The federation. It is all the server learns about the data before round 1."""
 
     samples: dict[str, int]  # training examples, by client name
+    counts: dict[str, ClassCounts]
     limits: dict[str, float]  # the largest width that each client will run
     domains: list[str]
     homes: dict[str, str]  # the domain of each client that has only one
     model: ModelSpec
     precision: Precision
     device: str
-    data_digest: str
+    data_digest: str  # of the pixels and labels
+    arrangement: str  # a digest of the splits, and of the names of classes and sites
     notes: list[str]
 
 
@@ -54,3 +75,15 @@ class Card(BaseModel, frozen=True):
     precision: Precision
     device: str = Field(pattern="^(cpu|cuda|mps)$")
     data_digest: str = Field(max_length=64)
+    # The cards in a checkpoint of format 1 lack these two.
+    arrangement: str = Field("", max_length=64)
+    counts: ClassCounts | None = None
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if self.counts is not None:
+            if any(label >= len(self.classes) for _, own in self.counts for label in own):
+                raise ValueError("it counts a class that it does not name")
+            if sum(self.counts.train.values()) != self.samples:
+                raise ValueError("its counts by class do not add up to its examples")
+        return self

@@ -11,6 +11,8 @@ from typing import Self
 from fedmeadow.common.arrays import Array
 
 GROUPS = ("many", "medium", "few")
+# A masked class has no finite loss; this is the loss of a probability of 1e-12.
+LARGEST_LOSS = 27.6
 
 Tally = tuple[int, int, float]  # examples, how many were right, and their summed loss
 
@@ -42,10 +44,13 @@ class Confusion:
         self.counts.update(other.counts)
 
     @property
+    def right(self) -> int:
+        return sum(count for (true, predicted), count in self.counts.items() if true == predicted)
+
+    @property
     def accuracy(self) -> float | None:
         """None, not 0, if nothing was scored."""
-        right = sum(count for (true, predicted), count in self.counts.items() if true == predicted)
-        return right / total if (total := self.counts.total()) else None
+        return self.right / total if (total := self.counts.total()) else None
 
     def true_counts(self) -> Counter[int]:
         totals: Counter[int] = Counter()

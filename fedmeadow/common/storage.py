@@ -1,4 +1,4 @@
-"""Atomic writes, and the versioned safetensors container of everything we store."""
+"""Atomic writes, and the versioned, checksummed files that we store."""
 
 import json
 import os
@@ -19,6 +19,8 @@ from fedmeadow.common.errors import InputError
 PARTIAL = ".partial"
 # One key only: safetensors writes several in random order, and equal models should be equal files.
 _HEADER_KEY = "fedmeadow"
+CHECKSUM = "checksum"
+_ARRAYS_CHECKSUM = "crc32"  # of format 1, which covered the arrays' bytes alone
 
 
 @contextmanager
@@ -60,9 +62,15 @@ def read_header(path: Path) -> Any:
         return json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
 
 
+def checksum_of(value: object) -> int:
+    """Of plain JSON, however a file spaces it or orders its keys."""
+    as_read = json.loads(json.dumps(value))  # keys become text, and then sort as text
+    return zlib.crc32(json.dumps(as_read, sort_keys=True).encode())
+
+
 @dataclass(frozen=True)
 class Format:
-    """One kind of stored file, at the version that this release writes."""
+    """One kind of stored file, at the version that this release writes. It reads earlier ones."""
 
     kind: str
     version: int
@@ -75,7 +83,8 @@ class Format:
         private: bool = False,
     ) -> None:
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        header = {"kind": self.kind, "format": self.version, "crc32": _checksum(dense), **details}
+        header = {"kind": self.kind, "format": self.version, **details}
+        header[CHECKSUM] = _file_checksum(header, dense)
         write_bytes(path, save(dense, {_HEADER_KEY: json.dumps(header, sort_keys=True)}), private)
 
     def read(self, path: Path) -> tuple[Arrays, dict[str, Any]]:
@@ -85,25 +94,38 @@ class Format:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except FileNotFoundError:
             raise InputError(f"The {self.kind} {path} does not exist.") from None
-        except (OSError, SafetensorError, TypeError, ValueError) as error:
-            raise InputError(f"The {self.kind} {path} is damaged: {error}.") from None
-        if not isinstance(header, dict) or header.pop("kind", None) != self.kind:
+        except (AttributeError, OSError, SafetensorError, TypeError, ValueError) as error:
+            raise self.damaged(path, str(error)) from None
+        if not isinstance(header, dict) or header.get("kind") != self.kind:
             raise InputError(f"{path} is not a FedMeadow {self.kind}.")
-        self.check_version(path, header.pop("format", None))
-        if header.pop("crc32", None) != _checksum(arrays):
-            raise InputError(f"The {self.kind} {path} is damaged: its checksum does not match.")
-        return arrays, header
+        self.check_version(path, header.get("format"))
+        if header["format"] == 1 and _ARRAYS_CHECKSUM in header:
+            whole = header.pop(_ARRAYS_CHECKSUM) == _bytes_checksum(arrays)
+        else:
+            whole = header.pop(CHECKSUM, None) == _file_checksum(header, arrays)
+        if not whole:
+            raise self.damaged(path)
+        return arrays, {k: v for k, v in header.items() if k not in ("kind", "format")}
 
     def check_version(self, path: Path, version: object) -> None:
-        if version != self.version:
+        if type(version) is not int or version < 1:
+            raise self.damaged(path, "it names no format")
+        if version > self.version:
             raise InputError(
                 f"The {self.kind} {path} has format {version}, and this release reads format "
                 f"{self.version}. Upgrade FedMeadow."
             )
 
+    def damaged(self, path: Path, cause: str = "its checksum does not match") -> InputError:
+        return InputError(f"The {self.kind} {path} is damaged: {cause}.")
 
-def _checksum(arrays: Arrays) -> int:
-    checksum = 0
+
+def _file_checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
+    forms = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    return _bytes_checksum(arrays, checksum_of([header, forms]))
+
+
+def _bytes_checksum(arrays: Arrays, checksum: int = 0) -> int:
     for name in sorted(arrays):
         checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
     return checksum

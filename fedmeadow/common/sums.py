@@ -15,10 +15,13 @@ _ROUNDER = np.float64(1.5 * 2.0**52)
 _WORDS = ("fine/", "coarse/")
 
 
-def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> None:
-    for name, term in terms.items():
-        if not _magnitude(term) * weight < LARGEST_TERM:
+def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> dict[str, float]:
+    """Returns each term's magnitude."""
+    magnitudes = {name: magnitude(term) for name, term in terms.items()}
+    for name, size in magnitudes.items():
+        if not size * weight < LARGEST_TERM:
             raise ValueError(f"'{name}' holds values too large to sum")
+    return magnitudes
 
 
 class ExactSum:
@@ -43,7 +46,7 @@ class ExactSum:
             if start is not None:
                 scaled -= start[block].astype(np.float64)  # faster than mixing the types
             scaled *= weight * _FINE
-            if _magnitude(scaled) >= _COARSE * _FINE:
+            if magnitude(scaled) >= _COARSE * _FINE:
                 carry = np.trunc(scaled / (_COARSE * _FINE))
                 scaled -= carry * (_COARSE * _FINE)
                 _word(self._coarse, name, term.shape)[block] += carry.astype(np.int64)
@@ -68,7 +71,7 @@ class ExactSum:
         return totals
 
 
-def _magnitude(array: Array) -> float:
+def magnitude(array: Array) -> float:
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 

@@ -41,8 +41,11 @@ POOLED_COUNTS = "pooled-counts"
 # Message types beside "train" and "evaluate".
 DESCRIBE = "query.describe"
 ASK = "query.ask"
-CENSUS = "query.census"
+REFUSE = "query.refuse"
 RELEASE = "query.release"
+
+# An error code beside Flower's: a simulated client could not read or write its files.
+STORAGE_FAILED = 100
 
 
 def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:

@@ -109,7 +109,7 @@ def _with_shared_training(job: Job, checked: "Checked", out: Path) -> Job:
 
     if not job.out.exists():
         for donor in _completed(out, job.out.name):
-            if inherit_training(job.out, checked.experiment, checked.data_digest, donor):
+            if inherit_training(job.out, checked.experiment, checked.inputs, donor):
                 return plan_job(None, {}, job.out, resume=True)
     return job
 

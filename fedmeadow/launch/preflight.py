@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fedmeadow.client.state import PrivateState, StorageError
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.proxy import proxy_digest
@@ -9,13 +10,18 @@ from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
+from fedmeadow.common.site_names import folder_name
+from fedmeadow.server.checkpoint import Checkpoint
+from fedmeadow.server.inputs import Inputs, code_digests, weights_digest
 from fedmeadow.server.job import Job, check_data, load_checkpoint
+from fedmeadow.strategies.coverage import GO_ON
+from fedmeadow.strategies.registry import make_parts
 
 
 @dataclass(frozen=True)
 class Checked:
     experiment: Experiment  # as config.toml will have it
-    data_digest: str
+    inputs: Inputs
     device: str
 
 
@@ -31,6 +37,22 @@ def preflight(job: Job) -> Checked:
     if experiment.model.pretrained and not checkpoint:
         initial_model(experiment, pool.spec)
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
-    check_data(job, checkpoint, digest)
+    check_data(job, checkpoint, digest, pool.arrangement)
+    if checkpoint and not (experiment.faults.allow_missing or job.folder.completed_summary()):
+        _check_private_state(job, checkpoint)
+    code = code_digests(experiment) | weights_digest(experiment)
+    inputs = Inputs(data=digest, arrangement=pool.arrangement, code=code)
     precision = pick_precision(experiment.train.precision, device)
-    return Checked(experiment.settled(pool.spec.image_size, precision), digest, device.type)
+    return Checked(experiment.settled(pool.spec.image_size, precision), inputs, device.type)
+
+
+def _check_private_state(job: Job, checkpoint: Checkpoint) -> None:
+    if any(part.keeps_state for part in make_parts(job.experiment.method, job.experiment.options)):
+        for client, version in checkpoint.accepted.items():
+            try:
+                PrivateState(job.folder.clients / folder_name(client), client).load(version)
+            except StorageError as error:
+                raise InputError(
+                    f"{error} Restore it, or delete {job.folder.checkpoint} to train from round 1. "
+                    + GO_ON.format(client)
+                ) from None

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.source import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.handshake import Card, Roster
 from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
@@ -30,10 +32,21 @@ def agree(cards: Mapping[str, Card], experiment: Experiment) -> Roster:
             f"Images are smaller than the others' {native} pixels at {some(small)}. All are "
             f"scaled to {spec.image_size}."
         )
+    twins = Counter(card.data_digest for card in cards.values())
+    if copies := [name for name, card in cards.items() if twins[card.data_digest] > 1]:
+        notes.append(
+            f"These sites hold the same data as another, so it counts twice: {some(copies)}."
+        )
+    labels = {class_key(name): label for label, name in enumerate(classes)}
     precisions = {card.precision for card in cards.values()}
     digests = json.dumps({name: card.data_digest for name, card in cards.items()})
     return Roster(
         samples={name: card.samples for name, card in cards.items()},
+        counts={
+            name: card.counts.renumbered([labels[class_key(held)] for held in card.classes])
+            for name, card in cards.items()
+            if card.counts is not None
+        },
         limits={name: card.limit for name, card in cards.items()},
         domains=["all"],
         homes={},
@@ -41,5 +54,6 @@ def agree(cards: Mapping[str, Card], experiment: Experiment) -> Roster:
         precision=precisions.pop() if len(precisions) == 1 else "auto",
         device=" and ".join(sorted({card.device for card in cards.values()})),
         data_digest=hashlib.sha256(digests.encode()).hexdigest(),
+        arrangement="",  # each site's own is on its card, to which it is held
         notes=notes,
     )

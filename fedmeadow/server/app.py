@@ -1,16 +1,15 @@
 """The ServerApp. `flwr run` gives it its job in the run config; our launcher gives it directly."""
 
 import json
-from logging import INFO
 from pathlib import Path
 
 from flwr.app import Context
-from flwr.common.logger import log
 from flwr.serverapp import Grid, ServerApp
 
 from fedmeadow.server.events import Event, Report, describe, ending
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run import execute
+from fedmeadow.strategies.exchange import log_note
 
 
 def make_server_app(job: Job | None = None, report: Report | None = None) -> ServerApp:
@@ -23,7 +22,7 @@ def make_server_app(job: Job | None = None, report: Report | None = None) -> Ser
         elif mark := str(context.run_config.get("mark", "")):
             _run_for_a_follower(grid, context, mark)
         else:
-            execute(grid, _job_from(context), lambda event: log(INFO, "%s", describe(event)))
+            execute(grid, _job_from(context), lambda event: log_note(describe(event)))
 
     return server_app
 

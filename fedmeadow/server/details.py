@@ -25,8 +25,8 @@ def gather_details(
         "clients": [
             {
                 "classes": [[c, round(n)] for c, n in enumerate(census.get(client, ())) if n],
-                "tested": last.by_client.get(client, (0, None))[0],
-                "stages": {k: s.by_client.get(client, (0, None))[1] for k, s in stages.items()},
+                "tested": last.of_client(client)[0],
+                "stages": {k: s.of_client(client)[1] for k, s in stages.items()},
             }
             for client in clients
         ],

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError, explain
-from fedmeadow.common.text import list_failures, percent
+from fedmeadow.common.text import list_failures, percent, some
 
 Event = dict[str, Any]  # "event" is one of: note, start, round, scored, stage, end
 Report = Callable[[Event], None]
@@ -22,16 +22,21 @@ def describe(event: Event) -> str:
             pieces = [f"round {event['round']}/{event['rounds']}", f"{event['seconds']:.1f} s"]
             if event["train_loss"] is not None:
                 pieces.append(f"loss {event['train_loss']:.3f}")
-            if "accuracy" in event:
-                pieces.append(f"accuracy {percent(event['accuracy'])}")
+            if "accuracy" in event or "partial" in event:
+                pieces.append(_accuracy(event))
             if event["failed"]:
                 pieces.append(f"left out {list_failures(event['failures'])}")
             return "  ".join(pieces)
         case "scored":
-            return f"round {event['round']}: accuracy {percent(event['accuracy'])}"
+            return f"round {event['round']}: {_accuracy(event)}"
         case "stage":
-            return f"after {event['name']}: accuracy {percent(event['accuracy'])}"
+            return f"after {event['name']}: {_accuracy(event)}"
     return str(event["text"])
+
+
+def _accuracy(event: Event) -> str:
+    covered = f" without {some(event['unscored'])}" if "unscored" in event else ""
+    return f"accuracy {percent(event.get('partial', event).get('accuracy'))}{covered}"
 
 
 def ending(error: Exception) -> Event:

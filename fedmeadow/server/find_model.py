@@ -1,9 +1,10 @@
 """Finding one of the models that a run released."""
 
 from pathlib import Path
+from typing import Any
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.models.weights_file import PERSONAL_FILE
+from fedmeadow.common.models.weights_file import MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.run_folder import RunFolder
 
@@ -11,8 +12,9 @@ from fedmeadow.server.run_folder import RunFolder
 def find_model(path: Path, client: str | None, width: float | None) -> Path:
     """Without a choice, `path` may also be a site's folder or a model file."""
     folder = RunFolder(path)
-    summary = folder.completed_summary() if folder.config.is_file() else None
-    if folder.config.is_file() and not summary and not folder.model.exists():
+    ended = folder.read_summary() if folder.config.is_file() else None
+    summary = ended if ended and ended["status"] == "completed" else None
+    if folder.config.is_file() and not summary and (ended or not folder.model.exists()):
         raise InputError(f"The run in {path} has released no model yet. Finish it with --resume.")
     if client is None and width is None:
         return path
@@ -34,3 +36,15 @@ def find_model(path: Path, client: str | None, width: float | None) -> Path:
             "simulation the method must make one, as 'prior' and 'fedloge' do."
         )
     return file
+
+
+def check_released(folder: RunFolder, summary: dict[str, Any]) -> None:
+    """A user may delete a completed run's models. A damaged one must not pass for done."""
+    files = [folder.path / model["file"] for model in summary["models"]]
+    for file in filter(Path.exists, [*files, *folder.clients.glob(f"*/{PERSONAL_FILE}")]):
+        try:
+            MODEL_FORMAT.read(file)
+        except InputError as error:
+            raise InputError(
+                f"{error} Delete summary.json and resume, to release it anew."
+            ) from None

@@ -14,7 +14,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.run_folder import RunFolder
-from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.experiment import make_experiment, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
 _OPEN_CHOICES = {
@@ -39,6 +39,7 @@ class Job(BaseModel, frozen=True):
     experiment: Experiment
     out: Path
     resume: bool
+    refinish: bool = False  # whether the user asks for another finish than config.toml has
 
     @property
     def folder(self) -> RunFolder:
@@ -52,8 +53,8 @@ def plan_job(
         raise InputError("To resume, name the run's folder with --out.")
     folder = RunFolder(choose_folder(out))
     if resume and folder.config.exists():
-        experiment = _resumed(folder, file, overrides)
-        return Job(experiment=experiment, out=folder.path, resume=True)
+        experiment, refinish = _resumed(folder, file, overrides)
+        return Job(experiment=experiment, out=folder.path, resume=True, refinish=refinish)
     if resume and file is None and not overrides:
         raise InputError(f"There is no run to resume in {folder.path}.")
     experiment = make_experiment(read_tables(file, overrides))
@@ -70,37 +71,74 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         checkpoint = Checkpoint.load(path)
     except InputError as error:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
-    _check_same(path, checkpoint.settings, job.experiment.to_flat())
+    if job.refinish and _changes(checkpoint.settings, job.experiment.to_flat()):
+        _check_same(path, checkpoint.settings, stored_experiment(job.folder).to_flat())
+    else:
+        _check_same(path, checkpoint.settings, job.experiment.to_flat())
     return checkpoint
 
 
-def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str) -> None:
-    if checkpoint and checkpoint.data_digest != data_digest:
-        held = ["the sites"] if checkpoint.sites else job.experiment.data.sources
-        sources = " or ".join(filter(None, [*held, job.experiment.distill.proxy]))
-        raise InputError(
-            f"The data in {sources} has changed since {job.folder.checkpoint} was written. "
-            "Restore the data, or start a new run."
-        )
+def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrangement: str) -> None:
+    if checkpoint is None:
+        return
+    if checkpoint.data_digest != data_digest:
+        change = "its images or labels"
+    elif checkpoint.arrangement not in ("", arrangement):
+        change = "its split into training and test, or its names of classes or sites"
+    else:
+        return
+    held = ["the sites"] if checkpoint.sites else job.experiment.data.sources
+    sources = " or ".join(filter(None, [*held, job.experiment.distill.proxy]))
+    raise InputError(
+        f"The data in {sources} has changed since {job.folder.checkpoint} was written, in "
+        f"{change}. Restore the data, or start a new run."
+    )
 
 
-def _resumed(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]) -> Experiment:
-    stored = make_experiment(read_tables(folder.config, {})).to_flat()
+def stored_experiment(folder: RunFolder) -> Experiment:
+    try:
+        return make_experiment(read_tables(folder.config, {}))
+    except InputError as error:
+        named = str(folder.config) in str(error)
+        raise error if named else InputError(f"{folder.config}: {error}") from None
+
+
+def _resumed(
+    folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]
+) -> tuple[Experiment, bool]:
+    """The experiment, and whether it has another finish than the stored one."""
+    before = stored_experiment(folder)
+    stored = before.to_flat()
     asked = make_experiment(read_tables(file or folder.config, overrides)).to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
-    _check_same(folder.config, stored, asked | kept)
-    if folder.completed_summary() and asked["data.source"] != stored["data.source"]:
+    experiment = make_experiment(read_tables(None, asked | kept))
+    completed = folder.completed_summary()
+    refinish = bool(_changes(stored, asked | kept)) and _may_refinish(folder, before, experiment)
+    if completed or not refinish:
+        _check_same(folder.config, stored, asked | kept)
+    if completed and asked["data.source"] != stored["data.source"]:
         raise InputError(f"{folder.path} was completed on {stored['data.source']}, not this data.")
-    return make_experiment(read_tables(None, asked | kept))
+    return experiment, refinish
 
 
-def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
-    changes = [
+def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> bool:
+    """A finish that failed must not cost the rounds before it."""
+    one, other = (training_settings(experiment) for experiment in (stored, asked))
+    if _changes(one, other) or not (stored.rounds and folder.checkpoint.exists()):
+        return False
+    return Checkpoint.load(folder.checkpoint).round == stored.rounds
+
+
+def _changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:
+    return [
         f"{key} was {stored[key]!r} and is now {asked[key]!r}"
         for key in stored
         if key in asked and not key.startswith(_FREE) and stored[key] != asked[key]
     ]
-    if changes:
+
+
+def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
+    if changes := _changes(stored, asked):
         raise InputError(
             f"The experiment differs from the one in {path}: {some(changes, separator='; ')}. "
             "Resume with the same settings, or start a new run."

@@ -2,11 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from logging import WARNING
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
-from flwr.common.logger import log
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
@@ -16,6 +14,7 @@ from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.base_grid import BaseGrid, stamp
 from fedmeadow.server.start import starting_model
+from fedmeadow.strategies.exchange import log_warning
 from fedmeadow.strategies.scene import Scene
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
@@ -35,14 +34,14 @@ class PackingGrid(BaseGrid):
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
         limits = {name: roster.limits[name] for name in active}
-        self._scene = Scene(brief.experiment, roster.model, limits, real)
+        self._scene = Scene(brief.experiment, roster.model, limits, real, roster.counts)
         self._queued: deque[Pack] = deque()
         self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
         self._arrived: dict[str, Message] = {}
 
     def initial_arrays(self) -> ArrayRecord:
         """The experiment's model, from its seed or its pre-trained weights."""
-        return wire.to_record(starting_model(self, lambda text: log(WARNING, "%s", text)))
+        return wire.to_record(starting_model(self, log_warning, log_warning))
 
     def client_names(self) -> dict[int, str]:
         return dict(self._names)
@@ -53,6 +52,9 @@ class PackingGrid(BaseGrid):
     def absent(self) -> set[str]:
         """The clients that are no longer waited for."""
         return set()
+
+    def await_absent(self) -> None:
+        """Wait for them once more."""
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._names)

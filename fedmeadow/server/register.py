@@ -11,12 +11,13 @@ from pydantic import BaseModel, ValidationError
 
 from fedmeadow import __version__
 from fedmeadow.common import wire
-from fedmeadow.common.errors import RunError
-from fedmeadow.common.handshake import BRIEF, CARD, ROSTER, Brief, Card, Roster
-from fedmeadow.common.text import printable
+from fedmeadow.common.errors import RunError, WorkerLostError
+from fedmeadow.common.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief, Card, Roster
+from fedmeadow.common.text import printable, some
 
 _LOOK_EVERY, _ASK_AGAIN_AFTER = 0.5, 20.0
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+_DEAD_ACTOR = "ray.exceptions."  # how a simulation's error reply names the class of Ray's error
 
 
 class Membership(BaseModel, frozen=True):
@@ -87,10 +88,18 @@ class Register:
     def absent_for(self, name: str) -> float:
         return -math.inf if name in self.nodes else time.monotonic() - self._absent_since[name]
 
+    def await_absent(self, grace: float) -> None:
+        self.poll()
+        if absent := sorted(self.cards.keys() - self.nodes.keys()):
+            self._absent_since |= dict.fromkeys(absent, time.monotonic())
+            self._note(f"Waiting up to {grace:g} s for {some(absent)}, to end the run with them.")
+
     def _consider(self, node: int, reply: Message) -> None:
         if reply.has_error():
             reason = printable(reply.error.reason or f"error {reply.error.code}")
             if reply.error.code not in _APP_FAILED:
+                if _DEAD_ACTOR in reason:  # Flower never replaces one
+                    raise WorkerLostError(f"A worker died: {reason}")
                 self._not_before[node] = time.monotonic() + 2
             elif self._closed:
                 self._refuse(node, reason)
@@ -107,7 +116,11 @@ class Register:
             return
         if objection := self._objection(card, self._vouched[node]):
             self._refuse(node, objection)
+            content = RecordDict({REFUSAL: ConfigRecord({REFUSAL: objection})})
+            self._grid.push_messages([Message(content, node, wire.REFUSE, ttl=self._ttl)])
             return
+        if self._closed:  # the widths were assigned by the limits of then
+            card = card.model_copy(update={"limit": self.cards[card.name].limit})
         self.cards[card.name], self.nodes[card.name] = card, node
         self.refused.pop(node, None)
         if not self._vouched[node]:
@@ -125,10 +138,12 @@ class Register:
             return f"a second node calls itself {name}"
         if card.version != __version__:
             return f"{name} runs FedMeadow {printable(card.version)}, and the server {__version__}"
+        if card.counts is None:
+            return f"{name} did not count its classes"
         if self._closed and name not in self.cards:
             return f"{name} was not there when this run began"
-        if self._closed and card.data_digest != self.cards[name].data_digest:
-            return f"the data of {name} has changed since this run began"
+        if self._closed and (change := _change(self.cards[name], card)):
+            return f"the data of {name} has changed since this run began, in its {change}"
         return None
 
     def _refuse(self, node: int, reason: str) -> None:
@@ -136,3 +151,13 @@ class Register:
         if self.refused.get(node) != reason:
             self.refused[node] = reason
             self._note(f"Refused: {reason.rstrip('.')}.")
+
+
+def _change(old: Card, new: Card) -> str | None:
+    if old.classes != new.classes:
+        return "class names"
+    if old.data_digest != new.data_digest:
+        return "images or labels"
+    if old.samples != new.samples or old.arrangement not in ("", new.arrangement):
+        return "split"
+    return "counts by class" if old.counts not in (None, new.counts) else None

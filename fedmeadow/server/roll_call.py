@@ -2,18 +2,16 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
-from logging import INFO
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from flwr.common.logger import log
 from flwr.serverapp import Grid
 
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.handshake import Brief
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.text import some
@@ -22,7 +20,7 @@ from fedmeadow.server.packing_grid import PackingGrid
 from fedmeadow.server.register import Membership, Register
 from fedmeadow.server.simulated_grid import SimulatedGrid
 from fedmeadow.server.site_grid import SiteGrid
-from fedmeadow.strategies.exchange import quorum_of
+from fedmeadow.strategies.exchange import TooFewRepliesError, log_note, quorum_of
 from fedmeadow.strategies.experiment import make_settings
 
 
@@ -40,7 +38,7 @@ def connect(
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
     settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
-    return roll_call(grid, settings, folder, folder.name, lambda text: log(INFO, "%s", text))
+    return roll_call(grid, settings, folder, folder.name, log_note)
 
 
 def roll_call(
@@ -50,8 +48,12 @@ def roll_call(
     title: str,
     note: Callable[[str], None],
     earlier: Membership | None = None,
+    awaited: Collection[str] = (),
 ) -> PackingGrid:
-    """Every node is asked, so that all of them load their data before round 1."""
+    """Every node is asked, so that all of them load their data before round 1.
+
+    Of the `earlier` sites, only the `awaited` ones are waited for, if any are named.
+    """
     start = uuid4().hex
     run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
     brief = asking = Brief(
@@ -61,7 +63,7 @@ def roll_call(
         data = experiment.data.changed(image_size=earlier.image_size)
         asking = brief.model_copy(update={"experiment": experiment.changed(data=data)})
     register = Register(grid, asking, earlier.cards if earlier else {}, note)
-    _wait(register, experiment, len(earlier.cards) if earlier else 0, note)
+    _wait(register, experiment, set(awaited or earlier.cards) if earlier else set(), note)
     if register.rosters and register.cards:
         raise InputError(
             f"The sites {some(sorted(register.cards))} have their own data, but other nodes have "
@@ -78,19 +80,20 @@ def roll_call(
 
 
 def _wait(
-    register: Register, experiment: Experiment, known: int, note: Callable[[str], None]
+    register: Register, experiment: Experiment, known: set[str], note: Callable[[str], None]
 ) -> None:
     """For all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
-    faults, wanted = experiment.faults, known or experiment.partition.clients
-    enough = quorum_of(known, faults.quorum) if known else wanted
+    faults, wanted = experiment.faults, len(known) or experiment.partition.clients
+    enough = quorum_of(wanted, faults.quorum) if known else wanted
     start, settled, told = time.monotonic(), None, 0
     while True:
         register.poll()
-        now, present = time.monotonic(), len(register.nodes)
+        here = register.nodes.keys() & known if known else set(register.nodes)
+        now, present = time.monotonic(), len(here)
         if (register.rosters or present >= wanted) and not register.pending:
             return
         if present > told:
-            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(register.nodes))}.")
+            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(here))}.")
         if settled is None and present >= enough:
             settled = now
         # Nodes that are busy loading have a deadline of their own.
@@ -101,8 +104,10 @@ def _wait(
             refusals = "".join(
                 f" Refused: {why}." for why in sorted(set(register.refused.values()))
             )
-            raise RunError(
-                f"Only {present} of {wanted} sites joined within {now - start:.0f} s.{refusals} "
+            away = f" Missing: {some(sorted(known - here))}." if known else ""
+            raise TooFewRepliesError(
+                f"Only {present} of {wanted} sites joined within {now - start:.0f} s.{away}"
+                f"{refusals} "
                 "partition.clients is the number to wait for, and faults.wait how long."
             )
         time.sleep(0.02 if now - start < 1 else 0.1)

@@ -1,15 +1,16 @@
 """The files of a run. Each is replaced whole, so a kill at any moment leaves a run that resumes."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomli_w
 from filelock import FileLock, Timeout
+from jinja2 import UndefinedError
+from pydantic import BaseModel, ValidationError
 
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.record import Record
@@ -18,12 +19,26 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.weights_file import MODEL_FILE
-from fedmeadow.common.storage import Format, check_empty, write_text
+from fedmeadow.common.storage import CHECKSUM, Format, check_empty, checksum_of, write_text
+from fedmeadow.common.text_file import read_text
+from fedmeadow.server.metrics_log import MetricsLog, describe_lost
 
 SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
+
+
+class _Summary(BaseModel):
+    """What every summary has had, for those that were written without a checksum."""
+
+    status: Literal["completed", "failed", "interrupted"]
+    method: str
+    rounds: int
+    stages: dict[str, float | None]
+    models: list[dict[str, Any]]
+    clients: list[dict[str, Any]]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,8 +50,8 @@ class RunFolder:
         return self.path / "config.toml"
 
     @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+    def metrics(self) -> MetricsLog:
+        return MetricsLog(self.path / "metrics.jsonl")
 
     @property
     def summary(self) -> Path:
@@ -61,6 +76,11 @@ class RunFolder:
     @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def undelivered(self) -> Path:
+        """The release, while some client has yet to get it."""
+        return self.checkpoint.with_name("release.safetensors")
 
     @property
     def clients(self) -> Path:
@@ -92,61 +112,83 @@ class RunFolder:
     def write_config(self, experiment: Experiment) -> None:
         write_text(self.config, tomli_w.dumps(experiment.to_tables()))
 
-    def append_metrics(self, line: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+    def write_details(self, details: Mapping[str, Any], log: Sequence[int]) -> None:
+        """With the checksums of the other files that a report shows."""
+        checksums = {"log": list(log), "config": checksum_of(read_text(self.config))}
+        stored = {"format": _DETAILS_FORMAT.version, **details, **checksums}
+        write_text(self.details, json.dumps(_sealed(stored)))
 
-    def amend_metrics(self, scores: Mapping[str, Any]) -> None:
-        """Add to the last line the scores that came with the next round's replies."""
-        *lines, last = self.metrics.read_text(encoding="utf-8").splitlines()
-        write_text(self.metrics, "\n".join([*lines, json.dumps(json.loads(last) | scores), ""]))
-
-    def rewind_metrics(self, rounds: int) -> None:
-        """A round's line is written before its checkpoint, so a kill can leave one too many."""
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
-        write_text(self.metrics, "".join(text.splitlines(keepends=True)[:rounds]))
-
-    def write_details(self, details: Mapping[str, Any]) -> None:
-        write_text(self.details, json.dumps({"format": _DETAILS_FORMAT.version, **details}))
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> None:
         """Last, since it says that the run has ended."""
-        write_text(self.report, run_report(self.record(summary)))
-        write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+        write_text(self.report, run_report(self.record(summary, log)))
+        write_text(self.summary, json.dumps(_sealed(summary), indent=2, allow_nan=False) + "\n")
 
     def rewrite_report(self) -> Path:
         if not (summary := self.config.is_file() and self.read_summary()):
             raise InputError(
                 f"{self.path} holds no run that has ended. For a comparison, run `compare` again."
             )
-        write_text(self.report, run_report(self.record(summary)))
+        record = self.record(summary)
+        try:
+            page = run_report(record)
+        except (LookupError, TypeError, UndefinedError, ValueError):
+            if CHECKSUM in summary:
+                raise
+            raise InputError(f"{self.summary} or {self.details} is damaged.") from None
+        write_text(self.report, page)
         return self.report
 
-    def record(self, summary: dict[str, Any]) -> Record:
-        details = None
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
-        try:
-            rounds = list(map(json.loads, text.splitlines()[: summary["rounds"]]))
-            if summary["status"] == "completed" and self.details.exists():
-                details = json.loads(self.details.read_bytes())
-                _DETAILS_FORMAT.check_version(self.details, details.get("format"))
-        except json.JSONDecodeError:
-            raise InputError(f"{self.metrics} or {self.details} is damaged.") from None
-        return Record(summary, details, rounds, self.config.read_text(encoding="utf-8"))
+    def record(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> Record:
+        details, config, damage = None, read_text(self.config), []
+        if summary["status"] == "completed":
+            details = _read_json(self.details, _DETAILS_FORMAT, "log")
+        if details and CHECKSUM in details:
+            log = details["log"]
+            if details["config"] != checksum_of(config):
+                damage.append("config.toml was changed after this run, so it may not describe it.")
+        elif summary["status"] == "completed" and CHECKSUM in summary:
+            damage.append("details.json is missing, so this page has no tables by class or client.")
+        rounds = self.metrics.read(summary["rounds"], log)
+        return Record(
+            summary, details, rounds, config, damage + describe_lost(rounds, summary["rounds"])
+        )
 
     def read_summary(self) -> dict[str, Any] | None:
         """None while the run is going, and after it was killed."""
-        try:
-            summary: dict[str, Any] = json.loads(self.summary.read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValueError:
-            raise InputError(f"{self.summary} is damaged. Delete it and resume the run.") from None
-        SUMMARY_FORMAT.check_version(self.summary, summary.get("format"))
+        if (summary := _read_json(self.summary, SUMMARY_FORMAT, "caveats")) is not None:
+            try:
+                _Summary.model_validate(summary)
+            except ValidationError:
+                raise _damaged(self.summary) from None
         return summary
 
     def completed_summary(self) -> dict[str, Any] | None:
         summary = self.read_summary()
         return summary if summary and summary["status"] == "completed" else None
+
+
+def _sealed(document: Mapping[str, Any]) -> dict[str, Any]:
+    content = {key: value for key, value in document.items() if key != CHECKSUM}
+    return content | {CHECKSUM: checksum_of(content)}
+
+
+def _read_json(path: Path, form: Format, newer_key: str) -> dict[str, Any] | None:
+    """The checksum came with `newer_key`, so a file with either one must have a true checksum."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (RecursionError, ValueError):
+        raise _damaged(path) from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise _damaged(path)
+    form.check_version(path, document["format"])
+    if {CHECKSUM, newer_key} & document.keys() and _sealed(document) != document:
+        raise _damaged(path)
+    return document
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged, or was edited. Restore it, or delete summary.json and resume the run."
+    )

@@ -8,15 +8,17 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
-from fedmeadow.common.errors import WorkerLostError
+from fedmeadow.common.errors import RunError, WorkerLostError
 from fedmeadow.common.handshake import Brief, Roster
 from fedmeadow.common.text import printable
 from fedmeadow.server.packing_grid import Pack, PackingGrid, reply_bytes
+from fedmeadow.strategies.coverage import GO_ON
 from fedmeadow.strategies.exchange import wait_for_nodes
 
 # A pack's replies are held in memory together, so this bounds the server's memory for each node.
 PACK_BYTES = 48 << 20
 _OVERHEAD = 20  # a client's fixed cost, in examples
+_TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if its worker had died
 
 
 class SimulatedGrid(PackingGrid):
@@ -43,9 +45,14 @@ class SimulatedGrid(PackingGrid):
             return
         busy = {node for node, _ in self._sent.values()}
         for node in sorted(set(self._grid.get_node_ids()) - busy)[: len(self._queued)]:
-            self._send(node, self._queued.popleft())
+            self._send(node, self._queued.popleft(), _TTL)
 
     def _receive(self, node: int, requests: Pack, reply: Message) -> None:
+        if reply.has_error() and reply.error.code == wire.STORAGE_FAILED:
+            raise RunError(
+                f"{printable(reply.error.reason or '')} Restore the file or free the disk, and "
+                f"resume the run. {GO_ON.format('that client')}"
+            )
         if reply.has_error():
             # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
             # Flower never replaces one, and would go on sending work to it.

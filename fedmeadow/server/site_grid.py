@@ -25,11 +25,17 @@ class SiteGrid(PackingGrid):
         super().__init__(grid, brief, roster, real=True)
         self._register, self._faults = register, brief.experiment.faults
         self.deadline = self._faults.site_deadline
-        self.membership = Membership(
-            run=brief.run, image_size=register.image_size, cards=register.cards
-        )
+        self._run_name = brief.run
         self._resent: set[str] = set()
         self._missing = 0  # replies, to reach the quorum of the latest exchange
+
+    @property
+    def membership(self) -> Membership:
+        register = self._register
+        return Membership(run=self._run_name, image_size=register.image_size, cards=register.cards)
+
+    def await_absent(self) -> None:
+        self._register.await_absent(self._faults.grace)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)

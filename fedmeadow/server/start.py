@@ -10,6 +10,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import initial_model
+from fedmeadow.strategies.coverage import Coverage
 from fedmeadow.strategies.methods.head_tools import with_head
 from fedmeadow.strategies.queries import PartsClients, Queries
 from fedmeadow.strategies.registry import make_part, make_parts
@@ -21,7 +22,9 @@ _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody reported
 
 
-def starting_model(clients: "PackingGrid", note: Callable[[str], None]) -> Arrays:
+def starting_model(
+    clients: "PackingGrid", note: Callable[[str], None], caveat: Callable[[str], None]
+) -> Arrays:
     scene = clients.scene()
     experiment, asked = scene.experiment, scene.experiment.model
     model = initial_model(experiment, scene.spec)
@@ -39,8 +42,14 @@ def starting_model(clients: "PackingGrid", note: Callable[[str], None]) -> Array
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
         )
-    fitted = lda.finish(model, PartsClients(Queries(clients, able, clients.deadline, note), lda))
+    coverage = Coverage(
+        scene, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
+    )
+    queries = Queries(clients, able, clients.deadline, note, coverage)
+    fitted = lda.finish(model, PartsClients(queries, lda))
     assert fitted is not None
+    if fitted is model:
+        caveat('model.head = "lda" could not fit a head, so training began from a random one.')
     return with_head(without((OFFSET,), fitted), _trainable_head(fitted))
 
 

@@ -1,6 +1,8 @@
 """summary.json, for a run that ended in any way."""
 
 import platform
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -9,6 +11,7 @@ from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.job import Job
+from fedmeadow.server.ledger import Ledger
 from fedmeadow.server.run_folder import SUMMARY_FORMAT
 
 Status = Literal["completed", "failed", "interrupted"]
@@ -20,6 +23,9 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "format": SUMMARY_FORMAT.version,
         "status": status,
         "error": None,
+        "caveats": [],
+        "unscored": [],
+        "undelivered": {},
         "method": experiment.method,
         "rounds": rounds,
         "accuracy": None,
@@ -42,6 +48,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "validation_domain_fairness": None,
         "findings": {},
         "notes": [],
+        "inputs": None,
         "versions": {"fedmeadow": __version__, "python": platform.python_version(), **libraries},
     }
 
@@ -51,8 +58,16 @@ def record_stop(job: Job, status: Status, error: str | None = None) -> None:
     folder = job.folder
     if not folder.config.exists() or folder.summary.exists():
         return
-    try:
-        rounds = Checkpoint.load(folder.checkpoint).round
-    except InputError:
-        rounds = 0
-    folder.write_summary(blank_summary(job.experiment, status, rounds) | {"error": error})
+    rounds, ledger, log = 0, Ledger(), None
+    with suppress(InputError):
+        checkpoint = Checkpoint.load(folder.checkpoint)
+        rounds, ledger, log = checkpoint.round, checkpoint.ledger or ledger, checkpoint.log
+    summary = blank_summary(job.experiment, status, rounds) | {"error": error}
+    with suppress(InputError, OSError):  # a full disk must not hide why the run stopped
+        folder.write_summary(summary | disclosures(ledger.caveats, ledger.notes), log)
+
+
+def disclosures(caveats: Iterable[str], notes: Iterable[str]) -> dict[str, list[str]]:
+    """The caveats also lead the notes, for programs that read only those."""
+    first = list(dict.fromkeys(caveats))
+    return {"caveats": first, "notes": list(dict.fromkeys([*first, *notes]))}

@@ -59,6 +59,7 @@ class Aggregation:
         model: Arrays,
         spill_folder: Path | None = None,
         shares: Mapping[str, Share] | None = None,
+        ours: bool = False,
     ) -> None:
         self._parts, self._model = parts, model
         self._dealer, self._shares = dealer_of(parts), dict(shares or {})
@@ -69,7 +70,7 @@ class Aggregation:
             for part in parts
             for name, shape in part.expects(model).items()
         }
-        self._moves = MoveSum(shared)
+        self._moves = MoveSum(shared, ours)
         self._floats = self._moves.floats
         self._streaming = not any(part.needs_cohort for part in parts)
         self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}

@@ -4,7 +4,8 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from logging import INFO, WARNING
+from functools import partial
+from logging import INFO
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,28 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config import flatten
-from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.seeds import derive_seed, seeds_by_name
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
-from fedmeadow.strategies.evaluation import Evaluation, MetricMeans, count_examples
+from fedmeadow.strategies.evaluation import (
+    Evaluation,
+    MetricMeans,
+    check_training_metrics,
+    count_examples,
+)
 from fedmeadow.strategies.exchange import (
     Attendance,
     NamedGrid,
     absent_clients,
     client_names,
+    log_warning,
     read_metrics,
 )
-from fedmeadow.strategies.loop import Finished, Loop
+from fedmeadow.strategies.loop import Finished, Loop, describe_undelivered
 from fedmeadow.strategies.part import Part, dealer_of
 from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
+from fedmeadow.strategies.scene import Scene
 from fedmeadow.strategies.shares import Share
 from fedmeadow.strategies.views import Update
 
@@ -72,7 +79,8 @@ class ComposedStrategy(Strategy):
         self.quorum = 0.0  # the share of a cohort that must reply; at least one
         self.spill_folder: Path | None = None  # None: the system's temporary folder
         self._model: Arrays = {}
-        self._population, self._classes = 0, MOST_CLASSES
+        self._population = 0
+        self._scene: Scene | None = None
         self._scoring = False  # whether the latest training messages also asked for scores
         self._folding = False  # whether they let nodes add up
         self._shares: dict[str, Share] = {}
@@ -88,7 +96,7 @@ class ComposedStrategy(Strategy):
             check_needs(self.parts, grid.scene().experiment, grid.scene().real)
             if not dealer_of(self.parts):
                 grid.scene().require_whole_models()
-            self._classes = len(grid.scene().spec.classes)
+            self._scene = grid.scene()
             for part in self.parts:
                 part.meet(grid.scene())
 
@@ -126,17 +134,20 @@ class ComposedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        aggregation = Aggregation(self.parts, self._model, self.spill_folder, self._shares)
-        means, self.evaluation = MetricMeans(), Evaluation(self._classes)
+        ours = self._scene is not None
+        aggregation = Aggregation(self.parts, self._model, self.spill_folder, self._shares, ours)
+        means, self.evaluation = MetricMeans(), Evaluation(self._scene)
 
         def use(name: str, content: RecordDict) -> None:
             metrics = read_metrics(content)
-            if not (samples := count_examples(metrics)):
+            if not (samples := count_examples(metrics, self._announced(name))):
                 raise ValueError("it has no training examples")
+            if ours:
+                check_training_metrics(metrics)
             records = dict(content.array_records)
             extras = wire.from_record(records.pop(wire.EXTRAS, None))
             arrays = wire.view_record(next(iter(records.values()), None))
-            if wire.DETAILS in content and self._scoring:
+            if self._scoring:
                 self.evaluation.add_details(name, content)
             if wire.FOLDED in content and self._folding:
                 aggregation.add_folded(Update(name, samples, metrics), arrays)
@@ -148,7 +159,10 @@ class ComposedStrategy(Strategy):
             self.attendance.collect(replies, use)
             self.attendance.require(f"round {server_round}", self.quorum)
             model = aggregation.result(server_round, self._population)
-        self.logs = aggregation.logs
+        self.logs, failures = aggregation.logs, self.attendance.failures
+        self.evaluation.missing = {
+            name: why for name, why in failures.items() if name not in self.evaluation.by_client
+        }
         self.accepted |= dict.fromkeys(self.attendance.used, server_round)
         self._log_failures()
         return wire.to_record(model), MetricRecord({**means.result(), **flatten(self.logs)})
@@ -175,8 +189,9 @@ class ComposedStrategy(Strategy):
     ) -> MetricRecord | None:
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
-        self.evaluation = Evaluation(self._classes)
+        self.evaluation = Evaluation(self._scene)
         self.attendance.collect(replies, self.evaluation.add)
+        self.evaluation.missing = self.attendance.failures
         self._log_failures()
         return self.evaluation.to_record() if self.attendance.used else None
 
@@ -199,13 +214,15 @@ class ComposedStrategy(Strategy):
         loop = Loop(
             self,
             grid,
-            note=lambda text: log(WARNING, "%s", text),
+            note=log_warning,
+            caveat=log_warning,
             timeout=timeout,
             train_config=train_config or ConfigRecord(),
             evaluate_config=evaluate_config or ConfigRecord(),
         )
         result = Result(arrays=wire.to_record(loop.begin(wire.from_record(initial_arrays))))
-        loop.advise(wire.from_record(result.arrays))
+        for advice in loop.advice(wire.from_record(result.arrays)):
+            log_warning(advice)
 
         def keep(number: int, arrays: ArrayRecord, scores: MetricRecord | None) -> None:
             result.arrays = arrays
@@ -223,15 +240,17 @@ class ComposedStrategy(Strategy):
             keep(done.number, done.served, done.scores)
         personal = any(part.personalises for part in self.parts)
         finished: list[Finished] = []
+        loop.await_absent()
         for spec in loop.variants if personal else loop.variants[:1]:
             model = trained = loop.serve(wire.from_record(latest), spec)
+            loop.require_finite(trained, spec)
             for _, model in loop.finishes(trained, spec):
                 if not finished:
                     arrays = wire.to_record(model)
                     keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays, spec))
             finished.append(Finished(spec, model, trained))
-        if personal:
-            loop.release(finished)
+        if personal and (missed := loop.release(finished).missed):
+            log_warning(describe_undelivered(missed))
         return result
 
     def _deal(
@@ -255,7 +274,19 @@ class ComposedStrategy(Strategy):
     def _cohort(self, server_round: int, names: dict[int, str], grid: Grid) -> list[int]:
         if any(part.pools_data for part in self.parts):
             return [min(names, key=names.__getitem__)]
-        return self._draw(names, self.fraction_train, absent_clients(grid), "cohort", server_round)
+        draw, absent = partial(self._draw, names, self.fraction_train), absent_clients(grid)
+        cohort = draw(absent, "cohort", server_round)
+        if absent:
+            unbroken = set(draw(set(), "cohort", server_round)) - set(cohort)
+            self.attendance.passed_over = sorted(names[node] for node in unbroken)
+        return cohort
+
+    def _announced(self, client: str) -> int | None:
+        """The examples that it must have trained on, if the handshake says."""
+        known = self._scene.counts.get(client) if self._scene else None
+        if known is None or any(part.pools_data for part in self.parts):
+            return None
+        return sum(known.train.values())
 
     def _draw(
         self, names: dict[int, str], fraction: float, absent: set[str], *purpose: str | int
@@ -269,4 +300,4 @@ class ComposedStrategy(Strategy):
 
     def _log_failures(self) -> None:
         if self.attendance.failures:
-            log(WARNING, "Left out: %s", list_failures(self.attendance.failures))
+            log_warning(f"Left out: {list_failures(self.attendance.failures)}")

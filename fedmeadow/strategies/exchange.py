@@ -4,9 +4,12 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from logging import INFO, WARNING
+from tokenize import TokenError
 from typing import Protocol, runtime_checkable
 
 from flwr.app import Message, RecordDict
+from flwr.common.logger import log
 from flwr.serverapp import Grid
 
 from fedmeadow.common import wire
@@ -16,6 +19,22 @@ from fedmeadow.strategies.scene import Scene
 
 NODE_WAIT_SECONDS = 120.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
+# What reading a peer's records may raise. NumPy parses an array's header as Python.
+MALFORMED = (
+    ArithmeticError,
+    EOFError,
+    IndexError,
+    MemoryError,
+    RecursionError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+)
+
+
+class TooFewRepliesError(RunError):
+    """An exchange ended below its quorum. Unlike a dead worker, a caller may get by without it."""
 
 
 @runtime_checkable
@@ -29,6 +48,16 @@ class NamedGrid(Protocol):
     def forget(self, message_ids: set[str]) -> None: ...
 
     def absent(self) -> set[str]: ...
+
+    def await_absent(self) -> None: ...
+
+
+def log_note(text: str) -> None:
+    log(INFO, "%s", printable(text, len(text)))
+
+
+def log_warning(text: str) -> None:
+    log(WARNING, "%s", printable(text, len(text)))
 
 
 def quorum_of(asked: int, share: float) -> int:
@@ -49,6 +78,10 @@ def client_names(grid: Grid, at_least: int) -> dict[int, str]:
     if isinstance(grid, NamedGrid):
         return grid.client_names()
     return {node: str(node) for node in wait_for_nodes(grid, at_least)}
+
+
+def scene_of(grid: Grid) -> Scene | None:
+    return grid.scene() if isinstance(grid, NamedGrid) else None
 
 
 def absent_clients(grid: Grid) -> set[str]:
@@ -78,6 +111,7 @@ class Attendance:
     asked: dict[int, str] = field(default_factory=dict)  # names by node id
     used: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)  # drawn, but known to be absent
     bytes_down: int = 0
     bytes_up: int = 0
 
@@ -99,14 +133,7 @@ class Attendance:
             self.bytes_up += wire.reply_size(reply.content)
             try:
                 use(name, reply.content)
-            except (
-                EOFError,
-                MemoryError,
-                OverflowError,
-                RecursionError,
-                TypeError,
-                ValueError,
-            ) as error:
+            except MALFORMED as error:
                 self.failures[name] = printable(str(error))
             except KeyError as error:
                 self.failures[name] = f"its reply lacks {error}"
@@ -117,9 +144,9 @@ class Attendance:
 
     def require(self, task: str, quorum: float = 0.0) -> None:
         if not self.used:
-            raise RunError(f"No usable reply to {task}. {list_failures(self.failures)}.")
+            raise TooFewRepliesError(f"No usable reply to {task}. {list_failures(self.failures)}.")
         if len(self.used) < (needed := quorum_of(len(self.asked), quorum)):
-            raise RunError(
+            raise TooFewRepliesError(
                 f"{len(self.used)} of {len(self.asked)} replies to {task} are usable, and "
                 f"faults.quorum asks for {needed}. {list_failures(self.failures)}."
             )

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config import Distill, Experiment, Model, strictest, unknown_key, validate
+from fedmeadow.common.config import (
+    Distill,
+    Experiment,
+    Model,
+    flatten,
+    strictest,
+    unknown_key,
+    validate,
+)
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
 from fedmeadow.common.models.start_defaults import with_start_defaults
@@ -16,6 +24,8 @@ from fedmeadow.strategies.registry import (
     method_names,
     split_method,
 )
+
+_AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
 
 
 def make_settings(tables: Mapping[str, Any]) -> Experiment:
@@ -53,3 +63,23 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
         experiment = experiment.changed(distill=Distill())
     resolved = {part.name: part.options.model_dump() for part in parts}
     return experiment.changed(method=method, options={n: t for n, t in resolved.items() if t})
+
+
+def training_settings(experiment: Experiment) -> dict[str, object]:
+    """All that decides the checkpoint after the last round."""
+    parts = make_parts(experiment.method, experiment.options)
+    training = [part for part in parts if not part.finish_only and part.name != "fedavg"]
+    core = flatten(experiment.model_dump(exclude={"options"}))
+    return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
+        "parts": [
+            (
+                part.name,
+                {
+                    k: v
+                    for k, v in part.options.model_dump().items()
+                    if k not in part.finish_options
+                },
+            )
+            for part in training
+        ]
+    }

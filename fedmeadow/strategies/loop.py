@@ -1,27 +1,34 @@
 """The one round loop, followed by the finishes. `Strategy.start` and a run both drive it."""
 
 import json
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.outputs import gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.coverage import Coverage
+from fedmeadow.strategies.evaluation import Evaluation, check_scores
 from fedmeadow.strategies.exchange import (
     Attendance,
+    NamedGrid,
+    TooFewRepliesError,
     absent_clients,
     client_names,
     exchange,
     read_metrics,
+    scene_of,
 )
 from fedmeadow.strategies.part import Part, dealer_of, has_global_head, in_order
 from fedmeadow.strategies.queries import PartsClients, Queries
@@ -41,7 +48,8 @@ class Done:
     served: ArrayRecord  # the model that was scored, if any was
     metrics: MetricRecord
     scores: MetricRecord | None
-    earlier_scores: MetricRecord | None  # the last round's, if they rode on this one
+    evaluation: Evaluation | None
+    earlier: Evaluation | None  # the last round's, if it rode on this one
     attendance: Attendance
     logs: dict[str, dict[str, Any]]
     seconds: float
@@ -55,12 +63,31 @@ class Finished:
     model: Arrays
     trained: Arrays
 
+    @property
+    def replaced(self) -> Arrays:
+        """The trained arrays that are not in the model."""
+        return {k: array for k, array in self.trained.items() if self.model.get(k) is not array}
+
+
+@dataclass(frozen=True)
+class Delivery:
+    reported: dict[str, dict[str, float]]  # by client: how the models serve it
+    missed: dict[str, str]  # the clients that did not get them, and why
+
+
+def describe_undelivered(missed: Mapping[str, str]) -> str:
+    return (
+        f"The release did not reach {list_failures(missed)}. The scores by client leave that "
+        "out. Resume the run to deliver the models."
+    )
+
 
 @dataclass(frozen=True)
 class Loop:
     strategy: "ComposedStrategy"
     grid: Grid
     note: Callable[[str], None]
+    caveat: Callable[[str], None]  # for what changes the model, or the meaning of a score
     timeout: float | None = None
     train_config: ConfigRecord = field(default_factory=ConfigRecord)
     evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
@@ -81,10 +108,10 @@ class Loop:
             model = part.begin(model)
         return model
 
-    def advise(self, model: Arrays) -> None:
-        for part in self.strategy.parts:
-            for advice in part.advise(model):
-                self.note(f"{part.name}: {advice}")
+    def advice(self, model: Arrays) -> list[str]:
+        return [
+            f"{part.name}: {text}" for part in self.strategy.parts for text in part.advise(model)
+        ]
 
     def rounds(
         self, arrays: ArrayRecord, numbers: range, due: Callable[[int], bool], ride: bool
@@ -100,17 +127,12 @@ class Loop:
             start, config = time.perf_counter(), self.train_config
             if riding := ride and number > 1 and due(number - 1):
                 config = ConfigRecord({**config, wire.SCORE_FIRST: True})
-            arrays, metrics = self._train(number, arrays, config)
-            attendance = strategy.attendance
-            served, scores = arrays, None
-            earlier = strategy.evaluation.to_record() if riding else None
+            before, (arrays, metrics) = arrays, self._train(number, arrays, config)
+            attendance, served = strategy.attendance, arrays
+            earlier = self._ridden(number - 1, before) if riding else None
+            scores = evaluation = None
             if scorable and due(number) and not (ride and number < numbers[-1]):
-                try:
-                    if spec := self.variants[0]:
-                        served = wire.to_record(self.serve(wire.from_record(arrays), spec))
-                    scores = self.evaluate(number, served, spec)
-                except RunError as error:
-                    self.note(f"Round {number} is not scored. {error}")
+                served, scores, evaluation = self._score(number, arrays)
             seconds = time.perf_counter() - start
             yield Done(
                 number,
@@ -118,11 +140,41 @@ class Loop:
                 served,
                 metrics or MetricRecord(),
                 scores,
+                evaluation,
                 earlier,
                 attendance,
                 strategy.logs,
                 seconds,
             )
+
+    def _ridden(self, number: int, arrays: ArrayRecord) -> Evaluation | None:
+        """A site whose training failed sent no scores with it, but can still give them."""
+        evaluation = self.strategy.evaluation
+        if evaluation.missing.keys() - absent_clients(self.grid):
+            return self._score(number, arrays)[2]
+        self._name_unscored(number, evaluation.missing)
+        return evaluation
+
+    def _score(
+        self, number: int, arrays: ArrayRecord
+    ) -> tuple[ArrayRecord, MetricRecord | None, Evaluation | None]:
+        """The model that was scored, and its scores. Too few replies cost only those."""
+        strategy = self.strategy
+        try:
+            if spec := self.variants[0]:
+                arrays = wire.to_record(self.serve(wire.from_record(arrays), spec, decisive=False))
+            scores = self.evaluate(number, arrays, spec)
+            if strategy.attendance.asked:
+                strategy.attendance.require("its evaluation", strategy.quorum)
+        except TooFewRepliesError as error:
+            self.note(f"Round {number} is not scored. {error}")
+            return arrays, None, None
+        self._name_unscored(number, strategy.evaluation.missing)
+        return arrays, scores, strategy.evaluation
+
+    def _name_unscored(self, number: int, missing: Mapping[str, str]) -> None:
+        if missing:
+            self.note(f"The scores after round {number} leave out {list_failures(missing)}.")
 
     def _train(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord
@@ -134,7 +186,7 @@ class Loop:
             try:
                 replies = exchange(self.grid, messages, self.timeout)
                 trained, metrics = strategy.aggregate_train(number, replies)
-            except RunError as error:
+            except TooFewRepliesError as error:
                 if strategy.fraction_train == 1 or absent_clients(self.grid) <= gone:
                     raise
                 gone |= absent_clients(self.grid)
@@ -144,10 +196,27 @@ class Loop:
                 raise RunError(f"No usable reply to round {number}.")
             return trained, metrics
 
-    def serve(self, model: Arrays, spec: ModelSpec | None) -> Arrays:
+    def await_absent(self) -> None:
+        """The finishes and the final scores are worth a second wait."""
+        if isinstance(self.grid, NamedGrid):
+            self.grid.await_absent()
+
+    def serve(self, model: Arrays, spec: ModelSpec | None, decisive: bool = True) -> Arrays:
         """One of `variants`, from the global model."""
-        dealer = dealer_of(self.strategy.parts)
-        return dealer.serve(model, spec, self._clients(dealer, spec)) if dealer and spec else model
+        if not ((dealer := dealer_of(self.strategy.parts)) and spec):
+            return model
+        return dealer.serve(model, spec, self._clients(dealer, spec, decisive))
+
+    def require_finite(self, trained: Arrays, spec: ModelSpec | None) -> None:
+        if not self._is_finite(trained, spec):
+            raise RunError(
+                "Training diverged: the outputs of the global model are not finite, so it is not "
+                "released. Start a new run with a lower learning rate at the clients or the server."
+            )
+
+    def _is_finite(self, model: Arrays, spec: ModelSpec | None) -> bool:
+        scene = scene_of(self.grid)
+        return scene is None or gives_finite_outputs(spec or scene.spec, model)
 
     def evaluate(
         self, number: int, arrays: ArrayRecord, spec: ModelSpec | None
@@ -156,18 +225,26 @@ class Loop:
         if spec:
             config = ConfigRecord({**config, wire.MODEL: spec.label})
         messages = list(strategy.configure_evaluate(number, arrays, config, self.grid))
-        scores = strategy.aggregate_evaluate(number, exchange(self.grid, messages, self.timeout))
-        if failures := strategy.attendance.failures:
-            self.note(f"The scores after round {number} leave out {list_failures(failures)}.")
-        return scores
+        return strategy.aggregate_evaluate(number, exchange(self.grid, messages, self.timeout))
 
     def finishes(self, model: Arrays, spec: ModelSpec | None) -> Iterator[tuple[str, Arrays]]:
         """Each finish's name, and the model after it. Those that belong to training go first."""
         for part in sorted(self.strategy.parts, key=lambda part: part.finish_only):
-            finished = part.finish(model, self._clients(part, spec))
-            if finished is not None:
-                model = finished
-                yield part.name, model
+            try:
+                if (finished := part.finish(model, self._clients(part, spec))) is None:
+                    continue
+                if finished is not model and not self._is_finite(finished, spec):
+                    raise FloatingPointError("its model's outputs are not finite")
+            except (ArithmeticError, np.linalg.LinAlgError, LinAlgError) as error:
+                raise RunError(
+                    f"The finish of '{part.name}' failed: {str(error).rstrip('.')}. A run's rounds "
+                    "are saved, and it can be resumed with other settings for its finish, or "
+                    "with another finish."
+                ) from error
+            if finished is model and part.fits_head:
+                self.caveat(f"'{part.name}' could not fit a head, so the head is as it was.")
+            model = finished
+            yield part.name, model
 
     def measure(self, one: Finished) -> dict[str, dict[str, Any]]:
         """The findings of the parts that measure, by name."""
@@ -180,22 +257,19 @@ class Loop:
             if (findings := part.measure(outcome, self._clients(part, one.spec)))
         }
 
-    def release(self, models: Sequence[Finished]) -> dict[str, dict[str, float]]:
+    def release(self, models: Sequence[Finished], only: Container[str] | None = None) -> Delivery:
         """Hand out the models. Each client makes its personal one, and says how both serve it."""
         reported: dict[str, dict[str, float]] = {}
 
         def use(name: str, content: RecordDict) -> None:
-            scores = read_metrics(content)
-            if not all(map(math.isfinite, scores.values())):
-                raise ValueError("its scores are not finite")
+            check_scores(scores := read_metrics(content))
             reported[name] = scores
 
         dealer, counts = dealer_of(self.strategy.parts), self.queries.class_counts
-        failure = None
-        handed = {name: dealer and dealer.handed(name) for name in self.queries.names.values()}
+        names = [name for name in self.queries.names.values() if only is None or name in only]
+        handed, everyone = {name: dealer and dealer.handed(name) for name in names}, Attendance()
         for one in (one for one in models if one.spec in handed.values()):
-            replaced = {k: a for k, a in one.trained.items() if one.model.get(k) is not a}
-            extras = nest(wire.TRAINED, replaced) | {wire.POOLED_COUNTS: counts}
+            extras = nest(wire.TRAINED, one.replaced) | {wire.POOLED_COUNTS: counts}
             config: dict[str, str | int] = {
                 wire.PARTS: parts_to_json(self.strategy.parts),
                 wire.TRAINED: json.dumps(list(one.trained)),
@@ -203,22 +277,27 @@ class Loop:
                 wire.REPLY_BYTES: 0,
             }
             takers = self.queries.about(one.spec, {n for n in handed if handed[n] == one.spec})
-            try:
-                takers.ask(wire.RELEASE, "the release", one.model, extras, config, use)
-            except RunError as error:  # other models' clients may still be there
-                failure = error
-                self.note(str(error))
-        if failure and not reported:
-            raise failure
-        return reported
+            attendance = takers.ask(wire.RELEASE, takers.requests(one.model, extras, config), use)
+            everyone.asked |= attendance.asked
+            everyone.used += attendance.used
+            everyone.failures |= attendance.failures
+        if only is None:
+            everyone.require("the release", self.strategy.quorum)
+        return Delivery(reported, dict(sorted(everyone.failures.items())))
 
     @cached_property
     def queries(self) -> Queries:
-        names = client_names(self.grid, self.strategy.min_available_nodes)
-        return Queries(self.grid, names, self.timeout, self.note, self.strategy.accepted)
+        strategy = self.strategy
+        names = client_names(self.grid, strategy.min_available_nodes)
+        coverage = Coverage(scene_of(self.grid), strategy.quorum, self.caveat)
+        return Queries(self.grid, names, self.timeout, self.note, coverage, strategy.accepted)
 
-    def _clients(self, part: Part, spec: ModelSpec | None) -> PartsClients:
+    def _clients(self, part: Part, spec: ModelSpec | None, decisive: bool = True) -> PartsClients:
+        queries = self.queries
+        if not decisive:
+            coverage = replace(queries.coverage, disclose=self.note, decisive=False)
+            queries = replace(queries, coverage=coverage)
         if spec is None:
-            return PartsClients(self.queries, part)
-        able = {name for name in self.queries.names.values() if part.scene.can_run(name, spec)}
-        return PartsClients(self.queries.about(spec, able), part)
+            return PartsClients(queries, part)
+        able = {name for name in queries.names.values() if part.scene.can_run(name, spec)}
+        return PartsClients(queries.about(spec, able), part)

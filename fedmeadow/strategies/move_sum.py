@@ -1,6 +1,7 @@
 """The clients' moves away from one model, added exactly: on the server, or partly on a node."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -15,27 +16,44 @@ from fedmeadow.common.arrays import (
     shapes_of,
     unnest,
 )
-from fedmeadow.common.sums import ExactSum, check_summable
+from fedmeadow.common.sums import ExactSum, check_summable, magnitude
 
 _COUNTERS = "counters/"
+# No weight grows so many times past the model's largest in one round, unless training diverged.
+_MOST_GROWTH = 1e4
 
 
 class MoveSum:
-    """Statistics are weighted by examples whatever the method, and counters take the maximum."""
+    """Statistics are weighted by examples whatever the method, and counters take the maximum.
 
-    def __init__(self, model: Arrays) -> None:
+    If the model is one of `ours`, its arrays have known meanings, and so a known range.
+    """
+
+    def __init__(self, model: Arrays, ours: bool = False) -> None:
         self._model, self._sum = model, ExactSum()
         self.floats = {name: array for name, array in model.items() if not is_counter(array)}
         self.counters: Arrays = {}
+        self._ours = ours
 
     def check(self, arrays: Arrays, largest_weight: float) -> None:
         """Raise ValueError for a model that cannot be added."""
         check_forms(arrays, shapes_of(self._model))
         try:
-            check_summable(arrays, largest_weight)
+            magnitudes = check_summable(arrays, largest_weight)
         except ValueError:
             check_arrays(arrays, shapes_of(self._model))  # to say so, if the cause is NaN
             raise
+        for name, array in arrays.items() if self._ours else ():
+            if name.endswith("running_var") and array.min() < 0:
+                raise ValueError(f"'{name}' holds a negative variance")
+            size = magnitudes[name]
+            if size > _MOST_GROWTH and is_parameter(name, array) and size > self._weight_limit:
+                raise ValueError(f"'{name}' has grown to {size:.0e}, so its training diverged")
+
+    @cached_property
+    def _weight_limit(self) -> float:
+        own = (magnitude(a) for name, a in self._model.items() if is_parameter(name, a))
+        return _MOST_GROWTH * max(own, default=0)
 
     def add(self, arrays: Arrays, weight: float, samples: int) -> None:
         self.count(arrays)

@@ -104,6 +104,11 @@ class Part:
     def personalises(self) -> bool:
         return Slot.PERSONAL in self.slots
 
+    @property
+    def least_reported(self) -> int:
+        """The fewest examples of a class that a client must hold for `answer` to cover it."""
+        return 1
+
     def withholds(self, name: str) -> bool:
         """Whether clients keep this array of the model out of their replies."""
         return False
@@ -148,6 +153,12 @@ class Part:
 
     def check(self, update: Update) -> None:
         """Raise ValueError to drop a reply."""
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        """Raise ValueError for an `answer` that cannot be. In a secure sum it is the total.
+
+        `announced` has a row for each client in it: its training examples of each class.
+        """
 
     def weight(self, update: Update) -> float:
         """A client's weight in the mean. A part with `Slot.WEIGHTS` overrules the others."""

@@ -1,7 +1,7 @@
 """Forward-only passes over all clients, whose results add up."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,12 +12,30 @@ from flwr.serverapp import Grid
 from fedmeadow.common import wire
 from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest
 from fedmeadow.common.digits import from_digits
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.sums import ExactSum
-from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.exchange import Attendance, NamedGrid, exchange
-from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.coverage import Coverage
+from fedmeadow.strategies.exchange import Attendance, exchange, scene_of
+from fedmeadow.strategies.part import NEEDS_OUR_CLIENTS, Part
 from fedmeadow.strategies.registry import parts_to_json
+
+
+@dataclass(frozen=True)
+class Question:
+    part: Part
+    name: str
+    model: Arrays
+    given: Arrays
+    expected: Shapes
+
+    @property
+    def task(self) -> str:
+        return f"{self.part.name}'s query for {self.name}"
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self.expected.values())
 
 
 @dataclass
@@ -26,6 +44,7 @@ class Queries:
     names: Mapping[int, str]
     timeout: float | None
     note: Callable[[str], None]
+    coverage: Coverage
     # Each client's last accepted round, which names the version of its private state.
     versions: Mapping[str, int] = field(default_factory=dict)
     spec: ModelSpec | None = None  # of the model that is sent, if not the experiment's first
@@ -37,71 +56,57 @@ class Queries:
     def ask(
         self,
         kind: str,
-        task: str,
-        model: Arrays,
-        extras: Arrays,
-        config: Mapping[str, str | int],
+        request: Callable[[str], RecordDict],
         use: Callable[[str, RecordDict], None],
-    ) -> None:
-        """Ask everyone. Whoever fails is named, and the result covers the rest."""
-        request, attendance = self._requests(model, extras, config), Attendance()
+    ) -> Attendance:
+        attendance = Attendance()
         messages = [
             attendance.address(n, name, request(name), kind) for n, name in self.names.items()
         ]
         attendance.collect(exchange(self.grid, messages, self.timeout), use)
-        attendance.require(task)
-        self._name_the_missing(task, attendance.failures)
+        return attendance
 
-    def secure_total(
-        self,
-        task: str,
-        model: Arrays,
-        extras: Arrays,
-        config: Mapping[str, str | int],
-        expected: Shapes,
-    ) -> Arrays:
+    def secure_total(self, question: Question) -> Arrays:
         from fedmeadow.strategies.secure_sum import secure_sum
 
-        size = sum(math.prod(shape) for shape in expected.values())
-        request = self._requests(model, extras, {**config, wire.REPLY_BYTES: 24 * size})
-        digits, failures = secure_sum(self.grid, self.names, request, size, self.timeout)
-        self._name_the_missing(task, failures)
-        return from_digits(digits, expected)
+        request = self._asking(question, 24 * question.size)
+        digits, attendance = secure_sum(self.grid, self.names, request, question.size, self.timeout)
+        total = from_digits(digits, question.expected)
+        self.coverage.require(question.task, attendance, question.part.least_reported)
+        try:
+            self._check(question, total, attendance.used)
+        except ValueError as error:
+            raise RunError(
+                f"The secure sum for {question.task} is impossible: {error}. It hides which "
+                "client caused that."
+            ) from None
+        return total
 
-    def total(
-        self,
-        task: str,
-        model: Arrays,
-        extras: Arrays,
-        config: Mapping[str, str | int],
-        expected: Shapes,
-    ) -> Arrays:
+    def total(self, question: Question) -> Arrays:
         total = ExactSum()
 
-        def use(_name: str, content: RecordDict) -> None:
-            total.add(_checked(content, expected))
+        def use(name: str, content: RecordDict) -> None:
+            answer = wire.from_record(content.array_records[wire.EXTRAS])
+            self._check(question, answer, [name])
+            total.add(answer)
 
-        size = 8 * sum(math.prod(shape) for shape in expected.values())
-        self.ask(wire.ASK, task, model, extras, {**config, wire.REPLY_BYTES: size}, use)
+        attendance = self.ask(wire.ASK, self._asking(question, 8 * question.size), use)
+        self.coverage.require(question.task, attendance, question.part.least_reported)
         return total.total()
 
     @cached_property
     def census(self) -> dict[str, Array]:
-        """Each client's training examples of each class."""
-        assert isinstance(self.grid, NamedGrid)
-        classes, counts = len(self.grid.scene().spec.classes), {}
-
-        def use(name: str, content: RecordDict) -> None:
-            counts[name] = _checked(content, {"counts": (classes,)})["counts"].round()
-
-        self.ask(wire.CENSUS, "the count of classes", {}, {}, {wire.REPLY_BYTES: 8 * classes}, use)
-        return counts
+        """Each client's training examples of each class, as it announced them."""
+        if (scene := scene_of(self.grid)) is None:
+            raise InputError(NEEDS_OUR_CLIENTS.format("class_counts"))
+        known = (name for name in self.names.values() if name in scene.counts)
+        return {name: scene.training_counts(name) for name in known}
 
     @cached_property
     def class_counts(self) -> Array:
         return np.asarray(np.sum(list(self.census.values()), axis=0, dtype=np.float64))
 
-    def _requests(
+    def requests(
         self, model: Arrays, extras: Arrays, config: Mapping[str, str | int]
     ) -> Callable[[str], RecordDict]:
         shared = {wire.ARRAYS: wire.to_record(model), wire.EXTRAS: wire.to_record(extras)}
@@ -113,12 +118,22 @@ class Queries:
 
         return request
 
-    def _name_the_missing(self, task: str, failures: Mapping[str, str]) -> None:
-        if failures:
-            self.note(
-                f"{len(self.names) - len(failures)} of {len(self.names)} clients answered {task}. "
-                f"{list_failures(failures)}."
-            )
+    def _asking(self, question: Question, reply_bytes: int) -> Callable[[str], RecordDict]:
+        config: dict[str, str | int] = {
+            wire.PARTS: parts_to_json([question.part]),
+            wire.QUESTION: question.name,
+            wire.REPLY_BYTES: reply_bytes,
+        }
+        return self.requests(question.model, nest(f"{question.part.name}/", question.given), config)
+
+    def _check(self, question: Question, answer: Arrays, clients: Iterable[str]) -> None:
+        check_arrays(answer, question.expected)
+        counts = (array for key, array in answer.items() if key.endswith("counts"))
+        if any(((array < 0) | (array >= 2**40)).any() for array in counts):
+            raise ValueError("it reports a negative or impossible count")
+        if scene_of(self.grid) and (names := set(clients)) <= self.census.keys():
+            announced = np.stack([self.census[name] for name in names])
+            question.part.check_answer(question.name, question.model, answer, announced)
 
 
 @dataclass(frozen=True)
@@ -131,13 +146,8 @@ class PartsClients:
     def total(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
     ) -> Arrays:
-        name = self.part.name
-        config = {wire.PARTS: parts_to_json([self.part]), wire.QUESTION: question}
-        task = f"{name}'s query for {question}"
-        extras = nest(f"{name}/", given)
-        if secure:
-            return self.queries.secure_total(task, model, extras, config, expected)
-        return self.queries.total(task, model, extras, config, expected)
+        asked = Question(self.part, question, model, given, expected)
+        return self.queries.secure_total(asked) if secure else self.queries.total(asked)
 
     def class_counts(self) -> Array:
         return self.queries.class_counts
@@ -147,12 +157,3 @@ class PartsClients:
 
     def note(self, text: str) -> None:
         self.queries.note(f"{self.part.name}: {text}")
-
-
-def _checked(content: RecordDict, expected: Shapes) -> Arrays:
-    answer = wire.from_record(content.array_records[wire.EXTRAS])
-    check_arrays(answer, expected)
-    counts = (array for key, array in answer.items() if key.endswith("counts"))
-    if any(((array < 0) | (array >= 2**40)).any() for array in counts):
-        raise ValueError("it reports a negative or impossible count")
-    return answer

@@ -1,11 +1,15 @@
 """What the server knows of FedMeadow's own clients: the experiment, and who may run what."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.handshake import ClassCounts
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import some
 
@@ -16,6 +20,13 @@ class Scene:
     spec: ModelSpec  # the first architecture, at full width
     limits: Mapping[str, float]  # by client: the largest width that it will run
     real: bool = False  # whether the clients are sites with their own data
+    # By client. Only a site that is absent when a checkpoint of format 1 resumes has none.
+    counts: Mapping[str, ClassCounts] = field(default_factory=dict)
+
+    def training_counts(self, client: str) -> Array:
+        dense, own = np.zeros(len(self.spec.classes), np.float32), self.counts[client].train
+        dense[list(own)] = list(own.values())
+        return dense
 
     @cached_property
     def dealt(self) -> dict[str, ModelSpec]:

@@ -16,12 +16,11 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from flwr.server.workflow.constant import Key as WorkflowKey
 from flwr.serverapp import Grid
 
-from fedmeadow.common import wire
+from fedmeadow.common import digits, wire
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.digits import LARGEST_DIGIT
 from fedmeadow.common.errors import RunError, explain
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.exchange import exchange
+from fedmeadow.strategies.exchange import MALFORMED, Attendance, exchange
 
 _NEIGHBOURS, _THRESHOLD = 9, 0.6
 
@@ -32,8 +31,9 @@ def secure_sum(
     request: Callable[[str], RecordDict],
     size: int,
     timeout: float | None,
-) -> tuple[Array, dict[str, str]]:
-    """The sum of the clients' digits, and why any are not in it."""
+) -> tuple[Array, Attendance]:
+    """The sum of the clients' digits, and who is in it."""
+    digits.check_terms("A secure sum", len(names))
     relay, collector = _Relay(grid, names, request, size), _Collector(grid, names)
     state = RecordDict(
         {
@@ -46,17 +46,18 @@ def secure_sum(
         1.0 if len(names) <= _NEIGHBOURS else _NEIGHBOURS,
         _THRESHOLD,
         max_weight=1.0,
-        clipping_range=float(LARGEST_DIGIT),
-        quantization_range=2 * LARGEST_DIGIT,
+        clipping_range=float(digits.LARGEST_DIGIT),
+        quantization_range=2 * digits.LARGEST_DIGIT,
         timeout=timeout,
     )
     try:
         workflow(cast(Grid, relay), LegacyContext(Context(1, 0, {}, state, {}), strategy=collector))
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, *MALFORMED) as error:
         raise RunError(f"The secure sum failed on a reply: {explain(error)}") from None
     if collector.total is None:
         raise RunError(f"Too few clients finished the secure sum. {list_failures(relay.failures)}.")
-    return collector.total, {k: why for k, why in relay.failures.items() if k not in relay.summed}
+    left_out = {k: relay.failures.get(k, "no reply") for k in {*names.values()} - relay.summed}
+    return collector.total, Attendance(dict(names), sorted(relay.summed), left_out)
 
 
 class _Relay:
@@ -92,8 +93,11 @@ class _Relay:
         return usable
 
     def _fits(self, content: RecordDict) -> bool:
-        masked = cast(list[bytes], content[RECORD_KEY_CONFIGS][Key.MASKED_PARAMETERS])
-        return [bytes_to_ndarray(one).shape for one in masked] == [(1,), (3, self._size)]
+        try:
+            masked = cast(list[bytes], content[RECORD_KEY_CONFIGS][Key.MASKED_PARAMETERS])
+            return [bytes_to_ndarray(one).shape for one in masked] == [(1,), (3, self._size)]
+        except (KeyError, *MALFORMED):
+            return False
 
 
 class _Collector(FedAvg):

@@ -7,6 +7,7 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
 from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 
@@ -47,6 +48,10 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
     model = build_model(spec)
     model.head_trained = bool(details.get("head_trained"))
     try:
-        return model.adopt(arrays).eval()
+        model.adopt(arrays).eval()
+        outputs = probe(model).shape[1]
     except (KeyError, RuntimeError) as error:
         raise InputError(f"{path} does not fit '{spec.architecture}': {error}") from None
+    if outputs != len(spec.classes):
+        raise MODEL_FORMAT.damaged(path, f"it names {len(spec.classes)} classes for {outputs}")
+    return model

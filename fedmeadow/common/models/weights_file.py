@@ -10,7 +10,7 @@ from fedmeadow.common.storage import Format, read_header
 
 MODEL_FILE = "model.safetensors"
 PERSONAL_FILE = "personal.safetensors"
-MODEL_FORMAT = Format("model", 1)
+MODEL_FORMAT = Format("model", 2)
 
 
 def locate_weights(source: str) -> Path:

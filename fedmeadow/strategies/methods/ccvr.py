@@ -1,14 +1,14 @@
 """CCVR (Luo et al., 2021): retrain the head on equally many virtual features of each class."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.config import Train
-from fedmeadow.common.errors import RunError
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import head_for
@@ -22,18 +22,22 @@ from fedmeadow.strategies.methods.class_statistics import (
 
 # By default the classes share this many, so that the cost does not grow with their number.
 VIRTUAL_FEATURES = 100_000
+_RIDGE = 1e-6  # of the largest variance
 
 
 def draw_gaussian(
     mean: Tensor, covariance: Tensor, count: int, generator: torch.Generator
 ) -> Tensor:
-    """Dead units and small classes make covariances singular, so Cholesky will not do."""
     noise = torch.randn(count, len(mean), dtype=mean.dtype, generator=generator)
     if covariance.ndim == 1:
         return mean + noise * covariance.clamp(min=0).sqrt()
-    values, vectors = torch.linalg.eigh(covariance)
-    draws: Tensor = mean + (noise * values.clamp(min=0).sqrt()) @ vectors.T
-    return draws
+    try:  # dead units and small classes make covariances singular, which Cholesky refuses
+        values, vectors = torch.linalg.eigh(covariance)
+    except LinAlgError:  # LAPACK may not converge on many equal eigenvalues
+        ridge = _RIDGE * covariance.diagonal().max().clamp(min=_RIDGE)
+        factor = torch.linalg.cholesky(covariance + ridge * torch.eye(len(mean)))
+        return cast(Tensor, mean + noise @ factor.T)
+    return cast(Tensor, mean + (noise * values.clamp(min=0).sqrt()) @ vectors.T)
 
 
 def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
@@ -78,7 +82,7 @@ class CCVR(HeadFromStatistics):
         virtual = virtual_features(pooled, count, self.seed)
         trained = train(Classifier.on_features(rows), virtual, Plan(settings, self.seed))
         if not trained.loss.isfinite():
-            raise RunError("Retraining the head diverged. Lower ccvr.lr.")
+            raise FloatingPointError("retraining the head diverged; lower ccvr.lr")
         calibrated = {name: array.copy() for name, array in head.items()}
         for name, array in to_arrays(rows.state_dict()).items():
             calibrated[name][present] = array

@@ -9,11 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, Shapes, without
+from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config import Table
 from fedmeadow.common.device import CPU
-from fedmeadow.common.digits import MOST_TERMS
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.digits import RESOLUTION, check_terms
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.methods.head_tools import linear_head
@@ -57,6 +56,31 @@ def class_statistics(
         squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
         squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
     return to_arrays(totals)
+
+
+def check_statistics(sums: Arrays, moments: Moments, clients: int = 1) -> None:
+    """Raise ValueError unless some features could have these statistics.
+
+    No variance may be negative, and no correlation may exceed 1.
+    """
+    counts, first, second = (sums[k].astype(np.float64) for k in ("counts", "sums", "squares"))
+    held, slack = counts > 0, 4 * clients * RESOLUTION  # a secure sum rounds each term
+    if any(np.abs(a[~held]).max(initial=0) > slack for a in (first, second)[: second.ndim]):
+        raise ValueError("it reports features of a class of which it has no examples")
+    rows, columns = np.triu_indices(first.shape[1])
+    for labels in [held] if moments == "pooled" else np.flatnonzero(held)[:, None]:
+        squares = second if moments == "pooled" else second[labels[0]]
+        scaled = first[labels] / np.sqrt(counts[labels, None])
+        diagonal = squares if moments == "diagonal" else squares[rows == columns]
+        error = 1e-6 * np.abs(diagonal) + slack * (len(scaled) + 2 * np.abs(scaled).sum(0))
+        spread = diagonal - np.square(scaled).sum(0) + error
+        if (spread < 0).any():
+            raise ValueError("its feature statistics have a negative variance")
+        if moments != "diagonal":
+            scatter = squares - (scaled.T @ scaled)[rows, columns]
+            bound = np.sqrt(spread[rows] * spread[columns]) + error[rows] + error[columns]
+            if (np.abs(scatter) > bound).any():
+                raise ValueError("its feature statistics have a correlation above 1")
 
 
 @dataclass(frozen=True)
@@ -130,6 +154,10 @@ class HeadFromStatistics(Part):
     def moments(self) -> Moments:
         raise NotImplementedError
 
+    @property
+    def least_reported(self) -> int:
+        return self.options.min_count
+
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
         """The arrays that replace the trained `head`, by their names in the model."""
         raise NotImplementedError
@@ -137,11 +165,8 @@ class HeadFromStatistics(Part):
     def begin(self, model: Arrays) -> Arrays:
         if self.options.secure:
             dealer, limits = dealer_of(self.companions), self.scene.limits.values()
-            widest = max(spec.width for spec in dealer.variants) if dealer else 1
-            if sum(limit >= widest for limit in limits) < 2 or len(limits) > MOST_TERMS:
-                raise InputError(
-                    f"{self.name}.secure needs 2 to {MOST_TERMS:,} clients that run every model."
-                )
+            for width in {spec.width for spec in dealer.variants} if dealer else {1}:
+                check_terms(f"{self.name}.secure", sum(limit >= width for limit in limits))
         return model
 
     def advise(self, model: Arrays) -> list[str]:
@@ -165,6 +190,18 @@ class HeadFromStatistics(Part):
             features = tukey(features, float(local.received[POWER]))
         minimum = self.options.min_count
         return class_statistics(features, labels, local.classes, self.moments, minimum)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        if question == "signs":
+            negative, seen = answer["counts"]
+            features = linear_head(self.name, model)["weight"].shape[1]
+            if not negative <= seen <= 2 * _SIGN_PROBE * len(announced) * features:
+                raise ValueError("it reports an impossible count")
+            return
+        reported = (announced * (announced >= self.least_reported)).sum(0, dtype=np.float64)
+        if not np.allclose(answer["counts"], reported, rtol=1e-6, atol=0):
+            raise ValueError("its counts of classes are not those that it announced")
+        check_statistics(answer, self.moments, len(announced))
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         head = linear_head(self.name, model)

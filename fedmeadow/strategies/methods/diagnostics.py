@@ -9,13 +9,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.config import Table, strictest
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.strategies.methods import heterogeneity
-from fedmeadow.strategies.methods.class_statistics import class_statistics, statistics_shapes
+from fedmeadow.strategies.methods.class_statistics import (
+    check_statistics,
+    class_statistics,
+    statistics_shapes,
+)
 from fedmeadow.strategies.methods.fedloge import FRAME
 from fedmeadow.strategies.methods.head_tools import linear_head
 from fedmeadow.strategies.methods.instrument import Instrument, some_images, twin
@@ -87,6 +91,16 @@ class Diagnostics(Instrument):
         features, least = local.model.extract(images), int(local.received["min-count"])
         sums = class_statistics(features, labels, local.classes, "diagonal", least)
         return sums | heterogeneity.cell_sums(sums)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        if question == "CKA":
+            sums, judges = answer["cka"]
+            if not ((sums >= -1e-3) & (sums <= judges + 1e-3) & (judges <= len(announced))).all():
+                raise ValueError("it reports an impossible CKA")
+            return
+        if (answer["counts"] > announced.sum(0)).any():
+            raise ValueError("it reports more examples than it announced")
+        check_statistics(answer, "diagonal", len(announced))
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
         classes, width = linear_head(self.name, outcome.trained)["weight"].shape

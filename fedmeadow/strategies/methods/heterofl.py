@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import Field
 
-from fedmeadow.common.arrays import Arrays, Shapes, nest
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest
 from fedmeadow.common.config import Table
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays
@@ -14,6 +14,7 @@ from fedmeadow.common.models.modes import scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training import Trained
 from fedmeadow.strategies.methods.static_norm import (
+    check_norm_sums,
     norm_sums,
     use_own_statistics,
     with_pooled_statistics,
@@ -53,6 +54,9 @@ class HeteroFL(Dealer):
 
     def answer(self, question: str, local: Local) -> Arrays:
         return norm_sums(local)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        check_norm_sums(answer, float(announced.sum()))
 
     @cached_property
     def variants(self) -> list[ModelSpec]:

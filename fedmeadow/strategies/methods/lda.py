@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from pydantic import Field
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays
@@ -34,7 +35,10 @@ class LDA(HeadFromStatistics):
         variance = float(covariance.diagonal().mean())
         # With no spread inside the classes, this is the nearest mean.
         covariance.diagonal().add_(self.options.shrinkage * variance if variance > 1e-9 else 1.0)
-        weight = torch.linalg.solve(covariance, means.T).T
+        try:
+            weight = torch.linalg.solve(covariance, means.T).T
+        except LinAlgError:  # too little shrinkage for its dead features
+            weight = means @ torch.linalg.pinv(covariance)
         bias = -(weight * means).sum(1) / 2
         fitted = nest(HEAD, to_arrays({"weight": weight.float(), "bias": bias.float()}))
         if len(pooled.present) < len(means):

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.config import LARGEST_IMAGE_SIZE
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
 from fedmeadow.strategies.views import Clients, Local
 
 _MEAN = ".running_mean"
+_MOST_PLACES = LARGEST_IMAGE_SIZE**2
 
 
 @torch.no_grad()
@@ -42,6 +44,15 @@ def norm_sums(local: Local) -> Arrays:
         for batch in order.to(images.device).tensor_split(batches) if len(images) > 1 else ():
             model.features(images[batch])
     return to_arrays(sums)
+
+
+def check_norm_sums(sums: Arrays, examples: float) -> None:
+    for name, (count, total, squares) in sums.items():
+        places = np.round(count[0] / examples)  # at which the layer sees one example
+        if not (0 <= places <= _MOST_PLACES and np.allclose(count, places * examples, atol=0)):
+            raise ValueError(f"its count for '{name}' does not fit the examples it announced")
+        if (total**2 > count * squares * (1 + 1e-4) + 1e-6).any() or (squares < 0).any():
+            raise ValueError(f"its sums for '{name}' have a negative variance")
 
 
 def use_own_statistics(local: Local) -> None:

@@ -1,0 +1,37 @@
+"""Whether a model gives usable outputs. Finite weights can still overflow."""
+
+import torch
+from torch import Tensor
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.spec import ModelSpec
+
+NOT_FINITE = "the model's outputs are not finite"
+
+
+def are_finite(logits: Tensor) -> bool:
+    """Whether every row has a softmax. A masked class has minus infinity, and that is fine."""
+    return bool(logits.logsumexp(1).isfinite().all())
+
+
+def require_finite(logits: Tensor) -> Tensor:
+    if not are_finite(logits):
+        raise RunError(NOT_FINITE)
+    return logits
+
+
+@torch.no_grad()
+def probe(model: Classifier) -> Tensor:
+    """The logits of a black image, a white one and noise, for whoever has no data."""
+    shape = (model.spec.image_size, model.spec.image_size, model.spec.channels)
+    noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
+    images = torch.stack([torch.zeros_like(noise), torch.full_like(noise, 255), noise])
+    device = next(model.parameters()).device
+    return model.classify(model.extract(images.to(device, torch.uint8)))
+
+
+def gives_finite_outputs(spec: ModelSpec, arrays: Arrays) -> bool:
+    return are_finite(probe(build_model(spec).adopt(arrays)))

@@ -1,0 +1,90 @@
+"""metrics.jsonl. No model depends on it, so a damaged line costs that line and nothing more."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from fedmeadow.common.storage import checksum_of, write_bytes, write_text
+from fedmeadow.common.text import some
+
+Line = dict[str, Any]
+_SCORES = ("accuracy", "validation_accuracy", "unscored", "partial")
+
+
+class _Readable(BaseModel, strict=True, allow_inf_nan=False):
+    """What a report reads of a line."""
+
+    round: int
+    seconds: float
+    failed: int
+    failures: dict[str, str]
+    train_loss: float | None
+    bytes_up: int
+    bytes_down: int
+    accuracy: float | None = None
+    validation_accuracy: float | None = None
+
+
+def line_checksum(line: Mapping[str, Any]) -> int:
+    """Without the time, so that equal runs store equal checkpoints."""
+    return checksum_of({key: value for key, value in line.items() if key != "seconds"})
+
+
+def describe_lost(lines: Sequence[Line], rounds: int) -> list[str]:
+    lost = sorted(set(range(1, rounds + 1)) - {line["round"] for line in lines})
+    text = f"metrics.jsonl is damaged, and the curves lack the rounds {some(map(str, lost))}."
+    return [text] if lost else []
+
+
+@dataclass(frozen=True)
+class MetricsLog:
+    path: Path
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def amend(self, checksums: list[int], scores: Mapping[str, Any]) -> None:
+        """Add to the last line the scores that came with the next round's replies."""
+        lines = self.read(len(checksums), checksums)
+        if lines and lines[-1]["round"] == len(checksums):
+            lines[-1] |= scores
+            checksums[-1] = line_checksum(lines[-1])
+            self._write(lines)
+
+    def rewind(self, rounds: int, checksums: Sequence[int] | None) -> list[Line]:
+        """A round's line is written before its checkpoint, so a kill can leave one too many."""
+        lines = self.read(rounds, checksums)
+        if len(lines) < min(rounds, len(self._stored())):
+            write_bytes(self.path.with_suffix(".damaged"), self.path.read_bytes())
+        self._write(lines)
+        return lines
+
+    def read(self, rounds: int, checksums: Sequence[int] | None) -> list[Line]:
+        """The whole lines of the first `rounds`. A run of format 1 has no `checksums`."""
+        found: dict[int, Line] = {}
+        for stored in self._stored():
+            try:
+                number = _Readable.model_validate(line := json.loads(stored)).round
+            except (RecursionError, ValidationError, ValueError):
+                continue
+            if 0 < number <= rounds:
+                # A kill can also fall between a line's amendment and the next checkpoint.
+                unamended = {key: value for key, value in line.items() if key not in _SCORES}
+                for form in (line, unamended)[: 1 + (number == rounds)]:
+                    if checksums is None or checksums[number - 1] == line_checksum(form):
+                        found.setdefault(number, form)
+        return [found[number] for number in sorted(found)]
+
+    def _stored(self) -> list[bytes]:
+        return self.path.read_bytes().splitlines() if self.path.exists() else []
+
+    def _write(self, lines: Sequence[Line]) -> None:
+        write_text(self.path, "".join(json.dumps(line) + "\n" for line in lines))

@@ -1,0 +1,68 @@
+"""A completed run's release, kept for the clients that missed it.
+
+The other clients have left by then, so the finishes could not be done again.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.handshake import Roster
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.storage import Format
+from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.server.scores import client_scores, domain_scores
+from fedmeadow.strategies.evaluation import Evaluation
+from fedmeadow.strategies.exchange import absent_clients
+from fedmeadow.strategies.loop import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.part import has_global_head
+
+_FORMAT = Format("undelivered release", 1)
+
+
+@dataclass(frozen=True)
+class Undelivered:
+    models: list[Finished]
+    reported: dict[str, dict[str, float]]  # by the clients that have it
+
+    def save(self, path: Path) -> None:
+        arrays: Arrays = {}
+        for number, one in enumerate(self.models):
+            arrays |= nest(f"{number}/model/", one.model) | nest(f"{number}/trained/", one.replaced)
+        models = [
+            {"spec": one.spec and one.spec.model_dump(), "trained": list(one.trained)}
+            for one in self.models
+        ]
+        _FORMAT.write(path, arrays, {"models": models, "reported": self.reported})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        arrays, details = _FORMAT.read(path)
+        models = []
+        for number, one in enumerate(details["models"]):
+            model = unnest(f"{number}/model/", arrays)
+            before = model | unnest(f"{number}/trained/", arrays)
+            spec = one["spec"] and ModelSpec.model_validate(one["spec"])
+            models.append(Finished(spec, model, {name: before[name] for name in one["trained"]}))
+        return cls(models, details["reported"])
+
+
+def deliver_late(loop: Loop, roster: Roster, folder: RunFolder, summary: dict[str, Any]) -> None:
+    """Hand the release to the summary's `undelivered` who are here, and add their scores."""
+    kept, waiting = Undelivered.load(folder.undelivered), summary["undelivered"]
+    delivery = loop.release(kept.models, waiting.keys() - absent_clients(loop.grid))
+    reported = kept.reported | delivery.reported
+    missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
+    missed = {name: why for name, why in missed.items() if name not in delivery.reported}
+    has_global = has_global_head(loop.strategy.parts, finished=True)
+    changes = client_scores(roster, reported, has_global) | {"undelivered": missed}
+    if not has_global:
+        changes |= domain_scores(roster, Evaluation(), reported, has_global)
+    outdated, now = describe_undelivered(waiting), [describe_undelivered(missed)] if missed else []
+    for key in ("caveats", "notes"):
+        changes[key] = [new for old in summary[key] for new in (now if old == outdated else [old])]
+    Undelivered(kept.models, reported).save(folder.undelivered)
+    folder.write_summary(summary | changes)
+    if not missed:
+        folder.undelivered.unlink()
