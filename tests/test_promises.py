@@ -13,7 +13,7 @@ import pytest
 import typer
 from helpers import assert_close, metrics, weights
 
-from fedmeadow import api
+from fedmeadow import api, methods
 from fedmeadow.cli.main import app
 from fedmeadow.common.config import Experiment
 from fedmeadow.server.run_folder import RunFolder
@@ -54,6 +54,32 @@ def surface():
 def test_the_public_surface_is_the_listed_one():
     """A new line is a new promise. A missing line breaks one."""
     assert set(surface()) == set((RELEASED / "surface.txt").read_text().splitlines())
+
+
+def members(name):
+    """A method comes with its parameters, and a dataclass with its fields in order."""
+    kind = getattr(methods, name)
+    fields = list(getattr(kind, "__dataclass_fields__", ()))
+    own = vars(kind()) if name == "Part" else ()
+    for member in {*dir(kind), *fields, *own}:
+        if member.startswith("_") and (name, member) != ("Part", "__init__"):
+            continue
+        if member in fields:
+            yield f"{name}.{member} is field {fields.index(member)}"
+        elif inspect.isfunction(found := getattr(kind, member, None)):
+            _, *parameters = inspect.signature(found).parameters.values()
+            required = [p.name for p in parameters if p.default is p.empty]
+            yield f"{name}.{member}({', '.join(required)})"
+            yield from (f"{name}.{member} {p.name}=" for p in parameters if p.name not in required)
+        else:
+            yield f"{name}.{member}"
+
+
+def test_what_outside_methods_are_written_with_keeps_its_members():
+    """New members, later fields and optional parameters are allowed."""
+    released = set((RELEASED / "members.txt").read_text().splitlines())
+    classes = {line.partition(".")[0] for line in released}
+    assert released - {line for name in classes for line in members(name)} == set()
 
 
 def test_an_interrupted_run_of_0_1_resumes_to_the_model_that_it_would_have_had(tmp_path):

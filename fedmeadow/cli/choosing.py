@@ -17,9 +17,9 @@ from fedmeadow.cli.shared import (
     Overrides,
     SuperLink,
     Workers,
-    exit_status,
     split_list,
 )
+from fedmeadow.cli.terminal import show_lines
 from fedmeadow.common.config_file import parse_overrides
 
 commands = typer.Typer()
@@ -40,7 +40,7 @@ def diagnose(
     insecure: Insecure = False,
 ) -> None:
     """Find what hurts a federation, and recommend a method."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         diagnosis = api.diagnose(
             file,
             parse_overrides(overrides or []),
@@ -53,7 +53,7 @@ def diagnose(
             insecure=insecure,
             report=report,
         )
-    print(format_diagnosis(diagnosis))
+    show_lines(format_diagnosis(diagnosis))
 
 
 @commands.command()
@@ -61,7 +61,7 @@ def methods() -> None:
     """List the methods, and the pairs that cannot be combined."""
     from fedmeadow.strategies.catalogue import method_table
 
-    print(method_table())
+    show_lines(method_table())
 
 
 @commands.command()
@@ -77,7 +77,7 @@ def rank(
     workers: Workers = None,
 ) -> None:
     """Rank pre-trained starts by their share of misaligned filters."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         rows = api.rank(
             file,
             parse_overrides(overrides or []),
@@ -88,7 +88,7 @@ def rank(
             workers=workers,
             report=report,
         )
-    print(format_ranking(rows))
+    show_lines(format_ranking(rows))
 
 
 @commands.command()
@@ -98,6 +98,6 @@ def study(
     out: Results = None,
 ) -> None:
     """Show on a two-layer CNN why label skew hurts misaligned filters."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         rows = api.study(parse_overrides(overrides or []), draws=draws, out=out, report=report)
-    print(format_study(rows))
+    show_lines(format_study(rows))

@@ -16,10 +16,9 @@ from fedmeadow.cli.shared import (
     Out,
     Overrides,
     Resume,
-    exit_status,
-    say,
     split_list,
 )
+from fedmeadow.cli.terminal import say, show, show_lines
 from fedmeadow.common.config_file import parse_overrides, read_tables
 from fedmeadow.common.errors import InputError
 
@@ -42,13 +41,12 @@ def partition(
     overrides: Overrides = None,
 ) -> None:
     """Write each simulated client's data to a site folder, for a rehearsal."""
-    with exit_status():
-        from fedmeadow.launch.rehearsal import write_sites
-        from fedmeadow.strategies.experiment import make_experiment
+    from fedmeadow.launch.rehearsal import write_sites
+    from fedmeadow.strategies.experiment import make_experiment
 
-        experiment = make_experiment(read_tables(file, parse_overrides(overrides or [])))
-        for name, size in write_sites(experiment, out).items():
-            print(f"{out / 'sites' / name}: {size:,} training examples")
+    experiment = make_experiment(read_tables(file, parse_overrides(overrides or [])))
+    for name, size in write_sites(experiment, out).items():
+        show(f"{out / 'sites' / name}: {size:,} training examples")
 
 
 @commands.command()
@@ -62,7 +60,7 @@ def serve(
     insecure: Insecure = False,
 ) -> None:
     """Run an experiment with sites that `join` this process over gRPC."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         summary = api.serve(
             file,
             parse_overrides(overrides or []),
@@ -73,7 +71,7 @@ def serve(
             insecure=insecure,
             report=report,
         )
-    print(format_summary(summary))
+    show_lines(format_summary(summary))
 
 
 @commands.command()
@@ -89,16 +87,15 @@ def join(
     insecure: Insecure = False,
 ) -> None:
     """Take part in a run that is served, with this site's own data."""
-    with exit_status():
-        from fedmeadow.client.settings import SiteSettings
-        from fedmeadow.launch import join as joining
+    from fedmeadow.client.settings import SiteSettings
+    from fedmeadow.launch import join as joining
 
-        connection = joining.choose_connection(bundle, server, name, insecure)
-        own = {"name": connection.name, "data": data, "state": str(state or "")}
-        site = SiteSettings.of(own | {"max-width": max_width, "factories": factory or ""})
-        assert site is not None
-        folder = joining.join(connection, site, wait, say)
-    print(f"The models are in {folder}" if folder else "The run ended without this site.")
+    connection = joining.choose_connection(bundle, server, name, insecure)
+    own = {"name": connection.name, "data": data, "state": str(state or "")}
+    site = SiteSettings.of(own | {"max-width": max_width, "factories": factory or ""})
+    assert site is not None
+    folder = joining.join(connection, site, wait, say)
+    show(f"The models are in {folder}" if folder else "The run ended without this site.")
 
 
 @commands.command()
@@ -113,19 +110,18 @@ def check(
     insecure: Insecure = False,
 ) -> None:
     """Check a site's data and, given its bundle, its connection."""
-    with exit_status():
-        from fedmeadow.client.settings import SiteSettings
-        from fedmeadow.launch import join as joining
+    from fedmeadow.client.settings import SiteSettings
+    from fedmeadow.launch import join as joining
 
-        site = SiteSettings.of({"name": "site", "data": data})
-        assert site is not None
-        print(joining.check_data(site, say), flush=True)
-        if bundle or server or superlink:
-            connection = joining.choose_connection(bundle, server, name, insecure)
-            if superlink:
-                print(joining.check_superlink(superlink, connection.authority))
-            else:
-                print(joining.check_server(connection))
+    site = SiteSettings.of({"name": "site", "data": data})
+    assert site is not None
+    show(joining.check_data(site, say))
+    if bundle or server or superlink:
+        connection = joining.choose_connection(bundle, server, name, insecure)
+        if superlink:
+            show(joining.check_superlink(superlink, connection.authority))
+        else:
+            show(joining.check_server(connection))
 
 
 @federation.command()
@@ -135,40 +131,36 @@ def create(
     sites: Annotated[str, typer.Option(metavar="A,B,...", help="The sites' names.")],
 ) -> None:
     """Make an authority, the server's certificate, and a bundle for each site."""
-    with exit_status():
-        from fedmeadow.launch.credentials import create_federation
+    from fedmeadow.launch.credentials import create_federation
 
-        if not split_list(host):
-            raise InputError("--host needs the name or address at which sites reach the server.")
-        create_federation(folder, split_list(host), split_list(sites))
-    print(f"Keep {folder / 'server'} on the server. Give each site its own of {folder / 'sites'}.")
+    if not split_list(host):
+        raise InputError("--host needs the name or address at which sites reach the server.")
+    create_federation(folder, split_list(host), split_list(sites))
+    show(f"Keep {folder / 'server'} on the server. Give each site its own of {folder / 'sites'}.")
 
 
 @federation.command()
 def add(folder: Folder, name: str) -> None:
     """Make a bundle for one more site."""
-    with exit_status():
-        from fedmeadow.launch.credentials import add_sites
+    from fedmeadow.launch.credentials import add_sites
 
-        add_sites(folder, [name])
-    print(f"Give {name} the folder {folder / 'sites' / name}. With a SuperLink, `register` next.")
+    add_sites(folder, [name])
+    show(f"Give {name} the folder {folder / 'sites' / name}. With a SuperLink, `register` next.")
 
 
 @federation.command()
 def revoke(folder: Folder, name: str) -> None:
     """Shut a site out. A running `serve` drops it at once."""
-    with exit_status():
-        from fedmeadow.launch.credentials import revoke_site
+    from fedmeadow.launch.credentials import revoke_site
 
-        revoke_site(folder, name)
-    print(f"Revoked {name}. With a SuperLink, `register` next.")
+    revoke_site(folder, name)
+    show(f"Revoked {name}. With a SuperLink, `register` next.")
 
 
 @federation.command()
 def register(folder: Folder, superlink: Link) -> None:
     """Make a SuperLink's named keys those of this federation's sites."""
-    with exit_status():
-        from fedmeadow.launch.superlink import register_sites
+    from fedmeadow.launch.superlink import register_sites
 
-        added, removed = register_sites(superlink, folder)
-    print(f"Registered: {', '.join(added) or 'none'}. Removed: {', '.join(removed) or 'none'}.")
+    added, removed = register_sites(superlink, folder)
+    show(f"Registered: {', '.join(added) or 'none'}. Removed: {', '.join(removed) or 'none'}.")

@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 
 from fedmeadow import __version__, api
 from fedmeadow.cli import choosing, deployment, using
+from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
 from fedmeadow.cli.shared import (
@@ -22,11 +24,13 @@ from fedmeadow.cli.shared import (
     Resume,
     SuperLink,
     Workers,
-    exit_status,
 )
+from fedmeadow.cli.terminal import show, show_lines
 from fedmeadow.common.config_file import parse_overrides, parse_variations
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=GuardedGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 app.add_typer(choosing.commands)
 app.add_typer(using.commands)
 app.add_typer(deployment.commands)
@@ -34,7 +38,7 @@ app.add_typer(deployment.commands)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"fedmeadow {__version__}")
+        show(f"fedmeadow {__version__}")
         raise typer.Exit
 
 
@@ -59,7 +63,7 @@ def run(
     superlink: SuperLink = None,
 ) -> None:
     """Train one experiment, in simulation or on a SuperLink."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         summary = api.run(
             file,
             parse_overrides(overrides or []),
@@ -71,7 +75,7 @@ def run(
             ray_address=ray_address,
             report=report,
         )
-    print(format_summary(summary))
+    show_lines(format_summary(summary))
 
 
 @app.command()
@@ -91,7 +95,7 @@ def compare(
     ray_address: RayAddress = None,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
-    with exit_status(), live_progress() as report:
+    with live_progress() as report:
         table = api.compare(
             file,
             parse_overrides(overrides or []),
@@ -104,7 +108,7 @@ def compare(
             ray_address=ray_address,
             report=report,
         )
-    print(format_comparison(table))
+    show_lines(format_comparison(table))
     if any(line["failed"] for line in table):
         raise typer.Exit(1)
 
@@ -121,5 +125,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # results hold names, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Last, so that a model factory beside the user is found but shadows nothing.
-    sys.path.append(str(Path.cwd()))
+    with suppress(OSError):  # the working folder may have been deleted
+        sys.path.append(str(Path.cwd()))
     app(prog_name="fedmeadow")

@@ -9,12 +9,13 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from fedmeadow.cli.terminal import say
 from fedmeadow.server.events import Event, Report, describe
 
 
 @contextmanager
 def live_progress() -> Iterator[Report]:
-    # Messages hold users' file and class names, which must stay text.
+    # While the bar is up, Rich moves what is said above it. Names in that must stay text.
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     bar = Progress(
         SpinnerColumn(),
@@ -44,7 +45,7 @@ def live_progress() -> Iterator[Report]:
             )
             if left and not console.is_terminal:
                 line += f"  {remaining}"
-        console.print(line)
+        say(line)
 
     with bar if console.is_terminal else nullcontext():
         yield report

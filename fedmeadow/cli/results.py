@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.advice import NO_PROBLEM
-from fedmeadow.common.text import percent, spell
+from fedmeadow.common.text import escape_controls, percent, spell
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:
@@ -48,7 +48,8 @@ def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
 def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
     problems = diagnosis["problems"] or [NO_PROBLEM]
     reasons = (f"  {reason}" for reason in diagnosis["reasons"])
-    return "\n".join([*problems, f"Recommended: {diagnosis['recommended']}", *reasons])
+    lines = [*problems, f"Recommended: {diagnosis['recommended']}", *reasons]
+    return "\n".join(map(escape_controls, lines))
 
 
 def format_ranking(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -72,7 +73,7 @@ def format_study(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
-    text = f"Adapted to {result['samples']:,} examples: {to}"
+    text = f"Adapted to {result['samples']:,} examples: {escape_controls(str(to))}"
     if result["accuracy"] is None:
         return text
     before, after = percent(result["accuracy"]), percent(result["personal_accuracy"])
@@ -87,6 +88,7 @@ def _spread(mean: float | None, deviation: float | None) -> str:
 
 def _align(lines: Sequence[Sequence[str]]) -> str:
     """The first column to the left, the others to the right."""
+    lines = [list(map(escape_controls, line)) for line in lines]  # before they are measured
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
         "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in lines

@@ -1,15 +1,10 @@
-"""What the commands share: their common options, and the exit status."""
+"""What the commands share: their common options."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from fedmeadow.common.errors import InputError, RunError, explain
 
 
 class Engine(StrEnum):
@@ -45,26 +40,5 @@ Factory = Annotated[
 ]
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
-
-
-@contextmanager
-def exit_status() -> Iterator[None]:
-    """1 the run failed, 2 bad input, 130 interrupted."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        print(
-            "Interrupted. Completed rounds are saved. To go on, name the same --out "
-            "(for `run`, with --resume).",
-            file=sys.stderr,
-        )
-        raise typer.Exit(130) from None
-    except (InputError, RunError, OSError, MemoryError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

@@ -1,7 +1,5 @@
 """The commands that use a finished run."""
 
-import csv
-import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +8,9 @@ import typer
 
 from fedmeadow import api
 from fedmeadow.cli.results import format_adaptation
-from fedmeadow.cli.shared import Factory, Overrides, exit_status, say
+from fedmeadow.cli.shared import Factory, Overrides
+from fedmeadow.cli.terminal import say, show, show_csv, show_lines
 from fedmeadow.common.config_file import parse_overrides
-from fedmeadow.common.text import csv_cell
 
 if TYPE_CHECKING:
     from fedmeadow.common.models.classifier import Classifier
@@ -33,20 +31,16 @@ def predict(
     factory: Factory = None,
 ) -> None:
     """Classify images. Prints CSV: path,label,confidence."""
-    with exit_status():
-        from fedmeadow.client.predict import classify_files, find_images
-        from fedmeadow.common.device import pick_device
+    from fedmeadow.client.predict import classify_files, find_images
+    from fedmeadow.common.device import pick_device
 
-        files, notes = find_images(images)
-        model = _load(run, client, width, factory)
-        for note in notes:
-            say(note)
-        table = csv.writer(sys.stdout, lineterminator="\n")
-        table.writerow(["path", "label", "confidence"])
-        for row in classify_files(model.to(pick_device("auto")), files):
-            table.writerow(
-                [csv_cell(row["path"]), csv_cell(row["label"]), f"{row['confidence']:.4f}"]
-            )
+    files, notes = find_images(images)
+    model = _load(run, client, width, factory)
+    for note in notes:
+        say(note)
+    show_csv(["path", "label", "confidence"])
+    for row in classify_files(model.to(pick_device("auto")), files):
+        show_csv([row["path"], row["label"], f"{row['confidence']:.4f}"])
 
 
 @commands.command()
@@ -58,20 +52,18 @@ def export(
     factory: Factory = None,
 ) -> None:
     """Write a model as ONNX, with its normalisation and feature transform inside."""
-    with exit_status():
-        model = _load(run, client, width, factory)
-        api.export(model, to)
+    model = _load(run, client, width, factory)
+    api.export(model, to)
     side, channels = model.spec.image_size, model.spec.channels
-    print(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
+    show(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
 
 
 @commands.command()
 def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     """Write a run's report.html again."""
-    with exit_status():
-        from fedmeadow.server.run_folder import RunFolder
+    from fedmeadow.server.run_folder import RunFolder
 
-        print(RunFolder(run).rewrite_report())
+    show(str(RunFolder(run).rewrite_report()))
 
 
 @commands.command()
@@ -83,12 +75,11 @@ def adapt(
     factory: Factory = None,
 ) -> None:
     """Fit a released model to the data of a client that joins after training."""
-    with exit_status():
-        settings = parse_overrides(overrides or [])
-        result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
+    settings = parse_overrides(overrides or [])
+    result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
     for note in result["notes"]:
         say(note)
-    print(format_adaptation(result, to))
+    show_lines(format_adaptation(result, to))
 
 
 def _load(run: Path, client: str | None, width: float | None, factory: str | None) -> "Classifier":

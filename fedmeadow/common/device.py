@@ -1,12 +1,14 @@
 """Which device and precision to compute with, and how to make that repeatable."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
 from fedmeadow.common.config import Precision
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, explain
 
 CPU = torch.device("cpu")
 
@@ -16,10 +18,29 @@ def pick_device(wanted: str) -> torch.device:
         return CPU
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if wanted == "auto":
-        return next((torch.device(name) for name, found in present.items() if found), CPU)
+        return next((_or_cpu(name) for name, found in present.items() if found), CPU)
     if not present[wanted]:
         raise InputError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
+    if trouble := _trouble_with(wanted):
+        raise InputError(f"train.device = '{wanted}', but PyTorch cannot compute on it: {trouble}")
     return torch.device(wanted)
+
+
+@cache  # a process tries once, warns once, and keeps to its choice
+def _or_cpu(name: str) -> torch.device:
+    if not (trouble := _trouble_with(name)):
+        return torch.device(name)
+    warnings.warn(f"Using the CPU, as PyTorch cannot compute on {name}: {trouble}", stacklevel=1)
+    return CPU
+
+
+def _trouble_with(name: str) -> str | None:
+    """PyTorch also calls a card available for which it was built without kernels."""
+    try:
+        torch.ones(1, device=name).add(1).item()  # `item` waits, so that a failure shows here
+    except Exception as error:
+        return explain(error).partition("\n")[0]  # the rest is CUDA's advice on debugging
+    return None
 
 
 def pick_precision(wanted: Precision, device: torch.device) -> Precision:

@@ -1,5 +1,6 @@
 """The errors that users see."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -39,3 +40,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, InputError | RunError):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def raised_at(error: BaseException) -> str:
+    """FILE:LINE of an error that was caught."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return f"{frame.f_code.co_filename}:{line}"

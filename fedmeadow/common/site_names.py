@@ -2,15 +2,22 @@
 
 import hashlib
 import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fedmeadow.common.errors import InputError
+
+_MOST_BYTES = 255  # in a folder's name, on the usual file systems
 
 
 def check_name(name: str) -> str:
     """A real site's name is also the name of a folder."""
     if not _is_plain(name):
         raise InputError(
-            f"{name!r} cannot name a site. Use up to 64 characters that a folder's name may have."
+            f"{name!r} cannot name a site. Use up to 64 characters that a folder's name may have, "
+            f"in up to {_MOST_BYTES} bytes of UTF-8."
         )
     return name
 
@@ -23,6 +30,30 @@ def folder_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:48]}-{digest}"
 
 
+def folded(name: str) -> str:
+    """Equal for names that a file system may take for one, as those of macOS and Windows do."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+
+
+def check_separate_folders(clients: Iterable[str], parent: Path) -> None:
+    """Refuse clients that would share a folder under `parent`, and so their private state."""
+    alike: dict[str, list[str]] = {}
+    for client in clients:
+        alike.setdefault(folded(folder_name(client)), []).append(client)
+    for group in (group for group in alike.values() if len(group) > 1):
+        # Only the file system knows whether it tells them apart.
+        existing = next(folder for folder in (parent, *parent.parents) if folder.is_dir())
+        with TemporaryDirectory(dir=existing) as trial:
+            try:
+                for client in group:
+                    Path(trial, folder_name(client)).mkdir()
+            except FileExistsError:
+                raise InputError(
+                    f"The clients {' and '.join(map(ascii, group))} would share one folder in "
+                    f"{parent}. Rename one of them."
+                ) from None
+
+
 def _is_plain(name: str) -> bool:
     plain = name.isprintable() and name == name.strip(" .") and not set(name) & set('/\\:*?"<>|')
-    return plain and 0 < len(name) <= 64
+    return plain and 0 < len(name) <= 64 and len(name.encode()) <= _MOST_BYTES

@@ -1,7 +1,13 @@
 """Lists, sizes and other people's words, as they are shown to a user."""
 
+import csv
+import io
 import re
 from collections.abc import Iterable, Mapping
+
+# C0, DEL and C1; Unicode's line breaks and its controls that reorder text; and the surrogates that
+# stand for a file name's undecodable bytes. Not joiners or wide spaces, which scripts need.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def some(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
@@ -37,6 +43,19 @@ def spell(value: object) -> str:
 def printable(text: str, limit: int = 600) -> str:
     """A peer's words, safe for a terminal and a log."""
     return "".join(c if c.isprintable() else " " for c in text[:limit])
+
+
+def escape_controls(text: str, keep: str = "") -> str:
+    r"""Safe as one line of a terminal or a log: ESC becomes \x1b, a line feed \n, and so on."""
+    return _CONTROLS.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """Without its ending. A cell with a CR, an LF or a tab is quoted."""
+    line, quoted = io.StringIO(), "\t\r\n"
+    # The writer quotes only those line breaks that its own terminator holds.
+    csv.writer(line, lineterminator=quoted).writerow(map(csv_cell, cells))
+    return line.getvalue().removesuffix(quoted)
 
 
 def csv_cell(value: object) -> str:

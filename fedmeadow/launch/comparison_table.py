@@ -1,7 +1,5 @@
 """A comparison's rows as means and spreads, as CSV and as a report."""
 
-import csv
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
@@ -11,7 +9,7 @@ from fedmeadow.analysis.comparison_report import Entry, comparison_report
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.common.config import flatten
 from fedmeadow.common.storage import write_text
-from fedmeadow.common.text import csv_cell
+from fedmeadow.common.text import csv_line
 from fedmeadow.launch.comparison import Row
 
 # Column names, and where each score stands in summary.json.
@@ -51,10 +49,8 @@ def tabulate(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
-    text = io.StringIO()
     lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
-    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
-    write_text(path, text.getvalue())
+    write_text(path, "".join(f"{csv_line(line)}\n" for line in lines))
 
 
 def write_report(folder: Path, rows: Sequence[Row], table: Sequence[Mapping[str, Any]]) -> Path:

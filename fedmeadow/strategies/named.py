@@ -1,11 +1,13 @@
 """The methods as Flower Strategies, by their papers' names."""
 
+from copy import deepcopy
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.part import Part
 from fedmeadow.strategies.registry import make_part
 
 
@@ -30,7 +32,7 @@ class _Method(ComposedStrategy):
         part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
         inner = strategy if isinstance(strategy, ComposedStrategy) else ComposedStrategy([])
         super().__init__(
-            [*inner.parts, part],
+            [*map(_twin, inner.parts), part],
             fraction_train=inner.fraction_train if fraction_train is None else fraction_train,
             fraction_evaluate=inner.fraction_evaluate
             if fraction_evaluate is None
@@ -39,6 +41,13 @@ class _Method(ComposedStrategy):
             seed=inner.seed if seed is None else seed,
             trainer=inner.trainer if inner is strategy else strategy,
         )
+
+
+def _twin(part: Part) -> Part:
+    """A Strategy seeds its parts and moves their state, so two Strategies cannot share one."""
+    twin = type(part)(part.options)
+    twin.state = deepcopy(part.state)
+    return twin
 
 
 class FedAvg(_Method):

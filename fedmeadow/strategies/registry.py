@@ -122,6 +122,10 @@ def conflict(first: "Part", second: "Part") -> str | None:
 
 
 def check_composition(parts: "Sequence[Part]") -> None:
+    from fedmeadow.strategies.claims import check_claims
+
+    for part in parts:
+        check_claims(part)
     for first, second in combinations(parts, 2):
         if first.name == second.name:
             raise InputError(f"The method '{first.name}' is named twice.")
