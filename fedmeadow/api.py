@@ -112,20 +112,17 @@ def compare(
 ) -> list[dict[str, Any]]:
     """Run every method, varied value and seed, and return the rows of `out`/comparison.csv.
 
-    What `out` already holds is reused. A run that fails is counted in its row's `failed`.
+    What `out` already holds is reused, and its other rows follow the named ones. A run that fails
+    is counted in its row's `failed`.
     """
     from fedmeadow.launch.comparison import plan_comparison, run_comparison
-    from fedmeadow.launch.comparison_table import tabulate, write_csv, write_report
+    from fedmeadow.launch.comparison_table import write_comparison
 
     folder, file = choose_folder(_path(out)), _path(experiment)
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
         rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
         run_comparison(rows, folder, launch, report or _ignore)
-    table = tabulate(rows)
-    write_csv(folder / "comparison.csv", table)
-    page = write_report(folder, rows, table)
-    (report or _ignore)({"event": "note", "text": f"Wrote {page}, and comparison.csv beside it."})
-    return table
+    return write_comparison(folder, rows, report or _ignore)
 
 
 def diagnose(

@@ -69,6 +69,18 @@ def hold(event, args):
             time.sleep(0.05)
 sys.addaudithook(hold)
 """
+# A worker dies while it loads its data, and another while it writes a personal model.
+DIE = """
+import os, sys
+def die(event, args):
+    for mark in ("card.", "personal.safetensors") if event == "open" else ():
+        once = os.path.join(os.path.dirname(__file__), mark + "pending")
+        in_worker = sys.argv[0].endswith("default_worker.py")
+        if in_worker and mark in os.path.basename(str(args[0])) and os.path.exists(once):
+            os.unlink(once)
+            os._exit(1)
+sys.addaudithook(die)
+"""
 
 
 @pytest.fixture
@@ -196,6 +208,17 @@ def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline, hold):
         assert (run.wait(60), processes()) == (0, []), progress
     assert "A worker died" in progress
     assert_same_run(tmp_path, inline)
+
+
+def test_a_worker_may_die_before_round_1_and_in_the_release(tmp_path, experiment, inline):
+    (tmp_path / "sitecustomize.py").write_text(DIE)
+    for mark in ("card.", "personal.safetensors"):
+        (tmp_path / f"{mark}pending").touch()
+    arguments = (experiment, "--out", tmp_path / "ray", "--workers", "1")
+    with running(*arguments, PYTHONPATH=str(tmp_path)) as (run, _):
+        _, progress = run.communicate(timeout=400)
+    assert (run.returncode, progress.count("A worker died")) == (0, 2), progress
+    assert_same_run(tmp_path / "ray", inline)
 
 
 def test_a_run_that_fails_on_ray_exits_with_one(tmp_path, experiment):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import typer
-from helpers import assert_close, metrics, weights
+from helpers import assert_close, metrics, quick_run, weights
+from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow import api, methods
 from fedmeadow.cli.main import app
@@ -95,6 +96,15 @@ def test_an_interrupted_run_of_0_1_resumes_to_the_model_that_it_would_have_had(t
             for f in (file, tmp_path / file.relative_to(completed))
         )
         assert old.arrays()["head.weight"] == pytest.approx(new.arrays()["head.weight"], abs=1e-3)
+
+
+def test_a_run_of_0_2_on_real_sites_resumes_with_their_state(sites, tmp_path):
+    shutil.copytree(RELEASED / "0.2" / "sites", sites.root, dirs_exist_ok=True)
+    sites.join(*NAMES)
+    summary = sites.serve({"faults.grace": 60}, resume=True)
+    assert (summary["rounds"], summary["caveats"]) == (3, [])
+    quick_run(tmp_path / "unbroken", SETTINGS)
+    assert_close(weights(sites.out), weights(tmp_path / "unbroken"), atol=1e-3)
 
 
 def test_a_completed_run_of_0_1_loads_reports_and_serves_as_a_start(tmp_path):

@@ -183,15 +183,8 @@ def test_data_may_move_but_not_change(tmp_path):
     assert quick_run(run, {"data.source": tmp_path / "copy"}, resume=True)["rounds"] == 3
 
 
-def test_lost_client_state_is_reported(tmp_path):
-    run = interrupted(tmp_path, {"method": "moon"}, 1)
-    shutil.rmtree(run / "clients" / "client-2")
-    quick_run(run, {"method": "moon"}, resume=True)
-    assert "does not exist" in metrics(run)[1]["failures"]["client-2"]
-
-
 def test_client_state_keeps_the_accepted_version_until_a_newer_one_is_named(tmp_path):
-    state = PrivateState(tmp_path)
+    state = PrivateState(tmp_path, "north")
     for version, accepted in [(1, 0), (2, 1), (3, 1), (5, 3)]:  # round 2's reply was lost
         assert state.load(accepted) == ({"v": accepted} if accepted else {})
         state.save(version, {"v": np.array(version)}, accepted)

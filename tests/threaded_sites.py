@@ -33,19 +33,23 @@ class Sites:
         self.root, self.address = root, f"127.0.0.1:{free_port()}"
         self.federation, self.out = root / "federation", root / "run"
         self.notes, self.pool, self.over = [], ThreadPoolExecutor(8), threading.Event()
-        self.admitted = set()
+        self.admitted, self.data = set(), {name: root / "sites" / name for name in NAMES}
         write_sites(make_experiment(read_tables(None, SETTINGS)), root)
         create_federation(self.federation, ["127.0.0.1"], NAMES)
 
     def connection(self, name):
         return choose_connection(self.federation / "sites" / name, self.address, None, False)
 
-    def join(self, *names, meddle=None, returns=True, config=None):
-        """`meddle(round, reply)` sees each reply to a training message before it is sent."""
+    def join(self, *names, meddle=None, hear=None, returns=True, once=False, config=None):
+        """`meddle(round, reply)` sees each reply to a training message before it is sent.
+
+        `hear(kind)` comes before any message is answered. With `once`, the site leaves with the
+        server.
+        """
         for name in names:
-            own = {"name": name, "data": str(self.root / "sites" / name)}
+            own = {"name": name, "data": str(self.data[name])}
             own |= {"state": str(self.root / "state")} | (config or {})
-            joined = self.pool.submit(self._attend, name, own, meddle, returns)
+            joined = self.pool.submit(self._attend, name, own, meddle, hear, returns, once)
         return joined
 
     def serve(self, changes=None, on=None, **keywords):
@@ -57,8 +61,10 @@ class Sites:
         keywords |= {"out": self.out, "federation": self.federation, "address": self.address}
         return api.serve(None, SETTINGS | (changes or {}), report=report, **keywords)
 
-    def _attend(self, name, config, meddle, returns):
+    def _attend(self, name, config, meddle, hear, returns, once):
         def answer(message):
+            if hear:
+                hear(message.metadata.message_type)
             with ONE_AT_A_TIME:
                 reply = client_app(message, Context(1, 0, config, RecordDict(), {}))
             if meddle and message.metadata.message_type == "train":
@@ -70,6 +76,8 @@ class Sites:
             try:
                 with suppress(DisconnectedError):
                     return connection.attend(answer, lambda: self.admitted.add(name))
+                if once and name in self.admitted:
+                    return None
             except Crash:
                 if not returns:
                     return None

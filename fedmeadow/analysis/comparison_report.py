@@ -75,15 +75,15 @@ class Entry:
         return {name: mean_of(scores) for name, scores in found.items()}
 
 
-def comparison_report(entries: Sequence[Entry]) -> str:
+def comparison_report(entries: Sequence[Entry], caveats: Sequence[str] = ()) -> str:
     names = [key.removesuffix("_mean") for key in entries[0].line if key.endswith("_mean")]
     failures = [failure for entry in entries for failure in entry.failures]
     return render(
         _BODY,
         title="Comparison",
         subtitle=f"{sum(len(entry.records) for entry in entries)} runs",
-        stopped=bool(failures),
-        conclusion=list(_conclude(entries)),
+        stopped=bool(failures or caveats),
+        conclusion=[*caveats, *_conclude(entries)],
         entries=entries,
         scores=[n for n in names if any(e.line[f"{n}_mean"] is not None for e in entries)],
         learning=[

@@ -41,6 +41,7 @@ def make_diagnosis(probe: dict[str, Any], experiment: Experiment) -> dict[str, A
     advice = advise(measures, experiment, upload if upload > LARGE_UPLOAD else 0)
     return {
         "format": _FORMAT.version,
+        "caveats": probe.get("caveats", []),
         "recommended": advice.recommended,
         "problems": advice.problems,
         "reasons": advice.reasons,
@@ -58,7 +59,7 @@ def make_diagnosis(probe: dict[str, Any], experiment: Experiment) -> dict[str, A
 
 def conclude(diagnosis: dict[str, Any]) -> list[str]:
     problems = diagnosis["problems"] or [NO_PROBLEM]
-    return [f"Use {diagnosis['recommended']}.", *problems]
+    return [*diagnosis["caveats"], f"Use {diagnosis['recommended']}.", *problems]
 
 
 def diagnosis_report(diagnosis: dict[str, Any]) -> str:
@@ -66,7 +67,7 @@ def diagnosis_report(diagnosis: dict[str, Any]) -> str:
         _ADVICE + FINDINGS + _NOTES,
         title="Diagnosis",
         subtitle=f"{diagnosis['probe']['clients']:,} clients",
-        stopped=False,
+        stopped=bool(diagnosis["caveats"]),
         conclusion=conclude(diagnosis),
         diagnosis=diagnosis,
         thresholds=THRESHOLDS,

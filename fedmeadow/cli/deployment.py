@@ -94,8 +94,7 @@ def join(
     own = {"name": connection.name, "data": data, "state": str(state or "")}
     site = SiteSettings.of(own | {"max-width": max_width, "factories": factory or ""})
     assert site is not None
-    folder = joining.join(connection, site, wait, say)
-    show(f"The models are in {folder}" if folder else "The run ended without this site.")
+    show(f"The models are in {joining.join(connection, site, wait, say)}")
 
 
 @commands.command()

@@ -48,7 +48,7 @@ def _exit_status(context: click.Context) -> Iterator[None]:
     except (typer.Exit, SystemExit):
         raise
     except click.ClickException as error:  # Typer prints it, and it quotes the arguments
-        error.message = escape_controls(error.message, keep="\n")
+        error.message = escape_controls(error.message, keep="\n")  # type: ignore[misc]
         raise
     except OutputClosedError:
         raise typer.Exit(141) from None  # as a shell reports SIGPIPE

@@ -27,6 +27,7 @@ from fedmeadow.cli.shared import (
 )
 from fedmeadow.cli.terminal import show, show_lines
 from fedmeadow.common.config_file import parse_overrides, parse_variations
+from fedmeadow.server.events import Event
 
 app = typer.Typer(
     cls=GuardedGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
@@ -95,7 +96,14 @@ def compare(
     ray_address: RayAddress = None,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
-    with live_progress() as report:
+    failures: list[Event] = []  # of this command; the table also counts those of earlier ones
+    with live_progress() as progress:
+
+        def report(event: Event) -> None:
+            if event.get("failure"):
+                failures.append(event)
+            progress(event)
+
         table = api.compare(
             file,
             parse_overrides(overrides or []),
@@ -109,7 +117,7 @@ def compare(
             report=report,
         )
     show_lines(format_comparison(table))
-    if any(line["failed"] for line in table):
+    if failures:
         raise typer.Exit(1)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.advice import NO_PROBLEM
+from fedmeadow.analysis.run_report import model_title
 from fedmeadow.common.text import escape_controls, percent, spell
 
 
@@ -16,16 +17,14 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     if summary["groups"]["few"] is not None:  # without a tail, the groups say nothing
         rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
     rows |= {f"  on {domain['name']}": domain["accuracy"] for domain in summary["domains"]}
-    rows |= {
-        f"{model['architecture']} at width {model['width']:g}": model["accuracy"]
-        for model in summary["models"][1:]
-    }
+    rows |= {model_title(model): model["accuracy"] for model in summary["models"][1:]}
     if fairness := summary["fairness"]:
         rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
     rows["personal accuracy"] = summary["personal_accuracy"]
     if summary["validation_accuracy"] is not None:
         rows["validation accuracy"] = summary["validation_accuracy"]
-    return _align([[label, percent(score)] for label, score in rows.items()])
+    table = _align([[label, percent(score)] for label, score in rows.items()])
+    return "\n".join([*_caveats(summary), table])
 
 
 def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
@@ -49,7 +48,7 @@ def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
     problems = diagnosis["problems"] or [NO_PROBLEM]
     reasons = (f"  {reason}" for reason in diagnosis["reasons"])
     lines = [*problems, f"Recommended: {diagnosis['recommended']}", *reasons]
-    return "\n".join(map(escape_controls, lines))
+    return "\n".join([*_caveats(diagnosis), *map(escape_controls, lines)])
 
 
 def format_ranking(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -78,6 +77,10 @@ def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
         return text
     before, after = percent(result["accuracy"]), percent(result["personal_accuracy"])
     return f"{text}\nAccuracy on this site's test split: {before} before, {after} after"
+
+
+def _caveats(result: Mapping[str, Any]) -> list[str]:
+    return [f"Caveat: {escape_controls(text)}" for text in result.get("caveats", ())]
 
 
 def _spread(mean: float | None, deviation: float | None) -> str:

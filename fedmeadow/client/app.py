@@ -19,7 +19,7 @@ from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief
 from fedmeadow.common.packing import Parcels, pack, unpack
 from fedmeadow.common.site_names import folder_name
-from fedmeadow.common.text import printable
+from fedmeadow.common.text import escape_controls, printable
 
 if TYPE_CHECKING:
     from fedmeadow.client.adapter import Adapter
@@ -37,7 +37,7 @@ def describe(message: Message, context: Context) -> Message:
         if site := SiteSettings.of(context.node_config):
             card, notes = describe_site(site, brief.experiment)
             for note in notes:
-                log(INFO, "%s", note)
+                log(INFO, "%s", escape_controls(note))
             key, text = CARD, card.model_dump_json()
         else:
             key, text = ROSTER, worker_for(brief, None).roster().model_dump_json()

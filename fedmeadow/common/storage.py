@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,14 @@ def check_empty(folder: Path, user: str, ignored: tuple[str, ...] = ()) -> None:
     for entry in folder.iterdir() if folder.exists() else ():
         if entry.name not in ignored and not entry.name.endswith(PARTIAL):
             raise InputError(f"{folder} is not empty. {user} needs a new or empty folder.")
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
 
 
 def read_header(path: Path) -> Any:

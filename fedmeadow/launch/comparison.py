@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.config_file import read_tables
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.text import spell
+from fedmeadow.common.text import some, spell
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.server.shared_training import inherit_training, stored_inputs
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import split_method
 
@@ -31,9 +32,14 @@ class Row:
 
     method: str
     varied: dict[str, Any]  # only the keys that this method reads
-    jobs: list[Job] = field(default_factory=list)
-    summaries: list[dict[str, Any]] = field(default_factory=list)
+    folder: Path | None = None
+    jobs: list[Job] = field(default_factory=list)  # the runs that are asked for
+    runs: dict[int, tuple[RunFolder, dict[str, Any]]] = field(default_factory=dict)  # by seed
     failures: list[str] = field(default_factory=list)
+
+    @property
+    def completed(self) -> list[tuple[RunFolder, dict[str, Any]]]:
+        return [self.runs[seed] for seed in sorted(self.runs)]
 
     @property
     def label(self) -> str:
@@ -65,48 +71,92 @@ def plan_comparison(
         varied = dict(zip(vary, values, strict=True))
         settings = {**overrides, **varied, "method": method}
         experiment = make_experiment(read_tables(file, settings))
-        row = Row(experiment.method, {k: v for k, v in varied.items() if _reads(experiment, k)})
+        row = Row(experiment.method, {k: v for k, v in varied.items() if reads(experiment, k)})
         used |= row.varied.keys()
         if rows.setdefault(row.label, row) is row:
-            for seed in range(experiment.seed, experiment.seed + seeds):
-                folder = out / _folder_name(row.label) / f"seed-{seed}"
+            row.folder = out / _folder_name(row.label)
+            asked = range(experiment.seed, experiment.seed + seeds)
+            earlier = (seed for seed, run in stored_runs(row.folder) if run.completed_summary())
+            for seed in sorted({*asked, *earlier}):
                 whole = experiment.changed(seed=seed).to_flat()
-                row.jobs.append(plan_job(None, whole, folder, resume=True))
+                row.jobs.append(plan_job(None, whole, row.folder / f"seed-{seed}", resume=True))
     if idle := sorted(vary.keys() - used):
         raise InputError(f"None of these methods reads '{idle[0]}', so varying it changes nothing.")
     return list(rows.values())
+
+
+def stored_runs(row_folder: Path) -> list[tuple[int, RunFolder]]:
+    found = ((path.name.removeprefix("seed-"), path) for path in row_folder.glob("seed-*"))
+    runs = {int(seed): RunFolder(path) for seed, path in found if seed.isdecimal()}
+    return [(seed, runs[seed]) for seed in sorted(runs) if runs[seed].config.is_file()]
 
 
 def run_comparison(
     rows: list[Row], out: Path, launch: Callable[[Job], None], report: Report
 ) -> None:
     """Seed by seed, so that an early stop leaves every row with some result."""
-    from fedmeadow.launch.preflight import preflight
-
-    queue = [(row, row.jobs[index]) for index in range(len(rows[0].jobs)) for row in rows]
-    checked = {job.out: preflight(job) for _, job in queue}
+    queue = [(row, job) for row in rows for job in row.jobs]
+    queue.sort(key=lambda entry: entry[1].experiment.seed)
+    checked = {job.out: check_current(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
         title = f"{row.label}, seed {job.experiment.seed}"
-        if not (job.resume and job.folder.completed_summary()):
-            report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
-            try:
+        try:
+            if not (job.resume and job.folder.completed_summary()):
+                report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
                 launch(_with_shared_training(job, checked[job.out], out))
-            except (InputError, RunError) as error:
-                row.failures.append(f"{title}: {error}")
-                report({"event": "note", "text": f"Failed: {error}"})
-        if summary := job.folder.completed_summary():
-            row.summaries.append(summary)
+            if summary := job.folder.completed_summary():
+                _refuse_changes(job, checked[job.out])  # it may have been edited meanwhile
+                row.runs[job.experiment.seed] = job.folder, summary
+        except (InputError, RunError) as error:
+            fail(row, f"{title}: {error}", report)
 
 
-def _reads(experiment: Experiment, key: str) -> bool:
+def fail(row: Row, reason: str, report: Report) -> None:
+    row.failures.append(reason)
+    report({"event": "note", "text": f"Failed: {reason}", "failure": True})
+
+
+def check_current(job: Job) -> "Checked":
+    """As `preflight`. It also refuses a stored run that today's data and code would not give."""
+    from fedmeadow.launch.preflight import preflight
+
+    checked = preflight(job)
+    _refuse_changes(job, checked)
+    return checked
+
+
+def _refuse_changes(job: Job, checked: "Checked") -> None:
+    stored = stored_inputs(job.folder)
+    if changes := stored.changes(checked.inputs) if stored else ():
+        raise InputError(
+            f"{job.out} cannot be compared with new runs, since {' and '.join(changes)} has "
+            "changed. Choose another --out, or delete that run to train it again."
+        )
+
+
+def leave_out_other_coverage(rows: Sequence[Row], report: Report) -> None:
+    """A score that lacks a client which the other runs of its seed cover is not comparable."""
+    for seed in sorted({seed for row in rows for seed in row.runs}):
+        summaries = [(row, row.runs[seed][1]) for row in rows if seed in row.runs]
+        unscored = [
+            (row, set(summary.get("unscored", ())))
+            for row, summary in summaries
+            if summary["accuracy"] is not None
+        ]
+        for row, own in unscored:
+            if lacking := own - set.intersection(*(other for _, other in unscored)):
+                del row.runs[seed]
+                why = f"its scores leave out {some(sorted(lacking))}, and the other runs' do not"
+                fail(row, f"{row.label}, seed {seed}: {why}.", report)
+
+
+def reads(experiment: Experiment, key: str) -> bool:
     # `[distill]` is always there, but has a proxy only if a method uses it.
     idle = key.startswith("distill.") and not experiment.distill.proxy
-    return key in experiment.to_flat() and not idle
+    return not idle and key in experiment.to_flat()
 
 
 def _with_shared_training(job: Job, checked: "Checked", out: Path) -> Job:
-    from fedmeadow.server.shared_training import inherit_training
-
     if not job.out.exists():
         for donor in _completed(out, job.out.name):
             if inherit_training(job.out, checked.experiment, checked.inputs, donor):

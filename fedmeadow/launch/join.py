@@ -4,23 +4,26 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
 
 from fedmeadow.client.app import app as client_app
+from fedmeadow.client.app import refusal_in
 from fedmeadow.client.card import describe_site
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common import wire
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.handshake import BRIEF, Brief
+from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.packing import unpack
+from fedmeadow.common.storage import check_writable
 from fedmeadow.common.text import some
 from fedmeadow.launch.credentials import Bundle
 from fedmeadow.launch.direct import envelope
-from fedmeadow.launch.direct.site import Connection, DisconnectedError
+from fedmeadow.launch.direct.site import Connection, DisconnectedError, RefusedError
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.base_grid import new_run
 
@@ -45,26 +48,58 @@ def choose_connection(
     )
 
 
-def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> Path | None:
-    """Serve one run, through any number of broken links. Returns the folder of its models."""
-    say(check_data(site, say))
-    context = Context(new_run().run_id, 0, site.model_dump(), RecordDict(), {})
-    released: Path | None = None
-    since, complaint, taken = time.monotonic(), "", 0
+@dataclass
+class _Attendant:
+    """Answers the server, and keeps track of whether the site has the run's models."""
 
-    def answer(message: Message) -> Message:
-        nonlocal released
-        kind, reply = message.metadata.message_type, client_app(message, context)
-        if reply.has_error():
-            say(f"Failed: {reply.error.reason}")
+    site: SiteSettings
+    say: Say
+    folder: Path | None = None  # of the run that the server last named
+    awaiting: bool = False  # whether the run has gone on since the last release that it took
+    failure: str = ""
+
+    def answer(self, message: Message) -> Message:
+        kind, site = message.metadata.message_type, self.site
+        if kind == wire.REFUSE:
+            raise RefusedError(f"The server refused {site.name}: {refusal_in(message)}.")
+        brief = Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))
+        self.folder = site.state_folder / brief.run
+        self.awaiting |= kind != wire.DESCRIBE
+        context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
+        if (reply := client_app(message, context)).has_error():
+            self._fail(str(reply.error.reason))
         elif kind != wire.DESCRIBE and isinstance(why := unpack(reply.content)[site.name], str):
-            say(f"Failed: {why}")
+            self._fail(why)
         elif kind == wire.RELEASE:
-            brief = Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))
-            released = site.state_folder / brief.run
+            self.awaiting = False
+            self.say(f"Received the models in {self.folder}")
         elif kind == "train":
-            say("Answered a round.")
+            self.say("Answered a round.")
         return reply
+
+    def models(self) -> Path | None:
+        """Their folder, if they are whole. An earlier process may have received them."""
+        if self.folder is None or self.awaiting:
+            return None
+        try:
+            for name in (MODEL_FILE, PERSONAL_FILE):
+                MODEL_FORMAT.read(self.folder / name)
+        except InputError:
+            return None
+        return self.folder
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        self.say(f"Failed: {reason}")
+
+
+def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> Path:
+    """Serve one run, through any number of broken links. Returns the folder of its models."""
+    check_writable(site.state_folder)
+    say(check_data(site, say))
+    new_run()
+    attendant = _Attendant(site, say)
+    since, complaint, taken = time.monotonic(), "", 0
 
     def admitted() -> None:
         nonlocal complaint
@@ -74,8 +109,8 @@ def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> P
     while True:
         try:
             with quiet_flower():
-                connection.attend(answer, admitted)
-            return released
+                connection.attend(attendant.answer, admitted)
+            break
         except DisconnectedError as error:
             if not complaint:
                 since, complaint = time.monotonic(), str(error) or "no reason"
@@ -84,8 +119,18 @@ def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> P
             if taken * _RETRY_SECONDS > _OWN_LINK_LASTS:
                 raise InputError(f"{connection.address} refused {site.name}: {error}.") from None
             if time.monotonic() - since > wait:
-                raise RunError(f"No connection to {connection.address}: {error}") from None
+                if not attendant.models():
+                    raise RunError(f"No connection to {connection.address}: {error}") from None
+                say("The server went away after the release, without ending the run.")
+                break
             time.sleep(_RETRY_SECONDS)
+    if (folder := attendant.models()) is None:
+        cause = f" Its last failure was: {attendant.failure}" if attendant.failure else ""
+        raise RunError(
+            f"The run has ended, and {site.name} did not get its models. To get them, join again "
+            f"while the server runs `serve --resume`.{cause}"
+        )
+    return folder
 
 
 def check_data(site: SiteSettings, say: Say) -> str:

@@ -10,7 +10,7 @@ from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
-from fedmeadow.common.site_names import folder_name
+from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.inputs import Inputs, code_digests, weights_digest
 from fedmeadow.server.job import Job, check_data, load_checkpoint
@@ -31,7 +31,9 @@ def preflight(job: Job) -> Checked:
     if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
-    pool = build_federation(experiment).pool
+    federation = build_federation(experiment)
+    check_separate_folders(federation.holdings, job.folder.clients)
+    pool = federation.pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
     if experiment.model.pretrained and not checkpoint:

@@ -142,6 +142,8 @@ class RunFolder:
         details, config, damage = None, read_text(self.config), []
         if summary["status"] == "completed":
             details = _read_json(self.details, _DETAILS_FORMAT, "log")
+        if details is not None and CHECKSUM in summary and CHECKSUM not in details:
+            raise _damaged(self.details)
         if details and CHECKSUM in details:
             log = details["log"]
             if details["config"] != checksum_of(config):

@@ -15,6 +15,19 @@ from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.strategies.experiment import training_settings
 
 
+def stored_inputs(folder: RunFolder) -> Inputs | None:
+    """What a run was made from, as far as its files say."""
+    if inputs := (folder.completed_summary() or {}).get("inputs"):
+        return Inputs.model_validate(inputs)
+    return _inputs_of(Checkpoint.load(folder.checkpoint)) if folder.checkpoint.exists() else None
+
+
+def _inputs_of(checkpoint: Checkpoint) -> Inputs:
+    return Inputs(
+        data=checkpoint.data_digest, arrangement=checkpoint.arrangement, code=checkpoint.code
+    )
+
+
 def inherit_training(out: Path, experiment: Experiment, inputs: Inputs, donor: RunFolder) -> bool:
     """Fill the unused folder `out` from the donor's, if both train alike. Then it only resumes.
 
@@ -29,9 +42,7 @@ def inherit_training(out: Path, experiment: Experiment, inputs: Inputs, donor: R
     except InputError:
         return False
     # Format 1 does not say all that it was trained on, and config.toml may have been edited.
-    stored = Inputs(
-        data=checkpoint.data_digest, arrangement=checkpoint.arrangement, code=checkpoint.code
-    )
+    stored = _inputs_of(checkpoint)
     if checkpoint.ledger is None or checkpoint.ledger.missed or stored.changes(inputs):
         return False
     if checkpoint.settings != trained.to_flat():

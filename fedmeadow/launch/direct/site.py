@@ -24,6 +24,10 @@ class DisconnectedError(Exception):
     """The server is not there, or not ready for this site. Trying again may help."""
 
 
+class RefusedError(InputError):
+    """The server will not have this site in its run. Trying again cannot help."""
+
+
 @dataclass(frozen=True)
 class Connection:
     address: str
@@ -99,6 +103,8 @@ def _fit(answer: Callable[[Message], Message], ask: FitIns) -> FitRes:
         if not (reply := answer(message)).has_error():
             return FitRes(_OK, Parameters(envelope.seal(reply.content), ""), 0, {})
         reason = str(reply.error.reason)
+    except RefusedError:
+        raise
     except Exception as error:
         reason = explain(error)
     return FitRes(_OK, Parameters([], ""), 0, {envelope.ERROR: reason})
