@@ -13,6 +13,7 @@ from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _LISTS_OF_NAMES = ("data.source", "model.name")
+_DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
 
 
 def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
         _anchor_paths(tables, file.parent)
     for key, value in overrides.items():
         _assign(tables, key, value)
+    _check_depth("The experiment", tables)
     _anchor_paths(tables, Path.cwd())
     return tables
 
@@ -59,7 +61,9 @@ def parse_value(key: str, text: str) -> Any:
         return text.lower() == "true"
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except RecursionError:
+        raise _too_deep(f"The value of {key}") from None
+    except ValueError:
         if key in _LISTS_OF_NAMES and text.startswith("[") and text.endswith("]"):
             return [name.strip() for name in text[1:-1].split(",")]  # [a,b] needs no quotes
     try:
@@ -69,12 +73,34 @@ def parse_value(key: str, text: str) -> Any:
 
 
 def _parse(file: Path) -> dict[str, Any]:
+    text = read_text(file)
     try:
-        return tomllib.loads(read_text(file))
-    except tomllib.TOMLDecodeError as error:
+        tables = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(file) from None
+    except ValueError as error:  # not only TOMLDecodeError: a number may have too many digits
         backslash = "\\" in str(error) or "hex" in str(error)
         hint = " Write a path with backslashes in 'single quotes'." if backslash else ""
         raise InputError(f"{file} is not valid TOML: {error}.{hint}") from None
+    _check_depth(file, tables)
+    return tables
+
+
+def _check_depth(origin: Path | str, tables: dict[str, Any]) -> None:
+    level: list[Any] = [tables]
+    for _ in range(_DEEPEST):
+        nests = (one for one in level if isinstance(one, dict | list))
+        level = [
+            one for nest in nests for one in (nest.values() if isinstance(nest, dict) else nest)
+        ]
+    if level:
+        raise _too_deep(origin)
+
+
+def _too_deep(origin: Path | str) -> InputError:
+    return InputError(
+        f"{origin} nests lists or tables {_DEEPEST} or more deep. Check its brackets and keys."
+    )
 
 
 def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
@@ -105,6 +131,14 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 def anchor_source(source: str, folder: Path) -> str:
     if not source or source in BUILT_IN:
         return source
+    try:
+        return _absolute(source, folder)
+    except (OSError, RuntimeError, ValueError) as error:  # too long, ~nobody, or a NUL in it
+        cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+        raise InputError(f"{source[:200]!r} cannot be a path: {cause}.") from None
+
+
+def _absolute(source: str, folder: Path) -> str:
     if source.startswith(HUB):
         local = folder / Path(source.removeprefix(HUB)).expanduser()
         return f"{HUB}{local.resolve()}" if local.is_dir() else source

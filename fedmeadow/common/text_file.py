@@ -1,15 +1,69 @@
 """Reads text as people save it."""
 
-import codecs
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import tell
+from fedmeadow.common.text import some
 
 LARGEST_TEXT_FILE = 1 << 20
+_ENCODINGS = {
+    "ascii": "UTF-8",
+    "utf_8": "UTF-8",
+    "utf_16": "UTF-16",
+    "utf_32": "UTF-32",
+    "cp1252": "Windows-1252",
+}
 
 
-def read_text(path: Path, limit: int = LARGEST_TEXT_FILE, fallback: str | None = None) -> str:
-    """Read UTF-8, UTF-16 or else `fallback`, with or without a byte-order mark, any line ending."""
+@dataclass(frozen=True)
+class TextFile:
+    text: str
+    encoding: str
+    notes: list[str]
+
+
+def read_text(path: Path, limit: int = LARGEST_TEXT_FILE) -> str:
+    """For formats that must be Unicode, such as TOML and JSON."""
+    file = read_text_file(path, limit)
+    if not file.encoding.startswith("UTF"):
+        line = re.split(r"[^\0-\x7f]", file.text, maxsplit=1)[0].count("\n") + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.")
+    for note in file.notes:
+        tell(note)
+    return file.text
+
+
+def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
+    """With any line ending, and a note unless it is UTF-8."""
+    # A few names among paths are too little to judge a language by: the library then takes even
+    # valid UTF-8 for another encoding. With a sample of one byte, it takes the first that fits.
+    match = from_bytes(
+        _read_bytes(path, limit),
+        cp_isolation=list(_ENCODINGS),
+        steps=1,
+        chunk_size=1,
+        threshold=float("inf"),
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    text, encoding = re.sub(r"\r\n?", "\n", str(match)), _ENCODINGS[match.encoding]
+    note = f"Read {path} as {encoding}."
+    if not encoding.startswith("UTF"):
+        cells = dict.fromkeys(
+            cell for cell in re.split(r"[\n\t,;|/\\]", text) if not cell.isascii()
+        )
+        shown = some(f"'{cell[:40]}'" for cell in cells)
+        note += f" It has {shown}. If that is garbled, save the file as UTF-8."
+    return TextFile(text, encoding, [] if encoding == "UTF-8" else [note])
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             too_large = path.stat().st_size > limit
@@ -20,13 +74,4 @@ def read_text(path: Path, limit: int = LARGEST_TEXT_FILE, fallback: str | None =
         raise InputError(
             f"{path} is larger than the limit of {limit >> 20} MiB for this kind of file."
         )
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        # Where some of it is UTF-8, another encoding would garble that.
-        if not (fallback and raw.decode(errors="ignore").isascii()):
-            raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
-        text = raw.decode(fallback, errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return raw

@@ -23,7 +23,7 @@ from fedmeadow.common.storage import replacing, write_text
 from fedmeadow.common.text import printable, some
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 3  # part of every key: raise it when decoding changes
+_VERSION = 4  # part of every key: raise it when decoding changes
 _TWELVE_BITS = 16  # their white, once 16 bits are scaled to 8
 T = TypeVar("T")
 

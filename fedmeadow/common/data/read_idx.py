@@ -33,7 +33,8 @@ def read_idx(root: Path, files: list[Path]) -> Source:
     train = _split(root, found, train=True)
     test = _split(root, found, train=False) if any(not key[0] for key in found) else None
     labels = [split.labels for split in (train, test) if split]
-    return Source(name_numbered_classes(root, labels, listed_classes(root)), train, test)
+    names, notes = listed_classes(root)
+    return Source(name_numbered_classes(root, labels, names), train, test, tuple(notes))
 
 
 def _split(root: Path, found: dict[tuple[bool, str], Path], train: bool) -> Split:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmeadow.common.data.columns import TEST, TRAIN, find_column
 from fedmeadow.common.data.source import Source, Split, index_classes
-from fedmeadow.common.data.tables import Row, read_table
+from fedmeadow.common.data.tables import Sheet, read_table
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
@@ -53,7 +53,7 @@ def manifest_in(folder: Path) -> Path | None:
     return None
 
 
-def _table(file: Path) -> tuple[list[str], Iterator[Row]] | None:
+def _table(file: Path) -> Sheet | None:
     def are_headings(cells: list[str]) -> bool:
         return all(find_column(file, cells, needed) is not None for needed in _MEANINGS[:2])
 
@@ -67,11 +67,11 @@ def _usual_name(split: str) -> str:
 def _read_entries(manifest: Path) -> tuple[list[_Entry], list[str]]:
     if not (table := _table(manifest)):
         raise InputError(f"{manifest} has no row of headings with the columns 'path' and 'label'.")
-    headings, rows = table
+    headings, notes = table.headings, table.notes
     found = {meaning: find_column(manifest, headings, meaning) for meaning in _MEANINGS}
     columns = {meaning: place for meaning, place in found.items() if place is not None}
     entries, lines, listing = [], dict[Path, int](), cache(_listing)
-    for line, row in rows:
+    for line, row in table.rows:
         origin = f"{manifest}, line {line}"
         cells = {meaning: _value(origin, meaning, row[at]) for meaning, at in columns.items()}
         if not (file := _find(manifest.parent, cells["path"], listing)):
@@ -82,7 +82,9 @@ def _read_entries(manifest: Path) -> tuple[list[_Entry], list[str]]:
             raise InputError(f"{origin}: '{cells['path']}' stands on line {lines[file]} already.")
         entries.append(_Entry(origin, file, cells))
     unused = [name for place, name in enumerate(headings) if name and place not in columns.values()]
-    return entries, [f"Columns of {manifest} that are not used: {some(unused)}."] if unused else []
+    if unused:
+        notes.append(f"Columns of {manifest} that are not used: {some(unused)}.")
+    return entries, notes
 
 
 def _value(origin: str, meaning: str, cell: str) -> str:

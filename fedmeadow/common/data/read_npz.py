@@ -43,7 +43,8 @@ def read_npz(file: Path) -> Source:
     if not (train := first_split("train", "")):
         raise InputError(f"{file} has no array 'images', 'x' or 'x_train'. It has: {some(arrays)}.")
     found = [split for split in (train, first_split(*TEST)) if split]
-    names = _text(take("classes", "")) or listed_classes(file.parent)
+    stored = _text(take("classes", ""))
+    names, notes = (stored, []) if stored else listed_classes(file.parent)
     classes, numbers = name_labels(file, [labels.tolist() for _, labels, _ in found], names)
     white = _white(file, [images for images, _, _ in found])
     splits: list[Split] = []
@@ -54,8 +55,9 @@ def read_npz(file: Path) -> Source:
                 array_split(str(file), _scaled(images, white), labels), sites=sites, groups=groups
             )
         )
-    notes = (f"Arrays of {file} that are not used: {some(arrays)}.",) if arrays else ()
-    return Source(classes, splits[0], splits[1] if splits[1:] else None, notes)
+    if arrays:
+        notes.append(f"Arrays of {file} that are not used: {some(arrays)}.")
+    return Source(classes, splits[0], splits[1] if splits[1:] else None, tuple(notes))
 
 
 def _load(file: Path) -> dict[str, Array]:

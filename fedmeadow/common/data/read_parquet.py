@@ -34,14 +34,16 @@ def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source
             f"{root} has its splits in a column. Save them as train.parquet and test.parquet."
         )
     values = [[label for file in split for label in _values(file, "label")] for split in splits]
-    names = listed_classes(root if root.is_dir() else root.parent) or _stored_names(splits[0][0])
+    listed, notes = listed_classes(root if root.is_dir() else root.parent)
+    names = listed or _stored_names(splits[0][0])
     classes, labels = name_labels(root, values, names)
     train, *test = (
         replace(_split(own, numbers), sites=_text(own, "site"), groups=_text(own, "group"))
         for own, numbers in zip(splits, labels, strict=True)
     )
-    notes = (f"Left out, as neither train nor test: {some(map(str, unused))}.",) if unused else ()
-    return Source(classes, train, test[0] if test else None, notes)
+    if unused:
+        notes.append(f"Left out, as neither train nor test: {some(map(str, unused))}.")
+    return Source(classes, train, test[0] if test else None, tuple(notes))
 
 
 def _group(root: Path, tables: list[Path]) -> tuple[list[list[Path]], list[Path]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text_file import read_text
+from fedmeadow.common.text_file import read_text_file
 
 MOST_CLASSES = 10_000
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
@@ -87,16 +87,19 @@ def _natural_order(name: str) -> tuple[list[str], str]:
     ], name
 
 
-def listed_classes(folder: Path) -> list[str] | None:
-    """The names in classes.txt, where line N names label N."""
+def listed_classes(folder: Path) -> tuple[list[str] | None, list[str]]:
+    """The names in classes.txt, where line N names label N; and notes."""
     file = folder / "classes.txt"
     if not file.is_file():
-        return None
-    names = [tidy_name(line) for line in read_text(file).rstrip().split("\n")]
+        return None, []
+    saved = read_text_file(file)
+    names = [tidy_name(line) for line in saved.text.rstrip("\x1a").rstrip().split("\n")]
     for line, name in enumerate(names, start=1):
         if not name:
             raise InputError(f"{file}, line {line}: the class has no name.")
-    return names
+        if "\0" in name:
+            raise InputError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
+    return names, saved.notes
 
 
 def name_labels(

@@ -4,11 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text_file import read_text
+from fedmeadow.common.text_file import read_text_file
 
 LARGEST_TABLE = 256 << 20
 _SEPARATORS = ",;\t|"
@@ -18,17 +19,22 @@ _END = "\1"  # a last row of ours, which a quote that is not closed swallows
 Row = tuple[int, list[str]]  # its line, and its cells
 
 
-def read_table(
-    file: Path, are_headings: Callable[[list[str]], bool]
-) -> tuple[list[str], Iterator[Row]] | None:
-    """The headings and the rows below them, each with as many cells. None without such headings."""
-    text = read_text(file, LARGEST_TABLE, fallback="cp1252").replace("\0", "").rstrip("\x1a")
-    lines = io.StringIO(text)
+@dataclass(frozen=True)
+class Sheet:
+    headings: list[str]
+    rows: Iterator[Row]  # each with at least as many cells
+    notes: list[str]
+
+
+def read_table(file: Path, are_headings: Callable[[list[str]], bool]) -> Sheet | None:
+    """None without such headings."""
+    saved = read_text_file(file, LARGEST_TABLE)
+    lines = io.StringIO(saved.text.replace("\0", "").rstrip("\x1a"))
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADINGS), start=1):
         for separator in _SEPARATORS:
             headings = _cells(file, line.lstrip("# "), separator)
             if are_headings(headings):
-                return headings, _rows(file, lines, number, separator, headings)
+                return Sheet(headings, _rows(file, lines, number, separator, headings), saved.notes)
     return None
 
 

@@ -1,0 +1,69 @@
+"""Small sources in each format, and what the product makes of them."""
+
+import io
+import json
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from helpers import federation_of
+from PIL import Image
+
+FORMATS = ("folders", "manifest", "npz", "parquet", "hub")
+
+
+def pictures(count, size=8):
+    return np.random.default_rng(0).integers(256, size=(count, size, size), dtype=np.uint8)
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def write_parquet(file, images, labels, names=None, **columns):
+    """`names` maps a column to the names of its numbers, as Hugging Face stores them."""
+    features = {c: {"names": list(n), "_type": "ClassLabel"} for c, n in (names or {}).items()}
+    stored = json.dumps({"info": {"features": features | {"image": {"_type": "Image"}}}})
+    cells = [{"bytes": png(image), "path": ""} for image in images]
+    table = pa.table({"image": cells, "label": labels, **columns}, metadata={"huggingface": stored})
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, file)
+
+
+def write_idx(root, images, labels):
+    for name, array in (("images-idx3", images), ("labels-idx1", np.uint8(labels))):
+        header = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape)
+        (root / f"train-{name}-ubyte").write_bytes(header + array.tobytes())
+    return root
+
+
+def write_source(root, kind, labels, images=None, **columns):
+    """The source's name. Folders have no `columns`."""
+    images = pictures(len(labels)) if images is None else images
+    root.mkdir(parents=True, exist_ok=True)
+    if kind == "npz":
+        np.savez(root / "all.npz", x=images, y=labels, **columns)
+        return str(root / "all.npz")
+    if kind in ("parquet", "hub"):
+        write_parquet(root / "train.parquet", images, labels, **columns)
+        return f"hf:{root}" if kind == "hub" else str(root)
+    paths = [f"{label if kind == 'folders' else 'img'}/{n}.png" for n, label in enumerate(labels)]
+    for path, image in zip(paths, images, strict=True):
+        (root / path).parent.mkdir(exist_ok=True)
+        (root / path).write_bytes(image if isinstance(image, bytes) else png(image))
+    if kind == "folders":
+        return str(root)
+    rows = [("path", "label", *columns), *zip(paths, labels, *columns.values(), strict=True)]
+    (root / "list.csv").write_bytes("".join(",".join(map(str, r)) + "\n" for r in rows).encode())
+    return str(root / "list.csv")
+
+
+def load(source, changes=None):
+    return federation_of({"data.source": source, "partition.clients": 1} | (changes or {}))
+
+
+def notes_of(source, changes=None):
+    return "\n".join(load(source, changes).notes)
