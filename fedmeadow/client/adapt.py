@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedmeadow.client.predict import check_outputs
 from fedmeadow.client.scoring import predict
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Personal, Table, Train, validate
 from fedmeadow.common.config_file import anchor_source, read_tables
 from fedmeadow.common.data.cache import CachedSource
@@ -16,7 +18,7 @@ from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
 from fedmeadow.common.training import Plan
 from fedmeadow.strategies.methods.head_tools import NEW_CLIENT_EPOCHS, train_head
 from fedmeadow.strategies.views import Local
@@ -36,6 +38,8 @@ def adapt(
     own, test, notes = _load(source, model.spec, device)
 
     with using_threads(settings.train.threads):
+        with torch.no_grad():
+            check_outputs(model.classify(model.extract(own.inputs[:1])), [source])
         before = predict(model, test)
         local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
         model.offset = None  # this site may hold a class that the federation lacked
@@ -69,8 +73,15 @@ def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, E
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
             )
-    read = source.decoded(spec.image_size, spec.channels).images.__getitem__
+    decoded = source.decoded(spec.image_size, spec.channels)
+
+    def read(rows: Array) -> Array:
+        return decoded.images[rows]
+
     own = np.array([labels[class_key(survey.classes[label])] for label in survey.labels])
     splits = np.split(np.arange(len(own)), [survey.train_count])
     train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
-    return train, test, survey.notes
+    notes = [*survey.notes, *decoded.notes]
+    if survey.channels > spec.channels:
+        notes.append(READ_AS_GREY)
+    return train, test, notes

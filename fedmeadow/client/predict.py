@@ -8,12 +8,22 @@ import numpy as np
 import torch
 
 from fedmeadow.common.data import images
+from fedmeadow.common.data.darkness import (
+    MISREAD,
+    NEARLY_BLACK,
+    WAY_OUT,
+    Tone,
+    dark_is_allowed,
+    judge,
+)
 from fedmeadow.common.data.source import list_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.notices import tell
 from fedmeadow.common.text import some
 
 _BATCH = 64
+_Answer = tuple[dict[str, Any], Tone]
 
 
 def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
@@ -33,25 +43,58 @@ def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
 
 
 def classify_files(model: Classifier, files: Sequence[Path]) -> Iterator[dict[str, Any]]:
-    """A row a file. Files that cannot be read are named in an error after the last row."""
-    spec, device, errors = model.spec, next(model.parameters()).device, []
+    """A row a file. Unreadable and nearly black files are named in an error after the last row."""
+    errors, paths, tones, waiting = list[str](), list[str](), list[Tone](), list[_Answer]()
+    wary = not dark_is_allowed()
+    for row, tone in _answers(model, files, errors):
+        paths.append(row["path"])
+        tones.append(tone)
+        # Whether a dark image is a photograph or a wrong scale shows only among all the others.
+        if waiting or (wary and tone in NEARLY_BLACK):
+            waiting.append((row, tone))
+        else:
+            yield row
+    folders = [f"the folder {Path(path).parent}" for path in paths]
+    darkness = judge("this request", paths, tones, [folders])
+    refused = NEARLY_BLACK if darkness.fault else MISREAD
+    yield from (row for row, tone in waiting if tone not in refused)
+    for note in darkness.notes:
+        tell(note)
+    if dark := [row["path"] for row, tone in waiting if tone in refused]:
+        errors += [*(f"{path} is nearly black once decoded." for path in dark), WAY_OUT]
+    if errors:
+        raise InputError("\n".join(errors))
+
+
+def check_outputs(logits: torch.Tensor, origins: Sequence[object]) -> None:
+    """A masked class has the logit -inf, and that is no fault while another class is left."""
+    sound = logits.softmax(1).isfinite().all(1).tolist()
+    if not all(sound):
+        raise InputError(
+            f"The model's outputs are NaN or infinite, as for {origins[sound.index(False)]}. Its "
+            "training diverged, or a site sent bad weights. Train it again, at lower rates."
+        )
+
+
+def _answers(model: Classifier, files: Sequence[Path], errors: list[str]) -> Iterator[_Answer]:
+    """Files that cannot be read add to `errors`."""
+    spec, device = model.spec, next(model.parameters()).device
     for start in range(0, len(files), _BATCH):
         batch = []
         for file in files[start : start + _BATCH]:
             try:
-                batch.append(
-                    (file, images.decode((str(file), file), spec.image_size, spec.channels))
-                )
+                raw = (str(file), file)
+                batch.append((file, *images.decode_with_tone(raw, spec.image_size, spec.channels)))
             except InputError as error:
                 errors.append(str(error))
         if not batch:
             continue
-        pixels = torch.from_numpy(np.stack([image for _, image in batch])).to(device)
+        read, pixels, tones = zip(*batch, strict=True)
         with torch.no_grad():
-            confidences, labels = model.classify(model.extract(pixels)).softmax(1).max(1)
-        for (file, _), label, confidence in zip(
-            batch, labels.tolist(), confidences.tolist(), strict=True
+            logits = model.classify(model.extract(torch.from_numpy(np.stack(pixels)).to(device)))
+        check_outputs(logits, read)
+        confidences, labels = logits.softmax(1).max(1)
+        for file, label, confidence, tone in zip(
+            read, labels.tolist(), confidences.tolist(), tones, strict=True
         ):
-            yield {"path": str(file), "label": spec.classes[label], "confidence": confidence}
-    if errors:
-        raise InputError("\n".join(errors))
+            yield {"path": str(file), "label": spec.classes[label], "confidence": confidence}, tone

@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -14,17 +14,18 @@ import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel
 
-from fedmeadow.common.arrays import Array
 from fedmeadow.common.data import images
+from fedmeadow.common.data.darkness import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
+from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.readers import locate
+from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
 from fedmeadow.common.data.source import Source, Split, check_class_count, check_names, class_key
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.storage import replacing, write_text
+from fedmeadow.common.storage import replacing
 from fedmeadow.common.text import printable, some
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
 _VERSION = 4  # part of every key: raise it when decoding changes
-_TWELVE_BITS = 16  # their white, once 16 bits are scaled to 8
 T = TypeVar("T")
 
 
@@ -37,17 +38,19 @@ class Survey(BaseModel, frozen=True):
     has_test: bool
     native_size: int
     channels: int
-    deep: bool  # whether all images have 16 bits
     sites: list[str]  # by example, like `groups`, or empty
     groups: list[int]
     inner_names: list[str]
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Decoded:
-    images: Array  # (N, size, size, channels), in the order of the survey's labels
-    digest: str
+class _Receipt(BaseModel, frozen=True):
+    """Stands beside a file of decoded images."""
+
+    checksum: int  # of the whole file, and quick enough to check at every start
+    digest: str  # of its pixels
+    too_dark: str
+    notes: list[str]
 
 
 def cache_folder() -> Path:
@@ -73,46 +76,72 @@ class CachedSource:
     def survey(self) -> Survey:
         file = self._folder / "survey.json"
         return self._cached(
-            lambda: Survey.model_validate_json(file.read_bytes()),
-            lambda: write_text(file, self._take_survey().model_dump_json()),
+            lambda: read_sealed(file, Survey),
+            lambda: write_sealed(file, self._take_survey()),
         )
 
     def decoded(self, size: int, channels: int) -> Decoded:
         file = self._folder / f"{size}x{channels}.npy"
-        digest_file = file.with_suffix(".sha256")
-        shape = (len(self.survey.labels), size, size, channels)
+        beside, shape = file.with_suffix(".json"), (len(self.survey.labels), size, size, channels)
 
-        def write() -> None:
-            digest, brightest = hashlib.sha256(), 0
-            header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-            with replacing(file) as scratch, scratch.open("wb") as stream:
-                np.lib.format.write_array_header_1_0(stream, header)
-                for raw in (raw for split in self._splits for raw in split.images()):
-                    pixels = images.decode(raw, size, channels).tobytes()
-                    stream.write(pixels)
-                    digest.update(pixels)
-                    brightest = max(brightest, int(np.frombuffer(pixels, np.uint8).max()))
-                if self.survey.deep and brightest <= _TWELVE_BITS:
-                    raise InputError(
-                        f"The 16-bit images of {self._name} use at most 12 bits, and would be read "
-                        "as nearly black. Scale them to the whole range, or to 8 bits."
-                    )
-            write_text(digest_file, digest.hexdigest())
+        name, labelled = self._name, self._labelled
 
-        return self._cached(
-            lambda: Decoded(np.load(file, mmap_mode="r"), digest_file.read_text()), write
+        def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
+            return CachedSource(name, labelled).decoded(size, channels)
+
+        def read() -> tuple[Decoded, _Receipt]:
+            receipt = read_sealed(beside, _Receipt)
+            return Decoded(file, receipt.checksum, receipt.digest, receipt.notes, renew), receipt
+
+        decoded, receipt = self._cached(
+            read, lambda: write_sealed(beside, self._decode(file, shape))
         )
+        if receipt.too_dark and not dark_is_allowed():
+            raise InputError(f"{receipt.too_dark} {WAY_OUT}")
+        return decoded
+
+    def _decode(self, file: Path, shape: tuple[int, int, int, int]) -> _Receipt:
+        digest, origins, tones = hashlib.sha256(), [], []
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        with replacing(file) as scratch, scratch.open("wb") as stream:
+            np.lib.format.write_array_header_1_0(stream, header)
+            for raw in (raw for split in self._splits for raw in split.images()):
+                pixels, tone = images.decode_with_tone(raw, *shape[2:])
+                stream.write(content := pixels.tobytes())
+                digest.update(content)
+                origins.append(raw[0])
+                tones.append(tone)
+        darkness = self._judge_darkness(origins, tones)
+        return _Receipt(
+            checksum=checksum_of(file),
+            digest=digest.hexdigest(),
+            too_dark=printable(darkness.fault, 2000),
+            notes=[printable(note, 2000) for note in darkness.notes],
+        )
+
+    def _judge_darkness(self, origins: list[str], tones: list[Tone]) -> Darkness:
+        survey, parts, classes = self.survey, [], []
+        if self._labelled:
+            tested = len(survey.labels) - survey.train_count
+            parts = [
+                ["the training split" * bool(tested)] * survey.train_count
+                + ["the test split"] * tested,
+                [f"the site '{site}'" for site in survey.sites],
+            ]
+            classes = [f"the class '{survey.classes[label]}'" for label in survey.labels]
+        return judge(self._name, origins, tones, parts, classes)
 
     def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:
         """Workers that start together take turns, so only the first one writes."""
+        with suppress(OSError, ValueError):
+            return read()  # outside the lock, so that they check a large file side by side
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / ".lock"):
-                try:
+                with suppress(OSError, ValueError):
                     return read()
-                except (FileNotFoundError, EOFError, ValueError):
-                    write()
-                    return read()
+                write()
+                return read()
         except OSError as error:
             raise InputError(
                 f"Cannot use the data cache {self._folder}: {error.strerror}. "
@@ -141,9 +170,8 @@ class CachedSource:
             labels=np.concatenate([split.labels for split in self._splits]).tolist(),
             train_count=len(source.train.labels),
             has_test=source.test is not None,
-            native_size=int(np.median([size for size, _, _ in forms.elements()])),
-            channels=3 if any(coloured for _, coloured, _ in forms) else 1,
-            deep=all(deep for _, _, deep in forms),
+            native_size=int(np.median([size for size, _ in forms.elements()])),
+            channels=3 if any(coloured for _, coloured in forms) else 1,
             sites=self._column("sites"),
             groups=groups,
             inner_names=list(map(printable, source.inner_names)),

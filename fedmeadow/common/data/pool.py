@@ -11,6 +11,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.cache import CachedSource, Survey
 from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.sites import list_sites, number_sites
 from fedmeadow.common.data.source import class_key
 from fedmeadow.common.errors import InputError
@@ -26,7 +27,7 @@ class Span:
     stop: int
     train_count: int
     tested: bool  # whether it has a test split of its own
-    images: Array
+    decoded: Decoded
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class Pool:
     notes: list[str]
 
     def images(self, rows: Array) -> Array:
-        images = np.empty((len(rows), *self.spans[0].images.shape[1:]), np.uint8)
+        images = np.empty((len(rows), *self.spans[0].decoded.images.shape[1:]), np.uint8)
         places = np.searchsorted([span.stop for span in self.spans], rows, side="right")
         for place in np.unique(places):
             span, own = self.spans[place], places == place
-            images[own] = span.images[rows[own] - span.start]
+            images[own] = span.decoded.images[rows[own] - span.start]
         return images
 
     def cells(self, rows: Array) -> Array:
@@ -88,12 +89,12 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     for source in sources.values():
         survey, decoded = source.survey, source.decoded(spec.image_size, spec.channels)
         start, size = spans[-1].stop if spans else 0, len(survey.labels)
-        spans.append(Span(start, start + size, survey.train_count, survey.has_test, decoded.images))
+        spans.append(Span(start, start + size, survey.train_count, survey.has_test, decoded))
         groups.append(start + (np.array(survey.groups) if survey.groups else np.arange(size)))
         digest.update(decoded.digest.encode())
         if survey.sites or survey.groups:
             digest.update(repr((survey.sites, survey.groups, survey.train_count)).encode())
-        notes += survey.notes
+        notes += survey.notes + decoded.notes
         if survey.sites and not by_site and len(set(survey.sites)) > 1:
             notes.append('The sites in the data are used only with partition.scheme = "column".')
     digest.update(labels.tobytes())

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedmeadow.common.config import GENERATOR
-from fedmeadow.common.data.cache import CachedSource, Decoded
+from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import tell
 
 
 def load_proxy(source: str, spec: ModelSpec) -> Decoded:
@@ -19,14 +21,20 @@ def load_proxy(source: str, spec: ModelSpec) -> Decoded:
 
 
 def proxy_digest(source: str, spec: ModelSpec) -> str:
-    return "" if source in ("", GENERATOR) else load_proxy(source, spec).digest
+    if source in ("", GENERATOR):
+        return ""
+    proxy = load_proxy(source, spec)
+    for note in proxy.notes:
+        tell(f"distill.proxy: {note}")
+    return proxy.digest
 
 
 def check_proxy(source: str) -> None:
     """What can be checked before the image shape is known."""
     if source not in ("", GENERATOR):
         with _as_proxy():
-            _ = CachedSource(source, labelled=False).survey
+            for note in CachedSource(source, labelled=False).survey.notes:
+                tell(f"distill.proxy: {note}")
 
 
 @contextmanager

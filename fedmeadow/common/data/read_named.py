@@ -1,6 +1,9 @@
 """Sources by name: scikit-learn's digits, which ship with it, and torchvision's downloads."""
 
+import bz2
+import gzip
 import sys
+import zlib
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -31,6 +34,7 @@ def read_download(name: str, folder: Path) -> Source:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _discard_damaged(folder)
         with redirect_stdout(sys.stderr):
             train, test = fetch(True), fetch(False)
     except (OSError, RuntimeError) as error:
@@ -40,6 +44,19 @@ def read_download(name: str, folder: Path) -> Source:
         ) from None
     classes = _DIGITS if name in ("mnist", "svhn", "usps") else list(train.classes)
     return Source(classes, _split(name, train), _split(name, test))
+
+
+def _discard_damaged(folder: Path) -> None:
+    """torchvision checks CIFAR and SVHN at each use, but MNIST and USPS only as they arrive."""
+    for archive in (*folder.rglob("*-ubyte.gz"), *folder.rglob("*.bz2")):
+        unpacked, packing = archive.with_suffix(""), gzip if archive.suffix == ".gz" else bz2
+        try:
+            content = packing.decompress(archive.read_bytes())
+        except (EOFError, OSError, ValueError, zlib.error):
+            archive.unlink()
+            content = b""
+        if unpacked.is_file() and unpacked.read_bytes() != content:
+            unpacked.unlink()
 
 
 def _split(name: str, dataset: Any) -> Split:

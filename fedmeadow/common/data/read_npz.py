@@ -83,13 +83,14 @@ def _channels_last(file: Path, images: Array) -> Array:
         raise InputError(f"{file}: the shape {images.shape} is not of images with 1 or 3 channels.")
     if images.dtype.kind not in "biuf":
         raise InputError(f"{file}: its images are {images.dtype}, not numbers.")
+    images = images.astype(images.dtype.newbyteorder("="), copy=False)
     return images[..., 0] if images.shape[3:] == (1,) else images
 
 
 def _white(file: Path, splits: list[Array]) -> int:
     """One scale for all splits."""
     if all(images.dtype == np.uint8 for images in splits):
-        return 255
+        return 1 if max(images.max() for images in splits) == 1 else 255
     lows, highs = ([float(end(images)) for images in splits] for end in (np.min, np.max))
     low, high = float(np.min(lows)), float(np.max(highs))
     white = 1 if high <= 1 else 65535 if splits[0].dtype == np.uint16 and high >= 4096 else 255
@@ -103,7 +104,7 @@ def _white(file: Path, splits: list[Array]) -> int:
 
 
 def _scaled(images: Array, white: int) -> Array:
-    if images.dtype == np.uint8 and white == 255:
+    if (images.dtype.name, white) in (("uint8", 255), ("uint16", 65535)):
         return images
     return np.stack([np.rint(image * (255 / white)).astype(np.uint8) for image in images])
 

@@ -16,7 +16,7 @@ from fedmeadow.common.text_file import read_text_file
 MOST_CLASSES = 10_000
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
-# Where it came from, for messages; and a file, a file's bytes, or uint8 pixels.
+# Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
 RawImage = tuple[str, Path | bytes | Array]
 
 

@@ -1,0 +1,105 @@
+"""Images that are nearly black once decoded. Most were saved on a scale that we cannot see."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import chain
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.text import some
+
+ALLOW_VARIABLE = "FEDMEADOW_ALLOW_DARK"
+WAY_OUT = (
+    "Images with 10 or 12 bits in a 16-bit file, or with only the values 0 and 1, are read so: "
+    "scale them to the file's whole range. If they really are that dark, set the environment "
+    f"variable {ALLOW_VARIABLE}=1."
+)
+# Whites, of 255: of 12 and of 14 bits in 16, and of what resizing leaves of a few bright dots.
+_DARK, _DIM, _FADED = 16, 64, 4
+_MARKED_SHARE = 0.05  # of an image, that hot pixels and burnt-in text may cover
+_FEWEST = 3  # dark images that make a pattern
+
+
+class Tone(Enum):
+    NORMAL = auto()
+    BLANK = auto()
+    DARK = auto()
+    BINARY = auto()  # only 0 and 1
+    # In a 16-bit file:
+    DEEP_NORMAL = auto()
+    DEEP_DIM = auto()
+    DEEP_DARK = auto()
+
+
+MISREAD = (Tone.BINARY, Tone.DEEP_DARK)  # as no photograph is
+_FAINT = (Tone.DARK, *MISREAD)  # a blank image says nothing of a scale, and may be a class
+NEARLY_BLACK = (Tone.BLANK, *_FAINT)
+_DEEP = (Tone.DEEP_NORMAL, Tone.DEEP_DIM, Tone.DEEP_DARK)
+
+
+@dataclass(frozen=True)
+class Darkness:
+    fault: str  # if there are too many to be chance
+    notes: list[str]
+
+
+def dark_is_allowed() -> bool:
+    """Not a setting of the experiment: each site knows its own data, and no result changes."""
+    return os.environ.get(ALLOW_VARIABLE, "").lower() not in ("", "0", "false", "no")
+
+
+def tone_of(whole: Array, resized: Array, deep: bool) -> Tone:
+    """From an image's 8-bit pixels before and after resizing."""
+    brightest = int(whole.max())
+    if deep and brightest == 255 and (marks := whole == 255).mean() <= _MARKED_SHARE:
+        brightest = int(whole.max(where=~marks, initial=0)) or 255
+    dark = brightest <= _DARK or resized.max() <= _FADED
+    if deep:
+        return Tone.DEEP_DARK if dark else Tone.DEEP_DIM if brightest <= _DIM else Tone.DEEP_NORMAL
+    return {0: Tone.BLANK, 1: Tone.BINARY}.get(brightest, Tone.DARK if dark else Tone.NORMAL)
+
+
+def judge(
+    title: str,
+    origins: Sequence[str],
+    tones: Sequence[Tone],
+    parts: Sequence[Sequence[str]],
+    classes: Sequence[str] = (),
+) -> Darkness:
+    """Each of `parts` names, for every image, a part that holds it, such as its site."""
+    notes = []
+    dim = [origin for origin, tone in zip(origins, tones, strict=True) if tone is Tone.DEEP_DIM]
+    if dim:
+        notes.append(
+            f"{len(dim):,} of the {len(tones):,} images of {title} use at most 14 of their 16 "
+            f"bits, and are read at a quarter of full brightness or less: {some(dim, 3)}. Give "
+            "all images, in training and in use, one scale."
+        )
+    if not (dark := [tone for tone in tones if tone in NEARLY_BLACK]):
+        return Darkness("", notes)
+
+    def crowded(
+        places: Sequence[str], kinds: Sequence[Tone], share: float, fewest: int = _FEWEST
+    ) -> Iterator[str]:
+        members: dict[str, list[int]] = defaultdict(list)
+        for row, place in enumerate(places):
+            members[place].append(row)
+        for place, rows in members.items():
+            names = [origins[row] for row in rows if tones[row] in kinds]
+            if place and len(names) >= fewest and len(names) > share * len(rows):
+                yield (
+                    f"{len(names):,} of the {len(rows):,} images in "
+                    f"{title if place == title else f'{place} of {title}'} are nearly black once "
+                    f"decoded: {some(names, 3)}."
+                )
+
+    everything, deep = [title] * len(tones), ["the 16-bit files" * (t in _DEEP) for t in tones]
+    faults = chain(
+        crowded(everything, NEARLY_BLACK, 0.5, 2 if dark == [Tone.BLANK] else 1),
+        *(crowded(places, NEARLY_BLACK, 0.5) for places in (*parts, deep)),
+        crowded(classes, _FAINT, 0.5),
+        crowded(everything, _FAINT, 0.25),
+    )
+    return Darkness(next(faults, ""), [*crowded(everything, NEARLY_BLACK, 0, 1), *notes])
