@@ -56,7 +56,7 @@ def test_domains_get_one_shape_labels_by_name_and_clients_of_their_own(domains):
     rows = data.holdings["client-4"].train
     brightness = pool.images(rows).mean((1, 2, 3)) // 60
     assert pool.labels[rows].tolist() == [(7, 3, 9)[int(level)] for level in brightness]
-    assert "paint lacks the classes 0, 1, 2" in data.notes[0]
+    assert "paint lacks the classes 0, 1, 2" in data.notes[-1]
 
 
 def test_sources_that_cannot_be_dealt_or_matched_are_refused(domains, tmp_path):

@@ -13,7 +13,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Personal, Table, Train, validate
 from fedmeadow.common.config_file import anchor_source, read_tables
 from fedmeadow.common.data.cache import CachedSource
-from fedmeadow.common.data.source import class_key
+from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.examples import Examples, load_examples

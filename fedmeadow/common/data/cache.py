@@ -17,15 +17,16 @@ from pydantic import BaseModel
 from fedmeadow.common.data import images
 from fedmeadow.common.data.darkness import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
 from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.groups import number_groups
 from fedmeadow.common.data.readers import locate
 from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
-from fedmeadow.common.data.source import Source, Split, check_class_count, check_names, class_key
+from fedmeadow.common.data.source import Source, Split, check_class_count, check_names
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import replacing
-from fedmeadow.common.text import printable, some
+from fedmeadow.common.text import printable
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 4  # part of every key: raise it when decoding changes
+_VERSION = 5  # part of every key: raise it when decoding changes
 T = TypeVar("T")
 
 
@@ -185,25 +186,7 @@ class CachedSource:
         return cells
 
     def _number_groups(self) -> tuple[list[int], list[str]]:
-        """Each example's group, as the row of its first example; and notes."""
-        groups, sites = self._column("groups"), self._column("sites")
-        firsts: dict[str, int] = {}
-        trained: dict[str, set[str]] = {}  # the sites at which each group is trained on
-        doubtful: dict[str, None] = {}
-        for row, group in enumerate(groups):
-            firsts.setdefault(key := class_key(group), row)
-            site = class_key(sites[row]) if sites else ""
-            if row < len(self._source.train.labels):
-                trained.setdefault(key, set()).add(site)
-            elif site in trained.get(key, ()):
-                raise InputError(
-                    f"{self._name} has the group '{group}' in both its training and its test "
-                    "split. Move it to one, or leave the splitting to FedMeadow."
-                )
-            elif key in trained:  # sites may each count their patients from 1
-                doubtful[group] = None
-        note = (
-            f"The groups {some(doubtful)} are tested at one site and trained on at another. If "
-            "they are the same there, the scores are too high."
-        )
-        return [firsts[class_key(group)] for group in groups], [note] if doubtful else []
+        groups, source = self._column("groups"), self._source
+        if source.ranked_groups and all(group.isdecimal() for group in groups):
+            return np.unique(list(map(int, groups)), return_inverse=True)[1].tolist(), []
+        return number_groups(self._name, groups, self._column("sites"), len(source.train.labels))

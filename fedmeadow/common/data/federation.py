@@ -7,6 +7,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment, Partition
 from fedmeadow.common.data import partition
+from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
@@ -44,8 +45,13 @@ def build_federation(experiment: Experiment) -> Federation:
     train = train[partition.long_tail(pool.labels[train], experiment.partition.imbalance, rng)]
     named, moved = (_by_site if pool.sites else _deal)(pool, train, test, experiment)
     notes = [*pool.notes, *_disclose(moved, named, experiment)]
-    classes = pool.spec.classes
-    if absent := sorted(set(range(len(classes))) - set(pool.labels[train].tolist())):
+    classes, held = pool.spec.classes, named.values()
+    trained = np.concatenate([holding.train for holding in held])
+    if (undealt := len(train) - len(trained) - sum(len(own.validation) for own in held)) > 0:
+        notes.append(
+            f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
+        )
+    if absent := sorted(set(range(len(classes))) - set(pool.labels[trained].tolist())):
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
     return Federation(pool, named, test, notes)
 
@@ -104,12 +110,24 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
             strata, rng = np.unique(cells, return_inverse=True)[1], derive_rng(0, "test")
             kept, held = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows])
             train, test = rows[kept], rows[held]
+            _check_groups_leave_classes(pool, train, test, int(strata.max()) + 1)
         if 0 < experiment.data.limit < len(train):
             rng = derive_rng(experiment.seed, "limit", number)
             train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
         trains.append(train)
         tests.append(test)
     return np.concatenate(trains), np.concatenate(tests)
+
+
+def _check_groups_leave_classes(pool: Pool, train: Array, test: Array, strata: int) -> None:
+    count = len(np.unique(pool.groups[np.concatenate([train, test])]))
+    lost = np.setdiff1d(pool.labels[test], pool.labels[train])
+    if len(lost) and count <= strata:
+        raise InputError(
+            f"The data has only {count} groups, so all examples of "
+            f"{some(pool.spec.classes[label] for label in lost)} would be kept for the test. "
+            + WHAT_GROUPS_ARE
+        )
 
 
 def _tables(pool: Pool, experiment: Experiment) -> list[tuple[str | None, int]]:
@@ -132,6 +150,13 @@ def _disclose(moved: int, holdings: dict[str, Holding], experiment: Experiment) 
             f"Moved {moved:,} examples from the largest clients, to give each client "
             f"partition.min-samples = {experiment.partition.min_samples}."
         )
+    least = experiment.partition.min_samples
+    if experiment.partition.scheme == "flower" and (
+        short := [
+            n for n, own in holdings.items() if 0 < len(own.train) + len(own.validation) < least
+        ]
+    ):
+        notes.append(f"The partitioner leaves {some(short)} below partition.min-samples = {least}.")
     if empty := [name for name, holding in holdings.items() if not len(holding.train)]:
         notes.append(f"Skipped, with no training examples: {some(empty)}.")
         if unscored := sum(len(holdings[name].test) for name in empty):

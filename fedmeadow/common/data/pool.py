@@ -10,10 +10,10 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.cache import CachedSource, Survey
-from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.classes import agree_on_classes, check_sites_spelling
 from fedmeadow.common.data.decoded import Decoded
-from fedmeadow.common.data.sites import list_sites, number_sites
-from fedmeadow.common.data.source import class_key
+from fedmeadow.common.data.sites import classes_by_site, list_sites, number_sites
+from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec
 from fedmeadow.common.text import some
@@ -74,6 +74,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     listed = spec.classes if spec else experiment.data.classes
     if not listed:
         _check_holds_classes(surveys)
+        check_sites_spelling(classes_by_site(surveys))
     held = {title: survey.classes for title, survey in surveys.items()}
     classes, lacks = agree_on_classes(held, listed, natural=by_site)
     index = {class_key(name): label for label, name in enumerate(classes)}
@@ -99,7 +100,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
             notes.append('The sites in the data are used only with partition.scheme = "column".')
     digest.update(labels.tobytes())
     origins = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
-    sites, homes = number_sites(surveys) if by_site else ([], np.zeros_like(origins))
+    sites, homes, doubts = number_sites(surveys) if by_site else ([], np.zeros_like(origins), [])
     return Pool(
         spec=spec,
         domains=["all"] if by_site else list(surveys),
@@ -112,7 +113,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
         groups=np.concatenate(groups),
         digest=digest.hexdigest(),
         arrangement=_digest_arrangement(spans, classes, sites, homes),
-        notes=notes + lacks,
+        notes=notes + doubts + lacks,
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from fedmeadow.common.data.columns import TEST, TRAIN, names_split
 from fedmeadow.common.data.images import SUFFIXES
-from fedmeadow.common.data.source import Source, Split, class_key, index_classes
+from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.data.spelling import class_key, note_merged
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -37,7 +38,7 @@ def read_folders(root: Path, files: list[Path]) -> Source:
     unused = [str(f.relative_to(root)) for f in files if not any(f in split for split in splits)]
     note = f"Left out of {root}, as no image in a class folder in use: {some(unused)}."
     made = [_split(split, labels) for split in splits if split]
-    notes = (note,) if unused else ()
+    notes = (*([note] if unused else []), *note_merged(root, "class", labels))
     return Source(
         classes, made[0], made[1] if made[1:] else None, notes, _recurring(root, splits[0])
     )

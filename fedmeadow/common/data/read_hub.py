@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.data.columns import TEST, TRAIN, find_column
+from fedmeadow.common.data.columns import TEST, TRAIN, find_column, names_split
 from fedmeadow.common.data.names import HUB
+from fedmeadow.common.data.numbering import check_same_numbers
 from fedmeadow.common.data.source import RawImage, Source, Split, name_labels
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.text import some
 
 
-def read_hub(name: str) -> Source:
+def read_hub(name: str, files: list[Path]) -> Source:
+    """`files` are those of a data set on this machine."""
     datasets = import_extra("datasets", "flwr-datasets", name)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a call that the user did not ask for
     try:
@@ -27,10 +29,11 @@ def read_hub(name: str) -> Source:
     columns = {meaning: headings[place] for meaning, place in found.items() if place is not None}
     if missing := sorted({"image", "label"} - columns.keys()):
         raise InputError(f"{name} has no column '{missing[0]}'. It has: {some(headings, 10)}.")
+    _check_stored_names(files)
     tables = {split: loaded[split] for split in (train, test) if split}
     names = getattr(loaded[train].features[columns["label"]], "names", None)
     values = [list(table[columns["label"]]) for table in tables.values()]
-    classes, labels = name_labels(name, values, names)
+    classes, labels, notes = name_labels(name, values, names)
 
     def make(split: str, numbers: Any) -> Split:
         table = tables[split].cast_column(columns["image"], datasets.Image(decode=False))
@@ -41,7 +44,19 @@ def read_hub(name: str) -> Source:
         return Split(numbers, lambda: _images(f"{name}, {split}", cells), sites, groups)
 
     first, *second = map(make, tables, labels)
-    return Source(classes, first, second[0] if second else None)
+    return Source(classes, first, second[0] if second else None, tuple(notes))
+
+
+def _check_stored_names(files: list[Path]) -> None:
+    """The library takes the first Parquet file's names for all the files of a subset."""
+    from fedmeadow.common.data.read_parquet import stored_names  # Arrow is slow to import
+
+    subsets: dict[tuple[str, ...], dict[Path, list[str]]] = {}
+    for file in (file for file in files if file.suffix == ".parquet"):
+        folders = tuple(part for part in file.parent.parts if not names_split(part))
+        subsets.setdefault(folders, {})[file] = stored_names(file, "label")
+    for stored in subsets.values():
+        check_same_numbers(stored, f"Name the folder without '{HUB}' to match them by name.")
 
 
 def _images(origin: str, table: Any) -> Iterator[RawImage]:

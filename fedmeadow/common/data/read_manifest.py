@@ -12,13 +12,14 @@ import numpy as np
 
 from fedmeadow.common.data.columns import TEST, TRAIN, find_column
 from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.data.spelling import means_missing, note_merged
 from fedmeadow.common.data.tables import Sheet, read_table
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _MEANINGS = ("path", "label", "site", "split", "group")
-_MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "\\n")
+_MISSING = ("-", "?", "na", "null")  # in a file that people type, beside those of `means_missing`
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def read_manifest(manifest: Path) -> tuple[Source, list[Path]]:
     if by_split:
         notes.append(f"Left out of {manifest}, as neither train nor test: its validation rows.")
     classes, labels = index_classes(entry.cells["label"] for split in splits for entry in split)
+    notes += note_merged(manifest, "class", labels)
     train, test = (_split(split, labels) for split in splits)
     source = Source(classes, train, test if splits[1] else None, tuple(notes))
     return source, [entry.file for split in splits for entry in split]
@@ -70,7 +72,7 @@ def _read_entries(manifest: Path) -> tuple[list[_Entry], list[str]]:
     headings, notes = table.headings, table.notes
     found = {meaning: find_column(manifest, headings, meaning) for meaning in _MEANINGS}
     columns = {meaning: place for meaning, place in found.items() if place is not None}
-    entries, lines, listing = [], dict[Path, int](), cache(_listing)
+    entries, lines, listing, real = [], dict[Path, int](), cache(_listing), cache(Path.resolve)
     for line, row in table.rows:
         origin = f"{manifest}, line {line}"
         cells = {meaning: _value(origin, meaning, row[at]) for meaning, at in columns.items()}
@@ -78,18 +80,35 @@ def _read_entries(manifest: Path) -> tuple[list[_Entry], list[str]]:
             raise InputError(
                 f"{origin}: there is no file '{cells['path']}'. Paths start beside the manifest."
             )
-        if lines.setdefault(file, line) != line:
-            raise InputError(f"{origin}: '{cells['path']}' stands on line {lines[file]} already.")
+        if (first := lines.setdefault(real(file.parent) / file.name, line)) != line:
+            raise InputError(f"{origin}: '{cells['path']}' stands on line {first} already.")
         entries.append(_Entry(origin, file, cells))
     unused = [name for place, name in enumerate(headings) if name and place not in columns.values()]
     if unused:
         notes.append(f"Columns of {manifest} that are not used: {some(unused)}.")
-    return entries, notes
+    return entries, notes + _note_links(manifest, lines)
+
+
+def _note_links(manifest: Path, lines: dict[Path, int]) -> list[str]:
+    """Not refused: tools such as DVC link equal images to one file by themselves."""
+    firsts, pairs = dict[tuple[int, int], int](), []
+    for file, line in lines.items():
+        status = file.stat()  # some file systems give no inode numbers
+        if (
+            status.st_ino
+            and (first := firsts.setdefault((status.st_dev, status.st_ino), line)) < line
+        ):
+            pairs.append(f"{first} and {line}")
+    note = (
+        f"In {manifest}, these lines name one file in two ways: {some(pairs, separator='; ')}. "
+        "If it is both trained and tested on, the scores are too high."
+    )
+    return [note] if pairs else []
 
 
 def _value(origin: str, meaning: str, cell: str) -> str:
     """A name as it was meant, whatever a spreadsheet has made of one that looks like a number."""
-    if cell.casefold() in _MISSING or re.search(r"^#[A-Z/0]+[!?]$|[\0-\x08\n-\x1f]", cell):
+    if cell.casefold() in _MISSING or means_missing(cell) or re.search(r"[\0-\x08\n-\x1f]", cell):
         raise InputError(f"{origin}: {cell[:40]!r} is no {meaning}. Mend or remove the row.")
     thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
     if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell) or (thousands and meaning == "label"):

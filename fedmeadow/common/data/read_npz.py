@@ -9,7 +9,14 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.columns import TEST, heading_key
-from fedmeadow.common.data.source import Source, Split, array_split, listed_classes, name_labels
+from fedmeadow.common.data.source import (
+    Source,
+    Split,
+    array_split,
+    as_text,
+    listed_classes,
+    name_labels,
+)
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -45,7 +52,8 @@ def read_npz(file: Path) -> Source:
     found = [split for split in (train, first_split(*TEST)) if split]
     stored = _text(take("classes", ""))
     names, notes = (stored, []) if stored else listed_classes(file.parent)
-    classes, numbers = name_labels(file, [labels.tolist() for _, labels, _ in found], names)
+    classes, numbers, merged = name_labels(file, [own.tolist() for _, own, _ in found], names)
+    notes += merged
     white = _white(file, [images for images, _, _ in found])
     splits: list[Split] = []
     for (images, _, name), labels in zip(found, numbers, strict=True):
@@ -111,4 +119,4 @@ def _scaled(images: Array, white: int) -> Array:
 
 def _text(array: Array | None) -> list[str]:
     values = [] if array is None else array.reshape(-1).tolist()
-    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+    return list(map(as_text, values))

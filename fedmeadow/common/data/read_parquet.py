@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedmeadow.common.data.columns import TEST, TRAIN, find_column
+from fedmeadow.common.data.groups import RANKED
+from fedmeadow.common.data.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.data.source import (
     RawImage,
     Source,
@@ -29,21 +31,26 @@ def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source
     splits, unused = _group(root, tables)
     if not labelled:
         return Source([""], _split(splits[0], np.zeros(sum(map(_count_rows, splits[0])), int)))
-    if len({name for split in splits for name in _text(split, "split")}) > len(splits):
+    files = [file for split in splits for file in split]
+    if len({str(v) for f in files if _has(f, "split") for v in _values(f, "split")}) > len(splits):
         raise InputError(
             f"{root} has its splits in a column. Save them as train.parquet and test.parquet."
         )
-    values = [[label for file in split for label in _values(file, "label")] for split in splits]
     listed, notes = listed_classes(root if root.is_dir() else root.parent)
-    names = listed or _stored_names(splits[0][0])
-    classes, labels = name_labels(root, values, names)
+    names, values = _matched(files, "label", listed)
+    by_split = [[value for file in split for value in values[file]] for split in splits]
+    classes, labels, merged = name_labels(root, by_split, names or None)
+    sites, groups = (_text(splits, meaning) for meaning in ("site", "group"))
     train, *test = (
-        replace(_split(own, numbers), sites=_text(own, "site"), groups=_text(own, "group"))
-        for own, numbers in zip(splits, labels, strict=True)
+        replace(_split(own, labels[n]), sites=sites[n], groups=groups[n])
+        for n, own in enumerate(splits)
     )
     if unused:
         notes.append(f"Left out, as neither train nor test: {some(map(str, unused))}.")
-    return Source(classes, train, test[0] if test else None, tuple(notes))
+    ranked = all(RANKED in _metadata(file) for file in files)
+    return Source(
+        classes, train, test[0] if test else None, (*notes, *merged), ranked_groups=ranked
+    )
 
 
 def _group(root: Path, tables: list[Path]) -> tuple[list[list[Path]], list[Path]]:
@@ -77,12 +84,39 @@ def _values(file: Path, meaning: str) -> list[Any]:
     return values
 
 
-def _text(files: list[Path], meaning: str) -> list[str]:
-    """A column that need not be there."""
-    with _opened(files[0]) as table:
-        if find_column(files[0], table.schema_arrow.names, meaning) is None:
-            return []
-    return [str(value) for file in files for value in _values(file, meaning)]
+def _matched(
+    files: list[Path], meaning: str, listed: list[str] | None = None
+) -> tuple[list[str], dict[Path, list[Any]]]:
+    """The names of a column's numbers, and each file's values in that one numbering."""
+    values = {file: _values(file, meaning) for file in files}
+    stored = {file: stored_names(file, meaning) for file in files}
+    if listed:
+        check_same_numbers(stored, "Remove classes.txt to match them by name.")
+        return listed, values
+    names, renumbered = match_by_name(stored)
+    for file, numbers in renumbered.items():
+        new = dict(enumerate(numbers))
+        for value in (v for v in set(values[file]) if v not in new and not isinstance(v, str)):
+            raise InputError(f"{file} holds the {meaning} {value}, and has no name for it.")
+        values[file] = [new.get(value, value) for value in values[file]]
+    return names, values
+
+
+def _text(splits: list[list[Path]], meaning: str) -> list[list[str]]:
+    """By split, a column that need not be there."""
+    files = [file for split in splits for file in split if _has(file, meaning)]
+    values = _matched(files, meaning)[1] if files else {}
+    return [[str(value) for file in split for value in values.get(file, ())] for split in splits]
+
+
+def _has(file: Path, meaning: str) -> bool:
+    with _opened(file) as table:
+        return find_column(file, table.schema_arrow.names, meaning) is not None
+
+
+def _metadata(file: Path) -> dict[bytes, bytes]:
+    with _opened(file) as table:
+        return table.schema_arrow.metadata or {}
 
 
 def _images(file: Path) -> Iterator[RawImage]:
@@ -95,13 +129,13 @@ def _images(file: Path) -> Iterator[RawImage]:
             yield f"{file}, row {row}", content
 
 
-def _stored_names(file: Path) -> list[str] | None:
+def stored_names(file: Path, meaning: str) -> list[str]:
     with _opened(file) as table:
         try:
             features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-            return [str(name) for name in features[_column(file, table, "label")]["names"]]
+            return [str(name) for name in features[_column(file, table, meaning)]["names"]]
         except (KeyError, TypeError, ValueError):
-            return None
+            return []
 
 
 def _column(file: Path, table: pq.ParquetFile, meaning: str) -> str:

@@ -23,7 +23,8 @@ def locate(name: str, labelled: bool, downloads: Path) -> tuple[Callable[[], Sou
         return partial(read_download, name, downloads / name), []
     if name.startswith(HUB):
         local = Path(name.removeprefix(HUB))
-        return partial(read_hub, name), list_files(local) if local.is_absolute() else []
+        files = list_files(local) if local.is_absolute() else []
+        return partial(read_hub, name, files), files
     if not (root := Path(name)).exists():
         raise InputError(
             f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "

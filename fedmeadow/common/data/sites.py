@@ -10,6 +10,14 @@ from fedmeadow.common.data.cache import Survey
 from fedmeadow.common.data.columns import names_split
 from fedmeadow.common.data.read_manifest import manifest_in
 from fedmeadow.common.data.source import check_names, index_classes, list_files
+from fedmeadow.common.data.spelling import (
+    bare_key,
+    class_key,
+    means_missing,
+    note_merged,
+    note_missing,
+    spellings,
+)
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -33,8 +41,8 @@ def list_sites(sources: list[str]) -> tuple[list[str], list[str]]:
     return [str(root / folder) for folder in folders], [note] if loose else []
 
 
-def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array]:
-    """The sites' names, and each example's site. A source without that column is one site."""
+def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array, list[str]]:
+    """The sites' names, each example's site, and notes. A source without sites is one."""
     if len(surveys) == 1 and not next(iter(surveys.values())).sites:
         raise InputError(
             f'partition.scheme = "column" finds no sites in {next(iter(surveys))}. It needs a '
@@ -46,4 +54,24 @@ def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array]:
         for site in survey.sites or [title] * len(survey.labels)
     ]
     names, numbers = index_classes(column)
-    return names, np.array([numbers[site] for site in column])
+    for title, survey in surveys.items():
+        for site in filter(means_missing, sorted(set(survey.sites))):
+            raise InputError(f"{title}: '{site}' is no site. Mend or remove those examples.")
+    notes = note_merged("the data", "site", numbers) + note_missing("the data", "site", names)
+    if split := spellings(names, bare_key):
+        notes.append(
+            f"These are read as different sites: {some(split, separator='; ')}. If they are one, "
+            "write it in one way."
+        )
+    return names, np.array([numbers[site] for site in column]), notes
+
+
+def classes_by_site(surveys: Mapping[str, Survey]) -> dict[str, list[str]]:
+    """The classes of which each site has examples, where the data names its sites."""
+    held: dict[str, list[str]] = {}
+    titles: dict[str, str] = {}
+    for survey in (survey for survey in surveys.values() if survey.sites):
+        for site, label in sorted(set(zip(survey.sites, survey.labels, strict=True))):
+            title = titles.setdefault(class_key(site), f"The site '{site}'")
+            held.setdefault(title, []).append(survey.classes[label])
+    return held

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text_file
 
 MOST_CLASSES = 10_000
+# Unused numbers in a row: before a rare last label, and anywhere. A site may well skip some.
+_STRAY_GAP, _WIDEST_GAP = 50, 1000
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
 # Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
@@ -36,6 +38,7 @@ class Source:
     test: Split | None = None
     notes: tuple[str, ...] = ()
     inner_names: tuple[str, ...] = ()  # of folders that recur inside the class folders
+    ranked_groups: bool = False  # whether the groups are numbers from 0, whose order is kept
 
 
 def array_split(origin: str, images: Array, labels: Array) -> Split:
@@ -60,16 +63,6 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
             yield from _walk(Path(entry.path), (*above, real))
         else:
             yield Path(entry.path)
-
-
-def tidy_name(name: str) -> str:
-    """macOS stores accents decomposed; a class is the same class on every system."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
-
-
-def class_key(name: str) -> str:
-    """Case and spacing do not tell classes apart."""
-    return tidy_name(name).casefold()
 
 
 def index_classes(names: Iterable[str]) -> tuple[list[str], dict[str, int]]:
@@ -102,21 +95,28 @@ def listed_classes(folder: Path) -> tuple[list[str] | None, list[str]]:
     return names, saved.notes
 
 
+def as_text(value: object) -> str:
+    """Bytes that are not UTF-8 stay visible, and apart from each other."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
 def name_labels(
     origin: Path | str, values: list[list[object]], names: list[str] | None
-) -> tuple[list[str], list[Array]]:
-    """The classes, and each split's labels, from text or from numbers that `names` may name."""
+) -> tuple[list[str], list[Array], list[str]]:
+    """The classes, each split's labels, and notes; from text, or numbers that `names` may name."""
     flat = [value for split in values for value in split]
     if flat and all(isinstance(value, str | bytes) for value in flat):
-        distinct = set(flat)
-        text = {v: v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in distinct}
+        text = {value: as_text(value) for value in set(flat)}
         classes, index = index_classes(text.values())
         if "" in classes:
             raise InputError(f"{origin} holds an empty label.")
-        return classes, [np.array([index[text[v]] for v in split], int) for split in values]
+        for name in filter(means_missing, classes):
+            raise InputError(f"{origin}: '{name}' is no label. Mend or remove those examples.")
+        labels = [np.array([index[text[v]] for v in split], int) for split in values]
+        return classes, labels, note_merged(origin, "class", index)
     if all(isinstance(v, int | float) and abs(v) < 2**62 and v == int(v) for v in flat):
         labels = [np.array(split, dtype=np.int64) for split in values]
-        return name_numbered_classes(origin, labels, names), labels
+        return name_numbered_classes(origin, labels, names), labels, []
     raise InputError(f"The labels in {origin} must be all whole numbers or all text.")
 
 
@@ -131,7 +131,27 @@ def name_numbered_classes(
     check_class_count(origin, highest + 1)
     if names is not None and highest >= len(names):
         raise InputError(f"{origin} holds the label {highest} but names {len(names)} classes.")
+    if not names:
+        _check_gaps(origin, np.concatenate(labels))
     return names or [str(label) for label in range(highest + 1)]
+
+
+def _check_gaps(origin: Path | str, labels: Array) -> None:
+    """Every number up to the highest becomes a class, so a code for "unknown" would make many."""
+    held, counts = np.unique(labels, return_counts=True)
+    for place, gap in enumerate(np.diff(held.astype(int), prepend=-1) - 1):
+        is_stray = (
+            gap >= _STRAY_GAP
+            and 2 <= place > held[place - 1] / 2
+            and len(held) - place <= 2
+            and counts[place:].sum() <= len(labels) / 4
+        )
+        if is_stray or gap >= _WIDEST_GAP:
+            raise InputError(
+                f"{origin} holds the label {held[place]}, and none of the {gap:,} numbers below "
+                'it, each of which would become a class. If it means "unknown", remove its '
+                "examples. Otherwise write the labels as text, or name them all in classes.txt."
+            )
 
 
 def check_class_count(origin: Path | str, count: int) -> None:

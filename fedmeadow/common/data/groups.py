@@ -1,0 +1,52 @@
+"""Examples that belong together, such as one patient's, and so never straddle two splits."""
+
+from collections.abc import Sequence
+
+from fedmeadow.common.data.spelling import class_key, note_missing, number_key, spellings
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+WHAT_GROUPS_ARE = (
+    "A column 'group' names patients or the like, which are never split between training and "
+    "test. If it means something else, such as a study arm, rename it."
+)
+# In a Parquet file's metadata: its groups are numbered already, in the order in which to draw them.
+RANKED = b"fedmeadow.ranked-groups"
+_FEW = 10
+
+
+def number_groups(
+    origin: str, groups: Sequence[str], sites: Sequence[str], train_count: int
+) -> tuple[list[int], list[str]]:
+    """Each example's group, as the row of its first example; and notes."""
+    numbers, firsts = [], dict[str, int]()
+    written: dict[tuple[str, str], dict[str, None]] = {}  # a site's spellings of one number
+    trained: dict[str, dict[str, str]] = {}  # where each group is trained on, and under which name
+    doubtful: dict[str, None] = {}
+    for row, group in enumerate(groups):
+        site, key = class_key(sites[row]) if sites else "", number_key(group)
+        (own := written.setdefault((site, key), {}))[class_key(group)] = None
+        numbers.append(firsts.setdefault(next(iter(own)), row))
+        if row < train_count:
+            trained.setdefault(key, {}).setdefault(site, group)
+        elif site in trained.get(key, ()):
+            other = "" if len(own) == 1 else f", also written '{trained[key][site]}',"
+            raise InputError(
+                f"{origin} has the group '{group}'{other} in both its training and its test "
+                f"split. Move it to one, or leave the splitting to FedMeadow. {WHAT_GROUPS_ARE}"
+            )
+        elif key in trained:  # sites may each count their patients from 1
+            doubtful[group] = None
+    notes = note_missing(origin, "group", groups)
+    if doubtful:
+        notes.append(
+            f"The groups {some(doubtful)} are tested at one site and trained on at another. If "
+            "they are the same there, the scores are too high."
+        )
+    if joined := [
+        n for own in written.values() if len(own) > 1 for n in spellings(own, number_key)
+    ]:
+        notes.append(f"In {origin}, these are read as one group: {some(joined, separator='; ')}.")
+    if len(firsts) < min(_FEW, len(groups)):
+        notes.append(f"The only groups in {origin} are {some(firsts, _FEW)}. {WHAT_GROUPS_ARE}")
+    return numbers, notes
