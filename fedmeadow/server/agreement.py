@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fedmeadow.common.config import Experiment
 from fedmeadow.common.data.classes import agree_on_classes
-from fedmeadow.common.data.source import class_key
+from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.handshake import Card, Roster
 from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.config import GENERATOR, Distill, Experiment
+from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.proxy import load_proxy
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
@@ -99,8 +100,8 @@ class Distiller(Part):
         require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
 
     @cached_property
-    def proxy(self) -> Array:
-        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec).images
+    def proxy(self) -> Decoded:
+        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
 
     def payload(self) -> Arrays:
         return {_COUNTS: np.array(True)} if self._generates else {}
@@ -198,7 +199,7 @@ class _Session:
         if settings.proxy == GENERATOR:
             yield from self._generated_steps(student, derive_seed(seed, self._round.number))
             return
-        sample = sample_proxy(self._lead.proxy, settings.samples, seed, self._round.number)
+        sample = sample_proxy(self._lead.proxy.images, settings.samples, seed, self._round.number)
         images = torch.from_numpy(sample).to(self._device)
         batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
         targets = self._teach(batches, student.pixels)

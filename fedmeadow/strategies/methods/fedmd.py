@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config import Experiment
+from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.proxy import load_proxy
 from fedmeadow.common.examples import Examples
 from fedmeadow.common.models.build import build_model
@@ -61,7 +62,7 @@ class FedMD(LocalOnly, Dealer):
         return last | {"next": self._sample(done + 1)}
 
     def expects(self, model: Arrays) -> Shapes:
-        count = min(self.scene.experiment.distill.samples, len(self._proxy))
+        count = min(self.scene.experiment.distill.samples, len(self._proxy.images))
         return {"logits": (count, len(self.scene.spec.classes))}
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
@@ -73,9 +74,9 @@ class FedMD(LocalOnly, Dealer):
         return build_model(spec, self.scene.experiment.seed).arrays()
 
     @cached_property
-    def _proxy(self) -> Array:
-        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec).images
+    def _proxy(self) -> Decoded:
+        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
 
     def _sample(self, number: int) -> Array:
-        experiment = self.scene.experiment
-        return sample_proxy(self._proxy, experiment.distill.samples, experiment.seed, number)
+        experiment, images = self.scene.experiment, self._proxy.images
+        return sample_proxy(images, experiment.distill.samples, experiment.seed, number)
