@@ -60,6 +60,10 @@ def without_slots(self, options=None):
     self.slots = frozenset()
 
 
+def first_only(*_arguments):
+    return np.array([1, 0])
+
+
 STEPPING = outside(step=double, slots=frozenset({Slot.STEP}))
 
 
@@ -73,7 +77,7 @@ STEPPING = outside(step=double, slots=frozenset({Slot.STEP}))
         (outside(step=double, slots=property(lambda _: frozenset())), 2),
         (outside(personalise=unused, personalises=True), 2),
         (outside(weight=lambda _, update: update.name == "b"), 3),
-        (outside(weight=unused, coefficients=lambda *_: np.array([1, 0]), needs_cohort=True), 1),
+        (outside(weight=lambda *_: 1, coefficients=first_only, needs_cohort=True), 1),
     ],
 )
 def test_a_hook_that_runs_or_is_switched_off_on_purpose_is_accepted(kind, move):

@@ -97,12 +97,12 @@ def test_damaged_foreign_and_newer_files_are_told_apart(tmp_path):
     save_model(path, model.spec, model.arrays())
     whole = path.read_bytes()
     with safe_open(path, "np") as file:
-        newer = json.dumps(json.loads(file.metadata()["fedmeadow"]) | {"format": 2})
+        newer = json.dumps(json.loads(file.metadata()["fedmeadow"]) | {"format": 99})
     for spoil, message in [
         (lambda: path.write_bytes(whole[:-1]), "is damaged"),
         (lambda: path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1])), "checksum"),
         (lambda: save_file(model.arrays(), path), "not a FedMeadow model"),
-        (lambda: save_file(model.arrays(), path, {"fedmeadow": newer}), "has format 2"),
+        (lambda: save_file(model.arrays(), path, {"fedmeadow": newer}), "has format 99"),
     ]:
         spoil()
         with pytest.raises(InputError, match=message):

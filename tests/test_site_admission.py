@@ -53,7 +53,7 @@ def test_a_revoked_site_is_dropped_in_mid_run(sites):
             revoked.exception(120)  # it learns why only from a server that is still there
 
     revoked = sites.join(*NAMES)
-    sites.serve(on=revoke)
+    sites.serve({"faults.allow-missing": True}, on=revoke)
     assert [list(failed) for failed in failures(sites)] == [[], ["client-2"], ["client-2"]]
     assert "revoked" in str(revoked.exception(10))
     assert not list((sites.root / "state" / "client-2").rglob("model.safetensors"))

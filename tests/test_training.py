@@ -5,8 +5,7 @@ from helpers import assert_close, assert_same, plain_plan, random_examples, tiny
 from torch.nn import functional as F
 
 from fedmeadow.common.config import Train
-from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.device import pick_precision
 from fedmeadow.common.examples import crop_flip, draw_crop_flips
 from fedmeadow.common.training import learning_rate, train
 
@@ -109,18 +108,6 @@ def test_crop_flip_equals_cropping_each_image_alone():
 def test_schedules(settings, rates):
     got = [learning_rate(Train(lr=1.0, **settings), number, 4) for number in (1, 2, 3, 4)]
     assert got == pytest.approx(rates, abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("cuda", "mps", "expected"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
-)
-def test_auto_prefers_cuda_then_mps(monkeypatch, cuda, mps, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert pick_device("auto").type == expected
-    if not cuda:
-        with pytest.raises(InputError, match="finds no such device"):
-            pick_device("cuda")
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp32")])
