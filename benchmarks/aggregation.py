@@ -13,10 +13,10 @@ import numpy as np
 from fedmeadow.common.arrays import is_counter
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training import TRAIN_LOSS
-from fedmeadow.strategies.aggregation import Aggregation
+from fedmeadow.common.training.loop import TRAIN_LOSS
+from fedmeadow.strategies.aggregation.aggregator import Aggregation
+from fedmeadow.strategies.contract.views import Update
 from fedmeadow.strategies.registry import make_part
-from fedmeadow.strategies.views import Update
 
 SPEC = ModelSpec(architecture="resnet18", classes=tuple("0123456789"), channels=3, image_size=32)
 

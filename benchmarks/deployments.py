@@ -23,7 +23,7 @@ from machines import (
     wait_until,
 )
 
-from fedmeadow.launch.credentials import create_federation
+from fedmeadow.deployment.credentials import create_federation
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 

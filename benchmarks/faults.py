@@ -14,10 +14,10 @@ from pathlib import Path
 from deployments import Deployment, Direct, SuperLink
 from machines import SERVER, Namespaces, wait_until
 
-from fedmeadow.common.config_file import read_tables
-from fedmeadow.launch.rehearsal import write_sites
-from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.deployment.rehearsal import write_sites
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 MODES = {"direct": Direct, "superlink": SuperLink}

@@ -19,7 +19,7 @@ from machines import free_port
 from timing import WORKLOADS, time_rounds
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.data.cache import cache_folder
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.device import CPU, pick_precision
@@ -27,8 +27,8 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.launch.allocator import KEEP_MEMORY
 from fedmeadow.launch.environment import offline_environment
 from fedmeadow.launch.resources import usable_cores
-from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
 HERE = Path(__file__).parent

@@ -10,12 +10,12 @@ import bare_loop
 import peer
 import torch
 
-from fedmeadow.common.config import Precision, Train
+from fedmeadow.common.config.settings import Precision, Train
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.examples import Examples
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training import Plan, train
+from fedmeadow.common.training.loop import Plan, train
 
 CASES = [("cnn", 10), ("cnn", 50), ("resnet18", 50)]
 

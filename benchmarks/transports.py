@@ -16,11 +16,11 @@ from machines import Network, wait_until
 
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.worker import Worker
-from fedmeadow.common.config import Experiment
-from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.handshake import Brief
-from fedmeadow.common.training import Plan, train
-from fedmeadow.launch.rehearsal import write_sites
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.protocol.handshake import Brief
+from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 
 SETTINGS = {

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedmeadow.common.config import flatten
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.launch import probes, ranking
+from fedmeadow.experiments import probes, ranking
+from fedmeadow.inference.find_model import check_released, find_model
 from fedmeadow.launch.engines import launcher
 from fedmeadow.server.events import Report
-from fedmeadow.server.find_model import check_released, find_model
 from fedmeadow.server.job import Job, choose_folder, plan_job
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
@@ -64,7 +64,7 @@ def run(
         )
     tables = read_tables(_path(experiment), overrides or {})
     wait = (make_settings if resume else make_experiment)(tables).faults.wait
-    from fedmeadow.launch.superlink import run_on_superlink
+    from fedmeadow.deployment.superlink import run_on_superlink
 
     return run_on_superlink(
         superlink, flatten(tables), str(out or ""), resume, wait, report or _ignore
@@ -90,7 +90,7 @@ def serve(
         )
 
     def launch(job: Job) -> None:
-        from fedmeadow.launch.serve import serve
+        from fedmeadow.deployment.serve import serve
 
         serve(job, address, _path(federation), report or _ignore)
 
@@ -115,8 +115,8 @@ def compare(
     What `out` already holds is reused, and its other rows follow the named ones. A run that fails
     is counted in its row's `failed`.
     """
-    from fedmeadow.launch.comparison import plan_comparison, run_comparison
-    from fedmeadow.launch.comparison_table import write_comparison
+    from fedmeadow.experiments.comparison import plan_comparison, run_comparison
+    from fedmeadow.experiments.comparison_table import write_comparison
 
     folder, file = choose_folder(_path(out)), _path(experiment)
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
@@ -183,7 +183,7 @@ def rank(
 
     A candidate is "timm:NAME", "torchvision:NAME", a safetensors file or a run folder.
     """
-    from fedmeadow.launch.comparison_table import write_csv
+    from fedmeadow.experiments.comparison_table import write_csv
 
     folder, tables = choose_folder(_path(out)), read_tables(_path(experiment), overrides or {})
     with launcher(engine, workers, None, report or _ignore) as launch:
@@ -201,7 +201,7 @@ def study(
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
     """Sweep the two-layer CNN on signal and noise, and return the rows of `out`/study.json."""
-    from fedmeadow.analysis.study import run_study
+    from fedmeadow.experiments.study import run_study
 
     def note(text: str) -> None:
         (report or _ignore)({"event": "note", "text": text})
@@ -224,7 +224,7 @@ def adapt(
     `overrides` may set `seed`, `train.*` and `personal.mask`. The scores returned, before and
     after, are on the data's test split, or None without one.
     """
-    from fedmeadow.client.adapt import adapt
+    from fedmeadow.inference.adapt import adapt
 
     return adapt(Path(model), str(data), Path(to), overrides or {}, factory)
 
@@ -251,7 +251,7 @@ def predict(
     model: "Classifier | str | Path", images: str | Path | Sequence[str | Path]
 ) -> list[dict[str, Any]]:
     """`path`, `label` and `confidence` for image files, and for the images in folders."""
-    from fedmeadow.client.predict import classify_files, find_images
+    from fedmeadow.inference.predict import classify_files, find_images
 
     paths = [images] if isinstance(images, str | Path) else images
     files, _ = find_images(list(map(Path, paths)))
@@ -260,7 +260,7 @@ def predict(
 
 def export(model: "Classifier | str | Path", to: str | Path) -> None:
     """Write the new ONNX file `to`."""
-    from fedmeadow.common.models.onnx_file import export_onnx
+    from fedmeadow.inference.export import export_onnx
 
     export_onnx(_loaded(model), Path(to))
 

@@ -15,21 +15,21 @@ from torch import nn
 
 from fedmeadow import api
 from fedmeadow.client.state import PrivateState
-from fedmeadow.common import wire
-from fedmeadow.common.config import Train
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import Train
 from fedmeadow.common.data.federation import build_federation
-from fedmeadow.common.examples import Examples
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training import Plan, train
-from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.inline_grid import InlineGrid
-from fedmeadow.strategies.aggregation import Aggregation
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.server.grids.inline import InlineGrid
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.strategies.aggregation.aggregator import Aggregation
+from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.views import Local, Update
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part
-from fedmeadow.strategies.scene import Scene
-from fedmeadow.strategies.views import Local, Update
 
 QUICK = {
     "rounds": 3,

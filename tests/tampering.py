@@ -7,9 +7,9 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 from sklearn.datasets import load_digits
 
-from fedmeadow.common import wire
-from fedmeadow.common.packing import pack, unpack
-from fedmeadow.server.inline_grid import InlineGrid
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.packing import pack, unpack
+from fedmeadow.server.grids.inline import InlineGrid
 
 # Only the last site has the classes 7 to 9, and only the first has 1 and 2.
 HELD = {"client-0": [0, 1, 2, 3, 4], "client-1": [0, 3, 4, 5, 6], "client-2": [0, 5, 7, 8, 9]}

@@ -8,8 +8,8 @@ import pytest
 from typer.main import get_command
 
 from fedmeadow.cli.main import app
-from fedmeadow.common.config_file import parse_overrides, parse_variations, read_tables
-from fedmeadow.launch.comparison import plan_comparison
+from fedmeadow.common.config.file import parse_overrides, parse_variations, read_tables
+from fedmeadow.experiments.comparison import plan_comparison
 from fedmeadow.strategies.experiment import make_experiment
 
 ROOT = Path(__file__).parents[1]

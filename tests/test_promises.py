@@ -16,8 +16,8 @@ from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow import api, methods
 from fedmeadow.cli.main import app
-from fedmeadow.common.config import Experiment
-from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.registry import METHODS, make_part
 
 RELEASED = Path(__file__).parent / "released"

@@ -10,13 +10,13 @@ from machines import free_port
 
 from fedmeadow import api
 from fedmeadow.client.app import app as client_app
-from fedmeadow.common import wire
-from fedmeadow.common.config_file import read_tables
-from fedmeadow.common.packing import unpack
-from fedmeadow.launch.credentials import create_federation
-from fedmeadow.launch.direct.site import DisconnectedError
-from fedmeadow.launch.join import choose_connection
-from fedmeadow.launch.rehearsal import write_sites
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.packing import unpack
+from fedmeadow.deployment.credentials import create_federation
+from fedmeadow.deployment.direct.site import DisconnectedError
+from fedmeadow.deployment.join import choose_connection
+from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 
 NAMES = ["client-0", "client-1", "client-2"]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedmeadow.common.config import GENERATOR, Experiment
+from fedmeadow.common.config.settings import GENERATOR, Experiment
 from fedmeadow.common.text import percent, size_in_words
 
 # A measure counts from here on.

@@ -8,7 +8,7 @@ from typing import Any
 from fedmeadow.analysis.charts import line_chart
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
-from fedmeadow.common.metrics import mean_of
+from fedmeadow.common.tasks.metrics import mean_of
 from fedmeadow.common.text import percent, size_in_words
 
 _MOST_ROWS = 1000

@@ -5,9 +5,9 @@ from typing import Any
 from fedmeadow.analysis.advice import NO_PROBLEM, THRESHOLDS, advise
 from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.storage import Format
-from fedmeadow.strategies.methods.class_statistics import LARGE_UPLOAD, upload_bytes
+from fedmeadow.strategies.components.class_statistics import LARGE_UPLOAD, upload_bytes
 
 _FORMAT = Format("diagnosis", 1)
 

@@ -19,7 +19,7 @@ from fedmeadow.cli.shared import (
     split_list,
 )
 from fedmeadow.cli.terminal import say, show, show_lines
-from fedmeadow.common.config_file import parse_overrides, read_tables
+from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.common.errors import InputError
 
 commands = typer.Typer()
@@ -41,7 +41,7 @@ def partition(
     overrides: Overrides = None,
 ) -> None:
     """Write each simulated client's data to a site folder, for a rehearsal."""
-    from fedmeadow.launch.rehearsal import write_sites
+    from fedmeadow.deployment.rehearsal import write_sites
     from fedmeadow.strategies.experiment import make_experiment
 
     experiment = make_experiment(read_tables(file, parse_overrides(overrides or [])))
@@ -88,7 +88,7 @@ def join(
 ) -> None:
     """Take part in a run that is served, with this site's own data."""
     from fedmeadow.client.settings import SiteSettings
-    from fedmeadow.launch import join as joining
+    from fedmeadow.deployment import join as joining
 
     connection = joining.choose_connection(bundle, server, name, insecure)
     own = {"name": connection.name, "data": data, "state": str(state or "")}
@@ -110,7 +110,7 @@ def check(
 ) -> None:
     """Check a site's data and, given its bundle, its connection."""
     from fedmeadow.client.settings import SiteSettings
-    from fedmeadow.launch import join as joining
+    from fedmeadow.deployment import join as joining
 
     site = SiteSettings.of({"name": "site", "data": data})
     assert site is not None
@@ -130,7 +130,7 @@ def create(
     sites: Annotated[str, typer.Option(metavar="A,B,...", help="The sites' names.")],
 ) -> None:
     """Make an authority, the server's certificate, and a bundle for each site."""
-    from fedmeadow.launch.credentials import create_federation
+    from fedmeadow.deployment.credentials import create_federation
 
     if not split_list(host):
         raise InputError("--host needs the name or address at which sites reach the server.")
@@ -141,7 +141,7 @@ def create(
 @federation.command()
 def add(folder: Folder, name: str) -> None:
     """Make a bundle for one more site."""
-    from fedmeadow.launch.credentials import add_sites
+    from fedmeadow.deployment.credentials import add_sites
 
     add_sites(folder, [name])
     show(f"Give {name} the folder {folder / 'sites' / name}. With a SuperLink, `register` next.")
@@ -150,7 +150,7 @@ def add(folder: Folder, name: str) -> None:
 @federation.command()
 def revoke(folder: Folder, name: str) -> None:
     """Shut a site out. A running `serve` drops it at once."""
-    from fedmeadow.launch.credentials import revoke_site
+    from fedmeadow.deployment.credentials import revoke_site
 
     revoke_site(folder, name)
     show(f"Revoked {name}. With a SuperLink, `register` next.")
@@ -159,7 +159,7 @@ def revoke(folder: Folder, name: str) -> None:
 @federation.command()
 def register(folder: Folder, superlink: Link) -> None:
     """Make a SuperLink's named keys those of this federation's sites."""
-    from fedmeadow.launch.superlink import register_sites
+    from fedmeadow.deployment.superlink import register_sites
 
     added, removed = register_sites(superlink, folder)
     show(f"Registered: {', '.join(added) or 'none'}. Removed: {', '.join(removed) or 'none'}.")

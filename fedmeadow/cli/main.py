@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import choosing, deployment, using
+from fedmeadow.cli import deployment, experiments, inference
 from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
@@ -26,14 +26,14 @@ from fedmeadow.cli.shared import (
     Workers,
 )
 from fedmeadow.cli.terminal import show, show_lines
-from fedmeadow.common.config_file import parse_overrides, parse_variations
+from fedmeadow.common.config.file import parse_overrides, parse_variations
 from fedmeadow.server.events import Event
 
 app = typer.Typer(
     cls=GuardedGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
-app.add_typer(choosing.commands)
-app.add_typer(using.commands)
+app.add_typer(experiments.commands)
+app.add_typer(inference.commands)
 app.add_typer(deployment.commands)
 
 

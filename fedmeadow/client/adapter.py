@@ -4,10 +4,10 @@ from flwr.app import ArrayRecord, ConfigRecord, MessageType, MetricRecord, Recor
 from flwr.common import NDArrays
 
 from fedmeadow.client.numpy_client import NAMES, Config, MeadowClient, list_arrays, name_arrays
-from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import RunError
-from fedmeadow.strategies.move_sum import MoveSum
+from fedmeadow.common.protocol import wire
+from fedmeadow.strategies.aggregation.mean import MoveSum
 
 _FEWEST_TO_FOLD = 3  # a sum is twice the size of a model
 

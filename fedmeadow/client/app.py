@@ -14,10 +14,10 @@ from flwr.common.logger import log
 
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
-from fedmeadow.common import wire
 from fedmeadow.common.errors import InputError, explain
-from fedmeadow.common.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief
-from fedmeadow.common.packing import Parcels, pack, unpack
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief
+from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.text import escape_controls, printable
 
@@ -29,7 +29,7 @@ app = ClientApp()
 
 @app.query("describe")
 def describe(message: Message, context: Context) -> Message:
-    from fedmeadow.client.card import describe_site
+    from fedmeadow.client.site_info import describe_site
     from fedmeadow.client.worker import worker_for
 
     try:

@@ -12,15 +12,15 @@ from fedmeadow.client.personal import receive_release
 from fedmeadow.client.scoring import predict
 from fedmeadow.client.state import PrivateState
 from fedmeadow.client.worker import Site
-from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
-from fedmeadow.strategies.part import Part, has_global_head, in_order, shared_arrays
+from fedmeadow.common.training.loop import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
+from fedmeadow.strategies.contract.part import Part, has_global_head, in_order, shared_arrays
+from fedmeadow.strategies.contract.views import Local, Proceed, Release
 from fedmeadow.strategies.registry import parts_from_json
-from fedmeadow.strategies.views import Local, Proceed, Release
 
 # A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
 NAMES = "array-names"

@@ -6,8 +6,8 @@ from fedmeadow.client.worker import Site
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import probe, require_finite
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
-from fedmeadow.strategies.part import Part
-from fedmeadow.strategies.views import Local, Release
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.views import Local, Release
 
 
 def receive_release(

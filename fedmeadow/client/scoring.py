@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.examples import Examples
-from fedmeadow.common.metrics import LARGEST_LOSS, Confusion, Tally
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import require_finite
+from fedmeadow.common.tasks.metrics import LARGEST_LOSS, Confusion, Tally
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 
-from fedmeadow.common import wire
-from fedmeadow.common.digits import to_digits
+from fedmeadow.common.privacy.secure_encoding import to_digits
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.storage import Format
 
 _FORMAT = Format("secure sum state", 2)

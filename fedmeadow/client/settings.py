@@ -7,8 +7,8 @@ from typing import Self
 
 from pydantic import Field
 
-from fedmeadow.common.config import Experiment, Table, validate
-from fedmeadow.common.config_file import anchor_source
+from fedmeadow.common.config.file import anchor_source
+from fedmeadow.common.config.settings import Experiment, Table, validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.site_names import check_name

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.client.card import count_holding
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site_info import count_holding
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.data.federation import build_federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.examples import RESIDENT_BYTES, Examples, load_examples
-from fedmeadow.common.handshake import Brief, Roster
+from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.handshake import Brief, Roster
 
 
 class Worker:

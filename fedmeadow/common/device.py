@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from fedmeadow.common.config import Precision
+from fedmeadow.common.config.settings import Precision
 from fedmeadow.common.errors import InputError, explain
 
 CPU = torch.device("cpu")

@@ -1,1 +1,1 @@
-"""Starts runs: simulations, comparisons and probes, and the transports to real sites."""
+"""The local engines, inline and Ray."""

@@ -7,7 +7,7 @@ from fedmeadow.client.worker import release_worker
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.app import make_server_app
 from fedmeadow.server.events import Report
-from fedmeadow.server.inline_grid import InlineGrid
+from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.job import Job
 
 

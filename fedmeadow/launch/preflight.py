@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedmeadow.client.state import PrivateState, StorageError
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import pick_device, pick_precision
@@ -11,11 +11,11 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
 from fedmeadow.common.site_names import check_separate_folders, folder_name
-from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.inputs import Inputs, code_digests, weights_digest
 from fedmeadow.server.job import Job, check_data, load_checkpoint
-from fedmeadow.strategies.coverage import GO_ON
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.provenance import Inputs, code_digests, weights_digest
 from fedmeadow.strategies.registry import make_parts
+from fedmeadow.strategies.rounds.coverage import GO_ON
 
 
 @dataclass(frozen=True)

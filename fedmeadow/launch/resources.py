@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedmeadow.common.config import MOST_CLIENTS, Experiment
+from fedmeadow.common.config.settings import MOST_CLIENTS, Experiment
 
 # Small models leave a GPU idle between kernels; each further worker costs a CUDA context.
 WORKERS_PER_GPU = 2

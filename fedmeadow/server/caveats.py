@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.handshake import Roster
 from fedmeadow.common.models.classifier import OFFSET
+from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import list_failures, some
-from fedmeadow.server.ledger import Missed
-from fedmeadow.strategies.coverage import lost_classes
-from fedmeadow.strategies.part import Part
-from fedmeadow.strategies.scene import Scene
+from fedmeadow.server.store.ledger import Missed
+from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.rounds.coverage import lost_classes
 
 
 def never_trained(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.strategies.evaluation import Evaluation
+from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 
 def gather_details(

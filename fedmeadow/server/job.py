@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fedmeadow.common.config import Experiment
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
-from fedmeadow.server.checkpoint import Checkpoint
-from fedmeadow.server.run_folder import RunFolder
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.

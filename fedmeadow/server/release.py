@@ -3,26 +3,26 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, is_parameter
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.handshake import Roster
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.models.outputs import NOT_FINITE
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.server.caveats import never_predicted, untrained_tests
 from fedmeadow.server.details import gather_details
 from fedmeadow.server.events import Report
-from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.server.scores import client_scores, domain_scores, global_scores
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.undelivered import Undelivered
-from fedmeadow.strategies.coverage import GO_ON, lost_classes, require_classes
-from fedmeadow.strategies.evaluation import Evaluation
-from fedmeadow.strategies.exchange import Attendance
-from fedmeadow.strategies.loop import Finished, Loop, describe_undelivered
-from fedmeadow.strategies.part import has_global_head
-from fedmeadow.strategies.scene import Scene
+from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.part import has_global_head
+from fedmeadow.strategies.rounds.coverage import GO_ON, lost_classes, require_classes
+from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+from fedmeadow.strategies.rounds.exchange import Attendance
 
 Stages = dict[str, Evaluation]  # as trained, and after each finish
 

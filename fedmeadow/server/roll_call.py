@@ -9,19 +9,19 @@ from uuid import uuid4
 
 from flwr.serverapp import Grid
 
-from fedmeadow.common.config import Experiment
-from fedmeadow.common.config_file import read_tables
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.handshake import Brief
 from fedmeadow.common.models.pretrained import with_preprocessing
+from fedmeadow.common.protocol.handshake import Brief
 from fedmeadow.common.text import some
-from fedmeadow.server.agreement import agree
-from fedmeadow.server.packing_grid import PackingGrid
-from fedmeadow.server.register import Membership, Register
-from fedmeadow.server.simulated_grid import SimulatedGrid
-from fedmeadow.server.site_grid import SiteGrid
-from fedmeadow.strategies.exchange import TooFewRepliesError, log_note, quorum_of
+from fedmeadow.server.grids.packing import PackingGrid
+from fedmeadow.server.grids.real_sites import SiteGrid
+from fedmeadow.server.grids.simulated import SimulatedGrid
+from fedmeadow.server.sites.agreement import agree
+from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.strategies.experiment import make_settings
+from fedmeadow.strategies.rounds.exchange import TooFewRepliesError, log_note, quorum_of
 
 
 def connect(

@@ -8,34 +8,41 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
-from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.training import TRAIN_LOSS
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.training.loop import TRAIN_LOSS
 from fedmeadow.server.caveats import missed_rounds, never_trained
-from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.events import Report
-from fedmeadow.server.inputs import WEIGHTS, Inputs, blend, changed, code_digests, weights_digest
+from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint
-from fedmeadow.server.ledger import Ledger
-from fedmeadow.server.metrics_log import describe_lost, line_checksum
-from fedmeadow.server.register import Membership
 from fedmeadow.server.release import Ending
 from fedmeadow.server.roll_call import roll_call
-from fedmeadow.server.site_grid import SiteGrid
+from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.start import starting_model
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.ledger import Ledger
+from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
+from fedmeadow.server.store.provenance import (
+    WEIGHTS,
+    Inputs,
+    blend,
+    changed,
+    code_digests,
+    weights_digest,
+)
 from fedmeadow.server.summary import blank_summary, disclosures, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.server.undelivered import deliver_late
-from fedmeadow.strategies.aggregation import can_fold
+from fedmeadow.strategies.aggregation.aggregator import can_fold
 from fedmeadow.strategies.composed import ComposedStrategy
-from fedmeadow.strategies.evaluation import Evaluation
-from fedmeadow.strategies.exchange import TooFewRepliesError
-from fedmeadow.strategies.loop import Done, Loop
 from fedmeadow.strategies.registry import make_parts
+from fedmeadow.strategies.rounds.engine import Done, Loop
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+from fedmeadow.strategies.rounds.exchange import TooFewRepliesError
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:

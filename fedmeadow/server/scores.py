@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.handshake import Roster
-from fedmeadow.common.metrics import GROUPS, fairness, frequency_groups, mean_of
-from fedmeadow.strategies.evaluation import Evaluation
+from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.tasks.metrics import GROUPS, fairness, frequency_groups, mean_of
+from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 Reported = Mapping[str, Mapping[str, float]]  # by client
 

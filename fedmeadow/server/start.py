@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedmeadow.common.arrays import Arrays, unnest, without
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import initial_model
-from fedmeadow.strategies.coverage import Coverage
-from fedmeadow.strategies.methods.head_tools import with_head
-from fedmeadow.strategies.queries import PartsClients, Queries
+from fedmeadow.strategies.components.head_tools import with_head
 from fedmeadow.strategies.registry import make_part, make_parts
+from fedmeadow.strategies.rounds.coverage import Coverage
+from fedmeadow.strategies.rounds.queries import PartsClients, Queries
 
 if TYPE_CHECKING:
-    from fedmeadow.server.packing_grid import PackingGrid
+    from fedmeadow.server.grids.packing import PackingGrid
 
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody reported

@@ -7,12 +7,12 @@ from importlib.metadata import version
 from typing import Any, Literal
 
 from fedmeadow import __version__
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.server.checkpoint import Checkpoint
 from fedmeadow.server.job import Job
-from fedmeadow.server.ledger import Ledger
-from fedmeadow.server.run_folder import SUMMARY_FORMAT
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.ledger import Ledger
+from fedmeadow.server.store.run_folder import SUMMARY_FORMAT
 
 Status = Literal["completed", "failed", "interrupted"]
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.handshake import Roster
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.storage import Format
-from fedmeadow.server.run_folder import RunFolder
 from fedmeadow.server.scores import client_scores, domain_scores
-from fedmeadow.strategies.evaluation import Evaluation
-from fedmeadow.strategies.exchange import absent_clients
-from fedmeadow.strategies.loop import Finished, Loop, describe_undelivered
-from fedmeadow.strategies.part import has_global_head
+from fedmeadow.server.store.run_folder import RunFolder
+from fedmeadow.strategies.contract.part import has_global_head
+from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+from fedmeadow.strategies.rounds.exchange import absent_clients
 
 _FORMAT = Format("undelivered release", 1)
 

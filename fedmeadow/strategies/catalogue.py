@@ -3,7 +3,7 @@
 import sys
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import conflict, make_part, method_names
 
 

@@ -14,20 +14,26 @@ from flwr.common.logger import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedmeadow.common import wire
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config import flatten
+from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.seeds import derive_seed, seeds_by_name
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.aggregation import Aggregation, gather_payloads
-from fedmeadow.strategies.evaluation import (
+from fedmeadow.strategies.aggregation.aggregator import Aggregation, gather_payloads
+from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.part import Part, dealer_of
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Update
+from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
+from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.evaluation import (
     Evaluation,
     MetricMeans,
     check_training_metrics,
     count_examples,
 )
-from fedmeadow.strategies.exchange import (
+from fedmeadow.strategies.rounds.exchange import (
     Attendance,
     NamedGrid,
     absent_clients,
@@ -35,12 +41,6 @@ from fedmeadow.strategies.exchange import (
     log_warning,
     read_metrics,
 )
-from fedmeadow.strategies.loop import Finished, Loop, describe_undelivered
-from fedmeadow.strategies.part import Part, dealer_of
-from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
-from fedmeadow.strategies.scene import Scene
-from fedmeadow.strategies.shares import Share
-from fedmeadow.strategies.views import Update
 
 
 class ComposedStrategy(Strategy):

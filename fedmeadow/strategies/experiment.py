@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config import (
+from fedmeadow.common.config.settings import (
     Distill,
     Experiment,
     Model,

@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.composed import ComposedStrategy
-from fedmeadow.strategies.part import Part
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import make_part
 
 

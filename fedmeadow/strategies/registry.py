@@ -9,11 +9,11 @@ from importlib.metadata import EntryPoint, entry_points
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config import Experiment, validate
+from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.errors import InputError, explain, suggest
 
 if TYPE_CHECKING:
-    from fedmeadow.strategies.part import Part
+    from fedmeadow.strategies.contract.part import Part
 
 # Each class is imported on first use, so a mistyped name is refused without loading PyTorch.
 METHODS = {
@@ -81,12 +81,14 @@ def part_class(name: str) -> "type[Part]":
     if name not in METHODS:
         return _load(installed_methods()[name])
     module, attribute = METHODS[name].split(":")
-    found: type[Part] = getattr(import_module(f"fedmeadow.strategies.methods.{module}"), attribute)
+    found: type[Part] = getattr(
+        import_module(f"fedmeadow.strategies.algorithms.{module}"), attribute
+    )
     return found
 
 
 def _load(entry: EntryPoint) -> "type[Part]":
-    from fedmeadow.strategies.part import Part
+    from fedmeadow.strategies.contract.part import Part
 
     try:
         found = entry.load()
@@ -122,7 +124,7 @@ def conflict(first: "Part", second: "Part") -> str | None:
 
 
 def check_composition(parts: "Sequence[Part]") -> None:
-    from fedmeadow.strategies.claims import check_claims
+    from fedmeadow.strategies.contract.claims import check_claims
 
     for part in parts:
         check_claims(part)
@@ -136,7 +138,7 @@ def check_composition(parts: "Sequence[Part]") -> None:
 
 
 def has_dealer(parts: "Sequence[Part]") -> bool:
-    from fedmeadow.strategies.part import dealer_of
+    from fedmeadow.strategies.contract.part import dealer_of
 
     return dealer_of(parts) is not None
 

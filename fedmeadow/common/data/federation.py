@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config import Experiment, Partition
+from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.data import partition
 from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.pool import Pool, load_pool

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config import Partition
+from fedmeadow.common.config.settings import Partition
 from fedmeadow.common.data.flower_partition import flower_hands
 from fedmeadow.common.errors import InputError
 

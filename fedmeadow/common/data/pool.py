@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cache import CachedSource, Survey
 from fedmeadow.common.data.classes import agree_on_classes, check_sites_spelling
 from fedmeadow.common.data.decoded import Decoded

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedmeadow.common.config import GENERATOR
+from fedmeadow.common.config.settings import GENERATOR
 from fedmeadow.common.data.cache import CachedSource
 from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.errors import InputError

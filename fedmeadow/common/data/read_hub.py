@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.columns import TEST, TRAIN, find_column, names_split
-from fedmeadow.common.data.names import HUB
 from fedmeadow.common.data.numbering import check_same_numbers
 from fedmeadow.common.data.source import RawImage, Source, Split, name_labels
 from fedmeadow.common.errors import InputError, explain, import_extra

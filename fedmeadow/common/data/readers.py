@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from fedmeadow.common.config.sources import BUILT_IN, DOWNLOADS, HUB
 from fedmeadow.common.data import images, read_manifest
-from fedmeadow.common.data.names import BUILT_IN, DOWNLOADS, HUB
 from fedmeadow.common.data.read_folders import read_folders, read_loose_images
 from fedmeadow.common.data.read_hub import read_hub
 from fedmeadow.common.data.read_idx import IDX_NAME, read_idx

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, shapes_of, unnest
-from fedmeadow.common.cuda_graphs import Recording
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training.cuda_graphs import Recording
 
 BACKBONE = "backbone."
 HEAD = "head."

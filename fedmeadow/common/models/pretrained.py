@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays, is_counter, nest, unnest
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from fedmeadow.common.config import Experiment
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, suggest
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config import Model
+from fedmeadow.common.config.settings import Model
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory, library_of
 from fedmeadow.common.models.weights_file import stored_spec

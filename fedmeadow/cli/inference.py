@@ -1,0 +1,89 @@
+"""The commands that use a finished run."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedmeadow import api
+from fedmeadow.cli.results import format_adaptation
+from fedmeadow.cli.shared import Factory, Overrides
+from fedmeadow.cli.terminal import say, show, show_csv, show_lines
+from fedmeadow.common.config.file import parse_overrides
+
+if TYPE_CHECKING:
+    from fedmeadow.common.models.classifier import Classifier
+
+commands = typer.Typer()
+
+Run = Annotated[Path, typer.Argument(help="A run folder, a site's folder, or a model file.")]
+Client = Annotated[str | None, typer.Option(help="Take this client's personal model.")]
+Width = Annotated[float | None, typer.Option(help="Take the sub-model of this width.")]
+
+
+@commands.command()
+def predict(
+    run: Run,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    client: Client = None,
+    width: Width = None,
+    factory: Factory = None,
+) -> None:
+    """Classify images. Prints CSV: path,label,confidence."""
+    from fedmeadow.common.device import pick_device
+    from fedmeadow.inference.predict import classify_files, find_images
+
+    files, notes = find_images(images)
+    model = _load(run, client, width, factory)
+    for note in notes:
+        say(note)
+    show_csv(["path", "label", "confidence"])
+    for row in classify_files(model.to(pick_device("auto")), files):
+        show_csv([row["path"], row["label"], f"{row['confidence']:.4f}"])
+
+
+@commands.command()
+def export(
+    run: Run,
+    to: Annotated[Path, typer.Option(metavar="FILE.onnx")],
+    client: Client = None,
+    width: Width = None,
+    factory: Factory = None,
+) -> None:
+    """Write a model as ONNX, with its normalisation and feature transform inside."""
+    model = _load(run, client, width, factory)
+    api.export(model, to)
+    side, channels = model.spec.image_size, model.spec.channels
+    show(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
+
+
+@commands.command()
+def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
+    """Write a run's report.html again."""
+    from fedmeadow.server.store.run_folder import RunFolder
+
+    show(str(RunFolder(run).rewrite_report()))
+
+
+@commands.command()
+def adapt(
+    model: Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")],
+    data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
+    to: Annotated[Path, typer.Option(help="The personal model file to write.")],
+    overrides: Overrides = None,
+    factory: Factory = None,
+) -> None:
+    """Fit a released model to the data of a client that joins after training."""
+    settings = parse_overrides(overrides or [])
+    result = api.adapt(model, data, to=to, overrides=settings, factory=factory)
+    for note in result["notes"]:
+        say(note)
+    show_lines(format_adaptation(result, to))
+
+
+def _load(run: Path, client: str | None, width: float | None, factory: str | None) -> "Classifier":
+    from fedmeadow.common.models.model_file import check_predicts
+
+    with warnings.catch_warnings(action="ignore"):  # the error says the same
+        return check_predicts(api.load_model(run, client=client, width=width, factory=factory))

@@ -1,0 +1,34 @@
+"""A real site reads its data, and describes itself."""
+
+from fedmeadow import __version__
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.federation import Federation, build_site
+from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.protocol.handshake import Card, ClassCounts
+
+
+def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[Card, list[str]]:
+    """The card, and notes that stay at the site. Every image is decoded, so a bad one shows now."""
+    federation = build_site(site.adopt(experiment), site.name, None)
+    pool, device = federation.pool, pick_device(experiment.train.device)
+    card = Card(
+        name=site.name,
+        version=__version__,
+        classes=list(pool.spec.classes),
+        samples=len(federation.holdings[site.name].train),
+        native_size=pool.native_size,
+        channels=pool.spec.channels,
+        limit=site.max_width,
+        precision=pick_precision(experiment.train.precision, device),
+        device=device.type,
+        data_digest=pool.digest,
+        arrangement=pool.arrangement,
+        counts=count_holding(federation, site.name),
+    )
+    return card, federation.notes
+
+
+def count_holding(federation: Federation, client: str) -> ClassCounts:
+    own, labels = federation.holdings[client], federation.pool.labels
+    return ClassCounts.of(labels, train=own.train, validation=own.validation, test=own.test)

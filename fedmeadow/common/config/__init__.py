@@ -1,0 +1,1 @@
+"""The experiment's settings, and the files that hold them."""

@@ -1,0 +1,150 @@
+"""Experiment files and `--set` overrides, read into plain tables."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmeadow.common.config.settings import GENERATOR
+from fedmeadow.common.config.sources import BUILT_IN, HUB
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text_file import read_text
+
+_PATHS = ("data.source", "distill.proxy", "model.pretrained")
+_LISTS_OF_NAMES = ("data.source", "model.name")
+_DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
+
+
+def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's tables with `overrides` applied by dotted key, and every path made absolute."""
+    tables: dict[str, Any] = {}
+    if file is not None:
+        tables = _parse(file)
+        _anchor_paths(tables, file.parent)
+    for key, value in overrides.items():
+        _assign(tables, key, value)
+    _check_depth("The experiment", tables)
+    _anchor_paths(tables, Path.cwd())
+    return tables
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (piece.strip() for piece in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE, as in train.lr=0.01, but got '{assignment}'.")
+        overrides[key] = parse_value(key, text)
+    return overrides
+
+
+def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """KEY=a,b as a list of values. A comma inside brackets or quotes separates nothing."""
+    variations: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, _, text = (piece.strip() for piece in assignment.partition("="))
+        values = re.findall(r"""(?:\[.*?\]|"[^"]*"|'[^']*'|[^,])+""", text)
+        if not (key and values):
+            raise InputError(f"Expected KEY=a,b, as in train.lr=0.01,0.1, but got '{assignment}'.")
+        variations.setdefault(key, []).extend(parse_value(key, value.strip()) for value in values)
+    return variations
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A TOML value if `text` is one, otherwise the text itself."""
+    is_switch = text.lower() in ("true", "false")
+    is_path = key in _PATHS and not (is_switch and key == "model.pretrained")
+    if is_path and not text.startswith(("'", '"', "[")):
+        return text  # a folder may well be called 2024
+    if is_switch:
+        return text.lower() == "true"
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except RecursionError:
+        raise _too_deep(f"The value of {key}") from None
+    except ValueError:
+        if key in _LISTS_OF_NAMES and text.startswith("[") and text.endswith("]"):
+            return [name.strip() for name in text[1:-1].split(",")]  # [a,b] needs no quotes
+    try:
+        return float(text)  # TOML has no `.5`
+    except ValueError:
+        return text
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    text = read_text(file)
+    try:
+        tables = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(file) from None
+    except ValueError as error:  # not only TOMLDecodeError: a number may have too many digits
+        backslash = "\\" in str(error) or "hex" in str(error)
+        hint = " Write a path with backslashes in 'single quotes'." if backslash else ""
+        raise InputError(f"{file} is not valid TOML: {error}.{hint}") from None
+    _check_depth(file, tables)
+    return tables
+
+
+def _check_depth(origin: Path | str, tables: dict[str, Any]) -> None:
+    level: list[Any] = [tables]
+    for _ in range(_DEEPEST):
+        nests = (one for one in level if isinstance(one, dict | list))
+        level = [
+            one for nest in nests for one in (nest.values() if isinstance(nest, dict) else nest)
+        ]
+    if level:
+        raise _too_deep(origin)
+
+
+def _too_deep(origin: Path | str) -> InputError:
+    return InputError(
+        f"{origin} nests lists or tables {_DEEPEST} or more deep. Check its brackets and keys."
+    )
+
+
+def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"Cannot set '{key}': '{parent}' is a value, not a table.")
+    tables[last] = value
+
+
+def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
+    def anchor(source: object) -> object:
+        if isinstance(source, list):
+            return list(map(anchor, source))
+        return anchor_source(str(source), folder) if isinstance(source, str | Path) else source
+
+    for name, key in (path.split(".") for path in _PATHS):
+        table = tables.get(name)
+        if (
+            isinstance(table, dict)
+            and key in table
+            and (name, table[key]) != ("distill", GENERATOR)
+        ):
+            table[key] = anchor(table[key])
+
+
+def anchor_source(source: str, folder: Path) -> str:
+    if not source or source in BUILT_IN:
+        return source
+    try:
+        return _absolute(source, folder)
+    except (OSError, RuntimeError, ValueError) as error:  # too long, ~nobody, or a NUL in it
+        cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+        raise InputError(f"{source[:200]!r} cannot be a path: {cause}.") from None
+
+
+def _absolute(source: str, folder: Path) -> str:
+    if source.startswith(HUB):
+        local = folder / Path(source.removeprefix(HUB)).expanduser()
+        return f"{HUB}{local.resolve()}" if local.is_dir() else source
+    path = folder / Path(source).expanduser()
+    if not path.exists():
+        if source.lower() in BUILT_IN:
+            return source.lower()
+        path = folder / Path(source.replace("\\", "/")).expanduser()
+    return str(path.resolve())

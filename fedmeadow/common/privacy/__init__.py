@@ -1,0 +1,1 @@
+"""What keeps a client's numbers from the server."""

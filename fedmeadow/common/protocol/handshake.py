@@ -1,0 +1,89 @@
+"""What the server and the nodes tell each other about a run, as opposed to a round."""
+
+from collections import Counter
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.settings import Experiment, Precision
+from fedmeadow.common.data.source import MOST_CLASSES
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.site_names import check_name
+
+BRIEF = "brief"
+ROSTER = "roster"
+CARD = "card"
+REFUSAL = "refusal"
+
+Name = Annotated[str, AfterValidator(check_name)]
+ByClass = dict[Annotated[int, Field(ge=0)], Annotated[int, Field(gt=0, lt=2**40)]]
+
+
+class ClassCounts(BaseModel, frozen=True):
+    """A client's examples of each class that it holds. Its replies are held against these."""
+
+    train: ByClass
+    validation: ByClass
+    test: ByClass
+
+    @classmethod
+    def of(cls, labels: Array, **rows: Array) -> Self:
+        return cls(**{split: Counter(labels[own].tolist()) for split, own in rows.items()})
+
+    def renumbered(self, labels: list[int]) -> Self:
+        return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})
+
+
+class Brief(BaseModel, frozen=True):
+    """Rides on every pack, so that any node can serve any client without a memory of its own."""
+
+    start: str  # new for every start, so that a warm worker never reuses another run's data
+    experiment: Experiment
+    state_folder: str = ""  # where simulated clients keep their state
+    # For real sites: the folder of this run's state, and the model that they have agreed on.
+    run: Name = "unnamed"
+    model: ModelSpec | None = None
+
+
+class Roster(BaseModel, frozen=True):
+    """The federation. It is all the server learns about the data before round 1."""
+
+    samples: dict[str, int]  # training examples, by client name
+    counts: dict[str, ClassCounts]
+    limits: dict[str, float]  # the largest width that each client will run
+    domains: list[str]
+    homes: dict[str, str]  # the domain of each client that has only one
+    model: ModelSpec
+    precision: Precision
+    device: str
+    data_digest: str  # of the pixels and labels
+    arrangement: str  # a digest of the splits, and of the names of classes and sites
+    notes: list[str]
+
+
+class Card(BaseModel, frozen=True):
+    """A real site's description of itself. The server makes the roster from these."""
+
+    name: Name
+    version: str = Field(max_length=40)
+    classes: list[Annotated[str, Field(max_length=255)]] = Field(max_length=MOST_CLASSES)
+    samples: int = Field(ge=0, lt=2**40)
+    native_size: int = Field(ge=1)
+    channels: int = Field(ge=1, le=3)
+    limit: float = Field(gt=0, le=1)
+    precision: Precision
+    device: str = Field(pattern="^(cpu|cuda|mps)$")
+    data_digest: str = Field(max_length=64)
+    # The cards in a checkpoint of format 1 lack these two.
+    arrangement: str = Field("", max_length=64)
+    counts: ClassCounts | None = None
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if self.counts is not None:
+            if any(label >= len(self.classes) for _, own in self.counts for label in own):
+                raise ValueError("it counts a class that it does not name")
+            if sum(self.counts.train.values()) != self.samples:
+                raise ValueError("its counts by class do not add up to its examples")
+        return self

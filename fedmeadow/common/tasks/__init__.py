@@ -1,0 +1,1 @@
+"""The kinds of target that a model learns, and their scores."""

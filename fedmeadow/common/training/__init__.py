@@ -1,0 +1,1 @@
+"""The one training loop, the plan that methods give it, and its optimisers."""

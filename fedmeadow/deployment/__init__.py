@@ -1,0 +1,1 @@
+"""Real sites: serve, join, the SuperLink, and credentials."""

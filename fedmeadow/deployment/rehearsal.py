@@ -1,0 +1,72 @@
+"""`fedmeadow partition`: a simulation's clients as site folders."""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tomli_w
+from PIL import Image
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.groups import RANKED
+from fedmeadow.common.data.pool import Pool
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.site_names import folder_name
+from fedmeadow.common.storage import PARTIAL, write_text
+
+_SCHEMA = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": pa.int64()})
+_GROUPED = _SCHEMA.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
+_ROWS = 1024  # in memory at a time
+
+
+def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
+    """Parquet keeps the order of the examples, classes and groups, and so the weights."""
+    final, file = out / "sites", out / "experiment.toml"
+    if out.is_file() or final.exists() or file.exists():
+        raise InputError(f"{out} holds sites already, or is a file. Choose another folder.")
+    # Each site holds out its own validation share, as its simulated twin does.
+    whole = experiment.changed(data=experiment.data.changed(validation=0.0))
+    federation, staging = build_federation(whole), out / f".sites{PARTIAL}"
+    pool, sizes = federation.pool, {}
+    grouped = len(np.unique(pool.groups)) < len(pool.groups)
+    shutil.rmtree(staging, ignore_errors=True)
+    for client, holding in federation.holdings.items():
+        name = folder_name(client)
+        if len(holding.train):
+            write_text(staging / name / "classes.txt", "\n".join(pool.spec.classes) + "\n")
+            for split, rows in (("train", holding.train), ("test", holding.test)):
+                # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
+                groups = pool.groups[rows] + (split == "test") * len(pool.groups)
+                file_of_split = staging / name / f"{split}.parquet"
+                _write_split(file_of_split, pool, rows, groups if grouped else None)
+            sizes[name] = len(holding.train)
+    staging.rename(final)
+    deployed = experiment.changed(
+        data=experiment.data.changed(image_size=pool.spec.image_size),
+        partition=experiment.partition.changed(clients=len(sizes)),
+    )
+    write_text(file, tomli_w.dumps(deployed.to_tables()))
+    return sizes
+
+
+def _write_split(file: Path, pool: Pool, rows: Array, groups: Array | None) -> None:
+    schema = _SCHEMA if groups is None else _GROUPED
+    with pq.ParquetWriter(file, schema) as writer:
+        for start in range(0, len(rows), _ROWS):
+            chunk = rows[start : start + _ROWS]
+            images = [{"bytes": _png(pixels)} for pixels in pool.images(chunk)]
+            columns = {"image": images, "label": pool.labels[chunk]}
+            if groups is not None:
+                columns["group"] = groups[start : start + _ROWS]
+            writer.write_table(pa.table(columns, schema))
+
+
+def _png(pixels: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()

@@ -1,0 +1,31 @@
+"""`fedmeadow serve`: the ServerApp, as a process that sites connect to."""
+
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.deployment.credentials import ServerCredentials
+from fedmeadow.deployment.direct.grid import listening
+from fedmeadow.launch.environment import quiet_flower
+from fedmeadow.server.app import make_server_app
+from fedmeadow.server.events import Report
+from fedmeadow.server.job import Job
+
+
+def serve(job: Job, address: str, federation: Path | None, report: Report) -> None:
+    """After a failure the sites are not dismissed, so they are there when the run resumes."""
+    credentials = ServerCredentials(federation) if federation else None
+    wanted = job.experiment.partition.clients
+    if credentials and not job.resume and (known := len(credentials.members().sites)) < wanted:
+        raise InputError(
+            f"partition.clients = {wanted} is the number of sites to wait for, but {federation} "
+            f"has only {known}."
+        )
+
+    def note(text: str) -> None:
+        report({"event": "note", "text": text})
+
+    with quiet_flower(), listening(address, credentials, note) as grid:
+        make_server_app(job, report)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        grid.dismiss()

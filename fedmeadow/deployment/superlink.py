@@ -1,0 +1,166 @@
+"""A SuperLink's control API: submit a run and follow it, and keep its list of sites true."""
+
+import hashlib
+import json
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import httpx
+import tomli_w
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_ssh_public_key
+from flwr.cli.build import build_fab_from_disk
+from flwr.cli.flower_config import read_superlink_connection
+from flwr.cli.utils import flwr_cli_exc_handler, init_http_client_from_connection
+from flwr.common.serde import fab_to_proto
+from flwr.proto import control_pb2 as control
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.fab import Fab
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+from fedmeadow import __version__
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.deployment.credentials import ServerCredentials
+from fedmeadow.launch.environment import quiet_flower
+from fedmeadow.server.events import Event, Report, raise_failure
+
+_MOST_RESTARTS = 3  # in a row, without a round between them
+
+
+def run_on_superlink(
+    connection: str,
+    settings: Mapping[str, Any],
+    out: str,
+    resume: bool,
+    wait: float,
+    report: Report,
+) -> dict[str, Any]:
+    """If the SuperLink or the ServerApp dies, the run is submitted again, to resume."""
+    with _control(connection) as link:
+        restarts, started = 0, False
+        while True:
+            # Sites' messages reach the log too, so events carry a mark that no site can know.
+            mark = secrets.token_hex(8)
+            config = {"settings": json.dumps(settings), "out": out, "resume": resume, "mark": mark}
+            run = _submit(link, config)
+            try:
+                for event in _events(link, run, mark):
+                    if event["event"] == "end":
+                        raise_failure(event)
+                        return dict(event["summary"])
+                    if event["event"] == "start":
+                        out, resume, started = event["out"], True, True
+                    restarts *= event["event"] != "round"
+                    report(event)
+            except KeyboardInterrupt:
+                _stop(link, run)
+                raise
+            cause = _await_verdict(link, run, wait, report)
+            _stop(link, run)
+            restarts += 1
+            if not started or restarts > _MOST_RESTARTS:
+                raise RunError(f"The run on '{connection}' ended without a result: {cause}")
+            report({"event": "note", "text": f"The run stopped ({cause}). Resuming it."})
+
+
+def register_sites(connection: str, federation: Path) -> tuple[list[str], list[str]]:
+    """Register each site's key under its name, and remove other named keys. Returns both lists."""
+    wanted = {}
+    for name, member in ServerCredentials(federation).members().sites.items():
+        key = load_ssh_public_key(member.public_key.encode())
+        assert isinstance(key, ec.EllipticCurvePublicKey)
+        wanted[name] = public_key_to_bytes(key)
+    with _control(connection) as link, flwr_cli_exc_handler():
+        nodes = link.ListNodes(control.ListNodesRequest()).nodes_info
+        named = [node for node in nodes if node.name and node.status != "unregistered"]
+        stale = [node for node in named if wanted.get(node.name) != node.public_key]
+        for node in stale:
+            link.UnregisterNode(control.UnregisterNodeRequest(node_id=node.node_id))
+        new = sorted(wanted.keys() - {node.name for node in named if node not in stale})
+        for name in new:
+            link.RegisterNode(control.RegisterNodeRequest(public_key=wanted[name], name=name))
+    return new, sorted(node.name for node in stale)
+
+
+@contextmanager
+def _control(connection: str) -> Iterator[ControlHttpClient]:
+    with quiet_flower():
+        try:
+            link = init_http_client_from_connection(read_superlink_connection(connection))
+        except (click.ClickException, OSError, ValueError) as error:
+            raise InputError(f"--superlink {connection}: {error}") from None
+        try:
+            with closing(link):
+                yield link
+        except (click.ClickException, httpx.HTTPError) as error:
+            raise RunError(f"The SuperLink '{connection}' refused or is away: {error}") from None
+
+
+def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
+    """The bundle holds no code: every machine runs the FedMeadow that it has installed."""
+    components = {"serverapp": "fedmeadow.server.app:app", "clientapp": "fedmeadow.client.app:app"}
+    app = {"publisher": "fedmeadow", "components": components, "config": config}
+    project = {"name": "fedmeadow-run", "version": __version__}
+    with tempfile.TemporaryDirectory() as folder:
+        text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+        (Path(folder) / "pyproject.toml").write_text(text, encoding="utf-8")
+        content = build_fab_from_disk(Path(folder))
+    fab = fab_to_proto(Fab(hashlib.sha256(content).hexdigest(), content, {}))
+    with flwr_cli_exc_handler():
+        return link.StartRun(control.StartRunRequest(fab=fab)).run_id
+
+
+def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
+    """Until the run has finished. A broken stream is opened again while the run goes on."""
+    seen = 0
+    while True:
+        number, rest = 0, ""
+        with suppress(httpx.HTTPError):
+            for chunk in link.StreamLogs(control.StreamLogsRequest(run_id=run)):
+                *lines, rest = (rest + chunk.log_output).split("\n")
+                for line in (line for line in lines if mark in line):
+                    if (number := number + 1) > seen:
+                        seen = number
+                        yield json.JSONDecoder().raw_decode(line.partition(mark)[2])[0]
+        try:
+            if _status(link, run)[0] == "finished":
+                return
+        except httpx.HTTPError:
+            return
+        time.sleep(1)
+
+
+def _await_verdict(link: ControlHttpClient, run: int, wait: float, report: Report) -> str:
+    """Why the run ended, once the SuperLink answers again."""
+    start, told = time.monotonic(), False
+    while True:
+        try:
+            return _status(link, run)[1] or "the SuperLink was away"
+        except httpx.HTTPError:
+            if time.monotonic() - start > wait:
+                raise
+            if not told:
+                report({"event": "note", "text": f"The SuperLink is away; waiting {wait:g} s."})
+            told = True
+            time.sleep(1)
+
+
+def _status(link: ControlHttpClient, run: int) -> tuple[str, str]:
+    try:
+        status = link.ListRuns(control.ListRunsRequest(run_id=run)).run_dict[run].status
+    except httpx.HTTPStatusError as error:
+        if error.response.is_server_error:
+            raise
+        return "finished", "the SuperLink has forgotten it"
+    return status.status, status.details
+
+
+def _stop(link: ControlHttpClient, run: int) -> None:
+    with suppress(httpx.HTTPError):
+        link.StopRun(control.StopRunRequest(run_id=run))

@@ -1,0 +1,1 @@
+"""Commands that consist of several runs: compare, diagnose, rank and study."""

@@ -1,0 +1,90 @@
+"""A comparison's rows as means and spreads, as CSV and as a report."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from fedmeadow.analysis.comparison_report import Entry, comparison_report
+from fedmeadow.analysis.page import REPORT_FILE
+from fedmeadow.common.config.settings import flatten
+from fedmeadow.common.storage import write_bytes, write_text
+from fedmeadow.common.text import csv_line
+from fedmeadow.experiments.comparison import Row, leave_out_other_coverage
+from fedmeadow.experiments.earlier_rows import earlier_rows
+from fedmeadow.server.events import Report
+from fedmeadow.server.store.provenance import code_digests
+
+_CSV_FILE = "comparison.csv"
+
+# Column names, and where each score stands in summary.json.
+SCORES = {
+    "accuracy": "accuracy",
+    "many": "groups.many",
+    "medium": "groups.medium",
+    "few": "groups.few",
+    "personal": "personal_accuracy",
+    "client_spread": "fairness.std",
+    "worst_client": "fairness.min",
+    "domains": "domain_fairness.mean",
+    "domain_spread": "domain_fairness.std",
+    "worst_domain": "domain_fairness.min",
+    "validation": "validation_accuracy",
+    "validation_balanced": "validation_balanced_accuracy",
+    "validation_personal": "personal_validation_accuracy",
+    "validation_domain_spread": "validation_domain_fairness.std",
+    "validation_worst_domain": "validation_domain_fairness.min",
+}
+
+
+def tabulate(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """For each score its mean over the seeds, and the sample standard deviation from two up."""
+    keys = dict.fromkeys(key for row in rows for key in row.varied)
+    table = []
+    for row in rows:
+        line: dict[str, Any] = {"method": row.method, **{key: row.varied.get(key) for key in keys}}
+        line |= {"seeds": len(row.runs), "failed": len(row.failures)}
+        summaries = [flatten(summary) for _, summary in row.completed]
+        for name, key in SCORES.items():
+            scores = [summary[key] for summary in summaries if summary.get(key) is not None]
+            line[f"{name}_mean"] = fmean(scores) if scores else None
+            line[f"{name}_std"] = stdev(scores) if len(scores) > 1 else None
+        table.append(line)
+    return table
+
+
+def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
+    lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
+    write_text(path, "".join(f"{csv_line(line)}\n" for line in lines))
+
+
+def write_comparison(folder: Path, named: Sequence[Row], report: Report) -> list[dict[str, Any]]:
+    """comparison.csv and the report, with the rows that earlier commands left in `folder`."""
+    earlier, apart = earlier_rows(named, folder)
+    rows = [*named, *earlier]
+    leave_out_other_coverage(rows, report)
+    if apart and (file := folder / _CSV_FILE).exists():
+        content = file.read_bytes()
+        write_bytes(kept := file.with_stem(f"comparison-{zlib.crc32(content):08x}"), content)
+        apart.append(f"The table as it was before is {kept.name}.")
+    table = tabulate(rows)
+    entries = [
+        Entry(row.label, line, [run.record(s) for run, s in row.completed], row.failures)
+        for row, line in zip(rows, table, strict=True)
+    ]
+    caveats = [*apart, *(caveat for row in rows for caveat in _caveats(row))]
+    write_csv(folder / _CSV_FILE, table)
+    write_text(folder / REPORT_FILE, comparison_report(entries, caveats))
+    for text in (*caveats, f"Wrote {folder / REPORT_FILE}, and {_CSV_FILE} beside it."):
+        report({"event": "note", "text": text})
+    return table
+
+
+def _caveats(row: Row) -> Iterator[str]:
+    outside = bool(row.runs) and bool(code_digests(row.jobs[0].experiment))
+    for seed, (_, summary) in sorted(row.runs.items()):
+        own = list(summary.get("caveats", ()))
+        if outside and not summary.get("inputs"):
+            own.append("It does not record its code, so a change to that would not be noticed.")
+        yield from (f"{row.label}, seed {seed}: {text}" for text in own)

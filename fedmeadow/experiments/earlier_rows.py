@@ -1,0 +1,59 @@
+"""The rows that a comparison's folder holds beyond those that a command names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.experiments.comparison import Row, check_current, reads, stored_runs
+from fedmeadow.server.job import Job, stored_experiment
+
+_NO_SETTING = ("method", "seed", "train.device", "evaluate.", "faults.", "log.")
+
+
+def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]:
+    """Those that today's data and code would give again, and why each other one is set apart."""
+    kept, apart = [], []
+    folders = {path.parent for path in out.glob("*/seed-*")} - {row.folder for row in named}
+    for folder in sorted(folders):
+        try:
+            if runs := stored_runs(folder):
+                kept.append(_read_row(folder, stored_experiment(runs[0][1])))
+        except InputError as error:
+            apart.append(f"{folder.name} is set apart. {error}")
+    if kept:
+        _show_other_settings(named, kept)
+    return kept, apart
+
+
+def _read_row(folder: Path, first: Experiment) -> Row:
+    settings = first.to_flat()
+    keys = re.findall(r",([a-z0-9.-]+)=", folder.name)
+    row = Row(first.method, {key: settings[key] for key in keys if key in settings}, folder)
+    for seed, run in stored_runs(folder):
+        row.jobs.append(job := Job(experiment=stored_experiment(run), out=run.path, resume=True))
+        if summary := run.completed_summary():
+            check_current(job)
+            row.runs[seed] = run, summary
+        elif (summary := run.read_summary()) and summary["status"] == "failed":
+            row.failures.append(f"{row.label}, seed {seed}: {summary['error']}")
+    return row
+
+
+def _show_other_settings(named: Sequence[Row], kept: Sequence[Row]) -> None:
+    """An earlier command may have set a key otherwise. It then gets a column, as if varied."""
+    rows = [(row, _settings(row.jobs[0])) for row in (*named, *kept)]
+    keys = {key for row, _ in rows for key in row.varied}
+    for place in range(len(named), len(rows)):
+        for key, value in rows[place][1].items():
+            others = [own[key] for _, own in rows[:place] if key in own]
+            if others and value not in others and not key.startswith(_NO_SETTING):
+                keys.add(key)
+    for row, own in rows:
+        row.varied |= {key: own[key] for key in sorted(keys - row.varied.keys()) if key in own}
+
+
+def _settings(job: Job) -> dict[str, object]:
+    experiment = stored_experiment(job.folder) if job.folder.config.exists() else job.experiment
+    return {key: value for key, value in experiment.to_flat().items() if reads(experiment, key)}

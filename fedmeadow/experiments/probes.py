@@ -1,0 +1,74 @@
+"""The short run behind `diagnose`. It is an ordinary run, so any runtime will do."""
+
+import json
+from collections.abc import Callable, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedmeadow.analysis.page import REPORT_FILE
+from fedmeadow.common.config.settings import Experiment, flatten, strictest
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import choose_spec
+from fedmeadow.common.storage import check_empty, write_text
+from fedmeadow.strategies.experiment import make_settings
+
+PROBE = "probe"
+_VALIDATION = 0.1
+
+Summary = dict[str, Any]
+
+
+def diagnose(
+    tables: Mapping[str, Any], out: Path, run: Callable[[dict[str, Any]], Summary]
+) -> dict[str, Any]:
+    """`run` takes the probe's settings by dotted key."""
+    experiment = make_settings(tables)
+    check_empty(out, "A diagnosis", ignored=(PROBE,))
+    careful = {k: v for k, v in strictest(tables.values()).items() if v != strictest([])[k]}
+    methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
+    if _has_convolutions(experiment):
+        methods.insert(1, "alignment")
+    probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
+    probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
+    summary = run(probe | flatten({"lda": careful}))
+
+    from fedmeadow.analysis.diagnosis import diagnosis_report, make_diagnosis
+
+    diagnosis = make_diagnosis(summary, experiment)
+    ready = {"method": diagnosis["recommended"]} | {
+        k: v for k, v in tables.items() if k != "method"
+    }
+    for name in {"ccvr", "lda"} & set(diagnosis["recommended"].split("+")) if careful else ():
+        ready[name] = ready.get(name, {}) | careful
+    write_text(out / "experiment.toml", tomli_w.dumps(ready))
+    write_text(out / REPORT_FILE, diagnosis_report(diagnosis))
+    write_text(out / "diagnosis.json", json.dumps(diagnosis, indent=2) + "\n")
+    return diagnosis
+
+
+def short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) -> dict[str, Any]:
+    return flatten(tables) | {
+        "rounds": rounds,
+        "data.validation": experiment.data.validation or _VALIDATION,
+        "train.schedule": "constant",
+        "evaluate.every": 0,
+        "evaluate.last": 1,
+    }
+
+
+def _has_convolutions(experiment: Experiment) -> bool:
+    """The data is not known yet, so a model that needs its true shape counts as having none."""
+    from fedmeadow.common.models.build import build_model
+    from fedmeadow.strategies.algorithms.alignment import convolutions
+
+    for channels, size in product((3, 1), (224, 64, 32, 28)):
+        try:
+            return bool(
+                convolutions(build_model(choose_spec(experiment, ["a", "b"], channels, size)))
+            )
+        except InputError:
+            continue
+    return False

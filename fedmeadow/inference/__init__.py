@@ -1,0 +1,1 @@
+"""Using a released model: predict, adapt and export."""

@@ -1,0 +1,87 @@
+"""A client that joins after training fits the released head to its own data, all by itself."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmeadow.client.scoring import predict
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.file import anchor_source, read_tables
+from fedmeadow.common.config.settings import Personal, Table, Train, validate
+from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.device import pick_device, using_threads
+from fedmeadow.common.errors import InputError, RunError, suggest
+from fedmeadow.common.inputs.examples import Examples, load_examples
+from fedmeadow.common.models.model_file import read_model, save_model
+from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
+from fedmeadow.common.training.loop import Plan
+from fedmeadow.inference.predict import check_outputs
+from fedmeadow.strategies.components.head_tools import NEW_CLIENT_EPOCHS, train_head
+from fedmeadow.strategies.contract.views import Local
+
+
+def adapt(
+    released: Path, data: str, to: Path, overrides: Mapping[str, Any], factory: str | None
+) -> dict[str, Any]:
+    if to.exists():
+        raise InputError(f"{to} exists already. Choose another file.")
+    settings = validate(
+        _Settings, read_tables(None, {"train.epochs": NEW_CLIENT_EPOCHS, **overrides})
+    )
+    source = anchor_source(data, Path.cwd())
+    device = pick_device(settings.train.device)
+    model = read_model(released, factory).to(device)
+    own, test, notes = _load(source, model.spec, device)
+
+    with using_threads(settings.train.threads):
+        with torch.no_grad():
+            check_outputs(model.classify(model.extract(own.inputs[:1])), [source])
+        before = predict(model, test)
+        local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
+        model.offset = None  # this site may hold a class that the federation lacked
+        if not train_head(local, settings.train.epochs).loss.isfinite():
+            raise RunError("Fitting the head diverged. Lower train.lr.")
+        if settings.personal.mask:
+            model.mask(local.class_counts() > 0)
+        after = predict(model, test)
+    save_model(to, model.spec, model.arrays())
+    return {
+        "samples": len(own),
+        "accuracy": before.accuracy,
+        "personal_accuracy": after.accuracy,
+        "notes": notes,
+    }
+
+
+class _Settings(Table):
+    seed: int = 0
+    train: Train = Train()
+    personal: Personal = Personal()
+
+
+def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, Examples, list[str]]:
+    """The site's training and test examples. Labels follow the model's class names."""
+    source = CachedSource(name)
+    survey, labels = source.survey, {class_key(name): c for c, name in enumerate(spec.classes)}
+    for label in sorted(set(survey.labels)):
+        if class_key(held := survey.classes[label]) not in labels:
+            raise InputError(
+                f"{name} has the class '{held}', which the model does not know. "
+                + suggest(held, spec.classes)
+            )
+    decoded = source.decoded(spec.image_size, spec.channels)
+
+    def read(rows: Array) -> Array:
+        return decoded.images[rows]
+
+    own = np.array([labels[class_key(survey.classes[label])] for label in survey.labels])
+    splits = np.split(np.arange(len(own)), [survey.train_count])
+    train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
+    notes = [*survey.notes, *decoded.notes]
+    if survey.channels > spec.channels:
+        notes.append(READ_AS_GREY)
+    return train, test, notes

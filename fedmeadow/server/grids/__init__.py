@@ -1,0 +1,1 @@
+"""Our Flower Grids, which present clients by name."""

@@ -1,0 +1,131 @@
+"""A Grid with one node a client, over a real Grid. Subclasses decide which real node gets what."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import BRIEF, Brief, Roster
+from fedmeadow.common.protocol.packing import Parcels, pack, unpack
+from fedmeadow.common.text import printable
+from fedmeadow.server.grids.base import BaseGrid, stamp
+from fedmeadow.server.start import starting_model
+from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.rounds.exchange import log_warning
+
+_FIRST_CLIENT = 1000  # the lowest ids are Flower's own
+_HEADERS = 1 << 20
+
+Pack = dict[str, Message]  # by client name
+
+
+class PackingGrid(BaseGrid):
+    deadline: float | None = None  # of one exchange, in seconds
+
+    def __init__(self, grid: Grid, brief: Brief, roster: Roster, real: bool) -> None:
+        super().__init__(grid.run)
+        self._grid, self.roster = grid, roster
+        self._brief = ConfigRecord({BRIEF: brief.model_dump_json()})
+        if not (active := [name for name, samples in roster.samples.items() if samples]):
+            raise RunError("No client has any training examples.")
+        self._names = dict(enumerate(active, start=_FIRST_CLIENT))
+        limits = {name: roster.limits[name] for name in active}
+        self._scene = Scene(brief.experiment, roster.model, limits, real, roster.counts)
+        self._queued: deque[Pack] = deque()
+        self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
+        self._arrived: dict[str, Message] = {}
+
+    def initial_arrays(self) -> ArrayRecord:
+        """The experiment's model, from its seed or its pre-trained weights."""
+        return wire.to_record(starting_model(self, log_warning, log_warning))
+
+    def client_names(self) -> dict[int, str]:
+        return dict(self._names)
+
+    def scene(self) -> Scene:
+        return self._scene
+
+    def absent(self) -> set[str]:
+        """The clients that are no longer waited for."""
+        return set()
+
+    def await_absent(self) -> None:
+        """Wait for them once more."""
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._names)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        ids = [stamp(message) for message in messages]
+        self._queued.extend(self._packs(messages))
+        self._dispatch()
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
+            if sent := self._sent.pop(reply.metadata.reply_to_message_id, None):
+                self._receive(*sent, reply)
+                if reply.has_content():
+                    reply.content.clear()  # Flower's threads hold on to the last reply they passed
+        return [self._arrived.pop(key) for key in message_ids if key in self._arrived]
+
+    def forget(self, message_ids: set[str]) -> None:
+        """Their deadline has passed. A late reply is then dropped unread."""
+        for requests in (*self._queued, *(requests for _, requests in self._sent.values())):
+            for name in [n for n, m in requests.items() if m.metadata.message_id in message_ids]:
+                del requests[name]
+        self._queued = deque(filter(None, self._queued))
+
+    def _packs(self, messages: list[Message]) -> Iterator[Pack]:
+        raise NotImplementedError
+
+    def _dispatch(self) -> None:
+        raise NotImplementedError
+
+    def _send(self, node: int, requests: Pack, ttl: float | None = None) -> str | None:
+        content = pack({name: m.content for name, m in requests.items()}, flat=self._scene.real)
+        content[BRIEF] = self._brief
+        kind = next(iter(requests.values())).metadata.message_type
+        ids = self._grid.push_messages([Message(content, node, kind, ttl=ttl)])
+        if message_id := next(iter(ids), None):
+            self._sent[message_id] = (node, requests)
+        return message_id
+
+    def _receive(self, node: int, requests: Pack, reply: Message) -> None:
+        parcels: Parcels = {}
+        lost = "its node did not answer for it"
+        if reply.has_error():
+            lost = reply.error.reason or f"error {reply.error.code}"
+        elif wire.array_bytes(reply.content) > sum(map(_most_bytes, requests.values())):
+            lost = "its reply is far larger than what was asked for"
+        else:
+            try:
+                parcels = unpack(reply.content)
+            except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+                lost = "its reply is malformed"
+        for name, request in requests.items():
+            self._answer(request, parcels.get(name, lost))
+
+    def _answer(self, request: Message, parcel: RecordDict | str) -> None:
+        self._arrived[request.metadata.message_id] = (
+            Message(
+                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, printable(parcel)), reply_to=request
+            )
+            if isinstance(parcel, str)
+            else Message(parcel, reply_to=request)
+        )
+
+
+def reply_bytes(request: RecordDict) -> int:
+    """A reply is taken to be as large as its request, unless the request says otherwise."""
+    hint = request.config_records.get(wire.CONFIG, ConfigRecord()).get(wire.REPLY_BYTES)
+    return hint if isinstance(hint, int) else wire.array_bytes(request)
+
+
+def _most_bytes(request: Message) -> int:
+    return 2 * reply_bytes(request.content) + _HEADERS

@@ -1,0 +1,109 @@
+"""Real sites: each message goes to the one node that holds its site, while that site is there."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from flwr.app import Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedmeadow.common.protocol.handshake import Brief, Roster
+from fedmeadow.server.grids.packing import Pack, PackingGrid
+from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.strategies.rounds.exchange import quorum_of
+
+_PAUSE = 0.05
+
+
+class SiteGrid(PackingGrid):
+    """A message that is lost with its site is sent once more when the site is back.
+
+    An absent site is waited for during `faults.grace`, and beyond only if too few sites are left.
+    """
+
+    def __init__(self, grid: Grid, brief: Brief, roster: Roster, register: Register) -> None:
+        super().__init__(grid, brief, roster, real=True)
+        self._register, self._faults = register, brief.experiment.faults
+        self.deadline = self._faults.site_deadline
+        self._run_name = brief.run
+        self._resent: set[str] = set()
+        self._missing = 0  # replies, to reach the quorum of the latest exchange
+
+    @property
+    def membership(self) -> Membership:
+        register = self._register
+        return Membership(run=self._run_name, image_size=register.image_size, cards=register.cards)
+
+    def await_absent(self) -> None:
+        self._register.await_absent(self._faults.grace)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        self._resent.clear()
+        self._missing = quorum_of(len(messages), self._faults.quorum)
+        return super().push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        self._dispatch()
+        sites = len(self._names)
+        enough = sites - len(self.absent()) >= quorum_of(sites, self._faults.quorum)
+        if not self._sent and (enough or self._missing <= 0):
+            self._leave_out_the_absent()
+        replies = list(super().pull_messages(message_ids))
+        self._missing -= sum(not reply.has_error() for reply in replies)
+        if not replies:
+            time.sleep(_PAUSE)
+        return replies
+
+    def absent(self) -> set[str]:
+        grace = self._faults.grace
+        return {name for name in self._names.values() if self._register.absent_for(name) >= grace}
+
+    def forget(self, message_ids: set[str]) -> None:
+        super().forget(message_ids)
+        for key, (node, requests) in list(self._sent.items()):
+            if not requests:
+                del self._sent[key]
+                self._register.lose(node, "it missed the deadline", graceful=False)
+
+    def _packs(self, messages: list[Message]) -> Iterator[Pack]:
+        return ({self._names[message.metadata.dst_node_id]: message} for message in messages)
+
+    def _dispatch(self) -> None:
+        self._register.poll()
+        nodes = self._register.nodes
+        for key, (node, requests) in list(self._sent.items()):
+            if node not in nodes.values():
+                del self._sent[key]
+                self._retry(requests, "its connection was lost")
+        for requests in list(self._queued):
+            [name] = requests
+            if name in nodes and all(node != nodes[name] for node, _ in self._sent.values()):
+                self._queued.remove(requests)
+                if not self._send(nodes[name], requests, self.deadline):
+                    self._register.lose(nodes[name], "it could not be reached")
+                    self._retry(requests, "it could not be reached")
+
+    def _receive(self, node: int, requests: Pack, reply: Message) -> None:
+        if reply.has_error() and reply.error.code != ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
+            reason = reply.error.reason or f"error {reply.error.code}"
+            self._register.lose(node, reason)
+            self._retry(requests, reason)
+        else:
+            super()._receive(node, requests, reply)
+
+    def _retry(self, requests: Pack, reason: str) -> None:
+        [(name, request)] = requests.items()
+        if name in self._resent:
+            self._answer(request, reason)
+        else:
+            self._resent.add(name)
+            self._queued.append(requests)
+
+    def _leave_out_the_absent(self) -> None:
+        absent = self.absent()
+        for requests in list(self._queued):
+            [(name, request)] = requests.items()
+            if name in absent:
+                self._queued.remove(requests)
+                self._answer(request, "it is not connected")

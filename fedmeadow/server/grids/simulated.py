@@ -1,0 +1,86 @@
+"""Simulated clients: any node can serve any of them, so a cohort travels in a few even packs."""
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedmeadow.common.errors import RunError, WorkerLostError
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import Brief, Roster
+from fedmeadow.common.text import printable
+from fedmeadow.server.grids.packing import Pack, PackingGrid, reply_bytes
+from fedmeadow.strategies.rounds.coverage import GO_ON
+from fedmeadow.strategies.rounds.exchange import wait_for_nodes
+
+# A pack's replies are held in memory together, so this bounds the server's memory for each node.
+PACK_BYTES = 48 << 20
+_OVERHEAD = 20  # a client's fixed cost, in examples
+_TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if its worker had died
+
+
+class SimulatedGrid(PackingGrid):
+    def __init__(self, grid: Grid, brief: Brief, roster: Roster) -> None:
+        super().__init__(grid, brief, roster, real=False)
+        self.deadline = brief.experiment.faults.deadline or None
+
+    def _packs(self, messages: list[Message]) -> Iterator[Pack]:
+        """Packs of even work, one a node if memory allows. No result depends on the packing."""
+        nodes = len(wait_for_nodes(self._grid, 1))
+        for group in _one_kind_and_one_a_client(messages):
+            named = {self._names[message.metadata.dst_node_id]: message for message in group}
+            room = max(PACK_BYTES // max(*(reply_bytes(m.content) for m in group), 1), 1)
+            room = 1 if self.deadline else room  # so that a slow client costs only its own reply
+            room = len(group) if wire.may_fold(group[0].content) else room
+            count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
+            costs = {name: self.roster.samples[name] + _OVERHEAD for name in named}
+            for names in balance(costs, count, room):
+                yield {name: named[name] for name in names}
+
+    def _dispatch(self) -> None:
+        """Give each idle node the next pack."""
+        if not self._queued:
+            return
+        busy = {node for node, _ in self._sent.values()}
+        for node in sorted(set(self._grid.get_node_ids()) - busy)[: len(self._queued)]:
+            self._send(node, self._queued.popleft(), _TTL)
+
+    def _receive(self, node: int, requests: Pack, reply: Message) -> None:
+        if reply.has_error() and reply.error.code == wire.STORAGE_FAILED:
+            raise RunError(
+                f"{printable(reply.error.reason or '')} Restore the file or free the disk, and "
+                f"resume the run. {GO_ON.format('that client')}"
+            )
+        if reply.has_error():
+            # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
+            # Flower never replaces one, and would go on sending work to it.
+            raise WorkerLostError(f"A worker died: {printable(reply.error.reason or 'no reason')}")
+        self._dispatch()
+        super()._receive(node, requests, reply)
+
+
+def balance(costs: Mapping[str, int], count: int, room: int) -> list[list[str]]:
+    """Dearest first, each into the cheapest of `count` packs that has room."""
+    packs: list[list[str]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for name in sorted(costs, key=costs.__getitem__, reverse=True):
+        load, index = heapq.heappop(loads)
+        packs[index].append(name)
+        if len(packs[index]) < room:
+            heapq.heappush(loads, (load + costs[name], index))
+    return packs
+
+
+def _one_kind_and_one_a_client(messages: list[Message]) -> Iterator[list[Message]]:
+    group: dict[int, Message] = {}
+    kind = None
+    for message in messages:
+        node = message.metadata.dst_node_id
+        if group and (node in group or message.metadata.message_type != kind):
+            yield list(group.values())
+            group = {}
+        group[node], kind = message, message.metadata.message_type
+    if group:
+        yield list(group.values())

@@ -1,0 +1,1 @@
+"""Which real sites take part in a run, and what they agree on."""

@@ -1,0 +1,163 @@
+"""Which node holds which site. A node is asked who it is when it appears, and after any fault."""
+
+import math
+import time
+from collections.abc import Callable
+
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from pydantic import BaseModel, ValidationError
+
+from fedmeadow import __version__
+from fedmeadow.common.errors import RunError, WorkerLostError
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief, Card, Roster
+from fedmeadow.common.text import printable, some
+
+_LOOK_EVERY, _ASK_AGAIN_AFTER = 0.5, 20.0
+_APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+_DEAD_ACTOR = "ray.exceptions."  # how a simulation's error reply names the class of Ray's error
+
+
+class Membership(BaseModel, frozen=True):
+    """A run's sites, as its checkpoint remembers them."""
+
+    run: str
+    image_size: int  # as it was asked for, since the cards' digests depend on it
+    cards: dict[str, Card]
+
+
+class Register:
+    def __init__(
+        self, grid: Grid, brief: Brief, cards: dict[str, Card], note: Callable[[str], None]
+    ) -> None:
+        self._grid, self._note = grid, note
+        self._question = ConfigRecord({BRIEF: brief.model_dump_json()})
+        self._ttl = brief.experiment.faults.site_deadline
+        self.image_size = brief.experiment.data.image_size
+        self.cards = dict(cards)  # the run's sites, present or not
+        self.nodes: dict[str, int] = {}  # those that are present
+        self.rosters: dict[int, Roster] = {}  # from the nodes of a simulation
+        self.refused: dict[int, str] = {}
+        self.unvouched: set[str] = set()  # sites that have only their own word for their name
+        self.started = False
+        self._closed = bool(cards)
+        self._asked: dict[str, int] = {}  # nodes, by message id
+        self._vouched: dict[int, str] = {}  # the names under which nodes were authenticated
+        self._not_before: dict[int, float] = {}
+        self._absent_since = dict.fromkeys(cards, time.monotonic())
+        self._looked = -math.inf
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._asked)
+
+    def start(self) -> None:
+        self._closed = self.started = True
+
+    def poll(self) -> None:
+        if self.started and time.monotonic() - self._looked < _LOOK_EVERY:
+            return
+        self._looked = time.monotonic()
+        self._vouched = {node.node_id: node.name for node in self._grid.get_nodes()}
+        for node in set(self.nodes.values()) - self._vouched.keys():
+            self.lose(node, "its connection was lost")
+        self._asked = {key: node for key, node in self._asked.items() if node in self._vouched}
+        self.refused = {node: why for node, why in self.refused.items() if node in self._vouched}
+        known = {*self.nodes.values(), *self._asked.values(), *self.rosters}
+        for node in sorted(self._vouched.keys() - known):
+            if self._looked >= self._not_before.get(node, -math.inf):
+                content = RecordDict({BRIEF: self._question})
+                ids = self._grid.push_messages(
+                    [Message(content, node, wire.DESCRIBE, ttl=self._ttl)]
+                )
+                self._asked |= {key: node for key in ids if key}
+        for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
+            if (asked := self._asked.pop(reply.metadata.reply_to_message_id, None)) is not None:
+                self._consider(asked, reply)
+
+    def lose(self, node: int, reason: str, graceful: bool = True) -> None:
+        for name in [name for name, held in self.nodes.items() if held == node]:
+            del self.nodes[name]
+            self._absent_since[name] = time.monotonic() if graceful else -math.inf
+            if not self._closed:
+                del self.cards[name]
+            self._note(f"{name} is absent: {printable(reason).rstrip('.')}.")
+
+    def absent_for(self, name: str) -> float:
+        return -math.inf if name in self.nodes else time.monotonic() - self._absent_since[name]
+
+    def await_absent(self, grace: float) -> None:
+        self.poll()
+        if absent := sorted(self.cards.keys() - self.nodes.keys()):
+            self._absent_since |= dict.fromkeys(absent, time.monotonic())
+            self._note(f"Waiting up to {grace:g} s for {some(absent)}, to end the run with them.")
+
+    def _consider(self, node: int, reply: Message) -> None:
+        if reply.has_error():
+            reason = printable(reply.error.reason or f"error {reply.error.code}")
+            if reply.error.code not in _APP_FAILED:
+                if _DEAD_ACTOR in reason:  # Flower never replaces one
+                    raise WorkerLostError(f"A worker died: {reason}")
+                self._not_before[node] = time.monotonic() + 2
+            elif self._closed:
+                self._refuse(node, reason)
+            else:
+                raise RunError(reason)
+            return
+        try:
+            if ROSTER in reply.content and not self._vouched[node]:
+                self.rosters[node] = Roster.model_validate_json(str(reply.content[ROSTER][ROSTER]))
+                return
+            card = Card.model_validate_json(str(reply.content[CARD][CARD]))
+        except (KeyError, ValidationError):
+            self._refuse(node, f"{self._vouched[node] or 'a node'} did not describe a site")
+            return
+        if objection := self._objection(card, self._vouched[node]):
+            self._refuse(node, objection)
+            content = RecordDict({REFUSAL: ConfigRecord({REFUSAL: objection})})
+            self._grid.push_messages([Message(content, node, wire.REFUSE, ttl=self._ttl)])
+            return
+        if self._closed:  # the widths were assigned by the limits of then
+            card = card.model_copy(update={"limit": self.cards[card.name].limit})
+        self.cards[card.name], self.nodes[card.name] = card, node
+        self.refused.pop(node, None)
+        if not self._vouched[node]:
+            self.unvouched.add(card.name)
+        if self.started:
+            self._note(f"{card.name} is back.")
+
+    def _objection(self, card: Card, vouched: str) -> str | None:
+        name = card.name
+        if vouched and vouched != name:
+            return f"the node with the key of {vouched} calls itself {name}"
+        if not vouched and name in self._vouched.values():
+            return f"a node without the key of {name} calls itself so"
+        if name in self.nodes:
+            return f"a second node calls itself {name}"
+        if card.version != __version__:
+            return f"{name} runs FedMeadow {printable(card.version)}, and the server {__version__}"
+        if card.counts is None:
+            return f"{name} did not count its classes"
+        if self._closed and name not in self.cards:
+            return f"{name} was not there when this run began"
+        if self._closed and (change := _change(self.cards[name], card)):
+            return f"the data of {name} has changed since this run began, in its {change}"
+        return None
+
+    def _refuse(self, node: int, reason: str) -> None:
+        self._not_before[node] = time.monotonic() + _ASK_AGAIN_AFTER
+        if self.refused.get(node) != reason:
+            self.refused[node] = reason
+            self._note(f"Refused: {reason.rstrip('.')}.")
+
+
+def _change(old: Card, new: Card) -> str | None:
+    if old.classes != new.classes:
+        return "class names"
+    if old.data_digest != new.data_digest:
+        return "images or labels"
+    if old.samples != new.samples or old.arrangement not in ("", new.arrangement):
+        return "split"
+    return "counts by class" if old.counts not in (None, new.counts) else None

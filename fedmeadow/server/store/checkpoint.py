@@ -1,0 +1,60 @@
+"""All that the server must remember between rounds, as one value in one file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.storage import Format
+from fedmeadow.server.store.ledger import Ledger
+
+_FORMAT = Format("checkpoint", 2)
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    round: int
+    order: list[str]
+    accepted: dict[str, int]
+    settings: dict[str, object]
+    data_digest: str
+    sites: dict[str, Any] | None = None
+    arrangement: str = ""
+    code: dict[str, str] = {}
+    ledger: Ledger | None = None
+    log: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    round: int
+    model: Arrays
+    methods: Arrays  # every part's state, as METHOD/NAME
+    accepted: dict[str, int]
+    # What it was trained from: the experiment by dotted key, and a digest of the data.
+    settings: dict[str, object]
+    data_digest: str
+    sites: dict[str, Any] | None = None  # the `Membership` of a deployment
+    # Format 1 lacks the rest.
+    arrangement: str = ""  # a digest of the data's splits, and its names of classes and sites
+    code: dict[str, str] = field(default_factory=dict)  # digests of the code that is not ours
+    ledger: Ledger | None = None
+    log: list[int] | None = None  # the checksum of each round's line of metrics
+
+    def save(self, path: Path) -> None:
+        arrays = nest("model/", self.model) | nest("methods/", self.methods)
+        details = {k: v for k, v in vars(self).items() if k not in ("model", "methods")}
+        _FORMAT.write(path, arrays, _Header(**details, order=list(self.model)).model_dump())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        arrays, details = _FORMAT.read(path)
+        try:  # no checksum covers the header of format 1
+            header = dict(_Header.model_validate(details))
+            model = {name: arrays[f"model/{name}"] for name in header.pop("order")}
+        except (KeyError, ValidationError):
+            raise _FORMAT.damaged(path, "its header is not valid") from None
+        return cls(model=model, methods=unnest("methods/", arrays), **header)

@@ -1,0 +1,196 @@
+"""The files of a run. Each is replaced whole, so a kill at any moment leaves a run that resumes."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+from filelock import FileLock, Timeout
+from jinja2 import UndefinedError
+from pydantic import BaseModel, ValidationError
+
+from fedmeadow.analysis.page import REPORT_FILE
+from fedmeadow.analysis.record import Record
+from fedmeadow.analysis.run_report import run_report
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.weights_file import MODEL_FILE
+from fedmeadow.common.storage import CHECKSUM, Format, check_empty, checksum_of, write_text
+from fedmeadow.common.text_file import read_text
+from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
+
+SUMMARY_FORMAT = Format("summary", 1)
+_DETAILS_FORMAT = Format("details", 1)
+_LOCK = ".lock"
+_LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
+
+
+class _Summary(BaseModel):
+    """What every summary has had, for those that were written without a checksum."""
+
+    status: Literal["completed", "failed", "interrupted"]
+    method: str
+    rounds: int
+    stages: dict[str, float | None]
+    models: list[dict[str, Any]]
+    clients: list[dict[str, Any]]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def metrics(self) -> MetricsLog:
+        return MetricsLog(self.path / "metrics.jsonl")
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def details(self) -> Path:
+        return self.path / "details.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / REPORT_FILE
+
+    @property
+    def model(self) -> Path:
+        return self.path / MODEL_FILE
+
+    def variant(self, spec: ModelSpec) -> Path:
+        family = spec.architecture.replace(":", ".")
+        return self.path / "models" / f"{family}-{spec.width!r}.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def undelivered(self) -> Path:
+        """The release, while some client has yet to get it."""
+        return self.checkpoint.with_name("release.safetensors")
+
+    @property
+    def clients(self) -> Path:
+        return self.path / "clients"
+
+    def check_unused(self) -> None:
+        if self.config.exists():
+            raise InputError(
+                f"{self.path} already holds a run. Add --resume to continue it, or choose "
+                "another folder."
+            )
+        check_empty(self.path, "A run", ignored=(_LOCK,))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is running in {self.path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, experiment: Experiment) -> None:
+        write_text(self.config, tomli_w.dumps(experiment.to_tables()))
+
+    def write_details(self, details: Mapping[str, Any], log: Sequence[int]) -> None:
+        """With the checksums of the other files that a report shows."""
+        checksums = {"log": list(log), "config": checksum_of(read_text(self.config))}
+        stored = {"format": _DETAILS_FORMAT.version, **details, **checksums}
+        write_text(self.details, json.dumps(_sealed(stored)))
+
+    def write_summary(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> None:
+        """Last, since it says that the run has ended."""
+        write_text(self.report, run_report(self.record(summary, log)))
+        write_text(self.summary, json.dumps(_sealed(summary), indent=2, allow_nan=False) + "\n")
+
+    def rewrite_report(self) -> Path:
+        if not (summary := self.config.is_file() and self.read_summary()):
+            raise InputError(
+                f"{self.path} holds no run that has ended. For a comparison, run `compare` again."
+            )
+        record = self.record(summary)
+        try:
+            page = run_report(record)
+        except (LookupError, TypeError, UndefinedError, ValueError):
+            if CHECKSUM in summary:
+                raise
+            raise InputError(f"{self.summary} or {self.details} is damaged.") from None
+        write_text(self.report, page)
+        return self.report
+
+    def record(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> Record:
+        details, config, damage = None, read_text(self.config), []
+        if summary["status"] == "completed":
+            details = _read_json(self.details, _DETAILS_FORMAT, "log")
+        if details is not None and CHECKSUM in summary and CHECKSUM not in details:
+            raise _damaged(self.details)
+        if details and CHECKSUM in details:
+            log = details["log"]
+            if details["config"] != checksum_of(config):
+                damage.append("config.toml was changed after this run, so it may not describe it.")
+        elif summary["status"] == "completed" and CHECKSUM in summary:
+            damage.append("details.json is missing, so this page has no tables by class or client.")
+        rounds = self.metrics.read(summary["rounds"], log)
+        return Record(
+            summary, details, rounds, config, damage + describe_lost(rounds, summary["rounds"])
+        )
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None while the run is going, and after it was killed."""
+        if (summary := _read_json(self.summary, SUMMARY_FORMAT, "caveats")) is not None:
+            try:
+                _Summary.model_validate(summary)
+            except ValidationError:
+                raise _damaged(self.summary) from None
+        return summary
+
+    def completed_summary(self) -> dict[str, Any] | None:
+        summary = self.read_summary()
+        return summary if summary and summary["status"] == "completed" else None
+
+
+def _sealed(document: Mapping[str, Any]) -> dict[str, Any]:
+    content = {key: value for key, value in document.items() if key != CHECKSUM}
+    return content | {CHECKSUM: checksum_of(content)}
+
+
+def _read_json(path: Path, form: Format, newer_key: str) -> dict[str, Any] | None:
+    """The checksum came with `newer_key`, so a file with either one must have a true checksum."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (RecursionError, ValueError):
+        raise _damaged(path) from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise _damaged(path)
+    form.check_version(path, document["format"])
+    if {CHECKSUM, newer_key} & document.keys() and _sealed(document) != document:
+        raise _damaged(path)
+    return document
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged, or was edited. Restore it, or delete summary.json and resume the run."
+    )

@@ -1,0 +1,1 @@
+"""From a round's contributions to the next model."""

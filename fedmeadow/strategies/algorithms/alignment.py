@@ -1,0 +1,127 @@
+"""Filter alignment (arXiv 2502.08024): how many filters start against their final direction.
+
+The last model stands in for the true signal, so the share can only be found afterwards.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Arrays, dot, is_parameter, nest, unnest
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
+from fedmeadow.strategies.components.instrument import Instrument, some_images, twin
+from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
+
+_BATCH = 16
+
+
+def convolutions(model: Classifier) -> dict[str, nn.Conv2d]:
+    return {name: m for name, m in model.backbone.named_modules() if isinstance(m, nn.Conv2d)}
+
+
+@contextmanager
+def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
+    """Taken at once, since a ReLU may overwrite the convolution's output."""
+    signs: list[tuple[str, Tensor]] = []
+
+    def record(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
+        signs.append((name, output.sign().to(torch.int8)))
+
+    with ExitStack() as hooks:
+        for name, layer in convolutions(model).items():
+            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+        yield signs
+
+
+def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Arrays:
+    """For each layer: each filter's sum of sign(z_t) * sign(z_T), and below it its terms."""
+    sums = {
+        name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=images.device)
+        for name, layer in convolutions(final).items()
+    }
+    for batch in images.split(_BATCH):
+        with _recording_signs(earlier) as before:
+            earlier.extract(batch)
+        with _recording_signs(final) as after:
+            final.extract(batch)
+        for (name, first), (_, last) in zip(before, after, strict=True):
+            sums[name][0] += (first * last).sum((0, 2, 3), dtype=torch.int64)
+            sums[name][1] += first[:, 0].numel()
+    return to_arrays(sums)
+
+
+def summarise(sums: Arrays) -> dict[str, Any]:
+    agreement, terms = np.concatenate(list(sums.values()), axis=1)
+    return {
+        "misaligned": float((agreement < 0).mean()),
+        "agreement": float((agreement / terms.clip(min=1)).mean()),
+        "layers": {name: float((own[0] < 0).mean()) for name, own in sums.items()},
+    }
+
+
+def relative_movement(start: Arrays, end: Arrays) -> float:
+    """||w_T - w_t|| / ||w_t|| over the backbone. What barely moves stays aligned, good or not."""
+    names = sorted(k for k, a in start.items() if k.startswith(BACKBONE) and is_parameter(k, a))
+    before, after = (
+        np.concatenate([m[k].ravel() for k in names], dtype=float) for m in (start, end)
+    )
+    return math.sqrt(dot(after - before, after - before) / max(dot(before, before), 1e-30))
+
+
+class Alignment(Instrument):
+    name = "alignment"
+    finish_options = frozenset({"examples"})
+
+    class Options(Table):
+        snapshots: int = Field(4, ge=1, le=100)
+        examples: int = Field(256, ge=1)
+
+    options: Options
+
+    def begin(self, model: Arrays) -> Arrays:
+        if not convolutions(build_model(self.scene.spec)):
+            raise InputError(
+                f"'alignment' measures convolutions, and '{self.scene.spec.architecture}' has none."
+            )
+        self.state = nest("0/", model)
+        return model
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        if round_.number in self._rounds:
+            self.state |= nest(f"{round_.number}/", model)
+        return model
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        earlier = twin(local.model, local.model.arrays() | unnest("earlier/", local.received))
+        images, _ = some_images(local, int(local.received["each"]))
+        return agreement_sums(earlier, local.model, images)
+
+    def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
+        final, layers = outcome.trained, convolutions(build_model(self.spec))
+        shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
+        each = {"each": np.array(math.ceil(self.options.examples / len(clients.census())))}
+        rounds = []
+        for number in self._rounds:
+            earlier = outcome.serve(unnest(f"{number}/", self.state))
+            backbone = nest(f"earlier/{BACKBONE}", unnest(BACKBONE, earlier))
+            sums = clients.total("sign agreement", final, {**shapes}, backbone | each)
+            rounds.append(
+                {"round": number, "movement": relative_movement(earlier, final)}
+                | summarise({name: sums[name] for name in shapes})
+            )
+        return {"rounds": rounds}
+
+    @property
+    def _rounds(self) -> list[int]:
+        count, rounds = self.options.snapshots, self.scene.experiment.rounds
+        return sorted({place * rounds // count for place in range(count)})

@@ -1,0 +1,89 @@
+"""CCVR (Luo et al., 2021): retrain the head on equally many virtual features of each class."""
+
+from typing import Literal, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
+
+from fedmeadow.common.arrays import Arrays, nest
+from fedmeadow.common.config.settings import Train
+from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
+from fedmeadow.common.models.heads import head_for
+from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.strategies.components.class_statistics import (
+    HeadFromStatistics,
+    Moments,
+    Pooled,
+    StatisticsOptions,
+)
+
+# By default the classes share this many, so that the cost does not grow with their number.
+VIRTUAL_FEATURES = 100_000
+_RIDGE = 1e-6  # of the largest variance
+
+
+def draw_gaussian(
+    mean: Tensor, covariance: Tensor, count: int, generator: torch.Generator
+) -> Tensor:
+    noise = torch.randn(count, len(mean), dtype=mean.dtype, generator=generator)
+    if covariance.ndim == 1:
+        return mean + noise * covariance.clamp(min=0).sqrt()
+    try:  # dead units and small classes make covariances singular, which Cholesky refuses
+        values, vectors = torch.linalg.eigh(covariance)
+    except LinAlgError:  # LAPACK may not converge on many equal eigenvalues
+        ridge = _RIDGE * covariance.diagonal().max().clamp(min=_RIDGE)
+        factor = torch.linalg.cholesky(covariance + ridge * torch.eye(len(mean)))
+        return cast(Tensor, mean + noise @ factor.T)
+    return cast(Tensor, mean + (noise * values.clamp(min=0).sqrt()) @ vectors.T)
+
+
+def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
+    """`count` draws of each reported class, labelled by its place among those classes."""
+    generator, means = torch.Generator().manual_seed(seed), pooled.means
+    draws = [
+        draw_gaussian(means[label], pooled.covariance(label), count, generator).float()
+        for label in pooled.present
+    ]
+    return Examples(torch.cat(draws), torch.arange(len(draws)).repeat_interleave(count))
+
+
+class CCVR(HeadFromStatistics):
+    name = "ccvr"
+    unseen = "they keep their trained weights, uncalibrated"
+
+    class Options(StatisticsOptions):
+        covariance: Literal["full", "diagonal"] = "full"
+        samples: int = Field(0, ge=0, le=100_000)
+        epochs: int = Field(10, ge=1)
+        batch_size: int = Field(64, ge=1)
+        lr: float = Field(0.003, gt=0)
+
+    options: Options
+
+    @property
+    def moments(self) -> Moments:
+        return self.options.covariance
+
+    def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        options, present = self.options, pooled.present
+        settings = Train(
+            epochs=options.epochs,
+            batch_size=options.batch_size,
+            lr=options.lr,
+            momentum=0.9,
+            weight_decay=1e-5,
+            precision="fp32",
+        )
+        rows = head_for({name: array[present] for name, array in head.items()})
+        count = options.samples or max(VIRTUAL_FEATURES // max(len(present), 10), 100)
+        virtual = virtual_features(pooled, count, self.seed)
+        trained = train(Classifier.on_features(rows), virtual, Plan(settings, self.seed))
+        if not trained.loss.isfinite():
+            raise FloatingPointError("retraining the head diverged; lower ccvr.lr")
+        calibrated = {name: array.copy() for name, array in head.items()}
+        for name, array in to_arrays(rows.state_dict()).items():
+            calibrated[name][present] = array
+        return nest(HEAD, calibrated)

@@ -1,0 +1,22 @@
+"""The reference without privacy: one client trains on everyone's data. Simulation only."""
+
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.strategies.contract.part import Dealer, Part, Slot
+
+
+class Central(Part):
+    name = "central"
+    slots = frozenset({Slot.WEIGHTS, Slot.PERSONAL})
+    pools_data = True
+
+    @property
+    def personalises(self) -> bool:
+        return False  # it holds the slot since private state would belong to no client
+
+    def objects_to(self, other: Part) -> str | None:
+        return "one client trains the whole model" if isinstance(other, Dealer) else None
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        if real:
+            raise InputError("'central' pools all data, so it runs in simulation only.")

@@ -1,0 +1,129 @@
+"""CReFF (Shang et al., 2022): retrain the head on features that give the clients' gradients."""
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest, without
+from fedmeadow.common.config.settings import Table, Train
+from fedmeadow.common.device import seeded
+from fedmeadow.common.inputs.examples import Examples, crop_flip, draw_crop_flips
+from fedmeadow.common.models.classifier import (
+    HEAD,
+    OFFSET,
+    POWER,
+    Classifier,
+    to_arrays,
+    to_tensors,
+)
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.training.loop import Plan, Trained, train
+from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.contract.part import Dealer, Part
+from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
+
+_BATCHES, _BATCH_SIZE = 10, 32
+
+
+def head_gradient(head: dict[str, Tensor], features: Tensor, label: int) -> tuple[Tensor, Tensor]:
+    """The cross-entropy gradient of a linear head's weight and bias, on one class's features."""
+    logits = F.linear(features, head["weight"], head["bias"])
+    errors = logits.softmax(1) - torch.eye(logits.shape[1], device=logits.device)[label]
+    return errors.T @ features / len(features), errors.mean(0)
+
+
+class CReFF(Part):
+    name = "creff"
+    fits_head = True
+
+    class Options(Table):
+        features: int = Field(100, ge=1)
+        matching_steps: int = Field(100, ge=1)
+        matching_lr: float = Field(0.1, gt=0)
+        epochs: int = Field(300, ge=1)
+        lr: float = Field(0.01, gt=0)
+
+    options: Options
+
+    @property
+    def balances(self) -> bool:
+        return True
+
+    def objects_to(self, other: Part) -> str | None:
+        if isinstance(other, Dealer):
+            return "it learns the features of one model, and each width has its own"
+        return None
+
+    def begin(self, model: Arrays) -> Arrays:
+        classes, width = linear_head(self.name, model)["weight"].shape
+        with seeded(self.seed):
+            features = torch.randn(classes, self.options.features, width)
+            head = nn.Linear(width, classes)
+        self.state = to_arrays({"features": features}) | nest(HEAD, to_arrays(head.state_dict()))
+        return model
+
+    def payload(self) -> Arrays:
+        return unnest(HEAD, self.state)
+
+    def expects(self, model: Arrays) -> Shapes:
+        classes, _, width = self.state["features"].shape
+        return {"weight": (classes, classes, width), "bias": (classes, classes), "held": (classes,)}
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        head = to_tensors(local.received, local.examples.device)
+        weight, bias = (
+            head[k].new_zeros(local.classes, *head[k].shape) for k in ("weight", "bias")
+        )
+        held = local.class_counts() > 0
+        for label in held.nonzero().flatten().tolist():
+            weight[label], bias[label] = head_gradient(head, _draw_features(local, label), label)
+        local.sent.update(to_arrays({"weight": weight, "bias": bias, "held": held.float()}))
+        return proceed()
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        features, options = self._match(round_.totals), self.options
+        classes, count, width = features.shape
+        seed = derive_seed(self.seed, round_.number)
+        with seeded(seed):
+            head = nn.Linear(width, classes)
+        examples = Examples(features.flatten(0, 1), torch.arange(classes).repeat_interleave(count))
+        settings = Train(epochs=options.epochs, batch_size=32, lr=options.lr, momentum=0.0)
+        train(
+            Classifier.on_features(head), examples, Plan(settings.changed(precision="fp32"), seed)
+        )
+        self.state = to_arrays({"features": features}) | nest(HEAD, to_arrays(head.state_dict()))
+        return model
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays:
+        return without((HEAD, POWER, OFFSET), model) | nest(HEAD, self.payload())
+
+    def _match(self, totals: Arrays) -> Tensor:
+        """Cosines ignore scale, so the clients' summed gradients serve as their mean."""
+        head = to_tensors(self.payload())
+        real = [torch.tensor(totals[name], dtype=torch.float32) for name in ("weight", "bias")]
+        features = torch.tensor(self.state["features"], requires_grad=True)
+        for _ in range(self.options.matching_steps):
+            loss, by_class = 0 * features.sum(), features.unbind()
+            for label in np.flatnonzero(totals["held"]).tolist():
+                ours = head_gradient(head, by_class[label], label)
+                for mine, theirs in zip(ours, real, strict=True):
+                    loss = loss + (1 - F.cosine_similarity(mine, theirs[label], dim=-1)).sum()
+            features.data -= self.options.matching_lr * torch.autograd.grad(loss, features)[0]
+        return features.detach()
+
+
+def _draw_features(local: Local, label: int) -> Tensor:
+    """The features of ten random batches of one class, under the model as it was received."""
+    generator = torch.Generator().manual_seed(derive_seed(local.plan.seed, "creff", label))
+    images = local.examples.inputs[local.examples.labels == label]
+    batches = [
+        torch.randperm(len(images), generator=generator)[:_BATCH_SIZE] for _ in range(_BATCHES)
+    ]
+    picks = torch.cat(batches).to(images.device)
+    if local.plan.augment:
+        draws = draw_crop_flips(len(picks), generator).to(images.device)
+        return local.model.extract(crop_flip(images[picks], draws))
+    distinct, repeats = picks.unique(return_inverse=True)
+    return local.model.extract(images[distinct])[repeats]

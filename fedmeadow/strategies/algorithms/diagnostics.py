@@ -1,0 +1,186 @@
+"""Measures of skew, domain shift, gradient diversity, head norms, features and CKA."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
+from fedmeadow.common.config.settings import Table, strictest
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.seeds import derive_rng, derive_seed
+from fedmeadow.strategies.algorithms.fedloge import FRAME
+from fedmeadow.strategies.components import heterogeneity
+from fedmeadow.strategies.components.class_statistics import (
+    check_statistics,
+    class_statistics,
+    statistics_shapes,
+)
+from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.components.instrument import Instrument, some_images, twin
+from fedmeadow.strategies.contract.part import has_global_head
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
+
+_JUDGES = 16  # about this many clients compute CKA
+_CKA_IMAGES, _FEWEST_IMAGES = 64, 8
+_HEAD = "head"
+
+
+def layers_of(model: Classifier) -> dict[str, nn.Module]:
+    kinds = nn.Conv2d | nn.Linear
+    found = {name: m for name, m in model.backbone.named_modules() if isinstance(m, kinds)}
+    return found | {_HEAD: model.head}
+
+
+@torch.no_grad()
+def layer_outputs(model: Classifier, images: Tensor) -> dict[str, Tensor]:
+    outputs: dict[str, Tensor] = {}
+
+    def record(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
+        if len(output) == len(images):  # a window or a token may stand in a row of its own
+            outputs[name] = output.clone()
+
+    with ExitStack() as hooks:
+        for name, layer in layers_of(model).items():
+            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+        model(images)
+    return outputs
+
+
+class Diagnostics(Instrument):
+    name = "diagnostics"
+    reads_models = True
+    finish_options = frozenset({"cka", "examples"})
+
+    class Options(Table):
+        clients: int = Field(4, ge=0, le=32)
+        examples: int = Field(1000, ge=1)
+        cka: Literal["auto", "on", "off"] = "auto"
+
+    options: Options
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        cohort = round_.cohort
+        assert cohort is not None
+        diversity = heterogeneity.gradient_diversity(map(cohort.deltas, cohort.names))
+        if diversity is not None:
+            round_.log["diversity"] = diversity
+            self.state[f"diversity/{round_.number}"] = np.array([diversity, len(round_.updates)])
+        if round_.number == self.scene.experiment.rounds:
+            whole = Share.whole(self.scene.spec, model)
+            shares = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+            peers = [name for name, share in shares.items() if share.spec == self.spec]
+            peers.sort(key=partial(derive_seed, self.seed))
+            for place, name in enumerate(peers[: self.options.clients]):
+                self.state[f"peer/{name}"] = np.array(place)
+                self.state |= nest(
+                    f"model/{place}/", shares[name].cut(model | cohort.returned(name))
+                )
+        return model
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        if question == "CKA":
+            return self._judge(local)
+        images, labels = some_images(local, self.options.examples)
+        features, least = local.model.extract(images), int(local.received["min-count"])
+        sums = class_statistics(features, labels, local.classes, "diagonal", least)
+        return sums | heterogeneity.cell_sums(sums)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        if question == "CKA":
+            sums, judges = answer["cka"]
+            if not ((sums >= -1e-3) & (sums <= judges + 1e-3) & (judges <= len(announced))).all():
+                raise ValueError("it reports an impossible CKA")
+            return
+        if (answer["counts"] > announced.sum(0)).any():
+            raise ValueError("it reports more examples than it announced")
+        check_statistics(answer, "diagonal", len(announced))
+
+    def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
+        classes, width = linear_head(self.name, outcome.trained)["weight"].shape
+        shapes = statistics_shapes(classes, width, "diagonal") | {"cells": (2,)}
+        careful = strictest(part.options.model_dump() for part in self.companions)
+        given = {"min-count": np.array(careful["min-count"])}
+        totals = clients.total("features", outcome.trained, shapes, given, careful["secure"])
+        diversity = sorted((int(n), v) for n, v in unnest("diversity/", self.state).items())
+        return heterogeneity.describe_labels(outcome.census) | {
+            "domain_shift": heterogeneity.domain_shift(totals),
+            "diversity": [
+                {"round": n, "value": float(v), "clients": int(k)} for n, (v, k) in diversity
+            ],
+            "cka": self._cka(outcome.trained, clients),
+            "heads": self._heads(outcome, clients),
+            "feature_count": width,
+            "features": self._features(totals),
+        }
+
+    def _cka(self, model: Arrays, clients: Clients) -> dict[str, float]:
+        """The server has no inputs, so clients run each other's models: sites only if asked."""
+        count, wanted = len(unnest("peer/", self.state)), self.options.cka
+        if count < 2 or wanted == "off" or (wanted == "auto" and self.scene.real):
+            return {}
+        given = nest("model/", unnest("model/", self.state))
+        given["request"] = np.array([count, _JUDGES / len(clients.census())])
+        layers = list(layers_of(build_model(self.spec)))
+        totals = clients.total("CKA", model, {"cka": (2, len(layers))}, given)["cka"]
+        return {name: float(s / n) for name, s, n in zip(layers, *totals, strict=True) if n}
+
+    def _judge(self, local: Local) -> Arrays:
+        layers, (count, chance) = layers_of(local.model), local.received["request"]
+        sums = np.zeros((2, len(layers)))
+        if len(local.examples) >= _FEWEST_IMAGES and derive_rng(local.plan.seed).random() < chance:
+            images, _ = some_images(local, _CKA_IMAGES)
+            peers = (unnest(f"model/{place}/", local.received) for place in range(int(count)))
+            outputs = [layer_outputs(twin(local.model, peer), images) for peer in peers]
+            for place, name in enumerate(layers):
+                cka = (
+                    heterogeneity.mean_cka([o[name] for o in outputs])
+                    if name in outputs[0]
+                    else None
+                )
+                sums[:, place] = (0, 0) if cka is None else (cka, 1)
+        return {"cka": sums}
+
+    def _heads(self, outcome: Outcome, clients: Clients) -> list[dict[str, Any]]:
+        if not has_global_head(self.companions, finished=False):
+            return []
+        census, pooled = clients.census(), clients.class_counts()
+        heads = [("global, trained", outcome.trained, pooled)]
+        if outcome.released is not outcome.trained:
+            heads.append(("global, finished", outcome.released, pooled))
+        for name, place in sorted(unnest("peer/", self.state).items()):
+            if name in census:
+                heads.append((name, unnest(f"model/{place}/", self.state), census[name]))
+        return [
+            {"name": name} | heterogeneity.describe_norms(linear_head(self.name, m)["weight"], n)
+            for name, m, n in heads
+        ]
+
+    def _features(self, totals: Arrays) -> list[dict[str, Any]]:
+        """FedLoGe's plot, of the largest class and of the smallest that has a variance."""
+        counts = totals["counts"]
+        held = sorted(np.flatnonzero(counts > 1).tolist(), key=lambda label: -counts[label])
+        frame = next((part.state[FRAME] for part in self.companions if FRAME in part.state), None)
+        plots = []
+        for label in dict.fromkeys(held[:1] + held[-1:]):
+            means = totals["sums"][label] / counts[label]
+            variances = (totals["squares"][label] / counts[label] - means**2).clip(min=0)
+            relative = np.divide(variances, means**2, out=np.zeros_like(means), where=means != 0)
+            order = np.argsort(-means, kind="stable")
+            plots.append(
+                {
+                    "class": self.scene.spec.classes[label],
+                    "means": means[order].round(5).tolist(),
+                    "relative_variances": relative[order].round(5).tolist(),
+                    "masked": []
+                    if frame is None
+                    else np.flatnonzero(frame[label, order] == 0).tolist(),
+                }
+            )
+        return plots

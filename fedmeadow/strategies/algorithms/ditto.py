@@ -1,0 +1,39 @@
+"""Ditto (Li et al., 2021): beside the global model, a private one that is pulled towards it."""
+
+from copy import deepcopy
+
+from pydantic import Field
+
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.models.classifier import trainable
+from fedmeadow.common.training.loop import Trained, pull_towards, train
+from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+
+class Ditto(Part):
+    name = "ditto"
+    slots = frozenset({Slot.PERSONAL})
+    keeps_state = True
+
+    class Options(Table):
+        strength: float = Field(1.0, ge=0)
+        epochs: int = Field(1, ge=1)
+
+    options: Options
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        own, plan = deepcopy(local.model), plain_plan(local, self.options.epochs)
+        anchors = [weight.detach().clone() for weight in trainable(own)]
+        trained = proceed()
+        if local.private:
+            own.adopt(local.private)
+        plan.corrections.append(pull_towards(trainable(own), anchors, self.options.strength))
+        train(own, local.examples, plan)
+        local.private.update(own.arrays())
+        return trained
+
+    def personalise(self, local: Local, release: Release) -> None:
+        if local.private:
+            local.model.adopt(local.private)

@@ -1,0 +1,30 @@
+"""FedAdam (Reddi et al., 2021): Adam on the server, without bias correction."""
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config.settings import Table
+from fedmeadow.strategies.contract.part import Part, Slot
+
+
+class FedAdam(Part):
+    name = "fedadam"
+    slots = frozenset({Slot.STEP})
+
+    class Options(Table):
+        lr: float = Field(0.01, gt=0)
+        beta1: float = Field(0.9, ge=0, lt=1)
+        beta2: float = Field(0.99, ge=0, lt=1)
+        tau: float = Field(1e-3, gt=0)
+
+    options: Options
+
+    def step(self, delta: Arrays) -> Arrays:
+        state, beta1, beta2 = self.state, self.options.beta1, self.options.beta2
+        move = {}
+        for name, d in delta.items():
+            m = state[f"m/{name}"] = beta1 * state.get(f"m/{name}", 0) + (1 - beta1) * d
+            v = state[f"v/{name}"] = beta2 * state.get(f"v/{name}", 0) + (1 - beta2) * d * d
+            move[name] = self.options.lr * m / (np.sqrt(v) + self.options.tau)
+        return move

@@ -1,0 +1,23 @@
+"""FedAvgM (Hsu et al., 2019): v = momentum * v + delta, then w = w + lr * v."""
+
+from pydantic import Field
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config.settings import Table
+from fedmeadow.strategies.contract.part import Part, Slot
+
+
+class FedAvgM(Part):
+    name = "fedavgm"
+    slots = frozenset({Slot.STEP})
+
+    class Options(Table):
+        momentum: float = Field(0.9, ge=0, lt=1)
+        lr: float = Field(1.0, gt=0)
+
+    options: Options
+
+    def step(self, delta: Arrays) -> Arrays:
+        momentum = self.options.momentum
+        self.state = {name: momentum * self.state.get(name, 0) + d for name, d in delta.items()}
+        return {name: self.options.lr * velocity for name, velocity in self.state.items()}

@@ -1,0 +1,33 @@
+"""FedBABU (Oh et al., 2022): the head stays at its random start; clients fine-tune at the end."""
+
+from pydantic import Field
+
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.models.classifier import trainable
+from fedmeadow.common.training.loop import Trained, train
+from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+
+class FedBABU(Part):
+    name = "fedbabu"
+    slots = frozenset({Slot.HEAD, Slot.PERSONAL})
+    finish_options = frozenset({"epochs"})
+
+    class Options(Table):
+        epochs: int = Field(5, ge=1)
+
+    options: Options
+
+    @property
+    def freezes_head(self) -> bool:
+        return True
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        local.plan.groups = [trainable(local.model.backbone)]
+        return proceed()
+
+    def personalise(self, local: Local, release: Release) -> None:
+        model = local.model.adopt(release.trained)
+        train(model, local.examples, plain_plan(local, self.options.epochs))

@@ -1,0 +1,49 @@
+"""FedDF (Lin et al., 2020): distil the mean of all clients' logits."""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.models.classifier import HEAD
+from fedmeadow.strategies.components.distillation import (
+    Distiller,
+    Outputs,
+    Targets,
+    Term,
+    soft_divergence,
+)
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.sub_model import Share
+
+_EVERYONE = "everyone"
+
+
+class FedDF(Distiller):
+    name = "feddf"
+
+    class Options(Table):
+        weight: float = Field(1.0, ge=0)
+        temperature: float = Field(1.0, gt=0)
+
+    options: Options
+
+    def objects_to(self, other: Part) -> str | None:
+        if other.withholds(f"{HEAD}weight"):
+            return "logits need the clients' whole models, and their heads stay private"
+        return None
+
+    def group(self, client: str, share: Share) -> str:
+        return _EVERYONE
+
+    def lesson(self, outputs: Outputs) -> Tensor:
+        return outputs.logits
+
+    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+        def loss(outputs: Outputs, targets: Targets) -> Tensor:
+            weight, temperature = self.options.weight, self.options.temperature
+            return weight * soft_divergence(targets[_EVERYONE], outputs.logits, temperature)
+
+        return Term(loss)

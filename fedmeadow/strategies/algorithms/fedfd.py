@@ -1,0 +1,104 @@
+"""FedFD (Li et al., 2025): distil each group's features through an orthogonal projection."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.strategies.components.distillation import (
+    Distiller,
+    Outputs,
+    Targets,
+    Term,
+    soft_divergence,
+)
+from fedmeadow.strategies.contract.sub_model import Share
+
+_START_SPREAD = 1e-3
+_TERMS, _REACH = 14, 2.0  # this many Taylor terms are exact in fp32 up to this norm
+_MOST_STRIDES = 50
+
+
+def rotate(rows: Tensor, generator: Tensor) -> Tensor:
+    """rows @ exp(A - A^T). For a batch of rows this costs far less than forming the matrix."""
+    skew = generator - generator.T
+    norm = float(skew.detach().abs().sum(0).max())
+    if not norm < _REACH * _MOST_STRIDES:
+        return rows @ torch.matrix_exp(skew)
+    strides = max(math.ceil(norm / _REACH), 1)
+    for _ in range(strides):
+        term = rows
+        for order in range(1, _TERMS + 1):
+            term = term @ skew / (strides * order)
+            rows = rows + term
+    return rows
+
+
+class FedFD(Distiller):
+    name = "fedfd"
+
+    class Options(Table):
+        weight: float = Field(10.0, ge=0)
+        temperature: float = Field(1.0, gt=0)
+        direction: Literal["forward", "reverse"] = "forward"
+        grouping: bool = True
+        orthogonal: bool = True
+
+    options: Options
+
+    def begin(self, model: Arrays) -> Arrays:
+        for spec in set(self.scene.dealt.values()):
+            if build_model(spec).head.in_features == 1:
+                raise InputError(
+                    f"{spec.title} has one feature, whose softmax can teach 'fedfd' nothing."
+                )
+        return model
+
+    def group(self, client: str, share: Share) -> str:
+        return share.spec.label if self.options.grouping else client
+
+    def lesson(self, outputs: Outputs) -> Tensor:
+        return outputs.features
+
+    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+        options, family = self.options, student.spec.architecture
+        learnt, columns = {}, {}
+        for group, share in groups.items():
+            size, key = len(share.features), f"projection/{family}/{group}"
+            kin = share.spec.architecture == family  # then the channels match to begin with
+            columns[group] = (
+                key,
+                torch.tensor(share.features if kin else range(size), device=device),
+            )
+            start = self._projection(key, max(len(student.features), size))
+            learnt[key] = start.to(device).requires_grad_()
+
+        def loss(outputs: Outputs, targets: Targets) -> Tensor:
+            divergences = []
+            for group, (key, kept) in columns.items():
+                matrix = learnt[key]
+                padded = F.pad(outputs.features, (0, len(matrix) - outputs.features.shape[1]))
+                turned = rotate(padded, matrix) if options.orthogonal else padded @ matrix
+                pair = targets[group], turned[:, kept]
+                first, second = pair if options.direction == "forward" else pair[::-1]
+                divergences.append(soft_divergence(first, second, options.temperature))
+            return options.weight * torch.stack(divergences).mean()
+
+        return Term(loss, learnt)
+
+    def _projection(self, key: str, size: int) -> Tensor:
+        """A, or without orthogonality the free matrix that starts as exp(A - A^T)."""
+        if key in self.state:
+            return torch.tensor(self.state[key])
+        draws = torch.Generator().manual_seed(derive_seed(self.seed, key))
+        start = _START_SPREAD * torch.randn(size, size, generator=draws)
+        return start if self.options.orthogonal else rotate(torch.eye(size), start)

@@ -1,0 +1,64 @@
+"""FedHEAL (Chen et al., 2024): keep entries of a client's usual sign; favour large moves."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Array, Arrays, dot
+from fedmeadow.common.config.settings import Table
+from fedmeadow.strategies.components.adaptive_weighting import shares_of
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Cohort, Round
+
+
+class FedHEAL(Part):
+    """It counts, for each client and coordinate, the rounds in which the weight did not rise."""
+
+    name = "fedheal"
+    slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
+    needs_cohort = True
+
+    class Options(Table):
+        threshold: float = Field(0.3, ge=0, lt=1)
+        momentum: float = Field(0.4, gt=0, le=1)
+
+    options: Options
+
+    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
+        distances = np.zeros(len(round_.updates))
+        for name in cohort.names:
+            masked = (delta * kept for _, delta, kept in self._masks(cohort, name, round_))
+            distances += [math.sqrt(dot(delta, delta)) for delta in masked]
+        keys, beta = [f"weight/{update.name}" for update in round_.updates], self.options.momentum
+        start = (1 / round_.population, 0.0)
+        position, velocity = np.array([self.state.get(key, start) for key in keys]).T
+        velocity = (1 - beta) * velocity + beta * shares_of(distances)
+        self.state.update(zip(keys, np.stack([position + velocity, velocity], axis=1), strict=True))
+        return shares_of(position + velocity)
+
+    def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
+        moves = {}
+        for name in cohort.names:
+            total = mass = np.zeros(1)
+            masks = self._masks(cohort, name, round_)
+            for (client, delta, kept), weight in zip(masks, coefficients, strict=True):
+                total, mass = total + weight * delta * kept, mass + weight * kept
+                counter = np.min_scalar_type(round_.number)  # this state is as large as the model
+                falls = self.state.get(f"falls/{client}/{name}", 0)
+                self.state[f"falls/{client}/{name}"] = np.add(falls, (delta <= 0).astype(counter))
+            moves[name] = np.divide(total, mass, out=np.zeros_like(total), where=mass > 0)
+        for key in (f"rounds/{update.name}" for update in round_.updates):
+            self.state[key] = np.asarray(self.state.get(key, 0) + 1)
+        return moves
+
+    def _masks(
+        self, cohort: Cohort, name: str, round_: Round
+    ) -> Iterator[tuple[str, Array, Array]]:
+        for update, delta in zip(round_.updates, cohort.deltas(name), strict=True):
+            kept = np.ones(len(delta), dtype=bool)
+            if rounds := int(self.state.get(f"rounds/{update.name}", 0)):
+                falls = self.state[f"falls/{update.name}/{name}"].astype(np.int64)
+                kept = np.where(delta <= 0, falls, rounds - falls) / rounds > self.options.threshold
+            yield update.name, delta, kept

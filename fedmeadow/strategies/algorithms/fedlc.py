@@ -1,0 +1,22 @@
+"""FedLC (Zhang et al., 2022): train on z_c - tau * n_c^(-1/4)."""
+
+from pydantic import Field
+
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Local, Proceed
+
+
+class FedLC(Part):
+    name = "fedlc"
+    slots = frozenset({Slot.OFFSET})
+
+    class Options(Table):
+        tau: float = Field(1.0, ge=0)
+
+    options: Options
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        local.plan.offset = -self.options.tau * local.class_counts().clamp(min=1e-8) ** -0.25
+        return proceed()

@@ -1,0 +1,170 @@
+"""FedLoGe (Xiao et al., 2024): one backbone trained against a frozen sparse classifier.
+
+The model's own head is the auxiliary global head. It and each client's private head learn from
+detached features, and are realigned after training into a global and a personal model.
+"""
+
+import math
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Arrays, unnest
+from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
+from fedmeadow.common.training.loop import Batch, Trained
+from fedmeadow.strategies.components.frames import nearest_angles, sparse_frame
+from fedmeadow.strategies.components.head_tools import (
+    NEW_CLIENT_EPOCHS,
+    linear_head,
+    private_head,
+    require_one_architecture,
+    train_head,
+    with_head,
+)
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release
+
+FRAME = "frame"
+
+
+def realign_global(head: Arrays, scale: float) -> Arrays:
+    """GA-FR: every row gets the same length."""
+    norms = np.linalg.norm(head["weight"], axis=1, keepdims=True).clip(min=1e-12)
+    return {"weight": scale * head["weight"] / norms, "bias": head["bias"]}
+
+
+def realign_local(shared: Arrays, own: Arrays, form: str) -> Arrays:
+    """LA-FR: the global head's directions at the private head's lengths."""
+    weight = np.linalg.norm(own["weight"], axis=1, keepdims=True) * shared["weight"]
+    if form == "paper":
+        return {"weight": weight, "bias": shared["bias"]}
+    return {"weight": weight + own["weight"], "bias": shared["bias"] + own["bias"]}
+
+
+class FedLoGe(Part):
+    name = "fedloge"
+    slots = frozenset({Slot.HEAD, Slot.PERSONAL})
+    finish_options = frozenset({"ga-fr", "scale", "la-fr", "la-fr-form"})
+
+    class Options(Table):
+        sse_c: bool = True
+        norm: float = Field(2.0, gt=0, le=10)
+        sparsity: float = Field(0.6, ge=0, lt=1)
+        steps: int = Field(10_000, ge=0)
+        global_head: bool = True
+        local_heads: bool = True
+        ga_fr: bool = True
+        scale: float = Field(1.7, gt=0)
+        la_fr: bool = True
+        la_fr_form: Literal["code", "paper"] = "code"
+
+        @model_validator(mode="after")
+        def _has_a_head(self) -> Self:
+            if not (self.sse_c or self.global_head):
+                raise ValueError("without both sse-c and global-head there is no classifier")
+            return self
+
+    options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        self.keeps_state = self.options.local_heads
+
+    @property
+    def balances(self) -> bool:
+        return self.options.ga_fr
+
+    @property
+    def freezes_head(self) -> bool:
+        return not self.options.global_head
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        if self.options.sse_c:
+            require_one_architecture(self.name, experiment)
+
+    def begin(self, model: Arrays) -> Arrays:
+        options = self.options
+        classes, width = linear_head(self.name, model)["weight"].shape
+        if options.sse_c:
+            generator = torch.Generator().manual_seed(self.seed)
+            frame = sparse_frame(
+                classes, width, options.norm, options.sparsity, options.steps, generator
+            )
+            self.state = to_arrays({FRAME: frame})
+        return model if options.global_head else self._with_frame_as_head(model)
+
+    def advise(self, model: Arrays) -> list[str]:
+        classes, width = linear_head(self.name, model)["weight"].shape
+        if width >= classes or not self.options.sse_c:
+            return []
+        angle = math.degrees(nearest_angles(torch.tensor(self.state[FRAME])).min())
+        return [
+            f"{width} features cannot hold {classes} classes at equal angles. The smallest angle "
+            f"of the frozen classifier is {angle:.1f} degrees."
+        ]
+
+    def payload(self) -> Arrays:
+        return self.state
+
+    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+        return {name: frame[:, share.features] for name, frame in payload.items()}
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        model, plan = local.model, local.plan
+
+        def follow(head: nn.Module, shared: bool) -> None:
+            """Train a head on features that it cannot change."""
+
+            def loss(batch: Batch) -> Tensor:
+                logits = head(batch.features.detach()).float()
+                shifted = shared and plan.offset is not None
+                return F.cross_entropy(logits + plan.offset if shifted else logits, batch.labels)
+
+            plan.groups.append(list(head.parameters()))
+            plan.terms.append(loss)
+
+        plan.groups = [trainable(model)]
+        if self.options.sse_c:
+            frame = torch.tensor(local.received[FRAME], device=local.examples.device)
+            plan.classify = lambda features: F.linear(features, frame)
+            plan.groups = [trainable(model.backbone)]
+            if self.options.global_head:
+                follow(model.head, shared=True)
+        if not self.options.local_heads:
+            return proceed()
+        follow(own := private_head(local), shared=False)
+        trained = proceed()
+        local.private.update(to_arrays(own.state_dict()))
+        return trained
+
+    def alternatives(self, model: Arrays) -> dict[str, Arrays]:
+        return {"sse-c": self._with_frame_as_head(model)} if self.options.sse_c else {}
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays:
+        if not self.options.ga_fr:
+            return model
+        realigned = with_head(model, realign_global(unnest(HEAD, model), self.options.scale))
+        if not (held := clients.class_counts() > 0).all():
+            # Realignment would blow an untrained row up to full length.
+            realigned[OFFSET] = np.where(held, 0, -np.inf).astype(np.float32)
+        return realigned
+
+    def personalise(self, local: Local, release: Release) -> None:
+        shared, own = unnest(HEAD, release.trained), local.private
+        if own and self.options.la_fr:
+            head = realign_local(shared, own, self.options.la_fr_form)
+            local.model.adopt(with_head(release.trained, head))
+        elif own:
+            local.model.adopt(with_head(release.trained, {k: shared[k] + own[k] for k in own}))
+        elif self.options.local_heads:  # never in a round, so it is a new client
+            train_head(local, NEW_CLIENT_EPOCHS)
+
+    def _with_frame_as_head(self, model: Arrays) -> Arrays:
+        frame = self.state[FRAME]
+        return with_head(model, {"weight": frame, "bias": np.zeros(len(frame), frame.dtype)})

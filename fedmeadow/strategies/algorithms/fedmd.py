@@ -1,0 +1,82 @@
+"""FedMD (Li and Wang, 2019): clients keep their own models, and share logits on proxy images."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import to_arrays, to_tensors
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training.loop import Trained, train
+from fedmeadow.strategies.algorithms.local import LocalOnly
+from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
+from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.contract.part import Dealer
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
+
+
+class FedMD(LocalOnly, Dealer):
+    """A round's message holds the last sample with its consensus, and the next sample."""
+
+    name = "fedmd"
+    slots = LocalOnly.slots | Dealer.slots
+    uses_proxy = True
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_proxy(self.name, experiment, generator=False)
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        received = to_tensors(local.received, local.examples.device)
+
+        def digest_then_revisit() -> Trained:
+            if "consensus" in received:
+                plan = replace(plain_plan(local, 1), augment=False, criterion=F.l1_loss)
+                train(local.model, Examples(received["last"], received["consensus"]), plan)
+            return proceed()
+
+        trained = super().train(local, digest_then_revisit)
+        with torch.no_grad():
+            logits = local.model.classify(local.model.extract(received["next"]))
+        local.sent.update(to_arrays({"logits": logits}))
+        return trained
+
+    @cached_property
+    def variants(self) -> list[ModelSpec]:
+        return list(dict.fromkeys(self.scene.dealt.values()))
+
+    def share(self, spec: ModelSpec, number: int) -> Share:
+        return Share(spec, {})
+
+    def payload(self) -> Arrays:
+        done = int(self.state.get("round", 0))
+        last = {"last": self._sample(done), "consensus": self.state["consensus"]} if done else {}
+        return last | {"next": self._sample(done + 1)}
+
+    def expects(self, model: Arrays) -> Shapes:
+        count = min(self.scene.experiment.distill.samples, len(self._proxy.images))
+        return {"logits": (count, len(self.scene.spec.classes))}
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        consensus = (round_.totals["logits"] / len(round_.updates)).astype(np.float32)
+        self.state = {"consensus": consensus, "round": np.array(round_.number)}
+        return model
+
+    def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+        return build_model(spec, self.scene.experiment.seed).arrays()
+
+    @cached_property
+    def _proxy(self) -> Decoded:
+        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
+
+    def _sample(self, number: int) -> Array:
+        experiment, images = self.scene.experiment, self._proxy.images
+        return sample_proxy(images, experiment.distill.samples, experiment.seed, number)

@@ -1,0 +1,25 @@
+"""FedNova (Wang et al., 2020): average the moves per step, so more steps buy no more say."""
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.training.loop import EFFECTIVE_STEPS
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Round, Update
+
+
+def _steps(update: Update) -> float:
+    return update.number(EFFECTIVE_STEPS, least=0.5)
+
+
+class FedNova(Part):
+    name = "fednova"
+    slots = frozenset({Slot.WEIGHTS})
+
+    def weight(self, update: Update) -> float:
+        return update.samples / _steps(update)
+
+    def correct(self, delta: Arrays, round_: Round) -> Arrays:
+        """From the mean weighted by p / a to (sum of p a) * (sum of p delta / a)."""
+        total = sum(update.samples for update in round_.updates)
+        mean_steps = sum(update.samples * _steps(update) for update in round_.updates) / total
+        scale = mean_steps * sum(map(self.weight, round_.updates)) / total
+        return {name: scale * move for name, move in delta.items()}

@@ -1,0 +1,105 @@
+"""FedPW (Guan et al., 2025): adaptive weighting (AW) and parameter adjustment (PA)."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.training.loop import TRAIN_LOSS
+from fedmeadow.strategies.components.adaptive_weighting import (
+    advance,
+    balance,
+    consensus,
+    shares_of,
+)
+from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Cohort, Round, Update
+
+_SMALLEST_LOSS = 1e-8
+
+
+class FedPW(Part):
+    name = "fedpw"
+    needs_cohort = True
+
+    class Options(Table):
+        aw: bool = True
+        pa: bool = True
+        momentum: float = Field(0.3, gt=0, le=1)
+        mask_rate: float = Field(0.8, ge=0, lt=1)
+        max_mask_rate: float = Field(0.9, ge=0, lt=1)
+        rates: Literal["raw", "smoothed"] = "raw"
+        loss_key: str = TRAIN_LOSS
+
+        @model_validator(mode="after")
+        def _is_consistent(self) -> Self:
+            if self.mask_rate > self.max_mask_rate:
+                raise ValueError("mask-rate must not be above max-mask-rate")
+            if self.rates == "smoothed" and not self.aw:
+                raise ValueError("smoothed rates come from the loss track, so they need aw")
+            return self
+
+    options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        wanted = {Slot.WEIGHTS: self.options.aw, Slot.COMBINE: self.options.pa}
+        self.slots = frozenset(slot for slot, on in wanted.items() if on)
+
+    def objects_to(self, other: Part) -> str | None:
+        if self.slots & other.slots == {Slot.WEIGHTS} and not other.pools_data:
+            return "both set the clients' weights, unless fedpw.aw = false"
+        return None
+
+    def advise(self, model: Arrays) -> list[str]:
+        if not (self.options.pa and all(name.isdigit() for name in model)):
+            return []
+        return [
+            "the arrays have no names, so all count as parameters. If the model has BatchNorm, "
+            "send its state_dict, or its statistics will be masked and can turn negative."
+        ]
+
+    def check(self, update: Update) -> None:
+        update.number(self.options.loss_key)
+
+    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
+        clients, losses = [update.name for update in round_.updates], self._losses(round_)
+        if len(clients) == 1:
+            return np.ones(1)
+        products, level = consensus(cohort, len(clients))
+        beta = self.options.momentum
+        by_consensus = advance(self.state, "consensus", clients, shares_of(products), level, beta)
+        by_loss = advance(self.state, "loss", clients, shares_of(losses), losses.mean(), beta)
+        gamma = round_.log["balance"] = balance(by_consensus, by_loss)
+        weights = gamma * by_consensus + (1 - gamma) * by_loss
+        round_.log["weights"] = _by_client(round_, weights)
+        return weights
+
+    def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
+        options, updates = self.options, round_.updates
+        losses, rates = self._losses(round_), np.zeros(len(updates))
+        if len(updates) > 1:
+            if options.rates == "smoothed":
+                losses = np.array([self.state[f"loss/clients/{u.name}"][0] for u in updates])
+            if "started" in self.state:
+                rates = mask_rates(losses, options.mask_rate, options.max_mask_rate)
+            self.state["started"] = np.array(True)
+        round_.log["weights"] = _by_client(round_, coefficients)
+        round_.log["mask_rates"] = _by_client(round_, rates)
+        if not rates.any():
+            return super().combine(cohort, coefficients, round_)
+        return {
+            name: adjust(cohort.deltas(name), coefficients, rates, options.mask_rate)
+            for name in cohort.names
+        }
+
+    def _losses(self, round_: Round) -> Array:
+        losses = [update.metrics[self.options.loss_key] for update in round_.updates]
+        return np.array(losses, dtype=np.float64).clip(min=_SMALLEST_LOSS)
+
+
+def _by_client(round_: Round, values: Array) -> dict[str, float]:
+    return dict(zip((update.name for update in round_.updates), values.tolist(), strict=True))

@@ -1,0 +1,41 @@
+"""FedRep (Collins et al., 2021): a private head and a shared backbone, trained in turns."""
+
+from pydantic import Field
+
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.components.head_tools import train_head
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+
+class FedRep(Part):
+    name = "fedrep"
+    slots = frozenset({Slot.HEAD, Slot.PERSONAL})
+    keeps_state = True
+    predicts_locally = True
+
+    class Options(Table):
+        head_epochs: int = Field(10, ge=1)
+
+    options: Options
+
+    def withholds(self, name: str) -> bool:
+        return name.startswith(HEAD)
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        self._fit_own_head(local)
+        local.plan.groups = [trainable(local.model.backbone)]
+        trained = proceed()
+        local.private.update(to_arrays(local.model.head.state_dict()))
+        return trained
+
+    def personalise(self, local: Local, release: Release) -> None:
+        local.model.adopt(release.trained)
+        self._fit_own_head(local)  # the backbone has moved since this client's last round
+
+    def _fit_own_head(self, local: Local) -> None:
+        if local.private:
+            local.model.head.load_state_dict(to_tensors(local.private))
+        train_head(local, self.options.head_epochs)

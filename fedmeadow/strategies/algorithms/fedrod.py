@@ -1,0 +1,36 @@
+"""FedRoD (Chen and Chao, 2022): a balanced global head, plus a private head for the residual."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import unnest
+from fedmeadow.common.models.classifier import HEAD, to_arrays, trainable
+from fedmeadow.common.training.loop import Batch, Trained
+from fedmeadow.strategies.algorithms.balanced_softmax import BalancedSoftmax
+from fedmeadow.strategies.components.head_tools import private_head, with_head
+from fedmeadow.strategies.contract.part import Slot
+from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+
+class FedRoD(BalancedSoftmax):
+    name = "fedrod"
+    slots = frozenset({Slot.OFFSET, Slot.PERSONAL})
+    keeps_state = True
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        own = private_head(local)
+
+        def personal_loss(batch: Batch) -> Tensor:
+            logits = batch.logits.detach() + own(batch.features.detach())
+            return F.cross_entropy(logits, batch.labels)
+
+        local.plan.groups = [trainable(local.model), trainable(own)]
+        local.plan.terms.append(personal_loss)
+        trained = super().train(local, proceed)
+        local.private.update(to_arrays(own.state_dict()))
+        return trained
+
+    def personalise(self, local: Local, release: Release) -> None:
+        shared = unnest(HEAD, release.trained)
+        summed = {name: array + local.private.get(name, 0) for name, array in shared.items()}
+        local.model.adopt(with_head(release.trained, summed))

@@ -1,0 +1,131 @@
+"""HeteroFL (Diao et al., 2021): each client trains the first channels of every layer."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import BACKBONE, to_arrays
+from fedmeadow.common.models.modes import scaled
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.components.static_norm import (
+    check_norm_sums,
+    norm_sums,
+    use_own_statistics,
+    with_pooled_statistics,
+)
+from fedmeadow.strategies.contract.part import Dealer, has_private_models
+from fedmeadow.strategies.contract.sub_model import Share, window
+from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Update
+
+HELD = "held"
+
+
+class HeteroFL(Dealer):
+    """With several architectures, the global model holds one model of each family."""
+
+    name = "heterofl"
+
+    class Options(Table):
+        scaler: bool = True
+        masked_loss: bool = False
+        clip: float = Field(1.0, ge=0)
+
+    options: Options
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        plan = local.plan
+        plan.settings = plan.settings.changed(clip=plan.settings.clip or self.options.clip)
+        if self.options.masked_loss:
+            held, criterion = (local.class_counts() > 0).float(), plan.criterion
+            plan.criterion = lambda logits, labels: criterion(logits * held, labels)
+        if any(part.predicts_locally for part in self.companions) and not plan.settings.freeze_norm:
+            use_own_statistics(local)
+        with scaled(local.model, self._scale(local.model.spec)):
+            trained = proceed()
+        if self.options.masked_loss:
+            local.sent.update(to_arrays({HELD: held}))
+        return trained
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        return norm_sums(local)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        check_norm_sums(answer, float(announced.sum()))
+
+    @cached_property
+    def variants(self) -> list[ModelSpec]:
+        model, scene = self.scene.experiment.model, self.scene
+        return [
+            scene.spec.variant(family, width)
+            for family in dict.fromkeys(model.names)
+            for width in sorted({1.0, *model.widths}, reverse=True)
+            if width <= self._widest(family)
+        ]
+
+    def advise(self, model: Arrays) -> list[str]:
+        advice, limits = [], self.scene.limits
+        for spec in self.variants:
+            if spec == self._whole(spec) and spec.width < 1:
+                advice.append(f"the widest {spec.architecture} is of width {spec.width:g}, not 1.")
+            if (able := sum(limit >= spec.width for limit in limits.values())) < len(limits):
+                advice.append(
+                    f"{able} of {len(limits)} clients will run {spec.title}. Its statistics and "
+                    "scores cover only those."
+                )
+        return advice
+
+    def begin(self, model: Arrays) -> Arrays:
+        families: Arrays = {}
+        for spec in dict.fromkeys(map(self._whole, self.variants)):
+            full, prefix = spec.variant(width=1.0), self._prefix(spec)
+            arrays = build_model(full, self.seed).arrays() if prefix else model
+            families |= nest(prefix, Share(spec, window(full, spec, 0)).cut(arrays))
+        return families
+
+    def share(self, spec: ModelSpec, number: int) -> Share:
+        indices = window(self._whole(spec), spec, self._start(number))
+        for part in self.companions:
+            indices = part.window(indices)
+        return Share(spec, indices, self._prefix(spec), self._scale(spec))
+
+    def expects(self, model: Arrays) -> Shapes:
+        return {HELD: (len(self.scene.spec.classes),)} if self.options.masked_loss else {}
+
+    def held(self, share: Share, sent: Arrays) -> Share:
+        return replace(share, classes=np.flatnonzero(sent[HELD])) if sent else share
+
+    def weight(self, update: Update) -> float:
+        return 1
+
+    def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+        share = self.share(spec, 1)
+        arrays = share.cut(model)
+        if not any(name.endswith("running_mean") for name in arrays):
+            # It was trained with the scaler, so the scaler goes into its weights.
+            return {k: a * share.scale if k.startswith(BACKBONE) else a for k, a in arrays.items()}
+        return with_pooled_statistics(arrays, clients)
+
+    def _start(self, number: int) -> int:
+        return 0
+
+    def _widest(self, family: str) -> float:
+        """Channels beyond the widest client's would stay at their random start."""
+        return max(spec.width for spec in self.scene.dealt.values() if spec.architecture == family)
+
+    def _whole(self, spec: ModelSpec) -> ModelSpec:
+        return next(whole for whole in self.variants if whole.architecture == spec.architecture)
+
+    def _prefix(self, spec: ModelSpec) -> str:
+        first = spec.architecture == self.scene.spec.architecture
+        return "" if first else f"family/{spec.architecture}/"
+
+    def _scale(self, spec: ModelSpec) -> float:
+        """Private weights never pass through `serve`, so no scaler could be folded into them."""
+        private = has_private_models(self.companions)
+        return 1 / spec.width if self.options.scaler and not private else 1.0

@@ -1,0 +1,46 @@
+"""The closed-form head: w_c = S^-1 mu_c and b_c = -w_c . mu_c / 2, with one covariance S."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
+
+from fedmeadow.common.arrays import Arrays, nest
+from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays
+from fedmeadow.strategies.components.class_statistics import (
+    HeadFromStatistics,
+    Moments,
+    Pooled,
+    StatisticsOptions,
+)
+
+
+class LDA(HeadFromStatistics):
+    name = "lda"
+    unseen = "they are never predicted"
+
+    class Options(StatisticsOptions):
+        transform: Literal["auto", "tukey", "none"] = "none"
+        shrinkage: float = Field(0.1, gt=0)
+
+    options: Options
+
+    @property
+    def moments(self) -> Moments:
+        return "pooled"
+
+    def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        covariance, means = pooled.within_class_covariance(), pooled.means
+        variance = float(covariance.diagonal().mean())
+        # With no spread inside the classes, this is the nearest mean.
+        covariance.diagonal().add_(self.options.shrinkage * variance if variance > 1e-9 else 1.0)
+        try:
+            weight = torch.linalg.solve(covariance, means.T).T
+        except LinAlgError:  # too little shrinkage for its dead features
+            weight = means @ torch.linalg.pinv(covariance)
+        bias = -(weight * means).sum(1) / 2
+        fitted = nest(HEAD, to_arrays({"weight": weight.float(), "bias": bias.float()}))
+        if len(pooled.present) < len(means):
+            fitted |= to_arrays({OFFSET: (pooled.counts > 0).float().log()})
+        return fitted

@@ -1,0 +1,40 @@
+"""q-FedAvg (Li et al., 2020): weigh clients by loss^q, and step by an estimate of the curvature."""
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Array, dot
+from fedmeadow.common.config.settings import Table
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
+from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
+
+LR = "lr"
+
+
+class QFedAvg(WeighsByLoss):
+    name = "qfedavg"
+
+    class Options(Table):
+        q: float = Field(0.1, ge=0, le=20)
+
+    options: Options
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        local.reported[LR] = local.plan.settings.lr
+        return super().train(local, proceed)
+
+    def check(self, update: Update) -> None:
+        super().check(update)
+        update.number(LR, least=1e-100)
+
+    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
+        q, losses = self.options.q, self.losses(round_) + 1e-10
+        lr = np.array([update.metrics[LR] for update in round_.updates])
+        squares = np.sum(
+            [[dot(d, d) for d in cohort.deltas(name)] for name in cohort.names], axis=0
+        )
+        powers = (losses / losses.max()) ** q  # the common factor cancels, and could overflow
+        curvatures = q * powers / losses * squares / lr**2 + powers / lr
+        coefficients: Array = powers / lr / curvatures.sum()
+        return coefficients

@@ -1,0 +1,80 @@
+"""SCAFFOLD (Karimireddy et al., 2020): correct each gradient by c - c_k, two control variates."""
+
+from collections import Counter
+
+import numpy as np
+
+from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, is_parameter, shapes_of
+from fedmeadow.common.models.classifier import to_tensors
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.contract.part import Part, dealer_of, trains_alone
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
+
+
+class Scaffold(Part):
+    name = "scaffold"
+    keeps_state = True
+
+    def objects_to(self, other: Part) -> str | None:
+        if trains_alone(other) or other.pools_data:
+            return "control variates need several clients that share a model"
+        return None
+
+    def expects(self, model: Arrays) -> Shapes:
+        return {name: array.shape for name, array in model.items() if is_parameter(name, array)}
+
+    def payload(self) -> Arrays:
+        return self.state  # empty, and so zero, in round 1
+
+    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+        return share.cut(payload)
+
+    def widen(self, sent: Arrays, share: Share, model: Arrays) -> Arrays:
+        zeros = {name: np.zeros(shape, np.float32) for name, shape in self.expects(model).items()}
+        check_arrays(sent, shapes_of(share.cut(zeros)))
+        return share.fill(zeros, sent)
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        c, own = local.received, local.private
+        drift = to_tensors({k: c[k] - own.get(k, 0) for k in c}, local.examples.device)
+        weights, corrected = dict(local.model.named_parameters()), set[str]()
+        start = {name: weight.detach().clone() for name, weight in weights.items()}
+
+        def correct() -> None:
+            for name, weight in weights.items():
+                if weight.grad is not None:
+                    weight.grad += drift.get(name, 0)
+                    corrected.add(name)
+
+        local.plan.corrections.append(correct)
+        trained = proceed()
+        # Effective steps, or momentum would make the variates 1 / (1 - momentum) times too large.
+        distance = trained.effective_steps * local.plan.settings.lr
+        for name, shape in self.expects(local.model.arrays()).items():
+            change = np.zeros(shape, np.float32)
+            if name in corrected:  # a frozen or private head must not show in the reply
+                moved = (start[name] - weights[name].detach()).cpu().numpy()
+                change += moved / distance - c.get(name, 0)
+            local.sent[name], own[name] = change, own.get(name, 0) + change
+        return trained
+
+    def weight(self, update: Update) -> float:
+        return 1
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        holders = self._holders(round_)
+        self.state = {
+            name: np.asarray(self.state.get(name, 0) + total / holders[name], np.float32)
+            for name, total in round_.totals.items()
+        }
+        return model
+
+    def _holders(self, round_: Round) -> Arrays:
+        """c is the mean over all the clients that train a coordinate."""
+        if not (dealer := dealer_of(self.companions)):
+            return dict.fromkeys(round_.totals, np.array(round_.population))
+        holders = {name: np.zeros(total.shape) for name, total in round_.totals.items()}
+        for spec, count in Counter(self.scene.dealt.values()).items():
+            dealer.share(spec, round_.number).cover(holders, count)
+        return {name: count.clip(min=1) for name, count in holders.items()}

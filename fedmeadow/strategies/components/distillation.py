@@ -1,0 +1,266 @@
+"""Distillation on the server: the clients' models teach their aggregate, on proxy images.
+
+Each `Distiller` brings one loss term. The first of them runs one optimiser over the sum.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
+from fedmeadow.common.config.settings import GENERATOR, Distill, Experiment
+from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.device import pick_device
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
+from fedmeadow.common.models.modes import batch_statistics, scaled
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.seeds import derive_rng, derive_seed
+from fedmeadow.common.training.loop import Trained
+from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
+from fedmeadow.strategies.contract.part import Part, dealer_of, has_global_head, trains_alone
+from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.views import Local, Proceed, Round
+
+_COUNTS = "counts"
+_GENERATOR = "generator/"
+_UNDISTILLED = "undistilled/"
+
+Targets = dict[str, Tensor]  # by group: the mean of its teachers' outputs on one batch
+
+
+@dataclass(frozen=True)
+class Outputs:
+    features: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class Term:
+    """One distiller's loss for one student, and what it learns beside the student."""
+
+    loss: Callable[[Outputs, Targets], Tensor]
+    learnt: Mapping[str, Tensor] = field(default_factory=dict)  # by name in the part's state
+
+
+def soft_divergence(target: Tensor, scores: Tensor, temperature: float) -> Tensor:
+    """T^2 * KL(softmax(target / T) || softmax(scores / T)), as a mean over the batch."""
+    log_p, log_q = (F.log_softmax(x / temperature, dim=1) for x in (target, scores))
+    return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(1).mean()
+
+
+def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
+    """`generator`: whether the server has the whole models that one is trained against."""
+    proxy = experiment.distill.proxy
+    if not proxy or (proxy == GENERATOR and not generator):
+        other = f', or to "{GENERATOR}"' if generator else ""
+        raise InputError(
+            f"'{method}' needs proxy images. Set distill.proxy to any source of unlabelled "
+            f"images{other}."
+        )
+    if proxy in experiment.data.sources:
+        raise InputError(
+            "distill.proxy is also in data.source, but the server must not see the clients' "
+            "examples. Choose other images."
+        )
+
+
+def sample_proxy(images: Array, count: int, seed: int, number: int) -> Array:
+    picks = derive_rng(seed, "proxy", number).permutation(len(images))[:count]
+    return np.asarray(images[picks])
+
+
+class Distiller(Part):
+    reads_models = True
+    uses_proxy = True
+
+    def group(self, client: str, share: Share) -> str:
+        """Teachers of one group are averaged."""
+        raise NotImplementedError
+
+    def lesson(self, outputs: Outputs) -> Tensor:
+        """What is taken from a teacher."""
+        raise NotImplementedError
+
+    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+        raise NotImplementedError
+
+    def objects_to(self, other: Part) -> str | None:
+        return "distillation needs the clients' models" if trains_alone(other) else None
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
+
+    @cached_property
+    def proxy(self) -> Decoded:
+        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
+
+    def payload(self) -> Arrays:
+        return {_COUNTS: np.array(True)} if self._generates else {}
+
+    def expects(self, model: Arrays) -> Shapes:
+        return {_COUNTS: (len(self.scene.spec.classes),)} if self._generates else {}
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        if _COUNTS in local.received:
+            local.sent.update(to_arrays({_COUNTS: local.class_counts()}))
+        return proceed()
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        distillers = [part for part in self.companions if isinstance(part, Distiller)]
+        if self is not distillers[0] or not self.scene.experiment.distill.epochs:
+            return model
+        if round_.number == self.scene.experiment.rounds:
+            self.state |= nest(_UNDISTILLED, model)
+        return _Session(distillers, model, round_).run()
+
+    def alternatives(self, model: Arrays) -> dict[str, Arrays]:
+        before = unnest(_UNDISTILLED, self.state)
+        return {"before-last-distillation": before} if before else {}
+
+    @property
+    def _generates(self) -> bool:
+        leads = self is next(part for part in self.companions if isinstance(part, Distiller))
+        return leads and self.scene.experiment.distill.proxy == GENERATOR
+
+
+class _Session:
+    """One round's distillation. One teacher is in memory at a time."""
+
+    def __init__(self, distillers: list[Distiller], model: Arrays, round_: Round) -> None:
+        self._distillers, self._model, self._round = distillers, model, round_
+        self._lead, scene = distillers[0], distillers[0].scene
+        self._settings: Distill = scene.experiment.distill
+        self._device = pick_device("cpu" if scene.experiment.train.device == "cpu" else "auto")
+        whole = Share.whole(scene.spec, model)
+        self._shares = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+        self._students = [whole]
+        if dealer := dealer_of(self._lead.companions):
+            # A family with no reply sits out: its head would fall behind its features.
+            replied = {share.spec.architecture for share in self._shares.values()}
+            widest = {spec.architecture: spec for spec in reversed(dealer.variants)}
+            self._students = [dealer.share(widest[name], 1) for name in sorted(replied)]
+        self._blanks: dict[ModelSpec, Classifier] = {}
+        self._generator: ProxyGenerator | None = None
+
+    def run(self) -> Arrays:
+        models = [self._build(share.spec).adopt(share.cut(self._model)) for share in self._students]
+        for model in models if any(part.freezes_head for part in self._lead.companions) else ():
+            model.head.requires_grad_(False)
+        terms = [
+            [part.term(share, self._groups(part), self._device) for part in self._distillers]
+            for share in self._students
+        ]
+        weights: list[Tensor] = [weight for model in models for weight in trainable(model)]
+        weights += [weight for own in terms for term in own for weight in term.learnt.values()]
+        kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
+        optimiser, losses = kind(weights, lr=self._settings.lr), []
+        with ExitStack() as modes:
+            for model, share in zip(models, self._students, strict=True):
+                modes.enter_context(_as_in_training(model, share))
+            for inputs, targets in self._steps(models[0]):
+                total = torch.zeros((), device=self._device)
+                for model, own in zip(models, terms, strict=True):
+                    outputs = _forward(model, inputs)
+                    for term, target in zip(own, targets, strict=True):
+                        total = total + term.loss(outputs, target)
+                optimiser.zero_grad()
+                total.backward()
+                optimiser.step()
+                losses.append(total.detach())
+        history = torch.stack(losses)
+        if not all(tensor.isfinite().all() for tensor in (history, *weights)):
+            self._round.log["undone"] = 1
+            return self._model
+        self._round.log.update(first_loss=float(history[0]), last_loss=float(history[-1]))
+        return self._keep(models, terms)
+
+    def _keep(self, models: list[Classifier], terms: list[list[Term]]) -> Arrays:
+        """Parameters only: the proxy's BatchNorm statistics are not the clients'."""
+        distilled = self._model
+        for model, share, own in zip(models, self._students, terms, strict=True):
+            distilled = share.fill(distilled, to_arrays(dict(model.named_parameters())))
+            for part, term in zip(self._distillers, own, strict=True):
+                part.state |= to_arrays(term.learnt)
+        if self._generator:
+            self._lead.state |= nest(_GENERATOR, self._generator.arrays())
+        return distilled
+
+    def _steps(self, student: Classifier) -> Iterator[tuple[Tensor, list[Targets]]]:
+        settings, seed = self._settings, self._lead.scene.experiment.seed
+        if settings.proxy == GENERATOR:
+            yield from self._generated_steps(student, derive_seed(seed, self._round.number))
+            return
+        sample = sample_proxy(self._lead.proxy.images, settings.samples, seed, self._round.number)
+        images = torch.from_numpy(sample).to(self._device)
+        batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
+        targets = self._teach(batches, student.pixels)
+        for _ in range(settings.epochs):
+            yield from zip(map(student.pixels, batches), targets, strict=True)
+
+    def _generated_steps(
+        self, student: Classifier, seed: int
+    ) -> Iterator[tuple[Tensor, list[Targets]]]:
+        counts = np.stack([self._round.sent[client][_COUNTS] for client in self._shares])
+        state = unnest(_GENERATOR, self._lead.state)
+        self._generator = ProxyGenerator(student.spec, counts, state, seed, self._device)
+        for _ in range(self._settings.generator_steps):
+            teachers = (partial(_logits, teacher) for teacher in self._teachers())
+            count = self._settings.batch_size
+            inputs = self._generator.advance(partial(_logits, student), teachers, count)
+            [targets] = self._teach([inputs], torch.nn.Identity())
+            yield from [(inputs, targets)] * (STUDENT_STEPS * self._settings.epochs)
+
+    @torch.no_grad()
+    def _teach(self, batches: list[Tensor], normalise: torch.nn.Module) -> list[list[Targets]]:
+        """For each batch, each distiller's targets."""
+        means: dict[int, list[Targets]] = {}
+        groups = [[part.group(*pair) for pair in self._shares.items()] for part in self._distillers]
+        for place, teacher in enumerate(self._teachers()):
+            for number, batch in enumerate(batches):
+                outputs = _forward(teacher, normalise(batch))
+                targets = means.setdefault(number, [{} for _ in groups])
+                for part, names, own in zip(self._distillers, groups, targets, strict=True):
+                    lesson = part.lesson(outputs) / names.count(names[place])
+                    own[names[place]] = own.get(names[place], 0) + lesson
+        return list(means.values())
+
+    def _teachers(self) -> Iterator[Classifier]:
+        assert self._round.cohort is not None
+        for client, share in self._shares.items():
+            if share.spec not in self._blanks:
+                self._blanks[share.spec] = self._build(share.spec)
+            returned = self._model | self._round.cohort.returned(client)
+            teacher = self._blanks[share.spec].adopt(share.cut(returned)).requires_grad_(False)
+            with _as_in_training(teacher, share):
+                yield teacher
+
+    def _groups(self, part: Distiller) -> dict[str, Share]:
+        return {part.group(client, share): share for client, share in self._shares.items()}
+
+    def _build(self, spec: ModelSpec) -> Classifier:
+        return build_model(spec, device=self._device)
+
+
+@contextmanager
+def _as_in_training(model: Classifier, share: Share) -> Iterator[None]:
+    with batch_statistics(model), scaled(model, share.scale):
+        yield
+
+
+def _forward(model: Classifier, inputs: Tensor) -> Outputs:
+    """`inputs` are normalised already."""
+    features = model.backbone(inputs)
+    return Outputs(features, model.classify(features))
+
+
+def _logits(model: Classifier, inputs: Tensor) -> Tensor:
+    return _forward(model, inputs).logits

@@ -1,0 +1,69 @@
+"""What the methods that work on heads share."""
+
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Arrays, nest, unnest, without
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.device import seeded
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.models.classifier import HEAD, Classifier, tukey
+from fedmeadow.common.models.heads import as_linear, head_for
+from fedmeadow.common.training.loop import Plan, Trained, train
+from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS
+from fedmeadow.strategies.contract.views import Local
+
+NEW_CLIENT_EPOCHS = 5
+
+
+def linear_head(method: str, model: Arrays) -> Arrays:
+    if not (head := unnest(HEAD, model)):
+        raise InputError(NEEDS_OUR_CLIENTS.format(method))
+    return as_linear(head)
+
+
+def require_one_architecture(method: str, experiment: Experiment) -> None:
+    if len(set(experiment.model.names)) > 1:
+        raise InputError(
+            f"'{method}' fixes one classifier for one architecture's features, and model.name "
+            "lists several."
+        )
+
+
+def with_head(model: Arrays, head: Arrays) -> Arrays:
+    return without((HEAD,), model) | nest(HEAD, head)
+
+
+def private_head(local: Local) -> nn.Module:
+    """The linear head in `local.private`, or a fresh one the first time."""
+    if local.private:
+        return head_for(local.private).to(local.examples.device)
+    shared = local.model.head
+    assert isinstance(shared, nn.Linear)
+    with seeded(local.plan.seed):
+        return nn.Linear(shared.in_features, shared.out_features).to(local.examples.device)
+
+
+def log_counts(local: Local) -> Tensor:
+    """Balanced softmax's offset. An absent class counts as 1, or one class would give no loss."""
+    return local.class_counts().clamp(min=1).log()
+
+
+def head_inputs(local: Local) -> Examples:
+    """The client's examples as the head sees them, from the frozen backbone."""
+    model = local.model
+    features = model.extract(local.examples.inputs)
+    inputs = features if model.power is None else tukey(features, model.power)
+    return Examples(inputs, local.examples.labels)
+
+
+def train_head(local: Local, epochs: int) -> Trained:
+    """Cross-entropy on the head alone. The backbone and its statistics stay as they are."""
+    plan = Plan(local.plan.settings.changed(epochs=epochs, precision="fp32"), local.plan.seed)
+    return train(Classifier.on_features(local.model.head), head_inputs(local), plan)
+
+
+def plain_plan(local: Local, epochs: int) -> Plan:
+    """The client's usual training, without what other parts have added to it."""
+    plan = local.plan
+    return Plan(plan.settings.changed(epochs=epochs), plan.seed, plan.augment)

@@ -1,0 +1,37 @@
+"""What the parts that only measure share."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.strategies.contract.part import Part, dealer_of, trains_alone
+from fedmeadow.strategies.contract.views import Local
+
+
+class Instrument(Part):
+    measures_only = True
+
+    def objects_to(self, other: Part) -> str | None:
+        return "clients that train alone leave no model to measure" if trains_alone(other) else None
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The run's own model, which is the one measured."""
+        dealer = dealer_of(self.companions)
+        return dealer.variants[0] if dealer else self.scene.spec
+
+
+def some_images(local: Local, count: int) -> tuple[Tensor, Tensor]:
+    """Up to `count` unaugmented training images with their labels, the same in every query."""
+    generator = torch.Generator().manual_seed(local.plan.seed)
+    picks = torch.randperm(len(local.examples), generator=generator)[:count]
+    chosen = local.examples[picks.to(local.examples.device)]
+    return chosen.inputs, chosen.labels
+
+
+def twin(model: Classifier, arrays: Arrays) -> Classifier:
+    return deepcopy(model).adopt(arrays).eval()

@@ -1,0 +1,81 @@
+"""BatchNorm statistics of a finished model, pooled from sums that clients return."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.config.settings import LARGEST_IMAGE_SIZE
+from fedmeadow.common.models.classifier import to_arrays, to_tensors
+from fedmeadow.common.models.modes import batch_norms, batch_statistics
+from fedmeadow.strategies.contract.views import Clients, Local
+
+_MEAN = ".running_mean"
+_MOST_PLACES = LARGEST_IMAGE_SIZE**2
+
+
+@torch.no_grad()
+def norm_sums(local: Local) -> Arrays:
+    """For each BatchNorm's input: the count, the sum and the sum of squares, by channel."""
+    model, images = local.model, local.examples.inputs
+    norms = batch_norms(model)
+    wide = torch.float32 if images.device.type == "mps" else torch.float64
+    sums = {
+        name: torch.zeros(3, norm.num_features, dtype=wide, device=images.device)
+        for name, norm in norms.items()
+    }
+
+    def record(name: str, norm: nn.Module, inputs: tuple[Tensor], _output: Tensor) -> None:
+        count = inputs[0].numel() // inputs[0].shape[1]
+        mean, variance = (norm.get_buffer(f"running_{k}").to(wide) for k in ("mean", "var"))
+        sums[name][0] += count
+        sums[name][1] += count * mean
+        sums[name][2] += (count - 1) * variance + count * mean**2
+
+    with batch_statistics(model), ExitStack() as hooks:
+        for name, norm in norms.items():
+            hooks.enter_context(norm.register_forward_hook(partial(record, name)))
+        # Shuffled as in training: a batch of one class would normalise the class away.
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        batches = max(len(images) // max(local.plan.settings.batch_size, 2), 1)
+        for batch in order.to(images.device).tensor_split(batches) if len(images) > 1 else ():
+            model.features(images[batch])
+    return to_arrays(sums)
+
+
+def check_norm_sums(sums: Arrays, examples: float) -> None:
+    for name, (count, total, squares) in sums.items():
+        places = np.round(count[0] / examples)  # at which the layer sees one example
+        if not (0 <= places <= _MOST_PLACES and np.allclose(count, places * examples, atol=0)):
+            raise ValueError(f"its count for '{name}' does not fit the examples it announced")
+        if (total**2 > count * squares * (1 + 1e-4) + 1e-6).any() or (squares < 0).any():
+            raise ValueError(f"its sums for '{name}' have a negative variance")
+
+
+def use_own_statistics(local: Local) -> None:
+    """A slice arrives with the mean statistics of all widths, which fit none of them."""
+    if batch_norms(local.model):
+        local.model.load_state_dict(to_tensors(_statistics(norm_sums(local))), strict=False)
+
+
+def with_pooled_statistics(model: Arrays, clients: Clients) -> Arrays:
+    expected: Shapes = {
+        name.removesuffix(_MEAN): (3, *array.shape)
+        for name, array in model.items()
+        if name.endswith(_MEAN)
+    }
+    totals = clients.total("BatchNorm statistics", model, expected, {}) if expected else {}
+    return model | _statistics(totals)
+
+
+def _statistics(totals: Arrays) -> Arrays:
+    pooled = {}
+    for name, (count, total, squares) in totals.items():
+        if count.min() > 1:
+            variance = (squares - total**2 / count).clip(min=0) / (count - 1)
+            pooled[name + _MEAN] = (total / count).astype(np.float32)
+            pooled[f"{name}.running_var"] = variance.astype(np.float32)
+    return pooled

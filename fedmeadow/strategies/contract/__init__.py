@@ -1,0 +1,1 @@
+"""What a method is: `Part`, what its hooks receive, and the rules of composition."""

@@ -1,0 +1,59 @@
+"""What the server knows of FedMeadow's own clients: the experiment, and who may run what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.handshake import ClassCounts
+from fedmeadow.common.text import some
+
+
+@dataclass(frozen=True)
+class Scene:
+    experiment: Experiment
+    spec: ModelSpec  # the first architecture, at full width
+    limits: Mapping[str, float]  # by client: the largest width that it will run
+    real: bool = False  # whether the clients are sites with their own data
+    # By client. Only a site that is absent when a checkpoint of format 1 resumes has none.
+    counts: Mapping[str, ClassCounts] = field(default_factory=dict)
+
+    def training_counts(self, client: str) -> Array:
+        dense, own = np.zeros(len(self.spec.classes), np.float32), self.counts[client].train
+        dense[list(own)] = list(own.values())
+        return dense
+
+    @cached_property
+    def dealt(self) -> dict[str, ModelSpec]:
+        """The model that each client trains: architectures in turn, and in each, widths in turn."""
+        names, widths = self.experiment.model.names, self.experiment.model.widths
+        if len(self.limits) < len(names):
+            raise InputError(
+                f"model.name lists {len(names)} architectures for {len(self.limits)} clients."
+            )
+        dealt = {}
+        for place, (client, limit) in enumerate(sorted(self.limits.items())):
+            turn, family = divmod(place, len(names))
+            largest = min(widths[turn % len(widths)], limit)
+            if not (allowed := [width for width in widths if width <= largest]):
+                raise InputError(
+                    f"{client} runs no model wider than {limit:g}. Add such a width to "
+                    "model.widths."
+                )
+            dealt[client] = self.spec.variant(names[family], max(allowed))
+        return dealt
+
+    def can_run(self, client: str, spec: ModelSpec) -> bool:
+        return spec.width <= self.limits[client]
+
+    def require_whole_models(self) -> None:
+        if limited := sorted(client for client, limit in self.limits.items() if limit < 1):
+            raise InputError(
+                f"The whole model is too wide for {some(limited)}. Add 'heterofl' or 'fedrolex' "
+                "to the method, and a narrower width to model.widths."
+            )

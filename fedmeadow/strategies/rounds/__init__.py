@@ -1,0 +1,1 @@
+"""The round engine, its exchanges with the clients, and the ending."""

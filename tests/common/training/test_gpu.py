@@ -1,0 +1,62 @@
+import pytest
+import torch
+from helpers import (
+    assert_close,
+    plain_plan,
+    quick_run,
+    random_examples,
+    tiny_model,
+    write_class_folders,
+)
+
+from fedmeadow.common.training.loop import train
+from fedmeadow.strategies.registry import METHODS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_step_follows_the_cpu(precision):
+    on_cpu, on_gpu = tiny_model("convnet"), tiny_model("convnet", device="cuda")
+    train(on_cpu, random_examples(64), plain_plan(lr=0.01))
+    train(on_gpu, random_examples(64, device="cuda"), plain_plan(lr=0.01, precision=precision))
+    assert_close(on_gpu.arrays(), on_cpu.arrays(), atol=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    plain, recorded = (tiny_model("convnet", device="cuda") for _ in range(2))
+    start, recordings = plain.arrays(), set()
+    for client, count in enumerate([70, 45, 70]):
+        examples = random_examples(count, seed=client, device="cuda")
+        losses = []
+        for model in (plain, recorded):
+            settings = {"batch_size": 16, "epochs": 2, "momentum": 0.9, "clip": 1.0, "lr": 0.01}
+            plan = plain_plan(**settings, precision=precision, cuda_graphs=model is recorded)
+            plan.offset = torch.tensor([0.0, client, -client], device="cuda")
+            losses.append(float(train(model.adopt(start), examples, plan).loss))
+        assert_close(recorded.arrays(), plain.arrays(), atol=1e-5)
+        assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+        recordings.add(recorded.recording)
+    assert [one.step is not None for one in recordings] == [True]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_runs_on_a_gpu(tmp_path, method, graphs):
+    changes = {"method": method, "model.name": "convnet", "data.limit": 200, "rounds": 2}
+    changes |= {"train.device": "cuda", "train.precision": "auto", "train.cuda-graphs": graphs}
+    if method == "fedmd":
+        changes["distill.proxy"] = write_class_folders(tmp_path / "proxy", {"any": 9})
+    summary = quick_run(tmp_path / "run", changes)
+    assert summary["personal_accuracy"] is not None
+    assert not [note for note in summary["notes"] if "clients answered" in note]
+
+
+@pytest.mark.processes
+def test_ray_workers_share_the_gpu(tmp_path):
+    events = []
+    summary = quick_run(tmp_path, {"train.device": "auto"}, engine="ray", report=events.append)
+    assert events[0]["device"] == "cuda"
+    assert summary["accuracy"] > 0.3

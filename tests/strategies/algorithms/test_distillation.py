@@ -1,0 +1,287 @@
+"""FedFD, FedDF, FedMD, and their proxy data."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    QUICK,
+    assert_close,
+    assert_same,
+    checkpoint,
+    interrupted,
+    metrics,
+    only,
+    part,
+    quick_run,
+    scene_of,
+    tiny_model,
+    weights,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.linalg import expm
+from scipy.special import rel_entr, softmax
+from torch.nn import functional as F
+
+from fedmeadow import api
+from fedmeadow.client.app import app as client_app
+from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.protocol import wire
+from fedmeadow.server import connect
+from fedmeadow.server.grids.inline import InlineGrid
+from fedmeadow.strategies import FedFD
+from fedmeadow.strategies.aggregation.aggregator import Aggregation
+from fedmeadow.strategies.algorithms.fedfd import rotate
+from fedmeadow.strategies.components.distillation import Outputs, soft_divergence
+from fedmeadow.strategies.components.generator import ProxyGenerator, hardness, sameness
+from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.contract.views import Update
+
+CPU = torch.device("cpu")
+
+
+def write_images(folder, count, seed=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, pixels in enumerate(
+        np.random.default_rng(seed).integers(256, size=(count, 9, 9, 3))
+    ):
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    return folder
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return {
+        "method": "heterofl+fedfd",
+        "model.name": "convnet",
+        "model.widths": [1, 0.5],
+        "data.limit": 120,
+        "evaluate.every": 0,
+        "distill.proxy": write_images(tmp_path / "proxy", 17),
+    }
+
+
+def server(settings, *names, **options):
+    model = tiny_model("convnet")
+    parts = ComposedStrategy([part(n, **options if n == "fedfd" else {}) for n in names]).parts
+    for one in parts:
+        one.meet(scene_of(settings, model.spec))
+    return parts, model.arrays()
+
+
+def distil(parts, model, number=1):
+    """Three clients return their slices with noise. Returns the new model and their models."""
+    dealer, rng = parts[0], np.random.default_rng(0)
+    shares = {name: dealer.share(spec, number) for name, spec in dealer.scene.dealt.items()}
+    teachers = []
+    with closing(Aggregation(parts, model, None, shares)) as aggregation:
+        for name, share in shares.items():
+            reply = {
+                k: np.asarray(a + rng.normal(0, 0.05, a.shape), a.dtype)
+                for k, a in share.cut(model).items()
+            }
+            aggregation.add(Update(name, 1, {}), reply, {})
+            teachers.append(build_model(share.spec).adopt(reply))
+        return aggregation.result(number, 3), teachers, aggregation.logs
+
+
+def test_the_worked_rotation():
+    turned = rotate(torch.eye(2), torch.tensor([[0, 0.5], [0, 0]]))
+    np.testing.assert_allclose(turned, [[0.87758, 0.47943], [-0.47943, 0.87758]], atol=1e-5)
+
+
+@given(st.integers(2, 40), st.sampled_from([0, 1e-3, 0.1, 1, 5]))
+def test_the_rotation_is_the_matrix_exponential_and_orthogonal(size, spread):
+    free = spread * torch.randn(size, size, generator=torch.Generator().manual_seed(size))
+    turned = rotate(torch.eye(size), free)
+    np.testing.assert_allclose(turned, expm((free - free.T).double().numpy()), atol=1e-4)
+    np.testing.assert_allclose(turned.T @ turned, np.eye(size), atol=1e-4)
+
+
+@given(st.floats(0.25, 4))
+def test_the_divergence_is_scipys(temperature):
+    first, second = torch.randn(2, 5, 7, generator=torch.Generator().manual_seed(0))
+    p, q = (softmax(x.numpy() / temperature, axis=1) for x in (first, second))
+    expected = temperature**2 * rel_entr(p, q).sum(1).mean()
+    assert float(soft_divergence(first, second, temperature)) == pytest.approx(expected, rel=1e-3)
+
+
+def test_without_rotation_the_projection_selects_the_groups_window(settings):
+    (dealer, fedfd), _ = server(settings, "fedrolex", "fedfd")
+    student, narrow = dealer.share(dealer.variants[0], 1), dealer.share(dealer.variants[1], 100)
+    fedfd.state["projection/convnet/group"] = np.zeros((128, 128), np.float32)
+    term, features = fedfd.term(student, {"group": narrow}, CPU), torch.rand(4, 128)
+    window = [(99 + i) % 128 for i in range(64)]
+    assert term.loss(Outputs(features, None), {"group": features[:, window]}) == 0
+    assert term.loss(Outputs(features, None), {"group": features[:, :64]}) > 0
+
+
+def test_one_step_of_both_terms_is_the_gradient_of_the_written_loss(settings):
+    settings |= {"distill.batch-size": 64, "distill.lr": 0.1}
+    plain, model = server(settings, "heterofl")
+    aggregate, teachers, _ = distil(plain, model)
+    parts, _ = server(settings, "heterofl", "fedfd", "feddf", weight=3.0, temperature=1.0)
+    free = [torch.randn(128, 128).mul(0.02).requires_grad_() for _ in range(2)]
+    keys = ["projection/convnet/convnet@1.0", "projection/convnet/convnet@0.5"]
+    parts[1].state = {key: a.detach().numpy().copy() for key, a in zip(keys, free, strict=True)}
+    distilled, _, logs = distil(parts, model)
+
+    student = tiny_model("convnet").adopt(aggregate).train()
+    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).images)
+    with torch.no_grad():
+        a, b, c = (teacher.train().features(images) for teacher in teachers)
+        logits = sum(teacher(images) for teacher in teachers) / 3
+
+    def divergence(target, scores):
+        return F.kl_div(scores.log_softmax(1), target.softmax(1), reduction="batchmean")
+
+    features = student.features(images)
+    wide, half = (features @ torch.matrix_exp(matrix - matrix.T) for matrix in free)
+    loss = 3 * (divergence((a + c) / 2, wide) + divergence(b, half[:, :64])) / 2
+    loss = loss + divergence(logits, student.head(features))
+    loss.backward()
+    assert logs["fedfd"]["first_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    stepped = {k: (p - 0.1 * p.grad).detach().numpy() for k, p in student.named_parameters()}
+    assert_close(distilled, aggregate | stepped, atol=1e-5)
+    for key, matrix in zip(keys, free, strict=True):
+        np.testing.assert_allclose(
+            parts[1].state[key], (matrix - 0.1 * matrix.grad).data, atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"grouping": False}, {"orthogonal": False}])
+def test_fedfd_moves_the_backbone_and_never_the_head(settings, options):
+    aggregate, _, _ = distil(*server(settings, "heterofl"))
+    parts, model = server(settings, "heterofl", "fedfd", **options)
+    distilled, _, _ = distil(parts, model)
+    assert_same(only("head.", distilled), only("head.", aggregate))
+    assert not np.array_equal(*(m["backbone.conv1.weight"] for m in (distilled, aggregate)))
+    assert len(only("projection/", parts[1].state)) == (3 if "grouping" in options else 2)
+
+
+def test_a_loss_that_is_not_finite_restores_the_aggregate_and_the_projections(settings):
+    aggregate, _, _ = distil(*server(settings, "heterofl"))
+    parts, model = server(settings | {"distill.lr": 1e38}, "heterofl", "fedfd")
+    distilled, _, logs = distil(parts, model)
+    assert_same(distilled, aggregate)
+    assert (parts[1].state, logs) == ({}, {"fedfd": {"undone": 1}})
+
+
+def test_a_run_outlives_a_distillation_that_diverges(tmp_path, settings):
+    quick_run(tmp_path / "run", settings | {"distill.lr": 1e38, "rounds": 1})
+    assert metrics(tmp_path / "run")[0]["fedfd"] == {"undone": 1}
+
+
+def test_no_steps_is_heterofl_and_clients_send_nothing_extra(tmp_path, settings):
+    runs = {"plain": {"method": "heterofl"}, "idle": {"distill.epochs": 0}, "fedfd": {}}
+    for name, changes in runs.items():
+        summary = quick_run(tmp_path / name, settings | changes)
+    assert_same(weights(tmp_path / "idle"), weights(tmp_path / "plain"))
+    traffic = [[(m["bytes_up"], m["bytes_down"]) for m in metrics(tmp_path / n)] for n in runs]
+    assert traffic[0] == traffic[1] == traffic[2]
+    assert 0 < summary["alternatives"]["before-last-distillation"] < 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"method": "fedrolex+fedfd+feddf+ccvr", "train.fraction": 0.5},
+        {"method": "fedfd", "distill.proxy": "generator"},
+        {"method": "fedfd+feddf", "model.name": ["convnet", "cnn"], "data.image-size": 16},
+    ],
+)
+def test_it_resumes_with_its_projections(tmp_path, settings, changes):
+    changes = settings | changes
+    unbroken = quick_run(tmp_path / "unbroken", changes)
+    assert quick_run(interrupted(tmp_path / "cut", changes, 2), changes, resume=True) == unbroken
+    state = checkpoint(tmp_path / "cut").methods
+    assert_same(state, checkpoint(tmp_path / "unbroken").methods)
+    assert len(only("fedfd/projection/", state)) == (8 if len(changes["model.name"]) == 2 else 2)
+    assert all(model["accuracy"] is not None for model in unbroken["models"])
+
+
+def test_a_changed_proxy_is_refused_on_resuming(tmp_path, settings):
+    interrupted(tmp_path / "run", settings, 2)
+    write_images(settings["distill.proxy"], 17, seed=1)
+    with pytest.raises(api.InputError, match="proxy has changed"):
+        quick_run(tmp_path / "run", settings, resume=True)
+
+
+def test_the_strategy_gives_what_the_run_gives(tmp_path, settings):
+    quick_run(tmp_path / "run", settings)
+    clients = connect(InlineGrid(client_app), None, QUICK | settings, state_folder=tmp_path / "s")
+    result = FedFD().start(clients, clients.initial_arrays(), num_rounds=3)
+    assert_same(wire.from_record(result.arrays), weights(tmp_path / "run"))
+
+
+def test_the_generator_descends_the_written_loss():
+    spec, counts = tiny_model().spec, np.array([[3, 0, 1], [1, 2, 1]])
+    student, *teachers = (torch.nn.Linear(64, 3) for _ in range(3))
+    ours, twin = (ProxyGenerator(spec, counts, {}, 0, CPU) for _ in range(2))
+    flat = [lambda x, m=m: m(x.flatten(1)) for m in (student, *teachers)]
+    assert ours.advance(flat[0], flat[1:], 6).shape == (6, 1, 8, 8)
+
+    labels = torch.multinomial(torch.tensor([4.0, 2, 2]), 6, True, generator=twin._draws)
+    noise = torch.randn(6, 100, generator=twin._draws)
+    images, shares = twin._network(noise, labels), torch.tensor(counts / counts.sum(0))[:, labels]
+    apart = (images[:, None] - images).abs().mean((2, 3, 4))
+    loss = torch.exp(-(apart * (noise[:, None] - noise).square().mean(2)).mean())
+    torch.testing.assert_close(sameness(images, noise), loss)
+    for teacher, share in zip(flat[1:], shares, strict=True):
+        loss = loss + hardness(teacher(images), flat[0](images), labels, share)
+    loss.backward()
+    torch.testing.assert_close(*(g._network.from_noise.weight.grad for g in (ours, twin)))
+
+
+def test_fedmd_sends_logits_and_no_weights(tmp_path, settings):
+    changes = {"method": "fedmd", "model.name": ["convnet", "cnn"], "data.image-size": 16}
+    summary = quick_run(tmp_path / "fedmd", settings | changes)
+    first, second, _ = metrics(tmp_path / "fedmd")
+    logits, images, header = 17 * 10 * 4, 17 * 16 * 16, 128
+    assert first["bytes_up"] == 4 * (logits + header)
+    assert second["bytes_down"] == 4 * (2 * images + logits + 3 * header)
+    assert summary["accuracy"] is None
+    own = [api.load_model(tmp_path / "fedmd" / "clients" / f"client-{n}").spec for n in range(4)]
+    assert [spec.label for spec in own] == ["convnet@1.0", "cnn@1.0", "convnet@0.5", "cnn@0.5"]
+
+
+def test_fedmds_consensus_draws_the_clients_together(tmp_path, settings):
+    def disagreement(method):
+        changes = {"model.name": "helpers:mlp", "model.widths": [1], "train.batch-size": 4}
+        quick_run(
+            tmp_path / method, settings | changes | {"method": method, "personal.mask": False}
+        )
+        folders = sorted((tmp_path / method / "clients").iterdir())
+        models = [api.load_model(folder, factory="helpers:mlp") for folder in folders]
+        images = torch.tensor(load_proxy(str(settings["distill.proxy"]), models[0].spec).images)
+        return torch.stack([model(images) for model in models]).std(0).mean()
+
+    assert disagreement("fedmd") < disagreement("local")
+
+
+def test_a_proxy_is_any_folder_of_images_but_its_test_split(tmp_path):
+    for name, count in (("train/a", 2), (".", 3), ("Test/a", 4)):
+        write_images(tmp_path / name, count)
+    assert load_proxy(str(tmp_path), tiny_model().spec).images.shape == (5, 8, 8, 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"distill.proxy": ""}, "'fedfd' needs proxy images"),
+        ({"distill.proxy": "nowhere"}, "distill.proxy: .*nowhere does not exist"),
+        ({"distill.proxy": "digits"}, "must not see the clients' examples"),
+        ({"distill.proxy": "generator", "method": "fedmd"}, "'fedmd' needs proxy images"),
+        ({"method": "fedmd+fedfd"}, "needs the clients' models"),
+        ({"method": "fedrep+fedfd", "distill.proxy": "generator"}, "needs proxy images"),
+        ({"model.widths": [1, 0.001]}, "has one feature"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(tmp_path, settings, changes, message):
+    with pytest.raises(api.InputError, match=message):
+        quick_run(tmp_path / "run", settings | changes)
+    assert not (tmp_path / "run" / "config.toml").exists()
