@@ -18,7 +18,7 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.protocol.handshake import Brief
+from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.training.loop import Plan, train
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
@@ -39,7 +39,7 @@ def train_alone(experiment: Experiment, folder: Path) -> list[float]:
     """The training loop on one site's data, with nothing around it."""
     torch.set_num_threads(experiment.train.threads)
     site = SiteSettings(name=folder.name, data=str(folder))
-    worker = Worker(Brief(start="alone", experiment=experiment), site)
+    worker = Worker(RunSetup(start="alone", experiment=experiment), site)
     model, examples, seconds = worker.model(None, {}), worker.examples(site.name, "train"), []
     for number in range(experiment.rounds):
         start = time.perf_counter()

@@ -26,7 +26,7 @@ from fedmeadow.common.training.loop import Plan, train
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.views import Local, Update
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part
@@ -163,9 +163,9 @@ def federation_of(changes):
     return build_federation(make_experiment(read_tables(None, QUICK | changes)))
 
 
-def scene_of(changes, spec, clients="abc"):
+def federation_info(changes, spec, clients="abc"):
     experiment = make_experiment(read_tables(None, QUICK | changes))
-    return Scene(experiment, spec, dict.fromkeys(clients, 1.0))
+    return FederationInfo(experiment, spec, dict.fromkeys(clients, 1.0))
 
 
 def scripted_grid(script, nodes, evaluates=True):

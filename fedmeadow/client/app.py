@@ -16,7 +16,7 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief
+from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.text import escape_controls, printable
@@ -33,14 +33,14 @@ def describe(message: Message, context: Context) -> Message:
     from fedmeadow.client.worker import worker_for
 
     try:
-        brief = _brief(message)
+        setup = _setup(message)
         if site := SiteSettings.of(context.node_config):
-            card, notes = describe_site(site, brief.experiment)
+            info, notes = describe_site(site, setup.experiment)
             for note in notes:
                 log(INFO, "%s", escape_controls(note))
-            key, text = CARD, card.model_dump_json()
+            key, text = SITE_INFO, info.model_dump_json()
         else:
-            key, text = ROSTER, worker_for(brief, None).roster().model_dump_json()
+            key, text = ROSTER, worker_for(setup, None).roster().model_dump_json()
     except Exception as error:
         who = context.node_config.get("name") or "A node"
         reason = f"{who} could not load the experiment: {explain(error)}"
@@ -65,7 +65,7 @@ def refusal_in(message: Message) -> str:
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     requests, replies = unpack(message.content), Parcels()
-    host = _Host(brief := _brief(message), site, len(requests))
+    host = _Host(setup := _setup(message), site, len(requests))
     for name, request in requests.items():
         try:
             assert isinstance(request, RecordDict)
@@ -73,7 +73,7 @@ def serve(message: Message, context: Context) -> Message:
         except Exception as error:  # one client's failure must not cost the others their replies
             # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
             if isinstance(error, StorageError) and not (
-                site or brief.experiment.faults.allow_missing
+                site or setup.experiment.faults.allow_missing
             ):
                 return Message(Error(wire.STORAGE_FAILED, f"{name}: {error}"), reply_to=message)
             log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
@@ -85,8 +85,8 @@ def serve(message: Message, context: Context) -> Message:
 class _Host:
     """Serves the clients of one message."""
 
-    def __init__(self, brief: Brief, site: SiteSettings | None, clients: int) -> None:
-        self._brief, self._site, self._clients = brief, site, clients
+    def __init__(self, setup: RunSetup, site: SiteSettings | None, clients: int) -> None:
+        self._setup, self._site, self._clients = setup, site, clients
         self._adapter: Adapter | None = None  # most steps of a secure sum need none
 
     def reply(self, name: str, kind: str, request: RecordDict) -> RecordDict:
@@ -108,8 +108,8 @@ class _Host:
 
     def _folder(self, name: str) -> Path:
         if self._site:
-            return self._site.state_folder / self._brief.run
-        return Path(self._brief.state_folder) / folder_name(name)
+            return self._site.state_folder / self._setup.run
+        return Path(self._setup.state_folder) / folder_name(name)
 
     def _compute(self, name: str, kind: str, request: RecordDict) -> RecordDict:
         from fedmeadow.client.adapter import Adapter
@@ -118,13 +118,13 @@ class _Host:
         from fedmeadow.common.device import using_threads
 
         self._adapter = self._adapter or Adapter(self._clients)
-        with using_threads(self._brief.experiment.train.threads):
-            worker = worker_for(self._brief, self._site)
+        with using_threads(self._setup.experiment.train.threads):
+            worker = worker_for(self._setup, self._site)
             client = MeadowClient(Site(name, worker, self._folder(name)))
             return self._adapter.respond(client, kind, request)
 
 
-def _brief(message: Message) -> Brief:
-    if BRIEF not in message.content:
+def _setup(message: Message) -> RunSetup:
+    if SETUP not in message.content:
         raise InputError("Send to FedMeadow's clients through fedmeadow.server.connect(grid).")
-    return Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))
+    return RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))

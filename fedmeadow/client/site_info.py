@@ -5,14 +5,14 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.protocol.handshake import Card, ClassCounts
+from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 
 
-def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[Card, list[str]]:
-    """The card, and notes that stay at the site. Every image is decoded, so a bad one shows now."""
+def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, list[str]]:
+    """Also returns notes that stay at the site. Every image is decoded, so a bad one shows now."""
     federation = build_site(site.adopt(experiment), site.name, None)
     pool, device = federation.pool, pick_device(experiment.train.device)
-    card = Card(
+    info = SiteInfo(
         name=site.name,
         version=__version__,
         classes=list(pool.spec.classes),
@@ -26,7 +26,7 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[Card, lis
         arrangement=pool.arrangement,
         counts=count_holding(federation, site.name),
     )
-    return card, federation.notes
+    return info, federation.notes
 
 
 def count_holding(federation: Federation, client: str) -> ClassCounts:

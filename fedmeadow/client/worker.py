@@ -18,16 +18,16 @@ from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_exam
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.protocol.handshake import Brief, Roster
+from fedmeadow.common.protocol.handshake import Roster, RunSetup
 
 
 class Worker:
-    def __init__(self, brief: Brief, site: SiteSettings | None) -> None:
+    def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
         self.real = site is not None
-        self.experiment = site.adopt(brief.experiment) if site else brief.experiment
+        self.experiment = site.adopt(setup.experiment) if site else setup.experiment
         self.device = pick_device(self.experiment.train.device)
         if site:
-            self.federation = build_site(self.experiment, site.name, brief.model)
+            self.federation = build_site(self.experiment, site.name, setup.model)
             self.limits = {site.name: site.max_width}
         else:
             self.federation = build_federation(self.experiment)
@@ -131,10 +131,10 @@ class Site:
 _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 
-def worker_for(brief: Brief, site: SiteSettings | None) -> Worker:
-    if (key := (brief.start, site)) not in _warm:
+def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
+    if (key := (setup.start, site)) not in _warm:
         _warm.clear()
-        _warm[key] = Worker(brief, site)
+        _warm[key] = Worker(setup, site)
     return _warm[key]
 
 

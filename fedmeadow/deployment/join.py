@@ -17,7 +17,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import BRIEF, Brief
+from fedmeadow.common.protocol.handshake import SETUP, RunSetup
 from fedmeadow.common.protocol.packing import unpack
 from fedmeadow.common.storage import check_writable
 from fedmeadow.common.text import some
@@ -62,8 +62,8 @@ class _Attendant:
         kind, site = message.metadata.message_type, self.site
         if kind == wire.REFUSE:
             raise RefusedError(f"The server refused {site.name}: {refusal_in(message)}.")
-        brief = Brief.model_validate_json(str(message.content[BRIEF][BRIEF]))
-        self.folder = site.state_folder / brief.run
+        setup = RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))
+        self.folder = site.state_folder / setup.run
         self.awaiting |= kind != wire.DESCRIBE
         context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
         if (reply := client_app(message, context)).has_error():
@@ -134,13 +134,13 @@ def join(connection: Connection, site: SiteSettings, wait: float, say: Say) -> P
 
 
 def check_data(site: SiteSettings, say: Say) -> str:
-    card, notes = describe_site(site, Experiment())
+    info, notes = describe_site(site, Experiment())
     for note in notes:
         say(note)
     return (
-        f"{card.samples:,} training examples of {len(card.classes)} classes "
-        f"({some(card.classes, 10)}), {'colour' if card.channels > 1 else 'grey'}, about "
-        f"{card.native_size} pixels. Device: {card.device}."
+        f"{info.samples:,} training examples of {len(info.classes)} classes "
+        f"({some(info.classes, 10)}), {'colour' if info.channels > 1 else 'grey'}, about "
+        f"{info.native_size} pixels. Device: {info.device}."
     )
 
 

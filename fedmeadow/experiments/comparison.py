@@ -13,7 +13,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import some, spell
-from fedmeadow.experiments.shared_training import inherit_training, stored_inputs
+from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.store.run_folder import RunFolder
@@ -126,7 +126,7 @@ def check_current(job: Job) -> "Checked":
 
 
 def _refuse_changes(job: Job, checked: "Checked") -> None:
-    stored = stored_inputs(job.folder)
+    stored = stored_provenance(job.folder)
     if changes := stored.changes(checked.inputs) if stored else ():
         raise InputError(
             f"{job.out} cannot be compared with new runs, since {' and '.join(changes)} has "

@@ -10,25 +10,29 @@ from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.storage import PARTIAL
 from fedmeadow.server.job import stored_experiment
 from fedmeadow.server.store.checkpoint import Checkpoint
-from fedmeadow.server.store.provenance import Inputs
+from fedmeadow.server.store.provenance import Provenance
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import training_settings
 
 
-def stored_inputs(folder: RunFolder) -> Inputs | None:
+def stored_provenance(folder: RunFolder) -> Provenance | None:
     """What a run was made from, as far as its files say."""
     if inputs := (folder.completed_summary() or {}).get("inputs"):
-        return Inputs.model_validate(inputs)
-    return _inputs_of(Checkpoint.load(folder.checkpoint)) if folder.checkpoint.exists() else None
+        return Provenance.model_validate(inputs)
+    return (
+        _provenance_of(Checkpoint.load(folder.checkpoint)) if folder.checkpoint.exists() else None
+    )
 
 
-def _inputs_of(checkpoint: Checkpoint) -> Inputs:
-    return Inputs(
+def _provenance_of(checkpoint: Checkpoint) -> Provenance:
+    return Provenance(
         data=checkpoint.data_digest, arrangement=checkpoint.arrangement, code=checkpoint.code
     )
 
 
-def inherit_training(out: Path, experiment: Experiment, inputs: Inputs, donor: RunFolder) -> bool:
+def inherit_training(
+    out: Path, experiment: Experiment, inputs: Provenance, donor: RunFolder
+) -> bool:
     """Fill the unused folder `out` from the donor's, if both train alike. Then it only resumes.
 
     `experiment` must be settled, as the donor's is.
@@ -42,7 +46,7 @@ def inherit_training(out: Path, experiment: Experiment, inputs: Inputs, donor: R
     except InputError:
         return False
     # Format 1 does not say all that it was trained on, and config.toml may have been edited.
-    stored = _inputs_of(checkpoint)
+    stored = _provenance_of(checkpoint)
     if checkpoint.ledger is None or checkpoint.ledger.missed or stored.changes(inputs):
         return False
     if checkpoint.settings != trained.to_flat():

@@ -13,7 +13,7 @@ from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
 from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.server.job import Job, check_data, load_checkpoint
 from fedmeadow.server.store.checkpoint import Checkpoint
-from fedmeadow.server.store.provenance import Inputs, code_digests, weights_digest
+from fedmeadow.server.store.provenance import Provenance, code_digests, weights_digest
 from fedmeadow.strategies.registry import make_parts
 from fedmeadow.strategies.rounds.coverage import GO_ON
 
@@ -21,7 +21,7 @@ from fedmeadow.strategies.rounds.coverage import GO_ON
 @dataclass(frozen=True)
 class Checked:
     experiment: Experiment  # as config.toml will have it
-    inputs: Inputs
+    inputs: Provenance
     device: str
 
 
@@ -43,7 +43,7 @@ def preflight(job: Job) -> Checked:
     if checkpoint and not (experiment.faults.allow_missing or job.folder.completed_summary()):
         _check_private_state(job, checkpoint)
     code = code_digests(experiment) | weights_digest(experiment)
-    inputs = Inputs(data=digest, arrangement=pool.arrangement, code=code)
+    inputs = Provenance(data=digest, arrangement=pool.arrangement, code=code)
     precision = pick_precision(experiment.train.precision, device)
     return Checked(experiment.settled(pool.spec.image_size, precision), inputs, device.type)
 

@@ -9,20 +9,23 @@ from fedmeadow.common.models.classifier import OFFSET
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.server.store.ledger import Missed
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.rounds.coverage import lost_classes
 
 
 def never_trained(
-    scene: Scene, parts: Sequence[Part], accepted: Mapping[str, int], missed: Mapping[str, Missed]
+    federation: FederationInfo,
+    parts: Sequence[Part],
+    accepted: Mapping[str, int],
+    missed: Mapping[str, Missed],
 ) -> Iterator[str]:
-    if not scene.experiment.rounds or any(part.pools_data for part in parts):
+    if not federation.experiment.rounds or any(part.pools_data for part in parts):
         return
-    idle = [name for name in scene.limits if name not in accepted]
-    lost = lost_classes(scene, accepted, idle, "train")
+    idle = [name for name in federation.limits if name not in accepted]
+    lost = lost_classes(federation, accepted, idle, "train")
     # That a small share of many made-up clients is drawn is the experiment, not a fault.
-    are_sites = scene.real or scene.experiment.partition.scheme == "column"
+    are_sites = federation.real or federation.experiment.partition.scheme == "column"
     reasons = {
         name: missed[name].reason if name in missed else "it was never drawn"
         for name in idle
@@ -43,13 +46,15 @@ def missed_rounds(accepted: Mapping[str, int], missed: Mapping[str, Missed]) -> 
         yield f"The model lacks the updates of {list_failures(reasons)}."
 
 
-def never_predicted(scene: Scene, model: Arrays, class_counts: np.ndarray) -> Iterator[str]:
+def never_predicted(
+    federation: FederationInfo, model: Arrays, class_counts: np.ndarray
+) -> Iterator[str]:
     if OFFSET in model and len(
         masked := np.flatnonzero(np.isinf(model[OFFSET]) & (class_counts > 0))
     ):
+        names = some((federation.spec.classes[label] for label in masked), 10)
         yield (
-            f"The model never predicts {some((scene.spec.classes[c] for c in masked), 10)}: the "
-            "clients that hold them did not report them to the finish."
+            f"The model never predicts {names}: the clients that hold them did not report them to the finish."
         )
 
 

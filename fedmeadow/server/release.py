@@ -17,10 +17,10 @@ from fedmeadow.server.events import Report
 from fedmeadow.server.scores import client_scores, domain_scores, global_scores
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.undelivered import Undelivered
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import has_global_head
 from fedmeadow.strategies.rounds.coverage import GO_ON, lost_classes, require_classes
-from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.engine import Loop, ReleasedModel, describe_undelivered
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import Attendance
 
@@ -30,7 +30,7 @@ Stages = dict[str, Evaluation]  # as trained, and after each finish
 @dataclass(frozen=True)
 class Ending:
     loop: Loop
-    scene: Scene
+    federation: FederationInfo
     roster: Roster
     folder: RunFolder
     report: Report
@@ -62,7 +62,7 @@ class Ending:
         released, stages = results[0]
         *_, last = stages.values()
         unscored = self._name_unscored(released.spec, missing) if has_global else []
-        for caveat in never_predicted(self.scene, released.model, loop.queries.class_counts):
+        for caveat in never_predicted(self.federation, released.model, loop.queries.class_counts):
             loop.caveat(caveat)
         findings = loop.measure(released)
         delivery = loop.release([finished for finished, _ in results])
@@ -96,7 +96,7 @@ class Ending:
 
     def _finish(
         self, model: Arrays, spec: ModelSpec | None, scored: Evaluation | None
-    ) -> tuple[Finished, Stages]:
+    ) -> tuple[ReleasedModel, Stages]:
         loop, latest = self.loop, Evaluation()
         arrays = trained = loop.serve(model, spec)
         loop.require_finite(trained, spec)
@@ -112,11 +112,11 @@ class Ending:
                 self.report(
                     event | ({"unscored": sorted(latest.missing)} if latest.missing else {})
                 )
-        return Finished(spec, arrays, trained), stages
+        return ReleasedModel(spec, arrays, trained), stages
 
     def _evaluate(self, arrays: Arrays, spec: ModelSpec | None) -> Evaluation:
-        strategy, faults = self.loop.strategy, self.scene.experiment.faults
-        self.loop.evaluate(self.scene.experiment.rounds, wire.to_record(arrays), spec)
+        strategy, faults = self.loop.strategy, self.federation.experiment.faults
+        self.loop.evaluate(self.federation.experiment.rounds, wire.to_record(arrays), spec)
         attendance = strategy.attendance
         broken = some(
             sorted(name for name, why in attendance.failures.items() if why == NOT_FINITE)
@@ -127,21 +127,25 @@ class Ending:
                 f"released. {GO_ON.format(broken)}"
             )
         attendance.require("the final evaluation", faults.quorum)
-        require_classes(self.scene, "the final score", attendance, "test")
+        require_classes(self.federation, "the final score", attendance, "test")
         return strategy.evaluation
 
     def _require_personal_scores(self, missed: dict[str, str]) -> None:
         """Without a global model, the release gives the only scores that there are."""
-        served = [name for name in self.scene.limits if name not in missed]
-        require_classes(self.scene, "the release", Attendance({}, served, missed), "train")
+        served = [name for name in self.federation.limits if name not in missed]
+        require_classes(self.federation, "the release", Attendance({}, served, missed), "train")
 
     def _name_unscored(self, spec: ModelSpec | None, missing: dict[str, str]) -> list[str]:
-        scene, unable = self.scene, "it does not run a model so wide"
-        reasons = {name: unable for name in scene.limits if spec and not scene.can_run(name, spec)}
+        federation, unable = self.federation, "it does not run a model so wide"
+        reasons = {
+            name: unable
+            for name in federation.limits
+            if spec and not federation.can_run(name, spec)
+        }
         reasons |= untrained_tests(self.roster) | missing
         if reasons:
-            scored = scene.limits.keys() - reasons.keys()
-            lost = some(lost_classes(scene, scored, reasons, "test"), 10)
+            scored = federation.limits.keys() - reasons.keys()
+            lost = some(lost_classes(federation, scored, reasons, "test"), 10)
             self.loop.caveat(
                 f"The scores cover {len(scored)} of {len(scored) + len(reasons)} clients, and "
                 f"leave out {list_failures(reasons)}."
@@ -149,7 +153,7 @@ class Ending:
             )
         return sorted(reasons)
 
-    def _save(self, finished: Finished, stages: Stages, has_global: bool) -> dict[str, Any]:
+    def _save(self, finished: ReleasedModel, stages: Stages, has_global: bool) -> dict[str, Any]:
         folder, spec, model = self.folder, finished.spec or self.roster.model, finished.model
         file = folder.model if finished.spec is self.loop.variants[0] else folder.variant(spec)
         save_model(file, spec, model, head_trained=has_global)
@@ -160,7 +164,7 @@ class Ending:
             "parameters": sum(a.size for name, a in model.items() if is_parameter(name, a)),
             "accuracy": last.test.accuracy,
             "validation_accuracy": last.validation.accuracy,
-            "unscored": sorted(self.scene.limits.keys() - last.by_client.keys())
+            "unscored": sorted(self.federation.limits.keys() - last.by_client.keys())
             if has_global
             else [],
             "file": file.relative_to(folder.path).as_posix(),

@@ -13,7 +13,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.protocol.handshake import Brief
+from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.grids.real_sites import SiteGrid
@@ -56,26 +56,26 @@ def roll_call(
     """
     start = uuid4().hex
     run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
-    brief = asking = Brief(
+    setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run
     )
     if earlier:
         data = experiment.data.changed(image_size=earlier.image_size)
-        asking = brief.model_copy(update={"experiment": experiment.changed(data=data)})
-    register = Register(grid, asking, earlier.cards if earlier else {}, note)
-    _wait(register, experiment, set(awaited or earlier.cards) if earlier else set(), note)
-    if register.rosters and register.cards:
+        asking = setup.model_copy(update={"experiment": experiment.changed(data=data)})
+    register = Register(grid, asking, earlier.infos if earlier else {}, note)
+    _wait(register, experiment, set(awaited or earlier.infos) if earlier else set(), note)
+    if register.rosters and register.infos:
         raise InputError(
-            f"The sites {some(sorted(register.cards))} have their own data, but other nodes have "
+            f"The sites {some(sorted(register.infos))} have their own data, but other nodes have "
             'no name="NAME" and data="FOLDER" in their node config.'
         )
     if register.rosters:
-        return SimulatedGrid(grid, brief, next(iter(register.rosters.values())))
+        return SimulatedGrid(grid, setup, next(iter(register.rosters.values())))
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
-    roster = agree(register.cards, experiment)
-    agreed = brief.model_copy(update={"model": roster.model, "state_folder": ""})
+    roster = agree(register.infos, experiment)
+    agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     return SiteGrid(grid, agreed, roster, register)
 
 

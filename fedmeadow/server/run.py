@@ -28,7 +28,7 @@ from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
 from fedmeadow.server.store.provenance import (
     WEIGHTS,
-    Inputs,
+    Provenance,
     blend,
     changed,
     code_digests,
@@ -98,7 +98,7 @@ class _Run:
         self.clients = roll_call(
             grid, asked, job.folder.clients, job.out.name, self.tell, earlier, awaited
         )
-        self.roster, self.scene = self.clients.roster, self.clients.scene()
+        self.roster, self.federation = self.clients.roster, self.clients.federation()
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.strategy = ComposedStrategy(
             make_parts(asked.method, asked.options),
@@ -107,14 +107,16 @@ class _Run:
         )
         self.strategy.spill_folder = job.folder.checkpoint.parent
         self.strategy.quorum = asked.faults.quorum
-        folds = can_fold(self.strategy.parts) and not self.scene.real
+        folds = can_fold(self.strategy.parts) and not self.federation.real
         config = ConfigRecord({wire.FOLD: folds and not self.clients.deadline})
         self.loop = Loop(
             self.strategy, self.clients, self.note, self.caveat, self.clients.deadline, config
         )
         digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
         check_data(job, resumed, digest, self.roster.arrangement)
-        self.inputs = Inputs(data=digest, arrangement=self.roster.arrangement, code=self._code())
+        self.inputs = Provenance(
+            data=digest, arrangement=self.roster.arrangement, code=self._code()
+        )
 
     def complete(self) -> None:
         experiment, done = self.experiment, self.resumed.round if self.resumed else 0
@@ -132,12 +134,12 @@ class _Run:
         for text in standing:
             self.tell(text)
         model, scored = self._train(model, range(done + 1, experiment.rounds + 1))
-        ending = Ending(self.loop, self.scene, self.roster, self.folder, self.report)
+        ending = Ending(self.loop, self.federation, self.roster, self.folder, self.report)
         scores, details = ending.release(model, scored)
         self.folder.write_details(details, self.log)
         accepted, ledger = self.strategy.accepted, self.ledger
         caveats = [
-            *never_trained(self.scene, self.strategy.parts, accepted, ledger.missed),
+            *never_trained(self.federation, self.strategy.parts, accepted, ledger.missed),
             *ledger.caveats,
             *missed_rounds(accepted, ledger.missed),
         ]
@@ -165,7 +167,7 @@ class _Run:
     def _train(self, model: Arrays, numbers: range) -> tuple[Arrays, Evaluation | None]:
         """The model after the last round, and its evaluation if this process made one."""
         due = partial(self.experiment.evaluate.is_due, rounds=self.experiment.rounds)
-        ride, scored = self.scene.real, None  # a SuperNode starts a process for every message
+        ride, scored = self.federation.real, None  # a SuperNode starts a process for every message
         for round_ in self.loop.rounds(wire.to_record(model), numbers, due, ride):
             model, line = wire.view_record(round_.arrays), _metrics_line(round_)
             scored = round_.evaluation

@@ -25,9 +25,9 @@ _UNLIKELY = -20.0  # the logit of a class that nobody reported
 def starting_model(
     clients: "PackingGrid", note: Callable[[str], None], caveat: Callable[[str], None]
 ) -> Arrays:
-    scene = clients.scene()
-    experiment, asked = scene.experiment, scene.experiment.model
-    model = initial_model(experiment, scene.spec)
+    federation = clients.federation()
+    experiment, asked = federation.experiment, federation.experiment.model
+    model = initial_model(experiment, federation.spec)
     if asked.pretrained and not asked.mean:
         note(
             "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "
@@ -35,7 +35,7 @@ def starting_model(
         )
     if asked.head == "random" or _fitted_at_once(experiment):
         return model
-    able = {n: name for n, name in clients.client_names().items() if scene.limits[name] == 1}
+    able = {n: name for n, name in clients.client_names().items() if federation.limits[name] == 1}
     lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
     if len(able) < (needed := 1 + asked.head_secure):
         raise InputError(
@@ -43,7 +43,7 @@ def starting_model(
             'to "random".'
         )
     coverage = Coverage(
-        scene, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
+        federation, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
     )
     queries = Queries(clients, able, clients.deadline, note, coverage)
     fitted = lda.finish(model, PartsClients(queries, lda))

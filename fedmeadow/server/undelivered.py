@@ -14,7 +14,7 @@ from fedmeadow.common.storage import Format
 from fedmeadow.server.scores import client_scores, domain_scores
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.contract.part import has_global_head
-from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.engine import Loop, ReleasedModel, describe_undelivered
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import absent_clients
 
@@ -23,7 +23,7 @@ _FORMAT = Format("undelivered release", 1)
 
 @dataclass(frozen=True)
 class Undelivered:
-    models: list[Finished]
+    models: list[ReleasedModel]
     reported: dict[str, dict[str, float]]  # by the clients that have it
 
     def save(self, path: Path) -> None:
@@ -44,7 +44,9 @@ class Undelivered:
             model = unnest(f"{number}/model/", arrays)
             before = model | unnest(f"{number}/trained/", arrays)
             spec = one["spec"] and ModelSpec.model_validate(one["spec"])
-            models.append(Finished(spec, model, {name: before[name] for name in one["trained"]}))
+            models.append(
+                ReleasedModel(spec, model, {name: before[name] for name in one["trained"]})
+            )
         return cls(models, details["reported"])
 
 

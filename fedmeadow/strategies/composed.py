@@ -21,12 +21,12 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.common.seeds import derive_seed, seeds_by_name
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation.aggregator import Aggregation, gather_payloads
-from fedmeadow.strategies.contract.federation_info import Scene
-from fedmeadow.strategies.contract.part import Part, dealer_of
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.part import Part, policy_of
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Update
 from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
-from fedmeadow.strategies.rounds.engine import Finished, Loop, describe_undelivered
+from fedmeadow.strategies.rounds.engine import Loop, ReleasedModel, describe_undelivered
 from fedmeadow.strategies.rounds.evaluation import (
     Evaluation,
     MetricMeans,
@@ -80,10 +80,10 @@ class ComposedStrategy(Strategy):
         self.spill_folder: Path | None = None  # None: the system's temporary folder
         self._model: Arrays = {}
         self._population = 0
-        self._scene: Scene | None = None
+        self._federation: FederationInfo | None = None
         self._scoring = False  # whether the latest training messages also asked for scores
         self._folding = False  # whether they let nodes add up
-        self._shares: dict[str, Share] = {}
+        self._sub_models: dict[str, SubModel] = {}
 
     def add(self, part: Part) -> None:
         check_composition([*self.parts, part])
@@ -93,12 +93,12 @@ class ComposedStrategy(Strategy):
     def meet(self, grid: Grid) -> None:
         """Tell the parts about FedMeadow's own clients, if these are such."""
         if isinstance(grid, NamedGrid):
-            check_needs(self.parts, grid.scene().experiment, grid.scene().real)
-            if not dealer_of(self.parts):
-                grid.scene().require_whole_models()
-            self._scene = grid.scene()
+            check_needs(self.parts, grid.federation().experiment, grid.federation().real)
+            if not policy_of(self.parts):
+                grid.federation().require_whole_models()
+            self._federation = grid.federation()
             for part in self.parts:
-                part.meet(grid.scene())
+                part.meet(grid.federation())
 
     def summary(self) -> None:
         log(INFO, "\t├──> Methods: %s", parts_to_json(self.parts))
@@ -123,8 +123,8 @@ class ComposedStrategy(Strategy):
         messages = []
         for node, name in cohort.items():
             own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(name, 0)})
-            if share := self._shares.get(name):
-                own[wire.MODEL] = share.spec.label
+            if sub_model := self._sub_models.get(name):
+                own[wire.MODEL] = sub_model.spec.label
             content = RecordDict({**records[name], wire.CONFIG: own})
             messages.append(self.attendance.address(node, name, content, MessageType.TRAIN))
         return messages
@@ -134,9 +134,11 @@ class ComposedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        ours = self._scene is not None
-        aggregation = Aggregation(self.parts, self._model, self.spill_folder, self._shares, ours)
-        means, self.evaluation = MetricMeans(), Evaluation(self._scene)
+        ours = self._federation is not None
+        aggregation = Aggregation(
+            self.parts, self._model, self.spill_folder, self._sub_models, ours
+        )
+        means, self.evaluation = MetricMeans(), Evaluation(self._federation)
 
         def use(name: str, content: RecordDict) -> None:
             metrics = read_metrics(content)
@@ -176,9 +178,11 @@ class ComposedStrategy(Strategy):
         numbered = ConfigRecord({**config, wire.ROUND: server_round, wire.REPLY_BYTES: 0})
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: numbered})
         names = client_names(grid, self.min_available_nodes)
-        if (dealer := dealer_of(self.parts)) and wire.MODEL in config:
-            spec = next(spec for spec in dealer.variants if spec.label == config[wire.MODEL])
-            names = {node: name for node, name in names.items() if dealer.scene.can_run(name, spec)}
+        if (policy := policy_of(self.parts)) and wire.MODEL in config:
+            spec = next(spec for spec in policy.variants if spec.label == config[wire.MODEL])
+            names = {
+                node: name for node, name in names.items() if policy.federation.can_run(name, spec)
+            }
         return [
             self.attendance.address(node, names[node], content, MessageType.EVALUATE)
             for node in self._draw(names, self.fraction_evaluate, set(), "evaluate", server_round)
@@ -189,7 +193,7 @@ class ComposedStrategy(Strategy):
     ) -> MetricRecord | None:
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
-        self.evaluation = Evaluation(self._scene)
+        self.evaluation = Evaluation(self._federation)
         self.attendance.collect(replies, self.evaluation.add)
         self.evaluation.missing = self.attendance.failures
         self._log_failures()
@@ -239,7 +243,7 @@ class ComposedStrategy(Strategy):
             latest = done.arrays
             keep(done.number, done.served, done.scores)
         personal = any(part.personalises for part in self.parts)
-        finished: list[Finished] = []
+        finished: list[ReleasedModel] = []
         loop.await_absent()
         for spec in loop.variants if personal else loop.variants[:1]:
             model = trained = loop.serve(wire.from_record(latest), spec)
@@ -248,7 +252,7 @@ class ComposedStrategy(Strategy):
                 if not finished:
                     arrays = wire.to_record(model)
                     keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays, spec))
-            finished.append(Finished(spec, model, trained))
+            finished.append(ReleasedModel(spec, model, trained))
         if personal and (missed := loop.release(finished).missed):
             log_warning(describe_undelivered(missed))
         return result
@@ -258,17 +262,19 @@ class ComposedStrategy(Strategy):
     ) -> dict[str, dict[str, ArrayRecord]]:
         """Each client's arrays. A piece is cut once, however many clients get it."""
 
-        def records(share: Share | None) -> dict[str, ArrayRecord]:
-            model = {wire.ARRAYS: wire.to_record(share.cut(self._model)) if share else whole}
-            payloads = gather_payloads(self.parts, share)
+        def records(sub_model: SubModel | None) -> dict[str, ArrayRecord]:
+            model = {
+                wire.ARRAYS: wire.to_record(sub_model.cut(self._model)) if sub_model else whole
+            }
+            payloads = gather_payloads(self.parts, sub_model)
             return model | {wire.EXTRAS: wire.to_record(payloads)} if payloads else model
 
-        if not (dealer := dealer_of(self.parts)):
+        if not (policy := policy_of(self.parts)):
             return dict.fromkeys(cohort, records(None))
-        specs = {name: dealer.scene.dealt[name] for name in cohort}
-        shares = {spec: dealer.share(spec, server_round) for spec in set(specs.values())}
-        pieces = {spec: records(share) for spec, share in shares.items()}
-        self._shares = {name: shares[spec] for name, spec in specs.items()}
+        specs = {name: policy.federation.assigned[name] for name in cohort}
+        sub_models = {spec: policy.sub_model(spec, server_round) for spec in set(specs.values())}
+        pieces = {spec: records(sub_model) for spec, sub_model in sub_models.items()}
+        self._sub_models = {name: sub_models[spec] for name, spec in specs.items()}
         return {name: pieces[spec] for name, spec in specs.items()}
 
     def _cohort(self, server_round: int, names: dict[int, str], grid: Grid) -> list[int]:
@@ -283,7 +289,7 @@ class ComposedStrategy(Strategy):
 
     def _announced(self, client: str) -> int | None:
         """The examples that it must have trained on, if the handshake says."""
-        known = self._scene.counts.get(client) if self._scene else None
+        known = self._federation.counts.get(client) if self._federation else None
         if known is None or any(part.pools_data for part in self.parts):
             return None
         return sum(known.train.values())

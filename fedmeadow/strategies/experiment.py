@@ -17,7 +17,7 @@ from fedmeadow.common.models.spec import check_architecture
 from fedmeadow.common.models.start_defaults import with_start_defaults
 from fedmeadow.strategies.registry import (
     check_needs,
-    has_dealer,
+    has_sub_models,
     is_method,
     make_part,
     make_parts,
@@ -54,8 +54,8 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     for name, table in options.items():
         make_part(name, table)
     parts = make_parts(method, options)
-    undealt = not (experiment.model.is_uniform or has_dealer(parts))
-    if undealt and any(part.uses_proxy for part in parts):
+    unassigned = not (experiment.model.is_uniform or has_sub_models(parts))
+    if unassigned and any(part.uses_proxy for part in parts):
         method = f"heterofl+{method}"  # a distillation's name alone means the whole method
         parts = make_parts(method, options)
     check_needs(parts, experiment)

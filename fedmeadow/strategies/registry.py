@@ -137,15 +137,15 @@ def check_composition(parts: "Sequence[Part]") -> None:
             )
 
 
-def has_dealer(parts: "Sequence[Part]") -> bool:
-    from fedmeadow.strategies.contract.part import dealer_of
+def has_sub_models(parts: "Sequence[Part]") -> bool:
+    from fedmeadow.strategies.contract.part import policy_of
 
-    return dealer_of(parts) is not None
+    return policy_of(parts) is not None
 
 
 def check_needs(parts: "Sequence[Part]", experiment: Experiment, real: bool = False) -> None:
     """What the methods need of the experiment, and the experiment of the methods."""
-    if not (has_dealer(parts) or experiment.model.is_uniform):
+    if not (has_sub_models(parts) or experiment.model.is_uniform):
         raise InputError(
             "model.name and model.widths give the clients different or narrow models. Add "
             "'heterofl' or 'fedrolex' to the method."

@@ -73,7 +73,7 @@ sys.addaudithook(hold)
 DIE = """
 import os, sys
 def die(event, args):
-    for mark in ("card.", "personal.safetensors") if event == "open" else ():
+    for mark in ("site_info.", "personal.safetensors") if event == "open" else ():
         once = os.path.join(os.path.dirname(__file__), mark + "pending")
         in_worker = sys.argv[0].endswith("default_worker.py")
         if in_worker and mark in os.path.basename(str(args[0])) and os.path.exists(once):
@@ -212,7 +212,7 @@ def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline, hold):
 
 def test_a_worker_may_die_before_round_1_and_in_the_release(tmp_path, experiment, inline):
     (tmp_path / "sitecustomize.py").write_text(DIE)
-    for mark in ("card.", "personal.safetensors"):
+    for mark in ("site_info.", "personal.safetensors"):
         (tmp_path / f"{mark}pending").touch()
     arguments = (experiment, "--out", tmp_path / "ray", "--workers", "1")
     with running(*arguments, PYTHONPATH=str(tmp_path)) as (run, _):

@@ -11,9 +11,9 @@ from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.site_names import check_name
 
-BRIEF = "brief"
+SETUP = "setup"
 ROSTER = "roster"
-CARD = "card"
+SITE_INFO = "card"
 REFUSAL = "refusal"
 
 Name = Annotated[str, AfterValidator(check_name)]
@@ -35,8 +35,8 @@ class ClassCounts(BaseModel, frozen=True):
         return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})
 
 
-class Brief(BaseModel, frozen=True):
-    """Rides on every pack, so that any node can serve any client without a memory of its own."""
+class RunSetup(BaseModel, frozen=True):
+    """Sent with every pack, so that any node can serve any client without a memory of its own."""
 
     start: str  # new for every start, so that a warm worker never reuses another run's data
     experiment: Experiment
@@ -62,7 +62,7 @@ class Roster(BaseModel, frozen=True):
     notes: list[str]
 
 
-class Card(BaseModel, frozen=True):
+class SiteInfo(BaseModel, frozen=True):
     """A real site's description of itself. The server makes the roster from these."""
 
     name: Name
@@ -75,7 +75,7 @@ class Card(BaseModel, frozen=True):
     precision: Precision
     device: str = Field(pattern="^(cpu|cuda|mps)$")
     data_digest: str = Field(max_length=64)
-    # The cards in a checkpoint of format 1 lack these two.
+    # A checkpoint of format 1 lacks these two.
     arrangement: str = Field("", max_length=64)
     counts: ClassCounts | None = None
 

@@ -9,12 +9,12 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import BRIEF, Brief, Roster
+from fedmeadow.common.protocol.handshake import SETUP, Roster, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
 from fedmeadow.server.start import starting_model
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.exchange import log_warning
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
@@ -26,15 +26,17 @@ Pack = dict[str, Message]  # by client name
 class PackingGrid(BaseGrid):
     deadline: float | None = None  # of one exchange, in seconds
 
-    def __init__(self, grid: Grid, brief: Brief, roster: Roster, real: bool) -> None:
+    def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, real: bool) -> None:
         super().__init__(grid.run)
         self._grid, self.roster = grid, roster
-        self._brief = ConfigRecord({BRIEF: brief.model_dump_json()})
+        self._setup = ConfigRecord({SETUP: setup.model_dump_json()})
         if not (active := [name for name, samples in roster.samples.items() if samples]):
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
         limits = {name: roster.limits[name] for name in active}
-        self._scene = Scene(brief.experiment, roster.model, limits, real, roster.counts)
+        self._federation = FederationInfo(
+            setup.experiment, roster.model, limits, real, roster.counts
+        )
         self._queued: deque[Pack] = deque()
         self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
         self._arrived: dict[str, Message] = {}
@@ -46,8 +48,8 @@ class PackingGrid(BaseGrid):
     def client_names(self) -> dict[int, str]:
         return dict(self._names)
 
-    def scene(self) -> Scene:
-        return self._scene
+    def federation(self) -> FederationInfo:
+        return self._federation
 
     def absent(self) -> set[str]:
         """The clients that are no longer waited for."""
@@ -88,8 +90,10 @@ class PackingGrid(BaseGrid):
         raise NotImplementedError
 
     def _send(self, node: int, requests: Pack, ttl: float | None = None) -> str | None:
-        content = pack({name: m.content for name, m in requests.items()}, flat=self._scene.real)
-        content[BRIEF] = self._brief
+        content = pack(
+            {name: m.content for name, m in requests.items()}, flat=self._federation.real
+        )
+        content[SETUP] = self._setup
         kind = next(iter(requests.values())).metadata.message_type
         ids = self._grid.push_messages([Message(content, node, kind, ttl=ttl)])
         if message_id := next(iter(ids), None):

@@ -7,7 +7,7 @@ from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-from fedmeadow.common.protocol.handshake import Brief, Roster
+from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.strategies.rounds.exchange import quorum_of
@@ -21,18 +21,18 @@ class SiteGrid(PackingGrid):
     An absent site is waited for during `faults.grace`, and beyond only if too few sites are left.
     """
 
-    def __init__(self, grid: Grid, brief: Brief, roster: Roster, register: Register) -> None:
-        super().__init__(grid, brief, roster, real=True)
-        self._register, self._faults = register, brief.experiment.faults
+    def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, register: Register) -> None:
+        super().__init__(grid, setup, roster, real=True)
+        self._register, self._faults = register, setup.experiment.faults
         self.deadline = self._faults.site_deadline
-        self._run_name = brief.run
+        self._run_name = setup.run
         self._resent: set[str] = set()
         self._missing = 0  # replies, to reach the quorum of the latest exchange
 
     @property
     def membership(self) -> Membership:
         register = self._register
-        return Membership(run=self._run_name, image_size=register.image_size, cards=register.cards)
+        return Membership(run=self._run_name, image_size=register.image_size, cards=register.infos)
 
     def await_absent(self) -> None:
         self._register.await_absent(self._faults.grace)

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.errors import RunError, WorkerLostError
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import Brief, Roster
+from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.packing import Pack, PackingGrid, reply_bytes
 from fedmeadow.strategies.rounds.coverage import GO_ON
@@ -22,9 +22,9 @@ _TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if i
 
 
 class SimulatedGrid(PackingGrid):
-    def __init__(self, grid: Grid, brief: Brief, roster: Roster) -> None:
-        super().__init__(grid, brief, roster, real=False)
-        self.deadline = brief.experiment.faults.deadline or None
+    def __init__(self, grid: Grid, setup: RunSetup, roster: Roster) -> None:
+        super().__init__(grid, setup, roster, real=False)
+        self.deadline = setup.experiment.faults.deadline or None
 
     def _packs(self, messages: list[Message]) -> Iterator[Pack]:
         """Packs of even work, one a node if memory allows. No result depends on the packing."""

@@ -7,12 +7,20 @@ from collections.abc import Callable
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from fedmeadow import __version__
 from fedmeadow.common.errors import RunError, WorkerLostError
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import BRIEF, CARD, REFUSAL, ROSTER, Brief, Card, Roster
+from fedmeadow.common.protocol.handshake import (
+    REFUSAL,
+    ROSTER,
+    SETUP,
+    SITE_INFO,
+    Roster,
+    RunSetup,
+    SiteInfo,
+)
 from fedmeadow.common.text import printable, some
 
 _LOOK_EVERY, _ASK_AGAIN_AFTER = 0.5, 20.0
@@ -20,33 +28,33 @@ _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_
 _DEAD_ACTOR = "ray.exceptions."  # how a simulation's error reply names the class of Ray's error
 
 
-class Membership(BaseModel, frozen=True):
+class Membership(BaseModel, frozen=True, serialize_by_alias=True):
     """A run's sites, as its checkpoint remembers them."""
 
     run: str
-    image_size: int  # as it was asked for, since the cards' digests depend on it
-    cards: dict[str, Card]
+    image_size: int  # as it was asked for, since the sites' digests depend on it
+    infos: dict[str, SiteInfo] = Field(alias="cards")
 
 
 class Register:
     def __init__(
-        self, grid: Grid, brief: Brief, cards: dict[str, Card], note: Callable[[str], None]
+        self, grid: Grid, setup: RunSetup, infos: dict[str, SiteInfo], note: Callable[[str], None]
     ) -> None:
         self._grid, self._note = grid, note
-        self._question = ConfigRecord({BRIEF: brief.model_dump_json()})
-        self._ttl = brief.experiment.faults.site_deadline
-        self.image_size = brief.experiment.data.image_size
-        self.cards = dict(cards)  # the run's sites, present or not
+        self._question = ConfigRecord({SETUP: setup.model_dump_json()})
+        self._ttl = setup.experiment.faults.site_deadline
+        self.image_size = setup.experiment.data.image_size
+        self.infos = dict(infos)  # the run's sites, present or not
         self.nodes: dict[str, int] = {}  # those that are present
         self.rosters: dict[int, Roster] = {}  # from the nodes of a simulation
         self.refused: dict[int, str] = {}
         self.unvouched: set[str] = set()  # sites that have only their own word for their name
         self.started = False
-        self._closed = bool(cards)
+        self._closed = bool(infos)
         self._asked: dict[str, int] = {}  # nodes, by message id
         self._vouched: dict[int, str] = {}  # the names under which nodes were authenticated
         self._not_before: dict[int, float] = {}
-        self._absent_since = dict.fromkeys(cards, time.monotonic())
+        self._absent_since = dict.fromkeys(infos, time.monotonic())
         self._looked = -math.inf
 
     @property
@@ -68,7 +76,7 @@ class Register:
         known = {*self.nodes.values(), *self._asked.values(), *self.rosters}
         for node in sorted(self._vouched.keys() - known):
             if self._looked >= self._not_before.get(node, -math.inf):
-                content = RecordDict({BRIEF: self._question})
+                content = RecordDict({SETUP: self._question})
                 ids = self._grid.push_messages(
                     [Message(content, node, wire.DESCRIBE, ttl=self._ttl)]
                 )
@@ -82,7 +90,7 @@ class Register:
             del self.nodes[name]
             self._absent_since[name] = time.monotonic() if graceful else -math.inf
             if not self._closed:
-                del self.cards[name]
+                del self.infos[name]
             self._note(f"{name} is absent: {printable(reason).rstrip('.')}.")
 
     def absent_for(self, name: str) -> float:
@@ -90,7 +98,7 @@ class Register:
 
     def await_absent(self, grace: float) -> None:
         self.poll()
-        if absent := sorted(self.cards.keys() - self.nodes.keys()):
+        if absent := sorted(self.infos.keys() - self.nodes.keys()):
             self._absent_since |= dict.fromkeys(absent, time.monotonic())
             self._note(f"Waiting up to {grace:g} s for {some(absent)}, to end the run with them.")
 
@@ -110,39 +118,39 @@ class Register:
             if ROSTER in reply.content and not self._vouched[node]:
                 self.rosters[node] = Roster.model_validate_json(str(reply.content[ROSTER][ROSTER]))
                 return
-            card = Card.model_validate_json(str(reply.content[CARD][CARD]))
+            info = SiteInfo.model_validate_json(str(reply.content[SITE_INFO][SITE_INFO]))
         except (KeyError, ValidationError):
             self._refuse(node, f"{self._vouched[node] or 'a node'} did not describe a site")
             return
-        if objection := self._objection(card, self._vouched[node]):
+        if objection := self._objection(info, self._vouched[node]):
             self._refuse(node, objection)
             content = RecordDict({REFUSAL: ConfigRecord({REFUSAL: objection})})
             self._grid.push_messages([Message(content, node, wire.REFUSE, ttl=self._ttl)])
             return
         if self._closed:  # the widths were assigned by the limits of then
-            card = card.model_copy(update={"limit": self.cards[card.name].limit})
-        self.cards[card.name], self.nodes[card.name] = card, node
+            info = info.model_copy(update={"limit": self.infos[info.name].limit})
+        self.infos[info.name], self.nodes[info.name] = info, node
         self.refused.pop(node, None)
         if not self._vouched[node]:
-            self.unvouched.add(card.name)
+            self.unvouched.add(info.name)
         if self.started:
-            self._note(f"{card.name} is back.")
+            self._note(f"{info.name} is back.")
 
-    def _objection(self, card: Card, vouched: str) -> str | None:
-        name = card.name
+    def _objection(self, info: SiteInfo, vouched: str) -> str | None:
+        name = info.name
         if vouched and vouched != name:
             return f"the node with the key of {vouched} calls itself {name}"
         if not vouched and name in self._vouched.values():
             return f"a node without the key of {name} calls itself so"
         if name in self.nodes:
             return f"a second node calls itself {name}"
-        if card.version != __version__:
-            return f"{name} runs FedMeadow {printable(card.version)}, and the server {__version__}"
-        if card.counts is None:
+        if info.version != __version__:
+            return f"{name} runs FedMeadow {printable(info.version)}, and the server {__version__}"
+        if info.counts is None:
             return f"{name} did not count its classes"
-        if self._closed and name not in self.cards:
+        if self._closed and name not in self.infos:
             return f"{name} was not there when this run began"
-        if self._closed and (change := _change(self.cards[name], card)):
+        if self._closed and (change := _change(self.infos[name], info)):
             return f"the data of {name} has changed since this run began, in its {change}"
         return None
 
@@ -153,7 +161,7 @@ class Register:
             self._note(f"Refused: {reason.rstrip('.')}.")
 
 
-def _change(old: Card, new: Card) -> str | None:
+def _change(old: SiteInfo, new: SiteInfo) -> str | None:
     if old.classes != new.classes:
         return "class names"
     if old.data_digest != new.data_digest:

@@ -20,12 +20,12 @@ WEIGHTS = "model.pretrained"
 _when_loaded: dict[object, str] = {}
 
 
-class Inputs(BaseModel, frozen=True):
+class Provenance(BaseModel, frozen=True):
     data: str  # the pixels and labels
     arrangement: str = ""  # the splits, and the names of classes and sites
     code: dict[str, str] = {}  # by outside method and model factory; and the pre-trained file
 
-    def changes(self, now: "Inputs") -> list[str]:
+    def changes(self, now: "Provenance") -> list[str]:
         """What differs. A digest that either side lacks is no difference."""
         same = self.data == now.data and self.arrangement in ("", now.arrangement)
         code = (

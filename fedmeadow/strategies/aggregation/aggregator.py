@@ -22,16 +22,16 @@ from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.mean import MoveSum
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.part import (
-    Dealer,
     Part,
     Slot,
-    dealer_of,
+    SubModelPolicy,
     in_order,
     overrides,
+    policy_of,
     shared_arrays,
     weighted_sum,
 )
-from fedmeadow.strategies.contract.sub_model import Share, among_holders
+from fedmeadow.strategies.contract.sub_model import SubModel, among_holders
 from fedmeadow.strategies.contract.views import Round, Update
 
 _DEFAULTS = Part()
@@ -40,7 +40,7 @@ _DEFAULTS = Part()
 def can_fold(parts: Sequence[Part]) -> bool:
     """Whether the server needs only the replies' sum, weighted by examples. Nodes can form that."""
     hooks = ("weight", "check", "expects", "withholds")
-    return not dealer_of(parts) and not any(
+    return not policy_of(parts) and not any(
         part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
         for part in parts
     )
@@ -58,11 +58,11 @@ class Aggregation:
         parts: Sequence[Part],
         model: Arrays,
         spill_folder: Path | None = None,
-        shares: Mapping[str, Share] | None = None,
+        sub_models: Mapping[str, SubModel] | None = None,
         ours: bool = False,
     ) -> None:
         self._parts, self._model = parts, model
-        self._dealer, self._shares = dealer_of(parts), dict(shares or {})
+        self._dealer, self._sub_models = policy_of(parts), dict(sub_models or {})
         shared = shared_arrays(parts, model)
         self._expected = shapes_of(shared)
         self._expected_extras = {
@@ -114,7 +114,7 @@ class Aggregation:
         @cache
         def round_of(part: Part) -> Round:
             own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
-            return Round(number, population, updates, own, {}, self._shares, self._spill, sent)
+            return Round(number, population, updates, own, {}, self._sub_models, self._spill, sent)
 
         if self._spill and not self._streaming:
             weights = samples = self._weigher.coefficients(
@@ -128,9 +128,9 @@ class Aggregation:
             )
             move, statistics = self._moves.means(math.fsum(weights), sum(samples))
         if self._dealer:
-            shares = [self._shares[update.name] for update in updates]
-            move = among_holders(move, shares, weights)
-            statistics = among_holders(statistics, shares, samples)
+            sub_models = [self._sub_models[update.name] for update in updates]
+            move = among_holders(move, sub_models, weights)
+            statistics = among_holders(statistics, sub_models, samples)
         for part in self._parts:
             move = part.correct(move, round_of(part))
         # Statistics are only averaged: a server step could drive a variance below zero.
@@ -150,27 +150,29 @@ class Aggregation:
             self._spill.close()
 
     def _widen(
-        self, dealer: Dealer, client: str, arrays: Arrays, extras: Arrays
+        self, policy: SubModelPolicy, client: str, arrays: Arrays, extras: Arrays
     ) -> tuple[Arrays, Arrays]:
         """A client's reply as if it held the whole model."""
-        share = self._shares[client]
-        check_arrays(arrays, shared_arrays(self._parts, share.shapes))
+        sub_model = self._sub_models[client]
+        check_arrays(arrays, shared_arrays(self._parts, sub_model.shapes))
         for part in self._parts:
             own = f"{part.name}/"
-            widened = part.widen(unnest(own, extras), share, self._model)
+            widened = part.widen(unnest(own, extras), sub_model, self._model)
             extras = without((own,), extras) | nest(own, widened)
         check_arrays(extras, self._expected_extras)
-        share = self._shares[client] = dealer.held(share, unnest(f"{dealer.name}/", extras))
-        return shared_arrays(self._parts, share.fill(self._model, arrays)), extras
+        sub_model = self._sub_models[client] = policy.held(
+            sub_model, unnest(f"{policy.name}/", extras)
+        )
+        return shared_arrays(self._parts, sub_model.fill(self._model, arrays)), extras
 
     def _combine(
         self, spill: Spill, coefficients: Array, round_of: Callable[[Part], Round]
     ) -> tuple[Arrays, Arrays]:
         combiner = self._filling(Slot.COMBINE)
         move = combiner.combine(spill, coefficients, round_of(combiner))
-        shares = coefficients / coefficients.sum()
+        sub_models = coefficients / coefficients.sum()
         statistics = {
-            k: weighted_sum(spill.deltas(k), shares) for k in self._floats if k not in move
+            k: weighted_sum(spill.deltas(k), sub_models) for k in self._floats if k not in move
         }
 
         def shaped(flat: Arrays) -> Arrays:
@@ -187,9 +189,9 @@ class Aggregation:
         return next((part for part in self._parts if slot in part.slots), otherwise)
 
 
-def gather_payloads(parts: Sequence[Part], share: Share | None) -> Arrays:
+def gather_payloads(parts: Sequence[Part], sub_model: SubModel | None) -> Arrays:
     payloads: Arrays = {}
     for part in parts:
         own = part.payload()
-        payloads |= nest(f"{part.name}/", part.narrow(own, share) if share else own)
+        payloads |= nest(f"{part.name}/", part.narrow(own, sub_model) if sub_model else own)
     return payloads

@@ -89,9 +89,9 @@ class Alignment(Instrument):
     options: Options
 
     def begin(self, model: Arrays) -> Arrays:
-        if not convolutions(build_model(self.scene.spec)):
+        if not convolutions(build_model(spec := self.federation.spec)):
             raise InputError(
-                f"'alignment' measures convolutions, and '{self.scene.spec.architecture}' has none."
+                f"'alignment' measures convolutions, and '{spec.architecture}' has none."
             )
         self.state = nest("0/", model)
         return model
@@ -123,5 +123,5 @@ class Alignment(Instrument):
 
     @property
     def _rounds(self) -> list[int]:
-        count, rounds = self.options.snapshots, self.scene.experiment.rounds
+        count, rounds = self.options.snapshots, self.federation.experiment.rounds
         return sorted({place * rounds // count for place in range(count)})

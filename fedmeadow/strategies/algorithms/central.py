@@ -2,7 +2,7 @@
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.strategies.contract.part import Dealer, Part, Slot
+from fedmeadow.strategies.contract.part import Part, Slot, SubModelPolicy
 
 
 class Central(Part):
@@ -15,7 +15,7 @@ class Central(Part):
         return False  # it holds the slot since private state would belong to no client
 
     def objects_to(self, other: Part) -> str | None:
-        return "one client trains the whole model" if isinstance(other, Dealer) else None
+        return "one client trains the whole model" if isinstance(other, SubModelPolicy) else None
 
     def require(self, experiment: Experiment, real: bool) -> None:
         if real:

@@ -21,7 +21,7 @@ from fedmeadow.common.models.classifier import (
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import Plan, Trained, train
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.contract.part import Dealer, Part
+from fedmeadow.strategies.contract.part import Part, SubModelPolicy
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
 _BATCHES, _BATCH_SIZE = 10, 32
@@ -52,7 +52,7 @@ class CReFF(Part):
         return True
 
     def objects_to(self, other: Part) -> str | None:
-        if isinstance(other, Dealer):
+        if isinstance(other, SubModelPolicy):
             return "it learns the features of one model, and each width has its own"
         return None
 

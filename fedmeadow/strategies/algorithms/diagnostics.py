@@ -24,7 +24,7 @@ from fedmeadow.strategies.components.class_statistics import (
 from fedmeadow.strategies.components.head_tools import linear_head
 from fedmeadow.strategies.components.instrument import Instrument, some_images, twin
 from fedmeadow.strategies.contract.part import has_global_head
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
 _JUDGES = 16  # about this many clients compute CKA
@@ -72,15 +72,15 @@ class Diagnostics(Instrument):
         if diversity is not None:
             round_.log["diversity"] = diversity
             self.state[f"diversity/{round_.number}"] = np.array([diversity, len(round_.updates)])
-        if round_.number == self.scene.experiment.rounds:
-            whole = Share.whole(self.scene.spec, model)
-            shares = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
-            peers = [name for name, share in shares.items() if share.spec == self.spec]
+        if round_.number == self.federation.experiment.rounds:
+            whole = SubModel.whole(self.federation.spec, model)
+            sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+            peers = [name for name, sub_model in sub_models.items() if sub_model.spec == self.spec]
             peers.sort(key=partial(derive_seed, self.seed))
             for place, name in enumerate(peers[: self.options.clients]):
                 self.state[f"peer/{name}"] = np.array(place)
                 self.state |= nest(
-                    f"model/{place}/", shares[name].cut(model | cohort.returned(name))
+                    f"model/{place}/", sub_models[name].cut(model | cohort.returned(name))
                 )
         return model
 
@@ -123,7 +123,7 @@ class Diagnostics(Instrument):
     def _cka(self, model: Arrays, clients: Clients) -> dict[str, float]:
         """The server has no inputs, so clients run each other's models: sites only if asked."""
         count, wanted = len(unnest("peer/", self.state)), self.options.cka
-        if count < 2 or wanted == "off" or (wanted == "auto" and self.scene.real):
+        if count < 2 or wanted == "off" or (wanted == "auto" and self.federation.real):
             return {}
         given = nest("model/", unnest("model/", self.state))
         given["request"] = np.array([count, _JUDGES / len(clients.census())])
@@ -175,7 +175,7 @@ class Diagnostics(Instrument):
             order = np.argsort(-means, kind="stable")
             plots.append(
                 {
-                    "class": self.scene.spec.classes[label],
+                    "class": self.federation.spec.classes[label],
                     "means": means[order].round(5).tolist(),
                     "relative_variances": relative[order].round(5).tolist(),
                     "masked": []

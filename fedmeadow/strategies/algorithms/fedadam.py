@@ -22,9 +22,9 @@ class FedAdam(Part):
 
     def step(self, delta: Arrays) -> Arrays:
         state, beta1, beta2 = self.state, self.options.beta1, self.options.beta2
-        move = {}
+        step = {}
         for name, d in delta.items():
             m = state[f"m/{name}"] = beta1 * state.get(f"m/{name}", 0) + (1 - beta1) * d
             v = state[f"v/{name}"] = beta2 * state.get(f"v/{name}", 0) + (1 - beta2) * d * d
-            move[name] = self.options.lr * m / (np.sqrt(v) + self.options.tau)
-        return move
+            step[name] = self.options.lr * m / (np.sqrt(v) + self.options.tau)
+        return step

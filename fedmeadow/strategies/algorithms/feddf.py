@@ -16,7 +16,7 @@ from fedmeadow.strategies.components.distillation import (
     soft_divergence,
 )
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.sub_model import SubModel
 
 _EVERYONE = "everyone"
 
@@ -35,13 +35,13 @@ class FedDF(Distiller):
             return "logits need the clients' whole models, and their heads stay private"
         return None
 
-    def group(self, client: str, share: Share) -> str:
+    def group(self, client: str, sub_model: SubModel) -> str:
         return _EVERYONE
 
     def lesson(self, outputs: Outputs) -> Tensor:
         return outputs.logits
 
-    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+    def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         def loss(outputs: Outputs, targets: Targets) -> Tensor:
             weight, temperature = self.options.weight, self.options.temperature
             return weight * soft_divergence(targets[_EVERYONE], outputs.logits, temperature)

@@ -21,7 +21,7 @@ from fedmeadow.strategies.components.distillation import (
     Term,
     soft_divergence,
 )
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
 _TERMS, _REACH = 14, 2.0  # this many Taylor terms are exact in fp32 up to this norm
@@ -56,28 +56,28 @@ class FedFD(Distiller):
     options: Options
 
     def begin(self, model: Arrays) -> Arrays:
-        for spec in set(self.scene.dealt.values()):
+        for spec in set(self.federation.assigned.values()):
             if build_model(spec).head.in_features == 1:
                 raise InputError(
                     f"{spec.title} has one feature, whose softmax can teach 'fedfd' nothing."
                 )
         return model
 
-    def group(self, client: str, share: Share) -> str:
-        return share.spec.label if self.options.grouping else client
+    def group(self, client: str, sub_model: SubModel) -> str:
+        return sub_model.spec.label if self.options.grouping else client
 
     def lesson(self, outputs: Outputs) -> Tensor:
         return outputs.features
 
-    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+    def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         options, family = self.options, student.spec.architecture
         learnt, columns = {}, {}
-        for group, share in groups.items():
-            size, key = len(share.features), f"projection/{family}/{group}"
-            kin = share.spec.architecture == family  # then the channels match to begin with
+        for group, sub_model in groups.items():
+            size, key = len(sub_model.features), f"projection/{family}/{group}"
+            kin = sub_model.spec.architecture == family  # then the channels match to begin with
             columns[group] = (
                 key,
-                torch.tensor(share.features if kin else range(size), device=device),
+                torch.tensor(sub_model.features if kin else range(size), device=device),
             )
             start = self._projection(key, max(len(student.features), size))
             learnt[key] = start.to(device).requires_grad_()

@@ -39,7 +39,7 @@ class FedHEAL(Part):
         return shares_of(position + velocity)
 
     def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
-        moves = {}
+        combined = {}
         for name in cohort.names:
             total = mass = np.zeros(1)
             masks = self._masks(cohort, name, round_)
@@ -48,10 +48,10 @@ class FedHEAL(Part):
                 counter = np.min_scalar_type(round_.number)  # this state is as large as the model
                 falls = self.state.get(f"falls/{client}/{name}", 0)
                 self.state[f"falls/{client}/{name}"] = np.add(falls, (delta <= 0).astype(counter))
-            moves[name] = np.divide(total, mass, out=np.zeros_like(total), where=mass > 0)
+            combined[name] = np.divide(total, mass, out=np.zeros_like(total), where=mass > 0)
         for key in (f"rounds/{update.name}" for update in round_.updates):
             self.state[key] = np.asarray(self.state.get(key, 0) + 1)
-        return moves
+        return combined
 
     def _masks(
         self, cohort: Cohort, name: str, round_: Round

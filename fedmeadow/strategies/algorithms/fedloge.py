@@ -27,7 +27,7 @@ from fedmeadow.strategies.components.head_tools import (
     with_head,
 )
 from fedmeadow.strategies.contract.part import Part, Slot
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release
 
 FRAME = "frame"
@@ -112,8 +112,8 @@ class FedLoGe(Part):
     def payload(self) -> Arrays:
         return self.state
 
-    def narrow(self, payload: Arrays, share: Share) -> Arrays:
-        return {name: frame[:, share.features] for name, frame in payload.items()}
+    def narrow(self, payload: Arrays, sub_model: SubModel) -> Arrays:
+        return {name: frame[:, sub_model.features] for name, frame in payload.items()}
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         model, plan = local.model, local.plan

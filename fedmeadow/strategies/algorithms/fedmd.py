@@ -19,16 +19,16 @@ from fedmeadow.common.training.loop import Trained, train
 from fedmeadow.strategies.algorithms.local import LocalOnly
 from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
 from fedmeadow.strategies.components.head_tools import plain_plan
-from fedmeadow.strategies.contract.part import Dealer
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.part import SubModelPolicy
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
 
-class FedMD(LocalOnly, Dealer):
+class FedMD(LocalOnly, SubModelPolicy):
     """A round's message holds the last sample with its consensus, and the next sample."""
 
     name = "fedmd"
-    slots = LocalOnly.slots | Dealer.slots
+    slots = LocalOnly.slots | SubModelPolicy.slots
     uses_proxy = True
 
     def require(self, experiment: Experiment, real: bool) -> None:
@@ -51,10 +51,10 @@ class FedMD(LocalOnly, Dealer):
 
     @cached_property
     def variants(self) -> list[ModelSpec]:
-        return list(dict.fromkeys(self.scene.dealt.values()))
+        return list(dict.fromkeys(self.federation.assigned.values()))
 
-    def share(self, spec: ModelSpec, number: int) -> Share:
-        return Share(spec, {})
+    def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
+        return SubModel(spec, {})
 
     def payload(self) -> Arrays:
         done = int(self.state.get("round", 0))
@@ -62,8 +62,8 @@ class FedMD(LocalOnly, Dealer):
         return last | {"next": self._sample(done + 1)}
 
     def expects(self, model: Arrays) -> Shapes:
-        count = min(self.scene.experiment.distill.samples, len(self._proxy.images))
-        return {"logits": (count, len(self.scene.spec.classes))}
+        count = min(self.federation.experiment.distill.samples, len(self._proxy.images))
+        return {"logits": (count, len(self.federation.spec.classes))}
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
         consensus = (round_.totals["logits"] / len(round_.updates)).astype(np.float32)
@@ -71,12 +71,12 @@ class FedMD(LocalOnly, Dealer):
         return model
 
     def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
-        return build_model(spec, self.scene.experiment.seed).arrays()
+        return build_model(spec, self.federation.experiment.seed).arrays()
 
     @cached_property
     def _proxy(self) -> Decoded:
-        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
+        return load_proxy(self.federation.experiment.distill.proxy, self.federation.spec)
 
     def _sample(self, number: int) -> Array:
-        experiment, images = self.scene.experiment, self._proxy.images
+        experiment, images = self.federation.experiment, self._proxy.images
         return sample_proxy(images, experiment.distill.samples, experiment.seed, number)

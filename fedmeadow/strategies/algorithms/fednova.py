@@ -22,4 +22,4 @@ class FedNova(Part):
         total = sum(update.samples for update in round_.updates)
         mean_steps = sum(update.samples * _steps(update) for update in round_.updates) / total
         scale = mean_steps * sum(map(self.weight, round_.updates)) / total
-        return {name: scale * move for name, move in delta.items()}
+        return {name: scale * change for name, change in delta.items()}

@@ -1,14 +1,14 @@
 """FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move on by one each round."""
 
 from fedmeadow.strategies.algorithms.heterofl import HeteroFL
-from fedmeadow.strategies.contract.part import Dealer, Part
+from fedmeadow.strategies.contract.part import Part, SubModelPolicy
 
 
 class FedRolex(HeteroFL):
     name = "fedrolex"
 
     def objects_to(self, other: Part) -> str | None:
-        if other.keeps_state and not isinstance(other, Dealer):
+        if other.keeps_state and not isinstance(other, SubModelPolicy):
             return f"a client's channels change every round, and what '{other.name}' keeps does not"
         return None
 
@@ -17,4 +17,4 @@ class FedRolex(HeteroFL):
 
     def _widest(self, family: str) -> float:
         """Every channel gets trained, but only a model that some client will run can be scored."""
-        return max(self.scene.limits.values())
+        return max(self.federation.limits.values())

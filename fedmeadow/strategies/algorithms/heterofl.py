@@ -19,14 +19,14 @@ from fedmeadow.strategies.components.static_norm import (
     use_own_statistics,
     with_pooled_statistics,
 )
-from fedmeadow.strategies.contract.part import Dealer, has_private_models
-from fedmeadow.strategies.contract.sub_model import Share, window
+from fedmeadow.strategies.contract.part import SubModelPolicy, has_private_models
+from fedmeadow.strategies.contract.sub_model import SubModel, window
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Update
 
 HELD = "held"
 
 
-class HeteroFL(Dealer):
+class HeteroFL(SubModelPolicy):
     """With several architectures, the global model holds one model of each family."""
 
     name = "heterofl"
@@ -60,16 +60,16 @@ class HeteroFL(Dealer):
 
     @cached_property
     def variants(self) -> list[ModelSpec]:
-        model, scene = self.scene.experiment.model, self.scene
+        model, federation = self.federation.experiment.model, self.federation
         return [
-            scene.spec.variant(family, width)
+            federation.spec.variant(family, width)
             for family in dict.fromkeys(model.names)
             for width in sorted({1.0, *model.widths}, reverse=True)
             if width <= self._widest(family)
         ]
 
     def advise(self, model: Arrays) -> list[str]:
-        advice, limits = [], self.scene.limits
+        advice, limits = [], self.federation.limits
         for spec in self.variants:
             if spec == self._whole(spec) and spec.width < 1:
                 advice.append(f"the widest {spec.architecture} is of width {spec.width:g}, not 1.")
@@ -85,30 +85,32 @@ class HeteroFL(Dealer):
         for spec in dict.fromkeys(map(self._whole, self.variants)):
             full, prefix = spec.variant(width=1.0), self._prefix(spec)
             arrays = build_model(full, self.seed).arrays() if prefix else model
-            families |= nest(prefix, Share(spec, window(full, spec, 0)).cut(arrays))
+            families |= nest(prefix, SubModel(spec, window(full, spec, 0)).cut(arrays))
         return families
 
-    def share(self, spec: ModelSpec, number: int) -> Share:
+    def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
         indices = window(self._whole(spec), spec, self._start(number))
         for part in self.companions:
             indices = part.window(indices)
-        return Share(spec, indices, self._prefix(spec), self._scale(spec))
+        return SubModel(spec, indices, self._prefix(spec), self._scale(spec))
 
     def expects(self, model: Arrays) -> Shapes:
-        return {HELD: (len(self.scene.spec.classes),)} if self.options.masked_loss else {}
+        return {HELD: (len(self.federation.spec.classes),)} if self.options.masked_loss else {}
 
-    def held(self, share: Share, sent: Arrays) -> Share:
-        return replace(share, classes=np.flatnonzero(sent[HELD])) if sent else share
+    def held(self, sub_model: SubModel, sent: Arrays) -> SubModel:
+        return replace(sub_model, classes=np.flatnonzero(sent[HELD])) if sent else sub_model
 
     def weight(self, update: Update) -> float:
         return 1
 
     def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
-        share = self.share(spec, 1)
-        arrays = share.cut(model)
+        sub_model = self.sub_model(spec, 1)
+        arrays = sub_model.cut(model)
         if not any(name.endswith("running_mean") for name in arrays):
             # It was trained with the scaler, so the scaler goes into its weights.
-            return {k: a * share.scale if k.startswith(BACKBONE) else a for k, a in arrays.items()}
+            return {
+                k: a * sub_model.scale if k.startswith(BACKBONE) else a for k, a in arrays.items()
+            }
         return with_pooled_statistics(arrays, clients)
 
     def _start(self, number: int) -> int:
@@ -116,13 +118,15 @@ class HeteroFL(Dealer):
 
     def _widest(self, family: str) -> float:
         """Channels beyond the widest client's would stay at their random start."""
-        return max(spec.width for spec in self.scene.dealt.values() if spec.architecture == family)
+        return max(
+            spec.width for spec in self.federation.assigned.values() if spec.architecture == family
+        )
 
     def _whole(self, spec: ModelSpec) -> ModelSpec:
         return next(whole for whole in self.variants if whole.architecture == spec.architecture)
 
     def _prefix(self, spec: ModelSpec) -> str:
-        first = spec.architecture == self.scene.spec.architecture
+        first = spec.architecture == self.federation.spec.architecture
         return "" if first else f"family/{spec.architecture}/"
 
     def _scale(self, spec: ModelSpec) -> float:

@@ -7,8 +7,8 @@ import numpy as np
 from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, is_parameter, shapes_of
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.loop import Trained
-from fedmeadow.strategies.contract.part import Part, dealer_of, trains_alone
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.part import Part, policy_of, trains_alone
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
 
 
@@ -27,13 +27,13 @@ class Scaffold(Part):
     def payload(self) -> Arrays:
         return self.state  # empty, and so zero, in round 1
 
-    def narrow(self, payload: Arrays, share: Share) -> Arrays:
-        return share.cut(payload)
+    def narrow(self, payload: Arrays, sub_model: SubModel) -> Arrays:
+        return sub_model.cut(payload)
 
-    def widen(self, sent: Arrays, share: Share, model: Arrays) -> Arrays:
+    def widen(self, sent: Arrays, sub_model: SubModel, model: Arrays) -> Arrays:
         zeros = {name: np.zeros(shape, np.float32) for name, shape in self.expects(model).items()}
-        check_arrays(sent, shapes_of(share.cut(zeros)))
-        return share.fill(zeros, sent)
+        check_arrays(sent, shapes_of(sub_model.cut(zeros)))
+        return sub_model.fill(zeros, sent)
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         c, own = local.received, local.private
@@ -72,9 +72,9 @@ class Scaffold(Part):
 
     def _holders(self, round_: Round) -> Arrays:
         """c is the mean over all the clients that train a coordinate."""
-        if not (dealer := dealer_of(self.companions)):
+        if not (policy := policy_of(self.companions)):
             return dict.fromkeys(round_.totals, np.array(round_.population))
         holders = {name: np.zeros(total.shape) for name, total in round_.totals.items()}
-        for spec, count in Counter(self.scene.dealt.values()).items():
-            dealer.share(spec, round_.number).cover(holders, count)
+        for spec, count in Counter(self.federation.assigned.values()).items():
+            policy.sub_model(spec, round_.number).cover(holders, count)
         return {name: count.clip(min=1) for name, count in holders.items()}

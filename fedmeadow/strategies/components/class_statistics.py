@@ -16,7 +16,7 @@ from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, t
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, check_terms
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.contract.part import Part, dealer_of
+from fedmeadow.strategies.contract.part import Part, policy_of
 from fedmeadow.strategies.contract.views import Clients, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
@@ -164,8 +164,8 @@ class HeadFromStatistics(Part):
 
     def begin(self, model: Arrays) -> Arrays:
         if self.options.secure:
-            dealer, limits = dealer_of(self.companions), self.scene.limits.values()
-            for width in {spec.width for spec in dealer.variants} if dealer else {1}:
+            policy, limits = policy_of(self.companions), self.federation.limits.values()
+            for width in {spec.width for spec in policy.variants} if policy else {1}:
                 check_terms(f"{self.name}.secure", sum(limit >= width for limit in limits))
         return model
 

@@ -26,8 +26,8 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training.loop import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
-from fedmeadow.strategies.contract.part import Part, dealer_of, has_global_head, trains_alone
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.part import Part, has_global_head, policy_of, trains_alone
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round
 
 _COUNTS = "counts"
@@ -82,7 +82,7 @@ class Distiller(Part):
     reads_models = True
     uses_proxy = True
 
-    def group(self, client: str, share: Share) -> str:
+    def group(self, client: str, sub_model: SubModel) -> str:
         """Teachers of one group are averaged."""
         raise NotImplementedError
 
@@ -90,7 +90,7 @@ class Distiller(Part):
         """What is taken from a teacher."""
         raise NotImplementedError
 
-    def term(self, student: Share, groups: Mapping[str, Share], device: torch.device) -> Term:
+    def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         raise NotImplementedError
 
     def objects_to(self, other: Part) -> str | None:
@@ -101,13 +101,13 @@ class Distiller(Part):
 
     @cached_property
     def proxy(self) -> Decoded:
-        return load_proxy(self.scene.experiment.distill.proxy, self.scene.spec)
+        return load_proxy(self.federation.experiment.distill.proxy, self.federation.spec)
 
     def payload(self) -> Arrays:
         return {_COUNTS: np.array(True)} if self._generates else {}
 
     def expects(self, model: Arrays) -> Shapes:
-        return {_COUNTS: (len(self.scene.spec.classes),)} if self._generates else {}
+        return {_COUNTS: (len(self.federation.spec.classes),)} if self._generates else {}
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         if _COUNTS in local.received:
@@ -116,9 +116,9 @@ class Distiller(Part):
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
         distillers = [part for part in self.companions if isinstance(part, Distiller)]
-        if self is not distillers[0] or not self.scene.experiment.distill.epochs:
+        if self is not distillers[0] or not self.federation.experiment.distill.epochs:
             return model
-        if round_.number == self.scene.experiment.rounds:
+        if round_.number == self.federation.experiment.rounds:
             self.state |= nest(_UNDISTILLED, model)
         return _Session(distillers, model, round_).run()
 
@@ -129,7 +129,7 @@ class Distiller(Part):
     @property
     def _generates(self) -> bool:
         leads = self is next(part for part in self.companions if isinstance(part, Distiller))
-        return leads and self.scene.experiment.distill.proxy == GENERATOR
+        return leads and self.federation.experiment.distill.proxy == GENERATOR
 
 
 class _Session:
@@ -137,35 +137,38 @@ class _Session:
 
     def __init__(self, distillers: list[Distiller], model: Arrays, round_: Round) -> None:
         self._distillers, self._model, self._round = distillers, model, round_
-        self._lead, scene = distillers[0], distillers[0].scene
-        self._settings: Distill = scene.experiment.distill
-        self._device = pick_device("cpu" if scene.experiment.train.device == "cpu" else "auto")
-        whole = Share.whole(scene.spec, model)
-        self._shares = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+        self._lead, federation = distillers[0], distillers[0].federation
+        self._settings: Distill = federation.experiment.distill
+        self._device = pick_device("cpu" if federation.experiment.train.device == "cpu" else "auto")
+        whole = SubModel.whole(federation.spec, model)
+        self._sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
         self._students = [whole]
-        if dealer := dealer_of(self._lead.companions):
+        if policy := policy_of(self._lead.companions):
             # A family with no reply sits out: its head would fall behind its features.
-            replied = {share.spec.architecture for share in self._shares.values()}
-            widest = {spec.architecture: spec for spec in reversed(dealer.variants)}
-            self._students = [dealer.share(widest[name], 1) for name in sorted(replied)]
+            replied = {sub_model.spec.architecture for sub_model in self._sub_models.values()}
+            widest = {spec.architecture: spec for spec in reversed(policy.variants)}
+            self._students = [policy.sub_model(widest[name], 1) for name in sorted(replied)]
         self._blanks: dict[ModelSpec, Classifier] = {}
         self._generator: ProxyGenerator | None = None
 
     def run(self) -> Arrays:
-        models = [self._build(share.spec).adopt(share.cut(self._model)) for share in self._students]
+        models = [
+            self._build(sub_model.spec).adopt(sub_model.cut(self._model))
+            for sub_model in self._students
+        ]
         for model in models if any(part.freezes_head for part in self._lead.companions) else ():
             model.head.requires_grad_(False)
         terms = [
-            [part.term(share, self._groups(part), self._device) for part in self._distillers]
-            for share in self._students
+            [part.term(sub_model, self._groups(part), self._device) for part in self._distillers]
+            for sub_model in self._students
         ]
         weights: list[Tensor] = [weight for model in models for weight in trainable(model)]
         weights += [weight for own in terms for term in own for weight in term.learnt.values()]
         kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
         optimiser, losses = kind(weights, lr=self._settings.lr), []
         with ExitStack() as modes:
-            for model, share in zip(models, self._students, strict=True):
-                modes.enter_context(_as_in_training(model, share))
+            for model, sub_model in zip(models, self._students, strict=True):
+                modes.enter_context(_as_in_training(model, sub_model))
             for inputs, targets in self._steps(models[0]):
                 total = torch.zeros((), device=self._device)
                 for model, own in zip(models, terms, strict=True):
@@ -186,8 +189,8 @@ class _Session:
     def _keep(self, models: list[Classifier], terms: list[list[Term]]) -> Arrays:
         """Parameters only: the proxy's BatchNorm statistics are not the clients'."""
         distilled = self._model
-        for model, share, own in zip(models, self._students, terms, strict=True):
-            distilled = share.fill(distilled, to_arrays(dict(model.named_parameters())))
+        for model, sub_model, own in zip(models, self._students, terms, strict=True):
+            distilled = sub_model.fill(distilled, to_arrays(dict(model.named_parameters())))
             for part, term in zip(self._distillers, own, strict=True):
                 part.state |= to_arrays(term.learnt)
         if self._generator:
@@ -195,7 +198,7 @@ class _Session:
         return distilled
 
     def _steps(self, student: Classifier) -> Iterator[tuple[Tensor, list[Targets]]]:
-        settings, seed = self._settings, self._lead.scene.experiment.seed
+        settings, seed = self._settings, self._lead.federation.experiment.seed
         if settings.proxy == GENERATOR:
             yield from self._generated_steps(student, derive_seed(seed, self._round.number))
             return
@@ -209,7 +212,7 @@ class _Session:
     def _generated_steps(
         self, student: Classifier, seed: int
     ) -> Iterator[tuple[Tensor, list[Targets]]]:
-        counts = np.stack([self._round.sent[client][_COUNTS] for client in self._shares])
+        counts = np.stack([self._round.sent[client][_COUNTS] for client in self._sub_models])
         state = unnest(_GENERATOR, self._lead.state)
         self._generator = ProxyGenerator(student.spec, counts, state, seed, self._device)
         for _ in range(self._settings.generator_steps):
@@ -223,7 +226,9 @@ class _Session:
     def _teach(self, batches: list[Tensor], normalise: torch.nn.Module) -> list[list[Targets]]:
         """For each batch, each distiller's targets."""
         means: dict[int, list[Targets]] = {}
-        groups = [[part.group(*pair) for pair in self._shares.items()] for part in self._distillers]
+        groups = [
+            [part.group(*pair) for pair in self._sub_models.items()] for part in self._distillers
+        ]
         for place, teacher in enumerate(self._teachers()):
             for number, batch in enumerate(batches):
                 outputs = _forward(teacher, normalise(batch))
@@ -235,24 +240,29 @@ class _Session:
 
     def _teachers(self) -> Iterator[Classifier]:
         assert self._round.cohort is not None
-        for client, share in self._shares.items():
-            if share.spec not in self._blanks:
-                self._blanks[share.spec] = self._build(share.spec)
+        for client, sub_model in self._sub_models.items():
+            if sub_model.spec not in self._blanks:
+                self._blanks[sub_model.spec] = self._build(sub_model.spec)
             returned = self._model | self._round.cohort.returned(client)
-            teacher = self._blanks[share.spec].adopt(share.cut(returned)).requires_grad_(False)
-            with _as_in_training(teacher, share):
+            teacher = (
+                self._blanks[sub_model.spec].adopt(sub_model.cut(returned)).requires_grad_(False)
+            )
+            with _as_in_training(teacher, sub_model):
                 yield teacher
 
-    def _groups(self, part: Distiller) -> dict[str, Share]:
-        return {part.group(client, share): share for client, share in self._shares.items()}
+    def _groups(self, part: Distiller) -> dict[str, SubModel]:
+        return {
+            part.group(client, sub_model): sub_model
+            for client, sub_model in self._sub_models.items()
+        }
 
     def _build(self, spec: ModelSpec) -> Classifier:
         return build_model(spec, device=self._device)
 
 
 @contextmanager
-def _as_in_training(model: Classifier, share: Share) -> Iterator[None]:
-    with batch_statistics(model), scaled(model, share.scale):
+def _as_in_training(model: Classifier, sub_model: SubModel) -> Iterator[None]:
+    with batch_statistics(model), scaled(model, sub_model.scale):
         yield
 
 

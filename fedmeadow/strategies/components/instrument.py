@@ -8,7 +8,7 @@ from torch import Tensor
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.strategies.contract.part import Part, dealer_of, trains_alone
+from fedmeadow.strategies.contract.part import Part, policy_of, trains_alone
 from fedmeadow.strategies.contract.views import Local
 
 
@@ -21,8 +21,8 @@ class Instrument(Part):
     @property
     def spec(self) -> ModelSpec:
         """The run's own model, which is the one measured."""
-        dealer = dealer_of(self.companions)
-        return dealer.variants[0] if dealer else self.scene.spec
+        policy = policy_of(self.companions)
+        return policy.variants[0] if policy else self.federation.spec
 
 
 def some_images(local: Local, count: int) -> tuple[Tensor, Tensor]:

@@ -30,13 +30,13 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
     dropped_means = []
     for delta, weight, rate in zip(deltas, weights, rates, strict=True):
         sums = np.zeros((3, len(delta))) if sums is None else sums
-        move, directions, squares = sums
+        combined, directions, squares = sums
         magnitudes = np.abs(delta)
         dropped = smallest(magnitudes, count := _share(rate, len(delta)))
         if count:
             dropped_means.append(float((magnitudes * dropped).sum()) / count)
         kept = delta * ~dropped
-        move += weight * kept
+        combined += weight * kept
         if norm := math.sqrt(dot(kept, kept)):
             kept /= norm
             directions += kept
@@ -44,12 +44,12 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
 
     held = np.flatnonzero(squares)
     agreement = directions[held] ** 2 / squares[held]
-    agreed = held[smallest(-agreement, min(_share(mean_rate, len(move)), len(held)))]
+    agreed = held[smallest(-agreement, min(_share(mean_rate, len(combined)), len(held)))]
     if dropped_means and len(agreed):
-        lost, typical = np.mean(dropped_means), np.abs(move[agreed]).mean()
+        lost, typical = np.mean(dropped_means), np.abs(combined[agreed]).mean()
         if lost < typical:
-            move[agreed] *= 1 + lost / typical
-    return np.array(move)  # a copy, so that the other two sums are freed
+            combined[agreed] *= 1 + lost / typical
+    return np.array(combined)  # a copy, so that the other two sums are freed
 
 
 def _share(rate: float, size: int) -> int:

@@ -15,7 +15,7 @@ from fedmeadow.common.text import some
 
 
 @dataclass(frozen=True)
-class Scene:
+class FederationInfo:
     experiment: Experiment
     spec: ModelSpec  # the first architecture, at full width
     limits: Mapping[str, float]  # by client: the largest width that it will run
@@ -29,14 +29,14 @@ class Scene:
         return dense
 
     @cached_property
-    def dealt(self) -> dict[str, ModelSpec]:
+    def assigned(self) -> dict[str, ModelSpec]:
         """The model that each client trains: architectures in turn, and in each, widths in turn."""
         names, widths = self.experiment.model.names, self.experiment.model.widths
         if len(self.limits) < len(names):
             raise InputError(
                 f"model.name lists {len(names)} architectures for {len(self.limits)} clients."
             )
-        dealt = {}
+        assigned = {}
         for place, (client, limit) in enumerate(sorted(self.limits.items())):
             turn, family = divmod(place, len(names))
             largest = min(widths[turn % len(widths)], limit)
@@ -45,8 +45,8 @@ class Scene:
                     f"{client} runs no model wider than {limit:g}. Add such a width to "
                     "model.widths."
                 )
-            dealt[client] = self.spec.variant(names[family], max(allowed))
-        return dealt
+            assigned[client] = self.spec.variant(names[family], max(allowed))
+        return assigned
 
     def can_run(self, client: str, spec: ModelSpec) -> bool:
         return spec.width <= self.limits[client]

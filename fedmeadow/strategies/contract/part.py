@@ -14,8 +14,8 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import BACKBONE, HEAD
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training.loop import Trained
-from fedmeadow.strategies.contract.federation_info import Scene
-from fedmeadow.strategies.contract.sub_model import Indices, Share
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.sub_model import Indices, SubModel
 from fedmeadow.strategies.contract.views import (
     Clients,
     Cohort,
@@ -78,17 +78,19 @@ class Part:
         # All that the server half remembers. It is saved in every checkpoint.
         self.state: Arrays = {}
         self.companions: Sequence[Part] = [self]  # all parts at work
-        self._scene: Scene | None = None
+        self._federation: FederationInfo | None = None
 
-    def meet(self, scene: Scene) -> None:
-        self._scene = scene
+    def meet(self, scene: FederationInfo) -> None:
+        self._federation = scene
 
     @property
-    def scene(self) -> Scene:
+    def federation(self) -> FederationInfo:
         """On the server only."""
-        if self._scene is None:
+        if self._federation is None:
             raise InputError(NEEDS_OUR_CLIENTS.format(self.name))
-        return self._scene
+        return self._federation
+
+    scene = federation  # its name in 0.2
 
     @property
     def freezes_head(self) -> bool:
@@ -167,8 +169,8 @@ class Part:
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
         """With `Slot.WEIGHTS` and `needs_cohort`: each update's factor, given all of them."""
         weights = np.array([self.weight(update) for update in round_.updates], dtype=np.float64)
-        shares: Array = weights / weights.sum()
-        return shares
+        sub_models: Array = weights / weights.sum()
+        return sub_models
 
     def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
         """With `Slot.COMBINE` and `needs_cohort`: the flat move of each parameter."""
@@ -198,22 +200,22 @@ class Part:
         """Findings for summary.json, as plain JSON."""
         return {}
 
-    # Beside a `Dealer`, for parts that hold arrays in the model's shapes.
+    # Beside a `SubModelPolicy`, for parts that hold arrays in the model's shapes.
 
     def window(self, indices: Indices) -> Indices:
         """A share's indices, if this part replaces the linear head."""
         return indices
 
-    def narrow(self, payload: Arrays, share: Share) -> Arrays:
+    def narrow(self, payload: Arrays, share: SubModel) -> Arrays:
         """The payload for a client that trains only `share`."""
         return payload
 
-    def widen(self, sent: Arrays, share: Share, model: Arrays) -> Arrays:
+    def widen(self, sent: Arrays, share: SubModel, model: Arrays) -> Arrays:
         """What such a client sent, in the shapes that `expects` names."""
         return sent
 
 
-class Dealer(Part):
+class SubModelPolicy(Part):
     """A part that decides what each client gets, and so which models a run releases."""
 
     slots = frozenset({Slot.DEAL})
@@ -223,13 +225,13 @@ class Dealer(Part):
         """The models to release, each family's widest first. The first of all is the run's."""
         raise NotImplementedError
 
-    def share(self, spec: ModelSpec, number: int) -> Share:
+    def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
         """What the clients that train `spec` get in a round."""
         raise NotImplementedError
 
-    def held(self, share: Share, sent: Arrays) -> Share:
+    def held(self, sub_model: SubModel, sent: Arrays) -> SubModel:
         """The piece of its share on which a client has a say, given what it sent."""
-        return share
+        return sub_model
 
     def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         """One of `variants`, ready to predict."""
@@ -238,19 +240,21 @@ class Dealer(Part):
     def handed(self, client: str) -> ModelSpec:
         """The one that a client ends with: the widest of its family that it will run."""
         if has_private_models(self.companions):
-            return self.scene.dealt[client]  # its private state fits no other
-        family = self.scene.dealt[client].architecture
+            return self.federation.assigned[client]  # its private state fits no other
+        family = self.federation.assigned[client].architecture
         kin = (spec for spec in self.variants if spec.architecture == family)
-        return next(spec for spec in kin if self.scene.can_run(client, spec))
+        return next(spec for spec in kin if self.federation.can_run(client, spec))
 
 
-def dealer_of(parts: Sequence[Part]) -> Dealer | None:
-    return next((part for part in parts if isinstance(part, Dealer)), None)
+def policy_of(parts: Sequence[Part]) -> SubModelPolicy | None:
+    return next((part for part in parts if isinstance(part, SubModelPolicy)), None)
 
 
 def in_order(parts: Sequence[Part]) -> list[Part]:
     """The dealer prepares the model, the others change it, and then it is measured."""
-    return sorted(parts, key=lambda part: (part.measures_only, not isinstance(part, Dealer)))
+    return sorted(
+        parts, key=lambda part: (part.measures_only, not isinstance(part, SubModelPolicy))
+    )
 
 
 def overrides(part: Part, hook: str) -> bool:

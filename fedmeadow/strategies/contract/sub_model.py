@@ -18,7 +18,7 @@ Indices = Mapping[str, tuple[Array, ...]]  # for each array, the entries kept on
 
 
 @dataclass(frozen=True)
-class Share:
+class SubModel:
     spec: ModelSpec
     indices: Indices
     prefix: str = ""  # where its family's arrays stand in the global model
@@ -26,7 +26,7 @@ class Share:
     classes: Array | None = None  # if set, only these rows of the head count as held
 
     @classmethod
-    def whole(cls, spec: ModelSpec, model: Arrays) -> "Share":
+    def whole(cls, spec: ModelSpec, model: Arrays) -> "SubModel":
         return cls(spec, {k: tuple(map(np.arange, array.shape)) for k, array in model.items()})
 
     @property
@@ -83,14 +83,16 @@ def window(whole: ModelSpec, spec: ModelSpec, start: int) -> Indices:
     }
 
 
-def among_holders(move: Arrays, shares: Sequence[Share], weights: Sequence[float]) -> Arrays:
+def among_holders(
+    delta: Arrays, sub_models: Sequence[SubModel], weights: Sequence[float]
+) -> Arrays:
     """From a mean over all clients, to which non-holders added 0, to the mean over the holders."""
-    coverage, total = {name: np.zeros(array.shape) for name, array in move.items()}, 0.0
-    for share, weight in zip(shares, weights, strict=True):
-        share.cover(coverage, weight)
+    coverage, total = {name: np.zeros(array.shape) for name, array in delta.items()}, 0.0
+    for sub_model, weight in zip(sub_models, weights, strict=True):
+        sub_model.cover(coverage, weight)
         total += weight
     return {
-        name: move[name] * np.divide(total, held, out=np.zeros_like(held), where=held > 0)
+        name: delta[name] * np.divide(total, held, out=np.zeros_like(held), where=held > 0)
         for name, held in coverage.items()
     }
 

@@ -11,7 +11,7 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.loop import Plan, Trained
-from fedmeadow.strategies.contract.sub_model import Share
+from fedmeadow.strategies.contract.sub_model import SubModel
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,9 @@ class Round:
     updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
     log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
-    shares: Mapping[str, Share] = field(default_factory=dict)  # by client, if there is a `Dealer`
+    shares: Mapping[str, SubModel] = field(
+        default_factory=dict
+    )  # by client, if there is a `SubModelPolicy`
     # With `reads_models`: the replies, and what each client's half of this part sent.
     cohort: Cohort | None = None
     sent: Mapping[str, Arrays] = field(default_factory=dict)

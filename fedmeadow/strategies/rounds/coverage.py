@@ -5,39 +5,43 @@ from dataclasses import dataclass
 
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.text import list_failures, some
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.exchange import Attendance
 
 GO_ON = "To go on without {}, set faults.allow-missing = true."
 
 
 def lost_classes(
-    scene: Scene, present: Iterable[str], missing: Iterable[str], split: str, least: int = 1
+    federation: FederationInfo,
+    present: Iterable[str],
+    missing: Iterable[str],
+    split: str,
+    least: int = 1,
 ) -> list[str]:
     """The classes of which only `missing` clients hold `least` examples or more in `split`."""
 
     def held(clients: Iterable[str], if_unknown: Collection[int]) -> set[int]:
         classes: set[int] = set()
         for client in clients:
-            own = getattr(scene.counts[client], split) if client in scene.counts else None
+            own = getattr(federation.counts[client], split) if client in federation.counts else None
             classes.update(if_unknown if own is None else (c for c in own if own[c] >= least))
         return classes
 
-    names = scene.spec.classes
+    names = federation.spec.classes
     lost = held(missing, range(len(names))) - held(present, ())
     return [names[label] for label in sorted(lost)]
 
 
 def require_classes(
-    scene: Scene | None, task: str, attendance: Attendance, split: str, least: int = 1
+    federation: FederationInfo | None, task: str, attendance: Attendance, split: str, least: int = 1
 ) -> str:
     """Fail if `task` would lose a class, unless the user allows it. Then return what to add."""
     failures = attendance.failures
-    if not (scene and failures):
+    if not (federation and failures):
         return ""
-    if not (lost := some(lost_classes(scene, attendance.used, failures, split, least), 10)):
+    if not (lost := some(lost_classes(federation, attendance.used, failures, split, least), 10)):
         return ""
-    if not scene.experiment.faults.allow_missing:
+    if not federation.experiment.faults.allow_missing:
         who = some(sorted(failures))
         raise RunError(
             f"Without {who}, {task} would lose the classes {lost}. {list_failures(failures)}. "
@@ -50,7 +54,7 @@ def require_classes(
 class Coverage:
     """The rule for a query. One that is not `decisive` only serves a round's score."""
 
-    scene: Scene | None
+    federation: FederationInfo | None
     quorum: float
     disclose: Callable[[str], None]
     decisive: bool = True
@@ -58,8 +62,8 @@ class Coverage:
     def require(self, task: str, attendance: Attendance, least: int = 1) -> None:
         attendance.require(task, self.quorum)
         if attendance.failures:
-            scene = self.scene if self.decisive else None
-            lost = require_classes(scene, task, attendance, "train", least)
+            federation = self.federation if self.decisive else None
+            lost = require_classes(federation, task, attendance, "train", least)
             self.disclose(
                 f"Only {len(attendance.used)} of {len(attendance.asked)} clients answered {task}. "
                 f"Missing is {list_failures(attendance.failures)}.{lost}"

@@ -18,7 +18,7 @@ from fedmeadow.common.models.outputs import gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.contract.part import Part, dealer_of, has_global_head, in_order
+from fedmeadow.strategies.contract.part import Part, has_global_head, in_order, policy_of
 from fedmeadow.strategies.contract.views import Outcome
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.coverage import Coverage
@@ -30,8 +30,8 @@ from fedmeadow.strategies.rounds.exchange import (
     absent_clients,
     client_names,
     exchange,
+    federation_info,
     read_metrics,
-    scene_of,
 )
 from fedmeadow.strategies.rounds.queries import PartsClients, Queries
 
@@ -56,7 +56,7 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Finished:
+class ReleasedModel:
     """One of the models that a run releases, after and before the finishes."""
 
     spec: ModelSpec | None
@@ -98,8 +98,8 @@ class Loop:
     @property
     def variants(self) -> Sequence[ModelSpec | None]:
         """The models to release. None stands for the whole global model."""
-        dealer = dealer_of(self.strategy.parts)
-        return dealer.variants if dealer else [None]
+        policy = policy_of(self.strategy.parts)
+        return policy.variants if policy else [None]
 
     def begin(self, model: Arrays) -> Arrays:
         self.strategy.accepted = {}
@@ -203,9 +203,9 @@ class Loop:
 
     def serve(self, model: Arrays, spec: ModelSpec | None, decisive: bool = True) -> Arrays:
         """One of `variants`, from the global model."""
-        if not ((dealer := dealer_of(self.strategy.parts)) and spec):
+        if not ((policy := policy_of(self.strategy.parts)) and spec):
             return model
-        return dealer.serve(model, spec, self._clients(dealer, spec, decisive))
+        return policy.serve(model, spec, self._clients(policy, spec, decisive))
 
     def require_finite(self, trained: Arrays, spec: ModelSpec | None) -> None:
         if not self._is_finite(trained, spec):
@@ -215,8 +215,8 @@ class Loop:
             )
 
     def _is_finite(self, model: Arrays, spec: ModelSpec | None) -> bool:
-        scene = scene_of(self.grid)
-        return scene is None or gives_finite_outputs(spec or scene.spec, model)
+        federation = federation_info(self.grid)
+        return federation is None or gives_finite_outputs(spec or federation.spec, model)
 
     def evaluate(
         self, number: int, arrays: ArrayRecord, spec: ModelSpec | None
@@ -246,7 +246,7 @@ class Loop:
             model = finished
             yield part.name, model
 
-    def measure(self, one: Finished) -> dict[str, dict[str, Any]]:
+    def measure(self, one: ReleasedModel) -> dict[str, dict[str, Any]]:
         """The findings of the parts that measure, by name."""
         outcome = Outcome(
             one.trained, one.model, partial(self.serve, spec=one.spec), self.queries.census
@@ -257,7 +257,9 @@ class Loop:
             if (findings := part.measure(outcome, self._clients(part, one.spec)))
         }
 
-    def release(self, models: Sequence[Finished], only: Container[str] | None = None) -> Delivery:
+    def release(
+        self, models: Sequence[ReleasedModel], only: Container[str] | None = None
+    ) -> Delivery:
         """Hand out the models. Each client makes its personal one, and says how both serve it."""
         reported: dict[str, dict[str, float]] = {}
 
@@ -265,9 +267,9 @@ class Loop:
             check_scores(scores := read_metrics(content))
             reported[name] = scores
 
-        dealer, counts = dealer_of(self.strategy.parts), self.queries.class_counts
+        policy, counts = policy_of(self.strategy.parts), self.queries.class_counts
         names = [name for name in self.queries.names.values() if only is None or name in only]
-        handed, everyone = {name: dealer and dealer.handed(name) for name in names}, Attendance()
+        handed, everyone = {name: policy and policy.handed(name) for name in names}, Attendance()
         for one in (one for one in models if one.spec in handed.values()):
             extras = nest(wire.TRAINED, one.replaced) | {wire.POOLED_COUNTS: counts}
             config: dict[str, str | int] = {
@@ -289,7 +291,7 @@ class Loop:
     def queries(self) -> Queries:
         strategy = self.strategy
         names = client_names(self.grid, strategy.min_available_nodes)
-        coverage = Coverage(scene_of(self.grid), strategy.quorum, self.caveat)
+        coverage = Coverage(federation_info(self.grid), strategy.quorum, self.caveat)
         return Queries(self.grid, names, self.timeout, self.note, coverage, strategy.accepted)
 
     def _clients(self, part: Part, spec: ModelSpec | None, decisive: bool = True) -> PartsClients:
@@ -299,5 +301,5 @@ class Loop:
             queries = replace(queries, coverage=coverage)
         if spec is None:
             return PartsClients(queries, part)
-        able = {name for name in queries.names.values() if part.scene.can_run(name, spec)}
+        able = {name for name in queries.names.values() if part.federation.can_run(name, spec)}
         return PartsClients(queries.about(spec, able), part)

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.tasks.metrics import LARGEST_LOSS, Confusion, Tally
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.exchange import read_metrics
 
 _LARGEST_AVERAGED = 1e200  # times any number of examples, it cannot overflow
@@ -103,7 +103,7 @@ class SplitScores:
 class Evaluation:
     """One model's scores, and whom they cover. Without a `scene` the clients are not ours."""
 
-    scene: Scene | None = None
+    federation: FederationInfo | None = None
     test: SplitScores = field(default_factory=SplitScores)
     validation: SplitScores = field(default_factory=SplitScores)
     means: MetricMeans = field(default_factory=MetricMeans)
@@ -112,26 +112,26 @@ class Evaluation:
 
     def add(self, name: str, content: RecordDict) -> None:
         metrics = read_metrics(content)
-        known = self.scene.counts.get(name) if self.scene else None
+        known = self.federation.counts.get(name) if self.federation else None
         examples = count_examples(metrics, sum(known.test.values()) if known else None)
-        if self.scene:
+        if self.federation:
             check_scores(metrics)
-        if self.scene or wire.DETAILS in content:
+        if self.federation or wire.DETAILS in content:
             self.add_details(name, content)
         self.means.add(metrics, examples)
 
     def add_details(self, name: str, content: RecordDict) -> None:
-        details, scene = content.config_records[wire.DETAILS], self.scene
-        classes = len(scene.spec.classes) if scene else MOST_CLASSES
+        details, federation = content.config_records[wire.DETAILS], self.federation
+        classes = len(federation.spec.classes) if federation else MOST_CLASSES
         scores = {split: SplitScores.read(details, split, classes) for split in wire.SPLITS}
-        for split, own in scores.items() if scene and name in scene.counts else ():
-            assert scene is not None
-            if +own.confusion.true_counts() != getattr(scene.counts[name], split):
+        for split, own in scores.items() if federation and name in federation.counts else ():
+            assert federation is not None
+            if +own.confusion.true_counts() != getattr(federation.counts[name], split):
                 raise ValueError(f"its confusion counts are not of the {split} set it announced")
         self._include(name, scores["test"], scores["validation"])
 
     def without(self, clients: Container[str]) -> "Evaluation":
-        kept = Evaluation(self.scene)
+        kept = Evaluation(self.federation)
         for name, scores in self.by_client.items():
             if name not in clients:
                 kept._include(name, *scores)

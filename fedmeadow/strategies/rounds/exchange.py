@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures, printable
-from fedmeadow.strategies.contract.federation_info import Scene
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 
 NODE_WAIT_SECONDS = 120.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
@@ -43,7 +43,7 @@ class NamedGrid(Protocol):
 
     def client_names(self) -> dict[int, str]: ...
 
-    def scene(self) -> Scene: ...
+    def federation(self) -> FederationInfo: ...
 
     def forget(self, message_ids: set[str]) -> None: ...
 
@@ -80,8 +80,8 @@ def client_names(grid: Grid, at_least: int) -> dict[int, str]:
     return {node: str(node) for node in wait_for_nodes(grid, at_least)}
 
 
-def scene_of(grid: Grid) -> Scene | None:
-    return grid.scene() if isinstance(grid, NamedGrid) else None
+def federation_info(grid: Grid) -> FederationInfo | None:
+    return grid.federation() if isinstance(grid, NamedGrid) else None
 
 
 def absent_clients(grid: Grid) -> set[str]:

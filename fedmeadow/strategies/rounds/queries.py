@@ -18,7 +18,7 @@ from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS, Part
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.coverage import Coverage
-from fedmeadow.strategies.rounds.exchange import Attendance, exchange, scene_of
+from fedmeadow.strategies.rounds.exchange import Attendance, exchange, federation_info
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,10 @@ class Queries:
     @cached_property
     def census(self) -> dict[str, Array]:
         """Each client's training examples of each class, as it announced them."""
-        if (scene := scene_of(self.grid)) is None:
+        if (federation := federation_info(self.grid)) is None:
             raise InputError(NEEDS_OUR_CLIENTS.format("class_counts"))
-        known = (name for name in self.names.values() if name in scene.counts)
-        return {name: scene.training_counts(name) for name in known}
+        known = (name for name in self.names.values() if name in federation.counts)
+        return {name: federation.training_counts(name) for name in known}
 
     @cached_property
     def class_counts(self) -> Array:
@@ -131,7 +131,7 @@ class Queries:
         counts = (array for key, array in answer.items() if key.endswith("counts"))
         if any(((array < 0) | (array >= 2**40)).any() for array in counts):
             raise ValueError("it reports a negative or impossible count")
-        if scene_of(self.grid) and (names := set(clients)) <= self.census.keys():
+        if federation_info(self.grid) and (names := set(clients)) <= self.census.keys():
             announced = np.stack([self.census[name] for name in names])
             question.part.check_answer(question.name, question.model, answer, announced)
 

@@ -10,12 +10,12 @@ from helpers import (
     assert_close,
     assert_same,
     checkpoint,
+    federation_info,
     interrupted,
     metrics,
     only,
     part,
     quick_run,
-    scene_of,
     tiny_model,
     weights,
 )
@@ -69,23 +69,25 @@ def server(settings, *names, **options):
     model = tiny_model("convnet")
     parts = ComposedStrategy([part(n, **options if n == "fedfd" else {}) for n in names]).parts
     for one in parts:
-        one.meet(scene_of(settings, model.spec))
+        one.meet(federation_info(settings, model.spec))
     return parts, model.arrays()
 
 
 def distil(parts, model, number=1):
     """Three clients return their slices with noise. Returns the new model and their models."""
-    dealer, rng = parts[0], np.random.default_rng(0)
-    shares = {name: dealer.share(spec, number) for name, spec in dealer.scene.dealt.items()}
+    policy, rng = parts[0], np.random.default_rng(0)
+    sub_models = {
+        name: policy.sub_model(spec, number) for name, spec in policy.federation.assigned.items()
+    }
     teachers = []
-    with closing(Aggregation(parts, model, None, shares)) as aggregation:
-        for name, share in shares.items():
+    with closing(Aggregation(parts, model, None, sub_models)) as aggregation:
+        for name, sub_model in sub_models.items():
             reply = {
                 k: np.asarray(a + rng.normal(0, 0.05, a.shape), a.dtype)
-                for k, a in share.cut(model).items()
+                for k, a in sub_model.cut(model).items()
             }
             aggregation.add(Update(name, 1, {}), reply, {})
-            teachers.append(build_model(share.spec).adopt(reply))
+            teachers.append(build_model(sub_model.spec).adopt(reply))
         return aggregation.result(number, 3), teachers, aggregation.logs
 
 
@@ -111,8 +113,11 @@ def test_the_divergence_is_scipys(temperature):
 
 
 def test_without_rotation_the_projection_selects_the_groups_window(settings):
-    (dealer, fedfd), _ = server(settings, "fedrolex", "fedfd")
-    student, narrow = dealer.share(dealer.variants[0], 1), dealer.share(dealer.variants[1], 100)
+    (policy, fedfd), _ = server(settings, "fedrolex", "fedfd")
+    student, narrow = (
+        policy.sub_model(policy.variants[0], 1),
+        policy.sub_model(policy.variants[1], 100),
+    )
     fedfd.state["projection/convnet/group"] = np.zeros((128, 128), np.float32)
     term, features = fedfd.term(student, {"group": narrow}, CPU), torch.rand(4, 128)
     window = [(99 + i) % 128 for i in range(64)]
@@ -227,12 +232,15 @@ def test_the_generator_descends_the_written_loss():
 
     labels = torch.multinomial(torch.tensor([4.0, 2, 2]), 6, True, generator=twin._draws)
     noise = torch.randn(6, 100, generator=twin._draws)
-    images, shares = twin._network(noise, labels), torch.tensor(counts / counts.sum(0))[:, labels]
+    images, sub_models = (
+        twin._network(noise, labels),
+        torch.tensor(counts / counts.sum(0))[:, labels],
+    )
     apart = (images[:, None] - images).abs().mean((2, 3, 4))
     loss = torch.exp(-(apart * (noise[:, None] - noise).square().mean(2)).mean())
     torch.testing.assert_close(sameness(images, noise), loss)
-    for teacher, share in zip(flat[1:], shares, strict=True):
-        loss = loss + hardness(teacher(images), flat[0](images), labels, share)
+    for teacher, sub_model in zip(flat[1:], sub_models, strict=True):
+        loss = loss + hardness(teacher(images), flat[0](images), labels, sub_model)
     loss.backward()
     torch.testing.assert_close(*(g._network.from_noise.weight.grad for g in (ours, twin)))
 

@@ -7,11 +7,11 @@ import pytest
 from helpers import (
     QUICK,
     assert_same,
+    federation_info,
     interrupted,
     plain_plan,
     quick_run,
     random_examples,
-    scene_of,
     tiny_model,
     weights,
     write_class_folders,
@@ -52,7 +52,7 @@ class Stepped(Exception):  # noqa: N818
 def test_its_step_needs_no_cpu_tensor_and_no_sync(method):
     part = make_part(method, read_tables(None, QUICK).get(method, {}))
     settings = {"method": method, "model.name": "convnet", "distill.proxy": "usps"}
-    part.meet(scene_of(settings, tiny_model("convnet").spec))
+    part.meet(federation_info(settings, tiny_model("convnet").spec))
     head = part.begin(tiny_model("convnet").arrays())
     model = tiny_model("convnet", device="meta")
     with pytest.warns(UserWarning, match="meta"):

@@ -11,7 +11,7 @@ from helpers import QUICK, assert_same, interrupted, quick_run, write_class_fold
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.strategies.catalogue import method_table
-from fedmeadow.strategies.contract.part import Dealer, overrides
+from fedmeadow.strategies.contract.part import SubModelPolicy, overrides
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import METHODS, conflict, make_part
 
@@ -53,8 +53,8 @@ def settings_of(tmp_path_factory):
     proxy = write_class_folders(tmp_path_factory.mktemp("proxy"), {"any": 8})
 
     def settings(names):
-        dealt = any(isinstance(PARTS[name], Dealer) for name in names)
-        widths = [0.5, 0.25] if dealt else [1.0]
+        assigned = any(isinstance(PARTS[name], SubModelPolicy) for name in names)
+        widths = [0.5, 0.25] if assigned else [1.0]
         return TINY | {"method": "+".join(names), "model.widths": widths, "distill.proxy": proxy}
 
     return settings

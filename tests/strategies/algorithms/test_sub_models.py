@@ -10,13 +10,13 @@ from helpers import (
     assert_close,
     assert_same,
     checkpoint,
+    federation_info,
     interrupted,
     metrics,
     part,
     plain_plan,
     quick_run,
     random_examples,
-    scene_of,
     tiny_model,
     train_with,
     weights,
@@ -32,27 +32,29 @@ from fedmeadow.common.models.modes import batch_norms, scaled
 from fedmeadow.common.models.narrow import kept_channels
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.components.static_norm import norm_sums, with_pooled_statistics
-from fedmeadow.strategies.contract.sub_model import Share, window
+from fedmeadow.strategies.contract.sub_model import SubModel, window
 from fedmeadow.strategies.contract.views import Local, Update
 from fedmeadow.strategies.registry import make_parts
 
 WIDTHS = {"model.name": "convnet", "model.widths": [1, 0.25], "method": "heterofl"}
 
 
-def dealt(method="heterofl", architecture="convnet", widths=(1, 0.5, 0.25), **options):
+def assigned(method="heterofl", architecture="convnet", widths=(1, 0.5, 0.25), **options):
     """The part, and the global model, for the clients a, b and c."""
-    model, dealer = tiny_model(architecture, size=20), part(method, **options)
+    model, policy = tiny_model(architecture, size=20), part(method, **options)
     changes = {"model.name": architecture, "model.widths": list(widths), "data.image-size": 20}
-    dealer.meet(scene_of(changes | {"method": method}, model.spec))
-    return dealer, dealer.begin(model.arrays())
+    policy.meet(federation_info(changes | {"method": method}, model.spec))
+    return policy, policy.begin(model.arrays())
 
 
-def one_round(dealer, model, moves, number=1, sent=None, others=()):
+def one_round(policy, model, moves, number=1, sent=None, others=()):
     """Each client adds its number to every float of its slice."""
-    shares = {name: dealer.share(dealer.scene.dealt[name], number) for name in moves}
-    with closing(Aggregation([dealer, *others], model, None, shares)) as aggregation:
+    sub_models = {
+        name: policy.sub_model(policy.federation.assigned[name], number) for name in moves
+    }
+    with closing(Aggregation([policy, *others], model, None, sub_models)) as aggregation:
         for samples, (name, move) in enumerate(moves.items(), start=1):
-            piece = shares[name].cut(model)
+            piece = sub_models[name].cut(model)
             reply = {k: np.asarray(a + move * (a.dtype.kind == "f")) for k, a in piece.items()}
             update = Update(name, samples, {"train_loss": 1.0})
             aggregation.add(update, reply, (sent or {}).get(name, {}))
@@ -76,7 +78,7 @@ def test_a_slice_computes_what_the_whole_does_with_the_other_channels_silenced(a
     whole, images = tiny_model(architecture, size=20), random_examples(4, size=20).inputs
     spec = whole.spec.variant(width=0.4)
     piece = build_model(spec).adopt(
-        Share(spec, window(whole.spec, spec, start)).cut(whole.arrays())
+        SubModel(spec, window(whole.spec, spec, start)).cut(whole.arrays())
     )
 
     def silence(_layer, _input, output):
@@ -93,14 +95,14 @@ def test_a_slice_computes_what_the_whole_does_with_the_other_channels_silenced(a
 
 @pytest.mark.parametrize("method", ["heterofl", "fedrolex"])
 def test_slicing_and_aggregating_without_training_changes_nothing(method):
-    dealer, model = dealt(method)
-    assert_same(one_round(dealer, model, dict.fromkeys("abc", 0), number=30), model)
+    policy, model = assigned(method)
+    assert_same(one_round(policy, model, dict.fromkeys("abc", 0), number=30), model)
 
 
 @pytest.mark.parametrize("others", [[], [part("fedpw", aw=False)]], ids=["summed", "spilled"])
 def test_each_coordinate_is_the_mean_over_its_holders(others):
-    dealer, model = dealt()
-    moved = one_round(dealer, model, {"b": 1, "c": 1}, others=others)
+    policy, model = assigned()
+    moved = one_round(policy, model, {"b": 1, "c": 1}, others=others)
     for name in ("backbone.norm3.bias", "backbone.norm3.running_mean"):
         np.testing.assert_allclose(moved[name][:64], 1, atol=1e-6)
         assert moved[name][64:].tobytes() == model[name][64:].tobytes()
@@ -108,31 +110,31 @@ def test_each_coordinate_is_the_mean_over_its_holders(others):
 
 @given(st.permutations([("a", 1), ("b", 2), ("c", 6)]))
 def test_the_mean_is_unweighted_in_any_order(moves):
-    bias = one_round(*dealt(), dict(moves))["backbone.norm3.bias"]
+    bias = one_round(*assigned(), dict(moves))["backbone.norm3.bias"]
     np.testing.assert_allclose(bias, [3] * 32 + [1.5] * 32 + [1] * 64, atol=1e-6)
 
 
 def test_at_full_width_it_is_the_plain_mean():
-    dealer, model = dealt(widths=[1])
-    moved = one_round(dealer, model, {"a": 1, "b": 2, "c": 6})
+    policy, model = assigned(widths=[1])
+    moved = one_round(policy, model, {"a": 1, "b": 2, "c": 6})
     for name in (name for name, array in model.items() if is_parameter(name, array)):
         np.testing.assert_allclose(moved[name], model[name] + 3, atol=1e-6)
 
 
 def test_a_reply_of_the_wrong_width_is_refused():
-    dealer, model = dealt()
-    shares = {"c": dealer.share(dealer.scene.dealt["c"], 1)}
+    policy, model = assigned()
+    sub_models = {"c": policy.sub_model(policy.federation.assigned["c"], 1)}
     with pytest.raises(ValueError, match="has shape"):
-        Aggregation([dealer], model, None, shares).add(Update("c", 1, {}), model, {})
+        Aggregation([policy], model, None, sub_models).add(Update("c", 1, {}), model, {})
 
 
 def test_fedrolex_starts_as_heterofl_and_holds_every_channel_equally_often():
-    (rolling, model), (static, _) = dealt("fedrolex"), dealt()
-    spec = rolling.scene.dealt["c"]
-    assert_same(rolling.share(spec, 1).cut(model), static.share(spec, 1).cut(model))
-    held = np.concatenate([rolling.share(spec, number).features for number in range(1, 129)])
+    (rolling, model), (static, _) = assigned("fedrolex"), assigned()
+    spec = rolling.federation.assigned["c"]
+    assert_same(rolling.sub_model(spec, 1).cut(model), static.sub_model(spec, 1).cut(model))
+    held = np.concatenate([rolling.sub_model(spec, number).features for number in range(1, 129)])
     assert np.bincount(held).tolist() == [32] * 128
-    assert rolling.share(spec, 2).features.tolist() == list(range(1, 33))
+    assert rolling.sub_model(spec, 2).features.tolist() == list(range(1, 33))
 
 
 def test_the_masked_loss_zeroes_absent_logits_and_leaves_their_rows_to_others():
@@ -142,20 +144,20 @@ def test_the_masked_loss_zeroes_absent_logits_and_leaves_their_rows_to_others():
     torch.testing.assert_close(trained.loss, expected.detach())
     assert local.sent["held"].tolist() == [1, 1, 0]
 
-    dealer, whole = dealt(masked_loss=True)
+    policy, whole = assigned(masked_loss=True)
     sent = {k: {"heterofl/held": np.array(v)} for k, v in (("a", [1, 1, 0]), ("b", [0, 1, 0]))}
-    moved = one_round(dealer, whole, {"a": 1, "b": 3}, sent=sent)
+    moved = one_round(policy, whole, {"a": 1, "b": 3}, sent=sent)
     np.testing.assert_allclose(moved["head.bias"] - whole["head.bias"], [1, 2, 0], atol=1e-6)
 
 
 def test_a_narrow_model_is_released_as_the_scaler_trained_it():
-    dealer, model = dealt(architecture="cnn")
-    spec, images = dealer.scene.dealt["c"], random_examples(4, size=20).inputs
-    piece = build_model(spec).adopt(dealer.share(spec, 1).cut(model))
+    policy, model = assigned(architecture="cnn")
+    spec, images = policy.federation.assigned["c"], random_examples(4, size=20).inputs
+    piece = build_model(spec).adopt(policy.sub_model(spec, 1).cut(model))
     with scaled(piece, 4):
         in_training = piece(images)
     assert not torch.allclose(piece(images), in_training)
-    torch.testing.assert_close(piece.adopt(dealer.serve(model, spec, None))(images), in_training)
+    torch.testing.assert_close(piece.adopt(policy.serve(model, spec, None))(images), in_training)
 
 
 def test_a_scaler_before_batchnorm_would_change_no_gradient():
@@ -273,6 +275,6 @@ def test_a_method_that_predicts_with_a_slice_gets_that_slices_own_statistics():
     model, examples = tiny_model("convnet"), random_examples(32)
     with torch.no_grad():
         expected = deepcopy(model).train().features(examples.inputs)
-    [dealer, _], local = make_parts("heterofl+moon", {}), Local(model, examples, plain_plan(), 3)
-    seen = dealer.train(local, lambda: model.extract(examples.inputs))
+    [policy, _], local = make_parts("heterofl+moon", {}), Local(model, examples, plain_plan(), 3)
+    seen = policy.train(local, lambda: model.extract(examples.inputs))
     torch.testing.assert_close(seen, expected, atol=0.05, rtol=0.05)
