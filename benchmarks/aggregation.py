@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.arrays import is_counter
+from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training.loop import TRAIN_LOSS
+from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
-from fedmeadow.strategies.contract.views import Update
 from fedmeadow.strategies.registry import make_part
 
 SPEC = ModelSpec(architecture="resnet18", classes=tuple("0123456789"), channels=3, image_size=32)
@@ -26,19 +26,20 @@ def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:
     model, fedpw = build_model(SPEC).arrays(), make_part("fedpw", {})
     rng, idle, seconds = np.random.default_rng(0), peak_bytes(), 0.0
     for number, cohort in enumerate((2, clients), start=1):  # the first round masks nothing
-        with closing(Aggregation([fedpw], model, folder)) as aggregation:
+        with closing(Aggregation([fedpw], model, number, clients, scratch=folder)) as aggregation:
             seconds = 0.0
             for client in range(cohort):
                 reply = {
-                    name: a if is_counter(a) else a + 0.01 * (rng.random(a.shape, np.float32) - 0.5)
+                    name: a + 0.01 * (rng.random(a.shape, np.float32) - 0.5) if a.ndim else a
                     for name, a in model.items()
                 }
-                update = Update(f"client-{client}", 100, {TRAIN_LOSS: rng.uniform(0.5, 2)})
+                delta = Delta(reply, model, Layout.guess(model))
+                loss = {TRAIN_LOSS: rng.uniform(0.5, 2)}
                 start = time.perf_counter()
-                aggregation.add(update, reply, {})
+                aggregation.add(Contribution(f"client-{client}", delta, 100, 100, {}, loss))
                 seconds += time.perf_counter() - start
             start = time.perf_counter()
-            model = aggregation.result(number, clients)
+            model, _ = aggregation.result()
             seconds += time.perf_counter() - start
     return seconds, idle, peak_bytes()
 

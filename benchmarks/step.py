@@ -15,7 +15,8 @@ from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan
 
 CASES = [("cnn", 10), ("cnn", 50), ("resnet18", 50)]
 
@@ -24,6 +25,7 @@ def bare(name: str, examples: Examples, size: int, precision: str) -> Callable[[
     model = peer.make_model(name, pool_first=True).to(examples.device)
     model.to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
+    assert isinstance(examples.inputs, torch.Tensor)
     images = (examples.inputs / 127.5 - 1).permute(0, 3, 1, 2)
 
     def epoch() -> None:

@@ -19,7 +19,8 @@ from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.protocol.handshake import RunSetup
-from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 

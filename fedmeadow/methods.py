@@ -2,23 +2,44 @@
 
 from fedmeadow.common.arrays import Arrays, Shapes
 from fedmeadow.common.config.settings import Table
-from fedmeadow.common.training.loop import Batch, Plan, Trained
+from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.common.training.plan import Batch, GradientTerm, Plan, Term, Trained
+from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
 from fedmeadow.strategies.contract.part import Part, Slot
-from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release, Round, Update
+from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.views import (
+    Clients,
+    Cohort,
+    Local,
+    Proceed,
+    Release,
+    Round,
+    Update,
+)
 
 __all__ = [
     "Arrays",
     "Batch",
     "Clients",
+    "Cohort",
+    "Contribution",
+    "CoordinateWise",
+    "GradientTerm",
+    "Layout",
     "Local",
     "Part",
     "Plan",
     "Proceed",
+    "Reducer",
+    "Reduction",
     "Release",
+    "Role",
     "Round",
     "Shapes",
     "Slot",
     "Table",
+    "Term",
     "Trained",
     "Update",
 ]

@@ -19,17 +19,24 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.contract.views import Local, Update
+from fedmeadow.strategies.contract.views import Local
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part
+from fedmeadow.strategies.rounds.context import RoundContext, compose
+from fedmeadow.strategies.rounds.exchange import carry_out
+from fedmeadow.strategies.rounds.state import ServerState
+from fedmeadow.strategies.rounds.training import training_round
 
 QUICK = {
     "rounds": 3,
@@ -200,12 +207,24 @@ def aggregate(parts, updates, population=None, model=None):
     """
     named = {k: move if isinstance(move, dict) else {"w": move} for k, (move, _) in updates.items()}
     model = model or {key: np.zeros(np.shape(a)) for key, a in next(iter(named.values())).items()}
-    with closing(Aggregation(parts, model)) as aggregation:
+    with closing(Aggregation(parts, model, 1, population or len(updates))) as aggregation:
         for name, (_, numbers) in updates.items():
             reply = {key: np.asarray(model[key] + move) for key, move in named[name].items()}
-            aggregation.add(Update(name, numbers.get("samples", 1), numbers), reply, {})
-        result = aggregation.result(1, population or len(updates))
-    return result["w"] if list(result) == ["w"] else result, aggregation.logs
+            aggregation.add(contribution(name, reply, model, numbers.get("samples", 1), numbers))
+        result, logs = aggregation.result()
+    return result["w"] if list(result) == ["w"] else result, logs
+
+
+def contribution(client, trained, origin, samples=1, metrics=None, statistics=None):
+    delta = Delta(trained, origin, Layout.guess(origin))
+    return Contribution(client, delta, samples, samples, statistics or {}, metrics or {})
+
+
+def first_round(parts, grid, model):
+    """The new model, and the round's `TrainResult`."""
+    context = RoundContext(compose(parts, 0), grid)
+    state, result = carry_out(training_round(context, ServerState(0, model)), grid, None)
+    return state.model, result
 
 
 def write_class_folders(root, counts, size=8):

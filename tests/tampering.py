@@ -50,7 +50,7 @@ def tamper(monkeypatch, edit, client="client-2"):
             return call(grid, message)
         requests = unpack(message.content)
         for request in requests.values():
-            request[wire.CONFIG].pop(wire.FOLD, None)  # so that each reply holds its own model
+            request[wire.CONFIG].pop("sum-on-node", None)  # so that each reply holds its own model
         reply = call(grid, message)
         if client in requests:
             replies = unpack(reply.content)

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import typer
 from helpers import assert_close, metrics, quick_run, weights
+from outside import install
+from safetensors.numpy import load_file
 from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow import api, methods
@@ -105,6 +107,15 @@ def test_a_run_of_0_2_on_real_sites_resumes_with_their_state(sites, tmp_path):
     assert (summary["rounds"], summary["caveats"]) == (3, [])
     quick_run(tmp_path / "unbroken", SETTINGS)
     assert_close(weights(sites.out), weights(tmp_path / "unbroken"), atol=1e-3)
+
+
+def test_a_method_written_for_0_2_gives_the_models_that_it_gave(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(RELEASED / "0.2")
+    install(monkeypatch, import_module("methods_of_0_2").Everything)
+    stored = RELEASED / "0.2" / "outside"
+    api.run(stored / "config.toml", out=tmp_path, engine="inline")
+    for name in ("model.safetensors", "clients/client-0/personal.safetensors"):
+        assert_close(load_file(tmp_path / name), load_file(stored / name), atol=1e-4)
 
 
 def test_a_completed_run_of_0_1_loads_reports_and_serves_as_a_start(tmp_path):

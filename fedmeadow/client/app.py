@@ -4,25 +4,22 @@ A SuperNode starts a process for every message, so PyTorch is imported only when
 """
 
 from logging import DEBUG, ERROR, INFO
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 
+from fedmeadow.client.failures import describe_failure
+from fedmeadow.client.frozen_store import frozen_for
+from fedmeadow.client.node import Node
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
-from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.text import escape_controls, printable
-
-if TYPE_CHECKING:
-    from fedmeadow.client.adapter import Adapter
 
 app = ClientApp()
 
@@ -65,11 +62,18 @@ def refusal_in(message: Message) -> str:
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     requests, replies = unpack(message.content), Parcels()
-    host = _Host(setup := _setup(message), site, len(requests))
+    node, frozen = Node(setup := _setup(message), site, len(requests)), {}
+    for name, request in requests.items():
+        assert isinstance(request, RecordDict)
+        if (own := frozen_for(request, node.folder(name) if site else None)) is None:
+            return Message(RecordDict({wire.LACKS_FROZEN: ConfigRecord()}), reply_to=message)
+        frozen[name] = own
     for name, request in requests.items():
         try:
             assert isinstance(request, RecordDict)
-            replies[name] = host.reply(name, kind, request)
+            replies[name] = node.respond(name, kind, request, frozen[name])
+            if site and kind == wire.RELEASE:
+                log(INFO, "The released model and this site's own are in %s", node.folder(name))
         except Exception as error:  # one client's failure must not cost the others their replies
             # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
             if isinstance(error, StorageError) and not (
@@ -77,51 +81,9 @@ def serve(message: Message, context: Context) -> Message:
             ):
                 return Message(Error(wire.STORAGE_FAILED, f"{name}: {error}"), reply_to=message)
             log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
-            replies[name] = explain(error)
-    host.close()
+            replies[name] = describe_failure(error)
+    node.close()
     return Message(pack(replies, flat=site is not None), reply_to=message)
-
-
-class _Host:
-    """Serves the clients of one message."""
-
-    def __init__(self, setup: RunSetup, site: SiteSettings | None, clients: int) -> None:
-        self._setup, self._site, self._clients = setup, site, clients
-        self._adapter: Adapter | None = None  # most steps of a secure sum need none
-
-    def reply(self, name: str, kind: str, request: RecordDict) -> RecordDict:
-        if self._site and name != self._site.name:
-            raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
-        folder = self._folder(name)
-        if wire.SECURE in request:
-            from fedmeadow.client.secure_share import take_part
-
-            return take_part(request, folder, lambda: self._compute(name, wire.ASK, request))
-        reply = self._compute(name, kind, request)
-        if self._site and kind == wire.RELEASE:
-            log(INFO, "The released model and this site's own are in %s", folder)
-        return reply
-
-    def close(self) -> None:
-        if self._adapter:
-            self._adapter.close()
-
-    def _folder(self, name: str) -> Path:
-        if self._site:
-            return self._site.state_folder / self._setup.run
-        return Path(self._setup.state_folder) / folder_name(name)
-
-    def _compute(self, name: str, kind: str, request: RecordDict) -> RecordDict:
-        from fedmeadow.client.adapter import Adapter
-        from fedmeadow.client.numpy_client import MeadowClient
-        from fedmeadow.client.worker import Site, worker_for
-        from fedmeadow.common.device import using_threads
-
-        self._adapter = self._adapter or Adapter(self._clients)
-        with using_threads(self._setup.experiment.train.threads):
-            worker = worker_for(self._setup, self._site)
-            client = MeadowClient(Site(name, worker, self._folder(name)))
-            return self._adapter.respond(client, kind, request)
 
 
 def _setup(message: Message) -> RunSetup:

@@ -1,6 +1,5 @@
-"""The one NumPyClient. Methods reach it as parts named in each message's config."""
+"""The one NumPyClient. Methods reach it as parts, named in each request."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,132 +9,174 @@ from flwr.common import NDArrays, Scalar
 
 from fedmeadow.client.personal import receive_release
 from fedmeadow.client.scoring import predict
+from fedmeadow.client.shared_plan import SharedPlan
 from fedmeadow.client.state import PrivateState
-from fedmeadow.client.worker import Site
+from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.protocol.messages import (
+    EvaluateReply,
+    EvaluateRequest,
+    QueryReply,
+    QueryRequest,
+    ReleaseReply,
+    ReleaseRequest,
+    Reply,
+    Request,
+    TrainReply,
+    TrainRequest,
+)
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training.loop import EFFECTIVE_STEPS, TRAIN_LOSS, Plan, learning_rate, train
-from fedmeadow.strategies.contract.part import Part, has_global_head, in_order, shared_arrays
-from fedmeadow.strategies.contract.views import Local, Proceed, Release
+from fedmeadow.common.training.loop import learning_rate, train
+from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
+from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.views import Local, Release
 from fedmeadow.strategies.registry import parts_from_json
 
-# A NumPyClient trades bare lists, so the arrays' names travel under this key, both ways.
-NAMES = "array-names"
-Config = dict[str, Scalar]
-
-
-def name_arrays(arrays: NDArrays, config: Mapping[str, Scalar]) -> tuple[Arrays, Arrays]:
-    """The model, and the extras beside it."""
-    model, extras = json.loads(str(config[NAMES]))
-    return (
-        dict(zip(model, arrays[: len(model)], strict=True)),
-        dict(zip(extras, arrays[len(model) :], strict=True)),
-    )
-
-
-def list_arrays(model: Arrays, extras: Arrays) -> tuple[NDArrays, Config]:
-    return [*model.values(), *extras.values()], {NAMES: json.dumps([list(model), list(extras)])}
+Views = dict[Part, Local]  # each part at work, and the client as it sees it
 
 
 class MeadowClient(NumPyClient):
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._worker = site.worker
-        self._state = PrivateState(site.folder, site.name)
-        if site.worker.real:
-            self._state.hold_to(site.worker.pool.digest, site.worker.pool.arrangement)
+    def __init__(self, data: ClientData) -> None:
+        self._data, self._worker = data, data.worker
+        self._state = PrivateState(data.folder, data.name)
+        if data.worker.real:
+            self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
 
-    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        local, halves = self._open(parameters, config, "train")
-        parts = [part for part, _ in halves]
-        if not len(local.examples):
-            return parameters, 0, {NAMES: config[NAMES]}
-        proceed: Proceed = partial(train, local.model, local.examples, local.plan)
-        for part in reversed(in_order(parts)):
-            proceed = partial(part.train, dict(halves)[part], proceed)
-        trained = proceed()
+    def respond(self, request: Request) -> Reply:
+        match request:
+            case TrainRequest():
+                return self.train(request)
+            case QueryRequest():
+                return self.answer(request)
+            case ReleaseRequest():
+                return self.release(request)
+        return self.score(request)
 
-        sent: Arrays = {}
-        private: Arrays = {}
-        for part, view in halves:
-            sent |= nest(f"{part.name}/", view.sent)
-            private |= nest(f"{part.name}/", view.private)
+    def train(self, request: TrainRequest) -> TrainReply:
+        """An update's way at a client: from the request through the methods to the step."""
+        scores = self.score(request).scores if request.evaluate_first else {}
+        local, views = self._open(request, "train")
+        parts, model = list(views), local.model
+
+        trained = _train_through(in_order(parts), views, local)
         if any(part.keeps_state for part in parts):
-            self._state.save(int(config[wire.ROUND]), private, int(config[wire.STATE_VERSION]))
-        arrays, results = list_arrays(shared_arrays(parts, local.model.arrays()), sent)
-        results[TRAIN_LOSS] = float(trained.loss)
-        results[EFFECTIVE_STEPS] = trained.effective_steps
-        return arrays, len(local.examples), results | local.reported
+            self._state.save(request.round, _gather(views, "private"), request.state_version)
 
-    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        model = self._model(name_arrays(parameters, config)[0], config)
-        outcomes = {split: predict(model, self._site.examples(split)) for split in wire.SPLITS}
-        domains = len(self._worker.pool.domains)
-        scores: Config = {}
-        for split, outcome in outcomes.items():
-            scores[f"{split}-{wire.CONFUSION}"] = outcome.confusion().to_json()
-            tallies = outcome.by_domain(self._site.origins(split), domains)
-            scores[f"{split}-{wire.BY_DOMAIN}"] = json.dumps(tallies)
+        tensors = shared_arrays(parts, model.state_dict())
+        layout = model.layout(request.model)
+        arrays = to_arrays(layout.unfrozen(tensors) if request.omit_frozen else tensors)
+        metrics = {TRAIN_LOSS: float(trained.loss)}
+        if trained.optimiser == "sgd":
+            metrics[EFFECTIVE_STEPS] = trained.effective_steps
+        contribution = Contribution(
+            self._data.name,
+            Delta(arrays, request.model, layout),
+            samples=len(local.examples),
+            weight=len(local.examples),
+            statistics=_gather(views, "sent"),
+            metrics=metrics | local.reported,
+        )
+        for part in in_order(parts):
+            contribution = part.transform(contribution, views[part])
+        return TrainReply(contribution, scores)
+
+    def score(self, request: Request) -> EvaluateReply:
+        model, data, domains = self._model(request), self._data, len(self._worker.pool.domains)
+        outcomes = {split: predict(model, data.examples(split)) for split in wire.SPLITS}
+        scores: Arrays = {}
+        for split, own in outcomes.items():
+            scores |= nest(f"{split}/", model.task.count_scores(own, data.origins(split), domains))
         test = outcomes["test"]
-        # Where they are undefined, they are weighted by no examples.
-        loss, scores["accuracy"] = (
-            test.losses.sum() / max(len(test.losses), 1),
-            test.accuracy or 0.0,
-        )
-        return float(loss), len(test.labels), scores
+        # Without test examples these are undefined, and then they are weighted by none.
+        loss, accuracy = float(test.losses.sum() / max(len(test.losses), 1)), test.accuracy or 0.0
+        return EvaluateReply(len(test.labels), {"accuracy": accuracy, "loss": loss}, scores)
 
-    def answer(self, parameters: NDArrays, config: Config) -> Arrays:
-        """One part's query."""
-        _, [(part, view)] = self._open(parameters, config, "answer")
-        return part.answer(str(config[wire.QUESTION]), view)
+    def answer(self, request: QueryRequest) -> QueryReply:
+        [(part, view)] = self._open(request, "answer")[1].items()
+        return QueryReply(part.answer(request.question, view))
 
-    def release(self, parameters: NDArrays, config: Config) -> Config:
+    def release(self, request: ReleaseRequest) -> ReleaseReply:
         """Make this client's personal model, and say how it and the global one serve it."""
-        model, extras = name_arrays(parameters, config)
-        local, halves = self._open(parameters, config, "personalise")
-        parts = [part for part, _ in halves]
-        everything = model | unnest(wire.TRAINED, extras)
+        local, views = self._open(request, "personalise")
+        kept = {name: array for name, array in request.model.items() if name not in request.added}
         release = Release(
-            model,
-            trained={name: everything[name] for name in json.loads(str(config[wire.TRAINED]))},
-            pooled_counts=extras[wire.POOLED_COUNTS],
-            has_global_head=has_global_head(parts, finished=True),
-            balanced=any(part.balances for part in parts),
+            request.model,
+            trained=kept | request.replaced,
+            pooled_counts=request.pooled["counts"],
+            has_global_head=has_global_head(list(views), finished=True),
+            balanced=any(part.balances for part in views),
         )
-        return {**receive_release(self._site, local, halves, release)}
+        return ReleaseReply(receive_release(self._data, local, views, release))
 
-    def _model(self, arrays: Arrays, config: Config) -> Classifier:
-        model = self._worker.model(str(config.get(wire.MODEL, "")), arrays)
-        if model.spec.width > (limit := self._worker.limits[self._site.name]):
+    # Flower's own interface: a list of arrays, in the order of the model's `state_dict`.
+
+    def get_parameters(self, config: Mapping[str, Scalar]) -> NDArrays:
+        return list(self._worker.model("", {}).arrays().values())
+
+    def fit(
+        self, parameters: NDArrays, config: Mapping[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        number = int(config.get(wire.ROUND, 1))
+        own = self.train(TrainRequest(model=self._named(parameters), round=number)).contribution
+        return list(own.delta.trained.values()), own.samples, {**own.metrics}
+
+    def evaluate(
+        self, parameters: NDArrays, config: Mapping[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        reply = self.score(EvaluateRequest(model=self._named(parameters)))
+        return reply.metrics["loss"], reply.samples, {"accuracy": reply.metrics["accuracy"]}
+
+    def _named(self, parameters: NDArrays) -> Arrays:
+        return dict(zip(self._worker.model("", {}).state_dict(), parameters, strict=True))
+
+    def _model(self, request: Request) -> Classifier:
+        model = self._worker.model(request.variant, request.model)
+        if model.spec.width > (limit := self._worker.limits[self._data.name]):
             raise InputError(f"It runs no model wider than {limit:g}.")
         return model
 
-    def _open(
-        self, parameters: NDArrays, config: Config, purpose: str
-    ) -> tuple[Local, list[tuple[Part, Local]]]:
-        """This client, and each part with its own view of it."""
-        experiment, number = self._worker.experiment, int(config.get(wire.ROUND, 0))
-        arrays, extras = name_arrays(parameters, config)
-        parts = parts_from_json(str(config.get(wire.PARTS, "{}")))
+    def _open(self, request: Request, purpose: str) -> tuple[Local, Views]:
+        experiment, parts = self._worker.experiment, parts_from_json(request.parts)
         stateful = any(part.keeps_state for part in parts)
-        private = self._state.load(int(config[wire.STATE_VERSION])) if stateful else {}
+        private = self._state.load(request.state_version) if stateful else {}
         pooled = purpose == "train" and any(part.pools_data for part in parts)
-        examples = self._worker.pooled if pooled else self._site.examples("train")
+        examples = self._worker.pooled if pooled else self._data.examples("train")
         # Personalisation starts afresh: the schedule's last rate may be next to nothing.
-        scheduled = max(number, 1) if purpose == "train" else 1
+        scheduled = max(request.round, 1) if purpose == "train" else 1
         lr = learning_rate(experiment.train, scheduled, experiment.rounds)
-        plan = Plan(
+        model = self._model(request)
+        plan = SharedPlan(
             experiment.train.changed(lr=lr),
-            derive_seed(experiment.seed, purpose, number, self._site.name),
-            augment=experiment.data.augment == "crop-flip",
+            derive_seed(experiment.seed, purpose, request.round, self._data.name),
+            augment=experiment.data.augment != "none",
+            criterion=model.task.criterion,
         )
-        classes = len(self._worker.spec.classes)
-        local = Local(self._model(arrays, config), examples, plan, classes)
-        views = [
-            replace(local, received=unnest(own, extras), sent={}, private=unnest(own, private))
-            for own in (f"{part.name}/" for part in parts)
-        ]
-        return local, list(zip(parts, views, strict=True))
+        local = Local(model, examples, plan, len(model.spec.classes))
+
+        def view(own: str) -> Local:
+            received = unnest(own, request.payloads)
+            return replace(local, received=received, sent={}, private=unnest(own, private))
+
+        return local, {part: view(f"{part.name}/") for part in parts}
+
+
+def _train_through(parts: list[Part], views: Views, local: Local) -> Trained:
+    """Each part's `train` wraps those of the later ones, and the last wraps the training loop."""
+    plan = local.plan
+    assert isinstance(plan, SharedPlan)
+    if not parts:
+        plan.hand_to("")
+        return train(local.model, local.examples, plan)
+    first, *later = parts
+    plan.hand_to(first.name)
+    return first.train(views[first], partial(_train_through, later, views, local))
+
+
+def _gather(views: Views, field: str) -> Arrays:
+    nested = (nest(f"{part.name}/", getattr(view, field)) for part, view in views.items())
+    return {name: array for own in nested for name, array in own.items()}

@@ -1,54 +1,22 @@
 """Scoring a model on a client."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import require_finite
-from fedmeadow.common.tasks.metrics import LARGEST_LOSS, Confusion, Tally
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """Each example's true class, predicted class and loss."""
-
-    labels: Array
-    predictions: Array
-    losses: Array
-
-    @property
-    def right(self) -> Array:
-        right: Array = self.labels == self.predictions
-        return right
-
-    @property
-    def accuracy(self) -> float | None:
-        return float(self.right.mean()) if len(self.labels) else None
-
-    def confusion(self) -> Confusion:
-        return Confusion.of(self.labels, self.predictions)
-
-    def by_domain(self, origins: Array, domains: int) -> list[Tally]:
-        sums = (np.bincount(origins, terms, domains) for terms in (None, self.right, self.losses))
-        return [(int(n), int(right), float(loss)) for n, right, loss in zip(*sums, strict=True)]
+from fedmeadow.common.tasks.task import Outcomes
 
 
 @torch.no_grad()
 def predict(model: Classifier, examples: Examples, features: Tensor | None = None) -> Outcomes:
     if not len(examples):
-        return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+        return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool), np.zeros(0))
     logits = model.eval().classify(model.extract(examples.inputs) if features is None else features)
-    losses = F.cross_entropy(require_finite(logits), examples.labels, reduction="none")
-    losses = losses.clamp(max=LARGEST_LOSS)
-    return Outcomes(
-        *(tensor.cpu().numpy() for tensor in (examples.labels, logits.argmax(1), losses))
-    )
+    return model.task.judge(require_finite(logits), examples.labels)
 
 
 class Scorer:

@@ -14,6 +14,7 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 
+from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.privacy.secure_encoding import to_digits
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.storage import Format
@@ -21,7 +22,7 @@ from fedmeadow.common.storage import Format
 _FORMAT = Format("secure sum state", 2)
 
 
-def take_part(request: RecordDict, folder: Path, answer: Callable[[], RecordDict]) -> RecordDict:
+def take_part(request: RecordDict, folder: Path, answer: Callable[[], Arrays]) -> RecordDict:
     """One of the four steps. The keys wait on disk, since each step may be a new process."""
     node, file = int(str(request[wire.SECURE]["node"])), folder / "secure-sum.safetensors"
     stage, state = request[RECORD_KEY_CONFIGS][Key.STAGE], RecordDict()
@@ -30,7 +31,7 @@ def take_part(request: RecordDict, folder: Path, answer: Callable[[], RecordDict
         state = recorddict_from_proto(ProtoRecordDict.FromString(saved))
 
     def digits(message: Message, _context: Context) -> Message:
-        values = to_digits(wire.from_record(answer().array_records[wire.EXTRAS]))
+        values = to_digits(answer())
         result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([values]), 1, {})
         return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
 

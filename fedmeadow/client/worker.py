@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding
@@ -40,16 +41,16 @@ class Worker:
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
-        spec = self.spec
+        spec, tune = self.spec, self.experiment.model.tune
         if label:
             architecture, width = label.rsplit("@", 1)
             if architecture not in self.experiment.model.names:
                 raise ValueError(f"the experiment has no model '{architecture}'")
             spec = spec.variant(architecture, float(width))
         if not arrays:
-            return build_model(spec, self.experiment.seed, self.device)
+            return build_model(spec, self.experiment.seed, self.device).tune(tune)
         if spec not in self._models:
-            self._models[spec] = build_model(spec, device=self.device)
+            self._models[spec] = build_model(spec, device=self.device).tune(tune)
         return self._models[spec].adopt(arrays)
 
     def roster(self) -> Roster:
@@ -73,10 +74,10 @@ class Worker:
         key = (client, split)
         if key not in self._resident:
             self._resident[key] = self._load(getattr(self.federation.holdings[client], split))
-            self._resident_bytes += self._resident[key].inputs.nbytes
+            self._resident_bytes += self._resident[key].resident_bytes
         self._resident.move_to_end(key)
         while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
-            self._resident_bytes -= self._resident.popitem(last=False)[1].inputs.nbytes
+            self._resident_bytes -= self._resident.popitem(last=False)[1].resident_bytes
         return self._resident[key]
 
     @cached_property
@@ -105,7 +106,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Site:
+class ClientData:
     """One client's view of its worker: its own data and its own folder."""
 
     name: str
@@ -141,3 +142,4 @@ def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
 def release_worker() -> None:
     """Free the data and the device, in a process that outlives its run."""
     _warm.clear()
+    forget_frozen()

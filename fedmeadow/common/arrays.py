@@ -1,7 +1,7 @@
 """Named arrays: the form that a model takes on the wire, on the server and on disk."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,28 +9,18 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 Shapes = dict[str, tuple[int, ...]]
-
-_STATISTICS = ("running_mean", "running_var")
-
-
-def is_counter(array: Array) -> bool:
-    return array.dtype.kind != "f"
-
-
-def is_parameter(name: str, array: Array) -> bool:
-    """Arrays carry no more than their names, so buffers are told apart by PyTorch's names."""
-    return not is_counter(array) and not name.endswith(_STATISTICS)
+T = TypeVar("T")
 
 
 def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
     return {name: array.shape for name, array in arrays.items()}
 
 
-def nest(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def nest(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {prefix + name: array for name, array in arrays.items()}
 
 
-def unnest(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def unnest(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
 
 

@@ -68,7 +68,9 @@ class _Attendant:
         context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
         if (reply := client_app(message, context)).has_error():
             self._fail(str(reply.error.reason))
-        elif kind != wire.DESCRIBE and isinstance(why := unpack(reply.content)[site.name], str):
+        elif kind == wire.DESCRIBE or wire.LACKS_FROZEN in reply.content:
+            pass
+        elif isinstance(why := unpack(reply.content)[site.name], str):
             self._fail(why)
         elif kind == wire.RELEASE:
             self.awaiting = False

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import some, spell
@@ -55,6 +55,7 @@ def plan_comparison(
     out: Path,
 ) -> list[Row]:
     """Every run is checked before the first one starts."""
+    vary = {usual_spelling(key): values for key, values in vary.items()}
     for key, flag in (("method", "--methods"), ("seed", "--seeds")):
         if key in vary:
             raise InputError(f"'{key}' cannot be varied. Use {flag}.")

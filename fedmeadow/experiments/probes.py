@@ -29,7 +29,7 @@ def diagnose(
     check_empty(out, "A diagnosis", ignored=(PROBE,))
     careful = {k: v for k, v in strictest(tables.values()).items() if v != strictest([])[k]}
     methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
-    if _has_convolutions(experiment):
+    if experiment.model.tune == "all" and _has_convolutions(experiment):
         methods.insert(1, "alignment")
     probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import Experiment, flatten
+from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import library_of
 from fedmeadow.experiments.probes import PROBE, Summary, short_run
@@ -30,8 +30,11 @@ def plan_ranking(
             start = {"model.name": candidate, "model.pretrained": True}
         own = read_tables(None, flatten(tables) | start)
         # Frozen statistics would stop a random control from learning at all.
-        own["train"] = {"freeze-norm": False, "lr": 0.01} | own.get("train", {})
-        probe = short_run(own, make_settings(own), rounds)
+        lr = ADAMW_LR if own.get("train", {}).get("optimiser") == "adamw" else 0.01
+        own["train"] = {"freeze-norm": False, "lr": lr} | own.get("train", {})
+        if (settings := make_settings(own)).model.tune == "head":
+            raise InputError('A ranking measures how filters turn, so it needs model.tune = "all".')
+        probe = short_run(own, settings, rounds)
         probe |= {"method": "fedavg+alignment", "model.head": _RANDOM, "alignment.snapshots": 1}
         arms[candidate] = make_experiment(read_tables(None, probe))
 

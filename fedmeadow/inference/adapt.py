@@ -18,7 +18,7 @@ from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
-from fedmeadow.common.training.loop import Plan
+from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs
 from fedmeadow.strategies.components.head_tools import NEW_CLIENT_EPOCHS, train_head
 from fedmeadow.strategies.contract.views import Local
@@ -39,7 +39,7 @@ def adapt(
 
     with using_threads(settings.train.threads):
         with torch.no_grad():
-            check_outputs(model.classify(model.extract(own.inputs[:1])), [source])
+            check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
         before = predict(model, test)
         local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
         model.offset = None  # this site may hold a class that the federation lacked

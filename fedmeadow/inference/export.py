@@ -20,15 +20,14 @@ class _WithProbabilities(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(images)
-        return logits, logits.softmax(1)
+        return logits, self.model.task.probabilities(logits)
 
 
 def export_onnx(model: Classifier, to: Path) -> None:
     import_extra("onnxscript", "onnx", "Export")
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
-    spec = model.spec
-    images = torch.zeros(2, spec.image_size, spec.image_size, spec.channels, dtype=torch.uint8)
+    spec, images = model.spec, model.inputs.probes()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -93,7 +93,7 @@ def _answers(model: Classifier, files: Sequence[Path], errors: list[str]) -> Ite
         with torch.no_grad():
             logits = model.classify(model.extract(torch.from_numpy(np.stack(pixels)).to(device)))
         check_outputs(logits, read)
-        confidences, labels = logits.softmax(1).max(1)
+        confidences, labels = model.task.probabilities(logits).max(1)
         for file, label, confidence, tone in zip(
             read, labels.tolist(), confidences.tolist(), tones, strict=True
         ):

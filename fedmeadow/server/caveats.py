@@ -1,12 +1,7 @@
-"""What a completed run must say first: whom its model lacks, and whom its scores leave out."""
+"""What a completed run must say first: whose updates its model lacks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.models.classifier import OFFSET
-from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.server.store.ledger import Missed
 from fedmeadow.strategies.contract.federation_info import FederationInfo
@@ -44,24 +39,3 @@ def missed_rounds(accepted: Mapping[str, int], missed: Mapping[str, Missed]) -> 
     }
     if reasons:
         yield f"The model lacks the updates of {list_failures(reasons)}."
-
-
-def never_predicted(
-    federation: FederationInfo, model: Arrays, class_counts: np.ndarray
-) -> Iterator[str]:
-    if OFFSET in model and len(
-        masked := np.flatnonzero(np.isinf(model[OFFSET]) & (class_counts > 0))
-    ):
-        names = some((federation.spec.classes[label] for label in masked), 10)
-        yield (
-            f"The model never predicts {names}: the clients that hold them did not report them to the finish."
-        )
-
-
-def untrained_tests(roster: Roster) -> dict[str, str]:
-    """The clients that are never asked for anything, and so never scored."""
-    return {
-        name: "it has test examples, but no training examples"
-        for name, counts in roster.counts.items()
-        if counts.test and not counts.train
-    }

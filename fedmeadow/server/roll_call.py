@@ -14,14 +14,21 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.protocol.handshake import RunSetup
+from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.grids.simulated import SimulatedGrid
 from fedmeadow.server.sites.agreement import agree
 from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.server.start import starting_model
 from fedmeadow.strategies.experiment import make_settings
-from fedmeadow.strategies.rounds.exchange import TooFewRepliesError, log_note, quorum_of
+from fedmeadow.strategies.rounds.exchange import (
+    TooFewRepliesError,
+    log_note,
+    log_warning,
+    quorum_of,
+)
 
 
 def connect(
@@ -38,7 +45,9 @@ def connect(
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
     settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
-    return roll_call(grid, settings, folder, folder.name, log_note)
+    clients = roll_call(grid, settings, folder, folder.name, log_note)
+    clients.initial_arrays = lambda: to_record(starting_model(clients, log_warning, log_warning))
+    return clients
 
 
 def roll_call(

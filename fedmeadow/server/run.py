@@ -4,22 +4,20 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
-from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.protocol import wire
-from fedmeadow.common.training.loop import TRAIN_LOSS
+from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint
-from fedmeadow.server.release import Ending
+from fedmeadow.server.release import store_release
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.start import starting_model
@@ -37,12 +35,15 @@ from fedmeadow.server.store.provenance import (
 from fedmeadow.server.summary import blank_summary, disclosures, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.server.undelivered import deliver_late
-from fedmeadow.strategies.aggregation.aggregator import can_fold
-from fedmeadow.strategies.composed import ComposedStrategy
+from fedmeadow.strategies.aggregation.aggregator import can_sum_on_node
 from fedmeadow.strategies.registry import make_parts
-from fedmeadow.strategies.rounds.engine import Done, Loop
+from fedmeadow.strategies.rounds.context import RoundContext, compose
+from fedmeadow.strategies.rounds.ending import end_run
+from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import TooFewRepliesError
+from fedmeadow.strategies.rounds.sampling import Sampling
+from fedmeadow.strategies.rounds.state import ServerState
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:
@@ -77,8 +78,7 @@ def _deliver(grid: Grid, job: Job, report: Report, summary: dict[str, Any]) -> N
     except TooFewRepliesError as error:
         report({"event": "note", "text": str(error)})
         return
-    run.restore()
-    deliver_late(run.loop, run.roster, job.folder, summary)
+    deliver_late(run.engine.queries(run.restore()), run.roster, job.folder, summary)
 
 
 class _Run:
@@ -100,18 +100,19 @@ class _Run:
         )
         self.roster, self.federation = self.clients.roster, self.clients.federation()
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
-        self.strategy = ComposedStrategy(
-            make_parts(asked.method, asked.options),
-            fraction_train=asked.train.fraction,
-            seed=asked.seed,
+        self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
+        context = RoundContext(
+            self.parts,
+            self.clients,
+            Sampling(fraction_train=asked.train.fraction, seed=asked.seed),
+            timeout=self.clients.deadline,
+            quorum=asked.faults.quorum,
+            scratch=job.folder.checkpoint.parent,
+            omit_frozen=True,
+            # With a deadline each client travels alone, as every real site does.
+            sum_on_node=can_sum_on_node(self.parts) and not self.clients.deadline,
         )
-        self.strategy.spill_folder = job.folder.checkpoint.parent
-        self.strategy.quorum = asked.faults.quorum
-        folds = can_fold(self.strategy.parts) and not self.federation.real
-        config = ConfigRecord({wire.FOLD: folds and not self.clients.deadline})
-        self.loop = Loop(
-            self.strategy, self.clients, self.note, self.caveat, self.clients.deadline, config
-        )
+        self.engine = Engine(context, self.note, self.caveat)
         digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
         check_data(job, resumed, digest, self.roster.arrangement)
         self.inputs = Provenance(
@@ -119,27 +120,27 @@ class _Run:
         )
 
     def complete(self) -> None:
-        experiment, done = self.experiment, self.resumed.round if self.resumed else 0
+        experiment = self.experiment
         # First, since a method may still refuse the model, and then nothing is to be left behind.
-        model = self.restore() if self.resumed else self._begin()
+        state = self.restore() if self.resumed else self._begin()
         for outdated in (self.folder.summary, self.folder.report):
             outdated.unlink(missing_ok=True)
         if not self.resumed:
             self.folder.write_config(experiment)
-        self._rewind_log(done)
-        self._save(done, model)
+        self._rewind_log(state.round)
+        self._save(state)
         self.folder.write_config(experiment)  # after the checkpoint, which vouches for a change
-        self._announce(done)
-        standing = [*self.roster.notes, *self.loop.advice(model)]  # said anew at every start
+        self._announce(state.round)
+        standing = [*self.roster.notes, *self.engine.advice(state)]  # said anew at every start
         for text in standing:
             self.tell(text)
-        model, scored = self._train(model, range(done + 1, experiment.rounds + 1))
-        ending = Ending(self.loop, self.federation, self.roster, self.folder, self.report)
-        scores, details = ending.release(model, scored)
+        state, scored = self._train(state)
+        ending = end_run(self.engine, state, scored, on_stage=self._report_stage)
+        scores, details = store_release(self.engine, ending, self.roster, self.folder)
         self.folder.write_details(details, self.log)
-        accepted, ledger = self.strategy.accepted, self.ledger
+        accepted, ledger = state.accepted, self.ledger
         caveats = [
-            *never_trained(self.federation, self.strategy.parts, accepted, ledger.missed),
+            *never_trained(self.federation, self.parts, accepted, ledger.missed),
             *ledger.caveats,
             *missed_rounds(accepted, ledger.missed),
         ]
@@ -164,24 +165,31 @@ class _Run:
     def tell(self, text: str) -> None:
         self.report({"event": "note", "text": text})
 
-    def _train(self, model: Arrays, numbers: range) -> tuple[Arrays, Evaluation | None]:
-        """The model after the last round, and its evaluation if this process made one."""
-        due = partial(self.experiment.evaluate.is_due, rounds=self.experiment.rounds)
-        ride, scored = self.federation.real, None  # a SuperNode starts a process for every message
-        for round_ in self.loop.rounds(wire.to_record(model), numbers, due, ride):
-            model, line = wire.view_record(round_.arrays), _metrics_line(round_)
-            scored = round_.evaluation
-            if earlier := _logged_scores(round_.earlier):
+    def _train(self, start: ServerState) -> tuple[ServerState, Evaluation | None]:
+        """The state after the last round, and its evaluation if this process made one."""
+        last, state, scored = self.experiment.rounds, start, None
+        due = partial(self.experiment.evaluate.is_due, rounds=last)
+        # A SuperNode starts a process for every message, so real sites are spared the evaluation's.
+        for state, result in self.engine.rounds(start, last, due, defer=self.federation.real):
+            line, scored = _metrics_line(state.round, result), result.evaluation
+            if earlier := _logged_scores(result.previous):
                 self.folder.metrics.amend(self.log, earlier)
                 self.report(
-                    {"event": "scored", "round": round_.number - 1, "accuracy": None} | earlier
+                    {"event": "scored", "round": state.round - 1, "accuracy": None} | earlier
                 )
             self.folder.metrics.append(line)
             self.log.append(line_checksum(line))
-            self.ledger.count_round(round_.attendance.failures, round_.attendance.passed_over)
-            self._save(round_.number, model)
-            self.report({"event": "round", "rounds": self.experiment.rounds, **line})
-        return model, scored
+            attendance = result.training.attendance
+            self.ledger.count_round(attendance.failures, attendance.passed_over)
+            self._save(state)
+            self.report({"event": "round", "rounds": last, **line})
+        return state, scored
+
+    def _report_stage(self, name: str, evaluation: Evaluation) -> None:
+        event = {"event": "stage", "name": name, "accuracy": evaluation.test.accuracy}
+        self.report(
+            event | ({"unscored": sorted(evaluation.missing)} if evaluation.missing else {})
+        )
 
     def _rewind_log(self, done: int) -> None:
         lines = self.folder.metrics.rewind(done, self.resumed.log if self.resumed else [])
@@ -218,21 +226,21 @@ class _Run:
             }
         )
 
-    def _begin(self) -> Arrays:
+    def _begin(self) -> ServerState:
         try:
-            return self.loop.begin(starting_model(self.clients, self.note, self.caveat))
+            return self.engine.begin(starting_model(self.clients, self.note, self.caveat))
         except RunError:  # the input is good, so leave a run to resume
             self.folder.write_config(self.experiment)
             raise
 
-    def _save(self, number: int, model: Arrays) -> None:
+    def _save(self, state: ServerState) -> None:
         clients = self.clients
-        states = (nest(f"{part.name}/", part.state) for part in self.strategy.parts)
+        nested = (nest(f"{method}/", own) for method, own in state.methods.items())
         Checkpoint(
-            round=number,
-            model=model,
-            methods={name: array for state in states for name, array in state.items()},
-            accepted=self.strategy.accepted,
+            round=state.round,
+            model=state.model,
+            methods={name: array for own in nested for name, array in own.items()},
+            accepted=dict(state.accepted),
             settings=self.experiment.to_flat(),
             data_digest=self.inputs.data,
             sites=clients.membership.model_dump() if isinstance(clients, SiteGrid) else None,
@@ -242,13 +250,11 @@ class _Run:
             log=self.log,
         ).save(self.folder.checkpoint)
 
-    def restore(self) -> Arrays:
-        checkpoint = self.resumed
-        assert checkpoint is not None
-        self.strategy.accepted = dict(checkpoint.accepted)
-        for part in self.strategy.parts:
-            part.state = unnest(f"{part.name}/", checkpoint.methods)
-        return checkpoint.model
+    def restore(self) -> ServerState:
+        stored = self.resumed
+        assert stored is not None
+        methods = {part.name: unnest(f"{part.name}/", stored.methods) for part in self.parts}
+        return ServerState(stored.round, stored.model, methods, stored.accepted)
 
 
 def _logged_scores(evaluation: Evaluation | None) -> dict[str, Any]:
@@ -260,18 +266,18 @@ def _logged_scores(evaluation: Evaluation | None) -> dict[str, Any]:
     return evaluation.accuracies()
 
 
-def _metrics_line(done: Done) -> dict[str, Any]:
-    attendance = done.attendance
+def _metrics_line(number: int, result: RoundResult) -> dict[str, Any]:
+    attendance = result.training.attendance
     return {
-        "round": done.number,
-        "seconds": round(done.seconds, 4),
+        "round": number,
+        "seconds": round(result.seconds, 4),
         "clients": len(attendance.used),
         "failed": len(attendance.failures),
-        "train_loss": done.metrics.get(TRAIN_LOSS),
+        "train_loss": result.training.metrics.get(TRAIN_LOSS),
         "bytes_up": attendance.bytes_up,
         "bytes_down": attendance.bytes_down,
-        **_logged_scores(done.evaluation),
-        **done.logs,
+        **_logged_scores(result.evaluation),
+        **result.training.logs,
         "cohort": sorted(attendance.asked.values()),
         "failures": dict(sorted(attendance.failures.items())),
     }

@@ -1,7 +1,6 @@
 """The model of round 0."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,20 +9,19 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import initial_model
+from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.components.head_tools import with_head
 from fedmeadow.strategies.registry import make_part, make_parts
+from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
-from fedmeadow.strategies.rounds.queries import PartsClients, Queries
-
-if TYPE_CHECKING:
-    from fedmeadow.server.grids.packing import PackingGrid
+from fedmeadow.strategies.rounds.queries import Queries
 
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody reported
 
 
 def starting_model(
-    clients: "PackingGrid", note: Callable[[str], None], caveat: Callable[[str], None]
+    clients: PackingGrid, note: Callable[[str], None], caveat: Callable[[str], None]
 ) -> Arrays:
     federation = clients.federation()
     experiment, asked = federation.experiment, federation.experiment.model
@@ -33,6 +31,8 @@ def starting_model(
             "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "
             "model.mean and model.std."
         )
+    if asked.tune == "head" and not asked.pretrained:
+        note('model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?')
     if asked.head == "random" or _fitted_at_once(experiment):
         return model
     able = {n: name for n, name in clients.client_names().items() if federation.limits[name] == 1}
@@ -45,8 +45,8 @@ def starting_model(
     coverage = Coverage(
         federation, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
     )
-    queries = Queries(clients, able, clients.deadline, note, coverage)
-    fitted = lda.finish(model, PartsClients(queries, lda))
+    queries = Queries(RoundContext([], clients, timeout=clients.deadline), able, note, coverage)
+    fitted = lda.finish(model, queries.clients_of(lda))
     assert fitted is not None
     if fitted is model:
         caveat('model.head = "lda" could not fit a head, so training began from a random one.')

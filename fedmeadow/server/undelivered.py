@@ -13,10 +13,11 @@ from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.storage import Format
 from fedmeadow.server.scores import client_scores, domain_scores
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.contract.part import has_global_head
-from fedmeadow.strategies.rounds.engine import Loop, ReleasedModel, describe_undelivered
+from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.rounds.delivery import ReleasedModel, deliver, describe_undelivered
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import absent_clients
+from fedmeadow.strategies.rounds.queries import Queries
 
 _FORMAT = Format("undelivered release", 1)
 
@@ -31,7 +32,7 @@ class Undelivered:
         for number, one in enumerate(self.models):
             arrays |= nest(f"{number}/model/", one.model) | nest(f"{number}/trained/", one.replaced)
         models = [
-            {"spec": one.spec and one.spec.model_dump(), "trained": list(one.trained)}
+            {"spec": one.variant and one.variant.model_dump(), "trained": list(one.trained)}
             for one in self.models
         ]
         _FORMAT.write(path, arrays, {"models": models, "reported": self.reported})
@@ -50,14 +51,16 @@ class Undelivered:
         return cls(models, details["reported"])
 
 
-def deliver_late(loop: Loop, roster: Roster, folder: RunFolder, summary: dict[str, Any]) -> None:
+def deliver_late(
+    queries: Queries, roster: Roster, folder: RunFolder, summary: dict[str, Any]
+) -> None:
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
     kept, waiting = Undelivered.load(folder.undelivered), summary["undelivered"]
-    delivery = loop.release(kept.models, waiting.keys() - absent_clients(loop.grid))
+    delivery = deliver(queries, kept.models, waiting.keys() - absent_clients(queries.context.grid))
     reported = kept.reported | delivery.reported
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
     missed = {name: why for name, why in missed.items() if name not in delivery.reported}
-    has_global = has_global_head(loop.strategy.parts, finished=True)
+    has_global = has_global_head(queries.context.parts, finished=True)
     changes = client_scores(roster, reported, has_global) | {"undelivered": missed}
     if not has_global:
         changes |= domain_scores(roster, Evaluation(), reported, has_global)

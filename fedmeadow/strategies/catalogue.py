@@ -3,8 +3,9 @@
 import sys
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.strategies.contract.composition import conflict
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.registry import conflict, make_part, method_names
+from fedmeadow.strategies.registry import make_part, method_names
 
 
 def method_table() -> str:

@@ -1,15 +1,10 @@
-"""The Flower Strategy that runs any composition of parts, one message exchange at a time."""
+"""Any composition of parts as a Flower Strategy. It only adapts the round engine to Flower."""
 
-import heapq
-import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from functools import partial
 from logging import INFO
-from pathlib import Path
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common.logger import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
@@ -18,33 +13,28 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.seeds import derive_seed, seeds_by_name
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.aggregation.aggregator import Aggregation, gather_payloads
-from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.contract.part import Part, policy_of
-from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Update
-from fedmeadow.strategies.registry import check_composition, check_needs, parts_to_json
-from fedmeadow.strategies.rounds.engine import Loop, ReleasedModel, describe_undelivered
-from fedmeadow.strategies.rounds.evaluation import (
-    Evaluation,
-    MetricMeans,
-    check_training_metrics,
-    count_examples,
-)
-from fedmeadow.strategies.rounds.exchange import (
-    Attendance,
-    NamedGrid,
-    absent_clients,
-    client_names,
-    log_warning,
-    read_metrics,
-)
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.registry import parts_to_json
+from fedmeadow.strategies.rounds.context import RoundContext, compose
+from fedmeadow.strategies.rounds.ending import end_run
+from fedmeadow.strategies.rounds.engine import Engine
+from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
+from fedmeadow.strategies.rounds.exchange import Attendance, Exchange, complete, log_warning
+from fedmeadow.strategies.rounds.sampling import Sampling
+from fedmeadow.strategies.rounds.state import ServerState
+from fedmeadow.strategies.rounds.through_strategy import ThroughStrategy
+from fedmeadow.strategies.rounds.training import TrainResult, training_round
+
+_FLOWER_METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
 class ComposedStrategy(Strategy):
     """`trainer` is a foreign Strategy that runs the rounds; then the parts can only finish."""
+
+    # Flower splits an exchange into two calls. These wait for the second.
+    _training: Exchange[tuple[ServerState, TrainResult]]
+    _evaluating: Exchange[Evaluation]
 
     def __init__(
         self,
@@ -56,49 +46,19 @@ class ComposedStrategy(Strategy):
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
-        if not 0 < fraction_train <= 1:
-            raise InputError(f"fraction_train = {fraction_train}: it must be above 0, at most 1.")
-        if not 0 <= fraction_evaluate <= 1:
-            raise InputError(f"fraction_evaluate = {fraction_evaluate}: it must be from 0 to 1.")
-        if trainer and (training := [part.name for part in parts if not part.finish_only]):
-            raise InputError(
-                f"'{training[0]}' changes training, so it cannot wrap {type(trainer).__name__}."
-            )
+        self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
+        self.min_available_nodes, self.seed, self.trainer = min_available_nodes, seed, trainer
+        self._sampling()  # which checks them
         self.parts: list[Part] = []
-        self.fraction_train = fraction_train
-        self.fraction_evaluate = fraction_evaluate
-        self.min_available_nodes = min_available_nodes
-        self.seed = seed
-        self.trainer = trainer
         for part in parts:
             self.add(part)
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
-        self.attendance = Attendance()  # of the latest exchange
-        self.evaluation = Evaluation()  # the latest
-        self.logs: dict[str, dict[str, Any]] = {}  # what the parts said of the latest round
-        self.quorum = 0.0  # the share of a cohort that must reply; at least one
-        self.spill_folder: Path | None = None  # None: the system's temporary folder
-        self._model: Arrays = {}
-        self._population = 0
-        self._federation: FederationInfo | None = None
-        self._scoring = False  # whether the latest training messages also asked for scores
-        self._folding = False  # whether they let nodes add up
-        self._sub_models: dict[str, SubModel] = {}
 
     def add(self, part: Part) -> None:
-        check_composition([*self.parts, part])
-        self.parts.append(part)
-        part.seed, part.companions = derive_seed(self.seed, part.name), self.parts
-
-    def meet(self, grid: Grid) -> None:
-        """Tell the parts about FedMeadow's own clients, if these are such."""
-        if isinstance(grid, NamedGrid):
-            check_needs(self.parts, grid.federation().experiment, grid.federation().real)
-            if not policy_of(self.parts):
-                grid.federation().require_whole_models()
-            self._federation = grid.federation()
-            for part in self.parts:
-                part.meet(grid.federation())
+        if self.trainer and not part.finish_only:
+            wrapped = type(self.trainer).__name__
+            raise InputError(f"'{part.name}' changes training, so it cannot wrap {wrapped}.")
+        self.parts = compose([*self.parts, part], self.seed)
 
     def summary(self) -> None:
         log(INFO, "\t├──> Methods: %s", parts_to_json(self.parts))
@@ -107,97 +67,42 @@ class ComposedStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self.attendance = Attendance()
         if self.trainer:
             return self.trainer.configure_train(server_round, arrays, config, grid)
-        names = client_names(grid, self.min_available_nodes)
-        self._model, self._population = wire.view_record(arrays), len(names)
-        self.meet(grid)
-        cohort = {node: names[node] for node in self._cohort(server_round, names, grid)}
-        records = self._deal(server_round, cohort.values(), arrays)
-        common = {**config, wire.ROUND: server_round, wire.PARTS: parts_to_json(self.parts)}
-        extras = (shape for part in self.parts for shape in part.expects(self._model).values())
-        model_bytes = sum(array.nbytes for array in self._model.values())
-        common[wire.REPLY_BYTES] = model_bytes + 4 * sum(map(math.prod, extras))
-        self._scoring, self._folding = (bool(config.get(k)) for k in (wire.SCORE_FIRST, wire.FOLD))
-        messages = []
-        for node, name in cohort.items():
-            own = ConfigRecord({**common, wire.STATE_VERSION: self.accepted.get(name, 0)})
-            if sub_model := self._sub_models.get(name):
-                own[wire.MODEL] = sub_model.spec.label
-            content = RecordDict({**records[name], wire.CONFIG: own})
-            messages.append(self.attendance.address(node, name, content, MessageType.TRAIN))
-        return messages
+        context = RoundContext(self.parts, grid, self._sampling(), train_config=config)
+        model = wire.view_record(arrays)
+        state = ServerState.of(server_round - 1, model, self.parts, self.accepted)
+        self._training = training_round(context, state)
+        return next(self._training)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        ours = self._federation is not None
-        aggregation = Aggregation(
-            self.parts, self._model, self.spill_folder, self._sub_models, ours
-        )
-        means, self.evaluation = MetricMeans(), Evaluation(self._federation)
-
-        def use(name: str, content: RecordDict) -> None:
-            metrics = read_metrics(content)
-            if not (samples := count_examples(metrics, self._announced(name))):
-                raise ValueError("it has no training examples")
-            if ours:
-                check_training_metrics(metrics)
-            records = dict(content.array_records)
-            extras = wire.from_record(records.pop(wire.EXTRAS, None))
-            arrays = wire.view_record(next(iter(records.values()), None))
-            if self._scoring:
-                self.evaluation.add_details(name, content)
-            if wire.FOLDED in content and self._folding:
-                aggregation.add_folded(Update(name, samples, metrics), arrays)
-            else:
-                aggregation.add(Update(name, samples, metrics), arrays, extras)
-            means.add(metrics, samples)
-
-        with closing(aggregation):
-            self.attendance.collect(replies, use)
-            self.attendance.require(f"round {server_round}", self.quorum)
-            model = aggregation.result(server_round, self._population)
-        self.logs, failures = aggregation.logs, self.attendance.failures
-        self.evaluation.missing = {
-            name: why for name, why in failures.items() if name not in self.evaluation.by_client
-        }
-        self.accepted |= dict.fromkeys(self.attendance.used, server_round)
-        self._log_failures()
-        return wire.to_record(model), MetricRecord({**means.result(), **flatten(self.logs)})
+        state, result = complete(self._training, replies)
+        self.accepted = dict(state.accepted)
+        return wire.to_record(state.model), _training_metrics(result)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self.attendance = Attendance()
         if self.trainer:
             return self.trainer.configure_evaluate(server_round, arrays, config, grid)
-        numbered = ConfigRecord({**config, wire.ROUND: server_round, wire.REPLY_BYTES: 0})
-        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: numbered})
-        names = client_names(grid, self.min_available_nodes)
-        if (policy := policy_of(self.parts)) and wire.MODEL in config:
-            spec = next(spec for spec in policy.variants if spec.label == config[wire.MODEL])
-            names = {
-                node: name for node, name in names.items() if policy.federation.can_run(name, spec)
-            }
-        return [
-            self.attendance.address(node, names[node], content, MessageType.EVALUATE)
-            for node in self._draw(names, self.fraction_evaluate, set(), "evaluate", server_round)
-        ]
+        context = RoundContext(self.parts, grid, self._sampling(), evaluate_config=config)
+        named = (one for one in context.variants if one and one.label == config.get(wire.VARIANT))
+        model = wire.view_record(arrays)
+        self._evaluating = evaluation_round(context, server_round, model, next(named, None))
+        return next(self._evaluating)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
-        self.evaluation = Evaluation(self._federation)
-        self.attendance.collect(replies, self.evaluation.add)
-        self.evaluation.missing = self.attendance.failures
-        self._log_failures()
-        return self.evaluation.to_record() if self.attendance.used else None
+        evaluation = complete(self._evaluating, replies)
+        _warn_of_failures(evaluation.attendance)
+        return evaluation.to_record()
 
     def start(
         self,
@@ -215,95 +120,58 @@ class ComposedStrategy(Strategy):
         """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
-        loop = Loop(
-            self,
-            grid,
-            note=log_warning,
-            caveat=log_warning,
-            timeout=timeout,
-            train_config=train_config or ConfigRecord(),
-            evaluate_config=evaluate_config or ConfigRecord(),
+        self.accepted, result = {}, Result()
+        engine = self._engine(
+            RoundContext(
+                *(self.parts, grid, self._sampling(), timeout),
+                omit_frozen=True,
+                train_config=train_config or {},
+                evaluate_config=evaluate_config or {},
+            )
         )
-        result = Result(arrays=wire.to_record(loop.begin(wire.from_record(initial_arrays))))
-        for advice in loop.advice(wire.from_record(result.arrays)):
-            log_warning(advice)
 
-        def keep(number: int, arrays: ArrayRecord, scores: MetricRecord | None) -> None:
-            result.arrays = arrays
-            if scores:
+        def keep(number: int, model: Arrays, evaluation: Evaluation | None) -> None:
+            result.arrays = wire.to_record(model)
+            if scores := evaluation and evaluation.to_record():
                 result.evaluate_metrics_clientapp[number] = scores
-            if evaluate_fn and (central := evaluate_fn(number, arrays)) is not None:
+            if evaluate_fn and (central := evaluate_fn(number, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[number] = central
 
-        keep(0, result.arrays, None)
-        latest = result.arrays
-        for done in loop.rounds(latest, range(1, num_rounds + 1), lambda _number: True, ride=False):
-            log(INFO, "[ROUND %s/%s] %s", done.number, num_rounds, done.scores or done.metrics)
-            result.train_metrics_clientapp[done.number] = done.metrics
-            latest = done.arrays
-            keep(done.number, done.served, done.scores)
+        start = state = engine.begin(wire.from_record(initial_arrays))
+        for advice in engine.advice(start):
+            log_warning(advice)
+        keep(0, start.model, scored := None)
+        for state, done in engine.rounds(start, num_rounds, due=lambda _number: True):
+            metrics = result.train_metrics_clientapp[state.round] = _training_metrics(done.training)
+            self.accepted, scored = dict(state.accepted), done.evaluation
+            keep(state.round, done.scored, scored)
+            shown = result.evaluate_metrics_clientapp.get(state.round, metrics)
+            log(INFO, "[ROUND %s/%s] %s", state.round, num_rounds, shown)
         personal = any(part.personalises for part in self.parts)
-        finished: list[ReleasedModel] = []
-        loop.await_absent()
-        for spec in loop.variants if personal else loop.variants[:1]:
-            model = trained = loop.serve(wire.from_record(latest), spec)
-            loop.require_finite(trained, spec)
-            for _, model in loop.finishes(trained, spec):
-                if not finished:
-                    arrays = wire.to_record(model)
-                    keep(num_rounds + 1, arrays, loop.evaluate(num_rounds + 1, arrays, spec))
-            finished.append(ReleasedModel(spec, model, trained))
-        if personal and (missed := loop.release(finished).missed):
-            log_warning(describe_undelivered(missed))
+        released = end_run(engine, state, scored, release=personal).models[0]
+        if len(released.stages) > 1:
+            keep(num_rounds + 1, released.model, released.evaluation)
         return result
 
-    def _deal(
-        self, server_round: int, cohort: Iterable[str], whole: ArrayRecord
-    ) -> dict[str, dict[str, ArrayRecord]]:
-        """Each client's arrays. A piece is cut once, however many clients get it."""
+    def _sampling(self) -> Sampling:
+        fractions = self.fraction_train, self.fraction_evaluate
+        return Sampling(*fractions, self.min_available_nodes, self.seed)
 
-        def records(sub_model: SubModel | None) -> dict[str, ArrayRecord]:
-            model = {
-                wire.ARRAYS: wire.to_record(sub_model.cut(self._model)) if sub_model else whole
-            }
-            payloads = gather_payloads(self.parts, sub_model)
-            return model | {wire.EXTRAS: wire.to_record(payloads)} if payloads else model
+    def _engine(self, context: RoundContext) -> Engine:
+        def is_ours(name: str) -> bool:
+            return getattr(getattr(self, name), "__func__", None) is getattr(ComposedStrategy, name)
 
-        if not (policy := policy_of(self.parts)):
-            return dict.fromkeys(cohort, records(None))
-        specs = {name: policy.federation.assigned[name] for name in cohort}
-        sub_models = {spec: policy.sub_model(spec, server_round) for spec in set(specs.values())}
-        pieces = {spec: records(sub_model) for spec, sub_model in sub_models.items()}
-        self._sub_models = {name: sub_models[spec] for name, spec in specs.items()}
-        return {name: pieces[spec] for name, spec in specs.items()}
+        if self.trainer is None and all(map(is_ours, _FLOWER_METHODS)):
+            return Engine(context, log_warning, log_warning)
+        return ThroughStrategy(context, log_warning, log_warning, self, lambda: self.accepted)
 
-    def _cohort(self, server_round: int, names: dict[int, str], grid: Grid) -> list[int]:
-        if any(part.pools_data for part in self.parts):
-            return [min(names, key=names.__getitem__)]
-        draw, absent = partial(self._draw, names, self.fraction_train), absent_clients(grid)
-        cohort = draw(absent, "cohort", server_round)
-        if absent:
-            unbroken = set(draw(set(), "cohort", server_round)) - set(cohort)
-            self.attendance.passed_over = sorted(names[node] for node in unbroken)
-        return cohort
 
-    def _announced(self, client: str) -> int | None:
-        """The examples that it must have trained on, if the handshake says."""
-        known = self._federation.counts.get(client) if self._federation else None
-        if known is None or any(part.pools_data for part in self.parts):
-            return None
-        return sum(known.train.values())
+def _training_metrics(result: TrainResult) -> MetricRecord:
+    _warn_of_failures(result.attendance)
+    numbers: dict[str, Any] = {**result.metrics, **flatten(result.logs)}
+    return MetricRecord(numbers)
 
-    def _draw(
-        self, names: dict[int, str], fraction: float, absent: set[str], *purpose: str | int
-    ) -> list[int]:
-        """A lottery by name, so node ids and the order of joining do not matter."""
-        ticket = seeds_by_name(self.seed, *purpose)
-        size = max(math.floor(fraction * len(names) + 0.5), 1) if fraction else 0
-        return heapq.nsmallest(
-            size, names, lambda node: (names[node] in absent, ticket(names[node]))
-        )
 
-    def _log_failures(self) -> None:
-        if self.attendance.failures:
-            log_warning(f"Left out: {list_failures(self.attendance.failures)}")
+def _warn_of_failures(attendance: Attendance) -> None:
+    if attendance.failures:
+        log_warning(f"Left out: {list_failures(attendance.failures)}")

@@ -16,8 +16,6 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture
 from fedmeadow.common.models.start_defaults import with_start_defaults
 from fedmeadow.strategies.registry import (
-    check_needs,
-    has_sub_models,
     is_method,
     make_part,
     make_parts,
@@ -37,7 +35,8 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
         raise InputError(unknown_key(key, known))
     experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
     model = experiment.model
-    if model.head == "lda":  # its query is as careful as any table asks, in use or not
+    if model.head == "lda":
+        # It sends what `lda` sends, so it takes any table's strictest `secure` and `min-count`.
         careful = {f"head-{key}": value for key, value in strictest(tables.values()).items()}
         own = {k: v for k, v in careful.items() if k not in tables["model"]}
         experiment = experiment.changed(model=validate(Model, model.model_dump() | own, "model."))
@@ -54,7 +53,10 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     for name, table in options.items():
         make_part(name, table)
     parts = make_parts(method, options)
-    unassigned = not (experiment.model.is_uniform or has_sub_models(parts))
+
+    from fedmeadow.strategies.contract.composition import check_needs, policy_of  # loads PyTorch
+
+    unassigned = not (experiment.model.is_uniform or policy_of(parts))
     if unassigned and any(part.uses_proxy for part in parts):
         method = f"heterofl+{method}"  # a distillation's name alone means the whole method
         parts = make_parts(method, options)

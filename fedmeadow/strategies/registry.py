@@ -1,4 +1,4 @@
-"""The methods by name, and which of them can work together."""
+"""The methods by name: ours, and those that other packages install."""
 
 import json
 import re
@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
-from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.settings import Experiment, validate
@@ -40,6 +39,8 @@ METHODS = {
     "qfedavg": "qfedavg:QFedAvg",
     "afl": "afl:AFL",
     "fedheal": "fedheal:FedHEAL",
+    "median": "median:Median",
+    "trimmed-mean": "trimmed_mean:TrimmedMean",
     "heterofl": "heterofl:HeteroFL",
     "fedrolex": "fedrolex:FedRolex",
     "fedfd": "fedfd:FedFD",
@@ -110,48 +111,15 @@ def make_part(name: str, options: object) -> "Part":
 
 
 def make_parts(method: str, options: Mapping[str, Any]) -> "list[Part]":
-    parts = [make_part(name, options.get(name, {})) for name in split_method(method)]
+    names = split_method(method)  # first, so that a mistyped one is refused at once
+
+    from fedmeadow.strategies.contract.composition import check_composition
+
+    parts = [make_part(name, options.get(name, {})) for name in names]
     check_composition(parts)
     for part in parts:
         part.companions = parts
     return parts
-
-
-def conflict(first: "Part", second: "Part") -> str | None:
-    """Why these two cannot work together."""
-    shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
-    return first.objects_to(second) or second.objects_to(first) or next(iter(shared), None)
-
-
-def check_composition(parts: "Sequence[Part]") -> None:
-    from fedmeadow.strategies.contract.claims import check_claims
-
-    for part in parts:
-        check_claims(part)
-    for first, second in combinations(parts, 2):
-        if first.name == second.name:
-            raise InputError(f"The method '{first.name}' is named twice.")
-        if reason := conflict(first, second):
-            raise InputError(
-                f"'{first.name}' and '{second.name}' cannot be combined: {reason}. Choose one."
-            )
-
-
-def has_sub_models(parts: "Sequence[Part]") -> bool:
-    from fedmeadow.strategies.contract.part import policy_of
-
-    return policy_of(parts) is not None
-
-
-def check_needs(parts: "Sequence[Part]", experiment: Experiment, real: bool = False) -> None:
-    """What the methods need of the experiment, and the experiment of the methods."""
-    if not (has_sub_models(parts) or experiment.model.is_uniform):
-        raise InputError(
-            "model.name and model.widths give the clients different or narrow models. Add "
-            "'heterofl' or 'fedrolex' to the method."
-        )
-    for part in parts:
-        part.require(experiment, real)
 
 
 def parts_to_json(parts: "Sequence[Part]") -> str:

@@ -51,7 +51,7 @@ def predict(tmp_path_factory, data):
     run, images = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("images")
     quick_run(run, {"data.source": data, "method": "lda", "rounds": 1})
     for name in NAMES:
-        Image.new("L", (8, 8), 10).save(images / name)
+        Image.new("L", (8, 8), 70).save(images / name)
     return ["predict", "--factory", "helpers:mlp", str(run), str(images)]
 
 
@@ -181,10 +181,10 @@ def test_another_broken_pipe_is_an_error(monkeypatch):
         ("compare --methods a", "api.compare", "with its folder as --out"),
         ("diagnose", "api.diagnose", "with its folder as --out"),
         ("rank --candidates a", "api.rank", "with its folder as --out"),
-        ("join --data a", "launch.join.choose_connection", "To rejoin"),
+        ("join --data a", "deployment.join.choose_connection", "To rejoin"),
         ("study", "api.study", "Interrupted.\n"),
         ("export a --to b", "api.load_model", "Interrupted.\n"),
-        ("federation add a b", "launch.credentials.add_sites", "Interrupted.\n"),
+        ("federation add a b", "deployment.credentials.add_sites", "Interrupted.\n"),
     ],
 )
 def test_the_advice_after_ctrl_c_fits_the_command(monkeypatch, line, target, advice):

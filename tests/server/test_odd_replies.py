@@ -1,7 +1,5 @@
 """Nothing impossible is accepted or released, and an odd reply costs only that reply."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -21,10 +19,6 @@ def number(key, value):
     return lambda reply: reply[wire.METRICS].update({key: value})
 
 
-def detail(key, value):
-    return lambda reply: reply[wire.DETAILS].update({key: json.dumps(value)})
-
-
 def scaled(record, ending, factor):
     def change(arrays):
         return {k: a * factor if k.endswith(ending) else a for k, a in arrays.items()}
@@ -41,9 +35,9 @@ ODD = {
     "a vast loss": ("train", number("train_loss", 1e308), "train_loss", {}),
     "vast weights": ("train", scaled(wire.ARRAYS, "weight", 1e6), "diverged", {}),
     "a negative variance": ("train", scaled(wire.ARRAYS, "running_var", -10), "negative", NORMED),
-    "more tests": ("evaluate", detail("test-confusion", [[0, 0, 10**9]]), "impossible", {}),
-    "more of a class": (wire.ASK, scaled(wire.EXTRAS, "counts", 1e7), "announced", {}),
-    "negative squares": (wire.ASK, scaled(wire.EXTRAS, "squares", -1), "negative", {}),
+    "more tests": ("evaluate", scaled(wire.SCORES, "confusion", [1, 1, 10**6]), "impossible", {}),
+    "more of a class": (wire.ASK, scaled(wire.STATISTICS, "counts", 1e7), "announced", {}),
+    "negative squares": (wire.ASK, scaled(wire.STATISTICS, "squares", -1), "negative", {}),
     "a percentage": (wire.RELEASE, number("personal_accuracy", 97.0), "97", {}),
     "no loss": (wire.RELEASE, without_loss, "only one", {}),
 }

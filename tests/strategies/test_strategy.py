@@ -14,6 +14,7 @@ from helpers import (
     QUICK,
     assert_close,
     assert_same,
+    first_round,
     part,
     plain_plan,
     quick_run,
@@ -74,7 +75,7 @@ def test_a_bad_reply_is_dropped_and_named(reply, reason):
     messages = strategy.configure_train(1, wire.to_record(ZERO), ConfigRecord(), grid)
     arrays, _ = strategy.aggregate_train(1, grid.send_and_receive(messages))
     assert wire.from_record(arrays)["w"].tolist() == [1, 1]
-    [(name, why)] = strategy.attendance.failures.items()
+    [(name, why)] = first_round([], grid, ZERO)[1].attendance.failures.items()
     assert name == str(grid.get_node_ids()[1])
     assert reason in why
 
@@ -214,6 +215,19 @@ def test_flowers_privacy_wrappers_clip_and_blur_our_fedavg(tmp_path, wrapper, bo
     assert distance(private(1.0)) > 0.05
     scores = CCVR(private(1e-9)).start(grid, grid.initial_arrays(), 1).evaluate_metrics_clientapp
     assert scores[2]["accuracy"] > scores[1]["accuracy"] + 0.1
+
+
+def test_start_goes_through_the_methods_that_a_subclass_overrides(tmp_path):
+    class Watched(CCVR):
+        def aggregate_train(self, server_round, replies):
+            seen.append(len(replies := list(replies)))
+            return super().aggregate_train(server_round, replies)
+
+    grid, seen = our_clients(tmp_path), []
+    results = [kind(samples=100).start(grid, grid.initial_arrays(), 2) for kind in (Watched, CCVR)]
+    assert seen == [4, 4]
+    assert_same(*(wire.from_record(result.arrays) for result in results))
+    assert results[0].evaluate_metrics_clientapp == results[1].evaluate_metrics_clientapp
 
 
 def test_misuse_is_refused_before_training():

@@ -13,6 +13,7 @@ from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _LISTS_OF_NAMES = ("data.source", "model.name")
+_SPELLINGS = {"optimizer": "optimiser"}  # in [train]
 _DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
 
 
@@ -21,12 +22,19 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
     tables: dict[str, Any] = {}
     if file is not None:
         tables = _parse(file)
+        if isinstance(train := tables.get("train"), dict) and "optimiser" not in train:
+            tables["train"] = {_SPELLINGS.get(key, key): value for key, value in train.items()}
         _anchor_paths(tables, file.parent)
     for key, value in overrides.items():
-        _assign(tables, key, value)
+        _assign(tables, usual_spelling(key), value)
     _check_depth("The experiment", tables)
     _anchor_paths(tables, Path.cwd())
     return tables
+
+
+def usual_spelling(key: str) -> str:
+    table, _, name = key.partition(".")
+    return f"train.{_SPELLINGS.get(name, name)}" if table == "train" and name else key
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LARGEST_IMAGE_SIZE = 1024
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
+ADAMW_LR = 1e-3
 Width = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -74,6 +75,7 @@ class Partition(Table):
 class Model(Table):
     name: str | list[str] = "cnn"
     pretrained: bool | str = False
+    tune: Literal["all", "head"] = "all"
     head: Literal["random", "lda"] = "random"
     head_secure: bool = False
     head_min_count: int = Field(1, ge=1)
@@ -119,6 +121,7 @@ class Train(Table):
     fraction: float = Field(1.0, gt=0, le=1)
     epochs: int = Field(1, ge=1)
     batch_size: int = Field(50, ge=1)
+    optimiser: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.02, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
@@ -131,6 +134,13 @@ class Train(Table):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     cuda_graphs: bool = False
     threads: int = Field(1, ge=1, le=1024)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_follows_optimiser(cls, values: object) -> object:
+        if isinstance(values, dict) and values.get("optimiser") == "adamw":
+            return {"lr": ADAMW_LR, **values}
+        return values
 
 
 class Evaluate(Table):

@@ -42,7 +42,7 @@ def build_federation(experiment: Experiment) -> Federation:
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
     train, test = _train_and_test(pool, experiment)
     rng = derive_rng(seed, "tail")
-    train = train[partition.long_tail(pool.labels[train], experiment.partition.imbalance, rng)]
+    train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
     named, moved = (_by_site if pool.sites else _deal)(pool, train, test, experiment)
     notes = [*pool.notes, *_disclose(moved, named, experiment)]
     classes, held = pool.spec.classes, named.values()
@@ -82,10 +82,10 @@ def _deal(
     for domain, clients in _tables(pool, experiment):
         own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
         settings = experiment.partition.changed(clients=clients)
-        dealt = partition.deal(pool.labels[own_train], settings, deal_rng)
+        dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
         hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
-        mixes = [pool.labels[hand] for hand in hands]
-        tests = partition.deal_like(pool.labels[own_test], mixes, test_rng)
+        mixes = [pool.strata[hand] for hand in hands]
+        tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
         for hand, share in zip(hands, tests, strict=True):
             name = f"client-{len(named):0{digits}}"
             named[name] = _holding(pool, name, hand, own_test[share], domain, experiment)
@@ -106,7 +106,7 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
         train, test = np.split(rows, [span.train_count])
         if not span.tested:
             # Not the experiment's seed: runs that are compared must be scored on the same examples.
-            cells = pool.homes[rows] * len(pool.spec.classes) + pool.labels[rows]
+            cells = pool.homes[rows] * len(pool.spec.classes) + pool.strata[rows]
             strata, rng = np.unique(cells, return_inverse=True)[1], derive_rng(0, "test")
             kept, held = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows])
             train, test = rows[kept], rows[held]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.sites import classes_by_site, list_sites, number_sites
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.kinds import task_of
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec
 from fedmeadow.common.text import some
 
@@ -54,9 +56,14 @@ class Pool:
             images[own] = span.decoded.images[rows[own] - span.start]
         return images
 
+    @cached_property
+    def strata(self) -> Array:
+        """By row, the number that splits and partitions go by."""
+        return task_of(self.spec).strata(self.labels)
+
     def cells(self, rows: Array) -> Array:
         """One number for each pair of domain and class."""
-        cells: Array = self.origins[rows] * len(self.spec.classes) + self.labels[rows]
+        cells: Array = self.origins[rows] * len(self.spec.classes) + self.strata[rows]
         return cells
 
     def within(self, rows: Array, domain: str | None) -> Array:

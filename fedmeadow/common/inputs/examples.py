@@ -1,93 +1,103 @@
-"""Examples held on the training device, and their batched augmentation."""
+"""A client's examples of any kind: on the training device, or streamed to it in batches."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 
-RESIDENT_BYTES = 1 << 30  # of images on the device
-_PADDING = 4
+RESIDENT_BYTES = 1 << 30  # of examples on the device
+
+# Inputs on the device, a row an example. A kind of data may need several tensors, by name.
+Values = Tensor | dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Inputs that are too large to hold. Only batches are ever read."""
+
+    read: Callable[[Array], Array]
+    rows: Array
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Tensor | slice) -> "Tensor | Stream":
+        """As a tensor's. A slice or a mask gives a stream again, and positions their inputs."""
+        if isinstance(index, slice):
+            return replace(self, rows=self.rows[index])
+        rows = self.rows[index.cpu().numpy()]
+        return replace(self, rows=rows) if index.dtype == torch.bool else self.load(rows)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.read(self.rows[:0]).shape[1:]
+
+    def split(self, size: int) -> Iterator[Tensor]:
+        return (self.load(self.rows[at : at + size]) for at in range(0, max(len(self), 1), size))
+
+    def load(self, rows: Array) -> Tensor:
+        return torch.from_numpy(self.read(rows)).to(self.device)
+
+
+def each(values: Values, change: Callable[[Tensor], Tensor]) -> Values:
+    if isinstance(values, Tensor):
+        return change(values)
+    return {name: change(tensor) for name, tensor in values.items()}
+
+
+def take(inputs: Values | Stream, rows: Tensor) -> Values:
+    """The inputs at these positions, on the device."""
+    if isinstance(inputs, Stream):
+        return inputs.load(inputs.rows[rows.cpu().numpy()])
+    return each(inputs, lambda tensor: tensor.index_select(0, rows))
+
+
+def chunks(inputs: Values | Stream, size: int) -> Iterator[Values]:
+    if not isinstance(inputs, dict):
+        return iter(inputs.split(size))
+    pieces = zip(*(tensor.split(size) for tensor in inputs.values()), strict=True)
+    return (dict(zip(inputs, piece, strict=True)) for piece in pieces)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """uint8 images as (N, H, W, C), or feature vectors as (N, D), with their labels."""
-
-    inputs: Tensor
+    inputs: Values | Stream
     labels: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "Examples":
-        return Examples(self.inputs[index], self.labels[index])
+        if isinstance(self.inputs, Stream):
+            return Examples(self.inputs[index], self.labels[index])
+        return Examples(each(self.inputs, lambda tensor: tensor[index]), self.labels[index])
 
     @property
     def device(self) -> torch.device:
-        return self.inputs.device
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """Stands in for a tensor of images that is too large to hold: only batches are ever read."""
-
-    read: Callable[[Array], Array]
-    rows: Array
-    device: torch.device
-    nbytes = 0
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Tensor | slice) -> "Tensor | Streamed":
-        """A slice or a mask gives a stream again; positions give their images."""
-        if isinstance(index, slice):
-            return replace(self, rows=self.rows[index])
-        rows = self.rows[index.cpu().numpy()]
-        return replace(self, rows=rows) if index.dtype == torch.bool else self._load(rows)
+        return self.labels.device
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self), *self.read(self.rows[:0]).shape[1:]
+    def resident_bytes(self) -> int:
+        if isinstance(self.inputs, dict):
+            return sum(tensor.nbytes for tensor in self.inputs.values())
+        return 0 if isinstance(self.inputs, Stream) else self.inputs.nbytes
 
-    def index_select(self, _dimension: int, index: Tensor) -> "Tensor | Streamed":
-        return self[index]
-
-    def split(self, size: int) -> Iterator[Tensor]:
-        return (self._load(self.rows[at : at + size]) for at in range(0, max(len(self), 1), size))
-
-    def _load(self, rows: Array) -> Tensor:
-        return torch.from_numpy(self.read(rows)).to(self.device)
+    def take(self, rows: Tensor) -> tuple[Values, Tensor]:
+        """The inputs and the labels at these positions, on the device."""
+        rows = rows.to(self.device)
+        return take(self.inputs, rows), self.labels[rows]
 
 
 def load_examples(
     read: Callable[[Array], Array], rows: Array, labels: Array, device: torch.device
 ) -> Examples:
     """On the device, or streamed if they are too many."""
-    stream = Streamed(read, rows, device)
-    streams = math.prod(stream.shape) > RESIDENT_BYTES
-    inputs = cast(Tensor, stream) if streams else torch.from_numpy(read(rows)).to(device)
+    stream = Stream(read, rows, device)
+    streams = math.prod(stream.shape) * read(rows[:0]).itemsize > RESIDENT_BYTES
+    inputs = stream if streams else torch.from_numpy(read(rows)).to(device)
     return Examples(inputs, torch.from_numpy(labels).to(device))
-
-
-def draw_crop_flips(count: int, generator: torch.Generator) -> Tensor:
-    """For each example a row offset, a column offset and whether to mirror it."""
-    offsets = torch.randint(2 * _PADDING + 1, (count, 2), generator=generator)
-    return torch.cat([offsets, torch.randint(2, (count, 1), generator=generator)], dim=1)
-
-
-def crop_flip(images: Tensor, draws: Tensor) -> Tensor:
-    """Pad with black, then crop and mirror every image its own way in one gather."""
-    count, height, width, _ = images.shape
-    padded = F.pad(images, (0, 0, _PADDING, _PADDING, _PADDING, _PADDING))
-    across = torch.arange(width, device=images.device)
-    rows = draws[:, :1] + torch.arange(height, device=images.device)
-    columns = draws[:, 1:2] + torch.where(draws[:, 2:] == 1, across.flip(0), across)
-    image = torch.arange(count, device=images.device)
-    return padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from fedmeadow.common.device import CPU, seeded
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.backbones import ARCHITECTURES
-from fedmeadow.common.models.classifier import Classifier, Pixels
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.kinds import inputs_of, task_of
 from fedmeadow.common.models.libraries import LIBRARIES
 from fedmeadow.common.models.narrow import narrow
 from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory
@@ -25,8 +26,8 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
         if head.bias is None:
             head.bias = nn.Parameter(torch.zeros(head.out_features))
     module.set_submodule(name, nn.Identity())
-    model = Classifier(Pixels(spec), module, head).to(device)
-    model.spec = spec
+    model = Classifier(inputs_of(spec), module, head).to(device)
+    model.spec, model.task = spec, task_of(spec)
     if is_factory(spec.architecture):  # a user's `view` may not accept channels last
         model.pixels = nn.Sequential(model.pixels, _Contiguous())
     else:
@@ -53,7 +54,7 @@ def _foreign_module(spec: ModelSpec) -> nn.Module:
             module = LIBRARIES[path].module(name, spec)
         else:
             make = getattr(import_module(path), name)
-            module = make(num_classes=len(spec.classes), in_channels=spec.channels)
+            module = make(num_classes=task_of(spec).outputs, in_channels=spec.channels)
         _check_ends_in_head(module, spec)
     except InputError:
         raise
@@ -70,5 +71,5 @@ def _check_ends_in_head(module: nn.Module, spec: ModelSpec) -> None:
     _, head = _last_linear(module)
     with head.register_forward_hook(lambda _head, _input, output: outputs.append(output.clone())):
         logits = module.eval()(torch.randn(2, spec.channels, spec.image_size, spec.image_size))
-    if logits.shape != (2, len(spec.classes)) or not torch.equal(logits, outputs[-1]):
+    if logits.shape != (2, task_of(spec).outputs) or not torch.equal(logits, outputs[-1]):
         raise ValueError("it must return the output of its last nn.Linear, one logit a class")

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, shapes_of, unnest
-from fedmeadow.common.models.heads import head_for
+from fedmeadow.common.inputs.examples import Stream, Values, chunks
+from fedmeadow.common.inputs.kind import Features, Inputs
+from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.models import heads
+from fedmeadow.common.models.roles import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training.cuda_graphs import Recording
+from fedmeadow.common.tasks.task import Task
 
 BACKBONE = "backbone."
-HEAD = "head."
+HEAD = heads.HEAD
 POWER = "power"
 OFFSET = "offset"
-_INFERENCE_PIXELS = 1 << 17  # a batch: 128 images of 32 x 32
 
 
 def tukey(features: Tensor, power: Tensor | float) -> Tensor:
@@ -47,48 +50,52 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-class Pixels(nn.Module):
-    """(N, H, W, C) pixels from 0 to 255 to normalised (N, C, H, W), channels last in memory."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        mean, std = torch.tensor(spec.mean), torch.tensor(spec.std)
-        self.register_buffer("scale", 1 / (255 * std), persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return (images.float() * self.scale + self.shift).permute(0, 3, 1, 2)
-
-
 class Classifier(nn.Module):
-    """logits = head(T(backbone(pixels))) + offset.
+    """logits = head(T(backbone(inputs))) + offset.
 
     The arrays describe the model fully: T applies if they hold a `power`, the offset if they hold
     an `offset`, and the head's kind follows from its arrays' names.
     """
 
     spec: ModelSpec
+    task: Task
     head_trained = True
+    backbone_is_frozen = False
     power: Tensor | None
     offset: Tensor | None
 
-    def __init__(self, pixels: nn.Module, backbone: nn.Module, head: nn.Module) -> None:
+    def __init__(self, inputs: Inputs, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
-        self.pixels, self.backbone, self.head = pixels, backbone, head
+        self.inputs = inputs
+        self.pixels, self.backbone, self.head = inputs.preprocessing(), backbone, head
         self.register_buffer(POWER, None)
         self.register_buffer(OFFSET, None)
-        self.recording = Recording()
+        # As it was built: a method that freezes a tensor for a while changes no layout.
+        self.backbone_layout = module_layout(backbone, BACKBONE)
+        self.recording: object = None  # the training loop's recorded step
         self._linear_shape: tuple[int, ...] | None = None
 
     @classmethod
     def on_features(cls, head: nn.Module) -> Self:
         """A head alone, to train on feature vectors."""
-        return cls(nn.Identity(), nn.Identity(), head)
+        return cls(Features(), nn.Identity(), head)
 
-    def features(self, images: Tensor) -> Tensor:
+    def tune(self, what: str) -> Self:
+        """Apply `model.tune`. A frozen backbone keeps its statistics, and drops nothing out."""
+        if what == "head":
+            self.backbone.requires_grad_(False)
+            self.backbone_is_frozen = True
+            self.backbone_layout = Layout(dict.fromkeys(self.backbone_layout, Role.FROZEN))
+        return self
+
+    def layout(self, arrays: Mapping[str, Array]) -> Layout:
+        """Of `arrays`, which describe this backbone with any head."""
+        return model_layout(self.backbone_layout, arrays)
+
+    def own_layout(self) -> Layout:
+        return Layout(self.backbone_layout | module_layout(self.head, HEAD))
+
+    def features(self, images: Values) -> Tensor:
         features: Tensor = self.backbone(self.pixels(images))
         return features
 
@@ -96,15 +103,14 @@ class Classifier(nn.Module):
         logits: Tensor = self.head(features if self.power is None else tukey(features, self.power))
         return logits if self.offset is None else logits + self.offset
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Values) -> Tensor:
         return self.classify(self.features(images))
 
     @torch.no_grad()
-    def extract(self, images: Tensor) -> Tensor:
+    def extract(self, images: Values | Stream) -> Tensor:
         """Features in evaluation mode and fp32, as the released model computes them."""
         self.eval()
-        size = max(_INFERENCE_PIXELS // (images.shape[1] * images.shape[2]), 16)
-        return torch.cat([self.features(batch) for batch in images.split(size)])
+        return torch.cat([self.features(batch) for batch in chunks(images, self.inputs.chunk)])
 
     def mask(self, present: Tensor) -> None:
         """Never predict a class that is not `present`."""
@@ -122,7 +128,10 @@ class Classifier(nn.Module):
         head = unnest(HEAD, arrays)
         # A linear head that was made here stays, so that recorded steps stay valid.
         if not (self._linear_shape and self._linear_shape == shapes_of(head).get("weight")):
-            self.head, self._linear_shape = head_for(head).to(device), shapes_of(head).get("weight")
+            self.head, self._linear_shape = (
+                heads.head_for(head).to(device),
+                shapes_of(head).get("weight"),
+            )
         for name in (POWER, OFFSET):
             present = name in arrays
             setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)

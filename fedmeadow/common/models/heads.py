@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays
 
+HEAD = "head."
 _NORM_EPSILON = 1e-5
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.inputs.examples import each
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
@@ -25,12 +26,9 @@ def require_finite(logits: Tensor) -> Tensor:
 
 @torch.no_grad()
 def probe(model: Classifier) -> Tensor:
-    """The logits of a black image, a white one and noise, for whoever has no data."""
-    shape = (model.spec.image_size, model.spec.image_size, model.spec.channels)
-    noise = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
-    images = torch.stack([torch.zeros_like(noise), torch.full_like(noise, 255), noise])
+    """The logits of made-up examples, for whoever has no data."""
     device = next(model.parameters()).device
-    return model.classify(model.extract(images.to(device, torch.uint8)))
+    return model.classify(model.extract(each(model.inputs.probes(), lambda one: one.to(device))))
 
 
 def gives_finite_outputs(spec: ModelSpec, arrays: Arrays) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, is_counter, nest, unnest
+from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.build import build_model
@@ -47,7 +47,7 @@ def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
     backbone = {}
     for name, fresh in unnest(BACKBONE, model).items():
         tensor = found.get(_bare(name))
-        if is_counter(fresh):
+        if fresh.dtype.kind != "f":  # a counter starts anew
             continue
         if tensor is None or tensor.shape != fresh.shape:
             held = "lacks it" if tensor is None else f"has {tuple(tensor.shape)}"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.settings import Model
+from fedmeadow.common.config.settings import ADAMW_LR, Model
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory, library_of
 from fedmeadow.common.models.weights_file import stored_spec
@@ -12,6 +12,7 @@ from fedmeadow.common.models.weights_file import stored_spec
 # Under label skew, ordinary fine-tuning ruins good features.
 _GENTLE_METHOD = "fedavg+lda"
 _GENTLE_TRAINING = {"lr": 0.003, "clip": 10.0, "freeze-norm": True}
+_GENTLE_ADAMW_LR = 1e-4
 # The published weights of these have an ImageNet stem, which ours lack on small images.
 _PUBLISHED = {
     "resnet18": "torchvision:resnet18",
@@ -25,11 +26,14 @@ def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, An
     if not model.pretrained:
         return dict(tables)
     name = _architecture(model, named="name" in tables["model"])
+    gentle: dict[str, Any] = dict(_GENTLE_TRAINING)
+    if tables.get("train", {}).get("optimiser") == "adamw":
+        gentle["lr"] = ADAMW_LR if model.tune == "head" else _GENTLE_ADAMW_LR
     return {
         "method": _GENTLE_METHOD,
         **tables,
         "model": {"head": "lda", **tables["model"], "name": name},
-        "train": _GENTLE_TRAINING | tables.get("train", {}),
+        "train": gentle | tables.get("train", {}),
     }
 
 

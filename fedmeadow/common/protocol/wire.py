@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from flwr.app import Array as FlowerArray
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 
 from fedmeadow.common.arrays import Array, Arrays
 
@@ -16,27 +16,17 @@ METRICS = "metrics"
 ROUND = "server-round"
 EXAMPLES = "num-examples"
 
-# Ours.
-EXTRAS = "extras"  # arrays that a method sends beside the model, named METHOD/NAME
-DETAILS = "details"  # the results that are text, which a MetricRecord cannot hold
-PARTS = "parts"  # the methods at work and their options, as JSON
-STATE_VERSION = "state-version"  # the client's last round that the server accepted
-MODEL = "model"  # the label of the architecture and width meant, if not the experiment's first
-SCORE_FIRST = "score-first"  # on a training message: also evaluate the model as it arrived
-FOLD = "fold"  # on a training message: a node may add up its clients' models
-FOLDED = "folded"  # the record in place of a model that was added up, with its size
+# Ours. The keys of a request's config are the names of its fields.
+VARIANT = "variant"
+STATISTICS = "statistics"  # the arrays that methods send beside the model
+SCORES = "scores"
+SPLITS = ("test", "validation")  # that an evaluation scores
 PARTIAL_SUM = "partial-sum"
+SUMMED = "summed"  # beside a partial sum: whom it covers, and the size of one model
+FROZEN = "frozen"
+FROZEN_DIGEST = "frozen-digest"
+LACKS_FROZEN = "lacks-frozen"  # a node's whole reply, if it does not know that digest
 SECURE = "secure"  # the record that marks a step of a secure sum
-QUESTION = "question"
-REPLY_BYTES = "reply-bytes"  # the size of the arrays in the reply, for packing and checking
-# An evaluation reports SPLIT-confusion and SPLIT-by-domain, as JSON.
-SPLITS = ("test", "validation")
-CONFUSION = "confusion"
-BY_DOMAIN = "by-domain"
-
-# Among the extras of a release.
-TRAINED = "trained/"  # the arrays that the finishes replaced
-POOLED_COUNTS = "pooled-counts"
 
 # Message types beside "train" and "evaluate".
 DESCRIBE = "query.describe"
@@ -70,16 +60,27 @@ def _view(array: FlowerArray) -> Array:
     return flat.reshape(shape, order="F" if by_column else "C")
 
 
-def array_bytes(content: RecordDict) -> int:
-    records = content.array_records.values()
+def array_bytes(content: RecordDict, apart_from: str = "") -> int:
+    records = (record for key, record in content.array_records.items() if key != apart_from)
     return sum(len(array.data) for record in records for array in record.values())
 
 
 def reply_size(content: RecordDict) -> int:
-    """As the client would have sent it alone."""
-    folded = content.config_records.get(FOLDED, ConfigRecord()).get("bytes")
-    return folded if isinstance(folded, int) else array_bytes(content)
+    """Of its update, as the client would have sent it alone."""
+    if SUMMED in content and isinstance(size := content[SUMMED].get("bytes"), int):
+        return size
+    return array_bytes(content, apart_from=SCORES)
 
 
-def may_fold(request: RecordDict) -> bool:
-    return bool(request.config_records.get(CONFIG, ConfigRecord()).get(FOLD))
+def expected_reply_bytes(request: RecordDict) -> int:
+    """Someone else's Strategy does not say, and its reply is taken to be as large as it."""
+    hint = _setting(request, "reply-bytes")
+    return hint if isinstance(hint, int) else array_bytes(request)
+
+
+def may_sum_on_node(request: RecordDict) -> bool:
+    return bool(_setting(request, "sum-on-node"))
+
+
+def _setting(request: RecordDict, key: str) -> object:
+    return request[CONFIG].get(key) if CONFIG in request else None

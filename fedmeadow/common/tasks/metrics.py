@@ -1,6 +1,5 @@
 """Confusion counts, which add up across clients, and the scores made from them."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ from fedmeadow.common.arrays import Array
 GROUPS = ("many", "medium", "few")
 # A masked class has no finite loss; this is the loss of a probability of 1e-12.
 LARGEST_LOSS = 27.6
+ROUNDING = 1e-4  # by which a reported score may leave its range
 
 Tally = tuple[int, int, float]  # examples, how many were right, and their summed loss
 
@@ -26,16 +26,6 @@ class Confusion:
     @classmethod
     def of(cls, labels: Array, predictions: Array) -> Self:
         return cls(Counter(zip(labels.tolist(), predictions.tolist(), strict=True)))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        cells = json.loads(text)
-        if not all(type(number) is int and number >= 0 for cell in cells for number in cell):
-            raise ValueError("confusion counts must be whole numbers, 0 or more")
-        return cls(Counter({(true, predicted): count for true, predicted, count in cells}))
-
-    def to_json(self) -> str:
-        return json.dumps(self.cells())
 
     def cells(self) -> list[list[int]]:
         return [[*pair, count] for pair, count in sorted(self.counts.items())]
@@ -70,6 +60,28 @@ class Confusion:
         return [
             1 - mistaken[c] / (total - own[c]) if total > own[c] else None for c in range(classes)
         ]
+
+
+@dataclass
+class SplitScores:
+    """One model's scores on one split, of one client or of several together."""
+
+    confusion: Confusion = field(default_factory=Confusion)
+    tallies: list[list[Tally]] = field(default_factory=list)  # by client, then by domain
+
+    def add(self, other: Self) -> None:
+        self.confusion.add(other.confusion)
+        self.tallies += other.tallies
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.confusion.accuracy
+
+    def by_domain(self) -> dict[int, tuple[float, float]]:
+        """The accuracy and the mean loss on each domain that was scored."""
+        by_domain = zip(*self.tallies, strict=False)
+        sums = (map(math.fsum, zip(*rows, strict=True)) for rows in by_domain)
+        return {d: (right / n, loss / n) for d, (n, right, loss) in enumerate(sums) if n}
 
 
 def frequency_groups(counts: Sequence[int]) -> list[str]:

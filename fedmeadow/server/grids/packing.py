@@ -1,7 +1,7 @@
 """A Grid with one node a client, over a real Grid. Subclasses decide which real node gets what."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -9,13 +9,12 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.frozen import FrozenArrays, without_frozen
 from fedmeadow.common.protocol.handshake import SETUP, Roster, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
-from fedmeadow.server.start import starting_model
 from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.rounds.exchange import log_warning
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
 _HEADERS = 1 << 20
@@ -25,6 +24,9 @@ Pack = dict[str, Message]  # by client name
 
 class PackingGrid(BaseGrid):
     deadline: float | None = None  # of one exchange, in seconds
+    ttl: float | None = None  # of one message, in seconds
+    # Set by `connect`: the experiment's model, from its seed or its pre-trained weights.
+    initial_arrays: Callable[[], ArrayRecord]
 
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, real: bool) -> None:
         super().__init__(grid.run)
@@ -37,19 +39,22 @@ class PackingGrid(BaseGrid):
         self._federation = FederationInfo(
             setup.experiment, roster.model, limits, real, roster.counts
         )
+        self._frozen: FrozenArrays | None = None
         self._queued: deque[Pack] = deque()
         self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
+        self._sent_whole: set[str] = set()  # those of them that hold their frozen arrays
         self._arrived: dict[str, Message] = {}
-
-    def initial_arrays(self) -> ArrayRecord:
-        """The experiment's model, from its seed or its pre-trained weights."""
-        return wire.to_record(starting_model(self, log_warning, log_warning))
 
     def client_names(self) -> dict[int, str]:
         return dict(self._names)
 
     def federation(self) -> FederationInfo:
         return self._federation
+
+    def frozen(self) -> FrozenArrays:
+        if self._frozen is None:
+            self._frozen = FrozenArrays(self._federation.frozen_backbone)
+        return self._frozen
 
     def absent(self) -> set[str]:
         """The clients that are no longer waited for."""
@@ -70,7 +75,8 @@ class PackingGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
-            if sent := self._sent.pop(reply.metadata.reply_to_message_id, None):
+            sent = self._sent.pop(key := reply.metadata.reply_to_message_id, None)
+            if sent and not self._resend_whole(key, *sent, reply):
                 self._receive(*sent, reply)
                 if reply.has_content():
                     reply.content.clear()  # Flower's threads hold on to the last reply they passed
@@ -89,15 +95,25 @@ class PackingGrid(BaseGrid):
     def _dispatch(self) -> None:
         raise NotImplementedError
 
-    def _send(self, node: int, requests: Pack, ttl: float | None = None) -> str | None:
-        content = pack(
-            {name: m.content for name, m in requests.items()}, flat=self._federation.real
-        )
+    def _resend_whole(self, key: str, node: int, requests: Pack, reply: Message) -> bool:
+        """Once, for a node that lacks the frozen arrays."""
+        if key in self._sent_whole:
+            self._sent_whole.remove(key)
+            return False
+        lacks = requests and reply.has_content() and wire.LACKS_FROZEN in reply.content
+        return bool(lacks and self._send(node, requests, whole=True))
+
+    def _send(self, node: int, requests: Pack, whole: bool = False) -> str | None:
+        parcels = {name: message.content for name, message in requests.items()}
+        if not whole:
+            parcels = {name: without_frozen(own) for name, own in parcels.items()}
+        content = pack(parcels, flat=self._federation.real)
         content[SETUP] = self._setup
         kind = next(iter(requests.values())).metadata.message_type
-        ids = self._grid.push_messages([Message(content, node, kind, ttl=ttl)])
+        ids = self._grid.push_messages([Message(content, node, kind, ttl=self.ttl)])
         if message_id := next(iter(ids), None):
             self._sent[message_id] = (node, requests)
+            self._sent_whole.update([message_id] if whole else [])
         return message_id
 
     def _receive(self, node: int, requests: Pack, reply: Message) -> None:
@@ -125,11 +141,5 @@ class PackingGrid(BaseGrid):
         )
 
 
-def reply_bytes(request: RecordDict) -> int:
-    """A reply is taken to be as large as its request, unless the request says otherwise."""
-    hint = request.config_records.get(wire.CONFIG, ConfigRecord()).get(wire.REPLY_BYTES)
-    return hint if isinstance(hint, int) else wire.array_bytes(request)
-
-
 def _most_bytes(request: Message) -> int:
-    return 2 * reply_bytes(request.content) + _HEADERS
+    return 2 * wire.expected_reply_bytes(request.content) + _HEADERS

@@ -24,7 +24,7 @@ class SiteGrid(PackingGrid):
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, register: Register) -> None:
         super().__init__(grid, setup, roster, real=True)
         self._register, self._faults = register, setup.experiment.faults
-        self.deadline = self._faults.site_deadline
+        self.deadline = self.ttl = self._faults.site_deadline
         self._run_name = setup.run
         self._resent: set[str] = set()
         self._missing = 0  # replies, to reach the quorum of the latest exchange
@@ -80,7 +80,7 @@ class SiteGrid(PackingGrid):
             [name] = requests
             if name in nodes and all(node != nodes[name] for node, _ in self._sent.values()):
                 self._queued.remove(requests)
-                if not self._send(nodes[name], requests, self.deadline):
+                if not self._send(nodes[name], requests):
                     self._register.lose(nodes[name], "it could not be reached")
                     self._retry(requests, "it could not be reached")
 

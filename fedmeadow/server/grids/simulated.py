@@ -11,7 +11,7 @@ from fedmeadow.common.errors import RunError, WorkerLostError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.text import printable
-from fedmeadow.server.grids.packing import Pack, PackingGrid, reply_bytes
+from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.strategies.rounds.coverage import GO_ON
 from fedmeadow.strategies.rounds.exchange import wait_for_nodes
 
@@ -22,6 +22,8 @@ _TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if i
 
 
 class SimulatedGrid(PackingGrid):
+    ttl = _TTL
+
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster) -> None:
         super().__init__(grid, setup, roster, real=False)
         self.deadline = setup.experiment.faults.deadline or None
@@ -31,9 +33,10 @@ class SimulatedGrid(PackingGrid):
         nodes = len(wait_for_nodes(self._grid, 1))
         for group in _one_kind_and_one_a_client(messages):
             named = {self._names[message.metadata.dst_node_id]: message for message in group}
-            room = max(PACK_BYTES // max(*(reply_bytes(m.content) for m in group), 1), 1)
+            largest = max(wire.expected_reply_bytes(message.content) for message in group)
+            room = max(PACK_BYTES // max(largest, 1), 1)
             room = 1 if self.deadline else room  # so that a slow client costs only its own reply
-            room = len(group) if wire.may_fold(group[0].content) else room
+            room = len(group) if wire.may_sum_on_node(group[0].content) else room
             count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
             costs = {name: self.roster.samples[name] + _OVERHEAD for name in named}
             for names in balance(costs, count, room):
@@ -45,7 +48,7 @@ class SimulatedGrid(PackingGrid):
             return
         busy = {node for node, _ in self._sent.values()}
         for node in sorted(set(self._grid.get_node_ids()) - busy)[: len(self._queued)]:
-            self._send(node, self._queued.popleft(), _TTL)
+            self._send(node, self._queued.popleft())
 
     def _receive(self, node: int, requests: Pack, reply: Message) -> None:
         if reply.has_error() and reply.error.code == wire.STORAGE_FAILED:

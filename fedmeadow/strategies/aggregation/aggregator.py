@@ -1,45 +1,34 @@
-"""The server's side of one round: check each reply, add it up, and move the model."""
+"""The server's side of one round: check each contribution, reduce them, and move the model."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fedmeadow.common.arrays import (
-    Array,
-    Arrays,
-    check_arrays,
-    nest,
-    shapes_of,
-    unnest,
-    without,
-)
-from fedmeadow.common.sums import ExactSum
-from fedmeadow.strategies.aggregation.mean import MoveSum
+from fedmeadow.common.arrays import Arrays, check_arrays, nest, shapes_of, unnest, without
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.protocol.contribution import Contribution, Delta, moved
+from fedmeadow.common.protocol.messages import PartialSum
+from fedmeadow.common.text import some
+from fedmeadow.strategies.aggregation.by_cohort import ByCohort
+from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
+from fedmeadow.strategies.aggregation.mean import Mean
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.contract.part import (
-    Part,
-    Slot,
-    SubModelPolicy,
-    in_order,
-    overrides,
-    policy_of,
-    shared_arrays,
-    weighted_sum,
-)
-from fedmeadow.strategies.contract.sub_model import SubModel, among_holders
+from fedmeadow.strategies.contract.composition import in_order, policy_of, shared_arrays
+from fedmeadow.strategies.contract.part import Part, Slot, SubModelPolicy, overrides
+from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Round, Update
 
+Logs = dict[str, dict[str, Any]]  # what each part said of a round
 _DEFAULTS = Part()
 
 
-def can_fold(parts: Sequence[Part]) -> bool:
-    """Whether the server needs only the replies' sum, weighted by examples. Nodes can form that."""
-    hooks = ("weight", "check", "expects", "withholds")
+def can_sum_on_node(parts: Sequence[Part]) -> bool:
+    """Whether the server needs only the deltas' sum, weighted by examples."""
+    hooks = ("weight", "check", "expects", "withholds", "reducer")
     return not policy_of(parts) and not any(
         part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
         for part in parts
@@ -47,151 +36,146 @@ def can_fold(parts: Sequence[Part]) -> bool:
 
 
 class Aggregation:
-    """Memory follows the model, not the cohort, and reply order does not change the result.
+    """A client that trains a sub-model counts as not having moved the rest, and has no say on it.
 
-    Replies are summed as they arrive. If a part needs them all, they wait on disk instead.
-    A client that was dealt a share counts as not having moved the rest, and has no say on it.
+    Without a `layout` the clients are other people's, and it is guessed from the arrays' names.
     """
 
     def __init__(
         self,
         parts: Sequence[Part],
         model: Arrays,
-        spill_folder: Path | None = None,
+        number: int = 1,
+        population: int = 1,
+        *,
+        layout: Layout | None = None,
         sub_models: Mapping[str, SubModel] | None = None,
-        ours: bool = False,
+        scratch: Path | None = None,
     ) -> None:
-        self._parts, self._model = parts, model
-        self._dealer, self._sub_models = policy_of(parts), dict(sub_models or {})
-        shared = shared_arrays(parts, model)
-        self._expected = shapes_of(shared)
-        self._expected_extras = {
+        self._parts, self._model, self._sub_models = parts, model, dict(sub_models or {})
+        self._number, self._population, self._ours = number, population, layout is not None
+        self.layout = Layout.guess(model) if layout is None else layout
+        expected = self.layout.unfrozen(shared_arrays(parts, model))
+        self.shapes = shapes_of(expected)
+        self.statistics_shapes = {
             f"{part.name}/{name}": shape
             for part in parts
             for name, shape in part.expects(model).items()
         }
-        self._moves = MoveSum(shared, ours)
-        self._floats = self._moves.floats
-        self._streaming = not any(part.needs_cohort for part in parts)
+        self._check = DeltaCheck(expected, self.layout, self._ours)
+        self._policy = policy_of(parts)
+        opinions = (part for part in parts if overrides(part, "weight"))
+        self._weigher = self._holder_of(Slot.WEIGHTS, next(opinions, _DEFAULTS))
         self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
-        spilling = self._sent or not self._streaming
-        self._spill = Spill(self._floats, spill_folder) if spilling else None
-        self._extras = ExactSum()
+        spills = self._sent or any(part.needs_cohort for part in parts)
+        self._spill = Spill(expected, self.layout, scratch) if spills else None
+        self._reducer = self._choose_reducer(scratch)
         self._updates: list[Update] = []
-        self.logs: dict[str, dict[str, Any]] = {}  # by part, once there is a result
+        self._views: dict[Part, Round] = {}
+        self._in_sums: set[str] = set()  # the clients that the nodes' sums cover
+        self._summed: set[str] = set()  # those of them whose replies were taken
 
-    def add(self, update: Update, arrays: Arrays, extras: Arrays) -> None:
-        """Take one reply, or raise ValueError and leave no trace of it."""
-        if self._dealer:
-            arrays, extras = self._widen(self._dealer, update.name, arrays, extras)
-        else:
-            check_arrays(extras, self._expected_extras)
+    def add(self, contribution: Contribution) -> None:
+        """Take one contribution, or raise ValueError and leave no trace of it."""
+        if self._ours:
+            check_training_metrics(contribution.metrics)
+        if self._policy:
+            contribution = self._widened(self._policy, contribution)
+        check_arrays(contribution.statistics, self.statistics_shapes)
+        update = _update_of(contribution)
         for part in self._parts:
             part.check(update)
-        weight = self._weigher.weight(update)
-        self._moves.check(arrays, max(weight, update.samples))
-        self._extras.add(extras)
+        contribution = replace(contribution, weight=self._weigher.weight(update))
+        self._check(contribution)
+        self._reducer.add(contribution)
 
         self._updates.append(update)
         for part, sent in self._sent.items():
-            sent[update.name] = unnest(f"{part.name}/", extras)
+            sent[update.name] = unnest(f"{part.name}/", contribution.statistics)
         if self._spill:
-            self._spill.add(update.name, arrays)
-        if self._streaming:
-            self._moves.add(arrays, weight, update.samples)
-        else:
-            self._moves.count(arrays)
+            self._spill.add(update.name, contribution.delta.trained)
 
-    def add_folded(self, update: Update, partial_sum: Arrays) -> None:
-        """A reply whose model its node has added up. One reply of each pack brings the sum."""
-        if partial_sum:
-            self._moves.merge(partial_sum)
-        self._updates.append(update)
+    def add_summed(self, contribution: Contribution, partial_sum: PartialSum) -> None:
+        """A contribution whose delta its node has checked, and added to `partial_sum`."""
+        assert isinstance(self._reducer, Mean)
+        check_arrays(contribution.statistics, self.statistics_shapes)
+        if contribution.client not in self._in_sums:
+            self._reducer.merge(partial_sum.read())
+            self._in_sums.update(partial_sum.clients)
+        self._reducer.add(contribution)
+        self._summed.add(contribution.client)
+        self._updates.append(_update_of(contribution))
 
-    def result(self, number: int, population: int) -> Arrays:
-        totals, updates = self._extras.total(), sorted(self._updates, key=attrgetter("name"))
-
-        @cache
-        def round_of(part: Part) -> Round:
-            own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
-            return Round(number, population, updates, own, {}, self._sub_models, self._spill, sent)
-
-        if self._spill and not self._streaming:
-            weights = samples = self._weigher.coefficients(
-                self._spill, round_of(self._weigher)
-            ).tolist()
-            move, statistics = self._combine(self._spill, np.array(weights), round_of)
-        else:
-            weights, samples = (
-                [self._weigher.weight(u) for u in updates],
-                [u.samples for u in updates],
-            )
-            move, statistics = self._moves.means(math.fsum(weights), sum(samples))
-        if self._dealer:
-            sub_models = [self._sub_models[update.name] for update in updates]
-            move = among_holders(move, sub_models, weights)
-            statistics = among_holders(statistics, sub_models, samples)
-        for part in self._parts:
-            move = part.correct(move, round_of(part))
-        # Statistics are only averaged: a server step could drive a variance below zero.
-        move = self._filling(Slot.STEP).step(move) | statistics
-        model = dict(self._model)
-        for name, delta in move.items():
-            model[name] = np.asarray(model[name] + delta, dtype=model[name].dtype)
-        for name, counter in self._moves.counters.items():
-            model[name] = np.asarray(counter, dtype=model[name].dtype)
+    def result(self) -> tuple[Arrays, Logs]:
+        """The next global model."""
+        if refused := sorted(self._in_sums - self._summed):
+            raise RunError(f"A node's sum includes {some(refused)}, whose reply was refused.")
+        self._updates.sort(key=attrgetter("name"))
+        reduction = self._reduce()
+        views = {part: self._view(part, reduction.statistics) for part in self._parts}
+        delta = self.layout.select(reduction.delta, Role.TRAINABLE)
+        for part, view in views.items():
+            delta = part.correct(delta, view)
+        # Only trainable arrays take the server's step, which could drive a variance below zero.
+        buffers = self.layout.select(reduction.delta, Role.STATISTIC, Role.COUNTER)
+        delta = self._holder_of(Slot.STEP).step(delta) | buffers
+        model = self._model | moved(self._model, delta)
         for part in in_order(self._parts):
-            model = part.refine(model, round_of(part))
-        self.logs = {part.name: log for part in self._parts if (log := round_of(part).log)}
-        return model
+            model = part.refine(model, views[part])
+        return model, {part.name: view.log for part, view in views.items() if view.log}
 
     def close(self) -> None:
+        self._reducer.close()
         if self._spill:
             self._spill.close()
 
-    def _widen(
-        self, policy: SubModelPolicy, client: str, arrays: Arrays, extras: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        """A client's reply as if it held the whole model."""
-        sub_model = self._sub_models[client]
-        check_arrays(arrays, shared_arrays(self._parts, sub_model.shapes))
+    def _choose_reducer(self, scratch: Path | None) -> Reducer:
+        combiner = self._holder_of(Slot.COMBINE)
+        if (own := combiner.reducer(scratch)) is not None:
+            return own
+        if self._spill and any(part.needs_cohort for part in self._parts):
+            return ByCohort(self._spill, self._weigher, combiner, self._view, self._sub_models)
+        return Mean(self.layout, self._sub_models)
+
+    def _reduce(self) -> Reduction:
+        """An array that a reducer forgot would stay as it was, with no sign of it."""
+        reduction = self._reducer.result()
+        pairs = (reduction.delta, self.shapes), (reduction.statistics, self.statistics_shapes)
+        for arrays, shapes in pairs:
+            if odd := sorted(shapes_of(arrays).items() ^ shapes.items()):
+                raise RunError(
+                    f"The reducer {type(self._reducer).__name__} must return every array of a "
+                    f"contribution in its shape, and no other. It fails on '{odd[0][0]}'."
+                )
+        return reduction
+
+    def _view(self, part: Part, totals: Arrays) -> Round:
+        if part not in self._views:
+            own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
+            fixed = self._number, self._population, self._updates
+            self._views[part] = Round(*fixed, own, {}, self._sub_models, self._spill, sent)
+        return self._views[part]
+
+    def _widened(self, policy: SubModelPolicy, contribution: Contribution) -> Contribution:
+        """As if the client held the whole model."""
+        delta, statistics = contribution.delta, contribution.statistics
+        sub_model = self._sub_models[contribution.client]
+        expected = delta.layout.unfrozen(shared_arrays(self._parts, sub_model.shapes))
+        check_arrays(delta.trained, expected)
         for part in self._parts:
             own = f"{part.name}/"
-            widened = part.widen(unnest(own, extras), sub_model, self._model)
-            extras = without((own,), extras) | nest(own, widened)
-        check_arrays(extras, self._expected_extras)
-        sub_model = self._sub_models[client] = policy.held(
-            sub_model, unnest(f"{policy.name}/", extras)
-        )
-        return shared_arrays(self._parts, sub_model.fill(self._model, arrays)), extras
+            widened = part.widen(unnest(own, statistics), sub_model, self._model)
+            statistics = without((own,), statistics) | nest(own, widened)
+        check_arrays(statistics, self.statistics_shapes)
+        held = policy.held(sub_model, unnest(f"{policy.name}/", statistics))
+        self._sub_models[contribution.client] = held
+        filled = held.fill(self._model, delta.trained)
+        whole = Delta({name: filled[name] for name in self.shapes}, self._model, self.layout)
+        return replace(contribution, delta=whole, statistics=statistics)
 
-    def _combine(
-        self, spill: Spill, coefficients: Array, round_of: Callable[[Part], Round]
-    ) -> tuple[Arrays, Arrays]:
-        combiner = self._filling(Slot.COMBINE)
-        move = combiner.combine(spill, coefficients, round_of(combiner))
-        sub_models = coefficients / coefficients.sum()
-        statistics = {
-            k: weighted_sum(spill.deltas(k), sub_models) for k in self._floats if k not in move
-        }
-
-        def shaped(flat: Arrays) -> Arrays:
-            return {name: array.reshape(self._expected[name]) for name, array in flat.items()}
-
-        return shaped(move), shaped(statistics)
-
-    @property
-    def _weigher(self) -> Part:
-        opinions = (part for part in self._parts if overrides(part, "weight"))
-        return self._filling(Slot.WEIGHTS, next(opinions, _DEFAULTS))
-
-    def _filling(self, slot: Slot, otherwise: Part = _DEFAULTS) -> Part:
+    def _holder_of(self, slot: Slot, otherwise: Part = _DEFAULTS) -> Part:
         return next((part for part in self._parts if slot in part.slots), otherwise)
 
 
-def gather_payloads(parts: Sequence[Part], sub_model: SubModel | None) -> Arrays:
-    payloads: Arrays = {}
-    for part in parts:
-        own = part.payload()
-        payloads |= nest(f"{part.name}/", part.narrow(own, sub_model) if sub_model else own)
-    return payloads
+def _update_of(contribution: Contribution) -> Update:
+    return Update(contribution.client, contribution.samples, contribution.metrics)

@@ -1,84 +1,64 @@
-"""The clients' moves away from one model, added exactly: on the server, or partly on a node."""
+"""The weighted mean, added exactly as replies arrive: on the server, or partly on a node."""
 
+import math
 from collections.abc import Mapping
-from functools import cached_property
 
 import numpy as np
 
-from fedmeadow.common.arrays import (
-    Array,
-    Arrays,
-    check_arrays,
-    check_forms,
-    is_counter,
-    is_parameter,
-    nest,
-    shapes_of,
-    unnest,
-)
-from fedmeadow.common.sums import ExactSum, check_summable, magnitude
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
+from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.common.sums import ExactSum
+from fedmeadow.strategies.aggregation.holders import among_holders
+from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.sub_model import SubModel
 
 _COUNTERS = "counters/"
-# No weight grows so many times past the model's largest in one round, unless training diverged.
-_MOST_GROWTH = 1e4
 
 
-class MoveSum:
-    """Statistics are weighted by examples whatever the method, and counters take the maximum.
+class Mean(Reducer):
+    """Trainable arrays are weighted by `weight` and statistics by examples, whatever the method.
 
-    If the model is one of `ours`, its arrays have known meanings, and so a known range.
+    Counters take the maximum. Its memory follows the model, not the cohort.
     """
 
-    def __init__(self, model: Arrays, ours: bool = False) -> None:
-        self._model, self._sum = model, ExactSum()
-        self.floats = {name: array for name, array in model.items() if not is_counter(array)}
-        self.counters: Arrays = {}
-        self._ours = ours
+    def __init__(self, layout: Layout, sub_models: Mapping[str, SubModel] | None = None) -> None:
+        self._layout, self._sub_models = layout, sub_models or {}
+        self._deltas, self._statistics = ExactSum(), ExactSum()
+        self._counters: Arrays = {}
+        self._weights: dict[str, float] = {}
+        self._samples: dict[str, float] = {}
 
-    def check(self, arrays: Arrays, largest_weight: float) -> None:
-        """Raise ValueError for a model that cannot be added."""
-        check_forms(arrays, shapes_of(self._model))
-        try:
-            magnitudes = check_summable(arrays, largest_weight)
-        except ValueError:
-            check_arrays(arrays, shapes_of(self._model))  # to say so, if the cause is NaN
-            raise
-        for name, array in arrays.items() if self._ours else ():
-            if name.endswith("running_var") and array.min() < 0:
-                raise ValueError(f"'{name}' holds a negative variance")
-            size = magnitudes[name]
-            if size > _MOST_GROWTH and is_parameter(name, array) and size > self._weight_limit:
-                raise ValueError(f"'{name}' has grown to {size:.0e}, so its training diverged")
-
-    @cached_property
-    def _weight_limit(self) -> float:
-        own = (magnitude(a) for name, a in self._model.items() if is_parameter(name, a))
-        return _MOST_GROWTH * max(own, default=0)
-
-    def add(self, arrays: Arrays, weight: float, samples: int) -> None:
-        self.count(arrays)
-        for name, old in self.floats.items():
-            factor = weight if is_parameter(name, old) else samples
-            self._sum.add_difference(name, arrays[name], old, factor)
-
-    def count(self, arrays: Mapping[str, Array]) -> None:
-        for name in self._model.keys() - self.floats.keys():
-            self.counters[name] = np.maximum(self.counters.get(name, arrays[name]), arrays[name])
+    def add(self, contribution: Contribution) -> None:
+        self._statistics.add(contribution.statistics)  # first, since it may refuse them
+        delta, weight, samples = contribution.delta, contribution.weight, contribution.samples
+        self._weights[contribution.client], self._samples[contribution.client] = weight, samples
+        for name, array in delta.trained.items():
+            if (role := self._layout[name]) is Role.COUNTER:
+                raise_counter(self._counters, name, delta[name])
+            else:
+                factor = weight if role is Role.TRAINABLE else samples
+                self._deltas.add_difference(name, array, delta.origin[name], factor)
 
     def export(self) -> Arrays:
-        return self._sum.words() | nest(_COUNTERS, self.counters)
+        """The sum of the deltas, for another process to `merge`."""
+        return self._deltas.words() | nest(_COUNTERS, self._counters)
 
     def merge(self, exported: Arrays) -> None:
-        self._sum.merge(exported)
-        self.count(unnest(_COUNTERS, exported))
+        """Each of its clients must also be added, with an empty delta."""
+        self._deltas.merge(exported)
+        for name, delta in unnest(_COUNTERS, exported).items():
+            raise_counter(self._counters, name, delta)
 
-    def means(self, weight: float, samples: int) -> tuple[Arrays, Arrays]:
-        """Of the parameters and the statistics, given their total weights. It empties the sum."""
-        parameters, statistics = {}, {}
-        totals, self._sum = self._sum.total(), ExactSum()
-        for name, total in totals.items():
-            if is_parameter(name, total):
-                parameters[name] = np.divide(total, weight, out=total)
-            else:
-                statistics[name] = np.divide(total, samples, out=total)
-        return parameters, statistics
+    def result(self) -> Reduction:
+        totals, self._deltas = self._deltas.total(), ExactSum()  # which frees the words
+        delta = dict(self._counters)
+        for role, weights in ((Role.TRAINABLE, self._weights), (Role.STATISTIC, self._samples)):
+            whole, sums = math.fsum(weights.values()), self._layout.select(totals, role)
+            means = {name: np.divide(total, whole, out=total) for name, total in sums.items()}
+            delta |= among_holders(means, self._sub_models, weights)
+        return Reduction(delta, self._statistics.total())
+
+
+def raise_counter(counters: Arrays, name: str, delta: Array) -> None:
+    counters[name] = np.asarray(np.maximum(counters.get(name, delta), delta))

@@ -8,41 +8,48 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, is_parameter
+from fedmeadow.common.arrays import Array, Arrays, shapes_of
+from fedmeadow.common.layout import Layout, Role
 
 
 class Spill:
     """A `Cohort`. Its file has no name, so even a killed server leaves no update behind."""
 
-    def __init__(self, model: Arrays, folder: Path | None) -> None:
-        self._model = model
-        sizes = (array.nbytes for array in model.values())
-        self._offsets = dict(zip(model, accumulate(sizes, initial=0), strict=False))
+    def __init__(self, origin: Arrays, layout: Layout, folder: Path | None) -> None:
+        self._origin, self._layout, self.shapes = origin, layout, shapes_of(origin)
+        sizes = (array.nbytes for array in origin.values())
+        self._offsets = dict(zip(origin, accumulate(sizes, initial=0), strict=False))
         self._starts: dict[str, int] = {}
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (see `close`)
 
     @property
     def names(self) -> list[str]:
-        return [name for name, array in self._model.items() if is_parameter(name, array)]
+        return list(self._layout.select(self._origin, Role.TRAINABLE))
+
+    @property
+    def clients(self) -> list[str]:
+        """In the order of their names, so that the order of their replies changes nothing."""
+        return sorted(self._starts)
 
     def add(self, client: str, arrays: Arrays) -> None:
         self._starts[client] = self._file.seek(0, io.SEEK_END)
-        for name, old in self._model.items():
+        for name, old in self._origin.items():
             self._file.write(arrays[name].astype(old.dtype, copy=False).tobytes())
 
-    def deltas(self, name: str) -> Iterator[Array]:
-        """In the order of the clients' names, so the order of their replies changes nothing."""
-        old = self._model[name].reshape(-1)
-        for client in sorted(self._starts):
-            yield np.subtract(self._read(client, name), old, dtype=np.float64)
+    def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """Of the entries from `start` to `stop` of the flat array."""
+        old = self._origin[name].reshape(-1)[start:stop]
+        for client in self.clients:
+            yield np.subtract(self._read(client, name, start, old.size), old, dtype=np.float64)
 
     def returned(self, client: str) -> Arrays:
-        return {k: self._read(client, k).reshape(old.shape) for k, old in self._model.items()}
+        floats = self._layout.select(self._origin, Role.TRAINABLE, Role.STATISTIC)
+        return {k: self._read(client, k, 0, a.size).reshape(a.shape) for k, a in floats.items()}
 
     def close(self) -> None:
         self._file.close()
 
-    def _read(self, client: str, name: str) -> Array:
-        old = self._model[name]
-        self._file.seek(self._starts[client] + self._offsets[name])
-        return np.frombuffer(self._file.read(old.nbytes), old.dtype)
+    def _read(self, client: str, name: str, start: int, count: int) -> Array:
+        dtype = self._origin[name].dtype
+        self._file.seek(self._starts[client] + self._offsets[name] + start * dtype.itemsize)
+        return np.frombuffer(self._file.read(count * dtype.itemsize), dtype)

@@ -14,12 +14,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Arrays, dot, is_parameter, nest, unnest
+from fedmeadow.common.arrays import Arrays, dot, nest, unnest
 from fedmeadow.common.config.settings import Table
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.examples import Values, chunks
+from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
-from fedmeadow.strategies.components.instrument import Instrument, some_images, twin
+from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
 _BATCH = 16
@@ -43,13 +45,13 @@ def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
         yield signs
 
 
-def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Arrays:
+def agreement_sums(earlier: Classifier, final: Classifier, images: Values) -> Arrays:
     """For each layer: each filter's sum of sign(z_t) * sign(z_T), and below it its terms."""
     sums = {
-        name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=images.device)
+        name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=layer.weight.device)
         for name, layer in convolutions(final).items()
     }
-    for batch in images.split(_BATCH):
+    for batch in chunks(images, _BATCH):
         with _recording_signs(earlier) as before:
             earlier.extract(batch)
         with _recording_signs(final) as after:
@@ -69,9 +71,10 @@ def summarise(sums: Arrays) -> dict[str, Any]:
     }
 
 
-def relative_movement(start: Arrays, end: Arrays) -> float:
+def relative_movement(start: Arrays, end: Arrays, layout: Layout) -> float:
     """||w_T - w_t|| / ||w_t|| over the backbone. What barely moves stays aligned, good or not."""
-    names = sorted(k for k, a in start.items() if k.startswith(BACKBONE) and is_parameter(k, a))
+    weights = layout.select(start, Role.TRAINABLE, Role.FROZEN)
+    names = sorted(name for name in weights if name.startswith(BACKBONE))
     before, after = (
         np.concatenate([m[k].ravel() for k in names], dtype=float) for m in (start, end)
     )
@@ -103,20 +106,20 @@ class Alignment(Instrument):
 
     def answer(self, question: str, local: Local) -> Arrays:
         earlier = twin(local.model, local.model.arrays() | unnest("earlier/", local.received))
-        images, _ = some_images(local, int(local.received["each"]))
+        images, _ = some_examples(local, int(local.received["each"]))
         return agreement_sums(earlier, local.model, images)
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
         final, layers = outcome.trained, convolutions(build_model(self.spec))
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
         each = {"each": np.array(math.ceil(self.options.examples / len(clients.census())))}
-        rounds = []
+        rounds, layout = [], build_model(self.spec).backbone_layout
         for number in self._rounds:
             earlier = outcome.serve(unnest(f"{number}/", self.state))
             backbone = nest(f"earlier/{BACKBONE}", unnest(BACKBONE, earlier))
             sums = clients.total("sign agreement", final, {**shapes}, backbone | each)
             rounds.append(
-                {"round": number, "movement": relative_movement(earlier, final)}
+                {"round": number, "movement": relative_movement(earlier, final, layout)}
                 | summarise({name: sums[name] for name in shapes})
             )
         return {"rounds": rounds}

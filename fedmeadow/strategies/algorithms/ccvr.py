@@ -12,7 +12,8 @@ from fedmeadow.common.config.settings import Train
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import head_for
-from fedmeadow.common.training.loop import Plan, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan
 from fedmeadow.strategies.components.class_statistics import (
     HeadFromStatistics,
     Moments,

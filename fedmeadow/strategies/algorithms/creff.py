@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest, without
 from fedmeadow.common.config.settings import Table, Train
 from fedmeadow.common.device import seeded
-from fedmeadow.common.inputs.examples import Examples, crop_flip, draw_crop_flips
+from fedmeadow.common.inputs.examples import Examples, take
 from fedmeadow.common.models.classifier import (
     HEAD,
     OFFSET,
@@ -19,9 +19,10 @@ from fedmeadow.common.models.classifier import (
     to_tensors,
 )
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training.loop import Plan, Trained, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.contract.part import Part, SubModelPolicy
+from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
 _BATCHES, _BATCH_SIZE = 10, 32
@@ -54,6 +55,8 @@ class CReFF(Part):
     def objects_to(self, other: Part) -> str | None:
         if isinstance(other, SubModelPolicy):
             return "it learns the features of one model, and each width has its own"
+        if overrides(other, "reducer"):
+            return "a class's gradient comes from its few holders, whom a robust rule would outvote"
         return None
 
     def begin(self, model: Arrays) -> Arrays:
@@ -117,13 +120,11 @@ class CReFF(Part):
 def _draw_features(local: Local, label: int) -> Tensor:
     """The features of ten random batches of one class, under the model as it was received."""
     generator = torch.Generator().manual_seed(derive_seed(local.plan.seed, "creff", label))
-    images = local.examples.inputs[local.examples.labels == label]
-    batches = [
-        torch.randperm(len(images), generator=generator)[:_BATCH_SIZE] for _ in range(_BATCHES)
-    ]
-    picks = torch.cat(batches).to(images.device)
+    rows, model = (local.examples.labels == label).nonzero().flatten(), local.model
+    draws = (torch.randperm(len(rows), generator=generator)[:_BATCH_SIZE] for _ in range(_BATCHES))
+    picks = rows[torch.cat(list(draws)).to(rows.device)]
     if local.plan.augment:
-        draws = draw_crop_flips(len(picks), generator).to(images.device)
-        return local.model.extract(crop_flip(images[picks], draws))
+        choices = model.inputs.draw_augmentation(len(picks), generator).to(rows.device)
+        return model.extract(model.inputs.augment(take(local.examples.inputs, picks), choices))
     distinct, repeats = picks.unique(return_inverse=True)
-    return local.model.extract(images[distinct])[repeats]
+    return model.extract(take(local.examples.inputs, distinct))[repeats]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.config.settings import Table, strictest
+from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng, derive_seed
@@ -22,8 +23,8 @@ from fedmeadow.strategies.components.class_statistics import (
     statistics_shapes,
 )
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.components.instrument import Instrument, some_images, twin
-from fedmeadow.strategies.contract.part import has_global_head
+from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
+from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
@@ -39,11 +40,12 @@ def layers_of(model: Classifier) -> dict[str, nn.Module]:
 
 
 @torch.no_grad()
-def layer_outputs(model: Classifier, images: Tensor) -> dict[str, Tensor]:
+def layer_outputs(model: Classifier, images: Values) -> dict[str, Tensor]:
     outputs: dict[str, Tensor] = {}
+    count = len(images if isinstance(images, Tensor) else next(iter(images.values())))
 
     def record(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
-        if len(output) == len(images):  # a window or a token may stand in a row of its own
+        if len(output) == count:  # a window or a token may stand in a row of its own
             outputs[name] = output.clone()
 
     with ExitStack() as hooks:
@@ -87,7 +89,7 @@ class Diagnostics(Instrument):
     def answer(self, question: str, local: Local) -> Arrays:
         if question == "CKA":
             return self._judge(local)
-        images, labels = some_images(local, self.options.examples)
+        images, labels = some_examples(local, self.options.examples)
         features, least = local.model.extract(images), int(local.received["min-count"])
         sums = class_statistics(features, labels, local.classes, "diagonal", least)
         return sums | heterogeneity.cell_sums(sums)
@@ -135,7 +137,7 @@ class Diagnostics(Instrument):
         layers, (count, chance) = layers_of(local.model), local.received["request"]
         sums = np.zeros((2, len(layers)))
         if len(local.examples) >= _FEWEST_IMAGES and derive_rng(local.plan.seed).random() < chance:
-            images, _ = some_images(local, _CKA_IMAGES)
+            images, _ = some_examples(local, _CKA_IMAGES)
             peers = (unnest(f"model/{place}/", local.received) for place in range(int(count)))
             outputs = [layer_outputs(twin(local.model, peer), images) for peer in peers]
             for place, name in enumerate(layers):

@@ -5,8 +5,8 @@ from copy import deepcopy
 from pydantic import Field
 
 from fedmeadow.common.config.settings import Table
-from fedmeadow.common.models.classifier import trainable
-from fedmeadow.common.training.loop import Trained, pull_towards, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
 from fedmeadow.strategies.components.head_tools import plain_plan
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
@@ -25,11 +25,11 @@ class Ditto(Part):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         own, plan = deepcopy(local.model), plain_plan(local, self.options.epochs)
-        anchors = [weight.detach().clone() for weight in trainable(own)]
+        anchors = snapshot(own)
         trained = proceed()
         if local.private:
             own.adopt(local.private)
-        plan.corrections.append(pull_towards(trainable(own), anchors, self.options.strength))
+        plan.corrections.append(pull_towards(anchors, self.options.strength))
         train(own, local.examples, plan)
         local.private.update(own.arrays())
         return trained

@@ -2,10 +2,12 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.models.classifier import trainable
-from fedmeadow.common.training.loop import Trained, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
@@ -23,6 +25,11 @@ class FedBABU(Part):
     @property
     def freezes_head(self) -> bool:
         return True
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(
+            self.name, experiment, "it freezes the head, so nothing would train"
+        )
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.plan.groups = [trainable(local.model.backbone)]

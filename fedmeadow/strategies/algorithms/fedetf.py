@@ -16,16 +16,17 @@ from fedmeadow.common.device import seeded
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import FrameHead
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training.loop import Plan, Trained, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.algorithms.prior import Prior
 from fedmeadow.strategies.components.frames import simplex
 from fedmeadow.strategies.components.head_tools import (
     head_inputs,
     linear_head,
     log_counts,
-    require_one_architecture,
     with_head,
 )
+from fedmeadow.strategies.components.needs import require_one_architecture
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.sub_model import Indices
 from fedmeadow.strategies.contract.views import Local, Proceed, Release, count_classes
@@ -48,6 +49,10 @@ class FedETF(Part):
         cycles: int = Field(20, ge=0)
 
     options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        self.slots |= {Slot.LOSS} if self.options.loss == "dr" else set()
 
     @property
     def balances(self) -> bool:
@@ -104,7 +109,7 @@ class FedETF(Part):
         alone, features = Classifier.on_features(head), head_inputs(local)
         for cycle in range(self.options.cycles):
             for group, lr in (([head.frame], 0.1), (list(head.inner.parameters()), 0.05)):
-                settings = plan.settings.changed(epochs=3, lr=lr, precision="fp32")
+                settings = plan.settings.changed(epochs=3, optimiser="sgd", lr=lr, precision="fp32")
                 train(
                     alone, features, Plan(settings, derive_seed(plan.seed, cycle), groups=[group])
                 )

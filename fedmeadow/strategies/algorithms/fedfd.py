@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.seeds import derive_seed
@@ -21,6 +21,7 @@ from fedmeadow.strategies.components.distillation import (
     Term,
     soft_divergence,
 )
+from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
@@ -54,6 +55,10 @@ class FedFD(Distiller):
         orthogonal: bool = True
 
     options: Options
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(self.name, experiment, "it distils features, which are then fixed")
+        super().require(experiment, real)
 
     def begin(self, model: Arrays) -> Arrays:
         for spec in set(self.federation.assigned.values()):

@@ -10,22 +10,24 @@ from typing import Literal, Self
 import numpy as np
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, unnest
 from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
-from fedmeadow.common.training.loop import Batch, Trained
+from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term, Trained
 from fedmeadow.strategies.components.frames import nearest_angles, sparse_frame
 from fedmeadow.strategies.components.head_tools import (
     NEW_CLIENT_EPOCHS,
+    PRIVATE_HEAD,
+    detached_logits,
     linear_head,
     private_head,
-    require_one_architecture,
     train_head,
     with_head,
 )
+from fedmeadow.strategies.components.needs import require_one_architecture, require_trained_backbone
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release
@@ -45,6 +47,15 @@ def realign_local(shared: Arrays, own: Arrays, form: str) -> Arrays:
     if form == "paper":
         return {"weight": weight, "bias": shared["bias"]}
     return {"weight": weight + own["weight"], "bias": shared["bias"] + own["bias"]}
+
+
+def global_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    logits = detached_logits(parameters, HEAD, batch).float()
+    return F.cross_entropy(logits if batch.offset is None else logits + batch.offset, batch.labels)
+
+
+def private_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    return F.cross_entropy(detached_logits(parameters, PRIVATE_HEAD, batch).float(), batch.labels)
 
 
 class FedLoGe(Part):
@@ -87,6 +98,8 @@ class FedLoGe(Part):
     def require(self, experiment: Experiment, real: bool) -> None:
         if self.options.sse_c:
             require_one_architecture(self.name, experiment)
+        if not self.options.global_head:
+            require_trained_backbone(self.name, experiment, "without global-head nothing is shared")
 
     def begin(self, model: Arrays) -> Arrays:
         options = self.options
@@ -117,28 +130,18 @@ class FedLoGe(Part):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         model, plan = local.model, local.plan
-
-        def follow(head: nn.Module, shared: bool) -> None:
-            """Train a head on features that it cannot change."""
-
-            def loss(batch: Batch) -> Tensor:
-                logits = head(batch.features.detach()).float()
-                shifted = shared and plan.offset is not None
-                return F.cross_entropy(logits + plan.offset if shifted else logits, batch.labels)
-
-            plan.groups.append(list(head.parameters()))
-            plan.terms.append(loss)
-
         plan.groups = [trainable(model)]
         if self.options.sse_c:
             frame = torch.tensor(local.received[FRAME], device=local.examples.device)
-            plan.classify = lambda features: F.linear(features, frame)
+            plan.classify = FixedHead(frame)
             plan.groups = [trainable(model.backbone)]
             if self.options.global_head:
-                follow(model.head, shared=True)
+                plan.groups.append(list(model.head.parameters()))
+                plan.terms.append(Term(global_head_loss))
         if not self.options.local_heads:
             return proceed()
-        follow(own := private_head(local), shared=False)
+        plan.groups.append(list((own := private_head(local)).parameters()))
+        plan.terms.append(Term(private_head_loss))
         trained = proceed()
         local.private.update(to_arrays(own.state_dict()))
         return trained

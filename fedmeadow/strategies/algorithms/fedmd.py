@@ -15,7 +15,8 @@ from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training.loop import Trained, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.algorithms.local import LocalOnly
 from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
 from fedmeadow.strategies.components.head_tools import plain_plan
@@ -70,7 +71,7 @@ class FedMD(LocalOnly, SubModelPolicy):
         self.state = {"consensus": consensus, "round": np.array(round_.number)}
         return model
 
-    def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+    def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         return build_model(spec, self.federation.experiment.seed).arrays()
 
     @cached_property

@@ -1,7 +1,9 @@
-"""FedNova (Wang et al., 2020): average the moves per step, so more steps buy no more say."""
+"""FedNova (Wang et al., 2020): average the deltas per step, so more steps buy no more say."""
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.training.loop import EFFECTIVE_STEPS
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.training.plan import EFFECTIVE_STEPS
+from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Round, Update
 
@@ -13,6 +15,9 @@ def _steps(update: Update) -> float:
 class FedNova(Part):
     name = "fednova"
     slots = frozenset({Slot.WEIGHTS})
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_sgd(self.name, experiment, "it takes a delta for a sum of equal gradient steps")
 
     def weight(self, update: Update) -> float:
         return update.samples / _steps(update)

@@ -3,8 +3,7 @@
 from pydantic import Field
 
 from fedmeadow.common.config.settings import Table
-from fedmeadow.common.models.classifier import trainable
-from fedmeadow.common.training.loop import Trained, pull_towards
+from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
 
@@ -18,7 +17,5 @@ class FedProx(Part):
     options: Options
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        weights = trainable(local.model)
-        start = [weight.detach().clone() for weight in weights]
-        local.plan.corrections.append(pull_towards(weights, start, self.options.mu))
+        local.plan.corrections.append(pull_towards(snapshot(local.model), self.options.mu))
         return proceed()

@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.head_tools import train_head
+from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
@@ -20,6 +21,11 @@ class FedRep(Part):
         head_epochs: int = Field(10, ge=1)
 
     options: Options
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(
+            self.name, experiment, "its heads are private, so nothing is shared"
+        )
 
     def withholds(self, name: str) -> bool:
         return name.startswith(HEAD)

@@ -5,11 +5,21 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import unnest
 from fedmeadow.common.models.classifier import HEAD, to_arrays, trainable
-from fedmeadow.common.training.loop import Batch, Trained
+from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
 from fedmeadow.strategies.algorithms.balanced_softmax import BalancedSoftmax
-from fedmeadow.strategies.components.head_tools import private_head, with_head
+from fedmeadow.strategies.components.head_tools import (
+    PRIVATE_HEAD,
+    detached_logits,
+    private_head,
+    with_head,
+)
 from fedmeadow.strategies.contract.part import Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+
+def personal_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    logits = batch.logits.detach() + detached_logits(parameters, PRIVATE_HEAD, batch)
+    return F.cross_entropy(logits, batch.labels)
 
 
 class FedRoD(BalancedSoftmax):
@@ -19,13 +29,8 @@ class FedRoD(BalancedSoftmax):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         own = private_head(local)
-
-        def personal_loss(batch: Batch) -> Tensor:
-            logits = batch.logits.detach() + own(batch.features.detach())
-            return F.cross_entropy(logits, batch.labels)
-
         local.plan.groups = [trainable(local.model), trainable(own)]
-        local.plan.terms.append(personal_loss)
+        local.plan.terms.append(Term(personal_loss))
         trained = super().train(local, proceed)
         local.private.update(to_arrays(own.state_dict()))
         return trained

@@ -7,19 +7,20 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays
 from fedmeadow.common.models.modes import scaled
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
+from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.static_norm import (
     check_norm_sums,
     norm_sums,
     use_own_statistics,
     with_pooled_statistics,
 )
-from fedmeadow.strategies.contract.part import SubModelPolicy, has_private_models
+from fedmeadow.strategies.contract.part import SubModelPolicy
 from fedmeadow.strategies.contract.sub_model import SubModel, window
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Update
 
@@ -38,12 +39,14 @@ class HeteroFL(SubModelPolicy):
 
     options: Options
 
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(self.name, experiment, "a slice of a backbone must be trained")
+
     def train(self, local: Local, proceed: Proceed) -> Trained:
         plan = local.plan
         plan.settings = plan.settings.changed(clip=plan.settings.clip or self.options.clip)
         if self.options.masked_loss:
-            held, criterion = (local.class_counts() > 0).float(), plan.criterion
-            plan.criterion = lambda logits, labels: criterion(logits * held, labels)
+            held = plan.mask = (local.class_counts() > 0).float()
         if any(part.predicts_locally for part in self.companions) and not plan.settings.freeze_norm:
             use_own_statistics(local)
         with scaled(local.model, self._scale(local.model.spec)):
@@ -103,7 +106,7 @@ class HeteroFL(SubModelPolicy):
     def weight(self, update: Update) -> float:
         return 1
 
-    def serve(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+    def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         sub_model = self.sub_model(spec, 1)
         arrays = sub_model.cut(model)
         if not any(name.endswith("running_mean") for name in arrays):
@@ -126,10 +129,8 @@ class HeteroFL(SubModelPolicy):
         return next(whole for whole in self.variants if whole.architecture == spec.architecture)
 
     def _prefix(self, spec: ModelSpec) -> str:
-        first = spec.architecture == self.federation.spec.architecture
-        return "" if first else f"family/{spec.architecture}/"
+        return self.federation.prefix_of(spec.architecture)
 
     def _scale(self, spec: ModelSpec) -> float:
-        """Private weights never pass through `serve`, so no scaler could be folded into them."""
-        private = has_private_models(self.companions)
-        return 1 / spec.width if self.options.scaler and not private else 1.0
+        """Private weights never pass through `extract`, which multiplies the scaler into them."""
+        return 1 / spec.width if self.options.scaler and not self.has_private_models else 1.0

@@ -1,7 +1,7 @@
 """The reference without federation: each client trains alone, from the common start."""
 
 from fedmeadow.common.models.classifier import to_tensors
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 

@@ -1,17 +1,42 @@
 """MOON (Li, He and Song, 2021): draw features to the global model's, away from the last local."""
 
 from copy import deepcopy
+from functools import partial
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.func import functional_call
 from torch.nn import functional as F
 
-from fedmeadow.common.config.settings import Table
-from fedmeadow.common.models.classifier import to_arrays, to_tensors
-from fedmeadow.common.training.loop import Batch, Trained
+from fedmeadow.common.arrays import nest, unnest
+from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
+from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
+from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
+
+_NEAR, _FAR = "received/", "previous/"
+
+
+def contrast(
+    architecture: Classifier,
+    options: "Moon.Options",
+    _parameters: Tensors,
+    batch: Batch,
+    tensors: Tensors,
+) -> Tensor:
+    """`architecture` gives only the computation; both sets of weights are in `tensors`."""
+
+    def similarity(prefix: str) -> Tensor:
+        weights, inputs = unnest(prefix, tensors), architecture.pixels(batch.inputs)
+        with torch.no_grad():
+            other = functional_call(architecture.backbone, weights, inputs, tie_weights=False)
+        return F.cosine_similarity(batch.features.float(), other.float())
+
+    near, far = similarity(_NEAR), similarity(_FAR)
+    return options.mu * F.softplus((far - near) / options.temperature).mean()
 
 
 class Moon(Part):
@@ -25,19 +50,17 @@ class Moon(Part):
 
     options: Options
 
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(self.name, experiment, "its loss acts on the features alone")
+
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        received = deepcopy(local.model).eval()
-        previous = deepcopy(received)
-        if local.private:
-            previous.backbone.load_state_dict(to_tensors(local.private))
-
-        def contrast(batch: Batch) -> Tensor:
-            with torch.no_grad():
-                references = [model.features(batch.inputs) for model in (received, previous)]
-            near, far = (F.cosine_similarity(batch.features.float(), r.float()) for r in references)
-            return self.options.mu * F.softplus((far - near) / self.options.temperature).mean()
-
-        local.plan.terms.append(contrast)
+        reference = deepcopy(local.model).eval()
+        received = reference.backbone.state_dict()
+        previous = {name: tensor.clone() for name, tensor in received.items()}
+        for name, tensor in to_tensors(local.private).items():
+            previous[name].copy_(tensor)  # which keeps the model's device and memory format
+        tensors = nest(_NEAR, received) | nest(_FAR, previous)
+        local.plan.terms.append(Term(partial(contrast, reference, self.options), tensors))
         trained = proceed()
         local.private.update(to_arrays(local.model.backbone.state_dict()))
         return trained

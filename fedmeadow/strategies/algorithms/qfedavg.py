@@ -4,9 +4,10 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, dot
-from fedmeadow.common.config.settings import Table
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
+from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
 
 LR = "lr"
@@ -19,6 +20,9 @@ class QFedAvg(WeighsByLoss):
         q: float = Field(0.1, ge=0, le=20)
 
     options: Options
+
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_sgd(self.name, experiment, "it takes a delta over the rate for a gradient")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.reported[LR] = local.plan.settings.lr

@@ -3,13 +3,22 @@
 from collections import Counter
 
 import numpy as np
+from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, is_parameter, shapes_of
+from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, shapes_of
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.layout import Role
 from fedmeadow.common.models.classifier import to_tensors
-from fedmeadow.common.training.loop import Trained
-from fedmeadow.strategies.contract.part import Part, policy_of, trains_alone
+from fedmeadow.common.training.plan import GradientTerm, Trained, snapshot
+from fedmeadow.strategies.components.needs import require_sgd
+from fedmeadow.strategies.contract.composition import policy_of, trains_alone
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
+
+
+def _constant(_parameter: Tensor, drift: Tensor) -> Tensor:
+    return drift
 
 
 class Scaffold(Part):
@@ -21,8 +30,11 @@ class Scaffold(Part):
             return "control variates need several clients that share a model"
         return None
 
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_sgd(self.name, experiment, "it takes a delta over the rate for a mean gradient")
+
     def expects(self, model: Arrays) -> Shapes:
-        return {name: array.shape for name, array in model.items() if is_parameter(name, array)}
+        return shapes_of(self.layout_of(model).select(model, Role.TRAINABLE))
 
     def payload(self) -> Arrays:
         return self.state  # empty, and so zero, in round 1
@@ -38,23 +50,16 @@ class Scaffold(Part):
     def train(self, local: Local, proceed: Proceed) -> Trained:
         c, own = local.received, local.private
         drift = to_tensors({k: c[k] - own.get(k, 0) for k in c}, local.examples.device)
-        weights, corrected = dict(local.model.named_parameters()), set[str]()
-        start = {name: weight.detach().clone() for name, weight in weights.items()}
-
-        def correct() -> None:
-            for name, weight in weights.items():
-                if weight.grad is not None:
-                    weight.grad += drift.get(name, 0)
-                    corrected.add(name)
-
-        local.plan.corrections.append(correct)
+        start = snapshot(local.model)
+        local.plan.corrections.append(GradientTerm(_constant, drift))
         trained = proceed()
         # Effective steps, or momentum would make the variates 1 / (1 - momentum) times too large.
         distance = trained.effective_steps * local.plan.settings.lr
-        for name, shape in self.expects(local.model.arrays()).items():
-            change = np.zeros(shape, np.float32)
-            if name in corrected:  # a frozen or private head must not show in the reply
-                moved = (start[name] - weights[name].detach()).cpu().numpy()
+        weights = local.model.state_dict()
+        for name, weight in local.model.own_layout().select(weights, Role.TRAINABLE).items():
+            change = np.zeros(weight.shape, np.float32)
+            if name in trained.corrected:  # a head that is private or idle must not show here
+                moved = (start[name] - weight).cpu().numpy()
                 change += moved / distance - c.get(name, 0)
             local.sent[name], own[name] = change, own.get(name, 0) + change
         return trained

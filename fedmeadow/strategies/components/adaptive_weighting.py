@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, dot
-from fedmeadow.strategies.contract.part import weighted_sum
+from fedmeadow.strategies.contract.roles import weighted_sum
 from fedmeadow.strategies.contract.views import Cohort
 
 

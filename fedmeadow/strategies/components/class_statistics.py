@@ -16,7 +16,8 @@ from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, t
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, check_terms
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.contract.part import Part, policy_of
+from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Clients, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
@@ -181,15 +182,15 @@ class HeadFromStatistics(Part):
         return [advice]
 
     def answer(self, question: str, local: Local) -> Arrays:
-        images, labels = local.examples.inputs, local.examples.labels
+        examples = local.examples
         if question == "signs":
-            probe = local.model.extract(images[:: max(len(images) // _SIGN_PROBE, 1)])
+            probe = local.model.extract(examples[:: max(len(examples) // _SIGN_PROBE, 1)].inputs)
             return {"counts": np.array([int((probe < 0).sum()), probe.numel()])}
-        features = local.model.extract(images)
+        features = local.model.extract(examples.inputs)
         if POWER in local.received:
             features = tukey(features, float(local.received[POWER]))
         minimum = self.options.min_count
-        return class_statistics(features, labels, local.classes, self.moments, minimum)
+        return class_statistics(features, examples.labels, local.classes, self.moments, minimum)
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         if question == "signs":

@@ -4,7 +4,7 @@ Each `Distiller` brings one loss term. The first of them runs one optimiser over
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -24,9 +24,10 @@ from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.models.modes import batch_statistics, scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
-from fedmeadow.strategies.contract.part import Part, has_global_head, policy_of, trains_alone
+from fedmeadow.strategies.contract.composition import has_global_head, policy_of, trains_alone
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round
 
@@ -257,12 +258,14 @@ class _Session:
         }
 
     def _build(self, spec: ModelSpec) -> Classifier:
-        return build_model(spec, device=self._device)
+        tune = self._lead.federation.experiment.model.tune
+        return build_model(spec, device=self._device).tune(tune)
 
 
 @contextmanager
 def _as_in_training(model: Classifier, sub_model: SubModel) -> Iterator[None]:
-    with batch_statistics(model), scaled(model, sub_model.scale):
+    statistics = nullcontext(model.eval()) if model.backbone_is_frozen else batch_statistics(model)
+    with statistics, scaled(model, sub_model.scale):
         yield
 
 

@@ -1,19 +1,21 @@
 """What the methods that work on heads share."""
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, nest, unnest, without
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, tukey
 from fedmeadow.common.models.heads import as_linear, head_for
-from fedmeadow.common.training.loop import Plan, Trained, train
+from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import Batch, Plan, Tensors, Trained
 from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS
 from fedmeadow.strategies.contract.views import Local
 
 NEW_CLIENT_EPOCHS = 5
+PRIVATE_HEAD = "private."  # among a plan's parameters
 
 
 def linear_head(method: str, model: Arrays) -> Arrays:
@@ -22,26 +24,26 @@ def linear_head(method: str, model: Arrays) -> Arrays:
     return as_linear(head)
 
 
-def require_one_architecture(method: str, experiment: Experiment) -> None:
-    if len(set(experiment.model.names)) > 1:
-        raise InputError(
-            f"'{method}' fixes one classifier for one architecture's features, and model.name "
-            "lists several."
-        )
-
-
 def with_head(model: Arrays, head: Arrays) -> Arrays:
     return without((HEAD,), model) | nest(HEAD, head)
 
 
 def private_head(local: Local) -> nn.Module:
-    """The linear head in `local.private`, or a fresh one the first time."""
+    """The linear head in `local.private`, or a fresh one the first time. It joins the plan."""
     if local.private:
-        return head_for(local.private).to(local.examples.device)
-    shared = local.model.head
-    assert isinstance(shared, nn.Linear)
-    with seeded(local.plan.seed):
-        return nn.Linear(shared.in_features, shared.out_features).to(local.examples.device)
+        head = head_for(local.private).to(local.examples.device)
+    else:
+        shared = local.model.head
+        assert isinstance(shared, nn.Linear)
+        with seeded(local.plan.seed):
+            head = nn.Linear(shared.in_features, shared.out_features).to(local.examples.device)
+    local.plan.parameters |= nest(PRIVATE_HEAD, dict(head.named_parameters()))
+    return head
+
+
+def detached_logits(parameters: Tensors, head: str, batch: Batch) -> Tensor:
+    """A linear head's logits, through which no gradient reaches the backbone."""
+    return F.linear(batch.features.detach(), parameters[f"{head}weight"], parameters[f"{head}bias"])
 
 
 def log_counts(local: Local) -> Tensor:
@@ -58,12 +60,13 @@ def head_inputs(local: Local) -> Examples:
 
 
 def train_head(local: Local, epochs: int) -> Trained:
-    """Cross-entropy on the head alone. The backbone and its statistics stay as they are."""
-    plan = Plan(local.plan.settings.changed(epochs=epochs, precision="fp32"), local.plan.seed)
+    """The task's loss on the head alone. The backbone and its statistics stay as they are."""
+    settings = local.plan.settings.changed(epochs=epochs, precision="fp32")
+    plan = Plan(settings, local.plan.seed, criterion=local.model.task.criterion)
     return train(Classifier.on_features(local.model.head), head_inputs(local), plan)
 
 
 def plain_plan(local: Local, epochs: int) -> Plan:
     """The client's usual training, without what other parts have added to it."""
-    plan = local.plan
-    return Plan(plan.settings.changed(epochs=epochs), plan.seed, plan.augment)
+    plan, criterion = local.plan, local.model.task.criterion
+    return Plan(plan.settings.changed(epochs=epochs), plan.seed, plan.augment, criterion=criterion)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.strategies.contract.part import Part, policy_of, trains_alone
+from fedmeadow.strategies.contract.composition import policy_of, trains_alone
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local
 
 
@@ -25,12 +27,11 @@ class Instrument(Part):
         return policy.variants[0] if policy else self.federation.spec
 
 
-def some_images(local: Local, count: int) -> tuple[Tensor, Tensor]:
-    """Up to `count` unaugmented training images with their labels, the same in every query."""
+def some_examples(local: Local, count: int) -> tuple[Values, Tensor]:
+    """Up to `count` unaugmented training inputs with their labels, the same in every query."""
     generator = torch.Generator().manual_seed(local.plan.seed)
     picks = torch.randperm(len(local.examples), generator=generator)[:count]
-    chosen = local.examples[picks.to(local.examples.device)]
-    return chosen.inputs, chosen.labels
+    return local.examples.take(picks)
 
 
 def twin(model: Classifier, arrays: Arrays) -> Classifier:

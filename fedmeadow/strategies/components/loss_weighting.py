@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
 

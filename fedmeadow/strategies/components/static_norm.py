@@ -20,11 +20,11 @@ _MOST_PLACES = LARGEST_IMAGE_SIZE**2
 @torch.no_grad()
 def norm_sums(local: Local) -> Arrays:
     """For each BatchNorm's input: the count, the sum and the sum of squares, by channel."""
-    model, images = local.model, local.examples.inputs
+    model, examples = local.model, local.examples
     norms = batch_norms(model)
-    wide = torch.float32 if images.device.type == "mps" else torch.float64
+    wide = torch.float32 if examples.device.type == "mps" else torch.float64
     sums = {
-        name: torch.zeros(3, norm.num_features, dtype=wide, device=images.device)
+        name: torch.zeros(3, norm.num_features, dtype=wide, device=examples.device)
         for name, norm in norms.items()
     }
 
@@ -39,10 +39,10 @@ def norm_sums(local: Local) -> Arrays:
         for name, norm in norms.items():
             hooks.enter_context(norm.register_forward_hook(partial(record, name)))
         # Shuffled as in training: a batch of one class would normalise the class away.
-        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-        batches = max(len(images) // max(local.plan.settings.batch_size, 2), 1)
-        for batch in order.to(images.device).tensor_split(batches) if len(images) > 1 else ():
-            model.features(images[batch])
+        order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
+        batches = max(len(examples) // max(local.plan.settings.batch_size, 2), 1)
+        for batch in order.tensor_split(batches) if len(examples) > 1 else ():
+            model.features(examples.take(batch)[0])
     return to_arrays(sums)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.contract.part import Part, Slot, overrides
 
-# Each such hook's slot, and whether it needs `needs_cohort` too.
+# Each such hook's slots, and whether it needs `needs_cohort` too.
 _NEEDS = {
-    "coefficients": (Slot.WEIGHTS, True),
-    "combine": (Slot.COMBINE, True),
-    "step": (Slot.STEP, False),
-    "personalise": (Slot.PERSONAL, False),
+    "reducer": ([Slot.WEIGHTS, Slot.COMBINE], False),
+    "coefficients": ([Slot.WEIGHTS], True),
+    "combine": ([Slot.COMBINE], True),
+    "step": ([Slot.STEP], False),
+    "personalise": ([Slot.PERSONAL], False),
 }
 # A part that overrides the second is asked for the first, slot or no slot.
 _IN_PLACE_OF_SLOT = {"coefficients": "weight", "personalise": "personalises"}
@@ -27,10 +28,10 @@ def check_claims(part: Part) -> None:
 
 
 def _missing(part: Part, hook: str) -> list[str]:
-    (slot, needs_cohort), missing = _NEEDS[hook], []
+    (needed, needs_cohort), missing = _NEEDS[hook], []
     excused = hook in _IN_PLACE_OF_SLOT and overrides(part, _IN_PLACE_OF_SLOT[hook])
-    if not (excused or _may_claim(part, hook, "slots", lambda slots: slot in slots)):
-        missing.append(f"add Slot.{slot.name} to `slots`")
+    if not (excused or _may_claim(part, hook, "slots", set(needed).issubset)):
+        missing.append(f"add {' and '.join(f'Slot.{slot.name}' for slot in needed)} to `slots`")
     if needs_cohort and not _may_claim(part, hook, "needs_cohort", bool):
         missing.append("set `needs_cohort = True`")
     return missing

@@ -6,11 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array
+from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.kinds import task_of
+from fedmeadow.common.models.roles import model_layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import ClassCounts
+from fedmeadow.common.tasks.task import Task
 from fedmeadow.common.text import some
 
 
@@ -47,6 +52,41 @@ class FederationInfo:
                 )
             assigned[client] = self.spec.variant(names[family], max(allowed))
         return assigned
+
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.spec)
+
+    @cached_property
+    def most_scored(self) -> int:
+        """The most test and validation examples that one client has."""
+        splits = ([*own.test.values(), *own.validation.values()] for own in self.counts.values())
+        return max(map(sum, splits), default=0)
+
+    @property
+    def frozen_backbone(self) -> list[str]:
+        backbone = self._backbones[self.spec.architecture]
+        return list(backbone.select(backbone, Role.FROZEN))
+
+    def layout(self, model: Arrays) -> Layout:
+        """Of the global model, which holds one model of each architecture."""
+        layout = Layout()
+        for architecture, backbone in self._backbones.items():  # the first one's prefix is empty
+            prefix = self.prefix_of(architecture)
+            own = model_layout(backbone, unnest(prefix, model))
+            layout.update({prefix + name: role for name, role in own.items()})
+        return layout
+
+    def prefix_of(self, architecture: str) -> str:
+        """Where that architecture's arrays stand in the global model."""
+        return "" if architecture == self.spec.architecture else f"family/{architecture}/"
+
+    @cached_property
+    def _backbones(self) -> dict[str, Layout]:
+        asked = self.experiment.model
+        names = dict.fromkeys([self.spec.architecture, *asked.names[1:]])
+        models = (build_model(self.spec.variant(name)).tune(asked.tune) for name in names)
+        return {model.spec.architecture: model.backbone_layout for model in models}
 
     def can_run(self, client: str, spec: ModelSpec) -> bool:
         return spec.width <= self.limits[client]

@@ -1,6 +1,6 @@
-"""The piece of the global model that one client gets, and how pieces are averaged."""
+"""The piece of the global model that one client trains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -47,7 +47,7 @@ class SubModel:
         }
 
     def fill(self, model: Arrays, arrays: Arrays) -> Arrays:
-        """A copy of `model` in which `arrays` replace what this share holds."""
+        """A copy of `model` in which `arrays` replace what this sub-model holds."""
         filled = dict(model)
         for name, array in arrays.items():
             place, rows = self._held(name)
@@ -80,20 +80,6 @@ def window(whole: ModelSpec, spec: ModelSpec, start: int) -> Indices:
             for kept, size, block in zip(shape, sizes[name], blocks[name], strict=True)
         )
         for name, shape in _shapes(spec).items()
-    }
-
-
-def among_holders(
-    delta: Arrays, sub_models: Sequence[SubModel], weights: Sequence[float]
-) -> Arrays:
-    """From a mean over all clients, to which non-holders added 0, to the mean over the holders."""
-    coverage, total = {name: np.zeros(array.shape) for name, array in delta.items()}, 0.0
-    for sub_model, weight in zip(sub_models, weights, strict=True):
-        sub_model.cover(coverage, weight)
-        total += weight
-    return {
-        name: delta[name] * np.divide(total, held, out=np.zeros_like(held), where=held > 0)
-        for name, held in coverage.items()
     }
 
 

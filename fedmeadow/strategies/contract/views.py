@@ -10,7 +10,7 @@ from torch import Tensor
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.training.loop import Plan, Trained
+from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 
@@ -70,13 +70,13 @@ class Cohort(Protocol):
 
     @property
     def names(self) -> list[str]:
-        """The parameters."""
+        """The trainable arrays."""
 
     def deltas(self, name: str) -> Iterator[Array]:
-        """Each client's move of one parameter, flat and in float64, in `Round.updates` order."""
+        """Each client's delta of one array, flat and in float64, in `Round.updates` order."""
 
     def returned(self, client: str) -> Arrays:
-        """The global model's floating-point arrays as one client left them."""
+        """The trainable arrays and the statistics, as one client left them."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,7 @@ class Round:
     updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
     log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
-    shares: Mapping[str, SubModel] = field(
-        default_factory=dict
-    )  # by client, if there is a `SubModelPolicy`
+    shares: Mapping[str, SubModel] = field(default_factory=dict)  # each client's sub-model, if any
     # With `reads_models`: the replies, and what each client's half of this part sent.
     cohort: Cohort | None = None
     sent: Mapping[str, Arrays] = field(default_factory=dict)

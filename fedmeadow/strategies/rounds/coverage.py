@@ -1,9 +1,14 @@
 """What follows when a result lacks some clients: it fails, or it carries a caveat."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.classifier import OFFSET
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.exchange import Attendance
@@ -48,6 +53,45 @@ def require_classes(
             f"Bring {who} back and resume the run. {GO_ON.format(who)}"
         )
     return f" It lacks the classes {lost}."
+
+
+def unscored_clients(
+    federation: FederationInfo, variant: ModelSpec | None, missing: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """Whom the final scores of `variant` leave out, and the caveat that says so, if any."""
+    reasons = {
+        name: "it does not run a model so wide"
+        for name in federation.limits
+        if variant and not federation.can_run(name, variant)
+    }
+    for name, counts in federation.counts.items():
+        if counts.test and not counts.train:  # it is never asked for anything
+            reasons[name] = "it has test examples, but no training examples"
+    if not (reasons := reasons | dict(missing)):
+        return [], []
+    scored = federation.limits.keys() - reasons.keys()
+    lost = some(lost_classes(federation, scored, reasons, "test"), 10)
+    return sorted(reasons), [
+        f"The scores cover {len(scored)} of {len(scored) + len(reasons)} clients, and leave out "
+        f"{list_failures(reasons)}." + (f" The classes {lost} are not tested." if lost else "")
+    ]
+
+
+def uncounted(federation: FederationInfo) -> Iterator[str]:
+    if away := some(sorted(federation.limits.keys() - federation.counts.keys())):
+        yield f"The counts of classes leave out {away}, absent when the run resumed."
+
+
+def never_predicted(
+    federation: FederationInfo, model: Arrays, census: Mapping[str, Array]
+) -> Iterator[str]:
+    masked = np.flatnonzero(np.isinf(model.get(OFFSET, ())))
+    held = [label for label in masked if any(own[label] for own in census.values())]
+    if names := some((federation.spec.classes[label] for label in held), 10):
+        yield (
+            f"The model never predicts {names}: the clients that hold them did not report them to "
+            "the finish."
+        )
 
 
 @dataclass(frozen=True)

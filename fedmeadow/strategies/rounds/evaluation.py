@@ -1,48 +1,47 @@
-"""Global scores from what the clients report."""
+"""A model's global scores, from what the clients report."""
 
-import json
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
-from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from flwr.app import MetricRecord, RecordDict
 
-from fedmeadow.common.data.source import MOST_CLASSES
+from fedmeadow.common.arrays import Arrays, unnest
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.tasks.metrics import LARGEST_LOSS, Confusion, Tally
+from fedmeadow.common.protocol.codec import decode_evaluate_reply
+from fedmeadow.common.protocol.messages import EvaluateRequest
+from fedmeadow.common.tasks.metrics import LARGEST_LOSS, ROUNDING, SplitScores
 from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.rounds.exchange import read_metrics
+from fedmeadow.strategies.rounds.context import RoundContext
+from fedmeadow.strategies.rounds.exchange import Attendance, Exchange
 
 _LARGEST_AVERAGED = 1e200  # times any number of examples, it cannot overflow
-_LARGEST_FLOAT32 = 3.5e38
-_ROUNDING = 1e-4
 
 
-def count_examples(metrics: Mapping[str, float], announced: int | None = None) -> int:
-    count = metrics[wire.EXAMPLES]
-    if not 0 <= count < 2**40 or count != int(count):
-        raise ValueError(f"it reports {count} examples")
-    if announced is not None and count != announced:
-        raise ValueError(f"it reports {int(count):,} examples, and it announced {announced:,}")
-    return int(count)
-
-
-def check_training_metrics(metrics: Mapping[str, float]) -> None:
-    """Our clients compute in float32. An overflowed loss is left out of the mean, not refused."""
-    for key, value in metrics.items():
-        if _LARGEST_FLOAT32 < abs(value) < math.inf:
-            raise ValueError(f"it reports {key} = {value:g}")
+def check_announced(federation: FederationInfo | None, client: str, split: str, count: int) -> None:
+    if known := federation.counts.get(client) if federation else None:
+        announced = sum(getattr(known, split).values())
+        if count != announced:
+            raise ValueError(f"it reports {count:,} examples, and it announced {announced:,}")
 
 
 def check_scores(scores: Mapping[str, float]) -> None:
     """One of our clients' accuracies and losses, as it reports them for a model."""
     for key, value in scores.items():
         largest = 1 if "accuracy" in key else LARGEST_LOSS if "loss" in key else math.inf
-        if not (math.isfinite(value) and -_ROUNDING <= value <= largest + _ROUNDING):
+        if not (math.isfinite(value) and -ROUNDING <= value <= largest + ROUNDING):
             raise ValueError(f"it reports {key} = {value:g}")
     for kind in ("", "personal_"):
         if (f"{kind}accuracy" in scores) != (f"{kind}loss" in scores):
             raise ValueError(f"it reports only one of {kind}accuracy and {kind}loss")
+
+
+def score_bytes(federation: FederationInfo | None) -> int:
+    """At most, for a client's counts: three numbers for each cell of its confusion matrices."""
+    if federation is None:
+        return 0
+    return 3 * 8 * min(federation.most_scored, 2 * len(federation.spec.classes) ** 2)
 
 
 @dataclass
@@ -64,74 +63,32 @@ class MetricMeans:
 
 
 @dataclass
-class SplitScores:
-    confusion: Confusion = field(default_factory=Confusion)
-    _tallies: list[list[Tally]] = field(default_factory=list)  # by client, then by domain
-
-    @classmethod
-    def read(cls, details: ConfigRecord, split: str, classes: int) -> "SplitScores":
-        confusion = Confusion.from_json(str(details[f"{split}-{wire.CONFUSION}"]))
-        if any(max(pair) >= classes or count >= 2**40 for pair, count in confusion.counts.items()):
-            raise ValueError("its confusion counts are impossible")
-        rows = json.loads(str(details[f"{split}-{wire.BY_DOMAIN}"]))
-        tallies = [(int(count), int(right), float(loss)) for count, right, loss in rows]
-        totals = [sum(tally[place] for tally in tallies) for place in (0, 1)]
-        if totals != [confusion.counts.total(), confusion.right] or not all(
-            0 <= right <= count and -_ROUNDING <= loss <= count * (LARGEST_LOSS + _ROUNDING)
-            for count, right, loss in tallies
-        ):
-            raise ValueError("its scores by domain are impossible")
-        return cls(confusion, [tallies])
-
-    def add(self, other: "SplitScores") -> None:
-        self.confusion.add(other.confusion)
-        self._tallies += other._tallies
-
-    @property
-    def accuracy(self) -> float | None:
-        return self.confusion.accuracy
-
-    def by_domain(self) -> dict[int, tuple[float, float]]:
-        """The accuracy and the mean loss on each domain that was scored."""
-        sums = (
-            map(math.fsum, zip(*rows, strict=True)) for rows in zip(*self._tallies, strict=False)
-        )
-        return {d: (right / n, loss / n) for d, (n, right, loss) in enumerate(sums) if n}
-
-
-@dataclass
 class Evaluation:
-    """One model's scores, and whom they cover. Without a `scene` the clients are not ours."""
+    """One model's scores, and whom they cover. Other people's clients give only `metrics`."""
 
     federation: FederationInfo | None = None
+    attendance: Attendance = field(default_factory=Attendance)
+    metrics: MetricRecord | None = None  # the means of the clients' numbers, if any replied
     test: SplitScores = field(default_factory=SplitScores)
     validation: SplitScores = field(default_factory=SplitScores)
-    means: MetricMeans = field(default_factory=MetricMeans)
     by_client: dict[str, tuple[SplitScores, SplitScores]] = field(default_factory=dict)
-    missing: dict[str, str] = field(default_factory=dict)  # asked, but not covered; and why
 
-    def add(self, name: str, content: RecordDict) -> None:
-        metrics = read_metrics(content)
-        known = self.federation.counts.get(name) if self.federation else None
-        examples = count_examples(metrics, sum(known.test.values()) if known else None)
-        if self.federation:
-            check_scores(metrics)
-        if self.federation or wire.DETAILS in content:
-            self.add_details(name, content)
-        self.means.add(metrics, examples)
+    @property
+    def missing(self) -> dict[str, str]:
+        """The clients that were asked but are not covered, and why."""
+        return {k: why for k, why in self.attendance.failures.items() if k not in self.by_client}
 
-    def add_details(self, name: str, content: RecordDict) -> None:
-        details, federation = content.config_records[wire.DETAILS], self.federation
-        classes = len(federation.spec.classes) if federation else MOST_CLASSES
-        scores = {split: SplitScores.read(details, split, classes) for split in wire.SPLITS}
-        for split, own in scores.items() if federation and name in federation.counts else ():
-            assert federation is not None
-            if +own.confusion.true_counts() != getattr(federation.counts[name], split):
+    def add_scores(self, client: str, counts: Arrays) -> None:
+        assert self.federation is not None
+        task, known = self.federation.task, self.federation.counts.get(client)
+        scores = {split: task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS}
+        for split, own in scores.items() if known else ():
+            if +own.confusion.true_counts() != getattr(known, split):
                 raise ValueError(f"its confusion counts are not of the {split} set it announced")
-        self._include(name, scores["test"], scores["validation"])
+        self._include(client, scores["test"], scores["validation"])
 
     def without(self, clients: Container[str]) -> "Evaluation":
-        kept = Evaluation(self.federation)
+        kept = Evaluation(self.federation, self.attendance, self.metrics)
         for name, scores in self.by_client.items():
             if name not in clients:
                 kept._include(name, *scores)
@@ -146,11 +103,42 @@ class Evaluation:
         pooled = {"accuracy": self.test.accuracy, "validation_accuracy": self.validation.accuracy}
         return {key: score for key, score in pooled.items() if score is not None}
 
-    def to_record(self) -> MetricRecord:
+    def to_record(self) -> MetricRecord | None:
+        if self.metrics is None:
+            return None
         missing = {"unscored-clients": len(self.missing)} if self.missing else {}
-        return MetricRecord({**self.means.result(), **self.accuracies(), **missing})
+        return MetricRecord({**self.metrics, **self.accuracies(), **missing})
 
     def _include(self, name: str, test: SplitScores, validation: SplitScores) -> None:
         self.by_client[name] = test, validation
         self.test.add(test)
         self.validation.add(validation)
+
+
+def evaluation_round(
+    context: RoundContext, number: int, model: Arrays, variant: ModelSpec | None
+) -> Exchange[Evaluation]:
+    """`model` is the global one, or that `variant` of it."""
+    federation, clients = context.federation, context.clients()
+    if federation and variant:
+        clients = {n: name for n, name in clients.items() if federation.can_run(name, variant)}
+    clients = context.sampling.evaluators(number, clients)
+    label, size = variant.label if variant else "", score_bytes(federation)
+    request = EvaluateRequest(model=model, round=number, variant=label, reply_bytes=size)
+    evaluation, means = Evaluation(federation), MetricMeans()
+    requests = dict.fromkeys(clients.values(), request)
+    encoder = context.encoder(context.evaluate_config)
+    replies = yield evaluation.attendance.address(clients, requests, encoder)
+
+    def use(client: str, content: RecordDict) -> None:
+        reply = decode_evaluate_reply(content)
+        if federation:
+            check_announced(federation, client, "test", reply.samples)
+            check_scores(reply.metrics)
+            evaluation.add_scores(client, reply.scores)
+        means.add(reply.metrics, reply.samples)
+
+    evaluation.attendance.collect(replies, use)
+    if evaluation.attendance.used:
+        evaluation.metrics = MetricRecord({**means.result()})
+    return evaluation

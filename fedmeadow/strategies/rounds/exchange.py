@@ -2,11 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from logging import INFO, WARNING
-from tokenize import TokenError
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from flwr.app import Message, RecordDict
 from flwr.common.logger import log
@@ -14,23 +13,18 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.codec import MALFORMED, RequestEncoder
+from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.messages import Request
 from fedmeadow.common.text import list_failures, printable
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 
 NODE_WAIT_SECONDS = 120.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
-# What reading a peer's records may raise. NumPy parses an array's header as Python.
-MALFORMED = (
-    ArithmeticError,
-    EOFError,
-    IndexError,
-    MemoryError,
-    RecursionError,
-    SyntaxError,
-    TokenError,
-    TypeError,
-    ValueError,
-)
+T = TypeVar("T")
+# It yields its messages, is sent their replies, and returns its result. So one function serves both
+# our loop and Flower's, which makes two calls of it.
+Exchange = Generator[list[Message], Iterable[Message], T]
 
 
 class TooFewRepliesError(RunError):
@@ -44,6 +38,8 @@ class NamedGrid(Protocol):
     def client_names(self) -> dict[int, str]: ...
 
     def federation(self) -> FederationInfo: ...
+
+    def frozen(self) -> FrozenArrays: ...
 
     def forget(self, message_ids: set[str]) -> None: ...
 
@@ -104,6 +100,19 @@ def exchange(grid: Grid, messages: Iterable[Message], timeout: float | None) -> 
         time.sleep(min(max(waited / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
+def complete(steps: Exchange[T], replies: Iterable[Message]) -> T:
+    try:
+        steps.send(replies)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("an exchange sends messages once")
+
+
+def carry_out(steps: Exchange[T], grid: Grid, timeout: float | None) -> T:
+    return complete(steps, exchange(grid, next(steps), timeout))
+
+
 @dataclass
 class Attendance:
     """Who was asked, whose reply was used, and why the others' were not."""
@@ -115,10 +124,15 @@ class Attendance:
     bytes_down: int = 0
     bytes_up: int = 0
 
-    def address(self, node: int, name: str, content: RecordDict, kind: str) -> Message:
-        self.asked[node] = name
-        self.bytes_down += wire.array_bytes(content)
-        return Message(content, node, kind)
+    def address(
+        self, clients: Mapping[int, str], requests: Mapping[str, Request], encoder: RequestEncoder
+    ) -> list[Message]:
+        messages = []
+        for node, name in clients.items():
+            self.asked[node], content = name, encoder.encode(requests[name])
+            self.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN)
+            messages.append(Message(content, node, requests[name].kind))
+        return messages
 
     def collect(self, replies: Iterable[Message], use: Callable[[str, RecordDict], None]) -> None:
         """Pass each reply to `use`, which refuses it by raising."""
@@ -150,9 +164,3 @@ class Attendance:
                 f"{len(self.used)} of {len(self.asked)} replies to {task} are usable, and "
                 f"faults.quorum asks for {needed}. {list_failures(self.failures)}."
             )
-
-
-def read_metrics(content: RecordDict) -> dict[str, float]:
-    """The single numbers of a reply, whatever its records are called."""
-    records = content.metric_records.values()
-    return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}

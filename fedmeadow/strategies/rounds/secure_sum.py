@@ -20,8 +20,9 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import RunError, explain
 from fedmeadow.common.privacy import secure_encoding
 from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.codec import MALFORMED
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.rounds.exchange import MALFORMED, Attendance, exchange
+from fedmeadow.strategies.rounds.exchange import Attendance, exchange
 
 _NEIGHBOURS, _THRESHOLD = 9, 0.6
 

@@ -39,7 +39,8 @@ def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precisi
         assert_close(recorded.arrays(), plain.arrays(), atol=1e-5)
         assert losses[1] == pytest.approx(losses[0], rel=1e-5)
         recordings.add(recorded.recording)
-    assert [one.step is not None for one in recordings] == [True]
+    [recording] = recordings
+    assert recording._graphs
 
 
 @pytest.mark.parametrize("graphs", [False, True])

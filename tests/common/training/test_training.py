@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
-from fedmeadow.common.inputs.examples import crop_flip, draw_crop_flips
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.images import crop_flip, draw_crop_flips
 from fedmeadow.common.training.loop import learning_rate, train
 
 
@@ -35,6 +36,31 @@ def test_steps_equal_sgd_with_momentum_decay_and_clipping_in_numpy():
     plan = plain_plan(epochs=3, momentum=0.9, weight_decay=0.01, clip=0.1)
     assert train(model, examples, plan).steps == 3
     assert_close(model.arrays(), expected)
+
+
+def test_adamw_steps_equal_its_formula_in_numpy():
+    model, examples = tiny_model(), random_examples(20)
+    expected, first, second = model.arrays(), {}, {}
+    for step in (1, 2, 3):
+        for name, gradient in numpy_gradients(expected, examples).items():
+            first[name] = 0.8 * first.get(name, 0) + 0.2 * gradient
+            second[name] = 0.999 * second.get(name, 0) + 0.001 * gradient**2
+            size = np.sqrt(second[name] / (1 - 0.999**step)) + 1e-8
+            direction = first[name] / (1 - 0.8**step) / size
+            expected[name] = expected[name] - 0.01 * (direction + 0.5 * expected[name])
+    plan = plain_plan(optimiser="adamw", lr=0.01, epochs=3, momentum=0.8, weight_decay=0.5)
+    trained = train(model, examples, plan)
+    assert_close(model.arrays(), expected, atol=1e-4)
+    with pytest.raises(InputError, match="defined for SGD"):
+        _ = trained.effective_steps
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_adamw_learns_in_half_precision(precision):
+    model, examples = tiny_model(), random_examples(20)
+    plan = plain_plan(optimiser="adamw", lr=0.01, epochs=20, momentum=0.9, precision=precision)
+    train(model, examples, plan)
+    assert (model(examples.inputs).argmax(1) == examples.labels).all()
 
 
 def test_the_reported_loss_leaves_out_added_terms():

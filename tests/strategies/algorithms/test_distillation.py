@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_same,
     checkpoint,
+    contribution,
     federation_info,
     interrupted,
     metrics,
@@ -39,7 +40,6 @@ from fedmeadow.strategies.algorithms.fedfd import rotate
 from fedmeadow.strategies.components.distillation import Outputs, soft_divergence
 from fedmeadow.strategies.components.generator import ProxyGenerator, hardness, sameness
 from fedmeadow.strategies.composed import ComposedStrategy
-from fedmeadow.strategies.contract.views import Update
 
 CPU = torch.device("cpu")
 
@@ -80,15 +80,16 @@ def distil(parts, model, number=1):
         name: policy.sub_model(spec, number) for name, spec in policy.federation.assigned.items()
     }
     teachers = []
-    with closing(Aggregation(parts, model, None, sub_models)) as aggregation:
+    with closing(Aggregation(parts, model, number, 3, sub_models=sub_models)) as aggregation:
         for name, sub_model in sub_models.items():
             reply = {
                 k: np.asarray(a + rng.normal(0, 0.05, a.shape), a.dtype)
                 for k, a in sub_model.cut(model).items()
             }
-            aggregation.add(Update(name, 1, {}), reply, {})
+            aggregation.add(contribution(name, reply, sub_model.cut(model)))
             teachers.append(build_model(sub_model.spec).adopt(reply))
-        return aggregation.result(number, 3), teachers, aggregation.logs
+        distilled, logs = aggregation.result()
+    return distilled, teachers, logs
 
 
 def test_the_worked_rotation():

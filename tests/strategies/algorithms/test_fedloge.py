@@ -138,17 +138,18 @@ def test_the_frame_is_constant_and_no_message_holds_a_private_head(tmp_path, mon
 
     def spy(grid, message):
         reply = call(grid, message)
-        if "buffer" in reply.content:
-            replied.append(reply.content["buffer"]["buffer"].data)
+        replied.extend(
+            a.data for record in reply.content.array_records.values() for a in record.values()
+        )
         if message.metadata.message_type == "train":
             frames.update(
-                r["extras"]["fedloge/frame"].data for r in unpack(message.content).values()
+                r["payloads"]["fedloge/frame"].data for r in unpack(message.content).values()
             )
         return reply
 
     monkeypatch.setattr(InlineGrid, "_call", spy)
     quick_run(tmp_path, FEDLOGE)
-    assert len(frames) == 1
+    assert (len(frames), bool(replied)) == (1, True)
     for client in checkpoint(tmp_path).accepted:
         for array in private_state(tmp_path, client).values():
             assert not any(array.tobytes()[:40] in reply for reply in replied)

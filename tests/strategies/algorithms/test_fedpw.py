@@ -3,10 +3,20 @@ from copy import deepcopy
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
-from helpers import aggregate, assert_same, metrics, part, quick_run, scripted_grid, weights
+from helpers import (
+    aggregate,
+    assert_same,
+    first_round,
+    metrics,
+    part,
+    quick_run,
+    scripted_grid,
+    weights,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedmeadow.common.layout import Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.strategies import FedPW
 from fedmeadow.strategies.aggregation.spill import Spill
@@ -33,7 +43,8 @@ def values(log, key="weights"):
 
 
 def spilled(moves):
-    spill = Spill({"first": np.zeros(1), "rest": np.zeros(moves.shape[1] - 1)}, None)
+    origin = {"first": np.zeros(1), "rest": np.zeros(moves.shape[1] - 1)}
+    spill = Spill(origin, Layout.guess(origin), None)
     for number, move in enumerate(moves):
         spill.add(str(number), {"first": move[:1], "rest": move[1:]})
     return spill
@@ -239,7 +250,8 @@ def test_a_stock_client_without_a_usable_loss_is_dropped_and_named(bad):
     grid, strategy = scripted_grid(script, 3), FedPW()
     messages = strategy.configure_train(1, wire.to_record({"w": np.zeros(2)}), ConfigRecord(), grid)
     _, record = strategy.aggregate_train(1, grid.send_and_receive(messages))
-    [reason] = strategy.attendance.failures.values()
+    _, result = first_round([part("fedpw")], grid, {"w": np.zeros(2)})
+    [reason] = result.attendance.failures.values()
     assert "train_loss" in reason
     assert 0 <= record["fedpw.balance"] <= 1
 

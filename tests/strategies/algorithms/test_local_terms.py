@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import to_arrays
-from fedmeadow.common.training.loop import Batch
+from fedmeadow.common.training.plan import Batch
 
 
 def trained_by(name, steps=3, view=None, **options):

@@ -11,9 +11,10 @@ from helpers import QUICK, assert_same, interrupted, quick_run, write_class_fold
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.strategies.catalogue import method_table
+from fedmeadow.strategies.contract.composition import conflict
 from fedmeadow.strategies.contract.part import SubModelPolicy, overrides
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.registry import METHODS, conflict, make_part
+from fedmeadow.strategies.registry import METHODS, make_part
 
 PARTS = {name: make_part(name, {}) for name in METHODS}
 PAIRS = list(combinations(METHODS, 2))

@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_same,
     checkpoint,
+    contribution,
     federation_info,
     interrupted,
     metrics,
@@ -26,14 +27,14 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fedmeadow import api
-from fedmeadow.common.arrays import is_parameter
+from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.modes import batch_norms, scaled
 from fedmeadow.common.models.narrow import kept_channels
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.components.static_norm import norm_sums, with_pooled_statistics
 from fedmeadow.strategies.contract.sub_model import SubModel, window
-from fedmeadow.strategies.contract.views import Local, Update
+from fedmeadow.strategies.contract.views import Local
 from fedmeadow.strategies.registry import make_parts
 
 WIDTHS = {"model.name": "convnet", "model.widths": [1, 0.25], "method": "heterofl"}
@@ -52,13 +53,15 @@ def one_round(policy, model, moves, number=1, sent=None, others=()):
     sub_models = {
         name: policy.sub_model(policy.federation.assigned[name], number) for name in moves
     }
-    with closing(Aggregation([policy, *others], model, None, sub_models)) as aggregation:
+    with closing(
+        Aggregation([policy, *others], model, number, 3, sub_models=sub_models)
+    ) as aggregation:
         for samples, (name, move) in enumerate(moves.items(), start=1):
             piece = sub_models[name].cut(model)
             reply = {k: np.asarray(a + move * (a.dtype.kind == "f")) for k, a in piece.items()}
-            update = Update(name, samples, {"train_loss": 1.0})
-            aggregation.add(update, reply, (sent or {}).get(name, {}))
-        return aggregation.result(number, 3)
+            own = (sent or {}).get(name)
+            aggregation.add(contribution(name, reply, piece, samples, {"train_loss": 1.0}, own))
+        return aggregation.result()[0]
 
 
 def test_channels_are_counted_in_exact_fractions():
@@ -117,7 +120,7 @@ def test_the_mean_is_unweighted_in_any_order(moves):
 def test_at_full_width_it_is_the_plain_mean():
     policy, model = assigned(widths=[1])
     moved = one_round(policy, model, {"a": 1, "b": 2, "c": 6})
-    for name in (name for name, array in model.items() if is_parameter(name, array)):
+    for name in Layout.guess(model).select(model, Role.TRAINABLE):
         np.testing.assert_allclose(moved[name], model[name] + 3, atol=1e-6)
 
 
@@ -125,7 +128,7 @@ def test_a_reply_of_the_wrong_width_is_refused():
     policy, model = assigned()
     sub_models = {"c": policy.sub_model(policy.federation.assigned["c"], 1)}
     with pytest.raises(ValueError, match="has shape"):
-        Aggregation([policy], model, None, sub_models).add(Update("c", 1, {}), model, {})
+        Aggregation([policy], model, sub_models=sub_models).add(contribution("c", model, model))
 
 
 def test_fedrolex_starts_as_heterofl_and_holds_every_channel_equally_often():
@@ -157,7 +160,7 @@ def test_a_narrow_model_is_released_as_the_scaler_trained_it():
     with scaled(piece, 4):
         in_training = piece(images)
     assert not torch.allclose(piece(images), in_training)
-    torch.testing.assert_close(piece.adopt(policy.serve(model, spec, None))(images), in_training)
+    torch.testing.assert_close(piece.adopt(policy.extract(model, spec, None))(images), in_training)
 
 
 def test_a_scaler_before_batchnorm_would_change_no_gradient():

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.training.loop import Trained
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.composed import ComposedStrategy
 
 FULL_BATCH = {"train.batch-size": 10_000, "train.momentum": 0.0, "train.lr": 0.1}

@@ -13,6 +13,7 @@ from fedmeadow.common.privacy.secure_encoding import (
     from_digits,
     to_digits,
 )
+from fedmeadow.common.protocol.messages import QueryReply
 from fedmeadow.strategies.rounds import queries, secure_sum
 
 
@@ -35,14 +36,14 @@ def answers(monkeypatch, failing=()):
     given, totals, true_answer = {}, [], MeadowClient.answer
 
     def answer(client, *arguments):
-        if (name := client._site.name) in failing:
+        if (name := client._data.name) in failing:
             raise OSError("no disk")
         rng = np.random.default_rng(len(given))
         given[name] = {
             key: np.full(a.shape, 5000.0) if "counts" in key else rng.normal(1e4, 10, a.shape)
-            for key, a in true_answer(client, *arguments).items()
+            for key, a in true_answer(client, *arguments).answer.items()
         }
-        return given[name]
+        return QueryReply(given[name])
 
     def stop_at_the_total(*arguments):
         totals.append(from_digits(*arguments))

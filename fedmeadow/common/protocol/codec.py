@@ -1,0 +1,159 @@
+"""The one translation between our requests and replies and Flower's records.
+
+Training and evaluation use the record names of Flower's own strategies, so either side can be
+someone else's. A reply is read lazily and without copies; it raises one of `MALFORMED` or KeyError.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
+from tokenize import TokenError
+from typing import Any, cast
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.layout import Layout
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.messages import (
+    EvaluateReply,
+    EvaluateRequest,
+    PartialSum,
+    QueryReply,
+    QueryRequest,
+    ReleaseReply,
+    ReleaseRequest,
+    Reply,
+    Request,
+    TrainReply,
+    TrainRequest,
+)
+
+# NumPy parses an array's header as Python, hence the last three.
+MALFORMED = (
+    *(ArithmeticError, EOFError, IndexError, MemoryError, TypeError, ValueError),
+    *(RecursionError, SyntaxError, TokenError),
+)
+
+_Records = dict[str, ArrayRecord | ConfigRecord]
+_REQUESTS = {one.kind: one for one in (TrainRequest, EvaluateRequest, QueryRequest, ReleaseRequest)}
+# A field's key is its name with dashes, unless Flower has a name for it.
+_KEYS = {f.name: f.name.replace("_", "-") for one in _REQUESTS.values() for f in fields(one)}
+_KEYS |= {"model": wire.ARRAYS, "round": wire.ROUND}
+_BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM)
+
+
+class RequestEncoder:
+    """For one exchange. Arrays that several requests share become one record."""
+
+    def __init__(self, frozen: FrozenArrays, config: Mapping[str, Any] | None = None) -> None:
+        self._frozen, self._config = frozen, dict(config or {})
+        self._encoded: dict[tuple[str, int], tuple[Arrays, _Records]] = {}
+
+    def encode(self, request: Request) -> RecordDict:
+        records: _Records = {}
+        config = dict(self._config)
+        for name, value in vars(request).items():
+            if not isinstance(value, dict):
+                config[_KEYS[name]] = value
+            elif value or name == "model":
+                records |= self._records(name, value)
+        return RecordDict({**records, wire.CONFIG: ConfigRecord(config)})
+
+    def _records(self, name: str, arrays: Arrays) -> _Records:
+        if (key := (name, id(arrays))) not in self._encoded:
+            rest, frozen = self._frozen.split(arrays) if name == "model" else (arrays, {})
+            # The arrays are kept too, or others could take their id.
+            self._encoded[key] = arrays, {_KEYS[name]: wire.to_record(rest), **frozen}
+        return self._encoded[key][1]
+
+
+class RequestDecoder:
+    """For one pack. A model that its clients share is read once, and all else for each."""
+
+    def __init__(self) -> None:
+        self._last: tuple[ArrayRecord | None, Arrays] = None, {}
+
+    def decode(self, kind: str, content: RecordDict, frozen: Arrays) -> Request:
+        if kind not in _REQUESTS:
+            raise ValueError(f"unknown message type '{kind}'")
+        if (record := content.array_records.get(wire.ARRAYS)) is not self._last[0]:
+            self._last = record, frozen | wire.from_record(record)
+        config = cast(Mapping[str, Any], content.get(wire.CONFIG, {}))
+        values: dict[str, Any] = {"model": self._last[1]}
+        for name in _REQUESTS[kind].__dataclass_fields__.keys() - {"kind", "model"}:
+            if (key := _KEYS[name]) in config:
+                values[name] = config[key]
+            elif key in content:
+                values[name] = wire.from_record(content.array_records[key])
+        return _REQUESTS[kind](**values)
+
+
+def encode_reply(reply: Reply) -> RecordDict:
+    arrays: dict[str, Arrays] = {}
+    match reply:
+        case TrainReply(own, scores):
+            metrics = own.metrics | {wire.EXAMPLES: own.samples}
+            arrays = {wire.STATISTICS: own.statistics, wire.SCORES: scores}
+            # Flower's own strategies allow one ArrayRecord only, and need that one.
+            content = RecordDict({wire.ARRAYS: wire.to_record(own.delta.trained)})
+        case EvaluateReply(samples, metrics, scores):
+            metrics = metrics | {wire.EXAMPLES: samples}
+            arrays, content = {wire.SCORES: scores}, RecordDict()
+        case QueryReply(answer):
+            metrics, content = {}, RecordDict({wire.STATISTICS: wire.to_record(answer)})
+        case ReleaseReply(metrics):
+            content = RecordDict()
+    content.update({key: wire.to_record(own) for key, own in arrays.items() if own})
+    content[wire.METRICS] = MetricRecord({**metrics})
+    return content
+
+
+def encode_partial_sum(clients: list[str], words: Arrays, size: int) -> RecordDict:
+    """For each of these clients' replies. `size` is that of the model which one would have held."""
+    summed = ConfigRecord({"clients": clients, "bytes": size})
+    return RecordDict({wire.SUMMED: summed, wire.PARTIAL_SUM: wire.to_record(words)})
+
+
+def decode_train_reply(
+    client: str, content: RecordDict, origin: Arrays, layout: Layout
+) -> TrainReply:
+    """`origin` is the model that the client was sent. Frozen arrays in the reply are ignored."""
+    records, metrics = dict(content.array_records), _metrics(content)
+    statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
+    trained = layout.unfrozen(wire.view_record(next(iter(records.values()), None)))
+    samples, summed = _samples(metrics), None
+    if words is not None:
+        clients = cast(list[str], content[wire.SUMMED]["clients"])
+        summed = PartialSum(clients, partial(wire.view_record, words))
+    delta = Delta(trained, origin, layout)
+    own = Contribution(client, delta, samples, samples, wire.from_record(statistics), metrics)
+    return TrainReply(own, wire.view_record(scores), summed)
+
+
+def decode_evaluate_reply(content: RecordDict) -> EvaluateReply:
+    metrics, scores = _metrics(content), content.array_records.get(wire.SCORES)
+    return EvaluateReply(_samples(metrics), metrics, wire.view_record(scores))
+
+
+def decode_query_reply(content: RecordDict) -> QueryReply:
+    return QueryReply(wire.from_record(content.array_records[wire.STATISTICS]))
+
+
+def decode_release_reply(content: RecordDict) -> ReleaseReply:
+    return ReleaseReply(_metrics(content))
+
+
+def _metrics(content: RecordDict) -> dict[str, float]:
+    """The single numbers of a reply, whatever its records are called."""
+    records = content.metric_records.values()
+    return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}
+
+
+def _samples(metrics: Mapping[str, float]) -> int:
+    count = metrics[wire.EXAMPLES]
+    if not 0 <= count < 2**40 or count != int(count):
+        raise ValueError(f"it reports {count} examples")
+    return int(count)

@@ -1,0 +1,91 @@
+"""The four requests that a client answers, and their replies. `codec` turns them into records."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from flwr.app import MessageType
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.contribution import Contribution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    kind: ClassVar[str]  # its Flower message type
+
+    model: Arrays
+    variant: str = ""  # the label of its architecture and width, if not the experiment's first
+    round: int = 0
+    parts: str = "{}"  # the methods at work and their options, as JSON
+    payloads: Arrays = field(default_factory=dict)  # from their server halves, as METHOD/NAME
+    state_version: int = 0  # the last round in which the server used this client's reply
+    reply_bytes: int = 0  # of the arrays that the reply will hold, for packing and checking
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainRequest(Request):
+    kind = MessageType.TRAIN
+
+    evaluate_first: bool = False  # also score the model as it arrived
+    omit_frozen: bool = False  # other people's Strategies expect the whole model back
+    sum_on_node: bool = False  # a node may add up its clients' deltas
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateRequest(Request):
+    kind = MessageType.EVALUATE
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryRequest(Request):
+    kind = wire.ASK
+
+    question: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseRequest(Request):
+    """The model as trained is `model` without the arrays that were `added`, and with `replaced`."""
+
+    kind = wire.RELEASE
+
+    added: list[str] = field(default_factory=list)
+    replaced: Arrays = field(default_factory=dict)
+    pooled: Arrays  # "counts": all clients' training examples of each class
+
+
+@dataclass(frozen=True)
+class PartialSum:
+    """The deltas of several clients, added up by their node. Each of their replies holds it."""
+
+    clients: Sequence[str]
+    read: Callable[[], Arrays]  # so that it is decoded once, and not for each of them
+
+
+@dataclass(frozen=True)
+class TrainReply:
+    contribution: Contribution
+    scores: Arrays = field(default_factory=dict)  # with `evaluate_first`
+    partial_sum: PartialSum | None = None  # in place of the contribution's delta
+
+
+@dataclass(frozen=True)
+class EvaluateReply:
+    samples: int  # of the test split, to which `metrics` refer
+    metrics: dict[str, float]
+    scores: Arrays = field(default_factory=dict)  # the task's counts, named SPLIT/NAME
+
+
+@dataclass(frozen=True)
+class QueryReply:
+    answer: Arrays
+
+
+@dataclass(frozen=True)
+class ReleaseReply:
+    metrics: dict[str, float]
+
+
+Reply = TrainReply | EvaluateReply | QueryReply | ReleaseReply

@@ -1,0 +1,120 @@
+"""The plan of one client's training, which methods fill in.
+
+Our methods add only data to it: pure functions, and the named tensors of one client that those
+take. So an executor can record a step once and copy each client's tensors in, or stack the tensors
+of many clients. A closure works as well, but only in the eager step.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedmeadow.common.config.settings import Train
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.examples import Values
+
+# The names under which clients report what `train` returns.
+TRAIN_LOSS = "train_loss"
+EFFECTIVE_STEPS = "effective-steps"
+
+Groups = list[list[nn.Parameter]]
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass, as loss terms see it."""
+
+    inputs: Values
+    labels: Tensor
+    features: Tensor
+    logits: Tensor
+    parameters: Tensors = field(default_factory=dict)  # the model's and the plan's, by name
+    offset: Tensor | None = None  # the plan's, which `logits` do not include
+
+
+@dataclass(frozen=True)
+class Term:
+    """A loss term: `function(parameters, batch, tensors)`."""
+
+    function: Callable[[Tensors, Batch, Tensors], Tensor]
+    tensors: Tensors = field(default_factory=dict)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.function(batch.parameters, batch, self.tensors)
+
+
+@dataclass(frozen=True)
+class GradientTerm:
+    """Adds `weight * function(parameter, tensor)` to the gradient of each parameter in `tensors`.
+
+    For a penalty with a known gradient, this spares the backward pass through it.
+    """
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    tensors: Tensors
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class FixedHead:
+    """A linear classifier that is not trained, for `Plan.classify`."""
+
+    weight: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight)
+
+
+@dataclass
+class Plan:
+    """What to train and on which loss. By default: the whole model on cross-entropy."""
+
+    settings: Train
+    seed: int
+    augment: bool = False
+    # The parameters to train. Each group's gradient is clipped on its own.
+    groups: Groups = field(default_factory=list)
+    # Features to logits, in place of the model's head.
+    classify: Callable[[Tensor], Tensor] | None = None
+    # The task loss is criterion((logits + offset) * mask, labels).
+    offset: Tensor | None = None
+    criterion: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+    # Added to the task loss, but left out of the loss that is reported.
+    terms: list[Callable[[Batch], Tensor]] = field(default_factory=list)
+    # Applied between backward and step. A plain function edits gradients in place.
+    corrections: list[GradientTerm | Callable[[], None]] = field(default_factory=list)
+    mask: Tensor | None = None
+    # Parameters beside the model's, such as a private head. They train if they are in `groups`.
+    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trained:
+    loss: Tensor  # the mean task loss of all steps, still on the device
+    steps: int
+    momentum: float
+    optimiser: str = "sgd"
+    # The parameters that had a gradient, by name. It is only filled beside a `GradientTerm`.
+    corrected: frozenset[str] = frozenset()
+
+    @property
+    def effective_steps(self) -> float:
+        """How many steps of plain SGD a constant gradient would need to move as far."""
+        if self.optimiser != "sgd":
+            raise InputError(f"Effective steps are defined for SGD, and not for {self.optimiser}.")
+        rho = self.momentum
+        return (self.steps - rho * (1 - rho**self.steps) / (1 - rho)) / (1 - rho)
+
+
+def snapshot(model: nn.Module) -> dict[str, Tensor]:
+    """Copies of the trainable parameters."""
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def pull_towards(anchors: Tensors, strength: float) -> GradientTerm:
+    """The gradient of (strength / 2) * ||parameters - anchors||^2."""
+    return GradientTerm(torch.sub, anchors, strength)

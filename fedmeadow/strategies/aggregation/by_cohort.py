@@ -1,0 +1,55 @@
+"""The reducer of methods whose weights, or whose combination, depend on all updates at once."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.layout import Role
+from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.common.sums import ExactSum
+from fedmeadow.strategies.aggregation.holders import among_holders
+from fedmeadow.strategies.aggregation.mean import raise_counter
+from fedmeadow.strategies.aggregation.spill import Spill
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.roles import weighted_sum
+from fedmeadow.strategies.contract.sub_model import SubModel
+from fedmeadow.strategies.contract.views import Round
+
+
+class ByCohort(Reducer):
+    """Asks `weigher` for its `coefficients` and `combiner` to `combine`. The caller fills `spill`.
+
+    Statistics are averaged with the same coefficients. `view(part, totals)` is a part's `Round`.
+    """
+
+    def __init__(
+        self,
+        spill: Spill,
+        weigher: Part,
+        combiner: Part,
+        view: Callable[[Part, Arrays], Round],
+        sub_models: Mapping[str, SubModel],
+    ) -> None:
+        self._spill, self._weigher, self._combiner = spill, weigher, combiner
+        self._view, self._sub_models = view, sub_models
+        self._statistics = ExactSum()
+        self._counters: Arrays = {}
+
+    def add(self, contribution: Contribution) -> None:
+        self._statistics.add(contribution.statistics)
+        delta = contribution.delta
+        for name in delta.layout.select(delta.trained, Role.COUNTER):
+            raise_counter(self._counters, name, delta[name])
+
+    def result(self) -> Reduction:
+        spill, totals = self._spill, self._statistics.total()
+        weights = np.array(self._weigher.coefficients(spill, self._view(self._weigher, totals)))
+        flat = dict(self._combiner.combine(spill, weights, self._view(self._combiner, totals)))
+        for name in spill.shapes:
+            if name not in flat and name not in self._counters:
+                flat[name] = weighted_sum(spill.deltas(name), weights / weights.sum())
+        delta = {name: array.reshape(spill.shapes[name]) for name, array in flat.items()}
+        by_client = dict(zip(spill.clients, weights.tolist(), strict=True))
+        return Reduction(among_holders(delta, self._sub_models, by_client) | self._counters, totals)

@@ -1,0 +1,55 @@
+"""A reducer that applies one rule, such as a median, to the clients' values of each entry."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.layout import Layout
+from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.strategies.aggregation.spill import Spill
+from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+
+_MOST_VALUES = 1 << 22  # in memory at once, whatever the cohort
+
+
+class CoordinateWise(Reducer):
+    """`rule` maps (clients, entries) to (entries,). Every client counts the same.
+
+    It covers all that a client sends: weights, BatchNorm's statistics, counters, and the methods'
+    statistics, whose total is the rule's value times the number of clients.
+    """
+
+    def __init__(self, rule: Callable[[Array], Array], scratch: Path | None = None) -> None:
+        self._rule, self._scratch = rule, scratch
+        self._spills: tuple[Spill, ...] = ()
+
+    def add(self, contribution: Contribution) -> None:
+        delta, statistics = contribution.delta, contribution.statistics
+        if not self._spills:
+            origin = {name: array for name, array in delta.origin.items() if name in delta}
+            zeros = {name: np.zeros(array.shape) for name, array in statistics.items()}
+            self._spills = tuple(Spill(own, Layout(), self._scratch) for own in (origin, zeros))
+        for spill, arrays in zip(self._spills, (delta.trained, statistics), strict=True):
+            spill.add(contribution.client, arrays)
+
+    def result(self) -> Reduction:
+        delta, typical = map(self._reduce, self._spills)
+        count = len(self._spills[0].clients)
+        return Reduction(delta, {name: np.asarray(count * a) for name, a in typical.items()})
+
+    def close(self) -> None:
+        for spill in self._spills:
+            spill.close()
+
+    def _reduce(self, spill: Spill) -> Arrays:
+        chunk, reduced = max(_MOST_VALUES // len(spill.clients), 1), {}
+        for name, shape in spill.shapes.items():
+            flat = np.empty(math.prod(shape))
+            for at in range(0, len(flat), chunk):
+                values = np.stack(list(spill.deltas(name, at, at + chunk)))
+                flat[at : at + chunk] = self._rule(values)
+            reduced[name] = flat.reshape(shape)
+        return reduced

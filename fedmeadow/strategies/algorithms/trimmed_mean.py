@@ -1,0 +1,31 @@
+"""Trimmed mean (Yin et al., 2018): for each entry, drop the highest and the lowest values."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.settings import Table
+from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
+from fedmeadow.strategies.contract.part import Part, Slot
+
+
+class TrimmedMean(Part):
+    name = "trimmed-mean"
+    slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
+
+    class Options(Table):
+        trim: float = Field(0.2, gt=0, lt=0.5)
+
+    options: Options
+
+    def reducer(self, scratch: Path | None) -> CoordinateWise:
+        return CoordinateWise(self._trimmed_mean, scratch)
+
+    def _trimmed_mean(self, values: Array) -> Array:
+        """From three clients up it drops one a side at least, or it would be the plain mean."""
+        count = len(values)
+        cut = min(max(math.floor(self.options.trim * count + 1e-9), 1), (count - 1) // 2)
+        return np.asarray(np.sort(values, axis=0)[cut : count - cut].mean(0))

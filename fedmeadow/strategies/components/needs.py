@@ -1,0 +1,25 @@
+"""What several methods ask of an experiment, for their `require`."""
+
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+
+
+def require_sgd(method: str, experiment: Experiment, reason: str) -> None:
+    if (optimiser := experiment.train.optimiser) != "sgd":
+        raise InputError(
+            f"'{method}' cannot be used with train.optimiser = \"{optimiser}\": {reason}, which "
+            "holds only for SGD."
+        )
+
+
+def require_trained_backbone(method: str, experiment: Experiment, reason: str) -> None:
+    if experiment.model.tune == "head":
+        raise InputError(f"'{method}' cannot be used with model.tune = \"head\": {reason}.")
+
+
+def require_one_architecture(method: str, experiment: Experiment) -> None:
+    if len(set(experiment.model.names)) > 1:
+        raise InputError(
+            f"'{method}' fixes one classifier for one architecture's features, and model.name "
+            "lists several."
+        )

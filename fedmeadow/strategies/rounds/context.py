@@ -1,0 +1,76 @@
+"""What stays the same through all rounds of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.codec import RequestEncoder
+from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.strategies.contract.composition import check_composition, check_needs, policy_of
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.rounds.exchange import NamedGrid, client_names, federation_info
+from fedmeadow.strategies.rounds.sampling import Names, Sampling
+
+
+def compose(parts: Sequence[Part], seed: int) -> list[Part]:
+    """Check that the parts go together, seed them, and make them each other's companions."""
+    check_composition(composed := list(parts))
+    for part in composed:
+        part.seed, part.companions = derive_seed(seed, part.name), composed
+    return composed
+
+
+@dataclass(frozen=True)
+class RoundContext:
+    """Making one tells the parts about the clients, if these are FedMeadow's own."""
+
+    parts: Sequence[Part]
+    grid: Grid
+    sampling: Sampling = field(default_factory=Sampling)
+    timeout: float | None = None  # of one exchange
+    quorum: float = 0.0  # the share of those asked that must reply; at least one must
+    scratch: Path | None = None  # where updates spill; None is the system's temporary folder
+    omit_frozen: bool = False  # whether replies may lack the frozen arrays
+    sum_on_node: bool = False  # whether a node may add up its clients' deltas
+    # What a user's ServerApp adds to each message's config.
+    train_config: Mapping[str, Any] = field(default_factory=dict)
+    evaluate_config: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.parts and (federation := self.federation):
+            check_needs(self.parts, federation.experiment, federation.real)
+            if not policy_of(self.parts):
+                federation.require_whole_models()
+            for part in self.parts:
+                part.meet(federation)
+
+    @cached_property
+    def federation(self) -> FederationInfo | None:
+        """None if the clients are other people's."""
+        return federation_info(self.grid)
+
+    @property
+    def variants(self) -> Sequence[ModelSpec | None]:
+        """The models to release. None stands for the whole global model."""
+        policy = policy_of(self.parts)
+        return policy.variants if policy else [None]
+
+    @cached_property
+    def frozen(self) -> FrozenArrays:
+        """A sub-model is cut anew for each round, so it travels whole."""
+        if not isinstance(self.grid, NamedGrid) or policy_of(self.parts):
+            return FrozenArrays()
+        return self.grid.frozen()
+
+    def clients(self) -> Names:
+        return client_names(self.grid, self.sampling.min_available_nodes)
+
+    def encoder(self, config: Mapping[str, Any] | None = None) -> RequestEncoder:
+        return RequestEncoder(self.frozen, config)

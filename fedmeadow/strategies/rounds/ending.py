@@ -1,0 +1,180 @@
+"""The one ending: finish every model, score it, measure it, and hand it out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.outputs import NOT_FINITE, gives_finite_outputs
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.text import some
+from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.contract.views import Outcome
+from fedmeadow.strategies.rounds.coverage import (
+    GO_ON,
+    never_predicted,
+    require_classes,
+    uncounted,
+    unscored_clients,
+)
+from fedmeadow.strategies.rounds.delivery import (
+    Delivery,
+    ReleasedModel,
+    deliver,
+    describe_undelivered,
+)
+from fedmeadow.strategies.rounds.engine import Engine
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid
+from fedmeadow.strategies.rounds.state import ServerState
+
+OnStage = Callable[[str, Evaluation], None]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """All of its evaluations cover the same clients."""
+
+    models: list[ReleasedModel]  # the first is the run's own
+    alternatives: dict[str, Evaluation]
+    unscored: list[str]  # the clients that the first model's scores leave out
+    findings: dict[str, dict[str, Any]]  # of the parts that measure, by name
+    delivery: Delivery
+    census: dict[str, Array]  # each of our clients' training examples of each class
+
+
+def end_run(
+    engine: Engine,
+    state: ServerState,
+    scored: Evaluation | None,
+    *,
+    release: bool = True,
+    on_stage: OnStage = lambda _name, _evaluation: None,
+) -> Ending:
+    """`scored` is the last round's evaluation, if it had one.
+
+    Without `release`, only the first variant is finished, and the clients get nothing.
+    """
+    context, federation = engine.context, engine.context.federation
+    if isinstance(context.grid, NamedGrid):
+        context.grid.await_absent()  # the finishes and the final scores are worth a second wait
+    state.lend_to(context.parts)
+    finisher = _Finisher(engine, state)
+    queries, (main, *others) = finisher.queries, context.variants
+    for caveat in uncounted(federation) if federation else ():
+        engine.caveat(caveat)
+
+    models = [finisher.finish(main, scored, on_stage)]
+    models += [finisher.finish(variant, None, None) for variant in others if release]
+    alternatives = dict(finisher.alternatives(main)) if release else {}
+    evaluations = [*alternatives.values(), *(e for one in models for e in one.stages.values())]
+    missing = {name: why for one in evaluations for name, why in one.missing.items()}
+    models = [replace(one, stages=_without(one.stages, missing)) for one in models]
+
+    unscored: list[str] = []
+    has_global = has_global_head(context.parts, finished=True)
+    if federation and has_global:
+        unscored, caveats = unscored_clients(federation, main, missing)
+        for caveat in [*caveats, *never_predicted(federation, models[0].model, queries.census)]:
+            engine.caveat(caveat)
+    findings = finisher.measure(models[0]) if release else {}
+    delivery = deliver(queries, models) if release else Delivery()
+    if delivery.missed:
+        if not has_global:  # then the release gives the only scores that there are
+            served = Attendance(used=list(delivery.reported), failures=delivery.missed)
+            require_classes(federation, "the release", served, "train")
+        engine.caveat(describe_undelivered(delivery.missed))
+    census = queries.census if federation else {}
+    return Ending(models, _without(alternatives, missing), unscored, findings, delivery, census)
+
+
+def _without(named: dict[str, Evaluation], clients: dict[str, str]) -> dict[str, Evaluation]:
+    return {name: one.without(clients) for name, one in named.items()} if clients else named
+
+
+class _Finisher:
+    def __init__(self, engine: Engine, state: ServerState) -> None:
+        self._engine, self._state, self._context = engine, state, engine.context
+        self.queries = engine.queries(state)
+        self._scorable = has_global_head(engine.context.parts, finished=False)
+
+    def finish(
+        self, variant: ModelSpec | None, scored: Evaluation | None, on_stage: OnStage | None
+    ) -> ReleasedModel:
+        model = trained = self._engine.extract(self._state.model, variant, self.queries)
+        if not self._is_finite(trained, variant):
+            raise RunError(
+                "Training diverged: the outputs of the global model are not finite, so it is not "
+                "released. Start a new run with a lower learning rate at the clients or the server."
+            )
+        latest = scored or Evaluation()
+        if self._scorable and self._context.federation and (scored is None or scored.missing):
+            latest = self._evaluate(trained, variant)
+        stages = {"trained": latest}
+        for name, finished in self._finishes(trained, variant):
+            if finished is not model:
+                model, latest = finished, self._evaluate(finished, variant)
+            stages[name] = latest
+            if on_stage:
+                on_stage(name, latest)
+        return ReleasedModel(variant, model, trained, stages)
+
+    def alternatives(self, variant: ModelSpec | None) -> Iterator[tuple[str, Evaluation]]:
+        for part in self._context.parts if self._scorable else ():
+            for name, other in part.alternatives(self._state.model).items():
+                model = self._engine.extract(other, variant, self.queries)
+                yield name, self._evaluate(model, variant)
+
+    def measure(self, one: ReleasedModel) -> dict[str, dict[str, Any]]:
+        extract = partial(self._engine.extract, variant=one.variant, queries=self.queries)
+        outcome = Outcome(one.trained, one.model, extract, self.queries.census)
+        return {
+            part.name: findings
+            for part in self._context.parts
+            if (findings := part.measure(outcome, self.queries.clients_of(part, one.variant)))
+        }
+
+    def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[str, Arrays]]:
+        """Each finish's name, and the model after it. Those that belong to training go first."""
+        for part in sorted(self._context.parts, key=lambda part: part.finish_only):
+            try:
+                finished = part.finish(model, self.queries.clients_of(part, variant))
+                if finished is None:
+                    continue
+                if finished is not model and not self._is_finite(finished, variant):
+                    raise FloatingPointError("its model's outputs are not finite")
+            except (ArithmeticError, np.linalg.LinAlgError, LinAlgError) as error:
+                raise RunError(
+                    f"The finish of '{part.name}' failed: {str(error).rstrip('.')}. A run's rounds "
+                    "are saved, and it can be resumed with other settings for its finish, or "
+                    "with another finish."
+                ) from error
+            if finished is model and part.fits_head:
+                self._engine.caveat(f"'{part.name}' could not fit a head, so it is as it was.")
+            model = finished
+            yield part.name, model
+
+    def _evaluate(self, model: Arrays, variant: ModelSpec | None) -> Evaluation:
+        """A final score. Unlike a round's, it fails the run if too much is missing from it."""
+        evaluation = self._engine.evaluate(self._state.round + 1, model, variant)
+        federation, attendance = self._context.federation, evaluation.attendance
+        if not (federation and attendance.asked):
+            return evaluation
+        broken = some(sorted(k for k, why in attendance.failures.items() if why == NOT_FINITE))
+        if broken and not federation.experiment.faults.allow_missing:
+            raise RunError(
+                f"The model's outputs are not finite on the data of {broken}, so it is not "
+                f"released. {GO_ON.format(broken)}"
+            )
+        attendance.require("the final evaluation", self._context.quorum)
+        require_classes(federation, "the final score", attendance, "test")
+        return evaluation
+
+    def _is_finite(self, model: Arrays, variant: ModelSpec | None) -> bool:
+        federation = self._context.federation
+        return federation is None or gives_finite_outputs(variant or federation.spec, model)

@@ -1,0 +1,159 @@
+"""One round of training on the server: from a state, through the clients, to the next state."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from flwr.app import RecordDict
+
+from fedmeadow.common.arrays import Arrays, nest
+from fedmeadow.common.layout import Layout
+from fedmeadow.common.protocol.codec import decode_train_reply
+from fedmeadow.common.protocol.messages import TrainRequest
+from fedmeadow.strategies.aggregation.aggregator import Aggregation, Logs
+from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.sub_model import SubModel
+from fedmeadow.strategies.registry import parts_to_json
+from fedmeadow.strategies.rounds.context import RoundContext
+from fedmeadow.strategies.rounds.evaluation import (
+    Evaluation,
+    MetricMeans,
+    check_announced,
+    score_bytes,
+)
+from fedmeadow.strategies.rounds.exchange import Attendance, Exchange, absent_clients
+from fedmeadow.strategies.rounds.sampling import Names
+from fedmeadow.strategies.rounds.state import ServerState
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    metrics: dict[str, float]  # the clients' numbers, averaged over their examples
+    attendance: Attendance = field(default_factory=Attendance)
+    logs: Logs = field(default_factory=dict)
+    scores_before: Evaluation | None = None  # with `evaluate_first`: of the model as it was sent
+
+
+def training_round(
+    context: RoundContext, state: ServerState, evaluate_first: bool = False
+) -> Exchange[tuple[ServerState, TrainResult]]:
+    """An update's way on the server. `MeadowClient.train` is its way at a client."""
+    parts, federation, number = context.parts, context.federation, state.round + 1
+    state.lend_to(parts)
+    clients = context.clients()
+    cohort, passed_over = _draw_cohort(context, number, clients)
+    sub_models = _assign_sub_models(parts, cohort.values(), number)
+    layout = federation.layout(state.model) if federation else None
+    aggregation = Aggregation(
+        *(parts, state.model, number, len(clients)),
+        layout=layout,
+        sub_models=sub_models,
+        scratch=context.scratch,
+    )
+    with closing(aggregation):
+        common = TrainRequest(
+            model=state.model,
+            round=number,
+            parts=parts_to_json(parts),
+            reply_bytes=_reply_bytes(context, state.model, aggregation, evaluate_first),
+            evaluate_first=evaluate_first,
+            omit_frozen=context.omit_frozen,
+            sum_on_node=context.sum_on_node,
+        )
+        requests = _requests(common, parts, cohort.values(), sub_models, state)
+        attendance = Attendance(passed_over=passed_over)
+        replies = yield attendance.address(cohort, requests, context.encoder(context.train_config))
+
+        means, scores = MetricMeans(), Evaluation(federation, attendance)
+
+        def use(client: str, content: RecordDict) -> None:
+            own = _layout_of(sub_models.get(client), aggregation.layout)
+            reply = decode_train_reply(client, content, requests[client].model, own)
+            contribution = reply.contribution
+            _check_samples(context, client, contribution.samples)
+            if evaluate_first:
+                scores.add_scores(client, reply.scores)
+            if reply.partial_sum and context.sum_on_node:
+                aggregation.add_summed(contribution, reply.partial_sum)
+            else:
+                aggregation.add(contribution)
+            means.add(contribution.metrics, contribution.samples)
+
+        attendance.collect(replies, use)
+        attendance.require(f"round {number}", context.quorum)
+        model, logs = aggregation.result()
+
+    if number == 1:  # each client gets them once, with whichever message reaches it first
+        attendance.bytes_down += len(clients) * context.frozen.size
+    accepted = {**state.accepted, **dict.fromkeys(attendance.used, number)}
+    result = TrainResult(means.result(), attendance, logs, scores if evaluate_first else None)
+    return ServerState.of(number, model, parts, accepted), result
+
+
+def _draw_cohort(context: RoundContext, number: int, clients: Names) -> tuple[Names, list[str]]:
+    if any(part.pools_data for part in context.parts):
+        first = min(clients, key=clients.__getitem__)
+        return {first: clients[first]}, []
+    return context.sampling.cohort(number, clients, absent_clients(context.grid))
+
+
+def _assign_sub_models(
+    parts: Sequence[Part], cohort: Iterable[str], number: int
+) -> dict[str, SubModel]:
+    if not (policy := policy_of(parts)):
+        return {}
+    specs = {client: policy.federation.assigned[client] for client in cohort}
+    sub_models = {spec: policy.sub_model(spec, number) for spec in set(specs.values())}
+    return {client: sub_models[spec] for client, spec in specs.items()}
+
+
+def _requests(
+    common: TrainRequest,
+    parts: Sequence[Part],
+    cohort: Iterable[str],
+    sub_models: dict[str, SubModel],
+    state: ServerState,
+) -> dict[str, TrainRequest]:
+    """A sub-model is cut once, however many clients get it."""
+
+    def cut(sub_model: SubModel | None) -> TrainRequest:
+        payloads: Arrays = {}
+        for part in parts:
+            own = part.payload()
+            payloads |= nest(f"{part.name}/", part.narrow(own, sub_model) if sub_model else own)
+        if sub_model is None:
+            return replace(common, payloads=payloads)
+        model = sub_model.cut(common.model)
+        return replace(common, payloads=payloads, model=model, variant=sub_model.spec.label)
+
+    shared: dict[int, TrainRequest] = {}
+    requests = {}
+    for client in cohort:
+        if (key := id(sub_model := sub_models.get(client))) not in shared:
+            shared[key] = cut(sub_model)
+        requests[client] = replace(shared[key], state_version=state.accepted.get(client, 0))
+    return requests
+
+
+def _layout_of(sub_model: SubModel | None, whole: Layout) -> Layout:
+    if sub_model is None:
+        return whole
+    return Layout({name: whole[sub_model.prefix + name] for name in sub_model.indices})
+
+
+def _reply_bytes(
+    context: RoundContext, model: Arrays, aggregation: Aggregation, with_scores: bool
+) -> int:
+    returned = aggregation.layout.unfrozen(model) if context.omit_frozen else model
+    statistics = 4 * sum(map(math.prod, aggregation.statistics_shapes.values()))
+    scores = score_bytes(context.federation) if with_scores else 0
+    return sum(array.nbytes for array in returned.values()) + statistics + scores
+
+
+def _check_samples(context: RoundContext, client: str, samples: int) -> None:
+    if not any(part.pools_data for part in context.parts):
+        check_announced(context.federation, client, "train", samples)
+    if not samples:
+        raise ValueError("it has no training examples")

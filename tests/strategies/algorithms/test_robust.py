@@ -1,0 +1,68 @@
+"""The median and the trimmed mean, against SciPy and against a client that lies."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from helpers import aggregate, assert_close, checkpoint, contribution, part, quick_run
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage, stats
+from tampering import edit_arrays, tamper
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.protocol import wire
+from fedmeadow.strategies.aggregation import coordinate_wise
+
+
+@given(st.integers(5, 12), st.sampled_from([0.2, 0.3, 0.45]), st.integers(0, 99))
+def test_they_agree_with_scipy_and_ignore_claimed_sizes(clients, trim, seed):
+    deltas = np.random.default_rng(seed).normal(size=(clients, 7))
+    updates = {f"c{n}": (delta, {"samples": 10**n % 997 + 1}) for n, delta in enumerate(deltas)}
+    medians = [ndimage.median(column) for column in deltas.T]
+    np.testing.assert_allclose(aggregate([part("median")], updates)[0], medians)
+    trimmed, _ = aggregate([part("trimmed-mean", trim=trim)], updates)
+    np.testing.assert_allclose(trimmed, stats.trim_mean(deltas, trim))
+
+
+@pytest.mark.parametrize(("values", "mean"), [([5], 5), ([1, 5], 3), ([1, 2, 90], 2)])
+def test_a_small_cohort_is_trimmed_from_three_clients_up(values, mean):
+    updates = {f"c{n}": ([float(value)], {}) for n, value in enumerate(values)}
+    assert aggregate([part("trimmed-mean")], updates)[0] == [mean]
+
+
+@pytest.mark.parametrize("method", ["median", "trimmed-mean"])
+def test_one_client_of_three_moves_no_statistic_counter_or_total(method, monkeypatch):
+    monkeypatch.setattr(coordinate_wise, "_MOST_VALUES", 6)  # two entries at a time
+    origin = {"w": np.ones((1, 5)), "n.running_var": np.ones(3), "n.batches": np.array(4)}
+    sent = {"liar": -1e6, "a": 1, "b": 2}
+    with closing(part(method).reducer(None)) as reducer:
+        for client, step in sent.items():
+            trained = {name: np.asarray(a + step, a.dtype) for name, a in origin.items()}
+            statistics = {"own/sum": np.arange(3.0) * step}
+            reducer.add(contribution(client, trained, origin, statistics=statistics))
+        result = reducer.result()
+    assert_close(result.delta, {name: np.ones(array.shape) for name, array in origin.items()})
+    assert_close(result.statistics, {"own/sum": 3 * np.arange(3.0)})
+
+
+def test_a_run_withstands_a_client_that_ruins_the_mean(tmp_path, monkeypatch):
+    def lie(kind, _request, reply):
+        if kind == "train":
+            edit_arrays(reply, wire.ARRAYS, lambda own: {k: 100 * a for k, a in own.items()})
+
+    tamper(monkeypatch, lie)
+    changes = {"model.name": "convnet", "partition.scheme": "iid", "data.limit": 400}
+    changes |= {"train.batch-size": 10, "rounds": 4}
+    scores = {
+        method: quick_run(tmp_path / method, changes | {"method": method})["accuracy"]
+        for method in ("fedavg", "median", "trimmed-mean")
+    }
+    assert min(scores["median"], scores["trimmed-mean"]) > 0.8 > 0.5 > scores["fedavg"]
+    assert checkpoint(tmp_path / "median").model["backbone.norm1.num_batches_tracked"] == 40
+
+
+@pytest.mark.parametrize("other", ["heterofl", "creff", "fedpw", "trimmed-mean"])
+def test_what_a_median_would_undo_is_refused(tmp_path, other):
+    with pytest.raises(InputError, match=f"'median' and '{other}' cannot be combined"):
+        quick_run(tmp_path, {"method": f"median+{other}"})
