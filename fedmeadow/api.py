@@ -183,11 +183,14 @@ def rank(
 
     A candidate is "timm:NAME", "torchvision:NAME", a safetensors file or a run folder.
     """
+    from fedmeadow.experiments.comparison import check_current
     from fedmeadow.experiments.comparison_table import write_csv
 
     folder, tables = choose_folder(_path(out)), read_tables(_path(experiment), overrides or {})
     with launcher(engine, workers, None, report or _ignore) as launch:
         arms = ranking.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
+        for _, job in arms:
+            check_current(job)
         rows = ranking.rank([(name, job, _complete(job, launch)) for name, job in arms])
     write_csv(folder / "ranking.csv", rows)
     return rows

@@ -14,7 +14,6 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from fedmeadow import api
-from fedmeadow.client.state import PrivateState
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.data.federation import build_federation
@@ -148,8 +147,9 @@ def checkpoint(folder):
 
 
 def private_state(folder, client):
-    state = PrivateState(folder / "clients" / client, client)
-    return state.load(checkpoint(folder).accepted[client])
+    return load_file(
+        folder / "clients" / client / f"state-{checkpoint(folder).accepted[client]}.safetensors"
+    )
 
 
 def stop_after(number):

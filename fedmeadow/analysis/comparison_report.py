@@ -112,6 +112,10 @@ def _conclude(entries: Sequence[Entry]) -> Iterator[str]:
         rows = [(e.line[f"{score}_mean"], e.line[f"{score}_std"], e.label) for e in entries]
         return sorted((row for row in rows if row[0] is not None), key=lambda row: -row[0])
 
+    scored = (entry.records[0].summary for entry in entries if entry.records)
+    if len({tuple(one.get("unscored", ())) for one in scored if one["accuracy"] is not None}) > 1:
+        yield "The rows' scores cover different clients, so they are not ranked."
+        return
     if not (rows := ranked("accuracy")):
         yield "No run has a global score."
     else:

@@ -43,7 +43,7 @@ Views = dict[Part, Local]  # each part at work, and the client as it sees it
 class MeadowClient(NumPyClient):
     def __init__(self, data: ClientData) -> None:
         self._data, self._worker = data, data.worker
-        self._state = PrivateState(data.folder, data.name)
+        self._state = PrivateState(data.folder, data.name, data.worker.run_mark)
         if data.worker.real:
             self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
 

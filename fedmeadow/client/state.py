@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.storage import Format
+from fedmeadow.common.storage import Format, checksum_of
 
 _FORMAT = Format("client state", 2)
 _DATA_FORMAT = Format("data record", 2)
@@ -31,10 +32,17 @@ def own_files(folder: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write to {folder}: {error.strerror or error}.") from None
 
 
+def run_mark(experiment: Experiment, data_digest: str) -> int:
+    """Tells most runs apart, yet is the same for those that share their training."""
+    train = experiment.train
+    return checksum_of([experiment.seed, train.lr, train.epochs, train.batch_size, data_digest])
+
+
 @dataclass(frozen=True)
 class PrivateState:
     folder: Path
     owner: str
+    run: int = 0  # from `run_mark`
 
     def load(self, version: int) -> Arrays:
         """Version 0 is the empty state. A lost file is an error, never a fresh start."""
@@ -43,9 +51,10 @@ class PrivateState:
         with own_files(self.folder):
             arrays, details = _FORMAT.read(path := self._path(version))
         if details and details != self._identity(version):  # format 1 names no owner
+            other = "" if details.get("run") == self.run else " in another run"
             raise StorageError(
-                f"{path} holds the state of {details['client']} after round {details['round']}, "
-                f"not that of {self.owner} after round {version}."
+                f"{path} holds the state of {details['client']} after round {details['round']}"
+                f"{other}, not that of {self.owner} after round {version}."
             )
         return arrays
 
@@ -70,7 +79,7 @@ class PrivateState:
             raise InputError("Its data has changed since this run began.")
 
     def _identity(self, version: int) -> dict[str, object]:
-        return {"client": self.owner, "round": version}
+        return {"client": self.owner, "round": version, "run": self.run}
 
     def _path(self, version: int) -> Path:
         return self.folder / f"state-{version}.safetensors"

@@ -12,6 +12,7 @@ from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding
+from fedmeadow.client.state import run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.data.federation import build_federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
@@ -34,6 +35,7 @@ class Worker:
             self.federation = build_federation(self.experiment)
             self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
+        self.run_mark = run_mark(self.experiment, self.pool.digest)
         self.spec = self.pool.spec.variant(self.experiment.model.names[0])
         self._models: dict[ModelSpec, Classifier] = {}
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()

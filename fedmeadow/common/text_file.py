@@ -43,7 +43,7 @@ def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
     # A few names among paths are too little to judge a language by: the library then takes even
     # valid UTF-8 for another encoding. With a sample of one byte, it takes the first that fits.
     match = from_bytes(
-        _read_bytes(path, limit),
+        raw := _read_bytes(path, limit),
         cp_isolation=list(_ENCODINGS),
         steps=1,
         chunk_size=1,
@@ -55,6 +55,8 @@ def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
     text, encoding = re.sub(r"\r\n?", "\n", str(match)), _ENCODINGS[match.encoding]
     note = f"Read {path} as {encoding}."
     if not encoding.startswith("UTF"):
+        if not raw.decode(errors="ignore").isascii():  # one name would then have two spellings
+            raise InputError(f"{path} is only partly UTF-8 text. Save all of it as UTF-8.")
         cells = dict.fromkeys(
             cell for cell in re.split(r"[\n\t,;|/\\]", text) if not cell.isascii()
         )

@@ -136,16 +136,17 @@ def _refuse_changes(job: Job, checked: "Checked") -> None:
 
 
 def leave_out_other_coverage(rows: Sequence[Row], report: Report) -> None:
-    """A score that lacks a client which the other runs of its seed cover is not comparable."""
-    for seed in sorted({seed for row in rows for seed in row.runs}):
-        summaries = [(row, row.runs[seed][1]) for row in rows if seed in row.runs]
-        unscored = [
-            (row, set(summary.get("unscored", ())))
-            for row, summary in summaries
-            if summary["accuracy"] is not None
-        ]
-        for row, own in unscored:
-            if lacking := own - set.intersection(*(other for _, other in unscored)):
+    """A score that has lost a client which like runs cover is not comparable with theirs."""
+    alike: dict[tuple[int, str], list[tuple[Row, set[str]]]] = {}
+    for row in rows:
+        limits = str(row.jobs[0].experiment.model.limits)  # these leave clients out on purpose
+        for seed, (_, summary) in row.runs.items():
+            if summary["accuracy"] is not None:
+                unscored = set(summary.get("unscored", ()))
+                alike.setdefault((seed, limits), []).append((row, unscored))
+    for (seed, _), runs in sorted(alike.items()):
+        for row, own in runs:
+            if lacking := own - set.intersection(*(other for _, other in runs)):
                 del row.runs[seed]
                 why = f"its scores leave out {some(sorted(lacking))}, and the other runs' do not"
                 fail(row, f"{row.label}, seed {seed}: {why}.", report)

@@ -19,7 +19,9 @@ def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]
     for folder in sorted(folders):
         try:
             if runs := stored_runs(folder):
-                kept.append(_read_row(folder, stored_experiment(runs[0][1])))
+                row = _read_row(folder, stored_experiment(runs[0][1]))
+                _require_same_source(row, named)
+                kept.append(row)
         except InputError as error:
             apart.append(f"{folder.name} is set apart. {error}")
     if kept:
@@ -39,6 +41,14 @@ def _read_row(folder: Path, first: Experiment) -> Row:
         elif (summary := run.read_summary()) and summary["status"] == "failed":
             row.failures.append(f"{row.label}, seed {seed}: {summary['error']}")
     return row
+
+
+def _require_same_source(row: Row, named: Sequence[Row]) -> None:
+    """Unless the user has asked to compare sources, by varying them."""
+    source, rows = row.jobs[0].experiment.data.source, [row, *named]
+    varied = any("data.source" in one.varied for one in rows)
+    if not varied and source != named[0].jobs[0].experiment.data.source:
+        raise InputError(f"It was trained on {source}.")
 
 
 def _show_other_settings(named: Sequence[Row], kept: Sequence[Row]) -> None:

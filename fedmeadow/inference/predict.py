@@ -55,7 +55,7 @@ def classify_files(model: Classifier, files: Sequence[Path]) -> Iterator[dict[st
         else:
             yield row
     folders = [f"the folder {Path(path).parent}" for path in paths]
-    darkness = judge("this request", paths, tones, [folders])
+    darkness = judge("this request", paths, tones, [], classes=folders)
     refused = NEARLY_BLACK if darkness.fault else MISREAD
     yield from (row for row, tone in waiting if tone not in refused)
     for note in darkness.notes:

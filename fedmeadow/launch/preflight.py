@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedmeadow.client.state import PrivateState, StorageError
+from fedmeadow.client.state import PrivateState, StorageError, run_mark
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.proxy import proxy_digest
@@ -41,18 +41,18 @@ def preflight(job: Job) -> Checked:
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
     check_data(job, checkpoint, digest, pool.arrangement)
     if checkpoint and not (experiment.faults.allow_missing or job.folder.completed_summary()):
-        _check_private_state(job, checkpoint)
+        _check_private_state(job, checkpoint, run_mark(experiment, pool.digest))
     code = code_digests(experiment) | weights_digest(experiment)
     inputs = Provenance(data=digest, arrangement=pool.arrangement, code=code)
     precision = pick_precision(experiment.train.precision, device)
     return Checked(experiment.settled(pool.spec.image_size, precision), inputs, device.type)
 
 
-def _check_private_state(job: Job, checkpoint: Checkpoint) -> None:
+def _check_private_state(job: Job, checkpoint: Checkpoint, run: int) -> None:
     if any(part.keeps_state for part in make_parts(job.experiment.method, job.experiment.options)):
         for client, version in checkpoint.accepted.items():
             try:
-                PrivateState(job.folder.clients / folder_name(client), client).load(version)
+                PrivateState(job.folder.clients / folder_name(client), client, run).load(version)
             except StorageError as error:
                 raise InputError(
                     f"{error} Restore it, or delete {job.folder.checkpoint} to train from round 1. "

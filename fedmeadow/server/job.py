@@ -71,10 +71,12 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         checkpoint = Checkpoint.load(path)
     except InputError as error:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
-    if job.refinish and _changes(checkpoint.settings, job.experiment.to_flat()):
-        _check_same(path, checkpoint.settings, stored_experiment(job.folder).to_flat())
+    # Real sites agree on their labels anew, with no digest over the result.
+    stored = checkpoint.settings if checkpoint.sites else _but_for_listing(checkpoint.settings)
+    if job.refinish and _changes(stored, job.experiment.to_flat()):
+        _check_same(path, stored, stored_experiment(job.folder).to_flat())
     else:
-        _check_same(path, checkpoint.settings, job.experiment.to_flat())
+        _check_same(path, stored, job.experiment.to_flat())
     return checkpoint
 
 
@@ -89,9 +91,11 @@ def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrang
         return
     held = ["the sites"] if checkpoint.sites else job.experiment.data.sources
     sources = " or ".join(filter(None, [*held, job.experiment.distill.proxy]))
+    # Format 1 may have taken two spellings of a patient's number for two patients.
+    misread = "" if checkpoint.ledger else " Or an earlier release read its groups wrongly."
     raise InputError(
         f"The data in {sources} has changed since {job.folder.checkpoint} was written, in "
-        f"{change}. Restore the data, or start a new run."
+        f"{change}.{misread} Restore the data, or start a new run."
     )
 
 
@@ -109,6 +113,8 @@ def _resumed(
     """The experiment, and whether it has another finish than the stored one."""
     before = stored_experiment(folder)
     stored = before.to_flat()
+    if not folder.completed_summary():
+        stored = _but_for_listing(stored)
     asked = make_experiment(read_tables(file or folder.config, overrides)).to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     experiment = make_experiment(read_tables(None, asked | kept))
@@ -127,6 +133,11 @@ def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> b
     if _changes(one, other) or not (stored.rounds and folder.checkpoint.exists()):
         return False
     return Checkpoint.load(folder.checkpoint).round == stored.rounds
+
+
+def _but_for_listing(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Classes may be listed late, to settle a doubt. The data's digest holds the labels fast."""
+    return {key: value for key, value in stored.items() if (key, value) != ("data.classes", [])}
 
 
 def _changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:

@@ -12,6 +12,7 @@ from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
+from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
@@ -123,7 +124,8 @@ class _Run:
         experiment = self.experiment
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         state = self.restore() if self.resumed else self._begin()
-        for outdated in (self.folder.summary, self.folder.report):
+        personal = self.folder.clients.glob(f"*/{PERSONAL_FILE}")  # of an earlier release
+        for outdated in (self.folder.summary, self.folder.report, *personal):
             outdated.unlink(missing_ok=True)
         if not self.resumed:
             self.folder.write_config(experiment)

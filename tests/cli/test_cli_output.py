@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
 import warnings
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import pytest
 from helpers import QUICK, as_flags, quick_run, write_class_folders
-from PIL import Image
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -51,7 +51,7 @@ def predict(tmp_path_factory, data):
     run, images = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("images")
     quick_run(run, {"data.source": data, "method": "lda", "rounds": 1})
     for name in NAMES:
-        Image.new("L", (8, 8), 70).save(images / name)
+        shutil.copy(min((data / HOSTILE).iterdir()), images / name)
     return ["predict", "--factory", "helpers:mlp", str(run), str(images)]
 
 

@@ -89,23 +89,29 @@ def test_two_sites_with_the_same_data_are_named(sites):
 
 
 FACTORY = """
+from own_blocks import activation
 from torch import nn
 
 def build(num_classes, in_channels):
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.{}(), nn.Linear(9, num_classes))
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 9), activation(), nn.Linear(9, num_classes))
 """
 
 
 @pytest.fixture
 def own_code(tmp_path, monkeypatch):
+    def forget():
+        for name in ("own_model", "own_blocks"):
+            sys.modules.pop(name, None)
+
     def write(activation):
-        (tmp_path / "own_model.py").write_text(FACTORY.format(activation))
-        sys.modules.pop("own_model", None)
+        (tmp_path / "own_model.py").write_text(FACTORY)
+        (tmp_path / "own_blocks.py").write_text(f"from torch.nn import {activation} as activation")
+        forget()
         return {"model.name": "own_model:build"}
 
     monkeypatch.syspath_prepend(tmp_path)
     yield write
-    sys.modules.pop("own_model", None)
+    forget()
 
 
 def test_a_comparison_refuses_runs_of_other_code(tmp_path, own_code):
@@ -146,3 +152,42 @@ def test_rows_of_other_data_are_set_apart_and_not_lost(tmp_path):
     assert any("fedavg is set apart" in event.get("text", "") for event in events)
     [kept] = out.glob("comparison-*.csv")
     assert stored_rows(out, kept.name) == before
+
+
+def test_rows_of_another_source_are_set_apart(tmp_path):
+    compare(tmp_path / "out", ["fedavg"])
+    table = compare(tmp_path / "out", ["fedprox"], split_at(tmp_path / "data.npz", 50))
+    assert [row["method"] for row in table] == ["fedprox"]
+    assert "It was trained on digits" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_rows_whose_limits_leave_clients_unscored_stay_but_are_not_ranked(tmp_path):
+    changes = {"model.name": "convnet", "model.widths": [1, 0.5], "data.limit": 100}
+    table = compare(tmp_path, ["heterofl"], changes, vary={"model.limits": [[1.0], [1.0, 0.5]]})
+    assert [(row["seeds"], row["failed"]) for row in table] == [(1, 0), (1, 0)]
+    assert "so they are not ranked" in (tmp_path / "report.html").read_text()
+
+
+def test_a_ranking_is_not_reused_on_other_data(tmp_path):
+    changes = split_at(tmp_path / "data.npz", 50) | {"model.name": "convnet", "rounds": 1}
+    quick_run(tmp_path / "start", changes)
+    keywords = {"candidates": [tmp_path / "start"], "rounds": 1, "engine": "inline"}
+    api.rank(None, QUICK | changes, out=tmp_path / "ranks", **keywords)
+    split_at(tmp_path / "data.npz", 30)
+    with pytest.raises(InputError, match="has changed"):
+        api.rank(None, QUICK | changes, out=tmp_path / "ranks", **keywords)
+
+
+def test_classes_may_be_listed_on_resuming_if_no_label_changes(tmp_path):
+    run = interrupted(tmp_path / "run", changes := split_at(tmp_path / "data.npz", 50), 1)
+    with pytest.raises(InputError, match="has changed"):
+        quick_run(run, changes | {"data.classes": ["b", "a"]}, resume=True)
+    assert quick_run(run, changes | {"data.classes": ["a", "b"]}, resume=True)["rounds"] == 3
+
+
+def test_another_finish_leaves_no_personal_model_of_the_earlier_one(tmp_path):
+    quick_run(tmp_path, {"method": "fedavg+prior"})
+    (tmp_path / "summary.json").unlink()
+    quick_run(tmp_path, {"method": "fedavg+lda"}, resume=True)
+    with pytest.raises(InputError, match="holds no personal model"):
+        api.load_model(tmp_path, client="client-0", factory="helpers:mlp")

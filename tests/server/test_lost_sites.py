@@ -209,12 +209,15 @@ def test_notes_survive_a_resume(tmp_path):
 STATEFUL = {"method": "scaffold+prior"}
 
 
-@pytest.mark.parametrize("fault", ["deleted", "another's"])
+@pytest.mark.parametrize("fault", ["deleted", "another's", "another run's"])
 def test_a_lost_private_state_is_refused_by_name(tmp_path, fault):
-    run = interrupted(tmp_path, STATEFUL, 2)
+    run = interrupted(tmp_path / "run", STATEFUL, 2)
     (file := run / "clients/client-1/state-2.safetensors").unlink()
     if fault == "another's":
         shutil.copy(run / "clients/client-0/state-2.safetensors", file)
+    if fault == "another run's":
+        other = interrupted(tmp_path / "other", STATEFUL | {"seed": 1}, 2)
+        shutil.copy(other / file.relative_to(run), file)
     with pytest.raises(InputError, match=r"client-1.state-2\.safetensors"):
         quick_run(run, STATEFUL, resume=True)
     summary = quick_run(run, STATEFUL | {"faults.allow-missing": True}, resume=True)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
 
+import numpy as np
+
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.text import some
 
@@ -19,6 +21,7 @@ WAY_OUT = (
 # Whites, of 255: of 12 and of 14 bits in 16, and of what resizing leaves of a few bright dots.
 _DARK, _DIM, _FADED = 16, 64, 4
 _MARKED_SHARE = 0.05  # of an image, that hot pixels and burnt-in text may cover
+_MARK_SHADES = 3
 _FEWEST = 3  # dark images that make a pattern
 
 
@@ -53,12 +56,17 @@ def dark_is_allowed() -> bool:
 def tone_of(whole: Array, resized: Array, deep: bool) -> Tone:
     """From an image's 8-bit pixels before and after resizing."""
     brightest = int(whole.max())
-    if deep and brightest == 255 and (marks := whole == 255).mean() <= _MARKED_SHARE:
-        brightest = int(whole.max(where=~marks, initial=0)) or 255
+    if deep and _are_marks(bright := whole[whole > _DIM], whole.size):
+        brightest = int(whole.max(where=whole <= _DIM, initial=0)) or int(bright.max())
     dark = brightest <= _DARK or resized.max() <= _FADED
     if deep:
         return Tone.DEEP_DARK if dark else Tone.DEEP_DIM if brightest <= _DIM else Tone.DEEP_NORMAL
     return {0: Tone.BLANK, 1: Tone.BINARY}.get(brightest, Tone.DARK if dark else Tone.NORMAL)
+
+
+def _are_marks(bright: Array, pixels: int) -> bool:
+    """Bright spots that belong to the picture, as in fluorescence, come in many shades."""
+    return 0 < len(bright) <= _MARKED_SHARE * pixels and len(np.unique(bright)) <= _MARK_SHADES
 
 
 def judge(

@@ -81,7 +81,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     listed = spec.classes if spec else experiment.data.classes
     if not listed:
         _check_holds_classes(surveys)
-        check_sites_spelling(classes_by_site(surveys))
+        check_sites_spelling(classes_by_site(surveys) if by_site else {})
     held = {title: survey.classes for title, survey in surveys.items()}
     classes, lacks = agree_on_classes(held, listed, natural=by_site)
     index = {class_key(name): label for label, name in enumerate(classes)}

@@ -1,11 +1,8 @@
 """Digests of all that decides a model beside its settings: data, others' code, and weights."""
 
 import hashlib
-import inspect
-import sys
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,6 +11,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.weights_file import locate_weights
+from fedmeadow.server.store.own_code import code_digest
 from fedmeadow.strategies.registry import METHODS, part_class, split_method
 
 WEIGHTS = "model.pretrained"
@@ -65,21 +63,5 @@ def blend(first: str, second: str) -> str:
 
 def _running_digest(found: Any) -> str:
     """Python goes on running what it loaded, however the files are edited after that."""
-    now = _digest(found)
+    now = code_digest(found)
     return blend(_when_loaded.setdefault(found, now), now)
-
-
-def _digest(found: Any) -> str:
-    """Of its whole package. A script also holds the calls of the API, so only its part counts."""
-    name, digest = getattr(found, "__module__", "__main__").partition(".")[0], hashlib.sha256()
-    if name == "__main__":
-        with suppress(OSError, TypeError):
-            digest.update(inspect.getsource(found).encode())
-        return digest.hexdigest()
-    package = sys.modules[name]
-    folders = [Path(folder) for folder in getattr(package, "__path__", ())]
-    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
-    for file in files or [Path(getattr(package, "__file__", None) or "")]:
-        if file.is_file():
-            digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()

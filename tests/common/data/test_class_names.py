@@ -55,13 +55,14 @@ def test_a_merge_by_case_between_real_sites_is_said():
 
 
 @pytest.mark.parametrize("kind", TABLES)
-@pytest.mark.parametrize("changes", [{}, COLUMN])
-def test_one_sites_misspelling_is_refused(tmp_path, kind, changes):
+def test_one_sites_misspelling_is_refused(tmp_path, kind):
     labels = ["benign", "malignant"] * 10 + ["benign", "malignent"] * 5
     source = write_source(tmp_path, kind, labels, site=[*"a" * 10, *"b" * 10, *"c" * 10])
     with pytest.raises(InputError, match=r"site 'c' alone has .*'malignent'.*'malignant'"):
-        load(source, changes)
-    assert len(load(source, changes | {"data.classes": sorted(set(labels))}).pool.spec.classes) == 3
+        load(source, COLUMN)
+    assert len(load(source, COLUMN | {"data.classes": sorted(set(labels))}).pool.spec.classes) == 3
+    # Other schemes ignore the column of sites, so the name is one of some rows.
+    assert "nearly the same name: 'malignant' and 'malignent'" in notes_of(source)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -54,6 +54,7 @@ DARK = {
     "12 bits beside one file of 8": [PIXELS[0], *TWELVE[1:]],
     "12 bits with a hot pixel in one": [marked(TWELVE[0]), *TWELVE[1:]],
     "12 bits with a mark in each": list(marked(TWELVE)),
+    "12 bits with a grey mark in each": list(marked(TWELVE, 32767)),
     "12 bits in a tenth of the files": [*TWELVE[:4], *PIXELS[4:]],
     "12 bits in colour": list(map(colour_png, TWELVE)),
     "12 bits in colour, in a few files": [*map(colour_png, TWELVE[:4]), *PIXELS[4:]],
@@ -200,3 +201,15 @@ def test_a_model_whose_outputs_are_not_finite_is_refused(tmp_path, offset):
         api.predict(model, source)
     with pytest.raises(InputError, match="outputs are NaN or infinite"):
         api.adapt(saved(model, tmp_path / "m"), source, to=tmp_path / "mine")
+
+
+def test_sparse_spots_of_many_shades_in_16_bits_are_a_picture(tmp_path):
+    spots = pictures(40, 32).astype(np.uint16) * 4
+    spots[:, 3, :12] = np.linspace(20_000, 60_000, 12)
+    assert len(api.predict(tiny_model(), write_source(tmp_path, "folders", LABELS, spots))) == 40
+
+
+def test_a_blank_class_that_trains_is_predicted_too(tmp_path):
+    pixels = np.concatenate([PIXELS[:30], PIXELS[30:] * 0])
+    source = write_source(tmp_path, "folders", LABELS[:30] + [2] * 10, pixels)
+    assert len(load(source).pool.labels) == len(api.predict(tiny_model(), source)) == 40

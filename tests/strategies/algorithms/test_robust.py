@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 from tampering import edit_arrays, tamper
 
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.strategies.aggregation import coordinate_wise
 
@@ -56,9 +56,11 @@ def test_a_run_withstands_a_client_that_ruins_the_mean(tmp_path, monkeypatch):
     changes |= {"train.batch-size": 10, "rounds": 4}
     scores = {
         method: quick_run(tmp_path / method, changes | {"method": method})["accuracy"]
-        for method in ("fedavg", "median", "trimmed-mean")
+        for method in ("median", "trimmed-mean")
     }
-    assert min(scores["median"], scores["trimmed-mean"]) > 0.8 > 0.5 > scores["fedavg"]
+    assert min(scores.values()) > 0.8
+    with pytest.raises(RunError, match="diverge|finite"):
+        quick_run(tmp_path / "mean", changes | {"method": "fedavg"})
     assert checkpoint(tmp_path / "median").model["backbone.norm1.num_batches_tracked"] == 40
 
 
