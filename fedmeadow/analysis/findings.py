@@ -26,8 +26,8 @@ misaligned filters learn slowly, and a pre-trained start has fewer.</p>
 {% if diagnostics %}
 {% if diagnostics.diversity %}
 <h2>Gradient diversity</h2>
-<p class="aside">It is lowest if all clients move alike, 1 if their moves are unrelated, and above 1
-if they cancel.</p>
+<p class="aside">It is lowest if all clients' updates are alike, 1 if they are unrelated, and
+above 1 if they cancel.</p>
 {{ parts.charts([diagnostics.diversity]) }}
 {% endif %}
 {% if diagnostics.cka %}

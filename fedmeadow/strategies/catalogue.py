@@ -24,6 +24,6 @@ def method_table() -> str:
 
 
 def _gist(part: Part) -> str:
-    """The first line of its file."""
-    text = sys.modules[type(part).__module__].__doc__ or type(part).__doc__ or ""
+    """The first line of its class's own docstring, or else of its file's."""
+    text = vars(type(part))["__doc__"] or sys.modules[type(part).__module__].__doc__ or ""
     return text.partition("\n")[0].replace("|", "\\|")

@@ -1,4 +1,4 @@
-"""FedHEAL (Chen et al., 2024): keep entries of a client's usual sign; favour large moves."""
+"""FedHEAL (Chen et al., 2024): keep entries of a client's usual sign; favour large updates."""
 
 import math
 from collections.abc import Iterator
@@ -14,8 +14,7 @@ from fedmeadow.strategies.contract.views import Cohort, Round
 
 
 class FedHEAL(Part):
-    """It counts, for each client and coordinate, the rounds in which the weight did not rise."""
-
+    # It counts, for each client and coordinate, the rounds in which the weight did not rise.
     name = "fedheal"
     slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
     needs_cohort = True

@@ -28,8 +28,7 @@ HELD = "held"
 
 
 class HeteroFL(SubModelPolicy):
-    """With several architectures, the global model holds one model of each family."""
-
+    # With several architectures, the global model holds one model of each family.
     name = "heterofl"
 
     class Options(Table):

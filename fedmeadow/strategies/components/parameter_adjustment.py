@@ -25,7 +25,7 @@ def smallest(values: Array, count: int) -> Array:
 
 
 def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: float) -> Array:
-    """One tensor's move. Only one client's delta is held at a time."""
+    """The cohort's delta of one tensor. Only one client's delta is held at a time."""
     sums: Array | None = None
     dropped_means = []
     for delta, weight, rate in zip(deltas, weights, rates, strict=True):

@@ -59,7 +59,7 @@ def test_a_run_withstands_a_client_that_ruins_the_mean(tmp_path, monkeypatch):
         for method in ("median", "trimmed-mean")
     }
     assert min(scores.values()) > 0.8
-    with pytest.raises(RunError, match="diverge|finite"):
+    with pytest.raises(RunError, match="repl"):
         quick_run(tmp_path / "mean", changes | {"method": "fedavg"})
     assert checkpoint(tmp_path / "median").model["backbone.norm1.num_batches_tracked"] == 40
 
