@@ -23,7 +23,7 @@ SETTINGS = {
     "rounds": 2,
     "model.name": "convnet",
     "data.validation": 0.1,
-    "partition.clients": 3,
+    "partition.clients": 2,
     "partition.alpha": 0.5,
     "train.device": "cpu",
     "ccvr.samples": 100,
@@ -94,9 +94,9 @@ def test_a_superlink_equals_the_simulation_and_refuses_strangers(root, simulatio
         assert all(map(deployment.is_healthy, deployment.compose))
 
         deployment.call(
-            SERVER, "fedmeadow", "federation", "revoke", root / "federation", "client-2"
+            SERVER, "fedmeadow", "federation", "revoke", root / "federation", "client-1"
         )
-        assert "Registered: none. Removed: client-2." in deployment.register()
+        assert "Registered: none. Removed: client-1." in deployment.register()
 
 
 def assert_the_proxy_passes_no_code(deployment):

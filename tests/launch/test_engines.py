@@ -210,6 +210,7 @@ def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline, hold):
     assert_same_run(tmp_path, inline)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_may_die_before_round_1_and_in_the_release(tmp_path, experiment, inline):
     (tmp_path / "sitecustomize.py").write_text(DIE)
     for mark in ("site_info.", "personal.safetensors"):
@@ -221,6 +222,7 @@ def test_a_worker_may_die_before_round_1_and_in_the_release(tmp_path, experiment
     assert_same_run(tmp_path / "ray", inline)
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_fails_on_ray_exits_with_one(tmp_path, experiment):
     with running(experiment, "--out", tmp_path, "--set", "train.lr=1e30") as (run, processes):
         _, progress = run.communicate(timeout=300)

@@ -185,7 +185,7 @@ def test_ccvr_in_a_users_serverapp_gives_the_runs_model_on_any_number_of_nodes(t
 
 def test_ccvr_calibrates_after_one_of_flowers_strategies(tmp_path):
     grid = our_clients(tmp_path)
-    result = CCVR(FedMedian()).start(grid, grid.initial_arrays(), 3)
+    result = CCVR(FedMedian(), samples=1000).start(grid, grid.initial_arrays(), 3)
     scores = result.evaluate_metrics_clientapp
     assert scores[4]["accuracy"] > scores[3]["accuracy"] + 0.1
 
@@ -213,7 +213,8 @@ def test_flowers_privacy_wrappers_clip_and_blur_our_fedavg(tmp_path, wrapper, bo
 
     assert 0 < distance(private(1e-9)) <= 0.01 < distance(FedAvg())
     assert distance(private(1.0)) > 0.05
-    scores = CCVR(private(1e-9)).start(grid, grid.initial_arrays(), 1).evaluate_metrics_clientapp
+    calibrated = CCVR(private(1e-9), samples=1000)
+    scores = calibrated.start(grid, grid.initial_arrays(), 1).evaluate_metrics_clientapp
     assert scores[2]["accuracy"] > scores[1]["accuracy"] + 0.1
 
 

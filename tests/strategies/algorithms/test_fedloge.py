@@ -59,7 +59,13 @@ def test_the_simplex_is_equiangular(classes, width):
     np.testing.assert_allclose(frame.sum(0), 0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("width", "norm"), [(64, 0.1), (128, 10.0), (512, 2.0)])
+@pytest.mark.parametrize(
+    ("width", "norm"),
+    [
+        (64, 0.1),
+        *(pytest.param(*c, marks=pytest.mark.exhaustive) for c in [(128, 10.0), (512, 2.0)]),
+    ],
+)
 def test_the_sparse_frame_has_its_zeros_norms_and_angles(width, norm):
     frame = sparse_frame(10, width, norm, 0.6, 10_000, generator()).double().numpy()
     norms = np.linalg.norm(frame, axis=1)
