@@ -14,7 +14,7 @@ from fedmeadow.client.state import PrivateState
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.classifier import Classifier, to_arrays
+from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta
 from fedmeadow.common.protocol.messages import (
@@ -64,9 +64,7 @@ class MeadowClient(NumPyClient):
         parts, model = list(views), local.model
 
         trained = _train_through(in_order(parts), views, local)
-        if any(part.keeps_state for part in parts):
-            self._state.save(request.round, _gather(views, "private"), request.state_version)
-
+        _check_nothing_thawed(model)
         tensors = shared_arrays(parts, model.state_dict())
         layout = model.layout(request.model)
         arrays = to_arrays(layout.unfrozen(tensors) if request.omit_frozen else tensors)
@@ -82,7 +80,14 @@ class MeadowClient(NumPyClient):
             metrics=metrics | local.reported,
         )
         for part in in_order(parts):
-            contribution = part.transform(contribution, views[part])
+            contribution = part.change_contribution(contribution, views[part])
+            if not contribution.weight == contribution.samples == len(local.examples):
+                raise InputError(
+                    f"'{part.name}' changes a contribution's weight or samples. Weights are the "
+                    "server's to set, in the hook `weight`."
+                )
+        if any(part.keeps_state for part in parts):
+            self._state.save(request.round, _gather(views, "private"), request.state_version)
         return TrainReply(contribution, scores)
 
     def score(self, request: Request) -> EvaluateReply:
@@ -149,11 +154,12 @@ class MeadowClient(NumPyClient):
         # Personalisation starts afresh: the schedule's last rate may be next to nothing.
         scheduled = max(request.round, 1) if purpose == "train" else 1
         lr = learning_rate(experiment.train, scheduled, experiment.rounds)
-        model = self._model(request)
+        model, augment = self._model(request), experiment.data.augment
         plan = SharedPlan(
             experiment.train.changed(lr=lr),
             derive_seed(experiment.seed, purpose, request.round, self._data.name),
-            augment=experiment.data.augment != "none",
+            augment=augment != "none",
+            augmentation="crop-flip" if augment == "none" else augment,
             criterion=model.task.criterion,
         )
         local = Local(model, examples, plan, len(model.spec.classes))
@@ -169,12 +175,20 @@ def _train_through(parts: list[Part], views: Views, local: Local) -> Trained:
     """Each part's `train` wraps those of the later ones, and the last wraps the training loop."""
     plan = local.plan
     assert isinstance(plan, SharedPlan)
+    plan.hand_to("")
     if not parts:
-        plan.hand_to("")
         return train(local.model, local.examples, plan)
     first, *later = parts
+    plan.bind(local.model)  # a method may wrap the corrections of those before it
     plan.hand_to(first.name)
     return first.train(views[first], partial(_train_through, later, views, local))
+
+
+def _check_nothing_thawed(model: Classifier) -> None:
+    if model.backbone_is_frozen and trainable(model.backbone):
+        raise InputError(
+            'A method trains the backbone, which model.tune = "head" freezes and never sends.'
+        )
 
 
 def _gather(views: Views, field: str) -> Arrays:

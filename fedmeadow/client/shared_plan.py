@@ -5,7 +5,15 @@ from typing import Any
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.training.plan import Plan
 
-_EXCLUSIVE = {"criterion": "the loss", "offset": "the logits' offset", "classify": "the classifier"}
+_EXCLUSIVE = {
+    "criterion": "the loss",
+    "offset": "the logits' offset",
+    "mask": "the logits' mask",
+    "classify": "the classifier",
+    "groups": "the parameters to train",
+    "terms": "the loss terms",
+    "corrections": "the gradient's corrections",
+}
 
 
 class SharedPlan(Plan):
@@ -18,6 +26,9 @@ class SharedPlan(Plan):
 
     def hand_to(self, method: str) -> None:
         vars(self).setdefault("_authors", {})
+        for name in _EXCLUSIVE:  # a list is filled in place, without being set
+            if self.editor and isinstance(vars(self)[name], list) and vars(self)[name]:
+                vars(self)["_authors"].setdefault(name, self.editor)
         self.editor, self._read = method, set[str]()
 
 

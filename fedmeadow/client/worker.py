@@ -21,6 +21,7 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
+from fedmeadow.strategies.registry import has_outside_part
 
 
 class Worker:
@@ -44,15 +45,16 @@ class Worker:
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
         spec, tune = self.spec, self.experiment.model.tune
+        may_thaw = has_outside_part(self.experiment.method)
         if label:
             architecture, width = label.rsplit("@", 1)
             if architecture not in self.experiment.model.names:
                 raise ValueError(f"the experiment has no model '{architecture}'")
             spec = spec.variant(architecture, float(width))
         if not arrays:
-            return build_model(spec, self.experiment.seed, self.device).tune(tune)
+            return build_model(spec, self.experiment.seed, self.device).tune(tune, may_thaw)
         if spec not in self._models:
-            self._models[spec] = build_model(spec, device=self.device).tune(tune)
+            self._models[spec] = build_model(spec, device=self.device).tune(tune, may_thaw)
         return self._models[spec].adopt(arrays)
 
     def roster(self) -> Roster:

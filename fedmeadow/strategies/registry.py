@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config.settings import Experiment, validate
+from fedmeadow.common.config.settings import AUTO, Experiment, validate
 from fedmeadow.common.errors import InputError, explain, suggest
 
 if TYPE_CHECKING:
@@ -70,12 +70,21 @@ def method_names() -> list[str]:
 
 
 def split_method(method: str) -> list[str]:
+    """`auto` has no parts until the server has met the clients."""
     names = [name.strip().lower() for name in method.split("+")]
+    if AUTO in names:
+        if len(names) > 1:
+            raise InputError(f"'{AUTO}' chooses all methods itself, so '{method}' cannot be used.")
+        return []
     for name in names:
         if not is_method(name):
-            near = suggest(name, method_names())
+            near = suggest(name, [*method_names(), AUTO])
             raise InputError(f"Unknown method '{name}' in '{method}'. {near}")
     return names
+
+
+def has_outside_part(method: str) -> bool:
+    return any(name in installed_methods() for name in method.split("+") if name not in METHODS)
 
 
 def part_class(name: str) -> "type[Part]":

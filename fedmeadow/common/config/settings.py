@@ -9,9 +9,12 @@ from pydantic_core import ErrorDetails
 from fedmeadow.common.errors import InputError, suggest
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Norm = Literal["batch", "group"]
+Augmentation = Literal["none", "crop", "crop-flip", "crop-flip-rotate", "autoaugment"]
 LARGEST_IMAGE_SIZE = 1024
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
+AUTO = "auto"
 ADAMW_LR = 1e-3
 Width = Annotated[float, Field(gt=0, le=1)]
 
@@ -39,7 +42,7 @@ class Data(Table):
     validation: float = Field(0.0, ge=0, lt=1)
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
     classes: list[str] = Field(default_factory=list)
-    augment: Literal["none", "crop-flip"] = "none"
+    augment: Augmentation = "none"
 
     @field_validator("source", mode="before")
     @classmethod
@@ -57,7 +60,9 @@ class Data(Table):
 
 
 class Partition(Table):
-    scheme: Literal["iid", "dirichlet", "shards", "domains", "column", "flower"] = "dirichlet"
+    scheme: Literal[
+        "iid", "dirichlet", "equal-dirichlet", "shards", "domains", "column", "flower"
+    ] = "dirichlet"
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
     shards: int = Field(2, ge=1)
@@ -75,6 +80,7 @@ class Partition(Table):
 class Model(Table):
     name: str | list[str] = "cnn"
     pretrained: bool | str = False
+    norm: Norm = "batch"
     tune: Literal["all", "head"] = "all"
     head: Literal["random", "lda"] = "random"
     head_secure: bool = False
@@ -154,10 +160,12 @@ class Evaluate(Table):
 class Distill(Table):
     proxy: str = ""
     samples: int = Field(1280, ge=2)
-    batch_size: int = Field(64, ge=2)
+    batch_size: int = Field(32, ge=2)
     epochs: int = Field(1, ge=0)
     optimiser: Literal["sgd", "adam"] = "sgd"
     lr: float = Field(0.01, gt=0)
+    widths: Literal["widest", "all"] = "all"
+    shift: int = Field(1, ge=0, le=4)
     generator_steps: int = Field(10, ge=1)
 
 
@@ -181,8 +189,12 @@ class Personal(Table):
     mask: bool = True
 
 
+class Auto(Table):
+    open: list[Literal["train.lr", "train.momentum"]] = Field(default_factory=list)
+
+
 class Experiment(Table):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     method: str = "fedavg+ccvr"
     rounds: int = Field(15, ge=0)
     seed: int = Field(0, ge=0)
@@ -195,6 +207,7 @@ class Experiment(Table):
     distill: Distill = Distill()
     faults: Faults = Faults()
     log: Log = Log()
+    auto: Auto = Auto()
     # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 

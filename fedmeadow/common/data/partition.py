@@ -11,6 +11,8 @@ from fedmeadow.common.config.settings import Partition
 from fedmeadow.common.data.flower_partition import flower_hands
 from fedmeadow.common.errors import InputError
 
+_TURNS = 20
+
 
 @dataclass(frozen=True)
 class Dealt:
@@ -31,6 +33,8 @@ def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
             hands = np.array_split(rng.permutation(len(labels)), clients)
         case "dirichlet":
             hands = _dirichlet(labels, clients, settings.alpha, rng)
+        case "equal-dirichlet":
+            hands = _equal_dirichlet(labels, clients, settings.alpha, rng)
         case "shards":
             hands = _shards(labels, clients, settings.shards, rng)
         case "flower":
@@ -105,6 +109,29 @@ def _dirichlet(labels: Array, clients: int, alpha: float, rng: Generator) -> lis
         rng.choice(clients, len(members), p=rng.dirichlet(np.full(clients, alpha)))
         for members in classes
     ]
+    return by_owner(np.concatenate(classes), np.concatenate(owners), clients)
+
+
+def _equal_dirichlet(labels: Array, clients: int, alpha: float, rng: Generator) -> list[Array]:
+    """Each client draws its own mix of classes, and fills an equal quota from what is left.
+
+    They fill it a little at a time, so that the last clients do not get only the leftovers.
+    """
+    classes = _by_class(labels, rng)
+    left = np.array([len(members) for members in classes])
+    # The floor leaves a client something to draw once its own classes have run out.
+    mixes = rng.dirichlet(np.full(len(classes), alpha), clients).clip(min=1e-12)
+    counts = np.zeros(mixes.shape, dtype=int)
+    for turn in np.array_split(np.arange(len(labels)) % clients, _TURNS):
+        quotas = np.bincount(turn, minlength=clients)
+        for client in rng.permutation(np.flatnonzero(quotas)):
+            while quotas[client]:
+                mix = mixes[client] * (left > 0)
+                drawn = np.minimum(rng.multinomial(quotas[client], mix / mix.sum()), left)
+                counts[client] += drawn
+                left -= drawn
+                quotas[client] -= drawn.sum()
+    owners = [np.repeat(np.arange(clients), column) for column in counts.T]
     return by_owner(np.concatenate(classes), np.concatenate(owners), clients)
 
 

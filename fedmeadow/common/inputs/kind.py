@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from fedmeadow.common.config.settings import Augmentation
 from fedmeadow.common.inputs.examples import Values
 
 
@@ -21,11 +22,13 @@ class Inputs(ABC):
     def probes(self) -> Values:
         """A few made-up examples as they are stored, for whoever has no data."""
 
-    def draw_augmentation(self, count: int, generator: torch.Generator) -> Tensor:
+    def draw_augmentation(
+        self, policy: Augmentation, count: int, generator: torch.Generator
+    ) -> Tensor:
         """A row of random choices for each example. Drawn apart, so that a step draws nothing."""
         return torch.zeros(count, 0)
 
-    def augment(self, batch: Values, draws: Tensor) -> Values:
+    def augment(self, policy: Augmentation, batch: Values, draws: Tensor) -> Values:
         return batch
 
 

@@ -10,6 +10,7 @@ from fedmeadow.common.models.spec import ModelSpec
 
 # Up to this size, the stride of an ImageNet stem would throw away most of the picture.
 SMALL_IMAGE = 64
+_GROUPS = 2
 
 
 def cnn(spec: ModelSpec) -> nn.Module:
@@ -43,15 +44,33 @@ def convnet(spec: ModelSpec) -> nn.Module:
     return nn.Sequential(layers)
 
 
-def resnet(blocks: list[int], spec: ModelSpec) -> nn.Module:
-    from torchvision.models.resnet import BasicBlock, ResNet  # seconds to import
+def vgg11(spec: ModelSpec) -> nn.Module:
+    from torchvision.models.vgg import cfgs, make_layers  # seconds to import
 
-    model: nn.Module = ResNet(BasicBlock, blocks, num_classes=len(spec.classes))
+    features = make_layers(cfgs["A"], batch_norm=True)
+    features[0] = nn.Conv2d(spec.channels, 64, 3, padding=1)
+    pooled = {"average": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+    layers = {"features": features, **pooled, "fc": nn.Linear(512, len(spec.classes))}
+    return nn.Sequential(OrderedDict(layers))
+
+
+def resnet(blocks: list[int], spec: ModelSpec, bottleneck: bool = False) -> nn.Module:
+    from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet  # seconds to import
+
+    block = Bottleneck if bottleneck else BasicBlock
+    model: nn.Module = ResNet(block, blocks, num_classes=len(spec.classes))
     if spec.image_size <= SMALL_IMAGE:
         model.conv1 = _stem(spec.channels, 64, kernel=3, stride=1)
         model.maxpool = nn.Identity()
     else:
         model.conv1 = _stem(spec.channels, 64, kernel=7, stride=2)
+    return model
+
+
+def resnet8(spec: ModelSpec) -> nn.Module:
+    """Three stages of one block, as in the code of CReFF."""
+    model = resnet([1, 1, 1, 1], spec)
+    model.layer4, model.fc = nn.Identity(), nn.Linear(256, len(spec.classes))
     return model
 
 
@@ -73,11 +92,20 @@ def _stem(channels: int, width: int, kernel: int, stride: int) -> nn.Conv2d:
     return stem
 
 
+def use_group_norm(module: nn.Module) -> None:
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, nn.BatchNorm2d):
+            module.set_submodule(name, nn.GroupNorm(_GROUPS, layer.num_features))
+
+
 ARCHITECTURES: dict[str, Callable[[ModelSpec], nn.Module]] = {
     "cnn": cnn,
     "convnet": convnet,
+    "vgg11": vgg11,
+    "resnet8": resnet8,
     "resnet10": partial(resnet, [1, 1, 1, 1]),
     "resnet18": partial(resnet, [2, 2, 2, 2]),
     "resnet34": partial(resnet, [3, 4, 6, 3]),
+    "resnet50": partial(resnet, [3, 4, 6, 3], bottleneck=True),
     "mobilenetv2": mobilenetv2,
 }

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.device import CPU, seeded
 from fedmeadow.common.errors import InputError, explain
-from fedmeadow.common.models.backbones import ARCHITECTURES
+from fedmeadow.common.models.backbones import ARCHITECTURES, use_group_norm
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.kinds import inputs_of, task_of
 from fedmeadow.common.models.libraries import LIBRARIES
@@ -22,6 +22,8 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
         module = ARCHITECTURES.get(spec.architecture, _foreign_module)(spec)
         if spec.width < 1:
             narrow(module, spec.width)
+        if spec.norm == "group":
+            use_group_norm(module)
         name, head = _last_linear(module)
         if head.bias is None:
             head.bias = nn.Parameter(torch.zeros(head.out_features))

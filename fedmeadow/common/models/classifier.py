@@ -80,8 +80,14 @@ class Classifier(nn.Module):
         """A head alone, to train on feature vectors."""
         return cls(Features(), nn.Identity(), head)
 
-    def tune(self, what: str) -> Self:
-        """Apply `model.tune`. A frozen backbone keeps its statistics, and drops nothing out."""
+    def tune(self, what: str, may_thaw: bool = False) -> Self:
+        """Apply `model.tune`. A frozen backbone keeps its statistics, and drops nothing out.
+
+        With `may_thaw`, a method may train what the model itself froze, so that travels too.
+        """
+        if may_thaw:
+            frozen = self.backbone_layout.select(self.backbone_layout, Role.FROZEN)
+            self.backbone_layout.update(dict.fromkeys(frozen, Role.TRAINABLE))
         if what == "head":
             self.backbone.requires_grad_(False)
             self.backbone_is_frozen = True

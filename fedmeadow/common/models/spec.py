@@ -5,22 +5,25 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import Experiment, Model, Norm
 from fedmeadow.common.errors import InputError, suggest
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.
 IMAGE_SIZES = {
     "cnn": (16, 64),
     "convnet": (8, 64),
+    "vgg11": (32, 64),
+    "resnet8": (8, 224),
     "resnet10": (8, 224),
     "resnet18": (8, 224),
     "resnet34": (8, 224),
+    "resnet50": (8, 224),
     "mobilenetv2": (8, 224),
 }
 _FACTORY_SIZES = (1, 224)
 _PRETRAINED_SIZE = 64  # an ImageNet network leaves a smaller image a single position
 READ_AS_GREY = "Colour images are read as grey, since the model takes one channel."
-SLICEABLE = ("cnn", "convnet", "resnet10", "resnet18", "resnet34")
+SLICEABLE = ("cnn", "convnet", "vgg11", "resnet8", "resnet10", "resnet18", "resnet34", "resnet50")
 
 
 class ModelSpec(BaseModel, frozen=True):
@@ -32,6 +35,7 @@ class ModelSpec(BaseModel, frozen=True):
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
     width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
+    norm: Norm = "batch"
 
     @property
     def label(self) -> str:
@@ -75,6 +79,21 @@ def check_architecture(architecture: str, image_size: int, width: float = 1.0) -
         )
 
 
+def check_norm(model: Model) -> None:
+    if model.norm == "batch":
+        return
+    if min(model.widths) < 1:
+        raise InputError(
+            'model.norm = "group" takes no model.widths, since a slice would regroup the channels.'
+        )
+    for name in model.names:
+        if name == "cnn" or name not in IMAGE_SIZES:
+            raise InputError(
+                'model.norm = "group" replaces the BatchNorm of a built-in model, and '
+                f"'{name}' is not a built-in model with BatchNorm."
+            )
+
+
 def choose_spec(
     experiment: Experiment, classes: Sequence[str], channels: int, native_size: int
 ) -> ModelSpec:
@@ -92,4 +111,5 @@ def choose_spec(
         image_size=experiment.data.image_size or min(size, largest),
         mean=tuple(model.mean or [0.5]),
         std=tuple(model.std or [0.5]),
+        norm=model.norm,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedmeadow.common.config.settings import ADAMW_LR, Model
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import is_factory, library_of
+from fedmeadow.common.models.spec import ModelSpec, is_factory, library_of
 from fedmeadow.common.models.weights_file import stored_spec
 
 # Under label skew, ordinary fine-tuning ruins good features.
@@ -17,6 +17,7 @@ _GENTLE_ADAMW_LR = 1e-4
 _PUBLISHED = {
     "resnet18": "torchvision:resnet18",
     "resnet34": "torchvision:resnet34",
+    "resnet50": "torchvision:resnet50",
     "mobilenetv2": "torchvision:mobilenet_v2",
 }
 
@@ -25,19 +26,24 @@ def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, An
     """`tables` are valid already, and `model` is their own. Every key that they set stays."""
     if not model.pretrained:
         return dict(tables)
-    name = _architecture(model, named="name" in tables["model"])
+    # A file on the SuperLink's machine is not here to ask.
+    source, named = str(model.pretrained), "name" in tables["model"]
+    readable = model.pretrained is not True and not named and Path(source).exists()
+    stored = stored_spec(source) if readable else None
+    name = _architecture(model, stored)
+    norm = {"norm": stored.norm} if stored else {}
     gentle: dict[str, Any] = dict(_GENTLE_TRAINING)
     if tables.get("train", {}).get("optimiser") == "adamw":
         gentle["lr"] = ADAMW_LR if model.tune == "head" else _GENTLE_ADAMW_LR
     return {
         "method": _GENTLE_METHOD,
         **tables,
-        "model": {"head": "lda", **tables["model"], "name": name},
+        "model": {"head": "lda", **norm, **tables["model"], "name": name},
         "train": gentle | tables.get("train", {}),
     }
 
 
-def _architecture(model: Model, named: bool) -> str:
+def _architecture(model: Model, spec: ModelSpec | None) -> str:
     name = model.names[0]
     if model.pretrained is True:
         if name not in _PUBLISHED and not library_of(name):
@@ -47,13 +53,11 @@ def _architecture(model: Model, named: bool) -> str:
                 "model.pretrained to a safetensors file or a run folder."
             )
         return _PUBLISHED.get(name, name)
-    # A file on the SuperLink's machine is not here to ask.
-    source = str(model.pretrained)
-    if named or not Path(source).exists() or not (spec := stored_spec(source)):
+    if not spec:
         return name
     if is_factory(spec.architecture):
         raise InputError(
-            f"{source} was built by '{spec.architecture}', and using it runs that code. If you "
-            "trust it, set model.name to that."
+            f"{model.pretrained} was built by '{spec.architecture}', and using it runs that code. "
+            "If you trust it, set model.name to that."
         )
     return spec.architecture

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Annotated, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from fedmeadow.common.arrays import Array
@@ -30,6 +31,11 @@ class ClassCounts(BaseModel, frozen=True):
     @classmethod
     def of(cls, labels: Array, **rows: Array) -> Self:
         return cls(**{split: Counter(labels[own].tolist()) for split, own in rows.items()})
+
+    def dense_train(self, classes: int) -> Array:
+        dense = np.zeros(classes, np.float32)
+        dense[list(self.train)] = list(self.train.values())
+        return dense
 
     def renumbered(self, labels: list[int]) -> Self:
         return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})

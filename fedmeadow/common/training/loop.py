@@ -15,7 +15,7 @@ from fedmeadow.common.inputs.kind import Inputs
 from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.modes import batch_norms
 from fedmeadow.common.training.plan import Groups, Plan, Trained
-from fedmeadow.common.training.step import EagerStep, choose_step
+from fedmeadow.common.training.step import choose_step
 
 
 def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
@@ -51,8 +51,7 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
         for inputs, labels in _batches(examples, model.inputs, plan, join_last=bool(norms)):
             total += step(inputs, labels)
             steps += 1
-    corrected = frozenset(step.corrected if isinstance(step, EagerStep) else ())
-    return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser, corrected)
+    return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser)
 
 
 def _batches(
@@ -60,16 +59,20 @@ def _batches(
 ) -> Iterator[tuple[Values, Tensor]]:
     """Shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
     generator, device = torch.Generator().manual_seed(plan.seed), examples.device
-    count, size = len(examples), plan.settings.batch_size
+    count, size, policy = len(examples), plan.settings.batch_size, plan.augmentation
     starts = list(range(0, count, size))
     if join_last and len(starts) > 1 and count % size == 1:
         starts.pop()  # BatchNorm cannot train on a last batch of one
     for _ in range(plan.settings.epochs):
         order = torch.randperm(count, generator=generator).to(device)
-        draws = kind.draw_augmentation(count, generator).to(device) if plan.augment else None
+        draws = (
+            kind.draw_augmentation(policy, count, generator).to(device) if plan.augment else None
+        )
         for start, stop in zip(starts, [*starts[1:], count], strict=False):
             inputs, labels = examples.take(order[start:stop])
-            yield inputs if draws is None else kind.augment(inputs, draws[start:stop]), labels
+            if draws is not None:
+                inputs = kind.augment(policy, inputs, draws[start:stop])
+            yield inputs, labels
 
 
 @contextmanager

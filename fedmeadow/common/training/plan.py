@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedmeadow.common.config.settings import Train
+from fedmeadow.common.config.settings import Augmentation, Train
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Values
 
@@ -47,16 +47,35 @@ class Term:
         return self.function(batch.parameters, batch, self.tensors)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class GradientTerm:
     """Adds `weight * function(parameter, tensor)` to the gradient of each parameter in `tensors`.
 
-    For a penalty with a known gradient, this spares the backward pass through it.
+    For a penalty with a known gradient, this spares the backward pass through it. Once its plan is
+    bound to a model, it can be called like any other correction.
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
     tensors: Tensors
     weight: float = 1.0
+    reached: set[str] = field(default_factory=set, init=False)  # the parameters with a gradient
+    _parameters: Tensors = field(default_factory=dict, init=False, repr=False)
+
+    def bind(self, parameters: Tensors) -> None:
+        self._parameters = parameters
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        if not self.reached and (unknown := sorted(self.tensors.keys() - self._parameters.keys())):
+            raise InputError(
+                f"A GradientTerm names '{unknown[0]}', which is no parameter. Use the names of "
+                "`local.model.named_parameters()`."
+            )
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self.reached.add(name)
+                if (tensor := self.tensors.get(name)) is not None:
+                    parameter.grad.add_(self.function(parameter, tensor), alpha=self.weight)
 
 
 @dataclass(frozen=True)
@@ -86,10 +105,20 @@ class Plan:
     # Added to the task loss, but left out of the loss that is reported.
     terms: list[Callable[[Batch], Tensor]] = field(default_factory=list)
     # Applied between backward and step. A plain function edits gradients in place.
-    corrections: list[GradientTerm | Callable[[], None]] = field(default_factory=list)
+    corrections: list[Callable[[], None]] = field(default_factory=list)
     mask: Tensor | None = None
     # Parameters beside the model's, such as a private head. They train if they are in `groups`.
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    augmentation: Augmentation = "crop-flip"  # the one to apply, if `augment` is set
+
+    def bind(self, model: nn.Module) -> Tensors:
+        """Tell the gradient terms the parameters by name, and return those."""
+        named = model.named_parameters() if self.terms or self.corrections else ()
+        parameters = dict(named) | self.parameters
+        for correction in self.corrections:
+            if isinstance(correction, GradientTerm):
+                correction.bind(parameters)
+        return parameters
 
 
 @dataclass(frozen=True)
@@ -98,8 +127,6 @@ class Trained:
     steps: int
     momentum: float
     optimiser: str = "sgd"
-    # The parameters that had a gradient, by name. It is only filled beside a `GradientTerm`.
-    corrected: frozenset[str] = frozenset()
 
     @property
     def effective_steps(self) -> float:

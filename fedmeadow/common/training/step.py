@@ -1,6 +1,5 @@
 """The executors of a plan. Each takes a batch, makes one step, and returns the task loss."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain
@@ -14,7 +13,7 @@ from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.cuda_graphs import Recording
 from fedmeadow.common.training.optimisers import Sgd, make_optimiser
-from fedmeadow.common.training.plan import Batch, GradientTerm, Groups, Plan
+from fedmeadow.common.training.plan import Batch, Groups, Plan
 
 
 class EagerStep:
@@ -25,9 +24,7 @@ class EagerStep:
         self._precision = pick_precision(plan.settings.precision, device)
         scaled = self._precision == "fp16"
         self.optimiser = make_optimiser(list(chain(*groups)), plan.settings, scaled)
-        named = model.named_parameters() if plan.terms or plan.corrections else ()
-        self._parameters = dict(named) | plan.parameters
-        self.corrected: set[str] = set()
+        self._parameters = plan.bind(model)
 
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
         plan = self.plan
@@ -43,22 +40,12 @@ class EagerStep:
         self.optimiser.backward(loss)
         for correction in plan.corrections:
             with torch.no_grad():
-                self._correct(correction)
+                correction()
         if plan.settings.clip:
             for group in self._groups:
                 nn.utils.clip_grad_norm_(group, plan.settings.clip)
         self.optimiser.descend()
         return task_loss.detach()
-
-    def _correct(self, correction: GradientTerm | Callable[[], None]) -> None:
-        if not isinstance(correction, GradientTerm):
-            return correction()
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
-                self.corrected.add(name)
-                if (tensor := correction.tensors.get(name)) is not None:
-                    addition = correction.function(parameter, tensor)
-                    parameter.grad.add_(addition, alpha=correction.weight)
 
 
 def choose_step(

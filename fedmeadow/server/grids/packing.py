@@ -15,6 +15,7 @@ from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
 from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.registry import has_outside_part
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
 _HEADERS = 1 << 20
@@ -36,8 +37,9 @@ class PackingGrid(BaseGrid):
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
         limits = {name: roster.limits[name] for name in active}
+        may_thaw = has_outside_part(setup.experiment.method)
         self._federation = FederationInfo(
-            setup.experiment, roster.model, limits, real, roster.counts
+            setup.experiment, roster.model, limits, real, roster.counts, may_thaw
         )
         self._frozen: FrozenArrays | None = None
         self._queued: deque[Pack] = deque()

@@ -28,7 +28,7 @@ _DEFAULTS = Part()
 
 def can_sum_on_node(parts: Sequence[Part]) -> bool:
     """Whether the server needs only the deltas' sum, weighted by examples."""
-    hooks = ("weight", "check", "expects", "withholds", "reducer")
+    hooks = ("weight", "check", "expects", "withholds", "make_reducer")
     return not policy_of(parts) and not any(
         part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
         for part in parts
@@ -131,7 +131,7 @@ class Aggregation:
 
     def _choose_reducer(self, scratch: Path | None) -> Reducer:
         combiner = self._holder_of(Slot.COMBINE)
-        if (own := combiner.reducer(scratch)) is not None:
+        if (own := combiner.make_reducer(scratch)) is not None:
             return own
         if self._spill and any(part.needs_cohort for part in self._parts):
             return ByCohort(self._spill, self._weigher, combiner, self._view, self._sub_models)

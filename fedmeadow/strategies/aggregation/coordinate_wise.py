@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.layout import Layout
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.strategies.aggregation.spill import Spill
@@ -50,6 +51,11 @@ class CoordinateWise(Reducer):
             flat = np.empty(math.prod(shape))
             for at in range(0, len(flat), chunk):
                 values = np.stack(list(spill.deltas(name, at, at + chunk)))
-                flat[at : at + chunk] = self._rule(values)
+                if (found := np.shape(reduced_values := self._rule(values))) != values.shape[1:]:
+                    raise RunError(
+                        f"A CoordinateWise rule must reduce axis 0 alone. It made {found} of "
+                        f"{values.shape}."
+                    )
+                flat[at : at + chunk] = reduced_values
             reduced[name] = flat.reshape(shape)
         return reduced

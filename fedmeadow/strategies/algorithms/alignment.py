@@ -6,6 +6,7 @@ The last model stands in for the true signal, so the share can only be found aft
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,20 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, dot, nest, unnest
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.settings import Experiment, Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.examples import Values, chunks
+from fedmeadow.common.inputs.examples import Examples, Values, chunks
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
+from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.components.static_norm import (
+    STATISTICS,
+    norm_sums,
+    with_pooled_statistics,
+)
+from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
 _BATCH = 16
@@ -91,6 +99,9 @@ class Alignment(Instrument):
 
     options: Options
 
+    def require(self, experiment: Experiment, real: bool) -> None:
+        require_trained_backbone(self.name, experiment, "frozen filters are aligned by definition")
+
     def begin(self, model: Arrays) -> Arrays:
         if not convolutions(build_model(spec := self.federation.spec)):
             raise InputError(
@@ -105,17 +116,22 @@ class Alignment(Instrument):
         return model
 
     def answer(self, question: str, local: Local) -> Arrays:
+        images, labels = some_examples(local, int(local.received["each"]))
+        if question == STATISTICS:
+            return norm_sums(replace(local, examples=Examples(images, labels)))
         earlier = twin(local.model, local.model.arrays() | unnest("earlier/", local.received))
-        images, _ = some_examples(local, int(local.received["each"]))
         return agreement_sums(earlier, local.model, images)
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
-        final, layers = outcome.trained, convolutions(build_model(self.spec))
+        layers = convolutions(build_model(self.spec))
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
-        each = {"each": np.array(math.ceil(self.options.examples / len(clients.census())))}
+        count = math.ceil(self.options.examples / len(clients.census()))
+        each, final = {"each": np.array(count)}, self._refitted(outcome.trained, clients, count)
         rounds, layout = [], build_model(self.spec).backbone_layout
         for number in self._rounds:
-            earlier = outcome.serve(unnest(f"{number}/", self.state))
+            earlier = self._refitted(
+                outcome.serve(unnest(f"{number}/", self.state)), clients, count
+            )
             backbone = nest(f"earlier/{BACKBONE}", unnest(BACKBONE, earlier))
             sums = clients.total("sign agreement", final, {**shapes}, backbone | each)
             rounds.append(
@@ -123,6 +139,15 @@ class Alignment(Instrument):
                 | summarise({name: sums[name] for name in shapes})
             )
         return {"rounds": rounds}
+
+    def _refitted(self, model: Arrays, clients: Clients, count: int) -> Arrays:
+        """Early running statistics lag behind the data, which alone would flip some filters.
+
+        A sub-model policy has refitted them already, and frozen ones are the same in every round.
+        """
+        if self.federation.experiment.train.freeze_norm or policy_of(self.companions):
+            return model
+        return with_pooled_statistics(model, clients, {"each": np.array(max(count, _BATCH))})
 
     @property
     def _rounds(self) -> list[int]:

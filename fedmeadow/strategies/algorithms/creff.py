@@ -55,7 +55,7 @@ class CReFF(Part):
     def objects_to(self, other: Part) -> str | None:
         if isinstance(other, SubModelPolicy):
             return "it learns the features of one model, and each width has its own"
-        if overrides(other, "reducer"):
+        if overrides(other, "make_reducer"):
             return "a class's gradient comes from its few holders, whom a robust rule would outvote"
         return None
 
@@ -124,7 +124,8 @@ def _draw_features(local: Local, label: int) -> Tensor:
     draws = (torch.randperm(len(rows), generator=generator)[:_BATCH_SIZE] for _ in range(_BATCHES))
     picks = rows[torch.cat(list(draws)).to(rows.device)]
     if local.plan.augment:
-        choices = model.inputs.draw_augmentation(len(picks), generator).to(rows.device)
-        return model.extract(model.inputs.augment(take(local.examples.inputs, picks), choices))
+        kind, policy = model.inputs, local.plan.augmentation
+        choices = kind.draw_augmentation(policy, len(picks), generator).to(rows.device)
+        return model.extract(kind.augment(policy, take(local.examples.inputs, picks), choices))
     distinct, repeats = picks.unique(return_inverse=True)
     return model.extract(take(local.examples.inputs, distinct))[repeats]

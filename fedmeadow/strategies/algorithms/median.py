@@ -13,5 +13,5 @@ class Median(Part):
     name = "median"
     slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
 
-    def reducer(self, scratch: Path | None) -> CoordinateWise:
+    def make_reducer(self, scratch: Path | None) -> CoordinateWise:
         return CoordinateWise(partial(np.median, axis=0), scratch)

@@ -12,7 +12,7 @@ from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import GradientTerm, Trained, snapshot
 from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.composition import policy_of, trains_alone
-from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
 
@@ -28,6 +28,8 @@ class Scaffold(Part):
     def objects_to(self, other: Part) -> str | None:
         if trains_alone(other) or other.pools_data:
             return "control variates need several clients that share a model"
+        if overrides(other, "make_reducer"):
+            return "the server's control variate must stay the mean of the clients' own"
         return None
 
     def require(self, experiment: Experiment, real: bool) -> None:
@@ -49,16 +51,17 @@ class Scaffold(Part):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         c, own = local.received, local.private
-        drift = to_tensors({k: c[k] - own.get(k, 0) for k in c}, local.examples.device)
         start = snapshot(local.model)
-        local.plan.corrections.append(GradientTerm(_constant, drift))
+        drift = {name: c[name] - own.get(name, 0) for name in c if name in start}
+        correction = GradientTerm(_constant, to_tensors(drift, local.examples.device))
+        local.plan.corrections.append(correction)
         trained = proceed()
         # Effective steps, or momentum would make the variates 1 / (1 - momentum) times too large.
         distance = trained.effective_steps * local.plan.settings.lr
         weights = local.model.state_dict()
         for name, weight in local.model.own_layout().select(weights, Role.TRAINABLE).items():
             change = np.zeros(weight.shape, np.float32)
-            if name in trained.corrected:  # a head that is private or idle must not show here
+            if name in correction.reached:  # a head that is private or idle must not show here
                 moved = (start[name] - weight).cpu().numpy()
                 change += moved / distance - c.get(name, 0)
             local.sent[name], own[name] = change, own.get(name, 0) + change

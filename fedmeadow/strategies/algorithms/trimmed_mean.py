@@ -21,7 +21,7 @@ class TrimmedMean(Part):
 
     options: Options
 
-    def reducer(self, scratch: Path | None) -> CoordinateWise:
+    def make_reducer(self, scratch: Path | None) -> CoordinateWise:
         return CoordinateWise(self._trimmed_mean, scratch)
 
     def _trimmed_mean(self, values: Array) -> Array:

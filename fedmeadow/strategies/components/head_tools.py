@@ -69,4 +69,5 @@ def train_head(local: Local, epochs: int) -> Trained:
 def plain_plan(local: Local, epochs: int) -> Plan:
     """The client's usual training, without what other parts have added to it."""
     plan, criterion = local.plan, local.model.task.criterion
-    return Plan(plan.settings.changed(epochs=epochs), plan.seed, plan.augment, criterion=criterion)
+    settings, policy = plan.settings.changed(epochs=epochs), plan.augmentation
+    return Plan(settings, plan.seed, plan.augment, criterion=criterion, augmentation=policy)

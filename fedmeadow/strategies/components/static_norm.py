@@ -13,6 +13,7 @@ from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
 from fedmeadow.strategies.contract.views import Clients, Local
 
+STATISTICS = "BatchNorm statistics"  # the question that `norm_sums` answers
 _MEAN = ".running_mean"
 _MOST_PLACES = LARGEST_IMAGE_SIZE**2
 
@@ -61,13 +62,13 @@ def use_own_statistics(local: Local) -> None:
         local.model.load_state_dict(to_tensors(_statistics(norm_sums(local))), strict=False)
 
 
-def with_pooled_statistics(model: Arrays, clients: Clients) -> Arrays:
+def with_pooled_statistics(model: Arrays, clients: Clients, given: Arrays | None = None) -> Arrays:
     expected: Shapes = {
         name.removesuffix(_MEAN): (3, *array.shape)
         for name, array in model.items()
         if name.endswith(_MEAN)
     }
-    totals = clients.total("BatchNorm statistics", model, expected, {}) if expected else {}
+    totals = clients.total(STATISTICS, model, expected, given or {}) if expected else {}
     return model | _statistics(totals)
 
 

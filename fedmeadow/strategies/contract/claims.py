@@ -8,7 +8,7 @@ from fedmeadow.strategies.contract.part import Part, Slot, overrides
 
 # Each such hook's slots, and whether it needs `needs_cohort` too.
 _NEEDS = {
-    "reducer": ([Slot.WEIGHTS, Slot.COMBINE], False),
+    "make_reducer": ([Slot.WEIGHTS, Slot.COMBINE], False),
     "coefficients": ([Slot.WEIGHTS], True),
     "combine": ([Slot.COMBINE], True),
     "step": ([Slot.STEP], False),

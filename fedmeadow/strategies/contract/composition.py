@@ -18,7 +18,7 @@ def conflict(first: Part, second: Part) -> str | None:
     shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
     reasons = [first.objects_to(second), second.objects_to(first), *shared]
     for one, other in ((first, second), (second, first)):
-        if overrides(one, "reducer") and isinstance(other, SubModelPolicy):
+        if overrides(one, "make_reducer") and isinstance(other, SubModelPolicy):
             reasons.append(f"the reducer of '{one.name}' needs whole models")
     return next(filter(None, reasons), None)
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
@@ -27,11 +25,10 @@ class FederationInfo:
     real: bool = False  # whether the clients are sites with their own data
     # By client. Only a site that is absent when a checkpoint of format 1 resumes has none.
     counts: Mapping[str, ClassCounts] = field(default_factory=dict)
+    may_thaw: bool = False  # whether a method may train what a model's factory froze
 
     def training_counts(self, client: str) -> Array:
-        dense, own = np.zeros(len(self.spec.classes), np.float32), self.counts[client].train
-        dense[list(own)] = list(own.values())
-        return dense
+        return self.counts[client].dense_train(len(self.spec.classes))
 
     @cached_property
     def assigned(self) -> dict[str, ModelSpec]:
@@ -85,7 +82,9 @@ class FederationInfo:
     def _backbones(self) -> dict[str, Layout]:
         asked = self.experiment.model
         names = dict.fromkeys([self.spec.architecture, *asked.names[1:]])
-        models = (build_model(self.spec.variant(name)).tune(asked.tune) for name in names)
+        models = (
+            build_model(self.spec.variant(name)).tune(asked.tune, self.may_thaw) for name in names
+        )
         return {model.spec.architecture: model.backbone_layout for model in models}
 
     def can_run(self, client: str, spec: ModelSpec) -> bool:

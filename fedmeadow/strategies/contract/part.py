@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import Experiment, Table
@@ -61,13 +61,22 @@ class Part(ClientRole, RoundRole, RunRole, SubModelRole):
         self._federation = scene
 
     @property
-    def federation(self) -> FederationInfo:
-        """On the server only."""
+    def scene(self) -> FederationInfo:
+        """The name of `federation` in 0.2."""
         if self._federation is None:
             raise InputError(NEEDS_OUR_CLIENTS.format(self.name))
         return self._federation
 
-    scene = federation  # its name in 0.2
+    @property
+    def federation(self) -> FederationInfo:
+        """On the server only. A method of 0.2 may have an attribute of this name, and keeps it."""
+        if "federation" in vars(self):
+            return cast(FederationInfo, vars(self)["federation"])
+        return self.scene
+
+    @federation.setter
+    def federation(self, value: Any) -> None:
+        vars(self)["federation"] = value
 
     def layout_of(self, model: Arrays) -> Layout:
         """The role of each of the global model's arrays. On the server only."""

@@ -43,7 +43,7 @@ class ClientRole:
         """Whether clients keep this array of the model out of their replies."""
         return False
 
-    def transform(self, contribution: Contribution, local: Local) -> Contribution:
+    def change_contribution(self, contribution: Contribution, local: Local) -> Contribution:
         """Change the delta or the statistics before they leave the client, as clipping would."""
         return contribution
 
@@ -71,7 +71,7 @@ class RoundRole:
         """What every client must put in `local.sent`."""
         return {}
 
-    def reducer(self, scratch: Path | None) -> Reducer | None:
+    def make_reducer(self, scratch: Path | None) -> Reducer | None:
         """With `Slot.WEIGHTS` and `Slot.COMBINE`: a new reducer, in place of the weighted mean.
 
         `scratch` is a folder for its files, or None for the system's.

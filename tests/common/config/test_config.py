@@ -49,7 +49,7 @@ def load(*assignments, file=None):
         ("fedpw.mask-rate=0.95", "must not be above max-mask-rate"),
         ("fedpw.momentum=0", "fedpw.momentum = 0"),
         ("data.source=[digits,digits]", "lists a source twice"),
-        ("format=2", "format = 2"),
+        ("format=3", "format = 3"),
         ("rounds", "Expected KEY=VALUE"),
     ],
 )
@@ -104,7 +104,11 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
     assert load(file=tmp_path / "e.toml").data.source == str(tmp_path / "my" / "images")
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file",
+    sorted(file for file in ROOT.glob("examples/**/*.toml") if file.name != "pyproject.toml"),
+    ids=lambda file: file.name,
+)
 def test_the_examples_are_valid_and_survive_resolving(file):
     experiment = load(file=file)
     assert make_experiment(experiment.to_tables()) == experiment

@@ -9,7 +9,7 @@ from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.experiment import make_experiment
 
-SCHEMES = ["iid", "dirichlet", "shards"]
+SCHEMES = ["iid", "dirichlet", "equal-dirichlet", "shards"]
 
 
 def rng(seed=0):
@@ -89,3 +89,13 @@ def test_test_examples_follow_each_clients_label_mix():
     models = [np.array([0] * 30), np.array([0] * 10 + [1] * 20), np.array([], dtype=int)]
     counts = histograms(labels, partition.deal_like(labels, models, rng()))
     assert counts.tolist() == [[30, 0, 20], [10, 40, 20], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("alpha", [1e-6, 0.1, 1.0, 1000.0])
+def test_equal_dirichlet_has_equal_sizes_and_the_concentration_of_its_alpha(alpha):
+    labels, settings = np.arange(50_003) % 10, Partition(scheme="equal-dirichlet", clients=200)
+    counts = histograms(labels, partition.deal(labels, settings.changed(alpha=alpha), rng()).hands)
+    assert set(counts.sum(1)) == {250, 251}
+    # The expected sum of a mix's squared shares. A class that runs out dilutes its clients' mixes.
+    expected = (alpha + 1) / (10 * alpha + 1)
+    assert 0.7 < np.square(counts / 250).sum(1).mean() / expected < 1.1

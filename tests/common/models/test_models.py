@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, random_examples, tiny_model
+from helpers import assert_same, quick_run, random_examples, tiny_model
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import nn
@@ -11,9 +11,12 @@ from torch import nn
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.backbones import ARCHITECTURES
+from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.spec import IMAGE_SIZES
+from fedmeadow.strategies.contract.sub_model import SubModel, window
+from fedmeadow.strategies.experiment import make_settings
 
 
 @pytest.mark.parametrize(
@@ -21,9 +24,12 @@ from fedmeadow.common.models.spec import IMAGE_SIZES
     [
         ("cnn", 2432 + 51_264 + 819_712 + 5130, 512),
         ("convnet", 896 + 18_496 + 73_856 + 448 + 1290, 128),
+        ("vgg11", 9_231_114, 512),
+        ("resnet8", 4_903_242 - 3_673_088 - 2560, 256),  # ResNet-10 less its last stage
         ("resnet10", 4_903_242, 512),
         ("resnet18", 11_173_962, 512),
         ("resnet34", 21_282_122, 512),
+        ("resnet50", 23_520_842, 2048),
         ("mobilenetv2", 2_236_682, 1280),
     ],
 )
@@ -39,6 +45,34 @@ def test_cifar_models_have_their_known_sizes(architecture, parameters, width):
 def test_each_takes_its_smallest_grey_image(architecture):
     size, _ = IMAGE_SIZES[architecture]
     assert tiny_model(architecture, size)(random_examples(2, size).inputs).shape == (2, 3)
+
+
+def test_group_norm_has_no_statistics_and_stays_with_the_model(tmp_path):
+    changes = {"model.name": "convnet", "model.norm": "group", "data.limit": 200, "rounds": 1}
+    quick_run(tmp_path / "first", changes)
+    quick_run(
+        tmp_path / "next",
+        {"model.pretrained": tmp_path / "first", "model.name": "convnet"} | changes,
+    )
+    model = api.load_model(tmp_path / "next")
+    assert not [name for name in model.state_dict() if "running" in name]
+    assert (type(model.backbone.norm1), model.backbone.norm1.num_groups) == (torch.nn.GroupNorm, 2)
+
+
+@pytest.mark.parametrize(
+    "model", [{"name": "cnn"}, {"name": "timm:resnet18"}, {"name": "convnet", "widths": [1.0, 0.5]}]
+)
+def test_group_norm_is_refused_where_it_would_not_apply(model):
+    with pytest.raises(InputError, match=r'model\.norm = "group"'):
+        make_settings({"model": model | {"norm": "group"}})
+
+
+@pytest.mark.parametrize("architecture", ["vgg11", "resnet8", "resnet50"])
+def test_a_slice_of_each_fits_its_narrow_model(architecture):
+    whole = tiny_model(architecture, size=32)
+    narrow = whole.spec.variant(width=0.25)
+    arrays = SubModel(narrow, window(whole.spec, narrow, 0)).cut(whole.arrays())
+    assert build_model(narrow).adopt(arrays)(random_examples(2, 32).inputs).shape == (2, 3)
 
 
 def test_large_images_get_the_imagenet_stem():

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.images import crop_flip, draw_crop_flips
+from fedmeadow.common.inputs.augmentation import augment, crop_flip, draw, shift
 from fedmeadow.common.training.loop import learning_rate, train
 
 
@@ -111,9 +111,37 @@ def test_dropout_and_augmentation_follow_the_plans_seed_alone():
     assert_same(*results)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("policy", ["crop-flip-rotate", "autoaugment"])
+def test_torchvisions_augmentation_repeats_and_differs_between_images(policy, channels):
+    generator = torch.Generator().manual_seed(0)
+    image = torch.randint(256, (1, 16, 16, channels), generator=generator, dtype=torch.uint8)
+    images, draws = image.repeat(20, 1, 1, 1), draw(policy, 20, generator)
+    draws[:, :3] = torch.tensor([4, 4, 0])  # no crop and no flip
+    before = torch.get_rng_state()
+    changed = augment(policy, images, draws)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert (changed.shape, changed.dtype) == (images.shape, torch.uint8)
+    assert torch.equal(changed, augment(policy, images, draws))
+    assert len(changed.unique(dim=0)) > 10
+    assert torch.equal(images, image.expand_as(images))
+
+
+def test_a_shift_stays_within_its_bound_and_mirrors_nothing():
+    images = torch.zeros(200, 8, 8, 1, dtype=torch.uint8)
+    images[:, 2, 1] = 255
+    places = shift(images, 1, torch.Generator().manual_seed(0)).nonzero()[:, 1:3]
+    assert {*map(tuple, places.tolist())} == {(y, x) for y in (1, 2, 3) for x in (0, 1, 2)}
+
+
+def test_cropping_alone_mirrors_nothing():
+    draws = draw("crop", 100, torch.Generator().manual_seed(0))
+    assert (draws.max(0).values.tolist(), draws.min()) == ([8, 8, 0], 0)
+
+
 def test_crop_flip_equals_cropping_each_image_alone():
     images = random_examples(50, channels=3).inputs
-    draws = draw_crop_flips(50, torch.Generator().manual_seed(0))
+    draws = draw("crop-flip", 50, torch.Generator().manual_seed(0))
     assert set(draws[:, :2].flatten().tolist()) == set(range(9))
     for image, (top, left, mirror), got in zip(
         images, draws, crop_flip(images, draws), strict=True

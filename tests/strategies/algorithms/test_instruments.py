@@ -34,6 +34,7 @@ def test_a_model_agrees_with_itself_until_a_filter_is_negated():
 
 def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
     changes = CONVNET | {"method": "alignment", "alignment.examples": 10_000, "train.lr": 1.0}
+    changes |= {"train.freeze-norm": True, "train.clip": 1.0}  # so the stored statistics are used
     found = quick_run(tmp_path / "run", changes)["findings"]["alignment"]["rounds"]
     quick_run(tmp_path / "start", CONVNET | {"method": "fedavg", "rounds": 0})
     federation = federation_of(changes)
@@ -49,6 +50,15 @@ def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
     assert [one["round"] for one in found] == [0, 1, 2]
     assert found[0]["agreement"] == pytest.approx(np.mean(means), abs=1e-4)
     assert found[0]["misaligned"] > 0
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"method": "heterofl+alignment", "model.widths": [1, 0.5]}]
+)
+def test_a_model_that_has_not_moved_has_no_misaligned_filter(tmp_path, changes):
+    still = CONVNET | {"method": "alignment", "train.lr": 1e-9, "train.batch-size": 10} | changes
+    for found in quick_run(tmp_path, still)["findings"]["alignment"]["rounds"]:
+        assert (found["misaligned"], found["agreement"]) == (0, pytest.approx(1, abs=1e-3))
 
 
 def test_a_model_without_convolutions_is_refused(tmp_path):

@@ -36,7 +36,7 @@ def test_one_client_of_three_moves_no_statistic_counter_or_total(method, monkeyp
     monkeypatch.setattr(coordinate_wise, "_MOST_VALUES", 6)  # two entries at a time
     origin = {"w": np.ones((1, 5)), "n.running_var": np.ones(3), "n.batches": np.array(4)}
     sent = {"liar": -1e6, "a": 1, "b": 2}
-    with closing(part(method).reducer(None)) as reducer:
+    with closing(part(method).make_reducer(None)) as reducer:
         for client, step in sent.items():
             trained = {name: np.asarray(a + step, a.dtype) for name, a in origin.items()}
             statistics = {"own/sum": np.arange(3.0) * step}
@@ -64,7 +64,7 @@ def test_a_run_withstands_a_client_that_ruins_the_mean(tmp_path, monkeypatch):
     assert checkpoint(tmp_path / "median").model["backbone.norm1.num_batches_tracked"] == 40
 
 
-@pytest.mark.parametrize("other", ["heterofl", "creff", "fedpw", "trimmed-mean"])
+@pytest.mark.parametrize("other", ["heterofl", "creff", "scaffold", "fedpw", "trimmed-mean"])
 def test_what_a_median_would_undo_is_refused(tmp_path, other):
     with pytest.raises(InputError, match=f"'median' and '{other}' cannot be combined"):
         quick_run(tmp_path, {"method": f"median+{other}"})

@@ -5,12 +5,22 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same, checkpoint, quick_run, tiny_model, weights
+import torch
+from helpers import (
+    assert_close,
+    assert_same,
+    checkpoint,
+    mlp,
+    private_state,
+    quick_run,
+    tiny_model,
+    weights,
+)
 from outside import install
 from torch.nn import functional as F
 
 from fedmeadow.api import InputError, RunError
-from fedmeadow.methods import Part, Reducer, Reduction, Slot
+from fedmeadow.methods import CoordinateWise, GradientTerm, Part, Reducer, Reduction, Slot, Trained
 
 ONE_ROUND = {"rounds": 1, "model.name": "convnet", "data.limit": 200}
 
@@ -68,7 +78,7 @@ class PlainMean(Reducer):
 class Even(Part):
     name, slots, forgotten = "even", frozenset({Slot.WEIGHTS, Slot.COMBINE}), ()
 
-    def reducer(self, scratch):
+    def make_reducer(self, scratch):
         return PlainMean(self.forgotten)
 
 
@@ -79,7 +89,7 @@ class Forgetful(Even):
 class Clipped(Part):
     name = "clipped"
 
-    def transform(self, contribution, local):
+    def change_contribution(self, contribution, local):
         delta = contribution.delta
         clipped = {name: delta[name].clip(-1e-4, 1e-4) for name in delta.trainable}
         return replace(contribution, delta=delta.changed(clipped))
@@ -93,16 +103,88 @@ class Broken(Part):
         return proceed()
 
 
+class Remembering(Part):
+    name, keeps_state = "remembering", True
+
+    def change_contribution(self, contribution, local):
+        local.private["rounds"] = np.asarray(local.private.get("rounds", 0) + 1)
+        return contribution
+
+
+class Reweighted(Part):
+    name = "reweighted"
+
+    def change_contribution(self, contribution, local):
+        return replace(contribution, weight=1.0)
+
+
+class Flattened(Even):
+    name = "flattened"
+
+    def make_reducer(self, scratch):
+        return CoordinateWise(np.median, scratch)
+
+
+class Misnamed(Part):
+    name = "misnamed"
+
+    def train(self, local, proceed):
+        anchors = dict(local.model.backbone.named_parameters())
+        local.plan.corrections.append(GradientTerm(torch.sub, anchors))
+        return proceed()
+
+
+class Replacing(Part):
+    name = "replacing"
+
+    def train(self, local, proceed):
+        local.plan.corrections = []
+        return proceed()
+
+
+class OldStyle(Part):
+    """It changes nothing, in ways that 0.2 allowed."""
+
+    name = "old-style"
+
+    def transform(self, images):
+        return images
+
+    def train(self, local, proceed):
+        self.federation = earlier = list(local.plan.corrections)
+        local.plan.corrections = [lambda: [correct() for correct in earlier]]
+        trained = proceed()
+        return Trained(trained.loss, trained.steps, trained.momentum)
+
+
+class Thawing(Part):
+    name = "thawing"
+
+    def train(self, local, proceed):
+        local.model.requires_grad_(True)
+        return proceed()
+
+
+def half_frozen(num_classes, in_channels):
+    model = mlp(num_classes, in_channels)
+    model[1].requires_grad_(False)
+    return model
+
+
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
-    install(
-        monkeypatch, Focal, Smooth, Squared, Declared, Shifted, Even, Forgetful, Clipped, Broken
-    )
+    kinds = [one for one in globals().values() if isinstance(one, type) and issubclass(one, Part)]
+    install(monkeypatch, *(kind for kind in kinds if kind is not Part))
 
 
 @pytest.mark.parametrize(
     ("method", "what"),
-    [("focal+smooth", "the loss"), ("smooth+focal", "the loss"), ("fedlc+shifted", "the logits'")],
+    [
+        ("focal+smooth", "the loss"),
+        ("smooth+focal", "the loss"),
+        ("fedlc+shifted", "the logits'"),
+        ("fedprox+replacing", "the gradient's"),
+    ],
 )
 def test_a_method_that_would_drop_anothers_choice_is_refused(tmp_path, method, what):
     first, second = method.split("+")
@@ -151,3 +233,35 @@ def test_an_error_in_a_client_half_shows_its_traceback(tmp_path):
     assert "AttributeError: 'Batch' object has no attribute 'logit'" in str(failure.value)
     for line, name in ((first + 2, "train"), (first + 1, "<lambda>")):
         assert f'File "{__file__}", line {line}, in {name}' in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"method": "reweighted"}, "'reweighted' changes a contribution's weight"),
+        ({"method": "flattened"}, "must reduce axis 0 alone"),
+        ({"method": "misnamed"}, "names '1.bias', which is no parameter"),
+        ({"method": "thawing", "model.tune": "head"}, "A method trains the backbone"),
+    ],
+)
+def test_what_would_have_no_effect_or_a_wrong_one_is_refused(tmp_path, changes, message):
+    with pytest.raises(RunError, match=message):
+        quick_run(tmp_path, changes)
+
+
+def test_state_that_is_written_beside_the_contribution_is_kept(tmp_path):
+    quick_run(tmp_path, {"method": "remembering"})
+    assert private_state(tmp_path, "client-0")["remembering/rounds"] == 3
+
+
+@pytest.mark.parametrize("ours", ["scaffold", "fedprox"])
+def test_a_method_of_0_2_may_wrap_corrections_and_rebuild_the_result(tmp_path, ours):
+    for method in (ours, f"{ours}+old-style"):
+        quick_run(tmp_path / method, {"method": method})
+    assert_same(weights(tmp_path / ours), weights(tmp_path / method))
+
+
+def test_a_method_may_train_what_a_factory_froze(tmp_path):
+    for method, model in (("fedavg", "helpers:mlp"), ("thawing", f"{__name__}:half_frozen")):
+        quick_run(tmp_path / method, {"method": method, "model.name": model})
+    assert_same(weights(tmp_path / "thawing"), weights(tmp_path / "fedavg"))

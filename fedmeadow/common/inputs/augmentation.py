@@ -1,0 +1,70 @@
+"""Random changes to batches of uint8 images of shape (N, H, W, C)."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedmeadow.common.config.settings import Augmentation
+from fedmeadow.common.device import seeded
+
+_PADDING = 4
+_DEGREES = 15
+_THROUGH_TORCHVISION = ("crop-flip-rotate", "autoaugment")
+
+
+def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor:
+    """For each image a row offset, a column offset, whether to mirror it, and perhaps a seed."""
+    offsets = torch.randint(2 * _PADDING + 1, (count, 2), generator=generator)
+    columns = [
+        offsets,
+        torch.randint(1 if policy == "crop" else 2, (count, 1), generator=generator),
+    ]
+    if policy in _THROUGH_TORCHVISION:
+        columns.append(torch.randint(2**62, (count, 1), generator=generator))
+    return torch.cat(columns, dim=1)
+
+
+def augment(policy: Augmentation, images: Tensor, draws: Tensor) -> Tensor:
+    images = crop_flip(images, draws)
+    if policy not in _THROUGH_TORCHVISION:
+        return images
+    # torchvision draws once a call, so each image gets its own. Those are quicker on the CPU.
+    transform = _transform(policy)
+    with seeded(int(draws[0, 3])):
+        changed = [transform(image) for image in images.cpu().permute(0, 3, 1, 2)]
+    return torch.stack(changed).permute(0, 2, 3, 1).contiguous().to(images.device)
+
+
+def shift(images: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    """Each image by up to `most` pixels along each axis."""
+    draws = torch.randint(
+        _PADDING - most, _PADDING + most + 1, (len(images), 2), generator=generator
+    )
+    return crop_flip(images, F.pad(draws, (0, 1)).to(images.device))
+
+
+def crop_flip(images: Tensor, draws: Tensor) -> Tensor:
+    """Pad with black, then crop and mirror every image its own way in one gather."""
+    count, height, width, _ = images.shape
+    padded = F.pad(images, (0, 0, _PADDING, _PADDING, _PADDING, _PADDING))
+    across = torch.arange(width, device=images.device)
+    rows = draws[:, :1] + torch.arange(height, device=images.device)
+    columns = draws[:, 1:2] + torch.where(draws[:, 2:3] == 1, across.flip(0), across)
+    image = torch.arange(count, device=images.device)
+    return padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+@cache
+def _transform(policy: Augmentation) -> Callable[[Tensor], Tensor]:
+    from torchvision.transforms import v2  # seconds to import
+
+    if policy == "crop-flip-rotate":
+        steps = [v2.RandomRotation(_DEGREES)]
+    else:
+        cutout = v2.RandomErasing(p=1, scale=(0.25, 0.25), ratio=(1, 1), value=128)
+        steps = [v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10), cutout]
+    transform: Callable[[Tensor], Tensor] = v2.Compose(steps)
+    return transform
