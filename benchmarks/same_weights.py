@@ -30,6 +30,7 @@ ERROR = "error"
 Results = dict[str, dict[str, Any]]  # by case: each tensor's digest, and each accuracy
 
 TINY: dict[str, Any] = {
+    "format": 1,  # so that both sides have the same defaults
     "rounds": 3,
     "model.name": "convnet",  # with BatchNorm
     "data.image-size": 8,

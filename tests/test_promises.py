@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 import typer
-from helpers import assert_close, metrics, quick_run, weights
+from helpers import QUICK, assert_close, metrics, quick_run, weights
 from outside import install
 from safetensors.numpy import load_file
 from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow import api, methods
 from fedmeadow.cli.main import app
+from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.registry import METHODS, make_part
@@ -129,3 +130,13 @@ def test_a_completed_run_of_0_1_loads_reports_and_serves_as_a_start(tmp_path):
         api.run(None, start | {"rounds": 0}, out=tmp_path / "new", engine="inline")["accuracy"]
         > 0.7
     )
+
+
+def test_a_run_of_format_1_keeps_its_defaults_when_its_command_is_repeated(tmp_path):
+    changes, keywords = QUICK | {"rounds": 2}, {"methods": ["fedpw"], "engine": "inline"}
+    api.compare(None, changes | {"format": 1}, out=tmp_path, **keywords)
+    api.compare(None, changes, out=tmp_path, seeds=2, **keywords)
+    quick_run(tmp_path / "fedpw" / "seed-0", {"rounds": 2, "method": "fedpw"}, resume=True)
+    for seed in ("seed-0", "seed-1"):
+        options = read_tables(tmp_path / "fedpw" / seed / "config.toml", {})["fedpw"]
+        assert (options["mask-rate"], options["consensus"]) == (0.8, "product")

@@ -1,6 +1,6 @@
-"""From a probe's measures to a method. docs/diagnosis.md gives the evidence for each rule."""
+"""The rules that `diagnose` and `auto` share. docs/diagnosis.md has the evidence for each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,15 @@ from fedmeadow.common.text import percent, size_in_words
 
 # A measure counts from here on.
 THRESHOLDS = {"label_skew": 0.2, "tail": 5.0, "domain_shift": 0.05, "size_imbalance": 4.0}
+_SMALL_COHORT = 0.2
+_PLAIN_SGD = {"train.lr": 0.1, "train.momentum": 0.0}
 NO_PROBLEM = "The clients are alike."
 
 
 @dataclass
 class Advice:
     methods: list[str] = field(default_factory=list)
+    settings: dict[str, float] = field(default_factory=dict)  # by dotted key
     problems: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
 
@@ -27,9 +30,19 @@ class Advice:
         self.reasons.append(f"{method}: {reason}")
 
 
-def advise(measures: Mapping[str, Any], experiment: Experiment, large_upload: int) -> Advice:
-    """`large_upload` is the size of CCVR's statistics if that is too much to send, or 0."""
-    skewed, tailed, shifted, uneven = (measures[key] >= at for key, at in THRESHOLDS.items())
+def advise(
+    measures: Mapping[str, Any],
+    experiment: Experiment,
+    large_upload: int,
+    open_keys: Collection[str] = (),
+    apart: bool = False,
+) -> Advice:
+    """`large_upload` is the size of CCVR's statistics if that is too much to send, or 0.
+
+    `apart` stands in for a measure of domain shift: the clients hold different sources.
+    """
+    skewed, tailed, shifted, uneven = (measures.get(k, 0) >= at for k, at in THRESHOLDS.items())
+    shifted = shifted or apart
     advice = Advice(problems=_problems(measures, experiment))
     if not experiment.model.is_uniform:
         advice.add("heterofl", "each client trains only the model that it can run.")
@@ -39,7 +52,9 @@ def advise(measures: Mapping[str, Any], experiment: Experiment, large_upload: in
         advice.add("fedpw", "it gives more say to the domains that the shared model fails.")
     elif shifted:
         cause = "label skew" if skewed else "clients of very different sizes"
-        advice.reasons.append(f"Not fedpw, despite the domain shift: it did not help with {cause}.")
+        advice.reasons.append(
+            f"Not fedpw, despite the domain shift: we have no gain to show for it with {cause} too."
+        )
     if (skewed or tailed) and experiment.model.pretrained:
         advice.add("lda", "it refits the biased head, and suits pre-trained features.")
     elif (skewed or tailed) and large_upload:
@@ -53,7 +68,19 @@ def advise(measures: Mapping[str, Any], experiment: Experiment, large_upload: in
         advice.add("prior", "it gives each client a model for its own classes, without training.")
     if not advice.methods:
         advice.add("fedavg", "nothing was found that another method mends.")
+    if skewed and _may_drop_momentum(experiment, open_keys):
+        advice.settings |= _PLAIN_SGD
+        advice.reasons.append(
+            "train.momentum = 0 and train.lr = 0.1: with momentum, the few skewed clients of a "
+            "round pull the model too far their own way."
+        )
     return advice
+
+
+def _may_drop_momentum(experiment: Experiment, open_keys: Collection[str]) -> bool:
+    model, train = experiment.model, experiment.train
+    as_measured = model.is_uniform and not model.pretrained and train.optimiser == "sgd"
+    return as_measured and train.fraction <= _SMALL_COHORT and _PLAIN_SGD.keys() <= set(open_keys)
 
 
 def _problems(measures: Mapping[str, Any], experiment: Experiment) -> list[str]:
@@ -63,11 +90,11 @@ def _problems(measures: Mapping[str, Any], experiment: Experiment) -> list[str]:
         "tail": f"A long tail: the largest class has {measures['tail']:,.0f} times the examples of "
         "the smallest.",
         "domain_shift": "Domain shift: which client holds an image explains "
-        f"{percent(measures['domain_shift'], 0)} of how the images of one class differ.",
+        f"{percent(measures.get('domain_shift', 0), 0)} of how the images of one class differ.",
         "size_imbalance": "Unequal sizes: the largest client has "
         f"{measures['size_imbalance']:,.0f} times the examples of the smallest.",
     }
-    problems = [said[key] for key, at in THRESHOLDS.items() if measures[key] >= at]
+    problems = [said[key] for key, at in THRESHOLDS.items() if measures.get(key, 0) >= at]
     if not experiment.model.is_uniform:
         problems.append("Unequal hardware: the clients train different or narrow models.")
     return problems

@@ -7,7 +7,7 @@ from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.storage import Format
-from fedmeadow.strategies.components.class_statistics import LARGE_UPLOAD, upload_bytes
+from fedmeadow.strategies.components.class_statistics import large_upload
 
 _FORMAT = Format("diagnosis", 1)
 
@@ -34,15 +34,18 @@ rounds. So early, a refitted head gains on any data. The recommendation reads no
 _NOTES = """{{ parts.listing("Notes", diagnosis.probe.notes, "None.") }}"""
 
 
-def make_diagnosis(probe: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+def make_diagnosis(
+    probe: dict[str, Any], experiment: Experiment, open_keys: list[str]
+) -> dict[str, Any]:
     found = probe["findings"]["diagnostics"]
     measures = {key: found[key] for key in THRESHOLDS}
-    upload = upload_bytes(len(probe["classes"]), found["feature_count"], "full")
-    advice = advise(measures, experiment, upload if upload > LARGE_UPLOAD else 0)
+    upload = large_upload(len(probe["classes"]), found["feature_count"])
+    advice = advise(measures, experiment, upload, open_keys)
     return {
         "format": _FORMAT.version,
         "caveats": probe.get("caveats", []),
         "recommended": advice.recommended,
+        "settings": advice.settings,
         "problems": advice.problems,
         "reasons": advice.reasons,
         "measures": measures,

@@ -4,13 +4,14 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.file import read_tables, usual_spelling
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import some, spell
 from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
@@ -66,12 +67,13 @@ def plan_comparison(
         raise InputError(f"{out} is a file or a single run. A comparison needs its own folder.")
     for method in methods:  # before the first good one loads PyTorch
         split_method(method)
+    as_before = _stored_format(out)
     rows: dict[str, Row] = {}
     used: set[str] = set()
     for method, *values in product(methods, *vary.values()):
         varied = dict(zip(vary, values, strict=True))
         settings = {**overrides, **varied, "method": method}
-        experiment = make_experiment(read_tables(file, settings))
+        experiment = make_experiment(as_before | read_tables(file, settings))
         row = Row(experiment.method, {k: v for k, v in varied.items() if reads(experiment, k)})
         used |= row.varied.keys()
         if rows.setdefault(row.label, row) is row:
@@ -84,6 +86,15 @@ def plan_comparison(
     if idle := sorted(vary.keys() - used):
         raise InputError(f"None of these methods reads '{idle[0]}', so varying it changes nothing.")
     return list(rows.values())
+
+
+def _stored_format(out: Path) -> dict[str, Any]:
+    """A comparison that goes on keeps the defaults with which it began."""
+    for config in sorted(out.glob("*/seed-*/config.toml")):
+        with suppress(InputError):  # a damaged run is named when its row is read
+            if read_tables(config, {}).get("format") == 1:
+                return {"format": 1}
+    return {}
 
 
 def stored_runs(row_folder: Path) -> list[tuple[int, RunFolder]]:
@@ -106,6 +117,8 @@ def run_comparison(
                 report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
                 launch(_with_shared_training(job, checked[job.out], out))
             if summary := job.folder.completed_summary():
+                if job.experiment.method == AUTO:  # its choice may not read the proxy
+                    checked[job.out] = check_current(plan_job(None, {}, job.out, resume=True))
                 _refuse_changes(job, checked[job.out])  # it may have been edited meanwhile
                 row.runs[job.experiment.seed] = job.folder, summary
         except (InputError, RunError) as error:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.experiments.comparison import Row, check_current, reads, stored_runs
 from fedmeadow.server.job import Job, stored_experiment
 
-_NO_SETTING = ("method", "seed", "train.device", "evaluate.", "faults.", "log.")
+_NO_SETTING = ("format", "auto.", "method", "seed", "train.device", "evaluate.", "faults.", "log.")
 
 
 def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]:
@@ -32,7 +32,8 @@ def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]
 def _read_row(folder: Path, first: Experiment) -> Row:
     settings = first.to_flat()
     keys = re.findall(r",([a-z0-9.-]+)=", folder.name)
-    row = Row(first.method, {key: settings[key] for key in keys if key in settings}, folder)
+    method = AUTO if folder.name.partition(",")[0] == AUTO else first.method
+    row = Row(method, {key: settings[key] for key in keys if key in settings}, folder)
     for seed, run in stored_runs(folder):
         row.jobs.append(job := Job(experiment=stored_experiment(run), out=run.path, resume=True))
         if summary := run.completed_summary():

@@ -9,10 +9,11 @@ from typing import Any
 import tomli_w
 
 from fedmeadow.analysis.page import REPORT_FILE
-from fedmeadow.common.config.settings import Experiment, flatten, strictest
+from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.storage import check_empty, write_text
+from fedmeadow.strategies.choice import careful_options, open_keys, with_choice
 from fedmeadow.strategies.experiment import make_settings
 
 PROBE = "probe"
@@ -27,22 +28,17 @@ def diagnose(
     """`run` takes the probe's settings by dotted key."""
     experiment = make_settings(tables)
     check_empty(out, "A diagnosis", ignored=(PROBE,))
-    careful = {k: v for k, v in strictest(tables.values()).items() if v != strictest([])[k]}
     methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
     if experiment.model.tune == "all" and _has_convolutions(experiment):
         methods.insert(1, "alignment")
     probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
-    summary = run(probe | flatten({"lda": careful}))
+    summary = run(probe | flatten({"lda": careful_options(tables)}))
 
     from fedmeadow.analysis.diagnosis import diagnosis_report, make_diagnosis
 
-    diagnosis = make_diagnosis(summary, experiment)
-    ready = {"method": diagnosis["recommended"]} | {
-        k: v for k, v in tables.items() if k != "method"
-    }
-    for name in {"ccvr", "lda"} & set(diagnosis["recommended"].split("+")) if careful else ():
-        ready[name] = ready.get(name, {}) | careful
+    diagnosis = make_diagnosis(summary, experiment, open_keys(tables))
+    ready = with_choice(tables, diagnosis["recommended"], diagnosis["settings"])
     write_text(out / "experiment.toml", tomli_w.dumps(ready))
     write_text(out / REPORT_FILE, diagnosis_report(diagnosis))
     write_text(out / "diagnosis.json", json.dumps(diagnosis, indent=2) + "\n")

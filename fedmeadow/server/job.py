@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.experiment import make_experiment, training_settings
+from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
 _OPEN_CHOICES = {
@@ -25,6 +25,7 @@ _OPEN_CHOICES = {
 }
 # Settings that may change on resuming. The data is known by its content, not its place.
 _FREE = (
+    "format",  # it only chooses defaults, and those are compared one by one
     "train.device",
     "evaluate.every",
     "evaluate.last",
@@ -115,7 +116,11 @@ def _resumed(
     stored = before.to_flat()
     if not folder.completed_summary():
         stored = _but_for_listing(stored)
-    asked = make_experiment(read_tables(file or folder.config, overrides)).to_flat()
+    # The original command keeps the defaults that it had.
+    tables = {"format": before.format} | read_tables(file or folder.config, overrides)
+    if (wish := make_experiment(tables)).method == AUTO:  # it has chosen already
+        wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
+    asked = wish.to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     experiment = make_experiment(read_tables(None, asked | kept))
     completed = folder.completed_summary()

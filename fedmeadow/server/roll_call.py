@@ -13,7 +13,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.protocol.handshake import RunSetup
+from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import PackingGrid
@@ -58,10 +58,12 @@ def roll_call(
     note: Callable[[str], None],
     earlier: Membership | None = None,
     awaited: Collection[str] = (),
+    decide: Callable[[Experiment, Roster], Experiment] = lambda experiment, _roster: experiment,
 ) -> PackingGrid:
     """Every node is asked, so that all of them load their data before round 1.
 
-    Of the `earlier` sites, only the `awaited` ones are waited for, if any are named.
+    Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
+    gives the experiment that the clients then run.
     """
     start = uuid4().hex
     run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
@@ -79,13 +81,22 @@ def roll_call(
             'no name="NAME" and data="FOLDER" in their node config.'
         )
     if register.rosters:
-        return SimulatedGrid(grid, setup, next(iter(register.rosters.values())))
+        roster = next(iter(register.rosters.values()))
+        return SimulatedGrid(grid, _with_experiment(setup, decide(experiment, roster)), roster)
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
     roster = agree(register.infos, experiment)
+    setup = _with_experiment(setup, decide(experiment, roster))
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     return SiteGrid(grid, agreed, roster, register)
+
+
+def _with_experiment(setup: RunSetup, experiment: Experiment) -> RunSetup:
+    """A warm worker keeps its experiment for as long as `start` stays the same."""
+    if experiment == setup.experiment:
+        return setup
+    return setup.model_copy(update={"experiment": experiment, "start": uuid4().hex})
 
 
 def _wait(

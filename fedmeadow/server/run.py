@@ -14,6 +14,7 @@ from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.training.plan import TRAIN_LOSS
+from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
@@ -97,9 +98,17 @@ class _Run:
         except ValidationError:
             raise InputError(f"The checkpoint {job.folder.checkpoint} is damaged.") from None
         self.clients = roll_call(
-            grid, asked, job.folder.clients, job.out.name, self.tell, earlier, awaited
+            grid,
+            asked,
+            job.folder.clients,
+            job.out.name,
+            self.tell,
+            earlier,
+            awaited,
+            partial(decide, explain=self.note),
         )
         self.roster, self.federation = self.clients.roster, self.clients.federation()
+        asked = self.federation.experiment
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
         context = RoundContext(

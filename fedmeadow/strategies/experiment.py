@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedmeadow.common.config.formats import with_format_defaults
 from fedmeadow.common.config.settings import (
-    Distill,
+    AUTO,
+    Auto,
     Experiment,
     Model,
     flatten,
@@ -13,8 +15,9 @@ from fedmeadow.common.config.settings import (
     validate,
 )
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import check_architecture
+from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.models.start_defaults import with_start_defaults
+from fedmeadow.strategies.choice import open_keys, with_choice
 from fedmeadow.strategies.registry import (
     is_method,
     make_part,
@@ -29,7 +32,7 @@ _AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
 def make_settings(tables: Mapping[str, Any]) -> Experiment:
     """All but what concerns the method, for a caller who brings a Strategy."""
     defaults = Experiment()
-    core = {key: value for key, value in tables.items() if not is_method(key)}
+    core = {key: value for key, value in with_format_defaults(tables).items() if not is_method(key)}
     for key in sorted(core.keys() - defaults.to_tables().keys()):
         known = [*defaults.to_flat(), *defaults.to_tables(), *method_names()]
         raise InputError(unknown_key(key, known))
@@ -42,16 +45,20 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
         experiment = experiment.changed(model=validate(Model, model.model_dump() | own, "model."))
     for name in model.names:
         check_architecture(name, experiment.data.image_size, min(model.widths))
+    check_norm(model)
     return experiment
 
 
 def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     """Every default is filled in. Tables that no method in use reads are checked, then dropped."""
-    experiment = make_settings(tables)
+    experiment = make_settings(tables := with_format_defaults(tables))
     options = {name: table for name, table in tables.items() if is_method(name)}
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
         make_part(name, table)
+    if not method:  # any of the tables may yet be needed
+        auto = validate(Auto, {"open": open_keys(tables)})
+        return experiment.changed(method=AUTO, auto=auto, options=options)
     parts = make_parts(method, options)
 
     from fedmeadow.strategies.contract.composition import check_needs, policy_of  # loads PyTorch
@@ -62,9 +69,16 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
         parts = make_parts(method, options)
     check_needs(parts, experiment)
     if not any(part.uses_proxy for part in parts):
-        experiment = experiment.changed(distill=Distill())
+        unread = make_settings({"format": experiment.format}).distill
+        experiment = experiment.changed(distill=unread)
     resolved = {part.name: part.options.model_dump() for part in parts}
-    return experiment.changed(method=method, options={n: t for n, t in resolved.items() if t})
+    options = {name: table for name, table in resolved.items() if table}
+    return experiment.changed(method=method, auto=Auto(), options=options)
+
+
+def decided(experiment: Experiment, method: str, settings: Mapping[str, Any]) -> Experiment:
+    """An experiment of `auto`, as if its user had made these choices."""
+    return make_experiment(with_choice(experiment.to_tables(), method, settings))
 
 
 def training_settings(experiment: Experiment) -> dict[str, object]:
@@ -73,6 +87,7 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
     training = [part for part in parts if not part.finish_only and part.name != "fedavg"]
     core = flatten(experiment.model_dump(exclude={"options"}))
     return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
+        "undecided": experiment.method == AUTO,
         "parts": [
             (
                 part.name,
@@ -83,5 +98,5 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
                 },
             )
             for part in training
-        ]
+        ],
     }

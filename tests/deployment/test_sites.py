@@ -29,6 +29,14 @@ def test_a_secure_sum_crosses_the_wire(sites):
     assert_same(weights(sites.out), weights(sites.root / "twin"))
 
 
+def test_auto_chooses_for_sites_as_for_their_simulation(sites):
+    changes = {"method": "auto", "rounds": 1}
+    sites.join(*NAMES)
+    method = sites.serve(changes)["method"]
+    assert method == quick_run(sites.root / "twin", SETTINGS | changes)["method"] == "ccvr+prior"
+    assert_same(weights(sites.out), weights(sites.root / "twin"))
+
+
 def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(sites, tmp_path):
     sites.join(*NAMES)
     keywords = {"federation": sites.federation, "address": sites.address}

@@ -10,11 +10,11 @@ from fedmeadow.common.config.settings import Table
 from fedmeadow.common.models.classifier import HEAD
 from fedmeadow.strategies.components.distillation import (
     Distiller,
-    Outputs,
     Targets,
     Term,
     soft_divergence,
 )
+from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
 

@@ -16,12 +16,12 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.strategies.components.distillation import (
     Distiller,
-    Outputs,
     Targets,
     Term,
     soft_divergence,
 )
 from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
@@ -48,11 +48,13 @@ class FedFD(Distiller):
     name = "fedfd"
 
     class Options(Table):
-        weight: float = Field(10.0, ge=0)
+        weight: float = Field(50.0, ge=0)
         temperature: float = Field(1.0, gt=0)
         direction: Literal["forward", "reverse"] = "forward"
         grouping: bool = True
         orthogonal: bool = True
+        size_power: float = Field(2.0, ge=0, le=8)
+        projection_rate: float = Field(10.0, ge=0)
 
     options: Options
 
@@ -76,16 +78,25 @@ class FedFD(Distiller):
 
     def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         options, family = self.options, student.spec.architecture
-        learnt, columns = {}, {}
+        kin = (spec for spec in self.federation.assigned.values() if spec.architecture == family)
+        is_widest = student.spec.width == max(spec.width for spec in kin)
+        owner, learnt, columns = family if is_widest else student.spec.label, {}, {}
         for group, sub_model in groups.items():
-            size, key = len(sub_model.features), f"projection/{family}/{group}"
-            kin = sub_model.spec.architecture == family  # then the channels match to begin with
+            size, key = len(sub_model.features), f"projection/{owner}/{group}"
+            same = sub_model.spec.architecture == family  # then the channels match to begin with
+            if same and not is_widest and sub_model.features[0]:
+                continue  # a rolling window has no fixed place among a narrow student's channels
             columns[group] = (
                 key,
-                torch.tensor(sub_model.features if kin else range(size), device=device),
+                torch.tensor(sub_model.features if same else range(size), device=device),
             )
             start = self._projection(key, max(len(student.features), size))
             learnt[key] = start.to(device).requires_grad_()
+        if not columns:
+            return Term(lambda _outputs, _targets: torch.zeros((), device=device))
+        # KL pulls on each of d features by 1 / d, so at equal shares the weakest teachers lead.
+        shares = torch.tensor([float(len(kept)) for _, kept in columns.values()], device=device)
+        shares = shares**options.size_power / (shares**options.size_power).mean()
 
         def loss(outputs: Outputs, targets: Targets) -> Tensor:
             divergences = []
@@ -96,9 +107,9 @@ class FedFD(Distiller):
                 pair = targets[group], turned[:, kept]
                 first, second = pair if options.direction == "forward" else pair[::-1]
                 divergences.append(soft_divergence(first, second, options.temperature))
-            return options.weight * torch.stack(divergences).mean()
+            return options.weight * (shares * torch.stack(divergences)).mean()
 
-        return Term(loss, learnt)
+        return Term(loss, learnt, options.projection_rate)
 
     def _projection(self, key: str, size: int) -> Tensor:
         """A, or without orthogonality the free matrix that starts as exp(A - A^T)."""

@@ -29,9 +29,11 @@ class FedPW(Part):
         aw: bool = True
         pa: bool = True
         momentum: float = Field(0.3, gt=0, le=1)
-        mask_rate: float = Field(0.8, ge=0, lt=1)
+        mask_rate: float = Field(0.3, ge=0, lt=1)
         max_mask_rate: float = Field(0.9, ge=0, lt=1)
         rates: Literal["raw", "smoothed"] = "raw"
+        consensus: Literal["product", "cosine"] = "cosine"
+        size_power: float = Field(0.5, ge=0, le=1)
         loss_key: str = TRAIN_LOSS
 
         @model_validator(mode="after")
@@ -69,12 +71,16 @@ class FedPW(Part):
         clients, losses = [update.name for update in round_.updates], self._losses(round_)
         if len(clients) == 1:
             return np.ones(1)
-        products, level = consensus(cohort, len(clients))
+        products, level = consensus(cohort, len(clients), self.options.consensus == "cosine")
         beta = self.options.momentum
         by_consensus = advance(self.state, "consensus", clients, shares_of(products), level, beta)
         by_loss = advance(self.state, "loss", clients, shares_of(losses), losses.mean(), beta)
         gamma = round_.log["balance"] = balance(by_consensus, by_loss)
         weights = gamma * by_consensus + (1 - gamma) * by_loss
+        # At equal weights, clients of a few batches would shorten the cohort's step.
+        factors = np.array([update.samples for update in round_.updates]) ** self.options.size_power
+        if len(set(factors)) > 1:
+            weights = shares_of(weights * factors)
         round_.log["weights"] = _by_client(round_, weights)
         return weights
 

@@ -7,17 +7,22 @@ from fedmeadow.strategies.contract.roles import weighted_sum
 from fedmeadow.strategies.contract.views import Cohort
 
 
-def consensus(cohort: Cohort, count: int) -> tuple[Array, float]:
+def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, float]:
     """Each update's product with the sum of all, and the squared norm of their mean.
 
-    The products are the row sums of the Gram matrix, found in time linear in the cohort.
+    The products are the row sums of the Gram matrix, found in time linear in the cohort. With
+    `unit`, every update is first scaled to their mean length, so that a long one has no more say.
     """
-    products, level = np.zeros(count), 0.0
+    products, level, scales = np.zeros(count), 0.0, np.ones(count)
+    if unit:
+        squares = [[dot(delta, delta) for delta in cohort.deltas(name)] for name in cohort.names]
+        lengths = np.sqrt(np.sum(squares, axis=0))
+        scales = np.divide(lengths.mean(), lengths, out=np.zeros(count), where=lengths > 0)
     for name in cohort.names:
-        total = weighted_sum(cohort.deltas(name), np.ones(count))
+        total = weighted_sum(cohort.deltas(name), scales)
         products += [dot(delta, total) for delta in cohort.deltas(name)]
         level += dot(total, total) / count**2
-    return products, level
+    return scales * products, level
 
 
 def shares_of(values: Array) -> Array:

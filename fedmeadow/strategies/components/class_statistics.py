@@ -37,6 +37,11 @@ def upload_bytes(classes: int, width: int, moments: Moments) -> int:
     return 8 * sum(int(np.prod(s)) for s in statistics_shapes(classes, width, moments).values())
 
 
+def large_upload(classes: int, width: int) -> int:
+    """The size of CCVR's statistics if that is too much to advise, or 0."""
+    return size if (size := upload_bytes(classes, width, "full")) > LARGE_UPLOAD else 0
+
+
 def class_statistics(
     features: Tensor, labels: Tensor, classes: int, moments: Moments, min_count: int = 1
 ) -> Arrays:

@@ -4,9 +4,11 @@ Each `Distiller` brings one loss term. The first of them runs one optimiser over
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +21,14 @@ from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.proxy import load_proxy
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.augmentation import shift
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
-from fedmeadow.common.models.modes import batch_statistics, scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
+from fedmeadow.strategies.components.students import Outputs, Student, as_in_training, forward
 from fedmeadow.strategies.contract.composition import has_global_head, policy_of, trains_alone
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -39,17 +42,12 @@ Targets = dict[str, Tensor]  # by group: the mean of its teachers' outputs on on
 
 
 @dataclass(frozen=True)
-class Outputs:
-    features: Tensor
-    logits: Tensor
-
-
-@dataclass(frozen=True)
 class Term:
     """One distiller's loss for one student, and what it learns beside the student."""
 
     loss: Callable[[Outputs, Targets], Tensor]
     learnt: Mapping[str, Tensor] = field(default_factory=dict)  # by name in the part's state
+    rate: float = 1.0  # at which those learn, as a multiple of `distill.lr`
 
 
 def soft_divergence(target: Tensor, scores: Tensor, temperature: float) -> Tensor:
@@ -143,37 +141,36 @@ class _Session:
         self._device = pick_device("cpu" if federation.experiment.train.device == "cpu" else "auto")
         whole = SubModel.whole(federation.spec, model)
         self._sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
-        self._students = [whole]
+        self._widest = [whole]
         if policy := policy_of(self._lead.companions):
             # A family with no reply sits out: its head would fall behind its features.
             replied = {sub_model.spec.architecture for sub_model in self._sub_models.values()}
             widest = {spec.architecture: spec for spec in reversed(policy.variants)}
-            self._students = [policy.sub_model(widest[name], 1) for name in sorted(replied)]
+            self._widest = [policy.sub_model(widest[name], 1) for name in sorted(replied)]
         self._blanks: dict[ModelSpec, Classifier] = {}
         self._generator: ProxyGenerator | None = None
 
     def run(self) -> Arrays:
-        models = [
-            self._build(sub_model.spec).adopt(sub_model.cut(self._model))
-            for sub_model in self._students
-        ]
+        models = list(map(self._aggregate_as, self._widest))
         for model in models if any(part.freezes_head for part in self._lead.companions) else ():
             model.head.requires_grad_(False)
-        terms = [
-            [part.term(sub_model, self._groups(part), self._device) for part in self._distillers]
-            for sub_model in self._students
-        ]
-        weights: list[Tensor] = [weight for model in models for weight in trainable(model)]
-        weights += [weight for own in terms for term in own for weight in term.learnt.values()]
+        students = [*chain(*map(self._students, models, self._widest))]
+        terms = [self._terms(student.sub_model) for student in students]
+        lr = self._settings.lr
+        groups: list[dict[str, Any]] = [{"params": trainable(model)} for model in models]
+        for term in (term for term in chain(*terms) if term.learnt):
+            rate = min(lr * term.rate, torch.finfo(torch.float32).max)
+            groups.append({"params": list(term.learnt.values()), "lr": rate})
+        weights = [weight for group in groups for weight in group["params"]]
         kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
-        optimiser, losses = kind(weights, lr=self._settings.lr), []
+        optimiser, losses = kind(groups, lr=lr), []
         with ExitStack() as modes:
-            for model, sub_model in zip(models, self._students, strict=True):
-                modes.enter_context(_as_in_training(model, sub_model))
+            for student in students:
+                modes.enter_context(as_in_training(student.model, student.sub_model))
             for inputs, targets in self._steps(models[0]):
                 total = torch.zeros((), device=self._device)
-                for model, own in zip(models, terms, strict=True):
-                    outputs = _forward(model, inputs)
+                for student, own in zip(students, terms, strict=True):
+                    outputs = student(inputs)
                     for term, target in zip(own, targets, strict=True):
                         total = total + term.loss(outputs, target)
                 optimiser.zero_grad()
@@ -187,11 +184,27 @@ class _Session:
         self._round.log.update(first_loss=float(history[0]), last_loss=float(history[-1]))
         return self._keep(models, terms)
 
+    def _students(self, model: Classifier, widest: SubModel) -> Iterator[Student]:
+        """A family's widest model and, if asked for, the narrower ones that it holds."""
+        yield Student(model, widest)
+        if self._settings.widths == "all" and (policy := policy_of(self._lead.companions)):
+            for spec in policy.variants:
+                if spec.architecture == widest.spec.architecture and spec != widest.spec:
+                    sub_model = policy.sub_model(spec, 1)
+                    yield Student(self._aggregate_as(sub_model), sub_model, model)
+
+    def _aggregate_as(self, sub_model: SubModel) -> Classifier:
+        return self._build(sub_model.spec).adopt(sub_model.cut(self._model))
+
+    def _terms(self, student: SubModel) -> list[Term]:
+        return [part.term(student, self._groups(part), self._device) for part in self._distillers]
+
     def _keep(self, models: list[Classifier], terms: list[list[Term]]) -> Arrays:
         """Parameters only: the proxy's BatchNorm statistics are not the clients'."""
         distilled = self._model
-        for model, sub_model, own in zip(models, self._students, terms, strict=True):
+        for model, sub_model in zip(models, self._widest, strict=True):
             distilled = sub_model.fill(distilled, to_arrays(dict(model.named_parameters())))
+        for own in terms:
             for part, term in zip(self._distillers, own, strict=True):
                 part.state |= to_arrays(term.learnt)
         if self._generator:
@@ -207,8 +220,11 @@ class _Session:
         images = torch.from_numpy(sample).to(self._device)
         batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
         targets = self._teach(batches, student.pixels)
+        # Teachers that see the images as they are teach the student to ignore a small shift.
+        draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
         for _ in range(settings.epochs):
-            yield from zip(map(student.pixels, batches), targets, strict=True)
+            for batch, own in zip(batches, targets, strict=True):
+                yield student.pixels(shift(batch, settings.shift, draws)), own
 
     def _generated_steps(
         self, student: Classifier, seed: int
@@ -232,7 +248,7 @@ class _Session:
         ]
         for place, teacher in enumerate(self._teachers()):
             for number, batch in enumerate(batches):
-                outputs = _forward(teacher, normalise(batch))
+                outputs = forward(teacher, normalise(batch))
                 targets = means.setdefault(number, [{} for _ in groups])
                 for part, names, own in zip(self._distillers, groups, targets, strict=True):
                     lesson = part.lesson(outputs) / names.count(names[place])
@@ -248,7 +264,7 @@ class _Session:
             teacher = (
                 self._blanks[sub_model.spec].adopt(sub_model.cut(returned)).requires_grad_(False)
             )
-            with _as_in_training(teacher, sub_model):
+            with as_in_training(teacher, sub_model):
                 yield teacher
 
     def _groups(self, part: Distiller) -> dict[str, SubModel]:
@@ -262,18 +278,5 @@ class _Session:
         return build_model(spec, device=self._device).tune(tune)
 
 
-@contextmanager
-def _as_in_training(model: Classifier, sub_model: SubModel) -> Iterator[None]:
-    statistics = nullcontext(model.eval()) if model.backbone_is_frozen else batch_statistics(model)
-    with statistics, scaled(model, sub_model.scale):
-        yield
-
-
-def _forward(model: Classifier, inputs: Tensor) -> Outputs:
-    """`inputs` are normalised already."""
-    features = model.backbone(inputs)
-    return Outputs(features, model.classify(features))
-
-
 def _logits(model: Classifier, inputs: Tensor) -> Tensor:
-    return _forward(model, inputs).logits
+    return forward(model, inputs).logits

@@ -37,8 +37,9 @@ from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies import FedFD
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.algorithms.fedfd import rotate
-from fedmeadow.strategies.components.distillation import Outputs, soft_divergence
+from fedmeadow.strategies.components.distillation import soft_divergence
 from fedmeadow.strategies.components.generator import ProxyGenerator, hardness, sameness
+from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.composed import ComposedStrategy
 
 CPU = torch.device("cpu")
@@ -126,11 +127,52 @@ def test_without_rotation_the_projection_selects_the_groups_window(settings):
     assert term.loss(Outputs(features, None), {"group": features[:, :64]}) > 0
 
 
+def test_groups_count_by_their_size_and_projections_learn_at_their_own_rate(settings):
+    settings |= {"distill.batch-size": 64}  # one step
+    (policy, fedfd), _ = server(settings, "heterofl", "fedfd")
+    groups = {spec.label: policy.sub_model(spec, 1) for spec in policy.variants}
+    fedfd.state = {f"projection/convnet/{name}": np.zeros((128, 128), "f") for name in groups}
+    features, targets = torch.rand(4, 128), [torch.rand(4, 128), torch.rand(4, 64)]
+    term = fedfd.term(groups["convnet@1.0"], groups, CPU)
+    wide, narrow = (soft_divergence(t, features[:, : t.shape[1]], 1).item() for t in targets)
+    loss = term.loss(Outputs(features, None), dict(zip(groups, targets, strict=True)))
+    assert loss.item() == pytest.approx(50 * (0.8 * wide + 0.2 * narrow), rel=1e-4)
+
+    moved = []
+    for rate in (1.0, 10.0):
+        parts, model = server(settings, "heterofl", "fedfd", **{"projection-rate": rate})
+        parts[1].state = dict(fedfd.state)
+        distil(parts, model)
+        moved.append(parts[1].state["projection/convnet/convnet@1.0"])
+    np.testing.assert_allclose(moved[1], 10 * moved[0], rtol=1e-4, atol=1e-9)
+    assert moved[0].any()
+
+
+def test_a_narrow_student_adds_its_own_gradient_to_the_channels_that_it_holds(settings):
+    settings |= {"distill.lr": 0.1, "distill.shift": 0, "distill.batch-size": 64}
+    (policy,), model = server(settings, "heterofl")
+    aggregate, teachers, _ = distil([policy], model)
+    widest, both = (
+        distil(server(settings | {"distill.widths": widths}, "heterofl", "feddf")[0], model)[0]
+        for widths in ("widest", "all")
+    )
+    half = policy.sub_model(policy.variants[1], 1)
+    student = build_model(half.spec).adopt(half.cut(aggregate)).train()
+    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).images)
+    target = torch.stack([teacher.train()(images) for teacher in teachers]).mean(0).detach()
+    F.kl_div(student(images).log_softmax(1), target.softmax(1), reduction="batchmean").backward()
+    start = half.cut(widest)
+    stepped = {k: start[k] - 0.1 * p.grad.numpy() for k, p in student.named_parameters()}
+    assert_close(both, half.fill(widest, stepped))
+
+
 def test_one_step_of_both_terms_is_the_gradient_of_the_written_loss(settings):
     settings |= {"distill.batch-size": 64, "distill.lr": 0.1}
+    settings |= {"distill.widths": "widest", "distill.shift": 0}
     plain, model = server(settings, "heterofl")
     aggregate, teachers, _ = distil(plain, model)
-    parts, _ = server(settings, "heterofl", "fedfd", "feddf", weight=3.0, temperature=1.0)
+    options = {"weight": 3.0, "size-power": 0.0, "projection-rate": 1.0}
+    parts, _ = server(settings, "heterofl", "fedfd", "feddf", **options)
     free = [torch.randn(128, 128).mul(0.02).requires_grad_() for _ in range(2)]
     keys = ["projection/convnet/convnet@1.0", "projection/convnet/convnet@0.5"]
     parts[1].state = {key: a.detach().numpy().copy() for key, a in zip(keys, free, strict=True)}
@@ -166,7 +208,9 @@ def test_fedfd_moves_the_backbone_and_never_the_head(settings, options):
     distilled, _, _ = distil(parts, model)
     assert_same(only("head.", distilled), only("head.", aggregate))
     assert not np.array_equal(*(m["backbone.conv1.weight"] for m in (distilled, aggregate)))
-    assert len(only("projection/", parts[1].state)) == (3 if "grouping" in options else 2)
+    for student in ("convnet", "convnet@0.5"):
+        groups = 3 if "grouping" in options else 2
+        assert len(only(f"projection/{student}/", parts[1].state)) == groups
 
 
 def test_a_loss_that_is_not_finite_restores_the_aggregate_and_the_projections(settings):
@@ -206,7 +250,8 @@ def test_it_resumes_with_its_projections(tmp_path, settings, changes):
     assert quick_run(interrupted(tmp_path / "cut", changes, 2), changes, resume=True) == unbroken
     state = checkpoint(tmp_path / "cut").methods
     assert_same(state, checkpoint(tmp_path / "unbroken").methods)
-    assert len(only("fedfd/projection/", state)) == (8 if len(changes["model.name"]) == 2 else 2)
+    widest = [key for key in only("fedfd/projection/", state) if "@" not in key.split("/")[2]]
+    assert len(widest) == (8 if len(changes["model.name"]) == 2 else 2)
     assert all(model["accuracy"] is not None for model in unbroken["models"])
 
 

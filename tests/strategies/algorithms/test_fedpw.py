@@ -15,6 +15,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics.pairwise import cosine_similarity
 
 from fedmeadow.common.layout import Layout
 from fedmeadow.common.protocol import wire
@@ -52,7 +53,7 @@ def spilled(moves):
 
 def test_the_worked_example():
     assert consensus(spilled(-U), 3)[0].tolist() == [39.5, 23.75, 22.8125]
-    move, log = step(part("fedpw"), -U, LOSSES)
+    move, log = step(part("fedpw", consensus="product"), -U, LOSSES)
     np.testing.assert_allclose(values(log), LAMBDA, atol=1e-5)
     np.testing.assert_allclose(-move, LAMBDA @ U, atol=1e-4)  # the first round masks nothing
 
@@ -68,6 +69,21 @@ def test_consensus_is_the_gram_matrixs_row_sums(seed):
     products, level = consensus(spilled(moves), 5)
     np.testing.assert_allclose(products, (moves @ moves.T).sum(1))
     assert level == pytest.approx((moves.mean(0) ** 2).sum())
+
+
+@given(seeds)
+def test_a_long_update_gains_no_consensus_by_its_length(seed):
+    rng = np.random.default_rng(seed)
+    moves = rng.normal(size=(5, 30)) * 10 ** rng.uniform(-2, 2, size=(5, 1))
+    products, _ = consensus(spilled(moves), 5, unit=True)
+    length = np.linalg.norm(moves, axis=1).mean()
+    np.testing.assert_allclose(products / length**2, cosine_similarity(moves).sum(1), atol=1e-9)
+
+
+def test_a_client_counts_by_the_root_of_its_size():
+    updates = {f"c{n}": ([1.0, 2.0], {"train_loss": 1.0, "samples": n}) for n in (1, 4, 9)}
+    _, logs = aggregate([part("fedpw")], updates)
+    np.testing.assert_allclose(values(logs["fedpw"]), np.array([1, 2, 3]) / 6)
 
 
 def test_with_everyone_present_a_track_is_plain_momentum_from_zero():
@@ -153,7 +169,7 @@ def test_a_mask_rate_of_zero_is_the_weighted_mean():
 
 
 def test_opposed_updates_get_no_negative_weight():
-    _, log = step(part("fedpw"), [[1.0], [-3.0]], [1, 1])
+    _, log = step(part("fedpw", consensus="product"), [[1.0], [-3.0]], [1, 1])
     assert (values(log).tolist(), log["balance"]) == ([0, 1], 1)
 
 
@@ -238,7 +254,8 @@ def test_each_half_is_a_plug_in():
     hosted, logs = aggregate([part("qfedavg"), *[part("fedpw", aw=False)]], updates)
     assert values(logs["fedpw"]).sum() < 1
     np.testing.assert_allclose(hosted, aggregate([part("qfedavg")], updates)[0])
-    stepped, _ = aggregate([part("fedavgm", lr=2.0), part("fedpw", pa=False)], updates)
+    authors = part("fedpw", pa=False, consensus="product", **{"size-power": 0.0})
+    stepped, _ = aggregate([part("fedavgm", lr=2.0), authors], updates)
     np.testing.assert_allclose(stepped, 2 * LAMBDA @ U, atol=1e-3)
 
 
