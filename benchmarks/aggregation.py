@@ -18,12 +18,13 @@ from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.registry import make_part
 
+AUTHORS = {"consensus": "product", "mask-rate": 0.8}
 SPEC = ModelSpec(architecture="resnet18", classes=tuple("0123456789"), channels=3, image_size=32)
 
 
 def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:
     """Seconds, and the process's peak bytes before and after. Making the updates is not timed."""
-    model, fedpw = build_model(SPEC).arrays(), make_part("fedpw", {})
+    model, fedpw = build_model(SPEC).arrays(), make_part("fedpw", AUTHORS)
     rng, idle, seconds = np.random.default_rng(0), peak_bytes(), 0.0
     for number, cohort in enumerate((2, clients), start=1):  # the first round masks nothing
         with closing(Aggregation([fedpw], model, number, clients, scratch=folder)) as aggregation:

@@ -1,0 +1,53 @@
+"""Accuracy, and its spread over the clients, as means over a run's last evaluated rounds.
+
+A summary has the spread of the last round alone, which depends on that round's few clients.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+from unittest.mock import patch
+
+from fedmeadow import api
+from fedmeadow.common.config.file import parse_overrides
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+
+
+def measure(file: Path, settings: dict[str, Any]) -> tuple[float, float]:
+    rounds: list[Evaluation] = []
+    logged = Evaluation.accuracies
+
+    def keep(evaluation: Evaluation) -> dict[str, float]:
+        rounds.append(evaluation)
+        return logged(evaluation)
+
+    with tempfile.TemporaryDirectory() as out, patch.object(Evaluation, "accuracies", keep):
+        api.run(file, settings, out=out, engine="inline")
+        clients = json.loads((Path(out) / "details.json").read_text())["clients"]
+    mixes = [dict(client["classes"]) for client in clients]
+    spreads = [
+        stdev(fmean([recalls[label] for label in mix], mix.values()) for mix in mixes)
+        for recalls in (one.test.confusion.recalls() for one in rounds)
+    ]
+    return fmean(logged(one)["accuracy"] for one in rounds), fmean(spreads)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--methods", default="fedavg,fedpw")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    for method in args.methods.split(","):
+        settings = parse_overrides(args.set) | {"method": method}
+        runs = [measure(args.file, settings | {"seed": seed}) for seed in range(args.seeds)]
+        accuracy, spread = map(fmean, zip(*runs, strict=True))
+        print(f"{method}: accuracy {accuracy:.1%}, spread {spread:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
