@@ -23,7 +23,7 @@ SETTINGS = {
     "rounds": 2,
     "model.name": "convnet",
     "data.validation": 0.1,
-    "partition.clients": 2,
+    "partition.clients": 3,
     "partition.alpha": 0.5,
     "train.device": "cpu",
     "ccvr.samples": 100,
@@ -74,6 +74,7 @@ def test_serve_and_join_equal_the_simulation(root, simulation):
             assert "The models are in" in deployment.services[site].output
 
 
+@pytest.mark.exhaustive
 def test_a_superlink_equals_the_simulation_and_refuses_strangers(root, simulation):
     with SuperLink(root, Network()) as deployment:
         own, other = (root / name / "sites" / "client-0" for name in ("federation", "other"))
@@ -94,9 +95,9 @@ def test_a_superlink_equals_the_simulation_and_refuses_strangers(root, simulatio
         assert all(map(deployment.is_healthy, deployment.compose))
 
         deployment.call(
-            SERVER, "fedmeadow", "federation", "revoke", root / "federation", "client-1"
+            SERVER, "fedmeadow", "federation", "revoke", root / "federation", "client-2"
         )
-        assert "Registered: none. Removed: client-1." in deployment.register()
+        assert "Registered: none. Removed: client-2." in deployment.register()
 
 
 def assert_the_proxy_passes_no_code(deployment):

@@ -199,6 +199,7 @@ def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, expe
     assert_same_run(tmp_path, inline)
 
 
+@pytest.mark.exhaustive
 def test_a_dead_worker_spoils_no_round(tmp_path, experiment, inline, hold):
     with running(experiment, "--out", tmp_path, "--workers", "2") as (run, processes):
         await_round(run, 1)
@@ -280,6 +281,7 @@ def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
     assert_same_run(tmp_path / "run", inline)
 
 
+@pytest.mark.exhaustive
 def test_fedpw_drops_into_a_stock_flower_app(tmp_path):
     output = flwr_run(tmp_path, ROOT / "examples" / "flower-app", "rounds=4")
     found = re.search(r"Final accuracy: ([\d.]+)", output)
