@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-all lint programs
+.PHONY: install run demo demo-down test test-all lint programs
 
 install: $(VENV)/.installed
 
@@ -13,6 +13,12 @@ $(VENV)/.installed: pyproject.toml
 
 run: install
 	$(BIN)/fedmeadow run $(ARGS)
+
+demo:
+	deploy/demo.sh up
+
+demo-down:
+	deploy/demo.sh down
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Both kinds of deployment as local processes, with TLS and authentication.
+"""The three kinds of deployment as local processes, with TLS and authentication.
 
 `root` stands for deploy/, and holds what `fedmeadow partition` wrote. The SuperLink, its proxy and
 its sites run the commands of deploy/compose.yaml, with paths, hosts and ports translated.
@@ -23,13 +23,16 @@ from machines import (
     wait_until,
 )
 
-from fedmeadow.deployment.credentials import create_federation
+from fedmeadow.deployment.issuing import create_federation
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 
 
 class Deployment(AbstractContextManager["Deployment"]):
+    address: str  # that sites reach
+
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
+        self.routes: dict[str, str] = {}  # another address, for some sites
         self.root, self.network, self._restart = root, network, restart
         self.sites = sorted(folder.name for folder in (root / "sites").iterdir())
         self.federation, self.out = root / "federation", root / "runs" / "run"
@@ -98,7 +101,12 @@ class Direct(Deployment):
         for site in self.sites:
             join: Command = (
                 *("fedmeadow", "join", "--bundle", self.federation / "sites" / site),
-                *("--server", self.address, "--data", self.root / "sites" / site),
+                *(
+                    "--server",
+                    self.routes.get(site, self.address),
+                    "--data",
+                    self.root / "sites" / site,
+                ),
                 *("--state", self.home(site)),
             )
             self.start(site, site, join)
@@ -108,7 +116,7 @@ class SuperLink(Deployment):
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
         super().__init__(root, network, restart)
         self.compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
-        self._ports = {str(port): str(free_port()) for port in (8000, 8443, 9094, 9095, 9096)}
+        self._ports = {str(port): str(free_port()) for port in (8000, 8443)}
         self.address = f"{network.server_host}:{self._ports['8443']}"
         connection = self.federation / "flower" / "config.toml"
         connection.write_text(connection.read_text().replace(":8000", f":{self._ports['8000']}"))
@@ -121,14 +129,17 @@ class SuperLink(Deployment):
         return self.start("operator", SERVER, run, **self._operator)
 
     def command(self, service: str) -> list[str]:
-        return [self._translate(service, word) for word in self.compose[service]["command"]]
+        words = [self._translate(service, word) for word in self.compose[service]["command"]]
+        return [
+            word.replace(self.address, self.routes.get(service, self.address)) for word in words
+        ]
 
     def is_healthy(self, service: str) -> bool:
         _, *check = self.compose[service]["healthcheck"]["test"]
         words = [self._translate(service, word) for word in check]
         if service == "proxy":
             words = [word.replace("127.0.0.1", self.network.server_host) for word in words]
-        return not self.call(service if service in self.sites else SERVER, *words).returncode
+        return not self.call(SERVER, *words).returncode
 
     def register(self) -> str:
         command: Command = ("fedmeadow", "federation", "register", self.federation)
@@ -155,7 +166,23 @@ class SuperLink(Deployment):
             "proxy:": f"{host}:",
         }
         for volume in self.compose[service]["volumes"]:
-            source, target, *_ = volume.split(":")
+            source, target, *_ = volume.replace("${FEDMEADOW_DIR:-.}", ".").split(":")
             home = self.home(SERVER if source == "superlink" else source)
             words[target] = str(self.root / source if source.startswith(".") else home)
         return re.sub("|".join(map(re.escape, words)), lambda found: words[found[0]], text)
+
+
+class BareSuperNodes(SuperLink):
+    def command(self, service: str) -> list[str]:
+        if service not in self.sites:
+            return super().command(service)
+        bundle, data = self.federation / "sites" / service, self.root / "sites" / service
+        return [
+            *("flower-supernode", f"--superlink={self.routes.get(service, self.address)}"),
+            *(f"--port={free_port()}", f"--root-certificates={bundle / 'ca.crt'}"),
+            f"--auth-supernode-private-key={bundle / 'supernode.key'}",
+            f'--node-config=name="{service}" data="{data}" state="{self.home(service)}"',
+        ]
+
+
+MODES = {"direct": Direct, "superlink": SuperLink, "bare": BareSuperNodes}

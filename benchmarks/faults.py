@@ -1,4 +1,4 @@
-"""Kills a site, cuts a link and kills the server in mid-round, in both kinds of deployment.
+"""Kills a site, cuts a link, stalls an upload and kills the server, in each kind of deployment.
 
 Each site is in its own network namespace, so this needs Linux, root, iproute2 and nginx. The run is
 FedFD with mixed widths. It must finish, keep every completed round, and end with all its sites.
@@ -9,10 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from deployments import Deployment, Direct, SuperLink
+from deployments import MODES, Deployment
 from machines import SERVER, Namespaces, wait_until
+from relay import Relay
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.deployment.rehearsal import write_sites
@@ -20,10 +23,10 @@ from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 
-MODES = {"direct": Direct, "superlink": SuperLink}
+DEADLINE = 90
 SETTINGS = {
     "method": "heterofl+fedfd",
-    "rounds": 6,
+    "rounds": 8,
     "model.name": "cnn",
     "model.widths": [1.0, 0.5],
     "partition.clients": 3,
@@ -35,10 +38,11 @@ SETTINGS = {
     "distill.generator-steps": 1,
     "distill.batch-size": 16,
     "faults.grace": 120,
+    "faults.deadline": DEADLINE,
 }
 
 
-def drill(deployment: Deployment, network: Namespaces) -> list[str]:
+def drill(deployment: Deployment, network: Namespaces, relay: Relay) -> list[str]:
     """Returns what went wrong."""
     folder, run = RunFolder(deployment.out), deployment.submit()
 
@@ -65,6 +69,15 @@ def drill(deployment: Deployment, network: Namespaces) -> list[str]:
     wait_for(lambda: any(line["failed"] for line in deployment.rounds()[done:]), "that round")
     network.set_link("client-2", up=True)
 
+    stalled = in_next_round("the uploads of client-0 stall, until a round has done without it")
+    relay.stalls_uploads = True
+
+    def without_it() -> list[dict[str, Any]]:
+        return [line for line in deployment.rounds()[stalled:] if "client-0" in line["failures"]]
+
+    wait_for(lambda: bool(without_it()), "that round")
+    relay.stalls_uploads = False
+
     done = in_next_round("the server is killed, and restarts")
     deployment.services[SERVER].kill()
     before = deployment.rounds()[:done]
@@ -78,6 +91,10 @@ def drill(deployment: Deployment, network: Namespaces) -> list[str]:
     checks = {
         "a completed round was lost or run again": rounds[:done] == before,
         "a round is missing or doubled": numbers == list(range(1, summary["rounds"] + 1)),
+        "the stalled upload cost another's update": without_it()[0]["clients"] == 2,
+        "a round overran its deadline": all(
+            line["seconds"] < DEADLINE + 20 for line in rounds[:-1]
+        ),
         "a site was not back for the last round": not rounds[-1]["failed"],
         "a site has no released model": all(
             any(deployment.home(site).glob("*/run-*/model.safetensors"))
@@ -98,8 +115,12 @@ def main() -> None:
             print(mode, flush=True)
             root, network = Path(args.keep or scratch).resolve() / mode, Namespaces()
             sites = write_sites(make_experiment(read_tables(None, SETTINGS)), root)
-            with network.built(list(sites)), MODES[mode](root, network, restart=True) as deployment:
-                problems += [f"{mode}: {problem}" for problem in drill(deployment, network)]
+            deployment = MODES[mode](root, network, restart=True)
+            relay = Relay(deployment.address, partial(network.enter, "client-0"))
+            with network.built(list(sites)), relay:
+                deployment.routes["client-0"] = relay.address
+                with deployment:
+                    problems += [f"{mode}: {one}" for one in drill(deployment, network, relay)]
     print("\n".join(problems) or "Every run finished, and no completed round was lost.")
     sys.exit(bool(problems))
 

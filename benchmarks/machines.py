@@ -1,5 +1,6 @@
 """Stand-ins for separate machines: supervised processes, on loopback or in network namespaces."""
 
+import ctypes
 import os
 import socket
 import subprocess
@@ -31,6 +32,9 @@ class Network:
     def on(self, machine: str, command: Command) -> list[str]:
         return list(map(str, command))
 
+    def enter(self, machine: str) -> None:
+        """Move the calling thread there."""
+
 
 class Namespaces(Network):
     """Each site has one link, to a bridge on the server. No route leads anywhere else."""
@@ -42,6 +46,11 @@ class Namespaces(Network):
 
     def on(self, machine: str, command: Command) -> list[str]:
         return ["ip", "netns", "exec", self._prefix + machine, *map(str, command)]
+
+    def enter(self, machine: str) -> None:
+        with Path("/run/netns", self._prefix + machine).open("rb") as space:
+            if ctypes.CDLL(None).setns(space.fileno(), 0):
+                raise OSError(f"Cannot enter the namespace of {machine}.")
 
     def set_link(self, site: str, up: bool) -> None:
         """Packets vanish without an answer, as on a cut cable."""

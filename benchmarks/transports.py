@@ -1,4 +1,4 @@
-"""Seconds a round with a ResNet-18 and two sites: training alone, direct gRPC, and a SuperLink."""
+"""Seconds a round with two sites: training alone, and in each kind of deployment."""
 
 import argparse
 import multiprocessing
@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from deployments import Deployment, Direct, SuperLink
+from deployments import MODES, Deployment
 from machines import Network, wait_until
 
 from fedmeadow.client.settings import SiteSettings
@@ -26,13 +26,15 @@ from fedmeadow.strategies.experiment import make_experiment
 
 SETTINGS = {
     "method": "fedavg",
-    "model.name": "resnet18",
     "data.limit": 200,
-    "data.image-size": 32,
     "partition.clients": 2,
     "partition.scheme": "iid",
     "train.device": "cpu",
     "evaluate.every": 0,
+}
+MODELS: dict[str, dict[str, object]] = {
+    "resnet18": {"model.name": "resnet18", "data.image-size": 32},
+    "tiny": {"model.name": "convnet", "data.limit": 20},  # next to no training
 }
 
 
@@ -73,12 +75,14 @@ def has_rounds(deployment: Deployment, count: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
+    parser.add_argument("--model", choices=MODELS, default="resnet18")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     args = parser.parse_args()
-    experiment = make_experiment(read_tables(None, SETTINGS | {"rounds": args.rounds + 2}))
+    settings = SETTINGS | MODELS[args.model] | {"rounds": args.rounds + 2}
+    experiment = make_experiment(read_tables(None, settings))
     ways: dict[str, Callable[[Experiment, Path], list[float]]] = {
         "training alone": both_alone,
-        "serve and join": partial(deployed, Direct),
-        "SuperLink": partial(deployed, SuperLink),
+        **{mode: partial(deployed, MODES[mode]) for mode in args.modes},
     }
     print(f"{'':16}{'median':>8}{'least':>8}{'most':>8}{'added':>8}")
     medians = []

@@ -1,5 +1,6 @@
-# Gives the sites this machine's NVIDIA GPUs: docker compose -f compose.yaml -f compose.gpu.yaml up
+# Gives the sites the CUDA image and this machine's NVIDIA GPUs. See docs/containers.md.
 x-gpu: &gpu
+  image: fedmeadow:cuda
   deploy:
     resources:
       reservations:
@@ -7,6 +8,12 @@ x-gpu: &gpu
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
 services:
-  client-0: *gpu
+  client-0:
+    <<: *gpu
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        TORCH_INDEX: https://pypi.org/simple
   client-1: *gpu
   client-2: *gpu

@@ -1,16 +1,17 @@
-# A SuperLink behind its proxy, and three sites. See docs/deployment.md.
+# A SuperLink behind its proxy, and three sites. See docs/containers.md.
 name: fedmeadow
 
 x-service: &service
-  image: fedmeadow
-  build:
-    context: ..
-    dockerfile: deploy/Dockerfile
-    args:
-      UID: ${FEDMEADOW_UID:-1000}
+  image: ${FEDMEADOW_IMAGE:-fedmeadow}
+  pull_policy: never
+  user: "${FEDMEADOW_UID:-1000}"
   init: true
   restart: unless-stopped
   cap_drop: [ALL]
+  # Engines pass their own proxy into containers, and it must not get these calls.
+  environment:
+    no_proxy: &direct localhost,127.0.0.1,::1,superlink,proxy
+    NO_PROXY: *direct
 
 x-health: &health
   interval: 10s
@@ -18,13 +19,23 @@ x-health: &health
 
 x-site: &site
   <<: *service
+  command:
+    - fedmeadow
+    - join
+    - --superlink=proxy:8443
+    - --bundle=/credentials
+    - --data=/data
+    - --state=/state
+    - --stay
   networks: [outer]
-  depends_on:
-    proxy: {condition: service_healthy}
 
 services:
+  # Whoever reaches its port can run code on it, so that port is never published.
   superlink:
     <<: *service
+    build: # here alone, since parallel builds of one tag collide
+      context: ..
+      dockerfile: deploy/Dockerfile
     command:
       - flower-superlink
       - --host=0.0.0.0
@@ -35,12 +46,12 @@ services:
       - --enable-supernode-auth
       - --database=/state/superlink.db
       - --disable-runtime-dependency-installation
-    # Whoever reaches this port can run code on every site. Never publish it beyond loopback.
-    ports: ["127.0.0.1:8000:8000"]
-    networks: [inner]
+    networks:
+      inner: # nginx looks the name up once, so the address must outlive a restart
+        ipv4_address: ${FEDMEADOW_NET:-10.213.84}.2
     volumes:
-      - ./federation/server:/credentials:ro
-      - ./runs:/runs
+      - ${FEDMEADOW_DIR:-.}/federation/server:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/runs:/runs
       - superlink:/state
     healthcheck:
       <<: *health
@@ -49,71 +60,61 @@ services:
   proxy:
     <<: *service
     command: [nginx, -e, stderr, -p, /state, -c, /config/nginx.conf]
-    ports: ["8443:8443"]
-    networks: [inner, outer]
+    cap_add: [CHOWN, SETGID, SETUID] # as root of a rootless engine, nginx changes its user
+    ports: ["${FEDMEADOW_LISTEN:-8443}:8443"]
+    networks:
+      inner:
+        ipv4_address: ${FEDMEADOW_NET:-10.213.84}.3
+      outer:
     volumes:
-      - ./federation/server:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/federation/server:/credentials:ro
       - ./nginx.conf:/config/nginx.conf:ro
       - proxy:/state
-    depends_on:
-      superlink: {condition: service_healthy, restart: true}
+    depends_on: [superlink]
     healthcheck:
       <<: *health
       test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/8443"]
 
+  # For the operator's commands: docker compose run --rm operator fedmeadow ...
+  operator:
+    <<: *service
+    profiles: [operator]
+    restart: "no"
+    networks:
+      inner:
+    volumes:
+      - ${FEDMEADOW_DIR:-.}/federation/server:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/runs:/runs
+      - ./flower.toml:/state/.flwr/config.toml:ro
+
   client-0:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=proxy:8443
-      - --port=9094
-      - --root-certificates=/credentials/ca.crt
-      - --auth-supernode-private-key=/credentials/supernode.key
-      - --node-config=name="client-0" data="/data" state="/state"
     volumes:
-      - ./federation/sites/client-0:/credentials:ro
-      - ./sites/client-0:/data:ro
+      - ${FEDMEADOW_DIR:-.}/federation/sites/client-0:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/sites/client-0:/data:ro
       - client-0:/state
-    healthcheck:
-      <<: *health
-      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9094"]
 
   client-1:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=proxy:8443
-      - --port=9095
-      - --root-certificates=/credentials/ca.crt
-      - --auth-supernode-private-key=/credentials/supernode.key
-      - --node-config=name="client-1" data="/data" state="/state"
     volumes:
-      - ./federation/sites/client-1:/credentials:ro
-      - ./sites/client-1:/data:ro
+      - ${FEDMEADOW_DIR:-.}/federation/sites/client-1:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/sites/client-1:/data:ro
       - client-1:/state
-    healthcheck:
-      <<: *health
-      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9095"]
 
   client-2:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=proxy:8443
-      - --port=9096
-      - --root-certificates=/credentials/ca.crt
-      - --auth-supernode-private-key=/credentials/supernode.key
-      - --node-config=name="client-2" data="/data" state="/state"
     volumes:
-      - ./federation/sites/client-2:/credentials:ro
-      - ./sites/client-2:/data:ro
+      - ${FEDMEADOW_DIR:-.}/federation/sites/client-2:/credentials:ro
+      - ${FEDMEADOW_DIR:-.}/sites/client-2:/data:ro
       - client-2:/state
-    healthcheck:
-      <<: *health
-      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9096"]
 
 networks:
   inner:
+    ipam:
+      config:
+        - subnet: ${FEDMEADOW_NET:-10.213.84}.0/27
+          ip_range: ${FEDMEADOW_NET:-10.213.84}.16/28
+          gateway: ${FEDMEADOW_NET:-10.213.84}.1
   outer:
 
 volumes:

@@ -1,17 +1,20 @@
 """The Python API."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
 from fedmeadow.experiments import probes, ranking
 from fedmeadow.inference.find_model import check_released, find_model
 from fedmeadow.launch.engines import launcher
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, choose_folder, plan_job
+from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
 if TYPE_CHECKING:
@@ -29,11 +32,11 @@ __all__ = [
     "rank",
     "run",
     "serve",
+    "status",
     "study",
 ]
 
 Engine = Literal["ray", "inline"]
-DEFAULT_ADDRESS = "0.0.0.0:9092"
 
 
 def run(
@@ -64,7 +67,7 @@ def run(
         )
     tables = read_tables(_path(experiment), overrides or {})
     wait = (make_settings if resume else make_experiment)(tables).faults.wait
-    from fedmeadow.deployment.superlink import run_on_superlink
+    from fedmeadow.deployment.superlink.control import run_on_superlink
 
     return run_on_superlink(
         superlink, flatten(tables), str(out or ""), resume, wait, report or _ignore
@@ -83,18 +86,17 @@ def serve(
     report: Report | None = None,
 ) -> dict[str, Any]:
     """As `run`, with real sites that join at `address`. `federation` holds the credentials."""
-    if insecure == (federation is not None):
-        raise InputError(
-            "Give --federation, a folder from `fedmeadow federation create`. Or, without "
-            "encryption or authentication, give --insecure."
-        )
+    sites = Sites(None, _path(federation), address, insecure)
+    sites.check(simulated=False)
+    job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
+    return _complete(job, partial(sites.launch, report=report or _ignore))
 
-    def launch(job: Job) -> None:
-        from fedmeadow.deployment.serve import serve
 
-        serve(job, address, _path(federation), report or _ignore)
+def status(folder: str | Path) -> dict[str, Any]:
+    """What the run in `folder` is doing. To tell a dead server from a slow one may take 6 s."""
+    from fedmeadow.server.status import run_status
 
-    return _complete(plan_job(_path(experiment), overrides or {}, _path(out), resume), launch)
+    return run_status(RunFolder(Path(folder)))
 
 
 def compare(
@@ -108,21 +110,28 @@ def compare(
     engine: Engine = "ray",
     workers: int | None = None,
     ray_address: str | None = None,
+    superlink: str | None = None,
+    federation: str | Path | None = None,
+    address: str | None = None,
+    insecure: bool = False,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
     """Run every method, varied value and seed, and return the rows of `out`/comparison.csv.
 
     What `out` already holds is reused, and its other rows follow the named ones. A run that fails
-    is counted in its row's `failed`.
+    is counted in its row's `failed`. Real sites are reached as by `diagnose`, and must stay.
     """
     from fedmeadow.experiments.comparison import plan_comparison, run_comparison
     from fedmeadow.experiments.comparison_table import write_comparison
 
     folder, file = choose_folder(_path(out)), _path(experiment)
+    sites = Sites(superlink, _path(federation), address, insecure)
+    sites.check(simulated=bool(engine != "ray" or workers or ray_address))
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
         rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
-        run_comparison(rows, folder, launch, report or _ignore)
-    return write_comparison(folder, rows, report or _ignore)
+        launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
+        run_comparison(rows, folder, launch, report or _ignore, sites.real)
+    return write_comparison(folder, rows, report or _ignore, sites.real)
 
 
 def diagnose(

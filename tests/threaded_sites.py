@@ -13,8 +13,8 @@ from fedmeadow.client.app import app as client_app
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.packing import unpack
-from fedmeadow.deployment.credentials import create_federation
-from fedmeadow.deployment.direct.site import DisconnectedError
+from fedmeadow.deployment.connection import DisconnectedError
+from fedmeadow.deployment.issuing import create_federation
 from fedmeadow.deployment.join import choose_connection
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
@@ -34,22 +34,28 @@ class Sites:
         self.federation, self.out = root / "federation", root / "run"
         self.notes, self.pool, self.over = [], ThreadPoolExecutor(8), threading.Event()
         self.admitted, self.data = set(), {name: root / "sites" / name for name in NAMES}
+        self.configs = {}
+        self.routes = {}  # another address, for some sites
         write_sites(make_experiment(read_tables(None, SETTINGS)), root)
         create_federation(self.federation, ["127.0.0.1"], NAMES)
 
     def connection(self, name):
-        return choose_connection(self.federation / "sites" / name, self.address, None, False)
+        address = self.routes.get(name, self.address)
+        return choose_connection(self.federation / "sites" / name, address, None, False)
 
-    def join(self, *names, meddle=None, hear=None, returns=True, once=False, config=None):
+    def join(
+        self, *names, meddle=None, hear=None, returns=True, once=False, stay=False, config=None
+    ):
         """`meddle(round, reply)` sees each reply to a training message before it is sent.
 
         `hear(kind)` comes before any message is answered. With `once`, the site leaves with the
-        server.
+        server, and with `stay` it serves run after run.
         """
         for name in names:
             own = {"name": name, "data": str(self.data[name])}
             own |= {"state": str(self.root / "state")} | (config or {})
-            joined = self.pool.submit(self._attend, name, own, meddle, hear, returns, once)
+            self.configs[name] = own
+            joined = self.pool.submit(self._attend, name, own, meddle, hear, returns, once, stay)
         return joined
 
     def serve(self, changes=None, on=None, **keywords):
@@ -61,7 +67,7 @@ class Sites:
         keywords |= {"out": self.out, "federation": self.federation, "address": self.address}
         return api.serve(None, SETTINGS | (changes or {}), report=report, **keywords)
 
-    def _attend(self, name, config, meddle, hear, returns, once):
+    def _attend(self, name, config, meddle, hear, returns, once, stay):
         def answer(message):
             if hear:
                 hear(message.metadata.message_type)
@@ -75,7 +81,9 @@ class Sites:
         while not self.over.wait(0.05):
             try:
                 with suppress(DisconnectedError):
-                    return connection.attend(answer, lambda: self.admitted.add(name))
+                    connection.attend(answer, lambda: self.admitted.add(name), print)
+                    if not stay:
+                        return None
                 if once and name in self.admitted:
                     return None
             except Crash:

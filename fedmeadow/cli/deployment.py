@@ -1,5 +1,6 @@
 """The commands for separate machines."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -16,22 +17,21 @@ from fedmeadow.cli.shared import (
     Out,
     Overrides,
     Resume,
-    split_list,
 )
+from fedmeadow.cli.status import format_status
 from fedmeadow.cli.terminal import say, show, show_lines
 from fedmeadow.common.config.file import parse_overrides, read_tables
-from fedmeadow.common.errors import InputError
+from fedmeadow.deployment.reach import DEFAULT_ADDRESS
 
 commands = typer.Typer()
-federation = typer.Typer(no_args_is_help=True, help="Make and change a federation's credentials.")
-commands.add_typer(federation, name="federation")
 
 Data = Annotated[str, typer.Option(help="This site's images, as for data.source.")]
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the bundle's.")]
 Name = Annotated[str | None, typer.Option(help="This site's name, with --insecure.")]
-Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
-Link = Annotated[str, typer.Option(metavar="CONNECTION", help="From your Flower config.")]
+SuperLinkAddress = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Connect to this SuperLink instead.")
+]
 
 
 @commands.command()
@@ -56,7 +56,7 @@ def serve(
     out: Out = None,
     resume: Resume = False,
     federation: Federation = None,
-    address: Annotated[str, typer.Option(metavar="HOST:PORT")] = api.DEFAULT_ADDRESS,
+    address: Annotated[str, typer.Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
     insecure: Insecure = False,
 ) -> None:
     """Run an experiment with sites that `join` this process over gRPC."""
@@ -79,21 +79,32 @@ def join(
     data: Data,
     bundle: Bundle = None,
     server: Server = None,
+    superlink: SuperLinkAddress = None,
     state: Annotated[Path | None, typer.Option(help="Keeps private state and models.")] = None,
     max_width: Annotated[float, typer.Option(help="The widest model to run here.")] = 1.0,
     factory: Factory = None,
+    methods: Annotated[
+        str, typer.Option(metavar="A,B,...", help="Refuse any other method.", show_default=False)
+    ] = "*",
+    min_count: Annotated[
+        int, typer.Option(min=1, help="Refuse to send statistics of a smaller class.")
+    ] = 1,
+    stay: Annotated[bool, typer.Option("--stay", help="Serve run after run.")] = False,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
     insecure: Insecure = False,
 ) -> None:
-    """Take part in a run that is served, with this site's own data."""
+    """Take part in a run with this site's own data."""
     from fedmeadow.client.settings import SiteSettings
     from fedmeadow.deployment import join as joining
 
-    connection = joining.choose_connection(bundle, server, name, insecure)
+    connection = joining.choose_connection(bundle, server, name, insecure, superlink)
     own = {"name": connection.name, "data": data, "state": str(state or "")}
-    site = SiteSettings.of(own | {"max-width": max_width, "factories": factory or ""})
+    terms = {"factories": factory or "", "methods": methods, "min-count": min_count}
+    site = SiteSettings.of(own | terms | {"max-width": max_width})
     assert site is not None
+    if stay:
+        joining.stay(connection, site, say)
     show(f"The models are in {joining.join(connection, site, wait, say)}")
 
 
@@ -102,9 +113,7 @@ def check(
     data: Data,
     bundle: Bundle = None,
     server: Server = None,
-    superlink: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Check this SuperLink instead.")
-    ] = None,
+    superlink: SuperLinkAddress = None,
     name: Name = None,
     insecure: Insecure = False,
 ) -> None:
@@ -116,50 +125,17 @@ def check(
     assert site is not None
     show(joining.check_data(site, say))
     if bundle or server or superlink:
-        connection = joining.choose_connection(bundle, server, name, insecure)
-        if superlink:
-            show(joining.check_superlink(superlink, connection.authority))
-        else:
-            show(joining.check_server(connection))
+        server = None if superlink else server
+        link = joining.choose_connection(bundle, server, name, insecure, superlink)
+        for sentence in joining.check_link(link):
+            show(sentence)
 
 
-@federation.command()
-def create(
-    folder: Folder,
-    host: Annotated[str, typer.Option(metavar="A,B,...", help="How sites reach the server.")],
-    sites: Annotated[str, typer.Option(metavar="A,B,...", help="The sites' names.")],
+@commands.command()
+def status(
+    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
+    as_json: Annotated[bool, typer.Option("--json", help="For monitoring.")] = False,
 ) -> None:
-    """Make an authority, the server's certificate, and a bundle for each site."""
-    from fedmeadow.deployment.credentials import create_federation
-
-    if not split_list(host):
-        raise InputError("--host needs the name or address at which sites reach the server.")
-    create_federation(folder, split_list(host), split_list(sites))
-    show(f"Keep {folder / 'server'} on the server. Give each site its own of {folder / 'sites'}.")
-
-
-@federation.command()
-def add(folder: Folder, name: str) -> None:
-    """Make a bundle for one more site."""
-    from fedmeadow.deployment.credentials import add_sites
-
-    add_sites(folder, [name])
-    show(f"Give {name} the folder {folder / 'sites' / name}. With a SuperLink, `register` next.")
-
-
-@federation.command()
-def revoke(folder: Folder, name: str) -> None:
-    """Shut a site out. A running `serve` drops it at once."""
-    from fedmeadow.deployment.credentials import revoke_site
-
-    revoke_site(folder, name)
-    show(f"Revoked {name}. With a SuperLink, `register` next.")
-
-
-@federation.command()
-def register(folder: Folder, superlink: Link) -> None:
-    """Make a SuperLink's named keys those of this federation's sites."""
-    from fedmeadow.deployment.superlink import register_sites
-
-    added, removed = register_sites(superlink, folder)
-    show(f"Registered: {', '.join(added) or 'none'}. Removed: {', '.join(removed) or 'none'}.")
+    """Say what a live or ended run is doing, and whom it waits for."""
+    found = api.status(folder)
+    show_lines(json.dumps(found, indent=2) if as_json else format_status(found))

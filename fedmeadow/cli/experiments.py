@@ -9,6 +9,7 @@ from fedmeadow import api
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_diagnosis, format_ranking, format_study
 from fedmeadow.cli.shared import (
+    Address,
     Engine,
     EngineChoice,
     Federation,
@@ -36,7 +37,7 @@ def diagnose(
     workers: Workers = None,
     superlink: SuperLink = None,
     federation: Federation = None,
-    address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="As for serve.")] = None,
+    address: Address = None,
     insecure: Insecure = False,
 ) -> None:
     """Find what hurts a federation, and recommend a method."""

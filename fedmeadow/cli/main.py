@@ -10,14 +10,17 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import deployment, experiments, inference
+from fedmeadow.cli import deployment, experiments, federation, inference
 from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
 from fedmeadow.cli.shared import (
+    Address,
     Engine,
     EngineChoice,
+    Federation,
     File,
+    Insecure,
     Out,
     Overrides,
     RayAddress,
@@ -35,6 +38,7 @@ app = typer.Typer(
 app.add_typer(experiments.commands)
 app.add_typer(inference.commands)
 app.add_typer(deployment.commands)
+app.add_typer(federation.commands, name="federation")
 
 
 def _print_version(wanted: bool) -> None:
@@ -94,6 +98,10 @@ def compare(
     engine: EngineChoice = Engine.RAY,
     workers: Workers = None,
     ray_address: RayAddress = None,
+    superlink: SuperLink = None,
+    federation: Federation = None,
+    address: Address = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
     failures: list[Event] = []  # of this command; the table also counts those of earlier ones
@@ -114,6 +122,10 @@ def compare(
             engine=engine.value,
             workers=workers,
             ray_address=ray_address,
+            superlink=superlink,
+            federation=federation,
+            address=address,
+            insecure=insecure,
             report=report,
         )
     show_lines(format_comparison(table))

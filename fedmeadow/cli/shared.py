@@ -32,6 +32,7 @@ SuperLink = Annotated[
     typer.Option(metavar="CONNECTION", help="Submit to this SuperLink of your Flower config."),
 ]
 Federation = Annotated[Path | None, typer.Option(help="The folder of credentials.")]
+Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="As for serve.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS and no authentication.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]

@@ -1,17 +1,20 @@
 """The ClientApp. A node unpacks each message and serves the clients named in it.
 
-A SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
+A bare SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
+from contextlib import suppress
 from logging import DEBUG, ERROR, INFO
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 
 from fedmeadow.client.failures import describe_failure
 from fedmeadow.client.frozen_store import frozen_for
+from fedmeadow.client.journal import Entry
 from fedmeadow.client.node import Node
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
@@ -19,9 +22,32 @@ from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
+from fedmeadow.common.storage import make_private
 from fedmeadow.common.text import escape_controls, printable
 
-app = ClientApp()
+
+def _keep_journal(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """A reply that cannot be recorded does not leave."""
+    reply, site = call_next(message, context), SiteSettings.of(context.node_config)
+    if site and message.metadata.message_type in wire.TASKS and SETUP in message.content:
+        entry = Entry.of(setup := setup_in(message), site.name, message, reply)
+        try:
+            entry.keep(site.state_folder / setup.run)
+        except StorageError as error:
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{site.name}: {error}")
+            return Message(failure, reply_to=message)
+        log(INFO, "%s", escape_controls(entry.in_words()))
+    return reply
+
+
+def _in_private(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    if site := SiteSettings.of(context.node_config):
+        with suppress(OSError):  # whatever writes there next says so
+            make_private(site.state_folder)
+    return call_next(message, context)
+
+
+app = ClientApp(mods=[_in_private, _keep_journal])
 
 
 @app.query("describe")
@@ -30,10 +56,11 @@ def describe(message: Message, context: Context) -> Message:
     from fedmeadow.client.worker import worker_for
 
     try:
-        setup = _setup(message)
+        setup = setup_in(message)
         if site := SiteSettings.of(context.node_config):
-            info, notes = describe_site(site, setup.experiment)
-            for note in notes:
+            site.terms.check_experiment(setup.experiment)
+            info, federation = describe_site(site, setup.experiment)
+            for note in federation.notes:
                 log(INFO, "%s", escape_controls(note))
             key, text = SITE_INFO, info.model_dump_json()
         else:
@@ -51,6 +78,12 @@ def hear_refusal(message: Message, _context: Context) -> Message:
     return Message(RecordDict(), reply_to=message)
 
 
+@app.query("ping")
+@app.query("end")
+def acknowledge(message: Message, _context: Context) -> Message:
+    return Message(RecordDict(), reply_to=message)
+
+
 def refusal_in(message: Message) -> str:
     return printable(str(message.content[REFUSAL][REFUSAL]))
 
@@ -62,7 +95,7 @@ def refusal_in(message: Message) -> str:
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     requests, replies = unpack(message.content), Parcels()
-    node, frozen = Node(setup := _setup(message), site, len(requests)), {}
+    node, frozen = Node(setup := setup_in(message), site, len(requests)), {}
     for name, request in requests.items():
         assert isinstance(request, RecordDict)
         if (own := frozen_for(request, node.folder(name) if site else None)) is None:
@@ -86,7 +119,10 @@ def serve(message: Message, context: Context) -> Message:
     return Message(pack(replies, flat=site is not None), reply_to=message)
 
 
-def _setup(message: Message) -> RunSetup:
+def setup_in(message: Message) -> RunSetup:
     if SETUP not in message.content:
-        raise InputError("Send to FedMeadow's clients through fedmeadow.server.connect(grid).")
+        raise InputError(
+            "This node runs only FedMeadow's client. Send to it through "
+            "fedmeadow.server.connect(grid)."
+        )
     return RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))

@@ -62,6 +62,8 @@ class Node:
         from fedmeadow.client.worker import ClientData, worker_for
         from fedmeadow.common.device import using_threads
 
+        if self._site:
+            self._site.terms.check_request(request)
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)
             return MeadowClient(ClientData(name, worker, self.folder(name))).respond(request)

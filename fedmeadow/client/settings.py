@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import Field
 
+from fedmeadow.client.terms import ANY, Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
 from fedmeadow.common.config.settings import Experiment, Table, validate
 from fedmeadow.common.errors import InputError
@@ -19,8 +20,10 @@ class SiteSettings(Table):
     data: str = ""
     state: str = ""
     max_width: float = Field(1.0, gt=0, le=1)
-    # The model factories that it will run, with commas. A SuperNode runs any code it is sent.
+    # The model factories that it will run, with commas. A bare SuperNode runs any code anyway.
     factories: str = "*"
+    methods: str = ANY  # that it allows, with commas
+    min_count: int = Field(1, ge=1)  # of a class whose statistics it will send
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> Self | None:
@@ -33,6 +36,7 @@ class SiteSettings(Table):
         if not (settings.name and settings.data):
             raise InputError('A site\'s node config needs both name="NAME" and data="FOLDER".')
         check_name(settings.name)
+        listed_methods(settings.methods)  # refuses a mistyped one
         return settings.changed(data=anchor_source(settings.data, Path.cwd()))
 
     @property
@@ -42,6 +46,10 @@ class SiteSettings(Table):
             return Path(self.state).expanduser().resolve() / self.name
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         return Path(home) / "fedmeadow" / self.name
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(listed_methods(self.methods), self.min_count)
 
     def adopt(self, experiment: Experiment) -> Experiment:
         """The server's experiment, on this site's data."""

@@ -68,7 +68,7 @@ class PrivateState:
                 file.unlink(missing_ok=True)
 
     def hold_to(self, data_digest: str, arrangement: str) -> None:
-        """A SuperNode reads its data anew for every message, so it would not notice a change."""
+        """A bare SuperNode reads its data anew for every message, and would miss a change."""
         file = self.folder / "data.safetensors"
         now = {"digest": data_digest, "arrangement": arrangement}
         with own_files(self.folder):

@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -55,6 +55,14 @@ def check_empty(folder: Path, user: str, ignored: tuple[str, ...] = ()) -> None:
     for entry in folder.iterdir() if folder.exists() else ():
         if entry.name not in ignored and not entry.name.endswith(PARTIAL):
             raise InputError(f"{folder} is not empty. {user} needs a new or empty folder.")
+
+
+def make_private(folder: Path) -> None:
+    """Only this user may look inside, also if an earlier release made the folder."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        with suppress(PermissionError):  # it is someone else's, who has chosen to share it
+            folder.chmod(0o700)
 
 
 def check_writable(folder: Path) -> None:

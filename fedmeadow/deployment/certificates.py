@@ -2,58 +2,126 @@
 
 import ipaddress
 import re
+import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Self, cast
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.storage import write_bytes
+from fedmeadow.common.text_file import read_text
 
-VALID_DAYS = 5 * 365
+AUTHORITY_DAYS, VALID_DAYS, WARN_DAYS = 20 * 365, 5 * 365, 90
 
 
-def issue(hosts: Sequence[str]) -> tuple[bytes, bytes, bytes]:
-    """The authority's certificate, the server's, and the server's key.
+@dataclass(frozen=True)
+class Pair:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
 
-    The authority's key is not kept, so nobody can ever pass as the server with another.
-    """
-    authority, server = _new_key(), _new_key()
-    issuer = _name("FedMeadow authority")
-    now = datetime.now(UTC)
+    @classmethod
+    def read(cls, certificate: Path, key: Path) -> Self:
+        try:
+            public = x509.load_pem_x509_certificate(read_text(file := certificate).encode())
+            private = serialization.load_pem_private_key(read_text(file := key).encode(), None)
+        except InputError:
+            raise
+        except (TypeError, UnsupportedAlgorithm, ValueError):
+            raise InputError(f"{file} is damaged.") from None
+        if private.public_key() != public.public_key():
+            raise InputError(f"{key} is not the key of the certificate {certificate}.")
+        return cls(public, cast(ec.EllipticCurvePrivateKey, private))
 
-    def sign(
-        subject: x509.Name, key: ec.EllipticCurvePrivateKey, *more: x509.ExtensionType
-    ) -> bytes:
-        is_authority = key is authority
-        builder = x509.CertificateBuilder(
-            issuer,
-            subject,
-            key.public_key(),
-            x509.random_serial_number(),
-            now - timedelta(days=1),  # clocks differ
-            now + timedelta(days=VALID_DAYS),
-        ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
-        usage = x509.KeyUsage(True, False, False, False, False, is_authority, False, False, False)
-        builder = builder.add_extension(usage, critical=True)
-        for extension in (
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()),
-            *more,
-        ):
-            builder = builder.add_extension(extension, critical=False)
-        return builder.sign(authority, hashes.SHA384()).public_bytes(Encoding.PEM)
+    def write(self, certificate: Path, key: Path) -> None:
+        pem = self.key.private_bytes(
+            Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+        write_bytes(key, pem, private=True)
+        write_bytes(certificate, self.pem)
 
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
+
+    @property
+    def hosts(self) -> list[str]:
+        names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        return [str(name.value) for name in names.value]
+
+
+def new_authority() -> Pair:
+    """Its name is its own, since a site may trust an earlier one beside it."""
+    key, name = _new_key(), _name(f"FedMeadow authority {secrets.token_hex(4)}")
+    return Pair(_sign(name, key, name, key, _in_days(AUTHORITY_DAYS)), key)
+
+
+def issue(authority: Pair, hosts: Sequence[str]) -> Pair:
+    """The server's certificate, which does not outlast its authority's."""
+    key, issuer = _new_key(), authority.certificate
     names = x509.SubjectAlternativeName([_host(host) for host in dict.fromkeys(hosts)])
     purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    return (
-        sign(issuer, authority),
-        sign(_name("FedMeadow server"), server, names, purpose),
-        server.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()),
-    )
+    end, subject = min(_in_days(VALID_DAYS), issuer.not_valid_after_utc), _name("FedMeadow server")
+    return Pair(_sign(issuer.subject, authority.key, subject, key, end, names, purpose), key)
+
+
+def describe_expiry(end: datetime) -> str:
+    return f"The server's certificate is valid until {end:%Y-%m-%d}."
+
+
+def expiry_warnings(end: datetime | None) -> list[str]:
+    if end is None or end > _in_days(WARN_DAYS):
+        return []
+    return [f"Warning: {describe_expiry(end)} Its operator must run `fedmeadow federation renew`."]
+
+
+def untrusted(address: str, details: str) -> InputError:
+    """`details` are those of OpenSSL or of gRPC."""
+    cause = "is not from this bundle's authority. Check the address and the bundle"
+    if re.search("expired|not yet valid", details):
+        cause = (
+            f"{'has expired' if 'expired' in details else 'is not yet valid'}, by this machine's "
+            f"date of {datetime.now(UTC):%Y-%m-%d}. If that date is right, its operator must run "
+            "`fedmeadow federation renew`"
+        )
+    elif re.search("mismatch|Hostname Verification|not in peer certificate", details):
+        cause = "is not for that host name. Check the address, or have its operator add the name"
+    return InputError(f"The certificate of {address} {cause}.")
+
+
+def _sign(
+    issuer: x509.Name,
+    issuers_key: ec.EllipticCurvePrivateKey,
+    subject: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    end: datetime,
+    *more: x509.ExtensionType,
+) -> x509.Certificate:
+    is_authority, start = key is issuers_key, min(_in_days(0), end) - timedelta(1)  # clocks differ
+    builder = x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), start, end
+    ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
+    usage = x509.KeyUsage(True, False, False, False, False, is_authority, False, False, False)
+    builder = builder.add_extension(usage, critical=True)
+    for extension in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(issuers_key.public_key()),
+        *more,
+    ):
+        builder = builder.add_extension(extension, critical=False)
+    return builder.sign(issuers_key, hashes.SHA384())
+
+
+def _in_days(days: int) -> datetime:
+    return datetime.now(UTC) + timedelta(days)
 
 
 def supernode_keys() -> tuple[bytes, bytes]:

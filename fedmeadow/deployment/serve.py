@@ -15,16 +15,20 @@ from fedmeadow.server.job import Job
 
 def serve(job: Job, address: str, federation: Path | None, report: Report) -> None:
     """After a failure the sites are not dismissed, so they are there when the run resumes."""
-    credentials = ServerCredentials(federation) if federation else None
-    wanted = job.experiment.partition.clients
-    if credentials and not job.resume and (known := len(credentials.members().sites)) < wanted:
-        raise InputError(
-            f"partition.clients = {wanted} is the number of sites to wait for, but {federation} "
-            f"has only {known}."
-        )
 
     def note(text: str) -> None:
         report({"event": "note", "text": text})
+
+    credentials = ServerCredentials(federation, note) if federation else None
+    if credentials:
+        credentials.check_certificate()
+        members, wanted = sorted(credentials.members().sites), job.experiment.partition.clients
+        if not job.resume and len(members) < wanted:
+            raise InputError(
+                f"partition.clients = {wanted} is the number of sites to wait for, but "
+                f"{federation} has only {len(members)}."
+            )
+        job = job.model_copy(update={"members": members})
 
     with quiet_flower(), listening(address, credentials, note) as grid:
         make_server_app(job, report)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.text import some, spell
+from fedmeadow.common.text import spell
 from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
+from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.provenance import Provenance, code_digests, weights_digest
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import split_method
@@ -104,22 +106,26 @@ def stored_runs(row_folder: Path) -> list[tuple[int, RunFolder]]:
 
 
 def run_comparison(
-    rows: list[Row], out: Path, launch: Callable[[Job], None], report: Report
+    rows: list[Row], out: Path, launch: Callable[[Job], None], report: Report, real: bool = False
 ) -> None:
-    """Seed by seed, so that an early stop leaves every row with some result."""
+    """Seed by seed, so that an early stop leaves every row with some result.
+
+    Runs on `real` sites share no training, since a site keeps its state by run.
+    """
     queue = [(row, job) for row in rows for job in row.jobs]
     queue.sort(key=lambda entry: entry[1].experiment.seed)
-    checked = {job.out: check_current(job) for _, job in queue}
+    checked = {job.out: (check_on_sites if real else check_current)(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
-        title = f"{row.label}, seed {job.experiment.seed}"
+        title, known = f"{row.label}, seed {job.experiment.seed}", checked[job.out]
         try:
             if not (job.resume and job.folder.completed_summary()):
                 report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
-                launch(_with_shared_training(job, checked[job.out], out))
+                launch(_with_shared_training(job, known, out) if known else job)
             if summary := job.folder.completed_summary():
-                if job.experiment.method == AUTO:  # its choice may not read the proxy
-                    checked[job.out] = check_current(plan_job(None, {}, job.out, resume=True))
-                _refuse_changes(job, checked[job.out])  # it may have been edited meanwhile
+                if known and job.experiment.method == AUTO:  # its choice may not read the proxy
+                    known = check_current(plan_job(None, {}, job.out, resume=True))
+                if known:
+                    _refuse_changes(job, known.inputs)  # it may have been edited meanwhile
                 row.runs[job.experiment.seed] = job.folder, summary
         except (InputError, RunError) as error:
             fail(row, f"{title}: {error}", report)
@@ -135,34 +141,26 @@ def check_current(job: Job) -> "Checked":
     from fedmeadow.launch.preflight import preflight
 
     checked = preflight(job)
-    _refuse_changes(job, checked)
+    _refuse_changes(job, checked.inputs)
     return checked
 
 
-def _refuse_changes(job: Job, checked: "Checked") -> None:
+def check_on_sites(job: Job) -> None:
+    """Only the code is known here. `leave_out_other_data` compares the sites' data afterwards."""
+    if stored := stored_provenance(job.folder):
+        if job.folder.checkpoint.exists() and not Checkpoint.load(job.folder.checkpoint).sites:
+            raise InputError(f"{job.out} was simulated, and cannot be compared with real sites.")
+        code = code_digests(job.experiment) | weights_digest(job.experiment)
+        _refuse_changes(job, stored.model_copy(update={"code": code}))
+
+
+def _refuse_changes(job: Job, now: Provenance) -> None:
     stored = stored_provenance(job.folder)
-    if changes := stored.changes(checked.inputs) if stored else ():
+    if changes := stored.changes(now) if stored else ():
         raise InputError(
             f"{job.out} cannot be compared with new runs, since {' and '.join(changes)} has "
             "changed. Choose another --out, or delete that run to train it again."
         )
-
-
-def leave_out_other_coverage(rows: Sequence[Row], report: Report) -> None:
-    """A score that has lost a client which like runs cover is not comparable with theirs."""
-    alike: dict[tuple[int, str], list[tuple[Row, set[str]]]] = {}
-    for row in rows:
-        limits = str(row.jobs[0].experiment.model.limits)  # these leave clients out on purpose
-        for seed, (_, summary) in row.runs.items():
-            if summary["accuracy"] is not None:
-                unscored = set(summary.get("unscored", ()))
-                alike.setdefault((seed, limits), []).append((row, unscored))
-    for (seed, _), runs in sorted(alike.items()):
-        for row, own in runs:
-            if lacking := own - set.intersection(*(other for _, other in runs)):
-                del row.runs[seed]
-                why = f"its scores leave out {some(sorted(lacking))}, and the other runs' do not"
-                fail(row, f"{row.label}, seed {seed}: {why}.", report)
 
 
 def reads(experiment: Experiment, key: str) -> bool:

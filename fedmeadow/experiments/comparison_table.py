@@ -11,7 +11,8 @@ from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.storage import write_bytes, write_text
 from fedmeadow.common.text import csv_line
-from fedmeadow.experiments.comparison import Row, leave_out_other_coverage
+from fedmeadow.experiments.comparable import leave_out_other_coverage, leave_out_other_data
+from fedmeadow.experiments.comparison import Row
 from fedmeadow.experiments.earlier_rows import earlier_rows
 from fedmeadow.server.events import Report
 from fedmeadow.server.store.provenance import code_digests
@@ -59,10 +60,14 @@ def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
     write_text(path, "".join(f"{csv_line(line)}\n" for line in lines))
 
 
-def write_comparison(folder: Path, named: Sequence[Row], report: Report) -> list[dict[str, Any]]:
+def write_comparison(
+    folder: Path, named: Sequence[Row], report: Report, real: bool = False
+) -> list[dict[str, Any]]:
     """comparison.csv and the report, with the rows that earlier commands left in `folder`."""
-    earlier, apart = earlier_rows(named, folder)
+    earlier, apart = earlier_rows(named, folder, real)
     rows = [*named, *earlier]
+    if real:
+        leave_out_other_data(rows, report)
     leave_out_other_coverage(rows, report)
     if apart and (file := folder / _CSV_FILE).exists():
         content = file.read_bytes()

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.experiments.comparison import Row, check_current, reads, stored_runs
+from fedmeadow.experiments.comparison import Row, check_current, check_on_sites, reads, stored_runs
 from fedmeadow.server.job import Job, stored_experiment
 
 _NO_SETTING = ("format", "auto.", "method", "seed", "train.device", "evaluate.", "faults.", "log.")
 
 
-def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]:
+def earlier_rows(named: Sequence[Row], out: Path, real: bool) -> tuple[list[Row], list[str]]:
     """Those that today's data and code would give again, and why each other one is set apart."""
     kept, apart = [], []
     folders = {path.parent for path in out.glob("*/seed-*")} - {row.folder for row in named}
     for folder in sorted(folders):
         try:
             if runs := stored_runs(folder):
-                row = _read_row(folder, stored_experiment(runs[0][1]))
+                row = _read_row(folder, stored_experiment(runs[0][1]), real)
                 _require_same_source(row, named)
                 kept.append(row)
         except InputError as error:
@@ -29,7 +29,7 @@ def earlier_rows(named: Sequence[Row], out: Path) -> tuple[list[Row], list[str]]
     return kept, apart
 
 
-def _read_row(folder: Path, first: Experiment) -> Row:
+def _read_row(folder: Path, first: Experiment, real: bool) -> Row:
     settings = first.to_flat()
     keys = re.findall(r",([a-z0-9.-]+)=", folder.name)
     method = AUTO if folder.name.partition(",")[0] == AUTO else first.method
@@ -37,7 +37,7 @@ def _read_row(folder: Path, first: Experiment) -> Row:
     for seed, run in stored_runs(folder):
         row.jobs.append(job := Job(experiment=stored_experiment(run), out=run.path, resume=True))
         if summary := run.completed_summary():
-            check_current(job)
+            (check_on_sites if real else check_current)(job)
             row.runs[seed] = run, summary
         elif (summary := run.read_summary()) and summary["status"] == "failed":
             row.failures.append(f"{row.label}, seed {seed}: {summary['error']}")

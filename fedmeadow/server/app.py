@@ -45,7 +45,8 @@ def _job_from(context: Context) -> Job:
     config = context.run_config
     file, out = (Path(str(config[k])) if config.get(k) else None for k in ("experiment", "out"))
     settings = json.loads(str(config.get("settings", "{}")))
-    return plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
+    job = plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
+    return job.model_copy(update={"members": json.loads(str(config.get("members", "[]")))})
 
 
 app = make_server_app()

@@ -41,6 +41,7 @@ class Job(BaseModel, frozen=True):
     out: Path
     resume: bool
     refinish: bool = False  # whether the user asks for another finish than config.toml has
+    members: list[str] = []  # the sites that have credentials, if known
 
     @property
     def folder(self) -> RunFolder:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -19,8 +20,10 @@ from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.grids.simulated import SimulatedGrid
+from fedmeadow.server.grids.superlink import without_blocking
 from fedmeadow.server.sites.agreement import agree
 from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
 from fedmeadow.strategies.experiment import make_settings
 from fedmeadow.strategies.rounds.exchange import (
@@ -59,13 +62,15 @@ def roll_call(
     earlier: Membership | None = None,
     awaited: Collection[str] = (),
     decide: Callable[[Experiment, Roster], Experiment] = lambda experiment, _roster: experiment,
+    members: Collection[str] = (),
+    watch: Watch = lambda _: None,
 ) -> PackingGrid:
     """Every node is asked, so that all of them load their data before round 1.
 
     Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
-    gives the experiment that the clients then run.
+    gives the experiment that the clients then run. `members` are the sites that might come.
     """
-    start = uuid4().hex
+    grid, start = without_blocking(grid), uuid4().hex
     run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
     setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run
@@ -74,7 +79,9 @@ def roll_call(
         data = experiment.data.changed(image_size=earlier.image_size)
         asking = setup.model_copy(update={"experiment": experiment.changed(data=data)})
     register = Register(grid, asking, earlier.infos if earlier else {}, note)
-    _wait(register, experiment, set(awaited or earlier.infos) if earlier else set(), note)
+    known = set(awaited or earlier.infos) if earlier else set()
+    watch(partial(register.states, known or members))
+    _wait(register, experiment, known, set(members), note)
     if register.rosters and register.infos:
         raise InputError(
             f"The sites {some(sorted(register.infos))} have their own data, but other nodes have "
@@ -89,7 +96,9 @@ def roll_call(
     roster = agree(register.infos, experiment)
     setup = _with_experiment(setup, decide(experiment, roster))
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
-    return SiteGrid(grid, agreed, roster, register)
+    sites = SiteGrid(grid, agreed, roster, register, note)
+    watch(sites.states)
+    return sites
 
 
 def _with_experiment(setup: RunSetup, experiment: Experiment) -> RunSetup:
@@ -100,7 +109,11 @@ def _with_experiment(setup: RunSetup, experiment: Experiment) -> RunSetup:
 
 
 def _wait(
-    register: Register, experiment: Experiment, known: set[str], note: Callable[[str], None]
+    register: Register,
+    experiment: Experiment,
+    known: set[str],
+    members: set[str],
+    note: Callable[[str], None],
 ) -> None:
     """For all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
     faults, wanted = experiment.faults, len(known) or experiment.partition.clients
@@ -112,8 +125,10 @@ def _wait(
         now, present = time.monotonic(), len(here)
         if (register.rosters or present >= wanted) and not register.pending:
             return
+        missing = (known or members) - here
+        away = f" Missing: {some(sorted(missing))}." if missing else ""
         if present > told:
-            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(here))}.")
+            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(here))}.{away}")
         if settled is None and present >= enough:
             settled = now
         # Nodes that are busy loading have a deadline of their own.
@@ -124,7 +139,6 @@ def _wait(
             refusals = "".join(
                 f" Refused: {why}." for why in sorted(set(register.refused.values()))
             )
-            away = f" Missing: {some(sorted(known - here))}." if known else ""
             raise TooFewRepliesError(
                 f"Only {present} of {wanted} sites joined within {now - start:.0f} s.{away}"
                 f"{refusals} "

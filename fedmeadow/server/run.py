@@ -22,6 +22,7 @@ from fedmeadow.server.job import Job, check_data, load_checkpoint
 from fedmeadow.server.release import store_release
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.sites.register import Membership
+from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.ledger import Ledger
@@ -34,6 +35,7 @@ from fedmeadow.server.store.provenance import (
     code_digests,
     weights_digest,
 )
+from fedmeadow.server.store.status_file import StatusBoard
 from fedmeadow.server.summary import blank_summary, disclosures, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.server.undelivered import deliver_late
@@ -49,42 +51,50 @@ from fedmeadow.strategies.rounds.state import ServerState
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:
-    folder = job.folder
+    folder, summary = job.folder, None
     with folder.locked(), using_threads(job.experiment.train.threads):
         if not job.resume:
             folder.check_unused()  # again: another run may have come first
-        elif summary := folder.completed_summary():
-            if summary.get("undelivered"):
-                _deliver(grid, job, report, summary)
+        elif (summary := folder.completed_summary()) and not summary.get("undelivered"):
             return
-        try:
-            with also_to_tensorboard(job, report) as logged:
-                _Run(grid, job, logged).complete()
-        except KeyboardInterrupt:
-            record_stop(job, "interrupted")
-            raise
-        except Exception as error:
-            record_stop(job, "failed", explain(error))
-            raise
+        with StatusBoard(folder.status, job.experiment, report).beating() as board:
+            run = _deliver(grid, job, board, summary) if summary else _complete(grid, job, board)
+    if run:
+        run.clients.dismiss()
 
 
-def _deliver(grid: Grid, job: Job, report: Report, summary: dict[str, Any]) -> None:
+def _complete(grid: Grid, job: Job, board: StatusBoard) -> "_Run":
+    try:
+        with also_to_tensorboard(job, board.report) as logged:
+            (run := _Run(grid, job, logged, board.watch)).complete()
+    except KeyboardInterrupt:
+        record_stop(job, "interrupted")
+        raise
+    except Exception as error:
+        record_stop(job, "failed", explain(error))
+        raise
+    return run
+
+
+def _deliver(grid: Grid, job: Job, board: StatusBoard, summary: dict[str, Any]) -> "_Run | None":
     """The run stays completed whoever comes, so one site is quorum enough."""
     if not job.folder.checkpoint.exists():
         raise InputError(f"The models cannot be delivered without {job.folder.checkpoint}.")
     alone = job.experiment.changed(faults=job.experiment.faults.changed(quorum=0.0))
+    job = job.model_copy(update={"experiment": alone})
     try:
-        run = _Run(
-            grid, job.model_copy(update={"experiment": alone}), report, summary["undelivered"]
-        )
+        run = _Run(grid, job, board.report, board.watch, summary["undelivered"])
     except TooFewRepliesError as error:
-        report({"event": "note", "text": str(error)})
-        return
+        board.report({"event": "note", "text": str(error)})
+        return None
     deliver_late(run.engine.queries(run.restore()), run.roster, job.folder, summary)
+    return run
 
 
 class _Run:
-    def __init__(self, grid: Grid, job: Job, report: Report, awaited: Collection[str] = ()) -> None:
+    def __init__(
+        self, grid: Grid, job: Job, report: Report, watch: Watch, awaited: Collection[str] = ()
+    ) -> None:
         self.folder, self.report = job.folder, report
         self.resumed = resumed = load_checkpoint(job)
         self.ledger = resumed.ledger if resumed and resumed.ledger else Ledger()
@@ -106,6 +116,8 @@ class _Run:
             earlier,
             awaited,
             partial(decide, explain=self.note),
+            job.members,
+            watch,
         )
         self.roster, self.federation = self.clients.roster, self.clients.federation()
         asked = self.federation.experiment
@@ -180,7 +192,7 @@ class _Run:
         """The state after the last round, and its evaluation if this process made one."""
         last, state, scored = self.experiment.rounds, start, None
         due = partial(self.experiment.evaluate.is_due, rounds=last)
-        # A SuperNode starts a process for every message, so real sites are spared the evaluation's.
+        # A message to a real site is dear, so it scores a model when it gets it for the next round.
         for state, result in self.engine.rounds(start, last, due, defer=self.federation.real):
             line, scored = _metrics_line(state.round, result), result.evaluation
             if earlier := _logged_scores(result.previous):

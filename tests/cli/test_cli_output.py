@@ -184,7 +184,7 @@ def test_another_broken_pipe_is_an_error(monkeypatch):
         ("join --data a", "deployment.join.choose_connection", "To rejoin"),
         ("study", "api.study", "Interrupted.\n"),
         ("export a --to b", "api.load_model", "Interrupted.\n"),
-        ("federation add a b", "deployment.credentials.add_sites", "Interrupted.\n"),
+        ("federation add a b", "deployment.issuing.add_sites", "Interrupted.\n"),
     ],
 )
 def test_the_advice_after_ctrl_c_fits_the_command(monkeypatch, line, target, advice):

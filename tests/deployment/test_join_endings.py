@@ -12,6 +12,7 @@ from fedmeadow.cli.main import app
 from fedmeadow.client import personal
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.deployment import attendant
 from fedmeadow.deployment import join as joining
 from fedmeadow.deployment.direct.grid import DirectGrid
 
@@ -22,7 +23,7 @@ SHORT = {"method": "fedavg", "rounds": 2}
 def join(sites, monkeypatch):
     """Starts the command's own loop for client-2."""
 
-    def one_at_a_time(*arguments, answer=joining.client_app):
+    def one_at_a_time(*arguments, answer=attendant.client_app):
         with ONE_AT_A_TIME:
             return answer(*arguments)
 
@@ -31,7 +32,7 @@ def join(sites, monkeypatch):
         site = SiteSettings.of(own | {"name": "client-2"})
         return pool.submit(joining.join, sites.connection("client-2"), site, wait, lambda _: None)
 
-    monkeypatch.setattr(joining, "client_app", one_at_a_time)
+    monkeypatch.setattr(attendant, "client_app", one_at_a_time)
     monkeypatch.setattr(joining, "_RETRY_SECONDS", 0.05)
     sites.join(*NAMES[:2])
     with ThreadPoolExecutor(2) as pool:

@@ -33,7 +33,7 @@ def test_a_bundle_holds_one_sites_secrets_and_the_server_none_of_them(federation
         assert stat.S_IMODE((federation / secret).stat().st_mode) == 0o600
 
 
-def test_a_site_gets_new_keys_only_after_it_is_revoked(federation):
+def test_add_never_overwrites_a_sites_keys(federation):
     before = (key := federation / "sites" / "a" / "supernode.key").read_bytes()
     assert invoke("federation", "add", federation, "A").exit_code == 2
     assert invoke("federation", "revoke", federation, "a").exit_code == 0
@@ -48,6 +48,12 @@ def test_a_site_gets_new_keys_only_after_it_is_revoked(federation):
         ("federation create F/new --host h:80 --sites c", "Give no port"),
         ("federation add F ../c", "cannot name a site"),
         ("federation revoke F c", "has no site 'c'"),
+        ("federation replace F c", "has no site 'c'"),
+        ("federation renew F --host h:80", "Give no port"),
+        ("join --data digits --bundle F/sites/a --superlink https://h", "HOST:PORT"),
+        ("join --data digits --bundle F/sites/a --methods ccrv", "Did you mean 'ccvr'"),
+        ("compare --methods fedavg --insecure --engine inline", "Choose one"),
+        ("status F", "holds no run"),
         ("serve --out F/run", "--insecure"),
         ("serve --out F/run --federation F", "has only 2"),
         ("join --data digits --server 127.0.0.1:1 --name a", "--insecure"),
@@ -67,6 +73,7 @@ def test_a_site_checks_its_data_and_its_connection(federation, tmp_path):
     link = ("--bundle", federation / "sites" / "a", "--server", f"127.0.0.1:{free_port()}")
     result = invoke("check", "--data", data, *link)
     assert "8 training examples of 2 classes (cat, dog)" in result.stdout
+    assert "by class: cat 4/1, dog 4/1. No group is named" in result.stdout
     assert (result.exit_code, "No connection" in result.stderr) == (1, True)
     (data / "cat" / "0.png").write_bytes(b"cut short")
     assert "0.png" in invoke("check", "--data", data).stderr

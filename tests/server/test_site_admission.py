@@ -10,9 +10,10 @@ from machines import wait_until
 from threaded_sites import NAMES, failures
 
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.deployment.credentials import Bundle, add_sites, create_federation, revoke_site
-from fedmeadow.deployment.direct.site import Connection, DisconnectedError
-from fedmeadow.deployment.join import check_server
+from fedmeadow.deployment.connection import DisconnectedError
+from fedmeadow.deployment.credentials import Bundle
+from fedmeadow.deployment.direct.site import Connection
+from fedmeadow.deployment.issuing import add_sites, create_federation, revoke_site
 
 
 def test_strangers_are_refused_and_get_no_message(sites):
@@ -30,13 +31,13 @@ def test_strangers_are_refused_and_get_no_message(sites):
             (replace(own, authority=other.authority), "not from this bundle's authority"),
         ]:
             with pytest.raises(InputError, match=why):
-                stranger.attend(received.append, lambda: None)
+                stranger.attend(received.append, lambda: None, print)
         with pytest.raises(DisconnectedError, match="connected already"):
-            own.attend(received.append, lambda: None)
+            own.attend(received.append, lambda: None, print)
         with pytest.raises(DisconnectedError):
-            Connection(sites.address, own.name).attend(received.append, lambda: None)
+            Connection(sites.address, own.name).attend(received.append, lambda: None, print)
         add_sites(sites.federation, ["late"])
-        received.append(check_server(sites.connection("late")))
+        received.append(sites.connection("late").check()[0])
 
     sites.join(*NAMES)
     sites.serve({"rounds": 1}, on=knock)

@@ -22,7 +22,7 @@ from fedmeadow.common.data.readers import locate
 from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
 from fedmeadow.common.data.source import Source, Split, check_class_count, check_names
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.storage import replacing
+from fedmeadow.common.storage import make_private, replacing
 from fedmeadow.common.text import printable
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
@@ -72,6 +72,8 @@ class CachedSource:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
         key = hashlib.sha256(json.dumps([_VERSION, name, labelled, stamps]).encode())
         self._folder = cache_folder() / "decoded" / key.hexdigest()[:24]
+        with suppress(OSError):  # named below, if it matters
+            make_private(self._folder.parent)
 
     @cached_property
     def survey(self) -> Survey:

@@ -33,6 +33,16 @@ DESCRIBE = "query.describe"
 ASK = "query.ask"
 REFUSE = "query.refuse"
 RELEASE = "query.release"
+PING = "query.ping"
+END = "query.end"
+# What a site's log and a run's status call them.
+TASKS = {
+    DESCRIBE: "loading its data",
+    "train": "training",
+    "evaluate": "scoring",
+    ASK: "a query",
+    RELEASE: "the release",
+}
 
 # An error code beside Flower's: a simulated client could not read or write its files.
 STORAGE_FAILED = 100

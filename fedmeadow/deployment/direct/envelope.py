@@ -7,6 +7,7 @@ from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 KIND, ERROR = "kind", "error"
 # What a site says of itself, and what the server answers.
 NAME, TOKEN, CHECK, VERDICT = "name", "token", "check", "verdict"
+EXPIRES = "expires"  # the server's certificate, since gRPC does not show it to a client
 NAME_HEADER, TOKEN_HEADER = "site-name-bin", "site-token-bin"
 WELCOME, TAKEN = "welcome", "a site of that name is connected already"
 

@@ -89,7 +89,8 @@ class DirectGrid(BaseGrid):
             link = _Link(str(said.get(envelope.NAME)), str(said.get(envelope.TOKEN)), proxy)
             with self._lock:
                 verdict = self._judge(link, checking=bool(said.get(envelope.CHECK)))
-                told = GetPropertiesIns({envelope.VERDICT: verdict})
+                end = self._credentials.expires.timestamp() if self._credentials else 0.0
+                told = GetPropertiesIns({envelope.VERDICT: verdict, envelope.EXPIRES: end})
                 telling = link.calls.submit(proxy.get_properties, told, _GREETING_SECONDS, None)
                 if verdict == envelope.WELCOME and not said.get(envelope.CHECK):
                     self._links[next(self._ids)] = link

@@ -1,8 +1,11 @@
 """The site's end: one stream to the server, on which a ClientApp answers."""
 
+import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from queue import SimpleQueue
 
 import grpc
@@ -13,19 +16,25 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.text import printable
+from fedmeadow.deployment.certificates import describe_expiry, expiry_warnings, untrusted
+from fedmeadow.deployment.connection import (
+    PROBE_BYTES,
+    Answer,
+    DisconnectedError,
+    RefusedError,
+    Say,
+    TakenError,
+    describe_speed,
+    exempt_loopback,
+    proxy_hint,
+)
 from fedmeadow.deployment.direct import envelope
 from fedmeadow.server.grids.base import stamp
 
 _OK = Status(Code.OK, "")
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
-
-
-class DisconnectedError(Exception):
-    """The server is not there, or not ready for this site. Trying again may help."""
-
-
-class RefusedError(InputError):
-    """The server will not have this site in its run. Trying again cannot help."""
+_PROXY_REFUSES = re.compile(r"HTTP proxy returned response code 4\d\d")
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,33 @@ class Connection:
     name: str
     token: str = ""
     authority: bytes | None = None  # None: no TLS
+    lingers: float = 45
 
-    def attend(
-        self, answer: Callable[[Message], Message] | None, admitted: Callable[[], None]
+    def attend(self, answer: Answer, admitted: Callable[[], None], warn: Say) -> None:
+        def welcomed(expires: datetime | None) -> None:
+            for warning in expiry_warnings(expires):
+                warn(warning)
+            admitted()
+
+        self._converse(answer, welcomed)
+
+    def check(self) -> list[str]:
+        ends: list[datetime | None] = []
+        seconds = []
+        for padding in (0, 0, PROBE_BYTES):  # the first also starts gRPC
+            start = time.monotonic()
+            self._converse(None, ends.append, padding)
+            seconds.append(time.monotonic() - start)
+        validity = (expiry_warnings(ends[0]) or [describe_expiry(ends[0])]) if ends[0] else []
+        speed = describe_speed(seconds[2] - seconds[1])
+        return [f"{self.address} admits {self.name}.", *validity, speed]
+
+    def _converse(
+        self, answer: Answer | None, welcomed: Callable[[datetime | None], None], padding: int = 0
     ) -> None:
         """Until the server ends the run. Without `answer`, only until it has admitted the site."""
-        greeting = {envelope.NAME: self.name, envelope.TOKEN: self.token}
+        greeting: dict[str, Scalar] = {envelope.NAME: self.name, envelope.TOKEN: self.token}
+        greeting |= {envelope.CHECK: answer is None, "padding": os.urandom(padding)}
         headers = (
             (envelope.NAME_HEADER, self.name.encode()),
             (envelope.TOKEN_HEADER, self.token.encode()),
@@ -59,30 +89,39 @@ class Connection:
                     asked = serde.get_properties_ins_from_proto(order.get_properties_ins).config
                     if envelope.VERDICT in asked:
                         self._hear(str(asked[envelope.VERDICT]))
-                        admitted()
+                        end = asked.get(envelope.EXPIRES)
+                        welcomed(datetime.fromtimestamp(float(end), UTC) if end else None)
                         if not answer:
                             return
-                    outbox.put(_properties({**greeting, envelope.CHECK: answer is None}))
+                    outbox.put(_properties(greeting))
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                     self._hear(str(error.details()))
-                if _UNTRUSTED.search(details := str(error.details())):
-                    raise InputError(
-                        f"The certificate of {self.address} is not from this bundle's authority, "
-                        "or not for that host name. Check the address and the bundle."
-                    ) from None
-                raise DisconnectedError(printable(details)) from None
+                raise self._explain(printable(str(error.details()))) from None
             finally:
                 outbox.put(None)
         raise DisconnectedError("the server closed the connection")
 
     def _hear(self, verdict: str) -> None:
-        if verdict == envelope.TAKEN:  # perhaps this site's own, cut a moment ago
-            raise DisconnectedError(verdict)
+        if verdict == envelope.TAKEN:
+            raise TakenError(verdict)
         if verdict != envelope.WELCOME:
             raise InputError(f"{self.address} refused {self.name}: {printable(verdict)}.")
 
+    def _explain(self, details: str) -> Exception:
+        hint = proxy_hint(*_PROXY_VARIABLES)
+        if _UNTRUSTED.search(details):
+            return untrusted(self.address, details)
+        if refusal := _PROXY_REFUSES.search(details):
+            return InputError(
+                f"The proxy refuses to connect to {self.address}: {refusal[0]}.{hint}"
+            )
+        if not hint and proxy_hint(*map(str.upper, _PROXY_VARIABLES)):
+            hint = " No proxy was used, since gRPC reads https_proxy only in lower case."
+        return DisconnectedError(details + hint)
+
     def _channel(self) -> grpc.Channel:
+        exempt_loopback()
         if self.authority is None:
             return grpc.insecure_channel(self.address, envelope.CHANNEL_OPTIONS)
         trust = grpc.ssl_channel_credentials(self.authority)
@@ -94,7 +133,7 @@ def _properties(said: Mapping[str, Scalar]) -> ClientMessage:
     return ClientMessage(get_properties_res=serde.get_properties_res_to_proto(result))
 
 
-def _fit(answer: Callable[[Message], Message], ask: FitIns) -> FitRes:
+def _fit(answer: Answer, ask: FitIns) -> FitRes:
     try:
         message = Message(
             envelope.unseal(ask.parameters.tensors), 0, str(ask.config[envelope.KIND])

@@ -65,6 +65,9 @@ class PackingGrid(BaseGrid):
     def await_absent(self) -> None:
         """Wait for them once more."""
 
+    def dismiss(self) -> None:
+        """The run has completed."""
+
     def get_node_ids(self) -> Iterable[int]:
         return list(self._names)
 

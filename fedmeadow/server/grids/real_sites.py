@@ -1,18 +1,22 @@
 """Real sites: each message goes to the one node that holds its site, while that site is there."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
+from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import Pack, PackingGrid
+from fedmeadow.server.grids.superlink import SuperLinkGrid
 from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.server.sites.state import SiteState
 from fedmeadow.strategies.rounds.exchange import quorum_of
 
-_PAUSE = 0.05
+_PAUSE, _TELL_EVERY = 0.05, 60.0
 
 
 class SiteGrid(PackingGrid):
@@ -21,13 +25,23 @@ class SiteGrid(PackingGrid):
     An absent site is waited for during `faults.grace`, and beyond only if too few sites are left.
     """
 
-    def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, register: Register) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        setup: RunSetup,
+        roster: Roster,
+        register: Register,
+        note: Callable[[str], None],
+    ) -> None:
         super().__init__(grid, setup, roster, real=True)
         self._register, self._faults = register, setup.experiment.faults
         self.deadline = self.ttl = self._faults.site_deadline
         self._run_name = setup.run
         self._resent: set[str] = set()
         self._missing = 0  # replies, to reach the quorum of the latest exchange
+        self._note = note
+        self._awaited: dict[str, str] = {}  # the task of each site that has yet to answer it
+        self._began = self._told = time.time()
 
     @property
     def membership(self) -> Membership:
@@ -37,9 +51,26 @@ class SiteGrid(PackingGrid):
     def await_absent(self) -> None:
         self._register.await_absent(self._faults.grace)
 
+    def dismiss(self) -> None:
+        if isinstance(self._grid, SuperLinkGrid):  # `serve` hangs up instead
+            self._grid.dismiss(list(self._register.nodes.values()))
+
+    def states(self) -> dict[str, SiteState]:
+        states = self._register.states()
+        for name, task in dict(self._awaited).items():
+            state = "working" if states[name].state == "idle" else states[name].state
+            changes = {"state": state, "task": task, "awaited_since": self._began}
+            states[name] = states[name].model_copy(update=changes)
+        return states
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
         self._resent.clear()
+        self._began = self._told = time.time()
+        self._awaited = {
+            self._names[to.dst_node_id]: wire.TASKS.get(to.message_type, to.message_type)
+            for to in (message.metadata for message in messages)
+        }
         self._missing = quorum_of(len(messages), self._faults.quorum)
         return super().push_messages(messages)
 
@@ -51,6 +82,13 @@ class SiteGrid(PackingGrid):
             self._leave_out_the_absent()
         replies = list(super().pull_messages(message_ids))
         self._missing -= sum(not reply.has_error() for reply in replies)
+        for reply in replies:
+            self._awaited.pop(self._names[reply.metadata.src_node_id], None)
+        if self._awaited and (now := time.time()) - self._told >= _TELL_EVERY:
+            self._told = now
+            self._note(
+                f"Waiting for {some(sorted(self._awaited))}, for {now - self._began:.0f} s now."
+            )
         if not replies:
             time.sleep(_PAUSE)
         return replies
@@ -61,6 +99,7 @@ class SiteGrid(PackingGrid):
 
     def forget(self, message_ids: set[str]) -> None:
         super().forget(message_ids)
+        self._awaited = {}
         for key, (node, requests) in list(self._sent.items()):
             if not requests:
                 del self._sent[key]
@@ -90,6 +129,7 @@ class SiteGrid(PackingGrid):
             self._register.lose(node, reason)
             self._retry(requests, reason)
         else:
+            self._register.last_reply |= dict.fromkeys(requests, time.time())
             super()._receive(node, requests, reply)
 
     def _retry(self, requests: Pack, reason: str) -> None:

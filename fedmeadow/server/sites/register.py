@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -22,6 +23,7 @@ from fedmeadow.common.protocol.handshake import (
     SiteInfo,
 )
 from fedmeadow.common.text import printable, some
+from fedmeadow.server.sites.state import SiteState
 
 _LOOK_EVERY, _ASK_AGAIN_AFTER = 0.5, 20.0
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
@@ -56,6 +58,9 @@ class Register:
         self._not_before: dict[int, float] = {}
         self._absent_since = dict.fromkeys(infos, time.monotonic())
         self._looked = -math.inf
+        self.last_reply: dict[str, float] = {}  # by the wall clock, like the next
+        self._opened = time.time()
+        self._why_absent: dict[str, str] = {}
 
     @property
     def pending(self) -> bool:
@@ -63,6 +68,23 @@ class Register:
 
     def start(self) -> None:
         self._closed = self.started = True
+
+    def states(self, expected: Collection[str] = ()) -> dict[str, SiteState]:
+        """Until the run starts, the `expected` sites that are not here count as awaited."""
+        vouched, asked, refused = dict(self._vouched), dict(self._asked), dict(self.refused)
+        loading = {vouched.get(node) for node in asked.values()}
+        reasons = self._why_absent | {vouched.get(node, ""): why for node, why in refused.items()}
+        states = {}
+        for name in {*expected, *dict(self.infos), *filter(None, vouched.values())}:
+            here, known = name in self.nodes, name in self.infos
+            away: Any = "loading" if name in loading else "absent" if known else "not joined"
+            states[name] = SiteState(
+                state="idle" if here else away,
+                awaited_since=None if here or self.started else self._opened,
+                last_reply=self.last_reply.get(name),
+                reason=None if here else reasons.get(name),
+            )
+        return states
 
     def poll(self) -> None:
         if self.started and time.monotonic() - self._looked < _LOOK_EVERY:
@@ -91,7 +113,8 @@ class Register:
             self._absent_since[name] = time.monotonic() if graceful else -math.inf
             if not self._closed:
                 del self.infos[name]
-            self._note(f"{name} is absent: {printable(reason).rstrip('.')}.")
+            self._why_absent[name] = printable(reason).rstrip(".")
+            self._note(f"{name} is absent: {self._why_absent[name]}.")
 
     def absent_for(self, name: str) -> float:
         return -math.inf if name in self.nodes else time.monotonic() - self._absent_since[name]
@@ -130,6 +153,7 @@ class Register:
         if self._closed:  # the widths were assigned by the limits of then
             info = info.model_copy(update={"limit": self.infos[info.name].limit})
         self.infos[info.name], self.nodes[info.name] = info, node
+        self.last_reply[info.name] = time.time()
         self.refused.pop(node, None)
         if not self._vouched[node]:
             self.unvouched.add(info.name)

@@ -25,7 +25,7 @@ from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
 
 SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
-_LOCK = ".lock"
+_LOCK, _STATUS = ".lock", "status.json"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
 
 
@@ -56,6 +56,10 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def status(self) -> Path:
+        return self.path / _STATUS
 
     @property
     def details(self) -> Path:
@@ -92,7 +96,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or choose "
                 "another folder."
             )
-        check_empty(self.path, "A run", ignored=(_LOCK,))
+        check_empty(self.path, "A run", ignored=(_LOCK, _STATUS))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -108,6 +112,15 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool:
+        """False also where this user cannot tell."""
+        try:
+            if (self.path / _LOCK).exists():
+                FileLock(self.path / _LOCK).acquire(timeout=0).lock.release()
+        except OSError as error:
+            return isinstance(error, Timeout)
+        return False
 
     def write_config(self, experiment: Experiment) -> None:
         write_text(self.config, tomli_w.dumps(experiment.to_tables()))

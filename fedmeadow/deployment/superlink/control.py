@@ -5,7 +5,7 @@ import json
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,21 @@ from flwr.cli.flower_config import read_superlink_connection
 from flwr.cli.utils import flwr_cli_exc_handler, init_http_client_from_connection
 from flwr.common.serde import fab_to_proto
 from flwr.proto import control_pb2 as control
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.fab import Fab
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedmeadow import __version__
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.text import some
+from fedmeadow.deployment.connection import exempt_loopback, proxy_hint
 from fedmeadow.deployment.credentials import ServerCredentials
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.events import Event, Report, raise_failure
 
 _MOST_RESTARTS = 3  # in a row, without a round between them
+_USUAL_START = 30  # seconds
 
 
 def run_on_superlink(
@@ -44,23 +48,30 @@ def run_on_superlink(
     """If the SuperLink or the ServerApp dies, the run is submitted again, to resume."""
     with _control(connection) as link:
         restarts, started = 0, False
+        with flwr_cli_exc_handler():
+            nodes = link.ListNodes(control.ListNodesRequest()).nodes_info
+        members = json.dumps(sorted(node.name for node in _named(nodes)))
         while True:
             # Sites' messages reach the log too, so events carry a mark that no site can know.
             mark = secrets.token_hex(8)
             config = {"settings": json.dumps(settings), "out": out, "resume": resume, "mark": mark}
-            run = _submit(link, config)
+            run = _submit(link, config | {"members": members})
+            event: Event = {}
             try:
+                _await_start(link, run, wait, report)
                 for event in _events(link, run, mark):
                     if event["event"] == "end":
-                        raise_failure(event)
-                        return dict(event["summary"])
+                        break
                     if event["event"] == "start":
                         out, resume, started = event["out"], True, True
                     restarts *= event["event"] != "round"
                     report(event)
-            except KeyboardInterrupt:
+            except BaseException:
                 _stop(link, run)
                 raise
+            if event.get("event") == "end":
+                raise_failure(event)
+                return dict(event["summary"])
             cause = _await_verdict(link, run, wait, report)
             _stop(link, run)
             restarts += 1
@@ -69,27 +80,48 @@ def run_on_superlink(
             report({"event": "note", "text": f"The run stopped ({cause}). Resuming it."})
 
 
-def register_sites(connection: str, federation: Path) -> tuple[list[str], list[str]]:
-    """Register each site's key under its name, and remove other named keys. Returns both lists."""
+def register_sites(
+    connection: str, credentials: ServerCredentials, force: bool = False
+) -> tuple[list[str], list[str]]:
+    """Register each site's key under its name, and remove other named keys. Returns both lists.
+
+    A SuperLink never takes a key again once it was removed, so all is checked first.
+    """
     wanted = {}
-    for name, member in ServerCredentials(federation).members().sites.items():
+    for name, member in credentials.members().sites.items():
         key = load_ssh_public_key(member.public_key.encode())
         assert isinstance(key, ec.EllipticCurvePublicKey)
         wanted[name] = public_key_to_bytes(key)
     with _control(connection) as link, flwr_cli_exc_handler():
         nodes = link.ListNodes(control.ListNodesRequest()).nodes_info
-        named = [node for node in nodes if node.name and node.status != "unregistered"]
+        named = _named(nodes)
         stale = [node for node in named if wanted.get(node.name) != node.public_key]
+        new = sorted(wanted.keys() - {node.name for node in named if node not in stale})
+        if stale and len(stale) == len(named) and not force:
+            raise InputError(
+                f"None of the SuperLink's sites has its key in {credentials.folder}. If that is "
+                f"the right folder, add --force, which removes for good the keys of "
+                f"{some(sorted(node.name for node in stale))}."
+            )
+        if spent := [name for name in new if wanted[name] in {node.public_key for node in nodes}]:
+            raise InputError(
+                f"The SuperLink has had the key of {some(spent)} before, and takes no key twice. "
+                "Give each a new one with `fedmeadow federation replace`."
+            )
         for node in stale:
             link.UnregisterNode(control.UnregisterNodeRequest(node_id=node.node_id))
-        new = sorted(wanted.keys() - {node.name for node in named if node not in stale})
         for name in new:
             link.RegisterNode(control.RegisterNodeRequest(public_key=wanted[name], name=name))
     return new, sorted(node.name for node in stale)
 
 
+def _named(nodes: Iterable[NodeInfo]) -> list[NodeInfo]:
+    return [node for node in nodes if node.name and node.status != "unregistered"]
+
+
 @contextmanager
 def _control(connection: str) -> Iterator[ControlHttpClient]:
+    exempt_loopback()
     with quiet_flower():
         try:
             link = init_http_client_from_connection(read_superlink_connection(connection))
@@ -99,7 +131,10 @@ def _control(connection: str) -> Iterator[ControlHttpClient]:
             with closing(link):
                 yield link
         except (click.ClickException, httpx.HTTPError) as error:
-            raise RunError(f"The SuperLink '{connection}' refused or is away: {error}") from None
+            hint = proxy_hint("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY")
+            raise RunError(
+                f"The SuperLink '{connection}' refused or is away: {error}{hint}"
+            ) from None
 
 
 def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
@@ -114,6 +149,22 @@ def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
     fab = fab_to_proto(Fab(hashlib.sha256(content).hexdigest(), content, {}))
     with flwr_cli_exc_handler():
         return link.StartRun(control.StartRunRequest(fab=fab)).run_id
+
+
+def _await_start(link: ControlHttpClient, run: int, wait: float, report: Report) -> None:
+    """A SuperLink stays up when its executor has died, and then starts nothing."""
+    start, told = time.monotonic(), False
+    with suppress(httpx.HTTPError):
+        while _status(link, run)[0] == "pending":
+            if (waited := time.monotonic() - start) > max(wait, _USUAL_START):
+                raise RunError(
+                    f"The SuperLink did not start the run within {waited:.0f} s. Look at its log. "
+                    "If a proxy is set there, no_proxy must list 127.0.0.1 and localhost."
+                )
+            if waited > _USUAL_START and not told:
+                report({"event": "note", "text": "The SuperLink has yet to start the run."})
+                told = True
+            time.sleep(0.5)
 
 
 def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:

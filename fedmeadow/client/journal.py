@@ -1,0 +1,115 @@
+"""What a real site keeps of a run: the experiment, a record of all that it sent, and its scores."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from flwr.app import Message, RecordDict
+
+from fedmeadow.client.state import own_files
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.handshake import SITE_INFO, RunSetup
+from fedmeadow.common.protocol.packing import unpack
+from fedmeadow.common.storage import write_text
+from fedmeadow.common.text import percent, size_in_words
+
+_FORMAT = 1
+_MODEL = "model"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One reply, as it left the site."""
+
+    setup: RunSetup
+    line: dict[str, Any]
+
+    @classmethod
+    def of(cls, setup: RunSetup, name: str, message: Message, reply: Message) -> Self:
+        kind, now = message.metadata.message_type, datetime.now(UTC).isoformat(timespec="seconds")
+        line: dict[str, Any] = {"format": _FORMAT, "time": now, "task": wire.TASKS[kind]}
+        if reply.has_error():
+            line["error"] = reply.error.reason
+        elif kind == wire.DESCRIBE:
+            line["description"] = json.loads(str(reply.content[SITE_INFO][SITE_INFO]))
+        elif wire.LACKS_FROZEN not in reply.content:
+            line |= _asked(unpack(message.content).get(name))
+            sent = unpack(reply.content).get(name, "The message was for another site.")
+            line |= {"error": sent} if isinstance(sent, str) else _sent(sent)
+        return cls(setup, line)
+
+    @property
+    def error(self) -> str | None:
+        return self.line.get("error")
+
+    @property
+    def took_release(self) -> bool:
+        return self.line["task"] == wire.TASKS[wire.RELEASE] and "numbers" in self.line
+
+    def keep(self, folder: Path) -> None:
+        with own_files(folder):
+            stored, text = (
+                folder / "experiment.toml",
+                tomli_w.dumps(self.setup.experiment.to_tables()),
+            )
+            if not stored.exists() or stored.read_bytes() != text.encode():
+                write_text(stored, text)
+            with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(self.line) + "\n")
+            if self.took_release:
+                scores = {"format": _FORMAT, **self.line["numbers"]}
+                write_text(folder / "scores.json", json.dumps(scores, indent=2) + "\n")
+
+    def in_words(self) -> str:
+        line, experiment = self.line, self.setup.experiment
+        if self.error:
+            return f"Failed: {self.error}"
+        if "description" in line:
+            return (
+                f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
+                f"for {experiment.rounds} rounds. Sent this site's class names and counts."
+            )
+        if "numbers" not in line:
+            return "Asked for the model's frozen weights."
+        numbers = line["numbers"]
+        if self.took_release:
+            shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
+            return f"Received the models. Accuracy here: {shared} shared, {own} personal."
+        sent = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
+        place = f"Round {line['round']} of {experiment.rounds}, " if line.get("round") else ""
+        by = f" by {'+'.join(line['methods'])}" if "question" in line else ""
+        score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""
+        text = f"{place}{line['task']}{by}: sent {', '.join(sent) or 'no arrays'}.{score}"
+        return text[0].upper() + text[1:]
+
+
+def _asked(request: RecordDict | str | None) -> dict[str, Any]:
+    if not isinstance(request, RecordDict):
+        return {}
+    config: Mapping[str, Any] = request.config_records.get(wire.CONFIG, {})
+    asked = {"round": config.get(wire.ROUND, 0), "methods": json.loads(config.get("parts", "{}"))}
+    if "question" in config:
+        asked["question"] = config["question"]
+    return asked | ({"task": "a step of a secure sum"} if wire.SECURE in request else {})
+
+
+def _sent(reply: RecordDict) -> dict[str, Any]:
+    """The model's arrays are as the experiment says, so only the others' shapes are listed."""
+    arrays = {_MODEL if k == wire.ARRAYS else k: own for k, own in reply.array_records.items()}
+    sizes = {key: sum(len(a.data) for a in own.values()) for key, own in arrays.items() if own}
+    if masked := sum(record.count_bytes() for record in reply.config_records.values()):
+        sizes["keys, shares or masked values"] = masked
+    return {
+        "bytes": sizes,
+        "shapes": {
+            f"{key}/{name}": list(array.shape)
+            for key, own in arrays.items()
+            if key != _MODEL
+            for name, array in own.items()
+        },
+        "numbers": {k: v for record in reply.metric_records.values() for k, v in record.items()},
+    }

@@ -1,0 +1,52 @@
+"""Fetches a message from a SuperLink or SuperNode, whose objects may still be on their way."""
+
+from collections.abc import Callable
+
+from flwr.app import Message
+from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable.inflatable_protobuf_utils import (
+    make_confirm_message_received_fn_protobuf,
+    make_pull_object_fn_protobuf,
+)
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectUnavailableError,
+    pull_and_inflate_object_from_tree,
+)
+from flwr.supercore.runtime import RuntimeHttpClient
+
+# Flower waits from 1 s up to 10 s between tries, which is most of a short round.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.4
+
+
+def pull_message(
+    runtime: RuntimeHttpClient, tree: ObjectTree, node: int, run: int, hopeless: Callable[[], bool]
+) -> Message:
+    """Raises ObjectPullError for an object that is gone, or is missing when that is `hopeless`."""
+    pull = make_pull_object_fn_protobuf(runtime.PullObject, Node(node_id=node), run)
+    confirm = make_confirm_message_received_fn_protobuf(
+        runtime.ConfirmMessageReceived, Node(node_id=node), run
+    )
+
+    def pull_while_hopeful(key: str) -> bytes:
+        last_try = hopeless()  # before the try, or the object could arrive between the two
+        try:
+            return pull(key)
+        except ObjectUnavailableError:
+            if last_try:
+                raise ObjectPullError(key, "it never arrived") from None
+            raise
+
+    message = pull_and_inflate_object_from_tree(
+        tree,
+        pull_while_hopeful,
+        confirm,
+        return_type=Message,
+        max_time=None,
+        max_tries_per_object=None,
+        initial_backoff=_SHORTEST_PAUSE,
+        backoff_cap=_LONGEST_PAUSE,
+    )
+    message.metadata.__dict__["_message_id"] = tree.object_id
+    return message

@@ -1,0 +1,63 @@
+"""A joined site's answers to the server, over either kind of connection."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+
+from fedmeadow.client.app import app as client_app
+from fedmeadow.client.app import refusal_in, setup_in
+from fedmeadow.client.journal import Entry
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
+from fedmeadow.common.protocol import wire
+from fedmeadow.deployment.connection import RefusedError, Say
+
+
+@dataclass
+class Attendant:
+    """Serves one run, and keeps track of whether the site has its models."""
+
+    site: SiteSettings
+    say: Say
+    stays: bool = False  # then a refusal is said, and the site waits for another run
+    folder: Path | None = None  # of the run that the server last named
+    awaiting: bool = False  # whether the run has gone on since the last release that it took
+    failure: str = ""
+
+    def answer(self, message: Message) -> Message:
+        kind, site = message.metadata.message_type, self.site
+        if kind == wire.REFUSE:
+            refusal = f"The server refused {site.name}: {refusal_in(message)}."
+            if not self.stays:
+                raise RefusedError(refusal)
+            self._fail(refusal)
+        if kind in (wire.REFUSE, wire.PING, wire.END):
+            return Message(RecordDict(), reply_to=message)
+        setup = setup_in(message)
+        self.folder = site.state_folder / setup.run
+        self.awaiting |= kind != wire.DESCRIBE
+        context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
+        reply = client_app(message, context)
+        if (entry := Entry.of(setup, site.name, message, reply)).error:
+            self._fail(entry.error)
+        else:
+            self.awaiting &= not entry.took_release
+            self.say(entry.in_words())
+        return reply
+
+    def models(self) -> Path | None:
+        """Their folder, if they are whole. An earlier process may have received them."""
+        if self.folder is None or self.awaiting:
+            return None
+        try:
+            for name in (MODEL_FILE, PERSONAL_FILE):
+                MODEL_FORMAT.read(self.folder / name)
+        except InputError:
+            return None
+        return self.folder
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        self.say(f"Failed: {reason}")

@@ -1,0 +1,155 @@
+"""Makes and changes a federation's folder."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import tomli_w
+from filelock import FileLock
+
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.site_names import check_name
+from fedmeadow.common.storage import make_private, write_bytes, write_text
+from fedmeadow.common.text_file import read_text
+from fedmeadow.deployment.certificates import (
+    Pair,
+    expiry_warnings,
+    issue,
+    new_authority,
+    supernode_keys,
+)
+from fedmeadow.deployment.credentials import (
+    AUTHORITY,
+    CERTIFICATE,
+    MEMBERS,
+    NODE_KEY,
+    SERVER_KEY,
+    SITE,
+    SUPERLINK_PORT,
+    Member,
+    Members,
+    Site,
+    digest,
+    read_members,
+    server_folder,
+)
+
+# Every certificate also serves on the server's own machine, and inside the shipped compose file.
+_OWN_HOSTS = ("localhost", "127.0.0.1", "superlink", "proxy")
+_NEW_AUTHORITY = "Run `fedmeadow federation renew --new-authority`."
+
+
+def create_federation(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty. A federation needs a new folder.")
+    _check_new(sites, [])
+    authority, server = new_authority(), folder / "server"
+    own = issue(authority, [*hosts, *_OWN_HOSTS])
+    make_private(server)
+    _keep_authority(server, authority, trusted_before="")
+    own.write(server / CERTIFICATE, server / SERVER_KEY)
+    write_text(server / MEMBERS, Members(host=hosts[0]).model_dump_json(indent=2))
+    link = {
+        "address": f"127.0.0.1:{SUPERLINK_PORT}",
+        "root-certificates": str((server / AUTHORITY).resolve()),
+    }
+    connections = {"superlink": {"default": "federation", "federation": link}}
+    write_text(folder / "flower" / "config.toml", tomli_w.dumps(connections))
+    add_sites(folder, sites)
+
+
+def add_sites(folder: Path, names: Sequence[str]) -> None:
+    with _changing(folder) as (server, members):
+        _check_new(names, list(members.sites))
+        members.sites |= {name: _write_bundle(server, name, members.host) for name in names}
+
+
+def replace_site(folder: Path, name: str) -> None:
+    with _changing(folder) as (server, members):
+        _check_known(folder, name, members)
+        members.sites[name] = _write_bundle(server, name, members.host)
+
+
+def revoke_site(folder: Path, name: str) -> None:
+    with _changing(folder) as (_, members):
+        _check_known(folder, name, members)
+        del members.sites[name]
+
+
+def renew_server(folder: Path, hosts: Sequence[str]) -> Pair:
+    """A new certificate and key, for `hosts` or else for those that it has."""
+    with _changing(folder) as (server, members):
+        files = _authority_files(server)
+        if not files[1].exists():
+            raise InputError(
+                f"The authority's key {files[1]} is not there. Put it back. If it is lost, or the "
+                f"federation is from a release that kept none: {_NEW_AUTHORITY}"
+            )
+        authority = Pair.read(*files)
+        if authority.pem.decode() not in read_text(server / AUTHORITY):
+            raise InputError(f"{files[0]} is the authority of another federation.")
+        if expiry_warnings(authority.certificate.not_valid_after_utc):
+            raise InputError(f"The authority itself is at its end. {_NEW_AUTHORITY}")
+        own = server / CERTIFICATE, server / SERVER_KEY
+        renewed = issue(authority, [*hosts, *_OWN_HOSTS] if hosts else Pair.read(*own).hosts)
+        renewed.write(*own)
+        members.host = hosts[0] if hosts else members.host
+    return renewed
+
+
+def add_authority(folder: Path) -> Path:
+    """Returns the file that trusts the old and the new one. The server's certificate stays."""
+    with _changing(folder) as (server, _):
+        if (key := _authority_files(server)[1]).exists():
+            kept = key.parent.with_name(f"authority-replaced-{secrets.token_hex(4)}")
+            key.parent.rename(kept)
+        _keep_authority(server, new_authority(), read_text(server / AUTHORITY))
+        for bundle in server.parent.glob(f"sites/*/{AUTHORITY}"):
+            shutil.copy(server / AUTHORITY, bundle)
+    return server / AUTHORITY
+
+
+@contextmanager
+def _changing(folder: Path) -> Iterator[tuple[Path, Members]]:
+    read_members(
+        server := server_folder(folder).resolve()
+    )  # before a lock is left in a wrong folder
+    with FileLock(server / ".lock"):
+        yield server, (members := read_members(server))
+        write_text(server / MEMBERS, members.model_dump_json(indent=2))
+
+
+def _authority_files(server: Path) -> tuple[Path, Path]:
+    """Beside `server/`, since no running server needs the key."""
+    return server.parent / "authority" / AUTHORITY, server.parent / "authority" / "ca.key"
+
+
+def _keep_authority(server: Path, authority: Pair, trusted_before: str) -> None:
+    make_private((files := _authority_files(server))[0].parent)
+    authority.write(*files)
+    write_text(server / AUTHORITY, authority.pem.decode() + trusted_before)
+
+
+def _write_bundle(server: Path, name: str, host: str) -> Member:
+    make_private(bundle := server.parent / "sites" / name)
+    token, (private, public) = secrets.token_urlsafe(32), supernode_keys()
+    site = Site(name=name, host=host, token=token)
+    write_bytes(bundle / SITE, site.model_dump_json(indent=2).encode(), private=True)
+    write_bytes(bundle / NODE_KEY, private, private=True)
+    shutil.copy(server / AUTHORITY, bundle)
+    return Member(token_digest=digest(token), public_key=public.decode())
+
+
+def _check_known(folder: Path, name: str, members: Members) -> None:
+    if name not in members.sites:
+        raise InputError(f"{folder} has no site '{name}'. {suggest(name, members.sites)}")
+
+
+def _check_new(names: Sequence[str], existing: list[str]) -> None:
+    taken = {name.casefold() for name in existing}  # some file systems ignore case
+    for name in names:
+        if check_name(name).casefold() in taken:
+            raise InputError(f"There is a site '{name}' already. `replace` gives it new keys.")
+        taken.add(name.casefold())

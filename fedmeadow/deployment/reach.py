@@ -1,0 +1,57 @@
+"""How a command reaches real sites, if it does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.server.events import Event, Report
+from fedmeadow.server.job import Job
+
+DEFAULT_ADDRESS = "0.0.0.0:9092"
+
+
+@dataclass(frozen=True)
+class Sites:
+    superlink: str | None  # a connection in the user's Flower config
+    federation: Path | None
+    address: str | None
+    insecure: bool
+
+    @property
+    def served(self) -> bool:
+        return bool(self.federation or self.address is not None or self.insecure)
+
+    @property
+    def real(self) -> bool:
+        return self.served or bool(self.superlink)
+
+    def check(self, simulated: bool) -> None:
+        """`simulated` is whether the user has also given a simulation's options."""
+        if self.real and (simulated or (self.served and self.superlink)):
+            raise InputError(
+                "Choose one of a simulation's options, --superlink, and the options of `serve`."
+            )
+        if self.served and self.insecure == (self.federation is not None):
+            raise InputError(
+                "Give --federation, a folder from `fedmeadow federation create`. Or, without "
+                "encryption or authentication, give --insecure."
+            )
+
+    def launch(self, job: Job, report: Report) -> None:
+        if self.superlink:
+            return _on_superlink(self.superlink, job, report)
+        from fedmeadow.deployment.serve import serve
+
+        serve(job, self.address or DEFAULT_ADDRESS, self.federation, report)
+
+
+def _on_superlink(connection: str, job: Job, report: Report) -> None:
+    from fedmeadow.deployment.superlink.control import run_on_superlink
+
+    def report_if_shared(event: Event) -> None:
+        if event["event"] == "start" and not job.folder.config.exists():
+            raise InputError(f"The SuperLink writes to {job.out}, which this machine cannot see.")
+        report(event)
+
+    settings, wait = job.experiment.to_flat(), job.experiment.faults.wait
+    run_on_superlink(connection, settings, str(job.out), job.resume, wait, report_if_shared)

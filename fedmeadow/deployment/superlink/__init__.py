@@ -1,0 +1,1 @@
+"""Flower's SuperLink, from the operator's side and from a site's."""

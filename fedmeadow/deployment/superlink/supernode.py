@@ -1,0 +1,163 @@
+"""Runs a stock SuperNode, and takes the place of the executor that would run the server's code."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode, SubStatus
+from flwr.proto import runtime_pb2 as calls
+from flwr.supercore.constant import TaskType
+from flwr.supercore.heartbeat import HeartbeatSender
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
+from flwr.supercore.interceptors import (
+    RuntimeTokenHttpInterceptor,
+    RuntimeVersionHttpInterceptor,
+    SuperExecAuthHttpInterceptor,
+)
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.supernode.runtime.run_clientapp import push_message
+
+from fedmeadow.common.errors import explain
+from fedmeadow.common.protocol.pulling import pull_message
+from fedmeadow.common.storage import write_bytes
+from fedmeadow.common.text import printable
+from fedmeadow.deployment.connection import Answer, DisconnectedError, RefusedError
+from fedmeadow.launch.environment import offline_environment
+
+_PAUSE = 0.1
+_GIVES_UP_AFTER = 20  # seconds without a SuperLink; `join` then waits for it, and says why
+_ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
+
+
+@dataclass(frozen=True)
+class SuperNode:
+    process: "subprocess.Popen[bytes]"
+    port: int
+    secret: bytes  # without which another user of this machine could claim its tasks
+    log: Path
+
+    def tasks(self) -> Iterator[str | None]:
+        """The token of each, and None whenever there has been no task for a moment."""
+        self._await_listening()
+        proof = SuperExecAuthHttpInterceptor(master_secret=self.secret, protected_methods=_ACQUIRE)
+        request = calls.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+        with self._runtime(proof) as runtime:
+            while True:
+                if not (token := runtime.AcquireTask(request).token):
+                    time.sleep(_PAUSE)
+                yield token or None
+
+    def serve(self, token: str, answer: Answer) -> str:
+        """Returns the message's type. The task comes with a bundle of code, which is never read."""
+        with self._runtime(RuntimeTokenHttpInterceptor(token)) as runtime, _beating(runtime):
+            task = runtime.PullTaskInput(calls.PullTaskInputRequest())
+            run, node = task.run.run_id, task.context.node_id
+            TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
+                task.task_id,
+                run,
+                node,
+            )
+            # The task exists a moment before its message.
+            while not (found := runtime.PullMessages(calls.PullAppMessagesRequest())).messages_list:
+                time.sleep(_PAUSE / 5)
+            message = pull_message(runtime, found.message_object_trees[0], node, run, lambda: False)
+            reply = _reply_to(message, answer)
+            push_message(runtime, reply, Context(run, node, {}, RecordDict(), {}))
+            runtime.PushTaskOutput(calls.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
+        return message.metadata.message_type
+
+    @contextmanager
+    def _runtime(self, proof: ProtobufClientInterceptor) -> Iterator[RuntimeHttpClient]:
+        """After any fault the SuperNode is started anew, and the server sends its message again."""
+        interceptors = [RuntimeVersionHttpInterceptor(component_name="SuperExec"), proof]
+        runtime = RuntimeHttpClient(f"http://127.0.0.1:{self.port}", interceptors=interceptors)
+        try:
+            with closing(runtime):
+                yield runtime
+        except (httpx.HTTPError, ObjectPullError, ObjectPushError) as error:
+            raise self._ended(explain(error)) from None
+
+    def _await_listening(self) -> None:
+        """Nothing is asked of the port until it is known to be the SuperNode's."""
+        while self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                held = psutil.Process(self.process.pid).net_connections("tcp")
+                if any(
+                    one.status == psutil.CONN_LISTEN and one.laddr[1] == self.port for one in held
+                ):
+                    return
+            time.sleep(_PAUSE)
+        raise self._ended(f"exit status {self.process.returncode}")
+
+    def _ended(self, symptom: str) -> DisconnectedError:
+        lines = self.log.read_text(errors="replace").strip().splitlines()
+        errors = [line for line in lines[-10:] if "ERROR" in line or "Error" in line]
+        return DisconnectedError(f"The SuperNode stopped: {printable([symptom, *errors][-1])}")
+
+
+@contextmanager
+def running_supernode(arguments: Sequence[str]) -> Iterator[SuperNode]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port, secret = probe.getsockname()[1], secrets.token_bytes(32)
+    with tempfile.TemporaryDirectory(prefix="fedmeadow-") as scratch:
+        home = Path(scratch)
+        write_bytes(home / "secret", secret, private=True)
+        command = [
+            *(sys.executable, "-m", "fedmeadow.deployment.superlink.stock_node", *arguments),
+            *("--isolation=process", "--host=127.0.0.1", f"--port={port}"),
+            f"--superexec-auth-secret-file={home / 'secret'}",
+            f"--max-wait-time={_GIVES_UP_AFTER}",
+        ]
+        environment = offline_environment(home)
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(one).resolve()) for one in sys.path)
+        with (home / "log").open("wb") as log:
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, cwd=home
+            )
+        try:
+            yield SuperNode(process, port, secret, home / "log")
+        finally:
+            try:
+                process.communicate(timeout=15)  # closes the pipe
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+@contextmanager
+def _beating(runtime: RuntimeHttpClient) -> Iterator[None]:
+    """Flower's own heartbeat would interrupt this process when its task is gone."""
+
+    def beat() -> bool:
+        with suppress(httpx.HTTPError):
+            runtime.SendTaskHeartbeat(calls.SendTaskHeartbeatRequest())
+        return True
+
+    (sender := HeartbeatSender(beat)).start()
+    try:
+        yield
+    finally:
+        sender.stop()
+
+
+def _reply_to(message: Message, answer: Callable[[Message], Message]) -> Message:
+    try:
+        return answer(message)
+    except RefusedError:
+        raise
+    except Exception as error:
+        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error))
+        return Message(failure, reply_to=message)

@@ -1,0 +1,159 @@
+"""A SuperLink's Grid, on which no site can hold up another, and no message is lost unnoticed.
+
+Flower's own waits inside `pull_messages` until an upload is whole. And a SuperNode drops a message
+when its link breaks at the wrong moment, and tells nobody.
+"""
+
+import threading
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
+from flwr.superlink.grid.http_grid import HttpGrid
+
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.pulling import pull_message
+from fedmeadow.server.grids.base import BaseGrid
+from fedmeadow.strategies.rounds.exchange import exchange
+
+_LOOK_EVERY = 0.15
+_FIRST_PING, _FAREWELL = 30.0, 8.0  # seconds
+_LOST = "a message was lost on its link"
+
+
+@dataclass
+class _Awaited:
+    """A node answers in order. So if it answers a later ping first, the message was lost."""
+
+    sent: Metadata
+    since: float
+    next_ping: float  # in seconds since
+    pings: set[str] = field(default_factory=set)
+    arriving: bool = False
+    overtaken: bool = False
+    reply: Message | None = None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.since
+
+    def hopeless(self) -> bool:
+        return self.overtaken or self.age > self.sent.ttl
+
+    def fail(self, code: int, reason: str) -> None:
+        sent = self.sent
+        addresses = (sent.dst_node_id, SUPERLINK_NODE_ID, sent.message_id)
+        own = Metadata(sent.run_id, "", *addresses, "", time.time(), sent.ttl, sent.message_type)
+        self.reply = make_message(own, error=Error(code, reason))
+
+
+class SuperLinkGrid(BaseGrid):
+    def __init__(self, grid: HttpGrid) -> None:
+        super().__init__(grid.run)
+        self._grid, self._runtime = grid, grid._runtime_client
+        self._awaited: dict[str, _Awaited] = {}
+        self._looked = 0.0
+
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return self._grid.get_nodes()
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._grid.get_node_ids()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        ids = list(self._grid.push_messages(messages))
+        for key, sent in zip(ids, (message.metadata for message in messages), strict=False):
+            if key:
+                self._awaited[key] = _Awaited(
+                    sent, time.monotonic(), min(_FIRST_PING, sent.ttl / 4)
+                )
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        asked = {key: self._awaited[key] for key in message_ids if key in self._awaited}
+        if time.monotonic() - self._looked >= _LOOK_EVERY:
+            self._look()
+            self._looked = time.monotonic()
+        replies = {key: one.reply for key, one in asked.items() if one.reply is not None}
+        for one in (one for key, one in asked.items() if key not in replies):
+            self._ping_if_late(one)
+        # A late reply is not asked for any more, and would stay for ever.
+        self._awaited = {
+            key: one
+            for key, one in self._awaited.items()
+            if key not in replies and (key in asked or one.age < 2 * one.sent.ttl)
+        }
+        return list(replies.values())
+
+    def dismiss(self, nodes: Collection[int]) -> None:
+        """Tell the sites that the run is over. A SuperLink delivers that only while it runs."""
+        endings = [Message(RecordDict(), node, wire.END, ttl=10 * _FAREWELL) for node in nodes]
+        for _ in exchange(self, endings, _FAREWELL):
+            pass
+
+    def _look(self) -> None:
+        unanswered = {key: one for key, one in self._awaited.items() if one.reply is None}
+        pinged = {ping: one for one in unanswered.values() for ping in one.pings}
+        # Pings come first: a reply that preceded theirs is then among those found next.
+        for key, tree, failed in self._announced(list(pinged)):
+            pinged[key].pings.remove(key)
+            pinged[key].overtaken |= not failed
+            self._runtime.ConfirmMessageReceived(
+                ConfirmMessageReceivedRequest(
+                    node=self._grid.node, run_id=self.run.run_id, message_object_id=tree.object_id
+                )
+            )
+        silent = {key: one for key, one in unanswered.items() if not one.arriving}
+        for key, tree, _ in self._announced(list(silent)):
+            silent[key].arriving = True
+            threading.Thread(target=self._fetch, args=(silent[key], tree), daemon=True).start()
+        for one in silent.values():
+            if not one.arriving and one.hopeless():
+                one.fail(ErrorCode.MESSAGE_UNAVAILABLE, _LOST if one.overtaken else "no reply")
+
+    def _announced(self, ids: list[str]) -> list[tuple[str, ObjectTree, bool]]:
+        """The replies whose upload has begun, and whether each is an error of the SuperLink's."""
+        if not ids:
+            return []
+        found = self._runtime.PullMessages(PullAppMessagesRequest(message_ids=ids))
+        replies = {
+            reply.metadata.reply_to_message_id: (tree, reply.metadata.src_node_id)
+            for reply, tree in zip(found.messages_list, found.message_object_trees, strict=True)
+        }
+        return [
+            (key, tree, source == SUPERLINK_NODE_ID)
+            for key, (tree, source) in replies.items()
+            if key in ids
+        ]
+
+    def _ping_if_late(self, one: _Awaited) -> None:
+        if one.age > one.next_ping and not one.hopeless():
+            one.next_ping = 2 * one.age  # a ping may be lost too
+            ping = Message(RecordDict(), one.sent.dst_node_id, wire.PING, ttl=one.sent.ttl)
+            one.pings.update(filter(None, self._grid.push_messages([ping])))
+
+    def _fetch(self, one: _Awaited, tree: ObjectTree) -> None:
+        try:
+            run = self.run.run_id
+            reply = pull_message(self._runtime, tree, SUPERLINK_NODE_ID, run, one.hopeless)
+            # The SuperLink has checked the announcement's addresses, but not the upload's.
+            if reply.metadata.reply_to_message_id != one.sent.message_id:
+                raise ValueError("it answers another message")
+            one.reply = reply
+        except ObjectPullError:
+            one.fail(ErrorCode.MESSAGE_UNAVAILABLE, "its upload broke off")
+        except Exception as error:
+            one.fail(ErrorCode.UNKNOWN, f"its reply could not be read: {error}")
+
+
+def without_blocking(grid: Grid) -> Grid:
+    return SuperLinkGrid(grid) if isinstance(grid, HttpGrid) else grid

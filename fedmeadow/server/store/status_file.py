@@ -1,0 +1,103 @@
+"""status.json: what a run is doing. It is written anew every few seconds while its server lives."""
+
+import json
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.storage import PARTIAL, Format
+from fedmeadow.server.events import Event, Report
+from fedmeadow.server.sites.state import SiteState, SiteStates
+
+BEAT_SECONDS = 2.0
+_FORMAT = Format("status file", 1)
+
+
+class Status(BaseModel, frozen=True):
+    format: int = _FORMAT.version
+    updated: float = 0.0  # like `phase_since`, in seconds since 1970
+    method: str
+    phase: Literal["gathering", "training", "finishing"] = "gathering"
+    phase_since: float  # or since the last round ended
+    round: int = 0  # the last one that was completed
+    rounds: int
+    round_seconds: float | None = None  # lately
+    sites_wanted: int | None = None
+    sites: dict[str, SiteState] = {}
+
+
+def read_status(path: Path) -> Status | None:
+    """None also for a damaged file, since it only adds to what the others say."""
+    try:
+        stored = json.loads(path.read_bytes())
+        _FORMAT.check_version(path, stored["format"])
+        return Status.model_validate(stored)
+    except InputError:
+        raise
+    except (LookupError, OSError, RecursionError, TypeError, ValidationError, ValueError):
+        return None
+
+
+class StatusBoard:
+    """Follows a run's events. A thread of its own writes, so a slow server is seen to live."""
+
+    def __init__(self, path: Path, experiment: Experiment, report: Report) -> None:
+        self._path, self._report = path, report
+        self._status = Status(
+            method=experiment.method,
+            phase_since=time.time(),
+            round=0,
+            rounds=experiment.rounds,
+            sites_wanted=experiment.partition.clients,
+        )
+        self._recent: deque[float] = deque(maxlen=10)
+        self._sites: SiteStates = dict
+
+    def report(self, event: Event) -> None:
+        if event["event"] == "start":
+            self._advance(event["done"], method=event["method"])
+        elif event["event"] == "round":
+            self._recent.append(time.time() - self._status.phase_since)
+            self._advance(event["round"], round_seconds=fmean(self._recent))
+        self._report(event)
+
+    def watch(self, sites: SiteStates) -> None:
+        self._sites = sites
+
+    @contextmanager
+    def beating(self) -> Iterator[Self]:
+        over = threading.Event()
+
+        def beat() -> None:
+            while not over.wait(BEAT_SECONDS):
+                self._write()
+
+        self._write()
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield self
+        finally:
+            over.set()
+            thread.join()
+            self._write()
+
+    def _advance(self, done: int, **more: object) -> None:
+        phase = "training" if done < self._status.rounds else "finishing"
+        changes = {"round": done, "phase": phase, "phase_since": time.time(), **more}
+        self._status = self._status.model_copy(update=changes)
+
+    def _write(self) -> None:
+        now = self._status.model_copy(update={"updated": time.time(), "sites": self._sites()})
+        scratch = self._path.with_name(f".{self._path.name}{PARTIAL}")
+        with suppress(OSError):  # no run depends on this file, so it needs no sync either
+            scratch.write_text(now.model_dump_json(), encoding="utf-8")
+            scratch.replace(self._path)

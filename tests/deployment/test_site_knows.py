@@ -1,0 +1,79 @@
+"""A site keeps a record of a run, holds the server to its terms, and may stay for more."""
+
+import json
+import stat
+import tomllib
+
+import pytest
+from helpers import metrics
+from threaded_sites import NAMES, SETTINGS
+
+from fedmeadow import api
+from fedmeadow.client.terms import Terms
+from fedmeadow.common.data.cache import cache_folder
+from fedmeadow.common.errors import RunError
+
+
+def test_a_site_keeps_the_experiment_its_scores_and_what_it_sent(sites):
+    (state := sites.root / "state" / "client-1").mkdir(0o755, parents=True)
+    sites.join(*NAMES, config={"methods": "fedloge,ccvr"})
+    summary = sites.serve({"rounds": 2})
+    [folder] = state.iterdir()
+    experiment = tomllib.loads((folder / "experiment.toml").read_text())
+    assert (experiment["method"], experiment["rounds"]) == ("fedloge+ccvr", 2)
+    scores = json.loads((folder / "scores.json").read_text())
+    assert scores["accuracy"] == summary["clients"][1]["accuracy"]
+
+    lines = [json.loads(line) for line in (folder / "sent.jsonl").read_text().splitlines()]
+    assert lines[0]["description"]["samples"] == summary["clients"][1]["samples"]
+    trained = [line for line in lines if line["task"] == "training"]
+    assert [line["round"] for line in trained] == [1, 2]
+    assert 3 * sum(trained[0]["bytes"].values()) == metrics(sites.out)[0]["bytes_up"]
+    [statistics] = (line for line in lines if line.get("question") == "statistics")
+    assert (list(statistics["methods"]), statistics["shapes"]["statistics/sums"]) == (
+        ["ccvr"],
+        [10, 24],
+    )
+    for private in (state, cache_folder() / "decoded"):
+        assert stat.S_IMODE(private.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    ("terms", "changes", "reason"),
+    [
+        ({"methods": "fedloge"}, {}, "does not allow the method 'ccvr'"),
+        ({"methods": "fedloge+ccvr"}, {"model.head": "lda"}, "model.head.*'lda'"),
+        ({"min-count": 5}, {"ccvr.min-count": 4}, "fewer than 5 examples.*'ccvr' is 4"),
+    ],
+)
+def test_a_site_refuses_before_it_sends_anything(sites, terms, changes, reason):
+    sites.join("client-0", config=terms)
+    with pytest.raises(RunError, match=f"client-0.*{reason}"):
+        sites.serve(changes)
+    [record] = (sites.root / "state").rglob("sent.jsonl")
+    assert set(json.loads(record.read_text())) == {"format", "time", "task", "error"}
+
+
+@pytest.mark.parametrize("terms", [{"methods": "fedavg"}, {"min-count": 5}])
+def test_a_request_is_held_to_the_terms_whatever_the_experiment_said(sites, monkeypatch, terms):
+    monkeypatch.setattr(Terms, "check_experiment", lambda *_: None)
+    sites.join(*NAMES, config=terms)
+    with pytest.raises(RunError, match="The site"):
+        sites.serve({"method": "ccvr", "rounds": 1})
+    for record in (sites.root / "state").rglob("sent.jsonl"):
+        assert "statistics/sums" not in record.read_text()
+
+
+def test_compare_on_sites_that_stay_gives_the_simulations_table(sites):
+    settings, methods = SETTINGS | {"rounds": 1}, ["fedavg", "lda"]
+    reach = {"federation": sites.federation, "address": sites.address, "out": sites.root / "real"}
+    sites.join(*NAMES, stay=True)
+    real = api.compare(None, settings, methods=methods, **reach)
+    twin = api.compare(None, settings, methods=methods, out=sites.root / "twin", engine="inline")
+    assert [row["accuracy_mean"] for row in real] == [row["accuracy_mean"] for row in twin]
+
+    sites.configs["client-2"]["data"] = str(sites.data["client-0"])
+    notes = []
+    later = api.compare(None, settings, methods=["fedprox"], report=notes.append, **reach)
+    assert [(row["seeds"], row["failed"]) for row in later] == [(1, 0), (0, 1), (0, 1)]
+    assert any("other data at client-2" in note.get("text", "") for note in notes)
