@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedmeadow.common.config.settings import Data, Experiment
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cache import CACHE_VARIABLE
 from fedmeadow.common.data.federation import build_federation
 

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from fedmeadow.client.terms import ANY, Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
-from fedmeadow.common.config.settings import Experiment, Table, validate
+from fedmeadow.common.config.settings import Experiment, validate
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.site_names import check_name

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.seeds import derive_rng
 
 CLASSES = np.array([1.0, -1.0])

@@ -10,7 +10,8 @@ import torch
 from fedmeadow.client.scoring import predict
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.file import anchor_source, read_tables
-from fedmeadow.common.config.settings import Personal, Table, Train, validate
+from fedmeadow.common.config.settings import Personal, Train, validate
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.data.cache import CachedSource
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads

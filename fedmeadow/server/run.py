@@ -192,21 +192,27 @@ class _Run:
         """The state after the last round, and its evaluation if this process made one."""
         last, state, scored = self.experiment.rounds, start, None
         due = partial(self.experiment.evaluate.is_due, rounds=last)
+        # A client drops its older state as it trains, which the last checkpoint would still need.
+        stateless = not any(part.keeps_state for part in self.parts)
         # A message to a real site is dear, so it scores a model when it gets it for the next round.
-        for state, result in self.engine.rounds(start, last, due, defer=self.federation.real):
-            line, scored = _metrics_line(state.round, result), result.evaluation
-            if earlier := _logged_scores(result.previous):
-                self.folder.metrics.amend(self.log, earlier)
-                self.report(
-                    {"event": "scored", "round": state.round - 1, "accuracy": None} | earlier
-                )
-            self.folder.metrics.append(line)
-            self.log.append(line_checksum(line))
-            attendance = result.training.attendance
-            self.ledger.count_round(attendance.failures, attendance.passed_over)
-            self._save(state)
-            self.report({"event": "round", "rounds": last, **line})
+        rounds = self.engine.rounds(start, last, due, defer=self.federation.real)
+        with self.clients.deferring(stateless) as while_they_train:
+            for state, result in rounds:
+                scored = result.evaluation
+                while_they_train(partial(self._store_round, state, result))
         return state, scored
+
+    def _store_round(self, state: ServerState, result: RoundResult) -> None:
+        line = _metrics_line(state.round, result)
+        if earlier := _logged_scores(result.previous):
+            self.folder.metrics.amend(self.log, earlier)
+            self.report({"event": "scored", "round": state.round - 1, "accuracy": None} | earlier)
+        self.folder.metrics.append(line)
+        self.log.append(line_checksum(line))
+        attendance = result.training.attendance
+        self.ledger.count_round(attendance.failures, attendance.passed_over)
+        self._save(state)
+        self.report({"event": "round", "rounds": self.experiment.rounds, **line})
 
     def _report_stage(self, name: str, evaluation: Evaluation) -> None:
         event = {"event": "stage", "name": name, "accuracy": evaluation.test.accuracy}

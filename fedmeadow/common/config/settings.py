@@ -3,60 +3,20 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, suggest
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Norm = Literal["batch", "group"]
-Augmentation = Literal["none", "crop", "crop-flip", "crop-flip-rotate", "autoaugment"]
-LARGEST_IMAGE_SIZE = 1024
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
 AUTO = "auto"
 ADAMW_LR = 1e-3
 Width = Annotated[float, Field(gt=0, le=1)]
-
-
-class Table(BaseModel):
-    """A TOML table: frozen, strictly typed, with dashed keys and no unknown ones."""
-
-    model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"),
-        validate_by_name=True,
-        serialize_by_alias=True,
-        extra="forbid",
-        frozen=True,
-        strict=True,
-        allow_inf_nan=False,
-    )
-
-    def changed(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-
-class Data(Table):
-    source: str | list[str] = "digits"
-    limit: int = Field(0, ge=0)
-    validation: float = Field(0.0, ge=0, lt=1)
-    image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
-    classes: list[str] = Field(default_factory=list)
-    augment: Augmentation = "none"
-
-    @field_validator("source", mode="before")
-    @classmethod
-    def _names_each_once(cls, source: object) -> object:
-        names = source if isinstance(source, list) else [source]
-        if not (names and all(isinstance(name, str) and name for name in names)):
-            raise ValueError("it must be a name or a path, or a list of them")
-        if len(set(names)) < len(names):
-            raise ValueError("it lists a source twice")
-        return source
-
-    @property
-    def sources(self) -> list[str]:
-        return self.source if isinstance(self.source, list) else [self.source]
 
 
 class Partition(Table):
@@ -138,7 +98,8 @@ class Train(Table):
     milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
     precision: Precision = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    cuda_graphs: bool = False
+    cuda_graphs: bool | Literal["auto"] = False
+    batch_clients: int = Field(1, ge=1, le=4096)
     threads: int = Field(1, ge=1, le=1024)
 
     @model_validator(mode="before")

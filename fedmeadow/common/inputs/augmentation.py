@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedmeadow.common.config.settings import Augmentation
+from fedmeadow.common.config.data_table import Augmentation
 from fedmeadow.common.device import seeded
 
 _PADDING = 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedmeadow.common.config.settings import Augmentation
+from fedmeadow.common.config.data_table import Augmentation
 from fedmeadow.common.inputs import augmentation
 from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.inputs.kind import Inputs

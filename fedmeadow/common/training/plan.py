@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedmeadow.common.config.settings import Augmentation, Train
+from fedmeadow.common.config.data_table import Augmentation
+from fedmeadow.common.config.settings import Train
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Values
 

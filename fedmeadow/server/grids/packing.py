@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -64,6 +65,11 @@ class PackingGrid(BaseGrid):
 
     def await_absent(self) -> None:
         """Wait for them once more."""
+
+    @contextmanager
+    def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
+        """Yields a function that does a chore: at once, or when the next messages have left."""
+        yield lambda chore: chore()
 
     def dismiss(self) -> None:
         """The run has completed."""

@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -27,6 +28,24 @@ class SimulatedGrid(PackingGrid):
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster) -> None:
         super().__init__(grid, setup, roster, real=False)
         self.deadline = setup.experiment.faults.deadline or None
+        self._chores: list[Callable[[], None]] = []
+
+    @contextmanager
+    def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
+        """With several workers, the server does its chores while they are busy."""
+        overlaps = allowed and not self.deadline and len(list(self._grid.get_node_ids())) > 1
+        try:
+            yield self._chores.append if overlaps else lambda chore: chore()
+        finally:
+            self._do_chores()
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        self._do_chores()
+        return super().pull_messages(message_ids)
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            self._chores.pop(0)()
 
     def _packs(self, messages: list[Message]) -> Iterator[Pack]:
         """Packs of even work, one a node if memory allows. No result depends on the packing."""

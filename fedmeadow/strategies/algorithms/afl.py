@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.components.adaptive_weighting import shares_of
 from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
 from fedmeadow.strategies.contract.views import Cohort, Round

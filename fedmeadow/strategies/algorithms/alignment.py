@@ -16,7 +16,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, dot, nest, unnest
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples, Values, chunks
 from fedmeadow.common.layout import Layout, Role

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest, without
-from fedmeadow.common.config.settings import Table, Train
+from fedmeadow.common.config.settings import Train
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
 from fedmeadow.common.inputs.examples import Examples, take
 from fedmeadow.common.models.classifier import (

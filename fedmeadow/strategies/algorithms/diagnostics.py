@@ -10,7 +10,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
-from fedmeadow.common.config.settings import Table, strictest
+from fedmeadow.common.config.settings import strictest
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier

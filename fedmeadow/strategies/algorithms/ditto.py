@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
 from fedmeadow.strategies.components.head_tools import plain_plan

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.contract.part import Part, Slot
 
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.contract.part import Part, Slot
 
 

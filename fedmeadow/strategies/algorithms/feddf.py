@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD
 from fedmeadow.strategies.components.distillation import (
     Distiller,

@@ -11,7 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import FrameHead

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays, dot
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.components.adaptive_weighting import shares_of
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Cohort, Round

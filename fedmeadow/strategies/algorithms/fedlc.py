@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed

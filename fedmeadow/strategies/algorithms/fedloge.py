@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, unnest
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
 from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term, Trained
 from fedmeadow.strategies.components.frames import nearest_angles, sparse_frame

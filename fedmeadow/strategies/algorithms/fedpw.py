@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.components.adaptive_weighting import (
     advance,

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.head_tools import train_head

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays
 from fedmeadow.common.models.modes import scaled

@@ -10,7 +10,8 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import nest, unnest
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
 from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
 from fedmeadow.strategies.components.needs import require_trained_backbone

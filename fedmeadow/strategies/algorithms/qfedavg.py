@@ -4,7 +4,8 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, dot
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
 from fedmeadow.strategies.components.needs import require_sgd

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
 from fedmeadow.strategies.contract.part import Part, Slot
 

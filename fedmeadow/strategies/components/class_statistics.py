@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, without
-from fedmeadow.common.config.settings import Table
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, check_terms

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, Shapes
-from fedmeadow.common.config.settings import LARGEST_IMAGE_SIZE
+from fedmeadow.common.config.data_table import LARGEST_IMAGE_SIZE
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
 from fedmeadow.strategies.contract.views import Clients, Local

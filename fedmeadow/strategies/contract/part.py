@@ -5,7 +5,8 @@ from enum import Enum
 from typing import Any, ClassVar, cast
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Experiment, Table
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.spec import ModelSpec
