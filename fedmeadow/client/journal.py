@@ -80,7 +80,8 @@ class Entry:
             shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
             return f"Received the models. Accuracy here: {shared} shared, {own} personal."
         sent = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
-        place = f"Round {line['round']} of {experiment.rounds}, " if line.get("round") else ""
+        number, rounds = line.get("round", 0), experiment.rounds
+        place = f"Round {number} of {rounds}, " if 0 < number <= rounds else ""
         by = f" by {'+'.join(line['methods'])}" if "question" in line else ""
         score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""
         text = f"{place}{line['task']}{by}: sent {', '.join(sent) or 'no arrays'}.{score}"

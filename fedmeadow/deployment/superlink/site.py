@@ -5,8 +5,8 @@ import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -47,12 +47,13 @@ _NOT_ADMITTED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class SuperLinkConnection:
     address: str
     name: str
     bundle: Path | None = None  # None: no TLS and no key
     lingers: float = 90
+    _node: int = field(default=0, init=False)  # once this process has been signed in
 
     def __post_init__(self) -> None:
         port = re.fullmatch(r"(?:[\w.-]+|\[[\w:.]+\]):(\d{1,5})", self.address, re.ASCII)
@@ -143,15 +144,18 @@ class SuperLinkConnection:
         with FleetHttpClient.from_server_address(
             self.address, not self.bundle, authority, proofs
         ) as fleet:
+            if self._node:  # its SuperNode may have ended while the link was down
+                with suppress(httpx.HTTPStatusError):
+                    fleet.DeactivateNode(DeactivateNodeRequest(node_id=self._node))
             try:
-                node = fleet.ActivateNode(request).node_id
+                self._node = fleet.ActivateNode(request).node_id
             except httpx.HTTPStatusError as error:
                 if error.response.status_code != httpx.codes.PRECONDITION_FAILED:
                     raise
                 if self.bundle:
                     raise TakenError(_NOT_ADMITTED) from None
             else:
-                fleet.DeactivateNode(DeactivateNodeRequest(node_id=node))
+                fleet.DeactivateNode(DeactivateNodeRequest(node_id=self._node))
 
     def _key(self) -> ec.EllipticCurvePrivateKey:
         if not self.bundle:

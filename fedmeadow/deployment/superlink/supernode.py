@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 import httpx
 import psutil
 from flwr.app import Context, Error, Message, RecordDict
@@ -103,7 +104,7 @@ class SuperNode:
         raise self._ended(f"exit status {self.process.returncode}")
 
     def _ended(self, symptom: str) -> DisconnectedError:
-        lines = self.log.read_text(errors="replace").strip().splitlines()
+        lines = click.unstyle(self.log.read_text(errors="replace")).strip().splitlines()
         errors = [line for line in lines[-10:] if "ERROR" in line or "Error" in line]
         return DisconnectedError(f"The SuperNode stopped: {printable([symptom, *errors][-1])}")
 
