@@ -57,6 +57,9 @@ up() {
   compose up --detach --no-build
   compose run --rm -T operator fedmeadow run /runs/experiment.toml --superlink federation \
     --out /runs/demo
+  # With Podman, Compose loses a command's exit status.
+  grep -qs '"status": "completed"' "$FEDMEADOW_DIR/runs/demo/summary.json" ||
+    fail "The run did not complete. Its containers are still up, with their logs."
   echo "The report is $FEDMEADOW_DIR/runs/demo/report.html. 'make demo-down' removes it all."
 }
 

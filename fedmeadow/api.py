@@ -57,7 +57,7 @@ def run(
     `report` is called with each progress event. With `superlink`, a connection in your Flower
     config, the run goes there, and `out` is a folder on that machine.
     """
-    with launcher(engine, workers, ray_address, report or _ignore) as launch:
+    with launcher(engine, workers, ray_address, report or _ignore, not superlink) as launch:
         if superlink is None:
             job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
             return _complete(job, launch)

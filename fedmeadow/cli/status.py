@@ -25,6 +25,8 @@ def format_status(status: Mapping[str, Any]) -> str:
         lines.append(f"Its last sign of life was at {_moment(status['updated'])}.")
     if status["waiting_for"]:
         lines.append(f"Waiting for {some(status['waiting_for'], 20)}.")
+    if status["sites"] and status["state"] != "running":
+        lines.append("The sites, as the server last saw them:")
     width = max((len(site["name"]) for site in status["sites"]), default=0)
     lines += (f"  {site['name']:{width}}  {_site(site)}" for site in status["sites"])
     return "\n".join(map(escape_controls, lines))

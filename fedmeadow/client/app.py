@@ -19,11 +19,13 @@ from fedmeadow.client.node import Node
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.notices import tell
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.storage import make_private
 from fedmeadow.common.text import escape_controls, printable
+from fedmeadow.common.training.remarks import take_remarks
 
 
 def _keep_journal(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -94,29 +96,27 @@ def refusal_in(message: Message) -> str:
 @app.query("release")
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
-    requests, replies = unpack(message.content), Parcels()
-    node, frozen = Node(setup := setup_in(message), site, len(requests)), {}
-    for name, request in requests.items():
+    node, requests, replies = Node(setup := setup_in(message), site), {}, Parcels()
+    for name, request in unpack(message.content).items():
         assert isinstance(request, RecordDict)
-        if (own := frozen_for(request, node.folder(name) if site else None)) is None:
+        if (frozen := frozen_for(request, node.folder(name) if site else None)) is None:
             return Message(RecordDict({wire.LACKS_FROZEN: ConfigRecord()}), reply_to=message)
-        frozen[name] = own
-    for name, request in requests.items():
-        try:
-            assert isinstance(request, RecordDict)
-            replies[name] = node.respond(name, kind, request, frozen[name])
-            if site and kind == wire.RELEASE:
-                log(INFO, "The released model and this site's own are in %s", node.folder(name))
-        except Exception as error:  # one client's failure must not cost the others their replies
-            # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
-            if isinstance(error, StorageError) and not (
-                site or setup.experiment.faults.allow_missing
-            ):
-                return Message(Error(wire.STORAGE_FAILED, f"{name}: {error}"), reply_to=message)
-            log(INFO if site else DEBUG, "%s failed", name, exc_info=True)
-            replies[name] = describe_failure(error)
-    node.close()
-    return Message(pack(replies, flat=site is not None), reply_to=message)
+        requests[name] = request, frozen
+    for name, reply in node.respond(kind, requests).items():
+        # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
+        if isinstance(reply, StorageError) and not (site or setup.experiment.faults.allow_missing):
+            return Message(Error(wire.STORAGE_FAILED, f"{name}: {reply}"), reply_to=message)
+        if isinstance(reply, Exception):
+            log(INFO if site else DEBUG, "%s failed", name, exc_info=reply)
+        elif site and kind == wire.RELEASE:
+            log(INFO, "The released model and this site's own are in %s", node.folder(name))
+        replies[name] = describe_failure(reply) if isinstance(reply, Exception) else reply
+    content = pack(replies, flat=site is not None)
+    if (remarks := take_remarks()) and not site:
+        content[wire.REMARKS] = ConfigRecord({wire.REMARKS: remarks})
+    for text in remarks if site else ():
+        tell(text)
+    return Message(content, reply_to=message)
 
 
 def setup_in(message: Message) -> RunSetup:

@@ -1,6 +1,8 @@
 """Serves the clients that one message names: a site's one, or a pack of simulated ones."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,52 +14,86 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.handshake import RunSetup
-from fedmeadow.common.protocol.messages import QueryReply, Reply, Request, TrainReply, TrainRequest
+from fedmeadow.common.protocol.messages import QueryReply, Request, TrainRequest
 from fedmeadow.common.site_names import folder_name
 
 if TYPE_CHECKING:
     from fedmeadow.client.node_sum import NodeSum
+    from fedmeadow.client.numpy_client import MeadowClient
+    from fedmeadow.client.pack_models import PackModels
+    from fedmeadow.common.training.loop import Trainer
 
-_FEWEST_TO_SUM = 3  # a sum is twice the size of a model
+_FEWEST_TO_SUM = 2  # a sum is twice the size of a model
+_FEWEST_TO_SHARE = 3  # a start that is kept for later clients is a copy more
 
 
 class Node:
     """PyTorch is imported only by a request that needs it; most steps of a secure sum do not."""
 
-    def __init__(self, setup: RunSetup, site: SiteSettings | None, clients: int) -> None:
-        self._setup, self._site, self._sums = setup, site, clients >= _FEWEST_TO_SUM
-        self._decoder = RequestDecoder()
+    def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
+        self._setup, self._site = setup, site
+        self._decoder, self._clients = RequestDecoder(), 0
         self._sum: NodeSum | None = None
 
-    def respond(self, name: str, kind: str, content: RecordDict, frozen: Arrays) -> RecordDict:
-        if self._site and name != self._site.name:
-            raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
-        if wire.SECURE in content:
-            return self._take_part_in_secure_sum(name, content, frozen)
-        request = self._decoder.decode(kind, content, frozen)
-        reply = self._compute(name, request)
-        if not (isinstance(request, TrainRequest) and request.sum_on_node and self._sums):
-            return encode_reply(reply)
+    def respond(
+        self, kind: str, requests: Mapping[str, tuple[RecordDict, Arrays]]
+    ) -> dict[str, RecordDict | Exception]:
+        """Each request comes with its frozen arrays. One's failure costs no other its reply."""
+        replies: dict[str, RecordDict | Exception] = {}
+        self._clients, names = len(requests), list(requests)
 
-        from fedmeadow.client.node_sum import NodeSum
+        def serve(name: str, slot: int, trainer: "Trainer | None" = None) -> None:
+            try:
+                replies[name] = self._respond(name, kind, *requests[name], slot, trainer)
+            except Exception as error:
+                replies[name] = error
 
-        assert isinstance(reply, TrainReply)
-        own = reply.contribution
-        self._sum = self._sum or NodeSum(own.delta, content.array_records[wire.ARRAYS])
-        summed = replace(own, delta=replace(own.delta, trained={}))
-        return self._sum.add(own, encode_reply(replace(reply, contribution=summed)))
+        size = self._setup.experiment.train.batch_clients if kind == TrainRequest.kind else 1
+        for batch in (names[at : at + size] for at in range(0, len(names), size)):
+            if len(batch) == 1:
+                serve(batch[0], 0)
+            else:
+                from fedmeadow.client.together import train_together
 
-    def close(self) -> None:
-        """Completes the replies whose deltas were added up."""
+                train_together([partial(serve, name, slot) for slot, name in enumerate(batch)])
         if self._sum:
             self._sum.attach()
+        return {name: replies[name] for name in names}
 
     def folder(self, name: str) -> Path:
         if self._site:
             return self._site.state_folder / self._setup.run
         return Path(self._setup.state_folder) / folder_name(name)
 
-    def _compute(self, name: str, request: Request) -> Reply:
+    def _respond(
+        self,
+        name: str,
+        kind: str,
+        content: RecordDict,
+        frozen: Arrays,
+        slot: int,
+        trainer: "Trainer | None",
+    ) -> RecordDict:
+        if self._site and name != self._site.name:
+            raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
+        if wire.SECURE in content:
+            return self._take_part_in_secure_sum(name, content, frozen)
+        request = self._decoder.decode(kind, content, frozen)
+        with self._client(name, request, slot, trainer is not None) as client:
+            if not isinstance(request, TrainRequest):
+                return encode_reply(client.respond(request))
+            if not (request.sum_on_node and self._clients >= _FEWEST_TO_SUM):
+                return encode_reply(client.train(request, trainer))
+
+            from fedmeadow.client.node_sum import NodeSum
+
+            self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
+            return self._sum.cover(name, encode_reply(client.train(request, trainer, self._sum)))
+
+    @contextmanager
+    def _client(
+        self, name: str, request: Request, slot: int = 0, batched: bool = False
+    ) -> Iterator["MeadowClient"]:
         from fedmeadow.client.numpy_client import MeadowClient
         from fedmeadow.client.worker import ClientData, worker_for
         from fedmeadow.common.device import using_threads
@@ -65,8 +101,16 @@ class Node:
         if self._site:
             self._site.terms.check_request(request)
         with using_threads(self._setup.experiment.train.threads):
-            worker = worker_for(self._setup, self._site)
-            return MeadowClient(ClientData(name, worker, self.folder(name))).respond(request)
+            data = ClientData(name, worker_for(self._setup, self._site), self.folder(name))
+            shares = batched or self._clients >= _FEWEST_TO_SHARE
+            yield MeadowClient(data, partial(self._models.model, slot) if shares else None)
+
+    @cached_property
+    def _models(self) -> "PackModels":
+        from fedmeadow.client.pack_models import PackModels
+        from fedmeadow.client.worker import worker_for
+
+        return PackModels(worker_for(self._setup, self._site))
 
     def _take_part_in_secure_sum(
         self, name: str, content: RecordDict, frozen: Arrays
@@ -74,7 +118,9 @@ class Node:
         from fedmeadow.client.secure_share import take_part
 
         def answer() -> Arrays:
-            reply = self._compute(name, self._decoder.decode(wire.ASK, content, frozen))
+            request = self._decoder.decode(wire.ASK, content, frozen)
+            with self._client(name, request) as client:
+                reply = client.respond(request)
             assert isinstance(reply, QueryReply)
             return reply.answer
 

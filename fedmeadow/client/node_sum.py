@@ -1,34 +1,67 @@
-"""A node adds up its own clients' deltas, with the server's checks and the server's reducer."""
+"""A node adds up its own clients' deltas where they trained, with the server's checks."""
 
+from collections.abc import Mapping
+
+import torch
 from flwr.app import ArrayRecord, RecordDict
+from torch import Tensor
 
+from fedmeadow.common.arrays import Arrays, nest
+from fedmeadow.common.device_sum import DeviceSum
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.layout import Role
+from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.protocol.codec import encode_partial_sum
-from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
-from fedmeadow.strategies.aggregation.mean import Mean
+from fedmeadow.strategies.aggregation.mean import COUNTERS
 
 
 class NodeSum:
-    def __init__(self, first: Delta, received: ArrayRecord) -> None:
-        expected = first.layout.unfrozen(first.origin)
-        self._check, self._mean = DeltaCheck(expected, first.layout, ours=True), Mean(first.layout)
-        self._size = sum(len(received[name].data) for name in expected)
+    """It gives what `Mean.merge` takes."""
+
+    def __init__(self, received: ArrayRecord) -> None:
+        self._received, self._origin = received, Arrays()
+        self._check: DeltaCheck | None = None
+        self._sum = DeviceSum()
+        self._counters: dict[str, Tensor] = {}
         self._replies: dict[str, RecordDict] = {}
 
-    def add(self, contribution: Contribution, reply: RecordDict) -> RecordDict:
-        """Returns `reply`, which lacks the delta, and which `attach` completes."""
+    def add(self, contribution: Contribution, trained: Mapping[str, Tensor] | None) -> None:
+        """`trained` stands in for the contribution's own arrays, and stays on its device."""
+        delta = contribution.delta
+        if self._check is None:
+            self._origin = delta.layout.unfrozen(delta.origin)
+            self._check = DeltaCheck(self._origin, delta.layout, ours=True)
         try:
             check_training_metrics(contribution.metrics)
-            self._check(contribution)
+            if trained is None:
+                self._check(contribution)
+                trained = to_tensors(delta.trained)
+            ranges = self._sum.ranges(trained)
+            shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
+            self._check.of_ranges(shapes, ranges, contribution.samples)
         except ValueError as error:
             raise RunError(str(error)) from None  # in the words that the server would use
-        self._mean.add(contribution)
-        self._replies[contribution.client] = reply
+        for name, tensor in trained.items():
+            if delta.layout[name] is Role.COUNTER:
+                self._counters[name] = torch.maximum(tensor, self._counters.get(name, tensor))
+            else:
+                self._sum.add(name, tensor, self._origin[name], contribution.samples, ranges[name])
+
+    def cover(self, client: str, reply: RecordDict) -> RecordDict:
+        """Returns `reply`, which lacks the delta, and which `attach` completes."""
+        self._replies[client] = reply
         return reply
 
     def attach(self) -> None:
         """A pack holds a record once, however many replies share it."""
-        records = encode_partial_sum(list(self._replies), self._mean.export(), self._size)
+        highest = to_arrays({name: count.long() for name, count in self._counters.items()})
+        moved = {
+            name: count - self._origin[name].astype("int64") for name, count in highest.items()
+        }
+        size = sum(len(self._received[name].data) for name in self._origin)
+        words = self._sum.words() | nest(COUNTERS, moved)
+        records = encode_partial_sum(list(self._replies), words, size)
         for reply in self._replies.values():
             reply.update(records)

@@ -1,12 +1,13 @@
 """The one NumPyClient. Methods reach it as parts, named in each request."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from fedmeadow.client.node_sum import NodeSum
 from fedmeadow.client.personal import receive_release
 from fedmeadow.client.scoring import predict
 from fedmeadow.client.shared_plan import SharedPlan
@@ -30,10 +31,10 @@ from fedmeadow.common.protocol.messages import (
     TrainRequest,
 )
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training.loop import learning_rate, train
+from fedmeadow.common.training.loop import Trainer, learning_rate, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
-from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.views import Local, Release
 from fedmeadow.strategies.registry import parts_from_json
 
@@ -41,7 +42,10 @@ Views = dict[Part, Local]  # each part at work, and the client as it sees it
 
 
 class MeadowClient(NumPyClient):
-    def __init__(self, data: ClientData) -> None:
+    def __init__(
+        self, data: ClientData, models: Callable[[str, Arrays], Classifier] | None = None
+    ) -> None:
+        self._models = models or data.worker.model
         self._data, self._worker = data, data.worker
         self._state = PrivateState(data.folder, data.name, data.worker.run_mark)
         if data.worker.real:
@@ -57,17 +61,24 @@ class MeadowClient(NumPyClient):
                 return self.release(request)
         return self.score(request)
 
-    def train(self, request: TrainRequest) -> TrainReply:
-        """An update's way at a client: from the request through the methods to the step."""
+    def train(
+        self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
+    ) -> TrainReply:
+        """An update's way at a client: from the request through the methods to the step.
+
+        With `total`, the delta is added to that and left out of the reply.
+        """
         scores = self.score(request).scores if request.evaluate_first else {}
         local, views = self._open(request, "train")
         parts, model = list(views), local.model
 
-        trained = _train_through(in_order(parts), views, local)
+        trained = _train_through(in_order(parts), views, local, trainer or train)
         _check_nothing_thawed(model)
         tensors = shared_arrays(parts, model.state_dict())
         layout = model.layout(request.model)
-        arrays = to_arrays(layout.unfrozen(tensors) if request.omit_frozen else tensors)
+        tensors = layout.unfrozen(tensors) if request.omit_frozen else tensors
+        on_device = total and not any(overrides(part, "change_contribution") for part in parts)
+        arrays = {} if on_device else to_arrays(tensors)
         metrics = {TRAIN_LOSS: float(trained.loss)}
         if trained.optimiser == "sgd":
             metrics[EFFECTIVE_STEPS] = trained.effective_steps
@@ -88,6 +99,9 @@ class MeadowClient(NumPyClient):
                 )
         if any(part.keeps_state for part in parts):
             self._state.save(request.round, _gather(views, "private"), request.state_version)
+        if total:
+            total.add(contribution, layout.unfrozen(tensors) if on_device else None)
+            contribution = replace(contribution, delta=replace(contribution.delta, trained={}))
         return TrainReply(contribution, scores)
 
     def score(self, request: Request) -> EvaluateReply:
@@ -140,7 +154,7 @@ class MeadowClient(NumPyClient):
         return dict(zip(self._worker.model("", {}).state_dict(), parameters, strict=True))
 
     def _model(self, request: Request) -> Classifier:
-        model = self._worker.model(request.variant, request.model)
+        model = self._models(request.variant, request.model)
         if model.spec.width > (limit := self._worker.limits[self._data.name]):
             raise InputError(f"It runs no model wider than {limit:g}.")
         return model
@@ -171,17 +185,17 @@ class MeadowClient(NumPyClient):
         return local, {part: view(f"{part.name}/") for part in parts}
 
 
-def _train_through(parts: list[Part], views: Views, local: Local) -> Trained:
+def _train_through(parts: list[Part], views: Views, local: Local, trainer: Trainer) -> Trained:
     """Each part's `train` wraps those of the later ones, and the last wraps the training loop."""
     plan = local.plan
     assert isinstance(plan, SharedPlan)
     plan.hand_to("")
     if not parts:
-        return train(local.model, local.examples, plan)
+        return trainer(local.model, local.examples, plan)
     first, *later = parts
     plan.bind(local.model)  # a method may wrap the corrections of those before it
     plan.hand_to(first.name)
-    return first.train(views[first], partial(_train_through, later, views, local))
+    return first.train(views[first], partial(_train_through, later, views, local, trainer))
 
 
 def _check_nothing_thawed(model: Classifier) -> None:

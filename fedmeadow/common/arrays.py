@@ -37,13 +37,18 @@ def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
 
 
 def check_forms(arrays: Mapping[str, Array], expected: Shapes) -> None:
-    if odd := sorted(arrays.keys() ^ expected.keys()):
-        raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
+    check_shapes(shapes_of(arrays), expected)
     for name, array in arrays.items():
-        if array.shape != expected[name]:
-            raise ValueError(f"'{name}' has shape {array.shape}, not {expected[name]}")
         if array.dtype.kind not in "fiub":
             raise ValueError(f"'{name}' holds {array.dtype}, not numbers")
+
+
+def check_shapes(shapes: Shapes, expected: Shapes) -> None:
+    if odd := sorted(shapes.keys() ^ expected.keys()):
+        raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
+    for name, shape in shapes.items():
+        if shape != expected[name]:
+            raise ValueError(f"'{name}' has shape {shape}, not {expected[name]}")
 
 
 def dot(first: Array, second: Array) -> float:

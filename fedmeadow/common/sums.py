@@ -6,22 +6,23 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 
-_FINE = 2.0**32  # each term is rounded to 2^-32
-_COARSE = 2.0**10  # larger terms carry into a second word
+FINE = 2.0**32  # each term is rounded to 2^-32
+COARSE = 2.0**10  # larger terms carry into a second word
 LARGEST_TERM = 2.0**52  # with this, both words have room for 2^20 terms
-_BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
+BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
 # Adding it rounds to a whole number, which then stands in the low bits: quicker than converting.
-_ROUNDER = np.float64(1.5 * 2.0**52)
-_WORDS = ("fine/", "coarse/")
+ROUNDER = np.float64(1.5 * 2.0**52)
+WORDS = ("fine/", "coarse/")
 
 
-def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> dict[str, float]:
-    """Returns each term's magnitude."""
-    magnitudes = {name: magnitude(term) for name, term in terms.items()}
+def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> None:
+    check_sizes({name: magnitude(term) for name, term in terms.items()}, weight)
+
+
+def check_sizes(magnitudes: Mapping[str, float], weight: float) -> None:
     for name, size in magnitudes.items():
         if not size * weight < LARGEST_TERM:
             raise ValueError(f"'{name}' holds values too large to sum")
-    return magnitudes
 
 
 class ExactSum:
@@ -41,33 +42,36 @@ class ExactSum:
         """Add `weight * (term - origin)`, which the caller has checked."""
         fine, flat = _word(self._fine, name, term.shape), np.ravel(term)
         start = None if origin is None else np.ravel(origin)
-        for block in (slice(at, at + _BLOCK) for at in range(0, len(flat), _BLOCK)):
+        for block in (slice(at, at + BLOCK) for at in range(0, len(flat), BLOCK)):
             scaled = flat[block].astype(np.float64)
             if start is not None:
                 scaled -= start[block].astype(np.float64)  # faster than mixing the types
-            scaled *= weight * _FINE
-            if magnitude(scaled) >= _COARSE * _FINE:
-                carry = np.trunc(scaled / (_COARSE * _FINE))
-                scaled -= carry * (_COARSE * _FINE)
+            scaled *= weight * FINE
+            if magnitude(scaled) >= COARSE * FINE:
+                carry = np.trunc(scaled / (COARSE * FINE))
+                scaled -= carry * (COARSE * FINE)
                 _word(self._coarse, name, term.shape)[block] += carry.astype(np.int64)
-            scaled += _ROUNDER
+            scaled += ROUNDER
             whole = scaled.view(np.int64)
-            whole -= _ROUNDER.view(np.int64)
+            whole -= ROUNDER.view(np.int64)
             fine[block] += whole
 
     def words(self) -> Arrays:
         """For `merge`, in another process."""
-        return nest(_WORDS[0], self._fine) | nest(_WORDS[1], self._coarse)
+        return nest(WORDS[0], self._fine) | nest(WORDS[1], self._coarse)
 
     def merge(self, words: Mapping[str, Array]) -> None:
-        for prefix, own in zip(_WORDS, (self._fine, self._coarse), strict=True):
+        for prefix, own in zip(WORDS, (self._fine, self._coarse), strict=True):
             for name, word in unnest(prefix, words).items():
-                _word(own, name, word.shape)[:] += np.ravel(word)
+                if name in own:
+                    own[name] += word
+                else:
+                    own[name] = np.array(word, np.int64, order="C")
 
     def total(self) -> Arrays:
-        totals = {name: np.asarray(fine / _FINE) for name, fine in self._fine.items()}
+        totals = {name: np.asarray(fine / FINE) for name, fine in self._fine.items()}
         for name, coarse in self._coarse.items():
-            totals[name] += coarse * _COARSE
+            totals[name] += coarse * COARSE
         return totals
 
 

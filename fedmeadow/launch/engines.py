@@ -15,9 +15,9 @@ Launch = Callable[[Job], None]
 
 @contextmanager
 def launcher(
-    engine: str, workers: int | None, cluster: str | None, report: Report
+    engine: str, workers: int | None, cluster: str | None, report: Report, warm: bool = False
 ) -> Iterator[Launch]:
-    """Ray starts with the first job. PyTorch and Flower are not even imported before it."""
+    """Ray starts with the first job. With `warm`, the process that will host it starts now."""
     if engine not in ("ray", "inline"):
         raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
     if workers is not None and workers < 1:
@@ -26,19 +26,26 @@ def launcher(
         raise InputError("--ray-address takes the HOST:PORT of a Ray head, with the Ray engine.")
 
     with closing(RayEngine()) as ray:
+        if warm and engine == "ray" and not cluster:
+            ray.warm_up()
 
         def launch(job: Job) -> None:
             import torch
 
+            from fedmeadow.common.device import pick_device
             from fedmeadow.launch.preflight import preflight
 
-            device = preflight(job).device
             if engine == "inline":
                 from fedmeadow.launch.inline import run_inline
 
+                preflight(job)
                 return run_inline(job, report)
-            gpus = torch.cuda.device_count() if device == "cuda" else 0
+            on_gpus = pick_device(job.experiment.train.device).type == "cuda"
+            gpus = torch.cuda.device_count() if on_gpus else 0
             resources = size_workers(job.experiment, usable_cores(), gpus, workers, cluster or "")
+            if not cluster:  # others may share one, so only good input gets that far
+                ray.start(resources)
+            preflight(job)
             ray.run(job, resources, report)
 
         yield launch

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from fedmeadow.common.data.cache import CACHE_VARIABLE, cache_folder
 from fedmeadow.launch.allocator import KEEP_MEMORY, RETURN_MEMORY
-from fedmeadow.launch.resources import Resources
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
@@ -40,13 +39,14 @@ def offline_environment(home: Path) -> dict[str, str]:
     return real_home | dict(os.environ) | _SWITCHES | private
 
 
-def simulation_environment(home: Path, resources: Resources) -> dict[str, str]:
+def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[str, str]:
+    """`elsewhere` is whether its Ray runs on other machines."""
     environment = RETURN_MEMORY | offline_environment(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
-    environment["OMP_NUM_THREADS"] = str(resources.threads)
+    environment["OMP_NUM_THREADS"] = str(threads)
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    if resources.cluster and not resources.cluster.startswith(("127.", "localhost:")):
+    if elsewhere:
         del environment[_LOOPBACK_ONLY]  # other machines must be able to reach this one
     return environment
 

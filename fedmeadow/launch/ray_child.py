@@ -12,6 +12,7 @@ from typing import NoReturn
 from fedmeadow.launch.allocator import prepare_for_workers
 from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.ray_engine import Setup
+from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, ending
 from fedmeadow.server.job import Job
 
@@ -52,7 +53,7 @@ def main() -> None:
                 report({"event": "end"})
 
     try:
-        simulate(supervised, setup.resources, setup.scratch)
+        simulate(supervised, Resources.model_validate_json(jobs.get()), setup.scratch)
     except Exception as error:
         report(ending(error.__cause__ if isinstance(error.__cause__, Exception) else error))
 

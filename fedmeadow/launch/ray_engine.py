@@ -1,6 +1,6 @@
 """Runs Flower's simulation on Ray in a child process, and sees to it that nothing outlives it.
 
-The child leads a session of its own. It reads its setup and then its jobs from standard input, and
+The child leads a session of its own. It reads its resources and its jobs from standard input, and
 writes events to a pipe. When either side's pipe closes, the other side ends the whole session.
 """
 
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -26,14 +27,20 @@ from fedmeadow.server.summary import Status, record_stop
 # Ray puts Unix sockets some 70 characters deep in its folder, and their paths may have about 104.
 _LONGEST_TEMP = 16
 _MOST_RESTARTS = 2  # in a row, without a round between them
-
-Submit = Callable[[Job, Report], None]
+_HERE = ("127.", "localhost:")
 
 
 class Setup(BaseModel, frozen=True):
-    resources: Resources
     scratch: Path
     events_fd: int
+
+
+@dataclass
+class _Child:
+    threads: int  # which its environment has fixed
+    send: Callable[[BaseModel], None]
+    submit: Callable[[Job, Report], None]
+    resources: Resources | None = None  # once it has been told to start Ray
 
 
 class RayEngine:
@@ -41,12 +48,30 @@ class RayEngine:
 
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._running: tuple[Resources, Submit] | None = None
+        self._child: _Child | None = None
+
+    def warm_up(self) -> None:
+        """The child loads its libraries while this process loads its own, and checks the input."""
+        if os.name == "posix" and not self._child:
+            self._child = self._stack.enter_context(_simulation(threads=1, elsewhere=False))
+
+    def start(self, resources: Resources) -> _Child:
+        """It does not wait for Ray."""
+        if os.name != "posix":
+            raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
+        child = self._child
+        if child and child.resources == resources:
+            return child
+        if not child or child.resources or child.threads != resources.threads or resources.cluster:
+            self.close()
+            elsewhere = bool(resources.cluster) and not resources.cluster.startswith(_HERE)
+            child = self._stack.enter_context(_simulation(resources.threads, elsewhere))
+        child.send(resources)
+        self._child, child.resources = child, resources
+        return child
 
     def run(self, job: Job, resources: Resources, report: Report) -> None:
         """Flower cannot replace a dead worker, so the simulation restarts from its checkpoint."""
-        if os.name != "posix":
-            raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
         restarts = 0
 
         def watch(event: Event) -> None:
@@ -66,15 +91,12 @@ class RayEngine:
                     job = plan_job(None, {}, job.out, resume=True)
 
     def close(self) -> None:
-        self._running = None
+        self._child = None
         self._stack.close()
 
     def _attempt(self, job: Job, resources: Resources, report: Report) -> None:
         try:
-            if not (self._running and self._running[0] == resources):
-                self.close()
-                self._running = resources, self._stack.enter_context(_simulation(resources))
-            self._running[1](job, report)
+            self.start(resources).submit(job, report)
         except BaseException as error:
             self.close()
             if isinstance(error, KeyboardInterrupt):
@@ -85,7 +107,7 @@ class RayEngine:
 
 
 @contextmanager
-def _simulation(resources: Resources) -> Iterator[Submit]:
+def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
     with ExitStack() as stack:
         temp = tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True)
@@ -102,7 +124,7 @@ def _simulation(resources: Resources) -> Iterator[Submit]:
                 stdout=output,
                 stderr=output,
                 pass_fds=[writing],
-                env=simulation_environment(scratch, resources),
+                env=simulation_environment(scratch, threads, elsewhere),
                 start_new_session=True,
                 bufsize=0,
             )
@@ -124,8 +146,8 @@ def _simulation(resources: Resources) -> Iterator[Submit]:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
             raise RunError(f"The simulation stopped with status {child.wait()}.\n{tail}".strip())
 
-        send(Setup(resources=resources, scratch=scratch, events_fd=writing))
-        yield submit
+        send(Setup(scratch=scratch, events_fd=writing))
+        yield _Child(threads, send, submit)
 
 
 def _record(job: Job, status: Status, error: str | None = None) -> None:

@@ -10,6 +10,7 @@ from fedmeadow.common.config.settings import MOST_CLIENTS, Experiment
 
 # Small models leave a GPU idle between kernels; each further worker costs a CUDA context.
 WORKERS_PER_GPU = 2
+_MOST_WORKERS = 32  # Flower's simulation keeps no more than these busy
 
 
 class Resources(BaseModel, frozen=True):
@@ -48,7 +49,7 @@ def size_workers(
     if gpus:
         fitting = min(fitting, gpus * WORKERS_PER_GPU)
     return Resources(
-        workers=min(wanted or (clients if cluster else fitting), clients),
+        workers=min(wanted or (clients if cluster else fitting), clients, _MOST_WORKERS),
         gpus=gpus,
         threads=train.threads,
         cluster=cluster,

@@ -89,7 +89,8 @@ def roll_call(
         )
     if register.rosters:
         roster = next(iter(register.rosters.values()))
-        return SimulatedGrid(grid, _with_experiment(setup, decide(experiment, roster)), roster)
+        setup = _with_experiment(setup, decide(experiment, roster))
+        return SimulatedGrid(grid, setup, roster, note)
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")

@@ -99,7 +99,7 @@ class Train(Table):
     precision: Precision = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     cuda_graphs: bool | Literal["auto"] = False
-    batch_clients: int = Field(1, ge=1, le=4096)
+    batch_clients: int = Field(1, ge=1, le=64)
     threads: int = Field(1, ge=1, le=1024)
 
     @model_validator(mode="before")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmeadow.common.models.classifier import Classifier
@@ -26,6 +27,24 @@ def batch_statistics(model: Classifier) -> Iterator[None]:
             norm.eval().momentum = momentum
 
 
+@dataclass(frozen=True)
+class Scale:
+    """A forward hook that can be compared, and so be part of a recorded step."""
+
+    factor: float
+
+    def __call__(self, _layer: nn.Module, _input: object, output: Tensor) -> Tensor:
+        return output * self.factor
+
+
+def forward_hooks(model: nn.Module) -> list[tuple[str, object]]:
+    return [
+        (name, hook)
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    ]
+
+
 @contextmanager
 def scaled(model: Classifier, scale: float) -> Iterator[None]:
     """Multiply each hidden layer's output. A BatchNorm would only undo that, so it is spared."""
@@ -33,6 +52,5 @@ def scaled(model: Classifier, scale: float) -> Iterator[None]:
         if scale != 1 and not batch_norms(model):
             for layer in model.backbone.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    hook = layer.register_forward_hook(lambda _layer, _input, out: out * scale)
-                    hooks.enter_context(hook)
+                    hooks.enter_context(layer.register_forward_hook(Scale(scale)))
         yield

@@ -1,40 +1,128 @@
 """A training step recorded as CUDA graphs. Small models spend most of a step launching kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedmeadow.common.errors import explain
 from fedmeadow.common.inputs.examples import Values
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.training import plan_data
+from fedmeadow.common.training.optimisers import Sgd
+from fedmeadow.common.training.plan import Plan
+from fedmeadow.common.training.remarks import remark
+from fedmeadow.common.training.step import EagerStep
 
+EAGER = "Training runs without CUDA graphs, since {}."
 _MOST_GRAPHS = 64
+Replay = Callable[[], Tensor]
 
 
 class Recording:
-    """One graph a batch size. The first batch of a size runs as usual, and so warms it up."""
+    """A step on tensors of its own, into which each client's are copied. One graph a batch size.
 
-    def __init__(self, key: object, step: Callable[[Values, Tensor], Tensor]) -> None:
-        self.key, self.step = key, step
-        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Tensor]] = {}
+    The first batch of a size runs as usual, and so warms it up.
+    """
+
+    def __init__(self, model: Classifier, plan: Plan, device: torch.device) -> None:
+        self.key, self.replays = self.key_of(model, plan), 0
+        self._tensors = {k: t.detach().clone() for k, t in plan_data.client_tensors(plan).items()}
+        self._plan = own = plan_data.with_tensors(plan, self._tensors)
+        own.parameters = {
+            name: nn.Parameter(one.detach().clone(), one.requires_grad)
+            for name, one in plan.parameters.items()
+        }
+        named = plan_data.named_parameters(model, own)
+        groups = [[named[name] for name in names] for names in plan_data.group_names(model, plan)]
+        self._step = EagerStep(model, own, groups, device)
+        optimiser = self._step.optimiser
+        assert isinstance(optimiser, Sgd)
+        self._momenta = [one for one in optimiser.momenta if one is not None]
+        optimiser.lr = self._lr = torch.zeros((), device=device)
+        self._graphs: dict[torch.Size, tuple[Replay, Tensor, Tensor]] = {}
+        self._pool: object = None
+        self._room = _MOST_GRAPHS
+
+    @staticmethod
+    def key_of(model: Classifier, plan: Plan) -> object:
+        places = [tensor.data_ptr() for tensor in model.state_dict().values()]
+        return plan_data.signature(model, plan), places
 
     def __deepcopy__(self, _memo: object) -> None:
         return None  # a copy of a model has its weights elsewhere
 
+    @contextmanager
+    def serving(self, plan: Plan) -> Iterator[None]:
+        """As a fresh step for `plan`, which must have this recording's key."""
+        with torch.no_grad():
+            self._lr.fill_(plan.settings.lr)
+            given = plan_data.client_tensors(plan)
+            pairs = [(own, given[name]) for name, own in self._tensors.items()]
+            pairs += [(own, plan.parameters[name]) for name, own in self._plan.parameters.items()]
+            if pairs:
+                torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            if self._momenta:
+                torch._foreach_zero_(self._momenta)
+        yield
+        with torch.no_grad():
+            for name, own in self._plan.parameters.items():
+                plan.parameters[name].copy_(own)
+        terms = map(plan_data.gradient_terms, (plan, self._plan))
+        for theirs, ours in zip(*terms, strict=True):
+            theirs.reached |= ours.reached
+
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
         """The loss is valid until the next call."""
         if not isinstance(inputs, Tensor):
-            return self.step(inputs, labels)
+            return self._step(inputs, labels)
         if known := self._graphs.get(inputs.shape):
-            graph, own_inputs, own_labels, loss = known
+            replay, own_inputs, own_labels = known
             own_inputs.copy_(inputs)
             own_labels.copy_(labels)
+            self.replays += 1
+            return replay()
+        loss = self._step(inputs, labels)
+        if len(self._graphs) < self._room:
+            own = inputs.clone(), labels.clone()
+            try:
+                self._graphs[inputs.shape] = self.record(lambda: self._step(*own)), *own
+            except RuntimeError as error:
+                if self._plan.settings.cuda_graphs != "auto":
+                    raise
+                self._room = 0
+                self._step.optimiser.forget_gradients()  # which were allocated, and never computed
+                remark(EAGER.format(f"recording failed: {explain(error).splitlines()[0]}"))
+        return loss
+
+    def record(self, step: Replay) -> Replay:
+        """Nothing is computed until the result is called."""
+        graph = torch.cuda.CUDAGraph()
+        # The graphs never run at once, so they share their memory.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            loss = step()
+        self._pool = graph.pool()
+
+        def replay() -> Tensor:
             graph.replay()
             return loss
-        loss = self.step(inputs, labels)
-        if len(self._graphs) < _MOST_GRAPHS:
-            graph, own = torch.cuda.CUDAGraph(), (inputs.clone(), labels.clone())
-            # They never run at once, so they share their memory.
-            pool = next((other.pool() for other, *_ in self._graphs.values()), None)
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                self._graphs[inputs.shape] = graph, *own, self.step(*own)
-        return loss
+
+        return replay
+
+
+def can_record_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def recording_for(model: Classifier, plan: Plan, device: torch.device) -> Recording | None:
+    """The model's recorded step if it still fits, or a new one, or None for the eager step."""
+    if not (plan.settings.cuda_graphs and can_record_on(device) and hasattr(model, "spec")):
+        return None
+    if cause := plan_data.obstacle(model, plan):
+        remark(EAGER.format(cause))
+        return None
+    known = model.recording
+    if not (isinstance(known, Recording) and known.key == Recording.key_of(model, plan)):
+        known = model.recording = Recording(model, plan, device)
+    return known

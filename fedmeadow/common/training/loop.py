@@ -1,8 +1,8 @@
 """The one training loop. Methods change it through a `Plan`; none copies it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import seeded
 from fedmeadow.common.inputs.examples import Examples, Values
-from fedmeadow.common.inputs.kind import Inputs
 from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.modes import batch_norms
+from fedmeadow.common.training.cuda_graphs import recording_for
 from fedmeadow.common.training.plan import Groups, Plan, Trained
-from fedmeadow.common.training.step import choose_step
+from fedmeadow.common.training.step import EagerStep
+
+Trainer = Callable[[Classifier, Examples, Plan], Trained]
 
 
 def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
@@ -36,32 +38,35 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Run a fresh optimiser over `examples`. No step waits for the device."""
     settings, device = plan.settings, examples.device
     groups = plan.groups or [trainable(model)]
-    norms = batch_norms(model).values()
     total, steps = torch.zeros((), device=device), 0
+    set_modes(model, examples, settings)
+    with seeded(plan.seed, device), _training_only(model, groups):
+        recording = recording_for(model, plan, device)
+        step = recording or EagerStep(model, plan, groups, device)
+        with recording.serving(plan) if recording else nullcontext():
+            for inputs, labels in batches(model, examples, plan):
+                total += step(inputs, labels)
+                steps += 1
+    return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser)
 
+
+def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
     model.train()
     if model.backbone_is_frozen:
         model.backbone.eval()
     # One example has no batch statistics; the running ones stand in.
     if settings.freeze_norm or min(len(examples), settings.batch_size) == 1:
-        for norm in norms:
+        for norm in batch_norms(model).values():
             norm.eval()
-    with seeded(plan.seed, device), _training_only(model, groups):
-        step = choose_step(model, plan, groups, device)
-        for inputs, labels in _batches(examples, model.inputs, plan, join_last=bool(norms)):
-            total += step(inputs, labels)
-            steps += 1
-    return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser)
 
 
-def _batches(
-    examples: Examples, kind: Inputs, plan: Plan, join_last: bool
-) -> Iterator[tuple[Values, Tensor]]:
+def batches(model: Classifier, examples: Examples, plan: Plan) -> Iterator[tuple[Values, Tensor]]:
     """Shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
+    kind = model.inputs
     generator, device = torch.Generator().manual_seed(plan.seed), examples.device
     count, size, policy = len(examples), plan.settings.batch_size, plan.augmentation
     starts = list(range(0, count, size))
-    if join_last and len(starts) > 1 and count % size == 1:
+    if len(starts) > 1 and count % size == 1 and batch_norms(model):
         starts.pop()  # BatchNorm cannot train on a last batch of one
     for _ in range(plan.settings.epochs):
         order = torch.randperm(count, generator=generator).to(device)

@@ -19,7 +19,7 @@ class Optimiser:
         self._fused = parameters[0].device.type in _FUSED_ON
         # It starts low, since a round is too short to skip steps until it has found its level.
         self._scaler = torch.amp.GradScaler(parameters[0].device.type, 2.0**10) if scaled else None
-        self._forget_gradients()
+        self.forget_gradients()
 
     def backward(self, loss: Tensor) -> None:
         if self._scaler is None:
@@ -34,13 +34,13 @@ class Optimiser:
         else:
             self._scaler.step(self._driven)
             self._scaler.update()
-        self._forget_gradients()
+        self.forget_gradients()
 
     @property
     def _driven(self) -> torch.optim.Optimizer:
         raise NotImplementedError
 
-    def _forget_gradients(self) -> None:
+    def forget_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -53,6 +53,7 @@ class Sgd(Optimiser):
 
     def __init__(self, parameters: list[nn.Parameter], settings: Train, scaled: bool) -> None:
         super().__init__(parameters, settings, scaled)
+        self.lr: float | Tensor = settings.lr  # a recorded step reads it from a tensor
         self.param_groups = [{"params": parameters}]
         self.momenta = [torch.zeros_like(p) if settings.momentum else None for p in parameters]
 
@@ -73,7 +74,7 @@ class Sgd(Optimiser):
                 found_inf=getattr(self, "found_inf", None),
                 weight_decay=self._settings.weight_decay,
                 momentum=self._settings.momentum,
-                lr=self._settings.lr,
+                lr=cast(float, self.lr),
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,

@@ -1,19 +1,16 @@
-"""The executors of a plan. Each takes a batch, makes one step, and returns the task loss."""
+"""The eager executor of a plan: it takes a batch, makes one step, and returns the task loss."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.training.cuda_graphs import Recording
-from fedmeadow.common.training.optimisers import Sgd, make_optimiser
-from fedmeadow.common.training.plan import Batch, Groups, Plan
+from fedmeadow.common.training.optimisers import make_optimiser
+from fedmeadow.common.training.plan import Batch, Groups, Plan, Tensors
 
 
 class EagerStep:
@@ -28,15 +25,9 @@ class EagerStep:
 
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
         plan = self.plan
-        with _autocast(labels.device, self._precision):
-            features = self.model.features(inputs)
-            logits = (plan.classify or self.model.classify)(features).float()
-            scores = logits if plan.offset is None else logits + plan.offset
-            scores = scores if plan.mask is None else scores * plan.mask
-            loss = task_loss = plan.criterion(scores, labels)
-            for term in plan.terms:
-                batch = Batch(inputs, labels, features, logits, self._parameters, plan.offset)
-                loss = loss + term(batch)
+        loss, task_loss = plan_loss(
+            self.model, plan, self._parameters, inputs, labels, self._precision
+        )
         self.optimiser.backward(loss)
         for correction in plan.corrections:
             with torch.no_grad():
@@ -48,45 +39,24 @@ class EagerStep:
         return task_loss.detach()
 
 
-def choose_step(
-    model: Classifier, plan: Plan, groups: Groups, device: torch.device
-) -> EagerStep | Recording:
-    if plan.settings.cuda_graphs and _can_replay(model, plan):
-        return _recorded_step(model, plan, groups, device)
-    return EagerStep(model, plan, groups, device)
-
-
-def _can_replay(model: Classifier, plan: Plan) -> bool:
-    """A graph serves many clients, and of a client's own tensors only the offset is copied in."""
-    own = plan.terms or plan.corrections or plan.classify or plan.mask is not None
-    usual = plan.criterion == F.cross_entropy and plan.settings.optimiser == "sgd"
-    hooked = any(module._forward_hooks for module in model.modules())
-    finished = model.power is not None or model.offset is not None
-    on_cuda = next(model.parameters()).is_cuda
-    return (
-        on_cuda and usual and plan.settings.precision != "fp16" and not (own or hooked or finished)
-    )
-
-
-def _recorded_step(
-    model: Classifier, plan: Plan, groups: Groups, device: torch.device
-) -> Recording:
-    """The model's recorded step if it still fits, reset to the state of a fresh one."""
-    places = [
-        [tensor.data_ptr() for tensor in own] for own in (*groups, model.state_dict().values())
-    ]
-    key = plan.settings, plan.offset is None, places, [one.training for one in model.modules()]
-    if not (isinstance(recording := model.recording, Recording) and recording.key == key):
-        own = replace(plan, offset=None if plan.offset is None else plan.offset.clone())
-        recording = model.recording = Recording(key, EagerStep(model, own, groups, device))
-    step = recording.step
-    assert isinstance(step, EagerStep)
-    assert isinstance(step.optimiser, Sgd)
-    if step.plan.offset is not None and plan.offset is not None:
-        step.plan.offset.copy_(plan.offset)
-    if momenta := [one for one in step.optimiser.momenta if one is not None]:
-        torch._foreach_zero_(momenta)
-    return recording
+def plan_loss(
+    model: Classifier,
+    plan: Plan,
+    parameters: Tensors,
+    inputs: Values,
+    labels: Tensor,
+    precision: str,
+) -> tuple[Tensor, Tensor]:
+    """With the plan's terms, and without."""
+    with _autocast(labels.device, precision):
+        features = model.features(inputs)
+        logits = (plan.classify or model.classify)(features).float()
+        scores = logits if plan.offset is None else logits + plan.offset
+        scores = scores if plan.mask is None else scores * plan.mask
+        loss = task_loss = plan.criterion(scores, labels)
+        for term in plan.terms:
+            loss = loss + term(Batch(inputs, labels, features, logits, parameters, plan.offset))
+    return loss, task_loss
 
 
 def _autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

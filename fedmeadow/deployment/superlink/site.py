@@ -69,10 +69,9 @@ class SuperLinkConnection:
         admitted()
         with running_supernode([f"--superlink={self.address}", *self._security()]) as node:
             kind, since = "", time.monotonic()
-            for token in node.tasks():
-                if token:
-                    served, since = node.serve(token, answer), time.monotonic()
-                    kind = kind if served == wire.PING else served
+            for served in node.serve(answer):
+                if served and served != wire.PING:
+                    kind, since = served, time.monotonic()
                 silent = time.monotonic() - since > _SILENCE_AFTER_RELEASE
                 if kind == wire.END or (kind == wire.RELEASE and silent):
                     return

@@ -38,7 +38,7 @@ from fedmeadow.common.text import printable
 from fedmeadow.deployment.connection import Answer, DisconnectedError, RefusedError
 from fedmeadow.launch.environment import offline_environment
 
-_PAUSE = 0.1
+_PAUSE, _USUAL_DOWNLOAD = 0.1, 5.0  # seconds
 _GIVES_UP_AFTER = 20  # seconds without a SuperLink; `join` then waits for it, and says why
 _ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
 
@@ -50,31 +50,40 @@ class SuperNode:
     secret: bytes  # without which another user of this machine could claim its tasks
     log: Path
 
-    def tasks(self) -> Iterator[str | None]:
-        """The token of each, and None whenever there has been no task for a moment."""
+    def serve(self, answer: Answer) -> Iterator[str | None]:
+        """Yields the type of each message that it has answered, and None while there is none."""
         self._await_listening()
         proof = SuperExecAuthHttpInterceptor(master_secret=self.secret, protected_methods=_ACQUIRE)
         request = calls.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
         with self._runtime(proof) as runtime:
-            while True:
-                if not (token := runtime.AcquireTask(request).token):
-                    time.sleep(_PAUSE)
-                yield token or None
 
-    def serve(self, token: str, answer: Answer) -> str:
-        """Returns the message's type. The task comes with a bundle of code, which is never read."""
+            def next_task() -> str:
+                return runtime.AcquireTask(request).token
+
+            while True:
+                if not (token := next_task()):
+                    time.sleep(_PAUSE)
+                yield self._do_task(token, answer, next_task) if token else None
+
+    def _do_task(self, token: str, answer: Answer, next_task: Callable[[], str]) -> str:
+        """The task comes with a bundle of code, which is never read."""
+        start = time.monotonic()
+
+        def abandoned() -> bool:
+            """If a run ends in mid-download, the SuperNode goes on to the next task in silence."""
+            return time.monotonic() - start > _USUAL_DOWNLOAD and bool(next_task())
+
         with self._runtime(RuntimeTokenHttpInterceptor(token)) as runtime, _beating(runtime):
             task = runtime.PullTaskInput(calls.PullTaskInputRequest())
             run, node = task.run.run_id, task.context.node_id
-            TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
-                task.task_id,
-                run,
-                node,
-            )
+            TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, run
+            TaskIdentity.node_id = node
             # The task exists a moment before its message.
             while not (found := runtime.PullMessages(calls.PullAppMessagesRequest())).messages_list:
+                if abandoned():
+                    raise self._ended("it dropped a message")
                 time.sleep(_PAUSE / 5)
-            message = pull_message(runtime, found.message_object_trees[0], node, run, lambda: False)
+            message = pull_message(runtime, found.message_object_trees[0], node, run, abandoned)
             reply = _reply_to(message, answer)
             push_message(runtime, reply, Context(run, node, {}, RecordDict(), {}))
             runtime.PushTaskOutput(calls.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))

@@ -4,6 +4,8 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from typing import cast
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -25,9 +27,12 @@ _TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if i
 class SimulatedGrid(PackingGrid):
     ttl = _TTL
 
-    def __init__(self, grid: Grid, setup: RunSetup, roster: Roster) -> None:
+    def __init__(
+        self, grid: Grid, setup: RunSetup, roster: Roster, note: Callable[[str], None]
+    ) -> None:
         super().__init__(grid, setup, roster, real=False)
         self.deadline = setup.experiment.faults.deadline or None
+        self._note = cache(note)  # every worker says the same, in every round
         self._chores: list[Callable[[], None]] = []
 
     @contextmanager
@@ -79,6 +84,9 @@ class SimulatedGrid(PackingGrid):
             # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
             # Flower never replaces one, and would go on sending work to it.
             raise WorkerLostError(f"A worker died: {printable(reply.error.reason or 'no reason')}")
+        if remarks := reply.content.config_records.get(wire.REMARKS):
+            for text in cast(list[str], remarks[wire.REMARKS]):
+                self._note(text)
         self._dispatch()
         super()._receive(node, requests, reply)
 

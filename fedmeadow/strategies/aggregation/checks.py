@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from fedmeadow.common.arrays import Arrays, check_arrays, check_forms, shapes_of
+from fedmeadow.common.arrays import Arrays, Shapes, check_forms, check_shapes, shapes_of
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.protocol.contribution import Contribution
-from fedmeadow.common.sums import check_summable, magnitude
+from fedmeadow.common.sums import check_sizes, magnitude
 
 # No weight grows so many times past the model's largest in one round, unless training diverged.
 _MOST_GROWTH = 1e4
@@ -31,14 +31,22 @@ class DeltaCheck:
     def __call__(self, contribution: Contribution) -> None:
         arrays = contribution.delta.trained
         check_forms(arrays, self._shapes)
-        try:
-            magnitudes = check_summable(arrays, max(contribution.weight, contribution.samples))
-        except ValueError:
-            check_arrays(arrays, self._shapes)  # to say so, if the cause is NaN
-            raise
-        for name, array in arrays.items() if self._ours else ():
-            role, size = self._layout[name], magnitudes[name]
-            if role is Role.STATISTIC and name.endswith("running_var") and array.min() < 0:
+        ranges = {k: (float(a.min(initial=0)), float(a.max(initial=0))) for k, a in arrays.items()}
+        self.of_ranges(self._shapes, ranges, max(contribution.weight, contribution.samples))
+
+    def of_ranges(
+        self, shapes: Shapes, ranges: Mapping[str, tuple[float, float]], weight: float
+    ) -> None:
+        """From each array's least and greatest entry."""
+        check_shapes(shapes, self._shapes)
+        for name, ends in ranges.items():
+            if not all(map(math.isfinite, ends)):
+                raise ValueError(f"'{name}' holds NaN or infinity")
+        sizes = {name: max(most, -least) for name, (least, most) in ranges.items()}
+        check_sizes(sizes, weight)
+        for name, size in sizes.items() if self._ours else ():
+            role = self._layout[name]
+            if role is Role.STATISTIC and name.endswith("running_var") and ranges[name][0] < 0:
                 raise ValueError(f"'{name}' holds a negative variance")
             if role is Role.TRAINABLE and size > _MOST_GROWTH and size > self._weight_limit:
                 raise ValueError(f"'{name}' has grown to {size:.0e}, so its training diverged")

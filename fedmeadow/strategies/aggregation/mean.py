@@ -1,11 +1,11 @@
-"""The weighted mean, added exactly as replies arrive: on the server, or partly on a node."""
+"""The weighted mean, added exactly as replies arrive. A node may have added some of them."""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
@@ -13,7 +13,7 @@ from fedmeadow.strategies.aggregation.holders import among_holders
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.sub_model import SubModel
 
-_COUNTERS = "counters/"
+COUNTERS = "counters/"
 
 
 class Mean(Reducer):
@@ -40,14 +40,10 @@ class Mean(Reducer):
                 factor = weight if role is Role.TRAINABLE else samples
                 self._deltas.add_difference(name, array, delta.origin[name], factor)
 
-    def export(self) -> Arrays:
-        """The sum of the deltas, for another process to `merge`."""
-        return self._deltas.words() | nest(_COUNTERS, self._counters)
-
     def merge(self, exported: Arrays) -> None:
-        """Each of its clients must also be added, with an empty delta."""
+        """A node's sum. Each of its clients must also be added, with an empty delta."""
         self._deltas.merge(exported)
-        for name, delta in unnest(_COUNTERS, exported).items():
+        for name, delta in unnest(COUNTERS, exported).items():
             raise_counter(self._counters, name, delta)
 
     def result(self) -> Reduction:

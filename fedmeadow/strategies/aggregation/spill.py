@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import threading
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -21,6 +22,7 @@ class Spill:
         self._offsets = dict(zip(origin, accumulate(sizes, initial=0), strict=False))
         self._starts: dict[str, int] = {}
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (see `close`)
+        self._reading = threading.Lock()
 
     @property
     def names(self) -> list[str]:
@@ -34,13 +36,16 @@ class Spill:
     def add(self, client: str, arrays: Arrays) -> None:
         self._starts[client] = self._file.seek(0, io.SEEK_END)
         for name, old in self._origin.items():
-            self._file.write(arrays[name].astype(old.dtype, copy=False).tobytes())
+            dense = np.ascontiguousarray(arrays[name], old.dtype)
+            self._file.write(dense.reshape(-1).view(np.uint8).data)
 
     def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """Of the entries from `start` to `stop` of the flat array."""
-        old = self._origin[name].reshape(-1)[start:stop]
+        old = self._origin[name].reshape(-1)[start:stop].astype(np.float64)
         for client in self.clients:
-            yield np.subtract(self._read(client, name, start, old.size), old, dtype=np.float64)
+            delta = self._read(client, name, start, old.size).astype(np.float64)
+            delta -= old  # faster than mixing the types
+            yield delta
 
     def returned(self, client: str) -> Arrays:
         floats = self._layout.select(self._origin, Role.TRAINABLE, Role.STATISTIC)
@@ -50,6 +55,8 @@ class Spill:
         self._file.close()
 
     def _read(self, client: str, name: str, start: int, count: int) -> Array:
-        dtype = self._origin[name].dtype
-        self._file.seek(self._starts[client] + self._offsets[name] + start * dtype.itemsize)
-        return np.frombuffer(self._file.read(count * dtype.itemsize), dtype)
+        values = np.empty(count, self._origin[name].dtype)
+        with self._reading:
+            self._file.seek(self._starts[client] + self._offsets[name] + start * values.itemsize)
+            self._file.readinto(values.view(np.uint8).data)
+        return values

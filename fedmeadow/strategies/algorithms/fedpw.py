@@ -14,6 +14,7 @@ from fedmeadow.strategies.components.adaptive_weighting import (
     consensus,
     shares_of,
 )
+from fedmeadow.strategies.components.by_array import for_each_array
 from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Cohort, Round, Update
@@ -97,10 +98,10 @@ class FedPW(Part):
         round_.log["mask_rates"] = _by_client(round_, rates)
         if not rates.any():
             return super().combine(cohort, coefficients, round_)
-        return {
-            name: adjust(cohort.deltas(name), coefficients, rates, options.mask_rate)
-            for name in cohort.names
-        }
+        return for_each_array(
+            lambda name: adjust(cohort.deltas(name), coefficients, rates, options.mask_rate),
+            cohort.names,
+        )
 
     def _losses(self, round_: Round) -> Array:
         losses = [update.metrics[self.options.loss_key] for update in round_.updates]

@@ -1,7 +1,7 @@
 """MOON (Li, He and Song, 2021): draw features to the global model's, away from the last local."""
 
 from copy import deepcopy
-from functools import partial
+from dataclasses import dataclass, field
 
 import torch
 from pydantic import Field
@@ -13,6 +13,7 @@ from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
+from fedmeadow.common.models.modes import forward_hooks
 from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part
@@ -21,23 +22,24 @@ from fedmeadow.strategies.contract.views import Local, Proceed
 _NEAR, _FAR = "received/", "previous/"
 
 
-def contrast(
-    architecture: Classifier,
-    options: "Moon.Options",
-    _parameters: Tensors,
-    batch: Batch,
-    tensors: Tensors,
-) -> Tensor:
-    """`architecture` gives only the computation; both sets of weights are in `tensors`."""
+@dataclass(frozen=True)
+class Contrast:
+    """`architecture` gives only the computation; both sets of weights are in the tensors."""
 
-    def similarity(prefix: str) -> Tensor:
-        weights, inputs = unnest(prefix, tensors), architecture.pixels(batch.inputs)
-        with torch.no_grad():
-            other = functional_call(architecture.backbone, weights, inputs, tie_weights=False)
-        return F.cosine_similarity(batch.features.float(), other.float())
+    architecture: Classifier = field(compare=False)
+    options: "Moon.Options"
+    hooks: list[tuple[str, object]]  # in which two clients' architectures may differ
 
-    near, far = similarity(_NEAR), similarity(_FAR)
-    return options.mu * F.softplus((far - near) / options.temperature).mean()
+    def __call__(self, _parameters: Tensors, batch: Batch, tensors: Tensors) -> Tensor:
+        def similarity(prefix: str) -> Tensor:
+            weights, inputs = unnest(prefix, tensors), self.architecture.pixels(batch.inputs)
+            backbone = self.architecture.backbone
+            with torch.no_grad():
+                other = functional_call(backbone, weights, inputs, tie_weights=False)
+            return F.cosine_similarity(batch.features.float(), other.float())
+
+        near, far = similarity(_NEAR), similarity(_FAR)
+        return self.options.mu * F.softplus((far - near) / self.options.temperature).mean()
 
 
 class Moon(Part):
@@ -61,7 +63,9 @@ class Moon(Part):
         for name, tensor in to_tensors(local.private).items():
             previous[name].copy_(tensor)  # which keeps the model's device and memory format
         tensors = nest(_NEAR, received) | nest(_FAR, previous)
-        local.plan.terms.append(Term(partial(contrast, reference, self.options), tensors))
+        local.plan.terms.append(
+            Term(Contrast(reference, self.options, forward_hooks(reference)), tensors)
+        )
         trained = proceed()
         local.private.update(to_arrays(local.model.backbone.state_dict()))
         return trained

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, dot
-from fedmeadow.strategies.contract.roles import weighted_sum
+from fedmeadow.strategies.components.by_array import for_each_array
 from fedmeadow.strategies.contract.views import Cohort
 
 
@@ -14,14 +14,23 @@ def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, fl
     `unit`, every update is first scaled to their mean length, so that a long one has no more say.
     """
     products, level, scales = np.zeros(count), 0.0, np.ones(count)
+
+    def squares(name: str) -> list[float]:
+        return [dot(delta, delta) for delta in cohort.deltas(name)]
+
+    def products_and_square(name: str) -> tuple[list[float], float]:
+        total = np.zeros(0)
+        for delta, scale in zip(cohort.deltas(name), scales, strict=True):
+            delta = delta if scale == 1 else scale * delta
+            total = np.add(total, delta, out=total) if total.size else delta.copy()
+        return [dot(delta, total) for delta in cohort.deltas(name)], dot(total, total)
+
     if unit:
-        squares = [[dot(delta, delta) for delta in cohort.deltas(name)] for name in cohort.names]
-        lengths = np.sqrt(np.sum(squares, axis=0))
+        lengths = np.sqrt(np.sum(list(for_each_array(squares, cohort.names).values()), axis=0))
         scales = np.divide(lengths.mean(), lengths, out=np.zeros(count), where=lengths > 0)
-    for name in cohort.names:
-        total = weighted_sum(cohort.deltas(name), scales)
-        products += [dot(delta, total) for delta in cohort.deltas(name)]
-        level += dot(total, total) / count**2
+    for own, square in for_each_array(products_and_square, cohort.names).values():
+        products += own
+        level += square / count**2
     return scales * products, level
 
 

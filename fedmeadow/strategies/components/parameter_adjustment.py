@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fedmeadow.common.arrays import Array, dot
+from fedmeadow.common.sums import BLOCK
 
 
 def mask_rates(losses: Array, mean_rate: float, largest_rate: float) -> Array:
@@ -29,18 +30,22 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
     sums: Array | None = None
     dropped_means = []
     for delta, weight, rate in zip(deltas, weights, rates, strict=True):
-        sums = np.zeros((3, len(delta))) if sums is None else sums
-        combined, directions, squares = sums
-        magnitudes = np.abs(delta)
-        dropped = smallest(magnitudes, count := _share(rate, len(delta)))
-        if count:
-            dropped_means.append(float((magnitudes * dropped).sum()) / count)
-        kept = delta * ~dropped
-        combined += weight * kept
-        if norm := math.sqrt(dot(kept, kept)):
-            kept /= norm
-            directions += kept
-            squares += kept * kept
+        sums = np.zeros((5, len(delta))) if sums is None else sums
+        combined, directions, squares, kept, scratch = sums
+        np.copyto(kept, delta)
+        if count := _share(rate, len(delta)):
+            dropped = smallest(np.abs(delta, out=scratch), count)
+            dropped_means.append(float(np.multiply(scratch, dropped, out=scratch).sum()) / count)
+            kept *= ~dropped
+        norm = math.sqrt(dot(kept, kept))
+        # In blocks, which stay in the processor's cache through all of these passes.
+        for block in (slice(at, at + BLOCK) for at in range(0, len(kept), BLOCK)):
+            own = kept[block]
+            combined[block] += weight * own
+            if norm:
+                own /= norm
+                directions[block] += own
+                squares[block] += np.square(own, out=own)
 
     held = np.flatnonzero(squares)
     agreement = directions[held] ** 2 / squares[held]
@@ -49,7 +54,7 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
         lost, typical = np.mean(dropped_means), np.abs(combined[agreed]).mean()
         if lost < typical:
             combined[agreed] *= 1 + lost / typical
-    return np.array(combined)  # a copy, so that the other two sums are freed
+    return np.array(combined)  # a copy, so that the other rows are freed
 
 
 def _share(rate: float, size: int) -> int:

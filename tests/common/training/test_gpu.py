@@ -6,8 +6,10 @@ from helpers import (
     quick_run,
     random_examples,
     tiny_model,
+    weights,
     write_class_folders,
 )
+from test_executors import CASES, SMALL
 
 from fedmeadow.common.training.loop import train
 from fedmeadow.strategies.registry import METHODS
@@ -32,7 +34,8 @@ def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precisi
         examples = random_examples(count, seed=client, device="cuda")
         losses = []
         for model in (plain, recorded):
-            settings = {"batch_size": 16, "epochs": 2, "momentum": 0.9, "clip": 1.0, "lr": 0.01}
+            settings = {"batch_size": 16, "epochs": 2, "momentum": 0.9, "clip": 1.0}
+            settings["lr"] = 0.01 / (client + 1)
             plan = plain_plan(**settings, precision=precision, cuda_graphs=model is recorded)
             plan.offset = torch.tensor([0.0, client, -client], device="cuda")
             losses.append(float(train(model.adopt(start), examples, plan).loss))
@@ -40,7 +43,22 @@ def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precisi
         assert losses[1] == pytest.approx(losses[0], rel=1e-5)
         recordings.add(recorded.recording)
     [recording] = recordings
-    assert recording._graphs
+    assert recording.replays == 2 * (5 + 3 + 5) - 3  # all but the first batch of each size
+
+
+@pytest.mark.parametrize("fast", [{"train.cuda-graphs": "auto"}, {"train.batch-clients": 4}])
+@pytest.mark.parametrize("method", CASES)
+def test_the_fast_executors_run_and_give_the_eager_model(tmp_path, monkeypatch, method, fast):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    replays, events, replay = [], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    changes = SMALL | CASES[method] | {"method": method, "train.device": "cuda"}
+    quick_run(tmp_path / "eager", changes)
+    quick_run(tmp_path / "fast", changes | fast, report=events.append)
+    assert bool(replays) == ("train.cuda-graphs" in fast)
+    assert not [event for event in events if ", since" in event.get("text", "")]
+    assert_close(weights(tmp_path / "fast"), weights(tmp_path / "eager"), atol=1e-3)
 
 
 @pytest.mark.parametrize("graphs", [False, True])

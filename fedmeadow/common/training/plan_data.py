@@ -1,0 +1,97 @@
+"""A plan taken apart: the code that clients share, and each one's own named tensors."""
+
+from dataclasses import is_dataclass, replace
+from inspect import isfunction
+
+from torch import nn
+
+from fedmeadow.common.arrays import nest, unnest
+from fedmeadow.common.models.classifier import Classifier, trainable
+from fedmeadow.common.models.modes import Scale, forward_hooks
+from fedmeadow.common.training.plan import FixedHead, GradientTerm, Plan, Tensors, Term
+
+_OURS = ("fedmeadow.", "torch.")
+
+
+def obstacle(model: Classifier, plan: Plan) -> str | None:
+    """Why only the eager step can run this plan, if that is so."""
+    pieces = [*plan.terms, *plan.corrections]
+    if not all(isinstance(one, Term | GradientTerm) and _is_fixed(one.function) for one in pieces):
+        return "a method adds a closure to the step"
+    if not (plan.classify is None or isinstance(plan.classify, FixedHead)):
+        return "a method classifies by a function of its own"
+    if not (_is_fixed(plan.criterion) and plan.criterion.__module__.startswith(_OURS)):
+        return "the loss is not one of FedMeadow's"
+    if not all(isinstance(hook, Scale) for _, hook in forward_hooks(model)):
+        return "the model has hooks"
+    if model.power is not None or model.offset is not None:
+        return "the model has been finished"
+    known = set(map(id, named_parameters(model, plan).values()))
+    if any(id(parameter) not in known for group in plan.groups for parameter in group):
+        return "a method trains a parameter that is not in `plan.parameters`"
+    if plan.settings.optimiser != "sgd":
+        return f"the optimiser is {plan.settings.optimiser}"
+    return "fp16 scales its loss" if plan.settings.precision == "fp16" else None
+
+
+def signature(model: Classifier, plan: Plan) -> object:
+    """Equal for two plans that differ only in their tensors' values, rate and epochs."""
+    tensors = {**client_tensors(plan), **nest("parameters/", plan.parameters)}
+    return (
+        plan.settings.changed(lr=1.0, epochs=1),
+        plan.criterion,
+        [(one.function, getattr(one, "weight", None)) for one in _pieces(plan).values()],
+        {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
+        group_names(model, plan),
+        [module.training for module in model.modules()],
+        forward_hooks(model),
+    )
+
+
+def named_parameters(model: Classifier, plan: Plan) -> dict[str, nn.Parameter]:
+    return dict(model.named_parameters()) | plan.parameters
+
+
+def group_names(model: Classifier, plan: Plan) -> list[list[str]]:
+    names = {id(parameter): name for name, parameter in named_parameters(model, plan).items()}
+    return [[names[id(one)] for one in group] for group in plan.groups or [trainable(model)]]
+
+
+def client_tensors(plan: Plan) -> Tensors:
+    head = plan.classify.weight if isinstance(plan.classify, FixedHead) else None
+    single = {"offset": plan.offset, "mask": plan.mask, "classify": head}
+    tensors = {name: tensor for name, tensor in single.items() if tensor is not None}
+    for prefix, piece in _pieces(plan).items():
+        tensors |= nest(prefix, piece.tensors)
+    return tensors
+
+
+def with_tensors(plan: Plan, tensors: Tensors) -> Plan:
+    """The same code on other tensors. It names no parameters."""
+    own = [replace(one, tensors=unnest(prefix, tensors)) for prefix, one in _pieces(plan).items()]
+    return Plan(
+        plan.settings,
+        plan.seed,
+        classify=FixedHead(tensors["classify"]) if "classify" in tensors else None,
+        offset=tensors.get("offset"),
+        mask=tensors.get("mask"),
+        criterion=plan.criterion,
+        terms=[one for one in own if isinstance(one, Term)],
+        corrections=[one for one in own if isinstance(one, GradientTerm)],
+    )
+
+
+def gradient_terms(plan: Plan) -> list[GradientTerm]:
+    return [one for one in plan.corrections if isinstance(one, GradientTerm)]
+
+
+def _pieces(plan: Plan) -> dict[str, Term | GradientTerm]:
+    pieces = enumerate([*plan.terms, *plan.corrections])
+    return {f"{n}/": one for n, one in pieces if isinstance(one, Term | GradientTerm)}
+
+
+def _is_fixed(function: object) -> bool:
+    """A closure or a partial may hold one client's tensors. A dataclass says what it equals."""
+    if isfunction(function):
+        return "<locals>" not in function.__qualname__
+    return is_dataclass(function) or getattr(function, "__module__", None) == "torch"
