@@ -15,7 +15,18 @@ import torch
 from torch import Tensor, nn
 
 
+def two_convolutions(num_classes: int = 10, in_channels: int = 3) -> nn.Module:
+    """The CNN of pfl's CIFAR-10 benchmark."""
+    return nn.Sequential(
+        *(nn.Conv2d(in_channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * 14 * 14, 128)),
+        *(nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, num_classes)),
+    )
+
+
 def make_model(name: str, pool_first: bool = False) -> nn.Module:
+    if name == "peer:two_convolutions":
+        return two_convolutions()
     if name == "resnet18":
         from torchvision.models import resnet18
 
@@ -31,14 +42,21 @@ def make_model(name: str, pool_first: bool = False) -> nn.Module:
 
 @cache
 def workload(folder: str) -> dict[str, Any]:
-    """`model`, `clients`, `cohort`, `batch`, `lr`, `rounds` and `workers`."""
+    """`model`, `clients`, `cohort`, `batch`, `lr`, `rounds`, `every`, `workers` and `device`."""
     return dict(json.loads((Path(folder) / "workload.json").read_text()))
 
 
 @cache
 def partitions(folder: str) -> list[tuple[Tensor, Tensor]]:
-    images, labels = (torch.from_numpy(np.load(f"{folder}/{k}.npy")) for k in ("images", "labels"))
-    return list(zip(images, labels, strict=True))
+    return list(zip(_load(folder, "images"), _load(folder, "labels"), strict=True))
+
+
+def tests(folder: str) -> tuple[Tensor, Tensor]:
+    return _load(folder, "test-images"), _load(folder, "test-labels")
+
+
+def _load(folder: str, name: str) -> Tensor:
+    return torch.from_numpy(np.load(f"{folder}/{name}.npy")).to(workload(folder)["device"])
 
 
 def start(folder: str, file: str = "start.npz", pool_first: bool = False) -> nn.Module:
@@ -46,7 +64,7 @@ def start(folder: str, file: str = "start.npz", pool_first: bool = False) -> nn.
     model = make_model(workload(folder)["model"], pool_first)
     arrays = map(torch.from_numpy, np.load(Path(folder) / file).values())
     model.load_state_dict(dict(zip(model.state_dict(), arrays, strict=True)))
-    return model
+    return model.to(workload(folder)["device"])
 
 
 def hand_in(folder: str, ends: list[float], arrays: list[Any] | None) -> None:

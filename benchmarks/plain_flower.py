@@ -24,7 +24,7 @@ def train(message: Message, context: Context) -> Message:
     folder = str(message.content["config"]["folder"])
     settings = peer.workload(folder)
     images, labels = peer.partitions(folder)[int(context.node_config["partition-id"])]
-    model = peer.make_model(settings["model"])
+    model = peer.make_model(settings["model"]).to(settings["device"])
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     optimiser = torch.optim.SGD(model.parameters(), lr=settings["lr"])
     for batch in torch.randperm(len(labels)).split(settings["batch"]):
@@ -42,6 +42,17 @@ def simulate(folder: str) -> None:
     @server_app.main()
     def main(grid: Grid, _context: Context) -> None:
         ends: list[float] = []
+
+        @torch.no_grad()
+        def end_round(number: int, arrays: ArrayRecord) -> None:
+            if number and settings["every"] and not number % settings["every"]:
+                model = peer.start(folder).eval()
+                model.load_state_dict(arrays.to_torch_state_dict())
+                images, labels = peer.tests(folder)
+                guesses = torch.cat([model(batch).argmax(1) for batch in images.split(1000)])
+                print(f"Accuracy: {(guesses == labels).float().mean():.1%}")
+            ends.append(time.perf_counter())
+
         result = FedAvg(
             fraction_train=settings["cohort"] / settings["clients"],
             fraction_evaluate=0.0,
@@ -52,16 +63,17 @@ def simulate(folder: str) -> None:
             ArrayRecord(peer.start(folder).state_dict()),
             settings["rounds"],
             train_config=ConfigRecord({"folder": folder}),
-            evaluate_fn=lambda _round, _arrays: ends.append(time.perf_counter()),
+            evaluate_fn=end_round,
         )
         peer.hand_in(folder, ends[1:], result.arrays.to_numpy_ndarrays())
 
+    share = 1 / settings["workers"] if settings["device"] == "cuda" else 0.0
     run_simulation(
         server_app,
         client_app,
         settings["clients"],
         backend_config={
-            "client_resources": {"num_cpus": 1, "num_gpus": 0.0},
+            "client_resources": {"num_cpus": 1, "num_gpus": share},
             "init_args": {"address": "local", "num_cpus": settings["workers"]},
         },
     )

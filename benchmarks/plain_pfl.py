@@ -10,7 +10,8 @@ import torch
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
-from pfl.data import FederatedDataset, get_user_sampler
+from pfl.callback.central_evaluation import CentralEvaluationCallback
+from pfl.data import Dataset, FederatedDataset, get_user_sampler
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.internal.ops import pytorch_ops
 from pfl.metrics import Metrics, Weighted
@@ -26,8 +27,13 @@ class Net(nn.Module):
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.inner(images), labels)
 
-    def metrics(self, images: Tensor, labels: Tensor) -> dict[str, Any]:
-        return {"examples": Weighted(len(labels), 1)}
+    def metrics(self, images: Tensor, labels: Tensor, central: bool = False) -> dict[str, Any]:
+        if not central:
+            return {"examples": Weighted(len(labels), 1)}
+        with torch.no_grad():
+            right = (self.inner.eval()(images).argmax(1) == labels).sum().item()
+        self.inner.train()
+        return {"accuracy": Weighted(right, len(labels))}
 
 
 def simulate(folder: str, precision: str, step: str) -> None:
@@ -53,17 +59,21 @@ def simulate(folder: str, precision: str, step: str) -> None:
     model = PyTorchModel(
         net, partial(torch.optim.SGD, fused=tuned or None), central, amp_dtype=mixed
     )
+    callbacks = [Clock()]
+    if every := settings["every"]:
+        tests = Dataset(peer.tests(folder), eval_kwargs={"central": True})
+        callbacks.insert(0, CentralEvaluationCallback(tests, NNEvalHyperParams(1000), every))
     FederatedAveraging().run(
         NNAlgorithmParams(settings["rounds"], 10**9, settings["cohort"], None),
         SimulatedBackend(data, None),
         model,
         NNTrainHyperParams(settings["batch"], 1, settings["lr"]),
         NNEvalHyperParams(None),
-        callbacks=[Clock()],
+        callbacks=callbacks,
         send_metrics_to_platform=False,
     )
     if pytorch_ops.distributed.global_rank == 0:
-        peer.hand_in(folder, ends, [tensor.numpy() for tensor in net.state_dict().values()])
+        peer.hand_in(folder, ends, [tensor.cpu().numpy() for tensor in net.state_dict().values()])
 
 
 if __name__ == "__main__":

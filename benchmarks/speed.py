@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -54,7 +55,15 @@ def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Te
         "cohort": round(train.fraction * len(hands)),
         "workers": workers,
     }
-    steps = {"batch": train.batch_size, "lr": train.lr, "rounds": ROUNDS[name]}
+    steps: dict[str, object] = {
+        "batch": train.batch_size,
+        "lr": train.lr,
+        "rounds": ROUNDS.get(name),
+    }
+    steps |= {"every": experiment.evaluate.every, "device": "cpu"}
+    if experiment.evaluate.every:
+        np.save(folder / "test-images.npy", normalised(federation.test))
+        np.save(folder / "test-labels.npy", pool.labels[federation.test])
     (folder / "workload.json").write_text(
         json.dumps({"model": experiment.model.name} | sizes | steps)
     )
@@ -139,7 +148,7 @@ def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
         folder = Path(temp)
         images, labels = export(name, source, folder, workers)
         for title, run in [*entrants(name, source, folder, workers).items()] * turns:
-            if only not in title:
+            if not re.search(only, title):
                 continue
             (folder / "seconds.json").unlink(missing_ok=True)
             run()
@@ -166,7 +175,7 @@ def main() -> None:
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
     parser.add_argument("--workers", type=int, default=usable_cores())
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--only", default="", help="the entrants whose title holds this text")
+    parser.add_argument("--only", default="", help="the entrants whose title matches this pattern")
     args = parser.parse_args()
     for name in args.workloads:
         race(name, args.source, args.workers, args.turns, args.only)

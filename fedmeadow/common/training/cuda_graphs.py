@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from fedmeadow.common.arrays import nest
 from fedmeadow.common.errors import explain
 from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
@@ -58,17 +59,16 @@ class Recording:
         """As a fresh step for `plan`, which must have this recording's key."""
         with torch.no_grad():
             self._lr.fill_(plan.settings.lr)
-            given = plan_data.client_tensors(plan)
-            pairs = [(own, given[name]) for name, own in self._tensors.items()]
-            pairs += [(own, plan.parameters[name]) for name, own in self._plan.parameters.items()]
-            if pairs:
-                torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            given = {**plan_data.client_tensors(plan), **nest("parameters/", plan.parameters)}
+            own = self._tensors | nest("parameters/", self._plan.parameters)
+            if own:
+                torch._foreach_copy_(list(own.values()), [given[name] for name in own])
             if self._momenta:
                 torch._foreach_zero_(self._momenta)
         yield
         with torch.no_grad():
-            for name, own in self._plan.parameters.items():
-                plan.parameters[name].copy_(own)
+            for name, trained in self._plan.parameters.items():
+                plan.parameters[name].copy_(trained)
         terms = map(plan_data.gradient_terms, (plan, self._plan))
         for theirs, ours in zip(*terms, strict=True):
             theirs.reached |= ours.reached

@@ -86,7 +86,7 @@ def gradient_terms(plan: Plan) -> list[GradientTerm]:
 
 
 def _pieces(plan: Plan) -> dict[str, Term | GradientTerm]:
-    pieces = enumerate([*plan.terms, *plan.corrections])
+    pieces = enumerate(list[object]([*plan.terms, *plan.corrections]))
     return {f"{n}/": one for n, one in pieces if isinstance(one, Term | GradientTerm)}
 
 

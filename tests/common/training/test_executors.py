@@ -56,8 +56,8 @@ def test_both_executors_give_the_eager_models(tmp_path, recordings, monkeypatch,
             twin = tmp_path / name / file.relative_to(tmp_path / "eager")
             assert_close(load_file(twin), load_file(file), atol=2e-3)
     assert stacks
-    # One for each model, whatever the client and the rate.
-    assert len(set(recordings)) == len(changes.get("model.widths", [1]))
+    # One for each model, whatever the client and the rate. SCAFFOLD's round 1 has no correction.
+    assert len(set(recordings)) == len(changes.get("model.widths", [1])) + (method == "scaffold")
     assert all(recording.replays for recording in recordings)
 
 

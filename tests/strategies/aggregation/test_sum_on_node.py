@@ -8,6 +8,7 @@ from helpers import metrics, quick_run
 from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol.messages import TrainReply
+from fedmeadow.common.training import loop
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 
 SETTINGS = {"model.name": "convnet", "data.limit": 300, "partition.clients": 7}
@@ -17,11 +18,13 @@ SETTINGS = {"model.name": "convnet", "data.limit": 300, "partition.clients": 7}
 def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method):
     train, add, summed = MeadowClient.train, Aggregation.add_summed, []
 
-    def diverging(client, request):
-        reply = train(client, request)
-        if reply.contribution.client == "client-3":
-            next(iter(reply.contribution.delta.trained.values()))[:] = float("nan")
-        return reply
+    def spoiling(model, examples, plan):
+        trained = loop.train(model, examples, plan)
+        next(model.parameters()).data[:] = float("nan")
+        return trained
+
+    def diverging(client, request, _trainer, *total):
+        return train(client, request, spoiling if client._data.name == "client-3" else None, *total)
 
     monkeypatch.setattr(MeadowClient, "train", diverging)
     monkeypatch.setattr(Aggregation, "add_summed", lambda *args: summed.append(add(*args)))
@@ -41,8 +44,8 @@ def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method
 def test_a_sum_that_includes_a_refused_reply_is_never_used(tmp_path, monkeypatch):
     train = MeadowClient.train
 
-    def boasting(client, request):
-        reply = train(client, request)
+    def boasting(*arguments):
+        reply = train(*arguments)
         own = reply.contribution
         return TrainReply(replace(own, samples=999)) if own.client == "client-3" else reply
 

@@ -1,0 +1,63 @@
+"""Whole rounds on one GPU, beside pfl and plain Flower: pfl's own benchmark, `silo` and `resnet`.
+
+Rounds are averaged, so that those with an evaluation count. The first is not timed.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from speed import HERE, export, pfl_python, run_peer
+from timing import time_rounds
+
+ROUNDS = {"pfl": 1500, "silo": 4, "resnet": 4}
+_FLOWERS_ROUNDS, _SIDE_ROUNDS = 11, 101  # for those that would not fit into ten minutes
+_WORKERS = 2
+OURS: dict[str, dict[str, Any]] = {
+    "FedMeadow, eager": {},
+    "FedMeadow, batched": {"train.batch-clients": 25},
+    "FedMeadow, CUDA graphs": {"train.cuda-graphs": "auto"},
+}
+
+
+def race(name: str, rounds: int, source: str, device: str) -> None:
+    seconds: dict[str, list[float]] = {}
+    with tempfile.TemporaryDirectory() as temp:
+        export(name, source, folder := Path(temp), _WORKERS)
+        workload = json.loads((file := folder / "workload.json").read_text())
+        peers: dict[str, tuple[list[object], int]] = {
+            "pfl": ([pfl_python(), HERE / "plain_pfl.py", folder, "fp32", "plain"], rounds),
+            "plain Flower": ([sys.executable, HERE / "plain_flower.py", folder], _FLOWERS_ROUNDS),
+        }
+        for title, (command, most) in peers.items():
+            file.write_text(json.dumps(workload | {"device": device, "rounds": min(rounds, most)}))
+            run_peer(folder, command, [{"PFL_PYTORCH_DEVICE": device}])
+            seconds[title] = json.loads((folder / "seconds.json").read_text())
+        for number, (title, own) in enumerate(OURS.items(), start=1):
+            settings = {"data.source": source, "train.device": device, **own}
+            count = rounds if number == len(OURS) else min(rounds, _SIDE_ROUNDS)
+            seconds[title] = time_rounds(name, settings, count, folder / title, _WORKERS)
+    print(f"{name:26}{'rounds':>8}{'s a round':>12}{'times pfl':>12}")
+    for title, times in seconds.items():
+        speed = fmean(seconds["pfl"]) / fmean(times)
+        print(f"{title:26}{len(times):8}{fmean(times):12.3f}{speed:12.2f}")
+    print(flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
+    parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--rounds", type=int, help="for every workload")
+    args = parser.parse_args()
+    for name in args.workloads:
+        race(name, args.rounds or ROUNDS[name], args.source, args.device)
+
+
+if __name__ == "__main__":
+    main()
