@@ -37,6 +37,16 @@ alone() {
     --volume "$FEDMEADOW_DIR:/demo:z" "$FEDMEADOW_IMAGE" "$@"
 }
 
+# Not attached through Compose, which under Podman loses the exit status and keeps a core busy.
+operator() {
+  local id status
+  id=$(compose run --detach -T operator "$@")
+  "$ENGINE" logs --follow "$id"
+  status=$("$ENGINE" wait "$id")
+  "$ENGINE" rm "$id" >/dev/null
+  [ "$status" = 0 ] || fail "'$*' ended with $status. The containers are still up, with their logs."
+}
+
 up() {
   [ ! -e "$FEDMEADOW_DIR" ] || fail "$FEDMEADOW_DIR exists. Run 'make demo-down' first."
   # shellcheck disable=SC2086  # several words
@@ -51,15 +61,10 @@ up() {
   mv "$FEDMEADOW_DIR/experiment.toml" "$FEDMEADOW_DIR/runs"
 
   compose up --detach --no-build superlink proxy
-  compose run --rm -T operator timeout 120 bash -c \
-    'until : 2>/dev/null </dev/tcp/superlink/8000; do sleep 1; done 2>/dev/null'
-  compose run --rm -T operator fedmeadow federation register /credentials --superlink federation
+  operator timeout 120 bash -c 'until : </dev/tcp/superlink/8000; do sleep 1; done 2>/dev/null'
+  operator fedmeadow federation register /credentials --superlink federation
   compose up --detach --no-build
-  compose run --rm -T operator fedmeadow run /runs/experiment.toml --superlink federation \
-    --out /runs/demo
-  # With Podman, Compose loses a command's exit status.
-  grep -qs '"status": "completed"' "$FEDMEADOW_DIR/runs/demo/summary.json" ||
-    fail "The run did not complete. Its containers are still up, with their logs."
+  operator fedmeadow run /runs/experiment.toml --superlink federation --out /runs/demo
   echo "The report is $FEDMEADOW_DIR/runs/demo/report.html. 'make demo-down' removes it all."
 }
 

@@ -24,7 +24,7 @@ from fedmeadow.common.protocol.pulling import pull_message
 from fedmeadow.server.grids.base import BaseGrid
 from fedmeadow.strategies.rounds.exchange import exchange
 
-_LOOK_EVERY = 0.15
+_LOOK_EVERY = 0.25  # a SuperLink spends tens of milliseconds on each look
 _FIRST_PING, _FAREWELL = 30.0, 8.0  # seconds
 _LOST = "a message was lost on its link"
 
