@@ -51,7 +51,8 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
 
 def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     """Every default is filled in. Tables that no method in use reads are checked, then dropped."""
-    experiment = make_settings(tables := with_format_defaults(tables))
+    tables = with_format_defaults(tables)  # the methods' tables have some too
+    experiment = make_settings(tables)
     options = {name: table for name, table in tables.items() if is_method(name)}
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
