@@ -31,7 +31,7 @@ SETTINGS = {
     "model.widths": [1.0, 0.5],
     "partition.clients": 3,
     "partition.scheme": "iid",
-    "train.epochs": 15,  # a round must last long enough to be interrupted
+    "train.epochs": 6,  # a round must last long enough to be interrupted
     "train.lr": 0.005,
     "evaluate.every": 0,
     "distill.proxy": "generator",

@@ -17,7 +17,7 @@ from flwr.supercore.inflatable.inflatable_utils import (
 from flwr.supercore.runtime import RuntimeHttpClient
 
 # Flower waits from 1 s up to 10 s between tries, which is most of a short round.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.4
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.6
 
 
 def pull_message(
@@ -43,6 +43,7 @@ def pull_message(
         pull_while_hopeful,
         confirm,
         return_type=Message,
+        max_concurrent_pulls=1,  # each would poll on its own
         max_time=None,
         max_tries_per_object=None,
         initial_backoff=_SHORTEST_PAUSE,

@@ -36,9 +36,10 @@ from fedmeadow.common.protocol.pulling import pull_message
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text import printable
 from fedmeadow.deployment.connection import Answer, DisconnectedError, RefusedError
+from fedmeadow.launch.allocator import KEEP_MEMORY
 from fedmeadow.launch.environment import offline_environment
 
-_PAUSE, _USUAL_DOWNLOAD = 0.1, 5.0  # seconds
+_PAUSE, _USUAL_DOWNLOAD = 0.25, 5.0  # seconds
 _GIVES_UP_AFTER = 20  # seconds without a SuperLink; `join` then waits for it, and says why
 _ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
 
@@ -82,7 +83,7 @@ class SuperNode:
             while not (found := runtime.PullMessages(calls.PullAppMessagesRequest())).messages_list:
                 if abandoned():
                     raise self._ended("it dropped a message")
-                time.sleep(_PAUSE / 5)
+                time.sleep(_PAUSE / 10)
             message = pull_message(runtime, found.message_object_trees[0], node, run, abandoned)
             reply = _reply_to(message, answer)
             push_message(runtime, reply, Context(run, node, {}, RecordDict(), {}))
@@ -131,7 +132,7 @@ def running_supernode(arguments: Sequence[str]) -> Iterator[SuperNode]:
             f"--superexec-auth-secret-file={home / 'secret'}",
             f"--max-wait-time={_GIVES_UP_AFTER}",
         ]
-        environment = offline_environment(home)
+        environment = KEEP_MEMORY | offline_environment(home)
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(one).resolve()) for one in sys.path)
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(

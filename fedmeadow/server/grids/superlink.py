@@ -4,6 +4,7 @@ Flower's own waits inside `pull_messages` until an upload is whole. And a SuperN
 when its link breaks at the wrong moment, and tells nobody.
 """
 
+import math
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -24,7 +25,8 @@ from fedmeadow.common.protocol.pulling import pull_message
 from fedmeadow.server.grids.base import BaseGrid
 from fedmeadow.strategies.rounds.exchange import exchange
 
-_LOOK_EVERY = 0.25  # a SuperLink spends tens of milliseconds on each look
+# A SuperLink spends tens of milliseconds on each request, so a long wait is polled less often.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _NODES_EVERY = 0.25, 1.0, 1.5
 _FIRST_PING, _FAREWELL = 30.0, 8.0  # seconds
 _LOST = "a message was lost on its link"
 
@@ -60,10 +62,13 @@ class SuperLinkGrid(BaseGrid):
         super().__init__(grid.run)
         self._grid, self._runtime = grid, grid._runtime_client
         self._awaited: dict[str, _Awaited] = {}
-        self._looked = 0.0
+        self._looked = self._listed = -math.inf
+        self._nodes: list[NodeInfo] = []
 
     def get_nodes(self) -> Iterable[NodeInfo]:
-        return self._grid.get_nodes()
+        if time.monotonic() - self._listed >= _NODES_EVERY:
+            self._nodes, self._listed = list(self._grid.get_nodes()), time.monotonic()
+        return self._nodes
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -80,7 +85,8 @@ class SuperLinkGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         asked = {key: self._awaited[key] for key in message_ids if key in self._awaited}
-        if time.monotonic() - self._looked >= _LOOK_EVERY:
+        pause = min((one.age / 15 for one in asked.values()), default=_LONGEST_PAUSE)
+        if time.monotonic() - self._looked >= min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE):
             self._look()
             self._looked = time.monotonic()
         replies = {key: one.reply for key, one in asked.items() if one.reply is not None}
