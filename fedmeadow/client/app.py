@@ -30,26 +30,29 @@ from fedmeadow.common.training.remarks import take_remarks
 
 def _keep_journal(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """A reply that cannot be recorded does not leave."""
-    reply, site = call_next(message, context), SiteSettings.of(context.node_config)
-    if site and message.metadata.message_type in wire.TASKS and SETUP in message.content:
-        entry = Entry.of(setup := setup_in(message), site.name, message, reply)
-        try:
-            entry.keep(site.state_folder / setup.run)
-        except StorageError as error:
-            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{site.name}: {error}")
-            return Message(failure, reply_to=message)
-        log(INFO, "%s", escape_controls(entry.in_words()))
+    site = SiteSettings.of(context.node_config)
+    if not (site and message.metadata.message_type in wire.TASKS):
+        return call_next(message, context)
+    setup = setup_in(message)
+    with suppress(OSError):  # whatever writes there next says so
+        make_private(site.state_folder)
+    try:
+        reply = call_next(message, context)
+    except Exception as error:
+        reply = _failure(message, explain(error))
+    try:
+        (entry := Entry.of(setup, site.name, message, reply)).keep(site.state_folder / setup.run)
+    except StorageError as error:
+        return _failure(message, f"{site.name}: {error}")
+    log(INFO, "%s", escape_controls(entry.in_words()))
     return reply
 
 
-def _in_private(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    if site := SiteSettings.of(context.node_config):
-        with suppress(OSError):  # whatever writes there next says so
-            make_private(site.state_folder)
-    return call_next(message, context)
+def _failure(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
-app = ClientApp(mods=[_in_private, _keep_journal])
+app = ClientApp(mods=[_keep_journal])
 
 
 @app.query("describe")
@@ -69,8 +72,7 @@ def describe(message: Message, context: Context) -> Message:
             key, text = ROSTER, worker_for(setup, None).roster().model_dump_json()
     except Exception as error:
         who = context.node_config.get("name") or "A node"
-        reason = f"{who} could not load the experiment: {explain(error)}"
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        return _failure(message, f"{who} could not load the experiment: {explain(error)}")
     return Message(RecordDict({key: ConfigRecord({key: text})}), reply_to=message)
 
 

@@ -18,7 +18,7 @@ from fedmeadow.common.storage import write_text
 from fedmeadow.common.text import percent, size_in_words
 
 _FORMAT = 1
-_MODEL = "model"
+_MODEL, _EXPERIMENT = "model", "experiment.toml"
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,16 @@ class Entry:
 
     def keep(self, folder: Path) -> None:
         with own_files(folder):
-            stored, text = (
-                folder / "experiment.toml",
-                tomli_w.dumps(self.setup.experiment.to_tables()),
+            tables, stored, line = (
+                self.setup.experiment.to_tables(),
+                folder / _EXPERIMENT,
+                self.line,
             )
-            if not stored.exists() or stored.read_bytes() != text.encode():
-                write_text(stored, text)
+            if not stored.exists() or stored.read_bytes() != tomli_w.dumps(tables).encode():
+                write_text(stored, tomli_w.dumps(tables))
+                line = line | {"experiment": tables}  # so that no later one can erase it
             with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(self.line) + "\n")
+                file.write(json.dumps(line) + "\n")
             if self.took_release:
                 scores = {"format": _FORMAT, **self.line["numbers"]}
                 write_text(folder / "scores.json", json.dumps(scores, indent=2) + "\n")

@@ -100,6 +100,7 @@ class Node:
 
         if self._site:
             self._site.terms.check_request(request)
+            _check_model_is_named(self._setup)
         with using_threads(self._setup.experiment.train.threads):
             data = ClientData(name, worker_for(self._setup, self._site), self.folder(name))
             shares = batched or self._clients >= _FEWEST_TO_SHARE
@@ -125,3 +126,9 @@ class Node:
             return reply.answer
 
         return take_part(content, self.folder(name), answer)
+
+
+def _check_model_is_named(setup: RunSetup) -> None:
+    """A site holds only the experiment's names to its factories, so no other may be built."""
+    if setup.model and setup.model.architecture not in setup.experiment.model.names:
+        raise InputError(f"The experiment has no model '{setup.model.architecture}'.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fedmeadow.common.config.settings import Experiment, strictest
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol.messages import Request
-from fedmeadow.strategies.registry import split_method
+from fedmeadow.strategies.registry import is_method, split_method
 
 ANY = "*"
 _DIAGNOSTICS = "diagnostics"  # it takes its `min-count` from the other methods
@@ -40,6 +40,8 @@ class Terms:
 
     def check_request(self, request: Request) -> None:
         for name, options in json.loads(request.parts).items():
+            if not is_method(name):  # another spelling would run with other options
+                raise InputError(f"The site has no method '{name}'.")
             if name == _DIAGNOSTICS:
                 given = request.payloads.get(f"{name}/min-count", self.min_count)
                 options = {"min-count": int(given)}

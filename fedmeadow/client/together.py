@@ -1,5 +1,6 @@
 """Brings several clients to the training loop at once, though each is inside its methods' hooks."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 from fedmeadow.common.inputs.examples import Examples
@@ -7,6 +8,8 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.batched import Trainee, train_in_batches
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import Plan, Trained
+
+_FRAMES = 100  # of one client, from its message through its methods
 
 
 def train_together(clients: Sequence[Callable[[Trainer], None]]) -> None:
@@ -30,4 +33,9 @@ def train_together(clients: Sequence[Callable[[Trainer], None]]) -> None:
         clients[place](trainer)
         return None if joined else start(place + 1)
 
-    start(0)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _FRAMES * len(clients))
+    try:
+        start(0)
+    finally:
+        sys.setrecursionlimit(limit)

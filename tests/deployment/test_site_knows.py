@@ -5,13 +5,22 @@ import stat
 import tomllib
 
 import pytest
-from helpers import metrics
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from helpers import metrics, tiny_model
 from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow import api
+from fedmeadow.client.app import app as client_app
 from fedmeadow.client.terms import Terms
+from fedmeadow.common.config.settings import Experiment, Model
 from fedmeadow.common.data.cache import cache_folder
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.protocol.codec import RequestEncoder
+from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.handshake import SETUP, RunSetup
+from fedmeadow.common.protocol.messages import QueryRequest
+from fedmeadow.common.protocol.packing import pack, unpack
+from fedmeadow.server.grids.base import new_run, stamp
 
 
 def test_a_site_keeps_the_experiment_its_scores_and_what_it_sent(sites):
@@ -51,7 +60,7 @@ def test_a_site_refuses_before_it_sends_anything(sites, terms, changes, reason):
     with pytest.raises(RunError, match=f"client-0.*{reason}"):
         sites.serve(changes)
     [record] = (sites.root / "state").rglob("sent.jsonl")
-    assert set(json.loads(record.read_text())) == {"format", "time", "task", "error"}
+    assert set(json.loads(record.read_text())) == {"format", "time", "task", "error", "experiment"}
 
 
 @pytest.mark.parametrize("terms", [{"methods": "fedavg"}, {"min-count": 5}])
@@ -62,6 +71,25 @@ def test_a_request_is_held_to_the_terms_whatever_the_experiment_said(sites, monk
         sites.serve({"method": "ccvr", "rounds": 1})
     for record in (sites.root / "state").rglob("sent.jsonl"):
         assert "statistics/sums" not in record.read_text()
+
+
+def ask_site(sites, terms, setup, parts="{}"):
+    """As a server might that does not keep to its own experiment. Returns the site's error."""
+    new_run()
+    request = QueryRequest(model={}, question="statistics", parts=parts)
+    content = pack({"a": RequestEncoder(FrozenArrays()).encode(request)})
+    content[SETUP] = ConfigRecord({SETUP: RunSetup(start="s", **setup).model_dump_json()})
+    own = {"name": "a", "data": str(sites.data["client-0"]), "state": str(sites.root)} | terms
+    stamp(message := Message(content, 1, request.kind))
+    return unpack(client_app(message, Context(1, 0, own, RecordDict(), {})).content)["a"]
+
+
+def test_neither_a_spelling_nor_the_agreed_model_gets_past_a_sites_terms(sites):
+    plain = {"experiment": Experiment()}
+    assert "no method 'CCVR'" in ask_site(sites, {"min-count": 5}, plain, '{"CCVR": {}}')
+    nameless = Experiment(model=Model(name=""))
+    setup = {"experiment": nameless, "model": tiny_model().spec}
+    assert "no model 'helpers:mlp'" in ask_site(sites, {"factories": ""}, setup)
 
 
 def test_compare_on_sites_that_stay_gives_the_simulations_table(sites):

@@ -1,13 +1,14 @@
 """A training step recorded as CUDA graphs. Small models spend most of a step launching kernels."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import nest
-from fedmeadow.common.errors import explain
 from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training import plan_data
@@ -43,7 +44,7 @@ class Recording:
         self._momenta = [one for one in optimiser.momenta if one is not None]
         optimiser.lr = self._lr = torch.zeros((), device=device)
         self._graphs: dict[torch.Size, tuple[Replay, Tensor, Tensor]] = {}
-        self._pool: object = None
+        self._pool: Any = None
         self._room = _MOST_GRAPHS
 
     @staticmethod
@@ -83,24 +84,29 @@ class Recording:
             own_labels.copy_(labels)
             self.replays += 1
             return replay()
-        loss = self._step(inputs, labels)
-        if len(self._graphs) < self._room:
-            own = inputs.clone(), labels.clone()
-            try:
-                self._graphs[inputs.shape] = self.record(lambda: self._step(*own)), *own
-            except RuntimeError as error:
-                if self._plan.settings.cuda_graphs != "auto":
-                    raise
-                self._room = 0
-                self._step.optimiser.forget_gradients()  # which were allocated, and never computed
-                remark(EAGER.format(f"recording failed: {explain(error).splitlines()[0]}"))
+        if len(self._graphs) >= self._room:
+            return self._step(inputs, labels)
+        with _watching_for_waits(inputs.device) as waits:
+            loss = self._step(inputs, labels)
+        own, auto = (inputs.clone(), labels.clone()), self._plan.settings.cuda_graphs == "auto"
+        try:
+            if waits and auto:  # a capture that fails is hard to recover from, so none is begun
+                raise RuntimeError("the step reads a value back from the GPU")
+            self._graphs[inputs.shape] = self.record(lambda: self._step(*own)), *own
+        except RuntimeError as error:
+            if not auto:
+                raise
+            self._room = 0
+            self._step.optimiser.forget_gradients()  # which were allocated, and never computed
+            remark(EAGER.format(f"recording failed: {str(error).splitlines()[0]}"))
         return loss
 
     def record(self, step: Replay) -> Replay:
         """Nothing is computed until the result is called."""
         graph = torch.cuda.CUDAGraph()
         # The graphs never run at once, so they share their memory.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        capture = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        with torch.cuda.stream(torch.cuda.current_stream()), capture:  # a failure leaves its own
             loss = step()
         self._pool = graph.pool()
 
@@ -109,6 +115,23 @@ class Recording:
             return loss
 
         return replay
+
+
+@contextmanager
+def _watching_for_waits(device: torch.device) -> Iterator[list[object]]:
+    """The list is filled at the end, with each time that the host waited for the GPU."""
+    waits: list[object] = []
+    if device.type != "cuda":
+        yield waits
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    waits += [one for one in seen if "called a synchronizing" in str(one.message)]
 
 
 def can_record_on(device: torch.device) -> bool:

@@ -26,7 +26,10 @@ def obstacle(model: Classifier, plan: Plan) -> str | None:
         return "the model has hooks"
     if model.power is not None or model.offset is not None:
         return "the model has been finished"
-    known = set(map(id, named_parameters(model, plan).values()))
+    named = named_parameters(model, plan)
+    if any(term.tensors.keys() - named.keys() for term in gradient_terms(plan)):
+        return "a GradientTerm names no parameter"  # the eager step says which
+    known = set(map(id, named.values()))
     if any(id(parameter) not in known for group in plan.groups for parameter in group):
         return "a method trains a parameter that is not in `plan.parameters`"
     if plan.settings.optimiser != "sgd":

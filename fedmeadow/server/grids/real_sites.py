@@ -53,7 +53,7 @@ class SiteGrid(PackingGrid):
 
     def dismiss(self) -> None:
         if isinstance(self._grid, SuperLinkGrid):  # `serve` hangs up instead
-            self._grid.dismiss(list(self._register.nodes.values()))
+            self._grid.dismiss()
 
     def states(self) -> dict[str, SiteState]:
         states = self._register.states()

@@ -7,7 +7,7 @@ when its link breaks at the wrong moment, and tells nobody.
 import math
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from flwr.app import Error, Message, Metadata, RecordDict
@@ -100,8 +100,9 @@ class SuperLinkGrid(BaseGrid):
         }
         return list(replies.values())
 
-    def dismiss(self, nodes: Collection[int]) -> None:
+    def dismiss(self) -> None:
         """Tell the sites that the run is over. A SuperLink delivers that only while it runs."""
+        nodes = self.get_node_ids()
         endings = [Message(RecordDict(), node, wire.END, ttl=10 * _FAREWELL) for node in nodes]
         for _ in exchange(self, endings, _FAREWELL):
             pass

@@ -11,12 +11,14 @@ from statistics import fmean
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.storage import PARTIAL, Format
+from fedmeadow.common.storage import PARTIAL, Format, read_header
 from fedmeadow.server.events import Event, Report
 from fedmeadow.server.sites.state import SiteState, SiteStates
+from fedmeadow.server.store.run_folder import RunFolder
 
 BEAT_SECONDS = 2.0
 _FORMAT = Format("status file", 1)
@@ -47,6 +49,12 @@ def read_status(path: Path) -> Status | None:
         return None
 
 
+def _stored_round(folder: RunFolder) -> int:
+    with suppress(LookupError, OSError, SafetensorError, TypeError, ValueError):
+        return int(read_header(folder.checkpoint)["round"])
+    return 0  # the run itself names a damaged checkpoint
+
+
 class StatusBoard:
     """Follows a run's events. A thread of its own writes, so a slow server is seen to live."""
 
@@ -55,7 +63,7 @@ class StatusBoard:
         self._status = Status(
             method=experiment.method,
             phase_since=time.time(),
-            round=0,
+            round=_stored_round(RunFolder(path.parent)),
             rounds=experiment.rounds,
             sites_wanted=experiment.partition.clients,
         )

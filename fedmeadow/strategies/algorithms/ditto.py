@@ -29,6 +29,7 @@ class Ditto(Part):
         trained = proceed()
         if local.private:
             own.adopt(local.private)
+        plan.settings = plan.settings.changed(cuda_graphs=False)  # a copy would record anew
         plan.corrections.append(pull_towards(anchors, self.options.strength))
         train(own, local.examples, plan)
         local.private.update(own.arrays())

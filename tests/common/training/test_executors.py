@@ -61,6 +61,12 @@ def test_both_executors_give_the_eager_models(tmp_path, recordings, monkeypatch,
     assert all(recording.replays for recording in recordings)
 
 
+def test_a_full_batch_under_many_methods_loses_no_client(tmp_path):
+    changes = {"method": "fedloge+fedprox+fedpw+fedavgm+ccvr", "rounds": 1, "data.limit": 256}
+    changes |= {"partition.clients": 64, "partition.scheme": "iid", "train.batch-clients": 64}
+    assert quick_run(tmp_path, changes)["caveats"] == []
+
+
 def test_a_run_says_once_why_it_trains_eagerly(tmp_path, recordings):
     changes = {"train.optimiser": "adamw", "train.cuda-graphs": "auto", "train.batch-clients": 4}
     events = []

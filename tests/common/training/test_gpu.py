@@ -12,6 +12,7 @@ from helpers import (
 from test_executors import CASES, SMALL
 
 from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.remarks import take_remarks
 from fedmeadow.strategies.registry import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -59,6 +60,14 @@ def test_the_fast_executors_run_and_give_the_eager_model(tmp_path, monkeypatch, 
     assert bool(replays) == ("train.cuda-graphs" in fast)
     assert not [event for event in events if ", since" in event.get("text", "")]
     assert_close(weights(tmp_path / "fast"), weights(tmp_path / "eager"), atol=1e-3)
+
+
+def test_auto_leaves_a_step_that_reads_values_back_eager():
+    model = tiny_model("convnet", device="cuda")
+    features = model.features
+    model.features = lambda images: features(images) * (images.float().mean().item() > 0)
+    train(model, random_examples(64, device="cuda"), plain_plan(batch_size=16, cuda_graphs="auto"))
+    assert (model.recording.replays, "reads a value back" in take_remarks()[0]) == (0, True)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
