@@ -36,7 +36,7 @@ SETTINGS = {
     "evaluate.every": 0,
     "distill.proxy": "generator",
     "distill.generator-steps": 1,
-    "distill.batch-size": 16,
+    "distill.samples": 32,
     "faults.grace": 120,
     "faults.deadline": DEADLINE,
 }

@@ -127,6 +127,7 @@ class Distill(Table):
     lr: float = Field(0.01, gt=0)
     widths: Literal["widest", "all"] = "all"
     shift: int = Field(1, ge=0, le=4)
+    clip: float = Field(3.0, ge=0)
     generator_steps: int = Field(10, ge=1)
 
 

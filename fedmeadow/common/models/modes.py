@@ -14,6 +14,10 @@ def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
     return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
 
 
+def is_normalised(model: nn.Module) -> bool:
+    return any(isinstance(one, _BatchNorm | nn.GroupNorm | nn.LayerNorm) for one in model.modules())
+
+
 @contextmanager
 def batch_statistics(model: Classifier) -> Iterator[None]:
     """No dropout. Each BatchNorm uses its batch's statistics, and leaves them in its buffers."""

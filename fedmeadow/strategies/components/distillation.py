@@ -24,6 +24,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.augmentation import shift
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
+from fedmeadow.common.models.modes import is_normalised
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training.plan import Trained
@@ -164,6 +165,8 @@ class _Session:
         weights = [weight for group in groups for weight in group["params"]]
         kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
         optimiser, losses = kind(groups, lr=lr), []
+        # Without normalisation, a step that is too long makes the next gradient longer still.
+        clip = 0 if all(map(is_normalised, models)) else self._settings.clip
         with ExitStack() as modes:
             for student in students:
                 modes.enter_context(as_in_training(student.model, student.sub_model))
@@ -175,6 +178,8 @@ class _Session:
                         total = total + term.loss(outputs, target)
                 optimiser.zero_grad()
                 total.backward()
+                if clip:
+                    torch.nn.utils.clip_grad_norm_(weights, clip)
                 optimiser.step()
                 losses.append(total.detach())
         history = torch.stack(losses)

@@ -38,7 +38,12 @@ from fedmeadow.strategies import FedFD
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.algorithms.fedfd import rotate
 from fedmeadow.strategies.components.distillation import soft_divergence
-from fedmeadow.strategies.components.generator import ProxyGenerator, hardness, sameness
+from fedmeadow.strategies.components.generator import (
+    STUDENT_STEPS,
+    ProxyGenerator,
+    hardness,
+    sameness,
+)
 from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.composed import ComposedStrategy
 
@@ -339,3 +344,12 @@ def test_bad_settings_are_refused_before_training(tmp_path, settings, changes, m
     with pytest.raises(api.InputError, match=message):
         quick_run(tmp_path / "run", settings | changes)
     assert not (tmp_path / "run" / "config.toml").exists()
+
+
+def test_a_model_without_normalisation_moves_no_further_than_its_clip_allows(tmp_path):
+    changes = {"method": "fedfd", "rounds": 1, "fedfd.weight": 1e6, "train.epochs": 5}
+    quick_run(tmp_path / "plain", changes | {"distill.epochs": 0})
+    quick_run(tmp_path / "distilled", changes)
+    plain, distilled = (weights(tmp_path / name) for name in ("plain", "distilled"))
+    moved = np.sqrt(sum(np.square(distilled[name] - plain[name]).sum() for name in plain))
+    assert 0 < moved <= STUDENT_STEPS * 0.01 * 3 + 1e-5
