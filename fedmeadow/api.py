@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import InputError, RunError, suggest
+from fedmeadow.common.storage import write_text
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
 from fedmeadow.experiments import probes, ranking
 from fedmeadow.inference.find_model import check_released, find_model
@@ -26,9 +27,12 @@ __all__ = [
     "adapt",
     "compare",
     "diagnose",
+    "evaluate",
     "export",
+    "leave_out",
     "load_model",
     "predict",
+    "publish",
     "rank",
     "run",
     "serve",
@@ -106,6 +110,7 @@ def compare(
     methods: Sequence[str],
     seeds: int = 1,
     vary: Mapping[str, Sequence[Any]] | None = None,
+    score: str | None = None,
     out: str | Path | None = None,
     engine: Engine = "ray",
     workers: int | None = None,
@@ -120,10 +125,14 @@ def compare(
 
     What `out` already holds is reused, and its other rows follow the named ones. A run that fails
     is counted in its row's `failed`. Real sites are reached as by `diagnose`, and must stay.
+    `out`/comparison.json names the winner by `score`, which by default is one that fits the data.
     """
+    from fedmeadow.analysis.ranking import RANKABLE
     from fedmeadow.experiments.comparison import plan_comparison, run_comparison
     from fedmeadow.experiments.comparison_table import write_comparison
 
+    if score not in (None, *RANKABLE):
+        raise InputError(f"Rows cannot be ranked by '{score}'. {suggest(str(score), RANKABLE)}")
     folder, file = choose_folder(_path(out)), _path(experiment)
     sites = Sites(superlink, _path(federation), address, insecure)
     sites.check(simulated=bool(engine != "ray" or workers or ray_address))
@@ -131,7 +140,39 @@ def compare(
         rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
         launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
         run_comparison(rows, folder, launch, report or _ignore, sites.real)
-    return write_comparison(folder, rows, report or _ignore, sites.real)
+    return write_comparison(folder, rows, report or _ignore, sites.real, score)
+
+
+def leave_out(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    sites: Sequence[str] = (),
+    out: str | Path | None = None,
+    engine: Engine = "ray",
+    workers: int | None = None,
+    report: Report | None = None,
+) -> list[dict[str, Any]]:
+    """Train without each site in turn, or each of `sites`, and `evaluate` on all its examples.
+
+    Each result has the site's `name`. What `out` already holds is reused.
+    """
+    from fedmeadow.experiments.comparison import check_current
+    from fedmeadow.experiments.leave_out import plan_leaving_out, write_leaving_out
+    from fedmeadow.inference.evaluate import evaluate_left_out
+
+    folder, tell, results = choose_folder(_path(out)), report or _ignore, list[dict[str, Any]]()
+    with launcher(engine, workers, None, tell) as launch:
+        jobs = plan_leaving_out(_path(experiment), overrides or {}, sites, folder)
+        for job in jobs.values():
+            check_current(job)
+        for site, job in jobs.items():
+            tell({"event": "note", "text": f"[{len(results) + 1}/{len(jobs)}] without {site}"})
+            _complete(job, launch)
+            results.append({"name": site} | evaluate_left_out(job.folder))
+    write_leaving_out(folder, results)
+    tell({"event": "note", "text": f"Wrote {folder / 'report.html'}, and its table beside it."})
+    return results
 
 
 def diagnose(
@@ -260,14 +301,73 @@ def load_model(
 
 
 def predict(
-    model: "Classifier | str | Path", images: str | Path | Sequence[str | Path]
+    model: "Classifier | str | Path",
+    images: str | Path | Sequence[str | Path],
+    *,
+    probabilities: bool = False,
 ) -> list[dict[str, Any]]:
-    """`path`, `label` and `confidence` for image files, and for the images in folders."""
+    """`path`, `label` and `confidence` for image files, and for the images in folders.
+
+    With `probabilities`, a row also has `p_CLASS` for each class.
+    """
     from fedmeadow.inference.predict import classify_files, find_images
 
     paths = [images] if isinstance(images, str | Path) else images
     files, _ = find_images(list(map(Path, paths)))
-    return list(classify_files(_loaded(model), files))
+    return list(classify_files(_loaded(model), files, probabilities))
+
+
+def evaluate(
+    model: "Classifier | str | Path",
+    source: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    client: str | None = None,
+    width: float | None = None,
+    factory: str | None = None,
+    site: str | None = None,
+    split: str = "all",
+    report_to: str | Path | None = None,
+) -> dict[str, Any]:
+    """A model's scores on labelled data, under the keys that they have in a run's summary.
+
+    `client`, `width` and `factory` are as for `load_model`. `site` and `split = "test"` narrow the
+    data, and `overrides` say how to read it. `report_to` is a new HTML file.
+    """
+    from fedmeadow.analysis.evaluation_report import evaluation_report
+    from fedmeadow.inference import evaluate as scoring
+
+    if report_to is not None and Path(report_to).exists():
+        raise InputError(f"{report_to} exists already. Choose another file.")
+    settings = scoring.settings_for(str(source), overrides or {})
+    if isinstance(model, str | Path):
+        loaded, training = scoring.open_model(Path(model), client, width, factory)
+    elif (client, width, factory) == (None, None, None):
+        loaded, training = _loaded(model), scoring.Training()
+    else:
+        raise InputError(
+            "This model is loaded already. Give client, width and factory to load_model."
+        )
+    result = scoring.evaluate(loaded, settings, site, split, training)
+    if report_to is not None:
+        write_text(Path(report_to), evaluation_report(result))
+    return result
+
+
+def publish(
+    run: str | Path,
+    to: str | Path,
+    *,
+    external: Sequence[str | Path] = (),
+    anonymous: bool = False,
+) -> list[Path]:
+    """Write a run's model card, tables and figures to the new folder `to`, and return the files.
+
+    `external` are files with the JSON of `evaluate`. `anonymous` gives the sites numbers for names.
+    """
+    from fedmeadow.inference.publish import publish
+
+    return publish(RunFolder(Path(run)), Path(to), list(map(Path, external)), anonymous)
 
 
 def export(model: "Classifier | str | Path", to: str | Path) -> None:
@@ -284,11 +384,11 @@ def _loaded(model: "Classifier | str | Path") -> "Classifier":
 
 
 def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
-    if summary := job.folder.completed_summary() if job.resume else None:
+    if summary := job.completed_summary() if job.resume else None:
         check_released(job.folder, summary)
     if not summary or summary.get("undelivered"):
         launch(job)
-    if (summary := job.folder.completed_summary()) is None:
+    if (summary := job.completed_summary()) is None:
         raise RunError(f"The run in {job.out} ended without a result.")
     return summary
 

@@ -64,7 +64,12 @@ def advise(
         advice.add(
             "ccvr", "unequal classes bias the head most, and it refits the head after training."
         )
-    if skewed:
+    # A tail that the data has of itself is in its test set too, and its rare classes matter.
+    if skewed and tailed and experiment.partition.imbalance == 1:
+        advice.reasons.append(
+            "Not prior, despite the label skew: it gains accuracy by missing the rare classes."
+        )
+    elif skewed:
         advice.add("prior", "it gives each client a model for its own classes, without training.")
     if not advice.methods:
         advice.add("fedavg", "nothing was found that another method mends.")

@@ -9,6 +9,7 @@ MOST_CELLS = 100  # a side of a heat map
 _MOST_POINTS = 400
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_GREY = "#9aa5ab"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Line:
     colour: str
     dashed: bool
     points: list[tuple[float, float]]
+    band: list[tuple[float, float]]  # the outline of its range over seeds, if any
 
 
 @dataclass(frozen=True)
@@ -47,26 +49,40 @@ def line_chart(
     x_label: str = "round",
     joined: bool = True,
     shaded: Iterable[int] = (),
+    in_order: bool = False,
+    guides: Mapping[str, Points] | None = None,
+    ranges: Mapping[str, Mapping[int, tuple[float, float]]] | None = None,
 ) -> LineChart | None:
-    """Values from 0 up, as lines or as dots. None if there are none."""
-    pairs = {
-        label: sorted(own.items() if isinstance(own, Mapping) else own, reverse=True)
-        for label, own in series.items()
+    """Values from 0 up, as lines or as dots. None if there are none.
+
+    Points are joined by their x, or `in_order`. `guides` are drawn grey, and `ranges` as bands.
+    """
+    guides, ranges = guides or {}, ranges or {}
+    pairs = [
+        (label, list(own.items() if isinstance(own, Mapping) else own)[::-1])
+        for label, own in (*series.items(), *guides.items())
         if own
-    }
+    ]
     if not pairs:
         return None
-    across, up = zip(*(pair for own in pairs.values() for pair in own), strict=True)
+    across, up = zip(*(pair for _, own in pairs for pair in own), strict=True)
+    highs = [high for own in ranges.values() for _, high in own.values()]
     xs = _ticks(max(across), least_step=1 if all(x == int(x) for x in across) else 1e-9)
-    ys = _ticks(max(up), least_step=1e-9)
+    ys = _ticks(max([*up, *highs]), least_step=1e-9)
     step, lines = WIDTH / xs[-1], []
-    for number, (label, own) in enumerate(pairs.items()):
-        points = [
-            (round(step * x, 1), round(HEIGHT * (1 - max(y, 0) / ys[-1]), 1))
-            for x, y in own[:: math.ceil(len(own) / _MOST_POINTS)]
-        ]
-        lap, colour = divmod(number, len(_COLOURS))
-        lines.append(Line(label, _COLOURS[colour], lap % 2 == 1, points))
+
+    def placed(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+        kept = points[:: math.ceil(len(points) / _MOST_POINTS) or 1]
+        return [(round(step * x, 1), round(HEIGHT * (1 - max(y, 0) / ys[-1]), 1)) for x, y in kept]
+
+    for number, (label, own) in enumerate(pairs):
+        ends = sorted(ranges.get(label, {}).items())
+        band = placed([(x, y[0]) for x, y in ends]) + placed([(x, y[1]) for x, y in ends])[::-1]
+        lap, place = divmod(number, len(_COLOURS))
+        is_guide = number >= len(pairs) - len(guides)
+        colour, dashed = (_GREY, True) if is_guide else (_COLOURS[place], lap % 2 == 1)
+        points = placed(own if in_order else sorted(own, reverse=True))
+        lines.append(Line(label, colour, dashed, points, band))
     return LineChart(
         title,
         lines,

@@ -1,22 +1,24 @@
 """The report of a comparison."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from fedmeadow.analysis.charts import line_chart
+from fedmeadow.analysis.charts import LineChart, line_chart
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
+from fedmeadow.common.scores.lead import TITLES
 from fedmeadow.common.tasks.metrics import mean_of
-from fedmeadow.common.text import percent, size_in_words
+from fedmeadow.common.text import size_in_words
 
 _MOST_ROWS = 1000
 
 _BODY = """
 <h2>Scores</h2>
 <p class="aside">Percent, as mean ± standard deviation over the seeds. Seconds and traffic are
-those of the rounds, without the finishes.</p>
+those of the rounds, without the finishes. Further down, a method without a global model is shown
+by its personal ones.</p>
 <div class="scroll"><table class="scores">
 <thead><tr><th class="name">Method<th>Seeds
 {% for name in scores %}<th>{{ name|replace("_", " ")|capitalize }}{% endfor %}
@@ -63,73 +65,85 @@ class Entry:
     def mean(self, key: str) -> float:
         return mean_of(record.total(key) for record in self.records) or 0.0
 
-    def curve(self, key: str, factor: float = 1.0) -> dict[int, float]:
+    def curves(self, key: str, factor: float = 1.0) -> dict[int, list[float]]:
+        """Each seed's value, by round. The released model's stands after the last."""
         curves = [record.curve(key, factor) for record in self.records]
+        for curve, record in zip(curves, self.records, strict=True):
+            if (released := record.summary.get(key)) is not None:
+                curve[record.summary["rounds"] + 1] = factor * released
         shared = set.intersection(*map(set, curves)) if curves else set()
-        return {number: fmean(curve[number] for curve in curves) for number in shared}
+        return {number: [curve[number] for curve in curves] for number in sorted(shared)}
 
-    def accuracies(self, kind: str) -> dict[str, float | None]:
+    def scores(self, kind: str, key: str) -> dict[str, float | None]:
+        """Without a global model, they are those of the personal ones."""
         found: dict[str, list[float | None]] = {}
-        for one in (one for record in self.records for one in record.summary[kind]):
-            found.setdefault(one["name"], []).append(one["accuracy"])
+        for summary in (record.summary for record in self.records):
+            rows = [(one["name"], one.get(key)) for one in summary[kind]]
+            if summary["accuracy"] is None and kind == "clients":
+                rows = [
+                    (one["name"], one.get("personal", {}).get(key, one.get(f"personal_{key}")))
+                    for one in summary[kind]
+                ]
+            elif summary["accuracy"] is None and kind == "classes" and summary.get("personal"):
+                rows = [(one["name"], one["sensitivity"]) for one in summary["personal"][kind]]
+            for name, score in rows:
+                found.setdefault(name, []).append(score)
         return {name: mean_of(scores) for name, scores in found.items()}
 
 
-def comparison_report(entries: Sequence[Entry], caveats: Sequence[str] = ()) -> str:
+def comparison_report(
+    entries: Sequence[Entry], verdict: Mapping[str, Any], caveats: Sequence[str] = ()
+) -> str:
     names = [key.removesuffix("_mean") for key in entries[0].line if key.endswith("_mean")]
+    names.sort(key=lambda name: name != verdict["score"])
     failures = [failure for entry in entries for failure in entry.failures]
+    failed = [f"{len(failures)} of the runs failed."] if failures else []
+    by_site = "balanced_accuracy" if verdict["score"] == "balanced_accuracy" else "accuracy"
     return render(
         _BODY,
         title="Comparison",
         subtitle=f"{sum(len(entry.records) for entry in entries)} runs",
         stopped=bool(failures or caveats),
-        conclusion=[*caveats, *_conclude(entries)],
+        conclusion=[*caveats, *verdict["conclusion"], *failed],
         entries=entries,
         scores=[n for n in names if any(e.line[f"{n}_mean"] is not None for e in entries)],
-        learning=[
-            line_chart(title, {entry.label: entry.curve(key, factor) for entry in entries})
-            for title, key, factor in (
-                ("Accuracy before any finish, %", "accuracy", 100),
-                ("Training loss", "train_loss", 1),
-            )
-        ],
+        learning=list(comparison_charts(entries, verdict).values()),
         breakdowns=[
-            (f"By {word}", _side_by_side(entries, kind))
-            for word, kind in (("class", "classes"), ("client", "clients"), ("domain", "domains"))
+            ("By class: sensitivity", _side_by_side(entries, "classes", "accuracy")),
+            ("By client", _side_by_side(entries, "clients", "accuracy") * (by_site == "accuracy")),
+            (
+                "By site: balanced accuracy",
+                _side_by_side(entries, "clients", by_site) * (by_site != "accuracy"),
+            ),
+            ("By site: AUROC", _side_by_side(entries, "clients", "auroc")),
+            ("By domain", _side_by_side(entries, "domains", "accuracy")),
         ],
         failures=failures,
     )
 
 
-def _side_by_side(entries: Sequence[Entry], kind: str) -> list[tuple[str, list[float | None]]]:
-    columns = [entry.accuracies(kind) for entry in entries]
+def comparison_charts(entries: Sequence[Entry], verdict: Mapping[str, Any]) -> dict[str, LineChart]:
+    """By the name of their files. A band reaches from the lowest seed to the highest."""
+    lead = "accuracy" if verdict["score"] == "accuracy" else "balanced_accuracy"
+    key, whose = (
+        (f"validation_{lead}", "Validation") if verdict["split"] != "test" else (lead, "Test")
+    )
+    charts = {}
+    for name, title, own, factor in (
+        ("learning", f"{whose} {TITLES[lead]}, %. The last step is the finish", key, 100),
+        ("loss", "Training loss", "train_loss", 1),
+    ):
+        curves = {entry.label: entry.curves(own, factor) for entry in entries}
+        means = {label: {x: fmean(ys) for x, ys in c.items()} for label, c in curves.items()}
+        ranges = {label: {x: (min(y), max(y)) for x, y in c.items()} for label, c in curves.items()}
+        charts[name] = line_chart(title, means, ranges=ranges)
+    return {name: chart for name, chart in charts.items() if chart}
+
+
+def _side_by_side(
+    entries: Sequence[Entry], kind: str, key: str
+) -> list[tuple[str, list[float | None]]]:
+    columns = [entry.scores(kind, key) for entry in entries]
     names = list(dict.fromkeys(name for column in columns for name in column))[:_MOST_ROWS]
-    return [(name, [column.get(name) for column in columns]) for name in names]
-
-
-def _conclude(entries: Sequence[Entry]) -> Iterator[str]:
-    def ranked(score: str) -> list[tuple[float, float | None, str]]:
-        rows = [(e.line[f"{score}_mean"], e.line[f"{score}_std"], e.label) for e in entries]
-        return sorted((row for row in rows if row[0] is not None), key=lambda row: -row[0])
-
-    scored = (entry.records[0].summary for entry in entries if entry.records)
-    if len({tuple(one.get("unscored", ())) for one in scored if one["accuracy"] is not None}) > 1:
-        yield "The rows' scores cover different clients, so they are not ranked."
-        return
-    if not (rows := ranked("accuracy")):
-        yield "No run has a global score."
-    else:
-        best, spread, label = rows[0]
-        yield f"{label} has the highest test accuracy, {percent(best, 1)}."
-        for second, other, runner_up in rows[1:2]:
-            lead = f"It leads {runner_up} by {100 * (best - second):.1f} points"
-            if spread is None or other is None:
-                yield f"{lead}. With one seed, that may be chance."
-            else:
-                within = best - second < max(spread, other)
-                yield f"{lead}, {'within' if within else 'beyond'} the spread between seeds."
-    for score, what in (("personal", "personal accuracy"), ("validation", "validation accuracy")):
-        for best, _, label in ranked(score)[:1]:
-            yield f"{label} has the highest {what}, {percent(best, 1)}."
-    if failed := sum(len(entry.failures) for entry in entries):
-        yield f"{failed} of the runs failed."
+    rows = [(name, [column.get(name) for column in columns]) for name in names]
+    return rows if any(score is not None for _, row in rows for score in row) else []

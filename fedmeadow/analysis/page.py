@@ -31,6 +31,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-
 .scores th, .scores td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e3e8eb }
 .scores thead th { position: sticky; top: 0; background: #fff; vertical-align: bottom }
 .scores .name { text-align: left; overflow-wrap: anywhere; min-width: 11em }
+td small { color: #56626a; white-space: nowrap; display: block; line-height: 1.1 }
 .bar { min-width: 5em; white-space: nowrap; background: linear-gradient(#cfe6f3, #cfe6f3)
   left center / calc(var(--v) * 100%) 70% no-repeat }
 .heat th { font-weight: 400; font-size: 12px; text-align: right; padding: 0 .5em 0 0 }
@@ -61,12 +62,24 @@ _PARTS = """
 {% endif %}
 {% endmacro %}
 
-{% macro charts(all) %}
-<div class="charts">
-{% for chart in all if chart %}
-<figure><b>{{ chart.title }}</b><br>
-<svg role="img" aria-label="{{ chart.title }}" width="470"
-  viewBox="-50 -12 {{ WIDTH + 70 }} {{ HEIGHT + 44 }}">
+{% macro table(table) %}
+<h2>{{ table.title }}</h2>
+{% if table.aside %}<p class="aside">{{ table.aside }}</p>{% endif %}
+<div class="scroll long"><table class="scores">
+<thead><tr><th class="name">{{ table.columns[0] }}
+{% for name in table.columns[1:] %}<th>{{ name }}{% endfor %}</thead>
+{% for row in table.rows %}
+<tr><td class="name">{{ row[0] }}
+{% for cell in row[1:] %}
+{% if cell.number is defined %}<td>{{ cell.number }} <small>{{ cell.range }}</small>
+{% else %}<td>{{ cell }}{% endif %}
+{% endfor %}
+{% endfor %}
+</table></div>
+{% if table.reasons %}<p class="aside">Undefined. {{ table.reasons[:20]|join(" ") }}</p>{% endif %}
+{% endmacro %}
+
+{% macro plot(chart) %}
 {% if chart.bands %}<path fill="#e9edef"
   d="{% for x, width in chart.bands %}M{{ x }} 0h{{ width }}V{{ HEIGHT }}H{{ x }}z{% endfor %}"/>
 {% endif %}
@@ -79,6 +92,9 @@ _PARTS = """
 {% endfor %}
 <text x="{{ WIDTH / 2 }}" y="{{ HEIGHT + 30 }}" text-anchor="middle">{{ chart.x_label }}</text>
 {% for line in chart.lines %}
+{% if line.band %}<polygon fill="{{ line.colour }}" fill-opacity=".15"
+  points="{% for x, y in line.band %}{{ x }},{{ y }} {% endfor %}"/>
+{% endif %}
 {% if chart.joined %}
 <polyline fill="none" stroke="{{ line.colour }}" stroke-width="2"
   stroke-dasharray="{{ '5 3' if line.dashed else 'none' }}"
@@ -88,6 +104,15 @@ _PARTS = """
 <circle cx="{{ x }}" cy="{{ y }}" r="3" fill="{{ line.colour }}"/>
 {% endfor %}
 {% endfor %}
+{% endmacro %}
+
+{% macro charts(all) %}
+<div class="charts">
+{% for chart in all if chart %}
+<figure><b>{{ chart.title }}</b><br>
+<svg role="img" aria-label="{{ chart.title }}" width="470"
+  viewBox="-50 -12 {{ WIDTH + 70 }} {{ HEIGHT + 44 }}">
+{{ plot(chart) }}
 </svg>
 <figcaption>{% for line in chart.lines %}<span class="key"><b style="color:{{ line.colour }}">
 {{- '┅' if line.dashed else '━' }}</b> {{ line.label }}</span>{% endfor %}</figcaption>
@@ -126,8 +151,8 @@ def render(body: str, **values: Any) -> str:
 
 
 @cache
-def _compile(body: str) -> Template:
-    environment = Environment(
+def environment() -> Environment:
+    made = Environment(
         loader=DictLoader({"frame": _FRAME, "parts": _PARTS}),
         autoescape=True,
         undefined=StrictUndefined,
@@ -135,6 +160,11 @@ def _compile(body: str) -> Template:
         # A file name that is not valid Unicode must not stop the page from being written.
         finalize=lambda v: v.encode(errors="replace").decode() if type(v) is str else v,
     )
-    environment.globals.update(WIDTH=WIDTH, HEIGHT=HEIGHT, MOST_CELLS=MOST_CELLS)
+    made.globals.update(WIDTH=WIDTH, HEIGHT=HEIGHT, MOST_CELLS=MOST_CELLS)
+    return made
+
+
+@cache
+def _compile(body: str) -> Template:
     head = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}'
-    return environment.from_string(head + body + "{% endblock %}")
+    return environment().from_string(head + body + "{% endblock %}")

@@ -21,11 +21,11 @@ class Record:
     def curve(self, key: str, factor: float = 1.0) -> dict[int, float]:
         return {r["round"]: factor * r[key] for r in self.rounds if r.get(key) is not None}
 
-    def partial_curves(self, factor: float) -> dict[str, dict[int, float]]:
-        """The test accuracy of rounds that lack some clients, a curve for each set of those."""
+    def partial_curves(self, key: str, factor: float) -> dict[str, dict[int, float]]:
+        """A test score of rounds that lack some clients, a curve for each set of those."""
         curves: dict[str, dict[int, float]] = {}
         for line in self.rounds:
-            if (accuracy := line.get("partial", {}).get("accuracy")) is not None:
+            if (accuracy := line.get("partial", {}).get(key)) is not None:
                 label = f"test, without {some(line['unscored'], 50)}"
                 curves.setdefault(label, {})[line["round"]] = factor * accuracy
         return curves

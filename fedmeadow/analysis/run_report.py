@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from fedmeadow.analysis.charts import heat_map, line_chart
+from fedmeadow.analysis.charts import LineChart, heat_map, line_chart
 from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
+from fedmeadow.analysis.score_tables import curve_charts, heading, score_tables
+from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.common.scores.lead import TITLES, lead_score
 from fedmeadow.common.text import list_failures, percent, size_in_words, some
 
 _MOST_ROWS = 1000
 _FEW_TESTS = 200
 
 _SCORES = """
+{% for table in tables %}{{ parts.table(table) }}{% endfor %}
+{% if curves %}<h2>Curves</h2>{{ parts.charts(curves) }}{% endif %}
 {% if details %}
 <h2>Who holds which classes</h2>
 <p class="aside">Training examples. A row is shaded against its own largest class.</p>
@@ -22,7 +27,7 @@ _SCORES = """
 {% if learning|select|list %}<h2>Learning</h2>{{ parts.charts(learning) }}{% endif %}
 {% if details %}
 {% if summary.accuracy is not none %}
-<h2>By class</h2>
+<h2>By class and stage</h2>
 <p class="aside">Percent, worst first. Sensitivity is the share of a class that is found.
 Specificity is the share of the other classes that the released model does not take for it.</p>
 <div class="scroll long"><table class="scores">
@@ -38,8 +43,8 @@ Specificity is the share of the other classes that the released model does not t
 {{ parts.heat(confusion) }}
 {% endif %}
 <h2>By client</h2>
-<p class="aside">Percent, worst first. The stages are counted on the client's own test examples. The
-last two columns weigh each class as the client's training data does.</p>
+<p class="aside">Accuracy in percent, worst first, on the client's own test examples. For a dealt
+client, the last two columns take the whole test set, and weigh its classes as the client's.</p>
 <div class="scroll long"><table class="scores">
 <thead><tr><th class="name">Client<th>Training examples<th>Test examples
 {% for stage in stages %}<th>{{ stage|capitalize }}{% endfor %}
@@ -73,11 +78,6 @@ _COSTS = """
 
 def run_report(record: Record) -> str:
     summary, details = record.summary, record.details
-    accuracies = {
-        "test, before any finish": record.curve("accuracy", 100),
-        "validation": record.curve("validation_accuracy", 100),
-        **record.partial_curves(100),
-    }
     traffic = {way: record.curve(f"bytes_{way}", 1e-6) for way in ("down", "up")}
     down, up = (size_in_words(record.total(f"bytes_{way}")) for way in traffic)
     even = traffic["down"] == traffic["up"]
@@ -92,10 +92,9 @@ def run_report(record: Record) -> str:
         conclusion=[*record.caveats, *verdict] if completed else [*verdict, *record.caveats],
         summary=summary,
         details=details,
-        learning=[
-            line_chart("Accuracy, %", accuracies),
-            line_chart("Training loss", {"mean over clients": record.curve("train_loss")}),
-        ],
+        tables=score_tables(summary, summary["clients"]),
+        curves=list(curve_charts((details or {}).get("curves", {})).values()),
+        learning=list(learning_charts(record).values()),
         cost=f"The rounds took {seconds}. They sent {down} to the clients, and {up} back. "
         "That leaves out the finishes; the notes give the size of their statistics.",
         costs=[
@@ -111,6 +110,21 @@ def run_report(record: Record) -> str:
         **show_findings(summary.get("findings", {})),
         **(_breakdown(summary, details) if details else {}),
     )
+
+
+def learning_charts(record: Record) -> dict[str, LineChart]:
+    """By the name of their files."""
+    key = record.summary.get("score") or "accuracy"
+    scores = {
+        "test, before any finish": record.curve(key, 100),
+        "validation": record.curve(f"validation_{key}", 100),
+        **record.partial_curves(key, 100),
+    }
+    charts = {
+        "learning": line_chart(f"{heading(key)}, %", scores),
+        "loss": line_chart("Training loss", {"mean over clients": record.curve("train_loss")}),
+    }
+    return {name: chart for name, chart in charts.items() if chart}
 
 
 def _breakdown(summary: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
@@ -160,26 +174,48 @@ def _conclude(record: Record) -> Iterator[str]:
         yield f"The run {verb} after round {summary['rounds']}."
         yield f"{summary['error'] or ''} Completed rounds are saved; --resume goes on from there."
         return
-    if (accuracy := summary["accuracy"]) is not None:
-        balanced = summary.get("balanced_accuracy")
-        covered = f", without {some(unscored)}" if (unscored := summary.get("unscored")) else ""
-        yield f"The model is right on {percent(accuracy, 1)} of the test examples{covered}."
-        yield f"Its balanced accuracy, the mean over classes, is {percent(balanced, 1)}."
-        trained, finishes = summary["stages"]["trained"], list(summary["stages"])[1:]
-        if finishes and trained is not None:
-            change = 100 * (accuracy - trained)
-            verb = "gained" if change >= 0 else "lost"
-            yield f"Finishing with {' and '.join(finishes)} {verb} {abs(change):.1f} points."
+    key = summary.get("score") or _earlier_lead(record)
+    if summary["accuracy"] is not None:
+        yield from _global_model(summary, key)
     else:
         yield "There is no global score: the method has no global model, or there is no test data."
-    for word, kind in (("class", "classes"), ("client", "clients")):
-        for one in _worst_first(summary[kind])[:1]:
+    yield from summary.get("warnings", ())
+    yield from gains(summary, summary["clients"])
+    for one in _worst_first(summary["classes"])[:1]:
+        if one["accuracy"] is not None:
+            yield f"The weakest class is {one['name']}, at {percent(one['accuracy'], 1)}."
+    if key == "accuracy":
+        for one in _worst_first(summary["clients"])[:1]:
             if _score(one) is not None:
-                yield f"The weakest {word} is {one['name']}, at {percent(_score(one), 1)}."
-    if (personal := summary["personal_accuracy"]) is not None:
-        yield f"On each client's own classes, its personal model averages {percent(personal, 1)}."
+                yield f"The weakest client is {one['name']}, at {percent(_score(one), 1)}."
+        if (personal := summary["personal_accuracy"]) is not None:
+            mean = percent(personal, 1)
+            yield f"On each client's own classes, its personal model averages {mean}."
+    elif personal := summary.get("personal"):
+        yield f"The personal models have a {TITLES[key]} of {percent(personal[key], 1)}."
     tested = sum(count for *_, count in record.details["confusion"]) if record.details else 0
     if 0 < tested < _FEW_TESTS:
         yield f"There are only {tested} test examples, so these scores are rough."
     if troubled := sum(bool(line["failed"]) for line in record.rounds):
         yield f"Replies were left out of {troubled} of the rounds. See the failures below."
+
+
+def _global_model(summary: dict[str, Any], key: str) -> Iterator[str]:
+    covered = f", without {some(unscored)}," if (unscored := summary.get("unscored")) else ""
+    if "baseline" in summary:
+        yield from headline(summary, covered)
+    else:
+        for own in dict.fromkeys([key, "accuracy", "balanced_accuracy"]):
+            yield f"The model's {TITLES[own]}{covered} is {percent(summary.get(own), 1)}."
+    stages = summary.get("stages" if key == "accuracy" else "balanced_stages", {})
+    if len(stages) > 1 and stages["trained"] is not None:
+        change, finishes = 100 * (summary[key] - stages["trained"]), " and ".join(list(stages)[1:])
+        verb = "gained" if change >= 0 else "lost"
+        yield f"Finishing with {finishes} {verb} {abs(change):.1f} points of {TITLES[key]}."
+    if chosen := summary.get("selected"):
+        yield f"Round {chosen['round']} was released, for its validation {TITLES[chosen['score']]}."
+
+
+def _earlier_lead(record: Record) -> str:
+    """Earlier releases named none."""
+    return lead_score(one["tested"] for one in (record.details or {}).get("classes", ()))

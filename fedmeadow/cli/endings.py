@@ -25,6 +25,7 @@ _AFTER_INTERRUPT = {
     "compare": _REPEAT,
     "diagnose": _REPEAT,
     "rank": _REPEAT,
+    "leave-out": _REPEAT,
     "join": "This site's state is saved. To rejoin the run, repeat the command.",
 }
 

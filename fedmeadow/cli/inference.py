@@ -29,6 +29,9 @@ def predict(
     client: Client = None,
     width: Width = None,
     factory: Factory = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
+    ] = False,
 ) -> None:
     """Classify images. Prints CSV: path,label,confidence."""
     from fedmeadow.common.device import pick_device
@@ -38,9 +41,11 @@ def predict(
     model = _load(run, client, width, factory)
     for note in notes:
         say(note)
-    show_csv(["path", "label", "confidence"])
-    for row in classify_files(model.to(pick_device("auto")), files):
-        show_csv([row["path"], row["label"], f"{row['confidence']:.4f}"])
+    more = [f"p_{name}" for name in model.spec.classes if probabilities]
+    show_csv(["path", "label", "confidence", *more])
+    for row in classify_files(model.to(pick_device("auto")), files, probabilities):
+        chances = (repr(row[key]) for key in more)  # rounded, sure answers would lose their order
+        show_csv([row["path"], row["label"], f"{row['confidence']:.4f}", *chances])
 
 
 @commands.command()

@@ -5,12 +5,12 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import deployment, experiments, federation, inference
+from fedmeadow.cli import deployment, experiments, federation, inference, scores
 from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
@@ -37,6 +37,7 @@ app = typer.Typer(
 )
 app.add_typer(experiments.commands)
 app.add_typer(inference.commands)
+app.add_typer(scores.commands)
 app.add_typer(deployment.commands)
 app.add_typer(federation.commands, name="federation")
 
@@ -91,6 +92,9 @@ def compare(
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=a,b", help="Run each of these values.")
     ] = None,
+    score: Annotated[
+        str | None, typer.Option(help="Rank by this, such as auroc. Default: what fits the data.")
+    ] = None,
     overrides: Overrides = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder; runs in it are reused. Default: runs/TIME.")
@@ -105,11 +109,13 @@ def compare(
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
     failures: list[Event] = []  # of this command; the table also counts those of earlier ones
+    verdict: dict[str, Any] = {}
     with live_progress() as progress:
 
         def report(event: Event) -> None:
             if event.get("failure"):
                 failures.append(event)
+            verdict.update(event.get("verdict", {}))
             progress(event)
 
         table = api.compare(
@@ -118,6 +124,7 @@ def compare(
             methods=[method for method in methods.split(",") if method.strip()],
             seeds=seeds,
             vary=parse_variations(vary or []),
+            score=score,
             out=out,
             engine=engine.value,
             workers=workers,
@@ -128,7 +135,7 @@ def compare(
             insecure=insecure,
             report=report,
         )
-    show_lines(format_comparison(table))
+    show_lines(format_comparison(table, verdict))
     if failures:
         raise typer.Exit(1)
 

@@ -5,49 +5,96 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.advice import NO_PROBLEM
+from fedmeadow.analysis.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.run_report import model_title
+from fedmeadow.analysis.score_tables import score_tables
+from fedmeadow.analysis.tables import Table
+from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.common.scores.lead import TITLES
 from fedmeadow.common.text import escape_controls, percent, spell
+
+_IF_UNEQUAL = (
+    *("balanced_accuracy", "auroc", "sensitivity", "specificity", "accuracy", "few"),
+    *("personal_balanced", "personal", "worst_domain"),
+)
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:
+    """Where the classes are unequal, plain accuracy stands back."""
+    unequal = summary.get("score") == "balanced_accuracy"
+    title, stages = (
+        TITLES[summary.get("score") or "accuracy"],
+        "balanced_stages" if unequal else "stages",
+    )
     rows = {
-        "accuracy, trained" if stage == "trained" else f"accuracy after {stage}": accuracy
-        for stage, accuracy in summary["stages"].items()
+        f"{title}, trained" if stage == "trained" else f"{title} after {stage}": score
+        for stage, score in summary[stages].items()
     }
     if summary["groups"]["few"] is not None:  # without a tail, the groups say nothing
         rows |= {f"  {name}-shot classes": score for name, score in summary["groups"].items()}
-    rows |= {f"  on {domain['name']}": domain["accuracy"] for domain in summary["domains"]}
-    rows |= {model_title(model): model["accuracy"] for model in summary["models"][1:]}
-    if fairness := summary["fairness"]:
-        rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
-    rows["personal accuracy"] = summary["personal_accuracy"]
-    if summary["validation_accuracy"] is not None:
-        rows["validation accuracy"] = summary["validation_accuracy"]
+    plain = "accuracy " * unequal
+    rows |= {f"  {plain}on {domain['name']}": domain["accuracy"] for domain in summary["domains"]}
+    rows |= {plain + model_title(model): model["accuracy"] for model in summary["models"][1:]}
+    if unequal:
+        for key in ("personal", "validation"):
+            rows |= {f"{key} {title}": summary[key]["balanced_accuracy"]} if summary[key] else {}
+    else:
+        if fairness := summary["fairness"]:
+            rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
+        rows["personal accuracy"] = summary["personal_accuracy"]
+        if summary["validation_accuracy"] is not None:
+            rows["validation accuracy"] = summary["validation_accuracy"]
     table = _align([[label, percent(score)] for label, score in rows.items()])
-    return "\n".join([*_caveats(summary), table])
+    said = (
+        [*headline(summary), *gains(summary, summary["clients"])] if "baseline" in summary else []
+    )
+    return "\n".join([*_caveats(summary), table, *map(escape_controls, said), *_warnings(summary)])
 
 
-def format_comparison(table: Sequence[Mapping[str, Any]]) -> str:
+def format_evaluation(result: Mapping[str, Any]) -> str:
+    tables = [_table(one) for one in score_tables(result, result["sites"])]
+    said = "\n".join([*map(escape_controls, headline(result)), *_warnings(result)])
+    return "\n\n".join([*_caveats(result), *tables, said])
+
+
+def format_leaving_out(results: Sequence[Mapping[str, Any]]) -> str:
+    said = map(escape_controls, leave_out_conclusion(results))
+    return "\n".join([_table(leave_out_table(results)), "", *said])
+
+
+def format_comparison(table: Sequence[Mapping[str, Any]], verdict: Mapping[str, Any]) -> str:
     """Percentages as mean ± standard deviation. Columns with nothing to say are left out."""
-    columns: dict[str, list[str]] = {}
+    columns = {
+        key: ["" if line[key] is None else spell(line[key]) for line in table]
+        for key in table[0]
+        if not key.endswith(("_mean", "_std")) and (key != "failed" or any(t[key] for t in table))
+    }
+    names = [key.removesuffix("_mean") for key in table[0] if key.endswith("_mean")]
+    if (score := verdict["score"]) == "accuracy":
+        names = names[: names.index("balanced_accuracy")]
+    else:
+        ranked = "validation_balanced" if score == "balanced_accuracy" else f"validation_{score}"
+        names = [ranked, score, *_IF_UNEQUAL]
     tailed = any(line["few_mean"] is not None for line in table)
-    for key in table[0]:
-        if key in ("many_mean", "medium_mean") and not tailed:
-            continue
-        if key.endswith("_mean"):
-            name = key.removesuffix("_mean")
-            cells = [_spread(line[key], line[f"{name}_std"]) for line in table]
-            if set(cells) != {"n/a"}:
-                columns[name.replace("_", " ")] = cells
-        elif not key.endswith("_std") and (key != "failed" or any(line[key] for line in table)):
-            columns[key] = ["" if line[key] is None else spell(line[key]) for line in table]
-    return _align([list(columns), *zip(*columns.values(), strict=True)])
+    for name in names:
+        cells = [_spread(line[f"{name}_mean"], line[f"{name}_std"]) for line in table]
+        if set(cells) != {"n/a"} and (tailed or name not in ("many", "medium")):
+            columns[name.replace("_", " ")] = cells
+    aligned = _align([list(columns), *zip(*columns.values(), strict=True)])
+    return "\n".join([aligned, *map(escape_controls, verdict["conclusion"])])
 
 
 def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
     problems = diagnosis["problems"] or [NO_PROBLEM]
+    from fedmeadow.analysis.diagnosis import probe_in_words  # loads PyTorch
+
     reasons = (f"  {reason}" for reason in diagnosis["reasons"])
-    lines = [*problems, f"Recommended: {diagnosis['recommended']}", *reasons]
+    lines = [
+        *problems,
+        *probe_in_words(diagnosis["probe"]),
+        f"Recommended: {diagnosis['recommended']}",
+        *reasons,
+    ]
     return "\n".join([*_caveats(diagnosis), *map(escape_controls, lines)])
 
 
@@ -76,11 +123,26 @@ def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
     if result["accuracy"] is None:
         return text
     before, after = percent(result["accuracy"]), percent(result["personal_accuracy"])
-    return f"{text}\nAccuracy on this site's test split: {before} before, {after} after"
+    lines = [text, f"Accuracy on this site's test split: {before} before, {after} after"]
+    if result["score"] != "accuracy":
+        before, after = (percent(result[f"{k}balanced_accuracy"]) for k in ("", "personal_"))
+        lines.insert(
+            1, f"Balanced accuracy on this site's test split: {before} before, {after} after"
+        )
+    return "\n".join(lines)
 
 
 def _caveats(result: Mapping[str, Any]) -> list[str]:
     return [f"Caveat: {escape_controls(text)}" for text in result.get("caveats", ())]
+
+
+def _warnings(result: Mapping[str, Any]) -> list[str]:
+    return [f"Warning: {escape_controls(text)}" for text in result.get("warnings", ())]
+
+
+def _table(table: Table) -> str:
+    undefined = (f"n/a for {escape_controls(reason)}" for reason in table.reasons[:20])
+    return "\n".join([_align(table.lines()), *undefined])
 
 
 def _spread(mean: float | None, deviation: float | None) -> str:

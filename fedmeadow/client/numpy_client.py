@@ -7,7 +7,9 @@ from functools import partial
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from fedmeadow.client.alone import train_alone
 from fedmeadow.client.personal import receive_release
+from fedmeadow.client.score_steps import answer_step
 from fedmeadow.client.scoring import predict
 from fedmeadow.client.shared_plan import SharedPlan
 from fedmeadow.client.state import PrivateState
@@ -29,6 +31,7 @@ from fedmeadow.common.protocol.messages import (
     TrainReply,
     TrainRequest,
 )
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import learning_rate, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
@@ -92,10 +95,19 @@ class MeadowClient(NumPyClient):
 
     def score(self, request: Request) -> EvaluateReply:
         model, data, domains = self._model(request), self._data, len(self._worker.pool.domains)
-        outcomes = {split: predict(model, data.examples(split)) for split in wire.SPLITS}
+        asked = request if isinstance(request, EvaluateRequest) else EvaluateRequest(model={})
+        if asked.step:
+            return EvaluateReply(0, {}, answer_step(data, model, asked))
+        sealed = self._worker.experiment.evaluate.sealed and not asked.final
+        decision = Decision.model_validate_json(asked.decision)
+        examples = {split: data.examples(split) for split in wire.SPLITS}
+        if sealed:
+            examples["test"] = examples["test"][:0]
+        outcomes = {split: predict(model, own, decision) for split, own in examples.items()}
         scores: Arrays = {}
         for split, own in outcomes.items():
-            scores |= nest(f"{split}/", model.task.count_scores(own, data.origins(split), domains))
+            origins = data.origins(split)[: len(own.labels)]
+            scores |= nest(f"{split}/", model.task.count_scores(own, origins, domains))
         test = outcomes["test"]
         # Without test examples these are undefined, and then they are weighted by none.
         loss, accuracy = float(test.losses.sum() / max(len(test.losses), 1)), test.accuracy or 0.0
@@ -107,16 +119,22 @@ class MeadowClient(NumPyClient):
 
     def release(self, request: ReleaseRequest) -> ReleaseReply:
         """Make this client's personal model, and say how it and the global one serve it."""
+        decision, alone = Decision.model_validate_json(request.decision), None
+        if request.start:  # first, since the worker has one model, which `_open` fills anew
+            alone = train_alone(
+                self._data, self._model(replace(request, model=request.start)), decision
+            )
         local, views = self._open(request, "personalise")
+        calibrated = self._worker.experiment.evaluate.calibrate
         kept = {name: array for name, array in request.model.items() if name not in request.added}
         release = Release(
             request.model,
             trained=kept | request.replaced,
             pooled_counts=request.pooled["counts"],
             has_global_head=has_global_head(list(views), finished=True),
-            balanced=any(part.balances for part in views),
+            balanced=any(part.balances for part in views) and not calibrated,
         )
-        return ReleaseReply(receive_release(self._data, local, views, release))
+        return receive_release(self._data, local, views, release, decision, alone)
 
     # Flower's own interface: a list of arrays, in the order of the model's `state_dict`.
 

@@ -1,50 +1,118 @@
 """What a client does with the released model: score it, make its own, and score that."""
 
+import json
 from collections.abc import Mapping
 
+import numpy as np
+
 from fedmeadow.client.scoring import predict
+from fedmeadow.client.split_record import write_split_record
 from fedmeadow.client.state import own_files
 from fedmeadow.client.worker import ClientData
+from fedmeadow.common.arrays import Array, Arrays, nest
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import probe, require_finite
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
+from fedmeadow.common.protocol.messages import ReleaseReply
+from fedmeadow.common.scores import site_scores
+from fedmeadow.common.scores.assessment import assess_here, gain
+from fedmeadow.common.scores.counts import Outputs
+from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.storage import write_text
+from fedmeadow.common.tasks.metrics import Confusion
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Release
 
+_SCORES_FILE, _SCORES_FORMAT = "test-scores.json", 1
+
 
 def receive_release(
-    client: ClientData, local: Local, views: Mapping[Part, Local], release: Release
-) -> dict[str, float]:
-    """Every method's personal score gets the same mask, so the scores compare."""
-    model, mix, scorer = local.model, client.mix(), client.worker.scorer(client.name)
-    scores: dict[str, float] = {}
-    if release.has_global_head and (scored := scorer.score(model, mix)):
-        scores["accuracy"], scores["loss"] = scored
+    client: ClientData,
+    local: Local,
+    views: Mapping[Part, Local],
+    release: Release,
+    decision: Decision,
+    alone: Outputs | None,
+) -> ReleaseReply:
+    """Every method's personal score gets the same mask, so the scores compare.
 
+    `alone` is what the model that this client trained alone says of its test examples.
+    """
+    worker, model = client.worker, local.model
+    scorer = worker.scorer(client.name)
+    mix = scorer.cells if worker.scores_on_own_tests else client.mix()
+    scores: dict[str, float] = {}
+    tests: dict[str, Outputs] = {}
+
+    def on_own_tests(rule: Decision) -> Outputs:
+        return client.outputs("test", scorer.logits(model, client.test_places()), rule)
+
+    if release.has_global_head and (scored := scorer.score(model, mix, decision)):
+        scores["accuracy"], scores["loss"] = scored
+    if release.has_global_head and (worker.scores_on_own_tests or alone):
+        tests[site_scores.GLOBAL] = on_own_tests(decision)
+
+    personalised = _personalise(local, views, release, worker.experiment.personal.mask)
+    # The threshold was set on the global model's probabilities, and would mean nothing on others.
+    own_rule = decision.without_cutoff() if personalised else decision
+    if scored := scorer.score(model, mix, own_rule):
+        scores["personal_accuracy"], scores["personal_loss"] = scored
+        on_all = None if worker.scores_on_own_tests else scorer.score(model, scorer.cells, own_rule)
+        if on_all:
+            scores["personal_accuracy_on_all"], _ = on_all
+    else:
+        require_finite(probe(model))
+    validated = predict(model, client.examples("validation"), own_rule)
+    if scored and validated.accuracy is not None:
+        scores["personal_validation_accuracy"] = validated.accuracy
+    tested = tests[site_scores.PERSONAL] = on_own_tests(own_rule)
+
+    arrays = {
+        f"{site_scores.CONFUSION}test": _cells(tested.labels, tested.answers),
+        f"{site_scores.CONFUSION}validation": _cells(validated.labels, validated.predictions),
+    }
+    if worker.scores_on_own_tests or alone:  # thousands of dealt clients send no tables
+        arrays |= _tables(tests, alone)
+
+    with own_files(client.folder):  # last, so that a model that cannot be scored is never stored
+        if worker.real:
+            shared = release.model, release.has_global_head, decision
+            save_model(client.folder / MODEL_FILE, model.spec, *shared)
+            _write_scores(client, model, arrays, decision)
+        if personalised or worker.real:
+            save_model(client.folder / PERSONAL_FILE, model.spec, model.arrays(), True, own_rule)
+        if worker.scores_on_own_tests:
+            write_split_record(client)
+    return ReleaseReply(scores, arrays)
+
+
+def _personalise(local: Local, views: Mapping[Part, Local], release: Release, mask: bool) -> bool:
+    """Whether a method has made the model its own."""
     personalisers = [(part, view) for part, view in views.items() if part.personalises]
     for part, view in sorted(personalisers, key=lambda pair: pair[0].finish_only):
         part.personalise(view, release)
-    held = local.class_counts() > 0
+    model, held = local.model, local.class_counts() > 0
     # If a finish has masked all of this client's classes, a second mask would leave none.
-    if client.worker.experiment.personal.mask and (
-        model.offset is None or model.offset[held].isfinite().any()
-    ):
+    if mask and (model.offset is None or model.offset[held].isfinite().any()):
         model.mask(held)
+    return bool(personalisers)
 
-    if scored := scorer.score(model, mix):
-        scores["personal_accuracy"], scores["personal_loss"] = scored
-        if not client.worker.scores_on_own_tests and (on_all := scorer.score(model, scorer.cells)):
-            scores["personal_accuracy_on_all"], _ = on_all
-        if (accuracy := predict(model, client.examples("validation")).accuracy) is not None:
-            scores["personal_validation_accuracy"] = accuracy
-    else:
-        require_finite(probe(model))
 
-    with own_files(client.folder):  # last, so that a model that cannot be scored is never stored
-        if client.worker.real:
-            save_model(
-                client.folder / MODEL_FILE, model.spec, release.model, release.has_global_head
-            )
-        if personalisers or client.worker.real:
-            save_model(client.folder / PERSONAL_FILE, model.spec, model.arrays())
-    return scores
+def _tables(tests: Mapping[str, Outputs], alone: Outputs | None) -> Arrays:
+    arrays: Arrays = {}
+    for name, outputs in {**tests, **({site_scores.ALONE: alone} if alone else {})}.items():
+        arrays |= nest(f"{name}/", assess_here(outputs).to_arrays())
+    if alone:
+        arrays |= nest(site_scores.GAIN, {name: gain(own, alone) for name, own in tests.items()})
+    return arrays
+
+
+def _cells(labels: Array, answers: Array) -> Array:
+    return np.array(Confusion.of(labels, answers).cells(), np.int64).reshape(-1, 3)
+
+
+def _write_scores(client: ClientData, model: Classifier, sent: Arrays, decision: Decision) -> None:
+    scores = site_scores.read_site_scores(sent, model.spec.classes, decision.positive, None)
+    text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
+    write_text(client.folder / _SCORES_FILE, text + "\n")

@@ -1,5 +1,7 @@
 """Scoring a model on a client."""
 
+from dataclasses import dataclass, field, replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,43 +10,106 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import require_finite
+from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.task import Outcomes
+
+_MOST_OFFSETS = 4096
 
 
 @torch.no_grad()
-def predict(model: Classifier, examples: Examples, features: Tensor | None = None) -> Outcomes:
+def predict(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
     if not len(examples):
         return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool), np.zeros(0))
-    logits = model.eval().classify(model.extract(examples.inputs) if features is None else features)
-    return model.task.judge(require_finite(logits), examples.labels)
+    return _judge(model, model.classify(model.extract(examples.inputs)), examples.labels, decision)
+
+
+@torch.no_grad()
+def logits_of(model: Classifier, examples: Examples) -> Array:
+    if not len(examples):
+        return np.zeros((0, model.task.outputs), np.float32)
+    return require_finite(model.classify(model.extract(examples.inputs))).cpu().numpy()
+
+
+def _judge(model: Classifier, logits: Tensor, labels: Tensor, decision: Decision) -> Outcomes:
+    outcomes = model.task.judge(require_finite(logits), labels)
+    if decision.cutoff is None:
+        return outcomes
+    answers = decision.answers(logits.cpu().numpy())
+    return replace(outcomes, predictions=answers, right=answers == outcomes.labels)
+
+
+@dataclass
+class _Known:
+    """What some of a model's tensors give on the test set."""
+
+    tensors: list[Tensor]
+    outputs: Tensor
+    heads: list["_Known"] = field(default_factory=list)  # of a backbone
+    by_cell: dict[tuple[bytes, Decision], Array] = field(default_factory=dict)  # of a head
 
 
 class Scorer:
-    """Scores models on one test set, under any mix of domains and classes."""
+    """Scores models on one test set, under any mix of domains and classes.
+
+    Thousands of clients' models may differ only in their offsets. So it keeps the features of the
+    last two backbones, the logits of their last two heads, and the scores under each offset.
+    """
 
     def __init__(self, examples: Examples, cells: Array) -> None:
-        self._examples = examples
-        self.cells = cells
-        # The last two backbones with their features: the global one, and one client's own.
-        self._recent: list[tuple[list[Tensor], Tensor]] = []
+        self._examples, self.cells = examples, cells
+        self._tested = np.bincount(cells)
+        self._backbones: list[_Known] = []
 
-    def score(self, model: Classifier, mix: Array) -> tuple[float, float] | None:
+    def score(
+        self, model: Classifier, mix: Array, decision: Decision = LIKELIEST
+    ) -> tuple[float, float] | None:
         """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
-        tested = np.bincount(self.cells)
-        weights = np.bincount(mix, minlength=len(tested))[self.cells] / tested[self.cells]
+        tested = self._tested
+        weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
         if not weights.any():
             return None
-        outcomes = predict(model, self._examples, self._extract(model))
-        accuracy, loss = (np.average(v, weights=weights) for v in (outcomes.right, outcomes.losses))
+        head, offset = self._head(model), model.offset
+        key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
+        if (sums := head.by_cell.get(key)) is None:
+            logits = head.outputs if offset is None else head.outputs + offset
+            own = _judge(model, logits, self._examples.labels, decision)
+            sums = np.stack([np.bincount(self.cells, term) for term in (own.right, own.losses)])
+            if len(head.by_cell) < _MOST_OFFSETS:
+                head.by_cell[key] = sums
+        accuracy, loss = (sums * (weights / tested.clip(1))).sum(1) / weights.sum()
         return float(accuracy), float(loss)
 
-    def _extract(self, model: Classifier) -> Tensor:
-        """Most models to be scored share a backbone, and so their features."""
-        backbone = list(model.backbone.state_dict().values())
-        for index, (known, features) in enumerate(self._recent):
-            if all(map(torch.equal, backbone, known)):
-                self._recent.insert(0, self._recent.pop(index))
-                return features
-        features = model.extract(self._examples.inputs)
-        self._recent = [([tensor.clone() for tensor in backbone], features), *self._recent[:1]]
-        return features
+    def logits(self, model: Classifier, places: Array) -> Array:
+        """Of the test examples at these places."""
+        if not len(places):
+            return logits_of(model, self._examples[:0])
+        known = self._head(model).outputs
+        logits = known[torch.from_numpy(places).to(known.device)]
+        logits = logits if model.offset is None else logits + model.offset
+        return require_finite(logits).cpu().numpy()
+
+    @torch.no_grad()
+    def _head(self, model: Classifier) -> _Known:
+        tensors = list(model.eval().backbone.state_dict().values())
+        if not (backbone := _recall(self._backbones, tensors)):
+            backbone = _keep(self._backbones, tensors, model.extract(self._examples.inputs))
+        tensors = [
+            *model.head.state_dict().values(),
+            *([] if model.power is None else [model.power]),
+        ]
+        return _recall(backbone.heads, tensors) or _keep(
+            backbone.heads, tensors, model.head_logits(backbone.outputs)
+        )
+
+
+def _recall(recent: list[_Known], tensors: list[Tensor]) -> _Known | None:
+    for place, known in enumerate(recent):
+        if len(tensors) == len(known.tensors) and all(map(torch.equal, tensors, known.tensors)):
+            recent.insert(0, recent.pop(place))
+            return known
+    return None
+
+
+def _keep(recent: list[_Known], tensors: list[Tensor], outputs: Tensor) -> _Known:
+    recent[:] = [_Known([tensor.clone() for tensor in tensors], outputs), *recent[:1]]
+    return recent[0]

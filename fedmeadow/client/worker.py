@@ -9,18 +9,24 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.client.frozen_store import forget_frozen
+from fedmeadow.client.leaving_out import without_site
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding
 from fedmeadow.client.state import run_mark
 from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.data.cache import cache_folder
 from fedmeadow.common.data.federation import build_federation, build_site
+from fedmeadow.common.data.readers import locate
+from fedmeadow.common.data.sites import list_sites
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
+from fedmeadow.common.scores.counts import Outputs
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.strategies.registry import has_outside_part
 
 
@@ -33,7 +39,8 @@ class Worker:
             self.federation = build_site(self.experiment, site.name, setup.model)
             self.limits = {site.name: site.max_width}
         else:
-            self.federation = build_federation(self.experiment)
+            left_out = self.experiment.partition.leave_out
+            self.federation = without_site(build_federation(self.experiment), left_out)
             self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
         self.run_mark = run_mark(self.experiment, self.pool.digest)
@@ -41,6 +48,9 @@ class Worker:
         self._models: dict[ModelSpec, Classifier] = {}
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
         self._resident_bytes = 0
+        # The digest of the model that is being scored, and its logits by clients and split.
+        self.scored_model = b""
+        self.scored_logits: dict[tuple[tuple[str, ...], str], Array] = {}
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
@@ -77,7 +87,7 @@ class Worker:
         """The least recently used leave the device first."""
         key = (client, split)
         if key not in self._resident:
-            self._resident[key] = self._load(getattr(self.federation.holdings[client], split))
+            self._resident[key] = self.load(getattr(self.federation.holdings[client], split))
             self._resident_bytes += self._resident[key].resident_bytes
         self._resident.move_to_end(key)
         while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
@@ -87,7 +97,7 @@ class Worker:
     @cached_property
     def pooled(self) -> Examples:
         """Everyone's training examples, for the centralised reference."""
-        return self._load(np.concatenate([h.train for h in self.federation.holdings.values()]))
+        return self.load(np.concatenate([h.train for h in self.federation.holdings.values()]))
 
     @property
     def scores_on_own_tests(self) -> bool:
@@ -102,10 +112,23 @@ class Worker:
     @cached_property
     def _shared_scorer(self) -> Scorer:
         """A dealt client's test share is too small to score it, so the whole set serves."""
-        test = self.federation.test
-        return Scorer(self._load(test), self.pool.cells(test))
+        return Scorer(self.load(self.test_rows), self.pool.cells(self.test_rows))
 
-    def _load(self, rows: Array) -> Examples:
+    @cached_property
+    def test_rows(self) -> Array:
+        return np.sort(self.federation.test)
+
+    @cached_property
+    def example_names(self) -> list[str]:
+        """By row of the pool, as its sources name them. None if these no longer fit it."""
+        sources, names = self.experiment.data.sources, []
+        for name in list_sites(sources)[0] if self.pool.sites else sources:
+            source = locate(name, True, cache_folder() / "downloads")[0]()
+            splits = filter(None, (source.train, source.test))
+            names += [origin for split in splits for origin, _ in split.images()]
+        return names if len(names) == self.pool.spans[-1].stop else []
+
+    def load(self, rows: Array) -> Examples:
         return load_examples(self.pool.images, rows, self.pool.labels[rows], self.device)
 
 
@@ -122,13 +145,23 @@ class ClientData:
 
     def origins(self, split: str) -> Array:
         """The number of each example's domain."""
-        return self.worker.pool.origins[self._rows(split)]
+        return self.worker.pool.origins[self.rows(split)]
 
     def mix(self) -> Array:
         """The cell, a domain and a class, of each training example."""
-        return self.worker.pool.cells(self._rows("train"))
+        return self.worker.pool.cells(self.rows("train"))
 
-    def _rows(self, split: str) -> Array:
+    def test_places(self) -> Array:
+        """Where its own test examples stand among those of its scorer."""
+        if self.worker.scores_on_own_tests:
+            return np.arange(len(self.rows("test")))
+        return np.searchsorted(self.worker.test_rows, self.rows("test"))
+
+    def outputs(self, split: str, logits: Array, decision: Decision) -> Outputs:
+        rows, pool = self.rows(split), self.worker.pool
+        return Outputs(logits, pool.labels[rows], pool.groups[rows], decision)
+
+    def rows(self, split: str) -> Array:
         rows: Array = getattr(self.worker.federation.holdings[self.name], split)
         return rows
 

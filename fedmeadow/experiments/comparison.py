@@ -84,7 +84,8 @@ def plan_comparison(
             earlier = (seed for seed, run in stored_runs(row.folder) if run.completed_summary())
             for seed in sorted({*asked, *earlier}):
                 whole = experiment.changed(seed=seed).to_flat()
-                row.jobs.append(plan_job(None, whole, row.folder / f"seed-{seed}", resume=True))
+                folder = row.folder / f"seed-{seed}"
+                row.jobs.append(plan_job(None, whole, folder, resume=True, may_extend=False))
     if idle := sorted(vary.keys() - used):
         raise InputError(f"None of these methods reads '{idle[0]}', so varying it changes nothing.")
     return list(rows.values())

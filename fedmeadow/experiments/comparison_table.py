@@ -1,23 +1,30 @@
 """A comparison's rows as means and spreads, as CSV and as a report."""
 
+import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedmeadow.analysis.comparison_report import Entry, comparison_report
+from fedmeadow.analysis.comparison_report import Entry, comparison_charts, comparison_report
+from fedmeadow.analysis.figure_file import figure_file
 from fedmeadow.analysis.page import REPORT_FILE
+from fedmeadow.analysis.ranking import Contender, judge
+from fedmeadow.analysis.score_tables import heading
+from fedmeadow.analysis.tables import Cell, Figure, Table
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.storage import write_bytes, write_text
+from fedmeadow.common.scores.lead import TITLES
+from fedmeadow.common.storage import Format, write_bytes, write_text
 from fedmeadow.common.text import csv_line
 from fedmeadow.experiments.comparable import leave_out_other_coverage, leave_out_other_data
 from fedmeadow.experiments.comparison import Row
 from fedmeadow.experiments.earlier_rows import earlier_rows
-from fedmeadow.server.events import Report
+from fedmeadow.server.events import SCALARS, Report
 from fedmeadow.server.store.provenance import code_digests
 
 _CSV_FILE = "comparison.csv"
+_VERDICT_FORMAT = Format("comparison", 1)
 
 # Column names, and where each score stands in summary.json.
 SCORES = {
@@ -36,6 +43,11 @@ SCORES = {
     "validation_personal": "personal_validation_accuracy",
     "validation_domain_spread": "validation_domain_fairness.std",
     "validation_worst_domain": "validation_domain_fairness.min",
+    **{key: key for key in ("balanced_accuracy", "auroc", "auprc", "sensitivity", "specificity")},
+    "personal_balanced": "personal.balanced_accuracy",
+    "personal_sensitivity": "personal.sensitivity",
+    "validation_auroc": "validation.auroc",
+    "validation_auprc": "validation.auprc",
 }
 
 
@@ -61,9 +73,9 @@ def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
 
 
 def write_comparison(
-    folder: Path, named: Sequence[Row], report: Report, real: bool = False
+    folder: Path, named: Sequence[Row], report: Report, real: bool = False, score: str | None = None
 ) -> list[dict[str, Any]]:
-    """comparison.csv and the report, with the rows that earlier commands left in `folder`."""
+    """The table, the verdict and the report, with the rows that earlier commands left there."""
     earlier, apart = earlier_rows(named, folder, real)
     rows = [*named, *earlier]
     if real:
@@ -80,10 +92,48 @@ def write_comparison(
     ]
     caveats = [*apart, *(caveat for row in rows for caveat in _caveats(row))]
     write_csv(folder / _CSV_FILE, table)
-    write_text(folder / REPORT_FILE, comparison_report(entries, caveats))
-    for text in (*caveats, f"Wrote {folder / REPORT_FILE}, and {_CSV_FILE} beside it."):
+    contenders = [
+        Contender(row.label, row.method, row.varied, entry.records)
+        for row, entry in zip(rows, entries, strict=True)
+    ]
+    verdict = {"format": _VERDICT_FORMAT.version, **judge(contenders, score), "caveats": caveats}
+    write_text(folder / "comparison.json", json.dumps(verdict, indent=2) + "\n")
+    write_text(folder / REPORT_FILE, comparison_report(entries, verdict, caveats))
+    _write_for_a_paper(folder, rows, entries, verdict)
+    for text in caveats:
         report({"event": "note", "text": text})
+    text = f"Wrote {folder / REPORT_FILE}, and its tables and figures beside it."
+    report({"event": "note", "text": text, "verdict": verdict})
     return table
+
+
+def _write_for_a_paper(
+    folder: Path, rows: Sequence[Row], entries: Sequence[Entry], verdict: Mapping[str, Any]
+) -> None:
+    keys = list(dict.fromkeys([verdict["score"], *(key for key in SCORES if key in TITLES)]))
+    lines: list[list[Cell]] = [
+        [one.label, one.line["seeds"]]
+        + [Figure(k, one.line[f"{k}_mean"], deviation=one.line[f"{k}_std"]) for k in keys]
+        for one in entries
+    ]
+    aside = "Mean ± standard deviation over seeds. Percent, but for AUROC and average precision."
+    table = Table("", "Test scores", ["Method", "Seeds", *map(heading, keys)], lines, aside)
+    write_text(folder / "comparison.md", table.markdown())
+    write_text(folder / "comparison.tex", table.latex())
+    for name, chart in comparison_charts(entries, verdict).items():
+        write_text(folder / "figures" / f"{name}.svg", figure_file(chart))
+    seeds, curves = [], []
+    for row, entry in zip(rows, entries, strict=True):
+        for seed, record in zip(sorted(row.runs), entry.records, strict=True):
+            run, scores = {"row": row.label, "seed": seed}, flatten(record.summary)
+            seeds.append(run | {name: scores.get(key) for name, key in SCORES.items()})
+            curves += [
+                run | {k: line.get(k) for k in ("round", *SCALARS)} for line in record.rounds
+            ]
+    for name, own in (("seeds.csv", seeds), ("curves.csv", curves)):
+        (folder / name).unlink(missing_ok=True)
+        if own:
+            write_csv(folder / name, own)
 
 
 def _caveats(row: Row) -> Iterator[str]:

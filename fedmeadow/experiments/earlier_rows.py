@@ -9,7 +9,10 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.experiments.comparison import Row, check_current, check_on_sites, reads, stored_runs
 from fedmeadow.server.job import Job, stored_experiment
 
-_NO_SETTING = ("format", "auto.", "method", "seed", "train.device", "evaluate.", "faults.", "log.")
+_NO_SETTING = (
+    *("format", "auto.", "method", "seed", "train.device", "faults.", "log."),
+    *("evaluate.every", "evaluate.last", "evaluate.sealed", "evaluate.alone"),
+)
 
 
 def earlier_rows(named: Sequence[Row], out: Path, real: bool) -> tuple[list[Row], list[str]]:

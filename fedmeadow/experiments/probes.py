@@ -52,6 +52,11 @@ def short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) ->
         "train.schedule": "constant",
         "evaluate.every": 0,
         "evaluate.last": 1,
+        # A probe releases nothing, so it is not finished as the experiment's model will be.
+        "evaluate.calibrate": False,
+        "evaluate.sensitivity": 0.0,
+        "evaluate.select": "last",
+        "evaluate.alone": False,
     }
 
 

@@ -45,7 +45,7 @@ def plan_ranking(
         control = arm.changed(model=arm.model.changed(pretrained=False))
         arms.setdefault(f"{_RANDOM} {family_of(arm)}", control)
     return [
-        (name, plan_job(None, arm.to_flat(), out / f"{PROBE}-{number}", resume=True))
+        (name, plan_job(None, arm.to_flat(), out / f"{PROBE}-{number}", True, may_extend=False))
         for number, (name, arm) in enumerate(arms.items())
     ]
 

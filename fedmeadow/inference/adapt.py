@@ -19,8 +19,11 @@ from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
+from fedmeadow.common.scores.lead import lead_score
+from fedmeadow.common.tasks.metrics import Confusion, mean_of
+from fedmeadow.common.tasks.task import Outcomes
 from fedmeadow.common.training.plan import Plan
-from fedmeadow.inference.predict import check_outputs
+from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.strategies.components.head_tools import NEW_CLIENT_EPOCHS, train_head
 from fedmeadow.strategies.contract.views import Local
 
@@ -37,11 +40,15 @@ def adapt(
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
     own, test, notes = _load(source, model.spec, device)
+    if not len(own):
+        raise InputError(f"{source} holds no training examples.")
+    if model.decision.cutoff is not None:
+        notes.append("The adapted model has a new head, and so no threshold.")
 
     with using_threads(settings.train.threads):
         with torch.no_grad():
             check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
-        before = predict(model, test)
+        before = predict(model, test, model.decision)
         local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
         model.offset = None  # this site may hold a class that the federation lacked
         if not train_head(local, settings.train.epochs).loss.isfinite():
@@ -49,13 +56,20 @@ def adapt(
         if settings.personal.mask:
             model.mask(local.class_counts() > 0)
         after = predict(model, test)
-    save_model(to, model.spec, model.arrays())
+    save_model(to, model.spec, model.arrays(), decision=model.decision.without_cutoff())
     return {
         "samples": len(own),
         "accuracy": before.accuracy,
         "personal_accuracy": after.accuracy,
-        "notes": notes,
+        "score": lead_score(np.bincount(before.labels)),
+        "balanced_accuracy": _balanced(before),
+        "personal_balanced_accuracy": _balanced(after),
+        "notes": [*notes, *masked_classes(model)],
     }
+
+
+def _balanced(outcomes: Outcomes) -> float | None:
+    return mean_of(Confusion.of(outcomes.labels, outcomes.predictions).recalls().values())
 
 
 class _Settings(Table):

@@ -18,9 +18,15 @@ class _WithProbabilities(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model(images)
-        return logits, self.model.task.probabilities(logits)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        logits, decision = self.model(images), self.model.decision
+        outputs = logits, self.model.task.probabilities(logits)
+        if decision.cutoff is None or decision.positive is None:
+            return outputs
+        is_positive = torch.arange(logits.shape[1], device=logits.device) == decision.positive
+        others = logits.masked_fill(is_positive, -torch.inf)
+        found = logits[:, decision.positive] - others.logsumexp(1) >= decision.cutoff
+        return *outputs, others.argmax(1).masked_fill(found, decision.positive)
 
 
 def export_onnx(model: Classifier, to: Path) -> None:
@@ -28,6 +34,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
     spec, images = model.spec, model.inputs.probes()
+    positive, threshold = model.decision.positive, model.decision.threshold
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -35,7 +42,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
                 _WithProbabilities(model).eval(),
                 (images,),
                 input_names=["images"],
-                output_names=["logits", "probabilities"],
+                output_names=["logits", "probabilities", *["label"] * (threshold is not None)],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -45,5 +52,9 @@ def export_onnx(model: Classifier, to: Path) -> None:
         raise RunError(f"PyTorch cannot export '{spec.architecture}': {cause}") from None
     assert program is not None
     program.model.metadata_props["classes"] = json.dumps(spec.classes)
+    if positive is not None:
+        program.model.metadata_props["positive"] = spec.classes[positive]
+    if threshold is not None:
+        program.model.metadata_props["threshold"] = repr(threshold)
     with replacing(to) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())

@@ -42,11 +42,22 @@ def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     return found, notes
 
 
-def classify_files(model: Classifier, files: Sequence[Path]) -> Iterator[dict[str, Any]]:
+def masked_classes(model: Classifier) -> list[str]:
+    """A warning, if the model has any."""
+    masked = [] if model.offset is None else model.offset.isinf().nonzero()[:, 0].tolist()
+    names = some((model.spec.classes[label] for label in masked), 10)
+    return [f"This model can never predict {names}, for lack of training examples."] * bool(masked)
+
+
+def classify_files(
+    model: Classifier, files: Sequence[Path], probabilities: bool = False
+) -> Iterator[dict[str, Any]]:
     """A row a file. Unreadable and nearly black files are named in an error after the last row."""
     errors, paths, tones, waiting = list[str](), list[str](), list[Tone](), list[_Answer]()
     wary = not dark_is_allowed()
-    for row, tone in _answers(model, files, errors):
+    for warning in masked_classes(model):
+        tell(warning)
+    for row, tone in _answers(model, files, errors, probabilities):
         paths.append(row["path"])
         tones.append(tone)
         # Whether a dark image is a photograph or a wrong scale shows only among all the others.
@@ -76,7 +87,9 @@ def check_outputs(logits: torch.Tensor, origins: Sequence[object]) -> None:
         )
 
 
-def _answers(model: Classifier, files: Sequence[Path], errors: list[str]) -> Iterator[_Answer]:
+def _answers(
+    model: Classifier, files: Sequence[Path], errors: list[str], probabilities: bool
+) -> Iterator[_Answer]:
     """Files that cannot be read add to `errors`."""
     spec, device = model.spec, next(model.parameters()).device
     for start in range(0, len(files), _BATCH):
@@ -93,8 +106,10 @@ def _answers(model: Classifier, files: Sequence[Path], errors: list[str]) -> Ite
         with torch.no_grad():
             logits = model.classify(model.extract(torch.from_numpy(np.stack(pixels)).to(device)))
         check_outputs(logits, read)
-        confidences, labels = model.task.probabilities(logits).max(1)
-        for file, label, confidence, tone in zip(
-            read, labels.tolist(), confidences.tolist(), tones, strict=True
-        ):
-            yield {"path": str(file), "label": spec.classes[label], "confidence": confidence}, tone
+        chances = model.task.probabilities(logits.cpu().double()).tolist()
+        labels = model.decision.answers(logits.cpu().numpy()).tolist()
+        for file, label, own, tone in zip(read, labels, chances, tones, strict=True):
+            row = {"path": str(file), "label": spec.classes[label], "confidence": own[label]}
+            if probabilities:
+                row |= {f"p_{name}": one for name, one in zip(spec.classes, own, strict=True)}
+            yield row, tone

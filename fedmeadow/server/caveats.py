@@ -20,11 +20,10 @@ def never_trained(
     idle = [name for name in federation.limits if name not in accepted]
     lost = lost_classes(federation, accepted, idle, "train")
     # That a small share of many made-up clients is drawn is the experiment, not a fault.
-    are_sites = federation.real or federation.experiment.partition.scheme == "column"
     reasons = {
         name: missed[name].reason if name in missed else "it was never drawn"
         for name in idle
-        if name in missed or are_sites or lost
+        if name in missed or federation.has_sites or lost
     }
     if reasons:
         classes = f" No round saw the classes {some(lost, 10)}." if lost else ""

@@ -8,6 +8,16 @@ from fedmeadow.common.text import list_failures, percent, some
 
 Event = dict[str, Any]  # "event" is one of: note, start, round, scored, stage, end
 Report = Callable[[Event], None]
+# What TensorBoard and MLflow get of an event.
+SCALARS = (
+    *("train_loss", "seconds", "bytes_up", "bytes_down", "accuracy", "balanced_accuracy"),
+    *(
+        "validation_accuracy",
+        "validation_balanced_accuracy",
+        "validation_auroc",
+        "validation_auprc",
+    ),
+)
 
 
 def describe(event: Event) -> str:
@@ -22,7 +32,7 @@ def describe(event: Event) -> str:
             pieces = [f"round {event['round']}/{event['rounds']}", f"{event['seconds']:.1f} s"]
             if event["train_loss"] is not None:
                 pieces.append(f"loss {event['train_loss']:.3f}")
-            if "accuracy" in event or "partial" in event:
+            if {"accuracy", "validation_accuracy", "partial"} & event.keys():
                 pieces.append(_accuracy(event))
             if event["failed"]:
                 pieces.append(f"left out {list_failures(event['failures'])}")
@@ -36,7 +46,13 @@ def describe(event: Event) -> str:
 
 def _accuracy(event: Event) -> str:
     covered = f" without {some(event['unscored'])}" if "unscored" in event else ""
-    return f"accuracy {percent(event.get('partial', event).get('accuracy'))}{covered}"
+    scores, pieces = event.get("partial", event), []
+    split = "validation_" * (scores.get("accuracy") is None and "validation_accuracy" in scores)
+    for key in (*event.get("shown", ()), "accuracy"):
+        own = key if key.startswith("validation_") else split + key
+        if own in scores or key == "accuracy":
+            pieces.append(f"{own.replace('_', ' ')} {percent(scores.get(own))}")
+    return "  ".join(dict.fromkeys(pieces)) + covered
 
 
 def ending(error: Exception) -> Event:

@@ -41,22 +41,32 @@ class Job(BaseModel, frozen=True):
     out: Path
     resume: bool
     refinish: bool = False  # whether the user asks for another finish than config.toml has
+    extends: bool = False  # whether the user asks for more rounds than config.toml has
     members: list[str] = []  # the sites that have credentials, if known
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.out)
 
+    def completed_summary(self) -> dict[str, Any] | None:
+        """None also while a completed run is to be extended."""
+        summary = self.folder.completed_summary()
+        shorter = summary and self.extends and summary["rounds"] < self.experiment.rounds
+        return None if shorter else summary
+
 
 def plan_job(
-    file: Path | None, overrides: Mapping[str, Any], out: Path | None, resume: bool
+    file: Path | None,
+    overrides: Mapping[str, Any],
+    out: Path | None,
+    resume: bool,
+    may_extend: bool = True,
 ) -> Job:
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
     folder = RunFolder(choose_folder(out))
     if resume and folder.config.exists():
-        experiment, refinish = _resumed(folder, file, overrides)
-        return Job(experiment=experiment, out=folder.path, resume=True, refinish=refinish)
+        return _resumed(folder, file, overrides, may_extend)
     if resume and file is None and not overrides:
         raise InputError(f"There is no run to resume in {folder.path}.")
     experiment = make_experiment(read_tables(file, overrides))
@@ -75,6 +85,8 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     # Real sites agree on their labels anew, with no digest over the result.
     stored = checkpoint.settings if checkpoint.sites else _but_for_listing(checkpoint.settings)
+    if job.extends and checkpoint.round <= job.experiment.rounds:
+        stored = {**stored, "rounds": job.experiment.rounds}
     if job.refinish and _changes(stored, job.experiment.to_flat()):
         _check_same(path, stored, stored_experiment(job.folder).to_flat())
     else:
@@ -110,9 +122,8 @@ def stored_experiment(folder: RunFolder) -> Experiment:
 
 
 def _resumed(
-    folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]
-) -> tuple[Experiment, bool]:
-    """The experiment, and whether it has another finish than the stored one."""
+    folder: RunFolder, file: Path | None, overrides: Mapping[str, Any], may_extend: bool
+) -> Job:
     before = stored_experiment(folder)
     stored = before.to_flat()
     if not folder.completed_summary():
@@ -125,12 +136,24 @@ def _resumed(
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     experiment = make_experiment(read_tables(None, asked | kept))
     completed = folder.completed_summary()
+    if extends := may_extend and experiment.rounds > before.rounds:
+        _check_extendable(folder, before)
+        stored["rounds"] = experiment.rounds
     refinish = bool(_changes(stored, asked | kept)) and _may_refinish(folder, before, experiment)
     if completed or not refinish:
         _check_same(folder.config, stored, asked | kept)
-    if completed and asked["data.source"] != stored["data.source"]:
+    if completed and not extends and asked["data.source"] != stored["data.source"]:
         raise InputError(f"{folder.path} was completed on {stored['data.source']}, not this data.")
-    return experiment, refinish
+    return Job(
+        experiment=experiment, out=folder.path, resume=True, refinish=refinish, extends=extends
+    )
+
+
+def _check_extendable(folder: RunFolder, stored: Experiment) -> None:
+    if not stored.rounds:  # its start may have been left to its finish
+        raise InputError(f"{folder.path} has no rounds to go on from. Start a new run.")
+    if folder.completed_summary() and not folder.checkpoint.exists():
+        raise InputError(f"The run cannot be extended without {folder.checkpoint}.")
 
 
 def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> bool:

@@ -8,8 +8,10 @@ from fedmeadow.common.layout import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.scores.lead import lead_score
 from fedmeadow.common.text import some
 from fedmeadow.server.details import gather_details
+from fedmeadow.server.score_warnings import run_warnings
 from fedmeadow.server.scores import client_scores, domain_scores, global_scores
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.undelivered import Undelivered
@@ -35,17 +37,23 @@ def store_release(
     ]
     folder.undelivered.unlink(missing_ok=True)
     if delivery.missed:
-        Undelivered(ending.models, delivery.reported).save(folder.undelivered)
+        Undelivered(ending.models, delivery.reported, delivery.assessed).save(folder.undelivered)
     counts = np.asarray(np.sum(list(ending.census.values()), axis=0, dtype=np.float64))
     scores = (
-        global_scores(main.stages, classes, counts)
-        | client_scores(roster, delivery.reported, has_global)
+        global_scores(main, ending.assessments, classes, counts)
+        | client_scores(roster, delivery.reported, has_global, delivery.assessed, main.decision)
         | domain_scores(roster, main.evaluation, delivery.reported, has_global)
         | {"alternatives": {name: one.test.accuracy for name, one in ending.alternatives.items()}}
         | {"models": models, "findings": ending.findings}
         | {"unscored": ending.unscored, "undelivered": delivery.missed}
     )
-    return scores, gather_details(main.stages, len(classes), roster.samples, ending.census)
+    federation = engine.context.federation
+    assert federation is not None
+    scores["score"] = lead_score(federation.class_counts("test"))
+    scores["warnings"] = run_warnings(scores, federation)
+    details = gather_details(main.stages, len(classes), roster.samples, ending.census)
+    curves = ending.assessments["test"].curves if "test" in ending.assessments else {}
+    return scores, details | {"curves": {classes[label]: own for label, own in curves.items()}}
 
 
 def _save(
@@ -53,7 +61,7 @@ def _save(
 ) -> dict[str, Any]:
     spec, evaluation = one.variant or roster.model, one.evaluation
     file = folder.model if is_main else folder.variant(spec)
-    save_model(file, spec, one.model, head_trained=has_global)
+    save_model(file, spec, one.model, has_global, one.decision)
     layout = build_model(spec).layout(one.model)
     weights = layout.select(one.model, Role.TRAINABLE, Role.FROZEN)
     active = {name for name, samples in roster.samples.items() if samples}

@@ -13,18 +13,20 @@ from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
-from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint
+from fedmeadow.server.mlflow_log import also_to_mlflow
 from fedmeadow.server.release import store_release
 from fedmeadow.server.roll_call import roll_call
+from fedmeadow.server.round_lines import logged_scores, metrics_line, shown_scores
+from fedmeadow.server.selection import Selection, check_evaluation
 from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
-from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.checkpoint import Best, Checkpoint
 from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
 from fedmeadow.server.store.provenance import (
@@ -55,7 +57,7 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
     with folder.locked(), using_threads(job.experiment.train.threads):
         if not job.resume:
             folder.check_unused()  # again: another run may have come first
-        elif (summary := folder.completed_summary()) and not summary.get("undelivered"):
+        elif (summary := job.completed_summary()) and not summary.get("undelivered"):
             return
         with StatusBoard(folder.status, job.experiment, report).beating() as board:
             run = _deliver(grid, job, board, summary) if summary else _complete(grid, job, board)
@@ -65,7 +67,7 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
 
 def _complete(grid: Grid, job: Job, board: StatusBoard) -> "_Run":
     try:
-        with also_to_tensorboard(job, board.report) as logged:
+        with also_to_tensorboard(job, board.report) as first, also_to_mlflow(job, first) as logged:
             (run := _Run(grid, job, logged, board.watch)).complete()
     except KeyboardInterrupt:
         record_stop(job, "interrupted")
@@ -135,6 +137,9 @@ class _Run:
             sum_on_node=can_sum_on_node(self.parts) and not self.clients.deadline,
         )
         self.engine = Engine(context, self.note, self.caveat)
+        check_evaluation(self.federation, self.parts)
+        self.selection = Selection(asked.evaluate.select, resumed.best if resumed else None)
+        self.shown = shown_scores(self.federation)
         digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
         check_data(job, resumed, digest, self.roster.arrangement)
         self.inputs = Provenance(
@@ -148,17 +153,23 @@ class _Run:
         personal = self.folder.clients.glob(f"*/{PERSONAL_FILE}")  # of an earlier release
         for outdated in (self.folder.summary, self.folder.report, *personal):
             outdated.unlink(missing_ok=True)
+        if self.resumed and self.resumed.settings.get("rounds", 0) != experiment.rounds:
+            self._extend(self.resumed.round)
         if not self.resumed:
             self.folder.write_config(experiment)
         self._rewind_log(state.round)
-        self._save(state)
+        self._save(state, self.selection.best)
         self.folder.write_config(experiment)  # after the checkpoint, which vouches for a change
         self._announce(state.round)
         standing = [*self.roster.notes, *self.engine.advice(state)]  # said anew at every start
         for text in standing:
             self.tell(text)
         state, scored = self._train(state)
-        ending = end_run(self.engine, state, scored, on_stage=self._report_stage)
+        if (best := self.selection.best) and best.round < state.round:
+            state, scored = self.selection.chosen(state, self.parts), None
+        elif experiment.evaluate.selects and experiment.rounds and not best:
+            self.caveat("No round was scored on all validation examples, so the last is released.")
+        ending = end_run(self.engine, state, scored, assess=True, on_stage=self._report_stage)
         scores, details = store_release(self.engine, ending, self.roster, self.folder)
         self.folder.write_details(details, self.log)
         accepted, ledger = state.accepted, self.ledger
@@ -170,6 +181,10 @@ class _Run:
         self.folder.write_summary(
             blank_summary(experiment, "completed", experiment.rounds)
             | scores
+            | {
+                "selected": best
+                and {"round": best.round, "score": self.selection.key, "value": best.score}
+            }
             | disclosures(caveats, [*standing, *ledger.notes])
             | {"inputs": self.inputs.model_dump()}
         )
@@ -195,30 +210,49 @@ class _Run:
         # A client drops its older state as it trains, which the last checkpoint would still need.
         stateless = not any(part.keeps_state for part in self.parts)
         # A message to a real site is dear, so it scores a model when it gets it for the next round.
-        rounds = self.engine.rounds(start, last, due, defer=self.federation.real)
+        selects = self.experiment.evaluate.selects  # which needs a round's score at once
+        rounds = self.engine.rounds(start, last, due, defer=self.federation.real and not selects)
         with self.clients.deferring(stateless) as while_they_train:
             for state, result in rounds:
-                scored = result.evaluation
-                while_they_train(partial(self._store_round, state, result))
+                scored, line = result.evaluation, metrics_line(state.round, result)
+                if selects:
+                    self.selection, score = self.selection.after(self.engine, state, result)
+                    line |= {} if score is None else {f"validation_{self.selection.key}": score}
+                while_they_train(
+                    partial(self._store_round, state, result, line, self.selection.best)
+                )
         return state, scored
 
-    def _store_round(self, state: ServerState, result: RoundResult) -> None:
-        line = _metrics_line(state.round, result)
-        if earlier := _logged_scores(result.previous):
+    def _store_round(
+        self, state: ServerState, result: RoundResult, line: dict[str, Any], best: Best | None
+    ) -> None:
+        if earlier := logged_scores(result.previous):
             self.folder.metrics.amend(self.log, earlier)
-            self.report({"event": "scored", "round": state.round - 1, "accuracy": None} | earlier)
+            event = {"event": "scored", "round": state.round - 1, "accuracy": None}
+            self.report(event | earlier | self.shown)
         self.folder.metrics.append(line)
         self.log.append(line_checksum(line))
         attendance = result.training.attendance
         self.ledger.count_round(attendance.failures, attendance.passed_over)
-        self._save(state)
-        self.report({"event": "round", "rounds": self.experiment.rounds, **line})
+        self._save(state, best)
+        self.report({"event": "round", "rounds": self.experiment.rounds, **line, **self.shown})
 
     def _report_stage(self, name: str, evaluation: Evaluation) -> None:
-        event = {"event": "stage", "name": name, "accuracy": evaluation.test.accuracy}
-        self.report(
-            event | ({"unscored": sorted(evaluation.missing)} if evaluation.missing else {})
-        )
+        event = {"event": "stage", "name": name, "accuracy": None, **evaluation.accuracies()}
+        unscored = {"unscored": sorted(evaluation.missing)} if evaluation.missing else {}
+        self.report(event | unscored | self.shown)
+
+    def _extend(self, done: int) -> None:
+        """The shorter run's models must not pass for this one's."""
+        variants = self.folder.variant(self.roster.model).parent.glob("*.safetensors")
+        for outdated in (self.folder.model, self.folder.details, *variants):
+            outdated.unlink(missing_ok=True)
+        self.note(f"The run was extended after round {done}.")
+        if self.experiment.train.schedule == "cosine":
+            self.caveat(
+                f"The cosine schedule was laid out anew after round {done}, so this is not the "
+                "model of a run that was this long from the start."
+            )
 
     def _rewind_log(self, done: int) -> None:
         lines = self.folder.metrics.rewind(done, self.resumed.log if self.resumed else [])
@@ -262,7 +296,7 @@ class _Run:
             self.folder.write_config(self.experiment)
             raise
 
-    def _save(self, state: ServerState) -> None:
+    def _save(self, state: ServerState, best: Best | None) -> None:
         clients = self.clients
         nested = (nest(f"{method}/", own) for method, own in state.methods.items())
         Checkpoint(
@@ -277,6 +311,7 @@ class _Run:
             code=self.inputs.code,
             ledger=self.ledger,
             log=self.log,
+            best=best,
         ).save(self.folder.checkpoint)
 
     def restore(self) -> ServerState:
@@ -284,29 +319,3 @@ class _Run:
         assert stored is not None
         methods = {part.name: unnest(f"{part.name}/", stored.methods) for part in self.parts}
         return ServerState(stored.round, stored.model, methods, stored.accepted)
-
-
-def _logged_scores(evaluation: Evaluation | None) -> dict[str, Any]:
-    """Scores that lack a client stand apart, so that no curve mixes them with the others."""
-    if evaluation is None:
-        return {}
-    if evaluation.missing:
-        return {"unscored": sorted(evaluation.missing), "partial": evaluation.accuracies()}
-    return evaluation.accuracies()
-
-
-def _metrics_line(number: int, result: RoundResult) -> dict[str, Any]:
-    attendance = result.training.attendance
-    return {
-        "round": number,
-        "seconds": round(result.seconds, 4),
-        "clients": len(attendance.used),
-        "failed": len(attendance.failures),
-        "train_loss": result.training.metrics.get(TRAIN_LOSS),
-        "bytes_up": attendance.bytes_up,
-        "bytes_down": attendance.bytes_down,
-        **_logged_scores(result.evaluation),
-        **result.training.logs,
-        "cohort": sorted(attendance.asked.values()),
-        "failures": dict(sorted(attendance.failures.items())),
-    }

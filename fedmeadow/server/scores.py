@@ -4,33 +4,51 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.scores.assessment import Assessment, describe, untested
+from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.scores.estimates import RATES
+from fedmeadow.common.scores.site_scores import ALONE, GLOBAL, PERSONAL
 from fedmeadow.common.tasks.metrics import GROUPS, fairness, frequency_groups, mean_of
+from fedmeadow.strategies.rounds.delivery import ReleasedModel
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 Reported = Mapping[str, Mapping[str, float]]  # by client
+Assessed = Mapping[str, Mapping[str, Any]]
 
 
 def global_scores(
-    stages: Mapping[str, Evaluation], classes: Sequence[str], class_counts: Array
+    released: ReleasedModel,
+    assessments: Mapping[str, Assessment],
+    classes: Sequence[str],
+    class_counts: Array,
 ) -> dict[str, Any]:
-    *_, last = stages.values()
+    stages, last, decision = released.stages, released.evaluation, released.decision
+    described = {split: describe(own, classes, decision) for split, own in assessments.items()}
+    test = described.get("test") or describe(untested(len(classes)), classes, decision)
     counts = [round(count) for count in class_counts]
     recalls, groups = last.test.confusion.recalls(), frequency_groups(counts)
-    specificities = last.test.confusion.specificities(len(classes))
     by_class = [
         {"name": name, "samples": counts[c], "group": groups[c], "accuracy": recalls.get(c)}
-        | {"specificity": specificities[c]}
+        | test["classes"][c]
         for c, name in enumerate(classes)
     ]
-    return {
+    return test | {
+        "temperature": released.temperature,
+        "validation": described.get("validation"),
         "accuracy": last.test.accuracy,
         "balanced_accuracy": mean_of(recalls.values()),
         "validation_accuracy": last.validation.accuracy,
         "validation_balanced_accuracy": mean_of(last.validation.confusion.recalls().values()),
         "stages": {name: stage.test.accuracy for name, stage in stages.items()},
         "validation_stages": {name: stage.validation.accuracy for name, stage in stages.items()},
+        "balanced_stages": {name: stage.test.balanced_accuracy for name, stage in stages.items()},
+        "validation_balanced_stages": {
+            name: stage.validation.balanced_accuracy for name, stage in stages.items()
+        },
         "groups": {
             group: mean_of(recall for c, recall in recalls.items() if groups[c] == group)
             for group in GROUPS
@@ -39,17 +57,69 @@ def global_scores(
     }
 
 
-def client_scores(roster: Roster, reported: Reported, has_global: bool) -> dict[str, Any]:
+def client_scores(
+    roster: Roster, reported: Reported, has_global: bool, assessed: Assessed, decision: Decision
+) -> dict[str, Any]:
     """A client that could not be scored is left out of each figure, never counted as 0."""
     personal = ("personal_accuracy", "personal_validation_accuracy", "personal_accuracy_on_all")
     means = {key: mean_of(scores.get(key) for scores in reported.values()) for key in personal}
     clients = [
         {"name": name, "samples": count, "domain": roster.homes.get(name)}
+        | _own_scores(assessed.get(name, {}))
         | {k: reported.get(name, {}).get(k) for k in ("accuracy", "loss", "personal_accuracy")}
         for name, count in roster.samples.items()
     ]
     served = _served(reported, has_global).values()
-    return means | {"clients": clients, "fairness": _fairness(served)}
+    pooled = {
+        key: _personal(assessed, split, roster.model.classes, decision.positive)
+        for key, split in (("personal", "test"), ("personal_validation", "validation"))
+    }
+    return means | pooled | {"clients": clients, "fairness": _fairness(served)}
+
+
+def _own_scores(assessed: Mapping[str, Any]) -> dict[str, Any]:
+    """The global model's stand in the client's entry itself, as they do in the summary."""
+    return {**assessed.get(GLOBAL, {})} | {
+        k: assessed[k] for k in (PERSONAL, ALONE) if k in assessed
+    }
+
+
+def _personal(
+    assessed: Assessed, split: str, classes: Sequence[str], positive: int | None
+) -> dict[str, Any] | None:
+    """Each client's personal model on its own examples, with all their answers counted together."""
+    tested, predicted, found = np.zeros((3, len(classes)), int).tolist()
+    for true, said, count in (c for own in assessed.values() for c in own["confusion"][split]):
+        tested[true] += count
+        predicted[said] += count
+        found[true] += count * (true == said)
+    if not (total := sum(tested)):
+        return None
+    by_class: list[dict[str, Any]] = []
+    for name, own, answered, right in zip(classes, tested, predicted, found, strict=True):
+        cleared = total - own - answered + right
+        shares = zip(
+            (right, cleared) * 2, (own, total - own, answered, total - answered), strict=True
+        )
+        rates = dict(
+            zip(RATES, (part / whole if whole else None for part, whole in shares), strict=True)
+        )
+        by_class.append(
+            {"name": name, **rates, "tested": own, "predicted": answered, "found": right}
+        )
+    leading = [by_class[positive]] if positive is not None and len(classes) == 2 else by_class
+    # Sites' own models rank on different scales, so these three are not pooled.
+    sites = [
+        own[PERSONAL] for _, own in sorted(assessed.items()) if PERSONAL in own and split == "test"
+    ]
+    return {
+        "accuracy": sum(found) / total,
+        "balanced_accuracy": mean_of(one["sensitivity"] for one in by_class),
+        **{key: mean_of(own[key] for own in sites) for key in ("auroc", "auprc", "ece")},
+        **{key: mean_of(one[key] for one in leading) for key in RATES},
+        "tested": total,
+        "classes": by_class,
+    }
 
 
 def domain_scores(

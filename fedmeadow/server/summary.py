@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fedmeadow import __version__
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.scores.estimates import KEYS
 from fedmeadow.server.job import Job
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.ledger import Ledger
@@ -28,8 +29,10 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "undelivered": {},
         "method": experiment.method,
         "rounds": rounds,
-        "accuracy": None,
-        "balanced_accuracy": None,
+        "warnings": [],
+        "score": None,
+        **dict.fromkeys(KEYS),
+        "intervals": dict.fromkeys(KEYS),
         "validation_accuracy": None,
         "validation_balanced_accuracy": None,
         "stages": {},

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from fedmeadow.common.errors import import_extra
-from fedmeadow.server.events import Event, Report
+from fedmeadow.server.events import SCALARS, Event, Report
 from fedmeadow.server.job import Job
-
-_SCALARS = ("train_loss", "accuracy", "validation_accuracy", "seconds", "bytes_up", "bytes_down")
 
 
 @contextmanager
@@ -26,7 +24,7 @@ def also_to_tensorboard(job: Job, report: Report) -> Iterator[Report]:
             elif event["event"] in ("round", "scored", "stage"):
                 prefix = f"after {event['name']}/" if "name" in event else ""
                 step = event.get("round", job.experiment.rounds)
-                for key in (key for key in _SCALARS if event.get(key) is not None):
+                for key in (key for key in SCALARS if event.get(key) is not None):
                     writers[0].add_scalar(prefix + key, event[key], step)
                 writers[0].flush()
             report(event)

@@ -10,7 +10,9 @@ from typing import Any, Self
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.storage import Format
+from fedmeadow.server.score_warnings import run_warnings
 from fedmeadow.server.scores import client_scores, domain_scores
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.contract.composition import has_global_head
@@ -19,23 +21,30 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import absent_clients
 from fedmeadow.strategies.rounds.queries import Queries
 
-_FORMAT = Format("undelivered release", 1)
+_FORMAT = Format("undelivered release", 2)
 
 
 @dataclass(frozen=True)
 class Undelivered:
     models: list[ReleasedModel]
     reported: dict[str, dict[str, float]]  # by the clients that have it
+    assessed: dict[str, dict[str, Any]]
 
     def save(self, path: Path) -> None:
         arrays: Arrays = {}
         for number, one in enumerate(self.models):
             arrays |= nest(f"{number}/model/", one.model) | nest(f"{number}/trained/", one.replaced)
         models = [
-            {"spec": one.variant and one.variant.model_dump(), "trained": list(one.trained)}
+            {
+                "spec": one.variant and one.variant.model_dump(),
+                "trained": list(one.trained),
+                "decision": one.decision.model_dump(),
+            }
             for one in self.models
         ]
-        _FORMAT.write(path, arrays, {"models": models, "reported": self.reported})
+        _FORMAT.write(
+            path, arrays, {"models": models, "reported": self.reported, "assessed": self.assessed}
+        )
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -45,10 +54,10 @@ class Undelivered:
             model = unnest(f"{number}/model/", arrays)
             before = model | unnest(f"{number}/trained/", arrays)
             spec = one["spec"] and ModelSpec.model_validate(one["spec"])
-            models.append(
-                ReleasedModel(spec, model, {name: before[name] for name in one["trained"]})
-            )
-        return cls(models, details["reported"])
+            trained = {name: before[name] for name in one["trained"]}
+            decision = Decision.model_validate(one.get("decision", {}))
+            models.append(ReleasedModel(spec, model, trained, decision=decision))
+        return cls(models, details["reported"], details.get("assessed", {}))
 
 
 def deliver_late(
@@ -57,17 +66,22 @@ def deliver_late(
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
     kept, waiting = Undelivered.load(folder.undelivered), summary["undelivered"]
     delivery = deliver(queries, kept.models, waiting.keys() - absent_clients(queries.context.grid))
-    reported = kept.reported | delivery.reported
+    reported, assessed = kept.reported | delivery.reported, kept.assessed | delivery.assessed
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
     missed = {name: why for name, why in missed.items() if name not in delivery.reported}
     has_global = has_global_head(queries.context.parts, finished=True)
-    changes = client_scores(roster, reported, has_global) | {"undelivered": missed}
+    changes = client_scores(roster, reported, has_global, assessed, kept.models[0].decision) | {
+        "undelivered": missed
+    }
     if not has_global:
         changes |= domain_scores(roster, Evaluation(), reported, has_global)
     outdated, now = describe_undelivered(waiting), [describe_undelivered(missed)] if missed else []
     for key in ("caveats", "notes"):
         changes[key] = [new for old in summary[key] for new in (now if old == outdated else [old])]
-    Undelivered(kept.models, reported).save(folder.undelivered)
-    folder.write_summary(summary | changes)
+    Undelivered(kept.models, reported, assessed).save(folder.undelivered)
+    summary |= changes
+    if "warnings" in summary:  # earlier releases have none, nor the scores that they read
+        summary["warnings"] = run_warnings(summary, queries.context.federation)
+    folder.write_summary(summary)
     if not missed:
         folder.undelivered.unlink()

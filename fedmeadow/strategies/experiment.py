@@ -26,7 +26,10 @@ from fedmeadow.strategies.registry import (
     split_method,
 )
 
-_AFTER_TRAINING = ("method", "personal.mask", "log.tensorboard")
+_AFTER_TRAINING = (
+    *("method", "personal.mask", "log.tensorboard", "log.mlflow"),
+    *("evaluate.calibrate", "evaluate.sensitivity", "evaluate.positive", "evaluate.alone"),
+)
 
 
 def make_settings(tables: Mapping[str, Any]) -> Experiment:
@@ -87,6 +90,7 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
     training = [part for part in parts if not part.finish_only and part.name != "fedavg"]
     core = flatten(experiment.model_dump(exclude={"options"}))
     return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
+        "selected for": experiment.evaluate.selects and experiment.evaluate.positive,
         "undecided": experiment.method == AUTO,
         "parts": [
             (

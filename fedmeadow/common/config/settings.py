@@ -29,11 +29,14 @@ class Partition(Table):
     imbalance: float = Field(1.0, ge=1)
     min_samples: int = Field(1, ge=0)
     partitioner: str = ""
+    leave_out: str = ""
 
     @model_validator(mode="after")
     def _names_a_partitioner(self) -> Self:
         if (self.scheme == "flower") != bool(self.partitioner):
             raise ValueError('scheme = "flower" and a partitioner go together')
+        if self.leave_out and self.scheme != "column":
+            raise ValueError('leave-out names a site, so it needs scheme = "column"')
         return self
 
 
@@ -113,6 +116,21 @@ class Train(Table):
 class Evaluate(Table):
     every: int = Field(1, ge=0)
     last: int = Field(1, ge=1)
+    positive: str = ""
+    calibrate: bool = False
+    sensitivity: float = Field(0.0, ge=0, le=1)
+    select: Literal["last", "accuracy", "balanced_accuracy", "auroc", "auprc"] = "last"
+    sealed: bool = False
+    alone: bool = False
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _may_be_a_number(cls, name: object) -> object:
+        return str(name) if type(name) is int else name
+
+    @property
+    def selects(self) -> bool:
+        return self.select != "last"
 
     def is_due(self, number: int, rounds: int) -> bool:
         return number > rounds - self.last or (self.every > 0 and number % self.every == 0)
@@ -144,6 +162,7 @@ class Faults(Table):
 
 class Log(Table):
     tensorboard: bool = False
+    mlflow: bool = False
 
 
 class Personal(Table):

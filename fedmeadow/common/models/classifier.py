@@ -14,6 +14,7 @@ from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models import heads
 from fedmeadow.common.models.roles import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.scores.decision import LIKELIEST
 from fedmeadow.common.tasks.task import Task
 
 BACKBONE = "backbone."
@@ -60,6 +61,7 @@ class Classifier(nn.Module):
     spec: ModelSpec
     task: Task
     head_trained = True
+    decision = LIKELIEST  # as its file has it
     backbone_is_frozen = False
     power: Tensor | None
     offset: Tensor | None
@@ -105,8 +107,12 @@ class Classifier(nn.Module):
         features: Tensor = self.backbone(self.pixels(images))
         return features
 
-    def classify(self, features: Tensor) -> Tensor:
+    def head_logits(self, features: Tensor) -> Tensor:
         logits: Tensor = self.head(features if self.power is None else tukey(features, self.power))
+        return logits
+
+    def classify(self, features: Tensor) -> Tensor:
+        logits = self.head_logits(features)
         return logits if self.offset is None else logits + self.offset
 
     def forward(self, images: Values) -> Tensor:

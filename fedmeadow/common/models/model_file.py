@@ -9,7 +9,13 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
-from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
+from fedmeadow.common.models.weights_file import (
+    MODEL_FILE,
+    MODEL_FORMAT,
+    PERSONAL_FILE,
+    PLAIN_MODEL_FORMAT,
+)
+from fedmeadow.common.scores.decision import LIKELIEST, Decision
 
 NO_GLOBAL_HEAD = (
     "This method trains no global head, so model.safetensors cannot predict. "
@@ -17,8 +23,17 @@ NO_GLOBAL_HEAD = (
 )
 
 
-def save_model(path: Path, spec: ModelSpec, arrays: Arrays, head_trained: bool = True) -> None:
-    MODEL_FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
+def save_model(
+    path: Path,
+    spec: ModelSpec,
+    arrays: Arrays,
+    head_trained: bool = True,
+    decision: Decision = LIKELIEST,
+) -> None:
+    details = {"spec": spec.model_dump(), "head_trained": head_trained}
+    if decision != LIKELIEST:
+        details["decision"] = decision.model_dump()
+    (PLAIN_MODEL_FORMAT if decision.cutoff is None else MODEL_FORMAT).write(path, arrays, details)
 
 
 def check_predicts(model: Classifier) -> Classifier:
@@ -27,13 +42,19 @@ def check_predicts(model: Classifier) -> Classifier:
     return model
 
 
+def model_file_in(path: Path) -> Path:
+    """Of a client's folder, it is the personal model."""
+    if not path.is_dir():
+        return path
+    return path / (PERSONAL_FILE if (path / PERSONAL_FILE).exists() else MODEL_FILE)
+
+
 def read_model(path: Path, factory: str | None = None) -> Classifier:
     """A model in evaluation mode. A file never chooses code to run: see `factory`."""
-    if path.is_dir():
-        path /= PERSONAL_FILE if (path / PERSONAL_FILE).exists() else MODEL_FILE
-    arrays, details = MODEL_FORMAT.read(path)
+    arrays, details = MODEL_FORMAT.read(path := model_file_in(path))
     try:
         spec = ModelSpec.model_validate(details.get("spec"))
+        decision = Decision.model_validate(details.get("decision", {}))
     except ValueError:
         raise InputError(f"The model {path} is damaged: its description is not valid.") from None
     if factory is not None:
@@ -46,7 +67,7 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
     if not details.get("head_trained"):
         warnings.warn(f"{path}: {NO_GLOBAL_HEAD}", stacklevel=3)
     model = build_model(spec)
-    model.head_trained = bool(details.get("head_trained"))
+    model.head_trained, model.decision = bool(details.get("head_trained")), decision
     try:
         model.adopt(arrays).eval()
         outputs = probe(model).shape[1]

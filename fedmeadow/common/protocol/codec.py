@@ -104,8 +104,8 @@ def encode_reply(reply: Reply) -> RecordDict:
             arrays, content = {wire.SCORES: scores}, RecordDict()
         case QueryReply(answer):
             metrics, content = {}, RecordDict({wire.STATISTICS: wire.to_record(answer)})
-        case ReleaseReply(metrics):
-            content = RecordDict()
+        case ReleaseReply(metrics, scores):
+            arrays, content = {wire.SCORES: scores}, RecordDict()
     content.update({key: wire.to_record(own) for key, own in arrays.items() if own})
     content[wire.METRICS] = MetricRecord({**metrics})
     return content
@@ -143,7 +143,7 @@ def decode_query_reply(content: RecordDict) -> QueryReply:
 
 
 def decode_release_reply(content: RecordDict) -> ReleaseReply:
-    return ReleaseReply(_metrics(content))
+    return ReleaseReply(_metrics(content), wire.view_record(content.array_records.get(wire.SCORES)))
 
 
 def _metrics(content: RecordDict) -> dict[str, float]:

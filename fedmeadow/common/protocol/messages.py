@@ -37,6 +37,13 @@ class TrainRequest(Request):
 class EvaluateRequest(Request):
     kind = MessageType.EVALUATE
 
+    final: bool = False  # whether a sealed test set is opened
+    decision: str = "{}"  # how logits become answers, as JSON
+    # In place of the confusion counts: one of `scores.questions`, with its `payloads` by split.
+    step: str = ""
+    for_all: bool = False  # a dealt client answers that for all clients but the `left_out`
+    left_out: list[str] = field(default_factory=list)
+
 
 @dataclass(frozen=True, kw_only=True)
 class QueryRequest(Request):
@@ -54,6 +61,8 @@ class ReleaseRequest(Request):
     added: list[str] = field(default_factory=list)
     replaced: Arrays = field(default_factory=dict)
     pooled: Arrays  # "counts": all clients' training examples of each class
+    decision: str = "{}"
+    start: Arrays = field(default_factory=dict)  # with `evaluate.alone`, the model of round 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class QueryReply:
 @dataclass(frozen=True)
 class ReleaseReply:
     metrics: dict[str, float]
+    scores: Arrays = field(default_factory=dict)  # as `scores.site_scores` reads them
 
 
 Reply = TrainReply | EvaluateReply | QueryReply | ReleaseReply

@@ -52,15 +52,6 @@ class Confusion:
         """The accuracy on each class that was scored."""
         return {c: self.counts[c, c] / n for c, n in sorted(self.true_counts().items()) if n}
 
-    def specificities(self, classes: int) -> list[float | None]:
-        """For each class, the share of the other classes' examples that were not taken for it."""
-        own, total, mistaken = self.true_counts(), self.counts.total(), Counter[int]()
-        for (true, predicted), count in self.counts.items():
-            mistaken[predicted] += count * (true != predicted)
-        return [
-            1 - mistaken[c] / (total - own[c]) if total > own[c] else None for c in range(classes)
-        ]
-
 
 @dataclass
 class SplitScores:
@@ -76,6 +67,10 @@ class SplitScores:
     @property
     def accuracy(self) -> float | None:
         return self.confusion.accuracy
+
+    @property
+    def balanced_accuracy(self) -> float | None:
+        return mean_of(self.confusion.recalls().values())
 
     def by_domain(self) -> dict[int, tuple[float, float]]:
         """The accuracy and the mean loss on each domain that was scored."""

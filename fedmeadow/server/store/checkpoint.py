@@ -10,7 +10,8 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.storage import Format
 from fedmeadow.server.store.ledger import Ledger
 
-_FORMAT = Format("checkpoint", 2)
+_FORMAT = Format("checkpoint", 3)
+_PLAIN_FORMAT = Format("checkpoint", 2)  # without a best round
 
 
 class _Header(BaseModel):
@@ -26,6 +27,17 @@ class _Header(BaseModel):
     code: dict[str, str] = {}
     ledger: Ledger | None = None
     log: list[int] | None = None
+    best: tuple[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class Best:
+    """The round that `evaluate.select` would release."""
+
+    round: int
+    score: float
+    model: Arrays
+    methods: Arrays
 
 
 @dataclass(frozen=True)
@@ -43,11 +55,16 @@ class Checkpoint:
     code: dict[str, str] = field(default_factory=dict)  # digests of the code that is not ours
     ledger: Ledger | None = None
     log: list[int] | None = None  # the checksum of each round's line of metrics
+    best: Best | None = None
 
     def save(self, path: Path) -> None:
         arrays = nest("model/", self.model) | nest("methods/", self.methods)
-        details = {k: v for k, v in vars(self).items() if k not in ("model", "methods")}
-        _FORMAT.write(path, arrays, _Header(**details, order=list(self.model)).model_dump())
+        details = {k: v for k, v in vars(self).items() if k not in ("model", "methods", "best")}
+        header = _Header(**details, order=list(self.model)).model_dump(exclude={"best"})
+        if best := self.best:
+            arrays |= nest("best/model/", best.model) | nest("best/methods/", best.methods)
+            header["best"] = [best.round, best.score]
+        (_FORMAT if best else _PLAIN_FORMAT).write(path, arrays, header)
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -55,6 +72,9 @@ class Checkpoint:
         try:  # no checksum covers the header of format 1
             header = dict(_Header.model_validate(details))
             model = {name: arrays[f"model/{name}"] for name in header.pop("order")}
+            if best := header["best"]:
+                chosen = {name: arrays[f"best/model/{name}"] for name in model}
+                header["best"] = Best(best[0], best[1], chosen, unnest("best/methods/", arrays))
         except (KeyError, ValidationError):
             raise _FORMAT.damaged(path, "its header is not valid") from None
         return cls(model=model, methods=unnest("methods/", arrays), **header)

@@ -13,7 +13,10 @@ from fedmeadow.common.storage import checksum_of, write_bytes, write_text
 from fedmeadow.common.text import some
 
 Line = dict[str, Any]
-_SCORES = ("accuracy", "validation_accuracy", "unscored", "partial")
+_SCORES = (
+    *("accuracy", "balanced_accuracy", "validation_accuracy", "validation_balanced_accuracy"),
+    *("unscored", "partial"),
+)
 
 
 class _Readable(BaseModel, strict=True, allow_inf_nan=False):
@@ -28,6 +31,8 @@ class _Readable(BaseModel, strict=True, allow_inf_nan=False):
     bytes_down: int
     accuracy: float | None = None
     validation_accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    validation_balanced_accuracy: float | None = None
 
 
 def line_checksum(line: Mapping[str, Any]) -> int:

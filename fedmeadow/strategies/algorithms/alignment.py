@@ -129,7 +129,8 @@ class Alignment(Instrument):
         count = math.ceil(self.options.examples / len(clients.census()))
         each, final = {"each": np.array(count)}, self._refitted(outcome.trained, clients, count)
         rounds, layout = [], build_model(self.spec).backbone_layout
-        for number in self._rounds:
+        # An extended run has the snapshots that its shorter plan took, too.
+        for number in sorted({int(name.partition("/")[0]) for name in self.state}):
             earlier = self._refitted(
                 outcome.serve(unnest(f"{number}/", self.state)), clients, count
             )

@@ -1,8 +1,10 @@
 """What the server knows of FedMeadow's own clients: the experiment, and who may run what."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.config.settings import Experiment
@@ -13,8 +15,10 @@ from fedmeadow.common.models.kinds import task_of
 from fedmeadow.common.models.roles import model_layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import ClassCounts
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.tasks.task import Task
 from fedmeadow.common.text import some
+from fedmeadow.strategies.contract.positive_class import positive_class
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,26 @@ class FederationInfo:
 
     def training_counts(self, client: str) -> Array:
         return self.counts[client].dense_train(len(self.spec.classes))
+
+    def class_counts(self, split: str, clients: Iterable[str] | None = None) -> Array:
+        """These clients' examples of each class in a split, as announced. By default everyone's."""
+        totals = [0] * len(self.spec.classes)
+        for client in self.limits if clients is None else clients:
+            if client in self.counts:
+                for label, count in getattr(self.counts[client], split).items():
+                    totals[label] += count
+        return np.array(totals)
+
+    @property
+    def has_sites(self) -> bool:
+        """Whether the clients are the data's own, real or simulated, and not dealt."""
+        return self.real or self.experiment.partition.scheme == "column"
+
+    @cached_property
+    def decision(self) -> Decision:
+        """It names the positive class, and has no threshold yet."""
+        named, trained_on = self.experiment.evaluate.positive, self.class_counts("train")
+        return Decision(positive=positive_class(self.spec.classes, named, trained_on.tolist()))
 
     @cached_property
     def assigned(self) -> dict[str, ModelSpec]:

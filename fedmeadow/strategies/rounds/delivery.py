@@ -2,17 +2,24 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from flwr.app import RecordDict
 
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_release_reply
 from fedmeadow.common.protocol.messages import ReleaseRequest
+from fedmeadow.common.scores.decision import LIKELIEST, Decision
+from fedmeadow.common.scores.estimates import KEYS
+from fedmeadow.common.scores.site_scores import MODELS, read_site_scores
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import parts_to_json
-from fedmeadow.strategies.rounds.evaluation import Evaluation, check_scores
+from fedmeadow.strategies.rounds.evaluation import Evaluation, check_scores, score_bytes
 from fedmeadow.strategies.rounds.exchange import Attendance
 from fedmeadow.strategies.rounds.queries import Queries
 
@@ -23,6 +30,8 @@ class ReleasedModel:
     model: Arrays
     trained: Arrays  # before the finishes
     stages: dict[str, Evaluation] = field(default_factory=dict)  # as trained, and by finish
+    decision: Decision = LIKELIEST
+    temperature: float | None = None  # if it was calibrated
 
     @property
     def replaced(self) -> Arrays:
@@ -38,6 +47,7 @@ class ReleasedModel:
 class Delivery:
     reported: dict[str, dict[str, float]] = field(default_factory=dict)  # each client's scores
     missed: dict[str, str] = field(default_factory=dict)  # those that got no models, and why
+    assessed: dict[str, dict[str, Any]] = field(default_factory=dict)  # by `read_site_scores`
 
 
 def describe_undelivered(missed: Mapping[str, str]) -> str:
@@ -51,11 +61,17 @@ def deliver(
     queries: Queries, models: Sequence[ReleasedModel], only: Container[str] | None = None
 ) -> Delivery:
     """Each client makes its personal model, and says how that and the global one serve it."""
-    parts, reported, everyone = queries.context.parts, {}, Attendance()
+    parts, federation = queries.context.parts, queries.context.federation
+    reported, assessed, everyone = {}, {}, Attendance()
 
     def use(client: str, content: RecordDict) -> None:
-        check_scores(scores := decode_release_reply(content).metrics)
-        reported[client] = scores
+        check_scores((reply := decode_release_reply(content)).metrics)
+        if federation:
+            known = federation.counts.get(client)
+            classes, positive = federation.spec.classes, models[0].decision.positive
+            announced = dict(known) if known else None
+            assessed[client] = read_site_scores(reply.scores, classes, positive, announced)
+        reported[client] = reply.metrics
 
     policy = policy_of(parts)
     clients = [name for name in queries.names.values() if only is None or name in only]
@@ -68,6 +84,9 @@ def deliver(
             added=[name for name in one.model if name not in one.trained],
             replaced=one.replaced,
             pooled={"counts": queries.class_counts},
+            decision=one.decision.model_dump_json(),
+            start=_start(federation, one.variant),
+            reply_bytes=_reply_bytes(federation),
         )
         takers = {name for name in clients if variants[name] == one.variant}
         attendance = queries.about(one.variant, takers).ask(request, use)
@@ -76,4 +95,20 @@ def deliver(
         everyone.failures |= attendance.failures
     if only is None:
         everyone.require("the release", queries.context.quorum)
-    return Delivery(reported, dict(sorted(everyone.failures.items())))
+    return Delivery(reported, dict(sorted(everyone.failures.items())), assessed)
+
+
+def _start(federation: FederationInfo | None, variant: ModelSpec | None) -> Arrays:
+    """What a client trains alone from. Pre-trained weights fit only a whole model."""
+    if not (federation and federation.experiment.evaluate.alone):
+        return {}
+    experiment, spec = federation.experiment, variant or federation.spec
+    if spec.width < 1:
+        return build_model(spec, experiment.seed).arrays()
+    return initial_model(experiment, spec)
+
+
+def _reply_bytes(federation: FederationInfo | None) -> int:
+    tables = federation and (federation.has_sites or federation.experiment.evaluate.alone)
+    rows = len(federation.spec.classes) + 1 if federation and tables else 0
+    return score_bytes(federation) + rows * len(MODELS) * 8 * (3 * len(KEYS) + 5)

@@ -1,6 +1,6 @@
 """The one ending: finish every model, score it, measure it, and hand it out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,9 +12,12 @@ from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.outputs import NOT_FINITE, gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.scores.assessment import Assessment, assess_splits
+from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.views import Outcome
+from fedmeadow.strategies.rounds.calibration import Calibrator
 from fedmeadow.strategies.rounds.coverage import (
     GO_ON,
     never_predicted,
@@ -29,8 +32,9 @@ from fedmeadow.strategies.rounds.delivery import (
     describe_undelivered,
 )
 from fedmeadow.strategies.rounds.engine import Engine
-from fedmeadow.strategies.rounds.evaluation import Evaluation
-from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid
+from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
+from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid, carry_out
+from fedmeadow.strategies.rounds.panel import Panel
 from fedmeadow.strategies.rounds.state import ServerState
 
 OnStage = Callable[[str, Evaluation], None]
@@ -46,6 +50,7 @@ class Ending:
     findings: dict[str, dict[str, Any]]  # of the parts that measure, by name
     delivery: Delivery
     census: dict[str, Array]  # each of our clients' training examples of each class
+    assessments: dict[str, Assessment]  # of the first model, by split
 
 
 def end_run(
@@ -54,11 +59,13 @@ def end_run(
     scored: Evaluation | None,
     *,
     release: bool = True,
+    assess: bool = False,
     on_stage: OnStage = lambda _name, _evaluation: None,
 ) -> Ending:
     """`scored` is the last round's evaluation, if it had one.
 
-    Without `release`, only the first variant is finished, and the clients get nothing.
+    Without `release`, only the first variant is finished, and the clients get nothing. With
+    `assess`, that variant also gets the scores that take more than a confusion matrix.
     """
     context, federation = engine.context, engine.context.federation
     if isinstance(context.grid, NamedGrid):
@@ -74,6 +81,8 @@ def end_run(
     alternatives = dict(finisher.alternatives(main)) if release else {}
     evaluations = [*alternatives.values(), *(e for one in models for e in one.stages.values())]
     missing = {name: why for one in evaluations for name, why in one.missing.items()}
+    assessments, lost = finisher.assess(models[0], missing) if assess else ({}, {})
+    missing |= lost
     models = [replace(one, stages=_without(one.stages, missing)) for one in models]
 
     unscored: list[str] = []
@@ -90,7 +99,8 @@ def end_run(
             require_classes(federation, "the release", served, "train")
         engine.caveat(describe_undelivered(delivery.missed))
     census = queries.census if federation else {}
-    return Ending(models, _without(alternatives, missing), unscored, findings, delivery, census)
+    alternatives = _without(alternatives, missing)
+    return Ending(models, alternatives, unscored, findings, delivery, census, assessments)
 
 
 def _without(named: dict[str, Evaluation], clients: dict[str, str]) -> dict[str, Evaluation]:
@@ -113,7 +123,11 @@ class _Finisher:
                 "released. Start a new run with a lower learning rate at the clients or the server."
             )
         latest = scored or Evaluation()
-        if self._scorable and self._context.federation and (scored is None or scored.missing):
+        if (
+            self._scorable
+            and self._context.federation
+            and (scored is None or scored.missing or scored.sealed)
+        ):
             latest = self._evaluate(trained, variant)
         stages = {"trained": latest}
         for name, finished in self._finishes(trained, variant):
@@ -122,7 +136,29 @@ class _Finisher:
             stages[name] = latest
             if on_stage:
                 on_stage(name, latest)
-        return ReleasedModel(variant, model, trained, stages)
+        if (federation := self._context.federation) is None:
+            return ReleasedModel(variant, model, trained, stages)
+        one = ReleasedModel(variant, model, trained, stages, federation.decision)
+        asked = federation.experiment.evaluate
+        if asked.calibrate:
+            model, temperature = self._calibrator(one).calibrated()
+            one = self._stage(
+                "calibration", replace(one, model=model, temperature=temperature), on_stage
+            )
+        if asked.sensitivity:
+            decision = self._calibrator(one).decision(asked.sensitivity)
+            one = self._stage("threshold", replace(one, decision=decision), on_stage)
+        return one
+
+    def assess(
+        self, one: ReleasedModel, missing: Container[str]
+    ) -> tuple[dict[str, Assessment], dict[str, str]]:
+        """Its scores by split, and the clients that were lost on the way."""
+
+        def work(panel: Panel) -> dict[str, Assessment]:
+            return assess_splits(panel.ask, panel.splits, panel.classes, one.decision.positive)
+
+        return self._panel(one, missing).consult("the final score", "test", work)
 
     def alternatives(self, variant: ModelSpec | None) -> Iterator[tuple[str, Evaluation]]:
         for part in self._context.parts if self._scorable else ():
@@ -138,6 +174,19 @@ class _Finisher:
             for part in self._context.parts
             if (findings := part.measure(outcome, self.queries.clients_of(part, one.variant)))
         }
+
+    def _panel(self, one: ReleasedModel, missing: Container[str] = ()) -> Panel:
+        members = sorted(name for name in one.evaluation.by_client if name not in missing)
+        return Panel(self.queries, one.model, one.variant, one.decision, members)
+
+    def _calibrator(self, one: ReleasedModel) -> Calibrator:
+        return Calibrator(self._panel(one), self._engine.caveat)
+
+    def _stage(self, name: str, one: ReleasedModel, on_stage: OnStage | None) -> ReleasedModel:
+        evaluation = self._evaluate(one.model, one.variant, one.decision)
+        if on_stage:
+            on_stage(name, evaluation)
+        return replace(one, stages=one.stages | {name: evaluation})
 
     def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[str, Arrays]]:
         """Each finish's name, and the model after it. Those that belong to training go first."""
@@ -159,10 +208,17 @@ class _Finisher:
             model = finished
             yield part.name, model
 
-    def _evaluate(self, model: Arrays, variant: ModelSpec | None) -> Evaluation:
+    def _evaluate(
+        self, model: Arrays, variant: ModelSpec | None, decision: Decision = LIKELIEST
+    ) -> Evaluation:
         """A final score. Unlike a round's, it fails the run if too much is missing from it."""
-        evaluation = self._engine.evaluate(self._state.round + 1, model, variant)
-        federation, attendance = self._context.federation, evaluation.attendance
+        context, federation, number = self._context, self._context.federation, self._state.round + 1
+        if federation and (federation.experiment.evaluate.sealed or decision.cutoff is not None):
+            steps = evaluation_round(context, number, model, variant, final=decision)
+            evaluation = carry_out(steps, context.grid, context.timeout)
+        else:  # through the user's own Strategy, if there is one
+            evaluation = self._engine.evaluate(number, model, variant)
+        attendance = evaluation.attendance
         if not (federation and attendance.asked):
             return evaluation
         broken = some(sorted(k for k, why in attendance.failures.items() if why == NOT_FINITE))

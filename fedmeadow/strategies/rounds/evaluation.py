@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flwr.app import MetricRecord, RecordDict
 
@@ -11,6 +11,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.tasks.metrics import LARGEST_LOSS, ROUNDING, SplitScores
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.context import RoundContext
@@ -72,6 +73,14 @@ class Evaluation:
     test: SplitScores = field(default_factory=SplitScores)
     validation: SplitScores = field(default_factory=SplitScores)
     by_client: dict[str, tuple[SplitScores, SplitScores]] = field(default_factory=dict)
+    final: bool = False
+
+    @property
+    def sealed(self) -> bool:
+        """Whether it leaves the test set unopened."""
+        return bool(
+            self.federation and self.federation.experiment.evaluate.sealed and not self.final
+        )
 
     @property
     def missing(self) -> dict[str, str]:
@@ -83,12 +92,13 @@ class Evaluation:
         task, known = self.federation.task, self.federation.counts.get(client)
         scores = {split: task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS}
         for split, own in scores.items() if known else ():
-            if +own.confusion.true_counts() != getattr(known, split):
+            announced = {} if split == "test" and self.sealed else getattr(known, split)
+            if +own.confusion.true_counts() != announced:
                 raise ValueError(f"its confusion counts are not of the {split} set it announced")
         self._include(client, scores["test"], scores["validation"])
 
     def without(self, clients: Container[str]) -> "Evaluation":
-        kept = Evaluation(self.federation, self.attendance, self.metrics)
+        kept = Evaluation(self.federation, self.attendance, self.metrics, final=self.final)
         for name, scores in self.by_client.items():
             if name not in clients:
                 kept._include(name, *scores)
@@ -100,7 +110,12 @@ class Evaluation:
         return test.confusion.counts.total(), test.accuracy
 
     def accuracies(self) -> dict[str, float]:
-        pooled = {"accuracy": self.test.accuracy, "validation_accuracy": self.validation.accuracy}
+        pooled = {
+            "accuracy": self.test.accuracy,
+            "balanced_accuracy": self.test.balanced_accuracy,
+            "validation_accuracy": self.validation.accuracy,
+            "validation_balanced_accuracy": self.validation.balanced_accuracy,
+        }
         return {key: score for key, score in pooled.items() if score is not None}
 
     def to_record(self) -> MetricRecord | None:
@@ -116,16 +131,22 @@ class Evaluation:
 
 
 def evaluation_round(
-    context: RoundContext, number: int, model: Arrays, variant: ModelSpec | None
+    context: RoundContext,
+    number: int,
+    model: Arrays,
+    variant: ModelSpec | None,
+    final: Decision | None = None,
 ) -> Exchange[Evaluation]:
-    """`model` is the global one, or that `variant` of it."""
+    """`model` is the global one, or that `variant` of it. A `final` score has its decision."""
     federation, clients = context.federation, context.clients()
     if federation and variant:
         clients = {n: name for n, name in clients.items() if federation.can_run(name, variant)}
     clients = context.sampling.evaluators(number, clients)
     label, size = variant.label if variant else "", score_bytes(federation)
     request = EvaluateRequest(model=model, round=number, variant=label, reply_bytes=size)
-    evaluation, means = Evaluation(federation), MetricMeans()
+    if final:
+        request = replace(request, final=True, decision=final.model_dump_json())
+    evaluation, means = Evaluation(federation, final=bool(final)), MetricMeans()
     requests = dict.fromkeys(clients.values(), request)
     encoder = context.encoder(context.evaluate_config)
     replies = yield evaluation.attendance.address(clients, requests, encoder)
@@ -133,7 +154,8 @@ def evaluation_round(
     def use(client: str, content: RecordDict) -> None:
         reply = decode_evaluate_reply(content)
         if federation:
-            check_announced(federation, client, "test", reply.samples)
+            if not evaluation.sealed:
+                check_announced(federation, client, "test", reply.samples)
             check_scores(reply.metrics)
             evaluation.add_scores(client, reply.scores)
         means.add(reply.metrics, reply.samples)

@@ -1,0 +1,140 @@
+"""A model card in Markdown: the data, the sites, the method, the scores, limits and versions."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from fedmeadow.analysis.record import Record
+from fedmeadow.analysis.score_tables import score_tables
+from fedmeadow.analysis.tables import Cell, Table, markdown_text
+from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.common.config.settings import flatten
+from fedmeadow.common.text import some, spell
+
+_PATHS = ("data.source", "distill.proxy", "model.pretrained")
+_NOT_OF_THE_MODEL = ("format", "auto.", "faults.", "log.")
+_MOST_SITES = 100
+
+
+def model_card(record: Record, digest: str, external: Mapping[str, Mapping[str, Any]]) -> str:
+    """`digest` is the model file's SHA-256. `external` are the results of `evaluate`, by title."""
+    summary, settings = record.summary, flatten(tomllib.loads(record.config))
+    sites = summary["clients"]
+    sections = {
+        "Model": [
+            *_sentences(_model(summary, settings)),
+            f"The SHA-256 of model.safetensors is `{digest}`.",
+        ],
+        "Intended use": [
+            "*To be written by the authors: who may use this model, for what, and for what not.*"
+        ],
+        "Data": [*_sentences(_data(summary, settings)), _classes(summary).markdown()],
+        "Sites": [_sites(record).markdown(), *_sentences(_sent(settings))],
+        "Scores": _scores(summary, sites),
+        **{f"External test: {k}": _scores(own, own["sites"]) for k, own in external.items()},
+        "Limits": ["\n".join(f"- {text}" for text in _sentences(_limits(record, external)))],
+        "Settings": [_settings(settings).markdown()],
+        "Versions": [", ".join(f"{k} {version}" for k, version in summary["versions"].items())],
+    }
+    blocks = [f"# Model card: {markdown_text(summary['method'])}"]
+    for title, own in sections.items():
+        blocks += [f"## {markdown_text(title)}", *own]
+    return "\n\n".join(block.strip() for block in blocks) + "\n"
+
+
+def _sentences(said: Iterator[str]) -> list[str]:
+    return list(map(markdown_text, said))
+
+
+def _model(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    model, start = (
+        summary["models"][0],
+        "pre-trained" if settings.get("model.pretrained") else "random",
+    )
+    yield (
+        f"It is a {model['architecture']} with {model['parameters']:,} parameters, trained from a "
+        f"{start} start by {summary['method']}, for {summary['rounds']:,} rounds on "
+        f"{len(summary['clients']):,} clients."
+    )
+    if chosen := summary.get("selected"):
+        yield f"Round {chosen['round']} was released, for its validation {chosen['score']}."
+    if temperature := summary.get("temperature"):
+        yield f"It is calibrated on validation data, with the temperature {temperature:.3g}."
+    if sensitivity := settings.get("evaluate.sensitivity"):
+        yield f"Its threshold was set for a sensitivity of {sensitivity:g} on validation data."
+
+
+def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    trained = sum(one["samples"] for one in summary["classes"])
+    yield f"It was trained on {trained:,} examples."
+    for split, own in (("test", summary), ("validation", summary.get("validation"))):
+        if own and own.get("tested"):
+            grouped = own["tested_groups"] < own["tested"]
+            groups = f", in {own['tested_groups']:,} groups that no split divides" * grouped
+            yield f"The {split} set has {own['tested']:,} examples{groups}."
+    if settings.get("evaluate.sealed"):
+        yield "The test set was not scored until the training had ended."
+
+
+def _classes(summary: Mapping[str, Any]) -> Table:
+    rows: list[list[Cell]] = [[one["name"], one["samples"]] for one in summary["classes"]]
+    return Table("", "", ["Class", "Training examples"], rows)
+
+
+def _sites(record: Record) -> Table:
+    clients, details = record.summary["clients"], record.details
+    tested = [one["tested"] for one in details["clients"]] if details else ["n/a"] * len(clients)
+    rows: list[list[Cell]] = [
+        [c["name"], c["samples"], n] for c, n in zip(clients, tested, strict=True)
+    ]
+    more = f"These are the first {_MOST_SITES}." * (len(rows) > _MOST_SITES)
+    return Table("", "", ["Site", "Training examples", "Test examples"], rows[:_MOST_SITES], more)
+
+
+def _sent(settings: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        "Each site sent its counts of classes, what its methods need of its training, and counts "
+        "and histograms for the scores. It sent no example."
+    )
+    if secure := [
+        key.removesuffix(".secure") for key in settings if key.endswith(".secure") and settings[key]
+    ]:
+        yield f"Secure sums were asked for in: {some(secure)}."
+
+
+def _scores(scores: Mapping[str, Any], sites: Sequence[Mapping[str, Any]]) -> list[str]:
+    if "baseline" not in scores:
+        return ["This run is of an earlier release. `fedmeadow evaluate` gives it such scores."]
+    blocks = [*_sentences(headline(scores)), *_sentences(gains(scores, sites))]
+    for table in score_tables(scores, sites):
+        blocks += [f"### {table.title}", table.markdown()]
+    return blocks
+
+
+def _limits(record: Record, external: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    summary = record.summary
+    yield from (*record.caveats, *summary.get("warnings", ()))
+    for title, own in external.items():
+        yield from (f"{title}: {text}" for text in (*own["caveats"], *own["warnings"]))
+    if not external:
+        yield "The test examples come from the sites that trained the model, not from a new one."
+    if summary.get("tested") and summary["tested_groups"] == summary["tested"]:
+        yield "No two test examples are known to share a patient. If some do, the scores flatter."
+    if not summary.get("temperature"):
+        yield "The probabilities are not calibrated."
+    yield "The intervals cover the choice of test examples, and not the luck of one training run."
+
+
+def _settings(settings: Mapping[str, Any]) -> Table:
+    """A path may name a person or a machine, so only its end is shown."""
+
+    def shown(key: str, value: object) -> str:
+        if key not in _PATHS or isinstance(value, bool):
+            return spell(value)
+        return ", ".join(
+            PurePath(str(one)).name for one in (value if isinstance(value, list) else [value])
+        )
+
+    kept = {key: value for key, value in settings.items() if not key.startswith(_NOT_OF_THE_MODEL)}
+    return Table("", "", ["Key", "Value"], [[key, shown(key, own)] for key, own in kept.items()])

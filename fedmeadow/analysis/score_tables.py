@@ -1,0 +1,113 @@
+"""The tables and curves of one model's scores, from a summary or from `evaluate`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedmeadow.analysis.charts import LineChart, line_chart
+from fedmeadow.analysis.tables import Cell, Figure, Table
+from fedmeadow.common.scores.lead import TITLES
+
+Scores = Mapping[str, Any]
+
+_MOST_ROWS = 1000
+_UNITS = (
+    "Percent, but for AUROC and average precision. In brackets is the 95 % interval, for which "
+    "the examples of one group count as dependent."
+)
+
+
+def heading(key: str) -> str:
+    return TITLES[key][0].upper() + TITLES[key][1:]
+
+
+def is_binary(scores: Scores) -> bool:
+    return len(scores["classes"]) == 2
+
+
+def overall_table(scores: Scores) -> Table:
+    keys = dict.fromkeys([scores["score"], *TITLES])
+    columns = {"Test": scores, "Always the largest class": scores["baseline"]}
+    columns |= {"Validation": scores["validation"]} if scores.get("validation") else {}
+    rows: list[list[Cell]] = [
+        [heading(key), *(Figure.of(own, key) for own in columns.values())] for key in keys
+    ]
+    whose = (
+        f"From AUROC on, the scores are those of {scores['positive']}."
+        if is_binary(scores)
+        else "From AUROC to the predictive values, the scores are means over the classes."
+    )
+    return Table("overall", "Scores", ["Score", *columns], rows, f"{_UNITS} {whose}")
+
+
+def class_table(scores: Scores) -> Table:
+    keys = ("sensitivity", "specificity", "ppv", "npv", "auroc", "auprc", "ece")
+    rows: list[list[Cell]] = [
+        [one["name"], one["tested"], one["found"], *(Figure.of(one, key) for key in keys)]
+        for one in scores["classes"][:_MOST_ROWS]
+    ]
+    columns = ["Class", "Examples", "Found", *map(heading, keys)]
+    return Table("classes", "Each class against the others", columns, rows)
+
+
+def site_table(scores: Scores, sites: Sequence[Scores], model: str = "") -> Table:
+    """`model` names the entry of a site that has the scores, if the site itself has not."""
+    keys = list(dict.fromkeys([scores["score"], "auroc", "auprc", "sensitivity", "specificity"]))
+    keys += ["ppv", "npv", "ece"]
+    rows: list[list[Cell]] = []
+    for site in sites[:_MOST_ROWS]:
+        if "intervals" in (own := site.get(model, {}) if model else site):
+            cases = [one for one in own["classes"] if one["name"] == scores["positive"]]
+            leading = [cases[0] if cases and key in cases[0] else own for key in keys]
+            figures = map(Figure.of, leading, keys)
+            rows.append([site["name"], own["tested"], *(one["tested"] for one in cases), *figures])
+    counts = ["Examples", *([f"Of {scores['positive']}"] if scores["positive"] else [])]
+    whose = f"From AUROC on, the scores are those of {scores['positive']}." * (len(counts) > 1)
+    title = "Each site's personal model" if model else "By site"
+    return Table(model or "sites", title, ["Site", *counts, *map(heading, keys)], rows, whose)
+
+
+def gain_table(scores: Scores, sites: Sequence[Scores]) -> Table:
+    rows: list[list[Cell]] = []
+    keys = (scores["score"], "auroc")
+    for site in (site for site in sites[:_MOST_ROWS] if "alone" in site):
+        joined = site if "gain" in site else site["personal"]
+        sides = ((site["alone"], False), (joined, False), (joined["gain"], True))
+        figures = (Figure.of(own, key, signed) for key in keys for own, signed in sides)
+        rows.append([site["name"], joined["tested"], *figures])
+    columns = [f"{heading(key)}, {side}" for key in keys for side in ("alone", "joined", "gain")]
+    aside = (
+        "Each site trained the same start alone, for as many rounds, and rebalanced its classes "
+        "if they were unequal. Both models are scored on the site's own test examples. The "
+        "interval of a gain is paired, and leaves out the luck of training."
+    )
+    return Table("alone", "Is it worth joining?", ["Site", "Examples", *columns], rows, aside)
+
+
+def score_tables(scores: Scores, sites: Sequence[Scores]) -> list[Table]:
+    """None for a run of an earlier release, which has no such scores."""
+    if "baseline" not in scores:
+        return []
+    tables = [overall_table(scores), class_table(scores)] if scores["tested"] else []
+    tables += [site_table(scores, sites), gain_table(scores, sites)]
+    shared, personal = tables[-2], site_table(scores, sites, "personal")
+    return [one for one in (*tables, *[personal] * (personal.rows != shared.rows)) if one.rows]
+
+
+def curve_charts(curves: Mapping[str, Any]) -> dict[str, LineChart]:
+    """By the name of their files."""
+
+    def chart(kind: str, title: str, x_label: str, diagonal: str = "") -> LineChart | None:
+        series = {
+            name: [(100 * x, 100 * y) for x, y, *_ in own[kind]] for name, own in curves.items()
+        }
+        guide = {diagonal: [(0.0, 0.0), (100.0, 100.0)]} if diagonal and series else {}
+        return line_chart(title, series, x_label, in_order=True, guides=guide)
+
+    charts = {
+        "roc": chart("roc", "ROC: sensitivity, %", "100 - specificity, %", "chance"),
+        "precision-recall": chart("precision_recall", "Precision, %", "recall, %"),
+        "reliability": chart(
+            "reliability", "Reliability: true rate, %", "predicted probability, %", "calibrated"
+        ),
+    }
+    return {name: one for name, one in charts.items() if one}

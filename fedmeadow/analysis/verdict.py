@@ -1,0 +1,81 @@
+"""One model's scores in sentences: the one to read first, and what it would hide."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedmeadow.analysis.tables import Figure
+from fedmeadow.common.scores.lead import TITLES
+from fedmeadow.common.text import some
+
+Scores = Mapping[str, Any]
+
+_FEW_CASES = 10
+
+
+def headline(scores: Scores, covered: str = "") -> Iterator[str]:
+    """`covered` says whom the scores leave out."""
+    key = scores["score"]
+    if (lead := Figure.of(scores, key)).value is None:
+        return
+    guess = Figure(key, scores["baseline"].get(key))
+    yield (
+        f"The model's {TITLES[key]} on the test examples{covered} is {lead.in_words()}. Always "
+        f"answering the largest class would get {guess.in_words()}."
+    )
+    for one in scores["classes"]:
+        if one["name"] == scores["positive"] and one["tested"]:
+            found, cleared, area = (
+                Figure.of(one, k) for k in ("sensitivity", "specificity", "auroc")
+            )
+            yield (
+                f"It finds {one['found']:,} of {one['tested']:,} {one['name']}, a sensitivity of "
+                f"{found.in_words()}, at a specificity of {cleared.in_words()}. The AUROC for "
+                f"that class is {area.in_words()}."
+            )
+    if (threshold := scores["threshold"]) is not None:
+        yield f"It answers {scores['positive']} from a probability of {threshold:.3g}."
+    if key != "accuracy":
+        own, blind = (Figure("accuracy", one["accuracy"]) for one in (scores, scores["baseline"]))
+        yield (
+            f"Its accuracy, {own.in_words()}, says little with such unequal classes: the largest "
+            f"class alone gets {blind.in_words()}."
+        )
+
+
+def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
+    tested = [one for one in scores["classes"] if one["tested"]]
+    if silent := [
+        f"{one['name']} (0 of {one['tested']:,})" for one in tested if not one["predicted"]
+    ]:
+        yield f"The model never predicts {some(silent, 10)}."
+    if missed := [one["name"] for one in tested if one["predicted"] and not one["found"]]:
+        yield f"The model finds no example of {some(missed, 10)}."
+    key = scores["score"]
+    interval, guess = scores["intervals"].get(key), scores["baseline"].get(key)
+    if interval and len(tested) > 1 and interval[0] <= guess:
+        yield f"Its {TITLES[key]} is not clearly above that of always answering the largest class."
+    few = [
+        f"{site['name']} ({one['tested_groups']})"
+        for site in sites
+        for one in site.get("classes", ())
+        if one["name"] == scores["positive"] and one["tested_groups"] < _FEW_CASES
+    ]
+    if few:
+        yield (
+            f"These sites have fewer than {_FEW_CASES} independent test cases of "
+            f"{scores['positive']}, so their scores are rough: {some(few)}."
+        )
+
+
+def gains(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
+    """Whether joining paid, where the sites were also trained alone."""
+    if not (judged := [site for site in sites if "alone" in site]):
+        return
+    for key in (scores["score"], "auroc"):
+        verdicts: dict[str, list[str]] = {"gain": [], "loss": [], "no clear difference": []}
+        for site in judged:
+            low, high = site.get("gain", site["personal"]["gain"])["intervals"][key] or (0, 0)
+            verdict = "gain" if low > 0 else "loss" if high < 0 else "no clear difference"
+            verdicts[verdict].append(site["name"])
+        said = (f"{verdict} at {some(names)}" for verdict, names in verdicts.items() if names)
+        yield f"Against training alone, by {TITLES[key]}: {'; '.join(said)}."

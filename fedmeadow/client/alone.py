@@ -1,0 +1,38 @@
+"""What a client would have without the federation: the same start, trained on its own data."""
+
+from fedmeadow.client.scoring import logits_of
+from fedmeadow.client.worker import ClientData
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.scores.counts import Outputs
+from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.scores.lead import lead_score
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.training.loop import learning_rate, train
+from fedmeadow.common.training.plan import Plan
+from fedmeadow.strategies.contract.views import count_classes
+
+
+def train_alone(client: ClientData, model: Classifier, decision: Decision) -> Outputs | None:
+    """Its answers on the client's test examples, after as many rounds. None if it diverged."""
+    experiment, examples = client.worker.experiment, client.examples("train")
+    augment, rounds = experiment.data.augment, max(experiment.rounds, 1)
+    for number in range(1, rounds + 1):
+        plan = Plan(
+            experiment.train.changed(lr=learning_rate(experiment.train, number, rounds)),
+            derive_seed(experiment.seed, "alone", number, client.name),
+            augment=augment != "none",
+            augmentation="crop-flip" if augment == "none" else augment,
+            criterion=model.task.criterion,
+        )
+        train(model, examples, plan)
+    counts = count_classes(examples.labels, model.task.outputs)
+    if lead_score(counts.tolist()) != "accuracy":
+        # A site can rebalance its own classes, so joining gets no credit for that.
+        model.shift(-counts.clamp(min=1).log())
+    model.mask(counts > 0)
+    try:
+        logits = logits_of(model, client.examples("test"))
+    except RunError:
+        return None
+    return client.outputs("test", logits, decision.without_cutoff())

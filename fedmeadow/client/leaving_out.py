@@ -1,0 +1,27 @@
+"""`partition.leave-out`: a simulated federation without one of its sites."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedmeadow.common.data.federation import Federation
+from fedmeadow.common.errors import InputError, suggest
+
+
+def without_site(federation: Federation, site: str) -> Federation:
+    """The other sites keep the splits that they have with it."""
+    if not site:
+        return federation
+    if site not in federation.holdings:
+        raise InputError(
+            f"partition.leave-out = '{site}' is not a site. {suggest(site, federation.holdings)}"
+        )
+    kept = {name: holding for name, holding in federation.holdings.items() if name != site}
+    if not kept:
+        raise InputError(f"partition.leave-out = '{site}' leaves no site to train on.")
+    return replace(
+        federation,
+        holdings=kept,
+        test=np.setdiff1d(federation.test, federation.holdings[site].test),
+        notes=[*federation.notes, f"{site} is left out of the training and of the scores."],
+    )

@@ -1,0 +1,1 @@
+"""Scores with intervals, calibration and thresholds, all made from sums over clients."""

@@ -1,0 +1,113 @@
+"""AUROC and average precision from histograms, whose bins the server narrows where it must.
+
+A class's histogram has two rows, the other classes' examples and its own, over rising scores.
+A score is asinh(log odds), which keeps apart both timid and very sure answers.
+"""
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+
+PASSES = 3
+_FIRST_EDGES = np.concatenate([[-15.0], np.linspace(-8, 8, 65)])
+_END = 15.0  # beyond every score, so it closes the last bin and pads the edges
+# The most that the order inside the bins may still change.
+_AUROC_TOLERANCE, _PRECISION_TOLERANCE = 0.002, 0.008
+_NEW_EDGES, _NEW_EDGES_IN_ALL = 512, 100_000
+
+
+def first_edges(classes: int) -> Array:
+    """The lower edge of each bin, a row a class."""
+    return np.tile(_FIRST_EDGES, (classes, 1))
+
+
+def bins_of(scores: Array, edges: Array) -> Array:
+    return np.searchsorted(edges, scores, side="right") - 1
+
+
+def auroc(histogram: Array) -> float:
+    negatives, positives = histogram
+    pairs = negatives.sum() * positives.sum()
+    return float((positives * _below(negatives)).sum() / pairs) if pairs else np.nan
+
+
+def average_precision(histogram: Array) -> float:
+    negatives, positives = histogram
+    if not (negatives.any() and positives.any()):
+        return np.nan
+    found, alarms = _from_here_up(positives), _from_here_up(negatives + positives)
+    return float((positives * found / alarms.clip(1)).sum() / positives.sum())
+
+
+def auroc_influence(histogram: Array) -> Array:
+    """For each cell, how far one example in it moves the AUROC. These are DeLong's terms."""
+    negatives, positives = histogram
+    area, (others, own) = auroc(histogram), histogram.sum(1).clip(1)
+    outranked_by, outranks = 1 - _below(positives) / own, _below(negatives) / others
+    return np.stack([(outranked_by - area) / others, (outranks - area) / own])
+
+
+def precision_influence(histogram: Array) -> Array:
+    """As `auroc_influence`. An example also changes the precision at every lower score."""
+    negatives, positives = histogram
+    alarms = _from_here_up(negatives + positives).clip(1)
+    precision = _from_here_up(positives) / alarms
+    lowers = np.cumsum(positives * precision / alarms)
+    raises = np.cumsum(positives * (1 - precision) / alarms)
+    own = precision - average_precision(histogram) + raises
+    return np.asarray(np.stack([-lowers, own]) / max(positives.sum(), 1))
+
+
+def refined(edges: Array, histograms: Array) -> Array | None:
+    """Edges that split the bins whose inner order matters. None if none does."""
+    budget = min(_NEW_EDGES, _NEW_EDGES_IN_ALL // len(edges))
+    rows = []
+    for own, histogram in zip(edges, histograms, strict=True):
+        doubts = _doubts(histogram) / np.array([[_AUROC_TOLERANCE], [_PRECISION_TOLERANCE]])
+        need = np.sqrt(doubts.sum(0))
+        unsure = doubts.sum(1).max() > 1
+        rows.append(split(own, (budget * need / need.sum()).astype(int)) if unsure else own)
+    if (longest := max(map(len, rows))) == edges.shape[1]:
+        return None
+    return np.stack([np.pad(row, (0, longest - len(row)), constant_values=_END) for row in rows])
+
+
+def split(edges: Array, cuts: Array) -> Array:
+    """Each bin is cut evenly, that many times."""
+    pieces, widths = cuts + 1, np.diff(edges, append=_END)
+    places = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+    return np.asarray(np.repeat(edges, pieces) + places * np.repeat(widths / pieces, pieces))
+
+
+def curves(histogram: Array, most: int = 200) -> dict[str, list[list[float]]]:
+    """The ROC and the precision-recall curve, as points from the highest threshold down."""
+    negatives, positives = histogram[:, histogram.any(0)][:, ::-1].cumsum(1)
+    path = negatives / negatives[-1] + positives / positives[-1]
+    kept = np.unique(np.searchsorted(path, np.linspace(0, 2, most)).clip(max=len(path) - 1))
+    recall, false_alarms = (counts[kept] / counts[-1] for counts in (positives, negatives))
+    precision = (positives / (positives + negatives))[kept]
+    return {
+        "roc": [[0.0, 0.0], *np.stack([false_alarms, recall], 1).round(4).tolist()],
+        "precision_recall": np.stack([recall, precision], 1).round(4).tolist(),
+    }
+
+
+def _doubts(histogram: Array) -> Array:
+    """For each bin, the most by which its inner order could change each of the two scores."""
+    negatives, positives = histogram
+    if not (negatives.any() and positives.any()):
+        return np.zeros(histogram.shape)
+    share = positives / positives.sum()
+    found, false = _from_here_up(positives), _from_here_up(negatives)
+    first = found - positives + 1
+    best, worst = found / (found + false - negatives).clip(1), first / (first + false)
+    return np.stack([share * negatives / negatives.sum() / 2, share * (best - worst).clip(0)])
+
+
+def _below(counts: Array) -> Array:
+    """Those in the same bin count half."""
+    return np.asarray(np.cumsum(counts) - counts / 2)
+
+
+def _from_here_up(counts: Array) -> Array:
+    return np.cumsum(counts[::-1])[::-1]

@@ -1,0 +1,63 @@
+"""95 % intervals from the scores' variances over groups."""
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.scores.estimates import (
+    AUPRC,
+    AUROC,
+    AVERAGED,
+    BALANCED,
+    ECE,
+    SENSITIVITY,
+    Estimates,
+)
+
+NORMAL = 1.96
+
+
+def student(freedom: Array | float) -> Array:
+    """The number of standard errors that a 95 % interval reaches to each side."""
+    from scipy.special import stdtrit  # slow to import, and most messages need no interval
+
+    return np.asarray(stdtrit(freedom, 0.975))
+
+
+def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
+    """`estimates.values` with a last axis: the score, its lower and its upper end."""
+    values, total, groups = estimates.values, max(estimates.total, 1), spread["groups"]
+    variances = spread["squares"] / total**2
+    behind = np.full(values.shape, groups[-1, 0], float)  # the groups that each score rests on
+    behind[:-1, SENSITIVITY:] = groups[:-1]
+    behind[:-1, [AUROC, AUPRC]] = groups[:-1, :2].min(1, keepdims=True)
+    table = np.stack([values, *_wilson(values, variances, behind.clip(1))], 2)
+
+    # A score with no misses has no variance, but its interval has a width, which a mean must keep.
+    for mean, key in ((BALANCED, SENSITIVITY), *zip(AVERAGED, AVERAGED, strict=True)):
+        if np.isfinite(values[-1, mean]):
+            known = np.flatnonzero(np.isfinite(values[:-1, key]))
+            apart = variances[known, key].sum() / len(known) ** 2
+            dependence = variances[-1, mean] / apart if apart else 1.0
+            reach = np.sqrt(((table[known, key, 1:] - values[known, key, None]) ** 2).sum(0))
+            table[-1, mean, 1:] = values[-1, mean] + reach * [-1, 1] * dependence**0.5 / len(known)
+
+    # Noise in a bin adds to the calibration error whatever its sign, so the estimate is too high.
+    noise = np.sqrt(spread["gap-squares"]) / total
+    hidden = np.exp(-((estimates.gaps / noise.clip(1e-12)) ** 2) / 2)
+    excess, reach = (0.8 * noise * hidden).sum(1), NORMAL * np.sqrt(variances[:, ECE])
+    table[:, ECE, 1:] = values[:, ECE, None] + np.stack([-reach - excess, reach], 1)
+    if estimates.headline is not None:
+        table[-1, AUROC:] = table[estimates.headline, AUROC:]
+    return np.asarray(table.clip(0, 1))
+
+
+def _wilson(values: Array, variances: Array, groups: Array) -> tuple[Array, Array]:
+    """Wilson's interval, for as many independent examples as would give this variance."""
+    freedom, binomial = (groups - 1).clip(1), values * (1 - values)
+    measured = (variances > 1e-20) & (binomial > 1e-12)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        size = np.where(measured, binomial / variances * freedom / (freedom + 1), groups)
+        square = np.where(measured, student(freedom), NORMAL) ** 2 / size
+        reach = np.sqrt(square * binomial.clip(0) + square**2 / 4)
+    low, high = ((values + square / 2 + sign * reach) / (1 + square) for sign in (-1, 1))
+    return np.minimum(low, values), np.maximum(high, values)

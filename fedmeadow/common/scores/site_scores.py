@@ -1,0 +1,50 @@
+"""The scores that a client reports when it has got the released model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.scores.assessment import Assessment, describe_gain
+
+GLOBAL, PERSONAL, ALONE = MODELS = ("global", "personal", "alone")
+GAIN = "gain/"  # of the global and of the personal model, over the one that was trained alone
+CONFUSION = "confusion/"  # of the personal model, by split
+
+
+def read_site_scores(
+    arrays: Arrays,
+    classes: Sequence[str],
+    positive: int | None,
+    announced: Mapping[str, Mapping[int, int]] | None,
+) -> dict[str, Any]:
+    """As plain JSON. Raises ValueError unless they can be of the `announced` examples by split."""
+    tested = None
+    if announced:
+        tested = np.array([announced["test"].get(c, 0) for c in range(len(classes))])
+    scores: dict[str, Any] = {
+        model: Assessment.from_arrays(own, tested, len(classes)).describe(classes, positive)
+        for model in MODELS
+        if (own := unnest(f"{model}/", arrays))
+    }
+    for model in (GLOBAL, PERSONAL):
+        if GAIN + model in arrays:
+            scores[model]["gain"] = describe_gain(arrays[GAIN + model])
+    confusion = {split: arrays[CONFUSION + split] for split in ("test", "validation")}
+    for split, cells in confusion.items():
+        _check_cells(cells, len(classes), announced[split] if announced else None)
+    return scores | {"confusion": {split: cells.tolist() for split, cells in confusion.items()}}
+
+
+def _check_cells(cells: Array, classes: int, announced: Mapping[int, int] | None) -> None:
+    if cells.dtype.kind != "i" or cells.shape[1:] != (3,):
+        raise ValueError("its confusion counts are malformed")
+    true: Counter[int] = Counter()
+    for label, said, count in cells.tolist():
+        if not (0 <= label < classes and 0 <= said < classes and count > 0):
+            raise ValueError("its confusion counts are impossible")
+        true[label] += count
+    if announced is not None and true != announced:
+        raise ValueError("its confusion counts are not of the examples that it announced")

@@ -1,0 +1,178 @@
+"""A released model's scores on new labelled data."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmeadow.analysis.verdict import score_warnings
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.pool import Pool, load_pool
+from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.device import pick_device
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.inputs.examples import load_examples
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
+from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.scores.assessment import assess_here, describe
+from fedmeadow.common.scores.counts import Outputs
+from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.storage import Format
+from fedmeadow.inference.find_model import find_model
+from fedmeadow.inference.predict import check_outputs, masked_classes
+from fedmeadow.server.job import stored_experiment
+from fedmeadow.server.store.run_folder import RunFolder
+from fedmeadow.strategies.contract.positive_class import positive_class
+from fedmeadow.strategies.experiment import make_settings
+
+FORMAT = Format("evaluation", 1)
+_READ = ("partition.scheme", "evaluate.positive")
+_OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes")
+_SITES_UNUSED = 'used only with partition.scheme = "column"'
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of the run that made a model."""
+
+    model_digest: str | None = None
+    data_digest: str = ""
+    counts: tuple[int, ...] = ()  # of each class
+    left_out: str = ""
+
+
+def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
+    for key in overrides:
+        table, _, name = key.partition(".")
+        if key not in _READ and (table != "data" or name in _OF_TRAINING):
+            raise InputError(
+                f"An evaluation does not read '{key}'. It takes the keys of [data] that say how "
+                f"to read a source, and {' and '.join(_READ)}."
+            )
+    return make_settings(read_tables(None, {**overrides, "data.source": source}))
+
+
+def evaluate(
+    model: Classifier, settings: Experiment, site: str | None, split: str, training: Training
+) -> dict[str, Any]:
+    """On all of the source's examples, unless a `site` or the test `split` narrows them."""
+    pool, classes = _load(settings, model), model.spec.classes
+    rows, notes = _choose(pool, site, split), list(pool.notes)
+    labels, device = pool.labels[rows], next(model.parameters()).device
+    with torch.no_grad():
+        examples = load_examples(pool.images, rows, labels, device)
+        logits = model.classify(model.extract(examples.inputs))
+    check_outputs(logits, [f"example {row + 1}" for row in rows])
+    decision = _decision(model, settings.evaluate.positive, training, labels, notes)
+    outputs = Outputs(logits.cpu().numpy(), labels, pool.groups[rows], decision)
+    scores, homes = describe(whole := assess_here(outputs), classes, decision), pool.homes[rows]
+    sites = [
+        {"name": pool.sites[home]}
+        | assess_here(outputs[homes == home]).describe(classes, decision.positive)
+        for home in (np.unique(homes) if pool.sites and site is None else ())
+    ]
+    return {
+        "format": FORMAT.version,
+        "model_sha256": training.model_digest,
+        "caveats": list(_seen(pool, rows, site, split, training)),
+        "warnings": [*masked_classes(model), *score_warnings(scores, sites)],
+        **scores,
+        "sites": sites,
+        "notes": notes,
+        "curves": {classes[label]: own for label, own in whole.curves.items()},
+    }
+
+
+def _load(settings: Experiment, model: Classifier) -> Pool:
+    """Classes are matched by name. A source that names its sites is scored by site too."""
+    try:
+        pool = load_pool(settings, model.spec)
+    except InputError as error:
+        text = str(error).replace("is not among the agreed classes", "the model does not know")
+        raise InputError(text) from None
+    if not any(_SITES_UNUSED in note for note in pool.notes):
+        return pool
+    return _load(settings.changed(partition=settings.partition.changed(scheme="column")), model)
+
+
+def _choose(pool: Pool, site: str | None, split: str) -> Array:
+    rows = np.arange(len(pool.labels))
+    if split == "test":
+        rows = np.concatenate([rows[s.start + s.train_count : s.stop] for s in pool.spans])
+    elif split != "all":
+        raise InputError(f"The split '{split}' is not known. Choose all or test.")
+    if site is not None:
+        if class_key(site) not in (keys := list(map(class_key, pool.sites))):
+            hint = suggest(site, pool.sites) if keys else "It names none, or only one."
+            raise InputError(f"The data has no site '{site}'. {hint}")
+        rows = rows[pool.homes[rows] == keys.index(class_key(site))]
+    if not len(rows):
+        raise InputError("The data has no test split of its own there. Score all of it instead.")
+    return rows
+
+
+def _decision(
+    model: Classifier, named: str, training: Training, labels: Array, notes: list[str]
+) -> Decision:
+    classes, stored = model.spec.classes, model.decision
+    if not named and (stored.positive is not None or len(classes) > 2):
+        return stored
+    counts = training.counts or np.bincount(labels, None, 2).tolist()
+    decision = Decision(positive=positive_class(classes, named, counts))
+    if stored.cutoff is not None and stored.positive is not None:
+        if decision.positive != stored.positive:
+            raise InputError(f"The model's threshold makes {classes[stored.positive]} positive.")
+        return stored
+    if not (named or training.counts):
+        notes.append("The model names no positive class, so it is the rarer one in this data.")
+    return decision
+
+
+def _seen(
+    pool: Pool, rows: Array, site: str | None, split: str, training: Training
+) -> Iterator[str]:
+    if not training.data_digest.startswith(pool.digest):
+        return
+    if site is not None and class_key(site) == class_key(training.left_out):
+        others = np.delete(pool.groups, rows)
+        if shared := np.isin(pool.groups[rows], others).sum():
+            yield f"{shared:,} of its examples share a group with another site, which did train."
+    elif split == "all":
+        yield "This is the data that the model was trained on, so the scores are too high."
+
+
+def open_model(
+    path: Path, client: str | None, width: float | None, factory: str | None
+) -> tuple[Classifier, Training]:
+    file, folder = model_file_in(find_model(path, client, width)), RunFolder(path)
+    with warnings.catch_warnings(action="ignore"):  # the error says the same
+        model = check_predicts(read_model(file, factory)).to(pick_device("auto"))
+    if not (summary := folder.config.is_file() and folder.completed_summary()):
+        return model, Training(file_digest(file))
+    counts = tuple(one["samples"] for one in summary["classes"])
+    left_out = read_tables(folder.config, {}).get("partition", {}).get("leave-out", "")
+    data = (summary.get("inputs") or {}).get("data", "")
+    return model, Training(file_digest(file), data, counts, left_out)
+
+
+def evaluate_left_out(folder: RunFolder) -> dict[str, Any]:
+    """On the site that this run left out, with the run's own caveats."""
+    experiment = stored_experiment(folder)
+    name = experiment.model.names[0]
+    model, training = open_model(folder.path, None, None, name if is_factory(name) else None)
+    result = evaluate(model, experiment, experiment.partition.leave_out, "all", training)
+    caveats = (folder.completed_summary() or {}).get("caveats", [])
+    return result | {"caveats": [*caveats, *result["caveats"]]}
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,66 @@
+"""What a run's scores would hide from a quick reader: about its models, and about its sites."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedmeadow.analysis.verdict import score_warnings
+from fedmeadow.common.text import some
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.registry import make_parts
+
+_FEW_EXAMPLES = 10
+
+
+def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) -> list[str]:
+    assert federation is not None
+    experiment = federation.experiment
+    warnings = list(score_warnings(summary, summary["clients"] if federation.has_sites else ()))
+    asked, validation = experiment.evaluate, summary["validation"]
+    if asked.sensitivity and validation:
+        [own] = (one for one in validation["classes"] if one["name"] == summary["positive"])
+        if (cases := own["tested_groups"]) * (1 - asked.sensitivity) < 3:
+            warnings.append(
+                f"The threshold rests on {cases:,} validation cases of {own['name']}, so the "
+                "sensitivity on new data may be well below the one that was asked for."
+            )
+    if any(part.personalises for part in make_parts(experiment.method, experiment.options)):
+        warnings += _personal_misses(summary)
+        if asked.sensitivity:
+            warnings.append("The personal models have no threshold. Only the global one has.")
+        has_personal_files = True
+    else:
+        has_personal_files = federation.real
+    if federation.has_sites and has_personal_files and experiment.personal.mask:
+        warnings += _masked(federation)
+    return warnings
+
+
+def _personal_misses(summary: Mapping[str, Any]) -> Iterator[str]:
+    """A personal model can gain accuracy by giving up on a rare class."""
+    misses = []
+    personal = summary["personal"]["classes"] if summary["personal"] else ()
+    for own, shared in zip(personal, summary["classes"], strict=False):
+        found = f"{own['found']:,} of {own['tested']:,} {own['name']}"
+        if own["tested"] and not own["found"] and not shared["tested"]:
+            misses.append(found)
+        elif (
+            own["tested"] == shared["tested"] >= _FEW_EXAMPLES
+            and own["found"] < 0.8 * shared["found"]
+        ):
+            misses.append(f"{found} (the global model {shared['found']:,})")
+    if misses:
+        yield f"The personal models find only {some(misses)}."
+
+
+def _masked(federation: FederationInfo) -> Iterator[str]:
+    names, trained = federation.spec.classes, federation.class_counts("train")
+    hidden = []
+    for site in sorted(federation.limits.keys() & federation.counts.keys()):
+        held = federation.counts[site].train
+        if lacking := [name for c, name in enumerate(names) if trained[c] and c not in held]:
+            hidden.append(f"{some(lacking)} at {site}")
+    if hidden:
+        yield (
+            "A personal model never predicts a class that its site has not trained on: "
+            f"{some(hidden, separator='; ')}. If such cases can come, set personal.mask = false."
+        )
