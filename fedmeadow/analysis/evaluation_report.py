@@ -21,7 +21,7 @@ def evaluation_report(result: Mapping[str, Any]) -> str:
         _BODY,
         title="Evaluation",
         subtitle=f"{result['tested']:,} examples in {result['tested_groups']:,} groups",
-        stopped=bool(result["caveats"]),
+        stopped=bool(result["caveats"] or result["warnings"]),
         conclusion=[*result["caveats"], *headline(result), *result["warnings"]],
         tables=score_tables(result, result["sites"]),
         curves=list(curve_charts(result["curves"]).values()),

@@ -71,8 +71,10 @@ def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[s
     for split, own in (("test", summary), ("validation", summary.get("validation"))):
         if own and own.get("tested"):
             grouped = own["tested_groups"] < own["tested"]
-            groups = f", in {own['tested_groups']:,} groups that no split divides" * grouped
+            groups = f", in {own['tested_groups']:,} groups" * grouped
             yield f"The {split} set has {own['tested']:,} examples{groups}."
+    if summary.get("tested_groups", 0) < summary.get("tested", 0):
+        yield "At no site does a group have examples in both the training and the test set."
     if settings.get("evaluate.sealed"):
         yield "The test set was not scored until the training had ended."
 

@@ -31,6 +31,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-
 .scores th, .scores td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e3e8eb }
 .scores thead th { position: sticky; top: 0; background: #fff; vertical-align: bottom }
 .scores .name { text-align: left; overflow-wrap: anywhere; min-width: 11em }
+.wide { font-size: 14px } .wide th, .wide td { padding: .2em .45em } .wide .name { min-width: 8em }
 td small { color: #56626a; white-space: nowrap; display: block; line-height: 1.1 }
 .bar { min-width: 5em; white-space: nowrap; background: linear-gradient(#cfe6f3, #cfe6f3)
   left center / calc(var(--v) * 100%) 70% no-repeat }
@@ -65,7 +66,7 @@ _PARTS = """
 {% macro table(table) %}
 <h2>{{ table.title }}</h2>
 {% if table.aside %}<p class="aside">{{ table.aside }}</p>{% endif %}
-<div class="scroll long"><table class="scores">
+<div class="scroll long"><table class="scores{{ ' wide' if table.columns|length > 7 }}">
 <thead><tr><th class="name">{{ table.columns[0] }}
 {% for name in table.columns[1:] %}<th>{{ name }}{% endfor %}</thead>
 {% for row in table.rows %}

@@ -88,7 +88,7 @@ def run_report(record: Record) -> str:
         _SCORES + FINDINGS + _COSTS,
         title=summary["method"],
         subtitle=f"{clients if details else ''}{summary['rounds']:,} rounds",
-        stopped=not completed or bool(record.caveats),
+        stopped=not completed or bool(record.caveats or summary.get("warnings")),
         conclusion=[*record.caveats, *verdict] if completed else [*verdict, *record.caveats],
         summary=summary,
         details=details,

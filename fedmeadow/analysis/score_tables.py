@@ -5,11 +5,13 @@ from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, line_chart
 from fedmeadow.analysis.tables import Cell, Figure, Table
+from fedmeadow.analysis.verdict import gain_keys
 from fedmeadow.common.scores.lead import TITLES
 
 Scores = Mapping[str, Any]
 
 _MOST_ROWS = 1000
+_SHORT = ("ppv", "npv", "ece")
 _UNITS = (
     "Percent, but for AUROC and average precision. In brackets is the 95 % interval, for which "
     "the examples of one group count as dependent."
@@ -18,6 +20,11 @@ _UNITS = (
 
 def heading(key: str) -> str:
     return TITLES[key][0].upper() + TITLES[key][1:]
+
+
+def _columns(keys: Sequence[str]) -> list[str]:
+    """Short, since there are many. The first table spells them out."""
+    return [key.upper() if key in _SHORT else heading(key) for key in keys]
 
 
 def is_binary(scores: Scores) -> bool:
@@ -29,7 +36,7 @@ def overall_table(scores: Scores) -> Table:
     columns = {"Test": scores, "Always the largest class": scores["baseline"]}
     columns |= {"Validation": scores["validation"]} if scores.get("validation") else {}
     rows: list[list[Cell]] = [
-        [heading(key), *(Figure.of(own, key) for own in columns.values())] for key in keys
+        [heading(key) + f" ({key.upper()})" * (key in _SHORT), *(Figure.of(own, key) for own in columns.values())] for key in keys
     ]
     whose = (
         f"From AUROC on, the scores are those of {scores['positive']}."
@@ -45,7 +52,7 @@ def class_table(scores: Scores) -> Table:
         [one["name"], one["tested"], one["found"], *(Figure.of(one, key) for key in keys)]
         for one in scores["classes"][:_MOST_ROWS]
     ]
-    columns = ["Class", "Examples", "Found", *map(heading, keys)]
+    columns = ["Class", "Examples", "Found", *_columns(keys)]
     return Table("classes", "Each class against the others", columns, rows)
 
 
@@ -63,12 +70,12 @@ def site_table(scores: Scores, sites: Sequence[Scores], model: str = "") -> Tabl
     counts = ["Examples", *([f"Of {scores['positive']}"] if scores["positive"] else [])]
     whose = f"From AUROC on, the scores are those of {scores['positive']}." * (len(counts) > 1)
     title = "Each site's personal model" if model else "By site"
-    return Table(model or "sites", title, ["Site", *counts, *map(heading, keys)], rows, whose)
+    return Table(model or "sites", title, ["Site", *counts, *_columns(keys)], rows, whose)
 
 
 def gain_table(scores: Scores, sites: Sequence[Scores]) -> Table:
     rows: list[list[Cell]] = []
-    keys = (scores["score"], "auroc")
+    keys = gain_keys(scores)
     for site in (site for site in sites[:_MOST_ROWS] if "alone" in site):
         joined = site if "gain" in site else site["personal"]
         sides = ((site["alone"], False), (joined, False), (joined["gain"], True))

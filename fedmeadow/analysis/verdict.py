@@ -67,11 +67,17 @@ def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
         )
 
 
+def gain_keys(scores: Scores) -> tuple[str, str]:
+    """A calibration or a threshold moves a model's answers on purpose. Then only ranks compare."""
+    moved = scores.get("temperature") or scores["threshold"] is not None
+    return ("auroc", "auprc") if moved else (scores["score"], "auroc")
+
+
 def gains(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
     """Whether joining paid, where the sites were also trained alone."""
     if not (judged := [site for site in sites if "alone" in site]):
         return
-    for key in (scores["score"], "auroc"):
+    for key in gain_keys(scores):
         verdicts: dict[str, list[str]] = {"gain": [], "loss": [], "no clear difference": []}
         for site in judged:
             low, high = site.get("gain", site["personal"]["gain"])["intervals"][key] or (0, 0)

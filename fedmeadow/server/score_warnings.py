@@ -23,6 +23,11 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) 
                 f"The threshold rests on {cases:,} validation cases of {own['name']}, so the "
                 "sensitivity on new data may be well below the one that was asked for."
             )
+    if asked.calibrate and not asked.sensitivity and summary["score"] != "accuracy":
+        warnings.append(
+            "A calibrated model seldom finds a rare class the likeliest. To find more of one, set "
+            "evaluate.sensitivity."
+        )
     if any(part.personalises for part in make_parts(experiment.method, experiment.options)):
         warnings += _personal_misses(summary)
         if asked.sensitivity:

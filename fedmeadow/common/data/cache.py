@@ -164,7 +164,7 @@ class CachedSource:
         source = self._source
         check_class_count(self._name, len(source.classes))
         check_names(self._name, source.classes)
-        if not len(source.train.labels):
+        if not any(len(split.labels) for split in self._splits):  # `evaluate` needs only tests
             raise InputError(f"{self._name} holds no training examples.")
         forms = Counter(images.inspect(raw) for split in self._splits for raw in split.images())
         groups, notes = self._number_groups()

@@ -9,6 +9,7 @@ from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.data import partition
 from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.pool import Pool, load_pool
+from fedmeadow.common.data.sites import list_sites
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
@@ -103,6 +104,8 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
     trains, tests = [], []
     for number, span in enumerate(pool.spans):
         rows = np.arange(span.start, span.stop)
+        if not span.train_count:
+            raise InputError(_lacks_training(experiment, number))
         train, test = np.split(rows, [span.train_count])
         if not span.tested:
             # Not the experiment's seed: runs that are compared must be scored on the same examples.
@@ -117,6 +120,13 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
         trains.append(train)
         tests.append(test)
     return np.concatenate(trains), np.concatenate(tests)
+
+
+def _lacks_training(experiment: Experiment, number: int) -> str:
+    names = experiment.data.sources
+    if experiment.partition.scheme == "column":
+        names = list_sites(names)[0]
+    return f"{names[number]} holds no training examples. `fedmeadow evaluate` can score it."
 
 
 def _check_groups_leave_classes(pool: Pool, train: Array, test: Array, strata: int) -> None:

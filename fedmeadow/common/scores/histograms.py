@@ -88,7 +88,7 @@ def curves(histogram: Array, most: int = 200) -> dict[str, list[list[float]]]:
     precision = (positives / (positives + negatives))[kept]
     return {
         "roc": [[0.0, 0.0], *np.stack([false_alarms, recall], 1).round(4).tolist()],
-        "precision_recall": np.stack([recall, precision], 1).round(4).tolist(),
+        "precision_recall": np.stack([recall, precision], 1)[recall > 0].round(4).tolist(),
     }
 
 

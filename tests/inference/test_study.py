@@ -1,0 +1,178 @@
+"""A rare finding, from its run to its external test and its paper."""
+
+import csv
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from helpers import QUICK, quick_run, write_class_folders
+from PIL import Image
+from rare_data import SITES, read_rows, study, write_rare_finding
+from sklearn import metrics
+from typer.testing import CliRunner
+
+from fedmeadow import api
+from fedmeadow.analysis.tables import Figure, Table
+from fedmeadow.cli.main import app
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.storage import read_header
+
+OURS = {"factory": "helpers:mlp"}
+CHOICES = {"evaluate.calibrate": True, "evaluate.sensitivity": 0.9, "evaluate.alone": True}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    write_rare_finding(root / "new", 400, seed=1)
+    settings = study(write_rare_finding(root / "data", 720))
+    quick_run(root / "run", settings | CHOICES | {"method": "lda"})
+    return root
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def command(*words):
+    return CliRunner().invoke(app, [*map(str, words), "--factory", "helpers:mlp"])
+
+
+def answers(run, files):
+    rows = api.predict(api.load_model(run, **OURS), files, probabilities=True)
+    return np.array([r["p_cancer"] for r in rows]), np.array([r["label"] == "cancer" for r in rows])
+
+
+def recorded(root, split, sites=SITES):
+    records = (read_rows(root / "run" / "clients" / site / "split.csv") for site in sites)
+    rows = [row for record in records for row in record if row["split"] == split]
+    files = [row["example"].partition(" (")[0] for row in rows]
+    return files, np.array([row["label"] == "cancer" for row in rows])
+
+
+def test_a_runs_scores_are_those_of_its_model_on_the_examples_that_the_sites_record(root):
+    summary = summary_of(root / "run")
+    for scores, sites in [(summary, SITES), *((c, [c["name"]]) for c in summary["clients"])]:
+        files, ill = recorded(root, "test", sites)
+        chances, said = answers(root / "run", files)
+        assert scores["auroc"] == pytest.approx(metrics.roc_auc_score(ill, chances), abs=0.003)
+        precision = metrics.average_precision_score(ill, chances)
+        assert scores["auprc"] == pytest.approx(precision, abs=0.01)
+        assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(ill, said))
+        assert scores["sensitivity"] == pytest.approx(metrics.recall_score(ill, said))
+        assert scores["tested"] == 2 * scores["tested_groups"] == len(files)
+    assert (summary["score"], summary["positive"]) == ("balanced_accuracy", "cancer")
+    assert summary["baseline"]["accuracy"] == pytest.approx(7 / 8, abs=0.01)
+
+
+def test_the_threshold_just_reaches_its_sensitivity_on_the_validation_examples(root):
+    files, ill = recorded(root, "validation")
+    chances, said = answers(root / "run", files)
+    assert 0.9 <= said[ill].mean() < 0.9 + 1 / ill.sum()
+    assert np.array_equal(said, chances >= summary_of(root / "run")["threshold"])
+    assert read_header(root / "run" / "model.safetensors")["format"] == 3
+
+
+def test_calibration_brings_the_mean_probability_on_new_data_to_the_true_rate(root, tmp_path):
+    quick_run(tmp_path, study(root / "data" / "rows.csv") | {"method": "lda"})
+    before, after = (answers(run, root / "new")[0].mean() for run in (tmp_path, root / "run"))
+    assert abs(after - 1 / 8) < 0.02 < abs(before - 1 / 8)
+    assert read_header(tmp_path / "model.safetensors")["format"] == 2
+
+
+def test_onnx_has_the_calibration_and_the_threshold(root, tmp_path):
+    import onnxruntime
+
+    api.export(api.load_model(root / "run", **OURS), tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    files = sorted((root / "new").glob("*.png"))[:100]
+    pixels = np.stack([np.asarray(Image.open(file))[..., None] for file in files])
+    _, chances, labels = session.run(None, {"images": pixels})
+    ours, said = answers(root / "run", files)
+    np.testing.assert_allclose(chances[:, 0], ours, atol=1e-5)
+    assert np.array_equal(labels == 0, said)
+    assert not np.array_equal(labels, chances.argmax(1))
+    stored = session.get_modelmeta().custom_metadata_map
+    assert float(stored["threshold"]) == summary_of(root / "run")["threshold"]
+
+
+def test_evaluate_agrees_with_the_probabilities_that_predict_prints(root, tmp_path):
+    source, page = root / "new" / "rows.csv", tmp_path / "page.html"
+    result = json.loads(command("evaluate", root / "run", source, "--json", "--report", page).stdout)
+    printed = command("predict", root / "run", root / "new", "--probabilities").stdout
+    rows = list(csv.DictReader(printed.splitlines()))
+    ill = [int(Path(row["path"]).stem[:-1]) % 8 == 0 for row in rows]
+    area = metrics.roc_auc_score(ill, [float(row["p_cancer"]) for row in rows])
+    assert result["auroc"] == pytest.approx(area, abs=0.003)
+    assert result["intervals"].keys() == summary_of(root / "run")["intervals"].keys()
+    assert ([site["name"] for site in result["sites"]], result["caveats"]) == (list(SITES), [])
+    assert "Reliability" in page.read_text()
+    assert f"{result['auroc']:.3f} [" in command("evaluate", root / "run", source).stdout
+
+
+def test_evaluate_knows_the_training_data_and_matches_classes_by_name(root, tmp_path):
+    seen = api.evaluate(root / "run", root / "data" / "rows.csv", **OURS)
+    assert "trained on" in seen["caveats"][0]
+    moles = api.evaluate(root / "run", write_class_folders(tmp_path / "a", {"Mole": 9}), **OURS)
+    assert [one["tested"] for one in moles["classes"]] == [0, 9]
+    assert (moles["auroc"], moles["undefined"]["auroc"]) == (None, "no example is of cancer")
+    with pytest.raises(InputError, match=r"'moles', which the model does not know.*'mole'"):
+        api.evaluate(root / "run", write_class_folders(tmp_path / "b", {"moles": 2}), **OURS)
+    with pytest.raises(InputError, match=r"does not read 'data\.limit'"):
+        api.evaluate(root / "run", tmp_path / "a", {"data.limit": 3}, **OURS)
+
+
+def test_evaluate_takes_a_source_that_holds_only_tests(root, tmp_path):
+    source = write_rare_finding(tmp_path / "tests", 16, split="test")
+    assert api.evaluate(root / "run", source, **OURS)["tested"] == 32
+    with pytest.raises(InputError, match="holds no training examples"):
+        quick_run(tmp_path / "run", {"data.source": source})
+
+
+def test_each_site_is_compared_with_training_alone(root):
+    for site in summary_of(root / "run")["clients"]:
+        assert site["gain"]["auroc"] == pytest.approx(site["auroc"] - site["alone"]["auroc"])
+        assert site["alone"]["auroc"] > 0.5
+    assert "Is it worth joining?" in (root / "run" / "report.html").read_text()
+
+
+def test_a_site_that_is_left_out_trains_nothing_and_is_tested_whole(root, tmp_path):
+    settings = QUICK | study(root / "new" / "rows.csv") | {"method": "lda"}
+    results = api.leave_out(None, settings, out=tmp_path, engine="inline")
+    assert [one["name"] for one in results] == list(SITES)
+    assert sum(one["tested"] for one in results) == 800
+    assert not any(one["caveats"] for one in results)
+    trained = summary_of(tmp_path / "without-north")["clients"]
+    assert [client["name"] for client in trained] == ["east", "west"]
+    assert float(read_rows(tmp_path / "leave-out.csv")[1]["AUROC"]) == results[1]["auroc"]
+    with pytest.raises(InputError, match="Did you mean 'north'"):
+        quick_run(tmp_path / "typo", settings | {"partition.leave-out": "nort"})
+
+
+def test_publishing_writes_a_card_tables_and_figures(root, tmp_path):
+    result = api.evaluate(root / "run", root / "new" / "rows.csv", **OURS)
+    (external := tmp_path / "outside.json").write_text(json.dumps(result))
+    files = api.publish(root / "run", tmp_path / "paper", external=[external])
+    card = (tmp_path / "paper" / "model-card.md").read_text()
+    for words in ("External test: outside", result["model_sha256"], "north", "## Limits"):
+        assert words in card
+    assert str(root) not in card
+    figures = {f.stem: ElementTree.parse(f).getroot() for f in files if f.suffix == ".svg"}
+    assert "cancer" in "".join(figures["roc"].itertext())
+    row = read_rows(tmp_path / "paper" / "tables" / "sites.csv")[0]
+    assert float(row["AUROC, low"]) == summary_of(root / "run")["clients"][0]["intervals"]["auroc"][0]
+
+    hidden = api.publish(root / "run", tmp_path / "blind", external=[external], anonymous=True)
+    assert not any(site in file.read_text() for file in hidden for site in ("north", "west"))
+    external.write_text(json.dumps(result | {"model_sha256": "0"}))
+    with pytest.raises(InputError, match="another model"):
+        api.publish(root / "run", tmp_path / "other", external=[external])
+
+
+def test_names_stay_text_in_a_papers_tables():
+    table = Table("t", "T", ["Site", "AUROC"], [["=a|<b>\n\\input{x}_%", Figure("auroc", 0.5)]])
+    assert r"| =a\|\<b\>\\n\\input{x}\_% | 0.500 |" in table.markdown()
+    assert r"\textbackslash{}input\{x\}\_\% & 0.500" in table.latex()
+    assert table.csv().splitlines()[1].startswith("\"'=a|")
