@@ -39,9 +39,12 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
         name = folder_name(client)
         if len(holding.train):
             write_text(staging / name / "classes.txt", "\n".join(pool.spec.classes) + "\n")
-            for split, rows in (("train", holding.train), ("test", holding.test)):
+            splits = {"train": holding.train, "test": holding.test}
+            if len(holding.validation):
+                splits["validation"] = holding.validation
+            for place, (split, rows) in enumerate(splits.items()):
                 # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
-                groups = pool.groups[rows] + (split == "test") * len(pool.groups)
+                groups = pool.groups[rows] + place * len(pool.groups)
                 file_of_split = staging / name / f"{split}.parquet"
                 _write_split(file_of_split, pool, rows, groups if grouped else None)
             sizes[name] = len(holding.train)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +20,14 @@ from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.groups import number_groups
 from fedmeadow.common.data.readers import locate
 from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
-from fedmeadow.common.data.source import Source, Split, check_class_count, check_names
+from fedmeadow.common.data.source import RawImage, Source, Split, check_class_count, check_names
+from fedmeadow.common.data.validation import Validation, kept_images, survey_validation
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import make_private, replacing
 from fedmeadow.common.text import printable
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 5  # part of every key: raise it when decoding changes
+_VERSION = 6  # part of every key: raise it when decoding changes
 T = TypeVar("T")
 
 
@@ -43,6 +44,7 @@ class Survey(BaseModel, frozen=True):
     groups: list[int]
     inner_names: list[str]
     notes: list[str]
+    validation: Validation = Validation()  # not among the examples above
 
 
 class _Receipt(BaseModel, frozen=True):
@@ -83,44 +85,55 @@ class CachedSource:
             lambda: write_sealed(file, self._take_survey()),
         )
 
-    def decoded(self, size: int, channels: int) -> Decoded:
-        file = self._folder / f"{size}x{channels}.npy"
-        beside, shape = file.with_suffix(".json"), (len(self.survey.labels), size, size, channels)
+    def decoded(self, size: int, channels: int, validation: bool = False) -> Decoded:
+        """The training and test images, or those of the validation split."""
+        file = self._folder / f"{'validation-' * validation}{size}x{channels}.npy"
+        count = len((self.survey.validation if validation else self.survey).labels)
+        beside, shape = file.with_suffix(".json"), (count, size, size, channels)
 
         name, labelled = self._name, self._labelled
 
         def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
-            return CachedSource(name, labelled).decoded(size, channels)
+            return CachedSource(name, labelled).decoded(size, channels, validation)
 
         def read() -> tuple[Decoded, _Receipt]:
             receipt = read_sealed(beside, _Receipt)
             return Decoded(file, receipt.checksum, receipt.digest, receipt.notes, renew), receipt
 
         decoded, receipt = self._cached(
-            read, lambda: write_sealed(beside, self._decode(file, shape))
+            read, lambda: write_sealed(beside, self._decode(file, shape, validation))
         )
         if receipt.too_dark and not dark_is_allowed():
             raise InputError(f"{receipt.too_dark} {WAY_OUT}")
         return decoded
 
-    def _decode(self, file: Path, shape: tuple[int, int, int, int]) -> _Receipt:
+    def _decode(self, file: Path, shape: tuple[int, int, int, int], validation: bool) -> _Receipt:
         digest, origins, tones = hashlib.sha256(), [], []
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         with replacing(file) as scratch, scratch.open("wb") as stream:
             np.lib.format.write_array_header_1_0(stream, header)
-            for raw in (raw for split in self._splits for raw in split.images()):
+            for raw in self._images(validation):
                 pixels, tone = images.decode_with_tone(raw, *shape[2:])
                 stream.write(content := pixels.tobytes())
                 digest.update(content)
                 origins.append(raw[0])
                 tones.append(tone)
-        darkness = self._judge_darkness(origins, tones)
+        darkness = (
+            judge(f"the validation split of {self._name}", origins, tones, [])
+            if validation
+            else self._judge_darkness(origins, tones)
+        )
         return _Receipt(
             checksum=checksum_of(file),
             digest=digest.hexdigest(),
             too_dark=printable(darkness.fault, 2000),
             notes=[printable(note, 2000) for note in darkness.notes],
         )
+
+    def _images(self, validation: bool) -> Iterator[RawImage]:
+        if validation and self._source.validation:
+            return kept_images(self._source.validation, self.survey.validation)
+        return (raw for split in self._splits for raw in split.images())
 
     def _judge_darkness(self, origins: list[str], tones: list[Tone]) -> Darkness:
         survey, parts, classes = self.survey, [], []
@@ -168,6 +181,7 @@ class CachedSource:
             raise InputError(f"{self._name} holds no training examples.")
         forms = Counter(images.inspect(raw) for split in self._splits for raw in split.images())
         groups, notes = self._number_groups()
+        validation, left_out = survey_validation(self._name, source)
         return Survey(
             classes=source.classes,
             labels=np.concatenate([split.labels for split in self._splits]).tolist(),
@@ -178,7 +192,8 @@ class CachedSource:
             sites=self._column("sites"),
             groups=groups,
             inner_names=list(map(printable, source.inner_names)),
-            notes=[printable(note, 2000) for note in (*source.notes, *notes)],
+            notes=[printable(note, 2000) for note in (*source.notes, *notes, *left_out)],
+            validation=validation,
         )
 
     def _column(self, meaning: str) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from fedmeadow.common.errors import InputError
 
 TRAIN = ("train", "training")
+VALIDATION = ("val", "valid", "validation", "dev")
 # The first of these that a source has is its test split.
-TEST = ("test", "testing", "val", "valid", "validation", "dev")
+TEST = ("test", "testing", *VALIDATION)
 
 # Each meaning's headings, the preferred one first.
 _HEADINGS = {

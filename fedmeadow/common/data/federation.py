@@ -47,7 +47,8 @@ def build_federation(experiment: Experiment) -> Federation:
     notes = [*pool.notes, *_disclose(moved, named, experiment)]
     classes, held = pool.spec.classes, named.values()
     trained = np.concatenate([holding.train for holding in held])
-    if (undealt := len(train) - len(trained) - sum(len(own.validation) for own in held)) > 0:
+    held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
+    if (undealt := len(train) - len(trained) - held_out) > 0:
         notes.append(
             f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
         )
@@ -60,23 +61,27 @@ def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Fed
     """One real site, which holds all of its source."""
     pool = load_pool(experiment.changed(partition=Partition()), spec)
     train, test = _train_and_test(pool, experiment)
-    holding = _holding(pool, name, train, test, None, experiment)
+    holding = _holding(pool, name, train, pool.validation, test, None, experiment)
     return Federation(pool, {name: holding}, test, pool.notes)
 
 
 def _by_site(
     pool: Pool, train: Array, test: Array, experiment: Experiment
 ) -> tuple[dict[str, Holding], int]:
-    hands, tests = (partition.by_owner(r, pool.homes[r], len(pool.sites)) for r in (train, test))
-    sites = zip(pool.sites, hands, tests, strict=True)
-    return {name: _holding(pool, name, hand, own, None, experiment) for name, hand, own in sites}, 0
+    splits = (train, pool.validation, test)
+    owned = (partition.by_owner(rows, pool.homes[rows], len(pool.sites)) for rows in splits)
+    return {
+        name: _holding(pool, name, hand, given, own, None, experiment)
+        for name, hand, given, own in zip(pool.sites, *owned, strict=True)
+    }, 0
 
 
 def _deal(
     pool: Pool, train: Array, test: Array, experiment: Experiment
 ) -> tuple[dict[str, Holding], int]:
     """The clients, and how many examples moved to fill the smallest."""
-    deal_rng, test_rng = (derive_rng(experiment.seed, purpose) for purpose in ("deal", "deal-test"))
+    purposes = ("deal", "deal-test", "deal-validation")
+    deal_rng, test_rng, given_rng = (derive_rng(experiment.seed, one) for one in purposes)
     named: dict[str, Holding] = {}
     moved, digits = 0, len(str(experiment.partition.clients - 1))
     for domain, clients in _tables(pool, experiment):
@@ -86,17 +91,29 @@ def _deal(
         hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
         mixes = [pool.strata[hand] for hand in hands]
         tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
-        for hand, share in zip(hands, tests, strict=True):
+        given = pool.within(pool.validation, domain)
+        parts = partition.deal_like(pool.strata[given], mixes, given_rng)
+        for hand, part, share in zip(hands, parts, tests, strict=True):
             name = f"client-{len(named):0{digits}}"
-            named[name] = _holding(pool, name, hand, own_test[share], domain, experiment)
+            named[name] = _holding(
+                pool, name, hand, given[part], own_test[share], domain, experiment
+            )
     return named, moved
 
 
 def _holding(
-    pool: Pool, name: str, hand: Array, test: Array, domain: str | None, experiment: Experiment
+    pool: Pool,
+    name: str,
+    hand: Array,
+    given: Array,
+    test: Array,
+    domain: str | None,
+    experiment: Experiment,
 ) -> Holding:
+    """`given` is its part of the source's own validation split."""
     rng, share = derive_rng(experiment.seed, "validation", name), experiment.data.validation
-    return Holding(*partition.hold_out(hand, share, rng, pool.groups[hand]), test, domain)
+    train, held = partition.hold_out(hand, share, rng, pool.groups[hand])
+    return Holding(train, np.concatenate([held, given]), test, domain)
 
 
 def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:

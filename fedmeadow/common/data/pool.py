@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -47,12 +47,19 @@ class Pool:
     digest: str  # of the pixels and the labels; stored runs resume against its value
     arrangement: str  # a digest of the splits, the class names and the sites
     notes: list[str]
+    # The sources' own validation splits. Their rows follow all others, and are in neither digest.
+    validation_spans: list[Span] = field(default_factory=list)
+
+    @property
+    def validation(self) -> Array:
+        return np.arange(self.spans[-1].stop, len(self.labels))
 
     def images(self, rows: Array) -> Array:
         images = np.empty((len(rows), *self.spans[0].decoded.images.shape[1:]), np.uint8)
-        places = np.searchsorted([span.stop for span in self.spans], rows, side="right")
+        spans = self.spans + self.validation_spans
+        places = np.searchsorted([span.stop for span in spans], rows, side="right")
         for place in np.unique(places):
-            span, own = self.spans[place], places == place
+            span, own = spans[place], places == place
             images[own] = span.decoded.images[rows[own] - span.start]
         return images
 
@@ -108,7 +115,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     digest.update(labels.tobytes())
     origins = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
     sites, homes, doubts = number_sites(surveys) if by_site else ([], np.zeros_like(origins), [])
-    return Pool(
+    pool = Pool(
         spec=spec,
         domains=["all"] if by_site else list(surveys),
         sites=sites,
@@ -121,6 +128,33 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
         digest=digest.hexdigest(),
         arrangement=_digest_arrangement(spans, classes, sites, homes),
         notes=notes + doubts + lacks,
+    )
+    for number, (title, source) in enumerate(sources.items()):
+        if source.survey.validation.labels:
+            own = np.array([index[class_key(name)] for name in source.survey.classes])
+            pool = _with_validation(pool, title, source, own, 0 if by_site else number)
+    return pool
+
+
+def _with_validation(
+    pool: Pool, title: str, source: CachedSource, labels: Array, origin: int
+) -> Pool:
+    """`labels` has the pool's label for each of the source's."""
+    held, start = source.survey.validation, len(pool.labels)
+    try:
+        decoded = source.decoded(pool.spec.image_size, pool.spec.channels, validation=True)
+    except InputError as error:
+        return replace(pool, notes=[*pool.notes, f"The validation split is left out. {error}"])
+    count, sites = len(held.labels), {class_key(site): n for n, site in enumerate(pool.sites)}
+    homes = [sites[class_key(site)] if sites else 0 for site in held.sites or [title] * count]
+    return replace(
+        pool,
+        validation_spans=[*pool.validation_spans, Span(start, start + count, 0, False, decoded)],
+        labels=np.concatenate([pool.labels, labels[held.labels]]),
+        origins=np.concatenate([pool.origins, np.full(count, origin)]),
+        homes=np.concatenate([pool.homes, homes]),
+        groups=np.concatenate([pool.groups, start + np.array(held.groups)]),
+        notes=pool.notes + decoded.notes,
     )
 
 

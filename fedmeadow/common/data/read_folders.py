@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.data.columns import TEST, TRAIN, names_split
+from fedmeadow.common.data.columns import TEST, TRAIN, VALIDATION, names_split
 from fedmeadow.common.data.images import SUFFIXES
 from fedmeadow.common.data.source import Source, Split, index_classes
 from fedmeadow.common.data.spelling import class_key, note_merged
+from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -16,10 +17,11 @@ from fedmeadow.common.text import some
 def read_folders(root: Path, files: list[Path]) -> Source:
     images = [file.relative_to(root) for file in files if file.suffix.lower() in SUFFIXES]
     folders = sorted({image.parts[0] for image in images if image.parent.name})
-    train, test = (
+    train, test, third = (
         next((f for name in names for f in folders if names_split(f, [name])), "")
-        for names in (TRAIN, TEST)
+        for names in (TRAIN, TEST, VALIDATION)
     )
+    held: dict[Path, str] = {}
     # "train" is also a vehicle: it names a split only if it holds folders.
     if not any(image.parts[0] == train and len(image.parts) > 2 for image in images):
         splits = [_by_class(root, images, depth=0)]
@@ -29,18 +31,29 @@ def read_folders(root: Path, files: list[Path]) -> Source:
             for name in (train, test)
             if name
         ]
+        if third != test:
+            held = _by_class(root, [image for image in images if image.parts[0] == third], depth=1)
     if all(map(names_split, set(splits[0].values()))):
         raise InputError(
             f"{root} has no class folders. Put each image in a folder named for its class, or "
             "name a CSV manifest as the source."
         )
     classes, labels = index_classes(name for split in splits for name in split.values())
-    unused = [str(f.relative_to(root)) for f in files if not any(f in split for split in splits)]
+    unused = [
+        str(f.relative_to(root)) for f in files if not any(f in split for split in (*splits, held))
+    ]
     note = f"Left out of {root}, as no image in a class folder in use: {some(unused)}."
     made = [_split(split, labels) for split in splits if split]
     notes = (*([note] if unused else []), *note_merged(root, "class", labels))
     return Source(
-        classes, made[0], made[1] if made[1:] else None, notes, _recurring(root, splits[0])
+        classes,
+        made[0],
+        made[1] if made[1:] else None,
+        notes,
+        _recurring(root, splits[0]),
+        validation=Split(labels_among(classes, held.values()), lambda: ((str(f), f) for f in held))
+        if held
+        else None,
     )
 
 

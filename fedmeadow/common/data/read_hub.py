@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config.sources import HUB
-from fedmeadow.common.data.columns import TEST, TRAIN, find_column, names_split
+from fedmeadow.common.data.columns import TEST, TRAIN, VALIDATION, find_column, names_split
 from fedmeadow.common.data.numbering import check_same_numbers
 from fedmeadow.common.data.source import RawImage, Source, Split, name_labels
+from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.text import some
 
@@ -36,7 +37,7 @@ def read_hub(name: str, files: list[Path]) -> Source:
     classes, labels, notes = name_labels(name, values, names)
 
     def make(split: str, numbers: Any) -> Split:
-        table = tables[split].cast_column(columns["image"], datasets.Image(decode=False))
+        table = loaded[split].cast_column(columns["image"], datasets.Image(decode=False))
         sites, groups = (
             list(map(str, table[columns[m]])) if m in columns else [] for m in ("site", "group")
         )
@@ -44,7 +45,9 @@ def read_hub(name: str, files: list[Path]) -> Source:
         return Split(numbers, lambda: _images(f"{name}, {split}", cells), sites, groups)
 
     first, *second = map(make, tables, labels)
-    return Source(classes, first, second[0] if second else None, tuple(notes))
+    third = next((n for n in VALIDATION if n in loaded and n != test), None)
+    held = make(third, labels_among(classes, loaded[third][columns["label"]])) if third else None
+    return Source(classes, first, second[0] if second else None, tuple(notes), validation=held)
 
 
 def _check_stored_names(files: list[Path]) -> None:

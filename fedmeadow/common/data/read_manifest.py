@@ -14,6 +14,7 @@ from fedmeadow.common.data.columns import TEST, TRAIN, find_column
 from fedmeadow.common.data.source import Source, Split, index_classes
 from fedmeadow.common.data.spelling import means_missing, note_merged
 from fedmeadow.common.data.tables import Sheet, read_table
+from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
@@ -38,13 +39,20 @@ def read_manifest(manifest: Path) -> tuple[Source, list[Path]]:
             raise InputError(f"{entry.origin}: no split '{name}'. {suggest(name, TRAIN + TEST)}")
         by_split.setdefault(_usual_name(name), []).append(entry)
     splits = [by_split.pop("train", []), by_split.pop("test", None) or by_split.pop("val", [])]
-    if by_split:
-        notes.append(f"Left out of {manifest}, as neither train nor test: its validation rows.")
     classes, labels = index_classes(entry.cells["label"] for split in splits for entry in split)
     notes += note_merged(manifest, "class", labels)
     train, test = (_split(split, labels) for split in splits)
-    source = Source(classes, train, test if splits[1] else None, tuple(notes))
-    return source, [entry.file for split in splits for entry in split]
+    held = by_split.get("val", [])
+    names = [entry.cells["label"] for entry in held]
+    validation = _split(held, dict(zip(names, labels_among(classes, names), strict=True)))
+    source = Source(
+        classes,
+        train,
+        test if splits[1] else None,
+        tuple(notes),
+        validation=validation if held else None,
+    )
+    return source, [entry.file for entry in entries]
 
 
 def manifest_in(folder: Path) -> Path | None:

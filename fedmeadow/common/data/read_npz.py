@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.columns import TEST, heading_key
+from fedmeadow.common.data.columns import TEST, VALIDATION, heading_key
 from fedmeadow.common.data.source import (
     Source,
     Split,
@@ -17,6 +17,7 @@ from fedmeadow.common.data.source import (
     listed_classes,
     name_labels,
 )
+from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -55,17 +56,24 @@ def read_npz(file: Path) -> Source:
     classes, numbers, merged = name_labels(file, [own.tolist() for _, own, _ in found], names)
     notes += merged
     white = _white(file, [images for images, _, _ in found])
-    splits: list[Split] = []
-    for (images, _, name), labels in zip(found, numbers, strict=True):
+
+    def make(images: Array, labels: Array, name: str) -> Split:
         sites, groups = (_text(take(meaning, name)) for meaning in ("sites", "groups"))
-        splits.append(
-            replace(
-                array_split(str(file), _scaled(images, white), labels), sites=sites, groups=groups
-            )
-        )
+        split = array_split(str(file), _scaled(images, white), labels)
+        return replace(split, sites=sites, groups=groups)
+
+    first, *test = (make(one[0], own, one[2]) for one, own in zip(found, numbers, strict=True))
+    validation = None
+    try:
+        if third := first_split(*VALIDATION):
+            if _white(file, [train[0], third[0]]) != white:
+                raise InputError(f"{file}: its splits have different scales.")
+            validation = make(third[0], labels_among(classes, third[1].tolist()), third[2])
+    except InputError as error:
+        notes.append(f"The validation split is left out. {error}")
     if arrays:
         notes.append(f"Arrays of {file} that are not used: {some(arrays)}.")
-    return Source(classes, splits[0], splits[1] if splits[1:] else None, tuple(notes))
+    return Source(classes, first, test[0] if test else None, tuple(notes), validation=validation)
 
 
 def _load(file: Path) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedmeadow.common.data.columns import TEST, TRAIN, find_column
+from fedmeadow.common.data.columns import TEST, TRAIN, VALIDATION, find_column
 from fedmeadow.common.data.groups import RANKED
 from fedmeadow.common.data.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.data.source import (
@@ -22,6 +22,7 @@ from fedmeadow.common.data.source import (
     listed_classes,
     name_labels,
 )
+from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -45,23 +46,43 @@ def read_parquet(root: Path, files: list[Path], labelled: bool = True) -> Source
         replace(_split(own, labels[n]), sites=sites[n], groups=groups[n])
         for n, own in enumerate(splits)
     )
-    if unused:
+    held = [file for file in _named(root, unused, VALIDATION) if test]
+    try:
+        validation = _validation(held, classes, bool(listed)) if held else None
+    except InputError as error:
+        validation = None
+        notes.append(f"The validation split is left out. {error}")
+    if unused := [file for file in unused if file not in held]:
         notes.append(f"Left out, as neither train nor test: {some(map(str, unused))}.")
     ranked = all(RANKED in _metadata(file) for file in files)
     return Source(
-        classes, train, test[0] if test else None, (*notes, *merged), ranked_groups=ranked
+        classes,
+        train,
+        test[0] if test else None,
+        (*notes, *merged),
+        ranked_groups=ranked,
+        validation=validation,
     )
+
+
+def _validation(files: list[Path], classes: list[str], listed: bool) -> Split:
+    values = []
+    for file in files:
+        names = {} if listed else dict(enumerate(stored_names(file, "label")))
+        values += [names.get(value, value) for value in _values(file, "label")]
+    sites, groups = (_text([files], meaning)[0] for meaning in ("site", "group"))
+    return replace(_split(files, labels_among(classes, values)), sites=sites, groups=groups)
+
+
+def _named(root: Path, tables: list[Path], words: Sequence[str]) -> list[Path]:
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
+    return [file for file in tables if pattern.search(str(file.relative_to(root)).lower())]
 
 
 def _group(root: Path, tables: list[Path]) -> tuple[list[list[Path]], list[Path]]:
     """The training files, then the test files if there are any; and the rest."""
-
-    def named(word: str) -> list[Path]:
-        pattern = re.compile(rf"(?<![a-z])({word})(?![a-z])")
-        return [file for file in tables if pattern.search(str(file.relative_to(root)).lower())]
-
-    test = named("test|testing") or named("|".join(TEST))
-    train = [file for file in named("|".join(TRAIN)) or tables if file not in test]
+    test = _named(root, tables, ("test", "testing")) or _named(root, tables, TEST)
+    train = [file for file in _named(root, tables, TRAIN) or tables if file not in test]
     if not train:
         raise InputError(f"{root} holds test files but no train-*.parquet.")
     return [split for split in (train, test) if split], sorted({*tables} - {*train, *test})

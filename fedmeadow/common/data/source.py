@@ -39,6 +39,7 @@ class Source:
     notes: tuple[str, ...] = ()
     inner_names: tuple[str, ...] = ()  # of folders that recur inside the class folders
     ranked_groups: bool = False  # whether the groups are numbers from 0, whose order is kept
+    validation: Split | None = None  # only beside a test split
 
 
 def array_split(origin: str, images: Array, labels: Array) -> Split:
