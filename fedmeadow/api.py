@@ -12,12 +12,15 @@ from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
 from fedmeadow.experiments import probes, ranking
 from fedmeadow.inference.find_model import check_released, find_model
 from fedmeadow.launch.engines import launcher
+from fedmeadow.launch.objects import named_objects
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, choose_folder, plan_job
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fedmeadow.common.models.classifier import Classifier
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "compare",
     "diagnose",
     "export",
+    "load_into",
     "load_model",
     "predict",
     "rank",
@@ -57,10 +61,12 @@ def run(
     `report` is called with each progress event. With `superlink`, a connection in your Flower
     config, the run goes there, and `out` is a folder on that machine.
     """
+    if isinstance(experiment, Mapping):
+        raise InputError("The first argument is a file. Give settings as run(None, {...}).")
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
         if superlink is None:
-            job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
-            return _complete(job, launch)
+            with named_objects(overrides or {}, engine == "inline") as named:
+                return _complete(plan_job(_path(experiment), named, _path(out), resume), launch)
     if engine != "ray" or workers or ray_address:
         raise InputError(
             "A SuperLink has its own nodes. Leave out --engine, --workers and --ray-address."
@@ -259,6 +265,19 @@ def load_model(
     return read_model(find_model(Path(path), client, width), factory)
 
 
+def load_into(module: "nn.Module", path: str | Path, *, client: str | None = None) -> "Classifier":
+    """Put a model's weights into an object of the class that it was trained from.
+
+    `module` then takes (N, C, H, W) floats, as in training. Returns what `load_model` would.
+    """
+    from fedmeadow.common.handed import hand_over_model
+    from fedmeadow.inference.export_state import load_into
+
+    model = _loaded(load_model(path, client=client, factory=hand_over_model(module)))
+    load_into(module, model)
+    return model
+
+
 def predict(
     model: "Classifier | str | Path", images: str | Path | Sequence[str | Path]
 ) -> list[dict[str, Any]]:
@@ -266,15 +285,18 @@ def predict(
     from fedmeadow.inference.predict import classify_files, find_images
 
     paths = [images] if isinstance(images, str | Path) else images
+    if not all(isinstance(path, str | Path) for path in paths):
+        raise InputError("predict takes files. For arrays, call the model that load_model returns.")
     files, _ = find_images(list(map(Path, paths)))
     return list(classify_files(_loaded(model), files))
 
 
 def export(model: "Classifier | str | Path", to: str | Path) -> None:
-    """Write the new ONNX file `to`."""
+    """Write the new file `to`: ONNX, or as .safetensors a state dict for your own class."""
     from fedmeadow.inference.export import export_onnx
+    from fedmeadow.inference.export_state import SUFFIX, export_state
 
-    export_onnx(_loaded(model), Path(to))
+    (export_state if Path(to).suffix == SUFFIX else export_onnx)(_loaded(model), Path(to))
 
 
 def _loaded(model: "Classifier | str | Path") -> "Classifier":

@@ -67,3 +67,35 @@ def load(source, changes=None):
 
 def notes_of(source, changes=None):
     return "\n".join(load(source, changes).notes)
+
+
+_drawn = np.random.default_rng(1)
+
+
+def banded(kind, side=8):
+    """Noise that no other call gives, with a bright band whose place tells the class."""
+    pixels = _drawn.integers(90, size=(side, side), dtype=np.uint8)
+    pixels[2 * kind : 2 * kind + 2] += 150
+    return pixels
+
+
+def write_image(file, pixels):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(banded(pixels) if isinstance(pixels, int) else pixels).save(file)
+
+
+def write_rows(file, rows, separator=","):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(separator.join(map(str, row)) + "\n" for row in rows))
+
+
+def kinds_of(federation, rows):
+    """Which class each image shows, by its band, beside the class that it was given."""
+    images, pool = federation.pool.images(rows)[..., 0], federation.pool
+    bands = images.reshape(len(rows), 4, -1).mean(2).argmax(1).tolist()
+    return set(zip(bands, (pool.spec.classes[label] for label in pool.labels[rows]), strict=True))
+
+
+def sizes_of(federation):
+    held = federation.holdings.values()
+    return tuple(sum(len(getattr(h, s)) for h in held) for s in ("train", "validation", "test"))

@@ -26,6 +26,10 @@ from fedmeadow.deployment.reach import DEFAULT_ADDRESS
 commands = typer.Typer()
 
 Data = Annotated[str, typer.Option(help="This site's images, as for data.source.")]
+OwnKeys = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="data.KEY=VALUE", help="How to read it: data.label-column=dx."),
+]
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
 Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the bundle's.")]
 Name = Annotated[str | None, typer.Option(help="This site's name, with --insecure.")]
@@ -93,6 +97,7 @@ def join(
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
     insecure: Insecure = False,
+    overrides: OwnKeys = None,
 ) -> None:
     """Take part in a run with this site's own data."""
     from fedmeadow.client.settings import SiteSettings
@@ -101,6 +106,7 @@ def join(
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
     own = {"name": connection.name, "data": data, "state": str(state or "")}
     terms = {"factories": factory or "", "methods": methods, "min-count": min_count}
+    own["reading"] = json.dumps(parse_overrides(overrides or []), default=str)
     site = SiteSettings.of(own | terms | {"max-width": max_width})
     assert site is not None
     if stay:
@@ -116,12 +122,14 @@ def check(
     superlink: SuperLinkAddress = None,
     name: Name = None,
     insecure: Insecure = False,
+    overrides: OwnKeys = None,
 ) -> None:
     """Check a site's data and, given its bundle, its connection."""
     from fedmeadow.client.settings import SiteSettings
     from fedmeadow.deployment import join as joining
 
-    site = SiteSettings.of({"name": "site", "data": data})
+    reading = json.dumps(parse_overrides(overrides or []), default=str)
+    site = SiteSettings.of({"name": "site", "data": data, "reading": reading})
     assert site is not None
     show(joining.check_data(site, say))
     if bundle or server or superlink:

@@ -51,10 +51,18 @@ def export(
     width: Width = None,
     factory: Factory = None,
 ) -> None:
-    """Write a model as ONNX, with its normalisation and feature transform inside."""
+    """Write a model as ONNX, with its normalisation and feature transform inside.
+
+    To FILE.safetensors, it writes a state dict for your own class instead.
+    """
     model = _load(run, client, width, factory)
     api.export(model, to)
     side, channels = model.spec.image_size, model.spec.channels
+    if to.suffix == ".safetensors":
+        show(
+            f"{to} is a state dict for {model.spec.architecture}. Its metadata describes the input."
+        )
+        return
     show(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__, api
-from fedmeadow.cli import deployment, experiments, federation, inference
+from fedmeadow.cli import cache, deployment, experiments, federation, inference
 from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.progress import live_progress
 from fedmeadow.cli.results import format_comparison, format_summary
@@ -39,6 +39,7 @@ app.add_typer(experiments.commands)
 app.add_typer(inference.commands)
 app.add_typer(deployment.commands)
 app.add_typer(federation.commands, name="federation")
+app.add_typer(cache.commands, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import Field
 
+from fedmeadow.client.site_reading import as_read_here, own_keys
 from fedmeadow.client.terms import ANY, Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
 from fedmeadow.common.config.settings import Experiment, validate
@@ -25,6 +26,7 @@ class SiteSettings(Table):
     factories: str = "*"
     methods: str = ANY  # that it allows, with commas
     min_count: int = Field(1, ge=1)  # of a class whose statistics it will send
+    reading: str = ""  # its own keys of [data], as a JSON object
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> Self | None:
@@ -38,6 +40,7 @@ class SiteSettings(Table):
             raise InputError('A site\'s node config needs both name="NAME" and data="FOLDER".')
         check_name(settings.name)
         listed_methods(settings.methods)  # refuses a mistyped one
+        own_keys(settings.reading)
         return settings.changed(data=anchor_source(settings.data, Path.cwd()))
 
     @property
@@ -60,4 +63,5 @@ class SiteSettings(Table):
                     f"The experiment's model runs the code '{name}'. If the site trusts it, it "
                     "must name it with --factory."
                 )
-        return experiment.changed(data=experiment.data.changed(source=self.data, limit=0))
+        data = as_read_here(experiment.data, self.reading)
+        return experiment.changed(data=data.changed(source=self.data, limit=0))

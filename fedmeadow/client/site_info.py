@@ -3,10 +3,10 @@
 from fedmeadow import __version__
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
-from fedmeadow.common.text import some
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
@@ -26,25 +26,14 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
         data_digest=pool.digest,
         arrangement=pool.arrangement,
         counts=count_holding(federation, site.name),
+        white=pool.white,
+        grouped=pool.is_grouped,
     )
     return info, federation
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:
-    counts, groups = count_holding(federation, info.name), federation.pool.groups
-    by_class = (
-        f"{name} {counts.train.get(label, 0):,}/{counts.test.get(label, 0):,}"
-        for label, name in enumerate(info.classes)
-    )
-    split = "No group is named, so each example is split on its own."
-    if (distinct := len(set(groups.tolist()))) < len(groups):
-        split = f"No split divides any of its {distinct:,} groups."
-    return (
-        f"{info.samples:,} training examples of {len(info.classes)} classes "
-        f"({some(info.classes, 10)}), {'colour' if info.channels > 1 else 'grey'}, about "
-        f"{info.native_size} pixels, and {sum(counts.test.values()):,} test examples. "
-        f"Training/test by class: {some(by_class, 20)}. {split} Device: {info.device}."
-    )
+    return f"{account_of(federation)} Device: {info.device}."
 
 
 def count_holding(federation: Federation, client: str) -> ClassCounts:

@@ -14,6 +14,8 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding
 from fedmeadow.client.state import run_mark
 from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config.sources import BUILT_IN
+from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.federation import build_federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
@@ -59,6 +61,7 @@ class Worker:
 
     def roster(self) -> Roster:
         holdings = self.federation.holdings
+        own_data = not set(self.experiment.data.sources) <= set(BUILT_IN)
         return Roster(
             samples={name: len(holding.train) for name, holding in holdings.items()},
             counts={name: count_holding(self.federation, name) for name in holdings},
@@ -70,7 +73,7 @@ class Worker:
             device=self.device.type,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
-            notes=self.federation.notes,
+            notes=[account_of(self.federation)] * own_data + self.federation.notes,
         )
 
     def examples(self, client: str, split: str) -> Examples:

@@ -4,18 +4,19 @@ import io
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 from PIL import Image
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.data.groups import RANKED
 from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text
 
@@ -33,7 +34,7 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     whole = experiment.changed(data=experiment.data.changed(validation=0.0))
     federation, staging = build_federation(whole), out / f".sites{PARTIAL}"
     pool, sizes = federation.pool, {}
-    grouped = len(np.unique(pool.groups)) < len(pool.groups)
+    grouped = pool.is_grouped
     shutil.rmtree(staging, ignore_errors=True)
     for client, holding in federation.holdings.items():
         name = folder_name(client)
@@ -50,11 +51,24 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
             sizes[name] = len(holding.train)
     staging.rename(final)
     deployed = experiment.changed(
-        data=experiment.data.changed(image_size=pool.spec.image_size),
+        data=_as_written(experiment.data, pool),
         partition=experiment.partition.changed(clients=len(sizes)),
     )
     write_text(file, tomli_w.dumps(deployed.to_tables()))
     return sizes
+
+
+def _as_written(data: Data, pool: Pool) -> Data:
+    """The sites' files have the usual columns, the new names of the classes, and 8 bits."""
+    white = pool.spec.rendering.white
+    return data.changed(
+        **dict.fromkeys(COLUMN_KEYS, ""),
+        image_size=pool.spec.image_size,
+        rename={},
+        classes=list(pool.spec.classes) if data.rename else data.classes,
+        strict=False,  # the doubts are settled, and small images may have become equal
+        window=data.window if white == PLAIN.white else [0.0, float(white)],
+    )
 
 
 def _write_split(file: Path, pool: Pool, rows: Array, groups: Array | None) -> None:

@@ -8,11 +8,14 @@ import numpy as np
 import torch
 
 from fedmeadow.client.scoring import predict
+from fedmeadow.client.site_reading import check_reading_keys
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
@@ -33,10 +36,11 @@ def adapt(
     settings = validate(
         _Settings, read_tables(None, {"train.epochs": NEW_CLIENT_EPOCHS, **overrides})
     )
+    check_reading_keys(overrides)
     source = anchor_source(data, Path.cwd())
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
-    own, test, notes = _load(source, model.spec, device)
+    own, test, notes = _load(source, model.spec, device, settings.data)
 
     with using_threads(settings.train.threads):
         with torch.no_grad():
@@ -60,13 +64,16 @@ def adapt(
 
 class _Settings(Table):
     seed: int = 0
+    data: Data = Data()
     train: Train = Train()
     personal: Personal = Personal()
 
 
-def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, Examples, list[str]]:
+def _load(
+    name: str, spec: ModelSpec, device: torch.device, data: Data
+) -> tuple[Examples, Examples, list[str]]:
     """The site's training and test examples. Labels follow the model's class names."""
-    source = CachedSource(name)
+    source = CachedSource(name, reading=Reading(data))
     survey, labels = source.survey, {class_key(name): c for c, name in enumerate(spec.classes)}
     for label in sorted(set(survey.labels)):
         if class_key(held := survey.classes[label]) not in labels:
@@ -74,7 +81,7 @@ def _load(name: str, spec: ModelSpec, device: torch.device) -> tuple[Examples, E
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
             )
-    decoded = source.decoded(spec.image_size, spec.channels)
+    decoded = source.decoded(spec.image_size, spec.channels, spec.rendering)
 
     def read(rows: Array) -> Array:
         return decoded.images[rows]

@@ -45,5 +45,6 @@ def export_onnx(model: Classifier, to: Path) -> None:
         raise RunError(f"PyTorch cannot export '{spec.architecture}': {cause}") from None
     assert program is not None
     program.model.metadata_props["classes"] = json.dumps(spec.classes)
+    program.model.metadata_props["rendering"] = spec.rendering.model_dump_json()
     with replacing(to) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())

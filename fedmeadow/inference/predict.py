@@ -33,7 +33,7 @@ def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         files = list_files(path)
-        own = [f for f in files if f == path or f.suffix.lower() in images.SUFFIXES]
+        own = [f for f in files if f == path or images.is_image(f)]
         if not own:
             raise InputError(f"{path} holds no images.")
         if others := sorted(set(files) - set(own)):
@@ -83,8 +83,8 @@ def _answers(model: Classifier, files: Sequence[Path], errors: list[str]) -> Ite
         batch = []
         for file in files[start : start + _BATCH]:
             try:
-                raw = (str(file), file)
-                batch.append((file, *images.decode_with_tone(raw, spec.image_size, spec.channels)))
+                raw, shape = (str(file), file), (spec.image_size, spec.channels)
+                batch.append((file, *images.decode_with_tone(raw, *shape, spec.rendering)))
             except InputError as error:
                 errors.append(str(error))
         if not batch:

@@ -26,6 +26,7 @@ METHODS = {
     "fedloge": "fedloge:FedLoGe",
     "prior": "prior:Prior",
     "balanced-softmax": "balanced_softmax:BalancedSoftmax",
+    "class-weights": "class_weights:ClassWeights",
     "fedlc": "fedlc:FedLC",
     "fedetf": "fedetf:FedETF",
     "fedbabu": "fedbabu:FedBABU",

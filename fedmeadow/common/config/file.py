@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.config.settings import GENERATOR
 from fedmeadow.common.config.sources import BUILT_IN, HUB
 from fedmeadow.common.errors import InputError
@@ -137,7 +138,7 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 
 
 def anchor_source(source: str, folder: Path) -> str:
-    if not source or source in BUILT_IN:
+    if not source or source in BUILT_IN or source.startswith(DATASET):
         return source
     try:
         return _absolute(source, folder)

@@ -5,6 +5,7 @@ from typing import Any
 
 # What a key meant before it had another default, or before it existed.
 _OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    "data": {"strict": False, "window": "full"},
     "distill": {"batch-size": 64, "widths": "widest", "shift": 0},
     "fedfd": {"weight": 10.0, "size-power": 0.0, "projection-rate": 1.0},
     "fedpw": {"mask-rate": 0.8, "consensus": "product", "size-power": 0.0},

@@ -1,9 +1,11 @@
 """Decodes a source once into memory-mapped arrays, and again only when its files change."""
 
+import errno
 import hashlib
 import json
-import os
-from collections import Counter
+import math
+import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -15,36 +17,32 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from fedmeadow.common.data import images
+from fedmeadow.common.data.cache_folder import (
+    CACHE_VARIABLE,
+    DECODED,
+    DOWNLOADED,
+    LOCK,
+    cache_folder,
+    mark_used,
+)
 from fedmeadow.common.data.darkness import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
 from fedmeadow.common.data.decoded import Decoded
-from fedmeadow.common.data.groups import number_groups
 from fedmeadow.common.data.readers import locate
+from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
-from fedmeadow.common.data.source import RawImage, Source, Split, check_class_count, check_names
-from fedmeadow.common.data.validation import Validation, kept_images, survey_validation
+from fedmeadow.common.data.several_labels import check_single_labels
+from fedmeadow.common.data.source import RawImage, Source
+from fedmeadow.common.data.survey import Survey, splits_of, take_survey
+from fedmeadow.common.data.validation import kept_images
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.rendering import PLAIN, Rendering
 from fedmeadow.common.storage import make_private, replacing
-from fedmeadow.common.text import printable
+from fedmeadow.common.text import printable, size_in_words
 
-CACHE_VARIABLE = "FEDMEADOW_CACHE"
-_VERSION = 6  # part of every key: raise it when decoding changes
+__all__ = ["CACHE_VARIABLE", "CachedSource", "Survey", "cache_folder"]
+
+_VERSION = 7  # part of every key: raise it when decoding changes
 T = TypeVar("T")
-
-
-class Survey(BaseModel, frozen=True):
-    """What a source holds, found without decoding it."""
-
-    classes: list[str]
-    labels: list[int]  # training examples first, then the test split if there is one
-    train_count: int
-    has_test: bool
-    native_size: int
-    channels: int
-    sites: list[str]  # by example, like `groups`, or empty
-    groups: list[int]
-    inner_names: list[str]
-    notes: list[str]
-    validation: Validation = Validation()  # not among the examples above
 
 
 class _Receipt(BaseModel, frozen=True):
@@ -54,89 +52,113 @@ class _Receipt(BaseModel, frozen=True):
     digest: str  # of its pixels
     too_dark: str
     notes: list[str]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser().resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "fedmeadow"
+    fingerprints: list[int]
 
 
 class CachedSource:
     """If not `labelled`, it is the training images alone, and they need no classes."""
 
-    def __init__(self, name: str, labelled: bool = True) -> None:
-        self._name, self._labelled = name, labelled
+    def __init__(self, name: str, labelled: bool = True, reading: Reading = USUAL) -> None:
+        self._name, self._labelled, self._reading = name, labelled, reading
         try:
-            self._read, files = locate(name, labelled, cache_folder() / "downloads")
-            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
+            located = locate(name, labelled, cache_folder() / DOWNLOADED, reading)
+            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in located.files]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        key = hashlib.sha256(json.dumps([_VERSION, name, labelled, stamps]).encode())
-        self._folder = cache_folder() / "decoded" / key.hexdigest()[:24]
+        self._read = located.read
+        known = [_VERSION, name, labelled, stamps, located.digest, reading.stamp]
+        key = hashlib.sha256(json.dumps(known).encode())
+        self._folder = cache_folder() / DECODED / key.hexdigest()[:24]
         with suppress(OSError):  # named below, if it matters
             make_private(self._folder.parent)
 
     @cached_property
-    def survey(self) -> Survey:
+    def as_found(self) -> Survey:
+        """Before any class is renamed, and any doubt is settled."""
         file = self._folder / "survey.json"
-        return self._cached(
+        survey = self._cached(
             lambda: read_sealed(file, Survey),
-            lambda: write_sealed(file, self._take_survey()),
+            lambda: write_sealed(file, take_survey(self._name, self._source, self._labelled)),
         )
+        mark_used(self._folder, self._name)
+        return survey
 
-    def decoded(self, size: int, channels: int, validation: bool = False) -> Decoded:
+    @cached_property
+    def survey(self) -> Survey:
+        found, data = self.as_found, self._reading.data
+        if not self._labelled:
+            return found
+        doubts = ([] if data.classes else found.class_doubts) + found.doubts
+        if doubts and data.strict:
+            raise InputError(doubts[0])
+        check_single_labels(self._name, found.classes, self._reading.known_labels)
+        return found.renamed(data.rename).model_copy(update={"notes": doubts + found.notes})
+
+    def decoded(
+        self, size: int, channels: int, rendering: Rendering = PLAIN, validation: bool = False
+    ) -> Decoded:
         """The training and test images, or those of the validation split."""
-        file = self._folder / f"{'validation-' * validation}{size}x{channels}.npy"
+        kind = f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}" * (rendering != PLAIN)
+        file = self._folder / f"{'validation-' * validation}{size}x{channels}{kind}.npy"
         count = len((self.survey.validation if validation else self.survey).labels)
         beside, shape = file.with_suffix(".json"), (count, size, size, channels)
-
-        name, labelled = self._name, self._labelled
+        same = self._name, self._labelled, self._reading
 
         def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
-            return CachedSource(name, labelled).decoded(size, channels, validation)
+            return CachedSource(*same).decoded(size, channels, rendering, validation)
 
         def read() -> tuple[Decoded, _Receipt]:
-            receipt = read_sealed(beside, _Receipt)
-            return Decoded(file, receipt.checksum, receipt.digest, receipt.notes, renew), receipt
+            own = read_sealed(beside, _Receipt)
+            return Decoded(file, own.checksum, own.digest, own.notes, renew, own.fingerprints), own
 
         decoded, receipt = self._cached(
-            read, lambda: write_sealed(beside, self._decode(file, shape, validation))
+            read, lambda: write_sealed(beside, self._decode(file, shape, rendering, validation))
         )
         if receipt.too_dark and not dark_is_allowed():
             raise InputError(f"{receipt.too_dark} {WAY_OUT}")
         return decoded
 
-    def _decode(self, file: Path, shape: tuple[int, int, int, int], validation: bool) -> _Receipt:
-        digest, origins, tones = hashlib.sha256(), [], []
+    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
+        """What lists the images as messages name them. Like `renew`, it does not keep `self`."""
+        same = self._name, self._labelled, self._reading
+        return lambda: [origin for origin, _ in CachedSource(*same)._images(validation)]
+
+    def _decode(
+        self, file: Path, shape: tuple[int, int, int, int], rendering: Rendering, validation: bool
+    ) -> _Receipt:
+        needed, free = math.prod(shape), shutil.disk_usage(self._folder).free
+        if 0 < free < needed:  # some file systems report nothing
+            sizes = f"it needs {size_in_words(needed)}, and {size_in_words(free)} are free"
+            raise self._disk_is_full(f" At {shape[1]} pixels {sizes}.")
+        digest, origins, tones, fingerprints = hashlib.sha256(), [], [], []
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         with replacing(file) as scratch, scratch.open("wb") as stream:
             np.lib.format.write_array_header_1_0(stream, header)
             for raw in self._images(validation):
-                pixels, tone = images.decode_with_tone(raw, *shape[2:])
-                stream.write(content := pixels.tobytes())
+                picture = images.decode_picture(raw, *shape[2:], rendering)
+                stream.write(content := picture.pixels.tobytes())
                 digest.update(content)
                 origins.append(raw[0])
-                tones.append(tone)
-        darkness = (
-            judge(f"the validation split of {self._name}", origins, tones, [])
-            if validation
-            else self._judge_darkness(origins, tones)
-        )
+                tones.append(picture.tone)
+                fingerprints.append(picture.fingerprint)
+        darkness = self._judge_darkness(origins, tones, validation)
         return _Receipt(
             checksum=checksum_of(file),
             digest=digest.hexdigest(),
             too_dark=printable(darkness.fault, 2000),
             notes=[printable(note, 2000) for note in darkness.notes],
+            fingerprints=fingerprints,
         )
 
     def _images(self, validation: bool) -> Iterator[RawImage]:
         if validation and self._source.validation:
-            return kept_images(self._source.validation, self.survey.validation)
-        return (raw for split in self._splits for raw in split.images())
+            return kept_images(self._source.validation, self.as_found.validation)
+        return (raw for split in splits_of(self._source, self._labelled) for raw in split.images())
 
-    def _judge_darkness(self, origins: list[str], tones: list[Tone]) -> Darkness:
-        survey, parts, classes = self.survey, [], []
+    def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
+        if validation:
+            return judge(f"the validation split of {self._name}", origins, tones, [])
+        survey, parts, classes = self.as_found, [], []
         if self._labelled:
             tested = len(survey.labels) - survey.train_count
             parts = [
@@ -153,57 +175,30 @@ class CachedSource:
             return read()  # outside the lock, so that they check a large file side by side
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / ".lock"):
+            with FileLock(self._folder / LOCK):
                 with suppress(OSError, ValueError):
                     return read()
                 write()
                 return read()
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise self._disk_is_full("") from None
             raise InputError(
                 f"Cannot use the data cache {self._folder}: {error.strerror}. "
                 f"Set {CACHE_VARIABLE} to another folder."
             ) from None
 
+    def _disk_is_full(self, sizes: str) -> "DiskFullError":
+        return DiskFullError(
+            f"The disk of the data cache {cache_folder()} is too full for {self._name}.{sizes} Run "
+            f"`fedmeadow cache prune`, lower data.image-size, or set {CACHE_VARIABLE} to a folder "
+            "on another disk."
+        )
+
     @cached_property
     def _source(self) -> Source:
         return self._read()
 
-    @property
-    def _splits(self) -> list[Split]:
-        source = self._source
-        return [source.train, source.test] if source.test and self._labelled else [source.train]
 
-    def _take_survey(self) -> Survey:
-        source = self._source
-        check_class_count(self._name, len(source.classes))
-        check_names(self._name, source.classes)
-        if not len(source.train.labels):
-            raise InputError(f"{self._name} holds no training examples.")
-        forms = Counter(images.inspect(raw) for split in self._splits for raw in split.images())
-        groups, notes = self._number_groups()
-        validation, left_out = survey_validation(self._name, source)
-        return Survey(
-            classes=source.classes,
-            labels=np.concatenate([split.labels for split in self._splits]).tolist(),
-            train_count=len(source.train.labels),
-            has_test=source.test is not None,
-            native_size=int(np.median([size for size, _ in forms.elements()])),
-            channels=3 if any(coloured for _, coloured in forms) else 1,
-            sites=self._column("sites"),
-            groups=groups,
-            inner_names=list(map(printable, source.inner_names)),
-            notes=[printable(note, 2000) for note in (*source.notes, *notes, *left_out)],
-            validation=validation,
-        )
-
-    def _column(self, meaning: str) -> list[str]:
-        cells = [cell for split in self._splits for cell in getattr(split, meaning)]
-        if cells and len(cells) != sum(len(split.labels) for split in self._splits):
-            raise InputError(f"{self._name} gives {meaning} for only some of its examples.")
-        return cells
-
-    def _number_groups(self) -> tuple[list[int], list[str]]:
-        groups, source = self._column("groups"), self._source
-        if source.ranked_groups and all(group.isdecimal() for group in groups):
-            return np.unique(list(map(int, groups)), return_inverse=True)[1].tolist(), []
-        return number_groups(self._name, groups, self._column("sites"), len(source.train.labels))
+class DiskFullError(InputError):
+    """No fault of the source."""

@@ -14,9 +14,9 @@ from fedmeadow.common.text import some
 
 ALLOW_VARIABLE = "FEDMEADOW_ALLOW_DARK"
 WAY_OUT = (
-    "Images with 10 or 12 bits in a 16-bit file, or with only the values 0 and 1, are read so: "
-    "scale them to the file's whole range. If they really are that dark, set the environment "
-    f"variable {ALLOW_VARIABLE}=1."
+    "That is what becomes of 10 or 12 bits on a scale of 16, and of only the values 0 and 1. Set "
+    "data.window for the training, or scale the images to the file's whole range. If they really "
+    f"are that dark, set the environment variable {ALLOW_VARIABLE}=1."
 )
 # Whites, of 255: of 12 and of 14 bits in 16, and of what resizing leaves of a few bright dots.
 _DARK, _DIM, _FADED = 16, 64, 4
@@ -81,8 +81,8 @@ def judge(
     dim = [origin for origin, tone in zip(origins, tones, strict=True) if tone is Tone.DEEP_DIM]
     if dim:
         notes.append(
-            f"{len(dim):,} of the {len(tones):,} images of {title} use at most 14 of their 16 "
-            f"bits, and are read at a quarter of full brightness or less: {some(dim, 3)}. Give "
+            f"{len(dim):,} of the {len(tones):,} images of {title} are 16-bit files that "
+            f"are read at a quarter of full brightness or less: {some(dim, 3)}. Give "
             "all images, in training and in use, one scale."
         )
     if not (dark := [tone for tone in tones if tone in NEARLY_BLACK]):

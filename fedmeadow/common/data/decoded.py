@@ -20,7 +20,9 @@ class Decoded:
         digest: str,
         notes: list[str],
         renew: Callable[[], "Decoded"],
+        fingerprints: list[int],
     ) -> None:
+        self.fingerprints = np.array(fingerprints, np.int64)  # by image; equal for copies
         self.digest, self.notes = digest, notes
         self._file, self._renew = file, renew
         self._stamp = _stamp_of(file)

@@ -7,6 +7,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.data import partition
+from fedmeadow.common.data.duplicates import without_copies
 from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.errors import InputError
@@ -41,10 +42,11 @@ def build_federation(experiment: Experiment) -> Federation:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
     train, test = _train_and_test(pool, experiment)
+    test, given, copies = without_copies(pool, train, test, experiment.data)
     rng = derive_rng(seed, "tail")
     train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
-    named, moved = (_by_site if pool.sites else _deal)(pool, train, test, experiment)
-    notes = [*pool.notes, *_disclose(moved, named, experiment)]
+    named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment)
+    notes = [*pool.notes, *copies, *_disclose(moved, named, experiment)]
     classes, held = pool.spec.classes, named.values()
     trained = np.concatenate([holding.train for holding in held])
     held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
@@ -59,16 +61,17 @@ def build_federation(experiment: Experiment) -> Federation:
 
 def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
     """One real site, which holds all of its source."""
-    pool = load_pool(experiment.changed(partition=Partition()), spec)
+    pool = load_pool(experiment.changed(partition=Partition()), spec, whole=False)
     train, test = _train_and_test(pool, experiment)
-    holding = _holding(pool, name, train, pool.validation, test, None, experiment)
-    return Federation(pool, {name: holding}, test, pool.notes)
+    test, given, copies = without_copies(pool, train, test, experiment.data)
+    holding = _holding(pool, name, train, given, test, None, experiment)
+    return Federation(pool, {name: holding}, test, pool.notes + copies)
 
 
 def _by_site(
-    pool: Pool, train: Array, test: Array, experiment: Experiment
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment
 ) -> tuple[dict[str, Holding], int]:
-    splits = (train, pool.validation, test)
+    splits = (train, validation, test)
     owned = (partition.by_owner(rows, pool.homes[rows], len(pool.sites)) for rows in splits)
     return {
         name: _holding(pool, name, hand, given, own, None, experiment)
@@ -77,7 +80,7 @@ def _by_site(
 
 
 def _deal(
-    pool: Pool, train: Array, test: Array, experiment: Experiment
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment
 ) -> tuple[dict[str, Holding], int]:
     """The clients, and how many examples moved to fill the smallest."""
     purposes = ("deal", "deal-test", "deal-validation")
@@ -91,7 +94,7 @@ def _deal(
         hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
         mixes = [pool.strata[hand] for hand in hands]
         tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
-        given = pool.within(pool.validation, domain)
+        given = pool.within(validation, domain)
         parts = partition.deal_like(pool.strata[given], mixes, given_rng)
         for hand, part, share in zip(hands, parts, tests, strict=True):
             name = f"client-{len(named):0{digits}}"

@@ -1,18 +1,49 @@
 """Examples that belong together, such as one patient's, and so never straddle two splits."""
 
+import re
 from collections.abc import Sequence
 
+from fedmeadow.common.data.columns import heading_key, looks_like_id
 from fedmeadow.common.data.spelling import class_key, note_missing, number_key, spellings
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
 WHAT_GROUPS_ARE = (
     "A column 'group' names patients or the like, which are never split between training and "
-    "test. If it means something else, such as a study arm, rename it."
+    'test. If it means something else, such as a study arm, set data.group-column = "none".'
+)
+_UNITS = (
+    "patient|subject|lesion|case|person|participant|slide|specimen|animal|study|exam|video|mrn|pid"
 )
 # In a Parquet file's metadata: its groups are numbered already, in the order in which to draw them.
 RANKED = b"fedmeadow.ranked-groups"
 _FEW = 10
+
+
+def judge_column(
+    origin: object, heading: str, values: Sequence[str], splits: Sequence[str]
+) -> list[str]:
+    """A doubt, if a column that is not used looks like a group that a split would divide."""
+    known = [value for value in values if value]
+    distinct, key = set(known), heading_key(heading)
+    is_unit = re.fullmatch(rf"({_UNITS})s?", key) or (
+        re.search(_UNITS, key) and (looks_like_id(heading) or key.endswith("id"))
+    )
+    is_id = (looks_like_id(heading) and not key.endswith(("name", "code"))) or all(
+        re.fullmatch(r"[^\W\d]+[-_ ]?\d{2,}", value) for value in distinct
+    )
+    fewest = 3 if is_unit else max(_FEW, len(known) / 20) if is_id else len(known)
+    if not fewest <= len(distinct) < len(known):
+        return []
+    trained = {value for value, split in zip(values, splits, strict=True) if split == "train"}
+    scored = {value for value, split in zip(values, splits, strict=True) if split != "train"}
+    if scored - {""} and not distinct & trained & scored:
+        return []
+    return [
+        f"The column '{heading}' of {origin} looks like a group: {len(known):,} images share "
+        f"{len(distinct):,} values. If it is ignored, one group is both trained and tested on, and "
+        f'the scores are too high. Set data.group-column = "{heading}", or "none" if it is none.'
+    ]
 
 
 def number_groups(
@@ -33,7 +64,8 @@ def number_groups(
             other = "" if len(own) == 1 else f", also written '{trained[key][site]}',"
             raise InputError(
                 f"{origin} has the group '{group}'{other} in both its training and its test "
-                f"split. Move it to one, or leave the splitting to FedMeadow. {WHAT_GROUPS_ARE}"
+                f"split. Move it to one, or leave the splitting to FedMeadow with "
+                f'data.split-column = "none". {WHAT_GROUPS_ARE}'
             )
         elif key in trained:  # sites may each count their patients from 1
             doubtful[group] = None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,11 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cache import CachedSource, Survey
+from fedmeadow.common.data.cache import CachedSource, DiskFullError, Survey
 from fedmeadow.common.data.classes import agree_on_classes, check_sites_spelling
 from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.renaming import unmatched
 from fedmeadow.common.data.sites import classes_by_site, list_sites, number_sites
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
@@ -30,6 +33,7 @@ class Span:
     train_count: int
     tested: bool  # whether it has a test split of its own
     decoded: Decoded
+    names: Callable[[], list[str]] = list  # of its examples; it reads the source again
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,21 @@ class Pool:
     notes: list[str]
     # The sources' own validation splits. Their rows follow all others, and are in neither digest.
     validation_spans: list[Span] = field(default_factory=list)
+    white: int = 0  # as in `Survey`
+    bases: list[str] = field(default_factory=list)  # where the labels came from
+
+    @property
+    def is_grouped(self) -> bool:
+        return len(np.unique(self.groups)) < len(self.groups)
 
     @property
     def validation(self) -> Array:
         return np.arange(self.spans[-1].stop, len(self.labels))
+
+    def example_names(self) -> list[str]:
+        """By row. Empty if the sources have changed since they were read."""
+        names = [name for span in self.spans + self.validation_spans for name in span.names()]
+        return names if len(names) == len(self.labels) else []
 
     def images(self, rows: Array) -> Array:
         images = np.empty((len(rows), *self.spans[0].decoded.images.shape[1:]), np.uint8)
@@ -77,15 +92,25 @@ class Pool:
         return rows if domain is None else rows[self.origins[rows] == self.domains.index(domain)]
 
 
-def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
-    """With `spec`, in the classes and the image shape that were agreed."""
-    names = experiment.data.sources
+def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool = True) -> Pool:
+    """With `spec`, in the classes and the image shape that were agreed.
+
+    Unless it is the `whole` federation's data, it may lack a class that is to be renamed.
+    """
+    data, names = experiment.data, experiment.data.sources
+    listed = spec.classes if spec else data.classes
+    reading = Reading(data.changed(classes=list(listed)), experiment.format == 1)
     by_site, notes = experiment.partition.scheme == "column", list[str]()
     if by_site:
-        names, notes = list_sites(names)
-    sources = dict(zip(_name_sources(names), map(CachedSource, names), strict=True))
+        names, notes = list_sites(names, reading)
+    opened = (CachedSource(name, reading=reading) for name in names)
+    sources = dict(zip(_name_sources(names), opened, strict=True))
     surveys = {title: source.survey for title, source in sources.items()}
-    listed = spec.classes if spec else experiment.data.classes
+    found = [name for source in sources.values() for name in source.as_found.classes]
+    for sentence in unmatched(found, data.rename):
+        if whole and not spec:
+            raise InputError(sentence)
+        notes.append(sentence)
     if not listed:
         _check_holds_classes(surveys)
         check_sites_spelling(classes_by_site(surveys) if by_site else {})
@@ -97,14 +122,18 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
     )
     native = max(survey.native_size for survey in surveys.values())
     channels = max(survey.channels for survey in surveys.values())
-    spec = spec or choose_spec(experiment, classes, channels, native)
+    whites = {title: survey.white for title, survey in surveys.items()}
+    spec = spec or choose_spec(experiment, classes, channels, native, whites)
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
     spans, groups, digest = list[Span](), [], hashlib.sha256()
     for source in sources.values():
-        survey, decoded = source.survey, source.decoded(spec.image_size, spec.channels)
+        survey = source.survey
+        decoded = source.decoded(spec.image_size, spec.channels, spec.rendering)
         start, size = spans[-1].stop if spans else 0, len(survey.labels)
-        spans.append(Span(start, start + size, survey.train_count, survey.has_test, decoded))
+        spans.append(
+            Span(start, start + size, survey.train_count, survey.has_test, decoded, source.namer())
+        )
         groups.append(start + (np.array(survey.groups) if survey.groups else np.arange(size)))
         digest.update(decoded.digest.encode())
         if survey.sites or survey.groups:
@@ -128,6 +157,8 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None) -> Pool:
         digest=digest.hexdigest(),
         arrangement=_digest_arrangement(spans, classes, sites, homes),
         notes=notes + doubts + lacks,
+        white=max(whites.values()),
+        bases=list(dict.fromkeys(survey.basis for survey in surveys.values() if survey.basis)),
     )
     for number, (title, source) in enumerate(sources.items()):
         if source.survey.validation.labels:
@@ -142,14 +173,21 @@ def _with_validation(
     """`labels` has the pool's label for each of the source's."""
     held, start = source.survey.validation, len(pool.labels)
     try:
-        decoded = source.decoded(pool.spec.image_size, pool.spec.channels, validation=True)
+        decoded = source.decoded(
+            pool.spec.image_size, pool.spec.channels, pool.spec.rendering, validation=True
+        )
+    except DiskFullError:
+        raise
     except InputError as error:
         return replace(pool, notes=[*pool.notes, f"The validation split is left out. {error}"])
     count, sites = len(held.labels), {class_key(site): n for n, site in enumerate(pool.sites)}
     homes = [sites[class_key(site)] if sites else 0 for site in held.sites or [title] * count]
     return replace(
         pool,
-        validation_spans=[*pool.validation_spans, Span(start, start + count, 0, False, decoded)],
+        validation_spans=[
+            *pool.validation_spans,
+            Span(start, start + count, 0, False, decoded, source.namer(True)),
+        ],
         labels=np.concatenate([pool.labels, labels[held.labels]]),
         origins=np.concatenate([pool.origins, np.full(count, origin)]),
         homes=np.concatenate([pool.homes, homes]),

@@ -14,7 +14,9 @@ from fedmeadow.common.notices import tell
 def load_proxy(source: str, spec: ModelSpec) -> Decoded:
     """The source's training images, in the shape that the model takes."""
     with _as_proxy():
-        proxy = CachedSource(source, labelled=False).decoded(spec.image_size, spec.channels)
+        proxy = CachedSource(source, labelled=False).decoded(
+            spec.image_size, spec.channels, spec.rendering
+        )
     if len(proxy.images) < 2:
         raise InputError(f"distill.proxy: {source} holds one image, and a batch needs two.")
     return proxy

@@ -1,106 +1,188 @@
-"""A CSV manifest: each image's path and label, and perhaps its site, split and group."""
+"""Tables of labels: each image's path or id, its label, and perhaps a site, split and group."""
 
-import re
-import unicodedata
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from fedmeadow.common.data.columns import TEST, TRAIN, find_column
-from fedmeadow.common.data.source import Source, Split, index_classes
-from fedmeadow.common.data.spelling import means_missing, note_merged
-from fedmeadow.common.data.tables import Sheet, read_table
-from fedmeadow.common.data.validation import labels_among
+from fedmeadow.common.data.columns import TEST, TRAIN, usual_split
+from fedmeadow.common.data.entries import Entry, Listing
+from fedmeadow.common.data.groups import judge_column
+from fedmeadow.common.data.image_index import ImageIndex
+from fedmeadow.common.data.image_table import ImageTable, cell_value, is_missing, open_table
+from fedmeadow.common.data.reading import MEANINGS, NONE, Reading
+from fedmeadow.common.data.several_labels import UNSUPPORTED
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-_MEANINGS = ("path", "label", "site", "split", "group")
-_MISSING = ("-", "?", "na", "null")  # in a file that people type, beside those of `means_missing`
+_Lines = dict[Path, tuple[Entry, Path, int, list[str]]]  # by file: its table, line and cells
 
 
-@dataclass(frozen=True)
-class _Entry:
-    origin: str
-    file: Path
-    cells: dict[str, str]
+def read_manifest(file: Path, reading: Reading) -> Listing:
+    table = open_table(file, ImageIndex(file.parent), reading)
+    if table:
+        reading.check_has_named(file, table.headings)
+    if not table or table.path is None:
+        raise InputError(
+            f"{file} has no row of headings with the columns 'path' and 'label', and no column "
+            "that names images in or below its folder. Name the columns with data.path-column and "
+            "data.label-column. FedMeadow trains on images, not on a table's own values or text."
+        )
+    if not table.has_labels:
+        raise InputError(f"{file} has no column 'label'. {table.how_to_label()}")
+    return read_tables([table], [], reading)
 
 
-def read_manifest(manifest: Path) -> tuple[Source, list[Path]]:
-    """The source, and the image files that it names."""
-    entries, notes = _read_entries(manifest)
-    by_split: dict[str, list[_Entry]] = {}
-    for entry in entries:
-        if (name := entry.cells.get("split", "train").casefold()) not in TRAIN + TEST:
-            raise InputError(f"{entry.origin}: no split '{name}'. {suggest(name, TRAIN + TEST)}")
-        by_split.setdefault(_usual_name(name), []).append(entry)
-    splits = [by_split.pop("train", []), by_split.pop("test", None) or by_split.pop("val", [])]
-    classes, labels = index_classes(entry.cells["label"] for split in splits for entry in split)
-    notes += note_merged(manifest, "class", labels)
-    train, test = (_split(split, labels) for split in splits)
-    held = by_split.get("val", [])
-    names = [entry.cells["label"] for entry in held]
-    validation = _split(held, dict(zip(names, labels_among(classes, names), strict=True)))
-    source = Source(
-        classes,
-        train,
-        test if splits[1] else None,
-        tuple(notes),
-        validation=validation if held else None,
+def read_tables(
+    tables: Sequence[ImageTable], others: Sequence[ImageTable], reading: Reading
+) -> Listing:
+    """`tables` hold the labels, and `others` may say more of the same images."""
+    first = tables[0]
+    place = first.place("label")
+    columns = (
+        "a column for each class" if place is None else f"the column '{first.headings[place]}'"
     )
-    return source, [entry.file for entry in entries]
+    listing = Listing([], f"labels from {columns} of {some(t.file.name for t in tables)}")
+    listing.tables += [table.file for table in tables]
+    lines: _Lines = {}
+    for table in tables:
+        _read_rows(table, listing, lines, table.split if len(tables) > 1 else "")
+    if not any("split" in entry.cells for entry in listing.entries):
+        _split_by_paths(listing, first.index, reading)
+    for entry in listing.entries if len(tables) > 1 else ():
+        entry.cells.setdefault("split", "train")
+    listing.notes += _note_links(first.file, lines)
+    add_columns(listing, [*tables, *others], reading)
+    return listing
 
 
-def manifest_in(folder: Path) -> Path | None:
-    """The folder's one CSV file, if that is a manifest."""
-    files = [f for f in folder.glob("[!.]*") if f.suffix.lower() in SUFFIXES[:2] and f.is_file()]
-    with suppress(InputError):
-        return files[0] if len(files) == 1 and _table(files[0]) else None
-    return None
-
-
-def _table(file: Path) -> Sheet | None:
-    def are_headings(cells: list[str]) -> bool:
-        return all(find_column(file, cells, needed) is not None for needed in _MEANINGS[:2])
-
-    return read_table(file, are_headings)
-
-
-def _usual_name(split: str) -> str:
-    return "train" if split in TRAIN else "test" if split.startswith("test") else "val"
-
-
-def _read_entries(manifest: Path) -> tuple[list[_Entry], list[str]]:
-    if not (table := _table(manifest)):
-        raise InputError(f"{manifest} has no row of headings with the columns 'path' and 'label'.")
-    headings, notes = table.headings, table.notes
-    found = {meaning: find_column(manifest, headings, meaning) for meaning in _MEANINGS}
-    columns = {meaning: place for meaning, place in found.items() if place is not None}
-    entries, lines, listing, real = [], dict[Path, int](), cache(_listing), cache(Path.resolve)
-    for line, row in table.rows:
-        origin = f"{manifest}, line {line}"
-        cells = {meaning: _value(origin, meaning, row[at]) for meaning, at in columns.items()}
-        if not (file := _find(manifest.parent, cells["path"], listing)):
+def add_columns(listing: Listing, tables: Sequence[ImageTable], reading: Reading) -> None:
+    """The columns that the user has named, from any table; and doubts about the other columns."""
+    entries = {entry.file: entry for entry in listing.entries}
+    for meaning in (m for m in ("site", "split", "group") if m in reading.named):
+        having = [(t, place) for t in tables if (place := t.place(meaning)) is not None]
+        if not having:
             raise InputError(
-                f"{origin}: there is no file '{cells['path']}'. Paths start beside the manifest."
+                f"data.{meaning}-column: no table of these images has a column "
+                f"'{reading.column(meaning)}'. They have: "
+                f"{some({h: 0 for t in tables for h in t.headings if h}, 20) or 'none'}."
             )
-        if (first := lines.setdefault(real(file.parent) / file.name, line)) != line:
-            raise InputError(f"{origin}: '{cells['path']}' stands on line {first} already.")
-        entries.append(_Entry(origin, file, cells))
-    unused = [name for place, name in enumerate(headings) if name and place not in columns.values()]
-    if unused:
-        notes.append(f"Columns of {manifest} that are not used: {some(unused)}.")
-    return entries, notes + _note_links(manifest, lines)
+        lacking = {file: e for file, e in entries.items() if meaning not in e.cells}
+        for table, place in having if lacking else ():
+            listing.tables.append(table.file)
+            for (line, row), file in zip(table.rows, table.files, strict=True):
+                if file in lacking and not (meaning == "group" and is_missing(row[place])):
+                    origin = f"{table.file}, line {line}"
+                    lacking[file].cells[meaning] = _value(origin, meaning, row[place], reading)
+        if rest := [entry for entry in lacking.values() if meaning not in entry.cells]:
+            if meaning != "group":
+                raise InputError(f"data.{meaning}-column: no table has a row for {rest[0].file}.")
+            listing.notes.append(
+                f"{len(rest):,} images have no group, so each is split on its own."
+            )
+            for number, entry in enumerate(rest):
+                entry.cells["group"] = f"(no group, {number})"
+    if reading.column("group") != NONE and not any("group" in e.cells for e in listing.entries):
+        for table in tables:
+            _doubt_columns(table, listing, entries)
 
 
-def _note_links(manifest: Path, lines: dict[Path, int]) -> list[str]:
+def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entry]) -> None:
+    used = {table.path, *table.flags, *map(table.place, ("label", "site", "split"))}
+    if not (free := [n for n, heading in enumerate(table.headings) if heading and n not in used]):
+        return
+    rows = {f: row for f, (_, row) in zip(table.files, table.rows, strict=True) if f in entries}
+    splits = [entries[file].split for file in rows if file]
+    for place in free:
+        values = ["" if is_missing(row[place]) else row[place] for row in rows.values()]
+        listing.doubts += judge_column(table.file, table.headings[place], values, splits)
+
+
+def _read_rows(table: ImageTable, listing: Listing, lines: _Lines, split: str) -> None:
+    reading, real, repeats = table.reading, cache(Path.resolve), 0
+    found = {meaning: table.place(meaning) for meaning in MEANINGS} | {"path": table.path}
+    columns = {meaning: place for meaning, place in found.items() if place is not None}
+    unlabelled = _test_is_unlabelled(table, columns, split)
+    for line, row in table.rows:
+        origin, own = f"{table.file}, line {line}", split
+        if "split" in columns:
+            own = _value(origin, "split", row[columns["split"]], reading)
+        if unlabelled and own == "test":
+            continue
+        cells = {
+            meaning: _value(origin, meaning, row[at], reading)
+            for meaning, at in columns.items()
+            if not (meaning == "group" and "group" in reading.named and is_missing(row[at]))
+        }
+        cells |= {"split": own} if own else {}
+        cells |= {"label": table.flagged(origin, row)} if table.flags else {}
+        path = cells.pop("path")
+        file = table.index.find(origin, table.file.parent, path, own or table.split)
+        entry = Entry(f"{file} ({origin})", file, cells)
+        first = lines.setdefault(real(file.parent) / file.name, (entry, table.file, line, row))
+        if first[0] is entry:
+            listing.entries.append(entry)
+        elif (
+            first[0].cells == cells
+            and first[3] != row
+            and file == first[0].file
+            and first[3][columns["path"]] == row[columns["path"]]
+        ):
+            repeats += 1  # a row for each box or remark
+        else:
+            where = f" of {first[1]}" * (first[1] != table.file)
+            other = f" {UNSUPPORTED}" * (first[0].cells["label"] != cells["label"])
+            raise InputError(f"{origin}: '{path}' stands on line {first[2]}{where} already.{other}")
+    used = {*columns.values(), *table.flags}
+    unused = [name for place, name in enumerate(table.headings) if name and place not in used]
+    notes = {
+        f"Columns of {table.file} that are not used: {some(unused)}.": unused,
+        f"{repeats:,} rows of {table.file} repeat an image, which counts once.": repeats,
+        f"Left out of {table.file}, since they have no labels: its test rows.": unlabelled,
+    }
+    listing.notes += [*table.notes, *(note for note, applies in notes.items() if applies)]
+
+
+def _test_is_unlabelled(table: ImageTable, columns: dict[str, int], split: str) -> bool:
+    """As in a competition, which keeps those labels to itself."""
+    if "label" not in columns:
+        return False
+    tested, others = set[str](), set[str]()
+    for _, row in table.rows:
+        own = usual_split(row[columns["split"]]) if "split" in columns else split
+        (tested if own == "test" else others).add(row[columns["label"]])
+    return bool(tested) and tested <= {"", "-1"} - others
+
+
+def _value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
+    value = cell_value(origin, meaning, cell, reading)
+    if meaning != "split":
+        return value
+    if not (split := usual_split(value)):
+        raise InputError(f"{origin}: no split '{value}'. {suggest(value, TRAIN + TEST)}")
+    return split
+
+
+def _split_by_paths(listing: Listing, index: ImageIndex, reading: Reading) -> None:
+    splits = [index.split_of(entry.file) for entry in listing.entries]
+    if reading.column("split") or "train" not in splits or not {"test", "val"} & set(splits):
+        return
+    if all(splits):
+        listing.basis += ", and splits from the images' folders"
+        for entry, split in zip(listing.entries, splits, strict=True):
+            entry.cells["split"] = split
+    else:
+        listing.doubts.append(
+            "Some images lie in folders named for a split, and "
+            f"{listing.entries[splits.index('')].file} "
+            'does not. Name a column of splits with data.split-column, or set that to "none" to '
+            "split all images anew."
+        )
+
+
+def _note_links(manifest: Path, lines: _Lines) -> list[str]:
     """Not refused: tools such as DVC link equal images to one file by themselves."""
     firsts, pairs = dict[tuple[int, int], int](), []
-    for file, line in lines.items():
+    for file, (_, _, line, _) in lines.items():
         status = file.stat()  # some file systems give no inode numbers
         if (
             status.st_ino
@@ -112,51 +194,3 @@ def _note_links(manifest: Path, lines: dict[Path, int]) -> list[str]:
         "If it is both trained and tested on, the scores are too high."
     )
     return [note] if pairs else []
-
-
-def _value(origin: str, meaning: str, cell: str) -> str:
-    """A name as it was meant, whatever a spreadsheet has made of one that looks like a number."""
-    if cell.casefold() in _MISSING or means_missing(cell) or re.search(r"[\0-\x08\n-\x1f]", cell):
-        raise InputError(f"{origin}: {cell[:40]!r} is no {meaning}. Mend or remove the row.")
-    thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
-    if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell) or (thousands and meaning == "label"):
-        raise InputError(
-            f"{origin}: the {meaning} '{cell}' is a number that may have been rounded or "
-            "reformatted. Write it in plain digits, in a column formatted as text."
-        )
-    plain = re.sub(r"\D", "", cell) if thousands else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
-    return unicodedata.normalize("NFKC", plain) if plain.isdecimal() else cell
-
-
-def _find(folder: Path, path: str, listing: Callable[[Path], dict[str, str]]) -> Path | None:
-    """As written, or else as Windows and macOS would find it."""
-    try:
-        if (folder / path).is_file():
-            return folder / path
-        wanted = folder / path.replace("\\", "/")
-        found = Path(wanted.anchor)
-        for part in wanted.parts[1:]:
-            found /= part if (found / part).exists() else listing(found).get(_fold(part), part)
-        return found if found.is_file() else None
-    except OSError:
-        return None
-
-
-def _listing(folder: Path) -> dict[str, str]:
-    return {_fold(entry.name): entry.name for entry in sorted(folder.iterdir())}
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _split(entries: list[_Entry], labels: dict[str, int]) -> Split:
-    def column(meaning: str) -> list[str]:
-        return [entry.cells[meaning] for entry in entries if meaning in entry.cells]
-
-    return Split(
-        np.array([labels[label] for label in column("label")], int),
-        lambda: ((f"{entry.file} ({entry.origin})", entry.file) for entry in entries),
-        column("site"),
-        column("group"),
-    )

@@ -9,6 +9,8 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.columns import TEST, VALIDATION, heading_key
+from fedmeadow.common.data.reading import NONE, USUAL, Reading
+from fedmeadow.common.data.several_labels import UNSUPPORTED
 from fedmeadow.common.data.source import (
     Source,
     Split,
@@ -31,18 +33,33 @@ _WORDS = {
 }
 
 
-def read_npz(file: Path) -> Source:
+def read_npz(file: Path, reading: Reading = USUAL) -> Source:
     arrays = _load(file)
     keys = {heading_key(name): name for name in arrays}
+    words: dict[str, tuple[str, ...]] = dict(_WORDS)
+    for meaning in ("image", "label", "site", "group"):
+        if named := heading_key(reading.column(meaning)):
+            words[f"{meaning}s"] = () if named == NONE else (named,)
+            if named != NONE and not {named, f"train{named}", f"{named}train"} & keys.keys():
+                raise InputError(
+                    f"{file} has no array '{reading.column(meaning)}'. It has: {some(arrays)}."
+                )
+    if reading.column("split"):
+        raise InputError(f"data.split-column: {file} has its splits in the names of its arrays.")
 
     def take(meaning: str, split: str) -> Array | None:
-        names = (key for word in _WORDS[meaning] for key in (split + word, word + split))
+        names = (key for word in words[meaning] for key in (split + word, word + split))
         return next((arrays.pop(keys.pop(name)) for name in names if name in keys), None)
 
     def first_split(*names: str) -> tuple[Array, Array, str] | None:
         for name in names:
             if (images := take("images", name)) is not None:
                 labels = take("labels", name)
+                if labels is not None and labels.ndim == 2 and labels.shape[1] > 1:
+                    raise InputError(
+                        f"{file} has {labels.shape[1]} labels an image. {UNSUPPORTED} Save the one "
+                        "to train on as an array, and name it with data.label-column."
+                    )
                 if labels is None or not labels.ndim or labels.size != len(labels):
                     raise InputError(f"{file} needs one label an image, as in 'y' or 'y_{name}'.")
                 return _channels_last(file, images), labels.reshape(-1), name
@@ -109,7 +126,7 @@ def _white(file: Path, splits: list[Array]) -> int:
         return 1 if max(images.max() for images in splits) == 1 else 255
     lows, highs = ([float(end(images)) for images in splits] for end in (np.min, np.max))
     low, high = float(np.min(lows)), float(np.max(highs))
-    white = 1 if high <= 1 else 65535 if splits[0].dtype == np.uint16 and high >= 4096 else 255
+    white = 1 if high <= 1 else 65535 if splits[0].dtype == np.uint16 and high > 255 else 255
     # Small values above 1 may be standardised ones, or one split may have another scale.
     if not 0 <= low <= high <= white or (white > 1 and min(highs) < 16):
         raise InputError(

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.cache import Survey
 from fedmeadow.common.data.columns import names_split
-from fedmeadow.common.data.read_manifest import manifest_in
+from fedmeadow.common.data.folder_tables import FolderTables, tables_in
+from fedmeadow.common.data.image_index import ImageIndex
+from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.data.source import check_names, index_classes, list_files
 from fedmeadow.common.data.spelling import (
     bare_key,
@@ -18,18 +19,31 @@ from fedmeadow.common.data.spelling import (
     note_missing,
     spellings,
 )
+from fedmeadow.common.data.survey import Survey
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
 
-def list_sites(sources: list[str]) -> tuple[list[str], list[str]]:
+def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str], list[str]]:
     """The sources, of which one folder stands for the folders in it; and notes."""
     if len(sources) > 1 or not (root := Path(sources[0])).is_absolute() or not root.is_dir():
         return sources, []
     files = [file.relative_to(root) for file in list_files(root)]
     folders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     loose = [file for file in files if len(file.parts) == 1]
-    if not folders or manifest_in(root) or any(file.suffix.lower() == ".parquet" for file in loose):
+    if not folders or any(file.suffix.lower() == ".parquet" for file in loose):
+        return sources, []
+    shared = [file for file in files if len(file.parts) == 1 or names_split(file.parts[0])]
+    tables = FolderTables(tables_in(root, [root / f for f in shared]), ImageIndex(root), reading)
+    named = reading.named.keys() & {"label", "site"}
+    if (
+        tables.manifest
+        or (tables.labelled and named)
+        or any(
+            table.place("site") is not None
+            for table in (tables.listed if named else tables.labelled)
+        )
+    ):
         return sources, []
     check_names(root, folders)
     if splits := list(filter(names_split, folders)):
@@ -46,7 +60,8 @@ def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array, list[
     if len(surveys) == 1 and not next(iter(surveys.values())).sites:
         raise InputError(
             f'partition.scheme = "column" finds no sites in {next(iter(surveys))}. It needs a '
-            "column 'site', a folder with one folder a site, or a list of sources."
+            "column 'site' or data.site-column, a folder with one folder a site, or a list of "
+            "sources."
         )
     column = [
         site

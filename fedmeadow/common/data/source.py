@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.several_labels import UNSUPPORTED
 from fedmeadow.common.data.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text_file
@@ -30,6 +32,14 @@ class Split:
     sites: Sequence[str] = ()
     groups: Sequence[str] = ()
 
+    def only(self, chosen: Sequence[bool]) -> "Split":
+        return Split(
+            self.labels[np.array(chosen, bool)],
+            lambda: compress(self.images(), chosen),
+            list(compress(self.sites, chosen)),
+            list(compress(self.groups, chosen)),
+        )
+
 
 @dataclass(frozen=True)
 class Source:
@@ -40,6 +50,10 @@ class Source:
     inner_names: tuple[str, ...] = ()  # of folders that recur inside the class folders
     ranked_groups: bool = False  # whether the groups are numbers from 0, whose order is kept
     validation: Split | None = None  # only beside a test split
+    basis: str = ""  # where the labels came from, if there was a choice
+    # Evidence against this reading, each with the key that settles it. It refuses a strict run.
+    doubts: tuple[str, ...] = ()
+    class_doubts: tuple[str, ...] = ()  # those that listing the classes settles
 
 
 def array_split(origin: str, images: Array, labels: Array) -> Split:
@@ -106,6 +120,8 @@ def name_labels(
 ) -> tuple[list[str], list[Array], list[str]]:
     """The classes, each split's labels, and notes; from text, or numbers that `names` may name."""
     flat = [value for split in values for value in split]
+    if any(isinstance(value, list) for value in flat):
+        raise InputError(f"{origin} has a list of labels for each image. {UNSUPPORTED}")
     if flat and all(isinstance(value, str | bytes) for value in flat):
         text = {value: as_text(value) for value in set(flat)}
         classes, index = index_classes(text.values())

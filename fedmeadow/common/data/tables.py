@@ -1,8 +1,10 @@
-"""The rows of a CSV file, as spreadsheets and people save it."""
+"""The rows of a CSV file, as spreadsheets and people save it, or of JSON Lines."""
 
 import csv
 import io
+import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -26,16 +28,50 @@ class Sheet:
     notes: list[str]
 
 
-def read_table(file: Path, are_headings: Callable[[list[str]], bool]) -> Sheet | None:
-    """None without such headings."""
+def read_table(file: Path, *tests: Callable[[list[str]], bool]) -> Sheet | None:
+    """Its headings are the line that passes the earliest test, or else the first full line."""
     saved = read_text_file(file, LARGEST_TABLE)
-    lines = io.StringIO(saved.text.replace("\0", "").rstrip("\x1a"))
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADINGS), start=1):
-        for separator in _SEPARATORS:
-            headings = _cells(file, line.lstrip("# "), separator)
-            if are_headings(headings):
-                return Sheet(headings, _rows(file, lines, number, separator, headings), saved.notes)
+    text = saved.text.replace("\0", "").rstrip("\x1a")
+    if file.suffix.lower() == ".jsonl":
+        return _json_lines(file, text, saved.notes)
+    lines = io.StringIO(text)
+    above = list(islice(lines, _LINES_ABOVE_HEADINGS))
+    readings = [
+        (number, separator, _cells(file, line.lstrip("# "), separator))
+        for number, line in enumerate(above, start=1)
+        for separator in _SEPARATORS
+    ]
+    widths = Counter(len(cells) for _, _, cells in readings if len(cells) > 1)
+    width = max(widths, key=lambda own: (widths[own], own), default=2)
+
+    def is_full(cells: list[str]) -> bool:
+        return len(cells) == width and sum(map(bool, cells)) >= max(2, 0.7 * width)
+
+    for test in (*tests, is_full):
+        for number, separator, headings in readings:
+            if test(headings):
+                rest = chain(above[number:], lines)
+                return Sheet(headings, _rows(file, rest, number, separator, headings), saved.notes)
     return None
+
+
+def _json_lines(file: Path, text: str, notes: list[str]) -> Sheet:
+    records = {}
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            if line.strip():
+                records[number] = {key: _json_cell(v) for key, v in json.loads(line).items()}
+        except (AttributeError, RecursionError, ValueError):
+            raise InputError(f"{file}, line {number}: not one JSON object.") from None
+    headings = list(dict.fromkeys(key for record in records.values() for key in record))
+    rows = ((number, [own.get(key, "") for key in headings]) for number, own in records.items())
+    return Sheet(headings, rows, notes)
+
+
+def _json_cell(value: object) -> str:
+    if isinstance(value, list):
+        return "|".join(map(str, value))
+    return "" if value is None else _tidy(str(value))
 
 
 def _cells(file: Path, line: str, separator: str) -> list[str]:

@@ -13,10 +13,19 @@ from fedmeadow.common.device import seeded
 _PADDING = 4
 _DEGREES = 15
 _THROUGH_TORCHVISION = ("crop-flip-rotate", "autoaugment")
+_IN_PLACE = ("turn", "colour", "turn-colour")  # nothing is cropped, and no border appears
+_JITTER, _TINT, _STEPS = 0.2, 0.05, 1000
 
 
 def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor:
-    """For each image a row offset, a column offset, whether to mirror it, and perhaps a seed."""
+    """For each image a row offset, a column offset, whether to mirror it, and perhaps a seed.
+
+    Or, for a policy that works in place: three flips, and then six changes of colour.
+    """
+    if policy in _IN_PLACE:
+        flips = torch.randint(2, (count, 3), generator=generator)
+        colours = torch.randint(-_STEPS, _STEPS + 1, (count, 6), generator=generator)
+        return torch.cat([flips, colours], dim=1)
     offsets = torch.randint(2 * _PADDING + 1, (count, 2), generator=generator)
     columns = [
         offsets,
@@ -28,6 +37,9 @@ def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor
 
 
 def augment(policy: Augmentation, images: Tensor, draws: Tensor) -> Tensor:
+    if policy in _IN_PLACE:
+        images = _turn(images, draws[:, :3]) if "turn" in policy else images
+        return _recolour(images, draws[:, 3:] / _STEPS) if "colour" in policy else images
     images = crop_flip(images, draws)
     if policy not in _THROUGH_TORCHVISION:
         return images
@@ -55,6 +67,25 @@ def crop_flip(images: Tensor, draws: Tensor) -> Tensor:
     columns = draws[:, 1:2] + torch.where(draws[:, 2:3] == 1, across.flip(0), across)
     image = torch.arange(count, device=images.device)
     return padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def _turn(images: Tensor, flips: Tensor) -> Tensor:
+    """One of a square's eight turns and mirror images."""
+    down, across, diagonal = flips.bool().T[..., None, None, None]
+    images = torch.where(down, images.flip(1), images)
+    images = torch.where(across, images.flip(2), images)
+    return torch.where(diagonal, images.transpose(1, 2), images).contiguous()
+
+
+def _recolour(images: Tensor, draws: Tensor) -> Tensor:
+    """torchvision's ColorJitter draws once a call, so it would give a whole batch one change."""
+    brightness, contrast, saturation = (1 + _JITTER * draws[:, :3]).T[..., None, None, None]
+    pixels = images.float() * brightness
+    pixels = torch.lerp(pixels.mean((1, 2, 3), keepdim=True), pixels, contrast)
+    if images.shape[3] == 3:
+        pixels = torch.lerp(pixels.mean(3, keepdim=True), pixels, saturation)
+        pixels = pixels * (1 + _TINT * draws[:, None, None, 3:])
+    return pixels.round().clamp(0, 255).byte()
 
 
 @cache

@@ -1,5 +1,6 @@
 """The models of timm and torchvision, and their published weights."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from fedmeadow.common.errors import InputError, explain, import_extra, suggest
 from fedmeadow.common.models.spec import ModelSpec
 
 Normalisation = tuple[list[float], list[float]]  # the mean and the deviation of each channel
+_FIXED_SIZE = 224  # of torchvision's transformers
 
 
 class Library(Protocol):
@@ -78,6 +80,11 @@ class _Torchvision:
         module: nn.Module = models.get_model(plain, num_classes=len(spec.classes))
         if hasattr(module, "aux_logits"):
             raise InputError(f"model.name: torchvision's {plain} has several heads. Take timm's.")
+        if plain.startswith(("vit_", "maxvit_")) and spec.image_size != _FIXED_SIZE:
+            raise InputError(
+                f"model.name = '{spec.architecture}' takes only data.image-size = {_FIXED_SIZE}, "
+                f"not {spec.image_size}. Set that, or take timm's, which fits other sizes."
+            )
         return module
 
     def normalisation(self, name: str) -> Normalisation:
@@ -88,7 +95,7 @@ class _Torchvision:
         state: Mapping[str, Tensor] = self._weights(name).get_state_dict(
             progress=False, check_hash=True, weights_only=True
         )
-        return state
+        return {_current_name(key): tensor for key, tensor in state.items()}
 
     def _weights(self, name: str) -> Any:
         plain, _, tag = name.partition(".")
@@ -107,6 +114,12 @@ class _Torchvision:
                 f"model.name: torchvision has no model '{plain}'. {suggest(plain, known)}"
             )
         return models
+
+
+def _current_name(key: str) -> str:
+    """The files of DenseNet and of the first ViTs are older than their layers' names."""
+    key = re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", key)
+    return key.replace(".mlp.linear_1.", ".mlp.0.").replace(".mlp.linear_2.", ".mlp.3.")
 
 
 LIBRARIES: dict[str, Library] = {"timm": _Timm(), "torchvision": _Torchvision()}

@@ -5,11 +5,17 @@ from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
-from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
+from fedmeadow.common.models.weights_file import (
+    MODEL_FILE,
+    MODEL_FORMAT,
+    PERSONAL_FILE,
+    PLAIN_MODEL_FORMAT,
+)
 
 NO_GLOBAL_HEAD = (
     "This method trains no global head, so model.safetensors cannot predict. "
@@ -18,7 +24,8 @@ NO_GLOBAL_HEAD = (
 
 
 def save_model(path: Path, spec: ModelSpec, arrays: Arrays, head_trained: bool = True) -> None:
-    MODEL_FORMAT.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
+    stored = PLAIN_MODEL_FORMAT if spec.rendering == PLAIN else MODEL_FORMAT
+    stored.write(path, arrays, {"spec": spec.model_dump(), "head_trained": head_trained})
 
 
 def check_predicts(model: Classifier) -> Classifier:

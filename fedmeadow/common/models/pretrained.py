@@ -13,11 +13,13 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
 from fedmeadow.common.models.libraries import LIBRARIES
 from fedmeadow.common.models.spec import ModelSpec, library_of
+from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
 from fedmeadow.common.text import printable
 
 # What DataParallel, torch.compile, Lightning and our own timm models put before every name.
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "body.")
+_OTHER_SIZE = " Set data.image-size to the size that the weights were trained at, often 224."
 
 
 def with_preprocessing(experiment: Experiment) -> Experiment:
@@ -38,6 +40,8 @@ def with_preprocessing(experiment: Experiment) -> Experiment:
 
 def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
     """From the seed, with the pre-trained backbone if there is one. The head is always fresh."""
+    for architecture in experiment.model.names:
+        try_one_batch(spec.variant(architecture), experiment.data.strict)
     model, source = build_model(spec, experiment.seed).arrays(), experiment.model.pretrained
     if not source:
         return model
@@ -54,6 +58,8 @@ def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
             raise InputError(
                 f"model.pretrained does not fit model.name = '{spec.architecture}': '{name}' needs "
                 f"the shape {fresh.shape}, and {origin} {held}."
+                + _OTHER_SIZE
+                * (tensor is not None and "pos_embed" in name)
             )
         if not tensor.float().isfinite().all():
             raise InputError(f"model.pretrained: '{name}' in {origin} holds NaN or infinity.")

@@ -1,12 +1,14 @@
 """All that is needed to rebuild a model and feed it, apart from its weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
 from fedmeadow.common.config.settings import Experiment, Model, Norm
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.inputs.rendering import PLAIN, Rendering
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.
 IMAGE_SIZES = {
@@ -36,6 +38,11 @@ class ModelSpec(BaseModel, frozen=True):
     std: tuple[float, ...] = (0.5,)
     width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
     norm: Norm = "batch"
+    rendering: Rendering = PLAIN
+
+    @model_serializer(mode="wrap")
+    def _as_earlier_releases_wrote_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "rendering" or self.rendering != PLAIN}
 
     @property
     def label(self) -> str:
@@ -95,7 +102,11 @@ def check_norm(model: Model) -> None:
 
 
 def choose_spec(
-    experiment: Experiment, classes: Sequence[str], channels: int, native_size: int
+    experiment: Experiment,
+    classes: Sequence[str],
+    channels: int,
+    native_size: int,
+    whites: Mapping[str, int] | None = None,
 ) -> ModelSpec:
     """The experiment's first model, for data of this kind. A given mean fixes the channels."""
     model = experiment.model
@@ -112,4 +123,5 @@ def choose_spec(
         mean=tuple(model.mean or [0.5]),
         std=tuple(model.std or [0.5]),
         norm=model.norm,
+        rendering=Rendering.chosen(experiment.data, whites or {}),
     )

@@ -10,7 +10,8 @@ from fedmeadow.common.storage import Format, read_header
 
 MODEL_FILE = "model.safetensors"
 PERSONAL_FILE = "personal.safetensors"
-MODEL_FORMAT = Format("model", 2)
+MODEL_FORMAT = Format("model", 3)
+PLAIN_MODEL_FORMAT = Format("model", 2)  # enough for a model that earlier releases feed rightly
 
 
 def locate_weights(source: str) -> Path:

@@ -84,6 +84,8 @@ class SiteInfo(BaseModel, frozen=True):
     # A checkpoint of format 1 lacks these two.
     arrangement: str = Field("", max_length=64)
     counts: ClassCounts | None = None
+    white: int = Field(0, ge=0, le=65535)  # of its 16-bit files, if it has any
+    grouped: bool = False  # whether its splits keep groups, such as patients, whole
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

@@ -22,7 +22,12 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         raise InputError("The sites have one class between them; a classifier needs two or more.")
     native = max(info.native_size for info in infos.values())
     channels = 3 if any(info.channels > 1 for info in infos.values()) else 1
-    spec = choose_spec(experiment, classes, channels, native)
+    whites = {name: info.white for name, info in infos.items()}
+    spec = choose_spec(experiment, classes, channels, native, whites)
+    if loose := [name for name, info in infos.items() if not info.grouped]:
+        notes.append(
+            f"No groups, such as patients, at {some(loose)}: each image is split on its own."
+        )
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
     if grey := [name for name, info in infos.items() if info.channels < spec.channels]:

@@ -192,4 +192,8 @@ def _change(old: SiteInfo, new: SiteInfo) -> str | None:
         return "images or labels"
     if old.samples != new.samples or old.arrangement not in ("", new.arrangement):
         return "split"
-    return "counts by class" if old.counts not in (None, new.counts) else None
+    if old.counts is None or new.counts is None:
+        return None
+    # Not the validation counts: earlier releases left a source's own validation split out.
+    same = (old.counts.train, old.counts.test) == (new.counts.train, new.counts.test)
+    return None if same else "counts by class"

@@ -1,0 +1,42 @@
+"""What was understood of the data, in words, before anything is trained."""
+
+from collections import Counter
+
+import numpy as np
+
+from fedmeadow.common.data.federation import Federation
+from fedmeadow.common.inputs.rendering import Rendering
+from fedmeadow.common.text import some
+
+
+def account_of(federation: Federation) -> str:
+    pool, held = federation.pool, federation.holdings.values()
+    train = np.concatenate([own.train for own in held])
+    validation = sum(len(own.validation) for own in held)
+    trained, tested = (Counter(pool.labels[rows].tolist()) for rows in (train, federation.test))
+    classes = pool.spec.classes
+    by_class = (f"{name} {trained[n]:,}/{tested[n]:,}" for n, name in enumerate(classes))
+    given = {span.tested for span in pool.spans}
+    whose = {True: "the data's own", False: "a fifth of each class"}
+    sentences = [
+        f"{len(train):,} training examples of {len(classes)} classes ({some(classes, 10)}), "
+        f"{'colour' if pool.spec.channels > 1 else 'grey'}, about {pool.native_size} pixels, "
+        + f"{validation:,} validation examples, " * bool(validation)
+        + f"and {len(federation.test):,} test examples.",
+        f"Training/test by class: {some(by_class, 20)}.",
+        f"The test split is {' or '.join(whose[own] for own in sorted(given))}.",
+        *(f"Read with {basis}." for basis in pool.bases[:3]),
+        *([f"The {len(pool.sites)} sites are {some(pool.sites, 10)}."] if pool.sites else []),
+        f"No split divides any of its {len(np.unique(pool.groups)):,} groups."
+        if pool.is_grouped
+        else "No group is named, so each example is split on its own.",
+        *([_scale(pool.spec.rendering)] if pool.white or pool.spec.rendering.window else []),
+    ]
+    return " ".join(sentences)
+
+
+def _scale(rendering: Rendering) -> str:
+    if rendering.window == "image":
+        return "Each 16-bit or DICOM image is scaled by its own range."
+    low, high = rendering.window or (0, rendering.white)
+    return f"In 16-bit images, {low:g} is black and {high:g} is white."

@@ -1,0 +1,73 @@
+"""Image files with what folders and tables say of each, and the source that they make."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.data import dicom
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.data.spelling import note_merged
+from fedmeadow.common.data.validation import labels_among
+
+
+@dataclass(frozen=True)
+class Entry:
+    origin: str  # for messages
+    file: Path
+    cells: dict[str, str]  # by meaning; a split is "train", "test" or "val"
+
+    @property
+    def split(self) -> str:
+        return self.cells.get("split", "train")
+
+
+@dataclass
+class Listing:
+    """The rest is as in `Source`."""
+
+    entries: list[Entry]
+    basis: str
+    tables: list[Path] = field(default_factory=list)  # that were used
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    class_doubts: list[str] = field(default_factory=list)
+    inner_names: tuple[str, ...] = ()
+
+
+def make_source(origin: Path, listing: Listing, reading: Reading) -> Source:
+    entries, basis = listing.entries, listing.basis
+    if not any("group" in entry.cells for entry in entries) and reading.column("group") != NONE:
+        patients = dicom.patients([entry.file for entry in entries])
+        for entry, patient in zip(entries, patients, strict=False):
+            entry.cells["group"] = patient
+        basis += ", and groups from the patients in the DICOM headers" * bool(patients)
+    train, test, held = ([e for e in entries if e.split == s] for s in ("train", "test", "val"))
+    if reading.column("split") == NONE:
+        train, test, held = entries, [], []
+    if not test:
+        test, held = held, []
+    classes, labels = index_classes(entry.cells["label"] for entry in train + test)
+
+    def numbered(own: list[Entry]) -> Split:
+        return _split(own, np.array([labels[entry.cells["label"]] for entry in own], int))
+
+    held_labels = labels_among(classes, (entry.cells["label"] for entry in held))
+    return Source(
+        classes,
+        numbered(train),
+        numbered(test) if test else None,
+        (*listing.notes, *note_merged(origin, "class", labels)),
+        listing.inner_names,
+        validation=_split(held, held_labels) if held else None,
+        basis=basis,
+        doubts=tuple(listing.doubts),
+        class_doubts=tuple(listing.class_doubts),
+    )
+
+
+def _split(entries: list[Entry], labels: Array) -> Split:
+    sites, groups = ([e.cells[m] for e in entries if m in e.cells] for m in ("site", "group"))
+    return Split(labels, lambda: ((entry.origin, entry.file) for entry in entries), sites, groups)

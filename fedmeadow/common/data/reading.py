@@ -1,0 +1,63 @@
+"""What a user has said about how to read a source."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.columns import find_column, heading_key
+from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+NONE = "none"  # as a column's name: there is no such column, whatever the headings say
+MEANINGS = ("path", "label", "site", "split", "group")
+
+
+@dataclass(frozen=True)
+class Reading:
+    data: Data = field(default_factory=Data)
+    # An experiment of format 1 keeps its examples, also where we can now read more of a folder.
+    first_format: bool = False
+
+    def column(self, meaning: str) -> str:
+        heading: str = getattr(self.data, f"{'path' if meaning == 'image' else meaning}_column")
+        return heading
+
+    @cached_property
+    def named(self) -> dict[str, str]:
+        return {m: self.column(m) for m in MEANINGS if self.column(m) not in ("", NONE)}
+
+    @cached_property
+    def known_labels(self) -> frozenset[str]:
+        """Names that the user has written out, and so means, however odd they look."""
+        return frozenset(map(class_key, (*self.data.classes, *self.data.rename)))
+
+    @property
+    def stamp(self) -> list[object]:
+        """All that changes what a reader returns."""
+        return [*map(self.column, MEANINGS), self.first_format]
+
+    def find(self, origin: object, headings: Sequence[str], meaning: str) -> int | None:
+        if (wanted := self.column(meaning)) == NONE:
+            return None
+        if wanted and headings.count(wanted) == 1:
+            return headings.index(wanted)
+        place = find_column(origin, headings, meaning, wanted)
+        taken = map(heading_key, self.named.values())
+        return (
+            None
+            if place is None or (not wanted and heading_key(headings[place]) in taken)
+            else place
+        )
+
+    def check_has_named(self, origin: object, headings: Sequence[str]) -> None:
+        for meaning, heading in self.named.items():
+            if self.find(origin, headings, meaning) is None:
+                has = f"It has: {some(filter(None, headings), 20)}." if headings else ""
+                raise InputError(
+                    f"data.{meaning}-column: {origin} has no column '{heading}'. {has}".strip()
+                )
+
+
+USUAL = Reading()

@@ -1,0 +1,104 @@
+"""What a source holds, found without decoding it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from fedmeadow.common.data import images
+from fedmeadow.common.data.groups import number_groups
+from fedmeadow.common.data.renaming import new_names
+from fedmeadow.common.data.source import (
+    Source,
+    Split,
+    check_class_count,
+    check_names,
+    index_classes,
+)
+from fedmeadow.common.data.validation import Validation, survey_validation
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import printable
+
+
+class Survey(BaseModel, frozen=True):
+    classes: list[str]
+    labels: list[int]  # training examples first, then the test split if there is one
+    train_count: int
+    has_test: bool
+    native_size: int
+    channels: int
+    sites: list[str]  # by example, like `groups`, or empty
+    groups: list[int]
+    inner_names: list[str]
+    notes: list[str]
+    validation: Validation = Validation()  # not among the examples above
+    white: int = 0  # of the fewest bits that hold its 16-bit files' values, if it has any
+    # As in `Source`:
+    basis: str = ""
+    doubts: list[str] = []
+    class_doubts: list[str] = []
+
+    def renamed(self, rename: Mapping[str, str]) -> Self:
+        if (names := new_names(self.classes, rename)) == self.classes:
+            return self
+        classes, index = index_classes(names)
+        new, held = [index[name] for name in names], self.validation
+        return self.model_copy(
+            update={
+                "classes": classes,
+                "labels": [new[label] for label in self.labels],
+                "validation": held.model_copy(update={"labels": [new[n] for n in held.labels]}),
+            }
+        )
+
+
+def splits_of(source: Source, labelled: bool) -> list[Split]:
+    return [source.train, source.test] if source.test and labelled else [source.train]
+
+
+def take_survey(name: str, source: Source, labelled: bool) -> Survey:
+    check_class_count(name, len(source.classes))
+    check_names(name, source.classes)
+    if not (train_count := len(source.train.labels)):
+        raise InputError(f"{name} holds no training examples.")
+    splits = splits_of(source, labelled)
+    forms = Counter(images.inspect(raw) for split in splits for raw in split.images())
+    sites, named = (_column(name, splits, meaning) for meaning in ("sites", "groups"))
+    if source.ranked_groups and all(group.isdecimal() for group in named):
+        groups, notes = (
+            np.unique(list(map(int, named)), return_inverse=True)[1].tolist(),
+            list[str](),
+        )
+    else:
+        groups, notes = number_groups(name, named, sites, train_count)
+    validation, left_out = survey_validation(name, source)
+    return Survey(
+        classes=source.classes,
+        labels=np.concatenate([split.labels for split in splits]).tolist(),
+        train_count=train_count,
+        has_test=source.test is not None,
+        native_size=int(np.median([form.size for form in forms.elements()])),
+        channels=3 if any(form.coloured for form in forms) else 1,
+        sites=sites,
+        groups=groups,
+        inner_names=list(map(printable, source.inner_names)),
+        notes=_printable(*source.notes, *notes, *left_out),
+        validation=validation,
+        white=max(form.white for form in forms),
+        basis=printable(source.basis),
+        doubts=_printable(*source.doubts),
+        class_doubts=_printable(*source.class_doubts),
+    )
+
+
+def _printable(*sentences: str) -> list[str]:
+    return [printable(sentence, 2000) for sentence in sentences]
+
+
+def _column(name: str, splits: list[Split], meaning: str) -> list[str]:
+    cells = [cell for split in splits for cell in getattr(split, meaning)]
+    if cells and len(cells) != sum(len(split.labels) for split in splits):
+        raise InputError(f"{name} gives {meaning} for only some of its examples.")
+    return cells

@@ -1,0 +1,80 @@
+"""Trained weights, back in the class that built the model."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from fedmeadow.common.arrays import nest, unnest
+from fedmeadow.common.device import seeded
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_tensors, tukey
+from fedmeadow.common.models.foreign import adopt_module, make_module
+from fedmeadow.common.models.heads import as_linear
+from fedmeadow.common.models.spec import is_factory, library_of
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.storage import write_bytes
+
+SUFFIX = ".safetensors"
+_OTHERWISE = "api.load_into adds that to an object of your class."
+
+
+def export_state(model: Classifier, to: Path) -> None:
+    """A plain state dict. Its metadata describes the model's input and classes."""
+    if to.exists():
+        raise InputError(f"{to} exists already. Choose another file.")
+    spec = model.spec
+    if not (is_factory(spec.architecture) or library_of(spec.architecture) == "torchvision"):
+        raise InputError(
+            f"A state dict is for your own class or torchvision's, and '{spec.architecture}' is "
+            "neither. Export it as ONNX, or load it with api.load_model."
+        )
+    if model.power is not None:
+        raise InputError(
+            f"This model transforms its features before its head, which no state dict can say. "
+            f'{_OTHERWISE} Or train with ccvr.transform = "none".'
+        )
+    with seeded(derive_seed(0, "model")):
+        fresh = make_module(spec).state_dict()  # for the constants that do not travel
+    head, trained = _trained_state(model)
+    if f"{head}.bias" not in fresh and trained.pop(f"{head}.bias").any():
+        raise InputError(f"Training gave '{head}' a bias, which your class lacks. {_OTHERWISE}")
+    state = {
+        k: t.clone(memory_format=torch.contiguous_format) for k, t in (fresh | trained).items()
+    }
+    write_bytes(to, save(state, {key: json.dumps(v) for key, v in spec.model_dump().items()}))
+
+
+def load_into(module: nn.Module, model: Classifier) -> None:
+    """`model` was built from a copy of `module`."""
+    name, trained = _trained_state(model)
+    head = module.get_submodule(name)
+    assert isinstance(head, nn.Linear)
+    if head.bias is None:
+        head.bias = nn.Parameter(head.weight.new_zeros(head.out_features))
+    module.load_state_dict(module.state_dict() | trained)
+    for key in [k for k, hook in head._forward_pre_hooks.items() if isinstance(hook, _Transform)]:
+        del head._forward_pre_hooks[key]  # of an earlier call
+    if model.power is not None:
+        head.register_forward_pre_hook(_Transform(float(model.power)))
+
+
+class _Transform:
+    def __init__(self, power: float) -> None:
+        self._power = power
+
+    def __call__(self, _head: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        return (tukey(inputs[0], self._power),)
+
+
+def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
+    """The name of its head, and its tensors under the names that its class gives them."""
+    arrays = model.arrays()
+    head = to_tensors(as_linear(unnest(HEAD, arrays)))
+    if model.offset is not None:
+        head["bias"] += model.offset.cpu()
+    with seeded(0):
+        name = adopt_module(model.spec)[1]
+    return name, to_tensors(unnest(BACKBONE, arrays)) | nest(f"{name}.", head)
