@@ -36,7 +36,11 @@ def overall_table(scores: Scores) -> Table:
     columns = {"Test": scores, "Always the largest class": scores["baseline"]}
     columns |= {"Validation": scores["validation"]} if scores.get("validation") else {}
     rows: list[list[Cell]] = [
-        [heading(key) + f" ({key.upper()})" * (key in _SHORT), *(Figure.of(own, key) for own in columns.values())] for key in keys
+        [
+            heading(key) + f" ({key.upper()})" * (key in _SHORT),
+            *(Figure.of(own, key) for own in columns.values()),
+        ]
+        for key in keys
     ]
     whose = (
         f"From AUROC on, the scores are those of {scores['positive']}."

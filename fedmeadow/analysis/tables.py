@@ -96,7 +96,7 @@ class Table:
             is_score = any(isinstance(cell, Figure) for cell in cells)
             header += [name, f"{name}, low", f"{name}, high"] if is_score else [name]
         rows = [[value for cell in row for value in _values(cell)] for row in self.rows]
-        return "".join(f"{csv_line(row)}\n" for row in [[*header], *rows])
+        return "".join(f"{line}\n" for line in (csv_line(header), *map(csv_line, rows)))
 
     def markdown(self) -> str:
         header, *rows = (

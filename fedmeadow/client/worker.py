@@ -15,10 +15,9 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding
 from fedmeadow.client.state import run_mark
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.data.cache import cache_folder
+from fedmeadow.common.config.sources import BUILT_IN
+from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.federation import build_federation, build_site
-from fedmeadow.common.data.readers import locate
-from fedmeadow.common.data.sites import list_sites
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
@@ -69,6 +68,7 @@ class Worker:
 
     def roster(self) -> Roster:
         holdings = self.federation.holdings
+        own_data = not set(self.experiment.data.sources) <= set(BUILT_IN)
         return Roster(
             samples={name: len(holding.train) for name, holding in holdings.items()},
             counts={name: count_holding(self.federation, name) for name in holdings},
@@ -80,7 +80,7 @@ class Worker:
             device=self.device.type,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
-            notes=self.federation.notes,
+            notes=[account_of(self.federation)] * own_data + self.federation.notes,
         )
 
     def examples(self, client: str, split: str) -> Examples:
@@ -120,13 +120,7 @@ class Worker:
 
     @cached_property
     def example_names(self) -> list[str]:
-        """By row of the pool, as its sources name them. None if these no longer fit it."""
-        sources, names = self.experiment.data.sources, []
-        for name in list_sites(sources)[0] if self.pool.sites else sources:
-            source = locate(name, True, cache_folder() / "downloads")[0]()
-            splits = filter(None, (source.train, source.test))
-            names += [origin for split in splits for origin, _ in split.images()]
-        return names if len(names) == self.pool.spans[-1].stop else []
+        return self.pool.example_names()
 
     def load(self, rows: Array) -> Examples:
         return load_examples(self.pool.images, rows, self.pool.labels[rows], self.device)

@@ -56,5 +56,6 @@ def export_onnx(model: Classifier, to: Path) -> None:
         program.model.metadata_props["positive"] = spec.classes[positive]
     if threshold is not None:
         program.model.metadata_props["threshold"] = repr(threshold)
+    program.model.metadata_props["rendering"] = spec.rendering.model_dump_json()
     with replacing(to) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())

@@ -100,7 +100,9 @@ def test_onnx_has_the_calibration_and_the_threshold(root, tmp_path):
 
 def test_evaluate_agrees_with_the_probabilities_that_predict_prints(root, tmp_path):
     source, page = root / "new" / "rows.csv", tmp_path / "page.html"
-    result = json.loads(command("evaluate", root / "run", source, "--json", "--report", page).stdout)
+    result = json.loads(
+        command("evaluate", root / "run", source, "--json", "--report", page).stdout
+    )
     printed = command("predict", root / "run", root / "new", "--probabilities").stdout
     rows = list(csv.DictReader(printed.splitlines()))
     ill = [int(Path(row["path"]).stem[:-1]) % 8 == 0 for row in rows]
@@ -162,7 +164,9 @@ def test_publishing_writes_a_card_tables_and_figures(root, tmp_path):
     figures = {f.stem: ElementTree.parse(f).getroot() for f in files if f.suffix == ".svg"}
     assert "cancer" in "".join(figures["roc"].itertext())
     row = read_rows(tmp_path / "paper" / "tables" / "sites.csv")[0]
-    assert float(row["AUROC, low"]) == summary_of(root / "run")["clients"][0]["intervals"]["auroc"][0]
+    assert (
+        float(row["AUROC, low"]) == summary_of(root / "run")["clients"][0]["intervals"]["auroc"][0]
+    )
 
     hidden = api.publish(root / "run", tmp_path / "blind", external=[external], anonymous=True)
     assert not any(site in file.read_text() for file in hidden for site in ("north", "west"))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import probe
@@ -33,7 +34,8 @@ def save_model(
     details = {"spec": spec.model_dump(), "head_trained": head_trained}
     if decision != LIKELIEST:
         details["decision"] = decision.model_dump()
-    (PLAIN_MODEL_FORMAT if decision.cutoff is None else MODEL_FORMAT).write(path, arrays, details)
+    plain = decision.cutoff is None and spec.rendering == PLAIN
+    (PLAIN_MODEL_FORMAT if plain else MODEL_FORMAT).write(path, arrays, details)
 
 
 def check_predicts(model: Classifier) -> Classifier:
