@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, suggest
 
@@ -186,6 +187,7 @@ class Experiment(Table):
     evaluate: Evaluate = Evaluate()
     personal: Personal = Personal()
     distill: Distill = Distill()
+    privacy: Privacy = Privacy()
     faults: Faults = Faults()
     log: Log = Log()
     auto: Auto = Auto()
