@@ -66,7 +66,7 @@ def _model(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[
 
 
 def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
-    trained = sum(one["samples"] for one in summary["classes"])
+    trained = sum(one["samples"] for one in summary["clients"])
     yield f"It was trained on {trained:,} examples."
     for split, own in (("test", summary), ("validation", summary.get("validation"))):
         if own and own.get("tested"):

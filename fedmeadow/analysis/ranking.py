@@ -8,6 +8,7 @@ from typing import Any
 
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.tables import Figure
+from fedmeadow.analysis.verdict import is_multi_label
 from fedmeadow.common.scores.intervals import NORMAL, student
 from fedmeadow.common.scores.lead import TITLES, baseline, lead_score
 from fedmeadow.common.text import some, spell
@@ -33,6 +34,8 @@ class Contender:
     @property
     def missed(self) -> set[str]:
         """The classes of which some seed finds no test example."""
+        if is_multi_label(self.records[0].summary):  # its thresholds are still to be set
+            return set()
         classes = (one for record in self.records for one in record.summary["classes"])
         return {one["name"] for one in classes if one["accuracy"] == 0}
 
@@ -66,7 +69,8 @@ def judge(rows: Sequence[Contender], score: str | None) -> dict[str, Any]:
     split = "validation" if validated else "test"
     leads = {lead_score(_counts(record, own)) for record in records for own in {"test", split}}
     unequal = "balanced_accuracy" in leads
-    key = score or ("balanced_accuracy" if unequal else "accuracy")
+    several = any(is_multi_label(record.summary) for record in scored)
+    key = score or ("auroc" if several else "balanced_accuracy" if unequal else "accuracy")
     by_setting: dict[str, list[Contender]] = {}
     for row in rows:
         title = " ".join(f"{name}={spell(value)}" for name, value in row.setting.items())
@@ -106,6 +110,10 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
     names = [one["name"] for one in first.summary["classes"]]
     positive = first.summary.get("positive")
     guess = baseline(_counts(first, split), names.index(positive) if positive else None).get(key)
+    if is_multi_label(first.summary):
+        guess = (first.summary if split == "test" else first.summary["validation"])["baseline"].get(
+            key
+        )
     # Among many classes, one that no row finds is no ground to prefer any.
     hopeless = set.intersection(*(one.row.missed for one in standings)) - {positive}
     excused = (

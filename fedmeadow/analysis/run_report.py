@@ -9,7 +9,7 @@ from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import curve_charts, heading, score_tables
-from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.analysis.verdict import gains, headline, is_multi_label
 from fedmeadow.common.scores.lead import TITLES, lead_score
 from fedmeadow.common.text import list_failures, percent, size_in_words, some
 
@@ -38,9 +38,11 @@ Specificity is the share of the other classes that the released model does not t
 {% for score in one.stages %}{{ parts.bar(score) }}{% endfor %}{{ parts.bar(one.specificity) }}
 {% endfor %}
 </table></div>
+{% if details.confusion %}
 <h2>Confusion</h2>
 <p class="aside">Rows are true classes, and columns the released model's answers.</p>
 {{ parts.heat(confusion) }}
+{% endif %}
 {% endif %}
 <h2>By client</h2>
 <p class="aside">Accuracy in percent, worst first, on the client's own test examples. For a dealt
@@ -114,7 +116,7 @@ def run_report(record: Record) -> str:
 
 def learning_charts(record: Record) -> dict[str, LineChart]:
     """By the name of their files."""
-    key = record.summary.get("score") or "accuracy"
+    key = "accuracy" if record.summary.get("score") in (None, "accuracy") else "balanced_accuracy"
     scores = {
         "test, before any finish": record.curve(key, 100),
         "validation": record.curve(f"validation_{key}", 100),
@@ -181,8 +183,10 @@ def _conclude(record: Record) -> Iterator[str]:
         yield "There is no global score: the method has no global model, or there is no test data."
     yield from summary.get("warnings", ())
     yield from gains(summary, summary["clients"])
+    if is_multi_label(summary):
+        key = "balanced_accuracy"  # personal models rank on different scales
     for one in _worst_first(summary["classes"])[:1]:
-        if one["accuracy"] is not None:
+        if one["accuracy"] is not None and not is_multi_label(summary):
             yield f"The weakest class is {one['name']}, at {percent(one['accuracy'], 1)}."
     if key == "accuracy":
         for one in _worst_first(summary["clients"])[:1]:
@@ -208,6 +212,7 @@ def _global_model(summary: dict[str, Any], key: str) -> Iterator[str]:
         for own in dict.fromkeys([key, "accuracy", "balanced_accuracy"]):
             yield f"The model's {TITLES[own]}{covered} is {percent(summary.get(own), 1)}."
     stages = summary.get("stages" if key == "accuracy" else "balanced_stages", {})
+    key = "balanced_accuracy" if is_multi_label(summary) else key
     if len(stages) > 1 and stages["trained"] is not None:
         change, finishes = 100 * (summary[key] - stages["trained"]), " and ".join(list(stages)[1:])
         verb = "gained" if change >= 0 else "lost"

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, line_chart
 from fedmeadow.analysis.tables import Cell, Figure, Table
-from fedmeadow.analysis.verdict import gain_keys
+from fedmeadow.analysis.verdict import gain_keys, is_multi_label
 from fedmeadow.common.scores.lead import TITLES
 
 Scores = Mapping[str, Any]
@@ -28,12 +28,13 @@ def _columns(keys: Sequence[str]) -> list[str]:
 
 
 def is_binary(scores: Scores) -> bool:
-    return len(scores["classes"]) == 2
+    return len(scores["classes"]) == 2 and not is_multi_label(scores)
 
 
 def overall_table(scores: Scores) -> Table:
     keys = dict.fromkeys([scores["score"], *TITLES])
-    columns = {"Test": scores, "Always the largest class": scores["baseline"]}
+    blind = "Always the commoner answer" if is_multi_label(scores) else "Always the largest class"
+    columns = {"Test": scores, blind: scores["baseline"]}
     columns |= {"Validation": scores["validation"]} if scores.get("validation") else {}
     rows: list[list[Cell]] = [
         [
@@ -47,6 +48,8 @@ def overall_table(scores: Scores) -> Table:
         if is_binary(scores)
         else "From AUROC to the predictive values, the scores are means over the classes."
     )
+    if is_multi_label(scores):
+        whose = "Each score is a mean over the findings."
     return Table("overall", "Scores", ["Score", *columns], rows, f"{_UNITS} {whose}")
 
 
@@ -57,6 +60,10 @@ def class_table(scores: Scores) -> Table:
         for one in scores["classes"][:_MOST_ROWS]
     ]
     columns = ["Class", "Examples", "Found", *_columns(keys)]
+    if is_multi_label(scores):
+        for row, one in zip(rows, scores["classes"], strict=True):
+            row.append(f"{one.get('threshold', 0.5):.3g}")
+        return Table("classes", "By finding", ["Finding", *columns[1:], "Threshold"], rows)
     return Table("classes", "Each class against the others", columns, rows)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedmeadow.analysis.tables import Figure
-from fedmeadow.common.scores.lead import TITLES
+from fedmeadow.common.scores.lead import MULTI_LABEL, TITLES
 from fedmeadow.common.text import some
 
 Scores = Mapping[str, Any]
@@ -18,6 +18,9 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
     if (lead := Figure.of(scores, key)).value is None:
         return
     guess = Figure(key, scores["baseline"].get(key))
+    if is_multi_label(scores):
+        yield from _findings(scores, covered)
+        return
     yield (
         f"The model's {TITLES[key]} on the test examples{covered} is {lead.in_words()}. Always "
         f"answering the largest class would get {guess.in_words()}."
@@ -40,6 +43,26 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
             f"Its accuracy, {own.in_words()}, says little with such unequal classes: the largest "
             f"class alone gets {blind.in_words()}."
         )
+
+
+def is_multi_label(scores: Scores) -> bool:
+    return scores.get("task") == MULTI_LABEL
+
+
+def _findings(scores: Scores, covered: str) -> Iterator[str]:
+    scored = [one for one in scores["classes"] if one["auroc"] is not None]
+    worst = min(scored, key=lambda one: one["auroc"])
+    yield (
+        f"The mean AUROC over {len(scored)} of {len(scores['classes'])} findings on the test "
+        f"examples{covered} is {Figure.of(scores, 'auroc').in_words()}, where chance is 0.5. The "
+        f"lowest is that of {worst['name']}, {Figure.of(worst, 'auroc').in_words()}."
+    )
+    yield (
+        "It reports each finding from a threshold of its own."
+        if "threshold" in worst
+        else "It reports a finding from a probability of 0.5, which a rare one seldom reaches. "
+        "evaluate.sensitivity sets a threshold for each."
+    )
 
 
 def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
@@ -69,7 +92,7 @@ def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
 
 def gain_keys(scores: Scores) -> tuple[str, str]:
     """A calibration or a threshold moves a model's answers on purpose. Then only ranks compare."""
-    moved = scores.get("temperature") or scores["threshold"] is not None
+    moved = is_multi_label(scores) or scores.get("temperature") or scores["threshold"] is not None
     return ("auroc", "auprc") if moved else (scores["score"], "auroc")
 
 

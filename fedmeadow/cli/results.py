@@ -21,11 +21,9 @@ _IF_UNEQUAL = (
 
 def format_summary(summary: Mapping[str, Any]) -> str:
     """Where the classes are unequal, plain accuracy stands back."""
-    unequal = summary.get("score") == "balanced_accuracy"
-    title, stages = (
-        TITLES[summary.get("score") or "accuracy"],
-        "balanced_stages" if unequal else "stages",
-    )
+    unequal = summary.get("score") not in (None, "accuracy")
+    title = TITLES["balanced_accuracy" if unequal else "accuracy"]
+    stages = "balanced_stages" if unequal else "stages"
     rows = {
         f"{title}, trained" if stage == "trained" else f"{title} after {stage}": score
         for stage, score in summary[stages].items()

@@ -26,11 +26,12 @@ def train_alone(client: ClientData, model: Classifier, decision: Decision) -> Ou
             criterion=model.task.criterion,
         )
         train(model, examples, plan)
-    counts = count_classes(examples.labels, model.task.outputs)
-    if lead_score(counts.tolist()) != "accuracy":
-        # A site can rebalance its own classes, so joining gets no credit for that.
-        model.shift(-counts.clamp(min=1).log())
-    model.mask(counts > 0)
+    if not model.spec.multi_label:
+        counts = count_classes(examples.labels, model.task.outputs)
+        if lead_score(counts.tolist()) != "accuracy":
+            # A site can rebalance its own classes, so joining gets no credit for that.
+            model.shift(-counts.clamp(min=1).log())
+        model.mask(counts > 0)
     try:
         logits = logits_of(model, client.examples("test"))
     except RunError:

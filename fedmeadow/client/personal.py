@@ -92,6 +92,8 @@ def _personalise(local: Local, views: Mapping[Part, Local], release: Release, ma
     personalisers = [(part, view) for part, view in views.items() if part.personalises]
     for part, view in sorted(personalisers, key=lambda pair: pair[0].finish_only):
         part.personalise(view, release)
+    if local.model.spec.multi_label:  # a mask serves the other classes, and findings do not compete
+        return bool(personalisers)
     model, held = local.model, local.class_counts() > 0
     # If a finish has masked all of this client's classes, a second mask would leave none.
     if mask and (model.offset is None or model.offset[held].isfinite().any()):
@@ -113,6 +115,6 @@ def _cells(labels: Array, answers: Array) -> Array:
 
 
 def _write_scores(client: ClientData, model: Classifier, sent: Arrays, decision: Decision) -> None:
-    scores = site_scores.read_site_scores(sent, model.spec.classes, decision.positive, None)
+    scores = site_scores.read_site_scores(sent, model.spec.classes, decision, None)
     text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
     write_text(client.folder / _SCORES_FILE, text + "\n")

@@ -1,6 +1,6 @@
 """Scoring a model on a client."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -32,10 +32,9 @@ def logits_of(model: Classifier, examples: Examples) -> Array:
 
 def _judge(model: Classifier, logits: Tensor, labels: Tensor, decision: Decision) -> Outcomes:
     outcomes = model.task.judge(require_finite(logits), labels)
-    if decision.cutoff is None:
+    if not decision.has_threshold:
         return outcomes
-    answers = decision.answers(logits.cpu().numpy())
-    return replace(outcomes, predictions=answers, right=answers == outcomes.labels)
+    return Outcomes.of(outcomes.labels, decision.answers(logits.cpu().numpy()), outcomes.losses)
 
 
 @dataclass

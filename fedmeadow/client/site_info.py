@@ -28,6 +28,7 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
         counts=count_holding(federation, site.name),
         white=pool.white,
         grouped=pool.is_grouped,
+        multi_label=pool.spec.multi_label,
     )
     return info, federation
 

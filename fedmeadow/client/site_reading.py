@@ -15,7 +15,10 @@ from fedmeadow.common.data.renaming import new_names
 from fedmeadow.common.errors import InputError
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
-_OWN = (*_COLUMNS, "classes", "rename", "strict", "drop-duplicates")
+_OWN = (
+    *_COLUMNS,
+    *("task", "label-separator", "uncertain", "classes", "rename", "strict", "drop-duplicates"),
+)
 
 
 def check_reading_keys(keys: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import write_bytes
+from fedmeadow.common.tasks.metrics import classes_in
 from fedmeadow.common.text import csv_line
 
 SPLIT_FILE = "split.csv"
@@ -19,7 +20,8 @@ def write_split_record(client: ClientData) -> None:
     splits = {int(r): s for s in ("train", "validation", "test") for r in client.rows(s)}
     lines = [csv_line(["row", "example", "label", "group", "split"])]
     for row, split in sorted(splits.items()):
-        name, label = names[row] if row < len(names) else "", pool.spec.classes[pool.labels[row]]
+        name = names[row] if row < len(names) else ""
+        label = "|".join(pool.spec.classes[own] for own in classes_in(pool.labels[row : row + 1]))
         lines.append(csv_line([row, name, label, int(pool.groups[row]), split]))
     content = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
     write_bytes(client.folder / SPLIT_FILE, content, private=True)

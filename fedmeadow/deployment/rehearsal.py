@@ -20,8 +20,7 @@ from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text
 
-_SCHEMA = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": pa.int64()})
-_GROUPED = _SCHEMA.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
+_IMAGE = pa.struct({"bytes": pa.binary()})
 _ROWS = 1024  # in memory at a time
 
 
@@ -64,6 +63,8 @@ def _as_written(data: Data, pool: Pool) -> Data:
     return data.changed(
         **dict.fromkeys(COLUMN_KEYS, ""),
         image_size=pool.spec.image_size,
+        task="multi-label" if pool.spec.multi_label else data.task,
+        label_separator="",
         rename={},
         classes=list(pool.spec.classes) if data.rename else data.classes,
         strict=False,  # the doubts are settled, and small images may have become equal
@@ -72,12 +73,15 @@ def _as_written(data: Data, pool: Pool) -> Data:
 
 
 def _write_split(file: Path, pool: Pool, rows: Array, groups: Array | None) -> None:
-    schema = _SCHEMA if groups is None else _GROUPED
+    label = pa.list_(pa.uint8()) if pool.spec.multi_label else pa.int64()
+    schema = pa.schema({"image": _IMAGE, "label": label})
+    if groups is not None:
+        schema = schema.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
     with pq.ParquetWriter(file, schema) as writer:
         for start in range(0, len(rows), _ROWS):
             chunk = rows[start : start + _ROWS]
             images = [{"bytes": _png(pixels)} for pixels in pool.images(chunk)]
-            columns = {"image": images, "label": pool.labels[chunk]}
+            columns = {"image": images, "label": pool.labels[chunk].tolist()}
             if groups is not None:
                 columns["group"] = groups[start : start + _ROWS]
             writer.write_table(pa.table(columns, schema))

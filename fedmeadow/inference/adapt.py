@@ -14,7 +14,8 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.packed_labels import unpacked
+from fedmeadow.common.data.pool import open_source
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads
@@ -23,7 +24,7 @@ from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
 from fedmeadow.common.scores.lead import lead_score
-from fedmeadow.common.tasks.metrics import Confusion, mean_of
+from fedmeadow.common.tasks.metrics import Confusion, SplitScores, as_cells
 from fedmeadow.common.tasks.task import Outcomes
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
@@ -46,18 +47,19 @@ def adapt(
     own, test, notes = _load(source, model.spec, device, settings.data)
     if not len(own):
         raise InputError(f"{source} holds no training examples.")
-    if model.decision.cutoff is not None:
+    if model.decision.has_threshold:
         notes.append("The adapted model has a new head, and so no threshold.")
 
     with using_threads(settings.train.threads):
         with torch.no_grad():
             check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
         before = predict(model, test, model.decision)
-        local = Local(model, own, Plan(settings.train, settings.seed), len(model.spec.classes))
+        plan = Plan(settings.train, settings.seed, criterion=model.task.criterion)
+        local = Local(model, own, plan, len(model.spec.classes))
         model.offset = None  # this site may hold a class that the federation lacked
         if not train_head(local, settings.train.epochs).loss.isfinite():
             raise RunError("Fitting the head diverged. Lower train.lr.")
-        if settings.personal.mask:
+        if settings.personal.mask and not model.spec.multi_label:
             model.mask(local.class_counts() > 0)
         after = predict(model, test)
     save_model(to, model.spec, model.arrays(), decision=model.decision.without_cutoff())
@@ -65,7 +67,7 @@ def adapt(
         "samples": len(own),
         "accuracy": before.accuracy,
         "personal_accuracy": after.accuracy,
-        "score": lead_score(np.bincount(before.labels)),
+        "score": lead_score(np.bincount(as_cells(before.labels))),
         "balanced_accuracy": _balanced(before),
         "personal_balanced_accuracy": _balanced(after),
         "notes": [*notes, *masked_classes(model)],
@@ -73,7 +75,8 @@ def adapt(
 
 
 def _balanced(outcomes: Outcomes) -> float | None:
-    return mean_of(Confusion.of(outcomes.labels, outcomes.predictions).recalls().values())
+    confusion = Confusion.of(outcomes.labels, outcomes.predictions)
+    return SplitScores(confusion, multi_label=outcomes.labels.ndim > 1).balanced_accuracy
 
 
 class _Settings(Table):
@@ -87,9 +90,9 @@ def _load(
     name: str, spec: ModelSpec, device: torch.device, data: Data
 ) -> tuple[Examples, Examples, list[str]]:
     """The site's training and test examples. Labels follow the model's class names."""
-    source = CachedSource(name, reading=Reading(data))
+    source = open_source(name, Reading(data), spec)
     survey, labels = source.survey, {class_key(name): c for c, name in enumerate(spec.classes)}
-    for label in sorted(set(survey.labels)):
+    for label in range(len(survey.classes)) if survey.several else sorted(set(survey.labels)):
         if class_key(held := survey.classes[label]) not in labels:
             raise InputError(
                 f"{name} has the class '{held}', which the model does not know. "
@@ -100,7 +103,8 @@ def _load(
     def read(rows: Array) -> Array:
         return decoded.images[rows]
 
-    own = np.array([labels[class_key(survey.classes[label])] for label in survey.labels])
+    places = [labels.get(class_key(held), 0) for held in survey.classes]
+    own = unpacked(survey.labels, survey.several, places, len(spec.classes))
     splits = np.split(np.arange(len(own)), [survey.train_count])
     train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
     notes = [*survey.notes, *decoded.notes]

@@ -123,6 +123,10 @@ def _decision(
     model: Classifier, named: str, training: Training, labels: Array, notes: list[str]
 ) -> Decision:
     classes, stored = model.spec.classes, model.decision
+    if model.spec.multi_label and named:
+        raise InputError("evaluate.positive names one class, and this model has several labels.")
+    if model.spec.multi_label:
+        return stored
     if not named and (stored.positive is not None or len(classes) > 2):
         return stored
     counts = training.counts or np.bincount(labels, None, 2).tolist()

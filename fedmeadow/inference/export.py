@@ -21,6 +21,8 @@ class _WithProbabilities(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, decision = self.model(images), self.model.decision
         outputs = logits, self.model.task.probabilities(logits)
+        if decision.cutoffs:
+            return *outputs, logits >= logits.new_tensor(decision.cutoffs)
         if decision.cutoff is None or decision.positive is None:
             return outputs
         is_positive = torch.arange(logits.shape[1], device=logits.device) == decision.positive
@@ -42,7 +44,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
                 _WithProbabilities(model).eval(),
                 (images,),
                 input_names=["images"],
-                output_names=["logits", "probabilities", *["label"] * (threshold is not None)],
+                output_names=["logits", "probabilities", *["label"] * model.decision.has_threshold],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -56,6 +58,9 @@ def export_onnx(model: Classifier, to: Path) -> None:
         program.model.metadata_props["positive"] = spec.classes[positive]
     if threshold is not None:
         program.model.metadata_props["threshold"] = repr(threshold)
+    if spec.multi_label:
+        thresholds = model.decision.thresholds or [0.5] * len(spec.classes)
+        program.model.metadata_props["thresholds"] = json.dumps(thresholds)
     program.model.metadata_props["rendering"] = spec.rendering.model_dump_json()
     with replacing(to) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())

@@ -1,6 +1,7 @@
 """A model's answers for image files."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,17 @@ def _answers(
         chances = model.task.probabilities(logits.cpu().double()).tolist()
         labels = model.decision.answers(logits.cpu().numpy()).tolist()
         for file, label, own, tone in zip(read, labels, chances, tones, strict=True):
-            row = {"path": str(file), "label": spec.classes[label], "confidence": own[label]}
+            row = {"path": str(file), **_answer(spec.classes, label, own)}
             if probabilities:
                 row |= {f"p_{name}": one for name, one in zip(spec.classes, own, strict=True)}
             yield row, tone
+
+
+def _answer(
+    classes: Sequence[str], label: int | list[bool], chances: list[float]
+) -> dict[str, Any]:
+    """Findings are joined by bars, and their confidence is that of the least sure yes or no."""
+    if isinstance(label, int):
+        return {"label": classes[label], "confidence": chances[label]}
+    sure = (chance if found else 1 - chance for chance, found in zip(chances, label, strict=True))
+    return {"label": "|".join(compress(classes, label)), "confidence": min(sure)}

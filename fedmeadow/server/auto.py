@@ -12,7 +12,16 @@ from fedmeadow.strategies.components.heterogeneity import describe_labels
 from fedmeadow.strategies.experiment import decided
 
 
-def decide(experiment: Experiment, roster: Roster, explain: Callable[[str], None]) -> Experiment:
+def decide(
+    experiment: Experiment,
+    roster: Roster,
+    explain: Callable[[str], None],
+    method_given: bool = True,
+) -> Experiment:
+    if roster.model.multi_label and (experiment.method == AUTO or not method_given):
+        method = "fedavg" if experiment.model.is_uniform else "heterofl"
+        explain(f"The method is {method}, since a refitted head assumes one label an example.")
+        return decided(experiment, method, {})
     if experiment.method != AUTO:
         return experiment
     classes = len(roster.model.classes)

@@ -14,12 +14,17 @@ def gather_details(
     census: Mapping[str, Array],
 ) -> dict[str, Any]:
     *_, last = stages.values()
-    recalls = {name: stage.test.confusion.recalls() for name, stage in stages.items()}
-    tested = last.test.confusion.true_counts()
+    recalls = {name: stage.test.sensitivities for name, stage in stages.items()}
+    tested = last.test.by_class(last.test.confusion.true_counts())
+    if several := any(len(own) > classes for own in census.values()):
+        census = {client: own[1::2] for client, own in census.items()}
     return {
-        "confusion": last.test.confusion.cells(),
+        "confusion": [] if several else last.test.confusion.cells(),
         "classes": [
-            {"tested": tested[c], "stages": {name: own.get(c) for name, own in recalls.items()}}
+            {
+                "tested": tested.get(c, 0),
+                "stages": {name: own.get(c) for name, own in recalls.items()},
+            }
             for c in range(classes)
         ],
         "clients": [

@@ -42,6 +42,7 @@ class Job(BaseModel, frozen=True):
     resume: bool
     refinish: bool = False  # whether the user asks for another finish than config.toml has
     extends: bool = False  # whether the user asks for more rounds than config.toml has
+    method_given: bool = True  # otherwise the data may change the default
     members: list[str] = []  # the sites that have credentials, if known
 
     @property
@@ -69,9 +70,11 @@ def plan_job(
         return _resumed(folder, file, overrides, may_extend)
     if resume and file is None and not overrides:
         raise InputError(f"There is no run to resume in {folder.path}.")
-    experiment = make_experiment(read_tables(file, overrides))
+    experiment = make_experiment(tables := read_tables(file, overrides))
     folder.check_unused()
-    return Job(experiment=experiment, out=folder.path, resume=False)
+    return Job(
+        experiment=experiment, out=folder.path, resume=False, method_given="method" in tables
+    )
 
 
 def load_checkpoint(job: Job) -> Checkpoint | None:
@@ -130,6 +133,8 @@ def _resumed(
         stored = _but_for_listing(stored)
     # The original command keeps the defaults that it had.
     tables = {"format": before.format} | read_tables(file or folder.config, overrides)
+    if before.method == "fedavg":  # the default where examples have several labels
+        tables.setdefault("method", before.method)
     if (wish := make_experiment(tables)).method == AUTO:  # it has chosen already
         wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
     asked = wish.to_flat()

@@ -49,7 +49,8 @@ def store_release(
     )
     federation = engine.context.federation
     assert federation is not None
-    scores["score"] = lead_score(federation.class_counts("test"))
+    if not roster.model.multi_label:
+        scores["score"] = lead_score(federation.class_counts("test"))
     scores["warnings"] = run_warnings(scores, federation)
     details = gather_details(main.stages, len(classes), roster.samples, ending.census)
     curves = ending.assessments["test"].curves if "test" in ending.assessments else {}

@@ -117,7 +117,7 @@ class _Run:
             self.tell,
             earlier,
             awaited,
-            partial(decide, explain=self.note),
+            partial(decide, explain=self.note, method_given=job.method_given),
             job.members,
             watch,
         )

@@ -17,7 +17,10 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) 
     warnings = list(score_warnings(summary, summary["clients"] if federation.has_sites else ()))
     asked, validation = experiment.evaluate, summary["validation"]
     if asked.sensitivity and validation:
-        [own] = (one for one in validation["classes"] if one["name"] == summary["positive"])
+        served = (
+            one for one in validation["classes"] if summary["positive"] in (one["name"], None)
+        )
+        own = min(served, key=lambda one: one["tested_groups"])
         if (cases := own["tested_groups"]) * (1 - asked.sensitivity) < 3:
             warnings.append(
                 f"The threshold rests on {cases:,} validation cases of {own['name']}, so the "
@@ -35,7 +38,8 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) 
         has_personal_files = True
     else:
         has_personal_files = federation.real
-    if federation.has_sites and has_personal_files and experiment.personal.mask:
+    masks = experiment.personal.mask and not federation.spec.multi_label
+    if federation.has_sites and has_personal_files and masks:
         warnings += _masked(federation)
     return warnings
 

@@ -29,8 +29,10 @@ def global_scores(
     stages, last, decision = released.stages, released.evaluation, released.decision
     described = {split: describe(own, classes, decision) for split, own in assessments.items()}
     test = described.get("test") or describe(untested(len(classes)), classes, decision)
-    counts = [round(count) for count in class_counts]
-    recalls, groups = last.test.confusion.recalls(), frequency_groups(counts)
+    counts = [
+        round(count) for count in (class_counts[1::2] if decision.multi_label else class_counts)
+    ]
+    recalls, groups = last.test.sensitivities, frequency_groups(counts)
     by_class = [
         {"name": name, "samples": counts[c], "group": groups[c], "accuracy": recalls.get(c)}
         | test["classes"][c]
@@ -40,9 +42,9 @@ def global_scores(
         "temperature": released.temperature,
         "validation": described.get("validation"),
         "accuracy": last.test.accuracy,
-        "balanced_accuracy": mean_of(recalls.values()),
+        "balanced_accuracy": last.test.balanced_accuracy,
         "validation_accuracy": last.validation.accuracy,
-        "validation_balanced_accuracy": mean_of(last.validation.confusion.recalls().values()),
+        "validation_balanced_accuracy": last.validation.balanced_accuracy,
         "stages": {name: stage.test.accuracy for name, stage in stages.items()},
         "validation_stages": {name: stage.validation.accuracy for name, stage in stages.items()},
         "balanced_stages": {name: stage.test.balanced_accuracy for name, stage in stages.items()},
@@ -71,7 +73,7 @@ def client_scores(
     ]
     served = _served(reported, has_global).values()
     pooled = {
-        key: _personal(assessed, split, roster.model.classes, decision.positive)
+        key: _personal(assessed, split, roster.model.classes, decision)
         for key, split in (("personal", "test"), ("personal_validation", "validation"))
     }
     return means | pooled | {"clients": clients, "fairness": _fairness(served)}
@@ -85,16 +87,25 @@ def _own_scores(assessed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _personal(
-    assessed: Assessed, split: str, classes: Sequence[str], positive: int | None
+    assessed: Assessed, split: str, classes: Sequence[str], decision: Decision
 ) -> dict[str, Any] | None:
     """Each client's personal model on its own examples, with all their answers counted together."""
-    tested, predicted, found = np.zeros((3, len(classes)), int).tolist()
+    positive, several = decision.positive, decision.multi_label
+    tested, predicted, found = np.zeros((3, len(classes) * (1 + several)), int).tolist()
     for true, said, count in (c for own in assessed.values() for c in own["confusion"][split]):
         tested[true] += count
         predicted[said] += count
         found[true] += count * (true == said)
     if not (total := sum(tested)):
         return None
+    accuracy = sum(found) / total
+    if several:
+        total, tested, predicted, found = (
+            total // len(classes),
+            tested[1::2],
+            predicted[1::2],
+            found[1::2],
+        )
     by_class: list[dict[str, Any]] = []
     for name, own, answered, right in zip(classes, tested, predicted, found, strict=True):
         cleared = total - own - answered + right
@@ -107,14 +118,15 @@ def _personal(
         by_class.append(
             {"name": name, **rates, "tested": own, "predicted": answered, "found": right}
         )
+    balanced = [[one[key] for key in RATES[: 1 + several]] for one in by_class]
     leading = [by_class[positive]] if positive is not None and len(classes) == 2 else by_class
     # Sites' own models rank on different scales, so these three are not pooled.
     sites = [
         own[PERSONAL] for _, own in sorted(assessed.items()) if PERSONAL in own and split == "test"
     ]
     return {
-        "accuracy": sum(found) / total,
-        "balanced_accuracy": mean_of(one["sensitivity"] for one in by_class),
+        "accuracy": accuracy,
+        "balanced_accuracy": mean_of(rate for own in balanced if None not in own for rate in own),
         **{key: mean_of(own[key] for own in sites) for key in ("auroc", "auprc", "ece")},
         **{key: mean_of(one[key] for one in leading) for key in RATES},
         "tested": total,

@@ -15,6 +15,7 @@ from fedmeadow.server.store.checkpoint import Best
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.several_labels import check_takes_several_labels
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.panel import MissingAnswersError, Panel
 from fedmeadow.strategies.rounds.state import ServerState
@@ -22,6 +23,8 @@ from fedmeadow.strategies.rounds.state import ServerState
 
 def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
     """Before round 1, so that no training is lost to it."""
+    if (spec := federation.spec).multi_label:
+        check_takes_several_labels(parts, federation.experiment)
     asked, positive = federation.experiment.evaluate, federation.decision.positive
     validated = federation.class_counts(VALIDATION)
     wishes = {
@@ -37,13 +40,14 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
             )
         if not has_global_head(parts, finished=key != "select"):
             raise InputError(f"evaluate.{key} needs a global model, and this method trains none.")
-    if asked.sensitivity and positive is None:
+    if asked.sensitivity and positive is None and not spec.multi_label:
         raise InputError("evaluate.sensitivity is that of one class. Name it in evaluate.positive.")
-    if asked.sensitivity and positive is not None and not validated[positive]:
-        raise InputError(
-            f"evaluate.sensitivity needs validation examples of {federation.spec.classes[positive]}"
-            ", and there are none. Raise data.validation."
-        )
+    for cell in range(1, len(spec.cells), 2) if positive is None else [positive]:
+        if asked.sensitivity and not validated[cell]:
+            raise InputError(
+                f"evaluate.sensitivity needs validation examples of {spec.cells[cell]}, and there "
+                "are none. Raise data.validation."
+            )
     for part in parts if asked.selects else ():
         if part.keeps_state and part.personalises:
             raise InputError(
@@ -87,7 +91,7 @@ class Selection:
         variant, members = engine.context.variants[0], sorted(evaluation.by_client)
         panel = Panel(engine.queries(state), result.scored, variant, federation.decision, members)
         try:
-            found = estimate(panel.ask, [VALIDATION], panel.classes, federation.decision.positive)
+            found = estimate(panel.ask, [VALIDATION], panel.classes, federation.decision)
         except MissingAnswersError:
             return None
         score = float(found[VALIDATION].values[-1, KEYS.index(self.key)])

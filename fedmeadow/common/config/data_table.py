@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from fedmeadow.common.config.table import Table
 
@@ -24,10 +24,13 @@ class Data(Table):
     classes: list[str] = Field(default_factory=list)
     augment: Augmentation = "none"
     path_column: str = ""
-    label_column: str = ""
+    label_column: str | list[str] = ""  # a list has a column for each finding
     site_column: str = ""
     group_column: str = ""
     split_column: str = ""
+    task: Literal["auto", "single-label", "multi-label"] = "auto"
+    label_separator: str = ""
+    uncertain: Literal["refuse", "absent", "present"] = "refuse"
     rename: dict[str, str] = Field(default_factory=dict)
     strict: bool = True
     drop_duplicates: bool = False
@@ -46,10 +49,14 @@ class Data(Table):
 
     @field_validator(*COLUMN_KEYS, mode="before")
     @classmethod
-    def _names_one_column(cls, heading: object) -> object:
-        if isinstance(heading, list):
-            raise ValueError("it must name one column; several labels an image are not supported")
-        return str(heading) if type(heading) is int else heading
+    def _names_columns(cls, heading: object, key: ValidationInfo) -> object:
+        if not isinstance(heading, list):
+            return str(heading) if type(heading) is int else heading
+        if key.field_name != "label_column":
+            raise ValueError("it must name one column")
+        if len(set(map(str, heading))) < max(len(heading), 2):
+            raise ValueError("a list must name two columns or more, each once")
+        return list(map(str, heading))
 
     @field_validator("rename", mode="before")
     @classmethod

@@ -13,7 +13,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
-_LISTS_OF_NAMES = ("data.source", "model.name")
+_LISTS_OF_NAMES = ("data.source", "data.label-column", "model.name")
 _SPELLINGS = {"optimizer": "optimiser"}  # in [train]
 _DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
 

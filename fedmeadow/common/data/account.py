@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmeadow.common.data.federation import Federation
 from fedmeadow.common.inputs.rendering import Rendering
+from fedmeadow.common.tasks.metrics import classes_in
 from fedmeadow.common.text import some
 
 
@@ -13,17 +14,24 @@ def account_of(federation: Federation) -> str:
     pool, held = federation.pool, federation.holdings.values()
     train = np.concatenate([own.train for own in held])
     validation = sum(len(own.validation) for own in held)
-    trained, tested = (Counter(pool.labels[rows].tolist()) for rows in (train, federation.test))
+    trained, tested = (
+        Counter(classes_in(pool.labels[rows]).tolist()) for rows in (train, federation.test)
+    )
     classes = pool.spec.classes
     by_class = (f"{name} {trained[n]:,}/{tested[n]:,}" for n, name in enumerate(classes))
     given = {span.tested for span in pool.spans}
-    whose = {True: "the data's own", False: "a fifth of each class"}
+    noun, nouns = ("finding", "findings") if pool.spec.multi_label else ("class", "classes")
+    whose = {True: "the data's own", False: f"a fifth of each {noun}"}
     sentences = [
-        f"{len(train):,} training examples of {len(classes)} classes ({some(classes, 10)}), "
+        f"{len(train):,} training examples of {len(classes)} {nouns} ({some(classes, 10)}), "
         f"{'colour' if pool.spec.channels > 1 else 'grey'}, about {pool.native_size} pixels, "
         + f"{validation:,} validation examples, " * bool(validation)
         + f"and {len(federation.test):,} test examples.",
-        f"Training/test by class: {some(by_class, 20)}.",
+        *(
+            ["The task is multi-label: an example has any number of findings."]
+            * pool.spec.multi_label
+        ),
+        f"Training/test by {noun}: {some(by_class, 20)}.",
         f"The test split is {' or '.join(whose[own] for own in sorted(given))}.",
         *(f"Read with {basis}." for basis in pool.bases[:3]),
         *([f"The {len(pool.sites)} sites are {some(pool.sites, 10)}."] if pool.sites else []),

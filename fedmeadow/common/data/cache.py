@@ -91,7 +91,10 @@ class CachedSource:
         doubts = ([] if data.classes else found.class_doubts) + found.doubts
         if doubts and data.strict:
             raise InputError(doubts[0])
-        check_single_labels(self._name, found.classes, self._reading.known_labels)
+        if self._reading.several and not found.several:
+            raise InputError(f"{self._name} can hold only one label an example. See data.task.")
+        if data.task != "single-label" and not data.label_separator:
+            check_single_labels(self._name, found.classes, self._reading.known_labels)
         return found.renamed(data.rename).model_copy(update={"notes": doubts + found.notes})
 
     def decoded(
@@ -166,7 +169,8 @@ class CachedSource:
                 + ["the test split"] * tested,
                 [f"the site '{site}'" for site in survey.sites],
             ]
-            classes = [f"the class '{survey.classes[label]}'" for label in survey.labels]
+            single = () if survey.several else survey.labels
+            classes = [f"the class '{survey.classes[label]}'" for label in single]
         return judge(self._name, origins, tones, parts, classes)
 
     def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:

@@ -58,6 +58,17 @@ def agree_on_classes(
     return list(shown.values()), notes
 
 
+def agree_on_task(several: Mapping[str, bool]) -> bool:
+    """Whether the holders' examples have several labels."""
+    if len(set(several.values())) > 1:
+        multi, single = (some(k for k in several if several[k] == kind) for kind in (True, False))
+        raise InputError(
+            f"The examples of {multi} have several labels, and those of {single} one each. To read "
+            'them all as findings, set data.task = "multi-label".'
+        )
+    return any(several.values())
+
+
 def check_sites_spelling(held: Mapping[str, Sequence[str]]) -> None:
     """For the sites within one source, which may well each have classes of their own."""
     shown = {class_key(name): name for names in held.values() for name in names}

@@ -8,6 +8,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data import dicom
 from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.several_labels import Targets, read_findings
 from fedmeadow.common.data.source import Source, Split, index_classes
 from fedmeadow.common.data.spelling import note_merged
 from fedmeadow.common.data.validation import labels_among
@@ -18,6 +19,14 @@ class Entry:
     origin: str  # for messages
     file: Path
     cells: dict[str, str]  # by meaning; a split is "train", "test" or "val"
+    marks: list[int] = field(default_factory=list)  # in place of a label: 0 or 1 for each finding
+    more_labels: list[str] = field(default_factory=list)  # from its later rows
+
+    @property
+    def target(self) -> object:
+        if self.more_labels:
+            return (self.cells["label"], *self.more_labels)
+        return self.marks or self.cells["label"]
 
     @property
     def split(self) -> str:
@@ -35,6 +44,7 @@ class Listing:
     doubts: list[str] = field(default_factory=list)
     class_doubts: list[str] = field(default_factory=list)
     inner_names: tuple[str, ...] = ()
+    findings: list[str] = field(default_factory=list)  # of the entries' marks
 
 
 def make_source(origin: Path, listing: Listing, reading: Reading) -> Source:
@@ -49,23 +59,30 @@ def make_source(origin: Path, listing: Listing, reading: Reading) -> Source:
         train, test, held = entries, [], []
     if not test:
         test, held = held, []
-    classes, labels = index_classes(entry.cells["label"] for entry in train + test)
-
-    def numbered(own: list[Entry]) -> Split:
-        return _split(own, np.array([labels[entry.cells["label"]] for entry in own], int))
-
-    held_labels = labels_among(classes, (entry.cells["label"] for entry in held))
+    splits = [[entry.target for entry in own] for own in (train, test, held)]
+    targets = read_findings(origin, splits, listing.findings, reading)
+    targets = targets or _one_label_each(origin, train, test, held)
+    made = list(map(_split, (train, test, held), targets.labels))
     return Source(
-        classes,
-        numbered(train),
-        numbered(test) if test else None,
-        (*listing.notes, *note_merged(origin, "class", labels)),
+        targets.classes,
+        made[0],
+        made[1] if test else None,
+        (*listing.notes, *targets.notes),
         listing.inner_names,
-        validation=_split(held, held_labels) if held else None,
+        validation=made[2] if held else None,
         basis=basis,
         doubts=tuple(listing.doubts),
         class_doubts=tuple(listing.class_doubts),
     )
+
+
+def _one_label_each(
+    origin: Path, train: list[Entry], test: list[Entry], held: list[Entry]
+) -> Targets:
+    classes, index = index_classes(entry.cells["label"] for entry in train + test)
+    labels = [np.array([index[e.cells["label"]] for e in own], int) for own in (train, test)]
+    labels.append(labels_among(classes, (entry.cells["label"] for entry in held)))
+    return Targets(classes, labels, note_merged(origin, "class", index))
 
 
 def _split(entries: list[Entry], labels: Array) -> Split:

@@ -14,6 +14,7 @@ from fedmeadow.common.data.sites import list_sites
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
+from fedmeadow.common.tasks.metrics import classes_in
 from fedmeadow.common.text import some
 
 TEST_SHARE = 0.2
@@ -55,7 +56,7 @@ def build_federation(experiment: Experiment) -> Federation:
         notes.append(
             f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
         )
-    if absent := sorted(set(range(len(classes))) - set(pool.labels[trained].tolist())):
+    if absent := sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist())):
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
     return Federation(pool, named, test, notes)
 
@@ -129,7 +130,7 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
         train, test = np.split(rows, [span.train_count])
         if not span.tested:
             # Not the experiment's seed: runs that are compared must be scored on the same examples.
-            cells = pool.homes[rows] * len(pool.spec.classes) + pool.strata[rows]
+            cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
             strata, rng = np.unique(cells, return_inverse=True)[1], derive_rng(0, "test")
             kept, held = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows])
             train, test = rows[kept], rows[held]
@@ -151,7 +152,7 @@ def _lacks_training(experiment: Experiment, number: int) -> str:
 
 def _check_groups_leave_classes(pool: Pool, train: Array, test: Array, strata: int) -> None:
     count = len(np.unique(pool.groups[np.concatenate([train, test])]))
-    lost = np.setdiff1d(pool.labels[test], pool.labels[train])
+    lost = np.setdiff1d(classes_in(pool.labels[test]), classes_in(pool.labels[train]))
     if len(lost) and count <= strata:
         raise InputError(
             f"The data has only {count} groups, so all examples of "

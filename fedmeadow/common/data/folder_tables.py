@@ -72,7 +72,7 @@ class FolderTables:
             for table in self.listed or self._opened:
                 self._reading.check_has_named(table.file, table.headings)
             raise InputError(
-                f"data.label-column = '{self._reading.column('label')}', but no table in "
+                f"data.label-column = {self._reading.data.label_column!r}, but no table in "
                 f"{self._root} names its images. Name the table as data.source, and its column of "
                 "file names with data.path-column."
             )

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.columns import looks_like_id, split_in
+from fedmeadow.common.data.finding_columns import is_digit_mark, read_marks
 from fedmeadow.common.data.image_index import ImageIndex
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.several_labels import UNSUPPORTED
+from fedmeadow.common.data.several_labels import separator_in
 from fedmeadow.common.data.spelling import class_key, means_missing
 from fedmeadow.common.data.tables import Row, read_table
 from fedmeadow.common.errors import InputError
@@ -18,7 +20,6 @@ from fedmeadow.common.text import some
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _MISSING = ("-", "?", "na", "null")  # in a file that people type, beside those of `means_missing`
 _SAMPLE = 200  # rows that show whether a column names images
-_ONE, _ZERO = re.compile(r"1([.,]0*)?|true", re.I), re.compile(r"0([.,]0*)?|false", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class ImageTable:
     reading: Reading
 
     def place(self, meaning: str) -> int | None:
+        if meaning == "label" and self.reading.finding_columns:
+            return None
         return self.reading.find(self.file, self.headings, meaning)
 
     def values(self, place: int) -> list[str]:
@@ -67,34 +70,47 @@ class ImageTable:
 
     @cached_property
     def flags(self) -> list[int]:
-        """A column for each class, if it has nothing but 0 and 1 beside its ids."""
+        """A column for each class or finding: those named, or all others if they hold 0 and 1."""
+        if named := self.reading.find_findings(self.file, self.headings):
+            return [] if None in named else [place for place in named if place is not None]
         if self.reading.column("label") or self.place("label") is not None:
             return []
         known = {self.path, *map(self.place, ("site", "split", "group"))}
         rest = [n for n, heading in enumerate(self.headings) if heading and n not in known]
-        binary = all(
-            _ONE.fullmatch(v) or _ZERO.fullmatch(v) for n in rest for v in {*self.values(n)}
-        )
+        binary = all(is_digit_mark(value) for n in rest for value in {*self.values(n)})
         return rest if binary and len(rest) > 1 else []
 
     @property
     def has_labels(self) -> bool:
         return self.place("label") is not None or bool(self.flags)
 
-    def flagged(self, origin: str, cells: list[str]) -> str:
-        marked = [self.headings[place] for place in self.flags if _ONE.fullmatch(cells[place])]
-        if len(marked) != 1:
-            raise InputError(
-                f"{origin}: {len(marked)} of its columns of findings are marked. {UNSUPPORTED} Set "
-                f"data.label-column to one of {some(self.headings[n] for n in self.flags)}."
-            )
-        return marked[0]
+    @cached_property
+    def marks(self) -> tuple[Array, list[str]]:
+        """Of the `flags`, by row; and notes."""
+        columns = {self.headings[place]: self.values(place) for place in self.flags}
+        uncertain = self.reading.data.uncertain
+        return read_marks(columns, uncertain, lambda row: f"{self.file}, line {self.rows[row][0]}")
+
+    @cached_property
+    def several(self) -> bool:
+        """Whether an image may have several labels, or none."""
+        if self.reading.several:
+            return True
+        if self.flags:
+            return bool((self.marks[0].sum(1) != 1).any())
+        place = self.place("label")
+        return place is not None and bool(separator_in(set(self.values(place)), self.reading))
+
+    def flagged(self, row: int) -> str:
+        """The class whose column is marked, in a table that does not have `several`."""
+        return self.headings[self.flags[int(self.marks[0][row].argmax())]]
 
     def how_to_label(self) -> str:
         others = (h for place, h in enumerate(self.headings) if h and place != self.path)
         return (
             f"The images are listed in {self.file}, by '{self.headings[self.path or 0]}'. "
-            f"To take their labels from it, set data.label-column to one of: {some(others, 20)}. "
+            f"To take their labels from it, set data.label-column to one of: {some(others, 20)}; "
+            "or to a list of columns, if each holds one finding. "
             "If a column names patients or lesions, set data.group-column to it."
         )
 
@@ -114,6 +130,8 @@ def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | 
     """None without a row of headings."""
 
     def has(cells: list[str], *meanings: str) -> bool:
+        if reading.finding_columns:
+            return None not in reading.find_findings(file, cells)
         return len(cells) > 1 and all(reading.find(file, cells, m) is not None for m in meanings)
 
     sheet = read_table(file, lambda c: has(c, "path", "label"), lambda c: has(c, "label"))

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedmeadow.common.data.finding_columns import read_marks
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.data.source import RawImage
 from fedmeadow.common.errors import InputError
@@ -54,9 +55,20 @@ class ParquetFile:
             raise InputError(f"{self.path}, row {values.index(None)}: the {meaning} is missing.")
         return values
 
+    def marks(self) -> tuple[list[list[int]], list[str]]:
+        """From the columns that the user has named as findings; and notes."""
+        places = self.reading.find_findings(self.path, self.schema.names)
+        headings = (self.schema.names[place] for place in places if place is not None)
+        cells = {h: ["" if v is None else str(v) for v in self.column(h)] for h in headings}
+        marks, notes = read_marks(
+            cells, self.reading.data.uncertain, lambda n: f"{self.path}, row {n}"
+        )
+        return marks.tolist(), notes
+
     def free_headings(self) -> list[str]:
         """Of text and whole numbers, with no meaning for us."""
         used = [self.heading(m) for m in ("image", "label", "site", "split") if self.has(m)]
+        used += self.reading.finding_columns
         kinds = (
             pa.types.is_integer,
             pa.types.is_string,
@@ -69,8 +81,9 @@ class ParquetFile:
         """Of a column's numbers, as Hugging Face stores them."""
         try:
             features = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"]
-            return [str(name) for name in features[self.heading(meaning)]["names"]]
-        except (KeyError, TypeError, ValueError):
+            kind = features[self.heading(meaning)]
+            return [str(name) for name in kind.get("feature", kind)["names"]]
+        except (AttributeError, KeyError, TypeError, ValueError):
             return []
 
     def images(self) -> Iterator[RawImage]:

@@ -12,8 +12,9 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cache import CachedSource, DiskFullError, Survey
-from fedmeadow.common.data.classes import agree_on_classes, check_sites_spelling
+from fedmeadow.common.data.classes import agree_on_classes, agree_on_task, check_sites_spelling
 from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.packed_labels import unpacked
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.renaming import unmatched
 from fedmeadow.common.data.sites import classes_by_site, list_sites, number_sites
@@ -81,11 +82,14 @@ class Pool:
     @cached_property
     def strata(self) -> Array:
         """By row, the number that splits and partitions go by."""
-        return task_of(self.spec).strata(self.labels)
+        task, strata = task_of(self.spec), np.zeros(len(self.labels), int)
+        for home in np.unique(self.homes):  # each by itself, as a real site would
+            strata[self.homes == home] = task.strata(self.labels[self.homes == home])
+        return strata
 
     def cells(self, rows: Array) -> Array:
         """One number for each pair of domain and class."""
-        cells: Array = self.origins[rows] * len(self.spec.classes) + self.strata[rows]
+        cells: Array = self.origins[rows] * len(self.spec.cells) + self.strata[rows]
         return cells
 
     def within(self, rows: Array, domain: str | None) -> Array:
@@ -103,9 +107,10 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     by_site, notes = experiment.partition.scheme == "column", list[str]()
     if by_site:
         names, notes = list_sites(names, reading)
-    opened = (CachedSource(name, reading=reading) for name in names)
+    opened = (open_source(name, reading, spec) for name in names)
     sources = dict(zip(_name_sources(names), opened, strict=True))
     surveys = {title: source.survey for title, source in sources.items()}
+    several = agree_on_task({title: survey.several for title, survey in surveys.items()})
     found = [name for source in sources.values() for name in source.as_found.classes]
     for sentence in unmatched(found, data.rename):
         if whole and not spec:
@@ -117,13 +122,17 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     held = {title: survey.classes for title, survey in surveys.items()}
     classes, lacks = agree_on_classes(held, listed, natural=by_site)
     index = {class_key(name): label for label, name in enumerate(classes)}
-    labels = np.concatenate(
-        [np.array([index[class_key(n)] for n in s.classes])[s.labels] for s in surveys.values()]
-    )
+
+    def agreed(survey: Survey, labels: list[int]) -> Array:
+        return unpacked(
+            labels, several, [index[class_key(n)] for n in survey.classes], len(classes)
+        )
+
+    labels = np.concatenate([agreed(survey, survey.labels) for survey in surveys.values()])
     native = max(survey.native_size for survey in surveys.values())
     channels = max(survey.channels for survey in surveys.values())
     whites = {title: survey.white for title, survey in surveys.items()}
-    spec = spec or choose_spec(experiment, classes, channels, native, whites)
+    spec = spec or choose_spec(experiment, classes, channels, native, whites, several)
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
     spans, groups, digest = list[Span](), [], hashlib.sha256()
@@ -162,15 +171,27 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     )
     for number, (title, source) in enumerate(sources.items()):
         if source.survey.validation.labels:
-            own = np.array([index[class_key(name)] for name in source.survey.classes])
+            own = agreed(source.survey, source.survey.validation.labels)
             pool = _with_validation(pool, title, source, own, 0 if by_site else number)
     return pool
+
+
+def open_source(name: str, reading: Reading, spec: ModelSpec | None) -> CachedSource:
+    """Where the model is given, it settles what this data alone may not show."""
+    source = CachedSource(name, reading=reading)
+    if spec is None or source.as_found.several == spec.multi_label:
+        return source
+    if not spec.multi_label:
+        raise InputError(f"{name} has several labels an example, and the model answers with one.")
+    return CachedSource(
+        name, reading=replace(reading, data=reading.data.changed(task="multi-label"))
+    )
 
 
 def _with_validation(
     pool: Pool, title: str, source: CachedSource, labels: Array, origin: int
 ) -> Pool:
-    """`labels` has the pool's label for each of the source's."""
+    """`labels` are those of the source's validation examples, in the pool's numbering."""
     held, start = source.survey.validation, len(pool.labels)
     try:
         decoded = source.decoded(
@@ -188,7 +209,7 @@ def _with_validation(
             *pool.validation_spans,
             Span(start, start + count, 0, False, decoded, source.namer(True)),
         ],
-        labels=np.concatenate([pool.labels, labels[held.labels]]),
+        labels=np.concatenate([pool.labels, labels]),
         origins=np.concatenate([pool.origins, np.full(count, origin)]),
         homes=np.concatenate([pool.homes, homes]),
         groups=np.concatenate([pool.groups, start + np.array(held.groups)]),

@@ -19,9 +19,8 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.data.columns import usual_split
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.several_labels import UNSUPPORTED
-from fedmeadow.common.data.source import Source, Split, name_labels
-from fedmeadow.common.data.validation import labels_among
+from fedmeadow.common.data.several_labels import read_targets
+from fedmeadow.common.data.source import Source, Split
 from fedmeadow.common.errors import InputError, explain, raised_at
 
 _REPEATED = 16  # examples that are read twice, to find a random transform
@@ -62,7 +61,10 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Source, str]:
     names = _class_names(parts["train"])
     if any(_class_names(part) not in (None, names) for part in parts.values()):
         raise InputError(f"The splits of {name} number their classes differently: see `classes`.")
-    classes, labels, notes = name_labels(name, [values[split] for split in main], names)
+    names = reading.finding_columns or names
+    validation = values["val"] if len(parts) == 3 else None
+    targets = read_targets(name, [values[split] for split in main], names, reading, validation)
+    classes, labels, notes = targets.classes, targets.labels, targets.notes
     digest.update(repr(classes).encode())
 
     def make(split: str, numbers: Array) -> Split:
@@ -73,7 +75,7 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Source, str]:
         return replace(own, sites=sites, groups=groups)
 
     train, *test = map(make, main, labels)
-    held = make("val", labels_among(classes, values["val"])) if len(parts) == 3 else None
+    held = make("val", labels[-1]) if len(parts) == 3 else None
     source = Source(classes, train, test[0] if test else None, tuple(notes), validation=held)
     return source, digest.hexdigest()
 
@@ -115,6 +117,8 @@ def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_E
                     m: reading.find(origin, keys, m) for m in ("image", "label", "site", "group")
                 }
                 cells = {m: item[keys[place]] for m, place in found.items() if place is not None}
+                if places := reading.find_findings(origin, keys):
+                    cells["label"] = [item[keys[place]] for place in places if place is not None]
             else:
                 reading.check_has_named(origin, [])
                 is_pair = isinstance(item, tuple | list) and len(item) == 2
@@ -127,9 +131,10 @@ def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_E
 
 def _plain(origin: str, meaning: str, value: Any) -> Any:
     values = np.asarray(value)
+    if meaning == "label" and values.ndim == 1 and (values.size != 1 or isinstance(value, list)):
+        return values.tolist()
     if values.size != 1:
-        several = f" {UNSUPPORTED}" * (meaning == "label")
-        raise InputError(f"{origin} has {values.size} values for its {meaning}.{several}")
+        raise InputError(f"{origin} has {values.size} values for its {meaning}.")
     return values.item()
 
 

@@ -10,8 +10,8 @@ from fedmeadow.common.data.columns import TEST, TRAIN, VALIDATION, names_split
 from fedmeadow.common.data.groups import judge_column
 from fedmeadow.common.data.numbering import check_same_numbers
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.source import RawImage, Source, Split, name_labels
-from fedmeadow.common.data.validation import labels_among
+from fedmeadow.common.data.several_labels import read_targets
+from fedmeadow.common.data.source import RawImage, Source, Split
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.text import some
 
@@ -29,6 +29,8 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
         raise InputError(f"{name} has no split 'train'. It has: {some(loaded)}.")
     headings = loaded[train].column_names
     reading.check_has_named(name, headings)
+    if reading.finding_columns:
+        raise InputError(f"data.label-column: download {name}, to take a column for each finding.")
     if reading.column("split"):
         raise InputError(f"data.split-column: {name} is read in the splits that it declares.")
     found = {m: reading.find(name, headings, m) for m in ("image", "label", "site", "group")}
@@ -41,9 +43,13 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
     ]
     test, *others = [n for n in TEST if n in loaded and n not in hidden] or [""]
     tables = {split: loaded[split] for split in (train, test) if split}
-    names = getattr(loaded[train].features[columns["label"]], "names", None)
+    kind = loaded[train].features[columns["label"]]
+    names = getattr(getattr(kind, "feature", kind), "names", None)  # a list has its items' names
     values = [list(table[columns["label"]]) for table in tables.values()]
-    classes, labels, notes = name_labels(name, values, names)
+    third = next((split for split in others if split in VALIDATION), None)
+    validation = list(loaded[third][columns["label"]]) if third else None
+    targets = read_targets(name, values, names, reading, validation)
+    classes, labels, notes = targets.classes, targets.labels, targets.notes
 
     def make(split: str, numbers: Any) -> Split:
         table = loaded[split].cast_column(columns["image"], datasets.Image(decode=False))
@@ -54,8 +60,7 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
         return Split(numbers, lambda: _images(f"{name}, {split}", cells), sites, groups)
 
     first, *second = map(make, tables, labels)
-    third = next((split for split in others if split in VALIDATION), None)
-    held = make(third, labels_among(classes, loaded[third][columns["label"]])) if third else None
+    held = make(third, labels[-1]) if third else None
     notes += [f"Left out of {name}, since it has no labels: the split '{n}'." for n in hidden]
     splits = [
         usual

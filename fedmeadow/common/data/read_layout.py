@@ -32,8 +32,9 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
     index, candidates = ImageIndex(root, images), tables_in(root, files)
     tables = FolderTables(candidates, index, reading)
     look_up = None if reading.first_format else partial(labels_from_lists, candidates, index)
+    named = "label" in reading.named or reading.finding_columns
     try:
-        by_folders = None if "label" in reading.named else read_folders(root, images, look_up)
+        by_folders = None if named else read_folders(root, images, look_up)
     except InputError as error:
         if not tables.labelled:
             tables.raise_faults()
@@ -96,7 +97,11 @@ def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
     places = [n for n in range(len(table.headings)) if n not in used] if label is None else [label]
     if table.flags:
         with suppress(InputError):
-            return not _same_classes({(f, class_key(table.flagged("", row))) for f, row in rows})
+            marked = (
+                (labels.get(file), table.flagged(n)) for n, file in enumerate(table.files) if file
+            )
+            pairs = {(class_key(folder), class_key(name)) for folder, name in marked if folder}
+            return table.several or not _same_classes(pairs)
         return True
     could_be = False
     for place in places:

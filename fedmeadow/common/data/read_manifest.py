@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from fedmeadow.common.data.columns import TEST, TRAIN, usual_split
+from fedmeadow.common.data.columns import TEST, TRAIN, heading_key, usual_split
 from fedmeadow.common.data.entries import Entry, Listing
 from fedmeadow.common.data.groups import judge_column
 from fedmeadow.common.data.image_index import ImageIndex
 from fedmeadow.common.data.image_table import ImageTable, cell_value, is_missing, open_table
 from fedmeadow.common.data.reading import MEANINGS, NONE, Reading
-from fedmeadow.common.data.several_labels import UNSUPPORTED
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
@@ -38,14 +37,15 @@ def read_tables(
     """`tables` hold the labels, and `others` may say more of the same images."""
     first = tables[0]
     place = first.place("label")
-    columns = (
-        "a column for each class" if place is None else f"the column '{first.headings[place]}'"
-    )
+    several = any(table.several for table in tables)
+    each = f"a column for each {'finding' if several else 'class'}"
+    columns = each if place is None else f"the column '{first.headings[place]}'"
     listing = Listing([], f"labels from {columns} of {some(t.file.name for t in tables)}")
     listing.tables += [table.file for table in tables]
+    listing.findings += [first.headings[place] for place in first.flags] if several else []
     lines: _Lines = {}
     for table in tables:
-        _read_rows(table, listing, lines, table.split if len(tables) > 1 else "")
+        _read_rows(table, listing, lines, table.split if len(tables) > 1 else "", several)
     if not any("split" in entry.cells for entry in listing.entries):
         _split_by_paths(listing, first.index, reading)
     for entry in listing.entries if len(tables) > 1 else ():
@@ -97,41 +97,51 @@ def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entr
         listing.doubts += judge_column(table.file, table.headings[place], values, splits)
 
 
-def _read_rows(table: ImageTable, listing: Listing, lines: _Lines, split: str) -> None:
+def _read_rows(
+    table: ImageTable, listing: Listing, lines: _Lines, split: str, several: bool
+) -> None:
     reading, real, repeats = table.reading, cache(Path.resolve), 0
     found = {meaning: table.place(meaning) for meaning in MEANINGS} | {"path": table.path}
     columns = {meaning: place for meaning, place in found.items() if place is not None}
     unlabelled = _test_is_unlabelled(table, columns, split)
-    for line, row in table.rows:
+    marks = _marks(table, listing.findings)
+    for number, (line, row) in enumerate(table.rows):
         origin, own = f"{table.file}, line {line}", split
         if "split" in columns:
             own = _value(origin, "split", row[columns["split"]], reading)
         if unlabelled and own == "test":
             continue
         cells = {
-            meaning: _value(origin, meaning, row[at], reading)
+            meaning: row[at]
+            if several and meaning == "label"
+            else _value(origin, meaning, row[at], reading)
             for meaning, at in columns.items()
             if not (meaning == "group" and "group" in reading.named and is_missing(row[at]))
         }
         cells |= {"split": own} if own else {}
-        cells |= {"label": table.flagged(origin, row)} if table.flags else {}
+        cells |= {"label": table.flagged(number)} if table.flags and not several else {}
         path = cells.pop("path")
         file = table.index.find(origin, table.file.parent, path, own or table.split)
-        entry = Entry(f"{file} ({origin})", file, cells)
+        entry = Entry(f"{file} ({origin})", file, cells, marks[number] if marks else [])
         first = lines.setdefault(real(file.parent) / file.name, (entry, table.file, line, row))
         if first[0] is entry:
             listing.entries.append(entry)
-        elif (
-            first[0].cells == cells
+            continue
+        same_image = (
+            first[0].cells | {"label": ""} == cells | {"label": ""}
             and first[3] != row
             and file == first[0].file
             and first[3][columns["path"]] == row[columns["path"]]
-        ):
-            repeats += 1  # a row for each box or remark
-        else:
+        )
+        differs = (first[0].cells.get("label"), first[0].marks) != (cells.get("label"), entry.marks)
+        if not same_image or (differs and not reading.several):
             where = f" of {first[1]}" * (first[1] != table.file)
-            other = f" {UNSUPPORTED}" * (first[0].cells["label"] != cells["label"])
-            raise InputError(f"{origin}: '{path}' stands on line {first[2]}{where} already.{other}")
+            hint = ' If each row adds a finding, set data.task = "multi-label".' * same_image
+            raise InputError(f"{origin}: '{path}' stands on line {first[2]}{where} already.{hint}")
+        repeats += 1  # a row for each box, remark or finding
+        first[0].marks[:] = map(max, first[0].marks, entry.marks)
+        if differs and "label" in cells:
+            first[0].more_labels.append(cells["label"])
     used = {*columns.values(), *table.flags}
     unused = [name for place, name in enumerate(table.headings) if name and place not in used]
     notes = {
@@ -139,7 +149,18 @@ def _read_rows(table: ImageTable, listing: Listing, lines: _Lines, split: str) -
         f"{repeats:,} rows of {table.file} repeat an image, which counts once.": repeats,
         f"Left out of {table.file}, since they have no labels: its test rows.": unlabelled,
     }
+    listing.notes += table.marks[1] if table.flags else []
     listing.notes += [*table.notes, *(note for note, applies in notes.items() if applies)]
+
+
+def _marks(table: ImageTable, findings: list[str]) -> list[list[int]]:
+    """By row, in the order of the first table's `findings`."""
+    if not findings:
+        return []
+    own = [heading_key(table.headings[place]) for place in table.flags]
+    if sorted(own) != sorted(wanted := list(map(heading_key, findings))):
+        raise InputError(f"{table.file} must have the same findings as columns: {some(findings)}.")
+    return list(table.marks[0][:, list(map(own.index, wanted))].tolist())
 
 
 def _test_is_unlabelled(table: ImageTable, columns: dict[str, int], split: str) -> bool:

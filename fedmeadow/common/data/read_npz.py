@@ -10,16 +10,14 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.columns import TEST, VALIDATION, heading_key
 from fedmeadow.common.data.reading import NONE, USUAL, Reading
-from fedmeadow.common.data.several_labels import UNSUPPORTED
+from fedmeadow.common.data.several_labels import read_targets
 from fedmeadow.common.data.source import (
     Source,
     Split,
     array_split,
     as_text,
     listed_classes,
-    name_labels,
 )
-from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 
@@ -44,6 +42,8 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
                 raise InputError(
                     f"{file} has no array '{reading.column(meaning)}'. It has: {some(arrays)}."
                 )
+    if reading.finding_columns:
+        raise InputError(f"data.label-column: {file} has its findings in one array. Name that.")
     if reading.column("split"):
         raise InputError(f"data.split-column: {file} has its splits in the names of its arrays.")
 
@@ -56,10 +56,7 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
             if (images := take("images", name)) is not None:
                 labels = take("labels", name)
                 if labels is not None and labels.ndim == 2 and labels.shape[1] > 1:
-                    raise InputError(
-                        f"{file} has {labels.shape[1]} labels an image. {UNSUPPORTED} Save the one "
-                        "to train on as an array, and name it with data.label-column."
-                    )
+                    return _channels_last(file, images), labels, name
                 if labels is None or not labels.ndim or labels.size != len(labels):
                     raise InputError(f"{file} needs one label an image, as in 'y' or 'y_{name}'.")
                 return _channels_last(file, images), labels.reshape(-1), name
@@ -70,27 +67,36 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
     found = [split for split in (train, first_split(*TEST)) if split]
     stored = _text(take("classes", ""))
     names, notes = (stored, []) if stored else listed_classes(file.parent)
-    classes, numbers, merged = name_labels(file, [own.tolist() for _, own, _ in found], names)
-    notes += merged
     white = _white(file, [images for images, _, _ in found])
+    try:
+        third = first_split(*VALIDATION)
+        if third and _white(file, [train[0], third[0]]) != white:
+            raise InputError(f"{file}: its splits have different scales.")
+        if third and (len(third[0]), *train[1].shape[1:]) != third[1].shape:
+            raise InputError(f"{file}: its labels have the shape {third[1].shape}.")
+    except InputError as error:
+        third = None
+        notes.append(f"The validation split is left out. {error}")
+    if len({own.shape[1:] for _, own, _ in found}) > 1:
+        raise InputError(f"{file}: its splits have different numbers of labels an image.")
+    values = [own.tolist() for _, own, _ in found]
+    targets = read_targets(file, values, names, reading, third[1].tolist() if third else None)
+    notes += targets.notes
 
     def make(images: Array, labels: Array, name: str) -> Split:
         sites, groups = (_text(take(meaning, name)) for meaning in ("sites", "groups"))
         split = array_split(str(file), _scaled(images, white), labels)
         return replace(split, sites=sites, groups=groups)
 
-    first, *test = (make(one[0], own, one[2]) for one, own in zip(found, numbers, strict=True))
-    validation = None
-    try:
-        if third := first_split(*VALIDATION):
-            if _white(file, [train[0], third[0]]) != white:
-                raise InputError(f"{file}: its splits have different scales.")
-            validation = make(third[0], labels_among(classes, third[1].tolist()), third[2])
-    except InputError as error:
-        notes.append(f"The validation split is left out. {error}")
+    first, *test = (
+        make(one[0], own, one[2]) for one, own in zip(found, targets.labels, strict=False)
+    )
+    validation = make(third[0], targets.labels[-1], third[2]) if third else None
     if arrays:
         notes.append(f"Arrays of {file} that are not used: {some(arrays)}.")
-    return Source(classes, first, test[0] if test else None, tuple(notes), validation=validation)
+    return Source(
+        targets.classes, first, test[0] if test else None, tuple(notes), validation=validation
+    )
 
 
 def _load(file: Path) -> dict[str, Array]:

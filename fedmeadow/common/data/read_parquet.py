@@ -12,9 +12,11 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.columns import TEST, TRAIN, VALIDATION, usual_split
 from fedmeadow.common.data.groups import RANKED, judge_column
 from fedmeadow.common.data.numbering import check_same_numbers, match_by_name
+from fedmeadow.common.data.packed_labels import packed, unpacked
 from fedmeadow.common.data.parquet_file import ParquetFile
 from fedmeadow.common.data.reading import NONE, USUAL, Reading
-from fedmeadow.common.data.source import Source, Split, listed_classes, name_labels
+from fedmeadow.common.data.several_labels import only_labels, read_targets
+from fedmeadow.common.data.source import Source, Split, listed_classes
 from fedmeadow.common.data.validation import labels_among
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
@@ -35,16 +37,17 @@ def read_parquet(
     for file in files:
         reading.check_has_named(file.path, file.schema.names)
     listed, notes = listed_classes(root if root.is_dir() else root.parent)
-    names, values = _matched(files, "label", listed)
+    held, validation = [f for f in _named(root, tables, VALIDATION) if f not in files], None
+    names, values = _labels(files, listed, notes)
     by_split = [[value for file in split for value in values[file]] for split in splits]
-    classes, labels, merged = name_labels(root, by_split, names or None)
+    targets = read_targets(root, by_split, names or None, reading)
+    classes, labels, merged = targets.classes, targets.labels, targets.notes
     sites, groups = (_text(splits, meaning) for meaning in ("site", "group"))
     made = [
         replace(_split(own, labels[n]), sites=sites[n], groups=groups[n])
         for n, own in enumerate(splits)
     ]
     owners = [name for name, own in zip(("train", "test"), labels, strict=False) for _ in own]
-    held, validation = [f for f in _named(root, tables, VALIDATION) if f not in files], None
     if len(set(column := _text([files], "split")[0])) > len(splits):
         owners = _splits_in_column(root, column, len(splits) == 1 and len(column) == len(owners))
         parts = (made[0].only([own == name for own in owners]) for name in ("train", "test", "val"))
@@ -52,7 +55,14 @@ def read_parquet(
         validation = made.pop() if len(made) == 3 else None
     elif held:
         try:
-            validation = _validation(held, classes, bool(listed))
+            several = labels[0].ndim > 1
+            own = (
+                _findings_among(held, classes, listed, reading)
+                if several
+                else _among(held, classes, listed)
+            )
+            held_sites, held_groups = (_text([held], meaning)[0] for meaning in ("site", "group"))
+            validation = replace(_split(held, own), sites=held_sites, groups=held_groups)
         except InputError as error:
             notes.append(f"The validation split is left out. {error}")
     unused = [file for file in tables if file not in files + held]
@@ -71,6 +81,8 @@ def read_parquet(
 
 def _has_no_labels(file: ParquetFile) -> bool:
     """Hugging Face gives a hidden test set the label -1."""
+    if file.reading.finding_columns:
+        return None in file.reading.find_findings(file.path, file.schema.names)
     labels = file.column(file.heading("label")) if file.has("label") else [None]
     return bool(labels) and all(label in (-1, None) for label in labels)
 
@@ -96,13 +108,37 @@ def _doubts(root: Path, files: Files, splits: list[str]) -> tuple[str, ...]:
     return tuple(doubts)
 
 
-def _validation(files: Files, classes: list[str], listed: bool) -> Split:
+def _labels(
+    files: Files, listed: list[str] | None, notes: list[str]
+) -> tuple[list[str], dict[ParquetFile, list[Any]]]:
+    if not (findings := files[0].reading.finding_columns):
+        return _matched(files, "label", listed)
+    read = {file: file.marks() for file in files}
+    notes += dict.fromkeys(note for _, own in read.values() for note in own)
+    return findings, {file: marks for file, (marks, _) in read.items()}
+
+
+def _among(files: Files, classes: list[str], listed: list[str] | None) -> Array:
     values = []
     for file in files:
-        names = {} if listed else dict(enumerate(file.stored_names("label")))
-        values += [names.get(value, value) for value in file.values("label")]
-    sites, groups = (_text([files], meaning)[0] for meaning in ("site", "group"))
-    return replace(_split(files, labels_among(classes, values)), sites=sites, groups=groups)
+        names: dict[object, str] = {} if listed else dict(enumerate(file.stored_names("label")))
+        values += [names.get(value, value) for value in only_labels(file.values("label"))]
+    return labels_among(classes, values)
+
+
+def _findings_among(
+    files: Files, classes: list[str], listed: list[str] | None, reading: Reading
+) -> Array:
+    names, values = _labels(files, listed, [])
+    several = replace(reading, data=reading.data.changed(task="multi-label"))
+    own = read_targets(
+        files[0].path, [[v for f in files for v in values[f]]], names or None, several
+    )
+    if unknown := [name for name in own.classes if name not in classes]:
+        raise InputError(f"No other split has the findings {some(unknown)}.")
+    return unpacked(
+        packed(own.labels[0]), True, list(map(classes.index, own.classes)), len(classes)
+    )
 
 
 def _named(root: Path, tables: Files, words: Sequence[str]) -> Files:
@@ -135,6 +171,10 @@ def _matched(
     names, renumbered = match_by_name(stored)
     for file in (file for file in files if file.path in renumbered):
         new = dict(enumerate(renumbered[file.path]))
+        if any(isinstance(value, list) for value in values[file]):
+            if list(new) != list(new.values()):
+                raise InputError(f"{file.path} numbers its findings unlike the other files.")
+            continue
         for value in (v for v in set(values[file]) if v not in new and not isinstance(v, str)):
             raise InputError(f"{file.path} holds the {meaning} {value}, and has no name for it.")
         values[file] = [new.get(value, value) for value in values[file]]

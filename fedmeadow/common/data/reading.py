@@ -21,8 +21,18 @@ class Reading:
     first_format: bool = False
 
     def column(self, meaning: str) -> str:
-        heading: str = getattr(self.data, f"{'path' if meaning == 'image' else meaning}_column")
-        return heading
+        heading = getattr(self.data, f"{'path' if meaning == 'image' else meaning}_column")
+        return heading if isinstance(heading, str) else ""
+
+    @property
+    def finding_columns(self) -> list[str]:
+        return self.data.label_column if isinstance(self.data.label_column, list) else []
+
+    @property
+    def several(self) -> bool:
+        """Whether the user says that an example may have several labels."""
+        data = self.data
+        return bool(data.task == "multi-label" or data.label_separator or self.finding_columns)
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -36,7 +46,10 @@ class Reading:
     @property
     def stamp(self) -> list[object]:
         """All that changes what a reader returns."""
-        return [*map(self.column, MEANINGS), self.first_format]
+        data = self.data
+        joined = sorted(name for name in self.known_labels if set(name) & set("|;,"))
+        findings = [data.task, data.label_separator, data.uncertain, self.finding_columns, joined]
+        return [*map(self.column, MEANINGS), self.first_format, *findings]
 
     def find(self, origin: object, headings: Sequence[str], meaning: str) -> int | None:
         if (wanted := self.column(meaning)) == NONE:
@@ -51,10 +64,23 @@ class Reading:
             else place
         )
 
+    def find_findings(self, origin: object, headings: Sequence[str]) -> list[int | None]:
+        return [
+            headings.index(one)
+            if headings.count(one) == 1
+            else find_column(origin, headings, "label", one)
+            for one in self.finding_columns
+        ]
+
     def check_has_named(self, origin: object, headings: Sequence[str]) -> None:
+        has = f"It has: {some(filter(None, headings), 20)}." if headings else ""
+        if None in (places := self.find_findings(origin, headings)):
+            lacking = self.finding_columns[places.index(None)]
+            raise InputError(
+                f"data.label-column: {origin} has no column '{lacking}'. {has}".strip()
+            )
         for meaning, heading in self.named.items():
             if self.find(origin, headings, meaning) is None:
-                has = f"It has: {some(filter(None, headings), 20)}." if headings else ""
                 raise InputError(
                     f"data.{meaning}-column: {origin} has no column '{heading}'. {has}".strip()
                 )

@@ -35,7 +35,7 @@ def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str],
         return sources, []
     shared = [file for file in files if len(file.parts) == 1 or names_split(file.parts[0])]
     tables = FolderTables(tables_in(root, [root / f for f in shared]), ImageIndex(root), reading)
-    named = reading.named.keys() & {"label", "site"}
+    named = reading.named.keys() & {"label", "site"} or reading.finding_columns
     if (
         tables.manifest
         or (tables.labelled and named)
@@ -85,7 +85,7 @@ def classes_by_site(surveys: Mapping[str, Survey]) -> dict[str, list[str]]:
     """The classes of which each site has examples, where the data names its sites."""
     held: dict[str, list[str]] = {}
     titles: dict[str, str] = {}
-    for survey in (survey for survey in surveys.values() if survey.sites):
+    for survey in (survey for survey in surveys.values() if survey.sites and not survey.several):
         for site, label in sorted(set(zip(survey.sites, survey.labels, strict=True))):
             title = titles.setdefault(class_key(site), f"The site '{site}'")
             held.setdefault(title, []).append(survey.classes[label])

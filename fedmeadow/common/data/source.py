@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.several_labels import UNSUPPORTED
 from fedmeadow.common.data.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text_file
@@ -26,7 +25,7 @@ RawImage = tuple[str, Path | bytes | Array]
 
 @dataclass(frozen=True)
 class Split:
-    labels: Array
+    labels: Array  # a number an example, or a row of 0 and 1 with one a finding
     images: Callable[[], Iterator[RawImage]]
     # By example, or empty if the source does not say.
     sites: Sequence[str] = ()
@@ -120,8 +119,6 @@ def name_labels(
 ) -> tuple[list[str], list[Array], list[str]]:
     """The classes, each split's labels, and notes; from text, or numbers that `names` may name."""
     flat = [value for split in values for value in split]
-    if any(isinstance(value, list) for value in flat):
-        raise InputError(f"{origin} has a list of labels for each image. {UNSUPPORTED}")
     if flat and all(isinstance(value, str | bytes) for value in flat):
         text = {value: as_text(value) for value in set(flat)}
         classes, index = index_classes(text.values())

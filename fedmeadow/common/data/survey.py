@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from fedmeadow.common.data import images
 from fedmeadow.common.data.groups import number_groups
+from fedmeadow.common.data.packed_labels import packed, unpacked
 from fedmeadow.common.data.renaming import new_names
 from fedmeadow.common.data.source import (
     Source,
@@ -24,7 +25,8 @@ from fedmeadow.common.text import printable
 
 class Survey(BaseModel, frozen=True):
     classes: list[str]
-    labels: list[int]  # training examples first, then the test split if there is one
+    labels: list[int]  # packed; training examples first, then the test split if there is one
+    several: bool = False  # whether the classes are findings, of which an example has any number
     train_count: int
     has_test: bool
     native_size: int
@@ -45,11 +47,15 @@ class Survey(BaseModel, frozen=True):
             return self
         classes, index = index_classes(names)
         new, held = [index[name] for name in names], self.validation
+
+        def moved(labels: list[int]) -> list[int]:
+            return packed(unpacked(labels, self.several, new, len(classes)))
+
         return self.model_copy(
             update={
                 "classes": classes,
-                "labels": [new[label] for label in self.labels],
-                "validation": held.model_copy(update={"labels": [new[n] for n in held.labels]}),
+                "labels": moved(self.labels),
+                "validation": held.model_copy(update={"labels": moved(held.labels)}),
             }
         )
 
@@ -76,7 +82,8 @@ def take_survey(name: str, source: Source, labelled: bool) -> Survey:
     validation, left_out = survey_validation(name, source)
     return Survey(
         classes=source.classes,
-        labels=np.concatenate([split.labels for split in splits]).tolist(),
+        labels=packed(np.concatenate([split.labels for split in splits])),
+        several=source.train.labels.ndim > 1,
         train_count=train_count,
         has_test=source.test is not None,
         native_size=int(np.median([form.size for form in forms.elements()])),

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.packed_labels import packed
 from fedmeadow.common.data.source import RawImage, Source, Split, as_text
 from fedmeadow.common.data.spelling import class_key, number_key
 from fedmeadow.common.text import some
@@ -46,7 +47,9 @@ def survey_validation(origin: str, source: Source) -> tuple[Validation, list[str
     count, keys = len(split.labels), _group_keys(split)
     own_sites = list(split.sites) if len(split.sites) == count else [""] * count
     faults = {
-        "of a class that no other split has": split.labels == UNKNOWN,
+        "of a class that no other split has": split.labels == UNKNOWN
+        if split.labels.ndim == 1
+        else [False] * count,
         "of a site that no other split has": [
             bool(sites) and class_key(site) not in sites for site in own_sites
         ],
@@ -57,7 +60,7 @@ def survey_validation(origin: str, source: Source) -> tuple[Validation, list[str
     firsts: dict[object, int] = {}
     kept = Validation(
         rows=rows,
-        labels=split.labels[rows].tolist(),
+        labels=packed(split.labels[rows]),
         sites=[own_sites[row] for row in rows] if sites else [],
         groups=[firsts.setdefault(keys[row] if keys else row, n) for n, row in enumerate(rows)],
     )

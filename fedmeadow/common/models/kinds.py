@@ -3,6 +3,7 @@
 from fedmeadow.common.inputs.images import Images
 from fedmeadow.common.inputs.kind import Inputs
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.tasks.multi_label import MultiLabel
 from fedmeadow.common.tasks.single_label import SingleLabel
 from fedmeadow.common.tasks.task import Task
 
@@ -12,4 +13,4 @@ def inputs_of(spec: ModelSpec) -> Inputs:
 
 
 def task_of(spec: ModelSpec) -> Task:
-    return SingleLabel(len(spec.classes))
+    return MultiLabel(spec.classes) if spec.multi_label else SingleLabel(len(spec.classes))

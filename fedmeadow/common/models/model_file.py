@@ -34,7 +34,7 @@ def save_model(
     details = {"spec": spec.model_dump(), "head_trained": head_trained}
     if decision != LIKELIEST:
         details["decision"] = decision.model_dump()
-    plain = decision.cutoff is None and spec.rendering == PLAIN
+    plain = decision.cutoff is None and spec.rendering == PLAIN and not spec.multi_label
     (PLAIN_MODEL_FORMAT if plain else MODEL_FORMAT).write(path, arrays, details)
 
 

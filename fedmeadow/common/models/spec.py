@@ -39,10 +39,24 @@ class ModelSpec(BaseModel, frozen=True):
     width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
     norm: Norm = "batch"
     rendering: Rendering = PLAIN
+    multi_label: bool = False  # whether the classes are findings, each answered by yes or no
 
     @model_serializer(mode="wrap")
     def _as_earlier_releases_wrote_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {k: v for k, v in dump(self).items() if k != "rendering" or self.rendering != PLAIN}
+        unsaid = {"rendering": self.rendering == PLAIN, "multi_label": not self.multi_label}
+        return {key: value for key, value in dump(self).items() if not unsaid.get(key)}
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """What examples are counted by: the classes, or each finding's absence and presence."""
+        if not self.multi_label:
+            return self.classes
+        return tuple(cell for name in self.classes for cell in (f"no {name}", name))
+
+    @property
+    def answers_each(self) -> int:
+        """In how many cells each example counts."""
+        return len(self.classes) if self.multi_label else 1
 
     @property
     def label(self) -> str:
@@ -107,6 +121,7 @@ def choose_spec(
     channels: int,
     native_size: int,
     whites: Mapping[str, int] | None = None,
+    multi_label: bool = False,
 ) -> ModelSpec:
     """The experiment's first model, for data of this kind. A given mean fixes the channels."""
     model = experiment.model
@@ -124,4 +139,5 @@ def choose_spec(
         std=tuple(model.std or [0.5]),
         norm=model.norm,
         rendering=Rendering.chosen(experiment.data, whites or {}),
+        multi_label=multi_label,
     )

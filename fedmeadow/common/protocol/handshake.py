@@ -11,6 +11,7 @@ from fedmeadow.common.config.settings import Experiment, Precision
 from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.site_names import check_name
+from fedmeadow.common.tasks.metrics import as_cells
 
 SETUP = "setup"
 ROSTER = "roster"
@@ -22,7 +23,7 @@ ByClass = dict[Annotated[int, Field(ge=0)], Annotated[int, Field(gt=0, lt=2**40)
 
 
 class ClassCounts(BaseModel, frozen=True):
-    """A client's examples of each class that it holds. Its replies are held against these."""
+    """A client's examples in each of `ModelSpec.cells`. Its replies are held against these."""
 
     train: ByClass
     validation: ByClass
@@ -30,7 +31,9 @@ class ClassCounts(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, labels: Array, **rows: Array) -> Self:
-        return cls(**{split: Counter(labels[own].tolist()) for split, own in rows.items()})
+        return cls(
+            **{split: Counter(as_cells(labels[own]).tolist()) for split, own in rows.items()}
+        )
 
     def dense_train(self, classes: int) -> Array:
         dense = np.zeros(classes, np.float32)
@@ -39,6 +42,15 @@ class ClassCounts(BaseModel, frozen=True):
 
     def renumbered(self, labels: list[int]) -> Self:
         return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})
+
+    def among_findings(self, places: list[int], findings: int) -> Self:
+        """As `renumbered`. A finding that it does not name is absent from all its examples."""
+        moved = self.renumbered([2 * place + present for place in places for present in (0, 1)])
+        lacking = [2 * place for place in range(findings) if place not in places]
+        sizes = {split: sum(own.values()) // len(places) for split, own in self}
+        return type(self)(
+            **{k: own | dict.fromkeys(lacking * bool(own), sizes[k]) for k, own in moved}
+        )
 
 
 class RunSetup(BaseModel, frozen=True):
@@ -86,12 +98,18 @@ class SiteInfo(BaseModel, frozen=True):
     counts: ClassCounts | None = None
     white: int = Field(0, ge=0, le=65535)  # of its 16-bit files, if it has any
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
+    multi_label: bool = False
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
         if self.counts is not None:
-            if any(label >= len(self.classes) for _, own in self.counts for label in own):
+            if any(
+                label >= len(self.classes) * (1 + self.multi_label)
+                for _, own in self.counts
+                for label in own
+            ):
                 raise ValueError("it counts a class that it does not name")
-            if sum(self.counts.train.values()) != self.samples:
+            each = len(self.classes) if self.multi_label else 1
+            if not each or sum(self.counts.train.values()) != self.samples * each:
                 raise ValueError("its counts by class do not add up to its examples")
         return self

@@ -10,9 +10,9 @@ from fedmeadow.common.arrays import Array, Arrays, nest
 from fedmeadow.common.scores import histograms
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.estimates import AUROC, KEYS, Estimates, group_squares
+from fedmeadow.common.scores.estimates import ACCURACY, AUROC, KEYS, Estimates, group_squares
 from fedmeadow.common.scores.intervals import student, with_intervals
-from fedmeadow.common.scores.lead import baseline, lead_score
+from fedmeadow.common.scores.lead import MULTI_LABEL, baseline, baseline_of_findings, lead_score
 from fedmeadow.common.scores.questions import COUNT, SPREAD, Ask, ask_here
 
 _MOST_CURVES = 7
@@ -84,7 +84,14 @@ class Assessment:
 def describe(assessment: Assessment, classes: Sequence[str], decision: Decision) -> dict[str, Any]:
     """With what a reader needs beside the scores. summary.json and `evaluate` share these keys."""
     tested, positive = assessment.totals[:-1, 0].tolist(), decision.positive
-    return assessment.describe(classes, positive) | {
+    described = assessment.describe(classes, positive)
+    if decision.multi_label:
+        for finding, threshold in zip(described["classes"], decision.thresholds, strict=False):
+            finding["threshold"] = threshold
+        blind = baseline_of_findings(tested, described["tested"])
+        own = {"task": MULTI_LABEL, "score": "auroc", "baseline": blind}
+        return described | own | {"positive": None, "threshold": None}
+    return described | {
         "score": lead_score(tested),
         "baseline": baseline(tested, positive),
         "positive": None if positive is None else classes[positive],
@@ -93,7 +100,7 @@ def describe(assessment: Assessment, classes: Sequence[str], decision: Decision)
 
 
 def estimate(
-    ask: Ask, splits: Iterable[str], classes: int, positive: int | None
+    ask: Ask, splits: Iterable[str], classes: int, decision: Decision
 ) -> dict[str, Estimates]:
     """The scores without their intervals. It asks again while the bins are too coarse."""
     found: dict[str, Estimates] = {}
@@ -102,17 +109,17 @@ def estimate(
         if not edges:
             break
         counts = ask(COUNT, {split: {"edges": own} for split, own in edges.items()})
-        found |= {split: Estimates(own, counts[split], positive) for split, own in edges.items()}
+        found |= {split: Estimates(own, counts[split], decision) for split, own in edges.items()}
         finer = {k: histograms.refined(own, counts[k]["histograms"]) for k, own in edges.items()}
         edges = {split: own for split, own in finer.items() if own is not None}
     return found
 
 
 def assess_splits(
-    ask: Ask, splits: Iterable[str], classes: int, positive: int | None
+    ask: Ask, splits: Iterable[str], classes: int, decision: Decision
 ) -> dict[str, Assessment]:
     """Each of the `splits` must have examples."""
-    found = estimate(ask, splits, classes, positive)
+    found = estimate(ask, splits, classes, decision)
     given = {k: {"edges": own.edges} | nest("counts/", own.counts) for k, own in found.items()}
     spreads = ask(SPREAD, given) if given else {}
     return {split: _assessment(own, spreads[split]) for split, own in found.items()}
@@ -122,7 +129,7 @@ def assess_here(outputs: Outputs) -> Assessment:
     if not len(outputs.labels):
         return untested(outputs.classes)
     ask = ask_here({_HERE: outputs})
-    return assess_splits(ask, [_HERE], outputs.classes, outputs.decision.positive)[_HERE]
+    return assess_splits(ask, [_HERE], outputs.classes, outputs.decision)[_HERE]
 
 
 def untested(classes: int) -> Assessment:
@@ -135,14 +142,15 @@ def gain(outputs: Outputs, baseline: Outputs) -> Array:
         return np.full((len(KEYS), 3), np.nan)
     values, influences = [], []
     for own in (outputs, baseline):
-        found = estimate(ask_here({_HERE: own}), [_HERE], own.classes, own.decision.positive)[_HERE]
+        found = estimate(ask_here({_HERE: own}), [_HERE], own.classes, own.decision)[_HERE]
         values.append(found.values[-1])
         for influence in found.influences(own):  # noqa: B007  (the last row is the overall one)
             pass
         influences.append(influence)
     groups = np.unique(outputs.groups, return_inverse=True)[1]
     variances = np.array([group_squares(own, groups) for own in (influences[0] - influences[1]).T])
-    behind = [len(set(groups[outputs.labels == label])) for label in np.unique(outputs.labels)]
+    held = () if outputs.decision.multi_label else np.unique(outputs.labels)
+    behind = [len(set(groups[outputs.has(label)])) for label in held]
     # With two classes, nearly all of the noise is the rarer one's.
     freedom = max((min(behind) if len(behind) == 2 else groups.max() + 1) - 1, 1)
     reach = student(freedom) * np.sqrt(variances * (freedom + 1) / freedom)
@@ -162,14 +170,22 @@ def _assessment(estimates: Estimates, spread: Arrays) -> Assessment:
     chances = counts["reliability"][:-1, 1].sum(1)
     by_class = np.stack([tested, *counts["answers"], spread["groups"][:-1, 0], chances], 1)
     totals = np.concatenate([by_class, by_class.sum(0, keepdims=True)])
+    totals[-1, :3] = (
+        estimates.total,
+        estimates.total,
+        round(estimates.total * estimates.values[-1, ACCURACY]),
+    )
     totals[-1, 3:] = spread["groups"][-1, 0], estimates.total
-    drawn = [c for c in np.argsort(tested, kind="stable").tolist() if 0 < tested[c] < tested.sum()]
-    if estimates.positive in drawn:
-        drawn.sort(key=lambda label: label != estimates.positive)
+    drawn = [
+        c for c in np.argsort(tested, kind="stable").tolist() if 0 < tested[c] < estimates.total
+    ]
+    drawn.sort(key=lambda label: label != estimates.decision.positive)
     curves = {
         label: histograms.curves(counts["histograms"][label])
         | {"reliability": _reliability(counts["reliability"][label])}
-        for label in drawn[: 1 if estimates.classes == 2 else _MOST_CURVES]
+        for label in drawn[
+            : 1 if estimates.classes == 2 and not estimates.decision.multi_label else _MOST_CURVES
+        ]
     }
     return Assessment(with_intervals(estimates, spread), totals, curves)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.scores import histograms
-from fedmeadow.common.scores.decision import Decision, log_odds, to_probability
+from fedmeadow.common.scores.decision import LARGEST_LOG_ODDS, Decision, log_odds, to_probability
+from fedmeadow.common.tasks.metrics import classes_in
 
 RELIABILITY_BINS = 10
 
@@ -34,7 +35,16 @@ class Outputs:
 
     @cached_property
     def odds(self) -> Array:
+        if self.decision.multi_label:
+            return self.logits.astype(np.float64).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
         return log_odds(self.logits)
+
+    def has(self, label: int) -> Array:
+        """Which examples are of that class, or have that finding."""
+        return _is(self.labels, label)
+
+    def says(self, label: int) -> Array:
+        return _is(self.answers, label)
 
     def bins(self, label: int, edges: Array) -> Array:
         return histograms.bins_of(np.arcsinh(self.odds[:, label]), edges)
@@ -47,7 +57,13 @@ class Outputs:
         label = self.logits.argmax(1) if row == self.classes else np.full(len(self.labels), row)
         chances = to_probability(self.odds[np.arange(len(label)), label])
         bins = np.minimum((chances * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
+        if self.labels.ndim > 1:
+            return chances, bins, self.labels[np.arange(len(label)), label] > 0
         return chances, bins, self.labels == label
+
+
+def _is(labels: Array, label: int) -> Array:
+    return np.asarray(labels[:, label] > 0 if labels.ndim > 1 else labels == label)
 
 
 def count_shapes(edges: Array) -> Shapes:
@@ -60,33 +76,37 @@ def count_shapes(edges: Array) -> Shapes:
 
 
 def count(outputs: Outputs, edges: Array) -> Arrays:
-    (classes, bins), answers = edges.shape, outputs.answers
-    cells = (outputs.bins(c, edges[c]) + bins * (outputs.labels == c) for c in range(classes))
+    (classes, bins), answers, labels = edges.shape, outputs.answers, outputs.labels
+    cells = (outputs.bins(c, edges[c]) + bins * outputs.has(c) for c in range(classes))
     reliability = [
         [np.bincount(places, weights, RELIABILITY_BINS) for weights in (None, chances, happened)]
         for chances, places, happened in map(outputs.forecasts, range(classes + 1))
     ]
-    given = (answers, answers[answers == outputs.labels])
+    right = answers & (labels > 0) if labels.ndim > 1 else answers[answers == labels]
     return {
         "histograms": np.array(
             [np.bincount(own, None, 2 * bins) for own in cells], np.int32
         ).reshape(classes, 2, bins),
-        "answers": np.array([np.bincount(own, None, classes) for own in given]),
+        "answers": np.array(
+            [np.bincount(classes_in(own), None, classes) for own in (answers, right)]
+        ),
         "reliability": np.array(reliability, np.float64),
     }
 
 
 def check_counts(counts: Arrays, tested: Array) -> None:
-    """Raises ValueError unless they can be of `tested` examples of each class."""
+    """Raises ValueError unless they can be of `tested` examples in each of `ModelSpec.cells`."""
     others, own = counts["histograms"].sum(2).T
     answered, right = counts["answers"]
     examples, chances, outcomes = counts["reliability"].transpose(1, 0, 2)
+    several = len(tested) > len(own)
+    total, tested = (tested[:2].sum(), tested[1::2]) if several else (tested.sum(), tested)
     if not (
         np.array_equal(own, tested)
-        and np.array_equal(others, tested.sum() - tested)
-        and answered.sum() == tested.sum()
+        and np.array_equal(others, total - tested)
+        and (answered.max() <= total if several else answered.sum() == total)
         and (right <= np.minimum(answered, tested)).all()
-        and (examples.sum(1) == tested.sum()).all()
+        and (examples.sum(1) == total).all()
         and (np.maximum(chances, outcomes) <= examples + 1e-6).all()
     ):
         raise ValueError("its histograms are not of the examples that it announced")

@@ -11,10 +11,23 @@ LARGEST_LOG_ODDS = 1e6  # a masked class's are infinite
 
 
 class Decision(BaseModel, frozen=True, allow_inf_nan=False):
-    """The likeliest class. With a cutoff: the positive class from there on, and else another."""
+    """The likeliest class. With a cutoff: the positive class from there on, and else another.
+
+    With `multi_label`: each finding whose logit reaches its cutoff, which by default is 0.
+    """
 
     positive: int | None = Field(None, ge=0)
     cutoff: float | None = None  # in log odds, since probabilities near 0 and 1 lose their order
+    multi_label: bool = False
+    cutoffs: tuple[float, ...] = ()
+
+    @property
+    def has_threshold(self) -> bool:
+        return self.cutoff is not None or bool(self.cutoffs)
+
+    @property
+    def thresholds(self) -> list[float]:
+        return list(to_probability(np.array(self.cutoffs)).tolist())
 
     @property
     def threshold(self) -> float | None:
@@ -22,9 +35,11 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
         return None if self.cutoff is None else float(to_probability(np.array(self.cutoff)))
 
     def without_cutoff(self) -> Self:
-        return type(self)(positive=self.positive)
+        return type(self)(positive=self.positive, multi_label=self.multi_label)
 
     def answers(self, logits: Array) -> Array:
+        if self.multi_label:
+            return np.asarray(logits >= np.array(self.cutoffs or 0.0))
         if self.cutoff is None or self.positive is None:
             return np.asarray(logits.argmax(1))
         others = logits.copy()

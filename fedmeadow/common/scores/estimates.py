@@ -13,6 +13,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.scores import histograms
 from fedmeadow.common.scores.counts import RELIABILITY_BINS, Outputs
+from fedmeadow.common.scores.decision import Decision
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 KEYS = ("accuracy", "balanced_accuracy", "auroc", "auprc", "ece", *RATES)
@@ -26,7 +27,7 @@ class Estimates:
 
     edges: Array
     counts: Arrays
-    positive: int | None
+    decision: Decision
 
     @property
     def classes(self) -> int:
@@ -38,18 +39,27 @@ class Estimates:
 
     @cached_property
     def total(self) -> float:
-        return float(self.tested.sum())
+        return float(self.counts["histograms"][0].sum())
 
     @property
     def headline(self) -> int | None:
         """The class whose scores stand for the model. With more than two, their means do."""
-        return self.positive if self.classes == 2 else None
+        return self.decision.positive if self.classes == 2 else None
 
     @cached_property
     def denominators(self) -> Array:
         """Of the four rates, by class."""
         answered = self.counts["answers"][0]
         return np.stack([self.tested, self.total - self.tested, answered, self.total - answered], 1)
+
+    @cached_property
+    def balanced_over(self) -> tuple[Array, Array]:
+        """The rows and the columns whose mean is the balanced accuracy."""
+        if self.decision.multi_label:
+            mixed = (self.tested > 0) & (self.tested < self.total)
+            return np.flatnonzero(mixed), np.array([SENSITIVITY, SPECIFICITY])
+        held = np.flatnonzero(self.tested)
+        return held if len(held) > 1 else held[:0], np.array([SENSITIVITY])
 
     @cached_property
     def gaps(self) -> Array:
@@ -72,8 +82,11 @@ class Estimates:
         by_class[:, AUPRC] = list(map(histograms.average_precision, self.counts["histograms"]))
         table[:, ECE] = np.abs(self.gaps).sum(1)
         overall[ACCURACY] = found.sum() / self.total
-        if np.count_nonzero(self.tested) > 1:
-            overall[BALANCED] = np.nanmean(by_class[:, SENSITIVITY])
+        if self.decision.multi_label:
+            overall[ACCURACY] = (found + cleared).mean() / self.total
+            overall[ECE] = by_class[:, ECE].mean()
+        if (rates := by_class[np.ix_(*self.balanced_over)]).size:
+            overall[BALANCED] = rates.mean()
         for key in AVERAGED:
             if np.isfinite(by_class[:, key]).any():
                 overall[key] = np.nanmean(by_class[:, key])
@@ -84,16 +97,21 @@ class Estimates:
     def influences(self, outputs: Outputs) -> Iterator[Array]:
         """For each row of the tables, each example's influence on each score."""
         shape = (len(outputs.labels), len(KEYS))
-        summed, headline = np.zeros(shape), None
+        summed, balanced, headline = np.zeros(shape), np.zeros(shape[0]), None
+        rows, columns = self.balanced_over
         for label in range(self.classes):
             yield (own := self._class_influence(outputs, label))
             summed += own
+            balanced += own[:, columns].mean(1) / len(rows) if label in rows else 0
             headline = own if label == self.headline else headline
         overall = summed / np.isfinite(self.values[:-1]).sum(0).clip(1)
         right = outputs.answers == outputs.labels
+        if self.decision.multi_label:
+            right = right.mean(1)
+        else:
+            overall[:, ECE] = self._ece_influence(outputs, self.classes)
         overall[:, ACCURACY] = (right - self.values[-1, ACCURACY]) / self.total
-        overall[:, BALANCED] = overall[:, SENSITIVITY]
-        overall[:, ECE] = self._ece_influence(outputs, self.classes)
+        overall[:, BALANCED] = balanced
         if headline is not None:
             overall[:, AUROC:] = headline[:, AUROC:]
         yield overall
@@ -125,12 +143,12 @@ class Estimates:
 
     def _class_influence(self, outputs: Outputs, label: int) -> Array:
         influence, values = np.zeros((len(outputs.labels), len(KEYS))), self.values[label]
-        is_own, histogram = outputs.labels == label, self.counts["histograms"][label]
+        is_own, histogram = outputs.has(label), self.counts["histograms"][label]
         cells = is_own.astype(int), outputs.bins(label, self.edges[label])
         influence[:, AUROC] = histograms.auroc_influence(histogram)[cells]
         influence[:, AUPRC] = histograms.precision_influence(histogram)[cells]
         influence[:, ECE] = self._ece_influence(outputs, label)
-        misses = (is_own == (outputs.answers == label))[:, None] - values[SENSITIVITY:]
+        misses = (is_own == outputs.says(label))[:, None] - values[SENSITIVITY:]
         weights = _members(outputs, label) / self.denominators[label].clip(1)
         influence[:, SENSITIVITY:] = weights * misses
         return np.where(np.isfinite(values), influence, 0.0)
@@ -147,5 +165,5 @@ def group_squares(influence: Array, groups: Array) -> float:
 
 def _members(outputs: Outputs, label: int) -> Array:
     """Which examples each of the four rates is a share of."""
-    is_own, said = outputs.labels == label, outputs.answers == label
+    is_own, said = outputs.has(label), outputs.says(label)
     return np.stack([is_own, ~is_own, said, ~said], 1)

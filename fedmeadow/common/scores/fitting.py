@@ -1,6 +1,7 @@
 """A temperature, a prior and a threshold, fitted to the clients' validation examples."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,17 +40,18 @@ def fit_calibration(ask: Ask, counts: Array, unmasked: Array) -> Calibration:
     return Calibration(float(fitted[0]), shifts, informative)
 
 
-def fit_cutoff(ask: Ask, classes: int, positive: int, sensitivity: float) -> float:
-    """The highest log odds from which that share of the positive examples is found."""
-    edges = histograms.first_edges(1)[0]
+def fit_cutoffs(ask: Ask, classes: int, labels: Sequence[int], sensitivity: float) -> list[float]:
+    """For each of `labels`, the highest log odds from which that share of its examples is found."""
+    edges = histograms.first_edges(classes)
     for _ in range(histograms.PASSES):
-        counts = ask(COUNT, {VALIDATION: {"edges": np.tile(edges, (classes, 1))}})[VALIDATION]
-        found = np.cumsum(counts["histograms"][positive, 1, ::-1])[::-1]
-        place = np.flatnonzero(found >= math.ceil(sensitivity * found[0] - 1e-9))[-1]
-        lowest = edges[place]
-        edges = histograms.split(edges, _CUTS * (np.arange(len(edges)) == place))
+        counts = ask(COUNT, {VALIDATION: {"edges": edges}})[VALIDATION]["histograms"]
+        found = np.cumsum(counts[:, 1, ::-1], axis=1)[:, ::-1]
+        places = (found >= np.ceil(sensitivity * found[:, :1] - 1e-9)).sum(1) - 1
+        lowest = edges[np.arange(classes), places]
+        cuts = _CUTS * (np.arange(edges.shape[1]) == places[:, None])
+        edges = np.stack(list(map(histograms.split, edges, cuts)))
     # A little lower, so that rounding on another machine does not lose the last example.
-    return float(np.sinh(lowest - 1e-5))
+    return list(np.sinh(lowest[list(labels)] - 1e-5).tolist())
 
 
 def _minimise(ask: Ask, given: Arrays, parameters: Array, free: slice) -> Array:

@@ -33,18 +33,23 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
     table = np.stack([values, *_wilson(values, variances, behind.clip(1))], 2)
 
     # A score with no misses has no variance, but its interval has a width, which a mean must keep.
-    for mean, key in ((BALANCED, SENSITIVITY), *zip(AVERAGED, AVERAGED, strict=True)):
+    means = {
+        key: (np.flatnonzero(np.isfinite(values[:-1, key])), np.array([key])) for key in AVERAGED
+    }
+    for mean, parts in ({BALANCED: estimates.balanced_over} | means).items():
         if np.isfinite(values[-1, mean]):
-            known = np.flatnonzero(np.isfinite(values[:-1, key]))
-            apart = variances[known, key].sum() / len(known) ** 2
+            terms = table[np.ix_(*parts)].reshape(-1, 3)
+            apart = variances[np.ix_(*parts)].sum() / len(terms) ** 2
             dependence = variances[-1, mean] / apart if apart else 1.0
-            reach = np.sqrt(((table[known, key, 1:] - values[known, key, None]) ** 2).sum(0))
-            table[-1, mean, 1:] = values[-1, mean] + reach * [-1, 1] * dependence**0.5 / len(known)
+            reach = np.sqrt(((terms[:, 1:] - terms[:, :1]) ** 2).sum(0))
+            table[-1, mean, 1:] = values[-1, mean] + reach * [-1, 1] * dependence**0.5 / len(terms)
 
     # Noise in a bin adds to the calibration error whatever its sign, so the estimate is too high.
     noise = np.sqrt(spread["gap-squares"]) / total
     hidden = np.exp(-((estimates.gaps / noise.clip(1e-12)) ** 2) / 2)
     excess, reach = (0.8 * noise * hidden).sum(1), NORMAL * np.sqrt(variances[:, ECE])
+    if estimates.decision.multi_label:
+        excess[-1] = excess[:-1].mean()
     table[:, ECE, 1:] = values[:, ECE, None] + np.stack([-reach - excess, reach], 1)
     if estimates.headline is not None:
         table[-1, AUROC:] = table[estimates.headline, AUROC:]

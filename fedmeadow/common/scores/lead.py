@@ -1,8 +1,10 @@
 """Which score to read first, and what a model that learnt nothing would get."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 UNEQUAL = 2.0  # the largest class over the smallest, from which accuracy misleads
+MULTI_LABEL = "multi-label"  # as `task` among the scores; with one label there is no such key
 TITLES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -30,3 +32,13 @@ def baseline(counts: Sequence[float], positive: int | None) -> dict[str, float]:
     rate = counts[positive] / total if positive is not None and len(counts) == 2 else 1 / len(held)
     scores = {"balanced_accuracy": 1 / len(held), "auroc": 0.5, "auprc": rate}
     return {"accuracy": max(held) / total} | (scores if len(held) > 1 else {})
+
+
+def baseline_of_findings(positives: Sequence[float], examples: int) -> dict[str, float]:
+    """The scores of always giving each finding's commoner answer."""
+    if not examples:
+        return {}
+    rates = [count / examples for count in positives]
+    mixed = [rate for rate in rates if 0 < rate < 1]
+    scores = {"balanced_accuracy": 0.5, "auroc": 0.5, "auprc": fmean(mixed)} if mixed else {}
+    return {"accuracy": fmean(max(rate, 1 - rate) for rate in rates)} | scores

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Arrays, Shapes, unnest
 from fedmeadow.common.scores.counts import Outputs, count, count_shapes
+from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.scores.estimates import Estimates
 from fedmeadow.common.scores.likelihood import likelihood, likelihood_shapes
 
@@ -19,7 +20,7 @@ def answer(question: str, given: Arrays, outputs: Outputs) -> Arrays:
     if question == COUNT:
         return count(outputs, given["edges"])
     if question == SPREAD:
-        return _estimates(given, outputs.decision.positive).spread(outputs)
+        return _estimates(given, outputs.decision).spread(outputs)
     if question == LIKELIHOOD:
         return likelihood(outputs, given["parameters"], given["classes"], float(given["smoothing"]))
     raise ValueError(f"unknown question '{question}'")
@@ -29,7 +30,7 @@ def answer_shapes(question: str, given: Arrays) -> Shapes:
     if question == COUNT:
         return count_shapes(given["edges"])
     if question == SPREAD:
-        return _estimates(given, None).spread_shapes()
+        return _estimates(given, LIKELIEST).spread_shapes()
     return likelihood_shapes(len(given["parameters"]))
 
 
@@ -43,8 +44,8 @@ def ask_here(outputs: Mapping[str, Outputs]) -> Ask:
     return ask
 
 
-def _estimates(given: Arrays, positive: int | None) -> Estimates:
-    return Estimates(given["edges"], unnest("counts/", given), positive)
+def _estimates(given: Arrays, decision: Decision) -> Estimates:
+    return Estimates(given["edges"], unnest("counts/", given), decision)
 
 
 def _as_floats(arrays: Arrays) -> Arrays:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.scores.assessment import Assessment, describe_gain
+from fedmeadow.common.scores.decision import Decision
 
 GLOBAL, PERSONAL, ALONE = MODELS = ("global", "personal", "alone")
 GAIN = "gain/"  # of the global and of the personal model, over the one that was trained alone
@@ -17,15 +18,18 @@ CONFUSION = "confusion/"  # of the personal model, by split
 def read_site_scores(
     arrays: Arrays,
     classes: Sequence[str],
-    positive: int | None,
+    decision: Decision,
     announced: Mapping[str, Mapping[int, int]] | None,
 ) -> dict[str, Any]:
     """As plain JSON. Raises ValueError unless they can be of the `announced` examples by split."""
-    tested = None
+    tested, cells_each = None, 1 + decision.multi_label
     if announced:
-        tested = np.array([announced["test"].get(c, 0) for c in range(len(classes))])
+        present = range(cells_each - 1, cells_each * len(classes), cells_each)
+        tested = np.array([announced["test"].get(cell, 0) for cell in present])
     scores: dict[str, Any] = {
-        model: Assessment.from_arrays(own, tested, len(classes)).describe(classes, positive)
+        model: Assessment.from_arrays(own, tested, len(classes)).describe(
+            classes, decision.positive
+        )
         for model in MODELS
         if (own := unnest(f"{model}/", arrays))
     }
@@ -34,7 +38,7 @@ def read_site_scores(
             scores[model]["gain"] = describe_gain(arrays[GAIN + model])
     confusion = {split: arrays[CONFUSION + split] for split in ("test", "validation")}
     for split, cells in confusion.items():
-        _check_cells(cells, len(classes), announced[split] if announced else None)
+        _check_cells(cells, cells_each * len(classes), announced[split] if announced else None)
     return scores | {"confusion": {split: cells.tolist() for split, cells in confusion.items()}}
 
 

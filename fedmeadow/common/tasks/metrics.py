@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
-from typing import Self
+from typing import Self, TypeVar
+
+import numpy as np
 
 from fedmeadow.common.arrays import Array
 
@@ -14,7 +16,18 @@ GROUPS = ("many", "medium", "few")
 LARGEST_LOSS = 27.6
 ROUNDING = 1e-4  # by which a reported score may leave its range
 
+T = TypeVar("T")
 Tally = tuple[int, int, float]  # examples, how many were right, and their summed loss
+
+
+def as_cells(labels: Array) -> Array:
+    """Classes stay as they are. Of a row of findings, number k gives 2k if absent, and 2k + 1."""
+    return labels if labels.ndim == 1 else (2 * np.arange(labels.shape[1]) + labels).ravel()
+
+
+def classes_in(labels: Array) -> Array:
+    """Each example's class, or each of its findings."""
+    return labels if labels.ndim == 1 else labels.nonzero()[1]
 
 
 @dataclass
@@ -25,7 +38,9 @@ class Confusion:
 
     @classmethod
     def of(cls, labels: Array, predictions: Array) -> Self:
-        return cls(Counter(zip(labels.tolist(), predictions.tolist(), strict=True)))
+        return cls(
+            Counter(zip(as_cells(labels).tolist(), as_cells(predictions).tolist(), strict=True))
+        )
 
     def cells(self) -> list[list[int]]:
         return [[*pair, count] for pair, count in sorted(self.counts.items())]
@@ -59,8 +74,10 @@ class SplitScores:
 
     confusion: Confusion = field(default_factory=Confusion)
     tallies: list[list[Tally]] = field(default_factory=list)  # by client, then by domain
+    multi_label: bool = False  # then it counts answers, in the cells of `as_cells`
 
     def add(self, other: Self) -> None:
+        self.multi_label |= other.multi_label
         self.confusion.add(other.confusion)
         self.tallies += other.tallies
 
@@ -70,7 +87,21 @@ class SplitScores:
 
     @property
     def balanced_accuracy(self) -> float | None:
-        return mean_of(self.confusion.recalls().values())
+        recalls = self.confusion.recalls()
+        # A finding that nobody has, or everybody, has only one of its two rates.
+        return mean_of(
+            own for c, own in recalls.items() if not self.multi_label or c ^ 1 in recalls
+        )
+
+    def by_class(self, scores: Mapping[int, T]) -> dict[int, T]:
+        """Of findings, those of their presence."""
+        return (
+            {c // 2: own for c, own in scores.items() if c % 2} if self.multi_label else {**scores}
+        )
+
+    @property
+    def sensitivities(self) -> dict[int, float]:
+        return self.by_class(self.confusion.recalls())
 
     def by_domain(self) -> dict[int, tuple[float, float]]:
         """The accuracy and the mean loss on each domain that was scored."""

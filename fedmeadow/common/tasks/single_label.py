@@ -24,7 +24,7 @@ class SingleLabel(Task):
     def judge(self, logits: Tensor, targets: Tensor) -> Outcomes:
         losses = F.cross_entropy(logits, targets, reduction="none").clamp(max=LARGEST_LOSS)
         labels, predictions = targets.cpu().numpy(), logits.argmax(1).cpu().numpy()
-        return Outcomes(labels, predictions, labels == predictions, losses.cpu().numpy())
+        return Outcomes.of(labels, predictions, losses.cpu().numpy())
 
     def count_scores(self, outcomes: Outcomes, origins: Array, domains: int) -> Arrays:
         cells = Confusion.of(outcomes.labels, outcomes.predictions).cells()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -18,6 +19,11 @@ class Outcomes:
     predictions: Array
     right: Array
     losses: Array
+
+    @classmethod
+    def of(cls, labels: Array, predictions: Array, losses: Array) -> Self:
+        right = labels == predictions
+        return cls(labels, predictions, right.mean(1) if right.ndim > 1 else right, losses)
 
     @property
     def accuracy(self) -> float | None:

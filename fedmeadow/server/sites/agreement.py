@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.classes import agree_on_classes, agree_on_task
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
@@ -16,6 +16,7 @@ from fedmeadow.common.text import some
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     infos = dict(sorted(infos.items()))
+    several = agree_on_task({name: info.multi_label for name, info in infos.items()})
     held = {name: info.classes for name, info in infos.items()}
     classes, notes = agree_on_classes(held, experiment.data.classes, natural=True)
     if len(classes) < 2:
@@ -23,7 +24,7 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     native = max(info.native_size for info in infos.values())
     channels = 3 if any(info.channels > 1 for info in infos.values()) else 1
     whites = {name: info.white for name, info in infos.items()}
-    spec = choose_spec(experiment, classes, channels, native, whites)
+    spec = choose_spec(experiment, classes, channels, native, whites, several)
     if loose := [name for name, info in infos.items() if not info.grouped]:
         notes.append(
             f"No groups, such as patients, at {some(loose)}: each image is split on its own."
@@ -43,15 +44,18 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
             f"These sites hold the same data as another, so it counts twice: {some(copies)}."
         )
     labels = {class_key(name): label for label, name in enumerate(classes)}
+    counts = {}
+    for name, info in infos.items():
+        places = [labels[class_key(held)] for held in info.classes]
+        if (own := info.counts) is not None:
+            counts[name] = (
+                own.among_findings(places, len(classes)) if several else own.renumbered(places)
+            )
     precisions = {info.precision for info in infos.values()}
     digests = json.dumps({name: info.data_digest for name, info in infos.items()})
     return Roster(
         samples={name: info.samples for name, info in infos.items()},
-        counts={
-            name: info.counts.renumbered([labels[class_key(held)] for held in info.classes])
-            for name, info in infos.items()
-            if info.counts is not None
-        },
+        counts=counts,
         limits={name: info.limit for name, info in infos.items()},
         domains=["all"],
         homes={},

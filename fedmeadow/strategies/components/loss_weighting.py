@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.training.plan import Trained
@@ -20,7 +19,7 @@ class WeighsByLoss(Part):
     def train(self, local: Local, proceed: Proceed) -> Trained:
         with torch.no_grad():
             logits = local.model.classify(local.model.extract(local.examples.inputs))
-        loss = F.cross_entropy(logits, local.examples.labels)
+        loss = local.model.task.criterion(logits, local.examples.labels)
         trained = proceed()
         local.reported[RECEIVED_LOSS] = float(loss)
         return trained

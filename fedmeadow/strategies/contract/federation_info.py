@@ -32,11 +32,11 @@ class FederationInfo:
     may_thaw: bool = False  # whether a method may train what a model's factory froze
 
     def training_counts(self, client: str) -> Array:
-        return self.counts[client].dense_train(len(self.spec.classes))
+        return self.counts[client].dense_train(len(self.spec.cells))
 
     def class_counts(self, split: str, clients: Iterable[str] | None = None) -> Array:
         """These clients' examples of each class in a split, as announced. By default everyone's."""
-        totals = [0] * len(self.spec.classes)
+        totals = [0] * len(self.spec.cells)
         for client in self.limits if clients is None else clients:
             if client in self.counts:
                 for label, count in getattr(self.counts[client], split).items():
@@ -51,6 +51,8 @@ class FederationInfo:
     @cached_property
     def decision(self) -> Decision:
         """It names the positive class, and has no threshold yet."""
+        if self.spec.multi_label:
+            return Decision(multi_label=True)
         named, trained_on = self.experiment.evaluate.positive, self.class_counts("train")
         return Decision(positive=positive_class(self.spec.classes, named, trained_on.tolist()))
 
@@ -80,7 +82,7 @@ class FederationInfo:
 
     @cached_property
     def most_scored(self) -> int:
-        """The most test and validation examples that one client has."""
+        """The most answers that one client gives on its test and validation examples."""
         splits = ([*own.test.values(), *own.validation.values()] for own in self.counts.values())
         return max(map(sum, splits), default=0)
 

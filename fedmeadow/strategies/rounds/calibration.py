@@ -10,7 +10,7 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.fitting import VALIDATION, Calibration, fit_calibration, fit_cutoff
+from fedmeadow.common.scores.fitting import VALIDATION, Calibration, fit_calibration, fit_cutoffs
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.rounds.panel import Panel
 
@@ -47,18 +47,24 @@ class Calibrator:
         return model | {k: a.astype(np.float32) for k, a in changed.items()}, 1 / fitted.scale
 
     def decision(self, sensitivity: float) -> Decision:
-        positive = self.panel.decision.positive
-        assert positive is not None
-        name = self.panel.federation.spec.classes[positive]
+        spec, positive = self.panel.federation.spec, self.panel.decision.positive
+        labels = range(len(spec.classes)) if positive is None else [positive]
 
-        def fit(panel: Panel) -> float:
-            if not panel.counts(VALIDATION)[positive]:
-                raise ArithmeticError(f"no validation example is of {name}")
-            if OFFSET in panel.model and np.isinf(panel.model[OFFSET][positive]):
-                raise ArithmeticError(f"the model never predicts {name}")
-            return fit_cutoff(panel.ask, panel.classes, positive, sensitivity)
+        def fit(panel: Panel) -> list[float]:
+            counts = (
+                panel.counts(VALIDATION)[1::2] if spec.multi_label else panel.counts(VALIDATION)
+            )
+            for label in labels:
+                if not counts[label]:
+                    raise ArithmeticError(f"no validation example is of {spec.classes[label]}")
+                if OFFSET in panel.model and np.isinf(panel.model[OFFSET][label]):
+                    raise ArithmeticError(f"the model never predicts {spec.classes[label]}")
+            return fit_cutoffs(panel.ask, panel.classes, labels, sensitivity)
 
-        return Decision(positive=positive, cutoff=self._consult("the threshold", fit))
+        cutoffs = self._consult("the threshold", fit)
+        if spec.multi_label:
+            return Decision(multi_label=True, cutoffs=tuple(cutoffs))
+        return Decision(positive=positive, cutoff=cutoffs[0])
 
     def _consult(self, task: str, fit: Callable[[Panel], T]) -> T:
         try:

@@ -32,7 +32,7 @@ def lost_classes(
             classes.update(if_unknown if own is None else (c for c in own if own[c] >= least))
         return classes
 
-    names = federation.spec.classes
+    names = federation.spec.cells
     lost = held(missing, range(len(names))) - held(present, ())
     return [names[label] for label in sorted(lost)]
 

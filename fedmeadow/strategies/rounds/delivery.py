@@ -68,9 +68,9 @@ def deliver(
         check_scores((reply := decode_release_reply(content)).metrics)
         if federation:
             known = federation.counts.get(client)
-            classes, positive = federation.spec.classes, models[0].decision.positive
+            classes, decision = federation.spec.classes, models[0].decision
             announced = dict(known) if known else None
-            assessed[client] = read_site_scores(reply.scores, classes, positive, announced)
+            assessed[client] = read_site_scores(reply.scores, classes, decision, announced)
         reported[client] = reply.metrics
 
     policy = policy_of(parts)

@@ -156,7 +156,7 @@ class _Finisher:
         """Its scores by split, and the clients that were lost on the way."""
 
         def work(panel: Panel) -> dict[str, Assessment]:
-            return assess_splits(panel.ask, panel.splits, panel.classes, one.decision.positive)
+            return assess_splits(panel.ask, panel.splits, panel.classes, one.decision)
 
         return self._panel(one, missing).consult("the final score", "test", work)
 
@@ -213,7 +213,7 @@ class _Finisher:
     ) -> Evaluation:
         """A final score. Unlike a round's, it fails the run if too much is missing from it."""
         context, federation, number = self._context, self._context.federation, self._state.round + 1
-        if federation and (federation.experiment.evaluate.sealed or decision.cutoff is not None):
+        if federation and (federation.experiment.evaluate.sealed or decision.has_threshold):
             steps = evaluation_round(context, number, model, variant, final=decision)
             evaluation = carry_out(steps, context.grid, context.timeout)
         else:  # through the user's own Strategy, if there is one

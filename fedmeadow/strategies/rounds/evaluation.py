@@ -21,8 +21,8 @@ _LARGEST_AVERAGED = 1e200  # times any number of examples, it cannot overflow
 
 
 def check_announced(federation: FederationInfo | None, client: str, split: str, count: int) -> None:
-    if known := federation.counts.get(client) if federation else None:
-        announced = sum(getattr(known, split).values())
+    if federation and (known := federation.counts.get(client)):
+        announced = sum(getattr(known, split).values()) // federation.spec.answers_each
         if count != announced:
             raise ValueError(f"it reports {count:,} examples, and it announced {announced:,}")
 
@@ -42,7 +42,7 @@ def score_bytes(federation: FederationInfo | None) -> int:
     """At most, for a client's counts: three numbers for each cell of its confusion matrices."""
     if federation is None:
         return 0
-    return 3 * 8 * min(federation.most_scored, 2 * len(federation.spec.classes) ** 2)
+    return 3 * 8 * min(federation.most_scored, 2 * len(federation.spec.cells) ** 2)
 
 
 @dataclass
@@ -107,7 +107,8 @@ class Evaluation:
     def of_client(self, name: str) -> tuple[int, float | None]:
         """Its number of test examples, and the accuracy on them."""
         test = self.by_client[name][0] if name in self.by_client else SplitScores()
-        return test.confusion.counts.total(), test.accuracy
+        each = self.federation.spec.answers_each if self.federation else 1
+        return test.confusion.counts.total() // each, test.accuracy
 
     def accuracies(self) -> dict[str, float]:
         pooled = {

@@ -203,8 +203,7 @@ def test_a_column_for_each_class_and_groups_from_a_second_table(tmp_path):
     assert len(set(federation.pool.groups)) == 14 + 2
     assert kinds_of(federation, np.arange(30)) == RIGHT
     write_rows(tmp_path / "Truth.csv", [*truth[:-1], ("I29", 1, 1, 0)])
-    with pytest.raises(InputError, match=r"line 31: 2 of its columns.*one label an image"):
-        load(tmp_path, {"data.group-column": "lesion"})
+    assert load(tmp_path, {"data.group-column": "lesion"}).pool.spec.multi_label
 
 
 def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
@@ -221,14 +220,6 @@ def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("joined", ["a|b", "a;b", "a b", "a+b", "\"['a', 'b']\""])
-def test_joined_findings_never_become_a_class(tmp_path, joined):
-    source = write_source(tmp_path, "manifest", ["a", "b", joined] * 2)
-    for keys in ({}, {"data.strict": False}, {"data.rename": {"a": "yes", "*": "no"}}):
-        with pytest.raises(InputError, match="several labels an image"):
-            load(source, keys)
-
-
 def test_names_that_only_look_odd_can_be_vouched_for(tmp_path):
     labels = ["+", "-", "1.125", "a|b"]
     source = write_source(tmp_path, "manifest", labels * 2, site=["EU", "NA"] * 4)
@@ -237,13 +228,10 @@ def test_names_that_only_look_odd_can_be_vouched_for(tmp_path):
     assert (pool.labels.tolist(), pool.sites) == ([0, 1, 2, 3] * 2, ["EU", "NA"])
 
 
-def test_arrays_of_one_label_load_and_those_of_several_are_refused(tmp_path):
+def test_arrays_of_one_label_load(tmp_path):
     images, labels = np.stack([banded(n % 3) for n in range(12)]), np.arange(12)[:, None] % 3
     np.savez(tmp_path / "one.npz", train_images=images, train_labels=labels, classes=NAMES)
     check(tmp_path / "one.npz", (9, 0, 3))
-    np.savez(tmp_path / "many.npz", train_images=images, train_labels=np.ones((12, 14), int))
-    with pytest.raises(InputError, match="has 14 labels an image"):
-        load(tmp_path / "many.npz")
 
 
 def test_labels_that_count_from_1_keep_their_numbers(tmp_path):

@@ -11,7 +11,7 @@ from fedmeadow.common.scores.assessment import assess_here, assess_splits, descr
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.scores.estimates import KEYS
-from fedmeadow.common.scores.fitting import fit_calibration, fit_cutoff
+from fedmeadow.common.scores.fitting import fit_calibration, fit_cutoffs
 
 SECOND = Decision(positive=1)
 
@@ -76,7 +76,7 @@ def test_scores_of_many_classes_are_their_means():
 def test_the_sums_of_sites_give_the_scores_and_intervals_of_their_union():
     whole = patients(np.random.default_rng(0), 300)
     sites = [whole[whole.groups % 3 == site] for site in range(3)] + [whole[whole.groups < 0]]
-    summed = assess_splits(ask_sites(sites), ["test"], 2, 1)["test"]
+    summed = assess_splits(ask_sites(sites), ["test"], 2, Decision(positive=1))["test"]
     np.testing.assert_allclose(summed.table, assess_here(whole).table, atol=1e-9)
 
 
@@ -142,7 +142,7 @@ def test_calibration_stays_finite_on_separable_data_and_never_reverses_a_model(s
 @pytest.mark.parametrize("wanted", [0.5, 0.9, 1.0])
 def test_the_cutoff_is_the_highest_that_reaches_the_sensitivity(wanted):
     outputs = patients(np.random.default_rng(0), 400)
-    cutoff = fit_cutoff(ask_sites([outputs]), 2, 1, wanted)
+    [cutoff] = fit_cutoffs(ask_sites([outputs]), 2, [1], wanted)
     _, found, thresholds = metrics.roc_curve(
         outputs.labels, outputs.logits[:, 1], drop_intermediate=False
     )
