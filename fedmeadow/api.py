@@ -135,7 +135,6 @@ def compare(
     """
     from fedmeadow.analysis.ranking import RANKABLE
     from fedmeadow.experiments.comparison import plan_comparison, run_comparison
-    from fedmeadow.experiments.comparison_table import write_comparison
 
     if score not in (None, *RANKABLE):
         raise InputError(f"Rows cannot be ranked by '{score}'. {suggest(str(score), RANKABLE)}")
@@ -146,6 +145,8 @@ def compare(
         rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
         launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
         run_comparison(rows, folder, launch, report or _ignore, sites.real)
+    from fedmeadow.experiments.comparison_table import write_comparison  # loads Flower
+
     return write_comparison(folder, rows, report or _ignore, sites.real, score)
 
 

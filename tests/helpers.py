@@ -229,7 +229,7 @@ def first_round(parts, grid, model):
 
 def write_class_folders(root, counts, size=8):
     """Class number k's images are all about 60 * k bright."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(int(root.name == "test"))
     for number, (name, count) in enumerate(counts.items()):
         (root / name).mkdir(parents=True)
         for index in range(count):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fedmeadow.client.leaving_out import without_site
 from fedmeadow.client.state import PrivateState, StorageError, run_mark
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import build_federation
@@ -33,6 +34,7 @@ def preflight(job: Job) -> Checked:
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
     federation = build_federation(experiment)
     check_separate_folders(federation.holdings, job.folder.clients)
+    without_site(federation, experiment.partition.leave_out)
     pool = federation.pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))

@@ -36,7 +36,9 @@ def test_a_browser_shows_users_names_as_text(tmp_path):
     dom = subprocess.run([*command, page], capture_output=True, text=True, timeout=120).stdout
     elements = re.sub(r'="[^"]*"', "", dom)
     assert not re.search(r"<(script|img|link|iframe)\b", elements)
-    assert dom.count("<polyline") == 4
+    assert (
+        dom.count("<polyline") == 9
+    )  # of learning and costs, and the three curves with their guides
     for words in (SCRIPT, "{{ 7*7 }}", "<img src=x>", f"{100 * summary['accuracy']:.1f} %"):
         assert words in text_of(elements)
 

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 from fedmeadow import api
 from fedmeadow.cli import main
+from fedmeadow.cli.results import format_comparison
 from fedmeadow.experiments.comparison_table import write_csv
 
 HOSTILE, SHOWN = "x\x1b[2J\x9b\x07\u202e", r"x\x1b[2J\x9b\x07\u202e"
@@ -89,12 +90,13 @@ def test_errors_are_escaped(words):
     assert SHOWN in result.stderr
 
 
-def test_a_table_keeps_its_lines_and_columns(monkeypatch):
+def test_a_table_keeps_its_lines_and_columns():
     rows = [
         {"method": name, "few_mean": None, "failed": 0, "seeds": 1} for name in ("a\n\x1b", "b")
     ]
-    monkeypatch.setattr(api, "compare", lambda *_, **__: [row | {"few_std": None} for row in rows])
-    lines = invoke("compare", "--methods", "fedavg").stdout.splitlines()
+    table = [row | {"few_std": None, "balanced_accuracy_mean": None} for row in rows]
+    table = [row | {"balanced_accuracy_std": None} for row in table]
+    lines = format_comparison(table, {"score": "accuracy", "conclusion": []}).splitlines()
     assert lines == ["method   seeds", r"a\n\x1b      1", "b            1"]
 
 

@@ -82,8 +82,12 @@ def assert_ends_like(simulation, deployment, run):
     assert not (deployment.out / "clients").exists()
     folders = (deployment.out, simulation)
     real, simulated = (json.loads((out / "summary.json").read_text()) for out in folders)
-    for key in ("stages", "validation_accuracy", "classes"):
+    for key in ("stages", "validation_accuracy"):
         assert real[key] == simulated[key]
+    for one, twin in zip(real["classes"], simulated["classes"], strict=True):
+        assert all(one[key] == twin[key] for key in ("name", "samples", "found", "predicted"))
+        # A simulation scores all its clients' examples in one batch, which rounds differently.
+        assert one["intervals"]["auroc"] == pytest.approx(twin["intervals"]["auroc"], abs=1e-3)
     real, simulated = ([(m["accuracy"], m["train_loss"]) for m in metrics(out)] for out in folders)
     assert real == simulated
 

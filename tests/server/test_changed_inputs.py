@@ -165,7 +165,7 @@ def test_rows_whose_limits_leave_clients_unscored_stay_but_are_not_ranked(tmp_pa
     changes = {"model.name": "convnet", "model.widths": [1, 0.5], "data.limit": 100}
     table = compare(tmp_path, ["heterofl"], changes, vary={"model.limits": [[1.0], [1.0, 0.5]]})
     assert [(row["seeds"], row["failed"]) for row in table] == [(1, 0), (1, 0)]
-    assert "so they are not ranked" in (tmp_path / "report.html").read_text()
+    assert "each setting is ranked alone" in (tmp_path / "report.html").read_text()
 
 
 def test_a_ranking_is_not_reused_on_other_data(tmp_path):

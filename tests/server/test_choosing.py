@@ -70,7 +70,7 @@ def test_extending_says_what_it_cannot_keep(tmp_path):
 def test_real_sites_calibrate_choose_and_extend_to_one_model(sites):
     changes = {"data.validation": 0.2, "evaluate.calibrate": True, "evaluate.select": "auroc"}
     changes |= {"evaluate.positive": 3, "evaluate.sensitivity": 0.9, "evaluate.sealed": True}
-    changes |= {"evaluate.alone": True}
+    changes |= {"evaluate.alone": True, "method": "fedavg+lda"}
     for rounds in (SETTINGS["rounds"], SETTINGS["rounds"] + 1):
         sites.join(*NAMES)
         summary = sites.serve(changes | {"rounds": rounds}, resume=True)

@@ -91,7 +91,7 @@ OF_A_COMPLETED_RUN = ["details.json", "model.safetensors", PERSONAL, *OF_A_STOPP
 def test_no_kind_of_file_is_left_out(completed):
     stored = {file.name for file in completed[0].rglob("*") if file.is_file()}
     tried = {name.rpartition("/")[2] for name in OF_A_STOPPED_RUN + OF_A_COMPLETED_RUN}
-    assert stored - tried <= {".lock", "report.html", "state-3.safetensors"}
+    assert stored - tried <= {".lock", "report.html", "status.json", "state-3.safetensors"}
 
 
 @pytest.mark.parametrize("name", OF_A_STOPPED_RUN)

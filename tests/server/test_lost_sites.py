@@ -29,13 +29,14 @@ PHASES = {
     "rounds": 2,
 }
 SITE_PHASES = {"method": "fedavg+ccvr+prior", "model.head": "lda", "rounds": 2, "faults.grace": 0.2}
-# What a real site is sent in such a run: the start, the rounds, the finish and the release.
+# What a real site is sent in such a run: the start, the rounds, the finish and the first question
+# of the final score. Its last question and the release are counted from the end.
 SITE_MESSAGES = [
     *(wire.DESCRIBE, wire.ASK),
     *("train", "train", "evaluate"),
-    *(wire.ASK, wire.ASK, "evaluate"),
-    wire.RELEASE,
+    *(wire.ASK, wire.ASK, "evaluate", "evaluate"),
 ]
+PLACES = [*range(len(SITE_MESSAGES)), -2, -1]
 
 
 def models(folder):
@@ -94,8 +95,8 @@ def unbroken(tmp_path_factory):
         skew_sites(sites).join(*NAMES[:2])
         sites.join(NAMES[2], hear=dies_at(None, kinds := []))
         summary = sites.serve(SITE_PHASES)
-    assert kinds == SITE_MESSAGES
-    return summary, weights(sites.out)
+    assert [kinds[place] for place in PLACES] == [*SITE_MESSAGES, "evaluate", wire.RELEASE]
+    return summary, weights(sites.out), kinds
 
 
 def lose_a_site(sites, number, returns):
@@ -105,16 +106,16 @@ def lose_a_site(sites, number, returns):
     return victim
 
 
-@pytest.mark.parametrize("number", range(len(SITE_MESSAGES)))
+@pytest.mark.parametrize("number", PLACES)
 def test_a_site_that_returns_at_any_phase_costs_nothing(sites, unbroken, number):
-    lose_a_site(sites, number, returns=True)
+    lose_a_site(sites, number % len(unbroken[2]), returns=True)
     assert sites.serve(SITE_PHASES | {"faults.grace": 60})["stages"] == unbroken[0]["stages"]
     assert_same(weights(sites.out), unbroken[1])
 
 
-@pytest.mark.parametrize("number", range(len(SITE_MESSAGES)))
+@pytest.mark.parametrize("number", PLACES)
 def test_a_site_that_stays_away_is_named_first_and_the_run_resumes(sites, unbroken, number):
-    victim, kind = lose_a_site(sites, number, returns=False), SITE_MESSAGES[number]
+    victim, kind = lose_a_site(sites, number % len(unbroken[2]), returns=False), unbroken[2][number]
     if kind == wire.RELEASE:
         summary = sites.serve(SITE_PHASES)
         assert victim in summary["notes"][0]

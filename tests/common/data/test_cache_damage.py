@@ -26,6 +26,7 @@ def read(name):
 def test_any_changed_byte_cut_or_loss_rebuilds_the_cache(tmp_path, cache):
     source, rng = write_source(tmp_path, "npz", [0, 1, 1]), np.random.default_rng(0)
     expected, files = read(source), sorted(cache.glob("*/[!.]*"))
+    files = [file for file in files if file.name != "source.txt"]  # which only `cache list` reads
     assert len(files) == 3
     for file in files:
         whole = file.read_bytes()

@@ -64,13 +64,23 @@ DARK = {
     "a third of the files": [*PIXELS[:14] // 16, *PIXELS[14:]],
     "all blank": list(PIXELS * 0),
 }
+# By default these are scaled by the bits that they use.
+SCALED = (
+    "10 bits",
+    "12 bits beside one file of 8",
+    "12 bits in a tenth of the files",
+    "12 bits in a negative",
+)
+FULL = {"data.window": "full"}
 
 
 @pytest.mark.parametrize("kind", DARK)
 def test_nearly_black_files_are_refused_in_data_a_proxy_and_predict(tmp_path, kind):
     source, model = write_source(tmp_path, "folders", LABELS, DARK[kind]), tiny_model()
     with pytest.raises(InputError, match=rf"nearly black.*\.png.*{ALLOW}"):
-        load(source)
+        load(source, FULL if kind in SCALED else None)
+    if kind in SCALED:
+        assert load(source).pool.images(np.arange(40)).mean() == pytest.approx(127, abs=5)
     with pytest.raises(InputError, match=r"distill\.proxy: .*nearly black"):
         proxy_digest(source, model.spec)
     with pytest.raises(InputError, match=r"1/1\.png is nearly black"):
@@ -101,7 +111,7 @@ def test_one_dark_split_or_site_is_named(tmp_path, column, values, part):
 def test_arrays_on_a_wrong_scale_are_refused(tmp_path, train, test):
     np.savez(tmp_path / "a.npz", x_train=train, y_train=LABELS, x_test=test, y_test=LABELS)
     with pytest.raises(InputError, match="nearly black"):
-        load(tmp_path / "a.npz")
+        load(tmp_path / "a.npz", FULL)
 
 
 def test_bytes_of_0_and_1_are_black_and_white_in_an_npz_and_refused_in_idx(tmp_path):
@@ -128,13 +138,13 @@ def test_sparse_images_pass_without_a_word(tmp_path, scale):
     ("pixels", "said"),
     [
         ([PIXELS[0] * 0, *PIXELS[1:4] // 16, *PIXELS[4:]], "4 of the 40 images in "),
-        (TWELVE * 4, "at most 14 of their 16 bits"),
+        (TWELVE * 4, "a quarter of full brightness"),
     ],
 )
 def test_a_few_dark_images_and_14_bits_are_used_and_said(tmp_path, caplog, pixels, said):
     source, model = write_source(tmp_path, "folders", LABELS, pixels), tiny_model()
-    assert said in notes_of(source)
-    assert said in notes_of(source)  # from the cache
+    assert said in notes_of(source, FULL)
+    assert said in notes_of(source, FULL)  # from the cache
     proxy_digest(source, model.spec)
     rows = api.predict(model, source)
     assert [row["path"] for row in rows] == sorted(map(str, tmp_path.glob("*/*.png")))

@@ -72,7 +72,7 @@ def test_two_links_to_one_image_are_said(tmp_path, link):
     file = Path(write_source(tmp_path, "manifest", "abab"))
     link(tmp_path / "img/1.png", tmp_path / "same.png")
     file.write_text(f"{file.read_text()}same.png,b\n")
-    assert "one file in two ways: 3 and 6" in notes_of(file)
+    assert "one file in two ways: 3 and 6" in notes_of(file, {"data.strict": False})
 
 
 @pytest.mark.parametrize("scheme", ["column", "iid"])

@@ -81,7 +81,7 @@ def test_a_round_after_the_first_sends_only_the_head(tmp_path, monkeypatch, opti
     assert_same(only("backbone", end), only("backbone", start))
     assert (end["head.weight"] != start["head.weight"]).any()
     head, backbone = (wire.to_record(only(p, end)).count_bytes() for p in ("head", "backbone"))
-    [whole] = [size for size in sizes if size > 3 * head]  # a node's sum has twice the head's size
+    [whole] = [size for size in sizes if size > backbone / 2]
     assert whole == pytest.approx(backbone + head, rel=0.01)
     first, *later = metrics(tmp_path)
     assert first["bytes_down"] == pytest.approx(4 * (backbone + head), rel=0.02)
