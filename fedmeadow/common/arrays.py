@@ -1,5 +1,6 @@
 """Named arrays: the form that a model takes on the wire, on the server and on disk."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -26,6 +27,15 @@ def unnest(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
 
 def without(prefixes: tuple[str, ...], arrays: Mapping[str, Array]) -> Arrays:
     return {name: array for name, array in arrays.items() if not name.startswith(prefixes)}
+
+
+def digest_of(arrays: Mapping[str, Array], *texts: str) -> str:
+    """The same for the same arrays, in any order."""
+    digest = hashlib.sha256(repr(texts).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.dtype.name, array.shape)).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:

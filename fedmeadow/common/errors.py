@@ -11,6 +11,10 @@ class InputError(ValueError):
     """The experiment, its data or its folder is wrong. The message names the cause."""
 
 
+class RefusedError(InputError):
+    """Privacy forbids what was asked. The reason does not depend on anyone's data."""
+
+
 class RunError(RuntimeError):
     """A run that started could not finish."""
 

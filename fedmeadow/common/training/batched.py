@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import chain, groupby, zip_longest
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import functional_call, vmap
 
 from fedmeadow.common.arrays import nest
-from fedmeadow.common.device import pick_precision, seeded
+from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import explain
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
@@ -17,7 +17,7 @@ from fedmeadow.common.training import plan_data
 from fedmeadow.common.training.loop import batches, set_modes, train
 from fedmeadow.common.training.plan import Plan, Tensors, Trained
 from fedmeadow.common.training.remarks import remark
-from fedmeadow.common.training.step import plan_loss
+from fedmeadow.common.training.step import WholeLoss
 
 _ALONE = "Clients train one by one, since {}."
 
@@ -58,25 +58,13 @@ def train_in_batches(trainees: Sequence[Trainee]) -> None:
             remark(_ALONE.format(f"their batch failed: {explain(error).splitlines()[0]}"))
 
 
-class _Loss(nn.Module):
-    """So that `functional_call` can swap the weights under the whole loss."""
-
-    def __init__(self, model: Classifier) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, plan: Plan, parameters: Tensors, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        precision = pick_precision(plan.settings.precision, batch[1].device)
-        return plan_loss(self.model, plan, parameters, batch[0], batch[1], precision)
-
-
 class _Stack:
     """Every tensor of the clients, with one row a client."""
 
     def __init__(self, trainees: list[Trainee]) -> None:
         self._trainees, self._first = trainees, trainees[0]
         model, plan = self._first.model, self._first.plan
-        self._loss, self._groups = _Loss(model), plan_data.group_names(model, plan)
+        self._loss, self._groups = WholeLoss(model), plan_data.group_names(model, plan)
         self._own = [
             {**plan_data.named_parameters(one.model, one.plan), **dict(one.model.named_buffers())}
             for one in trainees

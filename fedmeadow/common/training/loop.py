@@ -18,6 +18,8 @@ from fedmeadow.common.training.plan import Groups, Plan, Trained
 from fedmeadow.common.training.step import EagerStep
 
 Trainer = Callable[[Classifier, Examples, Plan], Trained]
+MakeStep = Callable[[Classifier, Plan, Groups, torch.device], EagerStep]
+Batches = Iterator[tuple[Values, Tensor]]
 
 
 def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
@@ -36,15 +38,22 @@ def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
 
 def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Run a fresh optimiser over `examples`. No step waits for the device."""
+    return train_with(EagerStep, batches(model, examples, plan), model, examples, plan)
+
+
+def train_with(
+    make_step: MakeStep, drawn: Batches, model: Classifier, examples: Examples, plan: Plan
+) -> Trained:
+    """As `train`, with the two things that DP-SGD replaces."""
     settings, device = plan.settings, examples.device
     groups = plan.groups or [trainable(model)]
     total, steps = torch.zeros((), device=device), 0
     set_modes(model, examples, settings)
     with seeded(plan.seed, device), _training_only(model, groups):
         recording = recording_for(model, plan, device)
-        step = recording or EagerStep(model, plan, groups, device)
+        step = recording or make_step(model, plan, groups, device)
         with recording.serving(plan) if recording else nullcontext():
-            for inputs, labels in batches(model, examples, plan):
+            for inputs, labels in drawn:
                 total += step(inputs, labels)
                 steps += 1
     return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser)
@@ -60,7 +69,7 @@ def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
             norm.eval()
 
 
-def batches(model: Classifier, examples: Examples, plan: Plan) -> Iterator[tuple[Values, Tensor]]:
+def batches(model: Classifier, examples: Examples, plan: Plan) -> Batches:
     """Shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
     kind = model.inputs
     generator, device = torch.Generator().manual_seed(plan.seed), examples.device

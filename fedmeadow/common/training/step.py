@@ -24,11 +24,7 @@ class EagerStep:
         self._parameters = plan.bind(model)
 
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
-        plan = self.plan
-        loss, task_loss = plan_loss(
-            self.model, plan, self._parameters, inputs, labels, self._precision
-        )
-        self.optimiser.backward(loss)
+        plan, task_loss = self.plan, self.find_gradients(inputs, labels)
         for correction in plan.corrections:
             with torch.no_grad():
                 correction()
@@ -37,6 +33,28 @@ class EagerStep:
                 nn.utils.clip_grad_norm_(group, plan.settings.clip)
         self.optimiser.descend()
         return task_loss.detach()
+
+    def find_gradients(self, inputs: Values, labels: Tensor) -> Tensor:
+        """Leaves them in the parameters, and returns the task loss."""
+        loss, task_loss = plan_loss(
+            self.model, self.plan, self._parameters, inputs, labels, self._precision
+        )
+        self.optimiser.backward(loss)
+        return task_loss
+
+
+class WholeLoss(nn.Module):
+    """So that `functional_call` can swap the weights under the whole loss."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, plan: Plan, parameters: Tensors, inputs: Values, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        precision = pick_precision(plan.settings.precision, labels.device)
+        return plan_loss(self.model, plan, parameters, inputs, labels, precision)
 
 
 def plan_loss(

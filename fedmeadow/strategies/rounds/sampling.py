@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.privacy.budget import cohort_size
 from fedmeadow.common.seeds import seeds_by_name
 
 Names = Mapping[int, str]  # clients, by node id
@@ -19,6 +20,8 @@ class Sampling:
     fraction_evaluate: float = 1.0
     min_available_nodes: int = 2
     seed: int = 0
+    # In place of the lottery, which is public and so hides nobody, for a privacy budget.
+    takes_turns: bool = False
 
     def __post_init__(self) -> None:
         train, evaluate = self.fraction_train, self.fraction_evaluate
@@ -29,12 +32,26 @@ class Sampling:
 
     def cohort(self, number: int, names: Names, absent: Collection[str]) -> tuple[Names, list[str]]:
         """The clients that train, and the absent ones whose places they took."""
+        if self.takes_turns:
+            return self._in_turn(number, names), []
         cohort = self._draw(names, self.fraction_train, absent, "cohort", number)
         unbroken = self._draw(names, self.fraction_train, (), "cohort", number) if absent else {}
         return cohort, sorted(name for node, name in unbroken.items() if node not in cohort)
 
     def evaluators(self, number: int, names: Names) -> Names:
         return self._draw(names, self.fraction_evaluate, (), "evaluate", number)
+
+    def _in_turn(self, number: int, names: Names) -> Names:
+        """Nobody stands in for an absent client, since that would be a turn too many."""
+        if not (size := cohort_size(self.fraction_train, len(names))):
+            raise InputError(
+                f"train.fraction = {self.fraction_train:g} is less than one of the {len(names)} "
+                "clients. With privacy.epsilon it is rounded down, so raise it."
+            )
+        ticket = seeds_by_name(self.seed, "turns")
+        queue = sorted(names, key=lambda node: ticket(names[node]))
+        drawn = (queue[place % len(queue)] for place in range((number - 1) * size, number * size))
+        return {node: names[node] for node in drawn}
 
     def _draw(
         self, names: Names, fraction: float, absent: Collection[str], *purpose: str | int

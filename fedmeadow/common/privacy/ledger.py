@@ -1,0 +1,132 @@
+"""What has been spent of each run's budget. Every client keeps its own, and so does the server."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.privacy.accountant import Gaussian, epsilon_of
+from fedmeadow.common.privacy.budget import ROUND, Budget
+from fedmeadow.common.storage import Format, write_bytes
+
+LEDGER_FILE = "privacy-ledger.json"
+_LEDGER, _ANSWER = Format("privacy ledger", 1), Format("private answer", 1)
+
+
+class Spent(BaseModel, frozen=True):
+    times: int
+    each: Gaussian
+    request: str  # what names the latest
+
+
+class Account(BaseModel, frozen=True):
+    budget: Budget
+    spent: dict[str, Spent] = {}  # on rounds, and on each question
+    epsilon: float = 0.0  # so far
+
+
+class _Accounts(BaseModel):
+    format: int
+    runs: dict[str, Account]
+
+
+@dataclass(frozen=True)
+class PrivacyLedger:
+    """One file holds all of a site's runs, so that tidying up a run's folder forgets nothing."""
+
+    folder: Path
+    run: str
+    budget: Budget
+    limit: float = math.inf  # on the sum of all runs' epsilons
+
+    def account(self) -> Account:
+        """This run's, if it may go on."""
+        return self._admit(self._read())
+
+    def spend(
+        self, kind: str, each: Gaussian, request: str, make: Callable[[], Arrays], keep: Path | None
+    ) -> Arrays:
+        """The noisy answer to a request. It is in the ledger before it can leave.
+
+        The latest stays in the folder `keep`: to send it again tells nothing new, and is free.
+        """
+        kept = keep and keep / f"private-{kind}.safetensors"
+        with self._locked() as accounts:
+            before = self._admit(accounts).spent.get(kind, Spent(times=0, each=each, request=""))
+            if kept and before.request == request and kept.exists():
+                answer, details = _ANSWER.read(kept)
+                if details["request"] == request:
+                    return answer
+            self._check_left(kind, before, each)
+            answer = make()
+            if kept:
+                _ANSWER.write(kept, answer, {"request": request}, private=True)
+            self._write(accounts, kind, Spent(times=before.times + 1, each=each, request=request))
+        return answer
+
+    def enter(self, kind: str, spent: Spent) -> None:
+        """For the server, which counts the turns of the client that had the most."""
+        with self._locked() as accounts:
+            self._write(accounts, kind, spent)
+
+    def _admit(self, accounts: _Accounts) -> Account:
+        account = accounts.runs.get(self.run, Account(budget=self.budget))
+        if account.budget != self.budget:
+            raise RefusedError(
+                "The privacy budget was laid out when this run began, and the rounds, the heads or "
+                "[privacy] have changed since."
+            )
+        # Whole budgets, which add up however a server chooses the runs and when to stop them.
+        others = math.fsum(a.budget.epsilon for run, a in accounts.runs.items() if run != self.run)
+        if others + self.budget.epsilon > self.limit * (1 + 1e-9):
+            earlier = f", and its earlier runs took {others:g}" if others else ""
+            raise RefusedError(
+                f"The site's --max-epsilon allows {self.limit:g} in all{earlier}. The experiment "
+                f"has privacy.epsilon = {self.budget.epsilon:g}."
+            )
+        return account
+
+    def _check_left(self, kind: str, before: Spent, each: Gaussian) -> None:
+        if (before.each.steps, before.each.rate) != (each.steps, each.rate):
+            raise RefusedError("The batches or the epochs have changed since this run began.")
+        if before.times >= (allowed := self.budget.allows(kind)):
+            task = "rounds" if kind == ROUND else "closed-form heads"
+            raise RefusedError(
+                f"This run's privacy budget for {task} is spent: it allows {allowed}. Only a new "
+                "run has a new budget."
+            )
+
+    @property
+    def _file(self) -> Path:
+        return self.folder / LEDGER_FILE
+
+    @contextmanager
+    def _locked(self) -> Iterator[_Accounts]:
+        """A process that hung may wake up beside the one that took its place."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".privacy-ledger.lock"):
+            yield self._read()
+
+    def _read(self) -> _Accounts:
+        if not self._file.exists():
+            return _Accounts(format=_LEDGER.version, runs={})
+        try:
+            accounts = _Accounts.model_validate_json(self._file.read_bytes())
+        except ValidationError:
+            raise _LEDGER.damaged(self._file, "what was spent cannot be read") from None
+        _LEDGER.check_version(self._file, accounts.format)
+        return accounts
+
+    def _write(self, accounts: _Accounts, kind: str, latest: Spent) -> None:
+        spent = self._admit(accounts).spent | {kind: latest}
+        used = (one.each.repeated(one.times) for one in spent.values())
+        # The noise was made for the budget, so more than that is the accountant's rounding.
+        epsilon = min(epsilon_of(used, self.budget.delta), self.budget.epsilon)
+        accounts.runs[self.run] = Account(budget=self.budget, spent=spent, epsilon=epsilon)
+        write_bytes(self._file, accounts.model_dump_json(indent=2).encode(), private=True)

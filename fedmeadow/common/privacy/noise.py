@@ -1,0 +1,39 @@
+"""Randomness that protects data. It comes from the operating system, since the seed is public."""
+
+import math
+from os import urandom
+
+import numpy as np
+import torch
+
+from fedmeadow.common.arrays import Array
+
+_BITS = 52
+
+
+def uniform(count: int) -> Array:
+    """In float64, strictly between 0 and 1."""
+    words = np.frombuffer(urandom(8 * count), np.uint64) >> np.uint64(64 - _BITS)
+    return np.asarray((words + 0.5) / 2.0**_BITS)
+
+
+def standard_normal(count: int) -> Array:
+    return np.asarray(torch.special.ndtri(torch.from_numpy(uniform(count))))
+
+
+def with_noise(values: Array, deviation: float) -> Array:
+    """Gaussian noise is added in float64, and the result rounded to float32.
+
+    The lowest bits of a floating-point sum can betray its terms, and the rounding drops them.
+    """
+    noise = standard_normal(math.prod(values.shape)).reshape(values.shape)
+    return np.asarray(values + deviation * noise, np.float32)
+
+
+def poisson_sample(count: int, rate: float) -> Array:
+    """Those of `count` positions that were drawn, each by itself with the chance `rate`."""
+    return np.flatnonzero(uniform(count) < rate)
+
+
+def secret_seed() -> int:
+    return int.from_bytes(urandom(8)) >> 1

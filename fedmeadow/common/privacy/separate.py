@@ -1,0 +1,20 @@
+"""Whether a model treats the examples of a batch one by one, as a bound on each one needs."""
+
+from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.inputs.examples import chunks, each
+from fedmeadow.common.models.classifier import Classifier
+
+_CLOSE = 0.01  # a GPU may compute in TF32, and by another algorithm for each size of batch
+
+
+def require_separate(model: Classifier) -> None:
+    device = next(model.head.parameters()).device
+    probes = each(model.inputs.probes(), lambda tensor: tensor.to(device))
+    together = model.extract(probes)
+    for row, probe in enumerate(chunks(probes, 1)):
+        if (model.extract(probe)[0] - together[row]).norm() > _CLOSE * together[row].norm():
+            raise RefusedError(
+                f"model.name = '{model.spec.architecture}' cannot be used with privacy.epsilon: "
+                "its features of one example depend on the rest of the batch, as with a BatchNorm "
+                "that keeps no running statistics."
+            )
