@@ -70,9 +70,14 @@ def test_roles_come_from_the_model_and_not_from_names(tmp_path):
 def test_a_round_after_the_first_sends_only_the_head(tmp_path, monkeypatch, optimiser):
     call, sizes = InlineGrid._call, []
 
+    def weight_of(content):
+        """Histograms and their edges are not weights, and are never in single precision."""
+        arrays = (array for record in content.array_records.values() for array in record.values())
+        return sum(len(array.data) for array in arrays if array.dtype == "float32")
+
     def weigh(grid, message):
-        sizes.append(wire.array_bytes(message.content))
-        sizes.append(wire.array_bytes((reply := call(grid, message)).content))
+        sizes.append(weight_of(message.content))
+        sizes.append(weight_of((reply := call(grid, message)).content))
         return reply
 
     monkeypatch.setattr(InlineGrid, "_call", weigh)
@@ -81,7 +86,7 @@ def test_a_round_after_the_first_sends_only_the_head(tmp_path, monkeypatch, opti
     assert_same(only("backbone", end), only("backbone", start))
     assert (end["head.weight"] != start["head.weight"]).any()
     head, backbone = (wire.to_record(only(p, end)).count_bytes() for p in ("head", "backbone"))
-    [whole] = [size for size in sizes if size > backbone / 2]
+    [whole] = [size for size in sizes if size > 3 * head]
     assert whole == pytest.approx(backbone + head, rel=0.01)
     first, *later = metrics(tmp_path)
     assert first["bytes_down"] == pytest.approx(4 * (backbone + head), rel=0.02)
