@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from fedmeadow.analysis.privacy_words import describe_privacy, hides_clients
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Cell, Table, markdown_text
-from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.analysis.verdict import gains, headline, is_multi_label
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.text import some, spell
 
@@ -30,7 +31,7 @@ def model_card(record: Record, digest: str, external: Mapping[str, Mapping[str, 
             "*To be written by the authors: who may use this model, for what, and for what not.*"
         ],
         "Data": [*_sentences(_data(summary, settings)), _classes(summary).markdown()],
-        "Sites": [_sites(record).markdown(), *_sentences(_sent(settings))],
+        "Sites": [_sites(record).markdown(), *_sentences(_sent(summary, settings))],
         "Scores": _scores(summary, sites),
         **{f"External test: {k}": _scores(own, own["sites"]) for k, own in external.items()},
         "Limits": ["\n".join(f"- {text}" for text in _sentences(_limits(record, external)))],
@@ -66,8 +67,9 @@ def _model(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[
 
 
 def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
-    trained = sum(one["samples"] for one in summary["clients"])
-    yield f"It was trained on {trained:,} examples."
+    counted = "classes" if hides_clients(summary) and not is_multi_label(summary) else "clients"
+    if trained := sum(one["samples"] or 0 for one in summary[counted]):
+        yield f"It was trained on {trained:,} examples."
     for split, own in (("test", summary), ("validation", summary.get("validation"))):
         if own and own.get("tested"):
             grouped = own["tested_groups"] < own["tested"]
@@ -80,21 +82,28 @@ def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[s
 
 
 def _classes(summary: Mapping[str, Any]) -> Table:
-    rows: list[list[Cell]] = [[one["name"], one["samples"]] for one in summary["classes"]]
+    rows: list[list[Cell]] = [[one["name"], _count(one["samples"])] for one in summary["classes"]]
     return Table("", "", ["Class", "Training examples"], rows)
 
 
 def _sites(record: Record) -> Table:
     clients, details = record.summary["clients"], record.details
-    tested = [one["tested"] for one in details["clients"]] if details else ["n/a"] * len(clients)
+    tested = [one["tested"] for one in details["clients"]] if details else [None] * len(clients)
     rows: list[list[Cell]] = [
-        [c["name"], c["samples"], n] for c, n in zip(clients, tested, strict=True)
+        [c["name"], _count(c["samples"]), _count(n)] for c, n in zip(clients, tested, strict=True)
     ]
     more = f"These are the first {_MOST_SITES}." * (len(rows) > _MOST_SITES)
     return Table("", "", ["Site", "Training examples", "Test examples"], rows[:_MOST_SITES], more)
 
 
-def _sent(settings: Mapping[str, Any]) -> Iterator[str]:
+def _count(count: int | None) -> Cell:
+    return "n/a" if count is None else count
+
+
+def _sent(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+    if hides_clients(summary):
+        yield from describe_privacy(summary)
+        return
     yield (
         "Each site sent its counts of classes, what its methods need of its training, and counts "
         "and histograms for the scores. It sent no example."

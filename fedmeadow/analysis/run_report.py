@@ -7,6 +7,7 @@ from typing import Any
 from fedmeadow.analysis.charts import LineChart, heat_map, line_chart
 from fedmeadow.analysis.findings import FINDINGS, show_findings
 from fedmeadow.analysis.page import render
+from fedmeadow.analysis.privacy_words import NO_PRIVACY, describe_privacy, hides_clients
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import curve_charts, heading, score_tables
 from fedmeadow.analysis.verdict import gains, headline, is_multi_label
@@ -19,7 +20,7 @@ _FEW_TESTS = 200
 _SCORES = """
 {% for table in tables %}{{ parts.table(table) }}{% endfor %}
 {% if curves %}<h2>Curves</h2>{{ parts.charts(curves) }}{% endif %}
-{% if details %}
+{% if details and not hidden %}
 <h2>Who holds which classes</h2>
 <p class="aside">Training examples. A row is shaded against its own largest class.</p>
 {{ parts.heat(holdings) }}
@@ -34,7 +35,8 @@ Specificity is the share of the other classes that the released model does not t
 <thead><tr><th class="name">Class<th>Training examples<th>Test examples
 {% for stage in stages %}<th>Sensitivity, {{ stage }}{% endfor %}<th>Specificity</thead>
 {% for one in classes %}
-<tr><td class="name">{{ one.name }}<td>{{ one.samples }}<td>{{ one.tested }}
+<tr><td class="name">{{ one.name }}<td>{{ "n/a" if one.samples is none else one.samples }}
+<td>{{ one.tested }}
 {% for score in one.stages %}{{ parts.bar(score) }}{% endfor %}{{ parts.bar(one.specificity) }}
 {% endfor %}
 </table></div>
@@ -44,6 +46,7 @@ Specificity is the share of the other classes that the released model does not t
 {{ parts.heat(confusion) }}
 {% endif %}
 {% endif %}
+{% if not hidden %}
 <h2>By client</h2>
 <p class="aside">Accuracy in percent, worst first, on the client's own test examples. For a dealt
 client, the last two columns take the whole test set, and weigh its classes as the client's.</p>
@@ -57,6 +60,7 @@ client, the last two columns take the whole test set, and weigh its classes as t
 {% endfor %}
 {% endfor %}
 </table></div>
+{% endif %}
 {% for heading, rows in others if rows|length > 1 %}
 <h2>{{ heading }}</h2>
 <table class="scores">
@@ -66,6 +70,8 @@ client, the last two columns take the whole test set, and weigh its classes as t
 {% endif %}
 """
 _COSTS = """
+<h2>Privacy</h2>
+{% for text in privacy %}<p>{{ text }}</p>{% endfor %}
 <h2>Traffic and time</h2>
 <p>{{ cost }}</p>
 {{ parts.charts(costs) }}
@@ -94,6 +100,8 @@ def run_report(record: Record) -> str:
         conclusion=[*record.caveats, *verdict] if completed else [*verdict, *record.caveats],
         summary=summary,
         details=details,
+        hidden=hides_clients(summary),
+        privacy=list(describe_privacy(summary)) or [NO_PRIVACY],
         tables=score_tables(summary, summary["clients"]),
         curves=list(curve_charts((details or {}).get("curves", {})).values()),
         learning=list(learning_charts(record).values()),

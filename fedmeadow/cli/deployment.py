@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -93,6 +93,12 @@ def join(
     min_count: Annotated[
         int, typer.Option(min=1, help="Refuse to send statistics of a smaller class.")
     ] = 1,
+    require: Annotated[
+        Literal["secure"] | None, typer.Option(help="Refuse an experiment without privacy.secure.")
+    ] = None,
+    min_sites: Annotated[
+        int, typer.Option(min=2, help="Refuse a secure sum that may cover fewer sites.")
+    ] = 2,
     stay: Annotated[bool, typer.Option("--stay", help="Serve run after run.")] = False,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
@@ -106,6 +112,8 @@ def join(
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
     own = {"name": connection.name, "data": data, "state": str(state or "")}
     terms = {"factories": factory or "", "methods": methods, "min-count": min_count}
+    terms |= {"require": require or "", "min-sites": min_sites}
+    own["bundle"] = str(bundle.resolve()) if bundle else ""
     own["reading"] = json.dumps(parse_overrides(overrides or []), default=str)
     site = SiteSettings.of(own | terms | {"max-width": max_width})
     assert site is not None

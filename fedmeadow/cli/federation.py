@@ -29,25 +29,29 @@ def create(
         raise InputError("--host needs the name or address at which sites reach the server.")
     create_federation(folder, split_list(host), split_list(sites))
     show(f"Keep {folder / 'server'} on the server. Give each site its own of {folder / 'sites'}.")
-    show(f"Move {folder / 'authority'} to a safe place. Only `renew` needs it.")
+    show(f"Move {folder / 'authority'} to a safe place. `add`, `replace` and `renew` need it.")
 
 
 @commands.command()
 def add(folder: Folder, name: str) -> None:
     """Make a bundle for one more site."""
-    from fedmeadow.deployment.issuing import add_sites
+    from fedmeadow.deployment.issuing import add_sites, bundle_warnings
 
     add_sites(folder, [name])
     show(f"Give {name} the folder {folder / 'sites' / name}. {_REGISTER}")
+    for warning in bundle_warnings(folder, name):
+        show(warning)
 
 
 @commands.command()
 def replace(folder: Folder, name: str) -> None:
     """Give a site a new token and key. Its old bundle stops working."""
-    from fedmeadow.deployment.issuing import replace_site
+    from fedmeadow.deployment.issuing import bundle_warnings, replace_site
 
     replace_site(folder, name)
     show(f"Give {name} the new folder {folder / 'sites' / name}. {_REGISTER}")
+    for warning in bundle_warnings(folder, name):
+        show(warning)
 
 
 @commands.command()

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedmeadow.analysis.advice import NO_PROBLEM
 from fedmeadow.analysis.evaluation_report import leave_out_conclusion, leave_out_table
+from fedmeadow.analysis.privacy_words import describe_privacy
 from fedmeadow.analysis.run_report import model_title
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Table
@@ -46,6 +47,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     said = (
         [*headline(summary), *gains(summary, summary["clients"])] if "baseline" in summary else []
     )
+    said += describe_privacy(summary)
     return "\n".join([*_caveats(summary), table, *map(escape_controls, said), *_warnings(summary)])
 
 

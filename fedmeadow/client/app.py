@@ -96,6 +96,7 @@ def refusal_in(message: Message) -> str:
 @app.evaluate()
 @app.query("ask")
 @app.query("release")
+@app.query("keys")
 def serve(message: Message, context: Context) -> Message:
     site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
     node, requests, replies = Node(setup := setup_in(message), site), {}, Parcels()

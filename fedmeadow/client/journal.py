@@ -18,7 +18,7 @@ from fedmeadow.common.storage import write_text
 from fedmeadow.common.text import percent, size_in_words
 
 _FORMAT = 1
-_MODEL, _EXPERIMENT = "model", "experiment.toml"
+_MODEL, _EXPERIMENT, _SCORES = "model", "experiment.toml", "scores.json"
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,23 @@ class Entry:
                 line = line | {"experiment": tables}  # so that no later one can erase it
             with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
-            if self.took_release:
-                scores = {"format": _FORMAT, **self.line["numbers"]}
-                write_text(folder / "scores.json", json.dumps(scores, indent=2) + "\n")
 
     def in_words(self) -> str:
         line, experiment = self.line, self.setup.experiment
         if self.error:
             return f"Failed: {self.error}"
         if "description" in line:
+            secure = ", with secure sums" * experiment.privacy.secure
+            counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
             return (
                 f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
-                f"for {experiment.rounds} rounds. Sent this site's class names and counts."
+                f"for {experiment.rounds} rounds{secure}. Sent this site's class names{counts}."
             )
         if "numbers" not in line:
             return "Asked for the model's frozen weights."
         numbers = line["numbers"]
+        if self.took_release and experiment.privacy.hides_clients:
+            return f"Received the models. This site's own scores stay here, in {_SCORES}."
         if self.took_release:
             shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
             return f"Received the models. Accuracy here: {shared} shared, {own} personal."
@@ -90,6 +91,11 @@ class Entry:
         return text[0].upper() + text[1:]
 
 
+def keep_scores(folder: Path, scores: Mapping[str, float]) -> None:
+    with own_files(folder):
+        write_text(folder / _SCORES, json.dumps({"format": _FORMAT, **scores}, indent=2) + "\n")
+
+
 def _asked(request: RecordDict | str | None) -> dict[str, Any]:
     if not isinstance(request, RecordDict):
         return {}
@@ -97,15 +103,16 @@ def _asked(request: RecordDict | str | None) -> dict[str, Any]:
     asked = {"round": config.get(wire.ROUND, 0), "methods": json.loads(config.get("parts", "{}"))}
     if "question" in config:
         asked["question"] = config["question"]
-    return asked | ({"task": "a step of a secure sum"} if wire.SECURE in request else {})
+    return asked
 
 
 def _sent(reply: RecordDict) -> dict[str, Any]:
     """The model's arrays are as the experiment says, so only the others' shapes are listed."""
-    arrays = {_MODEL if k == wire.ARRAYS else k: own for k, own in reply.array_records.items()}
+    titles = {wire.ARRAYS: _MODEL, wire.MASKED: "masked values"}
+    arrays = {titles.get(key, key): own for key, own in reply.array_records.items()}
     sizes = {key: sum(len(a.data) for a in own.values()) for key, own in arrays.items() if own}
-    if masked := sum(record.count_bytes() for record in reply.config_records.values()):
-        sizes["keys, shares or masked values"] = masked
+    if wire.SECURE in reply and wire.MASKED not in reply:
+        sizes["keys, shares or signatures"] = len(wire.step_in(reply))
     return {
         "bytes": sizes,
         "shapes": {

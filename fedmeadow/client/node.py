@@ -8,19 +8,30 @@ from typing import TYPE_CHECKING
 
 from flwr.app import RecordDict
 
+from fedmeadow.client.journal import keep_scores
+from fedmeadow.client.secure_share import SecureShare
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.handshake import RunSetup
-from fedmeadow.common.protocol.messages import QueryReply, Request, TrainRequest
+from fedmeadow.common.protocol.messages import (
+    EvaluateRequest,
+    QueryRequest,
+    ReleaseReply,
+    ReleaseRequest,
+    Reply,
+    Request,
+    TrainRequest,
+)
 from fedmeadow.common.site_names import folder_name
 
 if TYPE_CHECKING:
     from fedmeadow.client.node_sum import NodeSum
     from fedmeadow.client.numpy_client import MeadowClient
     from fedmeadow.client.pack_models import PackModels
+    from fedmeadow.client.worker import ClientData
     from fedmeadow.common.training.loop import Trainer
 
 _FEWEST_TO_SUM = 2  # a sum is twice the size of a model
@@ -31,7 +42,7 @@ class Node:
     """PyTorch is imported only by a request that needs it; most steps of a secure sum do not."""
 
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
-        self._setup, self._site = setup, site
+        self._setup, self._site, self._privacy = setup, site, setup.experiment.privacy
         self._decoder, self._clients = RequestDecoder(), 0
         self._sum: NodeSum | None = None
 
@@ -76,12 +87,20 @@ class Node:
     ) -> RecordDict:
         if self._site and name != self._site.name:
             raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
-        if wire.SECURE in content:
-            return self._take_part_in_secure_sum(name, content, frozen)
+        if self._site:
+            self._site.terms.check_privacy(self._setup.experiment)
+        share = SecureShare(name, self.folder(name), self._site)
+        if kind == wire.KEYS:
+            return share.take_step(content)
         request = self._decoder.decode(kind, content, frozen)
-        with self._client(name, request, slot, trainer is not None) as client:
+        if wire.SECURE in content:
+            return share.mask(kind, content, partial(self._summands, name, request, slot, trainer))
+        self._check_may_go_unmasked(request)
+        with self._client(self._data(name, request), slot, trainer is not None) as client:
             if not isinstance(request, TrainRequest):
-                return encode_reply(client.respond(request))
+                reply = self._kept(name, client.respond(request))
+                stays = isinstance(reply, ReleaseReply) and self._privacy.hides_clients
+                return encode_reply(ReleaseReply({}) if stays else reply)
             if not (request.sum_on_node and self._clients >= _FEWEST_TO_SUM):
                 return encode_reply(client.train(request, trainer))
 
@@ -90,11 +109,36 @@ class Node:
             self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
             return self._sum.cover(name, encode_reply(client.train(request, trainer, self._sum)))
 
-    @contextmanager
-    def _client(
-        self, name: str, request: Request, slot: int = 0, batched: bool = False
-    ) -> Iterator["MeadowClient"]:
-        from fedmeadow.client.numpy_client import MeadowClient
+    def _summands(
+        self, name: str, request: Request, slot: int, trainer: "Trainer | None", least_summed: int
+    ) -> Arrays:
+        from fedmeadow.client.summands import census_summands, reply_summands
+        from fedmeadow.strategies.aggregation.summands import CENSUS
+
+        data = self._data(name, request, least_summed)
+        if isinstance(request, QueryRequest) and request.question == CENSUS:
+            return census_summands(data)
+        with self._client(data, slot, trainer is not None) as client:
+            if isinstance(request, TrainRequest):
+                return reply_summands(data, request, client.train(request, trainer))
+            return reply_summands(data, request, self._kept(name, client.respond(request)))
+
+    def _check_may_go_unmasked(self, request: Request) -> None:
+        """A release's reply is then empty. A dealt client's answer `for_all` is a total already."""
+        is_total = isinstance(request, EvaluateRequest) and request.step and request.for_all
+        harmless = isinstance(request, ReleaseRequest) or (is_total and not self._site)
+        if self._privacy.secure and not harmless:
+            raise InputError(
+                "Under privacy.secure a client answers only in a secure sum. A Strategy's own "
+                "configure_train and configure_evaluate cannot ask for one."
+            )
+
+    def _kept(self, name: str, reply: Reply) -> Reply:
+        if isinstance(reply, ReleaseReply) and (self._site or self._privacy.hides_clients):
+            keep_scores(self.folder(name), reply.metrics)
+        return reply
+
+    def _data(self, name: str, request: Request, least_summed: int = 1) -> "ClientData":
         from fedmeadow.client.worker import ClientData, worker_for
         from fedmeadow.common.device import using_threads
 
@@ -102,7 +146,15 @@ class Node:
             self._site.terms.check_request(request)
             _check_model_is_named(self._setup)
         with using_threads(self._setup.experiment.train.threads):
-            data = ClientData(name, worker_for(self._setup, self._site), self.folder(name))
+            worker = worker_for(self._setup, self._site)
+        return ClientData(name, worker, self.folder(name), least_summed)
+
+    @contextmanager
+    def _client(self, data: "ClientData", slot: int, batched: bool) -> Iterator["MeadowClient"]:
+        from fedmeadow.client.numpy_client import MeadowClient
+        from fedmeadow.common.device import using_threads
+
+        with using_threads(self._setup.experiment.train.threads):
             shares = batched or self._clients >= _FEWEST_TO_SHARE
             yield MeadowClient(data, partial(self._models.model, slot) if shares else None)
 
@@ -112,20 +164,6 @@ class Node:
         from fedmeadow.client.worker import worker_for
 
         return PackModels(worker_for(self._setup, self._site))
-
-    def _take_part_in_secure_sum(
-        self, name: str, content: RecordDict, frozen: Arrays
-    ) -> RecordDict:
-        from fedmeadow.client.secure_share import take_part
-
-        def answer() -> Arrays:
-            request = self._decoder.decode(wire.ASK, content, frozen)
-            with self._client(name, request) as client:
-                reply = client.respond(request)
-            assert isinstance(reply, QueryReply)
-            return reply.answer
-
-        return take_part(content, self.folder(name), answer)
 
 
 def _check_model_is_named(setup: RunSetup) -> None:

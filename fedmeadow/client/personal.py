@@ -79,6 +79,9 @@ def receive_release(
         if worker.real:
             shared = release.model, release.has_global_head, decision
             save_model(client.folder / MODEL_FILE, model.spec, *shared)
+        if worker.real or (
+            worker.experiment.privacy.hides_clients and (worker.pool.sites or alone)
+        ):
             _write_scores(client, model, arrays, decision)
         if personalised or worker.real:
             save_model(client.folder / PERSONAL_FILE, model.spec, model.arrays(), True, own_rule)

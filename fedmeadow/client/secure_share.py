@@ -1,49 +1,110 @@
-"""A client's side of Flower's SecAgg+. Flower's legacy records for it appear only here."""
+"""A client's side of a secure sum, on Flower's records.
 
-import time
-from collections.abc import Callable
+Its secrets wait on disk between the steps, since each step may be a new process.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from flwr.app import Context, Message, MessageType, Metadata, RecordDict
-from flwr.app.message import make_message
-from flwr.client.mod import secaggplus_mod
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
-from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
+from flwr.app import RecordDict
 
+from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.state import own_files
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.privacy.secure_encoding import to_digits
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.privacy.identity import Identity
+from fedmeadow.common.privacy.secure_session import Secrets, Session
+from fedmeadow.common.privacy.secure_steps import Confirm, Mask, Said, Setup, Share, read_step
+from fedmeadow.common.privacy.secure_terms import FEWEST
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.storage import Format
 
-_FORMAT = Format("secure sum state", 2)
+_FORMAT = Format("secure sum state", 3)
 
 
-def take_part(request: RecordDict, folder: Path, answer: Callable[[], Arrays]) -> RecordDict:
-    """One of the four steps. The keys wait on disk, since each step may be a new process."""
-    node, file = int(str(request[wire.SECURE]["node"])), folder / "secure-sum.safetensors"
-    stage, state = request[RECORD_KEY_CONFIGS][Key.STAGE], RecordDict()
-    if stage != Stage.SETUP:
-        saved = _FORMAT.read(file)[0]["state"].tobytes()
-        state = recorddict_from_proto(ProtoRecordDict.FromString(saved))
+@dataclass(frozen=True)
+class SecureShare:
+    name: str
+    folder: Path
+    site: SiteSettings | None
 
-    def digits(message: Message, _context: Context) -> Message:
-        values = to_digits(answer())
-        result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([values]), 1, {})
-        return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
+    def take_step(self, request: RecordDict) -> RecordDict:
+        """One of the steps that carry only keys, shares and signatures."""
+        with _refusing():
+            step = read_step(wire.step_in(request))
+            if isinstance(step, Mask):
+                raise ValueError("it is to mask an answer, and was asked nothing")
+            if isinstance(step, Setup):
+                least = self.site.min_sites if self.site else FEWEST
+                session = Session.begin(self.name, self._identity, step, least)
+                return self._reply(session, session.keys())
+            session = self._load()
+            if isinstance(step, Share):
+                return self._reply(session, session.share(step))
+            if isinstance(step, Confirm):
+                return self._reply(session, session.confirm(step))
+            shares = session.unmask(step)
+        with own_files(self.folder):
+            self._file.unlink()
+        return wire.step_content(shares.model_dump_json())
 
-    metadata = Metadata(1, "secure", 1, node, "", "", time.time(), 86400, MessageType.TRAIN)
-    # A copy: the mod edits it, and the clients of one pack may share it.
-    own = RecordDict({RECORD_KEY_CONFIGS: request.config_records[RECORD_KEY_CONFIGS]})
-    message = make_message(metadata, recorddict_from_proto(recorddict_to_proto(own)))
-    context = Context(1, node, {}, state, {})
-    reply = secaggplus_mod(message, context, digits)
-    if stage == Stage.UNMASK:
-        file.unlink()
-    else:
-        kept = recorddict_to_proto(context.state).SerializeToString()
-        _FORMAT.write(file, {"state": np.frombuffer(kept, np.uint8)}, {}, private=True)
-    return reply.content
+    def mask(self, kind: str, request: RecordDict, answer: Callable[[int], Arrays]) -> RecordDict:
+        """`answer` is told the fewest clients that the sum can have."""
+        with _refusing():
+            if not isinstance(step := read_step(wire.step_in(request)), Mask):
+                raise ValueError("this step comes with no request")
+            session = self._load()
+            digest = _request_digest(kind, request) if session.identity else b""
+            threshold = session.secrets.setup.threshold
+            said, words = session.mask(step, digest, lambda: answer(threshold))
+        reply = self._reply(session, said)
+        reply[wire.MASKED] = wire.to_record({wire.MASKED: words})
+        return reply
+
+    @property
+    def _file(self) -> Path:
+        return self.folder / "secure-sum.safetensors"
+
+    @property
+    def _identity(self) -> Identity | None:
+        return self.site.identity if self.site else None
+
+    def _load(self) -> Session:
+        if not self._file.exists():
+            raise ValueError("no sum is under way here")
+        with own_files(self.folder):
+            stored = _FORMAT.read(self._file)[1].get("secrets", "")
+        return Session(self.name, self._identity, Secrets.model_validate_json(stored))
+
+    def _reply(self, session: Session, said: Said) -> RecordDict:
+        """What a reply commits it to is on disk before the reply leaves."""
+        with own_files(self.folder):
+            secrets = {"secrets": session.secrets.model_dump_json()}
+            _FORMAT.write(self._file, {}, secrets, private=True)
+        return wire.step_content(said.model_dump_json())
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise RunError(f"It left the secure sum: {error}") from None
+
+
+def _request_digest(kind: str, request: RecordDict) -> bytes:
+    """A server that sent the others a model that cannot learn would read one site's update."""
+    config = {k: v for k, v in request[wire.CONFIG].items() if k != "state-version"}
+    digest = hashlib.sha256(json.dumps([kind, config], sort_keys=True, default=str).encode())
+    digest.update(str(request.get(wire.FROZEN_DIGEST)).encode())
+    for key in sorted(request.array_records.keys() - {wire.FROZEN}):
+        for name, array in sorted(request.array_records[key].items()):
+            digest.update(json.dumps([key, name, len(array.data)]).encode())
+            digest.update(array.data)
+    return digest.digest()

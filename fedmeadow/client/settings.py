@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.privacy.identity import Identity
+from fedmeadow.common.privacy.secure_terms import FEWEST
 from fedmeadow.common.site_names import check_name
 
 
@@ -26,6 +28,9 @@ class SiteSettings(Table):
     factories: str = "*"
     methods: str = ANY  # that it allows, with commas
     min_count: int = Field(1, ge=1)  # of a class whose statistics it will send
+    require: Literal["", "secure"] = ""
+    min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
+    bundle: str = ""  # the folder of its credentials, by which it knows its peers
     reading: str = ""  # its own keys of [data], as a JSON object
 
     @classmethod
@@ -53,7 +58,11 @@ class SiteSettings(Table):
 
     @property
     def terms(self) -> Terms:
-        return Terms(listed_methods(self.methods), self.min_count)
+        return Terms(listed_methods(self.methods), self.min_count, self.require == "secure")
+
+    @property
+    def identity(self) -> Identity | None:
+        return Identity.open(Path(self.bundle).expanduser()) if self.bundle else None
 
     def adopt(self, experiment: Experiment) -> Experiment:
         """The server's experiment, on this site's data."""

@@ -1,12 +1,19 @@
 """A real site reads its data, and describes itself."""
 
+import hmac
+import secrets
+
 from fedmeadow import __version__
 from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.state import own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
+from fedmeadow.common.storage import Format
+
+_DIGEST_KEY = Format("digest key", 1)
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
@@ -29,8 +36,22 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
         white=pool.white,
         grouped=pool.is_grouped,
         multi_label=pool.spec.multi_label,
+        checks_peers=site.identity is not None,
     )
-    return info, federation
+    return _withheld(info, site) if experiment.privacy.hides_clients else info, federation
+
+
+def _withheld(info: SiteInfo, site: SiteSettings) -> SiteInfo:
+    """Under a key of the site's own, a digest shows that the data has changed, and nothing else."""
+    with own_files(site.state_folder):
+        if not (file := site.state_folder / "digest-key.safetensors").exists():
+            _DIGEST_KEY.write(file, {}, {"key": secrets.token_hex()}, private=True)
+        key = bytes.fromhex(_DIGEST_KEY.read(file)[1]["key"])
+    digests = {
+        name: hmac.digest(key, getattr(info, name).encode(), "sha256").hex()
+        for name in ("data_digest", "arrangement")
+    }
+    return info.model_copy(update=digests | {"samples": info.samples and None, "counts": None})
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:

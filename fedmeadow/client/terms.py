@@ -1,4 +1,4 @@
-"""Which methods a site allows. It holds the experiment to that, and every request too."""
+"""What a site allows. It holds the experiment to that, and every request too."""
 
 import json
 from collections.abc import Mapping
@@ -24,8 +24,17 @@ def listed_methods(listed: str) -> frozenset[str]:
 class Terms:
     methods: frozenset[str]
     min_count: int
+    secure: bool = False
+
+    def check_privacy(self, experiment: Experiment) -> None:
+        """Each message names its experiment anew, so each is checked."""
+        if self.secure and not experiment.privacy.secure:
+            raise InputError(
+                "The site requires secure sums of all that it sends. Set privacy.secure = true."
+            )
 
     def check_experiment(self, experiment: Experiment) -> None:
+        self.check_privacy(experiment)
         for name in split_method(experiment.method):
             tables = experiment.options.values()
             options = (

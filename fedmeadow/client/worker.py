@@ -69,9 +69,11 @@ class Worker:
     def roster(self) -> Roster:
         holdings = self.federation.holdings
         own_data = not set(self.experiment.data.sources) <= set(BUILT_IN)
+        hidden = self.experiment.privacy.hides_clients
+        sizes = {name: len(holding.train) for name, holding in holdings.items()}
         return Roster(
-            samples={name: len(holding.train) for name, holding in holdings.items()},
-            counts={name: count_holding(self.federation, name) for name in holdings},
+            samples={name: None if hidden and size else size for name, size in sizes.items()},
+            counts={} if hidden else {n: count_holding(self.federation, n) for n in holdings},
             limits=self.limits,
             domains=self.pool.domains,
             homes={name: held.domain for name, held in holdings.items() if held.domain},
@@ -133,6 +135,7 @@ class ClientData:
     name: str
     worker: Worker
     folder: Path
+    least_summed: int = 1  # the fewest clients of any sum in which the server can see its answer
 
     def examples(self, split: str) -> Examples:
         return self.worker.examples(self.name, split)

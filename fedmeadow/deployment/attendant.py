@@ -37,14 +37,15 @@ class Attendant:
             return Message(RecordDict(), reply_to=message)
         setup = setup_in(message)
         self.folder = site.state_folder / setup.run
-        self.awaiting |= kind != wire.DESCRIBE
+        self.awaiting |= kind not in (wire.DESCRIBE, wire.KEYS)  # keys follow a secure release
         context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
         reply = client_app(message, context)
         if (entry := Entry.of(setup, site.name, message, reply)).error:
             self._fail(entry.error)
         else:
             self.awaiting &= not entry.took_release
-            self.say(entry.in_words())
+            if kind != wire.KEYS:  # four to each request; sent.jsonl lists them
+                self.say(entry.in_words())
         return reply
 
     def models(self) -> Path | None:

@@ -1,4 +1,4 @@
-"""A certificate authority and its server's certificate, on the curve P-384."""
+"""A certificate authority and the certificates of its server and sites, on the curve P-384."""
 
 import ipaddress
 import re
@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.privacy.identity import site_subject
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text_file import read_text
 
@@ -71,6 +72,16 @@ def issue(authority: Pair, hosts: Sequence[str]) -> Pair:
     purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
     end, subject = min(_in_days(VALID_DAYS), issuer.not_valid_after_utc), _name("FedMeadow server")
     return Pair(_sign(issuer.subject, authority.key, subject, key, end, names, purpose), key)
+
+
+def certify_site(authority: Pair, name: str) -> Pair:
+    """For its peers in a secure sum. It names no host, so it cannot pass for a server's."""
+    key, issuer = _new_key(), authority.certificate
+    purpose, end = (
+        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]),
+        issuer.not_valid_after_utc,
+    )
+    return Pair(_sign(issuer.subject, authority.key, site_subject(name), key, end, purpose), key)
 
 
 def describe_expiry(end: datetime) -> str:

@@ -13,12 +13,13 @@ from cryptography import x509
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.privacy.identity import AUTHORITY as AUTHORITY
 from fedmeadow.common.storage import Format
 from fedmeadow.common.text_file import read_text
 from fedmeadow.deployment.certificates import Pair, expiry_warnings
 
 DIRECT_PORT, SUPERLINK_PORT = 9092, 8000
-MEMBERS, SITE, AUTHORITY = "sites.json", "site.json", "ca.crt"
+MEMBERS, SITE = "sites.json", "site.json"
 CERTIFICATE, SERVER_KEY, NODE_KEY = "server.pem", "server.key", "supernode.key"
 _FORMAT = Format("credentials file", 1)
 

@@ -10,11 +10,13 @@ import tomli_w
 from filelock import FileLock
 
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.privacy.identity import SITE_CERTIFICATE, SITE_KEY
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.storage import make_private, write_bytes, write_text
 from fedmeadow.common.text_file import read_text
 from fedmeadow.deployment.certificates import (
     Pair,
+    certify_site,
     expiry_warnings,
     issue,
     new_authority,
@@ -72,6 +74,16 @@ def replace_site(folder: Path, name: str) -> None:
         members.sites[name] = _write_bundle(server, name, members.host)
 
 
+def bundle_warnings(folder: Path, name: str) -> list[str]:
+    server = server_folder(folder).resolve()
+    if (server.parent / "sites" / name / SITE_CERTIFICATE).exists():
+        return []
+    return [
+        f"Warning: {name} has no certificate, so sites that have one will not join it in a secure "
+        f"sum. {_lacks_authority(server)} Then `replace` {name}."
+    ]
+
+
 def revoke_site(folder: Path, name: str) -> None:
     with _changing(folder) as (_, members):
         _check_known(folder, name, members)
@@ -81,15 +93,8 @@ def revoke_site(folder: Path, name: str) -> None:
 def renew_server(folder: Path, hosts: Sequence[str]) -> Pair:
     """A new certificate and key, for `hosts` or else for those that it has."""
     with _changing(folder) as (server, members):
-        files = _authority_files(server)
-        if not files[1].exists():
-            raise InputError(
-                f"The authority's key {files[1]} is not there. Put it back. If it is lost, or the "
-                f"federation is from a release that kept none: {_NEW_AUTHORITY}"
-            )
-        authority = Pair.read(*files)
-        if authority.pem.decode() not in read_text(server / AUTHORITY):
-            raise InputError(f"{files[0]} is the authority of another federation.")
+        if (authority := _authority_of(server)) is None:
+            raise InputError(_lacks_authority(server))
         if expiry_warnings(authority.certificate.not_valid_after_utc):
             raise InputError(f"The authority itself is at its end. {_NEW_AUTHORITY}")
         own = server / CERTIFICATE, server / SERVER_KEY
@@ -126,6 +131,22 @@ def _authority_files(server: Path) -> tuple[Path, Path]:
     return server.parent / "authority" / AUTHORITY, server.parent / "authority" / "ca.key"
 
 
+def _authority_of(server: Path) -> Pair | None:
+    if not (files := _authority_files(server))[1].exists():
+        return None
+    authority = Pair.read(*files)
+    if authority.pem.decode() not in read_text(server / AUTHORITY):
+        raise InputError(f"{files[0]} is the authority of another federation.")
+    return authority
+
+
+def _lacks_authority(server: Path) -> str:
+    return (
+        f"The authority's key {_authority_files(server)[1]} is not there. Put it back. If it is "
+        f"lost, or the federation is from a release that kept none: {_NEW_AUTHORITY}"
+    )
+
+
 def _keep_authority(server: Path, authority: Pair, trusted_before: str) -> None:
     make_private((files := _authority_files(server))[0].parent)
     authority.write(*files)
@@ -133,7 +154,12 @@ def _keep_authority(server: Path, authority: Pair, trusted_before: str) -> None:
 
 
 def _write_bundle(server: Path, name: str, host: str) -> Member:
+    authority = _authority_of(server)
     make_private(bundle := server.parent / "sites" / name)
+    for outdated in (files := (bundle / SITE_CERTIFICATE, bundle / SITE_KEY)):
+        outdated.unlink(missing_ok=True)
+    if authority:
+        certify_site(authority, name).write(*files)
     token, (private, public) = secrets.token_urlsafe(32), supernode_keys()
     site = Site(name=name, host=host, token=token)
     write_bytes(bundle / SITE, site.model_dump_json(indent=2).encode(), private=True)

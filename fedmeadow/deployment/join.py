@@ -81,6 +81,11 @@ def check_link(link: Link) -> list[str]:
 
 def _prepare(site: SiteSettings, say: Say) -> None:
     check_writable(site.state_folder)
+    if site.identity is None and site.require:
+        say(
+            "Warning: without a certificate in its bundle, this site cannot check its peers' keys. "
+            "Secure sums then hide its data only from a server that follows the protocol."
+        )
     say(check_data(site, say))
 
 

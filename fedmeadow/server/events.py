@@ -24,8 +24,9 @@ def describe(event: Event) -> str:
     match event["event"]:
         case "start":
             resumed = f", resuming after round {event['done']}" if event["done"] else ""
+            examples = f"{event['samples']:,} examples, " if event["samples"] else ""
             return (
-                f"{event['method']}: {event['clients']:,} clients, {event['samples']:,} examples, "
+                f"{event['method']}: {event['clients']:,} clients, {examples}"
                 f"{event['device']} in {event['precision']}{resumed}. Writing to {event['out']}"
             )
         case "round":

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from fedmeadow.common.layout import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
@@ -22,13 +20,20 @@ from fedmeadow.strategies.rounds.engine import Engine
 
 
 def store_release(
-    engine: Engine, ending: Ending, roster: Roster, folder: RunFolder
+    engine: Engine,
+    ending: Ending,
+    roster: Roster,
+    folder: RunFolder,
+    outliers: list[dict[str, Any]],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the scores, and details.json. A run that fails earlier leaves no model file."""
+    federation = engine.context.federation
+    assert federation is not None
     has_global, delivery = has_global_head(engine.context.parts, finished=True), ending.delivery
     if not has_global:
         engine.note(NO_GLOBAL_HEAD)
-    if untested := sorted(name for name, scores in delivery.reported.items() if not scores):
+    untested = sorted(name for name, scores in delivery.reported.items() if not scores)
+    if untested and not federation.hidden:
         engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
     main, classes = ending.models[0], roster.model.classes
     models = [
@@ -38,19 +43,19 @@ def store_release(
     folder.undelivered.unlink(missing_ok=True)
     if delivery.missed:
         Undelivered(ending.models, delivery.reported, delivery.assessed).save(folder.undelivered)
-    counts = np.asarray(np.sum(list(ending.census.values()), axis=0, dtype=np.float64))
+    counts = federation.class_counts("train")
     scores = (
         global_scores(main, ending.assessments, classes, counts)
         | client_scores(roster, delivery.reported, has_global, delivery.assessed, main.decision)
         | domain_scores(roster, main.evaluation, delivery.reported, has_global)
         | {"alternatives": {name: one.test.accuracy for name, one in ending.alternatives.items()}}
         | {"models": models, "findings": ending.findings}
+        | {"outliers": outliers}
         | {"unscored": ending.unscored, "undelivered": delivery.missed}
     )
-    federation = engine.context.federation
-    assert federation is not None
     if not roster.model.multi_label:
-        scores["score"] = lead_score(federation.class_counts("test"))
+        announced = federation.class_counts("test")
+        scores["score"] = lead_score(announced) if announced.any() else scores["score"]
     scores["warnings"] = run_warnings(scores, federation)
     details = gather_details(main.stages, len(classes), roster.samples, ending.census)
     curves = ending.assessments["test"].curves if "test" in ending.assessments else {}
@@ -65,13 +70,12 @@ def _save(
     save_model(file, spec, one.model, has_global, one.decision)
     layout = build_model(spec).layout(one.model)
     weights = layout.select(one.model, Role.TRAINABLE, Role.FROZEN)
-    active = {name for name, samples in roster.samples.items() if samples}
     return {
         "architecture": spec.architecture,
         "width": spec.width,
         "parameters": sum(array.size for array in weights.values()),
         "accuracy": evaluation.test.accuracy,
         "validation_accuracy": evaluation.validation.accuracy,
-        "unscored": sorted(active - evaluation.by_client.keys()) if has_global else [],
+        "unscored": sorted(roster.active - evaluation.by_client.keys()) if has_global else [],
         "file": file.relative_to(folder.path).as_posix(),
     }

@@ -17,6 +17,7 @@ from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
+from fedmeadow.server.census import take_census
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.grids.simulated import SimulatedGrid
@@ -90,7 +91,7 @@ def roll_call(
     if register.rosters:
         roster = next(iter(register.rosters.values()))
         setup = _with_experiment(setup, decide(experiment, roster))
-        return SimulatedGrid(grid, setup, roster, note)
+        return _counted(SimulatedGrid(grid, setup, roster, note), None)
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
@@ -99,7 +100,14 @@ def roll_call(
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     sites = SiteGrid(grid, agreed, roster, register, note)
     watch(sites.states)
-    return sites
+    return _counted(sites, earlier)
+
+
+def _counted(clients: PackingGrid, earlier: Membership | None) -> PackingGrid:
+    """Never twice: a second total without some site would give that site's counts away."""
+    if clients.federation().experiment.privacy.pools_counts:
+        clients.pool_counts((earlier and earlier.pooled) or take_census(clients))
+    return clients
 
 
 def _with_experiment(setup: RunSetup, experiment: Experiment) -> RunSetup:

@@ -41,6 +41,7 @@ from fedmeadow.server.store.status_file import StatusBoard
 from fedmeadow.server.summary import blank_summary, disclosures, record_stop
 from fedmeadow.server.tensorboard import also_to_tensorboard
 from fedmeadow.server.undelivered import deliver_late
+from fedmeadow.strategies.aggregation import outliers
 from fedmeadow.strategies.aggregation.aggregator import can_sum_on_node
 from fedmeadow.strategies.registry import make_parts
 from fedmeadow.strategies.rounds.context import RoundContext, compose
@@ -170,7 +171,9 @@ class _Run:
         elif experiment.evaluate.selects and experiment.rounds and not best:
             self.caveat("No round was scored on all validation examples, so the last is released.")
         ending = end_run(self.engine, state, scored, assess=True, on_stage=self._report_stage)
-        scores, details = store_release(self.engine, ending, self.roster, self.folder)
+        scores, details = store_release(
+            self.engine, ending, self.roster, self.folder, self.ledger.outliers()
+        )
         self.folder.write_details(details, self.log)
         accepted, ledger = state.accepted, self.ledger
         caveats = [
@@ -234,6 +237,10 @@ class _Run:
         self.log.append(line_checksum(line))
         attendance = result.training.attendance
         self.ledger.count_round(attendance.failures, attendance.passed_over)
+        if (far := result.training.logs.get(outliers.LOG, {}).get("far")) is not None:
+            self.ledger.count_distances(attendance.used, far)
+            for one in self.ledger.outliers():
+                self.note(f"The updates of {one['name']} stay far from the other clients'.")
         self._save(state, best)
         self.report({"event": "round", "rounds": self.experiment.rounds, **line, **self.shown})
 
@@ -275,6 +282,8 @@ class _Run:
         return {k: v for k, v in stored.items() if k == WEIGHTS} | now
 
     def _announce(self, done: int) -> None:
+        samples = sum(filter(None, self.roster.samples.values()))
+        pooled = int(self.federation.class_counts("train").sum()) // self.roster.model.answers_each
         self.report(
             {
                 "event": "start",
@@ -282,7 +291,7 @@ class _Run:
                 "rounds": self.experiment.rounds,
                 "done": done,
                 "clients": len(self.roster.samples),
-                "samples": sum(self.roster.samples.values()),
+                "samples": samples or pooled or None,
                 "device": self.roster.device,
                 "precision": self.roster.precision,
                 "out": str(self.folder.path),

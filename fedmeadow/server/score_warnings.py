@@ -15,6 +15,12 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) 
     assert federation is not None
     experiment = federation.experiment
     warnings = list(score_warnings(summary, summary["clients"] if federation.has_sites else ()))
+    warnings += [
+        f"The updates of {one['name']} lay far from the others' in {one['far']} of {one['rounds']} "
+        f"rounds, at {one['ratio']:.1f} times the usual distance. Its data may be wrong, different "
+        "or much larger."
+        for one in summary.get("outliers", ())
+    ]
     asked, validation = experiment.evaluate, summary["validation"]
     if asked.sensitivity and validation:
         served = (

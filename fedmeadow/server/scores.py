@@ -32,9 +32,11 @@ def global_scores(
     counts = [
         round(count) for count in (class_counts[1::2] if decision.multi_label else class_counts)
     ]
-    recalls, groups = last.test.sensitivities, frequency_groups(counts)
+    recalls, known = last.test.sensitivities, any(counts)  # differential privacy withholds them
+    groups = frequency_groups(counts) if known else [None] * len(counts)
     by_class = [
-        {"name": name, "samples": counts[c], "group": groups[c], "accuracy": recalls.get(c)}
+        {"name": name, "samples": counts[c] if known else None}
+        | {"group": groups[c], "accuracy": recalls.get(c)}
         | test["classes"][c]
         for c, name in enumerate(classes)
     ]
@@ -164,7 +166,7 @@ def domain_scores(
 def _served(reported: Reported, has_global: bool) -> dict[str, tuple[float, float]]:
     """Each client's accuracy and loss with the global model or, if there is none, its own."""
     accuracy, loss = ("accuracy", "loss") if has_global else ("personal_accuracy", "personal_loss")
-    return {name: (own[accuracy], own[loss]) for name, own in reported.items() if accuracy in own}
+    return {name: (own[accuracy], own[loss]) for name, own in reported.items() if loss in own}
 
 
 def _fairness(scored: Collection[tuple[float, float]]) -> dict[str, float | None] | None:

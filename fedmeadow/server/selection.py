@@ -17,7 +17,8 @@ from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.several_labels import check_takes_several_labels
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
-from fedmeadow.strategies.rounds.panel import MissingAnswersError, Panel
+from fedmeadow.strategies.rounds.exchange import MissingAnswersError
+from fedmeadow.strategies.rounds.panel import Panel
 from fedmeadow.strategies.rounds.state import ServerState
 
 
@@ -88,8 +89,10 @@ class Selection:
             return None
         if self.key in ("accuracy", "balanced_accuracy"):
             return evaluation.accuracies().get(f"validation_{self.key}")
-        variant, members = engine.context.variants[0], sorted(evaluation.by_client)
-        panel = Panel(engine.queries(state), result.scored, variant, federation.decision, members)
+        variant = engine.context.variants[0]
+        panel = Panel(
+            engine.queries(state), result.scored, variant, federation.decision, evaluation
+        )
         try:
             found = estimate(panel.ask, [VALIDATION], panel.classes, federation.decision)
         except MissingAnswersError:

@@ -37,6 +37,10 @@ def starting_model(
         return model
     able = {n: name for n, name in clients.client_names().items() if federation.limits[name] == 1}
     lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
+    lda.companions = make_parts(experiment.method, experiment.options)  # for a robust rule
+    for other in lda.companions:
+        if reason := lda.objects_to(other):
+            raise InputError(f"model.head-secure cannot be used with '{other.name}': {reason}.")
     if len(able) < (needed := 1 + asked.head_secure):
         raise InputError(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '

@@ -29,7 +29,9 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "undelivered": {},
         "method": experiment.method,
         "rounds": rounds,
+        "privacy": privacy_record(experiment),
         "warnings": [],
+        "outliers": [],
         "score": None,
         **dict.fromkeys(KEYS),
         "intervals": dict.fromkeys(KEYS),
@@ -54,6 +56,13 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "inputs": None,
         "versions": {"fedmeadow": __version__, "python": platform.python_version(), **libraries},
     }
+
+
+def privacy_record(experiment: Experiment) -> dict[str, Any]:
+    """Without differential privacy its keys are None, since an epsilon of 0 would mean the most."""
+    asked = experiment.privacy
+    budget = {"epsilon": asked.epsilon, "delta": asked.delta, "unit": asked.unit}
+    return {"secure": asked.secure} | (budget if asked.epsilon else dict.fromkeys(budget))
 
 
 def record_stop(job: Job, status: Status, error: str | None = None) -> None:

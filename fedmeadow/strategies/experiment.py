@@ -60,6 +60,11 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
         make_part(name, table)
+    if not method and experiment.privacy.hides_clients:
+        raise InputError(
+            'method = "auto" chooses by each client\'s counts of classes, which [privacy] hides. '
+            'Name a method, such as "fedavg+ccvr".'
+        )
     if not method:  # any of the tables may yet be needed
         auto = validate(Auto, {"open": open_keys(tables)})
         return experiment.changed(method=AUTO, auto=auto, options=options)

@@ -9,7 +9,7 @@ from tampering import edit_arrays, tamper
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.privacy import secure_encoding
 from fedmeadow.common.protocol import wire
-from fedmeadow.strategies.rounds import queries
+from fedmeadow.strategies.rounds import secure_sum
 
 EVEN = {"method": "fedavg+lda+prior", "partition.scheme": "iid", "rounds": 1}
 NORMED = {"model.name": "convnet", "data.limit": 200}
@@ -90,17 +90,11 @@ def test_a_run_whose_finish_fails_resumes_with_another(tmp_path):
     assert metrics(run) == log
 
 
-def test_a_secure_start_keeps_the_limit_on_clients(tmp_path, monkeypatch):
-    monkeypatch.setattr(secure_encoding, "MOST_TERMS", 3)
-    with pytest.raises(InputError, match="2 to 3 clients"):
-        quick_run(tmp_path, {"method": "fedavg", "model.head": "lda", "model.head-secure": True})
-
-
 def test_an_impossible_secure_total_fails_the_finish(tmp_path, monkeypatch):
     def negated(*arguments):
-        total = secure_encoding.from_digits(*arguments)
-        return total | {"squares": -np.abs(total["squares"])}
+        total = secure_encoding.from_words(*arguments)
+        return {k: -np.abs(a) if k.endswith("squares") else a for k, a in total.items()}
 
-    monkeypatch.setattr(queries, "from_digits", negated)
+    monkeypatch.setattr(secure_sum, "from_words", negated)
     with pytest.raises(RunError, match=r"secure sum .* is impossible"):
         quick_run(tmp_path, EVEN | {"lda.secure": True})

@@ -96,6 +96,7 @@ class Train(Table):
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     clip: float = Field(0.0, ge=0)
+    max_update_norm: float = Field(0.0, ge=0)
     freeze_norm: bool = False
     schedule: Literal["constant", "cosine", "exponential", "step"] = "constant"
     decay: float = Field(0.99, gt=0, le=1)

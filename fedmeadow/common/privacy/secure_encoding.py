@@ -1,41 +1,78 @@
-"""Real numbers as three small whole numbers each, which SecAgg+ adds without rounding."""
+"""Real numbers as words of 56 bits, which a secure sum adds without rounding.
 
+A value takes one word, and one whose name starts with `WIDE` takes two. That is 1.75 times the
+bytes of a float32 and of a float64.
+"""
+
+import hashlib
+import json
 import math
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.sums import magnitude
 
-LARGEST_DIGIT = 2**21
-MOST_TERMS = 1023  # more could wrap around SecAgg+'s modulus of 2^32
+WIDE = "wide/"
 RESOLUTION = 2.0**-24
-LARGEST_VALUE = 2.0**40
-_BASE = 2.0 * LARGEST_DIGIT
+WORD_BYTES = 7
+WORD = np.dtype("<u8")  # it wraps around at 2^64, and so also at 2^56
+_LARGEST_TOTAL = 2.0 ** (8 * WORD_BYTES - 1)
+_BASE = 2.0**35  # so that the lower words of 2^20 clients cannot wrap around
+_LARGEST_WIDE = 2.0**40
 
 
-def check_terms(user: str, clients: int) -> None:
-    if not 2 <= clients <= MOST_TERMS:
-        raise InputError(
-            f"{user} needs 2 to {MOST_TERMS:,} clients that run its model, and has {clients:,}."
-        )
+def count_words(shapes: Shapes) -> int:
+    """The first word is each client's 1. Masks that did not cancel show in its total."""
+    return 1 + sum(math.prod(shape) * (1 + name.startswith(WIDE)) for name, shape in shapes.items())
 
 
-def to_digits(arrays: Arrays) -> Array:
-    flat = np.concatenate([arrays[name].astype(np.float64).reshape(-1) for name in sorted(arrays)])
-    if not (np.abs(flat) < LARGEST_VALUE).all():
-        raise ValueError("its statistics are not finite, or too large for a secure sum")
-    rest, digits = np.rint(flat / RESOLUTION), []
-    for _ in range(3):
-        carry = np.rint(rest / _BASE)
-        digits.append(rest - carry * _BASE)
-        rest = carry
-    return np.stack(digits)
+def shapes_digest(shapes: Shapes) -> bytes:
+    return hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).digest()
 
 
-def from_digits(digits: Array, shapes: Shapes) -> Arrays:
-    flat = (digits[0] + _BASE * (digits[1] + _BASE * digits[2])) * RESOLUTION
-    names = sorted(shapes)
-    ends = np.cumsum([math.prod(shapes[name]) for name in names])
-    pieces = np.split(flat, ends[:-1])
-    return {name: piece.reshape(shapes[name]) for name, piece in zip(names, pieces, strict=True)}
+def largest_value(name: str, clients: int) -> float:
+    return _LARGEST_WIDE if name.startswith(WIDE) else (_LARGEST_TOTAL / clients - 1) * RESOLUTION
+
+
+def to_words(arrays: Arrays, clients: int) -> Array:
+    """For a sum of that many `clients`. What could make it wrap around is refused, not clipped."""
+    words = [np.ones(1, np.int64)]
+    for name in sorted(arrays):
+        flat = np.ravel(arrays[name]).astype(np.float64)
+        if not magnitude(flat) < largest_value(name, clients):
+            shown = name.removeprefix(WIDE)
+            raise ValueError(f"'{shown}' is not finite, or too large for a secure sum")
+        whole = np.rint(flat / RESOLUTION)
+        if name.startswith(WIDE):
+            upper = np.rint(whole / _BASE)
+            words.append(upper.astype(np.int64))
+            whole -= upper * _BASE
+        words.append(whole.astype(np.int64))
+    return np.concatenate(words).astype(WORD)
+
+
+def from_words(words: Array, shapes: Shapes, summed: int) -> Arrays:
+    """The total of `summed` clients."""
+    spare = 64 - 8 * WORD_BYTES
+    signed, at, arrays = (words << spare).astype(np.int64) >> spare, 1, {}
+    if signed[0] != summed:
+        raise ValueError("the masks do not cancel")
+    for name in sorted(shapes):
+        total = np.zeros(size := math.prod(shapes[name]))
+        for _ in range(1 + name.startswith(WIDE)):
+            total, at = total * _BASE + signed[at : at + size], at + size
+        arrays[name] = (total * RESOLUTION).reshape(shapes[name])
+    return arrays
+
+
+def to_bytes(words: Array) -> Array:
+    return np.ascontiguousarray(words.view(np.uint8).reshape(-1, WORD.itemsize)[:, :WORD_BYTES])
+
+
+def from_bytes(packed: Array, count: int) -> Array:
+    if packed.dtype != np.uint8 or packed.shape != (count, WORD_BYTES):
+        raise ValueError("its masked answer has the wrong shape")
+    words = np.zeros(count, WORD)
+    words.view(np.uint8).reshape(-1, WORD.itemsize)[:, :WORD_BYTES] = packed
+    return words

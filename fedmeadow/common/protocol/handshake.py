@@ -67,7 +67,8 @@ class RunSetup(BaseModel, frozen=True):
 class Roster(BaseModel, frozen=True):
     """The federation. It is all the server learns about the data before round 1."""
 
-    samples: dict[str, int]  # training examples, by client name
+    # Training examples, by client name. If `privacy` hides them: None for any, and no counts.
+    samples: dict[str, int | None]
     counts: dict[str, ClassCounts]
     limits: dict[str, float]  # the largest width that each client will run
     domains: list[str]
@@ -79,6 +80,11 @@ class Roster(BaseModel, frozen=True):
     arrangement: str  # a digest of the splits, and of the names of classes and sites
     notes: list[str]
 
+    @property
+    def active(self) -> list[str]:
+        """The clients that have training examples. No other is asked for anything."""
+        return [name for name, samples in self.samples.items() if samples != 0]
+
 
 class SiteInfo(BaseModel, frozen=True):
     """A real site's description of itself. The server makes the roster from these."""
@@ -86,7 +92,7 @@ class SiteInfo(BaseModel, frozen=True):
     name: Name
     version: str = Field(max_length=40)
     classes: list[Annotated[str, Field(max_length=255)]] = Field(max_length=MOST_CLASSES)
-    samples: int = Field(ge=0, lt=2**40)
+    samples: int | None = Field(ge=0, lt=2**40)  # as in `Roster`
     native_size: int = Field(ge=1)
     channels: int = Field(ge=1, le=3)
     limit: float = Field(gt=0, le=1)
@@ -99,6 +105,7 @@ class SiteInfo(BaseModel, frozen=True):
     white: int = Field(0, ge=0, le=65535)  # of its 16-bit files, if it has any
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
     multi_label: bool = False
+    checks_peers: bool = False  # whether it knows their keys in a secure sum by their certificates
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -110,6 +117,6 @@ class SiteInfo(BaseModel, frozen=True):
             ):
                 raise ValueError("it counts a class that it does not name")
             each = len(self.classes) if self.multi_label else 1
-            if not each or sum(self.counts.train.values()) != self.samples * each:
+            if not each or sum(self.counts.train.values()) != (self.samples or 0) * each:
                 raise ValueError("its counts by class do not add up to its examples")
         return self

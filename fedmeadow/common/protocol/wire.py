@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from flwr.app import Array as FlowerArray
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedmeadow.common.arrays import Array, Arrays
 
@@ -27,13 +27,15 @@ FROZEN = "frozen"
 FROZEN_DIGEST = "frozen-digest"
 LACKS_FROZEN = "lacks-frozen"  # a node's whole reply, if it does not know that digest
 REMARKS = "remarks"  # beside a simulated pack: what its worker has to tell the user
-SECURE = "secure"  # the record that marks a step of a secure sum
+SECURE = "secure"  # what is said in a step of a secure sum
+MASKED = "masked"
 
 # Message types beside "train" and "evaluate".
 DESCRIBE = "query.describe"
 ASK = "query.ask"
 REFUSE = "query.refuse"
 RELEASE = "query.release"
+KEYS = "query.keys"  # the steps of a secure sum before and after its request
 PING = "query.ping"
 END = "query.end"
 # What a site's log and a run's status call them.
@@ -43,6 +45,7 @@ TASKS = {
     "evaluate": "scoring",
     ASK: "a query",
     RELEASE: "the release",
+    KEYS: "a step of a secure sum",
 }
 
 # An error code beside Flower's: a simulated client could not read or write its files.
@@ -69,6 +72,14 @@ def _view(array: FlowerArray) -> Array:
     shape, by_column, dtype = np.lib.format.read_array_header_1_0(header)
     flat = np.frombuffer(array.data, dtype, offset=header.tell())
     return flat.reshape(shape, order="F" if by_column else "C")
+
+
+def step_content(said: str) -> RecordDict:
+    return RecordDict({SECURE: ConfigRecord({SECURE: said})})
+
+
+def step_in(content: RecordDict) -> str:
+    return str(content.config_records[SECURE][SECURE])
 
 
 def array_bytes(content: RecordDict, apart_from: str = "") -> int:

@@ -70,7 +70,7 @@ class SuperLinkConnection:
         with running_supernode([f"--superlink={self.address}", *self._security()]) as node:
             kind, since = "", time.monotonic()
             for served in node.serve(answer):
-                if served and served != wire.PING:
+                if served and served not in (wire.PING, wire.KEYS):
                     kind, since = served, time.monotonic()
                 silent = time.monotonic() - since > _SILENCE_AFTER_RELEASE
                 if kind == wire.END or (kind == wire.RELEASE and silent):

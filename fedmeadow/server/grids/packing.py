@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -11,7 +12,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.frozen import FrozenArrays, without_frozen
-from fedmeadow.common.protocol.handshake import SETUP, Roster, RunSetup
+from fedmeadow.common.protocol.handshake import SETUP, ClassCounts, Roster, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
@@ -34,13 +35,14 @@ class PackingGrid(BaseGrid):
         super().__init__(grid.run)
         self._grid, self.roster = grid, roster
         self._setup = ConfigRecord({SETUP: setup.model_dump_json()})
-        if not (active := [name for name, samples in roster.samples.items() if samples]):
+        if not (active := roster.active):
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
         limits = {name: roster.limits[name] for name in active}
         may_thaw = has_outside_part(setup.experiment.method)
+        idle = frozenset(roster.samples.keys() - limits.keys())
         self._federation = FederationInfo(
-            setup.experiment, roster.model, limits, real, roster.counts, may_thaw
+            setup.experiment, roster.model, limits, real, roster.counts, may_thaw, idle
         )
         self._frozen: FrozenArrays | None = None
         self._queued: deque[Pack] = deque()
@@ -53,6 +55,9 @@ class PackingGrid(BaseGrid):
 
     def federation(self) -> FederationInfo:
         return self._federation
+
+    def pool_counts(self, pooled: ClassCounts) -> None:
+        self._federation = replace(self._federation, pooled=pooled)
 
     def frozen(self) -> FrozenArrays:
         if self._frozen is None:

@@ -46,7 +46,12 @@ class SiteGrid(PackingGrid):
     @property
     def membership(self) -> Membership:
         register = self._register
-        return Membership(run=self._run_name, image_size=register.image_size, cards=register.infos)
+        return Membership(
+            run=self._run_name,
+            image_size=register.image_size,
+            cards=register.infos,
+            pooled=self._federation.pooled,
+        )
 
     def await_absent(self) -> None:
         self._register.await_absent(self._faults.grace)

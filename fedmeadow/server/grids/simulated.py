@@ -62,7 +62,7 @@ class SimulatedGrid(PackingGrid):
             room = 1 if self.deadline else room  # so that a slow client costs only its own reply
             room = len(group) if wire.may_sum_on_node(group[0].content) else room
             count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
-            costs = {name: self.roster.samples[name] + _OVERHEAD for name in named}
+            costs = {name: (self.roster.samples[name] or 0) + _OVERHEAD for name in named}
             for names in balance(costs, count, room):
                 yield {name: named[name] for name in names}
 

@@ -43,6 +43,12 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         notes.append(
             f"These sites hold the same data as another, so it counts twice: {some(copies)}."
         )
+    trusting = [name for name, info in infos.items() if not info.checks_peers]
+    if trusting and experiment.privacy.secure:
+        notes.append(
+            f"Without certificates, {some(trusting)} cannot check their peers' keys. The secure "
+            "sums hide them only from a server that follows the protocol."
+        )
     labels = {class_key(name): label for label, name in enumerate(classes)}
     counts = {}
     for name, info in infos.items():

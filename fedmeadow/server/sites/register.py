@@ -18,6 +18,7 @@ from fedmeadow.common.protocol.handshake import (
     ROSTER,
     SETUP,
     SITE_INFO,
+    ClassCounts,
     Roster,
     RunSetup,
     SiteInfo,
@@ -36,6 +37,7 @@ class Membership(BaseModel, frozen=True, serialize_by_alias=True):
     run: str
     image_size: int  # as it was asked for, since the sites' digests depend on it
     infos: dict[str, SiteInfo] = Field(alias="cards")
+    pooled: ClassCounts | None = None  # their counts together, where they announce none
 
 
 class Register:
@@ -45,6 +47,7 @@ class Register:
         self._grid, self._note = grid, note
         self._question = ConfigRecord({SETUP: setup.model_dump_json()})
         self._ttl = setup.experiment.faults.site_deadline
+        self._hidden = setup.experiment.privacy.hides_clients
         self.image_size = setup.experiment.data.image_size
         self.infos = dict(infos)  # the run's sites, present or not
         self.nodes: dict[str, int] = {}  # those that are present
@@ -170,12 +173,13 @@ class Register:
             return f"a second node calls itself {name}"
         if info.version != __version__:
             return f"{name} runs FedMeadow {printable(info.version)}, and the server {__version__}"
-        if info.counts is None:
+        if info.counts is None and not self._hidden:
             return f"{name} did not count its classes"
         if self._closed and name not in self.infos:
             return f"{name} was not there when this run began"
         if self._closed and (change := _change(self.infos[name], info)):
-            return f"the data of {name} has changed since this run began, in its {change}"
+            lost = ", or it has lost the digest key in its state folder" * self._hidden
+            return f"the data of {name} has changed since this run began, in its {change}{lost}"
         return None
 
     def _refuse(self, node: int, reason: str) -> None:

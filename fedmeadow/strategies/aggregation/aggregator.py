@@ -12,6 +12,8 @@ from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.protocol.contribution import Contribution, Delta, moved
 from fedmeadow.common.protocol.messages import PartialSum
 from fedmeadow.common.text import some
+from fedmeadow.strategies.aggregation import outliers
+from fedmeadow.strategies.aggregation.bound import bounded
 from fedmeadow.strategies.aggregation.by_cohort import ByCohort
 from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
 from fedmeadow.strategies.aggregation.mean import Mean
@@ -20,7 +22,7 @@ from fedmeadow.strategies.contract.composition import in_order, policy_of, share
 from fedmeadow.strategies.contract.part import Part, Slot, SubModelPolicy, overrides
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Round, Update
+from fedmeadow.strategies.contract.views import HiddenUpdate, Round, Summed, Update
 
 Logs = dict[str, dict[str, Any]]  # what each part said of a round
 _DEFAULTS = Part()
@@ -33,6 +35,15 @@ def can_sum_on_node(parts: Sequence[Part]) -> bool:
         part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
         for part in parts
     )
+
+
+def weigher_of(parts: Sequence[Part]) -> Part:
+    opinions = (part for part in parts if overrides(part, "weight"))
+    return next((part for part in parts if Slot.WEIGHTS in part.slots), next(opinions, _DEFAULTS))
+
+
+def update_of(contribution: Contribution) -> Update:
+    return Update(contribution.client, contribution.samples, contribution.metrics)
 
 
 class Aggregation:
@@ -51,6 +62,7 @@ class Aggregation:
         layout: Layout | None = None,
         sub_models: Mapping[str, SubModel] | None = None,
         scratch: Path | None = None,
+        bound: float = 0.0,
     ) -> None:
         self._parts, self._model, self._sub_models = parts, model, dict(sub_models or {})
         self._number, self._population, self._ours = number, population, layout is not None
@@ -64,8 +76,8 @@ class Aggregation:
         }
         self._check = DeltaCheck(expected, self.layout, self._ours)
         self._policy = policy_of(parts)
-        opinions = (part for part in parts if overrides(part, "weight"))
-        self._weigher = self._holder_of(Slot.WEIGHTS, next(opinions, _DEFAULTS))
+        self._weigher, self._bound = weigher_of(parts), bound
+        self._norms: dict[str, float] = {}
         self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
         spills = self._sent or any(part.needs_cohort for part in parts)
         self._spill = Spill(expected, self.layout, scratch) if spills else None
@@ -74,6 +86,7 @@ class Aggregation:
         self._views: dict[Part, Round] = {}
         self._in_sums: set[str] = set()  # the clients that the nodes' sums cover
         self._summed: set[str] = set()  # those of them whose replies were taken
+        self._secure: tuple[Reduction, Summed] | None = None
 
     def add(self, contribution: Contribution) -> None:
         """Take one contribution, or raise ValueError and leave no trace of it."""
@@ -82,13 +95,16 @@ class Aggregation:
         if self._policy:
             contribution = self._widened(self._policy, contribution)
         check_arrays(contribution.statistics, self.statistics_shapes)
-        update = _update_of(contribution)
+        update = update_of(contribution)
         for part in self._parts:
             part.check(update)
         contribution = replace(contribution, weight=self._weigher.weight(update))
         self._check(contribution)
+        if self._bound:
+            contribution, norm = bounded(contribution, self._bound)
         self._reducer.add(contribution)
 
+        self._norms |= {update.name: norm} if self._bound else {}
         self._updates.append(update)
         for part, sent in self._sent.items():
             sent[update.name] = unnest(f"{part.name}/", contribution.statistics)
@@ -104,14 +120,20 @@ class Aggregation:
             self._in_sums.update(partial_sum.clients)
         self._reducer.add(contribution)
         self._summed.add(contribution.client)
-        self._updates.append(_update_of(contribution))
+        self._updates.append(update_of(contribution))
+
+    def take_secure_sum(self, clients: Sequence[str], mean: Reduction, summed: Summed) -> None:
+        """In place of any `add`. Raises ValueError for a mean that honest clients cannot have."""
+        delta = Delta(moved(self._model, mean.delta), self._model, self.layout)
+        self._check(Contribution("", delta, 1, 1))
+        self._updates, self._secure = list(map(HiddenUpdate, clients)), (mean, summed)
 
     def result(self) -> tuple[Arrays, Logs]:
         """The next global model."""
         if refused := sorted(self._in_sums - self._summed):
             raise RunError(f"A node's sum includes {some(refused)}, whose reply was refused.")
         self._updates.sort(key=attrgetter("name"))
-        reduction = self._reduce()
+        reduction = self._secure[0] if self._secure else self._reduce()
         views = {part: self._view(part, reduction.statistics) for part in self._parts}
         delta = self.layout.select(reduction.delta, Role.TRAINABLE)
         for part, view in views.items():
@@ -122,7 +144,11 @@ class Aggregation:
         model = self._model | moved(self._model, delta)
         for part in in_order(self._parts):
             model = part.refine(model, views[part])
-        return model, {part.name: view.log for part, view in views.items() if view.log}
+        logs = {part.name: view.log for part, view in views.items()}
+        logs[outliers.LOG] = outliers.describe_updates(
+            reduction.distances, self._norms, self._bound
+        )
+        return model, {name: log for name, log in logs.items() if log}
 
     def close(self) -> None:
         self._reducer.close()
@@ -153,7 +179,8 @@ class Aggregation:
         if part not in self._views:
             own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
             fixed = self._number, self._population, self._updates
-            self._views[part] = Round(*fixed, own, {}, self._sub_models, self._spill, sent)
+            summed = self._secure[1] if self._secure else None
+            self._views[part] = Round(*fixed, own, {}, self._sub_models, self._spill, sent, summed)
         return self._views[part]
 
     def _widened(self, policy: SubModelPolicy, contribution: Contribution) -> Contribution:
@@ -173,9 +200,5 @@ class Aggregation:
         whole = Delta({name: filled[name] for name in self.shapes}, self._model, self.layout)
         return replace(contribution, delta=whole, statistics=statistics)
 
-    def _holder_of(self, slot: Slot, otherwise: Part = _DEFAULTS) -> Part:
-        return next((part for part in self._parts if slot in part.slots), otherwise)
-
-
-def _update_of(contribution: Contribution) -> Update:
-    return Update(contribution.client, contribution.samples, contribution.metrics)
+    def _holder_of(self, slot: Slot) -> Part:
+        return next((part for part in self._parts if slot in part.slots), _DEFAULTS)

@@ -24,12 +24,14 @@ class CoordinateWise(Reducer):
     """
 
     def __init__(self, rule: Callable[[Array], Array], scratch: Path | None = None) -> None:
-        self._rule, self._scratch = rule, scratch
+        self.rule, self._scratch = rule, scratch
+        self._trainable: set[str] = set()
         self._spills: tuple[Spill, ...] = ()
 
     def add(self, contribution: Contribution) -> None:
         delta, statistics = contribution.delta, contribution.statistics
         if not self._spills:
+            self._trainable = set(delta.trainable)
             origin = {name: array for name, array in delta.origin.items() if name in delta}
             zeros = {name: np.zeros(array.shape) for name, array in statistics.items()}
             self._spills = tuple(Spill(own, Layout(), self._scratch) for own in (origin, zeros))
@@ -37,25 +39,30 @@ class CoordinateWise(Reducer):
             spill.add(contribution.client, arrays)
 
     def result(self) -> Reduction:
-        delta, typical = map(self._reduce, self._spills)
-        count = len(self._spills[0].clients)
-        return Reduction(delta, {name: np.asarray(count * a) for name, a in typical.items()})
+        (delta, squares), (typical, _) = map(self._reduce, self._spills)
+        clients = self._spills[0].clients
+        totals = {name: np.asarray(len(clients) * array) for name, array in typical.items()}
+        return Reduction(delta, totals, dict(zip(clients, np.sqrt(squares).tolist(), strict=True)))
 
     def close(self) -> None:
         for spill in self._spills:
             spill.close()
 
-    def _reduce(self, spill: Spill) -> Arrays:
+    def _reduce(self, spill: Spill) -> tuple[Arrays, Array]:
+        """Also each client's squared distance from the result, over the trainable arrays."""
+        squares = np.zeros(len(spill.clients))
         chunk, reduced = max(_MOST_VALUES // len(spill.clients), 1), {}
         for name, shape in spill.shapes.items():
             flat = np.empty(math.prod(shape))
             for at in range(0, len(flat), chunk):
                 values = np.stack(list(spill.deltas(name, at, at + chunk)))
-                if (found := np.shape(reduced_values := self._rule(values))) != values.shape[1:]:
+                if (found := np.shape(reduced_values := self.rule(values))) != values.shape[1:]:
                     raise RunError(
                         f"A CoordinateWise rule must reduce axis 0 alone. It made {found} of "
                         f"{values.shape}."
                     )
                 flat[at : at + chunk] = reduced_values
+                if name in self._trainable:
+                    squares += np.square(values - reduced_values).sum(1)
             reduced[name] = flat.reshape(shape)
-        return reduced
+        return reduced, squares

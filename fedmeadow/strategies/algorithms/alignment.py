@@ -126,7 +126,7 @@ class Alignment(Instrument):
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
         layers = convolutions(build_model(self.spec))
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
-        count = math.ceil(self.options.examples / len(clients.census()))
+        count = math.ceil(self.options.examples / clients.size())
         each, final = {"each": np.array(count)}, self._refitted(outcome.trained, clients, count)
         rounds, layout = [], build_model(self.spec).backbone_layout
         # An extended run has the snapshots that its shorter plan took, too.

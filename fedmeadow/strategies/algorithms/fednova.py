@@ -15,6 +15,7 @@ def _steps(update: Update) -> float:
 class FedNova(Part):
     name = "fednova"
     slots = frozenset({Slot.WEIGHTS})
+    weighs_at_client = True
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_sgd(self.name, experiment, "it takes a delta for a sum of equal gradient steps")
@@ -24,7 +25,10 @@ class FedNova(Part):
 
     def correct(self, delta: Arrays, round_: Round) -> Arrays:
         """From the mean weighted by p / a to (sum of p a) * (sum of p delta / a)."""
-        total = sum(update.samples for update in round_.updates)
-        mean_steps = sum(update.samples * _steps(update) for update in round_.updates) / total
-        scale = mean_steps * sum(map(self.weight, round_.updates)) / total
+        if summed := round_.summed:
+            scale = summed.metrics[EFFECTIVE_STEPS] * summed.weight / summed.samples
+        else:
+            total = sum(update.samples for update in round_.updates)
+            mean_steps = sum(update.samples * _steps(update) for update in round_.updates) / total
+            scale = mean_steps * sum(map(self.weight, round_.updates)) / total
         return {name: scale * change for name, change in delta.items()}

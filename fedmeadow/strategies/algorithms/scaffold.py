@@ -24,6 +24,7 @@ def _constant(_parameter: Tensor, drift: Tensor) -> Tensor:
 class Scaffold(Part):
     name = "scaffold"
     keeps_state = True
+    weighs_at_client = True
 
     def objects_to(self, other: Part) -> str | None:
         if trains_alone(other) or other.pools_data:

@@ -13,9 +13,11 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
-from fedmeadow.common.privacy.secure_encoding import RESOLUTION, check_terms
+from fedmeadow.common.privacy.secure_encoding import RESOLUTION, WORD_BYTES
+from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.text import size_in_words, some
 from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.components.robust_statistics import robust_rule, robust_totals
 from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Clients, Local
@@ -168,16 +170,24 @@ class HeadFromStatistics(Part):
         """The arrays that replace the trained `head`, by their names in the model."""
         raise NotImplementedError
 
+    def objects_to(self, other: Part) -> str | None:
+        if self.options.secure and robust_rule([other]):
+            return f"a robust rule must see the statistics that {self.name}.secure hides"
+        return None
+
     def begin(self, model: Arrays) -> Arrays:
         if self.options.secure:
             policy, limits = policy_of(self.companions), self.federation.limits.values()
             for width in {spec.width for spec in policy.variants} if policy else {1}:
-                check_terms(f"{self.name}.secure", sum(limit >= width for limit in limits))
+                check_cohort(f"{self.name}.secure", sum(limit >= width for limit in limits))
         return model
 
     def advise(self, model: Arrays) -> list[str]:
         classes, width = linear_head(self.name, model)["weight"].shape
-        size = upload_bytes(classes, width, self.moments) * (3 if self.options.secure else 1)
+        masked = self.options.secure or (
+            self._federation and self._federation.experiment.privacy.secure
+        )
+        size = upload_bytes(classes, width, self.moments) * (2 * WORD_BYTES if masked else 8) // 8
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
             diagonal, pooled = (
@@ -213,7 +223,11 @@ class HeadFromStatistics(Part):
         head = linear_head(self.name, model)
         transform = self._choose_transform(model, clients)
         shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
-        totals = clients.total("statistics", model, shapes, transform, self.options.secure)
+        if rule := robust_rule(self.companions):
+            with clients.answers("statistics", model, shapes, transform) as answers:
+                totals = robust_totals(answers, shapes, rule, self.moments)
+        else:
+            totals = clients.total("statistics", model, shapes, transform, self.options.secure)
         pooled = Pooled.of(totals, self.moments)
         if len(pooled.present) < 2:
             clients.note("fewer than two classes were reported, so the model is kept as trained.")
@@ -231,7 +245,7 @@ class HeadFromStatistics(Part):
         if self.options.transform == "none":
             return {}
         if self.options.transform == "auto":
-            negative, seen = clients.total("signs", model, {"counts": (2,)}, {})["counts"]
+            negative, seen = self._count_signs(model, clients)
             if negative > _OFTEN_NEGATIVE * seen:
                 clients.note(
                     f"{negative / seen:.0%} of the features are negative. The ReLU and Tukey "
@@ -239,3 +253,10 @@ class HeadFromStatistics(Part):
                 )
                 return {}
         return {POWER: np.array(self.options.power, dtype=np.float32)}
+
+    def _count_signs(self, model: Arrays, clients: Clients) -> Array:
+        if not (rule := robust_rule(self.companions)):
+            return clients.total("signs", model, {"counts": (2,)}, {})["counts"]
+        with clients.answers("signs", model, {"counts": (2,)}, {}) as answers:
+            shares = [[negative / max(seen, 1), 1] for negative, seen in answers.deltas("counts")]
+        return rule(np.array(shares))

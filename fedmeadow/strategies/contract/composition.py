@@ -9,6 +9,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import BACKBONE, HEAD
 from fedmeadow.strategies.contract.claims import check_claims
 from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
+from fedmeadow.strategies.contract.secrecy import check_secrecy
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ def check_needs(parts: Sequence[Part], experiment: Experiment, real: bool = Fals
             "model.name and model.widths give the clients different or narrow models. Add "
             "'heterofl' or 'fedrolex' to the method."
         )
+    check_secrecy(parts, experiment)
     for part in parts:
         part.require(experiment, real)
 

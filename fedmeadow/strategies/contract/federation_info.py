@@ -30,6 +30,13 @@ class FederationInfo:
     # By client. Only a site that is absent when a checkpoint of format 1 resumes has none.
     counts: Mapping[str, ClassCounts] = field(default_factory=dict)
     may_thaw: bool = False  # whether a method may train what a model's factory froze
+    idle: frozenset[str] = frozenset()  # those without training examples, who are never asked
+    pooled: ClassCounts | None = None  # all clients' counts together, from a secure sum
+
+    @property
+    def hidden(self) -> bool:
+        """Whether `counts` is empty, since no client says how many examples it has."""
+        return self.experiment.privacy.hides_clients
 
     def training_counts(self, client: str) -> Array:
         return self.counts[client].dense_train(len(self.spec.cells))
@@ -37,6 +44,8 @@ class FederationInfo:
     def class_counts(self, split: str, clients: Iterable[str] | None = None) -> Array:
         """These clients' examples of each class in a split, as announced. By default everyone's."""
         totals = [0] * len(self.spec.cells)
+        if self.pooled and clients is None:
+            return np.array([getattr(self.pooled, split).get(c, 0) for c in range(len(totals))])
         for client in self.limits if clients is None else clients:
             if client in self.counts:
                 for label, count in getattr(self.counts[client], split).items():

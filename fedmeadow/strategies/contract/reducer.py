@@ -10,6 +10,7 @@ from fedmeadow.common.protocol.contribution import Contribution
 class Reduction:
     delta: Arrays  # the cohort's, for every array that the contributions' deltas name
     statistics: Arrays = field(default_factory=dict)  # the cohort's total of each
+    distances: dict[str, float] = field(default_factory=dict)  # of each client's delta from that
 
 
 class Reducer:

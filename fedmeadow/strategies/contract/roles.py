@@ -62,6 +62,8 @@ class RoundRole:
     needs_cohort: ClassVar[bool] = False
     # True if it reads each client's model in `refine`. They are spilled likewise.
     reads_models: ClassVar[bool] = False
+    # True if `weight` reads nothing but its update, so that a client can call it in a secure sum.
+    weighs_at_client: ClassVar[bool] = False
 
     def payload(self) -> Arrays:
         """What clients get beside the model, as `local.received`."""

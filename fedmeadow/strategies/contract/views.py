@@ -1,6 +1,7 @@
 """What the hooks of a `Part` are given: a client, a round, the federation."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.plan import Plan, Trained
@@ -65,6 +67,30 @@ class Update:
         return self.metrics[key]
 
 
+class HiddenUpdate(Update):
+    """Under `privacy.secure`, the server knows of a client only that it is in the sum."""
+
+    def __init__(self, name: str) -> None:
+        object.__setattr__(self, "name", name)
+
+    def __getattr__(self, field: str) -> Any:
+        if field in ("samples", "metrics"):
+            raise InputError(
+                f"A method reads one client's `{field}`, which privacy.secure hides. "
+                "`Round.summed` has the cohort's."
+            )
+        raise AttributeError(field)
+
+
+@dataclass(frozen=True)
+class Summed:
+    """What a secure sum tells of a cohort's updates together."""
+
+    samples: int
+    weight: float
+    metrics: dict[str, float]  # the training loss and the steps, averaged over the examples
+
+
 class Cohort(Protocol):
     """A round's updates, to be read one tensor at a time."""
 
@@ -90,6 +116,12 @@ class Round:
     # With `reads_models`: the replies, and what each client's half of this part sent.
     cohort: Cohort | None = None
     sent: Mapping[str, Arrays] = field(default_factory=dict)
+    summed: Summed | None = None  # under `privacy.secure`, where `updates` have only their names
+
+
+class Answers(Protocol):
+    def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """Each client's entries of one flat array, as deltas from zero, in name order."""
 
 
 class Clients(Protocol):
@@ -100,11 +132,19 @@ class Clients(Protocol):
     ) -> Arrays:
         """The sum of every client's `answer`. If `secure`, the server sees no single one."""
 
+    def answers(
+        self, question: str, model: Arrays, expected: Shapes, given: Arrays
+    ) -> AbstractContextManager[Answers]:
+        """Each client's own `answer`. `privacy.secure` refuses this."""
+
+    def size(self) -> int:
+        """How many clients there are."""
+
     def class_counts(self) -> Array:
         """All clients' training examples of each class."""
 
     def census(self) -> Mapping[str, Array]:
-        """The same, by client."""
+        """The same, by client. `privacy.secure` refuses this."""
 
     def note(self, text: str) -> None:
         """Tell the user, now and in the summary."""

@@ -8,7 +8,9 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.seeds import derive_seed
@@ -48,6 +50,9 @@ class RoundContext:
             check_needs(self.parts, federation.experiment, federation.real)
             if not policy_of(self.parts):
                 federation.require_whole_models()
+            if self.privacy.secure and federation.experiment.rounds:
+                cohort, _ = self.sampling.cohort(1, self.clients(), ())
+                check_cohort("A round under privacy.secure", len(cohort), self.privacy.threshold)
             for part in self.parts:
                 part.meet(federation)
 
@@ -55,6 +60,10 @@ class RoundContext:
     def federation(self) -> FederationInfo | None:
         """None if the clients are other people's."""
         return federation_info(self.grid)
+
+    @property
+    def privacy(self) -> Privacy:
+        return self.federation.experiment.privacy if self.federation else Privacy()
 
     @property
     def variants(self) -> Sequence[ModelSpec | None]:

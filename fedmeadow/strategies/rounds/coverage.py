@@ -22,8 +22,15 @@ def lost_classes(
     missing: Iterable[str],
     split: str,
     least: int = 1,
+    total: Array | None = None,
 ) -> list[str]:
-    """The classes of which only `missing` clients hold `least` examples or more in `split`."""
+    """The classes of which only `missing` clients hold `least` examples or more in `split`.
+
+    Where the clients' counts are hidden, only the `total` of those present can tell.
+    """
+    if federation.hidden:
+        lacked = [] if total is None else (total == 0) & (federation.class_counts(split) >= least)
+        return [federation.spec.cells[label] for label in np.flatnonzero(lacked)]
 
     def held(clients: Iterable[str], if_unknown: Collection[int]) -> set[int]:
         classes: set[int] = set()
@@ -44,7 +51,8 @@ def require_classes(
     failures = attendance.failures
     if not (federation and failures):
         return ""
-    if not (lost := some(lost_classes(federation, attendance.used, failures, split, least), 10)):
+    lacked = lost_classes(federation, attendance.used, failures, split, least, attendance.held)
+    if not (lost := some(lacked, 10)):
         return ""
     if not federation.experiment.faults.allow_missing:
         who = some(sorted(failures))
@@ -56,7 +64,10 @@ def require_classes(
 
 
 def unscored_clients(
-    federation: FederationInfo, variant: ModelSpec | None, missing: Mapping[str, str]
+    federation: FederationInfo,
+    variant: ModelSpec | None,
+    missing: Mapping[str, str],
+    tested: Array | None,
 ) -> tuple[list[str], list[str]]:
     """Whom the final scores of `variant` leave out, and the caveat that says so, if any."""
     reasons = {
@@ -67,10 +78,12 @@ def unscored_clients(
     for name, counts in federation.counts.items():
         if counts.test and not counts.train:  # it is never asked for anything
             reasons[name] = "it has test examples, but no training examples"
+    if federation.hidden:
+        reasons |= dict.fromkeys(federation.idle, "it has no training examples")
     if not (reasons := reasons | dict(missing)):
         return [], []
     scored = federation.limits.keys() - reasons.keys()
-    lost = some(lost_classes(federation, scored, reasons, "test"), 10)
+    lost = some(lost_classes(federation, scored, reasons, "test", total=tested), 10)
     return sorted(reasons), [
         f"The scores cover {len(scored)} of {len(scored) + len(reasons)} clients, and leave out "
         f"{list_failures(reasons)}." + (f" The classes {lost} are not tested." if lost else "")
@@ -78,15 +91,14 @@ def unscored_clients(
 
 
 def uncounted(federation: FederationInfo) -> Iterator[str]:
-    if away := some(sorted(federation.limits.keys() - federation.counts.keys())):
+    away = some(sorted(federation.limits.keys() - federation.counts.keys()))
+    if away and not federation.hidden:
         yield f"The counts of classes leave out {away}, absent when the run resumed."
 
 
-def never_predicted(
-    federation: FederationInfo, model: Arrays, census: Mapping[str, Array]
-) -> Iterator[str]:
+def never_predicted(federation: FederationInfo, model: Arrays) -> Iterator[str]:
     masked = np.flatnonzero(np.isinf(model.get(OFFSET, ())))
-    held = [label for label in masked if any(own[label] for own in census.values())]
+    held = masked[federation.class_counts("train")[masked] > 0]
     if names := some((federation.spec.classes[label] for label in held), 10):
         yield (
             f"The model never predicts {names}: the clients that hold them did not report them to "

@@ -15,13 +15,18 @@ from fedmeadow.common.protocol.messages import ReleaseRequest
 from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.scores.estimates import KEYS
 from fedmeadow.common.scores.site_scores import MODELS, read_site_scores
+from fedmeadow.common.tasks.metrics import ROUNDING
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.aggregation import summands
 from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.evaluation import Evaluation, check_scores, score_bytes
 from fedmeadow.strategies.rounds.exchange import Attendance
 from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.secure_sum import impossible
+
+TOGETHER = ""  # in a `Delivery`, it stands for all clients of a secure sum
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,12 @@ def deliver(
 ) -> Delivery:
     """Each client makes its personal model, and says how that and the global one serve it."""
     parts, federation = queries.context.parts, queries.context.federation
-    reported, assessed, everyone = {}, {}, Attendance()
+    reported: dict[str, dict[str, float]] = {}
+    assessed, everyone = {}, Attendance()
 
     def use(client: str, content: RecordDict) -> None:
         check_scores((reply := decode_release_reply(content)).metrics)
-        if federation:
+        if federation and not federation.hidden:
             known = federation.counts.get(client)
             classes, decision = federation.spec.classes, models[0].decision
             announced = dict(known) if known else None
@@ -89,13 +95,37 @@ def deliver(
             reply_bytes=_reply_bytes(federation),
         )
         takers = {name for name in clients if variants[name] == one.variant}
-        attendance = queries.about(one.variant, takers).ask(request, use)
+        asked = queries.about(one.variant, takers)
+        if federation and queries.context.privacy.pools_counts and only is None:
+            attendance, means, together = _release_securely(
+                asked, federation, request, one.decision
+            )
+            reported |= {name: {} for name in attendance.used} | {TOGETHER: means}
+            assessed[TOGETHER] = together
+        else:
+            attendance = asked.ask(request, use)
         everyone.asked |= attendance.asked
         everyone.used += attendance.used
         everyone.failures |= attendance.failures
     if only is None:
         everyone.require("the release", queries.context.quorum)
     return Delivery(reported, dict(sorted(everyone.failures.items())), assessed)
+
+
+def _release_securely(
+    queries: Queries, federation: FederationInfo, request: ReleaseRequest, decision: Decision
+) -> tuple[Attendance, dict[str, float], dict[str, Any]]:
+    """Also the personal models' mean scores, and their answers counted together."""
+    shapes, task = summands.release_shapes(len(federation.spec.cells)), "the release"
+    total, attendance = queries.ask_securely(task, request, shapes)
+    try:
+        reply = summands.read_release(total)
+        if not all(0 <= mean <= 1 + ROUNDING for mean in reply.metrics.values()):
+            raise ValueError("an accuracy is out of range")
+        together = read_site_scores(reply.scores, federation.spec.classes, decision, None)
+    except ValueError as error:
+        raise impossible(task, error) from None
+    return attendance, reply.metrics, together
 
 
 def _start(federation: FederationInfo | None, variant: ModelSpec | None) -> Arrays:

@@ -1,6 +1,6 @@
 """The one ending: finish every model, score it, measure it, and hand it out."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,8 +32,8 @@ from fedmeadow.strategies.rounds.delivery import (
     describe_undelivered,
 )
 from fedmeadow.strategies.rounds.engine import Engine
-from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
-from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid, carry_out
+from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
+from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid
 from fedmeadow.strategies.rounds.panel import Panel
 from fedmeadow.strategies.rounds.state import ServerState
 
@@ -80,16 +80,24 @@ def end_run(
     models += [finisher.finish(variant, None, None) for variant in others if release]
     alternatives = dict(finisher.alternatives(main)) if release else {}
     evaluations = [*alternatives.values(), *(e for one in models for e in one.stages.values())]
+    if context.privacy.secure:  # the last scores stand, and earlier ones of other clients go
+        evaluations = [models[0].evaluation]
     missing = {name: why for one in evaluations for name, why in one.missing.items()}
-    assessments, lost = finisher.assess(models[0], missing) if assess else ({}, {})
-    missing |= lost
+    assessments: dict[str, Assessment] = {}
+    if assess:
+        models[0], assessments, lost = finisher.assess(models[0], missing)
+        missing |= lost
+    stages = models[0].stages.items()
+    if gone := some(k for k, one in stages if one.summed and not one.without(missing).summed):
+        engine.note(f"These stages were scored on other clients, and are not shown: {gone}.")
     models = [replace(one, stages=_without(one.stages, missing)) for one in models]
 
     unscored: list[str] = []
     has_global = has_global_head(context.parts, finished=True)
     if federation and has_global:
-        unscored, caveats = unscored_clients(federation, main, missing)
-        for caveat in [*caveats, *never_predicted(federation, models[0].model, queries.census)]:
+        tested = models[0].evaluation.attendance.held
+        unscored, caveats = unscored_clients(federation, main, missing, tested)
+        for caveat in [*caveats, *never_predicted(federation, models[0].model)]:
             engine.caveat(caveat)
     findings = finisher.measure(models[0]) if release else {}
     delivery = deliver(queries, models) if release else Delivery()
@@ -98,13 +106,15 @@ def end_run(
             served = Attendance(used=list(delivery.reported), failures=delivery.missed)
             require_classes(federation, "the release", served, "train")
         engine.caveat(describe_undelivered(delivery.missed))
+        if context.privacy.pools_counts:  # a late delivery has no sum to join
+            engine.caveat(f"The personal scores leave out {some(delivery.missed)}.")
     census = queries.census if federation else {}
     alternatives = _without(alternatives, missing)
     return Ending(models, alternatives, unscored, findings, delivery, census, assessments)
 
 
 def _without(named: dict[str, Evaluation], clients: dict[str, str]) -> dict[str, Evaluation]:
-    return {name: one.without(clients) for name, one in named.items()} if clients else named
+    return {name: one.without(clients) for name, one in named.items()}
 
 
 class _Finisher:
@@ -151,14 +161,18 @@ class _Finisher:
         return one
 
     def assess(
-        self, one: ReleasedModel, missing: Container[str]
-    ) -> tuple[dict[str, Assessment], dict[str, str]]:
-        """Its scores by split, and the clients that were lost on the way."""
+        self, one: ReleasedModel, missing: Collection[str]
+    ) -> tuple[ReleasedModel, dict[str, Assessment], dict[str, str]]:
+        """It, its scores by split, and the clients that were lost on the way."""
 
-        def work(panel: Panel) -> dict[str, Assessment]:
-            return assess_splits(panel.ask, panel.splits, panel.classes, one.decision)
+        def work(panel: Panel) -> tuple[Evaluation, dict[str, Assessment]]:
+            return panel.scored, assess_splits(panel.ask, panel.splits, panel.classes, one.decision)
 
-        return self._panel(one, missing).consult("the final score", "test", work)
+        panel = self._panel(one, one.evaluation.without(missing))
+        (scored, assessments), lost = panel.consult("the final score", "test", work)
+        if scored.summed:  # it was taken anew, if any were lost
+            one = replace(one, stages=one.stages | {next(reversed(one.stages)): scored})
+        return one, assessments, lost
 
     def alternatives(self, variant: ModelSpec | None) -> Iterator[tuple[str, Evaluation]]:
         for part in self._context.parts if self._scorable else ():
@@ -175,12 +189,11 @@ class _Finisher:
             if (findings := part.measure(outcome, self.queries.clients_of(part, one.variant)))
         }
 
-    def _panel(self, one: ReleasedModel, missing: Container[str] = ()) -> Panel:
-        members = sorted(name for name in one.evaluation.by_client if name not in missing)
-        return Panel(self.queries, one.model, one.variant, one.decision, members)
+    def _panel(self, one: ReleasedModel, scored: Evaluation) -> Panel:
+        return Panel(self.queries, one.model, one.variant, one.decision, scored)
 
     def _calibrator(self, one: ReleasedModel) -> Calibrator:
-        return Calibrator(self._panel(one), self._engine.caveat)
+        return Calibrator(self._panel(one, one.evaluation), self._engine.caveat)
 
     def _stage(self, name: str, one: ReleasedModel, on_stage: OnStage | None) -> ReleasedModel:
         evaluation = self._evaluate(one.model, one.variant, one.decision)
@@ -214,8 +227,7 @@ class _Finisher:
         """A final score. Unlike a round's, it fails the run if too much is missing from it."""
         context, federation, number = self._context, self._context.federation, self._state.round + 1
         if federation and (federation.experiment.evaluate.sealed or decision.has_threshold):
-            steps = evaluation_round(context, number, model, variant, final=decision)
-            evaluation = carry_out(steps, context.grid, context.timeout)
+            evaluation = score_model(context, number, model, variant, final=decision)
         else:  # through the user's own Strategy, if there is one
             evaluation = self._engine.evaluate(number, model, variant)
         attendance = evaluation.attendance

@@ -10,9 +10,10 @@ from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, policy_of
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
-from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
+from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
 from fedmeadow.strategies.rounds.exchange import TooFewRepliesError, absent_clients, carry_out
 from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.secure_training import secure_round
 from fedmeadow.strategies.rounds.state import ServerState
 from fedmeadow.strategies.rounds.training import TrainResult, training_round
 
@@ -68,7 +69,9 @@ class Engine:
         state, training = self._train_a_cohort(before, evaluate_previous)
         if (previous := training.scores_before) is not None:
             # A site whose training failed sent no scores with it, but can still give them.
-            if previous.missing.keys() - absent_clients(self.context.grid):
+            # Not to a second secure sum, which would differ from the first by just those.
+            able = previous.missing.keys() - absent_clients(self.context.grid)
+            if able and not previous.summed:
                 previous = self._score(before)[1]
             else:
                 self._name_unscored(before.round, previous.missing)
@@ -78,12 +81,13 @@ class Engine:
 
     def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
         context = self.context
+        if context.privacy.secure:
+            return secure_round(context, state, evaluate_first)
         steps = training_round(context, state, evaluate_first)
         return carry_out(steps, context.grid, context.timeout)
 
     def evaluate(self, number: int, model: Arrays, variant: ModelSpec | None) -> Evaluation:
-        steps = evaluation_round(self.context, number, model, variant)
-        return carry_out(steps, self.context.grid, self.context.timeout)
+        return score_model(self.context, number, model, variant)
 
     def queries(self, state: ServerState) -> Queries:
         context = self.context

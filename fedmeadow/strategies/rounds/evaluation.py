@@ -1,21 +1,25 @@
 """A model's global scores, from what the clients report."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from flwr.app import MetricRecord, RecordDict
 
-from fedmeadow.common.arrays import Arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.tasks.metrics import LARGEST_LOSS, ROUNDING, SplitScores
+from fedmeadow.strategies.aggregation import summands
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.context import RoundContext
-from fedmeadow.strategies.rounds.exchange import Attendance, Exchange
+from fedmeadow.strategies.rounds.exchange import Attendance, Exchange, carry_out
+from fedmeadow.strategies.rounds.sampling import Names
+from fedmeadow.strategies.rounds.secure_sum import impossible, secure_sum
 
 _LARGEST_AVERAGED = 1e200  # times any number of examples, it cannot overflow
 
@@ -42,7 +46,8 @@ def score_bytes(federation: FederationInfo | None) -> int:
     """At most, for a client's counts: three numbers for each cell of its confusion matrices."""
     if federation is None:
         return 0
-    return 3 * 8 * min(federation.most_scored, 2 * len(federation.spec.cells) ** 2)
+    cells = 2 * len(federation.spec.cells) ** 2
+    return 3 * 8 * (cells if federation.hidden else min(federation.most_scored, cells))
 
 
 @dataclass
@@ -74,6 +79,7 @@ class Evaluation:
     validation: SplitScores = field(default_factory=SplitScores)
     by_client: dict[str, tuple[SplitScores, SplitScores]] = field(default_factory=dict)
     final: bool = False
+    summed: bool = False  # by a secure sum, so that `by_client` has only the names
 
     @property
     def sealed(self) -> bool:
@@ -97,15 +103,40 @@ class Evaluation:
                 raise ValueError(f"its confusion counts are not of the {split} set it announced")
         self._include(client, scores["test"], scores["validation"])
 
-    def without(self, clients: Container[str]) -> "Evaluation":
+    def add_total(self, counts: Arrays) -> None:
+        """Of all the clients that `attendance` has used. Raises ValueError if it cannot be."""
+        assert self.federation is not None
+        task, self.summed = self.federation.task, True
+        test, validation = (task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS)
+        self.test, self.validation = replace(test, tallies=[]), replace(validation, tallies=[])
+        self.by_client = dict.fromkeys(self.attendance.used, (SplitScores(), SplitScores()))
+        means = zip(("accuracy", "loss"), test.by_domain().get(0, ()), strict=False)
+        self.metrics = MetricRecord(dict(means))
+        self.attendance.held = self.counts("test")
+
+    def counts(self, split: str, client: str | None = None) -> Array:
+        """The examples of each class that it has scored, at one client or at all."""
+        assert self.federation is not None
+        both = (self.test, self.validation) if client is None else self.by_client[client]
+        true = both[wire.SPLITS.index(split)].confusion.true_counts()
+        return np.array([true[cell] for cell in range(len(self.federation.spec.cells))])
+
+    def without(self, clients: Collection[str]) -> "Evaluation":
+        """Nothing can be taken out of a secure sum, so one of other clients gives no scores."""
         kept = Evaluation(self.federation, self.attendance, self.metrics, final=self.final)
+        if self.summed:
+            return self if self.missing.keys() == set(clients) else kept
+        if not clients:
+            return self
         for name, scores in self.by_client.items():
             if name not in clients:
                 kept._include(name, *scores)
         return kept
 
-    def of_client(self, name: str) -> tuple[int, float | None]:
+    def of_client(self, name: str) -> tuple[int | None, float | None]:
         """Its number of test examples, and the accuracy on them."""
+        if self.federation and self.federation.experiment.privacy.secure:
+            return None, None
         test = self.by_client[name][0] if name in self.by_client else SplitScores()
         each = self.federation.spec.answers_each if self.federation else 1
         return test.confusion.counts.total() // each, test.accuracy
@@ -131,6 +162,38 @@ class Evaluation:
         self.validation.add(validation)
 
 
+def score_model(
+    context: RoundContext,
+    number: int,
+    model: Arrays,
+    variant: ModelSpec | None,
+    final: Decision | None = None,
+    left_out: Mapping[str, str] | None = None,
+) -> Evaluation:
+    """As `evaluation_round`. A secure sum can leave out clients, which are given with the cause."""
+    federation = context.federation
+    if not (federation and context.privacy.secure):
+        steps = evaluation_round(context, number, model, variant, final)
+        return carry_out(steps, context.grid, context.timeout)
+    everyone, request = _request(context, number, model, variant, final)
+    if not everyone:
+        return Evaluation(federation)
+    clients = {node: name for node, name in everyone.items() if name not in (left_out or {})}
+    shapes, task = summands.score_shapes(len(federation.spec.cells), brief=False), "the scores"
+    requests = dict.fromkeys(clients.values(), request)
+    total, attendance = secure_sum(context, task, clients, requests, shapes)
+    attendance.asked, attendance.failures = (
+        dict(everyone),
+        {**(left_out or {}), **attendance.failures},
+    )
+    evaluation = Evaluation(federation, attendance, final=bool(final))
+    try:
+        evaluation.add_total(summands.read_scores(total, brief=False))
+    except ValueError as error:
+        raise impossible(task, error) from None
+    return evaluation
+
+
 def evaluation_round(
     context: RoundContext,
     number: int,
@@ -139,14 +202,8 @@ def evaluation_round(
     final: Decision | None = None,
 ) -> Exchange[Evaluation]:
     """`model` is the global one, or that `variant` of it. A `final` score has its decision."""
-    federation, clients = context.federation, context.clients()
-    if federation and variant:
-        clients = {n: name for n, name in clients.items() if federation.can_run(name, variant)}
-    clients = context.sampling.evaluators(number, clients)
-    label, size = variant.label if variant else "", score_bytes(federation)
-    request = EvaluateRequest(model=model, round=number, variant=label, reply_bytes=size)
-    if final:
-        request = replace(request, final=True, decision=final.model_dump_json())
+    federation = context.federation
+    clients, request = _request(context, number, model, variant, final)
     evaluation, means = Evaluation(federation, final=bool(final)), MetricMeans()
     requests = dict.fromkeys(clients.values(), request)
     encoder = context.encoder(context.evaluate_config)
@@ -165,3 +222,20 @@ def evaluation_round(
     if evaluation.attendance.used:
         evaluation.metrics = MetricRecord({**means.result()})
     return evaluation
+
+
+def _request(
+    context: RoundContext,
+    number: int,
+    model: Arrays,
+    variant: ModelSpec | None,
+    final: Decision | None,
+) -> tuple[Names, EvaluateRequest]:
+    federation, clients = context.federation, context.clients()
+    if federation and variant:
+        clients = {n: name for n, name in clients.items() if federation.can_run(name, variant)}
+    label, size = variant.label if variant else "", score_bytes(federation)
+    request = EvaluateRequest(model=model, round=number, variant=label, reply_bytes=size)
+    if final:
+        request = replace(request, final=True, decision=final.model_dump_json())
+    return context.sampling.evaluators(number, clients), request

@@ -11,6 +11,7 @@ from flwr.app import Message, RecordDict
 from flwr.common.logger import log
 from flwr.serverapp import Grid
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import MALFORMED, RequestEncoder
@@ -29,6 +30,13 @@ Exchange = Generator[list[Message], Iterable[Message], T]
 
 class TooFewRepliesError(RunError):
     """An exchange ended below its quorum. Unlike a dead worker, a caller may get by without it."""
+
+
+class MissingAnswersError(Exception):
+    """The total is of no use without everyone's answer."""
+
+    def __init__(self, failures: Mapping[str, str]) -> None:
+        self.failures = dict(failures)
 
 
 @runtime_checkable
@@ -123,6 +131,9 @@ class Attendance:
     passed_over: list[str] = field(default_factory=list)  # drawn, but known to be absent
     bytes_down: int = 0
     bytes_up: int = 0
+    held: Array | None = (
+        None  # the used clients' examples of each class, if only the total is known
+    )
 
     def address(
         self, clients: Mapping[int, str], requests: Mapping[str, Request], encoder: RequestEncoder

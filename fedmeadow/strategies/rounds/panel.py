@@ -1,10 +1,11 @@
 """Questions about one model's outputs, put to the same clients until the last is answered."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 from flwr.app import RecordDict
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest, unnest
@@ -16,19 +17,15 @@ from fedmeadow.common.scores import questions
 from fedmeadow.common.scores.counts import check_counts
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.sums import ExactSum
+from fedmeadow.strategies.aggregation.summands import step_name
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.coverage import require_classes
-from fedmeadow.strategies.rounds.exchange import Attendance
+from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
+from fedmeadow.strategies.rounds.exchange import Attendance, MissingAnswersError
 from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.secure_sum import impossible
 
 T = TypeVar("T")
-
-
-class MissingAnswersError(Exception):
-    """A later answer builds on the earlier ones, so it is of no use without everyone's."""
-
-    def __init__(self, failures: Mapping[str, str]) -> None:
-        self.failures = dict(failures)
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Panel:
     model: Arrays
     variant: ModelSpec | None
     decision: Decision
-    members: Collection[str]
+    scored: Evaluation  # of that model; the clients that it covers are the members
 
     @property
     def federation(self) -> FederationInfo:
@@ -53,8 +50,12 @@ class Panel:
         """Those in which the members have examples."""
         return [split for split in wire.SPLITS if self.counts(split).any()]
 
+    @property
+    def members(self) -> list[str]:
+        return sorted(self.scored.by_client)
+
     def counts(self, split: str) -> Array:
-        return self.federation.class_counts(split, self.members)
+        return self.scored.counts(split) if self.members else np.zeros(0)
 
     def ask(self, question: str, given: Mapping[str, Arrays]) -> dict[str, Arrays]:
         """Dealt clients share their groups and their node's data, so one answers for them all."""
@@ -62,7 +63,7 @@ class Panel:
         for split, own in given.items():
             payloads |= nest(f"{split}/", own)
             expected |= nest(f"{split}/", questions.answer_shapes(question, own))
-        for_all = not federation.has_sites
+        for_all, everyone = not federation.has_sites, {*federation.limits, *federation.idle}
         request = EvaluateRequest(
             model=self.model,
             payloads=payloads,
@@ -70,21 +71,31 @@ class Panel:
             decision=self.decision.model_dump_json(),
             step=question,
             for_all=for_all,
-            left_out=sorted(federation.counts.keys() - set(self.members)) if for_all else [],
+            left_out=sorted(everyone - set(self.members)) if for_all else [],
         )
 
-        def use(client: str, content: RecordDict) -> None:
-            check_arrays(sums := decode_evaluate_reply(content).scores, expected)
+        def add(sums: Arrays, client: str | None) -> None:
+            check_arrays(sums, expected)
             if question != questions.LIKELIHOOD and any((a < 0).any() for a in sums.values()):
                 raise ValueError("it reports a negative count")
             for split in given if question == questions.COUNT else ():
-                tested = federation.class_counts(split, self.members if for_all else [client])
-                check_counts(unnest(f"{split}/", sums), tested)
+                check_counts(unnest(f"{split}/", sums), self.scored.counts(split, client))
             total.add(sums)
 
-        asked = {min(self.members)} if for_all else set(self.members)
-        attendance = self.queries.about(self.variant, asked).ask(request, use)
-        if failures := attendance.failures:
+        def use(client: str, content: RecordDict) -> None:
+            add(decode_evaluate_reply(content).scores, None if for_all else client)
+
+        queries = self.queries.about(
+            self.variant, {min(self.members)} if for_all else set(self.members)
+        )
+        if self.scored.summed and not for_all:
+            shapes = {step_name(name): shape for name, shape in expected.items()}
+            sums, _ = queries.ask_securely(task := "the scores", request, shapes, of_all=True)
+            try:
+                add({name: sums[step_name(name)] for name in expected}, None)
+            except ValueError as error:
+                raise impossible(task, error) from None
+        elif failures := queries.ask(request, use).failures:
             raise MissingAnswersError(failures)
         summed = total.total()
         return {split: unnest(f"{split}/", summed) for split in given}
@@ -98,9 +109,21 @@ class Panel:
             try:
                 return work(panel), missing
             except MissingAnswersError as error:
-                missing |= error.failures
-            left = [name for name in self.members if name not in missing]
-            attendance = Attendance(dict(enumerate(self.members)), left, missing)
+                panel = panel._without(error.failures)
+                causes = missing | panel.scored.missing | error.failures
+            missing = {
+                name: causes[name] for name in self.members if name not in panel.scored.by_client
+            }
+            attendance = Attendance(dict(enumerate(self.members)), panel.members, missing)
             attendance.require(task, self.queries.context.quorum)
+            attendance.held = panel.counts(split)
             require_classes(self.federation, task, attendance, split)
-            panel = replace(self, members=left)
+
+    def _without(self, lost: Mapping[str, str]) -> "Panel":
+        if not self.scored.summed:
+            return replace(self, scored=self.scored.without(lost))
+        context, left_out = self.queries.context, self.scored.missing | dict(lost)
+        final = self.decision if self.scored.final else None
+        return replace(
+            self, scored=score_model(context, 0, self.model, self.variant, final, left_out)
+        )

@@ -1,25 +1,29 @@
 """Forward-only passes over all clients, whose results add up."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest, unnest
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.privacy.secure_encoding import from_digits
 from fedmeadow.common.protocol.codec import decode_query_reply
 from fedmeadow.common.protocol.messages import QueryRequest, Request
 from fedmeadow.common.sums import ExactSum
+from fedmeadow.strategies.aggregation.spill import Spill
+from fedmeadow.strategies.aggregation.summands import ANSWER, HELD
 from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS, Part
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
 from fedmeadow.strategies.rounds.exchange import Attendance, exchange
+from fedmeadow.strategies.rounds.secure_sum import impossible, secure_sum
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,13 @@ class Question:
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.expected.values())
 
-    def request(self, reply_bytes: int) -> QueryRequest:
+    def request(self) -> QueryRequest:
         return QueryRequest(
             model=self.model,
             question=self.name,
             parts=parts_to_json([self.part]),
             payloads=nest(f"{self.part.name}/", self.given),
-            reply_bytes=reply_bytes,
+            reply_bytes=8 * self.size,
         )
 
 
@@ -76,44 +80,44 @@ class Queries:
         attendance.collect(exchange(context.grid, messages, context.timeout), use)
         return attendance
 
+    def ask_securely(
+        self, task: str, request: Request, shapes: Shapes, of_all: bool = False
+    ) -> tuple[Arrays, Attendance]:
+        requests = {name: self._addressed(request, name) for name in self.names.values()}
+        return secure_sum(self.context, task, self.names, requests, shapes, of_all)
+
     def secure_total(self, question: Question) -> Arrays:
-        from fedmeadow.strategies.rounds.secure_sum import secure_sum
-
-        context, request = self.context, question.request(reply_bytes=24 * question.size)
-        encoder = context.encoder()
-
-        def content(name: str) -> RecordDict:
-            return encoder.encode(self._addressed(request, name))
-
-        digits, attendance = secure_sum(
-            context.grid, self.names, content, question.size, context.timeout
-        )
-        total = from_digits(digits, question.expected)
+        shapes, federation = nest(ANSWER, question.expected), self.context.federation
+        if federation and self.context.privacy.pools_counts:
+            shapes[HELD] = (len(federation.spec.cells),)
+        sums, attendance = self.ask_securely(question.task, question.request(), shapes)
+        total, attendance.held = unnest(ANSWER, sums), sums.get(HELD)
         self.coverage.require(question.task, attendance, question.part.least_reported)
         try:
-            self._check(question, total, attendance.used)
+            self._check(question, total, attendance.used, attendance.held)
         except ValueError as error:
-            raise RunError(
-                f"The secure sum for {question.task} is impossible: {error}. It hides which "
-                "client caused that."
-            ) from None
+            raise impossible(question.task, error) from None
         return total
 
     def total(self, question: Question) -> Arrays:
+        if self.context.privacy.secure:
+            return self.secure_total(question)
         total = ExactSum()
-
-        def use(name: str, content: RecordDict) -> None:
-            answer = decode_query_reply(content).answer
-            self._check(question, answer, [name])
-            total.add(answer)
-
-        attendance = self.ask(question.request(reply_bytes=8 * question.size), use)
-        self.coverage.require(question.task, attendance, question.part.least_reported)
+        self._gather(question, lambda _name, answer: total.add(answer))
         return total.total()
+
+    @contextmanager
+    def answers(self, question: Question) -> Iterator[Spill]:
+        if self.context.privacy.secure:
+            raise InputError(f"{question.task} reads single answers, which privacy.secure hides.")
+        zeros = {name: np.zeros(shape) for name, shape in question.expected.items()}
+        with closing(Spill(zeros, Layout(), self.context.scratch)) as spill:
+            self._gather(question, spill.add)
+            yield spill
 
     @cached_property
     def census(self) -> dict[str, Array]:
-        """Each client's training examples of each class, as it announced them."""
+        """Each client's training examples of each class, if it announced them."""
         if (federation := self.context.federation) is None:
             raise InputError(NEEDS_OUR_CLIENTS.format("class_counts"))
         known = (name for name in self.names.values() if name in federation.counts)
@@ -121,18 +125,39 @@ class Queries:
 
     @cached_property
     def class_counts(self) -> Array:
+        if (federation := self.context.federation) and federation.hidden:
+            return federation.class_counts("train").astype(np.float64)
         return np.asarray(np.sum(list(self.census.values()), axis=0, dtype=np.float64))
+
+    def _gather(self, question: Question, add: Callable[[str, Arrays], None]) -> None:
+        def use(name: str, content: RecordDict) -> None:
+            answer = decode_query_reply(content).answer
+            self._check(question, answer, [name])
+            add(name, answer)
+
+        attendance = self.ask(question.request(), use)
+        self.coverage.require(question.task, attendance, question.part.least_reported)
 
     def _addressed(self, request: Request, client: str) -> Request:
         label = self.variant.label if self.variant else ""
         return replace(request, variant=label, state_version=self.versions.get(client, 0))
 
-    def _check(self, question: Question, answer: Arrays, clients: Iterable[str]) -> None:
+    def _check(
+        self,
+        question: Question,
+        answer: Arrays,
+        clients: Collection[str],
+        held: Array | None = None,
+    ) -> None:
+        """`held` are these clients' counts together, where they announced none."""
         check_arrays(answer, question.expected)
         counts = (array for key, array in answer.items() if key.endswith("counts"))
         if any(((array < 0) | (array >= 2**40)).any() for array in counts):
             raise ValueError("it reports a negative or impossible count")
-        if self.context.federation and (names := set(clients)) <= self.census.keys():
+        if held is not None:
+            announced = np.pad(held[None], ((0, len(clients) - 1), (0, 0)))
+            question.part.check_answer(question.name, question.model, answer, announced)
+        elif self.context.federation and (names := set(clients)) <= self.census.keys():
             announced = np.stack([self.census[name] for name in names])
             question.part.check_answer(question.name, question.model, answer, announced)
 
@@ -150,10 +175,22 @@ class PartsClients:
         asked = Question(self.part, question, model, given, expected)
         return self.queries.secure_total(asked) if secure else self.queries.total(asked)
 
+    def answers(
+        self, question: str, model: Arrays, expected: Shapes, given: Arrays
+    ) -> AbstractContextManager[Spill]:
+        return self.queries.answers(Question(self.part, question, model, given, expected))
+
+    def size(self) -> int:
+        return len(self.queries.names)
+
     def class_counts(self) -> Array:
         return self.queries.class_counts
 
     def census(self) -> Mapping[str, Array]:
+        if self.queries.context.privacy.hides_clients:
+            raise InputError(
+                f"'{self.part.name}' reads each client's counts of classes, which [privacy] hides."
+            )
         return self.queries.census
 
     def note(self, text: str) -> None:

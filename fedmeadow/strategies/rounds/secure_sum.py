@@ -1,119 +1,201 @@
-"""A query's total through Flower's SecAgg+. Flower's legacy server API appears only here."""
+"""The server's half of a secure sum. It learns the total of the clients' answers, and no one's."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from flwr.common import FitIns, FitRes, Parameters, bytes_to_ndarray, parameters_to_ndarrays
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
-from flwr.server import LegacyContext
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
-from flwr.server.strategy import FedAvg
-from flwr.server.workflow import SecAggPlusWorkflow
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
-from flwr.server.workflow.constant import Key as WorkflowKey
-from flwr.serverapp import Grid
+from flwr.app import Message, RecordDict
+from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 
-from fedmeadow.common.arrays import Array
-from fedmeadow.common.errors import RunError, explain
-from fedmeadow.common.privacy import secure_encoding
+from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.privacy import masks, secure_steps
+from fedmeadow.common.privacy.secure_encoding import (
+    WORD,
+    WORD_BYTES,
+    count_words,
+    from_bytes,
+    from_words,
+    shapes_digest,
+)
+from fedmeadow.common.privacy.secure_steps import ByPeer, Keys, Masked, Said, Step, read_reply
+from fedmeadow.common.privacy.secure_terms import check_cohort, groups_for, threshold_for
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import MALFORMED
+from fedmeadow.common.protocol.messages import Request
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.rounds.exchange import Attendance, exchange
+from fedmeadow.strategies.rounds.context import RoundContext
+from fedmeadow.strategies.rounds.exchange import (
+    Attendance,
+    MissingAnswersError,
+    TooFewRepliesError,
+    exchange,
+)
+from fedmeadow.strategies.rounds.sampling import Names
 
-_NEIGHBOURS, _THRESHOLD = 9, 0.6
+S = TypeVar("S", bound=Said)
 
 
 def secure_sum(
-    grid: Grid,
-    names: Mapping[int, str],
-    request: Callable[[str], RecordDict],
-    size: int,
-    timeout: float | None,
-) -> tuple[Array, Attendance]:
-    """The sum of the clients' digits, and who is in it."""
-    secure_encoding.check_terms("A secure sum", len(names))
-    relay, collector = _Relay(grid, names, request, size), _Collector(grid, names)
-    state = RecordDict(
-        {
-            MAIN_CONFIGS_RECORD: ConfigRecord({WorkflowKey.CURRENT_ROUND: 1}),
-            MAIN_PARAMS_RECORD: ArrayRecord(),
-        }
+    context: RoundContext,
+    task: str,
+    clients: Names,
+    requests: Mapping[str, Request],
+    shapes: Shapes,
+    of_all: bool = False,
+) -> tuple[Arrays, Attendance]:
+    """The total of the answers, which have these `shapes`, and who is in it.
+
+    A total that would not be used stays masked: one below the quorum, or one that is to be `of_all`
+    clients and lacks some. Asked again, it would give away the answer that makes the difference.
+    """
+    return _Sum(context, task, clients, of_all).total(requests, shapes)
+
+
+def impossible(task: str, error: Exception) -> RunError:
+    return RunError(
+        f"The secure sum for {task} is impossible: {error}. It hides which client caused that."
     )
-    # With these ranges, quantising a whole number only shifts it.
-    workflow = SecAggPlusWorkflow(
-        1.0 if len(names) <= _NEIGHBOURS else _NEIGHBOURS,
-        _THRESHOLD,
-        max_weight=1.0,
-        clipping_range=float(secure_encoding.LARGEST_DIGIT),
-        quantization_range=2 * secure_encoding.LARGEST_DIGIT,
-        timeout=timeout,
-    )
-    try:
-        workflow(cast(Grid, relay), LegacyContext(Context(1, 0, {}, state, {}), strategy=collector))
-    except (KeyError, *MALFORMED) as error:
-        raise RunError(f"The secure sum failed on a reply: {explain(error)}") from None
-    if collector.total is None:
-        raise RunError(f"Too few clients finished the secure sum. {list_failures(relay.failures)}.")
-    left_out = {k: relay.failures.get(k, "no reply") for k in {*names.values()} - relay.summed}
-    return collector.total, Attendance(dict(names), sorted(relay.summed), left_out)
 
 
-class _Relay:
-    """Tells each client its number, and adds the query to the step that needs its answer."""
+class _Sum:
+    def __init__(self, context: RoundContext, task: str, clients: Names, of_all: bool) -> None:
+        self._context, self._task, self._of_all = context, task, of_all
+        federation = context.federation
+        terms = context.privacy.threshold, bool(federation and federation.real)
+        check_cohort(f"The secure sum for {task}", len(clients), terms[0])
+        self._nodes = {name: node for node, name in clients.items()}
+        self._groups = groups_for(self._nodes, *terms)
+        self._threshold = threshold_for(len(clients), *terms)
+        self._attendance = Attendance(asked=dict(clients))
 
-    def __init__(
-        self, grid: Grid, names: Mapping[int, str], request: Callable[[str], RecordDict], size: int
-    ) -> None:
-        self._grid, self._names, self._request, self._size = grid, names, request, size
-        self.failures: dict[str, str] = {}
-        self.summed: set[str] = set()
-
-    def send_and_receive(self, messages: Iterable[Message], timeout: float | None) -> list[Message]:
-        addressed, silent, collecting = [], set(), False
-        for message in messages:
-            node, step = message.metadata.dst_node_id, message.content[RECORD_KEY_CONFIGS]
-            collecting = step[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS
-            content = self._request(self._names[node]) if collecting else RecordDict()
-            content[RECORD_KEY_CONFIGS], content[wire.SECURE] = step, ConfigRecord({"node": node})
-            addressed.append(Message(content, node, message.metadata.message_type))
-            silent.add(self._names[node])
-        usable = []
-        for reply in exchange(self._grid, addressed, timeout):
-            silent.discard(name := self._names[reply.metadata.src_node_id])
-            if reply.has_error():
-                self.failures[name] = str(reply.error.reason)
-            elif collecting and not self._fits(reply.content):
-                self.failures[name] = "its masked answer has the wrong shape"
-            else:
-                usable.append(reply)
-                self.summed |= {name} if collecting else set()
-        self.failures |= dict.fromkeys(silent, "no reply")
-        return usable
-
-    def _fits(self, content: RecordDict) -> bool:
+    def total(self, requests: Mapping[str, Request], shapes: Shapes) -> tuple[Arrays, Attendance]:
+        self._words = np.zeros(count_words(shapes), WORD)
+        keys = self._collect_keys()
+        sealed = self._collect_shares(keys)
+        summed = self._collect_answers(sealed, requests, shapes)
+        # Whoever is lost from here on is in the sum, and its peers hold what removes its mask.
+        attendance, self._of_all = self._attendance, False
+        self._attendance = replace(attendance, failures=dict(attendance.failures))
+        shares = self._collect_open_shares(summed, keys, sealed)
+        attendance.bytes_up = self._attendance.bytes_up
+        attendance.bytes_down = self._attendance.bytes_down
         try:
-            masked = cast(list[bytes], content[RECORD_KEY_CONFIGS][Key.MASKED_PARAMETERS])
-            return [bytes_to_ndarray(one).shape for one in masked] == [(1,), (3, self._size)]
-        except (KeyError, *MALFORMED):
-            return False
+            for name in sealed:
+                self._remove_masks(name, summed, keys, shares)
+            return from_words(self._words, shapes, len(summed)), attendance
+        except MALFORMED as error:
+            raise impossible(self._task, error) from None
 
+    def _collect_keys(self) -> dict[str, Keys]:
+        def step(name: str) -> Step:
+            group, clients = self._groups[name], len(self._nodes)
+            return secure_steps.Setup(group=group, threshold=self._threshold, clients=clients)
 
-class _Collector(FedAvg):
-    def __init__(self, grid: Grid, nodes: Iterable[int]) -> None:
-        super().__init__()
-        self._proxies = [GridClientProxy(node, grid, grid.run.run_id) for node in nodes]
-        self.total: Array | None = None
+        return self._take(self._nodes, step, Keys)
 
-    def configure_fit(self, *_: Any, **__: Any) -> list[tuple[ClientProxy, FitIns]]:
-        return [(proxy, FitIns(Parameters([], ""), {})) for proxy in self._proxies]
+    def _collect_shares(self, keys: Mapping[str, Keys]) -> dict[str, ByPeer]:
+        def step(name: str) -> Step:
+            return secure_steps.Share(keys={peer: keys[peer] for peer in self._near(name, keys)})
 
-    def aggregate_fit(
-        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
-    ) -> tuple[None, dict[str, Any]]:
-        [mean] = parameters_to_ndarrays(results[0][1].parameters)
-        self.total = np.rint(mean * len(results))
-        return None, {}
+        def check(name: str, sent: ByPeer, _content: RecordDict) -> None:
+            if {name, *sent.shares} != set(self._near(name, keys)):
+                raise ValueError("its shares are not for its peers")
+
+        return self._take(keys, step, ByPeer, check)
+
+    def _collect_answers(
+        self, sealed: Mapping[str, ByPeer], requests: Mapping[str, Request], shapes: Shapes
+    ) -> set[str]:
+        def step(name: str) -> Step:
+            senders = (peer for peer in self._near(name, sealed) if peer != name)
+            return secure_steps.Mask(shares={peer: sealed[peer].shares[name] for peer in senders})
+
+        def add(_name: str, sent: Masked, content: RecordDict) -> None:
+            if sent.shapes != shapes_digest(shapes):
+                raise ValueError("its masked answer has other arrays than were asked for")
+            packed = wire.view_record(content.array_records[wire.MASKED])[wire.MASKED]
+            self._words += from_bytes(packed, len(self._words))
+
+        self._attendance.used = sorted(self._take(sealed, step, Masked, add, requests))
+        self._attendance.require(self._task, self._context.quorum)
+        return set(self._attendance.used)
+
+    def _collect_open_shares(
+        self, summed: set[str], keys: Mapping[str, Keys], sealed: Collection[str]
+    ) -> dict[str, ByPeer]:
+        def confirm(name: str) -> Step:
+            return secure_steps.Confirm(summed=self._near(name, summed))
+
+        signed: dict[str, bytes] = {}
+        if any(own.certificate for own in keys.values()):  # or no signature could be checked
+            confirmed = self._take(summed, confirm, secure_steps.Confirmed)
+            signed = {name: own.signature for name, own in confirmed.items()}
+
+        def unmask(name: str) -> Step:
+            return secure_steps.Unmask(summed=self._near(name, summed), signatures=signed)
+
+        def check(name: str, sent: ByPeer, _content: RecordDict) -> None:
+            if sent.shares.keys() != set(self._near(name, sealed)):
+                raise ValueError("its shares are not those of its peers")
+
+        return self._take(signed or summed, unmask, ByPeer, check)
+
+    def _remove_masks(
+        self, name: str, summed: set[str], keys: Mapping[str, Keys], shares: Mapping[str, ByPeer]
+    ) -> None:
+        """A client's own mask if it is in the sum, and else those that its peers have with it."""
+        if not (peers := self._near(name, summed)):
+            return
+        self._require(holders := self._near(name, shares), f" around {name}")
+        secret = combine_shares([shares[peer].shares[name] for peer in holders[: self._threshold]])
+        if name in summed:
+            masks.add_own_mask(self._words, secret, -1)
+            return
+        for peer in peers:
+            masks.add_pair_mask(self._words, name, secret, peer, keys[peer].for_masks)
+
+    def _take(
+        self,
+        clients: Collection[str],
+        step: Callable[[str], Step],
+        reply: type[S],
+        use: Callable[[str, S, RecordDict], None] = lambda _name, _sent, _content: None,
+        requests: Mapping[str, Request] | None = None,
+    ) -> dict[str, S]:
+        """One step, and the replies of the clients that took it."""
+        context, whole, encoder = self._context, self._attendance, self._context.encoder()
+        this, replies, messages = Attendance({self._nodes[n]: n for n in sorted(clients)}), {}, []
+        for node, name in this.asked.items():
+            content, kind = RecordDict(), wire.KEYS
+            if requests:
+                request = replace(requests[name], reply_bytes=WORD_BYTES * len(self._words))
+                content, kind = encoder.encode(request), request.kind
+            content.update(wire.step_content(text := step(name).model_dump_json()))
+            whole.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN) + len(text)
+            messages.append(Message(content, node, kind))
+
+        def read(name: str, content: RecordDict) -> None:
+            whole.bytes_up += len(text := wire.step_in(content))
+            use(name, sent := read_reply(reply, text), content)
+            replies[name] = sent
+
+        this.collect(exchange(context.grid, messages, context.timeout), read)
+        whole.bytes_up += this.bytes_up
+        whole.failures |= this.failures
+        if self._of_all and this.failures:
+            raise MissingAnswersError(this.failures)
+        self._require(replies)
+        return replies
+
+    def _require(self, left: Collection[str], where: str = "") -> None:
+        if len(left) < self._threshold:
+            raise TooFewRepliesError(
+                f"Too few clients finished the secure sum for {self._task}: {len(left)}{where}, "
+                f"and its threshold is {self._threshold}. "
+                f"{list_failures(self._attendance.failures)}."
+            )
+
+    def _near(self, name: str, among: Collection[str]) -> list[str]:
+        return [peer for peer in self._groups[name] if peer in among]

@@ -36,60 +36,89 @@ class TrainResult:
     scores_before: Evaluation | None = None  # with `evaluate_first`: of the model as it was sent
 
 
+@dataclass(frozen=True)
+class OpenRound:
+    """A round whose requests are ready to leave."""
+
+    context: RoundContext
+    before: ServerState
+    cohort: Names
+    passed_over: list[str]
+    sub_models: dict[str, SubModel]
+    requests: dict[str, TrainRequest]
+    aggregation: Aggregation  # the caller closes it
+
+    @property
+    def number(self) -> int:
+        return self.before.round + 1
+
+    def close(self, result: TrainResult) -> tuple[ServerState, TrainResult]:
+        """When the aggregation has all that it will get."""
+        context, attendance = self.context, result.attendance
+        model, logs = self.aggregation.result()
+        if self.number == 1:  # each client gets them once, with whichever message reaches it first
+            attendance.bytes_down += len(context.clients()) * context.frozen.size
+        accepted = {**self.before.accepted, **dict.fromkeys(attendance.used, self.number)}
+        state = ServerState.of(self.number, model, context.parts, accepted)
+        return state, replace(result, logs=logs)
+
+
 def training_round(
     context: RoundContext, state: ServerState, evaluate_first: bool = False
 ) -> Exchange[tuple[ServerState, TrainResult]]:
     """An update's way on the server. `MeadowClient.train` is its way at a client."""
-    parts, federation, number = context.parts, context.federation, state.round + 1
-    state.lend_to(parts)
-    clients = context.clients()
-    cohort, passed_over = _draw_cohort(context, number, clients)
-    sub_models = _assign_sub_models(parts, cohort.values(), number)
-    layout = federation.layout(state.model) if federation else None
-    aggregation = Aggregation(
-        *(parts, state.model, number, len(clients)),
-        layout=layout,
-        sub_models=sub_models,
-        scratch=context.scratch,
-    )
-    with closing(aggregation):
-        common = TrainRequest(
-            model=state.model,
-            round=number,
-            parts=parts_to_json(parts),
-            reply_bytes=_reply_bytes(context, state.model, aggregation, evaluate_first),
-            evaluate_first=evaluate_first,
-            omit_frozen=context.omit_frozen,
-            sum_on_node=context.sum_on_node,
-        )
-        requests = _requests(common, parts, cohort.values(), sub_models, state)
-        attendance = Attendance(passed_over=passed_over)
-        replies = yield attendance.address(cohort, requests, context.encoder(context.train_config))
+    opened = open_round(context, state, evaluate_first)
+    with closing(aggregation := opened.aggregation):
+        attendance, requests = Attendance(passed_over=opened.passed_over), opened.requests
+        encoder = context.encoder(context.train_config)
+        replies = yield attendance.address(opened.cohort, requests, encoder)
 
-        means, scores = MetricMeans(), Evaluation(federation, attendance)
+        means, scores = MetricMeans(), Evaluation(context.federation, attendance)
 
         def use(client: str, content: RecordDict) -> None:
-            own = _layout_of(sub_models.get(client), aggregation.layout)
+            own = _layout_of(opened.sub_models.get(client), aggregation.layout)
             reply = decode_train_reply(client, content, requests[client].model, own)
             contribution = reply.contribution
             _check_samples(context, client, contribution.samples)
             if evaluate_first:
                 scores.add_scores(client, reply.scores)
-            if reply.partial_sum and context.sum_on_node:
+            if reply.partial_sum and requests[client].sum_on_node:
                 aggregation.add_summed(contribution, reply.partial_sum)
             else:
                 aggregation.add(contribution)
             means.add(contribution.metrics, contribution.samples)
 
         attendance.collect(replies, use)
-        attendance.require(f"round {number}", context.quorum)
-        model, logs = aggregation.result()
+        attendance.require(f"round {opened.number}", context.quorum)
+        before = scores if evaluate_first else None
+        return opened.close(TrainResult(means.result(), attendance, scores_before=before))
 
-    if number == 1:  # each client gets them once, with whichever message reaches it first
-        attendance.bytes_down += len(clients) * context.frozen.size
-    accepted = {**state.accepted, **dict.fromkeys(attendance.used, number)}
-    result = TrainResult(means.result(), attendance, logs, scores if evaluate_first else None)
-    return ServerState.of(number, model, parts, accepted), result
+
+def open_round(context: RoundContext, state: ServerState, evaluate_first: bool) -> OpenRound:
+    parts, federation, number = context.parts, context.federation, state.round + 1
+    state.lend_to(parts)
+    clients = context.clients()
+    cohort, passed_over = _draw_cohort(context, number, clients)
+    sub_models = _assign_sub_models(parts, cohort.values(), number)
+    bound = federation.experiment.train.max_update_norm if federation else 0.0
+    aggregation = Aggregation(
+        *(parts, state.model, number, len(clients)),
+        layout=federation.layout(state.model) if federation else None,
+        sub_models=sub_models,
+        scratch=context.scratch,
+        bound=bound,
+    )
+    common = TrainRequest(
+        model=state.model,
+        round=number,
+        parts=parts_to_json(parts),
+        reply_bytes=_reply_bytes(context, state.model, aggregation, evaluate_first),
+        evaluate_first=evaluate_first,
+        omit_frozen=context.omit_frozen,
+        sum_on_node=context.sum_on_node and not (bound or context.privacy.secure),
+    )
+    requests = _requests(common, parts, cohort.values(), sub_models, state)
+    return OpenRound(context, state, cohort, passed_over, sub_models, requests, aggregation)
 
 
 def _draw_cohort(context: RoundContext, number: int, clients: Names) -> tuple[Names, list[str]]:

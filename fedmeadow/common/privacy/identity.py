@@ -1,0 +1,83 @@
+"""A site signs what it says in a secure sum, and knows its peers by the federation's authority."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self, cast
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text_file import read_text
+
+AUTHORITY, SITE_CERTIFICATE, SITE_KEY = "ca.crt", "site.pem", "site.key"
+_ECDSA = ec.ECDSA(hashes.SHA384())
+_UNSOUND = (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError, x509.ExtensionNotFound)
+
+
+def site_subject(name: str) -> x509.Name:
+    """A common name holds 64 bytes at most, and a site's name may have more."""
+    return x509.Name([x509.NameAttribute(NameOID.USER_ID, name)])
+
+
+@dataclass(frozen=True)
+class Identity:
+    certificate: bytes  # in DER
+    key: ec.EllipticCurvePrivateKey
+    authorities: list[x509.Certificate]
+
+    @classmethod
+    def open(cls, bundle: Path) -> Self | None:
+        """None for a bundle that was made without the authority's key, as earlier releases did."""
+        if not bundle.is_dir():
+            raise InputError(f"The bundle {bundle} is not a folder.")
+        if not ((bundle / SITE_CERTIFICATE).exists() or (bundle / SITE_KEY).exists()):
+            return None
+        pems = {n: read_text(bundle / n).encode() for n in (SITE_CERTIFICATE, SITE_KEY, AUTHORITY)}
+        try:
+            own = x509.load_pem_x509_certificate(pems[file := SITE_CERTIFICATE])
+            key = serialization.load_pem_private_key(pems[file := SITE_KEY], None)
+            authorities = x509.load_pem_x509_certificates(pems[file := AUTHORITY])
+        except _UNSOUND:
+            raise InputError(f"{bundle / file} is damaged.") from None
+        if key.public_key() != own.public_key():
+            raise InputError(f"{bundle / SITE_KEY} is not the key of {bundle / SITE_CERTIFICATE}.")
+        certificate = own.public_bytes(serialization.Encoding.DER)
+        return cls(certificate, cast(ec.EllipticCurvePrivateKey, key), authorities)
+
+    def sign(self, statement: bytes) -> bytes:
+        return self.key.sign(statement, _ECDSA)
+
+    def check_member(self, name: str, certificate: bytes) -> None:
+        """The server has a certificate of the same authority, which must not pass for a site's."""
+        if not certificate:
+            raise ValueError(
+                f"{name} has no certificate. `fedmeadow federation replace` gives it a new bundle"
+            )
+        for authority in self.authorities:
+            with suppress(*_UNSOUND):
+                peer = x509.load_der_x509_certificate(certificate)
+                peer.verify_directly_issued_by(authority)
+                uses = peer.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+                if (
+                    peer.subject == site_subject(name)
+                    and ExtendedKeyUsageOID.CLIENT_AUTH in uses
+                    and datetime.now(UTC) < peer.not_valid_after_utc
+                ):
+                    return
+        raise ValueError(f"this federation's authority does not vouch for the keys of {name}")
+
+
+def is_signed(certificate: bytes, statement: bytes, signature: bytes) -> bool:
+    """The certificate has passed `check_member`."""
+    key = x509.load_der_x509_certificate(certificate).public_key()
+    try:
+        cast(ec.EllipticCurvePublicKey, key).verify(signature, statement, _ECDSA)
+    except InvalidSignature:
+        return False
+    return True

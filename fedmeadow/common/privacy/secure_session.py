@@ -1,0 +1,194 @@
+"""A client's half of one secure sum. It trusts nothing that the server says.
+
+Every refusal is a ValueError, and leaves the session as it was.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Self
+
+from flwr.common.secure_aggregation.crypto.shamir import create_shares
+from pydantic import BaseModel
+
+from fedmeadow.common.arrays import Array, Arrays, shapes_of
+from fedmeadow.common.privacy import masks
+from fedmeadow.common.privacy.identity import Identity, is_signed
+from fedmeadow.common.privacy.secure_encoding import shapes_digest, to_bytes, to_words
+from fedmeadow.common.privacy.secure_steps import (
+    ByPeer,
+    Confirm,
+    Confirmed,
+    Keys,
+    Mask,
+    Masked,
+    Setup,
+    Share,
+    Unmask,
+)
+from fedmeadow.common.privacy.secure_terms import FEWEST, majority
+
+
+class Secrets(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
+    """All that a client remembers between the steps."""
+
+    setup: Setup
+    seed: bytes  # of its own mask
+    for_masks: bytes
+    for_shares: bytes
+    peers: dict[str, Keys] = {}  # with itself
+    sealed: dict[str, bytes] = {}  # as it sent them
+    held: dict[str, bytes] = {}  # by owner: a share of its seed, and then one of its key for masks
+    request: bytes = b""  # the digests of what it was asked, and of its masked answer
+    answer: bytes = b""
+    summed: list[str] = []  # as it has confirmed them
+
+
+@dataclass(frozen=True)
+class Session:
+    """A step may come twice, if its reply was lost. It then gets the same reply, or none."""
+
+    name: str
+    identity: Identity | None
+    secrets: Secrets
+
+    @classmethod
+    def begin(cls, name: str, identity: Identity | None, setup: Setup, least: int = FEWEST) -> Self:
+        """`least` is the fewest clients of a sum that this one will be in."""
+        size, threshold = len(setup.group), setup.threshold
+        if name not in setup.group or not len(set(setup.group)) == size <= setup.clients:
+            raise ValueError("its group lacks this client, or names one twice")
+        if not majority(size) <= threshold <= size:
+            raise ValueError(
+                f"a threshold of {threshold} among {size} clients is unsafe. It must be a majority "
+                f"of them, and {FEWEST} or more"
+            )
+        if threshold < least:
+            raise ValueError(
+                f"the site is in no sum of fewer than {least} sites, and this one may have "
+                f"{threshold}. privacy.threshold sets that"
+            )
+        own = {key: masks.new_secret() for key in ("seed", "for_masks", "for_shares")}
+        return cls(name, identity, Secrets(setup=setup, **own))
+
+    def keys(self) -> Keys:
+        own = self.secrets
+        keys = Keys(
+            for_masks=masks.public_key(own.for_masks), for_shares=masks.public_key(own.for_shares)
+        )
+        if not self.identity:
+            return keys
+        signature = self.identity.sign(self._statement(self.name, keys))
+        return keys.model_copy(
+            update={"certificate": self.identity.certificate, "signature": signature}
+        )
+
+    def share(self, step: Share) -> ByPeer:
+        own = self.secrets
+        if own.peers:
+            if step.keys != own.peers:
+                raise ValueError("it has shared its secrets with other peers already")
+            return ByPeer(shares=own.sealed)
+        self._check_keys(step.keys)
+        seeds, keys = (
+            create_shares(secret, own.setup.threshold, len(step.keys))
+            for secret in (own.seed, own.for_masks)
+        )
+        shares = {peer: seed + key for peer, seed, key in zip(step.keys, seeds, keys, strict=True)}
+        sealed = {
+            peer: masks.seal(shares[peer], own.for_shares, theirs.for_shares, self.name, peer)
+            for peer, theirs in step.keys.items()
+            if peer != self.name
+        }
+        own.peers, own.sealed, own.held = step.keys, sealed, {self.name: shares[self.name]}
+        return ByPeer(shares=sealed)
+
+    def mask(
+        self, step: Mask, request: bytes, answer: Callable[[], Arrays]
+    ) -> tuple[Masked, Array]:
+        """`request` is a digest of what was asked. All clients must have been asked the same."""
+        own, name = self.secrets, self.name
+        self._check_enough({name, *step.shares}, own.peers, "sent their shares")
+        held = {name: own.held[name]} | {
+            peer: masks.unseal(sealed, own.for_shares, own.peers[peer].for_shares, peer, name)
+            for peer, sealed in step.shares.items()
+        }
+        words = to_words(arrays := answer(), own.setup.clients)
+        masks.add_own_mask(words, own.seed)
+        for peer in step.shares:
+            masks.add_pair_mask(words, name, own.for_masks, peer, own.peers[peer].for_masks)
+        digest = hashlib.sha256(words.data).digest()
+        if own.answer and (own.request, own.answer) != (request, digest):
+            raise ValueError("a second answer under the same masks would give both away")
+        own.held, own.request, own.answer = held, request, digest
+        return Masked(shapes=shapes_digest(shapes_of(arrays))), to_bytes(words)
+
+    def confirm(self, step: Confirm) -> Confirmed:
+        self._check_summed(step.summed)
+        self.secrets.summed = step.summed
+        statement = self._confirmation(self.name, step.summed)
+        return Confirmed(signature=self.identity.sign(statement) if self.identity else b"")
+
+    def unmask(self, step: Unmask) -> ByPeer:
+        """Of each peer, one kind of share: of its seed if it is in the sum, else of its key."""
+        own = self.secrets
+        self._check_summed(step.summed)
+        if self.identity:
+            agreeing = [
+                peer
+                for peer, signature in step.signatures.items()
+                if peer in step.summed
+                and is_signed(
+                    own.peers[peer].certificate, self._confirmation(peer, step.summed), signature
+                )
+            ]
+            what = "confirm that they got this request and this list of sites"
+            self._check_enough(agreeing, step.summed, what)
+        own.summed = step.summed
+        return ByPeer(
+            shares={
+                peer: both[: len(both) // 2] if peer in step.summed else both[len(both) // 2 :]
+                for peer, both in own.held.items()
+            }
+        )
+
+    def _check_keys(self, keys: dict[str, Keys]) -> None:
+        own = self.secrets
+        self._check_enough(keys, own.setup.group, "sent their keys")
+        mine = masks.public_key(own.for_masks), masks.public_key(own.for_shares)
+        pairs = {peer: (theirs.for_masks, theirs.for_shares) for peer, theirs in keys.items()}
+        if pairs.get(self.name) != mine:
+            raise ValueError("its own keys are missing, or were changed")
+        if len({key for pair in pairs.values() for key in pair}) < 2 * len(keys):
+            raise ValueError("two clients have the same key")
+        for peer, theirs in keys.items():
+            if self.identity:
+                self.identity.check_member(peer, theirs.certificate)
+                statement = self._statement(peer, theirs)
+                if not is_signed(theirs.certificate, statement, theirs.signature):
+                    raise ValueError(f"{peer} did not sign these keys for this group and threshold")
+
+    def _check_summed(self, summed: list[str]) -> None:
+        own = self.secrets
+        if not own.answer or self.name not in summed:
+            raise ValueError("its own answer is not in the sum")
+        if own.summed and summed != own.summed:
+            raise ValueError("it was told before that other clients are in the sum")
+        self._check_enough(set(summed), own.held, "are in the sum")
+
+    def _check_enough(self, clients: Collection[str], known: Collection[str], did: str) -> None:
+        if strangers := sorted(set(clients) - set(known)):
+            raise ValueError(f"{strangers[0]} did not take the step before this one")
+        if len(clients) < (threshold := self.secrets.setup.threshold):
+            raise ValueError(f"only {len(clients)} clients {did}, and {threshold} must")
+
+    def _statement(self, peer: str, keys: Keys, *more: object) -> bytes:
+        """The keys are new in each sum, so no signature serves in another."""
+        setup = self.secrets.setup.model_dump()
+        said = [setup, peer, keys.for_masks.hex(), keys.for_shares.hex(), *more]
+        return json.dumps(["FedMeadow secure sum", *said]).encode()
+
+    def _confirmation(self, peer: str, summed: list[str]) -> bytes:
+        own = self.secrets
+        return self._statement(peer, own.peers[peer], own.request.hex(), summed)

@@ -1,0 +1,74 @@
+"""Feature statistics under a robust rule, such as the median. Claimed sizes count for nothing.
+
+A class is judged among the clients that hold it. A rule over all clients would erase a rare one.
+"""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.views import Answers
+
+Rule = Callable[[Array], Array]  # from (clients, entries) to (entries,)
+
+
+def robust_rule(parts: Iterable[Part]) -> Rule | None:
+    """That of the method which combines the updates entry by entry, if there is one."""
+    for reducer in filter(None, (part.make_reducer(None) for part in parts)):
+        reducer.close()
+        if isinstance(reducer, CoordinateWise):
+            return reducer.rule
+    return None
+
+
+def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) -> Arrays:
+    """The statistics of features that have the typical client's means and spread."""
+    counts, sums = (
+        np.stack(list(answers.deltas(name))).reshape(-1, *shapes[name])
+        for name in ("counts", "sums")
+    )
+    totals = {name: np.zeros(shape) for name, shape in shapes.items()}
+    means, present = np.zeros(shapes["sums"]), np.flatnonzero(counts.any(0))
+    for label in present:
+        own = counts[holders := counts[:, label] > 0, label, None]
+        means[label] = rule(sums[holders, label] / own)
+        totals["counts"][label] = np.rint(len(own) * rule(own)[0])
+    totals["sums"] = totals["counts"][:, None] * means
+
+    size, diagonal = shapes["squares"][-1], moments == "diagonal"
+    width = means.shape[1]
+    rows, columns = (np.arange(width),) * 2 if diagonal else np.triu_indices(width)
+
+    def products(first: Array, second: Array) -> Array:
+        both = np.einsum("cd,ce->de", first, second)
+        return np.asarray((both[rows, columns] + both[columns, rows]) / 2)
+
+    for labels in [present] * bool(len(present)) if moments == "pooled" else present[:, None]:
+        start, centre = 0 if moments == "pooled" else labels[0] * size, means[labels]
+        spreads = [  # around the typical means, so that the differences between clients count too
+            (squares - products(2 * first - own[:, None] * centre, centre)) / own.sum()
+            for own, first, squares in zip(
+                counts[:, labels],
+                sums[:, labels],
+                answers.deltas("squares", start, start + size),
+                strict=True,
+            )
+            if own.any()
+        ]
+        spread = rule(np.stack(spreads))
+        spread = spread.clip(0) if diagonal else _nearest_covariance(spread, width)
+        squares = totals["counts"][labels].sum() * spread + products(totals["sums"][labels], centre)
+        totals["squares"].reshape(-1)[start : start + size] = squares
+    return totals
+
+
+def _nearest_covariance(upper: Array, width: int) -> Array:
+    """Entries that come from different clients may give a direction a negative variance."""
+    matrix = np.zeros((width, width))
+    matrix[triangle := np.triu_indices(width)] = upper
+    values, vectors = torch.linalg.eigh(torch.from_numpy(matrix), UPLO="U")
+    return np.asarray(((vectors * values.clamp(min=0)) @ vectors.T).numpy()[triangle])
