@@ -16,7 +16,8 @@ from fedmeadow.server.events import Event
 
 def one_round(engine: str) -> float:
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "fedmeadow", "run", "--set", "rounds=1", "--out", out]
+        settings = ["--set", "rounds=1", "--set", "method=fedavg"]  # a finish would hide the start
+        command = [sys.executable, "-m", "fedmeadow", "run", *settings, "--out", out]
         start = time.perf_counter()
         subprocess.run([*command, "--engine", engine], check=True, capture_output=True)
         return time.perf_counter() - start

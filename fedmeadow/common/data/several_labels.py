@@ -187,8 +187,9 @@ def _of_sets(
     spelt = {name for own in sets for name in own}
     spelt |= {name for name in names or () if not re.search(r"[|;,]", name)}
     spelt = {name for name in spelt if not _NOTHING.fullmatch(class_key(name))}
-    for name in filter(means_missing, spelt):
-        raise InputError(f"{origin}: '{name}' is no finding. Mend or remove those examples.")
+    for name in sorted(spelt):
+        if means_missing(name) or re.search(r"[\0-\x08\n-\x1f]", name):
+            raise InputError(f"{origin}: {name!r} is no finding. Mend or remove those examples.")
     classes, index = index_classes(spelt)
     _check_count(origin, len(classes))
     marks = np.zeros((len(sets), len(classes)), np.uint8)

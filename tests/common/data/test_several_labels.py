@@ -51,6 +51,13 @@ def test_a_separator_that_names_may_hold_must_be_given(tmp_path, join):
     assert len(load(source, {"data.task": "single-label"}).pool.spec.classes) == 6
 
 
+@pytest.mark.parametrize("damaged", ["ma\x07ss", "mass\nedema", "#N/A"])
+def test_a_damaged_cell_is_no_new_finding(tmp_path, damaged):
+    cells = [["|".join(own)] for own in SETS[:-1]] + [[f'"edema|{damaged}"']]
+    with pytest.raises(InputError, match="is no finding"):
+        load(table(tmp_path, ["label"], by_image(cells)))
+
+
 def test_a_column_for_each_finding(tmp_path):
     check(table(tmp_path, NAMES, by_image(MARKS)))
     assert "-1 counts as absent" in check(table(tmp_path, NAMES, by_image(2 * MARKS - 1)))
