@@ -110,8 +110,10 @@ def run_pfl(folder: Path, processes: int, threads: int, precision: str, step: st
     run_peer(folder, command, [shared | own for own in (ranks if processes > 1 else [{}])])
 
 
-def run_fedmeadow(name: str, source: str, folder: Path, workers: int, precision: str) -> None:
-    settings = {"data.source": source, "train.precision": precision}
+def run_fedmeadow(
+    name: str, source: str, folder: Path, workers: int, precision: str, winograd: bool = False
+) -> None:
+    settings = {"data.source": source, "train.precision": precision, "train.winograd": winograd}
     with tempfile.TemporaryDirectory() as out:
         seconds = time_rounds(name, settings, ROUNDS[name], Path(out), workers)
         np.savez(
@@ -129,13 +131,13 @@ def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Ca
         f"{pfl}, fp32": partial(run_pfl, folder, workers, 1, "fp32", "plain"),
         f"{pfl}, tuned": partial(run_pfl, folder, workers, 1, best, "tuned"),
     }
+    ours = partial(run_fedmeadow, name, source, folder, workers)
+    found["FedMeadow, fp32, Winograd"] = partial(ours, "fp32", winograd=True)
     for precision in dict.fromkeys(["fp32", best]):
         bare: list[object] = [sys.executable, HERE / "bare_loop.py", folder, precision]
         found |= {
             f"bare loop, {precision}": partial(run_peer, folder, bare, [KEEP_MEMORY]),
-            f"FedMeadow, {precision}": partial(
-                run_fedmeadow, name, source, folder, workers, precision
-            ),
+            f"FedMeadow, {precision}": partial(ours, precision),
         }
     return found
 

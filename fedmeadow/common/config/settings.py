@@ -104,6 +104,7 @@ class Train(Table):
     precision: Precision = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     cuda_graphs: bool | Literal["auto"] = False
+    winograd: bool = False
     batch_clients: int = Field(1, ge=1, le=64)
     threads: int = Field(1, ge=1, le=1024)
 

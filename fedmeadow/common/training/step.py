@@ -11,6 +11,7 @@ from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.optimisers import make_optimiser
 from fedmeadow.common.training.plan import Batch, Groups, Plan, Tensors
+from fedmeadow.common.training.winograd import WinogradMode
 
 
 class EagerStep:
@@ -22,6 +23,8 @@ class EagerStep:
         scaled = self._precision == "fp16"
         self.optimiser = make_optimiser(list(chain(*groups)), plan.settings, scaled)
         self._parameters = plan.bind(model)
+        fewer = plan.settings.winograd and (device.type, self._precision) == ("cpu", "fp32")
+        self._convolutions = WinogradMode if fewer else nullcontext
 
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
         plan, task_loss = self.plan, self.find_gradients(inputs, labels)
@@ -36,9 +39,10 @@ class EagerStep:
 
     def find_gradients(self, inputs: Values, labels: Tensor) -> Tensor:
         """Leaves them in the parameters, and returns the task loss."""
-        loss, task_loss = plan_loss(
-            self.model, self.plan, self._parameters, inputs, labels, self._precision
-        )
+        with self._convolutions():
+            loss, task_loss = plan_loss(
+                self.model, self.plan, self._parameters, inputs, labels, self._precision
+            )
         self.optimiser.backward(loss)
         return task_loss
 
