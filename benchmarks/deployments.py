@@ -152,7 +152,8 @@ class SuperLink(Deployment):
         config = self._translate("proxy", (DEPLOY / "nginx.conf").read_text())
         (self.root / "nginx.conf").write_text(config)
         for name, service in ((SERVER, "superlink"), ("proxy", "proxy")):
-            self.start(name, SERVER, self.command(service))
+            variables = self.compose[service]["environment"]
+            self.start(name, SERVER, self.command(service), **variables)
             wait_until(partial(self.is_healthy, service), f"the {service}")
         self.register()
         for site in self.sites:

@@ -9,7 +9,7 @@ x-service: &service
   restart: unless-stopped
   cap_drop: [ALL]
   # Engines pass their own proxy into containers, and it must not get these calls.
-  environment:
+  environment: &environment
     no_proxy: &direct localhost,127.0.0.1,::1,superlink,proxy
     NO_PROXY: *direct
 
@@ -46,6 +46,11 @@ services:
       - --enable-supernode-auth
       - --database=/state/superlink.db
       - --disable-runtime-dependency-installation
+    environment: # glibc would hand each piece of a model back to the kernel, and fault it in again
+      <<: *environment
+      MALLOC_MMAP_THRESHOLD_: "33554432"
+      MALLOC_TRIM_THRESHOLD_: "268435456"
+      GLIBC_TUNABLES: glibc.malloc.hugetlb=1
     networks:
       inner: # nginx looks the name up once, so the address must outlive a restart
         ipv4_address: ${FEDMEADOW_NET:-10.213.84}.2

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 
 from flwr.app import Message
-from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_protobuf_utils import (
-    make_confirm_message_received_fn_protobuf,
-    make_pull_object_fn_protobuf,
-)
+from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
 from flwr.supercore.inflatable.inflatable_utils import (
     ObjectPullError,
     ObjectUnavailableError,
@@ -17,17 +14,17 @@ from flwr.supercore.inflatable.inflatable_utils import (
 from flwr.supercore.runtime import RuntimeHttpClient
 
 # Flower waits from 1 s up to 10 s between tries, which is most of a short round.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.6
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.3
 
 
 def pull_message(
     runtime: RuntimeHttpClient, tree: ObjectTree, node: int, run: int, hopeless: Callable[[], bool]
 ) -> Message:
-    """Raises ObjectPullError for an object that is gone, or is missing when that is `hopeless`."""
+    """Raises ObjectPullError for an object that is gone, or is missing when that is `hopeless`.
+
+    The other side keeps the message until `release_message`.
+    """
     pull = make_pull_object_fn_protobuf(runtime.PullObject, Node(node_id=node), run)
-    confirm = make_confirm_message_received_fn_protobuf(
-        runtime.ConfirmMessageReceived, Node(node_id=node), run
-    )
 
     def pull_while_hopeful(key: str) -> bytes:
         last_try = hopeless()  # before the try, or the object could arrive between the two
@@ -41,7 +38,7 @@ def pull_message(
     message = pull_and_inflate_object_from_tree(
         tree,
         pull_while_hopeful,
-        confirm,
+        lambda _key: None,
         return_type=Message,
         max_concurrent_pulls=1,  # each would poll on its own
         max_time=None,
@@ -51,3 +48,10 @@ def pull_message(
     )
     message.metadata.__dict__["_message_id"] = tree.object_id
     return message
+
+
+def release_message(runtime: RuntimeHttpClient, tree: ObjectTree, node: int, run: int) -> None:
+    request = ConfirmMessageReceivedRequest(
+        node=Node(node_id=node), run_id=run, message_object_id=tree.object_id
+    )
+    runtime.ConfirmMessageReceived(request)

@@ -32,7 +32,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime.run_clientapp import push_message
 
 from fedmeadow.common.errors import explain
-from fedmeadow.common.protocol.pulling import pull_message
+from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text import printable
 from fedmeadow.deployment.connection import Answer, DisconnectedError, RefusedError
@@ -84,7 +84,9 @@ class SuperNode:
                 if abandoned():
                     raise self._ended("it dropped a message")
                 time.sleep(_PAUSE / 10)
-            message = pull_message(runtime, found.message_object_trees[0], node, run, abandoned)
+            tree = found.message_object_trees[0]
+            message = pull_message(runtime, tree, node, run, abandoned)
+            release_message(runtime, tree, node, run)
             reply = _reply_to(message, answer)
             push_message(runtime, reply, Context(run, node, {}, RecordDict(), {}))
             runtime.PushTaskOutput(calls.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))

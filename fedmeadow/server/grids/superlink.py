@@ -8,12 +8,14 @@ import math
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import httpx
 from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.serverapp import Grid
@@ -21,7 +23,7 @@ from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
 from flwr.superlink.grid.http_grid import HttpGrid
 
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.pulling import pull_message
+from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.server.grids.base import BaseGrid
 from fedmeadow.strategies.rounds.exchange import exchange
 
@@ -114,11 +116,7 @@ class SuperLinkGrid(BaseGrid):
         for key, tree, failed in self._announced(list(pinged)):
             pinged[key].pings.remove(key)
             pinged[key].overtaken |= not failed
-            self._runtime.ConfirmMessageReceived(
-                ConfirmMessageReceivedRequest(
-                    node=self._grid.node, run_id=self.run.run_id, message_object_id=tree.object_id
-                )
-            )
+            release_message(self._runtime, tree, SUPERLINK_NODE_ID, self.run.run_id)
         silent = {key: one for key, one in unanswered.items() if not one.arriving}
         for key, tree, _ in self._announced(list(silent)):
             silent[key].arriving = True
@@ -160,6 +158,10 @@ class SuperLinkGrid(BaseGrid):
             one.fail(ErrorCode.MESSAGE_UNAVAILABLE, "its upload broke off")
         except Exception as error:
             one.fail(ErrorCode.UNKNOWN, f"its reply could not be read: {error}")
+        else:
+            # Afterwards, since deleting a model takes a SuperLink's database half a second.
+            with suppress(httpx.HTTPError):
+                release_message(self._runtime, tree, SUPERLINK_NODE_ID, run)
 
 
 def without_blocking(grid: Grid) -> Grid:
