@@ -32,7 +32,11 @@ class WinogradMode(TorchFunctionMode):
     ) -> Any:
         # As `nn.Conv2d` calls it: with all its arguments, by position.
         if func is F.conv2d and len(args) == 7 and _gains(*args):
-            return _Convolution.apply(args[0], args[1], args[2], args[4][0])  # type: ignore[no-untyped-call]
+            inputs, weight, bias, _, padding = args[:5]
+            outputs = _Convolution.apply(inputs, weight, bias, padding[0])
+            # Laid out as PyTorch's would be, since a user's `view` may not accept channels last.
+            plain = inputs.is_contiguous() and weight.is_contiguous()
+            return outputs.contiguous() if plain else outputs
         return func(*args, **(kwargs or {}))
 
 

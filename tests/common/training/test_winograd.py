@@ -12,7 +12,8 @@ from fedmeadow.common.training.winograd import WinogradMode
 
 
 def is_winograds(outputs):
-    return type(outputs.grad_fn).__name__ == "_ConvolutionBackward"
+    steps = outputs.grad_fn, outputs.grad_fn.next_functions[0][0]  # it may have been copied since
+    return any(type(step).__name__ == "_ConvolutionBackward" for step in steps)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -79,3 +80,12 @@ def test_the_setting_trains_the_same_model_but_for_rounding():
     (usual, never), (ours, always) = trained(), trained(winograd=True)
     assert (never, always) == ([False] * 2, [True] * 2)
     assert_close(usual, ours, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_outputs_are_laid_out_as_pytorchs(layout):
+    layer = nn.Conv2d(32, 32, 3, padding=1).to(memory_format=layout)
+    inputs = torch.randn(8, 32, 8, 8)
+    with WinogradMode():
+        outputs = layer(inputs)
+    assert outputs.stride() == layer(inputs).stride()
