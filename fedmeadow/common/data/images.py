@@ -26,6 +26,7 @@ SUFFIXES = {
 }
 MOST_PIXELS = 64_000_000
 LARGEST_FILE = 512 << 20
+_MOST_CLIPPED = 0.05  # of an image, as hot pixels and burnt-in text may cover
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -86,7 +87,7 @@ def decode_with_tone(
 def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering) -> Picture:
     with _opened(raw, rendering) as opened:
         deep, negative = _is_deep(raw, opened), _is_negative(opened)
-        image = _eight_bits(_upright(opened), rendering)
+        image = _eight_bits(raw[0], _upright(opened), rendering)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -101,7 +102,7 @@ def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering
 def sample(raw: RawImage, size: int) -> Array:
     """Grey values from a grid of points, with no shades in between."""
     with _opened(raw, PLAIN) as image:
-        grey = _eight_bits(image, PLAIN).convert("L")
+        grey = _eight_bits(raw[0], image, PLAIN).convert("L")
         return np.asarray(grey.resize((size, size), Image.Resampling.NEAREST))
 
 
@@ -159,7 +160,7 @@ def _is_negative(image: Image.Image) -> bool:
     )
 
 
-def _eight_bits(image: Image.Image, rendering: Rendering) -> Image.Image:
+def _eight_bits(origin: str, image: Image.Image, rendering: Rendering) -> Image.Image:
     """Pillow's own conversion clips 16-bit values instead of scaling them."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
@@ -168,10 +169,21 @@ def _eight_bits(image: Image.Image, rendering: Rendering) -> Image.Image:
         raise ValueError("it holds NaN or infinity")
     if not rendering.window and (image.mode == "F" or values.min() < 0 or values.max() > 65535):
         raise ValueError("its pixels have no fixed range; set data.window, or save it in 16 bits")
-    pixels = rendering.to_bytes(values)
+    pixels = _to_bytes(origin, values, rendering)
     if isinstance(clear := image.info.get("transparency"), int):
         pixels[values == clear] = 255
     return Image.fromarray(pixels)
+
+
+def _to_bytes(origin: str, values: Array, rendering: Rendering) -> Array:
+    """A window clips on purpose. A scale that was chosen to hold other images must not."""
+    if not rendering.window and (share := (values > rendering.white).mean()) > _MOST_CLIPPED:
+        bits = rendering.white.bit_length()
+        raise InputError(
+            f"{origin} has more than the {bits} bits of the training images, so {share:.0%} of its "
+            f"pixels would turn white. Scale it to {bits} bits, or train with another data.window."
+        )
+    return rendering.to_bytes(values)
 
 
 def _too_large(origin: str) -> InputError:
@@ -183,7 +195,7 @@ def _opened(raw: RawImage, rendering: Rendering) -> Iterator[Image.Image]:
     origin, content = raw
     if isinstance(content, np.ndarray):
         yield Image.fromarray(
-            rendering.to_bytes(content) if content.dtype == np.uint16 else content
+            _to_bytes(origin, content, rendering) if content.dtype == np.uint16 else content
         )
         return
     file = io.BytesIO(content) if isinstance(content, bytes) else content

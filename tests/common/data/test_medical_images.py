@@ -102,6 +102,20 @@ def test_twelve_bits_train_and_the_model_keeps_the_rule(tmp_path):
     assert read_header(tmp_path / "run/model.safetensors")["format"] == 3
     assert [row["label"] for row in api.predict(model, tmp_path / "d")] == [*"a" * 10, *"b" * 10]
 
+    deeper = write_deep(tmp_path / "deeper", 256)
+    for use in (api.predict, api.evaluate):
+        with pytest.raises(InputError, match=r"b.*png.* has more than the 12 bits"):
+            use(model, deeper)
+
+
+def test_a_few_pixels_above_the_scale_turn_white_and_many_are_refused():
+    twelve, pixels = Rendering(white=4095), np.full((8, 8), 2048, np.uint16)
+    pixels[0, :3] = 65535
+    assert set(images.decode(("x", pixels), 8, 1, twelve).ravel()) == {128, 255}
+    pixels[:4] = 65535
+    with pytest.raises(InputError, match="50% of its pixels would turn white"):
+        images.decode(("x", pixels), 8, 1, twelve)
+
 
 def test_sites_agree_on_one_scale_or_are_told_how(tmp_path):
     infos = {}
