@@ -12,8 +12,9 @@ from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_tensors, tukey
 from fedmeadow.common.models.foreign import adopt_module, make_module
-from fedmeadow.common.models.heads import as_linear
+from fedmeadow.common.models.heads import FrameHead, as_linear
 from fedmeadow.common.models.spec import is_factory, library_of
+from fedmeadow.common.notices import tell
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.storage import write_bytes
 
@@ -44,7 +45,18 @@ def export_state(model: Classifier, to: Path) -> None:
     state = {
         k: t.clone(memory_format=torch.contiguous_format) for k, t in (fresh | trained).items()
     }
-    write_bytes(to, save(state, {key: json.dumps(v) for key, v in spec.model_dump().items()}))
+    about = spec.model_dump() | _thresholds(model)
+    write_bytes(to, save(state, {key: json.dumps(value) for key, value in about.items()}))
+
+
+def _thresholds(model: Classifier) -> dict[str, object]:
+    """Under the names that they have in an ONNX file."""
+    decision = model.decision
+    if decision.cutoffs:
+        return {"thresholds": decision.thresholds}
+    if decision.cutoff is None or decision.positive is None:
+        return {}
+    return {"positive": model.spec.classes[decision.positive], "threshold": decision.threshold}
 
 
 def load_into(module: nn.Module, model: Classifier) -> None:
@@ -72,6 +84,17 @@ class _Transform:
 def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
     """The name of its head, and its tensors under the names that its class gives them."""
     arrays = model.arrays()
+    shifted = model.offset is not None and len(model.offset[model.offset.isfinite()].unique()) > 1
+    if isinstance(model.head, FrameHead) and (shifted or model.decision.has_threshold):
+        raise InputError(
+            "This model's head has a fixed frame, and a prior, a calibration or a threshold. A "
+            "linear head would give other answers. Export it as ONNX, or use api.load_model."
+        )
+    if model.decision.has_threshold:
+        tell(
+            "This model has a threshold, which weights alone do not apply. Compare the "
+            f"probabilities with it yourself: {json.dumps(_thresholds(model))}"
+        )
     head = to_tensors(as_linear(unnest(HEAD, arrays)))
     if model.offset is not None:
         head["bias"] += model.offset.cpu()

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,11 @@ def publish(folder: RunFolder, to: Path, external: Sequence[Path], anonymous: bo
     check_empty(to, "Publishing")
     record, digest = folder.record(summary), file_digest(folder.model)
     tests = {f"external-{n}": _read_external(path, digest) for n, path in enumerate(external, 1)}
-    titles = [key if anonymous else path.stem for key, path in zip(tests, external, strict=True)]
+    stems = [path.stem for path in external]
+    titles = [
+        key if anonymous else stem + f" ({key})" * (stems.count(stem) > 1)
+        for key, stem in zip(tests, stems, strict=True)
+    ]
     if anonymous:
         record, tests = _without_names(record, tests)
     files = {
@@ -63,11 +68,13 @@ def _without_names(
 ) -> tuple[Record, dict[str, dict[str, Any]]]:
     """Sites get numbers, in sentences too. The settings that could name one are dropped."""
     sites = [*record.summary["clients"], *(site for one in tests.values() for site in one["sites"])]
-    aliases = {
-        name: f"site {n}" for n, name in enumerate(dict.fromkeys(s["name"] for s in sites), 1)
-    }
-    names = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
-    named = re.compile(rf"(?<!\w)(?:{names})(?!\w)")
+    listed = dict.fromkeys(site["name"] for site in sites)
+    # In a sentence, a small number cannot be told from a count, so a site of that name keeps it.
+    kept = {name: f"site {name}" for name in listed if re.fullmatch(r"\d{1,2}", name)}
+    unused = (f"site {n}" for n in count(1) if str(n) not in kept)
+    aliases = {name: kept.get(name) or next(unused) for name in listed}
+    names = "|".join(map(re.escape, sorted(aliases.keys() - kept, key=len, reverse=True)))
+    named = re.compile(rf"(?<!\w)(?:{names or '(?!)'})(?!\w)")
 
     def hidden(scores: dict[str, Any], sites: str) -> dict[str, Any]:
         said = {

@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from helpers import QUICK, quick_run, write_class_folders
 from PIL import Image
 from rare_data import SITES, read_rows, study, write_rare_finding
+from safetensors import safe_open
 from sklearn import metrics
 from typer.testing import CliRunner
 
@@ -17,6 +19,7 @@ from fedmeadow import api
 from fedmeadow.analysis.tables import Figure, Table
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.heads import FrameHead
 from fedmeadow.common.storage import read_header
 
 OURS = {"factory": "helpers:mlp"}
@@ -98,6 +101,21 @@ def test_onnx_has_the_calibration_and_the_threshold(root, tmp_path):
     assert float(stored["threshold"]) == summary_of(root / "run")["threshold"]
 
 
+def test_a_state_dict_names_the_threshold_and_is_refused_if_it_would_answer_otherwise(
+    root, tmp_path, caplog
+):
+    api.export(model := api.load_model(root / "run", **OURS), tmp_path / "a.safetensors")
+    with safe_open(tmp_path / "a.safetensors", "np") as file:
+        stored = [json.loads(file.metadata()[key]) for key in ("positive", "threshold")]
+    assert stored == ["cancer", summary_of(root / "run")["threshold"]]
+    assert "has a threshold" in caplog.text
+    model.head, model.decision = FrameHead(2, 24, projected=True), model.decision.without_cutoff()
+    with pytest.raises(InputError, match="would give other answers"):
+        api.export(model, tmp_path / "b.safetensors")
+    model.offset = torch.tensor([0, -torch.inf])  # a mask changes no order
+    api.export(model, tmp_path / "b.safetensors")
+
+
 def test_evaluate_agrees_with_the_probabilities_that_predict_prints(root, tmp_path):
     source, page = root / "new" / "rows.csv", tmp_path / "page.html"
     result = json.loads(
@@ -173,6 +191,25 @@ def test_publishing_writes_a_card_tables_and_figures(root, tmp_path):
     external.write_text(json.dumps(result | {"model_sha256": "0"}))
     with pytest.raises(InputError, match="another model"):
         api.publish(root / "run", tmp_path / "other", external=[external])
+
+
+def test_a_card_has_each_external_test_and_true_counts_whatever_the_names(root, tmp_path):
+    source = write_rare_finding(tmp_path / "few", 24)
+    text = source.read_text()
+    for name, number in zip(SITES, ("1", "10", "south"), strict=True):
+        text = text.replace(name, number)
+    source.write_text(text)
+    result, files = api.evaluate(root / "run", source, **OURS), []
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        files.append(folder / "scores.json")
+        files[-1].write_text(json.dumps(result))
+    for anonymous, last in ((False, "south"), (True, "site 5")):
+        to = tmp_path / f"paper-{anonymous}"
+        card = api.publish(root / "run", to, external=files, anonymous=anonymous)[0].read_text()
+        assert card.count("## External test") == 2
+        assert "fewer than 10 independent" in card
+        assert f"rough: 1 (1), 10 (1), {last} (1)." in card
 
 
 def test_names_stay_text_in_a_papers_tables():
