@@ -16,7 +16,7 @@ from fedmeadow.common.text import some, spell
 RANKABLE = ("accuracy", "balanced_accuracy", "auroc", "auprc")
 # Keys that change the problem or how it is scored, and not the way to solve it.
 _OF_THE_PROBLEM = ("data.", "partition.", "model.limits", "model.widths", "evaluate.positive")
-_OF_THE_SOLUTION = ("data.augment", "data.image-size")
+_OF_THE_SOLUTION = ("data.augment", "data.image-size", "data.resize", "data.window")
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,12 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
             )
         if not has_global_head(parts, finished=key != "select"):
             raise InputError(f"evaluate.{key} needs a global model, and this method trains none.")
+    rounds = federation.experiment.rounds
+    if asked.selects and rounds > 1 and asked.last == 1 and not 0 < asked.every < rounds:
+        raise InputError(
+            f"evaluate.select has no choice, since evaluate.every = {asked.every} scores only the "
+            "last round. Set evaluate.every = 1."
+        )
     if asked.sensitivity and positive is None and not spec.multi_label:
         raise InputError("evaluate.sensitivity is that of one class. Name it in evaluate.positive.")
     for cell in range(1, len(spec.cells), 2) if positive is None else [positive]:

@@ -40,6 +40,7 @@ def row(method, scores, width=0.02, found=0.7, varied=None, validated=None):
         (row("a", [0.80, 0.81, 0.79], found=0), None),
         (row("a", [0.80, 0.81, 0.79], varied={"partition.alpha": 100}), None),
         (row("a", [0.80, 0.81, 0.79], varied={"train.lr": 0.1}), "a"),
+        (row("a", [0.80, 0.81, 0.79], varied={"data.resize": "pad"}), "a"),
     ],
 )
 def test_a_winner_is_beyond_both_noises_in_one_setting_and_finds_the_class(first, winner):

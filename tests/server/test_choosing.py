@@ -88,6 +88,7 @@ def test_real_sites_calibrate_choose_and_extend_to_one_model(sites):
         ({"evaluate.sensitivity": 0.9}, r"Name it in evaluate\.positive"),
         ({"evaluate.positive": "ten"}, "is not a class"),
         ({"evaluate.select": "auroc", "method": "ditto"}, "cannot go back"),
+        ({"evaluate.select": "auroc", "evaluate.every": 0}, "has no choice"),
         ({"evaluate.calibrate": True, "method": "local"}, "needs a global model"),
     ],
 )
