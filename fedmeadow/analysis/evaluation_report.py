@@ -30,9 +30,8 @@ def evaluation_report(result: Mapping[str, Any]) -> str:
 
 
 def leave_out_table(results: Sequence[Mapping[str, Any]]) -> Table:
-    unequal = any(one["score"] != "accuracy" for one in results)
     scores = {
-        "score": "balanced_accuracy" if unequal else "accuracy",
+        "score": next((one["score"] for one in results if one["score"] != "accuracy"), "accuracy"),
         # The rarer class may differ without one site, and then no column can count it.
         "positive": results[0]["positive"] if len({r["positive"] for r in results}) == 1 else None,
     }

@@ -74,10 +74,12 @@ class Assessment:
     def _why(self, key: str, label: int | None, name: str) -> str:
         if not self._total:
             return "there are no examples"
+        if key == "ppv":
+            return f"the model never predicts {name or 'a finding'}"
+        if key == "npv":
+            return f"the model always predicts {name or 'every finding'}"
         if label is None:
             return "all examples are of one class"
-        if key in ("ppv", "npv"):
-            return f"the model {'never' if key == 'ppv' else 'always'} predicts {name}"
         return f"{'every' if self.totals[label, 0] else 'no'} example is of {name}"
 
 

@@ -107,6 +107,11 @@ def test_an_undefined_score_is_none_with_its_reason():
     assert (scores["auroc"], scores["intervals"]["auroc"], scores["specificity"]) == (None, None, 1)
     assert scores["undefined"]["auroc"] == "no example is of cancer"
     assert scores["undefined"]["ppv"] == "the model never predicts cancer"
+    silent = Outputs(
+        -np.ones((3, 3)), np.eye(3, dtype=int), np.arange(3), Decision(multi_label=True)
+    )
+    why = assess_here(silent).describe(["a", "b", "c"], None)["undefined"]
+    assert why == {"ppv": "the model never predicts a finding"}
 
 
 def test_a_gain_is_paired_so_a_small_steady_one_is_beyond_the_noise():
