@@ -325,18 +325,28 @@ def predict(
     images: str | Path | Sequence[str | Path],
     *,
     probabilities: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """`path`, `label` and `confidence` for image files, and for the images in folders.
 
-    With `probabilities`, a row also has `p_CLASS` for each class.
+    With `probabilities`, a row also has `p_CLASS` for each class. A model of a table or of texts
+    takes files of rows, and each answer also has its `line`. `overrides` say how to read those.
     """
+    from fedmeadow.common.notices import tell
     from fedmeadow.inference.predict import classify_files, find_images
+    from fedmeadow.inference.predict_rows import classify_rows, reading_for
 
     paths = [images] if isinstance(images, str | Path) else images
     if not all(isinstance(path, str | Path) for path in paths):
         raise InputError("predict takes files. For arrays, call the model that load_model returns.")
-    files, _ = find_images(list(map(Path, paths)))
-    return list(classify_files(_loaded(model), files, probabilities))
+    loaded, given = _loaded(model), list(map(Path, paths))
+    data = reading_for(loaded, overrides or {})
+    if loaded.spec.kind == "images":
+        return list(classify_files(loaded, find_images(given)[0], probabilities))
+    rows, notes = classify_rows(loaded, given, data, probabilities)
+    for note in notes:
+        tell(note)
+    return list(rows)
 
 
 def evaluate(

@@ -47,7 +47,7 @@ def advise(
     if not experiment.model.is_uniform:
         advice.add("heterofl", "each client trains only the model that it can run.")
         if experiment.distill.proxy not in ("", GENERATOR):
-            advice.add("fedfd+feddf", "with proxy images, the small models teach the large one.")
+            advice.add("fedfd+feddf", "with proxy examples, the small models teach the large one.")
     if shifted and not (skewed or uneven):
         advice.add("fedpw", "it gives more say to the domains that the shared model fails.")
     elif shifted:
@@ -55,7 +55,7 @@ def advise(
         advice.reasons.append(
             f"Not fedpw, despite the domain shift: we have no gain to show for it with {cause} too."
         )
-    if (skewed or tailed) and experiment.model.pretrained:
+    if (skewed or tailed) and experiment.model.is_pretrained:
         advice.add("lda", "it refits the biased head, and suits pre-trained features.")
     elif (skewed or tailed) and large_upload:
         size = size_in_words(large_upload)
@@ -84,7 +84,7 @@ def advise(
 
 def _may_drop_momentum(experiment: Experiment, open_keys: Collection[str]) -> bool:
     model, train = experiment.model, experiment.train
-    as_measured = model.is_uniform and not model.pretrained and train.optimiser == "sgd"
+    as_measured = model.is_uniform and not model.is_pretrained and train.optimiser == "sgd"
     return as_measured and train.fraction <= _SMALL_COHORT and _PLAIN_SGD.keys() <= set(open_keys)
 
 
@@ -94,8 +94,8 @@ def _problems(measures: Mapping[str, Any], experiment: Experiment) -> list[str]:
         "where 0 is a random deal and 1 is no class in common.",
         "tail": f"A long tail: the largest class has {measures['tail']:,.0f} times the examples of "
         "the smallest.",
-        "domain_shift": "Domain shift: which client holds an image explains "
-        f"{percent(measures.get('domain_shift', 0), 0)} of how the images of one class differ.",
+        "domain_shift": "Domain shift: which client holds an example explains "
+        f"{percent(measures.get('domain_shift', 0), 0)} of how the examples of one class differ.",
         "size_imbalance": "Unequal sizes: the largest client has "
         f"{measures['size_imbalance']:,.0f} times the examples of the smallest.",
     }

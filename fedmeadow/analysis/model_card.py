@@ -11,6 +11,7 @@ from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Cell, Table, markdown_text
 from fedmeadow.analysis.verdict import gains, headline, is_multi_label
 from fedmeadow.common.config.settings import flatten
+from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.text import some, spell
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
@@ -49,14 +50,13 @@ def _sentences(said: Iterator[str]) -> list[str]:
 
 
 def _model(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
-    model, start = (
-        summary["models"][0],
-        "pre-trained" if settings.get("model.pretrained") else "random",
-    )
+    model = summary["models"][0]
+    pretrained = settings.get("model.pretrained") or settings.get("data.kind") == "text"
+    start = "pre-trained" if pretrained else "random"
     yield (
-        f"It is a {model['architecture']} with {model['parameters']:,} parameters, trained from a "
-        f"{start} start by {summary['method']}, for {summary['rounds']:,} rounds on "
-        f"{len(summary['clients']):,} clients."
+        f"It is a {_named(model['architecture'])} with {model['parameters']:,} parameters, "
+        f"trained from a {start} start by {summary['method']}, for {summary['rounds']:,} rounds "
+        f"on {len(summary['clients']):,} clients."
     )
     if chosen := summary.get("selected"):
         yield f"Round {chosen['round']} was released, for its validation {chosen['score']}."
@@ -142,10 +142,16 @@ def _settings(settings: Mapping[str, Any]) -> Table:
 
     def shown(key: str, value: object) -> str:
         if key not in _PATHS or isinstance(value, bool):
-            return spell(value)
+            return spell(_named(value) if key == "model.name" else value)
         return ", ".join(
             PurePath(str(one)).name for one in (value if isinstance(value, list) else [value])
         )
 
     kept = {key: value for key, value in settings.items() if not key.startswith(_NOT_OF_THE_MODEL)}
     return Table("", "", ["Key", "Value"], [[key, shown(key, own)] for key, own in kept.items()])
+
+
+def _named(architecture: object) -> object:
+    """A text encoder's folder is a path too."""
+    is_folder = str(architecture).startswith(f"{HUB}/")
+    return HUB + PurePath(str(architecture)).name if is_folder else architecture

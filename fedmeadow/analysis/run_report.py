@@ -20,6 +20,18 @@ _FEW_TESTS = 200
 _SCORES = """
 {% for table in tables %}{{ parts.table(table) }}{% endfor %}
 {% if curves %}<h2>Curves</h2>{{ parts.charts(curves) }}{% endif %}
+{% if summary.get("columns") %}
+<h2>Which columns matter</h2>
+<p class="aside">The effect is the standard deviation of the model's log odds as one column varies
+and the others stay. It describes the model, and is no claim about causes.</p>
+<div class="scroll long"><table class="scores">
+<thead><tr><th class="name">Column<th>Effect
+<th class="name">What makes {{ summary.positive }} likelier</thead>
+{% for one in summary.columns %}
+<tr><td class="name">{{ one.name }}<td>{{ "%.2f" % one.effect }}<td class="name">{{ one.raised_by }}
+{% endfor %}
+</table></div>
+{% endif %}
 {% if details and not hidden %}
 <h2>Who holds which classes</h2>
 <p class="aside">Training examples. A row is shaded against its own largest class.</p>

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from fedmeadow.cli.terminal import show
-from fedmeadow.common.data.cache_folder import CacheEntry, cache_folder, list_cache, prune_cache
+from fedmeadow.common.cache_folder import CacheEntry, cache_folder, list_cache, prune_cache
 from fedmeadow.common.text import size_in_words
 
-commands = typer.Typer(help="List or prune the cache of decoded images.", no_args_is_help=True)
+commands = typer.Typer(
+    help="List or prune the cache of decoded images and text features.", no_args_is_help=True
+)
 
 
 @commands.command("list")

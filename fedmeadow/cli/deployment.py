@@ -25,7 +25,7 @@ from fedmeadow.deployment.reach import DEFAULT_ADDRESS
 
 commands = typer.Typer()
 
-Data = Annotated[str, typer.Option(help="This site's images, as for data.source.")]
+Data = Annotated[str, typer.Option(help="This site's data, as for data.source.")]
 OwnKeys = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="data.KEY=VALUE", help="How to read it: data.label-column=dx."),

@@ -25,27 +25,39 @@ Width = Annotated[float | None, typer.Option(help="Take the sub-model of this wi
 @commands.command()
 def predict(
     run: Run,
-    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    images: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILES...", help="Images, files of rows, or folders of them."),
+    ],
     client: Client = None,
     width: Width = None,
     factory: Factory = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
     ] = False,
+    overrides: Overrides = None,
 ) -> None:
-    """Classify images. Prints CSV: path,label,confidence."""
+    """Classify images, rows or texts. Prints CSV: path,label,confidence."""
     from fedmeadow.common.device import pick_device
     from fedmeadow.inference.predict import classify_files, find_images
+    from fedmeadow.inference.predict_rows import classify_rows, reading_for
 
-    files, notes = find_images(images)
-    model = _load(run, client, width, factory)
+    model = _load(run, client, width, factory).to(pick_device("auto"))
+    data = reading_for(model, parse_overrides(overrides or []))
+    if model.spec.kind == "images":
+        files, notes = find_images(images)
+        rows, places = classify_files(model, files, probabilities), ["path"]
+    else:
+        (rows, notes), places = classify_rows(model, images, data, probabilities), ["path", "line"]
     for note in notes:
         say(note)
     more = [f"p_{name}" for name in model.spec.classes if probabilities]
-    show_csv(["path", "label", "confidence", *more])
-    for row in classify_files(model.to(pick_device("auto")), files, probabilities):
+    show_csv([*places, "label", "confidence", *more])
+    for row in rows:
         chances = (repr(row[key]) for key in more)  # rounded, sure answers would lose their order
-        show_csv([row["path"], row["label"], f"{row['confidence']:.4f}", *chances])
+        show_csv(
+            [*(str(row[key]) for key in places), row["label"], f"{row['confidence']:.4f}", *chances]
+        )
 
 
 @commands.command()
@@ -62,13 +74,20 @@ def export(
     """
     model = _load(run, client, width, factory)
     api.export(model, to)
-    side, channels = model.spec.image_size, model.spec.channels
     if to.suffix == ".safetensors":
         show(
             f"{to} is a state dict for {model.spec.architecture}. Its metadata describes the input."
         )
         return
-    show(f"{to} takes uint8 images of shape (N, {side}, {side}, {channels}).")
+    side, channels = model.spec.image_size, model.spec.channels
+    takes = {
+        "images": f"uint8 images of shape (N, {side}, {side}, {channels})",
+        "table": "an input of shape (N,) for each column, by name: strings for categories, and "
+        "otherwise float32, with NaN for a missing number",
+        "text": "input_ids and attention_mask, int64 of shape (N, tokens). Its metadata "
+        "has the tokenizer",
+    }
+    show(f"{to} takes {takes[model.spec.kind]}.")
 
 
 @commands.command()
@@ -82,7 +101,7 @@ def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
 @commands.command()
 def adapt(
     model: Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")],
-    data: Annotated[str, typer.Argument(help="This site's images, as for data.source.")],
+    data: Annotated[str, typer.Argument(help="This site's data, as for data.source.")],
     to: Annotated[Path, typer.Option(help="The personal model file to write.")],
     overrides: Overrides = None,
     factory: Factory = None,

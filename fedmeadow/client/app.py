@@ -65,7 +65,7 @@ def describe(message: Message, context: Context) -> Message:
         if site := SiteSettings.of(context.node_config):
             site.terms.check_experiment(setup.experiment)
             info, federation = describe_site(site, setup.experiment)
-            for note in federation.notes:
+            for note in (*federation.caveats, *federation.notes):
                 log(INFO, "%s", escape_controls(note))
             key, text = SITE_INFO, info.model_dump_json()
         else:

@@ -70,6 +70,7 @@ class Entry:
         if "description" in line:
             secure = ", with secure sums" * experiment.privacy.secure
             counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
+            counts += ", and a report on each column" * bool(line["description"].get("columns"))
             return (
                 f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
                 f"for {experiment.rounds} rounds{secure}. Sent this site's class names{counts}."

@@ -13,6 +13,7 @@ from fedmeadow.common.arrays import Array, Arrays, nest
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import probe, require_finite
+from fedmeadow.common.models.truncation import TRUNCATED, count_truncated
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.scores import site_scores
@@ -66,6 +67,9 @@ def receive_release(
     validated = predict(model, client.examples("validation"), own_rule)
     if scored and validated.accuracy is not None:
         scores["personal_validation_accuracy"] = validated.accuracy
+    if model.spec.encoder:
+        texts = (client.examples(split).inputs for split in ("train", "validation", "test"))
+        scores[TRUNCATED] = sum(count_truncated(model, own) for own in texts)
     tested = tests[site_scores.PERSONAL] = on_own_tests(own_rule)
 
     arrays = {

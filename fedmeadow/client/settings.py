@@ -72,5 +72,5 @@ class SiteSettings(Table):
                     f"The experiment's model runs the code '{name}'. If the site trusts it, it "
                     "must name it with --factory."
                 )
-        data = as_read_here(experiment.data, self.reading)
+        data = as_read_here(experiment.data, self.reading, self.data, experiment.format == 1)
         return experiment.changed(data=data.changed(source=self.data, limit=0))

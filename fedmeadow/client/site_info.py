@@ -8,8 +8,10 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.account import account_of
+from fedmeadow.common.data.agreed_inputs import cells_kept_here, summarise
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.errors import import_extra
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format
 
@@ -17,9 +19,13 @@ _DIGEST_KEY = Format("digest key", 1)
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
-    """The second stays at the site. Every image is decoded, so a bad one shows now."""
+    """The second stays at the site. Every example is read, so a bad one shows now."""
     federation = build_site(site.adopt(experiment), site.name, None)
     pool, device = federation.pool, pick_device(experiment.train.device)
+    with cells_kept_here():
+        own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
+    if pool.spec.kind == "text":
+        import_extra("transformers", "text", "A site of texts")
     info = SiteInfo(
         name=site.name,
         version=__version__,
@@ -37,6 +43,8 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
         grouped=pool.is_grouped,
         multi_label=pool.spec.multi_label,
         checks_peers=site.identity is not None,
+        kind=pool.spec.kind,
+        columns=own[0] if own and experiment.data.kind == "table" else [],
     )
     return _withheld(info, site) if experiment.privacy.hides_clients else info, federation
 

@@ -10,7 +10,7 @@ from typing import Any
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
-from fedmeadow.common.data.reading import NONE
+from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.renaming import new_names
 from fedmeadow.common.errors import InputError
 
@@ -18,7 +18,9 @@ _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = (
     *_COLUMNS,
     *("task", "label-separator", "uncertain", "classes", "rename", "strict", "drop-duplicates"),
+    *("kind", "drop-columns", "category-columns", "missing", "decimal"),
 )
+_ADDED_TO = ("drop_columns", "category_columns", "missing")
 
 
 def check_reading_keys(keys: Iterable[str]) -> None:
@@ -41,7 +43,9 @@ def own_keys(reading: str) -> dict[str, Any]:
     return {name: getattr(data, name) for name in data.model_fields_set}
 
 
-def as_read_here(asked: Data, reading: str) -> Data:
+def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> Data:
+    from fedmeadow.common.data.kinds import kind_of  # most messages need no reader
+
     own = own_keys(reading)
     for key, name in _COLUMNS.items():
         if name not in own and (heading := getattr(asked, name)) not in ("", NONE):
@@ -53,5 +57,10 @@ def as_read_here(asked: Data, reading: str) -> Data:
     # The site's names for classes come first, and the experiment's apply to the result.
     local = own.get("rename", {})
     rename = asked.rename | dict(zip(local, new_names(local.values(), asked.rename), strict=True))
+    # Nor does the server sway the kind: it could have a manifest's other columns summarised, or a
+    # table's remarks read as texts.
+    kind = kind_of(source, Reading(Data().changed(**own), first_format))
+    theirs = asked if kind == "table" else Data()
+    lists = {key: [*getattr(theirs, key), *own.get(key, ())] for key in _ADDED_TO}
     columns = dict.fromkeys(COLUMN_KEYS, "")
-    return asked.changed(**columns | own | {"rename": rename})
+    return asked.changed(**columns | own | lists | {"rename": rename, "kind": kind})

@@ -83,6 +83,7 @@ class Worker:
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
             notes=[account_of(self.federation)] * own_data + self.federation.notes,
+            caveats=self.federation.caveats,
         )
 
     def examples(self, client: str, split: str) -> Examples:
@@ -125,7 +126,7 @@ class Worker:
         return self.pool.example_names()
 
     def load(self, rows: Array) -> Examples:
-        return load_examples(self.pool.images, rows, self.pool.labels[rows], self.device)
+        return load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,14 @@ class RefusedError(InputError):
     """Privacy forbids what was asked. The reason does not depend on anyone's data."""
 
 
+class CellError(InputError):
+    """The message quotes a table's cell. `place` says where it is, and may leave a site."""
+
+    def __init__(self, message: str, place: str = "") -> None:
+        super().__init__(message)
+        self.place = place
+
+
 class RunError(RuntimeError):
     """A run that started could not finish."""
 

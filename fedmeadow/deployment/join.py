@@ -10,6 +10,7 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.client.worker import release_worker
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.federation import with_own_encoding
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.storage import check_writable
 from fedmeadow.deployment.attendant import Attendant
@@ -66,7 +67,8 @@ def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:
 
 def check_data(site: SiteSettings, say: Say) -> str:
     info, federation = describe_site(site, Experiment())
-    for note in federation.notes:
+    federation = with_own_encoding(federation, site.adopt(Experiment()))
+    for note in (*federation.caveats, *federation.notes):
         say(note)
     return in_words(info, federation)
 

@@ -19,6 +19,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text
+from fedmeadow.deployment.rehearsal_rows import write_rows
 
 _IMAGE = pa.struct({"bytes": pa.binary()})
 _ROWS = 1024  # in memory at a time
@@ -38,7 +39,9 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     for client, holding in federation.holdings.items():
         name = folder_name(client)
         if len(holding.train):
-            write_text(staging / name / "classes.txt", "\n".join(pool.spec.classes) + "\n")
+            (staging / name).mkdir(parents=True)
+            if pool.spec.kind == "images":
+                write_text(staging / name / "classes.txt", "\n".join(pool.spec.classes) + "\n")
             splits = {"train": holding.train, "test": holding.test}
             if len(holding.validation):
                 splits["validation"] = holding.validation
@@ -46,7 +49,8 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
                 # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
                 groups = pool.groups[rows] + place * len(pool.groups)
                 file_of_split = staging / name / f"{split}.parquet"
-                _write_split(file_of_split, pool, rows, groups if grouped else None)
+                write = _write_split if pool.spec.kind == "images" else write_rows
+                write(file_of_split, pool, rows, groups if grouped else None)
             sizes[name] = len(holding.train)
     staging.rename(final)
     deployed = experiment.changed(
@@ -66,7 +70,11 @@ def _as_written(data: Data, pool: Pool) -> Data:
         task="multi-label" if pool.spec.multi_label else data.task,
         label_separator="",
         rename={},
-        classes=list(pool.spec.classes) if data.rename else data.classes,
+        classes=list(pool.spec.classes)
+        if data.rename or pool.spec.kind != "images"
+        else data.classes,
+        category_columns=[column.name for column in pool.spec.columns if column.categories],
+        drop_columns=[],
         strict=False,  # the doubts are settled, and small images may have become equal
         window=data.window if white == PLAIN.white else [0.0, float(white)],
     )

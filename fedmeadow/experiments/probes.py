@@ -65,6 +65,8 @@ def _has_convolutions(experiment: Experiment) -> bool:
     from fedmeadow.common.models.build import build_model
     from fedmeadow.strategies.algorithms.alignment import convolutions
 
+    if experiment.data.kind in ("table", "text"):
+        return False
     for channels, size in product((3, 1), (224, 64, 32, 28)):
         try:
             return bool(

@@ -14,9 +14,11 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
+from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.kinds import open_source, stored_in
 from fedmeadow.common.data.packed_labels import unpacked
-from fedmeadow.common.data.pool import open_source
 from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.rows.likeness import unlike_training
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
@@ -98,16 +100,19 @@ def _load(
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
             )
-    decoded = source.decoded(spec.image_size, spec.channels, spec.rendering)
+    decoded = stored_in(source, spec)
 
     def read(rows: Array) -> Array:
-        return decoded.images[rows]
+        return decoded.take(rows, spec)
 
     places = [labels.get(class_key(held), 0) for held in survey.classes]
     own = unpacked(survey.labels, survey.several, places, len(spec.classes))
     splits = np.split(np.arange(len(own)), [survey.train_count])
     train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
     notes = [*survey.notes, *decoded.notes]
+    if spec.columns and not isinstance(decoded, Decoded):
+        notes += decoded.contents.values.caveats
+        notes += unlike_training(name, read(splits[0]), spec.columns)
     if survey.channels > spec.channels:
         notes.append(READ_AS_GREY)
     return train, test, notes

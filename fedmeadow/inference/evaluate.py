@@ -13,7 +13,8 @@ import torch
 from fedmeadow.analysis.verdict import score_warnings
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import Experiment, validate
+from fedmeadow.common.data.agreed_inputs import unfamiliar
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device
@@ -22,6 +23,7 @@ from fedmeadow.common.inputs.examples import load_examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
 from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.models.truncation import note_truncated
 from fedmeadow.common.scores.assessment import assess_here, describe
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
@@ -31,11 +33,10 @@ from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.server.job import stored_experiment
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.contract.positive_class import positive_class
-from fedmeadow.strategies.experiment import make_settings
 
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
-_OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes")
+_OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes", "columns")
 _SITES_UNUSED = 'used only with partition.scheme = "column"'
 
 
@@ -57,7 +58,8 @@ def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
                 f"An evaluation does not read '{key}'. It takes the keys of [data] that say how "
                 f"to read a source, and {' and '.join(_READ)}."
             )
-    return make_settings(read_tables(None, {**overrides, "data.source": source}))
+    # The model says what kind of data this is, so nothing is chosen by the source.
+    return validate(Experiment, read_tables(None, {**overrides, "data.source": source}))
 
 
 def evaluate(
@@ -68,7 +70,7 @@ def evaluate(
     rows, notes = _choose(pool, site, split), list(pool.notes)
     labels, device = pool.labels[rows], next(model.parameters()).device
     with torch.no_grad():
-        examples = load_examples(pool.images, rows, labels, device)
+        examples = load_examples(pool.inputs, rows, labels, device)
         logits = model.classify(model.extract(examples.inputs))
     check_outputs(logits, [f"example {row + 1}" for row in rows])
     decision = _decision(model, settings.evaluate.positive, training, labels, notes)
@@ -82,11 +84,11 @@ def evaluate(
     return {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
-        "caveats": list(_seen(pool, rows, site, split, training)),
+        "caveats": [*_seen(pool, rows, site, split, training), *unfamiliar(pool, rows)],
         "warnings": [*masked_classes(model), *score_warnings(scores, sites)],
         **scores,
         "sites": sites,
-        "notes": notes,
+        "notes": notes + note_truncated(model, examples.inputs),
         "curves": {classes[label]: own for label, own in whole.curves.items()},
     }
 

@@ -1,16 +1,20 @@
-"""A model as one ONNX file, from raw pixels to logits and probabilities."""
+"""A model as one ONNX file, from raw pixels, cells or tokens to logits and probabilities."""
 
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.errors import InputError, RunError, explain, import_extra
+from fedmeadow.common.inputs.texts import unpack_texts
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.text_backbone import TextBackbone
 from fedmeadow.common.storage import replacing
+from fedmeadow.inference.export_columns import ROWS, with_named_columns
 
 
 class _WithProbabilities(nn.Module):
@@ -18,8 +22,12 @@ class _WithProbabilities(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        logits, decision = self.model(images), self.model.decision
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+        backbone, decision = self.model.backbone, self.model.decision
+        if mask is not None and isinstance(backbone, TextBackbone):
+            logits = self.model.classify(backbone.pooled(inputs, mask))
+        else:
+            logits = self.model(inputs)
         outputs = logits, self.model.task.probabilities(logits)
         if decision.cutoffs:
             return *outputs, logits >= logits.new_tensor(decision.cutoffs)
@@ -35,17 +43,18 @@ def export_onnx(model: Classifier, to: Path) -> None:
     import_extra("onnxscript", "onnx", "Export")
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
-    spec, images = model.spec, model.inputs.probes()
+    spec, inputs = model.spec, _inputs(model)
+    axes = {0: "batch"} | ({1: "tokens"} if spec.kind == "text" else {})
     positive, threshold = model.decision.positive, model.decision.threshold
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 _WithProbabilities(model).eval(),
-                (images,),
-                input_names=["images"],
+                tuple(inputs.values()),
+                input_names=list(inputs),
                 output_names=["logits", "probabilities", *["label"] * model.decision.has_threshold],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=(axes,) * len(inputs),
                 dynamo=True,
                 verbose=False,
             )
@@ -61,6 +70,27 @@ def export_onnx(model: Classifier, to: Path) -> None:
     if spec.multi_label:
         thresholds = model.decision.thresholds or [0.5] * len(spec.classes)
         program.model.metadata_props["thresholds"] = json.dumps(thresholds)
-    program.model.metadata_props["rendering"] = spec.rendering.model_dump_json()
+    program.model.metadata_props.update(_about_inputs(model))
+    exported = program.model_proto
+    if spec.kind == "table":
+        exported = with_named_columns(exported, spec.columns, spec.missing)
     with replacing(to) as scratch:
-        scratch.write_bytes(program.model_proto.SerializeToString())
+        scratch.write_bytes(exported.SerializeToString())
+
+
+def _inputs(model: Classifier) -> dict[str, Any]:
+    """Made-up ones, by their names in the file."""
+    probes = model.inputs.probes()
+    if not (isinstance(backbone := model.backbone, TextBackbone) and isinstance(probes, Tensor)):
+        return {"images" if model.spec.kind == "images" else ROWS: probes}
+    tokens = backbone.tokens(unpack_texts(probes))
+    padded = backbone.padded(tokens, max(map(len, tokens)))
+    return dict(zip(("input_ids", "attention_mask"), padded, strict=True))
+
+
+def _about_inputs(model: Classifier) -> dict[str, str]:
+    if isinstance(model.backbone, TextBackbone):
+        return {"tokenizer": model.backbone.padding_tokenizer()}
+    if model.spec.kind == "table":
+        return {"columns": json.dumps(model.spec.model_dump()["columns"])}
+    return {"rendering": model.spec.rendering.model_dump_json()}

@@ -107,13 +107,19 @@ def _answers(
         with torch.no_grad():
             logits = model.classify(model.extract(torch.from_numpy(np.stack(pixels)).to(device)))
         check_outputs(logits, read)
-        chances = model.task.probabilities(logits.cpu().double()).tolist()
-        labels = model.decision.answers(logits.cpu().numpy()).tolist()
-        for file, label, own, tone in zip(read, labels, chances, tones, strict=True):
-            row = {"path": str(file), **_answer(spec.classes, label, own)}
-            if probabilities:
-                row |= {f"p_{name}": one for name, one in zip(spec.classes, own, strict=True)}
-            yield row, tone
+        answers = answers_of(model, logits, probabilities)
+        for file, answer, tone in zip(read, answers, tones, strict=True):
+            yield {"path": str(file), **answer}, tone
+
+
+def answers_of(
+    model: Classifier, logits: torch.Tensor, probabilities: bool
+) -> Iterator[dict[str, Any]]:
+    classes, chances = model.spec.classes, model.task.probabilities(logits.cpu().double()).tolist()
+    labels = model.decision.answers(logits.cpu().numpy()).tolist()
+    for label, own in zip(labels, chances, strict=True):
+        every = {f"p_{name}": one for name, one in zip(classes, own, strict=True) if probabilities}
+        yield _answer(classes, label, own) | every
 
 
 def _answer(

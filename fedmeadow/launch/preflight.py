@@ -38,9 +38,9 @@ def preflight(job: Job) -> Checked:
     pool = federation.pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
-    if experiment.model.pretrained and not checkpoint:
+    if experiment.model.is_pretrained and not checkpoint:
         initial_model(experiment, pool.spec)
-    digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec)
+    digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec, experiment.data)
     check_data(job, checkpoint, digest, pool.arrangement)
     if checkpoint and not (experiment.faults.allow_missing or job.folder.completed_summary()):
         _check_private_state(job, checkpoint, run_mark(experiment, pool.digest))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fedmeadow.analysis.advice import advise
 from fedmeadow.common.config.settings import AUTO, Experiment
+from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.protocol.handshake import Roster
@@ -21,6 +22,8 @@ def decide(
     if roster.model.multi_label and (experiment.method == AUTO or not method_given):
         method = "fedavg" if experiment.model.is_uniform else "heterofl"
         explain(f"The method is {method}, since a refitted head assumes one label an example.")
+        if roster.model.kind == "text" and not experiment.rounds:  # the default of a closed form
+            experiment = experiment.changed(rounds=TEXT_ROUNDS)
         return decided(experiment, method, {})
     if experiment.method != AUTO:
         return experiment
@@ -33,7 +36,7 @@ def decide(
     advice = advise(describe_labels(census), experiment, upload, experiment.auto.open, apart)
     explain(f"auto chose {advice.recommended}.")
     sources = "The clients hold different sources, which counts as domain shift."
-    unseen = "Counts cannot show whether the clients' images differ; `fedmeadow diagnose` can."
+    unseen = "Counts cannot show whether the clients' examples differ; `fedmeadow diagnose` can."
     for text in (*advice.problems, sources if apart else unseen, *advice.reasons):
         explain(f"auto: {text}")
     return decided(experiment, advice.recommended, advice.settings)

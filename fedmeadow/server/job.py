@@ -101,7 +101,8 @@ def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrang
     if checkpoint is None:
         return
     if checkpoint.data_digest != data_digest:
-        change = "its images or labels"
+        rows = job.experiment.data.kind in ("table", "text")
+        change = f"its {'rows' if rows else 'images'} or labels"
     elif checkpoint.arrangement not in ("", arrangement):
         change = "its split into training and test, or its names of classes or sites"
     else:

@@ -5,9 +5,11 @@ from typing import Any
 from fedmeadow.common.layout import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
+from fedmeadow.common.models.truncation import TRUNCATED, truncated_in_words
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.scores.lead import lead_score
 from fedmeadow.common.text import some
+from fedmeadow.server.column_effects import column_effects
 from fedmeadow.server.details import gather_details
 from fedmeadow.server.score_warnings import run_warnings
 from fedmeadow.server.scores import client_scores, domain_scores, global_scores
@@ -32,7 +34,9 @@ def store_release(
     has_global, delivery = has_global_head(engine.context.parts, finished=True), ending.delivery
     if not has_global:
         engine.note(NO_GLOBAL_HEAD)
-    untested = sorted(name for name, scores in delivery.reported.items() if not scores)
+    untested = sorted(
+        name for name, scores in delivery.reported.items() if scores.keys() <= {TRUNCATED}
+    )
     if untested and not federation.hidden:
         engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
     main, classes = ending.models[0], roster.model.classes
@@ -53,6 +57,15 @@ def store_release(
         | {"outliers": outliers}
         | {"unscored": ending.unscored, "undelivered": delivery.missed}
     )
+    if roster.model.kind == "text" and not federation.hidden:
+        cut = round(sum(own.get(TRUNCATED, 0) for own in delivery.reported.values()))
+        scores[TRUNCATED] = cut
+        for text in truncated_in_words(cut, roster.model):
+            engine.note(text)
+    positive = main.decision.positive
+    if roster.model.columns and has_global and len(classes) == 2 and positive is not None:
+        model = build_model(main.variant or roster.model).adopt(main.model)
+        scores["columns"] = column_effects(model, positive)
     if not roster.model.multi_label:
         announced = federation.class_counts("test")
         scores["score"] = lead_score(announced) if announced.any() else scores["score"]

@@ -12,6 +12,7 @@ from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
+from fedmeadow.common.models.text_hub import describe_encoder
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
@@ -104,6 +105,8 @@ class _Run:
         self.log: list[int] = []  # the checksums of the lines of metrics
         asked = job.experiment if resumed else with_preprocessing(job.experiment)
         check_proxy(asked.distill.proxy)  # now, not after every site has joined
+        if asked.data.kind == "text":
+            describe_encoder(asked.model)  # likewise
         try:
             earlier = (
                 Membership.model_validate(resumed.sites) if resumed and resumed.sites else None
@@ -141,7 +144,8 @@ class _Run:
         check_evaluation(self.federation, self.parts)
         self.selection = Selection(asked.evaluate.select, resumed.best if resumed else None)
         self.shown = shown_scores(self.federation)
-        digest = self.roster.data_digest + proxy_digest(asked.distill.proxy, self.roster.model)
+        proxy = proxy_digest(asked.distill.proxy, self.roster.model, asked.data)
+        digest = self.roster.data_digest + proxy
         check_data(job, resumed, digest, self.roster.arrangement)
         self.inputs = Provenance(
             data=digest, arrangement=self.roster.arrangement, code=self._code()
@@ -165,6 +169,8 @@ class _Run:
         standing = [*self.roster.notes, *self.engine.advice(state)]  # said anew at every start
         for text in standing:
             self.tell(text)
+        for text in self.roster.caveats:
+            self.caveat(text)
         state, scored = self._train(state)
         if (best := self.selection.best) and best.round < state.round:
             state, scored = self.selection.chosen(state, self.parts), None

@@ -26,12 +26,12 @@ def starting_model(
     federation = clients.federation()
     experiment, asked = federation.experiment, federation.experiment.model
     model = initial_model(experiment, federation.spec)
-    if asked.pretrained and not asked.mean:
+    if asked.pretrained and not asked.mean and federation.spec.kind == "images":
         note(
             "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "
             "model.mean and model.std."
         )
-    if asked.tune == "head" and not asked.pretrained:
+    if asked.tune == "head" and not asked.is_pretrained:
         note('model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?')
     if asked.head == "random" or _fitted_at_once(experiment):
         return model

@@ -14,6 +14,7 @@ from fedmeadow.common.config.settings import (
     unknown_key,
     validate,
 )
+from fedmeadow.common.data.kind_defaults import check_fits_kind, with_kind_defaults
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.models.start_defaults import with_start_defaults
@@ -39,16 +40,18 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
     for key in sorted(core.keys() - defaults.to_tables().keys()):
         known = [*defaults.to_flat(), *defaults.to_tables(), *method_names()]
         raise InputError(unknown_key(key, known))
+    core = with_kind_defaults(core, validate(Experiment, core))
     experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
     model = experiment.model
     if model.head == "lda":
         # It sends what `lda` sends, so it takes any table's strictest `secure` and `min-count`.
         careful = {f"head-{key}": value for key, value in strictest(tables.values()).items()}
-        own = {k: v for k, v in careful.items() if k not in tables["model"]}
+        own = {k: v for k, v in careful.items() if k not in core["model"]}
         experiment = experiment.changed(model=validate(Model, model.model_dump() | own, "model."))
     for name in model.names:
         check_architecture(name, experiment.data.image_size, min(model.widths))
     check_norm(model)
+    check_fits_kind(experiment)
     return experiment
 
 

@@ -1,9 +1,9 @@
 """The table `[data]`: where the examples are, and how they are read."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from fedmeadow.common.config.table import Table
 
@@ -13,11 +13,37 @@ Augmentation = Literal[
 Resize = Literal["stretch", "pad", "crop"]
 LARGEST_IMAGE_SIZE = 1024
 DATASET = "dataset:"  # in front of the name of a user's own factory
-COLUMN_KEYS = ("path_column", "label_column", "site_column", "group_column", "split_column")
+COLUMN_KEYS = (
+    *("path_column", "label_column", "site_column", "group_column", "split_column"),
+    "text_column",
+)
+Kind = Literal["images", "table", "text"]
+KINDS = {"images": "images", "table": "a table", "text": "texts"}  # in a sentence
+
+
+class Declared(Table):
+    """A column of a table as its user describes it, so that no client has to."""
+
+    name: str = Field(min_length=1)
+    range: list[float] = Field(default_factory=list)
+    categories: list[str] = Field(default_factory=list)
+
+    @field_validator("categories", mode="before")
+    @classmethod
+    def _may_be_numbers(cls, names: object) -> object:
+        return _as_names(names)
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        is_range = len(self.range) == 2 and -1e30 < self.range[0] < self.range[1] < 1e30
+        if not (not self.categories if is_range else self.categories and not self.range):
+            raise ValueError(f"'{self.name}' needs either range = [low, high] or its categories")
+        return self
 
 
 class Data(Table):
     source: str | list[str] = "digits"
+    kind: Literal["auto", "images", "table", "text"] = "auto"
     limit: int = Field(0, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
@@ -28,6 +54,12 @@ class Data(Table):
     site_column: str = ""
     group_column: str = ""
     split_column: str = ""
+    text_column: str = ""
+    drop_columns: list[str] = Field(default_factory=list)
+    category_columns: list[str] = Field(default_factory=list)
+    missing: list[str] = Field(default_factory=list)
+    decimal: Literal["auto", ".", ","] = "auto"
+    columns: list[Declared] = Field(default_factory=list)
     task: Literal["auto", "single-label", "multi-label"] = "auto"
     label_separator: str = ""
     uncertain: Literal["refuse", "absent", "present"] = "refuse"
@@ -58,6 +90,11 @@ class Data(Table):
             raise ValueError("a list must name two columns or more, each once")
         return list(map(str, heading))
 
+    @field_validator("drop_columns", "category_columns", "missing", mode="before")
+    @classmethod
+    def _lists_names(cls, names: object) -> object:
+        return _as_names(names)
+
     @field_validator("rename", mode="before")
     @classmethod
     def _maps_names(cls, rename: object) -> object:
@@ -84,6 +121,12 @@ class Data(Table):
     @property
     def sources(self) -> list[str]:
         return self.source if isinstance(self.source, list) else [self.source]
+
+
+def _as_names(names: object) -> list[object]:
+    """One name may stand for a list of it, and a number for its digits."""
+    listed = names if isinstance(names, list) else [names]
+    return [str(name) if type(name) in (int, float) else name for name in listed]
 
 
 def _pairs(table: dict[object, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -8,12 +8,15 @@ from typing import Any
 
 from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.config.settings import GENERATOR
-from fedmeadow.common.config.sources import BUILT_IN, HUB
+from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
-_LISTS_OF_NAMES = ("data.source", "data.label-column", "model.name")
+_LISTS_OF_NAMES = (
+    *("data.source", "data.label-column", "model.name"),
+    *("data.drop-columns", "data.category-columns", "data.missing"),
+)
 _SPELLINGS = {"optimizer": "optimiser"}  # in [train]
 _DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
 
@@ -135,10 +138,13 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
             and (name, table[key]) != ("distill", GENERATOR)
         ):
             table[key] = anchor(table[key])
+    if isinstance(model := tables.get("model"), dict) and str(model.get("name")).startswith(HUB):
+        model["name"] = anchor(model["name"])  # it may be a folder
 
 
 def anchor_source(source: str, folder: Path) -> str:
-    if not source or source in BUILT_IN or source.startswith(DATASET):
+    is_own = source in TABLES and (folder / source).exists()  # it was one before the name was ours
+    if not source or (source in BUILT_IN and not is_own) or source.startswith(DATASET):
         return source
     try:
         return _absolute(source, folder)

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import Privacy
+from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, suggest
 
@@ -45,7 +46,9 @@ class Model(Table):
     name: str | list[str] = "cnn"
     pretrained: bool | str = False
     norm: Norm = "batch"
-    tune: Literal["all", "head"] = "all"
+    tune: Literal["all", "head", "lora"] = "all"
+    lora_rank: int = Field(4, ge=1, le=256)
+    max_tokens: int = Field(256, ge=3)
     head: Literal["random", "lda"] = "random"
     head_secure: bool = False
     head_min_count: int = Field(1, ge=1)
@@ -80,6 +83,11 @@ class Model(Table):
     @property
     def names(self) -> list[str]:
         return self.name if isinstance(self.name, list) else [self.name]
+
+    @property
+    def is_pretrained(self) -> bool:
+        """A text encoder always is."""
+        return bool(self.pretrained) or self.names[0].startswith(HUB)
 
     @property
     def is_uniform(self) -> bool:

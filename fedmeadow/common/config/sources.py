@@ -9,5 +9,6 @@ DOWNLOADS = {
     "svhn": "SVHN",
     "usps": "USPS",
 }
-BUILT_IN = ("digits", *DOWNLOADS)
+TABLES = ("breast-cancer",)
+BUILT_IN = ("digits", *TABLES, *DOWNLOADS)
 HUB = "hf:"  # in front of the name of a Hugging Face data set

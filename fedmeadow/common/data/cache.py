@@ -16,8 +16,7 @@ import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel
 
-from fedmeadow.common.data import images
-from fedmeadow.common.data.cache_folder import (
+from fedmeadow.common.cache_folder import (
     CACHE_VARIABLE,
     DECODED,
     DOWNLOADED,
@@ -25,14 +24,15 @@ from fedmeadow.common.data.cache_folder import (
     cache_folder,
     mark_used,
 )
+from fedmeadow.common.config.data_table import Kind
+from fedmeadow.common.data import images
 from fedmeadow.common.data.darkness import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
 from fedmeadow.common.data.decoded import Decoded
 from fedmeadow.common.data.readers import locate
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.data.sealed import checksum_of, read_sealed, write_sealed
-from fedmeadow.common.data.several_labels import check_single_labels
 from fedmeadow.common.data.source import RawImage, Source
-from fedmeadow.common.data.survey import Survey, splits_of, take_survey
+from fedmeadow.common.data.survey import Survey, settled, splits_of, take_survey
 from fedmeadow.common.data.validation import kept_images
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering
@@ -57,6 +57,8 @@ class _Receipt(BaseModel, frozen=True):
 
 class CachedSource:
     """If not `labelled`, it is the training images alone, and they need no classes."""
+
+    kind: Kind = "images"
 
     def __init__(self, name: str, labelled: bool = True, reading: Reading = USUAL) -> None:
         self._name, self._labelled, self._reading = name, labelled, reading
@@ -85,17 +87,8 @@ class CachedSource:
 
     @cached_property
     def survey(self) -> Survey:
-        found, data = self.as_found, self._reading.data
-        if not self._labelled:
-            return found
-        doubts = ([] if data.classes else found.class_doubts) + found.doubts
-        if doubts and data.strict:
-            raise InputError(doubts[0])
-        if self._reading.several and not found.several:
-            raise InputError(f"{self._name} can hold only one label an example. See data.task.")
-        if data.task != "single-label" and not data.label_separator:
-            check_single_labels(self._name, found.classes, self._reading.known_labels)
-        return found.renamed(data.rename).model_copy(update={"notes": doubts + found.notes})
+        found = self.as_found
+        return settled(self._name, found, self._reading) if self._labelled else found
 
     def decoded(
         self, size: int, channels: int, rendering: Rendering = PLAIN, validation: bool = False

@@ -12,7 +12,7 @@ VALIDATION = ("val", "valid", "validation", "dev")
 TEST = ("test", "testing", *VALIDATION)
 
 # Each meaning's headings, the preferred one first.
-_HEADINGS = {
+USUAL_HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
     "label": ("label", "labels", "finelabel", "class", "category"),
     "image": ("image", "img"),
@@ -61,7 +61,7 @@ def find_column(
 ) -> int | None:
     """The column that is `named`, or else one with a usual heading."""
     keys = [heading_key(heading) for heading in headings]
-    wanted = [heading_key(named)] if named else _HEADINGS[meaning]
+    wanted = [heading_key(named)] if named else USUAL_HEADINGS[meaning]
     for key in (key for key in wanted if key and key in keys):
         if keys.count(key) > 1:
             raise InputError(f"{origin} has two columns '{headings[keys.index(key)]}'.")

@@ -43,6 +43,11 @@ class Decoded:
             self._file, self._stamp, self._images = again._file, again._stamp, again._images
         return self._images
 
+    def take(self, places: Array, _spec: object) -> Array:
+        """They were decoded for their spec already."""
+        taken: Array = self.images[places]
+        return taken
+
 
 def _stamp_of(file: Path) -> tuple[int, ...]:
     try:

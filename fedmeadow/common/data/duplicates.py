@@ -1,4 +1,4 @@
-"""Images that are both trained and scored on, which makes the scores too high."""
+"""Examples that are both trained and scored on, which makes the scores too high."""
 
 import numpy as np
 
@@ -12,8 +12,8 @@ _TOLERATED = 0.01  # of a source's test images; well-known data sets hold a few 
 
 def without_copies(
     pool: Pool, train: Array, test: Array, data: Data
-) -> tuple[Array, Array, list[str]]:
-    """The test and validation rows to score, and notes."""
+) -> tuple[Array, Array, list[str], list[str]]:
+    """The test and validation rows to score, notes and caveats."""
     spans = pool.spans + pool.validation_spans
     prints = np.concatenate([span.decoded.fingerprints for span in spans])
 
@@ -21,7 +21,9 @@ def without_copies(
         own: Array = rows[np.isin(prints[rows], prints[among]) & (prints[rows] != 0)]
         return own
 
-    for span in pool.spans if data.strict and not data.drop_duplicates else ():
+    noun = {"images": "images", "table": "rows", "text": "texts"}[pool.spec.kind]
+    refuses = data.strict and not data.drop_duplicates and pool.spec.kind == "images"
+    for span in pool.spans if refuses else ():
         own_train, own_test = (r[(span.start <= r) & (r < span.stop)] for r in (train, test))
         if len(copies := copied(own_test, own_train)) > _TOLERATED * len(own_test):
             twin = own_train[prints[own_train] == prints[copies[0]]][0]
@@ -32,7 +34,7 @@ def without_copies(
                 f"{first} is the same as {second}. Set data.drop-duplicates = true to leave them "
                 "out of the test, or data.strict = false to score them all the same."
             )
-    kept, notes = [], []
+    kept, notes, caveats = [], list[str](), list[str]()
     for split, rows in (("test", test), ("validation", pool.validation)):
         copies = copied(rows, train)
         kept.append(rows[~np.isin(rows, copies)] if data.drop_duplicates else rows)
@@ -42,8 +44,9 @@ def without_copies(
             else ("They raise its scores. data.drop-duplicates = true leaves them out.")
         )
         if len(copies):
-            notes.append(
-                f"{len(copies):,} of the {len(rows):,} {split} images are also training images. "
+            many = len(copies) > _TOLERATED * len(rows) and not data.drop_duplicates
+            (caveats if many and pool.spec.kind != "images" else notes).append(
+                f"{len(copies):,} of the {len(rows):,} {split} {noun} are also training {noun}. "
                 + outcome
             )
-    return kept[0], kept[1], notes
+    return kept[0], kept[1], notes, caveats

@@ -1,14 +1,25 @@
 """A simulated federation: the sources, split and dealt to named clients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.data import partition
+from fedmeadow.common.data.agreed_inputs import (
+    agree_on_inputs,
+    cells_kept_here,
+    check_are_features,
+    check_declared,
+    check_inputs,
+    check_listed_columns,
+    summarise,
+)
 from fedmeadow.common.data.duplicates import without_copies
 from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
+from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.data.sites import list_sites
 from fedmeadow.common.errors import InputError
@@ -36,15 +47,18 @@ class Federation:
     holdings: dict[str, Holding]
     test: Array
     notes: list[str]
+    caveats: list[str] = field(default_factory=list)
 
 
 def build_federation(experiment: Experiment) -> Federation:
     pool, seed = load_pool(experiment), experiment.seed
+    check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
+    check_listed_columns(pool, experiment.data)
     if len(pool.spec.classes) < 2:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
     train, test = _train_and_test(pool, experiment)
-    test, given, copies = without_copies(pool, train, test, experiment.data)
+    test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     rng = derive_rng(seed, "tail")
     train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
     named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment)
@@ -58,16 +72,56 @@ def build_federation(experiment: Experiment) -> Federation:
         )
     if absent := sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist())):
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
-    return Federation(pool, named, test, notes)
+    summaries = {
+        name: summarise(pool, holding.train, experiment)
+        for name, holding in named.items()
+        if pool.spec.kind == "table"
+        and len(holding.train)
+        and name != experiment.partition.leave_out
+    }
+    has_sites = experiment.partition.scheme in ("column", "domains")
+    spec, said, warned = agree_on_inputs(pool.spec, experiment, summaries, has_sites)
+    federation = Federation(replace(pool, spec=spec), named, test, notes + said, warned + caveats)
+    return _encoded(federation, experiment)
 
 
 def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
     """One real site, which holds all of its source."""
+    if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
+        raise InputError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     pool = load_pool(experiment.changed(partition=Partition()), spec, whole=False)
     train, test = _train_and_test(pool, experiment)
-    test, given, copies = without_copies(pool, train, test, experiment.data)
+    test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment)
-    return Federation(pool, {name: holding}, test, pool.notes + copies)
+    if not spec and pool.spec.kind == "table" and experiment.data.columns:
+        pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
+    with cells_kept_here():
+        federation = Federation(pool, {name: holding}, test, pool.notes + copies, caveats)
+        return _encoded(federation, experiment)
+
+
+def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
+    """A site's table as it would be encoded if there were no other site, to show its user."""
+    check_listed_columns(site.pool, experiment.data)
+    if site.pool.spec.kind != "table":
+        return site
+    reports = {
+        name: summarise(site.pool, own.train, experiment) for name, own in site.holdings.items()
+    }
+    try:
+        spec, notes, caveats = agree_on_inputs(site.pool.spec, experiment, reports, False)
+    except InputError as error:  # too few rows here, which the other sites make up for
+        return replace(site, notes=[*site.notes, f"With this site alone: {error}"])
+    pool, caveats = replace(site.pool, spec=spec), site.caveats + caveats
+    return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
+
+
+def _encoded(federation: Federation, experiment: Experiment) -> Federation:
+    """With what shows once a table's rows are read as the spec says."""
+    check_are_features(pool := federation.pool)
+    misread, (notes, unlike) = check_inputs(pool), check_declared(pool, experiment.data)
+    caveats = [*federation.caveats, *misread, *unlike]
+    return replace(federation, notes=federation.notes + notes, caveats=caveats)
 
 
 def _by_site(
@@ -129,18 +183,30 @@ def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
             raise InputError(_lacks_training(experiment, number))
         train, test = np.split(rows, [span.train_count])
         if not span.tested:
-            # Not the experiment's seed: runs that are compared must be scored on the same examples.
-            cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
-            strata, rng = np.unique(cells, return_inverse=True)[1], derive_rng(0, "test")
-            kept, held = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows])
-            train, test = rows[kept], rows[held]
-            _check_groups_leave_classes(pool, train, test, int(strata.max()) + 1)
+            train, test = _draw_test(pool, rows)
         if 0 < experiment.data.limit < len(train):
             rng = derive_rng(experiment.seed, "limit", number)
             train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
         trains.append(train)
         tests.append(test)
     return np.concatenate(trains), np.concatenate(tests)
+
+
+def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
+    """Not by the experiment's seed: runs that are compared must be scored on the same examples."""
+    cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
+    parts = [np.arange(len(rows))]
+    pairs = np.unique(np.stack([pool.groups[rows], pool.homes[rows]]), axis=1).shape[1]
+    if pool.spec.kind != "images" and pairs == len(np.unique(pool.groups[rows])):
+        # No group spans two sites, so each draws as it would from a file of its own.
+        parts = partition.by_owner(parts[0], pool.homes[rows], len(pool.sites))
+    held = np.zeros(len(rows), bool)
+    for own in filter(len, parts):
+        strata, rng = np.unique(cells[own], return_inverse=True)[1], derive_rng(0, "test")
+        drawn = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows[own]])[1]
+        held[own[drawn]] = True
+    _check_groups_leave_classes(pool, rows[~held], rows[held], len(np.unique(cells)))
+    return rows[~held], rows[held]
 
 
 def _lacks_training(experiment: Experiment, number: int) -> str:

@@ -40,7 +40,7 @@ def judge_column(
     if scored - {""} and not distinct & trained & scored:
         return []
     return [
-        f"The column '{heading}' of {origin} looks like a group: {len(known):,} images share "
+        f"The column '{heading}' of {origin} looks like a group: {len(known):,} examples share "
         f"{len(distinct):,} values. If it is ignored, one group is both trained and tested on, and "
         f'the scores are too high. Set data.group-column = "{heading}", or "none" if it is none.'
     ]

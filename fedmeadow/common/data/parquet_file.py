@@ -78,10 +78,13 @@ class ParquetFile:
         return [f.name for f in self.schema if f.name not in used and any(k(f.type) for k in kinds)]
 
     def stored_names(self, meaning: str) -> list[str]:
+        return self.names_in(self.heading(meaning)) if self.has(meaning) else []
+
+    def names_in(self, heading: str) -> list[str]:
         """Of a column's numbers, as Hugging Face stores them."""
         try:
             features = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"]
-            kind = features[self.heading(meaning)]
+            kind = features[heading]
             return [str(name) for name in kind.get("feature", kind)["names"]]
         except (AttributeError, KeyError, TypeError, ValueError):
             return []

@@ -1,4 +1,4 @@
-"""One or more sources as one table of examples, with one image shape and one list of classes."""
+"""One or more sources as one table of examples, of one kind and with one list of classes."""
 
 import hashlib
 import json
@@ -6,14 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cache import CachedSource, DiskFullError, Survey
+from fedmeadow.common.data.cache import DiskFullError, Survey
 from fedmeadow.common.data.classes import agree_on_classes, agree_on_task, check_sites_spelling
 from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.kinds import AnySource, one_kind, open_source, stored_in
 from fedmeadow.common.data.packed_labels import unpacked
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.renaming import unmatched
@@ -24,6 +26,9 @@ from fedmeadow.common.models.kinds import task_of
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec
 from fedmeadow.common.text import some
 
+if TYPE_CHECKING:
+    from fedmeadow.common.data.rows.stored import StoredRows
+
 
 @dataclass(frozen=True)
 class Span:
@@ -33,7 +38,7 @@ class Span:
     stop: int
     train_count: int
     tested: bool  # whether it has a test split of its own
-    decoded: Decoded
+    decoded: "Decoded | StoredRows"
     names: Callable[[], list[str]] = list  # of its examples; it reads the source again
 
 
@@ -70,14 +75,22 @@ class Pool:
         names = [name for span in self.spans + self.validation_spans for name in span.names()]
         return names if len(names) == len(self.labels) else []
 
-    def images(self, rows: Array) -> Array:
-        images = np.empty((len(rows), *self.spans[0].decoded.images.shape[1:]), np.uint8)
+    def inputs(self, rows: Array) -> Array:
+        """As the spec's kind stores them. Only texts differ in width, and are padded."""
         spans = self.spans + self.validation_spans
+        blanks = (span.decoded.take(rows[:0], self.spec) for span in self.spans)
+        widest = max(blanks, key=lambda blank: blank.shape)
+        inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
         places = np.searchsorted([span.stop for span in spans], rows, side="right")
         for place in np.unique(places):
             span, own = spans[place], places == place
-            images[own] = span.decoded.images[rows[own] - span.start]
-        return images
+            taken = span.decoded.take(rows[own] - span.start, self.spec)
+            inputs[own, : taken.shape[1]] = taken
+        return inputs
+
+    def images(self, rows: Array) -> Array:
+        assert self.spec.kind == "images"
+        return self.inputs(rows)
 
     @cached_property
     def strata(self) -> Array:
@@ -97,7 +110,7 @@ class Pool:
 
 
 def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool = True) -> Pool:
-    """With `spec`, in the classes and the image shape that were agreed.
+    """With `spec`, in the classes and the form of the inputs that were agreed.
 
     Unless it is the `whole` federation's data, it may lack a class that is to be renamed.
     """
@@ -107,8 +120,11 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     by_site, notes = experiment.partition.scheme == "column", list[str]()
     if by_site:
         names, notes = list_sites(names, reading)
-    opened = (open_source(name, reading, spec) for name in names)
-    sources = dict(zip(_name_sources(names), opened, strict=True))
+    opened = [open_source(name, reading, spec) for name in names]
+    kind = one_kind({name: source.kind for name, source in zip(names, opened, strict=True)})
+    stems = names if kind == "images" else [str(Path(name).with_suffix("")) for name in names]
+    titles = _name_sources(stems if len(set(stems)) == len(names) > 1 else names)
+    sources = dict(zip(titles, opened, strict=True))
     surveys = {title: source.survey for title, source in sources.items()}
     several = agree_on_task({title: survey.several for title, survey in surveys.items()})
     found = [name for source in sources.values() for name in source.as_found.classes]
@@ -132,13 +148,13 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     native = max(survey.native_size for survey in surveys.values())
     channels = max(survey.channels for survey in surveys.values())
     whites = {title: survey.white for title, survey in surveys.items()}
-    spec = spec or choose_spec(experiment, classes, channels, native, whites, several)
+    spec = spec or choose_spec(experiment, classes, channels, native, whites, several, kind)
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
     spans, groups, digest = list[Span](), [], hashlib.sha256()
     for source in sources.values():
         survey = source.survey
-        decoded = source.decoded(spec.image_size, spec.channels, spec.rendering)
+        decoded = stored_in(source, spec)
         start, size = spans[-1].stop if spans else 0, len(survey.labels)
         spans.append(
             Span(start, start + size, survey.train_count, survey.has_test, decoded, source.namer())
@@ -176,27 +192,11 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     return pool
 
 
-def open_source(name: str, reading: Reading, spec: ModelSpec | None) -> CachedSource:
-    """Where the model is given, it settles what this data alone may not show."""
-    source = CachedSource(name, reading=reading)
-    if spec is None or source.as_found.several == spec.multi_label:
-        return source
-    if not spec.multi_label:
-        raise InputError(f"{name} has several labels an example, and the model answers with one.")
-    return CachedSource(
-        name, reading=replace(reading, data=reading.data.changed(task="multi-label"))
-    )
-
-
-def _with_validation(
-    pool: Pool, title: str, source: CachedSource, labels: Array, origin: int
-) -> Pool:
+def _with_validation(pool: Pool, title: str, source: AnySource, labels: Array, origin: int) -> Pool:
     """`labels` are those of the source's validation examples, in the pool's numbering."""
     held, start = source.survey.validation, len(pool.labels)
     try:
-        decoded = source.decoded(
-            pool.spec.image_size, pool.spec.channels, pool.spec.rendering, validation=True
-        )
+        decoded = stored_in(source, pool.spec, validation=True)
     except DiskFullError:
         raise
     except InputError as error:

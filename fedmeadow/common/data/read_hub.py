@@ -16,14 +16,19 @@ from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.text import some
 
 
-def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
-    """`files` are those of a data set on this machine."""
+def load_hub(name: str) -> Any:
+    """Its splits, by name."""
     datasets = import_extra("datasets", "flwr-datasets", name)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a call that the user did not ask for
     try:
-        loaded = datasets.load_dataset(*re.split(":", name.removeprefix(HUB), maxsplit=1))
+        return datasets.load_dataset(*re.split(":", name.removeprefix(HUB), maxsplit=1))
     except Exception as error:
         raise InputError(f"Could not load '{name}': {explain(error)}") from None
+
+
+def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
+    """`files` are those of a data set on this machine."""
+    loaded, datasets = load_hub(name), import_extra("datasets", "flwr-datasets", name)
     train = next((split for split in TRAIN if split in loaded), None)
     if train is None:
         raise InputError(f"{name} has no split 'train'. It has: {some(loaded)}.")

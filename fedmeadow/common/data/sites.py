@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.columns import names_split
+from fedmeadow.common.data.columns import names_split, split_in
 from fedmeadow.common.data.folder_tables import FolderTables, tables_in
 from fedmeadow.common.data.image_index import ImageIndex
+from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import USUAL, Reading
+from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.data.source import check_names, index_classes, list_files
 from fedmeadow.common.data.spelling import (
     bare_key,
@@ -28,6 +30,8 @@ def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str],
     """The sources, of which one folder stands for the folders in it; and notes."""
     if len(sources) > 1 or not (root := Path(sources[0])).is_absolute() or not root.is_dir():
         return sources, []
+    if (rows := row_files(root)) and kind_of(str(root), reading) != "images":
+        return _sites_of_rows(root, rows), []
     files = [file.relative_to(root) for file in list_files(root)]
     folders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     loose = [file for file in files if len(file.parts) == 1]
@@ -53,6 +57,15 @@ def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str],
         )
     note = f"Left out of {root}, as in no site's folder: {some(map(str, loose))}."
     return [str(root / folder) for folder in folders], [note] if loose else []
+
+
+def _sites_of_rows(root: Path, files: list[Path]) -> list[str]:
+    """Each file or folder at the top is a site, unless its name makes it a split."""
+    entries = sorted({root / file.relative_to(root).parts[0] for file in files})
+    if len(entries) == 1 or any(split_in(entry.stem) for entry in entries):
+        return [str(root)]
+    check_names(root, [entry.name for entry in entries])
+    return list(map(str, entries))
 
 
 def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array, list[str]]:

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 from fedmeadow.common.text import some
 
-_MISSING = re.compile(r"|nan|<na>|#?n/a|#nv|\\n|-{2,}|#[a-z/0]+[!?]")
+MISSING = r"|nan|<na>|#?n/a|#nv|\\n|-{2,}|#[a-z/0]+[!?]"
 # Each is also an ordinary name somewhere: a grade, a region, a sign.
 _PERHAPS_MISSING = re.compile(
     r"none|null|nil|nat|-?inf|n\.?a\.?|missing|undefined|[-?.\u2013\u2014]"
@@ -38,7 +38,7 @@ def bare_key(name: str) -> str:
 
 
 def means_missing(name: str) -> bool:
-    return bool(_MISSING.fullmatch(class_key(name)))
+    return bool(re.fullmatch(MISSING, class_key(name)))
 
 
 def spellings(names: Iterable[str], key: Callable[[str], str]) -> list[str]:

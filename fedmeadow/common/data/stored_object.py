@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from fedmeadow.common.data.cache_folder import HANDED, cache_folder
+from fedmeadow.common.cache_folder import HANDED, cache_folder
 from fedmeadow.common.data.read_dataset import read_dataset
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.data.source import RawImage, Split

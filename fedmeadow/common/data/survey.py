@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from fedmeadow.common.data import images
 from fedmeadow.common.data.groups import number_groups
 from fedmeadow.common.data.packed_labels import packed, unpacked
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.renaming import new_names
+from fedmeadow.common.data.several_labels import check_single_labels
 from fedmeadow.common.data.source import (
     Source,
     Split,
@@ -86,18 +88,31 @@ def take_survey(name: str, source: Source, labelled: bool) -> Survey:
         several=source.train.labels.ndim > 1,
         train_count=train_count,
         has_test=source.test is not None,
-        native_size=int(np.median([form.size for form in forms.elements()])),
+        native_size=int(np.median([form.size for form in forms.elements()] or [1])),
         channels=3 if any(form.coloured for form in forms) else 1,
         sites=sites,
         groups=groups,
         inner_names=list(map(printable, source.inner_names)),
         notes=_printable(*source.notes, *notes, *left_out),
         validation=validation,
-        white=max(form.white for form in forms),
+        white=max((form.white for form in forms), default=0),
         basis=printable(source.basis),
         doubts=_printable(*source.doubts),
         class_doubts=_printable(*source.class_doubts),
     )
+
+
+def settled(name: str, found: Survey, reading: Reading) -> Survey:
+    """With its classes renamed. A doubt refuses a strict reading, and is a note otherwise."""
+    data = reading.data
+    doubts = ([] if data.classes else found.class_doubts) + found.doubts
+    if doubts and data.strict:
+        raise InputError(doubts[0])
+    if reading.several and not found.several:
+        raise InputError(f"{name} can hold only one label an example. See data.task.")
+    if data.task != "single-label" and not data.label_separator:
+        check_single_labels(name, found.classes, reading.known_labels)
+    return found.renamed(data.rename).model_copy(update={"notes": doubts + found.notes})
 
 
 def _printable(*sentences: str) -> list[str]:

@@ -5,20 +5,31 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text_file
 
 LARGEST_TABLE = 256 << 20
 _SEPARATORS = ",;\t|"
-_LINES_ABOVE_HEADINGS = 50
+LINES_ABOVE_HEADINGS = 50
 _END = "\1"  # a last row of ours, which a quote that is not closed swallows
 
 Row = tuple[int, list[str]]  # its line, and its cells
+HeadingTest = Callable[[list[str]], bool]
+
+
+class Line(NamedTuple):
+    """A line that may hold the headings, split in one way."""
+
+    number: int
+    separator: str
+    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -28,34 +39,51 @@ class Sheet:
     notes: list[str]
 
 
-def read_table(file: Path, *tests: Callable[[list[str]], bool]) -> Sheet | None:
+def read_table(file: Path, *tests: HeadingTest) -> Sheet | None:
     """Its headings are the line that passes the earliest test, or else the first full line."""
-    saved = read_text_file(file, LARGEST_TABLE)
-    text = saved.text.replace("\0", "").rstrip("\x1a")
+    text, notes = table_text(file)
     if file.suffix.lower() == ".jsonl":
-        return _json_lines(file, text, saved.notes)
+        return json_lines(file, text, notes)
     lines = io.StringIO(text)
-    above = list(islice(lines, _LINES_ABOVE_HEADINGS))
-    readings = [
-        (number, separator, _cells(file, line.lstrip("# "), separator))
-        for number, line in enumerate(above, start=1)
+    above = list(islice(lines, LINES_ABOVE_HEADINGS))
+    if (found := find_headings(split_every_way(file, above), tests)) is None:
+        return None
+    rest = chain(above[found.number :], lines)
+    return Sheet(found.cells, _rows(file, rest, *found), notes)
+
+
+def table_text(file: Path) -> tuple[str, list[str]]:
+    """And notes."""
+    saved = read_text_file(file, LARGEST_TABLE)
+    return saved.text.replace("\0", "").rstrip("\x1a"), saved.notes
+
+
+def top_lines(file: Path) -> list[Line]:
+    """Nothing, unless it is text."""
+    with suppress(InputError):
+        return split_every_way(file, table_text(file)[0].split("\n")[:LINES_ABOVE_HEADINGS])
+    return []
+
+
+def split_every_way(file: Path, lines: list[str]) -> list[Line]:
+    return [
+        Line(number, separator, _cells(file, line.lstrip("# "), separator))
+        for number, line in enumerate(lines, start=1)
         for separator in _SEPARATORS
     ]
-    widths = Counter(len(cells) for _, _, cells in readings if len(cells) > 1)
+
+
+def find_headings(lines: list[Line], tests: Sequence[HeadingTest]) -> Line | None:
+    widths = Counter(len(line.cells) for line in lines if len(line.cells) > 1)
     width = max(widths, key=lambda own: (widths[own], own), default=2)
 
     def is_full(cells: list[str]) -> bool:
         return len(cells) == width and sum(map(bool, cells)) >= max(2, 0.7 * width)
 
-    for test in (*tests, is_full):
-        for number, separator, headings in readings:
-            if test(headings):
-                rest = chain(above[number:], lines)
-                return Sheet(headings, _rows(file, rest, number, separator, headings), saved.notes)
-    return None
+    return next((line for test in (*tests, is_full) for line in lines if test(line.cells)), None)
 
 
-def _json_lines(file: Path, text: str, notes: list[str]) -> Sheet:
+def json_lines(file: Path, text: str, notes: list[str]) -> Sheet:
     records = {}
     for number, line in enumerate(text.split("\n"), start=1):
         try:

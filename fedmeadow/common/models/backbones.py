@@ -86,6 +86,25 @@ def mobilenetv2(spec: ModelSpec) -> nn.Module:
     return model
 
 
+def linear(spec: ModelSpec) -> nn.Module:
+    """Logistic regression. It is convex, so it starts from zero."""
+    head = nn.Linear(spec.table_inputs, len(spec.classes))
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(OrderedDict(fc=head))
+
+
+def mlp(spec: ModelSpec) -> nn.Module:
+    layers = OrderedDict[str, nn.Module](
+        hidden1=nn.Linear(spec.table_inputs, 128),
+        relu1=nn.ReLU(),
+        hidden2=nn.Linear(128, 64),
+        relu2=nn.ReLU(),
+        fc=nn.Linear(64, len(spec.classes)),
+    )
+    return nn.Sequential(layers)
+
+
 def _stem(channels: int, width: int, kernel: int, stride: int) -> nn.Conv2d:
     stem = nn.Conv2d(channels, width, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
@@ -108,4 +127,6 @@ ARCHITECTURES: dict[str, Callable[[ModelSpec], nn.Module]] = {
     "resnet34": partial(resnet, [3, 4, 6, 3]),
     "resnet50": partial(resnet, [3, 4, 6, 3], bottleneck=True),
     "mobilenetv2": mobilenetv2,
+    "linear": linear,
+    "mlp": mlp,
 }

@@ -10,12 +10,18 @@ from fedmeadow.common.models.foreign import adopt_module, last_linear
 from fedmeadow.common.models.kinds import inputs_of, task_of
 from fedmeadow.common.models.narrow import narrow
 from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory
+from fedmeadow.common.models.text_backbone import TextBackbone
 from fedmeadow.common.seeds import derive_seed
 
 
 def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> Classifier:
     check_architecture(spec.architecture, spec.image_size, spec.width)
     with seeded(derive_seed(seed, "model")):
+        if spec.encoder:
+            backbone = TextBackbone(spec.encoder)
+            return _classifier(
+                spec, backbone, nn.Linear(backbone.features, len(spec.classes)), device
+            )
         if spec.architecture in ARCHITECTURES:
             name = last_linear(module := ARCHITECTURES[spec.architecture](spec))
         else:
@@ -29,7 +35,13 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
         if head.bias is None:
             head.bias = nn.Parameter(torch.zeros(head.out_features))
     module.set_submodule(name, nn.Identity())
-    model = Classifier(inputs_of(spec), module, head).to(device)
+    return _classifier(spec, module, head, device)
+
+
+def _classifier(
+    spec: ModelSpec, backbone: nn.Module, head: nn.Module, device: torch.device
+) -> Classifier:
+    model = Classifier(inputs_of(spec), backbone, head).to(device)
     model.spec, model.task = spec, task_of(spec)
     if is_factory(spec.architecture):  # a user's `view` may not accept channels last
         model.pixels = nn.Sequential(model.pixels, _Contiguous())

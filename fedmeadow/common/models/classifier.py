@@ -14,6 +14,7 @@ from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models import heads
 from fedmeadow.common.models.roles import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.text_backbone import TOKENIZER, TextBackbone
 from fedmeadow.common.scores.decision import LIKELIEST
 from fedmeadow.common.tasks.task import Task
 
@@ -74,6 +75,8 @@ class Classifier(nn.Module):
         self.register_buffer(OFFSET, None)
         # As it was built: a method that freezes a tensor for a while changes no layout.
         self.backbone_layout = module_layout(backbone, BACKBONE)
+        if isinstance(backbone, TextBackbone):
+            self.backbone_layout[BACKBONE + TOKENIZER] = Role.FROZEN
         self.recording: object = None  # the training loop's recorded step
         self._linear_shape: tuple[int, ...] | None = None
 
@@ -87,6 +90,8 @@ class Classifier(nn.Module):
 
         With `may_thaw`, a method may train what the model itself froze, so that travels too.
         """
+        if isinstance(self.backbone, TextBackbone):
+            self.backbone.remembers, may_thaw = what == "head", False
         if may_thaw:
             frozen = self.backbone_layout.select(self.backbone_layout, Role.FROZEN)
             self.backbone_layout.update(dict.fromkeys(frozen, Role.TRAINABLE))

@@ -35,7 +35,7 @@ def make_module(spec: ModelSpec) -> nn.Module:
     if path in LIBRARIES:
         return LIBRARIES[path].module(name, spec)
     module = getattr(import_module(path), name)(
-        num_classes=task_of(spec).outputs, in_channels=spec.channels
+        num_classes=task_of(spec).outputs, in_channels=spec.table_inputs or spec.channels
     )
     if not isinstance(module, nn.Module):
         raise ValueError("it must return an nn.Module")
@@ -46,7 +46,8 @@ def adopt_module(spec: ModelSpec) -> tuple[nn.Module, str]:
     """The module, which now returns its logits alone, and the name of its head."""
     with failures_named(spec):
         module = make_module(spec)
-        images = torch.randn(2, spec.channels, spec.image_size, spec.image_size)
+        shape = spec.channels, spec.image_size, spec.image_size
+        images = torch.randn(2, *([spec.table_inputs] if spec.columns else shape))
         head, place = _find_head(module.eval(), images, task_of(spec).outputs)
     if is_factory(spec.architecture):
         with failures_named(spec, " in training mode"):
@@ -64,6 +65,7 @@ def failures_named(spec: ModelSpec, when: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         size = f" It was given images of data.image-size = {spec.image_size}."
+        size = f" It was given rows of {spec.table_inputs} inputs." if spec.columns else size
         raise InputError(
             f"model.name = '{spec.architecture}' cannot be used{when}: {explain(error)}"
             + size * isinstance(error, RuntimeError | AssertionError)

@@ -35,6 +35,7 @@ def save_model(
     if decision != LIKELIEST:
         details["decision"] = decision.model_dump()
     plain = decision.cutoff is None and spec.rendering == PLAIN and not spec.multi_label
+    plain = plain and spec.kind == "images"
     (PLAIN_MODEL_FORMAT if plain else MODEL_FORMAT).write(path, arrays, details)
 
 

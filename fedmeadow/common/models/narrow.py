@@ -12,7 +12,7 @@ def kept_channels(channels: int, width: float) -> int:
 
 
 def narrow(module: nn.Module, width: float) -> None:
-    """Replace each layer by a fresh, narrower one. Image channels and classes are never cut."""
+    """Replace each layer by a fresh, narrower one. Inputs and classes are never cut."""
     layers = [(n, m) for n, m in module.named_modules() if any(True for _ in m.parameters(False))]
     produced = 0
     for position, (name, layer) in enumerate(layers):
@@ -29,7 +29,9 @@ def narrow(module: nn.Module, width: float) -> None:
             )
         elif isinstance(layer, nn.Linear):
             # After a flatten, each channel feeds a block of inputs.
-            inputs = kept_channels(produced, width) * (layer.in_features // produced)
+            inputs = layer.in_features
+            if position:
+                inputs = kept_channels(produced, width) * (inputs // produced)
             produced, is_head = layer.out_features, position == len(layers) - 1
             narrower = nn.Linear(inputs, produced if is_head else kept_channels(produced, width))
         else:

@@ -13,6 +13,7 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
 from fedmeadow.common.models.libraries import LIBRARIES
 from fedmeadow.common.models.spec import ModelSpec, library_of
+from fedmeadow.common.models.text_hub import encoder_arrays
 from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
 from fedmeadow.common.text import printable
@@ -25,7 +26,7 @@ _OTHER_SIZE = " Set data.image-size to the size that the weights were trained at
 def with_preprocessing(experiment: Experiment) -> Experiment:
     """With the normalisation that the weights expect, so that no client has to look it up."""
     model, data = experiment.model, experiment.data
-    if not model.pretrained:
+    if not model.pretrained or data.kind == "text":
         return experiment
     mean, std = model.mean, model.std
     if isinstance(model.pretrained, str) and (spec := stored_spec(model.pretrained)):
@@ -43,6 +44,8 @@ def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
     for architecture in experiment.model.names:
         try_one_batch(spec.variant(architecture), experiment.data.strict)
     model, source = build_model(spec, experiment.seed).arrays(), experiment.model.pretrained
+    if spec.encoder:
+        return model | nest(BACKBONE, encoder_arrays(spec.architecture, unnest(BACKBONE, model)))
     if not source:
         return model
     given = _read(source) if isinstance(source, str) else _download(spec)

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
+from fedmeadow.common.config.data_table import Data, Kind
 from fedmeadow.common.config.settings import Experiment, Model, Norm
+from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.
@@ -25,7 +28,21 @@ IMAGE_SIZES = {
 _FACTORY_SIZES = (1, 224)
 _PRETRAINED_SIZE = 64  # an ImageNet network leaves a smaller image a single position
 READ_AS_GREY = "Colour images are read as grey, since the model takes one channel."
-SLICEABLE = ("cnn", "convnet", "vgg11", "resnet8", "resnet10", "resnet18", "resnet34", "resnet50")
+SLICEABLE = (
+    *("cnn", "convnet", "vgg11", "resnet8", "resnet10", "resnet18", "resnet34", "resnet50"),
+    "mlp",
+)
+TABLE_MODELS = ("linear", "mlp")
+
+
+class TextEncoder(BaseModel, frozen=True):
+    """A transformer's shape. Its weights and its tokenizer are among the model's arrays."""
+
+    config: str  # JSON, as transformers writes it
+    tokenizer_bytes: int = Field(gt=0, le=1 << 27)
+    max_tokens: int = Field(ge=3)
+    pooling: Literal["mean", "first"] = "mean"
+    lora_rank: int = Field(0, ge=0)
 
 
 class ModelSpec(BaseModel, frozen=True):
@@ -40,11 +57,20 @@ class ModelSpec(BaseModel, frozen=True):
     norm: Norm = "batch"
     rendering: Rendering = PLAIN
     multi_label: bool = False  # whether the classes are findings, each answered by yes or no
+    kind: Kind = "images"  # for any other, the image's shape and scale above mean nothing
+    columns: tuple[Column, ...] = ()  # of a table, once the clients have agreed on them
+    missing: tuple[str, ...] = ()  # `data.missing`, which holds for any later rows too
+    encoder: TextEncoder | None = None  # of texts, once the server has looked it up
 
     @model_serializer(mode="wrap")
     def _as_earlier_releases_wrote_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         unsaid = {"rendering": self.rendering == PLAIN, "multi_label": not self.multi_label}
+        unsaid |= dict.fromkeys(("kind", "columns", "missing", "encoder"), self.kind == "images")
         return {key: value for key, value in dump(self).items() if not unsaid.get(key)}
+
+    @property
+    def table_inputs(self) -> int:
+        return sum(column.inputs for column in self.columns)
 
     @property
     def cells(self) -> tuple[str, ...]:
@@ -66,13 +92,17 @@ class ModelSpec(BaseModel, frozen=True):
     def title(self) -> str:
         return f"{self.architecture} at width {self.width:g}"
 
+    def reading(self, data: Data) -> Data:
+        """`data`, with what stood for a missing value in training."""
+        return data.changed(missing=[*self.missing, *data.missing])
+
     def variant(self, architecture: str | None = None, width: float | None = None) -> "ModelSpec":
         changes = {"architecture": architecture or self.architecture, "width": width or self.width}
         return self.model_copy(update=changes)
 
 
 def is_factory(architecture: str) -> bool:
-    return re.fullmatch(r"(?!timm:|torchvision:)\w+(\.\w+)*:\w+", architecture) is not None
+    return re.fullmatch(r"(?!timm:|torchvision:|hf:)\w+(\.\w+)*:\w+", architecture) is not None
 
 
 def library_of(architecture: str) -> str | None:
@@ -81,13 +111,22 @@ def library_of(architecture: str) -> str | None:
     return found and found[1]
 
 
+def kind_taken_by(architecture: str) -> Kind | None:
+    """None for a user's own model, and for a name that is not known."""
+    if architecture in IMAGE_SIZES or library_of(architecture):
+        return "images"
+    if architecture in TABLE_MODELS:
+        return "table"
+    return "text" if architecture.startswith(HUB) and architecture != HUB else None
+
+
 def check_architecture(architecture: str, image_size: int, width: float = 1.0) -> None:
-    if architecture not in IMAGE_SIZES and not (
-        is_factory(architecture) or library_of(architecture)
-    ):
+    if not (kind_taken_by(architecture) or is_factory(architecture)):
         raise InputError(
-            f"model.name = '{architecture}' is not known. {suggest(architecture, IMAGE_SIZES)} "
-            "Other models are named 'timm:NAME', 'torchvision:NAME' or 'package.module:factory'."
+            f"model.name = '{architecture}' is not known. "
+            f"{suggest(architecture, [*IMAGE_SIZES, *TABLE_MODELS])} "
+            "Other models are named 'timm:NAME', 'torchvision:NAME', 'hf:OWNER/NAME' or "
+            "'package.module:factory'."
         )
     if width < 1 and architecture not in SLICEABLE:
         raise InputError(
@@ -122,9 +161,20 @@ def choose_spec(
     native_size: int,
     whites: Mapping[str, int] | None = None,
     multi_label: bool = False,
+    kind: Kind = "images",
 ) -> ModelSpec:
     """The experiment's first model, for data of this kind. A given mean fixes the channels."""
     model = experiment.model
+    if kind != "images":
+        return ModelSpec(
+            architecture=model.names[0],
+            classes=tuple(classes),
+            channels=1,
+            image_size=0,
+            multi_label=multi_label,
+            kind=kind,
+            missing=tuple(experiment.data.missing),
+        )
     if any(library_of(name) == "torchvision" for name in model.names):
         channels = 3
     published = bool(model.pretrained and library_of(model.names[0]))

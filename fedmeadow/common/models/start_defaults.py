@@ -24,7 +24,7 @@ _PUBLISHED = {
 
 def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, Any]:
     """`tables` are valid already, and `model` is their own. Every key that they set stays."""
-    if not model.pretrained:
+    if not model.pretrained or tables.get("data", {}).get("kind") in ("table", "text"):
         return dict(tables)
     # A file on the SuperLink's machine is not here to ask.
     source, named = str(model.pretrained), "name" in tables["model"]

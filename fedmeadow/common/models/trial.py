@@ -20,7 +20,7 @@ _MOST_UNSEEN = 0.25  # of a side; pooling often loses a row or two
 
 def try_one_batch(spec: ModelSpec, strict: bool) -> None:
     """Unless `strict`, a model that sees only a part of each image gets a note."""
-    if spec.architecture in ARCHITECTURES:
+    if spec.architecture in ARCHITECTURES or spec.kind != "images":
         return
     model, size = build_model(spec), spec.image_size
     with seeded(0):

@@ -7,8 +7,11 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Kind
 from fedmeadow.common.config.settings import Experiment, Precision
+from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.data.source import MOST_CLASSES
+from fedmeadow.common.inputs.columns import MOST_COLUMNS
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.tasks.metrics import as_cells
@@ -76,9 +79,10 @@ class Roster(BaseModel, frozen=True):
     model: ModelSpec
     precision: Precision
     device: str
-    data_digest: str  # of the pixels and labels
+    data_digest: str  # of the examples and labels
     arrangement: str  # a digest of the splits, and of the names of classes and sites
     notes: list[str]
+    caveats: list[str] = []
 
     @property
     def active(self) -> list[str]:
@@ -106,6 +110,8 @@ class SiteInfo(BaseModel, frozen=True):
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
     multi_label: bool = False
     checks_peers: bool = False  # whether it knows their keys in a secure sum by their certificates
+    kind: Kind = "images"
+    columns: list[ColumnSummary] = Field([], max_length=MOST_COLUMNS)  # unless `privacy` hides them
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

@@ -1,4 +1,4 @@
-"""From what the sites say of themselves to one list of classes and one image shape."""
+"""From what the sites say of themselves to one list of classes and one form of the inputs."""
 
 import hashlib
 import json
@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.account import columns_in_words
+from fedmeadow.common.data.agreed_inputs import agree_on_inputs
 from fedmeadow.common.data.classes import agree_on_classes, agree_on_task
+from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
@@ -16,6 +19,7 @@ from fedmeadow.common.text import some
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     infos = dict(sorted(infos.items()))
+    kind = check_kind(experiment, {name: info.kind for name, info in infos.items()})
     several = agree_on_task({name: info.multi_label for name, info in infos.items()})
     held = {name: info.classes for name, info in infos.items()}
     classes, notes = agree_on_classes(held, experiment.data.classes, natural=True)
@@ -24,10 +28,13 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     native = max(info.native_size for info in infos.values())
     channels = 3 if any(info.channels > 1 for info in infos.values()) else 1
     whites = {name: info.white for name, info in infos.items()}
-    spec = choose_spec(experiment, classes, channels, native, whites, several)
+    spec = choose_spec(experiment, classes, channels, native, whites, several, kind)
+    reports = {name: [info.columns] for name, info in infos.items() if info.samples != 0}
+    spec, said, caveats = agree_on_inputs(spec, experiment, reports, has_sites=True)
+    notes += [*columns_in_words(spec.columns), *said]
     if loose := [name for name, info in infos.items() if not info.grouped]:
         notes.append(
-            f"No groups, such as patients, at {some(loose)}: each image is split on its own."
+            f"No groups, such as patients, at {some(loose)}: each example is split on its own."
         )
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
@@ -71,4 +78,5 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         data_digest=hashlib.sha256(digests.encode()).hexdigest(),
         arrangement="",  # each site's own is in its `SiteInfo`, to which it is held
         notes=notes,
+        caveats=caveats,
     )

@@ -193,9 +193,11 @@ def _change(old: SiteInfo, new: SiteInfo) -> str | None:
     if old.classes != new.classes:
         return "class names"
     if old.data_digest != new.data_digest:
-        return "images or labels"
+        return "images or labels" if new.kind == "images" else "rows or labels"
     if old.samples != new.samples or old.arrangement not in ("", new.arrangement):
         return "split"
+    if old.columns != new.columns:
+        return "columns, or how they are read"
     if old.counts is None or new.counts is None:
         return None
     # Not the validation counts: earlier releases left a source's own validation split out.

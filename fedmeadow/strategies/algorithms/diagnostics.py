@@ -35,6 +35,8 @@ _HEAD = "head"
 
 
 def layers_of(model: Classifier) -> dict[str, nn.Module]:
+    if model.spec.kind == "text":  # its layers have a row for each token, not for each example
+        return {_HEAD: model.head}
     kinds = nn.Conv2d | nn.Linear
     found = {name: m for name, m in model.backbone.named_modules() if isinstance(m, kinds)}
     return found | {_HEAD: model.head}

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.decoded import Decoded
-from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.data.proxy import Proxy, load_proxy
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
@@ -34,6 +34,8 @@ class FedMD(LocalOnly, SubModelPolicy):
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_proxy(self.name, experiment, generator=False)
+        if experiment.data.kind == "text":
+            raise InputError("'fedmd' shares no weights, so no site would get the text encoder.")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         received = to_tensors(local.received, local.examples.device)
@@ -63,7 +65,7 @@ class FedMD(LocalOnly, SubModelPolicy):
         return last | {"next": self._sample(done + 1)}
 
     def expects(self, model: Arrays) -> Shapes:
-        count = min(self.federation.experiment.distill.samples, len(self._proxy.images))
+        count = min(self.federation.experiment.distill.samples, len(self._proxy.inputs))
         return {"logits": (count, len(self.federation.spec.classes))}
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
@@ -75,9 +77,10 @@ class FedMD(LocalOnly, SubModelPolicy):
         return build_model(spec, self.federation.experiment.seed).arrays()
 
     @cached_property
-    def _proxy(self) -> Decoded:
-        return load_proxy(self.federation.experiment.distill.proxy, self.federation.spec)
+    def _proxy(self) -> Proxy:
+        experiment = self.federation.experiment
+        return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 
     def _sample(self, number: int) -> Array:
-        experiment, images = self.federation.experiment, self._proxy.images
+        experiment, images = self.federation.experiment, self._proxy.inputs
         return sample_proxy(images, experiment.distill.samples, experiment.seed, number)

@@ -1,4 +1,4 @@
-"""Distillation on the server: the clients' models teach their aggregate, on proxy images.
+"""Distillation on the server: the clients' models teach their aggregate, on proxy examples.
 
 Each `Distiller` brings one loss term. The first of them runs one optimiser over the sum.
 """
@@ -17,8 +17,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.config.settings import GENERATOR, Distill, Experiment
-from fedmeadow.common.data.decoded import Decoded
-from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.data.proxy import Proxy, load_proxy
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.augmentation import shift
@@ -60,6 +59,11 @@ def soft_divergence(target: Tensor, scores: Tensor, temperature: float) -> Tenso
 def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
     """`generator`: whether the server has the whole models that one is trained against."""
     proxy = experiment.distill.proxy
+    if experiment.data.kind in ("table", "text") and proxy in ("", GENERATOR):
+        raise InputError(
+            f"'{method}' needs proxy examples, and the generator makes only images. Set "
+            "distill.proxy to a file of unlabelled rows."
+        )
     if not proxy or (proxy == GENERATOR and not generator):
         other = f', or to "{GENERATOR}"' if generator else ""
         raise InputError(
@@ -69,7 +73,7 @@ def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
     if proxy in experiment.data.sources:
         raise InputError(
             "distill.proxy is also in data.source, but the server must not see the clients' "
-            "examples. Choose other images."
+            "examples. Choose other ones."
         )
 
 
@@ -100,8 +104,9 @@ class Distiller(Part):
         require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
 
     @cached_property
-    def proxy(self) -> Decoded:
-        return load_proxy(self.federation.experiment.distill.proxy, self.federation.spec)
+    def proxy(self) -> Proxy:
+        experiment = self.federation.experiment
+        return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 
     def payload(self) -> Arrays:
         return {_COUNTS: np.array(True)} if self._generates else {}
@@ -221,7 +226,7 @@ class _Session:
         if settings.proxy == GENERATOR:
             yield from self._generated_steps(student, derive_seed(seed, self._round.number))
             return
-        sample = sample_proxy(self._lead.proxy.images, settings.samples, seed, self._round.number)
+        sample = sample_proxy(self._lead.proxy.inputs, settings.samples, seed, self._round.number)
         images = torch.from_numpy(sample).to(self._device)
         batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
         targets = self._teach(batches, student.pixels)
@@ -229,7 +234,10 @@ class _Session:
         draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
         for _ in range(settings.epochs):
             for batch, own in zip(batches, targets, strict=True):
-                yield student.pixels(shift(batch, settings.shift, draws)), own
+                moved = (
+                    shift(batch, settings.shift, draws) if student.spec.kind == "images" else batch
+                )
+                yield student.pixels(moved), own
 
     def _generated_steps(
         self, student: Classifier, seed: int

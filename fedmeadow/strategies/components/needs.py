@@ -15,6 +15,10 @@ def require_sgd(method: str, experiment: Experiment, reason: str) -> None:
 def require_trained_backbone(method: str, experiment: Experiment, reason: str) -> None:
     if experiment.model.tune == "head":
         raise InputError(f"'{method}' cannot be used with model.tune = \"head\": {reason}.")
+    if "linear" in experiment.model.names:
+        raise InputError(
+            f"'{method}' cannot be used with 'linear', which has no backbone: {reason}."
+        )
 
 
 def require_one_architecture(method: str, experiment: Experiment) -> None:

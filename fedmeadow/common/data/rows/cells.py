@@ -1,0 +1,157 @@
+"""A table's columns as numbers or as categories. Each distinct cell is read once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.rows.frame import as_mask, distinct
+from fedmeadow.common.data.rows.joined import Joined
+from fedmeadow.common.data.rows.numbers import Numerals
+from fedmeadow.common.data.spelling import MISSING, tidy_name
+from fedmeadow.common.errors import CellError
+from fedmeadow.common.inputs.columns import NO, YES, category_key, column_key
+from fedmeadow.common.text import some
+
+_MISSING = rf"^({MISSING}|\?+|n\.?a\.?|null|nat)$"
+_NO_NUMBER = r"^(none|nil|missing|[-.\x{2013}\x{2014}])$"  # among words, each may be a category
+_LARGEST = 1e30  # float32 holds it, and float64 its square
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """One column. The masks are over its distinct `values`, and `codes` has each row's."""
+
+    heading: str
+    values: pa.StringArray
+    codes: Array
+    data: Data
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.bincount(self.codes, minlength=len(self.values))
+
+    @cached_property
+    def numerals(self) -> Numerals:
+        return Numerals(pc.if_else(self.missing, "", self.values))
+
+    @cached_property
+    def missing(self) -> Array:
+        listed = [word.lower() + end for word in self.data.missing for end in ("", ".0", ",0")]
+        return self.matches(_MISSING) | self._among(listed)
+
+    @cached_property
+    def known(self) -> Array:
+        """If it is a column of numbers."""
+        return ~self.missing & ~self.matches(_NO_NUMBER)
+
+    @cached_property
+    def yes(self) -> Array:
+        return self._among(YES) & ~self.missing
+
+    @cached_property
+    def yes_or_no(self) -> Array:
+        return self._among(YES + NO) & ~self.missing
+
+    @cached_property
+    def is_yes_no(self) -> bool:
+        return bool((self.yes_or_no | self.matches(r"^[01]([.,]0+)?$"))[self.known].all())
+
+    @cached_property
+    def categories(self) -> tuple[list[str], Array]:
+        """Their names, and each row's place among them, or -1 if it is missing."""
+        names, places = list[str](), dict[str, int]()
+        by_value = np.full(len(self.values), -1)
+        spellings = list(map(tidy_name, self.values.to_pylist()))
+        for value in np.flatnonzero(~self.missing):
+            by_value[value] = places.setdefault(category_key(spellings[value]), len(names))
+            if len(places) > len(names):
+                names.append(spellings[value])
+        return names, by_value[self.codes]
+
+    def matches(self, pattern: str) -> Array:
+        return as_mask(pc.match_substring_regex(self._lower, pattern))
+
+    def _among(self, words: list[str] | tuple[str, ...]) -> Array:
+        return as_mask(pc.is_in(self._lower, pa.array(words, pa.string())))
+
+    @cached_property
+    def _lower(self) -> pa.StringArray:
+        return pc.utf8_lower(self.values)
+
+
+class Values:
+    """The columns of a table that may be a model's inputs."""
+
+    def __init__(self, table: Joined, headings: list[str], data: Data) -> None:
+        self.table, self.headings, self.data = table, headings, data
+        self.caveats: list[str] = []  # they grow as columns are read
+        self._cells: dict[str, Cells] = {}
+        self._numbers: dict[str, Array] = {}
+
+    def cells(self, heading: str) -> Cells:
+        if (key := column_key(heading)) not in self._cells:
+            self._cells[key] = Cells(heading, *distinct(self.table.column(heading)), self.data)
+        return self._cells[key]
+
+    def numbers(self, heading: str) -> Array:
+        """By row, with NaN for a missing one."""
+        if (key := column_key(heading)) not in self._numbers:
+            cells = self.cells(heading)
+            values = cells.numerals.values(self._mark(cells))
+            if cells.is_yes_no:
+                values[cells.yes_or_no] = cells.yes[cells.yes_or_no]
+            if (strays := cells.known & ~(np.abs(values) < _LARGEST)).any():
+                self._name_strays(cells, strays)
+            self._numbers[key] = np.where(strays, np.nan, values)[cells.codes]
+        return self._numbers[key]
+
+    def _mark(self, cells: Cells) -> str:
+        """The decimal mark, for the cells that could have either."""
+        numerals = cells.numerals
+        if not numerals.ambiguous.any():
+            return "."
+        row = int(numerals.ambiguous[cells.codes].argmax())
+        separator = self.table.place(row)[0].separator
+        # A file that stores numbers as numbers has given them a point, whatever the key says.
+        if self.data.decimal != "auto" and (separator or cells.matches(",").any()):
+            return self.data.decimal
+        marks = numerals.marks or (self._marks if separator else set())
+        if mark := min(marks) * (len(marks) == 1) if marks else numerals.usual_mark(separator):
+            return mark
+        raise CellError(
+            f"{self._cell(cells, row)}, and nothing shows whether that has decimals or thousands. "
+            'Set data.decimal to "." or ",", whichever stands before the decimals.',
+            self._place(cells, row),
+        )
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """Those of the table's columns of numbers."""
+        columns = map(self.cells, self.headings)
+        numeric = (c for c in columns if c.numerals.are_numbers[c.known].all())
+        return set[str]().union(*(cells.numerals.marks for cells in numeric))
+
+    def _name_strays(self, cells: Cells, strays: Array) -> None:
+        first, *others = np.flatnonzero(strays[cells.codes]).tolist()
+        words = some(repr(word[:40]) for word in cells.values.filter(strays)[:6].to_pylist())
+        fault = f"{self._cell(cells, first)}, which is no number."
+        fault += f" {len(others) + 1:,} of its cells are none: {words}." * bool(others)
+        if self.data.strict:
+            raise CellError(
+                f"{fault} Mend it, or list it in data.missing if it means that the value is not "
+                f"known. Or list '{cells.heading}' in data.category-columns or data.drop-columns.",
+                self._place(cells, first),
+            )
+        self.caveats.append(f"{fault} That is read as missing.")
+
+    def _cell(self, cells: Cells, row: int) -> str:
+        value = cells.values[int(cells.codes[row])].as_py()
+        return f"{self._place(cells, row)} holds {value[:40]!r}"
+
+    def _place(self, cells: Cells, row: int) -> str:
+        return f"{self.table.where(row)}: the column '{cells.heading}'"

@@ -1,0 +1,185 @@
+"""From the clients' summaries of their columns to one encoding. No row is needed."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.rows.likeness import Holders, differences
+from fedmeadow.common.data.rows.summary import FEWEST_ROWS, ColumnSummary
+from fedmeadow.common.data.spelling import misspellings
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.columns import (
+    MOST_CATEGORIES,
+    MOST_INPUTS,
+    Column,
+    category_key,
+    column_key,
+)
+from fedmeadow.common.text import some
+
+_DROP = "list it in data.drop-columns"
+_UNUSABLE = {
+    "identifiers": "they identify rows",
+    "dates": "they hold dates, which you can turn into ages or spans of days",
+    "prose": "they hold free text, on which data.text-column trains instead",
+    "many categories": f"they have over {MOST_CATEGORIES:,} categories, or one for every other row",
+}
+_TOO_RARE = f"no client has {FEWEST_ROWS} rows with a value, or with one of their categories"
+_CONSTANT = "they never vary"
+_REMARKS = {
+    "gives the label away": "alone tells the label of nearly every training row. If it is not "
+    f"known at the time of a prediction, the scores are too high: {_DROP}.",
+    "never repeats": f"is unique in every row. If it is an identifier, {_DROP}.",
+    "leading zeros": "has leading zeros, and is read as numbers. If those are codes, list it in "
+    "data.category-columns.",
+    "sentinel": "holds a number such as 999 or -999, far from its others. If that means that the "
+    "value is not known, list it in data.missing.",
+}
+
+
+@dataclass
+class Encoding:
+    columns: tuple[Column, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
+def declared_encoding(data: Data) -> Encoding:
+    """A range counts as four deviations. Nothing in it depends on anybody's rows."""
+    columns = [
+        Column(name=one.name, categories=tuple(one.categories), flagged=True)
+        if one.categories
+        else Column(
+            name=one.name,
+            mean=(one.range[0] + one.range[1]) / 2,
+            scale=(one.range[1] - one.range[0]) / 4,
+            flagged=True,
+        )
+        for one in data.columns
+    ]
+    return Encoding(_checked(columns))
+
+
+def agree_on_encoding(
+    summaries: Mapping[str, Sequence[ColumnSummary]], strict: bool, has_sites: bool
+) -> Encoding:
+    """By client. Only sites are held against each other: dealt clients differ on purpose."""
+    by_key: dict[str, dict[str, ColumnSummary]] = {}
+    for client in sorted(summaries):
+        for summary in summaries[client]:
+            by_key.setdefault(column_key(summary.name), {})[client] = summary
+    encoding, columns, left_out = Encoding(), [], dict[str, list[str]]()
+    for key, holders in sorted(by_key.items()):
+        name, held = next(iter(holders.values())).name, {s.holds for s in holders.values()}
+        _check_one_type(name, holders)
+        if unusable := sorted(held & _UNUSABLE.keys()):
+            left_out.setdefault(_UNUSABLE[unusable[0]], []).append(name)
+            continue
+        if lacking := sorted(summaries.keys() - holders.keys()):
+            others = [other for other, own in by_key.items() if lacking[0] in own]
+            encoding.caveats.append(_lacked(name, lacking, misspellings(key, others), strict))
+        flagged = bool(lacking) or any(summary.missing for summary in holders.values())
+        column = (_of_categories if "categories" in held else _of_numbers)(name, holders, flagged)
+        if isinstance(column, str):
+            left_out.setdefault(column, []).append(name)
+            continue
+        columns.append(column)
+        encoding.caveats += _remarks(name, holders)
+        encoding.caveats += differences(name, holders) if has_sites else []
+    for reason, names in left_out.items():
+        said = f"These columns are left out, since {reason}: {some(names, 20)}."
+        harmless = reason in (_CONSTANT, _UNUSABLE["identifiers"])
+        (encoding.notes if harmless else encoding.caveats).append(said)
+    if not columns:
+        raise InputError(
+            " ".join(["No column is left to train on.", *encoding.notes, *encoding.caveats])
+        )
+    encoding.columns = _checked(columns)
+    return encoding
+
+
+def _checked(columns: list[Column]) -> tuple[Column, ...]:
+    if (inputs := sum(column.inputs for column in columns)) > MOST_INPUTS:
+        widest = sorted(columns, key=lambda column: -column.inputs)
+        raise InputError(
+            f"The columns and their categories make {inputs:,} inputs, and the limit is "
+            f"{MOST_INPUTS:,}. The most come from {some(column.name for column in widest)}. List "
+            "some in data.drop-columns."
+        )
+    return tuple(columns)
+
+
+def _check_one_type(name: str, holders: Holders) -> None:
+    words, numbers = (
+        [client for client, own in holders.items() if own.holds in kinds]
+        for kinds in (("categories", "many categories", "prose", "dates"), ("numbers",))
+    )
+    if words and numbers:
+        raise InputError(
+            f"The column '{name}' holds text at {some(words)}, and numbers at {some(numbers)}. "
+            "Write it in one way, or list it in data.category-columns or data.drop-columns."
+        )
+
+
+def _lacked(name: str, lacking: list[str], near: list[str], strict: bool) -> str:
+    fault = f"The column '{name}' is lacking at {some(lacking)}."
+    fault += f" Is it '{near[0]}' there?" if near else ""
+    if strict:
+        raise InputError(
+            f"{fault} Columns are matched by name. Rename or add it, {_DROP}, or set "
+            "data.strict = false to read it as missing there."
+        )
+    return f"{fault} It is read as missing there."
+
+
+def _remarks(name: str, holders: Holders) -> list[str]:
+    said = []
+    for remark, text in _REMARKS.items():
+        if at := [client for client, own in holders.items() if remark in own.remarks]:
+            where = f" at {some(at)}" * (len(at) < len(holders))
+            said.append(f"The column '{name}'{where} {text}")
+    return said
+
+
+def _of_numbers(name: str, holders: Holders, flagged: bool) -> Column | str:
+    """Or why it is left out."""
+    reported = [(own.known, *own.sums) for own in holders.values() if own.sums]
+    if not reported:
+        return _TOO_RARE if any(own.known for own in holders.values()) else _CONSTANT
+    count, total, squares = map(math.fsum, zip(*reported, strict=True))
+    mean = total / count
+    variance = squares / count - mean**2
+    varies = variance > max(1e-14 * mean**2, 1e-60)  # beyond rounding
+    if not (varies or flagged):
+        return _CONSTANT
+    return Column(
+        name=name,
+        mean=mean,
+        scale=math.sqrt(variance) if varies else max(abs(mean), 1.0),
+        flagged=flagged,
+        yes_no=all(own.holds in ("yes-no", "nothing") for own in holders.values()),
+    )
+
+
+def _of_categories(name: str, holders: Holders, flagged: bool) -> Column | str:
+    counts, shown = Counter[str](), {"0": "no", "1": "yes"}
+    for own in reversed(list(holders.values())):
+        for category, count in own.categories.items():
+            counts[category_key(category)] += count
+            shown[category_key(category)] = category
+        if own.holds == "yes-no" and own.sums:  # this site has seen no third answer
+            answers = {"1": round(own.sums[0]), "0": own.known - round(own.sums[0])}
+            counts.update({key: n for key, n in answers.items() if n >= FEWEST_ROWS})
+    rows = sum(own.known + own.missing for own in holders.values())
+    if not counts or counts.total() == max(counts.values()) == rows:
+        return _CONSTANT if counts else _TOO_RARE
+    if len(keys := sorted(counts)) > MOST_CATEGORIES:
+        return _UNUSABLE["many categories"]
+    return Column(
+        name=name,
+        categories=tuple(shown[key] for key in keys),
+        shares=tuple(counts[key] / rows for key in keys),
+        flagged=flagged,
+    )

@@ -1,0 +1,48 @@
+"""The files of a source of rows. Nothing is read here."""
+
+import os
+from pathlib import Path
+
+from fedmeadow.common.data.columns import split_in
+from fedmeadow.common.data.images import is_image
+from fedmeadow.common.data.read_idx import IDX_NAME
+from fedmeadow.common.data.source import list_files
+
+PARQUET = ".parquet"
+EXCEL = (".xlsx", ".xlsm")
+_SURE = (".csv", ".tsv", ".jsonl", PARQUET, *EXCEL)
+_LOOSE = (".data", ".dat", ".tab", ".txt")  # in a folder, these may well be a read-me
+
+
+def row_files(root: Path) -> list[Path]:
+    """The file, or a folder's. None if it holds images, or nothing that has rows."""
+    if root.is_file():
+        return [root] if root.suffix.lower() in _SURE + _LOOSE else []
+    if not root.is_dir() or _holds_images(root):
+        return []
+    files = [
+        file
+        for file in list_files(root)
+        if not file.name.startswith("~$")  # Excel's mark of an open workbook
+        and "submission" not in file.stem.lower()
+    ]
+    if sure := [file for file in files if file.suffix.lower() in _SURE]:
+        return sure
+    loose = [file for file in files if file.suffix.lower() in _LOOSE]
+    return [f for f in loose if f.suffix.lower() != ".txt" or split_in(f.stem)]
+
+
+def split_of(root: Path, file: Path) -> str:
+    """The split that a file's name gives, or else its folder's; or nothing."""
+    names = [file.stem, *reversed(file.relative_to(root).parts[:-1])] if root != file else []
+    return next(filter(None, map(split_in, names)), "")
+
+
+def _holds_images(root: Path) -> bool:
+    """It stops at the first one, since such a folder may hold millions."""
+    for folder, inner, names in os.walk(root, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        for file in (Path(folder, name) for name in names if not name.startswith(".")):
+            if file.suffix.lower() == ".npz" or IDX_NAME.search(file.name) or is_image(file):
+                return True
+    return False

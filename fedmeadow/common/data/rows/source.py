@@ -1,0 +1,168 @@
+"""A labelled source of rows: its files, splits, labels and columns."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Kind
+from fedmeadow.common.data.columns import usual_split
+from fedmeadow.common.data.groups import judge_column
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.rows.cells import Values
+from fedmeadow.common.data.rows.frame import distinct
+from fedmeadow.common.data.rows.joined import Joined
+from fedmeadow.common.data.rows.labels import check_no_totals, named_cells, read_labels
+from fedmeadow.common.data.rows.roles import label_headings, roles_in, text_column
+from fedmeadow.common.data.rows.splits import read_splits
+from fedmeadow.common.data.rows.stored import Contents, StoredRows
+from fedmeadow.common.data.source import Source, Split
+from fedmeadow.common.data.survey import Survey, settled, take_survey
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.inputs.columns import column_key
+from fedmeadow.common.text import some
+
+_SPLITS = ("train", "test", "val")
+
+
+class RowSource:
+    """It answers as a `CachedSource` does. Rows are quick to read, so no cache holds them."""
+
+    def __init__(self, name: str, kind: Kind, reading: Reading) -> None:
+        self._name, self._reading, self.kind = name, reading, kind
+        frames, self._notes = read_splits(name, label_headings(reading), reading, labelled=True)
+        self._by_file = [split for split, _ in frames]
+        self._table = table = Joined(name, [frame for _, frame in frames])
+        self._notes += [note for frame in table.frames for note in frame.notes]
+        self._roles = roles_in(table, reading)
+        if not self._roles.labels:
+            raise InputError(
+                f"{name} has no column 'label'. Name one with data.label-column. It has: "
+                f"{some(table.headings, 30)}."
+            )
+        if not len(table):
+            raise InputError(f"{name} has headings, and no rows.")
+        check_no_totals(table)
+        features = self._roles.features
+        if kind == "text":
+            features = [text_column(table, features, reading)]
+            self._notes += _note_texts(table, features[0], self._roles.features)
+        self._values = Values(table, features, reading.data)
+
+    @property
+    def headings(self) -> list[str]:
+        return self._table.headings
+
+    @cached_property
+    def as_found(self) -> Survey:
+        return take_survey(self._name, self._source, labelled=True)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return settled(self._name, self.as_found, self._reading)
+
+    def stored(self, validation: bool = False) -> StoredRows:
+        train, test, held = self._splits
+        rows = held[self.as_found.validation.rows] if validation else np.concatenate([train, test])
+        return StoredRows(self._contents, rows)
+
+    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
+        return lambda: list(map(self._table.where, self.stored(validation).rows))
+
+    @cached_property
+    def _contents(self) -> Contents:
+        labels = self._source.train.labels
+        return Contents(self._values, self._roles.labels, self._splits[0], labels)
+
+    @cached_property
+    def _splits(self) -> list[Array]:
+        """The rows for training, test and validation."""
+        table, rows = self._table, np.arange(len(self._table))
+        owners = np.repeat(np.array(self._by_file, object), np.diff(table.starts))
+        if heading := self._roles.named.get("split"):
+            cells = named_cells(table, heading, "split", rows, self._reading)
+            usual = {cell: usual_split(cell) for cell in set(cells)}
+            named, owners = owners, np.array([usual[cell] for cell in cells], object)
+            if (
+                len(set(named)) > 1
+                and (named != owners).any()
+                and not self._reading.column("split")
+            ):
+                raise InputError(
+                    f"{self._name} has its splits in a column, and others in the names of its "
+                    "files. To go by the column, name it with data.split-column."
+                )
+        train, test, held = (rows[owners == split] for split in _SPLITS)
+        if len(test) and self._is_unlabelled(test, train):
+            self._notes.append(f"Left out of {self._name}, as they have no labels: its test rows.")
+            test = test[:0]
+        return [train, test, held] if len(test) or self._has_empty_test else [train, held, test]
+
+    @property
+    def _has_empty_test(self) -> bool:
+        """A test file without rows says that nothing is to be held out."""
+        files = zip(self._by_file, self._table.frames, strict=True)
+        return any(split == "test" and not len(frame) for split, frame in files)
+
+    def _is_unlabelled(self, test: Array, train: Array) -> bool:
+        """As in a competition, which keeps those labels to itself."""
+        labels = self._table.column(self._roles.labels[0])
+        tested, trained = (set(distinct(labels.take(own))[0].to_pylist()) for own in (test, train))
+        return bool(trained) and not self._reading.several and tested <= {"", "-1", "?"} - trained
+
+    @cached_property
+    def _source(self) -> Source:
+        table, splits, named = self._table, self._splits, self._roles.named
+        targets = read_labels(table, self._roles.labels, splits, self._reading)
+
+        def split(rows: Array, labels: Array) -> Split:
+            def cells(meaning: str) -> list[str]:
+                if meaning not in named:
+                    return []
+                return list(named_cells(table, named[meaning], meaning, rows, self._reading))
+
+            return Split(labels, lambda: iter(()), cells("site"), cells("group"))
+
+        train, test, held = map(split, splits, targets.labels)
+        return Source(
+            targets.classes,
+            train,
+            test if len(splits[1]) or self._has_empty_test else None,
+            (*self._notes, *targets.notes),
+            ranked_groups=all(frame.ranked_groups for frame in table.frames),
+            validation=held if len(splits[2]) else None,
+            basis=self._basis(),
+            doubts=tuple(self._doubts()),
+        )
+
+    def _basis(self) -> str:
+        texts = {"text": self._values.headings[0]} if self.kind == "text" else {}
+        named = {"label": "', '".join(self._roles.labels)} | texts | self._roles.named
+        return some((f"{meaning}s from '{heading}'" for meaning, heading in named.items()), 9)
+
+    def _doubts(self) -> list[str]:
+        """On columns that look like a patient's number."""
+        if "group" in self._roles.named or self._reading.column("group") == NONE:
+            return []
+        splits, doubts = np.full(len(self._table), "test", object), []
+        splits[self._splits[0]] = "train"
+        for heading in self._table.headings:
+            if heading in (*self._roles.labels, *self._roles.named.values()):
+                continue
+            kinds = len(distinct(cells := self._table.column(heading, everywhere=False))[0])
+            if max(10, len(cells) / 20) <= kinds < len(cells) and not self._is_listed(heading):
+                doubts += judge_column(self._name, heading, cells.to_pylist(), splits.tolist())
+        return doubts
+
+    def _is_listed(self, heading: str) -> bool:
+        return column_key(heading) in map(column_key, self._reading.data.category_columns)
+
+
+def _note_texts(table: Joined, heading: str, features: list[str]) -> list[str]:
+    unused = [other for other in features if other != heading]
+    empty = [row for row, text in enumerate(table.column(heading).to_pylist()) if not text]
+    notes = [f"Columns of {table.name} that are not used: {some(unused)}."] * bool(unused)
+    if empty:
+        notes.append(f"{len(empty):,} texts are empty, the first at {table.where(empty[0])}.")
+    return notes

@@ -1,0 +1,85 @@
+"""The frames of a source, each with the split that its name gives it."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
+from fedmeadow.common.data.columns import usual_split
+from fedmeadow.common.data.read_hub import load_hub
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.rows.files import row_files, split_of
+from fedmeadow.common.data.rows.frame import Frame
+from fedmeadow.common.data.rows.headings import Wanted
+from fedmeadow.common.data.rows.read_frame import arrow_frame, read_frame
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.text import some
+
+
+def read_splits(
+    name: str, wanted: Wanted, reading: Reading, labelled: bool
+) -> tuple[list[tuple[str, Frame]], list[str]]:
+    """And notes on the files that are left out. Unless `labelled`, only those for training."""
+    if name in TABLES:
+        return [("train", _breast_cancer())], []
+    found: dict[Path | Frame, str]
+    if name.startswith(HUB):
+        found = _hub_frames(name)
+    else:
+        found = {file: split_of(Path(name), file) for file in _files(name)}
+    if reading.column("split"):  # a column, or nothing, says how to split
+        found = dict.fromkeys(found, "train")
+    trains = "train" in found.values()
+    splits = {one: own or "train" for one, own in found.items() if own or not trains}
+    reasons = {one: "as neither train nor test" for one in found if one not in splits}
+    frames = []
+    for one, split in splits.items():
+        if labelled or split == "train" or "train" not in splits.values():
+            frame = read_frame(one, wanted) if isinstance(one, Path) else one
+            if labelled and trains and split == "test" and not wanted.is_in(frame.headings):
+                reasons[one] = "since it has no labels"
+            else:
+                frames.append((split, frame))
+    left_out = (
+        f"{one if isinstance(one, Path) else one.file}, {why}" for one, why in reasons.items()
+    )
+    return frames, [f"Left out: {some(left_out, separator='; ')}."] * bool(reasons)
+
+
+def _files(name: str) -> list[Path]:
+    root = Path(name)
+    if name not in BUILT_IN and not root.exists():
+        raise InputError(
+            f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
+            + suggest(root.name, TABLES)
+        )
+    if name in BUILT_IN or not (files := row_files(root)):
+        raise InputError(
+            f"{name} holds no table or texts. Those are read from CSV, Parquet, Excel and JSON "
+            "Lines files, or a folder of them without images."
+        )
+    return files
+
+
+def _hub_frames(name: str) -> dict[Path | Frame, str]:
+    return {
+        arrow_frame(
+            Path(f"{name}, {title}"), split.with_format("arrow")[:], _names(split.features)
+        ): usual_split(title)
+        for title, split in load_hub(name).items()
+    }
+
+
+def _names(features: dict[str, object]) -> dict[str, list[str]]:
+    return {heading: getattr(kind, "names", []) for heading, kind in features.items()}
+
+
+def _breast_cancer() -> Frame:
+    """Breast Cancer Wisconsin (Diagnostic), which ships with scikit-learn."""
+    from sklearn.datasets import load_breast_cancer
+
+    found = load_breast_cancer()
+    columns = dict(zip(map(str, found.feature_names), np.array(found.data.T), strict=True))
+    table = pa.table(columns | {"label": found.target})
+    return arrow_frame(Path(TABLES[0]), table, {"label": list(map(str, found.target_names))})

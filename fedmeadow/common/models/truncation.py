@@ -1,0 +1,30 @@
+"""Texts that are longer than a model reads."""
+
+from torch import Tensor
+
+from fedmeadow.common.inputs.examples import Stream, Values, chunks
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.text_backbone import TextBackbone
+
+TRUNCATED = "truncated_texts"  # among a client's numbers at the release, and in the summary
+
+
+def count_truncated(model: Classifier, inputs: Values | Stream) -> int:
+    if not isinstance(backbone := model.backbone, TextBackbone):
+        return 0
+    batches = chunks(inputs, model.inputs.chunk)
+    return sum(backbone.count_truncated(one) for one in batches if isinstance(one, Tensor))
+
+
+def note_truncated(model: Classifier, inputs: Values | Stream) -> list[str]:
+    return truncated_in_words(count_truncated(model, inputs), model.spec)
+
+
+def truncated_in_words(count: int, spec: ModelSpec) -> list[str]:
+    if not (count and spec.encoder):
+        return []
+    return [
+        f"{count:,} texts are truncated: the model reads only the first "
+        f"{spec.encoder.max_tokens} tokens of each (model.max-tokens)."
+    ]

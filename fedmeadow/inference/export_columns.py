@@ -1,0 +1,61 @@
+"""Gives a table's ONNX model one input for each column, with the categories as text."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fedmeadow.common.errors import InputError, import_extra
+from fedmeadow.common.inputs.columns import NO, YES, Column, category_key
+from fedmeadow.common.inputs.table import UNKNOWN
+
+ROWS = "rows"  # the input of the model as PyTorch exports it
+_INNER = "fedmeadow/"  # in front of every name but the inputs and outputs
+_MISSING = ("", "?", "na", "n/a", "nan", "null")
+_ML = "ai.onnx.ml"
+
+
+def with_named_columns(exported: Any, columns: Sequence[Column], missing: Sequence[str]) -> Any:
+    onnx = import_extra("onnx", "onnx", "Export")
+    make, kinds = onnx.helper, onnx.TensorProto
+    for name in {column.name for column in columns} & {one.name for one in exported.graph.output}:
+        raise InputError(
+            f"The column '{name}' has the name of an output. Rename it, and train anew."
+        )
+    model = onnx.compose.add_prefix(exported, _INNER, rename_outputs=False)
+    axis, inputs, nodes = f"{_INNER}second axis", [], []
+    model.graph.initializer.append(make.make_tensor(axis, kinds.INT64, [1], [1]))
+    parts = [f"{_INNER}column {place}" for place in range(len(columns))]
+    for column, part in zip(columns, parts, strict=True):
+        kind, cells = kinds.STRING if column.categories else kinds.FLOAT, column.name
+        inputs.append(make.make_tensor_value_info(column.name, kind, ["batch"]))
+        if column.categories:
+            codes, cells = _codes(column, missing), f"{part} codes"
+            lookup = {"keys_strings": list(codes), "values_floats": list(codes.values())}
+            nodes.append(
+                make.make_node(
+                    "LabelEncoder",
+                    [column.name],
+                    [cells],
+                    domain=_ML,
+                    default_float=UNKNOWN,
+                    **lookup,
+                )
+            )
+        nodes.append(make.make_node("Unsqueeze", [cells, axis], [part]))
+    nodes += [make.make_node("Concat", parts, [_INNER + ROWS], axis=1), *model.graph.node]
+    for field, values in ((model.graph.input, inputs), (model.graph.node, nodes)):
+        del field[:]
+        field.extend(values)
+    model.opset_import.append(make.make_opsetid(_ML, 2))
+    return model
+
+
+def _codes(column: Column, missing: Sequence[str]) -> dict[str, float]:
+    """ONNX compares text exactly, so each category is listed in its usual spellings."""
+    named = dict.fromkeys((*_MISSING, *missing), math.nan)
+    for code, name in enumerate(column.categories):
+        key = category_key(name)
+        same = {"1": YES, "0": NO}.get(key, ())
+        named |= dict.fromkeys((name, key, *same), float(code))
+    cases = (str.lower, str.upper, str.title, str.capitalize, str)
+    return {"NaN": math.nan} | {case(name): code for case in cases for name, code in named.items()}
