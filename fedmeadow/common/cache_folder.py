@@ -1,6 +1,7 @@
 """Where the cache is, what it holds, and what of that can go."""
 
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedmeadow.common.config.sources import HUB
+from fedmeadow.common.config.sources import DOWNLOADS, HUB
 from fedmeadow.common.errors import InputError
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
@@ -49,7 +50,7 @@ def list_cache() -> list[CacheEntry]:
     """The most recently used first."""
     entries = []
     for kind in (DECODED, DOWNLOADED, HANDED):
-        for folder in filter(Path.is_dir, (cache_folder() / kind).glob("*")):
+        for folder in filter(_is_ours, (cache_folder() / kind).glob("*")):
             with suppress(FileNotFoundError):  # another process has just changed it
                 size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
                 source = {DOWNLOADED: f"{folder.name} (download)", HANDED: "(from Python)"}.get(
@@ -60,6 +61,13 @@ def list_cache() -> list[CacheEntry]:
                 idle = time.time() - (file if marked else folder).stat().st_mtime
                 entries.append(CacheEntry(folder, source, size, max(idle, 0) / _DAY))
     return sorted(entries, key=lambda entry: entry.idle_days)
+
+
+def _is_ours(folder: Path) -> bool:
+    """The cache may be set to a folder in which the user keeps downloads of their own."""
+    if folder.parent.name == DOWNLOADED:
+        return folder.name in DOWNLOADS and folder.is_dir()
+    return bool(re.fullmatch(r"[0-9a-f]{24}", folder.name)) and folder.is_dir()
 
 
 def prune_cache(days: float, everything: bool = False) -> list[CacheEntry]:

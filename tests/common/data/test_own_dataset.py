@@ -116,6 +116,10 @@ def test_the_cache_is_listed_and_pruned(tmp_path, monkeypatch):
     assert ("kept/all.npz" in cache("list"), "lost/all.npz" in cache("list")) == (True, False)
     cache("prune", "--days", "0")
     assert "holds 0.0 kB" in cache("list")
+    for name in ("decoded/notes", "downloads/thesis", "downloads/mnist"):
+        (tmp_path / "cache" / name).mkdir(parents=True)
+    cache("prune", "--all")
+    assert sorted(folder.name for folder in tmp_path.glob("cache/*/*")) == ["notes", "thesis"]
 
 
 def test_a_full_disk_is_named_before_and_while_writing(tmp_path, monkeypatch):
