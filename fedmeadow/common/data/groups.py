@@ -21,9 +21,9 @@ _FEW = 10
 
 
 def judge_column(
-    origin: object, heading: str, values: Sequence[str], splits: Sequence[str]
+    origin: object, heading: str, values: Sequence[str], splits: Sequence[str], notes: list[str]
 ) -> list[str]:
-    """A doubt, if a column that is not used looks like a group that a split would divide."""
+    """A doubt, if a column that is not used looks like a group. A clean split makes it a note."""
     known = [value for value in values if value]
     distinct, key = set(known), heading_key(heading)
     is_unit = re.fullmatch(rf"({_UNITS})s?", key) or (
@@ -37,13 +37,21 @@ def judge_column(
         return []
     trained = {value for value, split in zip(values, splits, strict=True) if split == "train"}
     scored = {value for value, split in zip(values, splits, strict=True) if split != "train"}
-    if scored - {""} and not distinct & trained & scored:
-        return []
-    return [
+    apart = scored - {""} and not distinct & trained & scored
+    harm = "one group is both trained and tested on, and the scores are too high"
+    if apart:
+        harm = "the intervals are too narrow" + ", and data.validation divides groups" * bool(
+            trained
+        )
+    said = (
         f"The column '{heading}' of {origin} looks like a group: {len(known):,} examples share "
-        f"{len(distinct):,} values. If it is ignored, one group is both trained and tested on, and "
-        f'the scores are too high. Set data.group-column = "{heading}", or "none" if it is none.'
-    ]
+        f"{len(distinct):,} values. If it is ignored, {harm}. "
+        f'Set data.group-column = "{heading}", or "none" if it is none.'
+    )
+    if apart and trained:
+        notes.append(said)
+        return []
+    return [said]
 
 
 def number_groups(

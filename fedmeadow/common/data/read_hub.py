@@ -78,7 +78,7 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
         if not (reading.column("group") or "group" in columns or heading in columns.values())
         if isinstance(kind, datasets.Value) and "binary" not in kind.dtype
         for cells in [[str(v) * (v is not None) for t in tables.values() for v in t[heading]]]
-        for doubt in judge_column(name, heading, cells, splits)
+        for doubt in judge_column(name, heading, cells, splits, notes)
     ]
     return Source(
         classes,

@@ -94,7 +94,9 @@ def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entr
     splits = [entries[file].split for file in rows if file]
     for place in free:
         values = ["" if is_missing(row[place]) else row[place] for row in rows.values()]
-        listing.doubts += judge_column(table.file, table.headings[place], values, splits)
+        listing.doubts += judge_column(
+            table.file, table.headings[place], values, splits, listing.notes
+        )
 
 
 def _read_rows(

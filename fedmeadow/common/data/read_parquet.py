@@ -68,6 +68,8 @@ def read_parquet(
     unused = [file for file in tables if file not in files + held]
     for left, why in ((hidden, "since they have no labels"), (unused, "as neither train nor test")):
         notes += [f"Left out, {why}: {some(str(file.path) for file in left)}."] * bool(left)
+    is_settled = groups[0] or reading.column("group") == NONE
+    doubts = () if is_settled else _doubts(root, files, owners, notes)
     return Source(
         classes,
         made[0],
@@ -75,7 +77,7 @@ def read_parquet(
         (*notes, *merged),
         ranked_groups=all(RANKED in (file.schema.metadata or {}) for file in files),
         validation=validation,
-        doubts=() if groups[0] or reading.column("group") == NONE else _doubts(root, files, owners),
+        doubts=doubts,
     )
 
 
@@ -99,12 +101,12 @@ def _splits_in_column(root: Path, column: list[str], alone: bool) -> list[str]:
     return [usual[name] for name in column]
 
 
-def _doubts(root: Path, files: Files, splits: list[str]) -> tuple[str, ...]:
+def _doubts(root: Path, files: Files, splits: list[str], notes: list[str]) -> tuple[str, ...]:
     doubts = []
     for heading in files[0].free_headings():
         if all(heading in file.schema.names for file in files):
             values = [str(v) * (v is not None) for file in files for v in file.column(heading)]
-            doubts += judge_column(root, heading, values, splits)
+            doubts += judge_column(root, heading, values, splits, notes)
     return tuple(doubts)
 
 

@@ -68,6 +68,18 @@ def test_halves_of_a_download_train_from_their_table_with_two_keys(halves, tmp_p
     assert quick_run(tmp_path / "run", keys | rest, resume=True) == summary
 
 
+def test_a_group_that_no_split_divides_is_still_named_for_the_intervals_sake(halves):
+    def write(splits):
+        rows = [(f"L_{n // 2}", f"I_{n:03}", NAMES[n // 2 % 3], splits[n // 30]) for n in range(60)]
+        write_rows(halves / "metadata.csv", [("lesion_id", "image_id", "label", "split"), *rows])
+
+    write(("train", "test"))
+    assert "intervals are too narrow, and data.validation divides" in notes_of(halves)
+    write(("test", "test"))
+    with pytest.raises(InputError, match=r'too narrow. Set data.group-column = "lesion_id"'):
+        load(halves)
+
+
 def test_each_doubt_has_a_key_that_settles_it(halves):
     parts = ("images_part_1", "images_part_2")
     for keys in ({"data.label-column": "none"}, {"data.classes": list(parts)}):

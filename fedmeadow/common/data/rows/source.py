@@ -125,6 +125,7 @@ class RowSource:
             return Split(labels, lambda: iter(()), cells("site"), cells("group"))
 
         train, test, held = map(split, splits, targets.labels)
+        doubts = self._doubts()  # first, since it may add notes
         return Source(
             targets.classes,
             train,
@@ -133,7 +134,7 @@ class RowSource:
             ranked_groups=all(frame.ranked_groups for frame in table.frames),
             validation=held if len(splits[2]) else None,
             basis=self._basis(),
-            doubts=tuple(self._doubts()),
+            doubts=tuple(doubts),
         )
 
     def _basis(self) -> str:
@@ -152,7 +153,9 @@ class RowSource:
                 continue
             kinds = len(distinct(cells := self._table.column(heading, everywhere=False))[0])
             if max(10, len(cells) / 20) <= kinds < len(cells) and not self._is_listed(heading):
-                doubts += judge_column(self._name, heading, cells.to_pylist(), splits.tolist())
+                doubts += judge_column(
+                    self._name, heading, cells.to_pylist(), splits.tolist(), self._notes
+                )
         return doubts
 
     def _is_listed(self, heading: str) -> bool:
