@@ -2,8 +2,8 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from fedmeadow.analysis.verdict import score_warnings
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.data.agreed_inputs import unfamiliar
@@ -28,6 +29,7 @@ from fedmeadow.common.scores.assessment import assess_here, describe
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.storage import Format
+from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import find_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.server.job import stored_experiment
@@ -37,6 +39,7 @@ from fedmeadow.strategies.contract.positive_class import positive_class
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
 _OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes", "columns")
+_OF_THE_MODEL = ("data.window", "data.resize")
 _SITES_UNUSED = 'used only with partition.scheme = "column"'
 
 
@@ -48,10 +51,15 @@ class Training:
     data_digest: str = ""
     counts: tuple[int, ...] = ()  # of each class
     left_out: str = ""
+    rename: Mapping[str, str] = field(default_factory=dict)
 
 
 def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
     for key in overrides:
+        if key in _OF_THE_MODEL:
+            raise InputError(
+                f"'{key}' cannot be set here. A model reads images as it was trained to."
+            )
         table, _, name = key.partition(".")
         if key not in _READ and (table != "data" or name in _OF_TRAINING):
             raise InputError(
@@ -84,7 +92,12 @@ def evaluate(
     return {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
-        "caveats": [*_seen(pool, rows, site, split, training), *unfamiliar(pool, rows)],
+        "caveats": [
+            *_seen(pool, rows, site, split, training),
+            *(() if settings.data.rename else _ambiguous(classes, training.rename)),
+            *_unlabelled(scores, decision),
+            *unfamiliar(pool, rows),
+        ],
         "warnings": [*masked_classes(model), *score_warnings(scores, sites)],
         **scores,
         "sites": sites,
@@ -99,7 +112,8 @@ def _load(settings: Experiment, model: Classifier) -> Pool:
         pool = load_pool(settings, model.spec)
     except InputError as error:
         text = str(error).replace("is not among the agreed classes", "the model does not know")
-        raise InputError(text) from None
+        hint = " data.rename maps it to one of the model's." * (text != str(error))
+        raise InputError(text + hint) from None
     if not any(_SITES_UNUSED in note for note in pool.notes):
         return pool
     return _load(settings.changed(partition=settings.partition.changed(scheme="column")), model)
@@ -155,6 +169,29 @@ def _seen(
         yield "This is the data that the model was trained on, so the scores are too high."
 
 
+def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:
+    """Any other name from before the renaming is refused, as one that the model does not know."""
+    known = set(map(class_key, classes))
+    if moved := [
+        f"{old} to {new}"
+        for old, new in rename.items()
+        if class_key(old) in known - {class_key(new)}
+    ]:
+        yield (
+            f"The run renamed {some(moved)}, and this data is read with no renaming. If its labels "
+            "are written as the run's were, these scores are wrong: set the same data.rename."
+        )
+
+
+def _unlabelled(scores: Mapping[str, Any], decision: Decision) -> Iterator[str]:
+    absent = [one["name"] for one in scores["classes"] if not one["tested"]]
+    if decision.multi_label and absent:
+        yield (
+            f"No example has {some(absent)}. If nobody looked for that in this data, the mean "
+            "accuracy, specificity, predictive values and calibration error are wrong."
+        )
+
+
 def open_model(
     path: Path, client: str | None, width: float | None, factory: str | None
 ) -> tuple[Classifier, Training]:
@@ -164,9 +201,11 @@ def open_model(
     if not (summary := folder.config.is_file() and folder.completed_summary()):
         return model, Training(file_digest(file))
     counts = tuple(one["samples"] for one in summary["classes"])
-    left_out = read_tables(folder.config, {}).get("partition", {}).get("leave-out", "")
+    tables = read_tables(folder.config, {})
+    left_out = tables.get("partition", {}).get("leave-out", "")
+    rename = Data.model_validate({"rename": tables.get("data", {}).get("rename", {})}).rename
     data = (summary.get("inputs") or {}).get("data", "")
-    return model, Training(file_digest(file), data, counts, left_out)
+    return model, Training(file_digest(file), data, counts, left_out, rename)
 
 
 def evaluate_left_out(folder: RunFolder) -> dict[str, Any]:

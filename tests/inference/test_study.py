@@ -142,6 +142,28 @@ def test_evaluate_knows_the_training_data_and_matches_classes_by_name(root, tmp_
         api.evaluate(root / "run", write_class_folders(tmp_path / "b", {"moles": 2}), **OURS)
     with pytest.raises(InputError, match=r"does not read 'data\.limit'"):
         api.evaluate(root / "run", tmp_path / "a", {"data.limit": 3}, **OURS)
+    with pytest.raises(InputError, match=r"'data\.window' cannot be set here"):
+        api.evaluate(root / "run", tmp_path / "a", {"data.window": "image"}, **OURS)
+
+
+def test_evaluate_says_when_the_run_gave_a_name_another_meaning(tmp_path):
+    swapped = {"data.rename": {"0": "1", "1": "0"}}
+    source = write_class_folders(tmp_path / "data", {"0": 10, "1": 10})
+    short = {"data.source": source, "method": "lda", "rounds": 0, "partition.clients": 1}
+    quick_run(tmp_path / "run", short | swapped)
+    plain, renamed = (
+        api.evaluate(tmp_path / "run", source, keys, **OURS) for keys in ({}, swapped)
+    )
+    assert (plain["accuracy"], renamed["accuracy"]) == (0, 1)
+    assert "renamed 0 to 1, 1 to 0" in plain["caveats"][0]
+    assert not any("renamed" in text for text in renamed["caveats"])
+
+
+def test_evaluate_says_when_the_data_never_has_a_finding(tmp_path):
+    source = write_class_folders(tmp_path / "data", {"a": 8, "b": 8, "a|b": 8})
+    quick_run(tmp_path / "run", {"data.source": source, "rounds": 1, "partition.clients": 1})
+    outside = write_class_folders(tmp_path / "outside", {"a": 3, "No Finding": 3})
+    assert "No example has b." in api.evaluate(tmp_path / "run", outside, **OURS)["caveats"][0]
 
 
 def test_evaluate_takes_a_source_that_holds_only_tests(root, tmp_path):
