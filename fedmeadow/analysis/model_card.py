@@ -115,6 +115,8 @@ def _sent(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[s
 
 
 def _scores(scores: Mapping[str, Any], sites: Sequence[Mapping[str, Any]]) -> list[str]:
+    if scores["accuracy"] is None and (scores.get("privacy") or {}).get("epsilon"):
+        return ["The sites kept their scores to themselves."]
     if "baseline" not in scores:
         return ["This run is of an earlier release. `fedmeadow evaluate` gives it such scores."]
     blocks = [*_sentences(headline(scores)), *_sentences(gains(scores, sites))]
@@ -128,7 +130,7 @@ def _limits(record: Record, external: Mapping[str, Mapping[str, Any]]) -> Iterat
     yield from (*record.caveats, *summary.get("warnings", ()))
     for title, own in external.items():
         yield from (f"{title}: {text}" for text in (*own["caveats"], *own["warnings"]))
-    if not external:
+    if not external and summary["accuracy"] is not None:
         yield "The test examples come from the sites that trained the model, not from a new one."
     if summary.get("tested") and summary["tested_groups"] == summary["tested"]:
         yield "No two test examples are known to share a patient. If some do, the scores flatter."

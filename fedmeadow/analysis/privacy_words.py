@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 NO_PRIVACY = "The server read each client's update, counts and scores."
+_SERVER_ADDED_NOISE = "The server read the updates and added the noise, so it had to be trusted."
 
 
 def hides_clients(summary: Mapping[str, Any]) -> bool:
@@ -12,7 +13,16 @@ def hides_clients(summary: Mapping[str, Any]) -> bool:
 
 def describe_privacy(summary: Mapping[str, Any]) -> Iterator[str]:
     """Nothing for a run without any, as of an earlier release."""
-    if (summary.get("privacy") or {}).get("secure"):
+    privacy = summary.get("privacy") or {}
+    if privacy.get("epsilon") is not None:
+        unit = "client as a whole" if privacy["unit"] == "client" else "training example"
+        trusts = privacy["unit"] == "client" and not privacy["secure"]
+        yield (
+            f"Differential privacy for each {unit}: epsilon {privacy['epsilon']:g} was spent, at "
+            f"delta {privacy['delta']:g}. "
+            + (_SERVER_ADDED_NOISE if trusts else "The clients added the noise themselves.")
+        )
+    if privacy.get("secure"):
         yield (
             "With secure sums, the server got nothing but totals over the clients. Each client's "
             "own counts and scores stayed there."

@@ -199,6 +199,8 @@ def _conclude(record: Record) -> Iterator[str]:
     key = summary.get("score") or _earlier_lead(record)
     if summary["accuracy"] is not None:
         yield from _global_model(summary, key)
+    elif (summary.get("privacy") or {}).get("epsilon"):
+        yield "There is no global score. Under a privacy budget, real sites keep theirs."
     else:
         yield "There is no global score: the method has no global model, or there is no test data."
     yield from summary.get("warnings", ())

@@ -99,6 +99,10 @@ def join(
     min_sites: Annotated[
         int, typer.Option(min=2, help="Refuse a secure sum that may cover fewer sites.")
     ] = 2,
+    max_epsilon: Annotated[
+        float | None, typer.Option(help="Require differential privacy: this much for all runs.")
+    ] = None,
+    max_delta: Annotated[float, typer.Option(help="With --max-epsilon, for each run.")] = 1e-5,
     stay: Annotated[bool, typer.Option("--stay", help="Serve run after run.")] = False,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
@@ -113,6 +117,7 @@ def join(
     own = {"name": connection.name, "data": data, "state": str(state or "")}
     terms = {"factories": factory or "", "methods": methods, "min-count": min_count}
     terms |= {"require": require or "", "min-sites": min_sites}
+    terms |= {"max-epsilon": max_epsilon, "max-delta": max_delta}
     own["bundle"] = str(bundle.resolve()) if bundle else ""
     own["reading"] = json.dumps(parse_overrides(overrides or []), default=str)
     site = SiteSettings.of(own | terms | {"max-width": max_width})

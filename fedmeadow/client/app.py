@@ -3,7 +3,8 @@
 A bare SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from logging import DEBUG, ERROR, INFO
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
@@ -12,7 +13,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 
-from fedmeadow.client.failures import describe_failure
+from fedmeadow.client.failures import describe_failure, told_to_server
 from fedmeadow.client.frozen_store import frozen_for
 from fedmeadow.client.journal import Entry
 from fedmeadow.client.node import Node
@@ -20,6 +21,7 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.notices import tell
+from fedmeadow.common.privacy.accountant import accounting_library
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
@@ -64,7 +66,8 @@ def describe(message: Message, context: Context) -> Message:
         setup = setup_in(message)
         if site := SiteSettings.of(context.node_config):
             site.terms.check_experiment(setup.experiment)
-            info, federation = describe_site(site, setup.experiment)
+            with _discreetly(site, setup):
+                info, federation = describe_site(site, setup.experiment)
             for note in (*federation.caveats, *federation.notes):
                 log(INFO, "%s", escape_controls(note))
             key, text = SITE_INFO, info.model_dump_json()
@@ -74,6 +77,22 @@ def describe(message: Message, context: Context) -> Message:
         who = context.node_config.get("name") or "A node"
         return _failure(message, f"{who} could not load the experiment: {explain(error)}")
     return Message(RecordDict({key: ConfigRecord({key: text})}), reply_to=message)
+
+
+@contextmanager
+def _discreetly(site: SiteSettings, setup: RunSetup) -> Iterator[None]:
+    """What a site can refuse without a look at its data comes first, and is said in full."""
+    if not (privacy := setup.experiment.privacy).hides_clients:
+        yield
+        return
+    site.adopt(setup.experiment)
+    if privacy.epsilon:
+        accounting_library()
+        site.privacy_ledger(setup.experiment, setup.run).account()
+    try:
+        yield
+    except Exception as error:
+        raise told_to_server(error) from None
 
 
 @app.query("refuse")
@@ -111,6 +130,8 @@ def serve(message: Message, context: Context) -> Message:
             return Message(Error(wire.STORAGE_FAILED, f"{name}: {reply}"), reply_to=message)
         if isinstance(reply, Exception):
             log(INFO if site else DEBUG, "%s failed", name, exc_info=reply)
+            if site and setup.experiment.privacy.hides_clients and kind != wire.KEYS:
+                reply = told_to_server(reply)
         elif site and kind == wire.RELEASE:
             log(INFO, "The released model and this site's own are in %s", node.folder(name))
         replies[name] = describe_failure(reply) if isinstance(reply, Exception) else reply

@@ -3,7 +3,9 @@
 import traceback
 from types import FrameType
 
-from fedmeadow.common.errors import InputError, RunError, explain
+from fedmeadow.client.state import StorageError
+from fedmeadow.common.errors import InputError, PrivacyError, RunError, explain
+from fedmeadow.common.notices import tell
 
 _MOST_FRAMES = 3  # a reason has a few hundred characters
 
@@ -18,6 +20,14 @@ def describe_failure(error: Exception) -> str:
     places = traceback.StackSummary.extract(own[-_MOST_FRAMES:])
     lines = (f'File "{at.filename}", line {at.lineno}, in {at.name}: {at.line}' for at in places)
     return f"{explain(error)[:200].rstrip('.')}. Traceback: {'; '.join(lines)}"
+
+
+def told_to_server(error: Exception) -> Exception:
+    """Under `[privacy]`. An error may name a file or a value, so it is said at the site."""
+    if isinstance(error, PrivacyError | StorageError):
+        return error
+    tell(explain(error))
+    return RunError("It failed. Under [privacy] the cause is shown only at the site.")
 
 
 def _package_of_part(frame: FrameType) -> str:

@@ -69,6 +69,8 @@ class Entry:
             return f"Failed: {self.error}"
         if "description" in line:
             secure = ", with secure sums" * experiment.privacy.secure
+            if (privacy := experiment.privacy).epsilon:
+                secure += f", at epsilon {privacy.epsilon:g} for each {privacy.unit}"
             counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
             counts += ", and a report on each column" * bool(line["description"].get("columns"))
             return (

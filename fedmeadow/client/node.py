@@ -12,7 +12,7 @@ from fedmeadow.client.journal import keep_scores
 from fedmeadow.client.secure_share import SecureShare
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.handshake import RunSetup
@@ -89,7 +89,7 @@ class Node:
             raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
         if self._site:
             self._site.terms.check_privacy(self._setup.experiment)
-        share = SecureShare(name, self.folder(name), self._site)
+        share = SecureShare(name, self.folder(name), self._site, self._setup.experiment)
         if kind == wire.KEYS:
             return share.take_step(content)
         request = self._decoder.decode(kind, content, frozen)
@@ -128,7 +128,7 @@ class Node:
         is_total = isinstance(request, EvaluateRequest) and request.step and request.for_all
         harmless = isinstance(request, ReleaseRequest) or (is_total and not self._site)
         if self._privacy.secure and not harmless:
-            raise InputError(
+            raise PrivacyError(
                 "Under privacy.secure a client answers only in a secure sum. A Strategy's own "
                 "configure_train and configure_evaluate cannot ask for one."
             )
@@ -152,11 +152,13 @@ class Node:
     @contextmanager
     def _client(self, data: "ClientData", slot: int, batched: bool) -> Iterator["MeadowClient"]:
         from fedmeadow.client.numpy_client import MeadowClient
+        from fedmeadow.client.private_client import PrivateClient
         from fedmeadow.common.device import using_threads
 
         with using_threads(self._setup.experiment.train.threads):
             shares = batched or self._clients >= _FEWEST_TO_SHARE
-            yield MeadowClient(data, partial(self._models.model, slot) if shares else None)
+            kind = PrivateClient if data.worker.experiment.privacy.epsilon else MeadowClient
+            yield kind(data, partial(self._models.model, slot) if shares else None)
 
     @cached_property
     def _models(self) -> "PackModels":

@@ -1,12 +1,10 @@
 """A client's part in the scores, the calibration and the threshold: sums over its examples."""
 
-import hashlib
-
 import numpy as np
 
 from fedmeadow.client.scoring import logits_of
 from fedmeadow.client.worker import ClientData
-from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.arrays import Arrays, digest_of, nest, unnest
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.messages import EvaluateRequest
@@ -21,7 +19,7 @@ def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest)
     everyone = (name for name in worker.federation.holdings if name not in left_out)
     names = tuple(everyone) if request.for_all else (client.name,)
     # Several questions follow each other about one model, so its logits are kept.
-    if (digest := _digest(request)) != worker.scored_model:
+    if (digest := digest_of(request.model, request.variant)) != worker.scored_model:
         worker.scored_model, worker.scored_logits = digest, {}
     for split in wire.SPLITS:
         if given := unnest(f"{split}/", request.payloads):
@@ -34,11 +32,3 @@ def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest)
             )
             sums |= nest(f"{split}/", answer(request.step, given, outputs))
     return sums
-
-
-def _digest(request: EvaluateRequest) -> bytes:
-    digest = hashlib.sha256(request.variant.encode())
-    for name, array in request.model.items():
-        digest.update(name.encode())
-        digest.update(array.tobytes())
-    return digest.digest()

@@ -15,7 +15,8 @@ from flwr.app import RecordDict
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import own_files
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError, PrivacyError, RunError
 from fedmeadow.common.privacy.identity import Identity
 from fedmeadow.common.privacy.secure_session import Secrets, Session
 from fedmeadow.common.privacy.secure_steps import Confirm, Mask, Said, Setup, Share, read_step
@@ -31,6 +32,7 @@ class SecureShare:
     name: str
     folder: Path
     site: SiteSettings | None
+    experiment: Experiment
 
     def take_step(self, request: RecordDict) -> RecordDict:
         """One of the steps that carry only keys, shares and signatures."""
@@ -54,13 +56,21 @@ class SecureShare:
 
     def mask(self, kind: str, request: RecordDict, answer: Callable[[int], Arrays]) -> RecordDict:
         """`answer` is told the fewest clients that the sum can have."""
+
+        def own_answer() -> Arrays:
+            try:
+                return answer(session.secrets.setup.threshold)
+            except InputError:
+                raise
+            except ValueError as error:  # it may depend on the data, unlike a refusal
+                raise RunError(str(error)) from error
+
         with _refusing():
             if not isinstance(step := read_step(wire.step_in(request)), Mask):
                 raise ValueError("this step comes with no request")
             session = self._load()
-            digest = _request_digest(kind, request) if session.identity else b""
-            threshold = session.secrets.setup.threshold
-            said, words = session.mask(step, digest, lambda: answer(threshold))
+            digest = _request_digest(kind, request, self.experiment) if session.identity else b""
+            said, words = session.mask(step, digest, own_answer)
         reply = self._reply(session, said)
         reply[wire.MASKED] = wire.to_record({wire.MASKED: words})
         return reply
@@ -95,13 +105,17 @@ def _refusing() -> Iterator[None]:
     except InputError:
         raise
     except ValueError as error:
-        raise RunError(f"It left the secure sum: {error}") from None
+        raise PrivacyError(f"It left the secure sum: {error}") from None
 
 
-def _request_digest(kind: str, request: RecordDict) -> bytes:
-    """A server that sent the others a model that cannot learn would read one site's update."""
+def _request_digest(kind: str, request: RecordDict, experiment: Experiment) -> bytes:
+    """A server that sent the others a model that cannot learn would read one site's update.
+
+    One that told them of a larger epsilon would get a sum with too little noise.
+    """
     config = {k: v for k, v in request[wire.CONFIG].items() if k != "state-version"}
     digest = hashlib.sha256(json.dumps([kind, config], sort_keys=True, default=str).encode())
+    digest.update(experiment.model_dump_json().encode())
     digest.update(str(request.get(wire.FROZEN_DIGEST)).encode())
     for key in sorted(request.array_records.keys() - {wire.FROZEN}):
         for name, array in sorted(request.array_records[key].items()):

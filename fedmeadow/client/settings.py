@@ -1,5 +1,6 @@
 """What a real site decides for itself: its node config."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,9 @@ from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.identity import Identity
+from fedmeadow.common.privacy.ledger import PrivacyLedger
 from fedmeadow.common.privacy.secure_terms import FEWEST
 from fedmeadow.common.site_names import check_name
 
@@ -30,6 +33,8 @@ class SiteSettings(Table):
     min_count: int = Field(1, ge=1)  # of a class whose statistics it will send
     require: Literal["", "secure"] = ""
     min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
+    max_epsilon: float | None = Field(None, gt=0)  # of all its runs together
+    max_delta: float = Field(1e-5, gt=0)  # of each run, if it has that limit
     bundle: str = ""  # the folder of its credentials, by which it knows its peers
     reading: str = ""  # its own keys of [data], as a JSON object
 
@@ -58,7 +63,12 @@ class SiteSettings(Table):
 
     @property
     def terms(self) -> Terms:
-        return Terms(listed_methods(self.methods), self.min_count, self.require == "secure")
+        privacy = self.require == "secure", self.max_epsilon, self.max_delta
+        return Terms(listed_methods(self.methods), self.min_count, *privacy)
+
+    def privacy_ledger(self, experiment: Experiment, run: str) -> PrivacyLedger:
+        limit = self.max_epsilon or math.inf
+        return PrivacyLedger(self.state_folder, run, Budget.of(experiment), limit)
 
     @property
     def identity(self) -> Identity | None:

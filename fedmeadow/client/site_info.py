@@ -12,15 +12,25 @@ from fedmeadow.common.data.agreed_inputs import cells_kept_here, summarise
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import import_extra
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format
 
-_DIGEST_KEY = Format("digest key", 1)
+_SITE_KEY = Format("site key", 1)
+
+
+def read_site(site: SiteSettings, adopted: Experiment, spec: ModelSpec | None) -> Federation:
+    """Under a budget the splits are secret draws.
+
+    In a split by class, or by a known seed, one example decides which of the others are trained on.
+    """
+    secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
+    return build_site(adopted, site.name, spec, int.from_bytes(secret))
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
     """The second stays at the site. Every example is read, so a bad one shows now."""
-    federation = build_site(site.adopt(experiment), site.name, None)
+    federation = read_site(site, site.adopt(experiment), None)
     pool, device = federation.pool, pick_device(experiment.train.device)
     with cells_kept_here():
         own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
@@ -51,15 +61,19 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
 
 def _withheld(info: SiteInfo, site: SiteSettings) -> SiteInfo:
     """Under a key of the site's own, a digest shows that the data has changed, and nothing else."""
-    with own_files(site.state_folder):
-        if not (file := site.state_folder / "digest-key.safetensors").exists():
-            _DIGEST_KEY.write(file, {}, {"key": secrets.token_hex()}, private=True)
-        key = bytes.fromhex(_DIGEST_KEY.read(file)[1]["key"])
+    key = _own_key(site)
     digests = {
         name: hmac.digest(key, getattr(info, name).encode(), "sha256").hex()
         for name in ("data_digest", "arrangement")
     }
     return info.model_copy(update=digests | {"samples": info.samples and None, "counts": None})
+
+
+def _own_key(site: SiteSettings) -> bytes:
+    with own_files(site.state_folder):
+        if not (file := site.state_folder / "site-key.safetensors").exists():
+            _SITE_KEY.write(file, {}, {"key": secrets.token_hex()}, private=True)
+        return bytes.fromhex(_SITE_KEY.read(file)[1]["key"])
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:

@@ -4,9 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.config.settings import Experiment, strictest
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol.messages import Request
+from fedmeadow.strategies.contract.accountable import check_private_experiment
 from fedmeadow.strategies.registry import is_method, split_method
 
 ANY = "*"
@@ -25,13 +27,18 @@ class Terms:
     methods: frozenset[str]
     min_count: int
     secure: bool = False
+    max_epsilon: float | None = None
+    max_delta: float = 1.0
 
     def check_privacy(self, experiment: Experiment) -> None:
         """Each message names its experiment anew, so each is checked."""
         if self.secure and not experiment.privacy.secure:
-            raise InputError(
+            raise PrivacyError(
                 "The site requires secure sums of all that it sends. Set privacy.secure = true."
             )
+        check_private_experiment(experiment)
+        if self.max_epsilon:
+            self._check_budget(experiment.privacy, self.max_epsilon)
 
     def check_experiment(self, experiment: Experiment) -> None:
         self.check_privacy(experiment)
@@ -56,12 +63,30 @@ class Terms:
                 options = {"min-count": int(given)}
             self._check(name, options)
 
+    def _check_budget(self, asked: Privacy, most: float) -> None:
+        if not 0 < asked.epsilon <= most:
+            given = f"privacy.epsilon = {asked.epsilon:g}" if asked.epsilon else "none"
+            raise PrivacyError(
+                f"The site requires differential privacy with an epsilon of {most:g} at most, and "
+                f"the experiment has {given}."
+            )
+        if asked.delta > self.max_delta:
+            raise PrivacyError(
+                f"The site allows a delta of {self.max_delta:g} at most, and the experiment has "
+                f"privacy.delta = {asked.delta:g}."
+            )
+        if asked.server_adds_noise:
+            raise PrivacyError(
+                'With privacy.unit = "client" the server would get this site\'s update with no '
+                "noise, which --max-epsilon forbids. Set privacy.secure = true."
+            )
+
     def _check(self, name: str, options: Mapping[str, int]) -> None:
         if not {ANY, name} & self.methods:
             allowed = ", ".join(sorted(self.methods))
-            raise InputError(f"The site does not allow the method '{name}', only {allowed}.")
+            raise PrivacyError(f"The site does not allow the method '{name}', only {allowed}.")
         if name in _SEND_BY_CLASS and (least := options.get("min-count", 1)) < self.min_count:
-            raise InputError(
+            raise PrivacyError(
                 f"The site sends no statistics of a class with fewer than {self.min_count} "
                 f"examples, and the min-count of '{name}' is {least}."
             )

@@ -12,12 +12,12 @@ from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.leaving_out import without_site
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
-from fedmeadow.client.site_info import count_holding
+from fedmeadow.client.site_info import count_holding, read_site
 from fedmeadow.client.state import run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.sources import BUILT_IN
 from fedmeadow.common.data.account import account_of
-from fedmeadow.common.data.federation import build_federation, build_site
+from fedmeadow.common.data.federation import build_federation
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
@@ -31,11 +31,11 @@ from fedmeadow.strategies.registry import has_outside_part
 
 class Worker:
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
-        self.real = site is not None
+        self.site, self.real = site, site is not None
         self.experiment = site.adopt(setup.experiment) if site else setup.experiment
         self.device = pick_device(self.experiment.train.device)
         if site:
-            self.federation = build_site(self.experiment, site.name, setup.model)
+            self.federation = read_site(site, self.experiment, setup.model)
             self.limits = {site.name: site.max_width}
         else:
             left_out = self.experiment.partition.leave_out
@@ -48,8 +48,10 @@ class Worker:
         self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
         self._resident_bytes = 0
         # The digest of the model that is being scored, and its logits by clients and split.
-        self.scored_model = b""
+        self.scored_model = ""
         self.scored_logits: dict[tuple[tuple[str, ...], str], Array] = {}
+        # By client and model, between the two questions of the private head.
+        self.kept_features: dict[tuple[str, str], Array] = {}
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
@@ -80,6 +82,7 @@ class Worker:
             model=self.spec,
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
+            grouped=self.pool.is_grouped,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
             notes=[account_of(self.federation)] * own_data + self.federation.notes,
@@ -168,7 +171,8 @@ _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 
 def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
-    if (key := (setup.start, site)) not in _warm:
+    """A site checks each message's experiment, so its worker must be running no other."""
+    if (key := (setup.model_dump_json() if site else setup.start, site)) not in _warm:
         _warm.clear()
         _warm[key] = Worker(setup, site)
     return _warm[key]

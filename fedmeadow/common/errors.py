@@ -11,7 +11,7 @@ class InputError(ValueError):
     """The experiment, its data or its folder is wrong. The message names the cause."""
 
 
-class RefusedError(InputError):
+class PrivacyError(InputError):
     """Privacy forbids what was asked. The reason does not depend on anyone's data."""
 
 

@@ -115,6 +115,11 @@ def run_comparison(
     """
     queue = [(row, job) for row in rows for job in row.jobs]
     queue.sort(key=lambda entry: entry[1].experiment.seed)
+    if real and any(job.experiment.privacy.epsilon for _, job in queue):
+        raise InputError(
+            "With privacy.epsilon the sites send no scores, so a comparison would spend a budget "
+            "on every run and rank nothing. Compare in a simulation, on data that is public."
+        )
     checked = {job.out: (check_on_sites if real else check_current)(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
         title, known = f"{row.label}, seed {job.experiment.seed}", checked[job.out]

@@ -27,6 +27,11 @@ def diagnose(
 ) -> dict[str, Any]:
     """`run` takes the probe's settings by dotted key."""
     experiment = make_settings(tables)
+    if experiment.privacy.hides_clients:
+        raise InputError(
+            "diagnose reads each client's counts and updates, which [privacy] hides. Run it on "
+            "data that is public, without that table."
+        )
     check_empty(out, "A diagnosis", ignored=(PROBE,))
     methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
     if experiment.model.tune == "all" and _has_convolutions(experiment):

@@ -37,6 +37,8 @@ def inherit_training(
 
     `experiment` must be settled, as the donor's is.
     """
+    if experiment.privacy.epsilon:  # the donor's clients have spent their budget
+        return False
     try:
         trained = stored_experiment(donor)
         # Without rounds there is nothing to save, and the start may depend on the finish.

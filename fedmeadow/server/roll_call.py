@@ -48,6 +48,11 @@ def connect(
     Simulated clients keep their private state under `state_folder`.
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
+    if settings.privacy.epsilon:
+        raise InputError(
+            "privacy.epsilon cannot be used with a Strategy of your own, whose rounds and queries "
+            "have not been accounted for. Use `fedmeadow run` or `fedmeadow serve`."
+        )
     settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
     clients = roll_call(grid, settings, folder, folder.name, log_note)
     clients.initial_arrays = lambda: to_record(starting_model(clients, log_warning, log_warning))
@@ -65,14 +70,20 @@ def roll_call(
     decide: Callable[[Experiment, Roster], Experiment] = lambda experiment, _roster: experiment,
     members: Collection[str] = (),
     watch: Watch = lambda _: None,
+    run: str = "",
 ) -> PackingGrid:
     """Every node is asked, so that all of them load their data before round 1.
 
     Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
     gives the experiment that the clients then run. `members` are the sites that might come.
+    `run` is its name at the sites, if it has one already.
     """
     grid, start = without_blocking(grid), uuid4().hex
-    run = earlier.run if earlier else f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
+    run = (
+        earlier.run
+        if earlier
+        else run or f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
+    )
     setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run
     )

@@ -14,12 +14,14 @@ from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.text_hub import describe_encoder
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
+from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint
 from fedmeadow.server.mlflow_log import also_to_mlflow
+from fedmeadow.server.private_run import private_caveats, private_notes
 from fedmeadow.server.release import store_release
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.round_lines import logged_scores, metrics_line, shown_scores
@@ -51,6 +53,7 @@ from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import TooFewRepliesError
 from fedmeadow.strategies.rounds.sampling import Sampling
+from fedmeadow.strategies.rounds.spending import Spending
 from fedmeadow.strategies.rounds.state import ServerState
 
 
@@ -124,21 +127,30 @@ class _Run:
             partial(decide, explain=self.note, method_given=job.method_given),
             job.members,
             watch,
+            run_in(job.folder.checkpoint.parent),
         )
         self.roster, self.federation = self.clients.roster, self.clients.federation()
         asked = self.federation.experiment
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
+        self.spending = self._spending()
         context = RoundContext(
             self.parts,
             self.clients,
-            Sampling(fraction_train=asked.train.fraction, seed=asked.seed),
+            Sampling(
+                fraction_train=asked.train.fraction,
+                fraction_evaluate=float(self.federation.shares_scores),
+                seed=asked.seed,
+                takes_turns=bool(self.spending),
+            ),
             timeout=self.clients.deadline,
             quorum=asked.faults.quorum,
             scratch=job.folder.checkpoint.parent,
             omit_frozen=True,
             # With a deadline each client travels alone, as every real site does.
-            sum_on_node=can_sum_on_node(self.parts) and not self.clients.deadline,
+            sum_on_node=can_sum_on_node(self.parts)
+            and not (self.clients.deadline or self.spending),
+            spending=self.spending,
         )
         self.engine = Engine(context, self.note, self.caveat)
         check_evaluation(self.federation, self.parts)
@@ -153,6 +165,7 @@ class _Run:
 
     def complete(self) -> None:
         experiment = self.experiment
+        private = self._open_budget(self.spending) if self.spending else []
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         state = self.restore() if self.resumed else self._begin()
         personal = self.folder.clients.glob(f"*/{PERSONAL_FILE}")  # of an earlier release
@@ -166,7 +179,8 @@ class _Run:
         self._save(state, self.selection.best)
         self.folder.write_config(experiment)  # after the checkpoint, which vouches for a change
         self._announce(state.round)
-        standing = [*self.roster.notes, *self.engine.advice(state)]  # said anew at every start
+        # Said anew at every start.
+        standing = [*self.roster.notes, *private, *self.engine.advice(state)]
         for text in standing:
             self.tell(text)
         for text in self.roster.caveats:
@@ -176,7 +190,13 @@ class _Run:
             state, scored = self.selection.chosen(state, self.parts), None
         elif experiment.evaluate.selects and experiment.rounds and not best:
             self.caveat("No round was scored on all validation examples, so the last is released.")
-        ending = end_run(self.engine, state, scored, assess=True, on_stage=self._report_stage)
+        ending = end_run(
+            self.engine,
+            state,
+            scored,
+            assess=self.federation.shares_scores,
+            on_stage=self._report_stage,
+        )
         scores, details = store_release(
             self.engine, ending, self.roster, self.folder, self.ledger.outliers()
         )
@@ -188,7 +208,7 @@ class _Run:
             *missed_rounds(accepted, ledger.missed),
         ]
         self.folder.write_summary(
-            blank_summary(experiment, "completed", experiment.rounds)
+            blank_summary(experiment, "completed", experiment.rounds, self.folder)
             | scores
             | {
                 "selected": best
@@ -217,10 +237,11 @@ class _Run:
         last, state, scored = self.experiment.rounds, start, None
         due = partial(self.experiment.evaluate.is_due, rounds=last)
         # A client drops its older state as it trains, which the last checkpoint would still need.
-        stateless = not any(part.keeps_state for part in self.parts)
+        stateless = not (self.spending or any(part.keeps_state for part in self.parts))
         # A message to a real site is dear, so it scores a model when it gets it for the next round.
         selects = self.experiment.evaluate.selects  # which needs a round's score at once
-        rounds = self.engine.rounds(start, last, due, defer=self.federation.real and not selects)
+        defer = self.federation.real and self.federation.shares_scores and not selects
+        rounds = self.engine.rounds(start, last, due, defer)
         with self.clients.deferring(stateless) as while_they_train:
             for state, result in rounds:
                 scored, line = result.evaluation, metrics_line(state.round, result)
@@ -304,9 +325,24 @@ class _Run:
             }
         )
 
+    def _spending(self) -> Spending | None:
+        run = self.clients.membership.run if isinstance(self.clients, SiteGrid) else SIMULATION
+        return Spending.of(self.experiment, self.folder.checkpoint.parent, run)
+
+    def _open_budget(self, spending: Spending) -> list[str]:
+        """From here on the run is only ever resumed, under its name, so that no site forgets it."""
+        notes = list(private_notes(self.federation))
+        for text in private_caveats(self.federation, self.roster):
+            self.caveat(text)
+        spending.ledger.open()
+        if not self.resumed:
+            self.folder.write_config(self.experiment)
+        return notes
+
     def _begin(self) -> ServerState:
         try:
-            return self.engine.begin(starting_model(self.clients, self.note, self.caveat))
+            model = starting_model(self.clients, self.note, self.caveat, self.spending)
+            return self.engine.begin(model)
         except RunError:  # the input is good, so leave a run to resume
             self.folder.write_config(self.experiment)
             raise

@@ -15,13 +15,17 @@ from fedmeadow.strategies.registry import make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
 from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.spending import Spending
 
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody reported
 
 
 def starting_model(
-    clients: PackingGrid, note: Callable[[str], None], caveat: Callable[[str], None]
+    clients: PackingGrid,
+    note: Callable[[str], None],
+    caveat: Callable[[str], None],
+    spending: Spending | None = None,
 ) -> Arrays:
     federation = clients.federation()
     experiment, asked = federation.experiment, federation.experiment.model
@@ -49,7 +53,9 @@ def starting_model(
     coverage = Coverage(
         federation, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
     )
-    queries = Queries(RoundContext([], clients, timeout=clients.deadline), able, note, coverage)
+    context = RoundContext([], clients, timeout=clients.deadline, spending=spending)
+    lda.meet(federation)
+    queries = Queries(context, able, note, coverage)
     fitted = lda.finish(model, queries.clients_of(lda))
     assert fitted is not None
     if fitted is model:

@@ -9,16 +9,20 @@ from typing import Any, Literal
 from fedmeadow import __version__
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.privacy.ledger import run_in
 from fedmeadow.common.scores.estimates import KEYS
 from fedmeadow.server.job import Job
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.ledger import Ledger
-from fedmeadow.server.store.run_folder import SUMMARY_FORMAT
+from fedmeadow.server.store.run_folder import SUMMARY_FORMAT, RunFolder
+from fedmeadow.strategies.rounds.spending import Spending
 
 Status = Literal["completed", "failed", "interrupted"]
 
 
-def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[str, Any]:
+def blank_summary(
+    experiment: Experiment, status: Status, rounds: int, folder: RunFolder
+) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("flwr", "torch", "numpy")}
     return {
         "format": SUMMARY_FORMAT.version,
@@ -29,7 +33,7 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
         "undelivered": {},
         "method": experiment.method,
         "rounds": rounds,
-        "privacy": privacy_record(experiment),
+        "privacy": privacy_record(experiment, folder),
         "warnings": [],
         "outliers": [],
         "score": None,
@@ -58,10 +62,13 @@ def blank_summary(experiment: Experiment, status: Status, rounds: int) -> dict[s
     }
 
 
-def privacy_record(experiment: Experiment) -> dict[str, Any]:
+def privacy_record(experiment: Experiment, folder: RunFolder) -> dict[str, Any]:
     """Without differential privacy its keys are None, since an epsilon of 0 would mean the most."""
-    asked = experiment.privacy
-    budget = {"epsilon": asked.epsilon, "delta": asked.delta, "unit": asked.unit}
+    asked, spent, kept = experiment.privacy, experiment.privacy.epsilon, folder.checkpoint.parent
+    with suppress(InputError):  # a damaged ledger leaves the budget as the bound
+        if spending := Spending.of(experiment, kept, run_in(kept)):
+            spent = spending.epsilon()
+    budget = {"epsilon": spent, "delta": asked.delta, "unit": asked.unit}
     return {"secure": asked.secure} | (budget if asked.epsilon else dict.fromkeys(budget))
 
 
@@ -74,7 +81,7 @@ def record_stop(job: Job, status: Status, error: str | None = None) -> None:
     with suppress(InputError):
         checkpoint = Checkpoint.load(folder.checkpoint)
         rounds, ledger, log = checkpoint.round, checkpoint.ledger or ledger, checkpoint.log
-    summary = blank_summary(job.experiment, status, rounds) | {"error": error}
+    summary = blank_summary(job.experiment, status, rounds, folder) | {"error": error}
     with suppress(InputError, OSError):  # a full disk must not hide why the run stopped
         folder.write_summary(summary | disclosures(ledger.caveats, ledger.notes), log)
 

@@ -18,7 +18,10 @@ from fedmeadow.common.data.kind_defaults import check_fits_kind, with_kind_defau
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.models.start_defaults import with_start_defaults
+from fedmeadow.common.privacy.budget import Budget
+from fedmeadow.common.privacy.defaults import with_private_defaults
 from fedmeadow.strategies.choice import open_keys, with_choice
+from fedmeadow.strategies.contract.accountable import check_private_experiment
 from fedmeadow.strategies.registry import (
     is_method,
     make_part,
@@ -41,7 +44,9 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
         known = [*defaults.to_flat(), *defaults.to_tables(), *method_names()]
         raise InputError(unknown_key(key, known))
     core = with_kind_defaults(core, validate(Experiment, core))
-    experiment = validate(Experiment, with_start_defaults(core, validate(Experiment, core).model))
+    asked = validate(Experiment, core)
+    core = with_start_defaults(with_private_defaults(core, asked), asked.model)
+    experiment = validate(Experiment, core)
     model = experiment.model
     if model.head == "lda":
         # It sends what `lda` sends, so it takes any table's strictest `secure` and `min-count`.
@@ -79,6 +84,7 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     if unassigned and any(part.uses_proxy for part in parts):
         method = f"heterofl+{method}"  # a distillation's name alone means the whole method
         parts = make_parts(method, options)
+    check_private_experiment(experiment.changed(method=method, options=options))
     check_needs(parts, experiment)
     if not any(part.uses_proxy for part in parts):
         unread = make_settings({"format": experiment.format}).distill
@@ -100,6 +106,7 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
     core = flatten(experiment.model_dump(exclude={"options"}))
     return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
         "selected for": experiment.evaluate.selects and experiment.evaluate.positive,
+        "privacy budget": experiment.privacy.epsilon and Budget.of(experiment),
         "undecided": experiment.method == AUTO,
         "parts": [
             (

@@ -6,6 +6,7 @@ import ssl
 from datetime import timedelta
 
 import pytest
+import secure_sites
 import tomli_w
 from deployments import BareSuperNodes, Direct, SuperLink
 from flwr.supernode import node_auth_http_interceptor
@@ -222,3 +223,15 @@ def assert_the_proxy_passes_no_code(deployment):
         connection.request("POST", f"/v1/{path}")
         assert connection.getresponse().status == 403, path
         connection.close()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", ["direct", "superlink"])
+def test_secure_sums_give_the_plain_accuracy_though_a_site_is_killed(mode, tmp_path):
+    (plain, _), (secure, rounds) = (
+        secure_sites.run_with_a_death(tmp_path / str(secure), mode, {"privacy.secure": secure})
+        for secure in (False, True)
+    )
+    assert [line["clients"] for line in rounds] == [4, 4, 3, 3]
+    assert secure["accuracy"] == pytest.approx(plain["accuracy"], abs=0.005)
+    assert plain["accuracy"] > 0.9

@@ -349,3 +349,17 @@ def test_a_run_joins_a_cluster_of_two_nodes_and_leaves_it_running(tmp_path, expe
 def test_a_cluster_that_is_not_there_is_named(tmp_path):
     with pytest.raises(api.InputError, match="Cannot use the Ray cluster"):
         api.run(None, QUICK, out=tmp_path, ray_address=f"127.0.0.1:{free_port()}")
+
+
+@pytest.mark.exhaustive
+def test_secure_sums_on_ray_equal_inline_and_a_budget_is_spent_once(tmp_path):
+    secure = SETTINGS | {"method": "fedavg+ccvr", "rounds": 2, "privacy.secure": True}
+    for engine in ("inline", "ray"):
+        api.run(None, secure, out=tmp_path / engine, engine=engine)
+    inline, ray = ((tmp_path / e / "model.safetensors").read_bytes() for e in ("inline", "ray"))
+    assert inline == ray
+    private = secure | {"method": "fedavg+lda", "train.fraction": 1.0, "privacy.epsilon": 3.0}
+    api.run(None, private, out=tmp_path / "private", workers=2)
+    ledgers = (tmp_path / "private").glob("clients/*/privacy-ledger.json")
+    spent = [json.loads(file.read_text())["runs"]["simulation"]["epsilon"] for file in ledgers]
+    assert spent == pytest.approx([3] * 6, abs=0.01)

@@ -8,6 +8,7 @@ import pytest
 from data_files import write_image, write_rows
 from helpers import QUICK, assert_close, weights
 from PIL import Image
+from privacy_audit import seeded_noise
 from sklearn import metrics
 from threaded_sites import NAMES as SITES
 
@@ -103,6 +104,18 @@ def test_real_sites_give_the_simulations_model(study, sites, tmp_path):
     real, simulated = sites.serve(changes), run(study, tmp_path / "twin", changes)
     assert_close(weights(sites.out), weights(tmp_path / "twin"), atol=0)
     assert real["classes"] == simulated["classes"]
+
+
+def test_secure_sums_give_the_plain_scores_and_a_budget_still_learns(study, tmp_path):
+    plain = run(study, tmp_path / "plain")
+    secure = run(study, tmp_path / "secure", {"privacy.secure": True})
+    for key in ("accuracy", "balanced_accuracy", "auroc", "auprc"):
+        assert secure[key] == pytest.approx(plain[key], abs=0.005), key
+    assert [c["samples"] for c in secure["classes"]] == [c["samples"] for c in plain["classes"]]
+    with seeded_noise(0, strength=1):
+        private = run(study, tmp_path / "private", {"privacy.epsilon": 50.0, "rounds": 6})
+    assert private["auroc"] > 0.65
+    assert {one["samples"] for one in private["classes"]} == {None}
 
 
 @pytest.mark.parametrize("method", METHODS)

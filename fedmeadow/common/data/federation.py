@@ -85,14 +85,16 @@ def build_federation(experiment: Experiment) -> Federation:
     return _encoded(federation, experiment)
 
 
-def build_site(experiment: Experiment, name: str, spec: ModelSpec | None) -> Federation:
-    """One real site, which holds all of its source."""
+def build_site(
+    experiment: Experiment, name: str, spec: ModelSpec | None, secret: int = 0
+) -> Federation:
+    """One real site, which holds all of its source. With a `secret`, that draws its splits."""
     if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
         raise InputError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     pool = load_pool(experiment.changed(partition=Partition()), spec, whole=False)
-    train, test = _train_and_test(pool, experiment)
+    train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
-    holding = _holding(pool, name, train, given, test, None, experiment)
+    holding = _holding(pool, name, train, given, test, None, experiment, secret)
     if not spec and pool.spec.kind == "table" and experiment.data.columns:
         pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
     with cells_kept_here():
@@ -168,21 +170,26 @@ def _holding(
     test: Array,
     domain: str | None,
     experiment: Experiment,
+    secret: int = 0,
 ) -> Holding:
     """`given` is its part of the source's own validation split."""
-    rng, share = derive_rng(experiment.seed, "validation", name), experiment.data.validation
-    train, held = partition.hold_out(hand, share, rng, pool.groups[hand])
+    rng = derive_rng(secret or experiment.seed, "validation", name)
+    hold_out = partition.hold_out_blindly if secret else partition.hold_out
+    train, held = hold_out(hand, experiment.data.validation, rng, pool.groups[hand])
     return Holding(train, np.concatenate([held, given]), test, domain)
 
 
-def _train_and_test(pool: Pool, experiment: Experiment) -> tuple[Array, Array]:
+def _train_and_test(pool: Pool, experiment: Experiment, secret: int = 0) -> tuple[Array, Array]:
     trains, tests = [], []
     for number, span in enumerate(pool.spans):
         rows = np.arange(span.start, span.stop)
         if not span.train_count:
             raise InputError(_lacks_training(experiment, number))
         train, test = np.split(rows, [span.train_count])
-        if not span.tested:
+        if secret and not span.tested:
+            rng = derive_rng(secret, "test", number)
+            train, test = partition.hold_out_blindly(rows, TEST_SHARE, rng, pool.groups[rows])
+        elif not span.tested:
             train, test = _draw_test(pool, rows)
         if 0 < experiment.data.limit < len(train):
             rng = derive_rng(experiment.seed, "limit", number)

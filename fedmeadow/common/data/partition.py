@@ -85,6 +85,15 @@ def hold_out(
     return np.sort(hand[~held]), np.sort(hand[held])
 
 
+def hold_out_blindly(
+    hand: Array, share: float, rng: Generator, groups: Array
+) -> tuple[Array, Array]:
+    """As `hold_out`, but by a coin for each group, so that no example decides another's side."""
+    distinct, places = np.unique(groups, return_inverse=True)
+    held = (rng.random(len(distinct)) < share)[places]
+    return hand[~held], hand[held]
+
+
 def by_owner(rows: Array, owners: Array, count: int) -> list[Array]:
     sizes = np.bincount(owners, minlength=count)
     return np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])

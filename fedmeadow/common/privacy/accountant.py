@@ -32,7 +32,7 @@ def epsilon_of(mechanisms: Iterable[Gaussian], delta: float) -> float:
 
 @lru_cache(1024)  # clients of about one size ask the same
 def _epsilon(used: tuple[Gaussian, ...], delta: float) -> float:
-    library = _library()
+    library = accounting_library()
     # Without sampling they are exactly one Gaussian, and sampling can only help.
     merged = sum(one.steps / one.noise_multiplier**2 for one in used) ** -0.5
     unsampled = float(library.get_epsilon_gaussian(merged, delta))
@@ -53,7 +53,7 @@ def _epsilon(used: tuple[Gaussian, ...], delta: float) -> float:
 @cache
 def single_noise_multiplier(epsilon: float, delta: float) -> float:
     """Of one sum that spends the whole budget."""
-    return float(_library().get_sigma_gaussian(epsilon, delta)) * (1 + _TOLERANCE)
+    return float(accounting_library().get_sigma_gaussian(epsilon, delta)) * (1 + _TOLERANCE)
 
 
 @cache
@@ -86,5 +86,5 @@ def noise_multiplier(
     return math.exp(found)
 
 
-def _library() -> Any:
+def accounting_library() -> Any:
     return import_extra("dp_accounting", "privacy", "privacy.epsilon")

@@ -10,12 +10,13 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.privacy.accountant import Gaussian, epsilon_of
 from fedmeadow.common.privacy.budget import ROUND, Budget
 from fedmeadow.common.storage import Format, write_bytes
 
 LEDGER_FILE = "privacy-ledger.json"
+SIMULATION = "simulation"  # in place of a run's name
 _LEDGER, _ANSWER = Format("privacy ledger", 1), Format("private answer", 1)
 
 
@@ -47,7 +48,7 @@ class PrivacyLedger:
 
     def account(self) -> Account:
         """This run's, if it may go on."""
-        return self._admit(self._read())
+        return self._admit(_read(self._file))
 
     def spend(
         self, kind: str, each: Gaussian, request: str, make: Callable[[], Arrays], keep: Path | None
@@ -70,6 +71,12 @@ class PrivacyLedger:
             self._write(accounts, kind, Spent(times=before.times + 1, each=each, request=request))
         return answer
 
+    def open(self) -> None:
+        """For the server: enter the run, before anything is spent."""
+        with self._locked() as accounts:
+            accounts.runs[self.run] = self._admit(accounts)
+            self._store(accounts)
+
     def enter(self, kind: str, spent: Spent) -> None:
         """For the server, which counts the turns of the client that had the most."""
         with self._locked() as accounts:
@@ -78,7 +85,7 @@ class PrivacyLedger:
     def _admit(self, accounts: _Accounts) -> Account:
         account = accounts.runs.get(self.run, Account(budget=self.budget))
         if account.budget != self.budget:
-            raise RefusedError(
+            raise PrivacyError(
                 "The privacy budget was laid out when this run began, and the rounds, the heads or "
                 "[privacy] have changed since."
             )
@@ -86,7 +93,7 @@ class PrivacyLedger:
         others = math.fsum(a.budget.epsilon for run, a in accounts.runs.items() if run != self.run)
         if others + self.budget.epsilon > self.limit * (1 + 1e-9):
             earlier = f", and its earlier runs took {others:g}" if others else ""
-            raise RefusedError(
+            raise PrivacyError(
                 f"The site's --max-epsilon allows {self.limit:g} in all{earlier}. The experiment "
                 f"has privacy.epsilon = {self.budget.epsilon:g}."
             )
@@ -94,10 +101,10 @@ class PrivacyLedger:
 
     def _check_left(self, kind: str, before: Spent, each: Gaussian) -> None:
         if (before.each.steps, before.each.rate) != (each.steps, each.rate):
-            raise RefusedError("The batches or the epochs have changed since this run began.")
+            raise PrivacyError("The batches or the epochs have changed since this run began.")
         if before.times >= (allowed := self.budget.allows(kind)):
             task = "rounds" if kind == ROUND else "closed-form heads"
-            raise RefusedError(
+            raise PrivacyError(
                 f"This run's privacy budget for {task} is spent: it allows {allowed}. Only a new "
                 "run has a new budget."
             )
@@ -111,17 +118,7 @@ class PrivacyLedger:
         """A process that hung may wake up beside the one that took its place."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".privacy-ledger.lock"):
-            yield self._read()
-
-    def _read(self) -> _Accounts:
-        if not self._file.exists():
-            return _Accounts(format=_LEDGER.version, runs={})
-        try:
-            accounts = _Accounts.model_validate_json(self._file.read_bytes())
-        except ValidationError:
-            raise _LEDGER.damaged(self._file, "what was spent cannot be read") from None
-        _LEDGER.check_version(self._file, accounts.format)
-        return accounts
+            yield _read(self._file)
 
     def _write(self, accounts: _Accounts, kind: str, latest: Spent) -> None:
         spent = self._admit(accounts).spent | {kind: latest}
@@ -129,4 +126,23 @@ class PrivacyLedger:
         # The noise was made for the budget, so more than that is the accountant's rounding.
         epsilon = min(epsilon_of(used, self.budget.delta), self.budget.epsilon)
         accounts.runs[self.run] = Account(budget=self.budget, spent=spent, epsilon=epsilon)
+        self._store(accounts)
+
+    def _store(self, accounts: _Accounts) -> None:
         write_bytes(self._file, accounts.model_dump_json(indent=2).encode(), private=True)
+
+
+def run_in(folder: Path) -> str:
+    """The name of the one run in a server's ledger. Empty if there is none."""
+    return next(iter(_read(folder / LEDGER_FILE).runs), "")
+
+
+def _read(file: Path) -> _Accounts:
+    if not file.exists():
+        return _Accounts(format=_LEDGER.version, runs={})
+    try:
+        accounts = _Accounts.model_validate_json(file.read_bytes())
+    except ValidationError:
+        raise _LEDGER.damaged(file, "what was spent cannot be read") from None
+    _LEDGER.check_version(file, accounts.format)
+    return accounts

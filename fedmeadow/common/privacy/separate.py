@@ -1,6 +1,6 @@
 """Whether a model treats the examples of a batch one by one, as a bound on each one needs."""
 
-from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.inputs.examples import chunks, each
 from fedmeadow.common.models.classifier import Classifier
 
@@ -13,7 +13,7 @@ def require_separate(model: Classifier) -> None:
     together = model.extract(probes)
     for row, probe in enumerate(chunks(probes, 1)):
         if (model.extract(probe)[0] - together[row]).norm() > _CLOSE * together[row].norm():
-            raise RefusedError(
+            raise PrivacyError(
                 f"model.name = '{model.spec.architecture}' cannot be used with privacy.epsilon: "
                 "its features of one example depend on the rest of the batch, as with a BatchNorm "
                 "that keeps no running statistics."

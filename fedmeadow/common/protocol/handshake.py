@@ -83,6 +83,7 @@ class Roster(BaseModel, frozen=True):
     arrangement: str  # a digest of the splits, and of the names of classes and sites
     notes: list[str]
     caveats: list[str] = []
+    grouped: bool = False  # whether any client has groups of examples, such as patients
 
     @property
     def active(self) -> list[str]:

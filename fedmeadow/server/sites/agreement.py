@@ -56,6 +56,8 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
             f"Without certificates, {some(trusting)} cannot check their peers' keys. The secure "
             "sums hide them only from a server that follows the protocol."
         )
+    if experiment.privacy.hides_clients and not experiment.data.classes:
+        notes.append("Each site has named the classes that it holds. data.classes avoids that.")
     labels = {class_key(name): label for label, name in enumerate(classes)}
     counts = {}
     for name, info in infos.items():
@@ -79,4 +81,5 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         arrangement="",  # each site's own is in its `SiteInfo`, to which it is held
         notes=notes,
         caveats=caveats,
+        grouped=any(info.grouped for info in infos.values()),
     )

@@ -1,6 +1,6 @@
 """The server's side of one round: check each contribution, reduce them, and move the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -128,14 +128,18 @@ class Aggregation:
         self._check(Contribution("", delta, 1, 1))
         self._updates, self._secure = list(map(HiddenUpdate, clients)), (mean, summed)
 
-    def result(self) -> tuple[Arrays, Logs]:
-        """The next global model."""
+    def result(
+        self, blur: Callable[[int, Arrays, int], Arrays] | None = None
+    ) -> tuple[Arrays, Logs]:
+        """The next global model. `blur` adds noise to the mean, before any method sees that."""
         if refused := sorted(self._in_sums - self._summed):
             raise RunError(f"A node's sum includes {some(refused)}, whose reply was refused.")
         self._updates.sort(key=attrgetter("name"))
         reduction = self._secure[0] if self._secure else self._reduce()
         views = {part: self._view(part, reduction.statistics) for part in self._parts}
         delta = self.layout.select(reduction.delta, Role.TRAINABLE)
+        if blur:
+            delta = blur(self._number, delta, len(self._updates))
         for part, view in views.items():
             delta = part.correct(delta, view)
         # Only trainable arrays take the server's step, which could drive a variance below zero.

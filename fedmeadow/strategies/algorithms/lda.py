@@ -6,14 +6,19 @@ import torch
 from pydantic import Field
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from fedmeadow.common.arrays import Arrays, nest
-from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays
+from fedmeadow.common.arrays import Arrays, nest, without
+from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays
 from fedmeadow.strategies.components.class_statistics import (
     HeadFromStatistics,
     Moments,
     Pooled,
     StatisticsOptions,
 )
+from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.components.private_head import answer_shapes, fit_private_head
+from fedmeadow.strategies.contract.views import Clients
+
+_DROWNED = 0.5
 
 
 class LDA(HeadFromStatistics):
@@ -29,6 +34,23 @@ class LDA(HeadFromStatistics):
     @property
     def moments(self) -> Moments:
         return "pooled"
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays:
+        if not (self._federation and self._federation.experiment.privacy.epsilon):
+            return super().finish(model, clients)
+        classes, width = linear_head(self.name, model)["weight"].shape
+
+        def ask(question: str, given: Arrays) -> Arrays:
+            shapes = answer_shapes(question, classes, width)
+            return clients.total(question, model, shapes, given, self.options.secure)
+
+        head, noise = fit_private_head(ask, self.options.shrinkage)
+        if noise > _DROWNED:
+            clients.note(
+                f"about {noise:.0%} of a usual class's statistics is noise, so the head may be "
+                "poor. It needs more data or a larger privacy.epsilon."
+            )
+        return without((HEAD, POWER, OFFSET), model) | nest(HEAD, head)
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
         covariance, means = pooled.within_class_covariance(), pooled.means

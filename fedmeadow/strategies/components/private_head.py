@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS
 from fedmeadow.common.privacy.noise import with_noise
 
@@ -36,8 +36,9 @@ def bounded_sums(
 ) -> Arrays:
     """Without noise. Features that are not finite count as those of no example."""
     if labels.ndim != 1:
-        raise RefusedError("The private head needs one label an example.")
-    centred = features.astype(np.float64) - (given[CENTRE] if question == MOMENTS else 0)
+        raise PrivacyError("The private head needs one label an example.")
+    centre = given[CENTRE].reshape(features.shape[1]) if question == MOMENTS else 0
+    centred = features.astype(np.float64) - centre
     lengths = np.linalg.norm(centred, axis=1)
     used = np.isfinite(lengths)
     lengths = lengths[used].clip(2.0**-100)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedmeadow.common.config.settings import AUTO, Experiment
-from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import PrivacyError
+from fedmeadow.common.privacy.budget import Budget
 
 _NO_MIN_COUNT = "one example could then move a whole class into the sums. The noise hides it anyway"
 _WITH_EITHER_UNIT = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedbabu", "ditto", "lda")
@@ -29,7 +30,6 @@ _UNCOUNTED = {
     ("alignment", "diagnostics"): "it measures each client's data without noise",
     ("fedrep", "local"): "its only scores are those of the clients' own models, which are withheld",
     ("central",): "it pools the clients' data",
-    (AUTO,): "it chooses by the counts of classes, which are withheld",
 }
 
 
@@ -39,6 +39,10 @@ def check_private_experiment(experiment: Experiment) -> None:
         return
     methods = {name: experiment.options.get(name, {}) for name in experiment.method.split("+")}
     check_private_methods(methods, privacy.unit)
+    if not (experiment.rounds or Budget.of(experiment).heads):
+        raise PrivacyError(
+            'privacy.epsilon has nothing to spend on: with rounds = 0, set method = "lda".'
+        )
     wishes = {
         "evaluate.calibrate": asked.calibrate,
         "evaluate.sensitivity": asked.sensitivity,
@@ -73,5 +77,5 @@ def _objections(name: str, options: Mapping[str, Any], unit: str) -> Iterator[tu
     yield f"'{name}'", next(known, "what it sends has not been accounted for")
 
 
-def _refusal(what: str, reason: str) -> RefusedError:
-    return RefusedError(f"{what} cannot be used with privacy.epsilon: {reason}.")
+def _refusal(what: str, reason: str) -> PrivacyError:
+    return PrivacyError(f"{what} cannot be used with privacy.epsilon: {reason}.")

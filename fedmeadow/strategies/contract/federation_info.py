@@ -38,6 +38,11 @@ class FederationInfo:
         """Whether `counts` is empty, since no client says how many examples it has."""
         return self.experiment.privacy.hides_clients
 
+    @property
+    def shares_scores(self) -> bool:
+        """Under a privacy budget, only a simulation's test examples are public."""
+        return not (self.real and self.experiment.privacy.epsilon)
+
     def training_counts(self, client: str) -> Array:
         return self.counts[client].dense_train(len(self.spec.cells))
 

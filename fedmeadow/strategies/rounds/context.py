@@ -19,6 +19,7 @@ from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.rounds.exchange import NamedGrid, client_names, federation_info
 from fedmeadow.strategies.rounds.sampling import Names, Sampling
+from fedmeadow.strategies.rounds.spending import Spending
 
 
 def compose(parts: Sequence[Part], seed: int) -> list[Part]:
@@ -41,6 +42,7 @@ class RoundContext:
     scratch: Path | None = None  # where updates spill; None is the system's temporary folder
     omit_frozen: bool = False  # whether replies may lack the frozen arrays
     sum_on_node: bool = False  # whether a node may add up its clients' deltas
+    spending: Spending | None = None  # with `privacy.epsilon`
     # What a user's ServerApp adds to each message's config.
     train_config: Mapping[str, Any] = field(default_factory=dict)
     evaluate_config: Mapping[str, Any] = field(default_factory=dict)

@@ -81,6 +81,12 @@ class Engine:
 
     def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
         context = self.context
+        if context.spending and not context.spending.begin_round(number := state.round + 1):
+            self.caveat(
+                f"Round {number} left the model as it was. An earlier try had spent that round's "
+                "share of the privacy budget, and its result was lost."
+            )
+            return replace(state, round=number), TrainResult({})
         if context.privacy.secure:
             return secure_round(context, state, evaluate_first)
         steps = training_round(context, state, evaluate_first)
@@ -110,7 +116,12 @@ class Engine:
             try:
                 return self.train(state, evaluate_first)
             except TooFewRepliesError as error:
-                if self.context.sampling.fraction_train == 1 or absent_clients(grid) <= gone:
+                sampling = self.context.sampling
+                if (
+                    sampling.fraction_train == 1
+                    or sampling.takes_turns
+                    or absent_clients(grid) <= gone
+                ):
                     raise
                 gone |= absent_clients(grid)
                 self.note(f"Round {state.round + 1} was drawn again. {error}")

@@ -135,7 +135,7 @@ class Evaluation:
 
     def of_client(self, name: str) -> tuple[int | None, float | None]:
         """Its number of test examples, and the accuracy on them."""
-        if self.federation and self.federation.experiment.privacy.secure:
+        if self.federation and self.federation.hidden:
             return None, None
         test = self.by_client[name][0] if name in self.by_client else SplitScores()
         each = self.federation.spec.answers_each if self.federation else 1

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from flwr.app import RecordDict
@@ -173,7 +173,9 @@ class PartsClients:
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
     ) -> Arrays:
         asked = Question(self.part, question, model, given, expected)
-        return self.queries.secure_total(asked) if secure else self.queries.total(asked)
+        ask = partial(self.queries.secure_total if secure else self.queries.total, asked)
+        spending = self.queries.context.spending
+        return spending.total(question, model, given, ask) if spending else ask()
 
     def answers(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays

@@ -43,11 +43,7 @@ class Sampling:
 
     def _in_turn(self, number: int, names: Names) -> Names:
         """Nobody stands in for an absent client, since that would be a turn too many."""
-        if not (size := cohort_size(self.fraction_train, len(names))):
-            raise InputError(
-                f"train.fraction = {self.fraction_train:g} is less than one of the {len(names)} "
-                "clients. With privacy.epsilon it is rounded down, so raise it."
-            )
+        size = cohort_size(self.fraction_train, len(names))
         ticket = seeds_by_name(self.seed, "turns")
         queue = sorted(names, key=lambda node: ticket(names[node]))
         drawn = (queue[place % len(queue)] for place in range((number - 1) * size, number * size))

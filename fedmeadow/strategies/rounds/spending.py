@@ -26,10 +26,10 @@ class Spending:
     ledger: PrivacyLedger
 
     @classmethod
-    def of(cls, experiment: Experiment, folder: Path) -> Self | None:
+    def of(cls, experiment: Experiment, folder: Path, run: str) -> Self | None:
         if not experiment.privacy.epsilon:
             return None
-        ledger = PrivacyLedger(folder, "server", Budget.of(experiment))
+        ledger = PrivacyLedger(folder, run, Budget.of(experiment))
         return cls(experiment.privacy, experiment.train.fraction, ledger)
 
     def total(

@@ -55,7 +55,7 @@ class OpenRound:
     def close(self, result: TrainResult) -> tuple[ServerState, TrainResult]:
         """When the aggregation has all that it will get."""
         context, attendance = self.context, result.attendance
-        model, logs = self.aggregation.result()
+        model, logs = self.aggregation.result(context.spending.blur if context.spending else None)
         if self.number == 1:  # each client gets them once, with whichever message reaches it first
             attendance.bytes_down += len(context.clients()) * context.frozen.size
         accepted = {**self.before.accepted, **dict.fromkeys(attendance.used, self.number)}

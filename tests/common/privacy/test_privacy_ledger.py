@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmeadow.common.errors import InputError, RefusedError
+from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.budget import CENTRE, ROUND, Budget
 from fedmeadow.common.privacy.ledger import LEDGER_FILE, PrivacyLedger
@@ -33,13 +33,13 @@ def test_a_repeated_request_gets_the_same_answer_for_nothing(tmp_path):
     assert spend(tmp_path, "round 2") == last != first
     assert spent(tmp_path) == pytest.approx(1, abs=1e-3)
     for request in ("round 3", "round 1"):
-        with pytest.raises(RefusedError, match="budget for rounds is spent"):
+        with pytest.raises(PrivacyError, match="budget for rounds is spent"):
             spend(tmp_path, request)
 
 
 def test_an_answer_that_is_not_kept_costs_each_time(tmp_path):
     assert spend(tmp_path, "round 1", keep=None) != spend(tmp_path, "round 1", keep=None)
-    with pytest.raises(RefusedError, match="spent"):
+    with pytest.raises(PrivacyError, match="spent"):
         spend(tmp_path, "round 1", keep=None)
 
 
@@ -52,18 +52,18 @@ def test_a_failure_before_the_answer_costs_nothing(tmp_path):
 def test_a_run_keeps_the_plan_that_it_began_with(tmp_path):
     spend(tmp_path, "round 1")
     for change in ({"turns": 5}, {"epsilon": 2.0}, {"unit": "example"}, {"delta": 0.1}):
-        with pytest.raises(RefusedError, match="laid out when this run began"):
+        with pytest.raises(PrivacyError, match="laid out when this run began"):
             spend(tmp_path, "round 2", budget=BUDGET.model_copy(update=change))
-    with pytest.raises(RefusedError, match="batches or the epochs"):
+    with pytest.raises(PrivacyError, match="batches or the epochs"):
         spend(tmp_path, "round 2", each=Gaussian(5.0, steps=3))
-    with pytest.raises(RefusedError, match="heads is spent: it allows 0"):
+    with pytest.raises(PrivacyError, match="heads is spent: it allows 0"):
         spend(tmp_path, "a question", kind=CENTRE)
 
 
 def test_a_limit_holds_for_all_runs_together(tmp_path):
     for run in ("a", "b", "a"):
         spend(tmp_path, "round 1", run, limit=2.5)
-    with pytest.raises(RefusedError, match=r"allows 2\.5 in all, and its earlier runs took 2\."):
+    with pytest.raises(PrivacyError, match=r"allows 2\.5 in all, and its earlier runs took 2\."):
         spend(tmp_path, "round 1", "c", limit=2.5)
 
 

@@ -6,7 +6,7 @@ from helpers import plain_plan, random_examples, tiny_model
 from torch import nn
 from torch.nn import functional as F
 
-from fedmeadow.common.errors import RefusedError
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
@@ -85,5 +85,5 @@ def test_an_example_that_overflows_spoils_nothing():
 
 def test_features_that_depend_on_the_batch_are_refused():
     require_separate(tiny_model("resnet8"))
-    with pytest.raises(RefusedError, match="depend on the rest of the batch"):
+    with pytest.raises(PrivacyError, match="depend on the rest of the batch"):
         require_separate(tiny_model(f"{__name__}:odd"))

@@ -1,0 +1,65 @@
+"""What the user should know of a run with `privacy.epsilon`, before it spends any."""
+
+import math
+from collections.abc import Iterator
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.modes import batch_norms
+from fedmeadow.common.privacy.budget import Budget, cohort_size, noise_share
+from fedmeadow.common.privacy.secure_terms import threshold_for
+from fedmeadow.common.privacy.separate import require_separate
+from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+
+_LARGE_DELTA, _WASTED_NOISE = 1e-3, 2.0
+
+
+def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]:
+    """What makes the epsilon mean less than it seems to."""
+    privacy = federation.experiment.privacy
+    if privacy.unit == "example" and roster.grouped:
+        yield (
+            "The data has groups, such as patients, but epsilon is for one example and not for a "
+            "patient. A patient with several examples is less protected."
+        )
+    if privacy.delta > _LARGE_DELTA or privacy.delta * len(federation.limits) >= 1:
+        yield (
+            f"privacy.delta = {privacy.delta:g} is large: it allows that share of the "
+            f"{privacy.unit}s to be exposed outright."
+        )
+
+
+def private_notes(federation: FederationInfo) -> Iterator[str]:
+    """It also refuses what could be refused only once the clients were known."""
+    experiment, budget = federation.experiment, Budget.of(federation.experiment)
+    privacy, model = experiment.privacy, build_model(federation.spec)
+    if experiment.rounds and not cohort_size(experiment.train.fraction, len(federation.limits)):
+        raise InputError(
+            f"train.fraction = {experiment.train.fraction:g} is less than one of the "
+            f"{len(federation.limits)} clients. With privacy.epsilon it is rounded down."
+        )
+    if privacy.unit == "example" or budget.heads:
+        require_separate(model)
+    if federation.real:
+        yield "The sites keep their scores to themselves, so this run has none."
+    else:
+        yield (
+            "In a simulation, epsilon covers what the model learns of each client's training "
+            "examples. It does not cover the splits, the scores, or the notes on the data."
+        )
+    if batch_norms(model) and not experiment.model.pretrained:
+        yield (
+            "BatchNorm is frozen at its initial statistics, so it normalises nothing. A model "
+            "with GroupNorm or LayerNorm will train better."
+        )
+    clients = len(federation.limits)
+    if privacy.unit == "client" and not budget.heads:
+        clients = cohort_size(experiment.train.fraction, clients)
+    if privacy.secure and (budget.heads or privacy.unit == "client"):
+        least = threshold_for(clients, privacy.threshold, federation.real)
+        if (factor := noise_share(least) * math.sqrt(clients)) > _WASTED_NOISE:
+            yield (
+                f"The noise must do for a sum of {least} clients, so one of {clients:,} has "
+                f"{factor:.1f} times as much as it needs. Raise privacy.threshold."
+            )
