@@ -78,7 +78,7 @@ def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[s
     if summary.get("tested_groups", 0) < summary.get("tested", 0):
         yield "At no site does a group have examples in both the training and the test set."
     if settings.get("evaluate.sealed"):
-        yield "The test set was not scored until the training had ended."
+        yield "The test set was sealed during the rounds."
 
 
 def _classes(summary: Mapping[str, Any]) -> Table:

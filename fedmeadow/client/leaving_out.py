@@ -1,9 +1,10 @@
-"""`partition.leave-out`: a simulated federation without one of its sites."""
+"""A federation without one of its sites, or without its test examples."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.federation import Federation
 from fedmeadow.common.errors import InputError, suggest
 
@@ -24,4 +25,17 @@ def without_site(federation: Federation, site: str) -> Federation:
         holdings=kept,
         test=np.setdiff1d(federation.test, federation.holdings[site].test),
         notes=[*federation.notes, f"{site} is left out of the training and of the scores."],
+    )
+
+
+def without_sealed(federation: Federation, experiment: Experiment) -> Federation:
+    """Nothing can then score a test set that is always sealed. The other splits stay the same."""
+    if experiment.evaluate.sealed != "always":
+        return federation
+    none = federation.test[:0]
+    return replace(
+        federation,
+        holdings={name: replace(own, test=none) for name, own in federation.holdings.items()},
+        test=none,
+        notes=[*federation.notes, "The test set stays sealed, so this run has no test examples."],
     )

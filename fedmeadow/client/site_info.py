@@ -4,6 +4,7 @@ import hmac
 import secrets
 
 from fedmeadow import __version__
+from fedmeadow.client.leaving_out import without_sealed
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.state import own_files
 from fedmeadow.common.config.settings import Experiment
@@ -25,7 +26,7 @@ def read_site(site: SiteSettings, adopted: Experiment, spec: ModelSpec | None) -
     In a split by class, or by a known seed, one example decides which of the others are trained on.
     """
     secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
-    return build_site(adopted, site.name, spec, int.from_bytes(secret))
+    return without_sealed(build_site(adopted, site.name, spec, int.from_bytes(secret)), adopted)
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:

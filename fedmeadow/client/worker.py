@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.client.frozen_store import forget_frozen
-from fedmeadow.client.leaving_out import without_site
+from fedmeadow.client.leaving_out import without_sealed, without_site
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding, read_site
@@ -38,8 +38,8 @@ class Worker:
             self.federation = read_site(site, self.experiment, setup.model)
             self.limits = {site.name: site.max_width}
         else:
-            left_out = self.experiment.partition.leave_out
-            self.federation = without_site(build_federation(self.experiment), left_out)
+            whole = without_sealed(build_federation(self.experiment), self.experiment)
+            self.federation = without_site(whole, self.experiment.partition.leave_out)
             self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
         self.run_mark = run_mark(self.experiment, self.pool.digest)

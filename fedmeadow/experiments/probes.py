@@ -62,6 +62,7 @@ def short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) ->
         "evaluate.sensitivity": 0.0,
         "evaluate.select": "last",
         "evaluate.alone": False,
+        "evaluate.sealed": experiment.evaluate.sealed and "always",
     }
 
 

@@ -278,6 +278,8 @@ class _Run:
 
     def _extend(self, done: int) -> None:
         """The shorter run's models must not pass for this one's."""
+        if self.experiment.evaluate.sealed is True and self.folder.details.exists():
+            self.caveat(f"The sealed test set was scored after round {done}, and training went on.")
         variants = self.folder.variant(self.roster.model).parent.glob("*.safetensors")
         for outdated in (self.folder.model, self.folder.details, *variants):
             outdated.unlink(missing_ok=True)

@@ -34,6 +34,17 @@ def test_the_recommendation_follows_the_federation(tmp_path, changes, recommende
     assert diagnose(tmp_path, changes)["recommended"] == recommended
 
 
+def test_a_probe_leaves_a_sealed_test_set_unscored(tmp_path):
+    sealed = diagnose(tmp_path / "sealed", {"evaluate.sealed": True})
+    usual = diagnose(tmp_path / "open", {})
+    assert (sealed["caveats"], sealed["measures"]) == ([], usual["measures"])
+    assert sealed["probe"]["scores"] == usual["probe"]["scores"]
+    probe = json.loads((tmp_path / "sealed" / "probe" / "summary.json").read_text())
+    assert (probe["tested"], probe["accuracy"], probe["personal_accuracy"]) == (0, None, None)
+    ready = tomllib.loads((tmp_path / "sealed" / "experiment.toml").read_text())
+    assert ready["evaluate"]["sealed"] is True
+
+
 def test_domains_are_found_in_the_images(tmp_path):
     digits = load_digits()
     images = (digits.images * 15).astype(np.uint8)

@@ -71,14 +71,23 @@ def test_real_sites_calibrate_choose_and_extend_to_one_model(sites):
     changes = {"data.validation": 0.2, "evaluate.calibrate": True, "evaluate.select": "auroc"}
     changes |= {"evaluate.positive": 3, "evaluate.sensitivity": 0.9, "evaluate.sealed": True}
     changes |= {"evaluate.alone": True, "method": "fedavg+lda"}
-    for rounds in (SETTINGS["rounds"], SETTINGS["rounds"] + 1):
+    first = SETTINGS["rounds"]
+    opened = f"The sealed test set was scored after round {first}, and training went on."
+    for rounds, caveats in ((first, []), (first + 1, [opened])):
         sites.join(*NAMES)
         summary = sites.serve(changes | {"rounds": rounds}, resume=True)
-        assert (summary["rounds"], summary["caveats"]) == (rounds, [])
+        assert (summary["rounds"], summary["caveats"]) == (rounds, caveats)
     assert summary["validation"]["classes"][3]["sensitivity"] >= 0.9
     assert all(client["gain"]["auroc"] is not None for client in summary["clients"])
     copies = [file.read_bytes() for file in sites.root.rglob("model.safetensors")]
     assert (len(copies), len(set(copies))) == (len(NAMES) + 1, 1)
+
+
+def test_real_sites_keep_a_test_set_that_is_always_sealed(sites):
+    sites.join(*NAMES)
+    summary = sites.serve({"data.validation": 0.2, "evaluate.sealed": "always", "rounds": 1})
+    assert summary["validation_accuracy"] is not None
+    assert {summary["accuracy"], *(one["accuracy"] for one in summary["clients"])} == {None}
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class Evaluate(Table):
     calibrate: bool = False
     sensitivity: float = Field(0.0, ge=0, le=1)
     select: Literal["last", "accuracy", "balanced_accuracy", "auroc", "auprc"] = "last"
-    sealed: bool = False
+    sealed: bool | Literal["always"] = False
     alone: bool = False
 
     @field_validator("positive", mode="before")
