@@ -342,8 +342,10 @@ def predict(
     loaded, given = _loaded(model), list(map(Path, paths))
     data = reading_for(loaded, overrides or {})
     if loaded.spec.kind == "images":
-        return list(classify_files(loaded, find_images(given)[0], probabilities))
-    rows, notes = classify_rows(loaded, given, data, probabilities)
+        files, notes = find_images(given)
+        rows = classify_files(loaded, files, probabilities)
+    else:
+        rows, notes = classify_rows(loaded, given, data, probabilities)
     for note in notes:
         tell(note)
     return list(rows)

@@ -167,6 +167,8 @@ def _seen(
             yield f"{shared:,} of its examples share a group with another site, which did train."
     elif split == "all":
         yield "This is the data that the model was trained on, so the scores are too high."
+    else:
+        yield "This is the test split of the model's own training data, and no external test."
 
 
 def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:

@@ -284,6 +284,12 @@ class _Run:
         for outdated in (self.folder.model, self.folder.details, *variants):
             outdated.unlink(missing_ok=True)
         self.note(f"The run was extended after round {done}.")
+        best, every = self.selection.best, self.experiment.evaluate.every
+        if best and not (every and best.round % every == 0):
+            self.caveat(
+                f"Round {best.round} can be selected only because the shorter run scored it at its "
+                "end, so this may not be the model of a run that was this long from the start."
+            )
         if self.experiment.train.schedule == "cosine":
             self.caveat(
                 f"The cosine schedule was laid out anew after round {done}, so this is not the "

@@ -159,6 +159,15 @@ def test_evaluate_says_when_the_run_gave_a_name_another_meaning(tmp_path):
     assert not any("renamed" in text for text in renamed["caveats"])
 
 
+def test_a_runs_own_test_split_is_no_external_test(tmp_path):
+    for split in ("train", "test"):
+        write_class_folders(tmp_path / "data" / split, {"a": 6, "b": 6}, size=8 + len(split))
+    settings = {"data.source": str(tmp_path / "data"), "rounds": 1, "partition.clients": 1}
+    quick_run(tmp_path / "run", settings)
+    result = api.evaluate(tmp_path / "run", tmp_path / "data", split="test", **OURS)
+    assert "no external test" in result["caveats"][0]
+
+
 def test_evaluate_says_when_the_data_never_has_a_finding(tmp_path):
     source = write_class_folders(tmp_path / "data", {"a": 8, "b": 8, "a|b": 8})
     quick_run(tmp_path / "run", {"data.source": source, "rounds": 1, "partition.clients": 1})

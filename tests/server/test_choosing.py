@@ -67,6 +67,13 @@ def test_extending_says_what_it_cannot_keep(tmp_path):
         quick_run(tmp_path, cosine | {"rounds": 5}, resume=True)
 
 
+def test_extending_names_a_candidate_that_a_long_run_would_not_score(tmp_path):
+    changes = {"data.validation": 0.2, "evaluate.select": "accuracy", "evaluate.every": 2}
+    assert quick_run(tmp_path, changes)["selected"]["round"] == 3
+    summary = quick_run(tmp_path, changes | {"rounds": 4}, resume=True)
+    assert summary["caveats"][0].startswith("Round 3 can be selected only because")
+
+
 def test_real_sites_calibrate_choose_and_extend_to_one_model(sites):
     changes = {"data.validation": 0.2, "evaluate.calibrate": True, "evaluate.select": "auroc"}
     changes |= {"evaluate.positive": 3, "evaluate.sensitivity": 0.9, "evaluate.sealed": True}
