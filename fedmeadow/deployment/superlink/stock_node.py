@@ -16,3 +16,5 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     flower_supernode()
+    # It returns when it has given up on its link, and its own server's thread would live on.
+    os._exit(1)
