@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.modes import batch_norms
+from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.privacy.budget import Budget, cohort_size, noise_share
 from fedmeadow.common.privacy.secure_terms import threshold_for
 from fedmeadow.common.privacy.separate import require_separate
@@ -40,6 +41,8 @@ def private_notes(federation: FederationInfo) -> Iterator[str]:
             f"{len(federation.limits)} clients. With privacy.epsilon it is rounded down."
         )
     if privacy.unit == "example" or budget.heads:
+        if federation.spec.encoder:  # a fresh one has no tokenizer yet
+            model.adopt(initial_model(experiment, federation.spec))
         require_separate(model)
     if federation.real:
         yield "The sites keep their scores to themselves, so this run has none."

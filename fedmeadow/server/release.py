@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fedmeadow.common.layout import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
@@ -86,7 +88,8 @@ def _save(
     return {
         "architecture": spec.architecture,
         "width": spec.width,
-        "parameters": sum(array.size for array in weights.values()),
+        # Bytes are a tokenizer's.
+        "parameters": sum(array.size for array in weights.values() if array.dtype != np.uint8),
         "accuracy": evaluation.test.accuracy,
         "validation_accuracy": evaluation.validation.accuracy,
         "unscored": sorted(roster.active - evaluation.by_client.keys()) if has_global else [],

@@ -14,7 +14,11 @@ from fedmeadow.common.config.settings import (
     unknown_key,
     validate,
 )
-from fedmeadow.common.data.kind_defaults import check_fits_kind, with_kind_defaults
+from fedmeadow.common.data.kind_defaults import (
+    check_fits_kind,
+    with_kind_defaults,
+    with_kind_options,
+)
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.models.start_defaults import with_start_defaults
@@ -68,6 +72,7 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
         make_part(name, table)
+    options = with_kind_options(options, experiment)
     if not method and experiment.privacy.hides_clients:
         raise InputError(
             'method = "auto" chooses by each client\'s counts of classes, which [privacy] hides. '

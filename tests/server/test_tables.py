@@ -60,7 +60,9 @@ def test_linear_is_logistic_regression_and_its_effects_are_its_weights(tmp_path)
     file = write_csv(tmp_path / "rows.csv", without(rows, "dose", "ward"))
     steps = {"train.batch-size": 300, "train.lr": 2.0, "train.weight-decay": 0.0, "rounds": 40}
     summary = run(
-        file, tmp_path / "run", steps | {"model.name": "linear", "train.schedule": "constant"}
+        file,
+        tmp_path / "run",
+        steps | {"method": "fedavg", "model.name": "linear", "train.schedule": "constant"},
     )
     inputs = np.array([[int(row["age"]), row["smoker"] == "yes"] for row in ROWS], float)
     pooled = LogisticRegression(C=1e9).fit(inputs, [row["label"] == "ill" for row in ROWS])
@@ -204,7 +206,10 @@ def test_what_has_no_meaning_is_refused_before_training(changes, message, table,
 
 
 def test_secure_sums_take_declared_columns(tmp_path):
-    sites, changes = by_site(tmp_path / "sites", ROWS), {"data.columns": DECLARED, "rounds": 2}
+    sites, changes = (
+        by_site(tmp_path / "sites", ROWS),
+        {"data.columns": DECLARED, "rounds": 2, "method": "fedavg"},
+    )
     plain = run(sites, tmp_path / "plain", changes)
     assert "These columns are not in data.columns, and so not used: dose." in plain["notes"]
     run(sites, tmp_path / "secure", changes | {"privacy.secure": True})
@@ -216,3 +221,18 @@ def test_a_declaration_that_does_not_fit_is_a_caveat(table, tmp_path):
     declared = [{"name": "age", "range": [0, 1]}, {"name": "ward", "categories": ["icu"]}]
     age, ward = run(table, tmp_path, {"data.columns": declared, "rounds": 1})["caveats"]
     assert ("'age' are outside its range" in age, "'ward' are none of its" in ward) == (True, True)
+
+
+def test_a_privacy_budget_takes_declared_columns_and_the_model_holds_nothing_else(table, tmp_path):
+    summary = run(table, tmp_path, {"data.columns": DECLARED, "privacy.epsilon": 8.0, "rounds": 3})
+    assert (summary["method"], 0 < summary["privacy"]["epsilon"] <= 8) == ("fedavg", True)
+    age, _, ward = api.load_model(tmp_path).spec.columns
+    assert (age.mean, age.scale, ward.shares) == (55, 17.5, ())
+
+
+def test_no_class_mean_of_a_few_rows_is_sent(tmp_path):
+    rows = [row | {"label": "rare"} if n < 9 else row for n, row in enumerate(ROWS)]
+    file = write_csv(tmp_path / "rows.csv", rows)
+    caveats = run(file, tmp_path / "run", {"rounds": 1})["caveats"]
+    assert "rare" in " ".join(caveats)
+    assert run(file, tmp_path / "asked", {"rounds": 1, "lda.min-count": 1})["caveats"] == []

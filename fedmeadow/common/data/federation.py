@@ -114,6 +114,7 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
         spec, notes, caveats = agree_on_inputs(site.pool.spec, experiment, reports, False)
     except InputError as error:  # too few rows here, which the other sites make up for
         return replace(site, notes=[*site.notes, f"With this site alone: {error}"])
+    notes, caveats = ([f"With this site alone: {text}" for text in own] for own in (notes, caveats))
     pool, caveats = replace(site.pool, spec=spec), site.caveats + caveats
     return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
 

@@ -8,6 +8,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.rows.summary import FEWEST_ROWS
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import kind_taken_by
 
@@ -44,6 +45,17 @@ def with_kind_defaults(tables: Mapping[str, Any], given: Experiment) -> dict[str
     return {**tables, **filled, "data": tables.get("data", {}) | {"kind": kind}}
 
 
+def with_kind_options(options: Mapping[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """The methods' own tables, likewise."""
+    if experiment.data.kind != "table":
+        return dict(options)
+    # In the clear, the mean of a class of one would be that row.
+    careful = {} if experiment.privacy.hides_clients else {"min-count": FEWEST_ROWS}
+    # A few hundred rows are too few for the covariance of all features.
+    defaults = {"lda": careful | {"shrinkage": 1.0}, "ccvr": careful}
+    return {**options} | {name: own | options.get(name, {}) for name, own in defaults.items()}
+
+
 def _choose_kind(given: Experiment, named: bool) -> Kind:
     """By the first source. Where that says nothing, as on a server, by the other settings."""
     data = given.data
@@ -61,7 +73,8 @@ def _of_a_table(given: Experiment) -> dict[str, Any]:
     """A few hundred rows need the high rate, and many need the decay and the falling schedule."""
     train = {"batch-size": 32, "precision": "fp32", "schedule": "cosine", "weight-decay": 0.005}
     rate = {"lr": 0.05} if given.train.optimiser == "sgd" else {}
-    return {"method": "fedavg", "rounds": 20, "model": {"name": "mlp"}, "train": train | rate}
+    method = "fedavg" if given.privacy.epsilon else "fedavg+lda"  # a head would halve the budget
+    return {"method": method, "rounds": 20, "model": {"name": "mlp"}, "train": train | rate}
 
 
 def _of_texts(tables: Mapping[str, Any]) -> dict[str, Any]:

@@ -93,9 +93,8 @@ def agree_on_encoding(
         harmless = reason in (_CONSTANT, _UNUSABLE["identifiers"])
         (encoding.notes if harmless else encoding.caveats).append(said)
     if not columns:
-        raise InputError(
-            " ".join(["No column is left to train on.", *encoding.notes, *encoding.caveats])
-        )
+        why = " ".join([*encoding.notes, *encoding.caveats]) or "The table has no features."
+        raise InputError(f"No column is left to train on. {why}")
     encoding.columns = _checked(columns)
     return encoding
 

@@ -166,6 +166,8 @@ def _note_texts(table: Joined, heading: str, features: list[str]) -> list[str]:
     unused = [other for other in features if other != heading]
     empty = [row for row, text in enumerate(table.column(heading).to_pylist()) if not text]
     notes = [f"Columns of {table.name} that are not used: {some(unused)}."] * bool(unused)
+    if len(empty) == len(table):
+        raise InputError(f"The column '{heading}' of {table.name} is empty. See data.text-column.")
     if empty:
         notes.append(f"{len(empty):,} texts are empty, the first at {table.where(empty[0])}.")
     return notes

@@ -166,6 +166,7 @@ def at(row, cell):
         ),
         (as_text().split("\n")[0], "has headings, and no rows"),
         ("", "is empty"),
+        ("text,label,site\n,good,east\n,bad,west\n", "The column 'text' of"),
     ],
 )
 def test_a_fault_is_named(text, message, tmp_path):
