@@ -109,7 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("--epsilon", type=float, default=2.0)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    print("| Mode | As stated | A tenth of the noise | No noise |\n|---|---|---|---|")
+    print("| Mode | As stated | No noise |\n|---|---|---|")
     for name in MODES:
-        bounds = (audit(name, given.epsilon, strength, given.seed) for strength in (1, 0.1, 0))
+        bounds = (audit(name, given.epsilon, strength, given.seed) for strength in (1, 0))
         print(f"| {name} | {' | '.join(f'{bound:.2f}' for bound in bounds)} |", flush=True)

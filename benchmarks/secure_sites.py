@@ -24,7 +24,7 @@ SETTINGS = {
     "rounds": 4,
     "data.source": "digits",
     "model.name": "convnet",
-    "partition.clients": 4,
+    "partition.clients": 3,
     "partition.alpha": 0.5,
     "train.epochs": 5,  # a round must last long enough to be interrupted
     "train.device": "cpu",

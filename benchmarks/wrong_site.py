@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default="digits")
     parser.add_argument("--each", type=int, default=115, help="examples at an honest site")
-    parser.add_argument("--methods", default="fedavg,median,trimmed-mean,median+ccvr")
+    parser.add_argument("--methods", default="fedavg,median")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()

@@ -27,3 +27,5 @@ def describe_privacy(summary: Mapping[str, Any]) -> Iterator[str]:
             "With secure sums, the server got nothing but totals over the clients. Each client's "
             "own counts and scores stayed there."
         )
+        if summary.get("unscored") and privacy.get("epsilon") is None:
+            yield "The counts of a client that was lost can be worked out from the totals."

@@ -146,6 +146,7 @@ def test_a_reply_that_is_lost_is_sent_again_as_it_was(sites):
     assert summary["caveats"] == []
 
 
+@pytest.mark.exhaustive
 def test_a_run_without_its_checkpoint_is_still_the_same_run(sites):
     sites.join(*NAMES, stay=True)
     sites.serve(PRIVATE)

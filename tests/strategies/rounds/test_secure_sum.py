@@ -311,3 +311,4 @@ def test_all_scores_cover_the_same_sites_when_one_is_lost_among_them(tmp_path, m
     assert secure["stages"] == {"trained": None, "lda": secure["accuracy"]}
     assert secure["unscored"] == list(secure["undelivered"]) == ["client-2"]
     assert "The classes 7, 8, 9 are not tested" in secure["caveats"][0]
+    assert "counts of a client that was lost" in (tmp_path / "1" / "report.html").read_text()
