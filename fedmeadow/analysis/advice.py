@@ -64,6 +64,8 @@ def advise(
         advice.add(
             "ccvr", "unequal classes bias the head most, and it refits the head after training."
         )
+    elif experiment.data.kind == "text":
+        advice.add("lda", "on a text encoder's features, the closed-form head needs no tuning.")
     # A tail that the data has of itself is in its test set too, and its rare classes matter.
     if skewed and tailed and experiment.partition.imbalance == 1:
         advice.reasons.append(

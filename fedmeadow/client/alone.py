@@ -2,6 +2,7 @@
 
 from fedmeadow.client.scoring import logits_of
 from fedmeadow.client.worker import ClientData
+from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.scores.counts import Outputs
@@ -16,7 +17,9 @@ from fedmeadow.strategies.contract.views import count_classes
 def train_alone(client: ClientData, model: Classifier, decision: Decision) -> Outputs | None:
     """Its answers on the client's test examples, after as many rounds. None if it diverged."""
     experiment, examples = client.worker.experiment, client.examples("train")
-    augment, rounds = experiment.data.augment, max(experiment.rounds, 1)
+    # Texts have no rounds by default, and a head of one epoch would make joining look too good.
+    rounds = experiment.rounds or (TEXT_ROUNDS if model.spec.kind == "text" else 1)
+    augment = experiment.data.augment
     for number in range(1, rounds + 1):
         plan = Plan(
             experiment.train.changed(lr=learning_rate(experiment.train, number, rounds)),

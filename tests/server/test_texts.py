@@ -181,3 +181,16 @@ def test_under_privacy_the_truncated_texts_are_not_told(privacy, changes, texts,
     assert json.loads((tmp_path / "clients" / "east" / "scores.json").read_text())[
         "truncated_texts"
     ]
+
+
+def test_a_site_alone_trains_as_long_as_a_trained_head_would(texts, encoder, tmp_path):
+    changes = {"model.name": encoder, "evaluate.alone": True}
+    one_shot = run(texts, tmp_path / "closed", changes)["clients"]
+    trained = run(texts, tmp_path / "trained", changes | {"method": "fedavg"})["clients"]
+    for key in ("auroc", "ece"):
+        assert [one["alone"][key] for one in one_shot] == [one["alone"][key] for one in trained]
+
+
+def test_auto_ends_with_the_closed_form(texts, encoder, tmp_path):
+    summary = run(texts, tmp_path, {"model.name": encoder, "method": "auto", "rounds": 1})
+    assert "lda" in summary["method"]

@@ -14,7 +14,7 @@ from fedmeadow.common.models.spec import kind_taken_by
 
 TEXT_ENCODER = f"{HUB}sentence-transformers/all-MiniLM-L6-v2"
 TEXT_ROUNDS = 10
-_CLOSED_FORM = ("lda", "ccvr", "fedavg+lda", "fedavg+ccvr")  # they discard a trained head
+_REFITS = {"lda", "ccvr"}  # they discard a trained head
 _TEXT_RATES = {"head": 1e-3, "lora": 1e-3, "all": 3e-5}  # of AdamW
 _MODELS = {
     "images": "cnn, resnet18 or the like",
@@ -83,7 +83,8 @@ def _of_texts(tables: Mapping[str, Any]) -> dict[str, Any]:
     if asked.get("optimiser", "adamw") == "adamw":
         train |= {"optimiser": "adamw", "lr": _TEXT_RATES[tune]}
     method = tables.get("method", "lda" if tune == "head" and not tables.get("rounds") else None)
-    one_shot = tune == "head" and method in _CLOSED_FORM
+    acting = set(str(method).split("+")) - {"fedavg", "prior"}
+    one_shot = tune == "head" and acting and acting <= _REFITS
     return {
         "method": method or ("fedavg" if tune == "head" else "fedavg+lda"),
         "rounds": 0 if one_shot else TEXT_ROUNDS,
