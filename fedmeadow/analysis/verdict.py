@@ -30,8 +30,9 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
             found, cleared, area = (
                 Figure.of(one, k) for k in ("sensitivity", "specificity", "auroc")
             )
+            named = f"of class {one['name']}" if one["name"][:1].isdigit() else one["name"]
             yield (
-                f"It finds {one['found']:,} of {one['tested']:,} {one['name']}, a sensitivity of "
+                f"It finds {one['found']:,} of {one['tested']:,} {named}, a sensitivity of "
                 f"{found.in_words()}, at a specificity of {cleared.in_words()}. The AUROC for "
                 f"that class is {area.in_words()}."
             )
