@@ -197,7 +197,7 @@ def test_npz(tmp_path, arrays):
         ({"x": PIXELS, "y": LABELS.astype(object)}, "pickled"),
         ({"x": PIXELS / 64 - 2, "y": LABELS}, "pixels run from -2"),
         ({"x": PIXELS.reshape(6, -1), "y": LABELS}, "shape"),
-        ({"x": PIXELS, "y": np.eye(2)[LABELS]}, "one label an image"),
+        ({"x": PIXELS, "y": np.ones((6, 2, 2))}, "one label an image"),
         ({"x": PIXELS, "y": LABELS[:5]}, "6 images but 5 labels"),
         ({"x": PIXELS, "y": LABELS, "site": LABELS[:5]}, "sites for only some"),
         ({"x": np.zeros((6, 8, 8, 4), np.uint8), "y": LABELS}, "1 or 3 channels"),

@@ -163,7 +163,7 @@ def test_a_narrow_student_adds_its_own_gradient_to_the_channels_that_it_holds(se
     )
     half = policy.sub_model(policy.variants[1], 1)
     student = build_model(half.spec).adopt(half.cut(aggregate)).train()
-    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).images)
+    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).inputs)
     target = torch.stack([teacher.train()(images) for teacher in teachers]).mean(0).detach()
     F.kl_div(student(images).log_softmax(1), target.softmax(1), reduction="batchmean").backward()
     start = half.cut(widest)
@@ -184,7 +184,7 @@ def test_one_step_of_both_terms_is_the_gradient_of_the_written_loss(settings):
     distilled, _, logs = distil(parts, model)
 
     student = tiny_model("convnet").adopt(aggregate).train()
-    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).images)
+    images = torch.tensor(load_proxy(str(settings["distill.proxy"]), student.spec).inputs)
     with torch.no_grad():
         a, b, c = (teacher.train().features(images) for teacher in teachers)
         logits = sum(teacher(images) for teacher in teachers) / 3
@@ -316,7 +316,7 @@ def test_fedmds_consensus_draws_the_clients_together(tmp_path, settings):
         )
         folders = sorted((tmp_path / method / "clients").iterdir())
         models = [api.load_model(folder, factory="helpers:mlp") for folder in folders]
-        images = torch.tensor(load_proxy(str(settings["distill.proxy"]), models[0].spec).images)
+        images = torch.tensor(load_proxy(str(settings["distill.proxy"]), models[0].spec).inputs)
         return torch.stack([model(images) for model in models]).std(0).mean()
 
     assert disagreement("fedmd") < disagreement("local")
@@ -325,7 +325,7 @@ def test_fedmds_consensus_draws_the_clients_together(tmp_path, settings):
 def test_a_proxy_is_any_folder_of_images_but_its_test_split(tmp_path):
     for name, count in (("train/a", 2), (".", 3), ("Test/a", 4)):
         write_images(tmp_path / name, count)
-    assert load_proxy(str(tmp_path), tiny_model().spec).images.shape == (5, 8, 8, 1)
+    assert load_proxy(str(tmp_path), tiny_model().spec).inputs.shape == (5, 8, 8, 1)
 
 
 @pytest.mark.parametrize(
