@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import OFFSET, Classifier
 
 _twins: WeakKeyDictionary[Worker, dict[tuple[str, int], Classifier]] = WeakKeyDictionary()
 
@@ -19,7 +19,7 @@ class PackModels:
         self._worker = worker
         self._arrays: Arrays | None = None
         self._saved: dict[str, Tensor] = {}
-        self._held: dict[int, tuple[Classifier, list[Tensor]]] = {}  # by slot
+        self._held: dict[int, tuple[Classifier, dict[str, Tensor]]] = {}  # by slot
 
     def model(self, slot: int, variant: str, arrays: Arrays) -> Classifier:
         """Clients that train at the same time have different slots."""
@@ -28,7 +28,8 @@ class PackModels:
         if arrays is not self._arrays:
             self._arrays, self._saved, self._held = arrays, {}, {}
         if slot in self._held:
-            model, tensors = self._held[slot]
+            model, held = self._held[slot]
+            model.offset, tensors = held.get(OFFSET), list(held.values())  # undoes a mask
             now = model.state_dict(keep_vars=True)
             # A method may have given it another head.
             if list(map(id, now.values())) == list(map(id, tensors)) and _is_plain(model):
@@ -41,7 +42,7 @@ class PackModels:
         state = model.state_dict(keep_vars=True)
         if _is_plain(model):
             self._saved = self._saved or {name: one.detach().clone() for name, one in state.items()}
-            self._held[slot] = model, list(state.values())
+            self._held[slot] = model, state
         return model
 
     def _twin(self, slot: int, variant: str) -> Classifier:

@@ -41,25 +41,27 @@ def receive_release(
     `alone` is what the model that this client trained alone says of its test examples.
     """
     worker, model = client.worker, local.model
-    scorer = worker.scorer(client.name)
-    mix = scorer.cells if worker.scores_on_own_tests else client.mix()
+    test_set = worker.scorer(client.name)
+    scorer, cells = test_set.of(model), test_set.cells
+    mix = cells if worker.scores_on_own_tests else client.mix()
     scores: dict[str, float] = {}
     tests: dict[str, Outputs] = {}
 
     def on_own_tests(rule: Decision) -> Outputs:
-        return client.outputs("test", scorer.logits(model, client.test_places()), rule)
+        return client.outputs("test", scorer.logits(client.test_places()), rule)
 
-    if release.has_global_head and (scored := scorer.score(model, mix, decision)):
+    if release.has_global_head and (scored := scorer.score(mix, decision)):
         scores["accuracy"], scores["loss"] = scored
     if release.has_global_head and (worker.scores_on_own_tests or alone):
         tests[site_scores.GLOBAL] = on_own_tests(decision)
 
     personalised = _personalise(local, views, release, worker.experiment.personal.mask)
+    scorer = test_set.of(model) if personalised else scorer
     # The threshold was set on the global model's probabilities, and would mean nothing on others.
     own_rule = decision.without_cutoff() if personalised else decision
-    if scored := scorer.score(model, mix, own_rule):
+    if scored := scorer.score(mix, own_rule):
         scores["personal_accuracy"], scores["personal_loss"] = scored
-        on_all = None if worker.scores_on_own_tests else scorer.score(model, scorer.cells, own_rule)
+        on_all = None if worker.scores_on_own_tests else scorer.score(cells, own_rule)
         if on_all:
             scores["personal_accuracy_on_all"], _ = on_all
     else:

@@ -1,6 +1,7 @@
 """Scoring a model on a client."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -55,43 +56,19 @@ class Scorer:
     """
 
     def __init__(self, examples: Examples, cells: Array) -> None:
-        self._examples, self.cells = examples, cells
-        self._tested = np.bincount(cells)
+        self.examples, self.cells = examples, cells
+        self.tested = np.bincount(cells)
         self._backbones: list[_Known] = []
 
-    def score(
-        self, model: Classifier, mix: Array, decision: Decision = LIKELIEST
-    ) -> tuple[float, float] | None:
-        """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
-        tested = self._tested
-        weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
-        if not weights.any():
-            return None
-        head, offset = self._head(model), model.offset
-        key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
-        if (sums := head.by_cell.get(key)) is None:
-            logits = head.outputs if offset is None else head.outputs + offset
-            own = _judge(model, logits, self._examples.labels, decision)
-            sums = np.stack([np.bincount(self.cells, term) for term in (own.right, own.losses)])
-            if len(head.by_cell) < _MOST_OFFSETS:
-                head.by_cell[key] = sums
-        accuracy, loss = (sums * (weights / tested.clip(1))).sum(1) / weights.sum()
-        return float(accuracy), float(loss)
-
-    def logits(self, model: Classifier, places: Array) -> Array:
-        """Of the test examples at these places."""
-        if not len(places):
-            return logits_of(model, self._examples[:0])
-        known = self._head(model).outputs
-        logits = known[torch.from_numpy(places).to(known.device)]
-        logits = logits if model.offset is None else logits + model.offset
-        return require_finite(logits).cpu().numpy()
+    def of(self, model: Classifier) -> "ModelScorer":
+        """It holds until anything but the model's offset changes."""
+        return ModelScorer(self, model)
 
     @torch.no_grad()
-    def _head(self, model: Classifier) -> _Known:
+    def head(self, model: Classifier) -> _Known:
         tensors = list(model.eval().backbone.state_dict().values())
         if not (backbone := _recall(self._backbones, tensors)):
-            backbone = _keep(self._backbones, tensors, model.extract(self._examples.inputs))
+            backbone = _keep(self._backbones, tensors, model.extract(self.examples.inputs))
         tensors = [
             *model.head.state_dict().values(),
             *([] if model.power is None else [model.power]),
@@ -101,12 +78,54 @@ class Scorer:
         )
 
 
+class ModelScorer:
+    """One model on a scorer's test set. Its weights are looked up once, which is the dear part."""
+
+    def __init__(self, scorer: Scorer, model: Classifier) -> None:
+        self._scorer, self._model = scorer, model
+
+    def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
+        """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
+        scorer, tested = self._scorer, self._scorer.tested
+        weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
+        if not weights.any():
+            return None
+        head, offset = self._head, self._model.offset
+        key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
+        if (sums := head.by_cell.get(key)) is None:
+            logits = head.outputs if offset is None else head.outputs + offset
+            own = _judge(self._model, logits, scorer.examples.labels, decision)
+            sums = np.stack([np.bincount(scorer.cells, term) for term in (own.right, own.losses)])
+            if len(head.by_cell) < _MOST_OFFSETS:
+                head.by_cell[key] = sums
+        accuracy, loss = (sums * (weights / tested.clip(1))).sum(1) / weights.sum()
+        return float(accuracy), float(loss)
+
+    def logits(self, places: Array) -> Array:
+        """Of the test examples at these places."""
+        if not len(places):
+            return logits_of(self._model, self._scorer.examples[:0])
+        known, offset = self._head.outputs, self._model.offset
+        logits = known[torch.from_numpy(places).to(known.device)]
+        return require_finite(logits if offset is None else logits + offset).cpu().numpy()
+
+    @cached_property
+    def _head(self) -> _Known:
+        return self._scorer.head(self._model)
+
+
 def _recall(recent: list[_Known], tensors: list[Tensor]) -> _Known | None:
     for place, known in enumerate(recent):
-        if len(tensors) == len(known.tensors) and all(map(torch.equal, tensors, known.tensors)):
+        if len(tensors) == len(known.tensors) and all(map(_equal, tensors, known.tensors)):
             recent.insert(0, recent.pop(place))
             return known
     return None
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if first.is_cpu and first.dtype == second.dtype == torch.float32:
+        return np.array_equal(first.numpy(), second.numpy())  # several times as fast as PyTorch
+    return torch.equal(first, second)
 
 
 def _keep(recent: list[_Known], tensors: list[Tensor], outputs: Tensor) -> _Known:

@@ -97,7 +97,9 @@ def load_examples(
     read: Callable[[Array], Array], rows: Array, labels: Array, device: torch.device
 ) -> Examples:
     """On the device, or streamed if they are too many."""
-    stream = Stream(read, rows, device)
-    streams = math.prod(stream.shape) * read(rows[:0]).itemsize > RESIDENT_BYTES
-    inputs = stream if streams else torch.from_numpy(read(rows)).to(device)
+    empty = read(rows[:0])
+    if len(rows) * math.prod(empty.shape[1:]) * empty.itemsize > RESIDENT_BYTES:
+        inputs: Tensor | Stream = Stream(read, rows, device)
+    else:
+        inputs = torch.from_numpy(read(rows) if len(rows) else empty).to(device)
     return Examples(inputs, torch.from_numpy(labels).to(device))
