@@ -4,7 +4,6 @@ import math
 from os import urandom
 
 import numpy as np
-import torch
 
 from fedmeadow.common.arrays import Array
 
@@ -18,6 +17,8 @@ def uniform(count: int) -> Array:
 
 
 def standard_normal(count: int) -> Array:
+    import torch  # not before it is needed: `--help` imports this module
+
     return np.asarray(torch.special.ndtri(torch.from_numpy(uniform(count))))
 
 

@@ -77,7 +77,7 @@ class Noisy(TensorDataset):
     [
         (Noisy(torch.zeros(4)), "Remove its random transforms"),
         ((PIXELS / 64 - 2, LABELS), "In place of Normalize"),
-        ((PIXELS, np.ones((30, 4, 4))), "one label an image"),
+        ((PIXELS, np.ones((30, 4, 4))), "16 values for its label"),
         ([1, 2], r"example 0 is no \(image, label\)"),
         (lambda: 1 / 0, r"failed at .*test_own_dataset\.py:\d+: ZeroDivisionError"),
     ],

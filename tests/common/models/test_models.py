@@ -10,7 +10,6 @@ from torch import nn
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.backbones import ARCHITECTURES
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
@@ -41,7 +40,7 @@ def test_cifar_models_have_their_known_sizes(architecture, parameters, width):
     assert features.min() >= 0
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", IMAGE_SIZES)
 def test_each_takes_its_smallest_grey_image(architecture):
     size, _ = IMAGE_SIZES[architecture]
     assert tiny_model(architecture, size)(random_examples(2, size).inputs).shape == (2, 3)
