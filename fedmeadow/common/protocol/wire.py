@@ -1,6 +1,7 @@
 """What a message holds, in Flower's records."""
 
 import io
+import threading
 from collections.abc import Mapping
 
 import numpy as np
@@ -51,18 +52,24 @@ TASKS = {
 # An error code beside Flower's: a simulated client could not read or write its files.
 STORAGE_FAILED = 100
 
+# NumPy reads an array's header with `ast`, which threads cannot share on early releases of
+# Python 3.11 (CPython's gh-106905).
+_READING_HEADERS = threading.Lock()
+
 
 def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
     return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord | None) -> Arrays:
-    return {} if record is None else {name: array.numpy() for name, array in record.items()}
+    with _READING_HEADERS:
+        return {} if record is None else {name: array.numpy() for name, array in record.items()}
 
 
 def view_record(record: ArrayRecord | None) -> Arrays:
     """As `from_record`, but read-only and without a copy."""
-    return {} if record is None else {name: _view(array) for name, array in record.items()}
+    with _READING_HEADERS:
+        return {} if record is None else {name: _view(array) for name, array in record.items()}
 
 
 def _view(array: FlowerArray) -> Array:
