@@ -43,7 +43,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 (pathlib.Path.home() / "imported").touch()
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 @server.main()
 def main(grid, context):
