@@ -62,6 +62,7 @@ COMPOSITIONS: dict[str, dict[str, Any]] = {
     "widths-control": {"method": "heterofl+scaffold", **WIDTHS},
     "widths-rolling": {"method": "fedrolex+fedetf", **WIDTHS},
     "widths-distilled": {"method": "fedfd", **WIDTHS},
+    "widths-rolling-distilled": {"method": "fedrolex+fedfd", "model.widths": [0.5, 0.25]},
     "widths-generator": {"method": "feddf", "distill.proxy": "generator", **WIDTHS},
     "fraction": {"method": "fedloge+fedpw+ccvr", **PARTIAL},
     "fraction-state": {"method": "scaffold+ditto", **PARTIAL},

@@ -23,6 +23,7 @@ from fedmeadow.strategies.components.distillation import (
 )
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.students import Outputs
+from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
@@ -79,7 +80,9 @@ class FedFD(Distiller):
 
     def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         options, family = self.options, student.spec.architecture
-        kin = (spec for spec in self.federation.assigned.values() if spec.architecture == family)
+        # The policy knows, not the clients: FedRolex's model may be wider than any that is trained.
+        variants = policy.variants if (policy := policy_of(self.companions)) else [student.spec]
+        kin = (spec for spec in variants if spec.architecture == family)
         is_widest = student.spec.width == max(spec.width for spec in kin)
         owner, learnt, columns = family if is_widest else student.spec.label, {}, {}
         for group, sub_model in groups.items():

@@ -119,8 +119,9 @@ def test_the_divergence_is_scipys(temperature):
     assert float(soft_divergence(first, second, temperature)) == pytest.approx(expected, rel=1e-3)
 
 
-def test_without_rotation_the_projection_selects_the_groups_window(settings):
-    (policy, fedfd), _ = server(settings, "fedrolex", "fedfd")
+@pytest.mark.parametrize("widths", [[1, 0.5], [0.5]])  # FedRolex's model may be wider than any
+def test_without_rotation_the_projection_selects_the_groups_window(settings, widths):
+    (policy, fedfd), _ = server(settings | {"model.widths": widths}, "fedrolex", "fedfd")
     student, narrow = (
         policy.sub_model(policy.variants[0], 1),
         policy.sub_model(policy.variants[1], 100),
