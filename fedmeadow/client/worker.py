@@ -1,12 +1,13 @@
 """What a process keeps warm: a real site's data, or that of all the clients of a simulation."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.leaving_out import without_sealed, without_site
@@ -129,7 +130,9 @@ class Worker:
         return self.pool.example_names()
 
     def load(self, rows: Array) -> Examples:
-        return load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
+        examples = load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
+        groups = torch.from_numpy(self.pool.groups[rows]).to(self.device)
+        return replace(examples, groups=groups)
 
 
 @dataclass(frozen=True)

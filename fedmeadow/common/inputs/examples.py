@@ -68,14 +68,18 @@ def chunks(inputs: Values | Stream, size: int) -> Iterator[Values]:
 class Examples:
     inputs: Values | Stream
     labels: Tensor
+    # The number of each example's group, such as its patient. With None, each is its own.
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "Examples":
+        groups = None if self.groups is None else self.groups[index]
         if isinstance(self.inputs, Stream):
-            return Examples(self.inputs[index], self.labels[index])
-        return Examples(each(self.inputs, lambda tensor: tensor[index]), self.labels[index])
+            return Examples(self.inputs[index], self.labels[index], groups)
+        inputs = each(self.inputs, lambda tensor: tensor[index])
+        return Examples(inputs, self.labels[index], groups)
 
     @property
     def device(self) -> torch.device:
