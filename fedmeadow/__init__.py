@@ -7,3 +7,7 @@ __version__ = "0.3.0"
 # Flower reads these when it is first imported, so they cannot wait for a run to start.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+# PyTorch reads this when it is first imported. Without it, some products on CUDA, among them
+# DP-SGD's, are compiled at their first use, which needs a C compiler and Python's headers.
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")

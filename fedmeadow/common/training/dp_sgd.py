@@ -111,7 +111,7 @@ class PrivateStep(EagerStep):
                 of_all = vmap(grad(self._loss_of), (None, 0, 0), randomness="different")
                 found: Tensors = of_all(weights, *batches_of_one)
                 return found
-            except RuntimeError as error:
+            except Exception as error:  # also a compiler's; a fault of the model recurs below
                 remark(f"DP-SGD takes examples one by one: {explain(error).splitlines()[0]}")
                 self._vectorised = False
         rows = []
