@@ -3,12 +3,14 @@
 import json
 import logging
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedmeadow.common.device import CPU
 from fedmeadow.common.errors import InputError, RunError, explain, import_extra
 from fedmeadow.common.inputs.texts import unpack_texts
 from fedmeadow.common.models.classifier import Classifier
@@ -43,7 +45,11 @@ def export_onnx(model: Classifier, to: Path) -> None:
     import_extra("onnxscript", "onnx", "Export")
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
-    spec, inputs = model.spec, _inputs(model)
+    if not all(parameter.is_cpu for parameter in model.parameters()):
+        # The probes are on the CPU, and the caller's model stays where it is.
+        model = deepcopy(model).to(CPU)
+    spec = model.spec
+    inputs = _inputs(model)
     axes = {0: "batch"} | ({1: "tokens"} if spec.kind == "text" else {})
     positive, threshold = model.decision.positive, model.decision.threshold
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
