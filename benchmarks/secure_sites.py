@@ -24,7 +24,7 @@ SETTINGS = {
     "rounds": 4,
     "data.source": "digits",
     "model.name": "convnet",
-    "partition.clients": 3,
+    "partition.clients": 4,  # the fewest of which a secure sum can lose one
     "partition.alpha": 0.5,
     "train.epochs": 5,  # a round must last long enough to be interrupted
     "train.device": "cpu",

@@ -1,7 +1,8 @@
 """What a real site keeps of a run: the experiment, a record of all that it sent, and its scores."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +20,7 @@ from fedmeadow.common.text import percent, size_in_words
 
 _FORMAT = 1
 _MODEL, _EXPERIMENT, _SCORES = "model", "experiment.toml", "scores.json"
+_SENT = "sent.jsonl"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Entry:
             if not stored.exists() or stored.read_bytes() != tomli_w.dumps(tables).encode():
                 write_text(stored, tomli_w.dumps(tables))
                 line = line | {"experiment": tables}  # so that no later one can erase it
-            with (folder / "sent.jsonl").open("a", encoding="utf-8") as file:
+            with (folder / _SENT).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
 
     def in_words(self) -> str:
@@ -75,7 +77,8 @@ class Entry:
             counts += ", and a report on each column" * bool(line["description"].get("columns"))
             return (
                 f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
-                f"for {experiment.rounds} rounds{secure}. Sent this site's class names{counts}."
+                f"among {experiment.partition.clients} sites, for {experiment.rounds} rounds"
+                f"{secure}. Sent this site's class names{counts}."
             )
         if "numbers" not in line:
             return "Asked for the model's frozen weights."
@@ -92,6 +95,21 @@ class Entry:
         score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""
         text = f"{place}{line['task']}{by}: sent {', '.join(sent) or 'no arrays'}.{score}"
         return text[0].upper() + text[1:]
+
+
+def first_experiment(folder: Path) -> dict[str, Any]:
+    """Return the tables of the experiment with which the run began, or none if it is new here."""
+    return next((line["experiment"] for line in _lines(folder) if "experiment" in line), {})
+
+
+def _lines(folder: Path) -> Iterator[dict[str, Any]]:
+    with own_files(folder):
+        if not (folder / _SENT).exists():
+            return
+        with (folder / _SENT).open("rb") as file:
+            for line in file:
+                with suppress(ValueError):  # a process that was killed may have left half a line
+                    yield json.loads(line)
 
 
 def keep_scores(folder: Path, scores: Mapping[str, float]) -> None:

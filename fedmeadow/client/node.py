@@ -89,12 +89,13 @@ class Node:
             raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
         if self._site:
             self._site.terms.check_privacy(self._setup.experiment)
-        share = SecureShare(name, self.folder(name), self._site, self._setup.experiment)
+        share = SecureShare(name, self.folder(name), self._site, self._setup)
         if kind == wire.KEYS:
             return share.take_step(content)
         request = self._decoder.decode(kind, content, frozen)
         if wire.SECURE in content:
-            return share.mask(kind, content, partial(self._summands, name, request, slot, trainer))
+            summands = partial(self._summands, name, request, slot, trainer)
+            return share.mask(kind, content, frozen, summands)
         self._check_may_go_unmasked(request)
         with self._client(self._data(name, request), slot, trainer is not None) as client:
             if not isinstance(request, TrainRequest):
@@ -139,12 +140,13 @@ class Node:
         return reply
 
     def _data(self, name: str, request: Request, least_summed: int = 1) -> "ClientData":
+        from fedmeadow.client.description import check_description
         from fedmeadow.client.worker import ClientData, worker_for
         from fedmeadow.common.device import using_threads
 
         if self._site:
             self._site.terms.check_request(request)
-            _check_model_is_named(self._setup)
+            check_description(self._setup, self._site)
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)
         return ClientData(name, worker, self.folder(name), least_summed)
@@ -166,9 +168,3 @@ class Node:
         from fedmeadow.client.worker import worker_for
 
         return PackModels(worker_for(self._setup, self._site))
-
-
-def _check_model_is_named(setup: RunSetup) -> None:
-    """A site holds only the experiment's names to its factories, so no other may be built."""
-    if setup.model and setup.model.architecture not in setup.experiment.model.names:
-        raise InputError(f"The experiment has no model '{setup.model.architecture}'.")

@@ -233,6 +233,6 @@ def test_secure_sums_give_the_plain_accuracy_though_a_site_is_killed(mode, tmp_p
         secure_sites.run_with_a_death(tmp_path / str(secure), mode, {"privacy.secure": secure})
         for secure in (False, True)
     )
-    assert [line["clients"] for line in rounds] == [3, 3, 2, 2]
+    assert [line["clients"] for line in rounds] == [4, 4, 3, 3]
     assert secure["accuracy"] == pytest.approx(plain["accuracy"], abs=0.005)
     assert plain["accuracy"] > 0.9

@@ -9,7 +9,7 @@ from fedmeadow.common.config.table import Table
 
 class Privacy(Table):
     secure: bool = False
-    threshold: int = Field(0, ge=0)  # the fewest clients of a secure sum; 0: a majority
+    threshold: int = Field(0, ge=0)  # the fewest clients of a secure sum; 0: the least that is safe
     epsilon: float = Field(0.0, ge=0)  # 0: no differential privacy
     delta: float = Field(1e-5, ge=1e-12, lt=1)
     unit: Literal["example", "client"] = "example"

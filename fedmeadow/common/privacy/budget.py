@@ -11,6 +11,7 @@ from fedmeadow.common.privacy.accountant import (
     noise_multiplier,
     single_noise_multiplier,
 )
+from fedmeadow.common.privacy.secure_terms import COLLUDERS
 
 ROUND = "round"
 # The private head's two questions, and the part of a head's share that each takes.
@@ -74,6 +75,6 @@ def cohort_size(fraction: float, clients: int) -> int:
 def noise_share(least_summed: int) -> float:
     """The part of a sum's noise, as a deviation, that each of its clients adds.
 
-    A client knows its own noise, so that of the others must be enough without it.
+    A client that colludes knows its own noise, so that of the others must be enough without it.
     """
-    return 1 / math.sqrt(max(least_summed - 1, 1))
+    return 1 / math.sqrt(max(least_summed - COLLUDERS, 1))

@@ -27,7 +27,7 @@ from fedmeadow.common.privacy.secure_steps import (
     Share,
     Unmask,
 )
-from fedmeadow.common.privacy.secure_terms import FEWEST, majority
+from fedmeadow.common.privacy.secure_terms import FEWEST, safe_threshold
 
 
 class Secrets(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
@@ -54,15 +54,29 @@ class Session:
     secrets: Secrets
 
     @classmethod
-    def begin(cls, name: str, identity: Identity | None, setup: Setup, least: int = FEWEST) -> Self:
-        """`least` is the fewest clients of a sum that this one will be in."""
+    def begin(
+        cls,
+        name: str,
+        identity: Identity | None,
+        setup: Setup,
+        least: int = FEWEST,
+        simulated: bool = False,
+    ) -> Self:
+        """Start a sum. `least` is the fewest clients of a sum that this one will be in.
+
+        Only a `simulated` client accepts a group that is less than the whole cohort.
+        """
         size, threshold = len(setup.group), setup.threshold
         if name not in setup.group or not len(set(setup.group)) == size <= setup.clients:
             raise ValueError("its group lacks this client, or names one twice")
-        if not majority(size) <= threshold <= size:
+        if not safe_threshold(size) <= threshold <= size:
             raise ValueError(
-                f"a threshold of {threshold} among {size} clients is unsafe. It must be a majority "
-                f"of them, and {FEWEST} or more"
+                f"a threshold of {threshold} among {size} clients is unsafe. It must be "
+                f"{safe_threshold(size)} or more, and no more than the clients"
+            )
+        if size < setup.clients and not simulated:
+            raise ValueError(
+                f"its group has {size} of the cohort's {setup.clients} sites, and must have all"
             )
         if threshold < least:
             raise ValueError(
@@ -122,10 +136,13 @@ class Session:
         if own.answer and (own.request, own.answer) != (request, digest):
             raise ValueError("a second answer under the same masks would give both away")
         own.held, own.request, own.answer = held, request, digest
-        return Masked(shapes=shapes_digest(shapes_of(arrays))), to_bytes(words)
+        signature = self.identity.sign(self._receipt(name)) if self.identity else b""
+        return Masked(shapes=shapes_digest(shapes_of(arrays)), signature=signature), to_bytes(words)
 
     def confirm(self, step: Confirm) -> Confirmed:
         self._check_summed(step.summed)
+        if self.identity:
+            self._check_receipts(step)
         self.secrets.summed = step.summed
         statement = self._confirmation(self.name, step.summed)
         return Confirmed(signature=self.identity.sign(statement) if self.identity else b"")
@@ -177,6 +194,19 @@ class Session:
             raise ValueError("it was told before that other clients are in the sum")
         self._check_enough(set(summed), own.held, "are in the sum")
 
+    def _check_receipts(self, step: Confirm) -> None:
+        """Require that every answer in the sum is to this request, and has these peers' masks.
+
+        Enough confirmations would not show that: a client that was asked something else could be
+        passed off as lost after its answer, and its peers would unmask it.
+        """
+        for peer in step.summed:
+            certificate = self.secrets.peers[peer].certificate
+            if not is_signed(certificate, self._receipt(peer), step.signatures.get(peer, b"")):
+                raise ValueError(
+                    f"{peer} did not sign that it got the same experiment, model, request and peers"
+                )
+
     def _check_enough(self, clients: Collection[str], known: Collection[str], did: str) -> None:
         if strangers := sorted(set(clients) - set(known)):
             raise ValueError(f"{strangers[0]} did not take the step before this one")
@@ -188,6 +218,12 @@ class Session:
         setup = self.secrets.setup.model_dump()
         said = [setup, peer, keys.for_masks.hex(), keys.for_shares.hex(), *more]
         return json.dumps(["FedMeadow secure sum", *said]).encode()
+
+    def _receipt(self, peer: str) -> bytes:
+        """Return what `peer` has signed with its answer, if it was told what this client was."""
+        secrets = self.secrets
+        told = ["answered", secrets.request.hex(), sorted(secrets.held)]
+        return self._statement(peer, secrets.peers[peer], *told)
 
     def _confirmation(self, peer: str, summed: list[str]) -> bytes:
         own = self.secrets

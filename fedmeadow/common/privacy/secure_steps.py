@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-VERSION = 2  # 1 was Flower's, whose masks have a seed of 32 bits
+VERSION = 3  # both sides must mask, sign and check alike
 PublicKey = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
@@ -53,11 +53,13 @@ class Masked(Said, frozen=True):
     """It comes with the masked words."""
 
     shapes: bytes  # a digest of the names and shapes of the arrays in them
+    signature: bytes = b""  # on what it was asked, and on the peers with which it has masks
 
 
 class Confirm(Said, frozen=True):
     step: Literal["confirm"] = "confirm"
     summed: list[str]
+    signatures: dict[str, bytes] = Field(default_factory=dict)  # that came with their answers
 
 
 class Confirmed(Said, frozen=True):

@@ -1,22 +1,44 @@
 """Among whom a client hides in a secure sum, and how many of them must finish."""
 
+import math
 from collections.abc import Collection
 
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.seeds import seeds_by_name
 
 FEWEST = 2
+COLLUDERS = 1  # the clients that may side with the server, and give it their secrets and noise
 NEIGHBOURS = 15  # of a simulated client, with itself
+_ROUNDING = 1e-9
 
 
-def majority(group: int) -> int:
-    """With fewer, two halves of a group could each give up one of a client's two secrets."""
-    return max(group // 2 + 1, FEWEST)
+def safe_threshold(group: int) -> int:
+    """Return the least threshold t with 2t > group + COLLUDERS.
+
+    Any two sets of t clients then have an honest one in common. With a lower threshold, the server
+    could tell each set another story, and get both of a client's secrets.
+    """
+    return max((group + COLLUDERS) // 2 + 1, FEWEST)
+
+
+def site_threshold(experiment: Experiment, sites: int, training: bool) -> int:
+    """Return the least threshold that a real site accepts in a run of that many `sites`.
+
+    It follows from the size of the run, so a sum that leaves some sites out is no easier to open.
+    """
+    if experiment.privacy.secure:
+        fraction = experiment.train.fraction if training else 1.0
+        return safe_threshold(math.floor(fraction * sites + _ROUNDING))
+    if not experiment.model.is_uniform:
+        return FEWEST  # only the server knows how many sites can run each model
+    # Such a run goes on with a quorum of its sites, and so must its sums of statistics.
+    return max(math.ceil(experiment.faults.quorum * sites - _ROUNDING), FEWEST)
 
 
 def threshold_for(cohort: int, asked: int, real: bool) -> int:
     """`asked` is `privacy.threshold`."""
-    return max(majority(_group_size(cohort, asked, real)), asked)
+    return max(safe_threshold(_group_size(cohort, asked, real)), asked)
 
 
 def check_cohort(user: str, cohort: int, asked: int = 0) -> None:

@@ -20,10 +20,15 @@ from fedmeadow.common.privacy.secure_encoding import (
     shapes_digest,
 )
 from fedmeadow.common.privacy.secure_steps import ByPeer, Keys, Masked, Said, Step, read_reply
-from fedmeadow.common.privacy.secure_terms import check_cohort, groups_for, threshold_for
+from fedmeadow.common.privacy.secure_terms import (
+    check_cohort,
+    groups_for,
+    site_threshold,
+    threshold_for,
+)
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import MALFORMED
-from fedmeadow.common.protocol.messages import Request
+from fedmeadow.common.protocol.messages import Request, TrainRequest
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.exchange import (
@@ -50,7 +55,8 @@ def secure_sum(
     A total that would not be used stays masked: one below the quorum, or one that is to be `of_all`
     clients and lacks some. Asked again, it would give away the answer that makes the difference.
     """
-    return _Sum(context, task, clients, of_all).total(requests, shapes)
+    training = any(isinstance(request, TrainRequest) for request in requests.values())
+    return _Sum(context, task, clients, of_all, training).total(requests, shapes)
 
 
 def impossible(task: str, error: Exception) -> RunError:
@@ -60,7 +66,9 @@ def impossible(task: str, error: Exception) -> RunError:
 
 
 class _Sum:
-    def __init__(self, context: RoundContext, task: str, clients: Names, of_all: bool) -> None:
+    def __init__(
+        self, context: RoundContext, task: str, clients: Names, of_all: bool, training: bool
+    ) -> None:
         self._context, self._task, self._of_all = context, task, of_all
         federation = context.federation
         terms = context.privacy.threshold, bool(federation and federation.real)
@@ -68,6 +76,15 @@ class _Sum:
         self._nodes = {name: node for node, name in clients.items()}
         self._groups = groups_for(self._nodes, *terms)
         self._threshold = threshold_for(len(clients), *terms)
+        if federation and federation.real:
+            sites = federation.experiment.partition.clients
+            least = site_threshold(federation.experiment, sites, training)
+            if len(clients) < least:
+                raise TooFewRepliesError(
+                    f"The secure sum for {task} needs {least} of the run's {sites} sites, and has "
+                    f"{len(clients)}."
+                )
+            self._threshold = max(self._threshold, least)
         self._attendance = Attendance(asked=dict(clients))
 
     def total(self, requests: Mapping[str, Request], shapes: Shapes) -> tuple[Arrays, Attendance]:
@@ -107,7 +124,7 @@ class _Sum:
 
     def _collect_answers(
         self, sealed: Mapping[str, ByPeer], requests: Mapping[str, Request], shapes: Shapes
-    ) -> set[str]:
+    ) -> dict[str, Masked]:
         def step(name: str) -> Step:
             senders = (peer for peer in self._near(name, sealed) if peer != name)
             return secure_steps.Mask(shares={peer: sealed[peer].shares[name] for peer in senders})
@@ -118,15 +135,18 @@ class _Sum:
             packed = wire.view_record(content.array_records[wire.MASKED])[wire.MASKED]
             self._words += from_bytes(packed, len(self._words))
 
-        self._attendance.used = sorted(self._take(sealed, step, Masked, add, requests))
+        answers = self._take(sealed, step, Masked, add, requests)
+        self._attendance.used = sorted(answers)
         self._attendance.require(self._task, self._context.quorum)
-        return set(self._attendance.used)
+        return answers
 
     def _collect_open_shares(
-        self, summed: set[str], keys: Mapping[str, Keys], sealed: Collection[str]
+        self, summed: Mapping[str, Masked], keys: Mapping[str, Keys], sealed: Collection[str]
     ) -> dict[str, ByPeer]:
         def confirm(name: str) -> Step:
-            return secure_steps.Confirm(summed=self._near(name, summed))
+            peers = self._near(name, summed)
+            signatures = {peer: summed[peer].signature for peer in peers}
+            return secure_steps.Confirm(summed=peers, signatures=signatures)
 
         signed: dict[str, bytes] = {}
         if any(own.certificate for own in keys.values()):  # or no signature could be checked
@@ -143,7 +163,11 @@ class _Sum:
         return self._take(signed or summed, unmask, ByPeer, check)
 
     def _remove_masks(
-        self, name: str, summed: set[str], keys: Mapping[str, Keys], shares: Mapping[str, ByPeer]
+        self,
+        name: str,
+        summed: Collection[str],
+        keys: Mapping[str, Keys],
+        shares: Mapping[str, ByPeer],
     ) -> None:
         """A client's own mask if it is in the sum, and else those that its peers have with it."""
         if not (peers := self._near(name, summed)):

@@ -38,7 +38,7 @@ from fedmeadow.common.privacy.secure_terms import groups_for, threshold_for
 from fedmeadow.deployment.issuing import add_sites, bundle_warnings, create_federation
 
 NAMES = list("abcde")
-SETUP = Setup(group=NAMES, threshold=3, clients=5)
+SETUP = Setup(group=NAMES, threshold=4, clients=5)
 
 
 @pytest.mark.parametrize(("name", "size"), [("x", 1e7), ("wide/x", 1e12)])
@@ -74,10 +74,10 @@ def test_every_bit_of_a_seed_changes_the_mask():
 
 @pytest.mark.parametrize(
     ("clients", "asked", "real", "group", "threshold"),
-    [(2, 0, True, 2, 2), (4, 0, False, 4, 3), (40, 0, True, 40, 21), (40, 0, False, 15, 8),
-     (40, 30, False, 40, 30), (10, 2, True, 10, 6)],
+    [(2, 0, True, 2, 2), (4, 0, False, 4, 3), (40, 0, True, 40, 21), (40, 0, False, 15, 9),
+     (40, 30, False, 40, 30), (10, 2, True, 10, 6), (3, 0, True, 3, 3), (5, 0, False, 5, 4)],
 )  # fmt: skip
-def test_groups_are_mutual_and_the_threshold_a_majority(clients, asked, real, group, threshold):
+def test_groups_are_mutual_and_the_threshold_is_safe(clients, asked, real, group, threshold):
     groups = groups_for([f"c{number}" for number in range(clients)], asked, real)
     assert {len(set(own)) for own in groups.values()} == {group}
     assert all(name in groups[peer] for name, own in groups.items() for peer in (name, *own))
@@ -97,6 +97,7 @@ class Cohort:
             for name in NAMES
         }
         self.keys = {name: session.keys() for name, session in self.sessions.items()}
+        self.receipts = {}
 
     def share(self):
         step = Share(keys=self.keys)
@@ -108,10 +109,12 @@ class Cohort:
 
     def mask(self, name, value=1.0, request=b"model"):
         answer = {"x": np.array([value])}
-        return self.sessions[name].mask(self.shares_for(name), request, lambda: answer)[1]
+        masked, words = self.sessions[name].mask(self.shares_for(name), request, lambda: answer)
+        self.receipts[name] = masked.signature
+        return words
 
     def confirm(self, summed):
-        step = Confirm(summed=summed)
+        step = Confirm(summed=summed, signatures=self.receipts)
         signed = {name: self.sessions[name].confirm(step).signature for name in summed}
         return Unmask(summed=summed, signatures=signed)
 
@@ -123,14 +126,14 @@ def cohort(federation):
 
 def test_the_shares_give_a_survivors_seed_and_a_dropouts_key_and_never_both(cohort):
     cohort.share()
-    for name in NAMES:  # the server gets the answers of d and e too, and says that it did not
+    for name in NAMES:  # the server gets the answer of e too, and says that it did not
         cohort.mask(name)
-    step = cohort.confirm(summed := list("abc"))
+    step = cohort.confirm(summed := list("abcd"))
     shares = [cohort.sessions[name].unmask(step).shares for name in summed]
     for name, session in cohort.sessions.items():
         secret = session.secrets.seed if name in summed else session.secrets.for_masks
         assert combine_shares([own[name] for own in shares]) == secret
-    again = Unmask(summed=list("ade"), signatures=step.signatures)
+    again = Unmask(summed=list("acde"), signatures=step.signatures)
     for refused in (cohort.sessions["a"].unmask, cohort.sessions["a"].confirm):
         with pytest.raises(ValueError, match="told before that other clients"):
             refused(again)
@@ -144,7 +147,7 @@ def test_the_shares_give_a_survivors_seed_and_a_dropouts_key_and_never_both(coho
         ("abc", 4, 2, "unsafe"),
         ("aab", 2, 2, "names one twice"),
         ("bcd", 2, 2, "lacks this client"),
-        ("abcde", 3, 4, "no sum of fewer than 4 sites, and this one may have 3"),
+        ("abcde", 4, 5, "no sum of fewer than 5 sites, and this one may have 4"),
     ],
 )
 def test_a_group_or_threshold_that_is_too_small_is_refused(group, threshold, least, cause):
@@ -172,7 +175,7 @@ def test_keys_that_the_federation_does_not_vouch_for_are_refused(cohort, federat
         (keys_of(Identity.open(federation / "sites" / "c")), "does not vouch for the keys of b"),
         (keys_of(server), "does not vouch for the keys of b"),
         (swapped, "b did not sign these keys"),
-        (keys_of(own, SETUP.model_copy(update={"threshold": 4})), "b did not sign these keys"),
+        (keys_of(own, SETUP.model_copy(update={"threshold": 5})), "b did not sign these keys"),
         (cohort.keys["c"], "the same key"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -182,7 +185,7 @@ def test_keys_that_the_federation_does_not_vouch_for_are_refused(cohort, federat
 
 def test_too_few_peers_are_refused_at_every_step(cohort):
     session = cohort.sessions["a"]
-    with pytest.raises(ValueError, match="only 2 clients sent their keys, and 3 must"):
+    with pytest.raises(ValueError, match="only 2 clients sent their keys, and 4 must"):
         session.share(Share(keys={name: cohort.keys[name] for name in "ab"}))
     shares = cohort.share().shares_for("a").shares
     with pytest.raises(ValueError, match="only 2 clients sent their shares"):
@@ -202,8 +205,12 @@ def test_a_site_that_got_another_model_than_its_peers_gives_no_shares(cohort):
     cohort.share()
     for name in NAMES:
         cohort.mask(name, request=b"its own" if name == "a" else b"one that cannot learn")
-    with pytest.raises(ValueError, match="only 1 clients confirm that they got this request"):
-        cohort.sessions["a"].unmask(cohort.confirm(NAMES))
+    with pytest.raises(ValueError, match="b did not sign that it got the same"):
+        cohort.confirm(NAMES)
+    with pytest.raises(ValueError, match="only 0 clients confirm that they got this request"):
+        cohort.sessions["a"].unmask(
+            cohort.confirm(list("bcde")).model_copy(update={"summed": NAMES})
+        )
 
 
 def test_a_step_may_be_repeated_but_not_changed(cohort):
@@ -219,7 +226,7 @@ def test_each_side_refuses_another_version(cohort):
         return json.dumps(json.loads(said.model_dump_json()) | {"version": 1})
 
     assert read_step(SETUP.model_dump_json()) == SETUP
-    with pytest.raises(ValueError, match="the server runs version 1 of the secure sum, not 2"):
+    with pytest.raises(ValueError, match="the server runs version 1 of the secure sum, not 3"):
         read_step(earlier(SETUP))
     with pytest.raises(ValueError, match="it runs version 1"):
         read_reply(Keys, earlier(cohort.keys["a"]))

@@ -65,6 +65,15 @@ def lose(monkeypatch, clients, when):
     intercept(monkeypatch, edit)
 
 
+def four_skewed_sites(folder):
+    """A sum needs four clients to go on without one, so half of client-1 becomes client-3."""
+    changes = skewed_simulation(folder)
+    arrays = dict(np.load(changes["data.source"]))
+    arrays["site"][np.flatnonzero(arrays["site"] == "client-1")[::2]] = "client-3"
+    np.savez(changes["data.source"], **arrays)
+    return changes
+
+
 def answers(monkeypatch):
     """Large answers in place of the true ones. Returns them by client, and the server's totals."""
     given, totals, true_answer = {}, [], MeadowClient.answer
@@ -86,7 +95,7 @@ def answers(monkeypatch):
 
 @pytest.mark.parametrize(
     ("clients", "lost", "step"),
-    [(2, 0, ""), *((5, 2, step) for step in STEPS), (20, 3, "mask")],
+    [(2, 0, ""), *((6, 2, step) for step in STEPS), (20, 3, "mask")],
 )
 def test_the_total_is_that_of_the_answers_that_arrived(tmp_path, monkeypatch, clients, lost, step):
     given, totals = answers(monkeypatch)
@@ -292,14 +301,14 @@ def test_a_lost_site_that_takes_classes_along_fails_the_run(tmp_path, monkeypatc
     def when(kind, request):
         return kind != wire.KEYS and request[wire.CONFIG].get("question") == question
 
-    changes = skewed_simulation(tmp_path) | SECURE | {"method": "lda", "rounds": 0}
+    changes = four_skewed_sites(tmp_path) | SECURE | {"method": "lda", "rounds": 0}
     lose(monkeypatch, ["client-2"], when)
     with pytest.raises(RunError, match=cause):
         quick_run(tmp_path / "run", changes)
 
 
 def test_all_scores_cover_the_same_sites_when_one_is_lost_among_them(tmp_path, monkeypatch):
-    changes = skewed_simulation(tmp_path) | {"method": "lda", "faults.allow-missing": True}
+    changes = four_skewed_sites(tmp_path) | {"method": "lda", "faults.allow-missing": True}
     summaries = []
     for privacy in ({}, SECURE):
         with monkeypatch.context() as patch:
