@@ -11,9 +11,11 @@ ENV PATH=/opt/fedmeadow/bin:$PATH
 
 # The CPU build spares several GB. For NVIDIA GPUs, give https://pypi.org/simple.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-COPY pyproject.toml /source/
+# What a site may be asked to read or to train. The names are those of pyproject.toml.
+ARG EXTRAS=dicom,excel,privacy,text,timm
+COPY pyproject.toml deploy/requirements.py /source/
 RUN cd /source \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >requirements.txt \
+    && python requirements.py "$EXTRAS" >requirements.txt \
     && pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX" torch torchvision \
     && pip install --no-cache-dir --requirement requirements.txt
 
