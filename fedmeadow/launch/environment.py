@@ -21,6 +21,8 @@ _SWITCHES = {
     _LOOPBACK_ONLY: "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# MLflow's own, Databricks', those that its HTTP client reads, and AWS's for signed requests.
+_LOGINS = (".mlflow", ".databrickscfg", ".databricks", ".netrc", ".aws")
 
 
 def offline_environment(home: Path) -> dict[str, str]:
@@ -42,6 +44,7 @@ def offline_environment(home: Path) -> dict[str, str]:
 def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[str, str]:
     """`elsewhere` is whether its Ray runs on other machines."""
     environment = RETURN_MEMORY | offline_environment(home)
+    _link_logins(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
     environment["OMP_NUM_THREADS"] = str(threads)
@@ -49,6 +52,14 @@ def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[st
     if elsewhere:
         del environment[_LOOPBACK_ONLY]  # other machines must be able to reach this one
     return environment
+
+
+def _link_logins(home: Path) -> None:
+    """The server logs to MLflow, which looks for the user's logins in the home folder."""
+    for name in _LOGINS:
+        original = Path.home() / name
+        if os.path.exists(original):  # noqa: PTH110  (`Path.exists` raises in a closed folder)
+            (home / name).symlink_to(original)
 
 
 def worker_variables(environment: Mapping[str, str]) -> dict[str, str]:

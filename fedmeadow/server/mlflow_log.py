@@ -1,10 +1,12 @@
 """A run's settings, rounds and scores in MLflow."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.scores.estimates import KEYS
 from fedmeadow.server.events import SCALARS, Event, Report
@@ -66,8 +68,8 @@ class _Tracker:
             return
         run = client.create_run(experiment, tags={_FOLDER_TAG: str(job.out)}, run_name=job.out.name)
         self._run = run.info.run_id
-        settings = job.experiment.to_flat().items()
-        params = [self._mlflow.entities.Param(key, str(value)) for key, value in settings]
+        settings = _parameters(job.experiment).items()
+        params = [self._mlflow.entities.Param(key, value) for key, value in settings]
         client.log_batch(self._run, params=params)
 
     def _record(self, event: Event) -> None:
@@ -83,3 +85,20 @@ class _Tracker:
         for key, value in values.items():
             if value is not None:
                 self._client.log_metric(self._run, key, value, step=step)
+
+
+def _parameters(experiment: Experiment) -> dict[str, str]:
+    """Return the settings by their dotted keys.
+
+    A setting that is itself a table, such as `data.rename`, is one JSON value. Its keys are the
+    user's words, and MLflow takes few characters in a name.
+    """
+    parameters = {}
+    for name, table in experiment.to_tables().items():
+        if not isinstance(table, dict):
+            parameters[name] = str(table)
+            continue
+        for key, value in table.items():
+            text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+            parameters[f"{name}.{key}"] = text
+    return parameters
