@@ -15,11 +15,12 @@ from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding, read_site
 from fedmeadow.client.state import run_mark
+from fedmeadow.client.worker_device import worker_device
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.sources import BUILT_IN
 from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.federation import build_federation
-from fedmeadow.common.device import pick_device, pick_precision
+from fedmeadow.common.device import pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
@@ -34,7 +35,7 @@ class Worker:
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
         self.site, self.real = site, site is not None
         self.experiment = site.adopt(setup.experiment) if site else setup.experiment
-        self.device = pick_device(self.experiment.train.device)
+        self.device = worker_device(self.experiment.train.device)
         if site:
             self.federation = read_site(site, self.experiment, setup.model)
             self.limits = {site.name: site.max_width}

@@ -8,39 +8,43 @@ from functools import cache
 import torch
 
 from fedmeadow.common.config.settings import Precision
-from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.device_trial import DeviceError, require_working
+from fedmeadow.common.errors import InputError
 
 CPU = torch.device("cpu")
 
 
-def pick_device(wanted: str) -> torch.device:
+def pick_device(wanted: str, in_child: bool = False) -> torch.device:
+    """Return the device that `train.device` means here, once it has been tried.
+
+    `auto` never means MPS, which is untested, and on which PyTorch has computed wrong gradients.
+    A process that tries a card holds a place on it until it exits. One that leaves the training to
+    workers therefore has it tried `in_child`.
+    """
     if wanted == "cpu":
         return CPU
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if wanted == "auto":
-        return next((_or_cpu(name) for name, found in present.items() if found), CPU)
-    if not present[wanted]:
+        return _or_cpu("cuda", in_child) if torch.cuda.is_available() else CPU
+    backend = torch.cuda if wanted == "cuda" else torch.backends.mps
+    if not backend.is_available():
         raise InputError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
-    if trouble := _trouble_with(wanted):
-        raise InputError(f"train.device = '{wanted}', but PyTorch cannot compute on it: {trouble}")
+    try:
+        require_working(wanted, in_child)
+    except DeviceError as error:
+        raise InputError(
+            f"train.device = '{wanted}', but PyTorch cannot compute on it: {error}"
+        ) from None
     return torch.device(wanted)
 
 
 @cache  # a process tries once, warns once, and keeps to its choice
-def _or_cpu(name: str) -> torch.device:
-    if not (trouble := _trouble_with(name)):
-        return torch.device(name)
-    warnings.warn(f"Using the CPU, as PyTorch cannot compute on {name}: {trouble}", stacklevel=1)
-    return CPU
-
-
-def _trouble_with(name: str) -> str | None:
-    """PyTorch also calls a card available for which it was built without kernels."""
+def _or_cpu(name: str, in_child: bool) -> torch.device:
     try:
-        torch.ones(1, device=name).add(1).item()  # `item` waits, so that a failure shows here
-    except Exception as error:
-        return explain(error).partition("\n")[0]  # the rest is CUDA's advice on debugging
-    return None
+        require_working(name, in_child)
+    except DeviceError as error:
+        warnings.warn(f"Using the CPU, as PyTorch cannot compute on {name}: {error}", stacklevel=1)
+        return CPU
+    return torch.device(name)
 
 
 def pick_precision(wanted: Precision, device: torch.device) -> Precision:

@@ -38,10 +38,10 @@ def launcher(
             if engine == "inline":
                 from fedmeadow.launch.inline import run_inline
 
-                preflight(job)
+                preflight(job, trains_here=True)
                 return run_inline(job, report)
-            on_gpus = pick_device(job.experiment.train.device).type == "cuda"
-            gpus = torch.cuda.device_count() if on_gpus else 0
+            device = pick_device(job.experiment.train.device, in_child=True)
+            gpus = torch.cuda.device_count() if device.type == "cuda" else 0
             resources = size_workers(job.experiment, usable_cores(), gpus, workers, cluster or "")
             if not cluster:  # others may share one, so only good input gets that far
                 ray.start(resources)

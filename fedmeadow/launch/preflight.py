@@ -26,9 +26,9 @@ class Checked:
     device: str
 
 
-def preflight(job: Job) -> Checked:
+def preflight(job: Job, trains_here: bool = False) -> Checked:
     """This also fills the caches of data and weights, so workers never download or decode."""
-    device = pick_device(job.experiment.train.device)
+    device = pick_device(job.experiment.train.device, in_child=not trains_here)
     if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)

@@ -48,6 +48,8 @@ def size_workers(
     fitting = max(cores // train.threads, 1)
     if gpus:
         fitting = min(fitting, gpus * WORKERS_PER_GPU)
+    elif train.device == "mps":  # a Mac has one GPU, which Ray does not count
+        fitting = min(fitting, WORKERS_PER_GPU)
     return Resources(
         workers=min(wanted or (clients if cluster else fitting), clients, _MOST_WORKERS),
         gpus=gpus,

@@ -2,9 +2,14 @@
 
 import pytest
 import torch
+from helpers import random_examples, tiny_model
+from torch import nn
 
 from fedmeadow.common import device
+from fedmeadow.common.config.settings import Experiment, Train
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.launch.resources import size_workers
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 
@@ -33,19 +38,56 @@ def gpus(monkeypatch):
 
 @pytest.mark.parametrize(
     ("working", "expected"),
-    [({"cuda": True, "mps": True}, "cuda"), ({"mps": True}, "mps"), ({}, "cpu")],
+    [({"cuda": True, "mps": True}, "cuda"), ({"mps": True}, "cpu"), ({}, "cpu")],
 )
-def test_auto_prefers_cuda_then_mps(gpus, working, expected):
+def test_auto_takes_cuda_and_never_mps(gpus, working, expected):
     gpus(**working)
     assert device.pick_device("auto").type == device.pick_device(expected).type == expected
 
 
-@pytest.mark.parametrize("name", ["cuda", "mps"])
-def test_auto_tries_once_then_takes_the_cpu_and_says_why(gpus, name):
-    tried = gpus(**{name: False})
-    with pytest.warns(UserWarning, match=f"Using the CPU.*{name}.*{NO_KERNEL}$") as said:
+def test_mps_serves_when_it_is_named(gpus):
+    gpus(mps=True)
+    assert device.pick_device("mps").type == "mps"
+
+
+def test_mps_gets_no_more_workers_than_a_card():
+    experiment = Experiment(train=Train(device="mps"))
+    assert size_workers(experiment, cores=8, gpus=0, wanted=None).workers == 2
+    assert size_workers(experiment, cores=8, gpus=0, wanted=4).workers == 4
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_batch_norm_on_mps_never_gets_channels_last(channels, monkeypatch):
+    monkeypatch.setattr(Classifier, "to", lambda model, _device: model)
+    model = tiny_model("resnet8", size=16, channels=channels, device="mps")
+    layouts = []
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.register_forward_pre_hook(lambda _, x: layouts.append(x[0].is_contiguous()))
+    model(random_examples(2, size=16, channels=channels).inputs)
+    assert set(layouts) == {True}
+
+
+class Textbook(nn.Module):
+    def __init__(self, num_classes, in_channels):
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, 4, 3)
+        self.out = nn.Linear(4 * 6 * 6, num_classes)
+
+    def forward(self, images):
+        return self.out(self.conv(images).view(len(images), -1))
+
+
+def test_a_users_model_may_view_the_features_of_grey_images():
+    model = tiny_model(f"{__name__}:Textbook")
+    assert model(random_examples(2).inputs).shape == (2, 3)
+
+
+def test_auto_tries_once_then_takes_the_cpu_and_says_why(gpus):
+    tried = gpus(cuda=False)
+    with pytest.warns(UserWarning, match=f"Using the CPU.*cuda.*{NO_KERNEL}$") as said:
         assert [device.pick_device("auto").type for _ in range(2)] == ["cpu", "cpu"]
-    assert (tried, len(said)) == ([name], 1)
+    assert (tried, len(said)) == (["cuda"], 1)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ def _classifier(
 ) -> Classifier:
     model = Classifier(inputs_of(spec), backbone, head).to(device)
     model.spec, model.task = spec, task_of(spec)
-    if is_factory(spec.architecture):  # a user's `view` may not accept channels last
+    # A user's `view` may not accept channels last, and in that layout BatchNorm has given wrong
+    # gradients on MPS.
+    if is_factory(spec.architecture) or device.type == "mps":
         model.pixels = nn.Sequential(model.pixels, _Contiguous())
     else:
         for tensor in (t for t in (*model.parameters(), *model.buffers()) if t.ndim == 4):
@@ -53,4 +55,5 @@ def _classifier(
 
 class _Contiguous(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
-        return images.contiguous()
+        # `contiguous` would keep a grey image's strides, which pass for channels last.
+        return images.clone(memory_format=torch.contiguous_format)
