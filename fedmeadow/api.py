@@ -375,7 +375,8 @@ def evaluate(
         raise InputError(f"{report_to} exists already. Choose another file.")
     settings = scoring.settings_for(str(source), overrides or {})
     if isinstance(model, str | Path):
-        loaded, training = scoring.open_model(Path(model), client, width, factory)
+        released = RunFolder(Path(model)).released().path
+        loaded, training = scoring.open_model(released, client, width, factory)
     elif (client, width, factory) == (None, None, None):
         loaded, training = _loaded(model), scoring.Training()
     else:
@@ -401,7 +402,7 @@ def publish(
     """
     from fedmeadow.inference.publish import publish
 
-    return publish(RunFolder(Path(run)), Path(to), list(map(Path, external)), anonymous)
+    return publish(RunFolder(Path(run)).released(), Path(to), list(map(Path, external)), anonymous)
 
 
 def export(model: "Classifier | str | Path", to: str | Path) -> None:

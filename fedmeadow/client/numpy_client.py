@@ -101,7 +101,8 @@ class MeadowClient(NumPyClient):
                     "server's to set, in the hook `weight`."
                 )
         if any(part.keeps_state for part in parts):
-            self._state.save(request.round, _gather(views, "private"), request.state_version)
+            private = _gather(views, "private")
+            self._state.save(request.round, private, request.state_version, request.released_round)
         if total:
             total.add(contribution, layout.unfrozen(tensors) if on_device else None)
             contribution = replace(contribution, delta=replace(contribution.delta, trained={}))

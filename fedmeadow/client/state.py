@@ -58,13 +58,18 @@ class PrivateState:
             )
         return arrays
 
-    def save(self, version: int, arrays: Arrays, accepted: int) -> None:
+    def save(self, version: int, arrays: Arrays, accepted: int, released_round: int = 0) -> None:
+        """Write a version, and delete those to which the server cannot go back."""
         with own_files(self.folder):
             _FORMAT.write(self._path(version), arrays, self._identity(version))
         for file in self.folder.glob("state-*.safetensors"):
-            # Later versions stay: this may be a process that hung while another went on.
             number = file.stem.removeprefix("state-")
-            if number.isdigit() and version > int(number) != accepted:
+            if not number.isdigit():
+                continue
+            # An extension's first round has left only the version that the release was made with.
+            is_released = int(number) <= released_round < accepted
+            # Later versions stay: this may be a process that hung while another went on.
+            if version > int(number) != accepted and not is_released:
                 file.unlink(missing_ok=True)
 
     def hold_to(self, data_digest: str, arrangement: str) -> None:

@@ -5,19 +5,22 @@ from typing import Any
 
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, PERSONAL_FILE
+from fedmeadow.common.notices import tell
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.store.run_folder import RunFolder
 
 
 def find_model(path: Path, client: str | None, width: float | None) -> Path:
     """Without a choice, `path` may also be a site's folder or a model file."""
-    folder = RunFolder(path)
+    folder = RunFolder(path).released()
+    if folder.path != path:
+        tell(f"The run in {path} is not complete, so the model comes from {folder.path}.")
     ended = folder.read_summary() if folder.config.is_file() else None
     summary = ended if ended and ended["status"] == "completed" else None
     if folder.config.is_file() and not summary and (ended or not folder.model.exists()):
         raise InputError(f"The run in {path} has released no model yet. Finish it with --resume.")
     if client is None and width is None:
-        return path
+        return folder.path
     if client is not None and width is not None:
         raise InputError("A personal model has its client's width. Choose a client or a width.")
     if not summary:
@@ -27,7 +30,7 @@ def find_model(path: Path, client: str | None, width: float | None) -> Path:
         if width not in files:
             known = ", ".join(f"{one:g}" for one in sorted(files))
             raise InputError(f"{path} has no model of width {width:g}. It has: {known}.")
-        return path / str(files[width])
+        return folder.path / str(files[width])
     if client not in (names := [one["name"] for one in summary["clients"]]):
         raise InputError(f"{path} has no client '{client}'. {suggest(client, names)}")
     if not (file := folder.clients / folder_name(client) / PERSONAL_FILE).exists():

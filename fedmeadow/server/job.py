@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
@@ -13,6 +13,7 @@ from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
+from fedmeadow.server.store.earlier_release import can_restore
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
 
@@ -42,12 +43,19 @@ class Job(BaseModel, frozen=True):
     resume: bool
     refinish: bool = False  # whether the user asks for another finish than config.toml has
     extends: bool = False  # whether the user asks for more rounds than config.toml has
+    rewinds: bool = False  # whether it goes on from the earlier release's checkpoint
+    restores: bool = False  # whether it is the earlier release, which need only be put back
     method_given: bool = True  # otherwise the data may change the default
     members: list[str] = []  # the sites that have credentials, if known
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.out)
+
+    @property
+    def origin(self) -> RunFolder:
+        """The folder whose checkpoint the run goes on from."""
+        return self.folder.earlier_release if self.rewinds else self.folder
 
     def completed_summary(self) -> dict[str, Any] | None:
         """None also while a completed run is to be extended."""
@@ -79,7 +87,7 @@ def plan_job(
 
 def load_checkpoint(job: Job) -> Checkpoint | None:
     """The checkpoint to go on from, if there is one. One that does not fit is refused."""
-    path = job.folder.checkpoint
+    path = job.origin.checkpoint
     if not (job.resume and path.exists()):
         return None
     try:
@@ -88,13 +96,18 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     # Real sites agree on their labels anew, with no digest over the result.
     stored = checkpoint.settings if checkpoint.sites else _but_for_listing(checkpoint.settings)
-    if job.extends and checkpoint.round <= job.experiment.rounds:
+    # Without rounds, the start may have been left to the finish.
+    if planned_rounds(checkpoint) and max(checkpoint.round, 1) <= job.experiment.rounds:
         stored = {**stored, "rounds": job.experiment.rounds}
     if job.refinish and _changes(stored, job.experiment.to_flat()):
-        _check_same(path, stored, stored_experiment(job.folder).to_flat())
+        _check_same(path, stored, stored_experiment(job.origin).to_flat())
     else:
         _check_same(path, stored, job.experiment.to_flat())
     return checkpoint
+
+
+def planned_rounds(checkpoint: Checkpoint) -> int:
+    return cast(int, checkpoint.settings.get("rounds", 0))
 
 
 def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrangement: str) -> None:
@@ -129,9 +142,8 @@ def _resumed(
     folder: RunFolder, file: Path | None, overrides: Mapping[str, Any], may_extend: bool
 ) -> Job:
     before = stored_experiment(folder)
-    stored = before.to_flat()
-    if not folder.completed_summary():
-        stored = _but_for_listing(stored)
+    completed = folder.completed_summary()
+    stored = before.to_flat() if completed else _but_for_listing(before.to_flat())
     # The original command keeps the defaults that it had.
     tables = {"format": before.format} | read_tables(file or folder.config, overrides)
     if before.method == "fedavg":  # the default where examples have several labels
@@ -141,9 +153,16 @@ def _resumed(
     asked = wish.to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     experiment = make_experiment(read_tables(None, asked | kept))
-    completed = folder.completed_summary()
-    if extends := may_extend and experiment.rounds > before.rounds:
+    # A default must never cost the rounds that were trained beyond it.
+    may_shorten = may_extend and not completed and "rounds" in tables
+    if may_shorten and _needs_earlier_release(folder, experiment):
+        return _rewound(folder, experiment)
+    extends = may_extend and experiment.rounds > before.rounds
+    if extends:
         _check_extendable(folder, before)
+        stored["rounds"] = experiment.rounds
+    elif may_shorten and experiment.rounds < before.rounds:
+        _check_shortenable(folder, experiment.rounds)
         stored["rounds"] = experiment.rounds
     refinish = bool(_changes(stored, asked | kept)) and _may_refinish(folder, before, experiment)
     if completed or not refinish:
@@ -160,6 +179,49 @@ def _check_extendable(folder: RunFolder, stored: Experiment) -> None:
         raise InputError(f"{folder.path} has no rounds to go on from. Start a new run.")
     if folder.completed_summary() and not folder.checkpoint.exists():
         raise InputError(f"The run cannot be extended without {folder.checkpoint}.")
+
+
+def _check_shortenable(folder: RunFolder, rounds: int) -> None:
+    if not folder.checkpoint.exists():
+        return
+    earliest = folder.earlier_release if folder.earlier_release.checkpoint.exists() else folder
+    fewest = max(Checkpoint.load(earliest.checkpoint).round, 1)
+    if rounds < fewest:
+        raise InputError(
+            f"rounds = {rounds}: the checkpoint in {earliest.path} allows no fewer than {fewest}. "
+            "Ask for that many or more, or start a new run."
+        )
+
+
+def _needs_earlier_release(folder: RunFolder, asked: Experiment) -> bool:
+    """Return whether `asked` is the earlier release, or ends between it and the checkpoint."""
+    earlier = folder.earlier_release
+    if not earlier.checkpoint.exists():
+        return False
+    if _is_earlier_release(folder, asked):
+        return True
+    released = stored_experiment(earlier).rounds
+    return released <= asked.rounds < _rounds_done(folder)
+
+
+def _rounds_done(folder: RunFolder) -> int:
+    try:
+        return Checkpoint.load(folder.checkpoint).round
+    except InputError:  # `load_checkpoint` names the damage, and its cure
+        return 0
+
+
+def _is_earlier_release(folder: RunFolder, asked: Experiment) -> bool:
+    released = stored_experiment(folder.earlier_release).to_flat()
+    return can_restore(folder) and not _changes(released, asked.to_flat())
+
+
+def _rewound(folder: RunFolder, asked: Experiment) -> Job:
+    earlier = folder.earlier_release
+    released = stored_experiment(earlier).to_flat()
+    _check_same(earlier.config, released | {"rounds": asked.rounds}, asked.to_flat())
+    restores = _is_earlier_release(folder, asked)
+    return Job(experiment=asked, out=folder.path, resume=True, rewinds=True, restores=restores)
 
 
 def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> bool:

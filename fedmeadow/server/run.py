@@ -13,22 +13,24 @@ from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.text_hub import describe_encoder
-from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
+from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
-from fedmeadow.server.job import Job, check_data, load_checkpoint
+from fedmeadow.server.job import Job, check_data, load_checkpoint, planned_rounds, stored_experiment
 from fedmeadow.server.mlflow_log import also_to_mlflow
 from fedmeadow.server.private_run import private_caveats, private_notes
 from fedmeadow.server.release import store_release
+from fedmeadow.server.resizing import resizing_caveats
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.round_lines import logged_scores, metrics_line, shown_scores
 from fedmeadow.server.selection import Selection, check_evaluation
 from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
+from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.checkpoint import Best, Checkpoint
 from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
@@ -60,6 +62,11 @@ from fedmeadow.strategies.rounds.state import ServerState
 def execute(grid: Grid, job: Job, report: Report) -> None:
     folder, summary = job.folder, None
     with folder.locked(), using_threads(job.experiment.train.threads):
+        if job.restores:
+            earlier_release.restore_release(folder)
+            text = f"The run is back at its release of round {job.experiment.rounds}."
+            report({"event": "note", "text": text})
+            job = job.model_copy(update={"rewinds": False})
         if not job.resume:
             folder.check_unused()  # again: another run may have come first
         elif (summary := job.completed_summary()) and not summary.get("undelivered"):
@@ -98,6 +105,14 @@ def _deliver(grid: Grid, job: Job, board: StatusBoard, summary: dict[str, Any]) 
     return run
 
 
+def _released_round(job: Job) -> int:
+    """Return the rounds of the release that this run is to replace, or 0 if there is none."""
+    released = job.folder.released()
+    if not (released.model.exists() or released.completed_summary()):
+        return 0
+    return stored_experiment(released).rounds
+
+
 class _Run:
     def __init__(
         self, grid: Grid, job: Job, report: Report, watch: Watch, awaited: Collection[str] = ()
@@ -134,6 +149,7 @@ class _Run:
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
         self.spending = self._spending()
+        self.released_round = _released_round(job) if resumed else 0
         context = RoundContext(
             self.parts,
             self.clients,
@@ -151,6 +167,7 @@ class _Run:
             sum_on_node=can_sum_on_node(self.parts)
             and not (self.clients.deadline or self.spending),
             spending=self.spending,
+            released_round=self.released_round,
         )
         self.engine = Engine(context, self.note, self.caveat)
         check_evaluation(self.federation, self.parts)
@@ -168,11 +185,11 @@ class _Run:
         private = self._open_budget(self.spending) if self.spending else []
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         state = self.restore() if self.resumed else self._begin()
-        personal = self.folder.clients.glob(f"*/{PERSONAL_FILE}")  # of an earlier release
-        for outdated in (self.folder.summary, self.folder.report, *personal):
+        earlier_release.keep_release(self.folder)
+        for outdated in (self.folder.summary, self.folder.report):
             outdated.unlink(missing_ok=True)
-        if self.resumed and self.resumed.settings.get("rounds", 0) != experiment.rounds:
-            self._extend(self.resumed.round)
+        if self.resumed and planned_rounds(self.resumed) != experiment.rounds:
+            self._resize(self.resumed)
         if not self.resumed:
             self.folder.write_config(experiment)
         self._rewind_log(state.round)
@@ -190,6 +207,8 @@ class _Run:
             state, scored = self.selection.chosen(state, self.parts), None
         elif experiment.evaluate.selects and experiment.rounds and not best:
             self.caveat("No round was scored on all validation examples, so the last is released.")
+        if self.federation.real:
+            earlier_release.mark_sites_may_differ(self.folder)
         ending = end_run(
             self.engine,
             state,
@@ -199,6 +218,12 @@ class _Run:
         )
         scores, details = store_release(
             self.engine, ending, self.roster, self.folder, self.ledger.outliers()
+        )
+        earlier_release.remove_superseded(
+            self.folder,
+            models=[self.folder.path / model["file"] for model in scores["models"]],
+            served={self.folder.clients / folder_name(name) for name in ending.delivery.reported},
+            personalised=any(part.personalises for part in self.parts),
         )
         self.folder.write_details(details, self.log)
         accepted, ledger = state.accepted, self.ledger
@@ -217,6 +242,7 @@ class _Run:
             | disclosures(caveats, [*standing, *ledger.notes])
             | {"inputs": self.inputs.model_dump()}
         )
+        earlier_release.forget_release(self.folder)
         self.tell(f"The report is {self.folder.report}")
 
     def note(self, text: str) -> None:
@@ -276,24 +302,17 @@ class _Run:
         unscored = {"unscored": sorted(evaluation.missing)} if evaluation.missing else {}
         self.report(event | unscored | self.shown)
 
-    def _extend(self, done: int) -> None:
-        """The shorter run's models must not pass for this one's."""
-        if self.experiment.evaluate.sealed is True and self.folder.details.exists():
-            self.caveat(f"The sealed test set was scored after round {done}, and training went on.")
-        variants = self.folder.variant(self.roster.model).parent.glob("*.safetensors")
-        for outdated in (self.folder.model, self.folder.details, *variants):
-            outdated.unlink(missing_ok=True)
-        self.note(f"The run was extended after round {done}.")
-        best, every = self.selection.best, self.experiment.evaluate.every
-        if best and not (every and best.round % every == 0):
-            self.caveat(
-                f"Round {best.round} can be selected only because the shorter run scored it at its "
-                "end, so this may not be the model of a run that was this long from the start."
-            )
-        if self.experiment.train.schedule == "cosine":
-            self.caveat(
-                f"The cosine schedule was laid out anew after round {done}, so this is not the "
-                "model of a run that was this long from the start."
+    def _resize(self, resumed: Checkpoint) -> None:
+        """Say what it means that the run now has another length than its checkpoint planned."""
+        longer = self.experiment.rounds > planned_rounds(resumed)
+        change = "extended" if longer else "shortened"
+        self.note(f"The run was {change} after round {resumed.round}.")
+        for text in resizing_caveats(self.experiment, resumed, self.released_round):
+            self.caveat(text)
+        if self.folder.earlier_release.completed_summary():
+            self.tell(
+                f"The release of round {self.released_round} stays in use until this run is "
+                f"complete. To go back to it, resume with rounds = {self.released_round}."
             )
 
     def _rewind_log(self, done: int) -> None:

@@ -31,6 +31,7 @@ class TrainRequest(Request):
     evaluate_first: bool = False  # also score the model as it arrived
     omit_frozen: bool = False  # other people's Strategies expect the whole model back
     sum_on_node: bool = False  # a node may add up its clients' deltas
+    released_round: int = 0  # of an earlier release, to which the run may yet go back
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,9 +73,13 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / MODEL_FILE
 
+    @property
+    def variants(self) -> Path:
+        return self.path / "models"
+
     def variant(self, spec: ModelSpec) -> Path:
         family = spec.architecture.replace(":", ".")
-        return self.path / "models" / f"{family}-{spec.width!r}.safetensors"
+        return self.variants / f"{family}-{spec.width!r}.safetensors"
 
     @property
     def checkpoint(self) -> Path:
@@ -89,6 +93,17 @@ class RunFolder:
     @property
     def clients(self) -> Path:
         return self.path / "clients"
+
+    @property
+    def earlier_release(self) -> "RunFolder":
+        """The copy of the released run that is kept while its successor is not complete."""
+        return RunFolder(self.path / "earlier-release")
+
+    def released(self) -> "RunFolder":
+        """Return the folder that holds the latest whole release, or else this one."""
+        if self.earlier_release.path.is_dir() and not self.completed_summary():
+            return self.earlier_release
+        return self
 
     def check_unused(self) -> None:
         if self.config.exists():

@@ -123,6 +123,8 @@ class Distiller(Part):
         distillers = [part for part in self.companions if isinstance(part, Distiller)]
         if self is not distillers[0] or not self.federation.experiment.distill.epochs:
             return model
+        # A run that is extended and shortened again must not show an earlier last round's.
+        self.state = {k: v for k, v in self.state.items() if not k.startswith(_UNDISTILLED)}
         if round_.number == self.federation.experiment.rounds:
             self.state |= nest(_UNDISTILLED, model)
         return _Session(distillers, model, round_).run()

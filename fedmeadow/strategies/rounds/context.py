@@ -43,6 +43,7 @@ class RoundContext:
     omit_frozen: bool = False  # whether replies may lack the frozen arrays
     sum_on_node: bool = False  # whether a node may add up its clients' deltas
     spending: Spending | None = None  # with `privacy.epsilon`
+    released_round: int = 0  # of an earlier release, whose private state the clients must keep
     # What a user's ServerApp adds to each message's config.
     train_config: Mapping[str, Any] = field(default_factory=dict)
     evaluate_config: Mapping[str, Any] = field(default_factory=dict)

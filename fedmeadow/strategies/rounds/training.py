@@ -116,6 +116,7 @@ def open_round(context: RoundContext, state: ServerState, evaluate_first: bool) 
         evaluate_first=evaluate_first,
         omit_frozen=context.omit_frozen,
         sum_on_node=context.sum_on_node and not (bound or context.privacy.secure),
+        released_round=context.released_round,
     )
     requests = _requests(common, parts, cohort.values(), sub_models, state)
     return OpenRound(context, state, cohort, passed_over, sub_models, requests, aggregation)
