@@ -3,8 +3,7 @@
 A bare SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from logging import DEBUG, ERROR, INFO
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
@@ -12,18 +11,27 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
+from pydantic import ValidationError
 
-from fedmeadow.client.failures import describe_failure, told_to_server
+from fedmeadow.client.failures import describe_failure, said_in_full, told_to_server
 from fedmeadow.client.frozen_store import frozen_for
 from fedmeadow.client.journal import Entry
 from fedmeadow.client.node import Node
 from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site_log import site_log
 from fedmeadow.client.state import StorageError
-from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.errors import ExperimentError, explain
 from fedmeadow.common.notices import tell
 from fedmeadow.common.privacy.accountant import accounting_library
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.handshake import REFUSAL, ROSTER, SETUP, SITE_INFO, RunSetup
+from fedmeadow.common.protocol.handshake import (
+    REFUSAL,
+    ROSTER,
+    SETUP,
+    SITE_INFO,
+    RunSetup,
+    SiteInfo,
+)
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.storage import make_private
 from fedmeadow.common.text import escape_controls, printable
@@ -41,11 +49,12 @@ def _keep_journal(message: Message, context: Context, call_next: ClientAppCallab
     try:
         reply = call_next(message, context)
     except Exception as error:
-        reply = _failure(message, explain(error))
+        reply = _failure(message, _reason(error, site, setup))
     try:
-        (entry := Entry.of(setup, site.name, message, reply)).keep(site.state_folder / setup.run)
-    except StorageError as error:
-        return _failure(message, f"{site.name}: {error}")
+        entry = Entry.of(setup, site.name, message, reply)
+        entry.keep(site.state_folder / setup.run)
+    except Exception as error:
+        return _failure(message, f"{site.name}: {_reason(error, site, setup)}")
     log(INFO, "%s", escape_controls(entry.in_words()))
     return reply
 
@@ -54,45 +63,46 @@ def _failure(message: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
+def _reason(error: Exception, site: SiteSettings | None, setup: RunSetup) -> str:
+    """Return what the server is told of an error. A simulated client has no secrets from it."""
+    if site:
+        return told_to_server(error, setup.experiment.privacy.hides_clients)
+    return describe_failure(error)
+
+
 app = ClientApp(mods=[_keep_journal])
 
 
 @app.query("describe")
 def describe(message: Message, context: Context) -> Message:
-    from fedmeadow.client.site_info import describe_site
     from fedmeadow.client.worker import worker_for
 
+    site = SiteSettings.of(context.node_config)
+    setup = setup_in(message)
     try:
-        setup = setup_in(message)
-        if site := SiteSettings.of(context.node_config):
-            site.terms.check_experiment(setup.experiment)
-            with _discreetly(site, setup):
-                info, federation = describe_site(site, setup.experiment)
-            for note in (*federation.caveats, *federation.notes):
-                log(INFO, "%s", escape_controls(note))
-            key, text = SITE_INFO, info.model_dump_json()
-        else:
-            key, text = ROSTER, worker_for(setup, None).roster().model_dump_json()
+        description = _describe_site(site, setup) if site else worker_for(setup, None).roster()
     except Exception as error:
-        who = context.node_config.get("name") or "A node"
-        return _failure(message, f"{who} could not load the experiment: {explain(error)}")
-    return Message(RecordDict({key: ConfigRecord({key: text})}), reply_to=message)
+        who = site.name if site else "A node"
+        reason = _reason(error, site, setup) if site else explain(error)
+        return _failure(message, f"{who} could not load the experiment: {reason}")
+    key = SITE_INFO if site else ROSTER
+    record = ConfigRecord({key: description.model_dump_json()})
+    return Message(RecordDict({key: record}), reply_to=message)
 
 
-@contextmanager
-def _discreetly(site: SiteSettings, setup: RunSetup) -> Iterator[None]:
-    """What a site can refuse without a look at its data comes first, and is said in full."""
-    if not (privacy := setup.experiment.privacy).hides_clients:
-        yield
-        return
-    site.adopt(setup.experiment)
-    if privacy.epsilon:
+def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
+    """What a site can refuse without a look at its data comes first."""
+    from fedmeadow.client.site_info import describe_site
+
+    with said_in_full():
+        site.terms.check_experiment(setup.experiment)
+    if setup.experiment.privacy.epsilon:
         accounting_library()
         site.privacy_ledger(setup.experiment, setup.run).account()
-    try:
-        yield
-    except Exception as error:
-        raise told_to_server(error) from None
+    info, federation = describe_site(site, setup.experiment)
+    for note in (*federation.caveats, *federation.notes):
+        site_log().note(note)
+    return info
 
 
 @app.query("refuse")
@@ -130,11 +140,9 @@ def serve(message: Message, context: Context) -> Message:
             return Message(Error(wire.STORAGE_FAILED, f"{name}: {reply}"), reply_to=message)
         if isinstance(reply, Exception):
             log(INFO if site else DEBUG, "%s failed", name, exc_info=reply)
-            if site and setup.experiment.privacy.hides_clients and kind != wire.KEYS:
-                reply = told_to_server(reply)
         elif site and kind == wire.RELEASE:
             log(INFO, "The released model and this site's own are in %s", node.folder(name))
-        replies[name] = describe_failure(reply) if isinstance(reply, Exception) else reply
+        replies[name] = _reason(reply, site, setup) if isinstance(reply, Exception) else reply
     content = pack(replies, flat=site is not None)
     if (remarks := take_remarks()) and not site:
         content[wire.REMARKS] = ConfigRecord({wire.REMARKS: remarks})
@@ -145,8 +153,11 @@ def serve(message: Message, context: Context) -> Message:
 
 def setup_in(message: Message) -> RunSetup:
     if SETUP not in message.content:
-        raise InputError(
+        raise ExperimentError(
             "This node runs only FedMeadow's client. Send to it through "
             "fedmeadow.server.connect(grid)."
         )
-    return RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))
+    try:
+        return RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))
+    except ValidationError as error:
+        raise ExperimentError(explain(error)) from None

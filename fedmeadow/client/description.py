@@ -4,7 +4,7 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_reading import own_keys
 from fedmeadow.common.data.rows.encoding import declared_encoding
 from fedmeadow.common.data.spelling import class_key
-from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.errors import ExperimentError, PrivacyError
 from fedmeadow.common.protocol.handshake import RunSetup
 
 
@@ -19,7 +19,7 @@ def check_description(setup: RunSetup, site: SiteSettings) -> None:
     data = setup.experiment.data
     # A site holds only the experiment's names to its factories, so no other may be built.
     if spec.architecture not in setup.experiment.model.names:
-        raise InputError(f"The experiment has no model '{spec.architecture}'.")
+        raise ExperimentError(f"The experiment has no model '{spec.architecture}'.")
     described = [class_key(name) for name in spec.classes]
     if data.classes and described != list(dict.fromkeys(map(class_key, data.classes))):
         raise PrivacyError("The model's classes are not those of the experiment's data.classes.")

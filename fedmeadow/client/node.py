@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from flwr.app import RecordDict
 
+from fedmeadow.client.failures import said_in_full
 from fedmeadow.client.journal import keep_scores
 from fedmeadow.client.secure_share import SecureShare
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.errors import ExperimentError, PrivacyError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.handshake import RunSetup
@@ -86,7 +87,9 @@ class Node:
         trainer: "Trainer | None",
     ) -> RecordDict:
         if self._site and name != self._site.name:
-            raise InputError(f"This message is for {name}, and this site is {self._site.name}.")
+            raise ExperimentError(
+                f"This message is for {name}, and this site is {self._site.name}."
+            )
         if self._site:
             self._site.terms.check_privacy(self._setup.experiment)
         share = SecureShare(name, self.folder(name), self._site, self._setup)
@@ -145,7 +148,8 @@ class Node:
         from fedmeadow.common.device import using_threads
 
         if self._site:
-            self._site.terms.check_request(request)
+            with said_in_full():
+                self._site.terms.check_request(request)
             check_description(self._setup, self._site)
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)

@@ -13,7 +13,7 @@ from fedmeadow.client.terms import ANY, Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.identity import Identity
@@ -78,7 +78,7 @@ class SiteSettings(Table):
         """The server's experiment, on this site's data."""
         for name in filter(is_factory, experiment.model.names):
             if not {"*", name} & set(self.factories.split(",")):
-                raise InputError(
+                raise ExperimentError(
                     f"The experiment's model runs the code '{name}'. If the site trusts it, it "
                     "must name it with --factory."
                 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.training.plan import Plan
 
 _EXCLUSIVE = {
@@ -42,7 +42,7 @@ def _guard(name: str) -> property:
         if plan.editor:
             author = vars(plan)["_authors"].setdefault(name, plan.editor)
             if author != plan.editor and name not in plan._read:
-                raise InputError(
+                raise ExperimentError(
                     f"'{author}' and '{plan.editor}' cannot be combined: both set "
                     f"{_EXCLUSIVE[name]}. Choose one, or build one on `local.plan.{name}`."
                 )

@@ -6,10 +6,11 @@ import secrets
 from fedmeadow import __version__
 from fedmeadow.client.leaving_out import without_sealed
 from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site_log import site_log
 from fedmeadow.client.state import own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.account import account_of
-from fedmeadow.common.data.agreed_inputs import cells_kept_here, summarise
+from fedmeadow.common.data.agreed_inputs import summarise
 from fedmeadow.common.data.federation import Federation, build_site
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import import_extra
@@ -26,15 +27,18 @@ def read_site(site: SiteSettings, adopted: Experiment, spec: ModelSpec | None) -
     In a split by class, or by a known seed, one example decides which of the others are trained on.
     """
     secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
-    return without_sealed(build_site(adopted, site.name, spec, int.from_bytes(secret)), adopted)
+    federation = build_site(adopted, site.name, spec, int.from_bytes(secret))
+    if spec:  # some caveats show only once the rows are read as the agreed model says
+        for caveat in federation.caveats:
+            site_log().note(caveat)
+    return without_sealed(federation, adopted)
 
 
 def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
     """The second stays at the site. Every example is read, so a bad one shows now."""
     federation = read_site(site, site.adopt(experiment), None)
     pool, device = federation.pool, pick_device(experiment.train.device)
-    with cells_kept_here():
-        own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
+    own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
     if pool.spec.kind == "text":
         import_extra("transformers", "text", "A site of texts")
     info = SiteInfo(

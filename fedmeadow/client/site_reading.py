@@ -12,7 +12,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.renaming import new_names
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError, InputError
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = (
@@ -49,7 +49,7 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     own = own_keys(reading)
     for key, name in _COLUMNS.items():
         if name not in own and (heading := getattr(asked, name)) not in ("", NONE):
-            raise InputError(
+            raise ExperimentError(
                 f"The experiment names the column data.{key} = '{heading}'. A site reads only the "
                 f"columns that it names itself: join with --set data.{key}=COLUMN, or with "
                 f"--set data.{key}= if it has the usual heading or no table."

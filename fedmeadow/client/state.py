@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import ExperimentError, InputError, RunError
 from fedmeadow.common.storage import Format, checksum_of
 
 _FORMAT = Format("client state", 2)
@@ -81,7 +81,7 @@ class PrivateState:
             if stored.keys() < now.keys() and stored.items() <= now.items():
                 _DATA_FORMAT.write(file, {}, stored := now)
         if stored != now:
-            raise InputError("Its data has changed since this run began.")
+            raise ExperimentError("Its data has changed since this run began.")
 
     def _identity(self, version: int) -> dict[str, object]:
         return {"client": self.owner, "round": version, "run": self.run}

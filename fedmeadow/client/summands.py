@@ -8,7 +8,7 @@ import numpy as np
 from fedmeadow.client.site_info import count_holding
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import ExperimentError, RunError
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.protocol.messages import (
     EvaluateReply,
@@ -30,7 +30,7 @@ from fedmeadow.strategies.registry import parts_from_json
 def census_summands(client: ClientData) -> Arrays:
     worker = client.worker
     if not worker.experiment.privacy.pools_counts:
-        raise InputError("This experiment lets no counts of classes leave a client.")
+        raise ExperimentError("This experiment lets no counts of classes leave a client.")
     dense = {}
     for split, own in count_holding(worker.federation, client.name):
         dense[split] = np.zeros(len(worker.spec.cells))

@@ -9,7 +9,7 @@ import torch
 
 from fedmeadow.common.config.settings import Precision
 from fedmeadow.common.device_trial import DeviceError, require_working
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError
 
 CPU = torch.device("cpu")
 
@@ -27,12 +27,12 @@ def pick_device(wanted: str, in_child: bool = False) -> torch.device:
         return _or_cpu("cuda", in_child) if torch.cuda.is_available() else CPU
     backend = torch.cuda if wanted == "cuda" else torch.backends.mps
     if not backend.is_available():
-        raise InputError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
+        raise ExperimentError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
     try:
         require_working(wanted, in_child)
     except DeviceError as error:
-        raise InputError(
-            f"train.device = '{wanted}', but PyTorch cannot compute on it: {error}"
+        raise ExperimentError(
+            f"train.device = '{wanted}', but PyTorch cannot compute on it.", str(error)
         ) from None
     return torch.device(wanted)
 

@@ -11,20 +11,35 @@ class InputError(ValueError):
     """The experiment, its data or its folder is wrong. The message names the cause."""
 
 
-class PrivacyError(InputError):
+class ExperimentError(InputError):
+    """The experiment cannot run here, for a `reason` that holds no data and no path.
+
+    A real site tells the server that reason, and keeps the `detail` to itself.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason} {detail}".rstrip())
+        self.reason = reason
+
+
+class PrivacyError(ExperimentError):
     """Privacy forbids what was asked. The reason does not depend on anyone's data."""
 
 
 class CellError(InputError):
-    """The message quotes a table's cell. `place` says where it is, and may leave a site."""
+    """A table's cell is no clear number. The message quotes it."""
 
-    def __init__(self, message: str, place: str = "") -> None:
-        super().__init__(message)
-        self.place = place
+
+class DeclarationError(InputError):
+    """A table's values do not fit what `data.columns` declares."""
 
 
 class RunError(RuntimeError):
     """A run that started could not finish."""
+
+
+class NotFiniteError(RunError):
+    """A model's outputs are not finite. The server knows this failure by its message."""
 
 
 class WorkerLostError(RunError):
@@ -35,9 +50,8 @@ def import_extra(module: str, extra: str, user: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"{user} needs an extra: pip install 'fedmeadow[{extra}]'. ({error})"
-        ) from None
+        reason = f"{user} needs an extra: pip install 'fedmeadow[{extra}]'."
+        raise ExperimentError(reason, f"({error})") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -49,8 +49,9 @@ def choose_connection(
 
 def join(link: Link, site: SiteSettings, wait: float, say: Say) -> Path:
     """Serve one run, through any number of broken links. Returns the folder of its models."""
-    _prepare(site, say)
-    return _serve_run(link, Attendant(site, say), wait)
+    attendant = Attendant(site, say)
+    _prepare(site, attendant.note)
+    return _serve_run(link, attendant, wait)
 
 
 def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:

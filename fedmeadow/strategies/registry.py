@@ -9,7 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.settings import AUTO, Experiment, validate
-from fedmeadow.common.errors import InputError, explain, suggest
+from fedmeadow.common.errors import ExperimentError, InputError, explain, suggest
 
 if TYPE_CHECKING:
     from fedmeadow.strategies.contract.part import Part
@@ -80,7 +80,7 @@ def split_method(method: str) -> list[str]:
     for name in names:
         if not is_method(name):
             near = suggest(name, [*method_names(), AUTO])
-            raise InputError(f"Unknown method '{name}' in '{method}'. {near}")
+            raise ExperimentError(f"Unknown method '{name}' in '{method}'. {near}")
     return names
 
 
@@ -104,8 +104,8 @@ def _load(entry: EntryPoint) -> "type[Part]":
     try:
         found = entry.load()
     except Exception as error:
-        raise InputError(
-            f"The method '{entry.name}' cannot be loaded from {entry.value}: {explain(error)}"
+        raise ExperimentError(
+            f"The method '{entry.name}' cannot be loaded from {entry.value}:", explain(error)
         ) from error
     if not re.fullmatch(r"[a-z0-9_-]+", entry.name):
         raise InputError(f"'{entry.name}' cannot name a method. Use a to z, digits and dashes.")

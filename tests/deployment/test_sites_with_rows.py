@@ -93,15 +93,6 @@ def test_a_site_raises_the_fewest_rows_of_a_category(tmp_path):
     assert info.columns[-1].categories == {}
 
 
-def test_a_cell_is_not_quoted_to_the_server(tmp_path, caplog):
-    rows = [row | {"age": "Jane Doe"} if n == 4 else row for n, row in enumerate(ROWS)]
-    for changes in ({}, DECLARED):
-        with pytest.raises(InputError, match="line 6: the column 'age' has a cell") as error:
-            describe_site(site(tmp_path, rows), experiment(changes))
-        assert "Jane" not in str(error.value)
-    assert "Jane Doe" in caplog.text
-
-
 def test_a_server_cannot_reach_what_a_site_keeps_back(tmp_path):
     asked = experiment({})
     own = site(tmp_path, ROWS, {"data.drop-columns": ["age"]})

@@ -1,7 +1,6 @@
 """What a spec needs beside its classes: a table's encoding, or the shape of a text encoder."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,11 +13,10 @@ from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.data.rows.encoding import agree_on_encoding, declared_encoding
 from fedmeadow.common.data.rows.likeness import unlike_declared, unlike_training
 from fedmeadow.common.data.rows.summary import FEWEST_ROWS, ColumnSummary
-from fedmeadow.common.errors import CellError, InputError, suggest
+from fedmeadow.common.errors import ExperimentError, InputError, suggest
 from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text_hub import describe_encoder
-from fedmeadow.common.notices import tell
 from fedmeadow.common.text import some
 
 if TYPE_CHECKING:
@@ -84,23 +82,12 @@ def check_are_features(pool: Pool) -> None:
         offered = set(map(column_key, values.headings))
         for name in (column.name for column in pool.spec.columns):
             if values.table.has(name) and column_key(name) not in offered:
-                raise InputError(
-                    f"The model is to read the column '{name}', which in {values.table.name} is "
-                    "dropped, or holds the label, site, split or group. Leave it out of the "
-                    "experiment's data.columns, or list it in its data.drop-columns."
+                raise ExperimentError(
+                    f"The model is to read the column '{name}', which is dropped, or holds the "
+                    "label, site, split or group. Leave it out of the experiment's data.columns, "
+                    "or list it in its data.drop-columns.",
+                    f"The table is {values.table.name}.",
                 )
-
-
-@contextmanager
-def cells_kept_here() -> Iterator[None]:
-    """At a real site, whose errors go to the server."""
-    try:
-        yield
-    except CellError as error:
-        tell(str(error))
-        raise InputError(
-            f"{error.place} has a cell that is no clear number. Only the site is shown it."
-        ) from None
 
 
 def check_inputs(pool: Pool) -> list[str]:

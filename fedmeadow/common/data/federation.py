@@ -10,7 +10,6 @@ from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.data import partition
 from fedmeadow.common.data.agreed_inputs import (
     agree_on_inputs,
-    cells_kept_here,
     check_are_features,
     check_declared,
     check_inputs,
@@ -22,7 +21,7 @@ from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.data.sites import list_sites
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
 from fedmeadow.common.tasks.metrics import classes_in
@@ -90,16 +89,15 @@ def build_site(
 ) -> Federation:
     """One real site, which holds all of its source. With a `secret`, that draws its splits."""
     if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
-        raise InputError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
+        raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     pool = load_pool(experiment.changed(partition=Partition()), spec, whole=False)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment, secret)
     if not spec and pool.spec.kind == "table" and experiment.data.columns:
         pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
-    with cells_kept_here():
-        federation = Federation(pool, {name: holding}, test, pool.notes + copies, caveats)
-        return _encoded(federation, experiment)
+    federation = Federation(pool, {name: holding}, test, pool.notes + copies, caveats)
+    return _encoded(federation, experiment)
 
 
 def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import RunError
+from fedmeadow.common.errors import NotFiniteError
 from fedmeadow.common.inputs.examples import each
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
@@ -20,7 +20,7 @@ def are_finite(logits: Tensor) -> bool:
 
 def require_finite(logits: Tensor) -> Tensor:
     if not are_finite(logits):
-        raise RunError(NOT_FINITE)
+        raise NotFiniteError(NOT_FINITE)
     return logits
 
 

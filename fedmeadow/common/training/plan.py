@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.config.data_table import Augmentation
 from fedmeadow.common.config.settings import Train
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.inputs.examples import Values
 
 # The names under which clients report what `train` returns.
@@ -68,7 +68,7 @@ class GradientTerm:
     @torch.no_grad()
     def __call__(self) -> None:
         if not self.reached and (unknown := sorted(self.tensors.keys() - self._parameters.keys())):
-            raise InputError(
+            raise ExperimentError(
                 f"A GradientTerm names '{unknown[0]}', which is no parameter. Use the names of "
                 "`local.model.named_parameters()`."
             )
@@ -133,7 +133,9 @@ class Trained:
     def effective_steps(self) -> float:
         """How many steps of plain SGD a constant gradient would need to move as far."""
         if self.optimiser != "sgd":
-            raise InputError(f"Effective steps are defined for SGD, and not for {self.optimiser}.")
+            raise ExperimentError(
+                f"Effective steps are defined for SGD, and not for {self.optimiser}."
+            )
         rho = self.momentum
         return (self.steps - rho * (1 - rho**self.steps) / (1 - rho)) / (1 - rho)
 

@@ -14,7 +14,8 @@ from flwr.common import Code, FitIns, FitRes, GetPropertiesRes, Parameters, Scal
 from flwr.proto.transport_pb2 import ClientMessage
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
-from fedmeadow.common.errors import InputError, explain
+from fedmeadow.client.failures import told_to_server
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import printable
 from fedmeadow.deployment.certificates import describe_expiry, expiry_warnings, untrusted
 from fedmeadow.deployment.connection import (
@@ -145,5 +146,5 @@ def _fit(answer: Answer, ask: FitIns) -> FitRes:
     except RefusedError:
         raise
     except Exception as error:
-        reason = explain(error)
+        reason = told_to_server(error)
     return FitRes(_OK, Parameters([], ""), 0, {envelope.ERROR: reason})

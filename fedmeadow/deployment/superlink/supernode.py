@@ -15,8 +15,8 @@ from pathlib import Path
 import click
 import httpx
 import psutil
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode, SubStatus
+from flwr.app import Context, RecordDict
+from flwr.common.constant import SubStatus
 from flwr.proto import runtime_pb2 as calls
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender
@@ -35,7 +35,7 @@ from fedmeadow.common.errors import explain
 from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text import printable
-from fedmeadow.deployment.connection import Answer, DisconnectedError, RefusedError
+from fedmeadow.deployment.connection import Answer, DisconnectedError
 from fedmeadow.launch.allocator import KEEP_MEMORY
 from fedmeadow.launch.environment import offline_environment
 
@@ -87,7 +87,7 @@ class SuperNode:
             tree = found.message_object_trees[0]
             message = pull_message(runtime, tree, node, run, abandoned)
             release_message(runtime, tree, node, run)
-            reply = _reply_to(message, answer)
+            reply = answer(message)
             push_message(runtime, reply, Context(run, node, {}, RecordDict(), {}))
             runtime.PushTaskOutput(calls.PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
         return message.metadata.message_type
@@ -164,13 +164,3 @@ def _beating(runtime: RuntimeHttpClient) -> Iterator[None]:
         yield
     finally:
         sender.stop()
-
-
-def _reply_to(message: Message, answer: Callable[[Message], Message]) -> Message:
-    try:
-        return answer(message)
-    except RefusedError:
-        raise
-    except Exception as error:
-        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, explain(error))
-        return Message(failure, reply_to=message)

@@ -125,8 +125,7 @@ class Values:
             return mark
         raise CellError(
             f"{self._cell(cells, row)}, and nothing shows whether that has decimals or thousands. "
-            'Set data.decimal to "." or ",", whichever stands before the decimals.',
-            self._place(cells, row),
+            'Set data.decimal to "." or ",", whichever stands before the decimals.'
         )
 
     @cached_property
@@ -144,14 +143,10 @@ class Values:
         if self.data.strict:
             raise CellError(
                 f"{fault} Mend it, or list it in data.missing if it means that the value is not "
-                f"known. Or list '{cells.heading}' in data.category-columns or data.drop-columns.",
-                self._place(cells, first),
+                f"known. Or list '{cells.heading}' in data.category-columns or data.drop-columns."
             )
         self.caveats.append(f"{fault} That is read as missing.")
 
     def _cell(self, cells: Cells, row: int) -> str:
         value = cells.values[int(cells.codes[row])].as_py()
-        return f"{self._place(cells, row)} holds {value[:40]!r}"
-
-    def _place(self, cells: Cells, row: int) -> str:
-        return f"{self.table.where(row)}: the column '{cells.heading}'"
+        return f"{self.table.where(row)}: the column '{cells.heading}' holds {value[:40]!r}"
