@@ -91,8 +91,13 @@ def join(
         str, typer.Option(metavar="A,B,...", help="Refuse any other method.", show_default=False)
     ] = "*",
     min_count: Annotated[
-        int, typer.Option(min=1, help="Refuse to send statistics of a smaller class.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=1,
+            help="Send no statistics of a class with fewer groups, even in a secure sum.",
+            show_default="5, outside a secure sum",
+        ),
+    ] = None,
     require: Annotated[
         Literal["secure"] | None, typer.Option(help="Refuse an experiment without privacy.secure.")
     ] = None,
@@ -115,7 +120,7 @@ def join(
 
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
     own = {"name": connection.name, "data": data, "state": str(state or "")}
-    terms = {"factories": factory or "", "methods": methods, "min-count": min_count}
+    terms = {"factories": factory or "", "methods": methods, "min-count": min_count or 0}
     terms |= {"require": require or "", "min-sites": min_sites}
     terms |= {"max-epsilon": max_epsilon, "max-delta": max_delta}
     own["bundle"] = str(bundle.resolve()) if bundle else ""

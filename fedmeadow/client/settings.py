@@ -30,7 +30,8 @@ class SiteSettings(Table):
     # The model factories that it will run, with commas. A bare SuperNode runs any code anyway.
     factories: str = "*"
     methods: str = ANY  # that it allows, with commas
-    min_count: int = Field(1, ge=1)  # of a class whose statistics it will send
+    # The groups of a class whose statistics it will send. 0: five, but any number in a secure sum.
+    min_count: int = Field(0, ge=0)
     require: Literal["", "secure"] = ""
     min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
     max_epsilon: float | None = Field(None, gt=0)  # of all its runs together

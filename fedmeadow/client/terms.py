@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.privacy_table import Privacy
-from fedmeadow.common.config.settings import Experiment, strictest
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol.messages import Request
 from fedmeadow.strategies.contract.accountable import check_private_experiment
 from fedmeadow.strategies.registry import is_method, split_method
 
 ANY = "*"
-_DIAGNOSTICS = "diagnostics"  # it takes its `min-count` from the other methods
-_SEND_BY_CLASS = ("ccvr", "lda", "creff", _DIAGNOSTICS)
+_SEND_BY_CLASS = ("ccvr", "lda", "creff")
 
 
 def listed_methods(listed: str) -> frozenset[str]:
@@ -25,10 +25,17 @@ def listed_methods(listed: str) -> frozenset[str]:
 @dataclass(frozen=True)
 class Terms:
     methods: frozenset[str]
-    min_count: int
+    min_count: int  # 0 if the site has not chosen one
     secure: bool = False
     max_epsilon: float | None = None
     max_delta: float = 1.0
+
+    def fewest_groups(self, masked: bool) -> int:
+        """Return the smallest class whose features the site reports, whatever it is asked.
+
+        In a secure sum the floor is on all sites' groups together, which only the server knows.
+        """
+        return self.min_count or (1 if masked else FLOOR)
 
     def check_privacy(self, experiment: Experiment) -> None:
         """Each message names its experiment anew, so each is checked."""
@@ -43,11 +50,7 @@ class Terms:
     def check_experiment(self, experiment: Experiment) -> None:
         self.check_privacy(experiment)
         for name in split_method(experiment.method):
-            tables = experiment.options.values()
-            options = (
-                strictest(tables) if name == _DIAGNOSTICS else experiment.options.get(name, {})
-            )
-            self._check(name, options)
+            self._check(name, experiment.options.get(name, {}))
         if experiment.model.head == "lda":
             try:
                 self._check("lda", {"min-count": experiment.model.head_min_count})
@@ -58,9 +61,6 @@ class Terms:
         for name, options in json.loads(request.parts).items():
             if not is_method(name):  # another spelling would run with other options
                 raise InputError(f"The site has no method '{name}'.")
-            if name == _DIAGNOSTICS:
-                given = request.payloads.get(f"{name}/min-count", self.min_count)
-                options = {"min-count": int(given)}
             self._check(name, options)
 
     def _check_budget(self, asked: Privacy, most: float) -> None:
@@ -85,8 +85,10 @@ class Terms:
         if not {ANY, name} & self.methods:
             allowed = ", ".join(sorted(self.methods))
             raise PrivacyError(f"The site does not allow the method '{name}', only {allowed}.")
-        if name in _SEND_BY_CLASS and (least := options.get("min-count", 1)) < self.min_count:
+        # Where the experiment leaves its min-count open, the site just leaves out small classes.
+        least = options.get("min-count", 0)
+        if name in _SEND_BY_CLASS and 0 < least < self.min_count:
             raise PrivacyError(
                 f"The site sends no statistics of a class with fewer than {self.min_count} "
-                f"examples, and the min-count of '{name}' is {least}."
+                f"examples or groups, and the min-count of '{name}' is {least}."
             )

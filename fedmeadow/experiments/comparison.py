@@ -95,8 +95,9 @@ def _stored_format(out: Path) -> dict[str, Any]:
     """A comparison that goes on keeps the defaults with which it began."""
     for config in sorted(out.glob("*/seed-*/config.toml")):
         with suppress(InputError):  # a damaged run is named when its row is read
-            if read_tables(config, {}).get("format") == 1:
-                return {"format": 1}
+            version = read_tables(config, {}).get("format")
+            if version in (1, 2):
+                return {"format": version}
     return {}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedmeadow.common.arrays import Arrays, unnest, without
+from fedmeadow.common.arrays import Array, Arrays, unnest, without
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
@@ -18,7 +18,7 @@ from fedmeadow.strategies.rounds.queries import Queries
 from fedmeadow.strategies.rounds.spending import Spending
 
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
-_UNLIKELY = -20.0  # the logit of a class that nobody reported
+_UNLIKELY = -20.0  # the logit of a class that nobody trains on
 
 
 def starting_model(
@@ -45,7 +45,7 @@ def starting_model(
     for other in lda.companions:
         if reason := lda.objects_to(other):
             raise InputError(f"model.head-secure cannot be used with '{other.name}': {reason}.")
-    if len(able) < (needed := 1 + asked.head_secure):
+    if len(able) < (needed := 2 if asked.head_secure is True else 1):
         raise InputError(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
@@ -60,7 +60,8 @@ def starting_model(
     assert fitted is not None
     if fitted is model:
         caveat('model.head = "lda" could not fit a head, so training began from a random one.')
-    return with_head(without((OFFSET,), fitted), _trainable_head(fitted))
+    head = _trainable_head(fitted, trained_on=federation.class_counts("train") > 0)
+    return with_head(without((OFFSET,), fitted), head)
 
 
 def _fitted_at_once(experiment: Experiment) -> bool:
@@ -69,10 +70,12 @@ def _fitted_at_once(experiment: Experiment) -> bool:
     return not experiment.rounds and any(part.fits_head and part.finish_only for part in parts)
 
 
-def _trainable_head(fitted: Arrays) -> Arrays:
+def _trainable_head(fitted: Arrays, trained_on: Array) -> Arrays:
     """What all rows share changes no softmax, but would swamp the logits in half precision."""
     head = unnest(HEAD, fitted)
     held = np.isfinite(fitted.get(OFFSET, head["bias"]))
     centred = {name: _SOFTENING * (rows - rows[held].mean(0)) for name, rows in head.items()}
-    centred["weight"][~held], centred["bias"][~held] = 0, _UNLIKELY
+    centred["weight"][~held] = 0
+    # A class that was too small to report starts as the average one, so the rounds can learn it.
+    centred["bias"][~held] = np.where(trained_on[~held], 0, _UNLIKELY)
     return centred

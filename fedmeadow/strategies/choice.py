@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config.settings import flatten, strictest
+from fedmeadow.common.config.settings import flatten
 
 _CHOOSABLE = ("train.lr", "train.momentum")
 
@@ -15,8 +15,15 @@ def open_keys(tables: Mapping[str, Any]) -> list[str]:
 
 
 def careful_options(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """`secure` and `min-count`, where any method's table asks for more than the default."""
-    return {k: v for k, v in strictest(tables.values()).items() if v != strictest([])[k]}
+    """Return the strictest `secure` and `min-count` of these tables, if any is strict."""
+    options = [table for table in tables.values() if isinstance(table, dict)]
+    careful: dict[str, Any] = {}
+    if any(table.get("secure") is True for table in options):
+        careful["secure"] = True
+    counts = [table["min-count"] for table in options if type(table.get("min-count")) is int]
+    if max(counts, default=0) > 1:
+        careful["min-count"] = max(counts)
+    return careful
 
 
 def with_choice(

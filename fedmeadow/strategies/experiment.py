@@ -10,7 +10,6 @@ from fedmeadow.common.config.settings import (
     Experiment,
     Model,
     flatten,
-    strictest,
     unknown_key,
     validate,
 )
@@ -24,7 +23,7 @@ from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.models.start_defaults import with_start_defaults
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.defaults import with_private_defaults
-from fedmeadow.strategies.choice import open_keys, with_choice
+from fedmeadow.strategies.choice import careful_options, open_keys, with_choice
 from fedmeadow.strategies.contract.accountable import check_private_experiment
 from fedmeadow.strategies.registry import (
     is_method,
@@ -54,7 +53,7 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
     model = experiment.model
     if model.head == "lda":
         # It sends what `lda` sends, so it takes any table's strictest `secure` and `min-count`.
-        careful = {f"head-{key}": value for key, value in strictest(tables.values()).items()}
+        careful = {f"head-{key}": value for key, value in careful_options(tables).items()}
         own = {k: v for k, v in careful.items() if k not in core["model"]}
         experiment = experiment.changed(model=validate(Model, model.model_dump() | own, "model."))
     for name in model.names:

@@ -39,10 +39,9 @@ def test_a_site_keeps_the_experiment_its_scores_and_what_it_sent(sites):
     assert [line["round"] for line in trained] == [1, 2]
     assert 3 * sum(trained[0]["bytes"].values()) == metrics(sites.out)[0]["bytes_up"]
     [statistics] = (line for line in lines if line.get("question") == "statistics")
-    assert (list(statistics["methods"]), statistics["shapes"]["statistics/sums"]) == (
-        ["ccvr"],
-        [10, 24],
-    )
+    assert list(statistics["methods"]) == ["ccvr"]
+    words = 1 + 2 * 10 * (1 + 24 + 24 * 25 // 2)
+    assert list(statistics["shapes"].values()) == [[words, 7]]
     for private in (state, cache_folder() / "decoded"):
         assert stat.S_IMODE(private.stat().st_mode) == 0o700
 
@@ -68,9 +67,10 @@ def test_a_request_is_held_to_the_terms_whatever_the_experiment_said(sites, monk
     monkeypatch.setattr(Terms, "check_experiment", lambda *_: None)
     sites.join(*NAMES, config=terms)
     with pytest.raises(RunError, match="The site"):
-        sites.serve({"method": "ccvr", "rounds": 1})
+        sites.serve({"method": "ccvr", "ccvr.min-count": 1, "rounds": 1})
     for record in (sites.root / "state").rglob("sent.jsonl"):
         assert "statistics/sums" not in record.read_text()
+        assert "masked values" not in record.read_text()
 
 
 def ask_site(sites, terms, setup, parts="{}"):

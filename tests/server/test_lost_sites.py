@@ -31,12 +31,14 @@ PHASES = {
 SITE_PHASES = {"method": "fedavg+ccvr+prior", "model.head": "lda", "rounds": 2, "faults.grace": 0.2}
 # What a real site is sent in such a run: the start, the rounds, the finish and the first question
 # of the final score. Its last question and the release are counted from the end.
+SECURE_SUM = (wire.KEYS, wire.KEYS, wire.ASK, wire.KEYS)
 SITE_MESSAGES = [
-    *(wire.DESCRIBE, wire.ASK),
+    *(wire.DESCRIBE, *SECURE_SUM, *SECURE_SUM),
     *("train", "train", "evaluate"),
-    *(wire.ASK, wire.ASK, "evaluate", "evaluate"),
+    *(wire.ASK, *SECURE_SUM, *SECURE_SUM, "evaluate", "evaluate"),
 ]
-PLACES = [*range(len(SITE_MESSAGES)), -2, -1]
+# A site is lost at one step of the start's sums, and at each step of one of the finish's.
+PLACES = [0, 7, *range(9, 13), *range(17, len(SITE_MESSAGES)), -2, -1]
 
 
 def models(folder):
@@ -95,7 +97,8 @@ def unbroken(tmp_path_factory):
         skew_sites(sites).join(*NAMES[:2])
         sites.join(NAMES[2], hear=dies_at(None, kinds := []))
         summary = sites.serve(SITE_PHASES)
-    assert [kinds[place] for place in PLACES] == [*SITE_MESSAGES, "evaluate", wire.RELEASE]
+    assert kinds[: len(SITE_MESSAGES)] == SITE_MESSAGES
+    assert kinds[-2:] == ["evaluate", wire.RELEASE]
     return summary, weights(sites.out), kinds
 
 

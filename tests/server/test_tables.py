@@ -231,8 +231,9 @@ def test_a_privacy_budget_takes_declared_columns_and_the_model_holds_nothing_els
 
 
 def test_no_class_mean_of_a_few_rows_is_sent(tmp_path):
-    rows = [row | {"label": "rare"} if n < 9 else row for n, row in enumerate(ROWS)]
+    rows = [row | {"label": "rare"} if n < 4 else row for n, row in enumerate(ROWS)]
     file = write_csv(tmp_path / "rows.csv", rows)
     caveats = run(file, tmp_path / "run", {"rounds": 1})["caveats"]
     assert "rare" in " ".join(caveats)
-    assert run(file, tmp_path / "asked", {"rounds": 1, "lda.min-count": 1})["caveats"] == []
+    asked = {"rounds": 1, "lda.secure": False, "lda.min-count": 1}
+    assert run(file, tmp_path / "asked", asked)["caveats"] == []

@@ -10,12 +10,40 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "fedfd": {"weight": 10.0, "size-power": 0.0, "projection-rate": 1.0},
     "fedpw": {"mask-rate": 0.8, "consensus": "product", "size-power": 0.0},
 }
+# Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
+# send a class of one patient in the clear, so they are read as the values that leave it open.
+_UNCHOSEN: dict[str, tuple[object, object]] = {
+    "ccvr.secure": (False, "auto"),
+    "ccvr.min-count": (1, 0),
+    "lda.secure": (False, "auto"),
+    "lda.min-count": (1, 0),
+    "model.head-secure": (False, "auto"),
+    "model.head-min-count": (1, 0),
+}
 
 
 def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Every key that `tables` set stays."""
+    """Fill in the defaults of an earlier format, and give its values today's spelling."""
     filled = dict(tables)
     for name, defaults in _OF_FORMAT_1.items() if tables.get("format") == 1 else ():
         if isinstance(own := tables.get(name, {}), dict):  # anything else is refused later
             filled[name] = defaults | own
+    for dotted in _UNCHOSEN:
+        name, key = dotted.split(".")
+        table = filled.get(name)
+        if isinstance(table, dict) and key in table:
+            filled[name] = table | {key: _upgraded(dotted, table[key], tables.get("format"))}
     return filled
+
+
+def upgraded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored settings, by dotted key, with their values in today's spelling."""
+    version = settings.get("format")
+    return {key: _upgraded(key, value, version) for key, value in settings.items()}
+
+
+def _upgraded(key: str, value: object, version: object) -> object:
+    if version not in (1, 2) or key not in _UNCHOSEN:
+        return value
+    written, meant = _UNCHOSEN[key]
+    return meant if type(value) is type(written) and value == written else value

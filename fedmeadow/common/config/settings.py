@@ -1,12 +1,13 @@
 """The experiment: every setting, its default and its range."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.floor import Secure
 from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.config.table import Table
@@ -50,8 +51,8 @@ class Model(Table):
     lora_rank: int = Field(4, ge=1, le=256)
     max_tokens: int = Field(256, ge=3)
     head: Literal["random", "lda"] = "random"
-    head_secure: bool = False
-    head_min_count: int = Field(1, ge=1)
+    head_secure: Secure = "auto"
+    head_min_count: int = Field(0, ge=0)
     mean: list[float] = Field(default_factory=list)
     std: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
     widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
@@ -186,7 +187,7 @@ class Auto(Table):
 
 
 class Experiment(Table):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     method: str = "fedavg+ccvr"
     rounds: int = Field(15, ge=0)
     seed: int = Field(0, ge=0)
@@ -217,16 +218,6 @@ class Experiment(Table):
 
     def to_flat(self) -> dict[str, Any]:
         return flatten(self.to_tables())
-
-
-def strictest(tables: Iterable[object]) -> dict[str, Any]:
-    """`secure` and `min-count`, as the most careful of these tables has them."""
-    own = [table for table in tables if isinstance(table, dict)]
-    counts = (table.get("min-count") for table in own)
-    return {
-        "secure": any(table.get("secure") is True for table in own),
-        "min-count": max([1, *(count for count in counts if type(count) is int)]),
-    }
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedmeadow.common.config.data_table import KINDS, Kind
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import NONE, Reading
-from fedmeadow.common.data.rows.summary import FEWEST_ROWS
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import kind_taken_by
 
@@ -49,8 +49,9 @@ def with_kind_options(options: Mapping[str, Any], experiment: Experiment) -> dic
     """The methods' own tables, likewise."""
     if experiment.data.kind != "table":
         return dict(options)
-    # In the clear, the mean of a class of one would be that row.
-    careful = {} if experiment.privacy.hides_clients else {"min-count": FEWEST_ROWS}
+    careful = {}
+    if experiment.format < 3 and not experiment.privacy.hides_clients:
+        careful["min-count"] = FLOOR  # the default that such a run's config.toml holds
     # A few hundred rows are too few for the covariance of all features.
     defaults = {"lda": careful | {"shrinkage": 1.0}, "ccvr": careful}
     return {**options} | {name: own | options.get(name, {}) for name, own in defaults.items()}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
@@ -34,6 +35,8 @@ class SiteGrid(PackingGrid):
         note: Callable[[str], None],
     ) -> None:
         super().__init__(grid, setup, roster, real=True)
+        certified = {info.checks_peers for info in register.infos.values()}
+        self._federation = replace(self._federation, can_mask=len(certified) == 1)
         self._register, self._faults = register, setup.experiment.faults
         self.deadline = self.ttl = self._faults.site_deadline
         self._run_name = setup.run

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.config.formats import upgraded_settings
 from fedmeadow.common.storage import Format
 from fedmeadow.server.store.ledger import Ledger
 
@@ -77,4 +78,5 @@ class Checkpoint:
                 header["best"] = Best(best[0], best[1], chosen, unnest("best/methods/", arrays))
         except (KeyError, ValidationError):
             raise _FORMAT.damaged(path, "its header is not valid") from None
+        header["settings"] = upgraded_settings(header["settings"])
         return cls(model=model, methods=unnest("methods/", arrays), **header)

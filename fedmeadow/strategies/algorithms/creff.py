@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest, without
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest, without
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
@@ -22,7 +22,13 @@ from fedmeadow.common.models.classifier import (
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan, Trained
+from fedmeadow.strategies.components.class_floor import (
+    check_class_sizes,
+    class_sizes,
+    reported_classes,
+)
 from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
 from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
@@ -46,6 +52,7 @@ class CReFF(Part):
         matching_lr: float = Field(0.1, gt=0)
         epochs: int = Field(300, ge=1)
         lr: float = Field(0.01, gt=0)
+        min_count: int = Field(0, ge=0)
 
     options: Options
 
@@ -69,7 +76,7 @@ class CReFF(Part):
         return model
 
     def payload(self) -> Arrays:
-        return unnest(HEAD, self.state)
+        return self._head | self._floor.at_each_client()
 
     def expects(self, model: Arrays) -> Shapes:
         classes, _, width = self.state["features"].shape
@@ -80,10 +87,11 @@ class CReFF(Part):
         weight, bias = (
             head[k].new_zeros(local.classes, *head[k].shape) for k in ("weight", "bias")
         )
-        held = local.class_counts() > 0
-        for label in held.nonzero().flatten().tolist():
+        held = torch.zeros(local.classes)
+        for label in reported_classes(local, local.examples):
+            held[label] = 1
             weight[label], bias[label] = head_gradient(head, _draw_features(local, label), label)
-        local.sent.update(to_arrays({"weight": weight, "bias": bias, "held": held.float()}))
+        local.sent.update(to_arrays({"weight": weight, "bias": bias, "held": held}))
         return proceed()
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
@@ -100,12 +108,39 @@ class CReFF(Part):
         self.state = to_arrays({"features": features}) | nest(HEAD, to_arrays(head.state_dict()))
         return model
 
+    def answer(self, question: str, local: Local) -> Arrays:
+        return class_sizes(local, local.examples)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        check_class_sizes(answer, announced)
+
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
-        return without((HEAD, POWER, OFFSET), model) | nest(HEAD, self.payload())
+        finished = without((HEAD, POWER, OFFSET), model) | nest(HEAD, self._head)
+        floor = self._floor
+        if not floor.of_sites and floor.min_count <= 1:
+            return finished
+        shapes: Shapes = dict.fromkeys(("counts", "groups"), (len(self.state["features"]),))
+        reported = clients.total_by_class(CLASS_SIZES, model, shapes, {}, floor)["counts"] > 0
+        if reported.sum() < 2:
+            clients.note("fewer than two classes were reported, so the model is kept as trained.")
+            return model
+        if not reported.all():  # the features of the others are still those of the random start
+            finished[OFFSET] = np.where(reported, 0, -np.inf).astype(np.float32)
+        return finished
+
+    @property
+    def _head(self) -> Arrays:
+        return unnest(HEAD, self.state)
+
+    @property
+    def _floor(self) -> Floor:
+        """The gradients travel with each round's update, so the floor applies at each site."""
+        of_sites = self._federation is not None and self._federation.has_sites
+        return Floor(min_count=self.options.min_count, of_sites=of_sites, single_answers=True)
 
     def _match(self, totals: Arrays) -> Tensor:
         """Cosines ignore scale, so the clients' summed gradients serve as their mean."""
-        head = to_tensors(self.payload())
+        head = to_tensors(self._head)
         real = [torch.tensor(totals[name], dtype=torch.float32) for name in ("weight", "bias")]
         features = torch.tensor(self.state["features"], requires_grad=True)
         for _ in range(self.options.matching_steps):

@@ -10,22 +10,31 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
-from fedmeadow.common.config.settings import strictest
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.inputs.examples import Values
+from fedmeadow.common.inputs.examples import Examples, Values
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.strategies.algorithms.fedloge import FRAME
 from fedmeadow.strategies.components import heterogeneity
+from fedmeadow.strategies.components.class_floor import (
+    SumsByClass,
+    check_class_sizes,
+    class_sizes,
+    count_groups,
+    reported_classes,
+)
 from fedmeadow.strategies.components.class_statistics import (
     check_statistics,
     class_statistics,
+    rounded,
     statistics_shapes,
 )
 from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
+from fedmeadow.strategies.components.instrument import Instrument, some_examples, some_rows, twin
 from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.contract.floor import CLASS_SIZES
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
@@ -58,7 +67,21 @@ def layer_outputs(model: Classifier, images: Values) -> dict[str, Tensor]:
     return outputs
 
 
-class Diagnostics(Instrument):
+def measured_examples(local: Local, count: int) -> Examples:
+    """Return a sample of `count`, and the rest of any class of which it leaves only a few groups.
+
+    A head's total covers all examples, so its difference from the sample's would show those few.
+    """
+    examples = local.examples
+    picks = some_rows(local, count).to(examples.device)
+    left = torch.ones_like(examples.labels, dtype=torch.bool)
+    left[picks] = False
+    few_left = torch.from_numpy(count_groups(examples[left], local.classes) < FLOOR)
+    added = left & few_left.to(examples.device)[examples.labels]
+    return examples[torch.cat([picks, added.nonzero().flatten()])]
+
+
+class Diagnostics(Instrument, SumsByClass):
     name = "diagnostics"
     reads_models = True
     finish_options = frozenset({"cka", "examples"})
@@ -92,16 +115,22 @@ class Diagnostics(Instrument):
     def answer(self, question: str, local: Local) -> Arrays:
         if question == "CKA":
             return self._judge(local)
-        images, labels = some_examples(local, self.options.examples)
-        features, least = local.model.extract(images), int(local.received["min-count"])
-        sums = class_statistics(features, labels, local.classes, "diagonal", least)
-        return sums | heterogeneity.cell_sums(sums)
+        examples = measured_examples(local, self.options.examples)
+        if question == CLASS_SIZES:
+            return class_sizes(local, examples)
+        features = local.model.extract(examples.inputs)
+        reported = reported_classes(local, examples)
+        sums = class_statistics(features, examples.labels, local.classes, "diagonal", reported)
+        return rounded(sums | heterogeneity.cell_sums(sums))
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         if question == "CKA":
             sums, judges = answer["cka"]
             if not ((sums >= -1e-3) & (sums <= judges + 1e-3) & (judges <= len(announced))).all():
                 raise ValueError("it reports an impossible CKA")
+            return
+        if question == CLASS_SIZES:
+            check_class_sizes(answer, announced)
             return
         if (answer["counts"] > announced.sum(0)).any():
             raise ValueError("it reports more examples than it announced")
@@ -110,9 +139,7 @@ class Diagnostics(Instrument):
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
         classes, width = linear_head(self.name, outcome.trained)["weight"].shape
         shapes = statistics_shapes(classes, width, "diagonal") | {"cells": (2,)}
-        careful = strictest(part.options.model_dump() for part in self.companions)
-        given = {"min-count": np.array(careful["min-count"])}
-        totals = clients.total("features", outcome.trained, shapes, given, careful["secure"])
+        totals = clients.total_by_class("features", outcome.trained, shapes, {}, self.floor())
         diversity = sorted((int(n), v) for n, v in unnest("diversity/", self.state).items())
         return heterogeneity.describe_labels(outcome.census) | {
             "domain_shift": heterogeneity.domain_shift(totals),

@@ -42,7 +42,7 @@ class LDA(HeadFromStatistics):
 
         def ask(question: str, given: Arrays) -> Arrays:
             shapes = answer_shapes(question, classes, width)
-            return clients.total(question, model, shapes, given, self.options.secure)
+            return clients.total(question, model, shapes, given, self.options.secure is True)
 
         head, noise = fit_private_head(ask, self.options.shrinkage)
         if noise > _DROWNED:

@@ -1,7 +1,8 @@
 """Per-class feature statistics that add up across clients. CCVR and LDA stand on them."""
 
+from collections.abc import Container
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -10,15 +11,24 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, without
-from fedmeadow.common.config.table import Table
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.device import CPU
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, WORD_BYTES
 from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.text import size_in_words, some
+from fedmeadow.strategies.components.class_floor import (
+    FloorOptions,
+    SumsByClass,
+    check_class_sizes,
+    class_sizes,
+    reported_classes,
+)
 from fedmeadow.strategies.components.head_tools import linear_head
 from fedmeadow.strategies.components.robust_statistics import robust_rule, robust_totals
 from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.floor import CLASS_SIZES
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Clients, Local
 
@@ -45,9 +55,13 @@ def large_upload(classes: int, width: int) -> int:
 
 
 def class_statistics(
-    features: Tensor, labels: Tensor, classes: int, moments: Moments, min_count: int = 1
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    moments: Moments,
+    reported: Container[int] | None = None,
 ) -> Arrays:
-    """n, sum z and sum z z^T in float64. A class below `min_count` is sent as zeros."""
+    """Return n, sum z and sum z z^T in float64, with zeros for a class that is not `reported`."""
     if features.device.type == "mps":  # it has no float64
         features, labels = features.to(CPU), labels.to(CPU)
     width, device = features.shape[1], features.device
@@ -57,13 +71,18 @@ def class_statistics(
     }
     rows, columns = torch.triu_indices(width, width, device=device)
     for label in labels.unique().tolist():
-        z = features[labels == label].double()
-        if len(z) < min_count:
+        if reported is not None and label not in reported:
             continue
+        z = features[labels == label].double()
         totals["counts"][label], totals["sums"][label] = len(z), z.sum(0)
         squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
         squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
     return to_arrays(totals)
+
+
+def rounded(statistics: Arrays) -> Arrays:
+    """Round as a secure sum does, so that the total has the same bits with and without masks."""
+    return {name: np.rint(array / RESOLUTION) * RESOLUTION for name, array in statistics.items()}
 
 
 def check_statistics(sums: Arrays, moments: Moments, clients: int = 1) -> None:
@@ -138,14 +157,12 @@ class Pooled:
         return upper + upper.triu(1).T
 
 
-class StatisticsOptions(Table):
+class StatisticsOptions(FloorOptions):
     transform: Literal["auto", "tukey", "none"] = "auto"
     power: float = Field(0.5, gt=0, le=1)
-    min_count: int = Field(1, ge=1)
-    secure: bool = False
 
 
-class HeadFromStatistics(Part):
+class HeadFromStatistics(SumsByClass):
     """A finish that fits a new head to the pooled statistics. The backbone is not touched."""
 
     finish_only = True
@@ -164,19 +181,19 @@ class HeadFromStatistics(Part):
 
     @property
     def least_reported(self) -> int:
-        return self.options.min_count
+        return max(self.options.min_count, 1)
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
         """The arrays that replace the trained `head`, by their names in the model."""
         raise NotImplementedError
 
     def objects_to(self, other: Part) -> str | None:
-        if self.options.secure and robust_rule([other]):
+        if self.options.secure is True and robust_rule([other]):
             return f"a robust rule must see the statistics that {self.name}.secure hides"
         return None
 
     def begin(self, model: Arrays) -> Arrays:
-        if self.options.secure:
+        if self.options.secure is True:
             policy, limits = policy_of(self.companions), self.federation.limits.values()
             for width in {spec.width for spec in policy.variants} if policy else {1}:
                 check_cohort(f"{self.name}.secure", sum(limit >= width for limit in limits))
@@ -184,28 +201,28 @@ class HeadFromStatistics(Part):
 
     def advise(self, model: Arrays) -> list[str]:
         classes, width = linear_head(self.name, model)["weight"].shape
-        masked = self.options.secure or (
-            self._federation and self._federation.experiment.privacy.secure
-        )
-        size = upload_bytes(classes, width, self.moments) * (2 * WORD_BYTES if masked else 8) // 8
+        size = self._upload(classes, width, self.moments)
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
             diagonal, pooled = (
-                size_in_words(upload_bytes(classes, width, m)) for m in ("diagonal", "pooled")
+                size_in_words(self._upload(classes, width, m)) for m in ("diagonal", "pooled")
             )
             advice += f' Smaller: ccvr.covariance = "diagonal" ({diagonal}), or lda ({pooled}).'
         return [advice]
 
     def answer(self, question: str, local: Local) -> Arrays:
         examples = local.examples
+        if question == CLASS_SIZES:
+            return class_sizes(local, examples)
         if question == "signs":
             probe = local.model.extract(examples[:: max(len(examples) // _SIGN_PROBE, 1)].inputs)
             return {"counts": np.array([int((probe < 0).sum()), probe.numel()])}
         features = local.model.extract(examples.inputs)
         if POWER in local.received:
             features = tukey(features, float(local.received[POWER]))
-        minimum = self.options.min_count
-        return class_statistics(features, examples.labels, local.classes, self.moments, minimum)
+        reported = reported_classes(local, examples)
+        sums = class_statistics(features, examples.labels, local.classes, self.moments, reported)
+        return rounded(sums)
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         if question == "signs":
@@ -214,8 +231,13 @@ class HeadFromStatistics(Part):
             if not negative <= seen <= 2 * _SIGN_PROBE * len(announced) * features:
                 raise ValueError("it reports an impossible count")
             return
-        reported = (announced * (announced >= self.least_reported)).sum(0, dtype=np.float64)
-        if not np.allclose(answer["counts"], reported, rtol=1e-6, atol=0):
+        if question == CLASS_SIZES:
+            check_class_sizes(answer, announced)
+            return
+        expected = (announced * (announced >= self.least_reported)).sum(0, dtype=np.float64)
+        if self.federation.has_sites:  # the floor counts groups, which no site announces
+            expected = np.minimum(expected, answer["counts"])
+        if not np.allclose(answer["counts"], expected, rtol=1e-6, atol=0):
             raise ValueError("its counts of classes are not those that it announced")
         check_statistics(answer, self.moments, len(announced))
 
@@ -223,13 +245,19 @@ class HeadFromStatistics(Part):
         head = linear_head(self.name, model)
         transform = self._choose_transform(model, clients)
         shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
+        combine = None
         if rule := robust_rule(self.companions):
-            with clients.answers("statistics", model, shapes, transform) as answers:
-                totals = robust_totals(answers, shapes, rule, self.moments)
-        else:
-            totals = clients.total("statistics", model, shapes, transform, self.options.secure)
+            combine = partial(robust_totals, shapes=shapes, rule=rule, moments=self.moments)
+        floor = self.floor(transformed=bool(transform))
+        totals = clients.total_by_class("statistics", model, shapes, transform, floor, combine)
         pooled = Pooled.of(totals, self.moments)
         if len(pooled.present) < 2:
+            if floor.of_sites and not self.federation.experiment.rounds:
+                raise RunError(
+                    f"'{self.name}' got the statistics of fewer than two classes, and with rounds "
+                    f"= 0 nothing else trains the head. A class needs {FLOOR} groups, such as "
+                    "patients, or more. Add data, or set rounds."
+                )
             clients.note("fewer than two classes were reported, so the model is kept as trained.")
             return model
         masks = {}
@@ -240,6 +268,18 @@ class HeadFromStatistics(Part):
                 masks[OFFSET] = model[OFFSET].copy()
                 masks[OFFSET][pooled.present] = 0
         return without((HEAD, POWER, OFFSET), model) | transform | masks | self.fit(pooled, head)
+
+    def _upload(self, classes: int, width: int, moments: Moments) -> int:
+        """Return the bytes of one client's statistics, which take two words each under masks."""
+        secure = self.floor().secure
+        masked = secure is True
+        if self._federation:
+            federation = self._federation
+            can_pool = len(federation.limits) > 1 and not robust_rule(self.companions)
+            masked |= secure == "auto" and federation.real and can_pool
+            masked |= federation.experiment.privacy.secure
+        plain = upload_bytes(classes, width, moments)
+        return plain * 2 * WORD_BYTES // 8 if masked else plain
 
     def _choose_transform(self, model: Arrays, clients: Clients) -> Arrays:
         if self.options.transform == "none":

@@ -27,11 +27,15 @@ class Instrument(Part):
         return policy.variants[0] if policy else self.federation.spec
 
 
-def some_examples(local: Local, count: int) -> tuple[Values, Tensor]:
-    """Up to `count` unaugmented training inputs with their labels, the same in every query."""
+def some_rows(local: Local, count: int) -> Tensor:
+    """Return the places of up to `count` training examples, the same in every query."""
     generator = torch.Generator().manual_seed(local.plan.seed)
-    picks = torch.randperm(len(local.examples), generator=generator)[:count]
-    return local.examples.take(picks)
+    return torch.randperm(len(local.examples), generator=generator)[:count]
+
+
+def some_examples(local: Local, count: int) -> tuple[Values, Tensor]:
+    """Return the unaugmented inputs and the labels of `some_rows`."""
+    return local.examples.take(some_rows(local, count))
 
 
 def twin(model: Classifier, arrays: Arrays) -> Classifier:

@@ -64,7 +64,7 @@ def check_private_methods(methods: Mapping[str, Mapping[str, Any]], unit: str) -
 
 
 def _objections(name: str, options: Mapping[str, Any], unit: str) -> Iterator[tuple[str, str]]:
-    if options.get("min-count", 1) != 1 and name == "lda":
+    if options.get("min-count", 0) > 1 and name == "lda":
         yield "lda.min-count", _NO_MIN_COUNT
     if options.get("transform", "none") != "none" and name == "lda":
         yield "lda.transform", "the private head centres and scales the features in its own way"

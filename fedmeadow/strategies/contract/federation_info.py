@@ -32,6 +32,8 @@ class FederationInfo:
     may_thaw: bool = False  # whether a method may train what a model's factory froze
     idle: frozenset[str] = frozenset()  # those without training examples, who are never asked
     pooled: ClassCounts | None = None  # all clients' counts together, from a secure sum
+    # A site with a certificate joins no secure sum with a site that has none.
+    can_mask: bool = True
 
     @property
     def hidden(self) -> bool:

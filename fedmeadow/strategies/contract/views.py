@@ -13,6 +13,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.training.plan import Plan, Trained
+from fedmeadow.strategies.contract.floor import Floor
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 
@@ -28,6 +29,8 @@ class Local:
     sent: Arrays = field(default_factory=dict)  # to it
     private: Arrays = field(default_factory=dict)  # kept on the client's disk, never sent
     reported: dict[str, float] = field(default_factory=dict)  # the server's `Update.metrics`
+    # A site's own limit on the groups of a class whose features it reports in this reply.
+    fewest_groups: int = 1
 
     def class_counts(self) -> Tensor:
         return count_classes(self.examples.labels, self.classes)
@@ -124,6 +127,9 @@ class Answers(Protocol):
         """Each client's entries of one flat array, as deltas from zero, in name order."""
 
 
+Combine = Callable[[Answers], Arrays]  # it makes a total of them, as a robust rule does
+
+
 class Clients(Protocol):
     """The federation, as a finish sees it."""
 
@@ -136,6 +142,17 @@ class Clients(Protocol):
         self, question: str, model: Arrays, expected: Shapes, given: Arrays
     ) -> AbstractContextManager[Answers]:
         """Each client's own `answer`. `privacy.secure` refuses this."""
+
+    def total_by_class(
+        self,
+        question: str,
+        model: Arrays,
+        expected: Shapes,
+        given: Arrays,
+        floor: Floor,
+        combine: Combine | None = None,
+    ) -> Arrays:
+        """As `total`, for answers with features and `counts` by class, which `floor` protects."""
 
     def size(self) -> int:
         """How many clients there are."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import OFFSET
 from fedmeadow.common.models.spec import ModelSpec
@@ -44,15 +45,38 @@ def lost_classes(
     return [names[label] for label in sorted(lost)]
 
 
+def _sunk_below_floor(
+    federation: FederationInfo, attendance: Attendance, small: Array
+) -> list[str]:
+    """Return the `small` classes that the missing clients may have kept above the floor."""
+    everyones = federation.class_counts("train")
+    present = attendance.held
+    if present is None:
+        present = federation.class_counts("train", attendance.used)
+    sunk = small & (present < everyones) & (everyones >= FLOOR)
+    return [federation.spec.cells[label] for label in np.flatnonzero(sunk)]
+
+
 def require_classes(
-    federation: FederationInfo | None, task: str, attendance: Attendance, split: str, least: int = 1
+    federation: FederationInfo | None,
+    task: str,
+    attendance: Attendance,
+    split: str,
+    least: int = 1,
+    small: Array | None = None,
 ) -> str:
-    """Fail if `task` would lose a class, unless the user allows it. Then return what to add."""
+    """Fail if `task` would lose a class, unless the user allows it. Then return what to add.
+
+    `small` marks the classes that the clients who answered hold, but too few of for a total.
+    """
     failures = attendance.failures
     if not (federation and failures):
         return ""
     lacked = lost_classes(federation, attendance.used, failures, split, least, attendance.held)
-    if not (lost := some(lacked, 10)):
+    if small is not None:
+        lacked += _sunk_below_floor(federation, attendance, small)
+    lost = some(lacked, 10)
+    if not lost:
         return ""
     if not federation.experiment.faults.allow_missing:
         who = some(sorted(failures))
@@ -115,11 +139,13 @@ class Coverage:
     disclose: Callable[[str], None]
     decisive: bool = True
 
-    def require(self, task: str, attendance: Attendance, least: int = 1) -> None:
+    def require(
+        self, task: str, attendance: Attendance, least: int = 1, small: Array | None = None
+    ) -> None:
         attendance.require(task, self.quorum)
         if attendance.failures:
             federation = self.federation if self.decisive else None
-            lost = require_classes(federation, task, attendance, "train", least)
+            lost = require_classes(federation, task, attendance, "train", least, small)
             self.disclose(
                 f"Only {len(attendance.used)} of {len(attendance.asked)} clients answered {task}. "
                 f"Missing is {list_failures(attendance.failures)}.{lost}"

@@ -1,6 +1,5 @@
 """Forward-only passes over all clients, whose results add up."""
 
-import math
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,42 +13,19 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_query_reply
-from fedmeadow.common.protocol.messages import QueryRequest, Request
+from fedmeadow.common.protocol.messages import Request
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.aggregation.summands import ANSWER, HELD
+from fedmeadow.strategies.contract.floor import Floor
 from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS, Part
-from fedmeadow.strategies.registry import parts_to_json
+from fedmeadow.strategies.contract.views import Combine
+from fedmeadow.strategies.rounds.class_exchange import ClassExchange
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
-from fedmeadow.strategies.rounds.exchange import Attendance, exchange
+from fedmeadow.strategies.rounds.exchange import Attendance, MissingAnswersError, exchange
+from fedmeadow.strategies.rounds.question import Question
 from fedmeadow.strategies.rounds.secure_sum import impossible, secure_sum
-
-
-@dataclass(frozen=True)
-class Question:
-    part: Part
-    name: str
-    model: Arrays
-    given: Arrays
-    expected: Shapes
-
-    @property
-    def task(self) -> str:
-        return f"{self.part.name}'s query for {self.name}"
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for shape in self.expected.values())
-
-    def request(self) -> QueryRequest:
-        return QueryRequest(
-            model=self.model,
-            question=self.name,
-            parts=parts_to_json([self.part]),
-            payloads=nest(f"{self.part.name}/", self.given),
-            reply_bytes=8 * self.size,
-        )
 
 
 @dataclass
@@ -65,6 +41,10 @@ class Queries:
     def about(self, variant: ModelSpec | None, clients: Container[str]) -> "Queries":
         names = {node: name for node, name in self.names.items() if name in clients}
         return replace(self, names=names, variant=variant)
+
+    def without(self, clients: Container[str]) -> "Queries":
+        names = {node: name for node, name in self.names.items() if name not in clients}
+        return replace(self, names=names)
 
     def clients_of(self, part: Part, variant: ModelSpec | None = None) -> "PartsClients":
         """The clients that will run `variant`, as `part` may question them."""
@@ -86,34 +66,37 @@ class Queries:
         requests = {name: self._addressed(request, name) for name in self.names.values()}
         return secure_sum(self.context, task, self.names, requests, shapes, of_all)
 
-    def secure_total(self, question: Question) -> Arrays:
-        shapes, federation = nest(ANSWER, question.expected), self.context.federation
-        if federation and self.context.privacy.pools_counts:
-            shapes[HELD] = (len(federation.spec.cells),)
-        sums, attendance = self.ask_securely(question.task, question.request(), shapes)
-        total, attendance.held = unnest(ANSWER, sums), sums.get(HELD)
+    def add_up(
+        self, question: Question, secure: bool, of_all: bool = False
+    ) -> tuple[Arrays, Attendance]:
+        """Return the total, and who is in it. One `of_all` raises MissingAnswersError instead."""
+        if secure or self.context.privacy.secure:
+            return self._add_up_securely(question, of_all)
+        total = ExactSum()
+        attendance = self._gather(question, lambda _name, answer: total.add(answer))
+        if of_all and attendance.failures:
+            raise MissingAnswersError(attendance.failures)
+        return total.total(), attendance
+
+    def total(self, question: Question, secure: bool = False) -> Arrays:
+        total, attendance = self.add_up(question, secure)
         self.coverage.require(question.task, attendance, question.part.least_reported)
-        try:
-            self._check(question, total, attendance.used, attendance.held)
-        except ValueError as error:
-            raise impossible(question.task, error) from None
         return total
 
-    def total(self, question: Question) -> Arrays:
-        if self.context.privacy.secure:
-            return self.secure_total(question)
-        total = ExactSum()
-        self._gather(question, lambda _name, answer: total.add(answer))
-        return total.total()
-
     @contextmanager
-    def answers(self, question: Question) -> Iterator[Spill]:
+    def spill(self, question: Question) -> Iterator[tuple[Spill, Attendance]]:
+        """Yield each client's own answer, and who gave one."""
         if self.context.privacy.secure:
             raise InputError(f"{question.task} reads single answers, which privacy.secure hides.")
         zeros = {name: np.zeros(shape) for name, shape in question.expected.items()}
         with closing(Spill(zeros, Layout(), self.context.scratch)) as spill:
-            self._gather(question, spill.add)
-            yield spill
+            yield spill, self._gather(question, spill.add)
+
+    @contextmanager
+    def answers(self, question: Question) -> Iterator[Spill]:
+        with self.spill(question) as (answers, attendance):
+            self.coverage.require(question.task, attendance, question.part.least_reported)
+            yield answers
 
     @cached_property
     def census(self) -> dict[str, Array]:
@@ -129,14 +112,27 @@ class Queries:
             return federation.class_counts("train").astype(np.float64)
         return np.asarray(np.sum(list(self.census.values()), axis=0, dtype=np.float64))
 
-    def _gather(self, question: Question, add: Callable[[str, Arrays], None]) -> None:
+    def _add_up_securely(self, question: Question, of_all: bool) -> tuple[Arrays, Attendance]:
+        shapes = nest(ANSWER, question.expected)
+        federation = self.context.federation
+        if federation and self.context.privacy.pools_counts:
+            shapes[HELD] = (len(federation.spec.cells),)
+        sums, attendance = self.ask_securely(question.task, question.request(), shapes, of_all)
+        total = unnest(ANSWER, sums)
+        attendance.held = sums.get(HELD)
+        try:
+            self._check(question, total, attendance.used, attendance.held)
+        except ValueError as error:
+            raise impossible(question.task, error) from None
+        return total, attendance
+
+    def _gather(self, question: Question, add: Callable[[str, Arrays], None]) -> Attendance:
         def use(name: str, content: RecordDict) -> None:
             answer = decode_query_reply(content).answer
             self._check(question, answer, [name])
             add(name, answer)
 
-        attendance = self.ask(question.request(), use)
-        self.coverage.require(question.task, attendance, question.part.least_reported)
+        return self.ask(question.request(), use)
 
     def _addressed(self, request: Request, client: str) -> Request:
         label = self.variant.label if self.variant else ""
@@ -173,7 +169,7 @@ class PartsClients:
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
     ) -> Arrays:
         asked = Question(self.part, question, model, given, expected)
-        ask = partial(self.queries.secure_total if secure else self.queries.total, asked)
+        ask = partial(self.queries.total, asked, secure)
         spending = self.queries.context.spending
         return spending.total(question, model, given, ask) if spending else ask()
 
@@ -181,6 +177,28 @@ class PartsClients:
         self, question: str, model: Arrays, expected: Shapes, given: Arrays
     ) -> AbstractContextManager[Spill]:
         return self.queries.answers(Question(self.part, question, model, given, expected))
+
+    def total_by_class(
+        self,
+        question: str,
+        model: Arrays,
+        expected: Shapes,
+        given: Arrays,
+        floor: Floor,
+        combine: Combine | None = None,
+    ) -> Arrays:
+        queries = self.queries
+        asked = Question(self.part, question, model, given, expected)
+        by_class = ClassExchange(
+            asked,
+            floor,
+            self.part.federation,
+            queries.names,
+            queries,
+            queries.coverage,
+            queries.note,
+        )
+        return by_class.total(combine)
 
     def size(self) -> int:
         return len(self.queries.names)

@@ -86,6 +86,7 @@ class _Sum:
                 )
             self._threshold = max(self._threshold, least)
         self._attendance = Attendance(asked=dict(clients))
+        self._all_answered = False
 
     def total(self, requests: Mapping[str, Request], shapes: Shapes) -> tuple[Arrays, Attendance]:
         self._words = np.zeros(count_words(shapes), WORD)
@@ -93,7 +94,8 @@ class _Sum:
         sealed = self._collect_shares(keys)
         summed = self._collect_answers(sealed, requests, shapes)
         # Whoever is lost from here on is in the sum, and its peers hold what removes its mask.
-        attendance, self._of_all = self._attendance, False
+        attendance = self._attendance
+        self._all_answered = True
         self._attendance = replace(attendance, failures=dict(attendance.failures))
         shares = self._collect_open_shares(summed, keys, sealed)
         attendance.bytes_up = self._attendance.bytes_up
@@ -208,8 +210,9 @@ class _Sum:
         this.collect(exchange(context.grid, messages, context.timeout), read)
         whole.bytes_up += this.bytes_up
         whole.failures |= this.failures
-        if self._of_all and this.failures:
-            raise MissingAnswersError(this.failures)
+        can_go_on = self._all_answered and len(replies) >= self._threshold
+        if self._of_all and this.failures and not can_go_on:
+            raise MissingAnswersError(whole.failures)
         self._require(replies)
         return replies
 

@@ -49,7 +49,7 @@ def load(*assignments, file=None):
         ("fedpw.mask-rate=0.95", "must not be above max-mask-rate"),
         ("fedpw.momentum=0", "fedpw.momentum = 0"),
         ("data.source=[digits,digits]", "lists a source twice"),
-        ("format=3", "format = 3"),
+        ("format=4", "format = 4"),
         ("rounds", "Expected KEY=VALUE"),
     ],
 )

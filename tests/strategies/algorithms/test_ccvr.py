@@ -12,12 +12,12 @@ from fedmeadow.strategies.algorithms.ccvr import draw_gaussian, virtual_features
 from fedmeadow.strategies.components.class_statistics import Pooled, class_statistics
 
 
-def pool(features, labels, classes, moments="full", owners=None, min_count=1):
+def pool(features, labels, classes, moments="full", owners=None, reported=None):
     owners = np.zeros(len(labels), int) if owners is None else owners
     total = ExactSum()
     for client in range(owners.max() + 2):  # the last client is empty
         z, y = (torch.tensor(array[owners == client]) for array in (features, labels))
-        total.add(class_statistics(z, y, classes, moments, min_count))
+        total.add(class_statistics(z, y, classes, moments, reported))
     return Pooled.of(total.total(), moments)
 
 
@@ -31,7 +31,7 @@ class Federation:
         self.data, self.notes = (features, labels, classes), []
         self.note = self.notes.append
 
-    def total(self, question, model, expected, given, secure):
+    def total_by_class(self, question, model, expected, given, floor, combine):
         moments = "pooled" if len(expected["squares"]) == 1 else "full"
         pooled = pool(*self.data, moments)
         return {name: getattr(pooled, name).numpy() for name in expected}
@@ -91,14 +91,14 @@ def test_draws_from_a_singular_covariance_have_its_moments(diagonal):
     np.testing.assert_allclose(draws.T.cov(), given_.diag() if diagonal else given_, atol=0.06)
 
 
-def test_two_examples_can_be_recovered_unless_a_minimum_count_hides_them():
+def test_two_examples_can_be_recovered_unless_their_class_is_left_out():
     features, labels = gaussians([2, 3])
     pooled = pool(features, labels, 2)
     values, vectors = np.linalg.eigh(pooled.covariance(0).numpy())
     half = np.sqrt(values[-1] / 2) * vectors[:, -1]
     recovered = sorted((pooled.means[0].numpy() + sign * half).tolist() for sign in (1, -1))
     np.testing.assert_allclose(recovered, sorted(features[:2].tolist()), atol=1e-6)
-    hidden = pool(features, labels, 2, min_count=3)
+    hidden = pool(features, labels, 2, reported=[1])
     assert hidden.counts.tolist() == [0, 3]
     assert not hidden.sums[0].any()
     assert not hidden.squares[0].any()
