@@ -6,7 +6,7 @@ from typing import Any
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.score_tables import curve_charts, score_tables, site_table
 from fedmeadow.analysis.tables import Figure, Table
-from fedmeadow.analysis.verdict import headline
+from fedmeadow.analysis.verdict import headline, whose_scores
 from fedmeadow.common.scores.lead import TITLES
 
 _BODY = """
@@ -37,6 +37,7 @@ def leave_out_table(results: Sequence[Mapping[str, Any]]) -> Table:
     }
     table = site_table(scores, results)
     aside = "Each row is a model that never saw that site, scored on all of the site's examples."
+    aside = " ".join([aside, *whose_scores(results)])
     return Table("leave-out", "On a site that was left out", table.columns, table.rows, aside)
 
 
@@ -49,7 +50,7 @@ def leave_out_conclusion(results: Sequence[Mapping[str, Any]]) -> list[str]:
             f"{guess.in_words()} for the largest class."
         )
     remarks = (f"{r['name']}: {text}" for r in results for text in (*r["caveats"], *r["warnings"]))
-    return [*said, *remarks]
+    return [*said, *whose_scores(results), *remarks]
 
 
 def leave_out_report(results: Sequence[Mapping[str, Any]]) -> str:

@@ -135,7 +135,8 @@ def _limits(record: Record, external: Mapping[str, Mapping[str, Any]]) -> Iterat
     if summary.get("tested") and summary["tested_groups"] == summary["tested"]:
         yield "No two test examples are known to share a patient. If some do, the scores flatter."
     if not summary.get("temperature"):
-        yield "The probabilities are not calibrated."
+        yield "The probabilities were not calibrated on validation data."
+    yield "The probabilities do not fit a place where the classes have other rates."
     yield "The intervals cover the choice of test examples, and not the luck of one training run."
 
 

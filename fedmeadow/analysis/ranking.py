@@ -8,7 +8,7 @@ from typing import Any
 
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.tables import Figure
-from fedmeadow.analysis.verdict import is_multi_label
+from fedmeadow.analysis.verdict import is_multi_label, whose_scores
 from fedmeadow.common.scores.intervals import NORMAL, student
 from fedmeadow.common.scores.lead import TITLES, baseline, lead_score
 from fedmeadow.common.text import some, spell
@@ -132,6 +132,7 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
             best = fit[0].row
             verdict |= {"winner": best.method, "winner_varied": dict(best.varied)}
         said.insert(1, _margin(fit[0], rivals, key))
+    said += whose_scores(standing.row.records[0].summary for standing in standings)
     ranking = [
         {"label": one.row.label, "mean": one.mean, "seeds": one.values}
         | {"finds_none_of": sorted(one.row.missed)}

@@ -10,7 +10,7 @@ from fedmeadow.analysis.page import render
 from fedmeadow.analysis.privacy_words import NO_PRIVACY, describe_privacy, hides_clients
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import curve_charts, heading, score_tables
-from fedmeadow.analysis.verdict import gains, headline, is_multi_label
+from fedmeadow.analysis.verdict import gains, has_own_tests, headline, is_multi_label
 from fedmeadow.common.scores.lead import TITLES, lead_score
 from fedmeadow.common.text import list_failures, percent, size_in_words, some
 
@@ -214,9 +214,8 @@ def _conclude(record: Record) -> Iterator[str]:
         for one in _worst_first(summary["clients"])[:1]:
             if _score(one) is not None:
                 yield f"The weakest client is {one['name']}, at {percent(_score(one), 1)}."
-        if (personal := summary["personal_accuracy"]) is not None:
-            mean = percent(personal, 1)
-            yield f"On each client's own classes, its personal model averages {mean}."
+        if summary["personal_accuracy"] is not None:
+            yield _personal_in_words(summary)
     elif personal := summary.get("personal"):
         yield f"The personal models have a {TITLES[key]} of {percent(personal[key], 1)}."
     tested = sum(count for *_, count in record.details["confusion"]) if record.details else 0
@@ -224,6 +223,18 @@ def _conclude(record: Record) -> Iterator[str]:
         yield f"There are only {tested} test examples, so these scores are rough."
     if troubled := sum(bool(line["failed"]) for line in record.rounds):
         yield f"Replies were left out of {troubled} of the rounds. See the failures below."
+
+
+def _personal_in_words(summary: dict[str, Any]) -> str:
+    """Return the personal accuracy, beside the global figure that is averaged in the same way."""
+    if has_own_tests(summary):
+        accuracy = percent(summary["personal"]["accuracy"], 1)
+        return f"Over all test examples, the sites' personal models have an accuracy of {accuracy}."
+    text = "On each client's own classes, its personal model averages "
+    text += percent(summary["personal_accuracy"], 1)
+    if summary["accuracy"] is not None and summary["fairness"]:
+        text += f", and the global model {percent(summary['fairness']['mean'], 1)}"
+    return text + "."
 
 
 def _global_model(summary: dict[str, Any], key: str) -> Iterator[str]:

@@ -13,8 +13,8 @@ Scores = Mapping[str, Any]
 _MOST_ROWS = 1000
 _SHORT = ("ppv", "npv", "ece")
 _UNITS = (
-    "Percent, but for AUROC and average precision. In brackets is the 95 % interval, for which "
-    "the examples of one group count as dependent."
+    "Percent, but for AUROC, average precision and the Brier score. In brackets is the 95 % "
+    "interval, for which the examples of one group count as dependent."
 )
 
 
@@ -94,9 +94,9 @@ def gain_table(scores: Scores, sites: Sequence[Scores]) -> Table:
         rows.append([site["name"], joined["tested"], *figures])
     columns = [f"{heading(key)}, {side}" for key in keys for side in ("alone", "joined", "gain")]
     aside = (
-        "Each site trained the same start alone, for as many rounds, and rebalanced its classes "
-        "if they were unequal. Both models are scored on the site's own test examples. The "
-        "interval of a gain is paired, and leaves out the luck of training."
+        "Each site trained the same start alone, for as many rounds. Both models are scored on "
+        "the site's own test examples, by scores that their answers aim at alike. The interval of "
+        "a gain is paired, and leaves out the luck of training."
     )
     return Table("alone", "Is it worth joining?", ["Site", "Examples", *columns], rows, aside)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from fedmeadow.common.text import csv_line, escape_controls
 
-_AREAS = ("auroc", "auprc")  # these are read as fractions, and all others as percent
+_FRACTIONS = ("auroc", "auprc", "brier")  # these are read as fractions, and all others as percent
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -50,7 +50,7 @@ class Figure:
 
     @property
     def unit(self) -> str:
-        return "" if self.key in _AREAS or self.value is None else " %"
+        return "" if self.key in _FRACTIONS or self.value is None else " %"
 
     def __str__(self) -> str:
         return f"{self.number} {self.range}".strip()
@@ -61,7 +61,7 @@ class Figure:
 
     def _spell(self, value: float) -> str:
         sign = "+" * self.signed
-        return f"{value:{sign}.3f}" if self.key in _AREAS else f"{100 * value:{sign}.1f}"
+        return f"{value:{sign}.3f}" if self.key in _FRACTIONS else f"{100 * value:{sign}.1f}"
 
 
 Cell = str | int | Figure

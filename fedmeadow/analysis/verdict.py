@@ -1,6 +1,6 @@
 """One model's scores in sentences: the one to read first, and what it would hide."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fedmeadow.analysis.tables import Figure
@@ -38,6 +38,11 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
             )
     if (threshold := scores["threshold"]) is not None:
         yield f"It answers {scores['positive']} from a probability of {threshold:.3g}."
+    elif scores.get("balanced") and key != "accuracy":
+        yield (
+            "Its answers weigh all classes equally, and its probabilities fit the mix of classes "
+            "in training."
+        )
     if key != "accuracy":
         own, blind = (Figure("accuracy", one["accuracy"]) for one in (scores, scores["baseline"]))
         yield (
@@ -48,6 +53,25 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
 
 def is_multi_label(scores: Scores) -> bool:
     return scores.get("task") == MULTI_LABEL
+
+
+def whose_scores(results: Iterable[Scores]) -> list[str]:
+    """Return a sentence that names the positive class of results that have two classes."""
+    named = {one["positive"] for one in results if one.get("positive") and len(one["classes"]) == 2}
+    if len(named) > 1:
+        return [
+            "The positive class differs between the rows, so their sensitivity, specificity and "
+            "average precision do not compare. Set evaluate.positive."
+        ]
+    return [
+        f"Sensitivity, specificity and average precision are for the class {name}."
+        for name in named
+    ]
+
+
+def has_own_tests(summary: Scores) -> bool:
+    """Whether the clients are sites, whose personal scores are counted on their own examples."""
+    return bool(summary.get("personal")) and summary["personal_accuracy_on_all"] is None
 
 
 def _findings(scores: Scores, covered: str) -> Iterator[str]:
@@ -92,9 +116,16 @@ def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
 
 
 def gain_keys(scores: Scores) -> tuple[str, str]:
-    """A calibration or a threshold moves a model's answers on purpose. Then only ranks compare."""
-    moved = is_multi_label(scores) or scores.get("temperature") or scores["threshold"] is not None
-    return ("auroc", "auprc") if moved else (scores["score"], "auroc")
+    """Return the two scores by which a joint model is compared with a lone one.
+
+    Answers compare only where both models aim them at the leading score. Otherwise one would win
+    by its threshold alone, so only the ranks compare.
+    """
+    is_moved = scores.get("temperature") or scores["threshold"] is not None
+    aims_at_lead = scores["score"] == "accuracy" or scores.get("balanced")
+    if is_multi_label(scores) or is_moved or not aims_at_lead:
+        return "auroc", "auprc"
+    return scores["score"], "auroc"
 
 
 def gains(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from fedmeadow.analysis.privacy_words import describe_privacy
 from fedmeadow.analysis.run_report import model_title
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Table
-from fedmeadow.analysis.verdict import gains, headline
+from fedmeadow.analysis.verdict import gains, has_own_tests, headline
 from fedmeadow.common.scores.lead import TITLES
 from fedmeadow.common.text import escape_controls, percent, spell
 
@@ -40,7 +40,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     else:
         if fairness := summary["fairness"]:
             rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
-        rows["personal accuracy"] = summary["personal_accuracy"]
+        rows |= _personal_rows(summary)
         if summary["validation_accuracy"] is not None:
             rows["validation accuracy"] = summary["validation_accuracy"]
     table = _align([[label, percent(score)] for label, score in rows.items()])
@@ -49,6 +49,16 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     )
     said += describe_privacy(summary)
     return "\n".join([*_caveats(summary), table, *map(escape_controls, said), *_warnings(summary)])
+
+
+def _personal_rows(summary: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return the personal accuracy, after the global one if that must be averaged anew."""
+    if has_own_tests(summary):
+        return {"personal accuracy": summary["personal"]["accuracy"]}
+    rows = {}
+    if summary["accuracy"] is not None and summary["fairness"]:
+        rows["accuracy, mean over clients"] = summary["fairness"]["mean"]
+    return rows | {"personal accuracy, mean over clients": summary["personal_accuracy"]}
 
 
 def format_evaluation(result: Mapping[str, Any]) -> str:

@@ -136,18 +136,16 @@ class MeadowClient(NumPyClient):
         """Make this client's personal model, and say how it and the global one serve it."""
         decision, alone = Decision.model_validate_json(request.decision), None
         if request.start:  # first, since the worker has one model, which `_open` fills anew
-            alone = train_alone(
-                self._data, self._model(replace(request, model=request.start)), decision
-            )
+            start = self._model(replace(request, model=request.start))
+            alone = train_alone(self._data, start, decision, request.pooled["tested"])
         local, views = self._open(request, "personalise")
-        calibrated = self._worker.experiment.evaluate.calibrate
         kept = {name: array for name, array in request.model.items() if name not in request.added}
         release = Release(
             request.model,
             trained=kept | request.replaced,
             pooled_counts=request.pooled["counts"],
             has_global_head=has_global_head(list(views), finished=True),
-            balanced=any(part.balances for part in views) and not calibrated,
+            balanced=decision.is_balanced,
         )
         return receive_release(self._data, local, views, release, decision, alone)
 

@@ -15,11 +15,15 @@ from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import probe, require_finite
 from fedmeadow.common.models.truncation import TRUNCATED, count_truncated
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
+from fedmeadow.common.notices import tell
 from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.scores import site_scores
 from fedmeadow.common.scores.assessment import assess_here, gain
-from fedmeadow.common.scores.counts import Outputs
+from fedmeadow.common.scores.below_chance import below_chance
+from fedmeadow.common.scores.counts import Outputs, count
 from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.scores.histograms import even_edges
+from fedmeadow.common.scores.lead import MULTI_LABEL
 from fedmeadow.common.storage import write_text
 from fedmeadow.common.tasks.metrics import Confusion
 from fedmeadow.strategies.contract.part import Part
@@ -55,10 +59,10 @@ def receive_release(
     if release.has_global_head and (worker.scores_on_own_tests or alone):
         tests[site_scores.GLOBAL] = on_own_tests(decision)
 
-    personalised = _personalise(local, views, release, worker.experiment.personal.mask)
+    masks = worker.experiment.personal.masks(is_site=worker.scores_on_own_tests)
+    personalised = _personalise(local, views, release, masks)
     scorer = test_set.of(model) if personalised else scorer
-    # The threshold was set on the global model's probabilities, and would mean nothing on others.
-    own_rule = decision.without_cutoff() if personalised else decision
+    own_rule = decision.for_another_head() if personalised else decision
     if scored := scorer.score(mix, own_rule):
         scores["personal_accuracy"], scores["personal_loss"] = scored
         on_all = None if worker.scores_on_own_tests else scorer.score(cells, own_rule)
@@ -80,6 +84,7 @@ def receive_release(
     }
     if worker.scores_on_own_tests or alone:  # thousands of dealt clients send no tables
         arrays |= _tables(tests, alone)
+        arrays |= nest(site_scores.POOLED, count(tested, even_edges(tested.classes)))
 
     with own_files(client.folder):  # last, so that a model that cannot be scored is never stored
         if worker.real:
@@ -125,5 +130,10 @@ def _cells(labels: Array, answers: Array) -> Array:
 
 def _write_scores(client: ClientData, model: Classifier, sent: Arrays, decision: Decision) -> None:
     scores = site_scores.read_site_scores(sent, model.spec.classes, decision, None)
+    del scores["pooled"]
+    if site_scores.GLOBAL in scores:  # under [privacy], nobody else sees these scores
+        task = {"task": MULTI_LABEL} if decision.multi_label else {}
+        for caveat in below_chance(task, [{"name": client.name} | scores[site_scores.GLOBAL]]):
+            tell(caveat)
     text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
     write_text(client.folder / _SCORES_FILE, text + "\n")

@@ -13,6 +13,7 @@ from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.ranking import Contender, judge
 from fedmeadow.analysis.score_tables import heading
 from fedmeadow.analysis.tables import Cell, Figure, Table
+from fedmeadow.analysis.verdict import whose_scores
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.scores.lead import TITLES
 from fedmeadow.common.storage import Format, write_bytes, write_text
@@ -33,6 +34,7 @@ SCORES = {
     "medium": "groups.medium",
     "few": "groups.few",
     "personal": "personal_accuracy",
+    "client_mean": "fairness.mean",
     "client_spread": "fairness.std",
     "worst_client": "fairness.min",
     "domains": "domain_fairness.mean",
@@ -117,6 +119,8 @@ def _write_for_a_paper(
         for one in entries
     ]
     aside = "Mean ± standard deviation over seeds. Percent, but for AUROC and average precision."
+    summaries = (record.summary for entry in entries for record in entry.records)
+    aside = " ".join([aside, *whose_scores(summaries)])
     table = Table("", "Test scores", ["Method", "Seeds", *map(heading, keys)], lines, aside)
     write_text(folder / "comparison.md", table.markdown())
     write_text(folder / "comparison.tex", table.latex())

@@ -23,6 +23,7 @@ from fedmeadow.common.data.spelling import class_key
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.inputs.examples import Examples, load_examples
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
 from fedmeadow.common.scores.lead import lead_score
@@ -56,15 +57,9 @@ def adapt(
         with torch.no_grad():
             check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
         before = predict(model, test, model.decision)
-        plan = Plan(settings.train, settings.seed, criterion=model.task.criterion)
-        local = Local(model, own, plan, len(model.spec.classes))
-        model.offset = None  # this site may hold a class that the federation lacked
-        if not train_head(local, settings.train.epochs).loss.isfinite():
-            raise RunError("Fitting the head diverged. Lower train.lr.")
-        if settings.personal.mask and not model.spec.multi_label:
-            model.mask(local.class_counts() > 0)
+        _fit_head(model, own, settings)
         after = predict(model, test)
-    save_model(to, model.spec, model.arrays(), decision=model.decision.without_cutoff())
+    save_model(to, model.spec, model.arrays(), decision=model.decision.for_another_head())
     return {
         "samples": len(own),
         "accuracy": before.accuracy,
@@ -86,6 +81,23 @@ class _Settings(Table):
     data: Data = Data()
     train: Train = Train()
     personal: Personal = Personal()
+
+
+def _fit_head(model: Classifier, examples: Examples, settings: _Settings) -> None:
+    """Train the head in place. A class stays masked only if this site lacks it too."""
+    plan = Plan(settings.train, settings.seed, criterion=model.task.criterion)
+    local = Local(model, examples, plan, len(model.spec.classes))
+    earlier_offset = model.offset
+    model.offset = None
+    if not train_head(local, settings.train.epochs).loss.isfinite():
+        raise RunError("Fitting the head diverged. Lower train.lr.")
+    if model.spec.multi_label:
+        return
+    held = local.class_counts() > 0
+    if settings.personal.masks(is_site=True):
+        model.mask(held)
+    elif earlier_offset is not None:
+        model.mask(held | earlier_offset.isfinite())
 
 
 def _load(

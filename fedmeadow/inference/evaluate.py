@@ -26,6 +26,7 @@ from fedmeadow.common.models.model_file import check_predicts, model_file_in, re
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.truncation import note_truncated
 from fedmeadow.common.scores.assessment import assess_here, describe
+from fedmeadow.common.scores.below_chance import below_chance
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.storage import Format
@@ -34,7 +35,7 @@ from fedmeadow.inference.find_model import find_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.server.job import stored_experiment
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.contract.positive_class import positive_class
+from fedmeadow.strategies.contract.positive_class import evident_positive, positive_class
 
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
@@ -93,8 +94,9 @@ def evaluate(
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
         "caveats": [
-            *_seen(pool, rows, site, split, training),
             *(() if settings.data.rename else _ambiguous(classes, training.rename)),
+            *below_chance(scores, sites),
+            *_seen(pool, rows, site, split, training),
             *_unlabelled(scores, decision),
             *unfamiliar(pool, rows),
         ],
@@ -146,12 +148,12 @@ def _decision(
     if not named and (stored.positive is not None or len(classes) > 2):
         return stored
     counts = training.counts or np.bincount(labels, None, 2).tolist()
-    decision = Decision(positive=positive_class(classes, named, counts))
+    decision = stored.model_copy(update={"positive": positive_class(classes, named, counts)})
     if stored.cutoff is not None and stored.positive is not None:
         if decision.positive != stored.positive:
             raise InputError(f"The model's threshold makes {classes[stored.positive]} positive.")
         return stored
-    if not (named or training.counts):
+    if not (named or training.counts or evident_positive(classes) is not None):
         notes.append("The model names no positive class, so it is the rarer one in this data.")
     return decision
 

@@ -30,14 +30,16 @@ class _WithProbabilities(nn.Module):
             logits = self.model.classify(backbone.pooled(inputs, mask))
         else:
             logits = self.model(inputs)
-        outputs = logits, self.model.task.probabilities(logits)
+        outputs = logits, self.model.probabilities(logits)
         if decision.cutoffs:
             return *outputs, logits >= logits.new_tensor(decision.cutoffs)
         if decision.cutoff is None or decision.positive is None:
             return outputs
         is_positive = torch.arange(logits.shape[1], device=logits.device) == decision.positive
         others = logits.masked_fill(is_positive, -torch.inf)
-        found = logits[:, decision.positive] - others.logsumexp(1) >= decision.cutoff
+        shifted = self.model.shifted(logits)
+        rivals = shifted.masked_fill(is_positive, -torch.inf).logsumexp(1)
+        found = shifted[:, decision.positive] - rivals >= decision.cutoff
         return *outputs, others.argmax(1).masked_fill(found, decision.positive)
 
 

@@ -17,6 +17,7 @@ from fedmeadow.common.models.spec import is_factory, library_of
 from fedmeadow.common.notices import tell
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.storage import write_bytes
+from fedmeadow.common.text import some
 
 SUFFIX = ".safetensors"
 _OTHERWISE = "api.load_into adds that to an object of your class."
@@ -46,6 +47,8 @@ def export_state(model: Classifier, to: Path) -> None:
         k: t.clone(memory_format=torch.contiguous_format) for k, t in (fresh | trained).items()
     }
     about = spec.model_dump() | _thresholds(model)
+    if model.decision.is_balanced:
+        about["shifts"] = model.decision.shifts
     write_bytes(to, save(state, {key: json.dumps(value) for key, value in about.items()}))
 
 
@@ -94,6 +97,12 @@ def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
         tell(
             "This model has a threshold, which weights alone do not apply. Compare the "
             f"probabilities with it yourself: {json.dumps(_thresholds(model))}"
+        )
+    if model.decision.is_balanced:
+        tell(
+            "This model's logits weigh all classes equally, and the largest is its answer. For "
+            "probabilities, add these shifts before the softmax: "
+            + some((f"{shift:.4g}" for shift in model.decision.shifts), 20)
         )
     head = to_tensors(as_linear(unnest(HEAD, arrays)))
     if model.offset is not None:

@@ -115,7 +115,8 @@ def _answers(
 def answers_of(
     model: Classifier, logits: torch.Tensor, probabilities: bool
 ) -> Iterator[dict[str, Any]]:
-    classes, chances = model.spec.classes, model.task.probabilities(logits.cpu().double()).tolist()
+    classes = model.spec.classes
+    chances = model.probabilities(logits.cpu().double()).tolist()
     labels = model.decision.answers(logits.cpu().numpy()).tolist()
     for label, own in zip(labels, chances, strict=True):
         every = {f"p_{name}": one for name, one in zip(classes, own, strict=True) if probabilities}

@@ -50,9 +50,17 @@ def store_release(
     if delivery.missed:
         Undelivered(ending.models, delivery.reported, delivery.assessed).save(folder.undelivered)
     counts = federation.class_counts("train")
+    by_client = client_scores(
+        roster,
+        delivery.reported,
+        has_global,
+        delivery.assessed,
+        main.decision,
+        federation.has_sites,
+    )
     scores = (
         global_scores(main, ending.assessments, classes, counts)
-        | client_scores(roster, delivery.reported, has_global, delivery.assessed, main.decision)
+        | by_client
         | domain_scores(roster, main.evaluation, delivery.reported, has_global)
         | {"alternatives": {name: one.test.accuracy for name, one in ending.alternatives.items()}}
         | {"models": models, "findings": ending.findings}

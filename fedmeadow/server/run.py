@@ -26,6 +26,7 @@ from fedmeadow.server.release import store_release
 from fedmeadow.server.resizing import resizing_caveats
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.round_lines import logged_scores, metrics_line, shown_scores
+from fedmeadow.server.score_warnings import first_caveats
 from fedmeadow.server.selection import Selection, check_evaluation
 from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.sites.state import Watch
@@ -228,6 +229,7 @@ class _Run:
         self.folder.write_details(details, self.log)
         accepted, ledger = state.accepted, self.ledger
         caveats = [
+            *first_caveats(scores, self.federation),
             *never_trained(self.federation, self.parts, accepted, ledger.missed),
             *ledger.caveats,
             *missed_rounds(accepted, ledger.missed),

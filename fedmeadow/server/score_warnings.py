@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedmeadow.analysis.verdict import score_warnings
+from fedmeadow.common.scores.below_chance import below_chance
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import make_parts
@@ -11,8 +12,13 @@ from fedmeadow.strategies.registry import make_parts
 _FEW_EXAMPLES = 10
 
 
-def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) -> list[str]:
-    assert federation is not None
+def first_caveats(summary: Mapping[str, Any], federation: FederationInfo) -> Iterator[str]:
+    """Yield what the scores show to be wrong with the data. It is said before all else."""
+    if federation.has_sites:
+        yield from below_chance(summary, summary["clients"])
+
+
+def run_warnings(summary: Mapping[str, Any], federation: FederationInfo) -> list[str]:
     experiment = federation.experiment
     warnings = list(score_warnings(summary, summary["clients"] if federation.has_sites else ()))
     warnings += [
@@ -44,7 +50,7 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo | None) 
         has_personal_files = True
     else:
         has_personal_files = federation.real
-    masks = experiment.personal.mask and not federation.spec.multi_label
+    masks = experiment.personal.masks(federation.has_sites) and not federation.spec.multi_label
     if federation.has_sites and has_personal_files and masks:
         warnings += _masked(federation)
     return warnings
@@ -77,5 +83,5 @@ def _masked(federation: FederationInfo) -> Iterator[str]:
     if hidden:
         yield (
             "A personal model never predicts a class that its site has not trained on: "
-            f"{some(hidden, separator='; ')}. If such cases can come, set personal.mask = false."
+            f"{some(hidden, separator='; ')}. If such cases can come, leave personal.mask out."
         )

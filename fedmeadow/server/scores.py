@@ -10,7 +10,8 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.scores.assessment import Assessment, describe, untested
 from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.estimates import RATES
+from fedmeadow.common.scores.estimates import KEYS, RATES, Estimates
+from fedmeadow.common.scores.histograms import even_edges
 from fedmeadow.common.scores.site_scores import ALONE, GLOBAL, PERSONAL
 from fedmeadow.common.tasks.metrics import GROUPS, fairness, frequency_groups, mean_of
 from fedmeadow.strategies.rounds.delivery import ReleasedModel
@@ -18,6 +19,8 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 Reported = Mapping[str, Mapping[str, float]]  # by client
 Assessed = Mapping[str, Mapping[str, Any]]
+
+_OF_PROBABILITIES = ("auroc", "auprc", "ece", "brier")
 
 
 def global_scores(
@@ -62,7 +65,12 @@ def global_scores(
 
 
 def client_scores(
-    roster: Roster, reported: Reported, has_global: bool, assessed: Assessed, decision: Decision
+    roster: Roster,
+    reported: Reported,
+    has_global: bool,
+    assessed: Assessed,
+    decision: Decision,
+    has_sites: bool,
 ) -> dict[str, Any]:
     """A client that could not be scored is left out of each figure, never counted as 0."""
     personal = ("personal_accuracy", "personal_validation_accuracy", "personal_accuracy_on_all")
@@ -78,6 +86,9 @@ def client_scores(
         key: _personal(assessed, split, roster.model.classes, decision)
         for key, split in (("personal", "test"), ("personal_validation", "validation"))
     }
+    for key, scores in pooled.items():
+        if has_sites and scores:  # over all examples, as the global model's accuracy is
+            means[f"{key}_accuracy"] = scores["accuracy"]
     return means | pooled | {"clients": clients, "fairness": _fairness(served)}
 
 
@@ -122,18 +133,27 @@ def _personal(
         )
     balanced = [[one[key] for key in RATES[: 1 + several]] for one in by_class]
     leading = [by_class[positive]] if positive is not None and len(classes) == 2 else by_class
-    # Sites' own models rank on different scales, so these three are not pooled.
-    sites = [
-        own[PERSONAL] for _, own in sorted(assessed.items()) if PERSONAL in own and split == "test"
-    ]
     return {
         "accuracy": accuracy,
         "balanced_accuracy": mean_of(rate for own in balanced if None not in own for rate in own),
-        **{key: mean_of(own[key] for own in sites) for key in ("auroc", "auprc", "ece")},
+        **_of_probabilities(assessed if split == "test" else {}, len(classes), decision),
         **{key: mean_of(one[key] for one in leading) for key in RATES},
         "tested": total,
         "classes": by_class,
     }
+
+
+def _of_probabilities(
+    assessed: Assessed, classes: int, decision: Decision
+) -> dict[str, float | None]:
+    """Return the personal models' scores that need probabilities, over all sites' test examples."""
+    by_site = [scores.get("pooled", {}) for _, scores in sorted(assessed.items())]
+    if not by_site or not all(by_site):
+        return dict.fromkeys(_OF_PROBABILITIES)
+    counts = {name: np.sum([site[name] for site in by_site], axis=0) for name in by_site[0]}
+    overall = Estimates(even_edges(classes), counts, decision).values[-1]
+    values = {key: float(overall[KEYS.index(key)]) for key in _OF_PROBABILITIES}
+    return {key: None if np.isnan(value) else value for key, value in values.items()}
 
 
 def domain_scores(

@@ -11,10 +11,12 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.scores.assessment import estimate
 from fedmeadow.common.scores.estimates import KEYS
 from fedmeadow.common.scores.fitting import VALIDATION
+from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Best
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.positive_class import evident_positive
 from fedmeadow.strategies.contract.several_labels import check_takes_several_labels
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.exchange import MissingAnswersError
@@ -47,8 +49,14 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
             f"evaluate.select has no choice, since evaluate.every = {asked.every} scores only the "
             "last round. Set evaluate.every = 1."
         )
-    if asked.sensitivity and positive is None and not spec.multi_label:
-        raise InputError("evaluate.sensitivity is that of one class. Name it in evaluate.positive.")
+    is_settled = asked.positive or spec.multi_label or evident_positive(spec.classes) is not None
+    # Before format 3 the rarer of two classes was meant, and such runs still resume.
+    is_settled = is_settled or (federation.experiment.format < 3 and positive is not None)
+    if asked.sensitivity and not is_settled:
+        raise InputError(
+            "evaluate.sensitivity is that of one class, and the names do not show which. Name it "
+            f"in evaluate.positive: one of {some(spec.classes, 10)}."
+        )
     for cell in range(1, len(spec.cells), 2) if positive is None else [positive]:
         if asked.sensitivity and not validated[cell]:
             raise InputError(

@@ -12,7 +12,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.storage import Format
-from fedmeadow.server.score_warnings import run_warnings
+from fedmeadow.server.score_warnings import first_caveats, run_warnings
 from fedmeadow.server.scores import client_scores, domain_scores
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.contract.composition import has_global_head
@@ -21,7 +21,7 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import absent_clients
 from fedmeadow.strategies.rounds.queries import Queries
 
-_FORMAT = Format("undelivered release", 2)
+_FORMAT = Format("undelivered release", 3)
 
 
 @dataclass(frozen=True)
@@ -70,18 +70,24 @@ def deliver_late(
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
     missed = {name: why for name, why in missed.items() if name not in delivery.reported}
     has_global = has_global_head(queries.context.parts, finished=True)
-    changes = client_scores(roster, reported, has_global, assessed, kept.models[0].decision) | {
-        "undelivered": missed
-    }
+    federation = queries.context.federation
+    assert federation is not None
+    decision = kept.models[0].decision
+    changes = client_scores(roster, reported, has_global, assessed, decision, federation.has_sites)
+    changes["undelivered"] = missed
     if not has_global:
         changes |= domain_scores(roster, Evaluation(), reported, has_global)
     outdated, now = describe_undelivered(waiting), [describe_undelivered(missed)] if missed else []
     for key in ("caveats", "notes"):
         changes[key] = [new for old in summary[key] for new in (now if old == outdated else [old])]
     Undelivered(kept.models, reported, assessed).save(folder.undelivered)
+    earlier = list(first_caveats(summary, federation))
     summary |= changes
+    first = list(first_caveats(summary, federation))
+    for key in ("caveats", "notes"):
+        summary[key] = first + [text for text in summary[key] if text not in earlier]
     if "warnings" in summary:  # earlier releases have none, nor the scores that they read
-        summary["warnings"] = run_warnings(summary, queries.context.federation)
+        summary["warnings"] = run_warnings(summary, federation)
     folder.write_summary(summary)
     if not missed:
         folder.undelivered.unlink()

@@ -107,7 +107,11 @@ def test_a_late_client_adapts_the_released_model_with_one_command(tmp_path, rele
     assert "100.00 % before" not in result.stdout
     model = api.load_model(to)
     assert model.spec.classes == ("ant", "bee", "cat", "dog")
-    assert model.offset.tolist() == [-np.inf, -np.inf, 0, 0]
+    assert model.offset is None
+    api.adapt(
+        released, tmp_path / "site", to=tmp_path / "masked", overrides={"personal.mask": True}
+    )
+    assert api.load_model(tmp_path / "masked").offset.tolist() == [-np.inf, -np.inf, 0, 0]
     assert_same(only("backbone.", model.arrays()), only("backbone.", weights(released)))
     assert json.loads((released / "summary.json").read_text())["status"] == "completed"
     assert CliRunner().invoke(app, arguments).exit_code == 2  # it overwrites nothing

@@ -81,7 +81,7 @@ def test_onnx_runtime_computes_what_the_product_does(tmp_path, changes, choice):
         logits, probabilities = session.run(None, {"images": images})
         expected = model(torch.from_numpy(images)).detach()
         np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=1e-4)
-        np.testing.assert_allclose(probabilities, expected.softmax(1), atol=1e-3)
+        np.testing.assert_allclose(probabilities, model.probabilities(expected), atol=1e-3)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("0123456789")
 
 

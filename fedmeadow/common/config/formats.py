@@ -11,7 +11,8 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "fedpw": {"mask-rate": 0.8, "consensus": "product", "size-power": 0.0},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
-# send a class of one patient in the clear, so they are read as the values that leave it open.
+# send a class of one patient in the clear, or hide a class from a site. So they are read as the
+# values that leave the choice open.
 _UNCHOSEN: dict[str, tuple[object, object]] = {
     "ccvr.secure": (False, "auto"),
     "ccvr.min-count": (1, 0),
@@ -19,6 +20,7 @@ _UNCHOSEN: dict[str, tuple[object, object]] = {
     "lda.min-count": (1, 0),
     "model.head-secure": (False, "auto"),
     "model.head-min-count": (1, 0),
+    "personal.mask": (True, "auto"),
 }
 
 

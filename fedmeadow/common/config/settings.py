@@ -179,7 +179,14 @@ class Log(Table):
 
 
 class Personal(Table):
-    mask: bool = True
+    mask: bool | Literal["auto"] = "auto"
+
+    def masks(self, is_site: bool) -> bool:
+        """Whether a personal model never predicts the classes that its client lacks.
+
+        A dealt client is tested on its own classes alone, but any patient may come to a site.
+        """
+        return not is_site if self.mask == "auto" else self.mask
 
 
 class Auto(Table):

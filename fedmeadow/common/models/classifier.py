@@ -123,6 +123,15 @@ class Classifier(nn.Module):
     def forward(self, images: Values) -> Tensor:
         return self.classify(self.features(images))
 
+    def shifted(self, logits: Tensor) -> Tensor:
+        """Return the logits for the training mix of classes, where the model's own are balanced."""
+        shifts = self.decision.shifts
+        return logits + logits.new_tensor(shifts) if shifts else logits
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Return each class's probability. A softmax of the logits would overrate rare classes."""
+        return self.task.probabilities(self.shifted(logits))
+
     @torch.no_grad()
     def extract(self, images: Values | Stream) -> Tensor:
         """Features in evaluation mode and fp32, as the released model computes them."""

@@ -3,19 +3,15 @@
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import OFFSET, Classifier
 from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
-from fedmeadow.common.models.weights_file import (
-    MODEL_FILE,
-    MODEL_FORMAT,
-    PERSONAL_FILE,
-    PLAIN_MODEL_FORMAT,
-)
+from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.scores.decision import LIKELIEST, Decision
 
 NO_GLOBAL_HEAD = (
@@ -34,9 +30,7 @@ def save_model(
     details = {"spec": spec.model_dump(), "head_trained": head_trained}
     if decision != LIKELIEST:
         details["decision"] = decision.model_dump()
-    plain = decision.cutoff is None and spec.rendering == PLAIN and not spec.multi_label
-    plain = plain and spec.kind == "images"
-    (PLAIN_MODEL_FORMAT if plain else MODEL_FORMAT).write(path, arrays, details)
+    MODEL_FORMAT.write(path, arrays, details)
 
 
 def check_predicts(model: Classifier) -> Classifier:
@@ -46,10 +40,30 @@ def check_predicts(model: Classifier) -> Classifier:
 
 
 def model_file_in(path: Path) -> Path:
-    """Of a client's folder, it is the personal model."""
+    """Return the file of a folder's global model, or of a personal one that a method has made."""
     if not path.is_dir():
         return path
-    return path / (PERSONAL_FILE if (path / PERSONAL_FILE).exists() else MODEL_FILE)
+    shared = path / MODEL_FILE
+    personal = path / PERSONAL_FILE
+    if not personal.exists():
+        return shared
+    if shared.exists() and _differ_by_a_mask_at_most(personal, shared):
+        return shared
+    return personal
+
+
+def _differ_by_a_mask_at_most(personal_file: Path, shared_file: Path) -> bool:
+    personal, _ = MODEL_FORMAT.read(personal_file)
+    shared, details = MODEL_FORMAT.read(shared_file)
+    if not details.get("head_trained"):
+        return False
+    personal_offset = np.asarray(personal.pop(OFFSET, 0.0))
+    shared_offset = np.asarray(shared.pop(OFFSET, 0.0))
+    return (
+        bool((np.isinf(personal_offset) | (personal_offset == shared_offset)).all())
+        and personal.keys() == shared.keys()
+        and all(np.array_equal(personal[name], shared[name]) for name in shared)
+    )
 
 
 def read_model(path: Path, factory: str | None = None) -> Classifier:
@@ -78,4 +92,6 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
         raise InputError(f"{path} does not fit '{spec.architecture}': {error}") from None
     if outputs != len(spec.classes):
         raise MODEL_FORMAT.damaged(path, f"it names {len(spec.classes)} classes for {outputs}")
+    if len(decision.shifts) not in (0, outputs):
+        raise MODEL_FORMAT.damaged(path, f"it has {len(decision.shifts)} shifts for {outputs}")
     return model

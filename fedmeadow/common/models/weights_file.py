@@ -10,8 +10,7 @@ from fedmeadow.common.storage import Format, read_header
 
 MODEL_FILE = "model.safetensors"
 PERSONAL_FILE = "personal.safetensors"
-MODEL_FORMAT = Format("model", 3)
-PLAIN_MODEL_FORMAT = Format("model", 2)  # for a model that earlier releases would use rightly
+MODEL_FORMAT = Format("model", 4)
 
 
 def locate_weights(source: str) -> Path:

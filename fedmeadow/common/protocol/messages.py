@@ -61,7 +61,7 @@ class ReleaseRequest(Request):
 
     added: list[str] = field(default_factory=list)
     replaced: Arrays = field(default_factory=dict)
-    pooled: Arrays  # "counts": all clients' training examples of each class
+    pooled: Arrays  # all clients' training ("counts") and test ("tested") examples of each class
     decision: str = "{}"
     start: Arrays = field(default_factory=dict)  # with `evaluate.alone`, the model of round 0
 

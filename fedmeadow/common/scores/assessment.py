@@ -10,7 +10,14 @@ from fedmeadow.common.arrays import Array, Arrays, nest
 from fedmeadow.common.scores import histograms
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.estimates import ACCURACY, AUROC, KEYS, Estimates, group_squares
+from fedmeadow.common.scores.estimates import (
+    ACCURACY,
+    AUROC,
+    KEYS,
+    LARGEST,
+    Estimates,
+    group_squares,
+)
 from fedmeadow.common.scores.intervals import student, with_intervals
 from fedmeadow.common.scores.lead import MULTI_LABEL, baseline, baseline_of_findings, lead_score
 from fedmeadow.common.scores.questions import COUNT, SPREAD, Ask, ask_here
@@ -37,7 +44,7 @@ class Assessment:
             raise ValueError("its scores have the wrong shape")
         unknown = np.isnan(table)
         if (
-            ((table < 0) | (table > 1)).any()
+            ((table < 0) | (table > LARGEST[:, None])).any()
             or (unknown.any(2) != unknown.all(2)).any()
             or not ((totals >= 0) & (totals <= totals[-1, 0] + 1e-6) & (totals < 2**40)).all()
             or (tested is not None and not np.array_equal(totals[:-1, 0], tested))
@@ -92,12 +99,13 @@ def describe(assessment: Assessment, classes: Sequence[str], decision: Decision)
             finding["threshold"] = threshold
         blind = baseline_of_findings(tested, described["tested"])
         own = {"task": MULTI_LABEL, "score": "auroc", "baseline": blind}
-        return described | own | {"positive": None, "threshold": None}
+        return described | own | {"positive": None, "threshold": None, "balanced": False}
     return described | {
         "score": lead_score(tested),
         "baseline": baseline(tested, positive),
         "positive": None if positive is None else classes[positive],
         "threshold": decision.threshold,
+        "balanced": decision.is_balanced,
     }
 
 
@@ -156,11 +164,12 @@ def gain(outputs: Outputs, baseline: Outputs) -> Array:
     # With two classes, nearly all of the noise is the rarer one's.
     freedom = max((min(behind) if len(behind) == 2 else groups.max() + 1) - 1, 1)
     reach = student(freedom) * np.sqrt(variances * (freedom + 1) / freedom)
-    return np.asarray(((values[0] - values[1])[:, None] + reach[:, None] * [0, -1, 1]).clip(-1, 1))
+    table = (values[0] - values[1])[:, None] + reach[:, None] * [0, -1, 1]
+    return np.asarray(table.clip(-LARGEST[:, None], LARGEST[:, None]))
 
 
 def describe_gain(table: Array) -> dict[str, Any]:
-    if table.shape != (len(KEYS), 3) or (np.abs(table) > 1).any():
+    if table.shape != (len(KEYS), 3) or (np.abs(table) > LARGEST[:, None]).any():
         raise ValueError("its gain over training alone is impossible")
     rows = {k: None if np.isnan(own).any() else own.tolist() for k, own in zip(KEYS, table)}  # noqa: B905
     intervals = {key: own and own[1:] for key, own in rows.items()}

@@ -37,7 +37,7 @@ class Outputs:
     def odds(self) -> Array:
         if self.decision.multi_label:
             return self.logits.astype(np.float64).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
-        return log_odds(self.logits)
+        return log_odds(self.decision.shifted(self.logits))
 
     def has(self, label: int) -> Array:
         """Which examples are of that class, or have that finding."""
@@ -54,12 +54,17 @@ class Outputs:
 
         The row after the last class is for each example's likeliest class.
         """
-        label = self.logits.argmax(1) if row == self.classes else np.full(len(self.labels), row)
+        label = self.odds.argmax(1) if row == self.classes else np.full(len(self.labels), row)
         chances = to_probability(self.odds[np.arange(len(label)), label])
         bins = np.minimum((chances * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
         if self.labels.ndim > 1:
             return chances, bins, self.labels[np.arange(len(label)), label] > 0
         return chances, bins, self.labels == label
+
+    def squared_errors(self, label: int) -> Array:
+        """Return each example's squared error in the probability of that class."""
+        errors = to_probability(self.odds[:, label]) - self.has(label)
+        return np.asarray(errors**2)
 
 
 def _is(labels: Array, label: int) -> Array:
@@ -72,6 +77,7 @@ def count_shapes(edges: Array) -> Shapes:
         "histograms": (classes, 2, bins),
         "answers": (2, classes),  # how often each class was answered, and how often rightly
         "reliability": (classes + 1, 3, RELIABILITY_BINS),  # examples, probabilities, outcomes
+        "squared-errors": (classes,),
     }
 
 
@@ -91,6 +97,7 @@ def count(outputs: Outputs, edges: Array) -> Arrays:
             [np.bincount(classes_in(own), None, classes) for own in (answers, right)]
         ),
         "reliability": np.array(reliability, np.float64),
+        "squared-errors": np.array([outputs.squared_errors(c).sum() for c in range(classes)]),
     }
 
 
@@ -108,5 +115,6 @@ def check_counts(counts: Arrays, tested: Array) -> None:
         and (right <= np.minimum(answered, tested)).all()
         and (examples.sum(1) == total).all()
         and (np.maximum(chances, outcomes) <= examples + 1e-6).all()
+        and (counts["squared-errors"] <= total + 1e-6).all()
     ):
         raise ValueError("its histograms are not of the examples that it announced")

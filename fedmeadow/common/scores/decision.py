@@ -1,4 +1,4 @@
-"""How a model's logits become its answer."""
+"""How a model's logits become its answer and its probabilities."""
 
 from typing import Self
 
@@ -8,18 +8,27 @@ from pydantic import BaseModel, Field
 from fedmeadow.common.arrays import Array
 
 LARGEST_LOG_ODDS = 1e6  # a masked class's are infinite
+_UNSEEN_COUNT = 0.5  # a class without training examples is rare, and not impossible
 
 
 class Decision(BaseModel, frozen=True, allow_inf_nan=False):
-    """The likeliest class. With a cutoff: the positive class from there on, and else another.
+    """The answer is the class of the largest logit.
 
-    With `multi_label`: each finding whose logit reaches its cutoff, which by default is 0.
+    With a cutoff it is the positive class from there on, and otherwise the best of the others.
+    With `multi_label` it is each finding whose logit reaches its cutoff, which by default is 0.
     """
 
     positive: int | None = Field(None, ge=0)
     cutoff: float | None = None  # in log odds, since probabilities near 0 and 1 lose their order
     multi_label: bool = False
     cutoffs: tuple[float, ...] = ()
+    # Balanced logits treat all classes as equally frequent, so that rare ones are found. These
+    # are added to them before the softmax, so that the probabilities fit the real mix of classes.
+    shifts: tuple[float, ...] = ()
+
+    @property
+    def is_balanced(self) -> bool:
+        return bool(self.shifts)
 
     @property
     def has_threshold(self) -> bool:
@@ -34,8 +43,19 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
         """The cutoff as a probability."""
         return None if self.cutoff is None else float(to_probability(np.array(self.cutoff)))
 
-    def without_cutoff(self) -> Self:
+    def for_another_head(self) -> Self:
+        """Return it without the cutoffs and the shifts, which fit only their own head."""
         return type(self)(positive=self.positive, multi_label=self.multi_label)
+
+    def for_balanced_head(self, class_counts: Array) -> Self:
+        """Return it with the shifts that Bayes' rule gives for this mix of classes."""
+        counts = np.maximum(class_counts, _UNSEEN_COUNT)
+        shifts = np.log(counts / counts.mean())
+        return self.model_copy(update={"shifts": tuple(shifts.tolist())})
+
+    def shifted(self, logits: Array) -> Array:
+        """Return the logits whose softmax gives the probabilities."""
+        return logits + np.array(self.shifts) if self.shifts else logits
 
     def answers(self, logits: Array) -> Array:
         if self.multi_label:
@@ -44,7 +64,7 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
             return np.asarray(logits.argmax(1))
         others = logits.copy()
         others[:, self.positive] = -np.inf
-        found = log_odds(logits)[:, self.positive] >= self.cutoff
+        found = log_odds(self.shifted(logits))[:, self.positive] >= self.cutoff
         return np.where(found, self.positive, others.argmax(1))
 
 

@@ -16,9 +16,10 @@ from fedmeadow.common.scores.counts import RELIABILITY_BINS, Outputs
 from fedmeadow.common.scores.decision import Decision
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
-KEYS = ("accuracy", "balanced_accuracy", "auroc", "auprc", "ece", *RATES)
-ACCURACY, BALANCED, AUROC, AUPRC, ECE, SENSITIVITY, SPECIFICITY, PPV, NPV = range(len(KEYS))
+KEYS = ("accuracy", "balanced_accuracy", "auroc", "auprc", "ece", "brier", *RATES)
+ACCURACY, BALANCED, AUROC, AUPRC, ECE, BRIER, SENSITIVITY, SPECIFICITY, PPV, NPV = range(len(KEYS))
 AVERAGED = [AUROC, AUPRC, SENSITIVITY, SPECIFICITY, PPV, NPV]
+LARGEST = np.array([2.0 if key == "brier" else 1.0 for key in KEYS])
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,15 @@ class Estimates:
     def headline(self) -> int | None:
         """The class whose scores stand for the model. With more than two, their means do."""
         return self.decision.positive if self.classes == 2 else None
+
+    @property
+    def brier_weight(self) -> float:
+        """The weight of each class in the overall Brier score.
+
+        As in scikit-learn, more than two classes are summed. Two classes and findings are averaged.
+        """
+        is_summed = self.classes > 2 and not self.decision.multi_label
+        return 1.0 if is_summed else 1 / self.classes
 
     @cached_property
     def denominators(self) -> Array:
@@ -81,6 +91,8 @@ class Estimates:
         by_class[:, AUROC] = list(map(histograms.auroc, self.counts["histograms"]))
         by_class[:, AUPRC] = list(map(histograms.average_precision, self.counts["histograms"]))
         table[:, ECE] = np.abs(self.gaps).sum(1)
+        by_class[:, BRIER] = self.counts["squared-errors"] / self.total
+        overall[BRIER] = by_class[:, BRIER].sum() * self.brier_weight
         overall[ACCURACY] = found.sum() / self.total
         if self.decision.multi_label:
             overall[ACCURACY] = (found + cleared).mean() / self.total
@@ -112,6 +124,7 @@ class Estimates:
             overall[:, ECE] = self._ece_influence(outputs, self.classes)
         overall[:, ACCURACY] = (right - self.values[-1, ACCURACY]) / self.total
         overall[:, BALANCED] = balanced
+        overall[:, BRIER] = summed[:, BRIER] * self.brier_weight
         if headline is not None:
             overall[:, AUROC:] = headline[:, AUROC:]
         yield overall
@@ -148,6 +161,7 @@ class Estimates:
         influence[:, AUROC] = histograms.auroc_influence(histogram)[cells]
         influence[:, AUPRC] = histograms.precision_influence(histogram)[cells]
         influence[:, ECE] = self._ece_influence(outputs, label)
+        influence[:, BRIER] = (outputs.squared_errors(label) - values[BRIER]) / self.total
         misses = (is_own == outputs.says(label))[:, None] - values[SENSITIVITY:]
         weights = _members(outputs, label) / self.denominators[label].clip(1)
         influence[:, SENSITIVITY:] = weights * misses

@@ -21,6 +21,12 @@ def first_edges(classes: int) -> Array:
     return np.tile(_FIRST_EDGES, (classes, 1))
 
 
+def even_edges(classes: int) -> Array:
+    """Return edges that are fine throughout, for a question that cannot be asked again."""
+    count = np.clip(_NEW_EDGES_IN_ALL // classes, len(_FIRST_EDGES), 2 * _NEW_EDGES)
+    return np.tile(np.concatenate([[-_END], np.linspace(-8, 8, count)]), (classes, 1))
+
+
 def bins_of(scores: Array, edges: Array) -> Array:
     return np.searchsorted(edges, scores, side="right") - 1
 

@@ -8,7 +8,9 @@ from fedmeadow.common.scores.estimates import (
     AUROC,
     AVERAGED,
     BALANCED,
+    BRIER,
     ECE,
+    LARGEST,
     SENSITIVITY,
     Estimates,
 )
@@ -30,7 +32,11 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
     behind = np.full(values.shape, groups[-1, 0], float)  # the groups that each score rests on
     behind[:-1, SENSITIVITY:] = groups[:-1]
     behind[:-1, [AUROC, AUPRC]] = groups[:-1, :2].min(1, keepdims=True)
-    table = np.stack([values, *_wilson(values, variances, behind.clip(1))], 2)
+    # Wilson's interval is for a share, and only a Brier score that is summed over classes is none.
+    ranges = np.ones(values.shape)
+    ranges[-1, BRIER] = min(estimates.classes * estimates.brier_weight, LARGEST[BRIER])
+    low, high = _wilson(values / ranges, variances / ranges**2, behind.clip(1))
+    table = np.stack([values, low * ranges, high * ranges], 2)
 
     # A score with no misses has no variance, but its interval has a width, which a mean must keep.
     means = {
@@ -53,7 +59,7 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
     table[:, ECE, 1:] = values[:, ECE, None] + np.stack([-reach - excess, reach], 1)
     if estimates.headline is not None:
         table[-1, AUROC:] = table[estimates.headline, AUROC:]
-    return np.asarray(table.clip(0, 1))
+    return np.asarray(table.clip(0, LARGEST[:, None]))
 
 
 def _wilson(values: Array, variances: Array, groups: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ TITLES = {
     "ppv": "positive predictive value",
     "npv": "negative predictive value",
     "ece": "calibration error",
+    "brier": "Brier score",
 }
 
 

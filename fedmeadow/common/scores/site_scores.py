@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, check_arrays, unnest
 from fedmeadow.common.scores.assessment import Assessment, describe_gain
+from fedmeadow.common.scores.counts import check_counts, count_shapes
 from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.scores.histograms import even_edges
 
 GLOBAL, PERSONAL, ALONE = MODELS = ("global", "personal", "alone")
 GAIN = "gain/"  # of the global and of the personal model, over the one that was trained alone
 CONFUSION = "confusion/"  # of the personal model, by split
+POOLED = "pooled/"  # the personal model's counts in even bins, which the server adds up
 
 
 def read_site_scores(
@@ -39,7 +42,19 @@ def read_site_scores(
     confusion = {split: arrays[CONFUSION + split] for split in ("test", "validation")}
     for split, cells in confusion.items():
         _check_cells(cells, cells_each * len(classes), announced[split] if announced else None)
-    return scores | {"confusion": {split: cells.tolist() for split, cells in confusion.items()}}
+    scores["confusion"] = {split: cells.tolist() for split, cells in confusion.items()}
+    pooled = unnest(POOLED, arrays)
+    if pooled:
+        _check_pooled(pooled, len(classes), cells_each, confusion["test"])
+    scores["pooled"] = {name: counts.tolist() for name, counts in pooled.items()}
+    return scores
+
+
+def _check_pooled(counts: Arrays, classes: int, cells_each: int, confusion: Array) -> None:
+    check_arrays(counts, count_shapes(even_edges(classes)))
+    if any((array < 0).any() for array in counts.values()):
+        raise ValueError("it reports a negative count")
+    check_counts(counts, np.bincount(confusion[:, 0], confusion[:, 2], cells_each * classes))
 
 
 def _check_cells(cells: Array, classes: int, announced: Mapping[int, int] | None) -> None:

@@ -64,7 +64,7 @@ class Calibrator:
         cutoffs = self._consult("the threshold", fit)
         if spec.multi_label:
             return Decision(multi_label=True, cutoffs=tuple(cutoffs))
-        return Decision(positive=positive, cutoff=cutoffs[0])
+        return self.panel.decision.model_copy(update={"cutoff": cutoffs[0]})
 
     def _consult(self, task: str, fit: Callable[[Panel], T]) -> T:
         try:

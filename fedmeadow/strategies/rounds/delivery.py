@@ -1,19 +1,23 @@
 """Handing the released models to the clients."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_release_reply
 from fedmeadow.common.protocol.messages import ReleaseRequest
+from fedmeadow.common.scores.counts import count_shapes
 from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.scores.estimates import KEYS
+from fedmeadow.common.scores.histograms import even_edges
 from fedmeadow.common.scores.site_scores import MODELS, read_site_scores
 from fedmeadow.common.tasks.metrics import ROUNDING
 from fedmeadow.common.text import list_failures
@@ -89,7 +93,7 @@ def deliver(
             parts=parts_to_json(parts),
             added=[name for name in one.model if name not in one.trained],
             replaced=one.replaced,
-            pooled={"counts": queries.class_counts},
+            pooled={"counts": queries.class_counts, "tested": _tested(federation)},
             decision=one.decision.model_dump_json(),
             start=_start(federation, one.variant),
             reply_bytes=_reply_bytes(federation),
@@ -138,7 +142,14 @@ def _start(federation: FederationInfo | None, variant: ModelSpec | None) -> Arra
     return initial_model(experiment, spec)
 
 
+def _tested(federation: FederationInfo | None) -> Array:
+    return federation.class_counts("test") if federation else np.zeros(0)
+
+
 def _reply_bytes(federation: FederationInfo | None) -> int:
-    tables = federation and (federation.has_sites or federation.experiment.evaluate.alone)
-    rows = len(federation.spec.classes) + 1 if federation and tables else 0
-    return score_bytes(federation) + rows * len(MODELS) * 8 * (3 * len(KEYS) + 5)
+    if not (federation and (federation.has_sites or federation.experiment.evaluate.alone)):
+        return score_bytes(federation)
+    classes = len(federation.spec.classes)
+    tables = (classes + 1) * len(MODELS) * (3 * len(KEYS) + 5)
+    counts = sum(map(math.prod, count_shapes(even_edges(classes)).values()))
+    return score_bytes(federation) + 8 * (tables + counts)

@@ -16,6 +16,7 @@ from fedmeadow.common.scores.assessment import Assessment, assess_splits
 from fedmeadow.common.scores.decision import LIKELIEST, Decision
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Outcome
 from fedmeadow.strategies.rounds.calibration import Calibrator
 from fedmeadow.strategies.rounds.coverage import (
@@ -36,6 +37,7 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
 from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid
 from fedmeadow.strategies.rounds.panel import Panel
 from fedmeadow.strategies.rounds.state import ServerState
+from fedmeadow.strategies.rounds.true_rates import decision_for
 
 OnStage = Callable[[str, Evaluation], None]
 
@@ -140,15 +142,19 @@ class _Finisher:
         ):
             latest = self._evaluate(trained, variant)
         stages = {"trained": latest}
-        for name, finished in self._finishes(trained, variant):
+        balancers = [part for part in self._context.parts if part.balances]
+        for part, finished in self._finishes(trained, variant):
             if finished is not model:
                 model, latest = finished, self._evaluate(finished, variant)
-            stages[name] = latest
+            elif part.fits_head and part in balancers:
+                balancers.remove(part)  # the head is as it was
+            stages[part.name] = latest
             if on_stage:
-                on_stage(name, latest)
+                on_stage(part.name, latest)
         if (federation := self._context.federation) is None:
             return ReleasedModel(variant, model, trained, stages)
-        one = ReleasedModel(variant, model, trained, stages, federation.decision)
+        decision = decision_for(federation, balancers, self._engine.caveat)
+        one = ReleasedModel(variant, model, trained, stages, decision)
         asked = federation.experiment.evaluate
         if asked.calibrate:
             model, temperature = self._calibrator(one).calibrated()
@@ -201,8 +207,8 @@ class _Finisher:
             on_stage(name, evaluation)
         return replace(one, stages=one.stages | {name: evaluation})
 
-    def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[str, Arrays]]:
-        """Each finish's name, and the model after it. Those that belong to training go first."""
+    def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[Part, Arrays]]:
+        """Yield each finish and the model after it. Those that belong to training go first."""
         for part in sorted(self._context.parts, key=lambda part: part.finish_only):
             try:
                 finished = part.finish(model, self.queries.clients_of(part, variant))
@@ -219,7 +225,7 @@ class _Finisher:
             if finished is model and part.fits_head:
                 self._engine.caveat(f"'{part.name}' could not fit a head, so it is as it was.")
             model = finished
-            yield part.name, model
+            yield part, model
 
     def _evaluate(
         self, model: Arrays, variant: ModelSpec | None, decision: Decision = LIKELIEST

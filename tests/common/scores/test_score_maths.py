@@ -66,11 +66,27 @@ def test_scores_of_many_classes_are_their_means():
         "auprc": metrics.average_precision_score(np.eye(4)[labels], chances),
         "ppv": metrics.precision_score(labels, said, average="macro"),
         "ece": np.abs(np.bincount(bins, (said == labels) - chances.max(1))).sum() / 600,
+        "brier": metrics.brier_score_loss(labels, chances),
     }
     assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=0.002)
     (cleared, false), (missed, _) = metrics.multilabel_confusion_matrix(labels, said)[3]
     assert scores["classes"][3]["specificity"] == pytest.approx(cleared / (cleared + false))
     assert scores["classes"][3]["npv"] == pytest.approx(cleared / (cleared + missed))
+
+
+def test_a_brier_score_above_1_stays_within_its_interval():
+    rng = np.random.default_rng(0)
+    logits, labels = 9 * rng.normal(size=(300, 5)), rng.integers(5, size=300)
+    scores = assess_here(Outputs(logits, labels, np.arange(300), Decision())).describe(
+        "abcde", None
+    )
+    errors = np.square(softmax(logits, 1) - np.eye(5)[labels]).sum(1)
+    reach = 1.96 * errors.std() / 300**0.5
+    assert scores["brier"] == pytest.approx(errors.mean())
+    assert errors.mean() > 1
+    assert scores["intervals"]["brier"] == pytest.approx(
+        [errors.mean() - reach, errors.mean() + reach], abs=0.01
+    )
 
 
 def test_the_sums_of_sites_give_the_scores_and_intervals_of_their_union():
