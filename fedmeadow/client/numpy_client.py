@@ -10,6 +10,7 @@ from flwr.common import NDArrays, Scalar
 from fedmeadow.client.alone import train_alone
 from fedmeadow.client.node_sum import NodeSum
 from fedmeadow.client.personal import receive_release
+from fedmeadow.client.round_settings import settings_for
 from fedmeadow.client.score_steps import answer_step
 from fedmeadow.client.scoring import predict
 from fedmeadow.client.shared_plan import SharedPlan
@@ -34,7 +35,7 @@ from fedmeadow.common.protocol.messages import (
 )
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.training.loop import Trainer, learning_rate, train
+from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
 from fedmeadow.strategies.contract.part import Part, overrides
@@ -182,12 +183,9 @@ class MeadowClient(NumPyClient):
         private = self._state.load(request.state_version) if stateful else {}
         pooled = purpose == "train" and any(part.pools_data for part in parts)
         examples = self._worker.pooled if pooled else self._data.examples("train")
-        # Personalisation starts afresh: the schedule's last rate may be next to nothing.
-        scheduled = max(request.round, 1) if purpose == "train" else 1
-        lr = learning_rate(experiment.train, scheduled, experiment.rounds)
         model, augment = self._model(request), experiment.data.augment
         plan = SharedPlan(
-            experiment.train.changed(lr=lr),
+            settings_for(experiment, request),
             derive_seed(experiment.seed, purpose, request.round, self._data.name),
             augment=augment != "none",
             augmentation="crop-flip" if augment == "none" else augment,

@@ -26,6 +26,7 @@ from fedmeadow.server.sites.agreement import agree
 from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
+from fedmeadow.server.strategy_config import translate_config
 from fedmeadow.strategies.experiment import make_settings
 from fedmeadow.strategies.rounds.exchange import (
     TooFewRepliesError,
@@ -45,6 +46,7 @@ def connect(
     """An experiment's clients as a Grid, for any Strategy. `grid`'s nodes run our ClientApp.
 
     The experiment sets the data, the model and local training; your Strategy sets the rest.
+    A key in its config is applied, as `lr` and `proximal-mu` are, or else raises InputError.
     Simulated clients keep their private state under `state_folder`.
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
@@ -56,6 +58,7 @@ def connect(
     settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
     clients = roll_call(grid, settings, folder, folder.name, log_note)
     clients.initial_arrays = lambda: to_record(starting_model(clients, log_warning, log_warning))
+    clients.translate = partial(translate_config, settings)
     return clients
 
 

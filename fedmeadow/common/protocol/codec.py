@@ -45,16 +45,27 @@ _KEYS |= {"model": wire.ARRAYS, "round": wire.ROUND}
 _BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM)
 
 
-class RequestEncoder:
-    """For one exchange. Arrays that several requests share become one record."""
+def request_keys(kind: str) -> set[str]:
+    """Return the names of the records and config keys that a request of this kind is read from."""
+    return {_KEYS[field.name] for field in fields(_REQUESTS[kind])}
 
-    def __init__(self, frozen: FrozenArrays, config: Mapping[str, Any] | None = None) -> None:
-        self._frozen, self._config = frozen, dict(config or {})
+
+class RequestEncoder:
+    """For one exchange. Arrays that several requests share become one record.
+
+    `configs` holds, by message type, what a user's ServerApp adds to a request's config.
+    """
+
+    def __init__(
+        self, frozen: FrozenArrays, configs: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> None:
+        self._frozen = frozen
+        self._configs = configs or {}
         self._encoded: dict[tuple[str, int], tuple[Arrays, _Records]] = {}
 
     def encode(self, request: Request) -> RecordDict:
         records: _Records = {}
-        config = dict(self._config)
+        config = dict(self._configs.get(request.kind, {}))
         for name, value in vars(request).items():
             if not isinstance(value, dict):
                 config[_KEYS[name]] = value

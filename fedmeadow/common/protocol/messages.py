@@ -10,6 +10,9 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution
 
+# The keys of [train] that a request may change for its own round.
+ROUND_SETTINGS = ("lr", "epochs", "batch-size", "momentum", "weight-decay")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -31,6 +34,7 @@ class TrainRequest(Request):
     evaluate_first: bool = False  # also score the model as it arrived
     omit_frozen: bool = False  # other people's Strategies expect the whole model back
     sum_on_node: bool = False  # a node may add up its clients' deltas
+    settings: str = "{}"  # some of ROUND_SETTINGS, as JSON
     released_round: int = 0  # of an earlier release, to which the run may yet go back
 
 

@@ -30,6 +30,8 @@ class PackingGrid(BaseGrid):
     ttl: float | None = None  # of one message, in seconds
     # Set by `connect`: the experiment's model, from its seed or its pre-trained weights.
     initial_arrays: Callable[[], ArrayRecord]
+    # Set by `connect`: it rewrites or refuses what a user's Strategy has put into a message.
+    translate: Callable[[Message], None] | None = None
 
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, real: bool) -> None:
         super().__init__(grid.run)
@@ -84,6 +86,9 @@ class PackingGrid(BaseGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
+        if self.translate:
+            for message in messages:
+                self.translate(message)
         ids = [stamp(message) for message in messages]
         self._queued.extend(self._packs(messages))
         self._dispatch()

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from flwr.app import MessageType
 from flwr.serverapp import Grid
 
 from fedmeadow.common.config.privacy_table import Privacy
@@ -84,5 +85,6 @@ class RoundContext:
     def clients(self) -> Names:
         return client_names(self.grid, self.sampling.min_available_nodes)
 
-    def encoder(self, config: Mapping[str, Any] | None = None) -> RequestEncoder:
-        return RequestEncoder(self.frozen, config)
+    def encoder(self) -> RequestEncoder:
+        configs = {MessageType.TRAIN: self.train_config, MessageType.EVALUATE: self.evaluate_config}
+        return RequestEncoder(self.frozen, configs)

@@ -206,7 +206,7 @@ def evaluation_round(
     clients, request = _request(context, number, model, variant, final)
     evaluation, means = Evaluation(federation, final=bool(final)), MetricMeans()
     requests = dict.fromkeys(clients.values(), request)
-    encoder = context.encoder(context.evaluate_config)
+    encoder = context.encoder()
     replies = yield evaluation.attendance.address(clients, requests, encoder)
 
     def use(client: str, content: RecordDict) -> None:

@@ -70,7 +70,7 @@ def training_round(
     opened = open_round(context, state, evaluate_first)
     with closing(aggregation := opened.aggregation):
         attendance, requests = Attendance(passed_over=opened.passed_over), opened.requests
-        encoder = context.encoder(context.train_config)
+        encoder = context.encoder()
         replies = yield attendance.address(opened.cohort, requests, encoder)
 
         means, scores = MetricMeans(), Evaluation(context.federation, attendance)
