@@ -132,6 +132,7 @@ def compare(
     What `out` already holds is reused, and its other rows follow the named ones. A run that fails
     is counted in its row's `failed`. Real sites are reached as by `diagnose`, and must stay.
     `out`/comparison.json names the winner by `score`, which by default is one that fits the data.
+    Where `vary` names a setting, validation data is held out, and the choice is made on that.
     """
     from fedmeadow.analysis.ranking import RANKABLE
     from fedmeadow.experiments.comparison import plan_comparison, run_comparison
@@ -142,7 +143,9 @@ def compare(
     sites = Sites(superlink, _path(federation), address, insecure)
     sites.check(simulated=bool(engine != "ray" or workers or ray_address))
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
-        rows = plan_comparison(file, overrides or {}, methods, seeds, vary or {}, folder)
+        rows = plan_comparison(
+            file, overrides or {}, methods, seeds, vary or {}, folder, sites.real
+        )
         launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
         run_comparison(rows, folder, launch, report or _ignore, sites.real)
     from fedmeadow.experiments.comparison_table import write_comparison  # loads Flower

@@ -8,15 +8,13 @@ from typing import Any
 
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.tables import Figure
+from fedmeadow.analysis.tuning import is_tuning_key, tuned_keys
 from fedmeadow.analysis.verdict import is_multi_label, whose_scores
 from fedmeadow.common.scores.intervals import NORMAL, student
 from fedmeadow.common.scores.lead import TITLES, baseline, lead_score
 from fedmeadow.common.text import some, spell
 
 RANKABLE = ("accuracy", "balanced_accuracy", "auroc", "auprc")
-# Keys that change the problem or how it is scored, and not the way to solve it.
-_OF_THE_PROBLEM = ("data.", "partition.", "model.limits", "model.widths", "evaluate.positive")
-_OF_THE_SOLUTION = ("data.augment", "data.image-size", "data.resize", "data.window")
 
 
 @dataclass(frozen=True)
@@ -28,16 +26,19 @@ class Contender:
 
     @property
     def setting(self) -> dict[str, Any]:
-        keys = (key for key in sorted(self.varied) if key not in _OF_THE_SOLUTION)
-        return {key: self.varied[key] for key in keys if key.startswith(_OF_THE_PROBLEM)}
+        return {key: self.varied[key] for key in sorted(self.varied) if not is_tuning_key(key)}
 
-    @property
-    def missed(self) -> set[str]:
-        """The classes of which some seed finds no test example."""
+    def missed(self, split: str) -> set[str]:
+        """Return the classes of which some seed finds no example in that split."""
         if is_multi_label(self.records[0].summary):  # its thresholds are still to be set
             return set()
-        classes = (one for record in self.records for one in record.summary["classes"])
-        return {one["name"] for one in classes if one["accuracy"] == 0}
+        if split == "test":
+            classes = [entry for record in self.records for entry in record.summary["classes"]]
+            return {entry["name"] for entry in classes if entry["accuracy"] == 0}
+        # Runs up to 0.2 have no validation scores by class.
+        validated = [record.summary.get("validation") or {} for record in self.records]
+        classes = [entry for scores in validated for entry in scores.get("classes", ())]
+        return {entry["name"] for entry in classes if entry["sensitivity"] == 0}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class _Standing:
     row: Contender
     values: list[float]  # by seed
     sampling: float  # the variance that comes from the examples being these and not others
+    missed: set[str]  # the classes of which it finds none, in the split that ranks it
 
     @property
     def mean(self) -> float:
@@ -91,6 +93,7 @@ def judge(rows: Sequence[Contender], score: str | None) -> dict[str, Any]:
         "split": split,
         "winner": only.get("winner"),
         "winner_varied": only.get("winner_varied"),
+        "chosen": only.get("chosen", []),
         "conclusion": conclusion,
         "settings": settings,
     }
@@ -100,10 +103,18 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
     standings = [one for row in rows if (one := _standing(row, key, split))]
     standings.sort(key=lambda one: -one.mean)
     verdict: dict[str, Any] = {"setting": rows[0].setting, "winner": None, "winner_varied": None}
+    verdict["chosen"] = []
     if not standings:
         return verdict | {"conclusion": [f"No run has a global {TITLES[key]}."]}
     if len({tuple(one.row.records[0].summary.get("unscored", ())) for one in standings}) > 1:
         text = "The rows' scores cover different clients, so they are not ranked."
+        return verdict | {"conclusion": [text]}
+    tuned = tuned_keys(standing.row.varied for standing in standings)
+    if tuned and split == "test":
+        text = (
+            f"The rows are not ranked, since that would choose {some(tuned)} on test data. Compare "
+            "in a new folder with validation data, as with data.validation = 0.15."
+        )
         return verdict | {"conclusion": [text]}
 
     first = standings[0].row.records[0]
@@ -115,16 +126,16 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
             key
         )
     # Among many classes, one that no row finds is no ground to prefer any.
-    hopeless = set.intersection(*(one.row.missed for one in standings)) - {positive}
+    hopeless = set.intersection(*(one.missed for one in standings)) - {positive}
     excused = (
         set(names) if len(names) > 2 and not unequal else hopeless if len(names) > 2 else set()
     )
-    fit = [one for one in standings if not one.row.missed - (excused - {positive})]
+    fit = [one for one in standings if not one.missed - (excused - {positive})]
     said = list(_lead(fit, key, split, guess, len(fit) < len(standings)))
     said += [
-        f"{one.row.label} finds no {some(sorted(one.row.missed))} in some seed or in all."
+        f"{one.row.label} finds no {some(sorted(one.missed))} in some seed or in all."
         for one in standings
-        if one.row.missed
+        if one.missed
     ]
     if len(standings) > 1 and fit:
         rivals = [one for one in standings if one is not fit[0]]
@@ -133,12 +144,46 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
             verdict |= {"winner": best.method, "winner_varied": dict(best.varied)}
         said.insert(1, _margin(fit[0], rivals, key))
     said += whose_scores(standing.row.records[0].summary for standing in standings)
+    if tuned:
+        verdict["chosen"] = _choices(standings, key, positive)
+        said += [_choice_in_words(choice, key) for choice in verdict["chosen"]]
     ranking = [
         {"label": one.row.label, "mean": one.mean, "seeds": one.values}
-        | {"finds_none_of": sorted(one.row.missed)}
+        | {"finds_none_of": sorted(one.missed)}
         for one in standings
     ]
     return verdict | {"baseline": guess, "ranking": ranking, "conclusion": said}
+
+
+def _choices(standings: list[_Standing], key: str, positive: str | None) -> list[dict[str, Any]]:
+    """Return each method's best row on validation data, with that row's test score.
+
+    `standings` are in their order on validation data. Test data has no say in the choice.
+    """
+    best: dict[str, _Standing] = {}
+    for standing in sorted(standings, key=lambda standing: positive in standing.missed):
+        best.setdefault(standing.row.method, standing)
+    choices = []
+    for standing in best.values():
+        row = standing.row
+        tested = _standing(row, key, "test")
+        choices.append(
+            {
+                "label": row.label,
+                "method": row.method,
+                "varied": dict(row.varied),
+                "validation": standing.mean,
+                "test": tested.mean if tested else None,
+            }
+        )
+    return choices
+
+
+def _choice_in_words(choice: Mapping[str, Any], key: str) -> str:
+    text = f"Validation data chooses {choice['label']} for {choice['method']}."
+    if choice["test"] is None:
+        return text
+    return f"{text} Its test {TITLES[key]} is {Figure(key, choice['test']).in_words()}."
 
 
 def _lead(
@@ -181,7 +226,7 @@ def _standing(row: Contender, key: str, split: str) -> _Standing | None:
             held = [count for count in _counts(record, "test") if count] or [1]
             spread = 1 / sum(held) if key == "accuracy" else fmean(1 / n for n in held) / len(held)
             variances.append(spread / 4)
-    return _Standing(row, values, fmean(variances)) if values else None
+    return _Standing(row, values, fmean(variances), row.missed(split)) if values else None
 
 
 def _counts(record: Record, split: str) -> list[int]:

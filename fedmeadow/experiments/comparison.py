@@ -14,6 +14,7 @@ from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import spell
+from fedmeadow.experiments.holding_out import default_validation
 from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job, plan_job
@@ -56,6 +57,7 @@ def plan_comparison(
     seeds: int,
     vary: Mapping[str, Sequence[Any]],
     out: Path,
+    real: bool = False,
 ) -> list[Row]:
     """Every run is checked before the first one starts."""
     vary = {usual_spelling(key): values for key, values in vary.items()}
@@ -70,11 +72,13 @@ def plan_comparison(
     for method in methods:  # before the first good one loads PyTorch
         split_method(method)
     as_before = _stored_format(out)
+    first = {**overrides, **{key: values[0] for key, values in vary.items()}}
+    held_out = default_validation(as_before | read_tables(file, first), vary, out, real)
     rows: dict[str, Row] = {}
     used: set[str] = set()
     for method, *values in product(methods, *vary.values()):
         varied = dict(zip(vary, values, strict=True))
-        settings = {**overrides, **varied, "method": method}
+        settings = {**overrides, **held_out, **varied, "method": method}
         experiment = make_experiment(as_before | read_tables(file, settings))
         row = Row(experiment.method, {k: v for k, v in varied.items() if reads(experiment, k)})
         used |= row.varied.keys()

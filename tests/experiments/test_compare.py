@@ -51,7 +51,7 @@ def test_the_command_prints_and_writes_mean_and_spread_on_identical_partitions(t
 
 def test_methods_that_differ_in_their_finish_share_training_and_lose_nothing(tmp_path):
     methods = ["fedloge+ccvr", "fedloge+prior", "fedavg", "lda"]
-    changes = {"train.precision": "auto"}
+    changes = {"train.precision": "auto", "data.validation": 0.15}
     _, rounds = compare(tmp_path / "all", methods, changes, vary={"fedloge.la-fr": [True, False]})
     assert rounds == 2 * 3
     alone = tmp_path / "alone"

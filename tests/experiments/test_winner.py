@@ -17,6 +17,7 @@ def row(method, scores, width=0.02, found=0.7, varied=None, validated=None):
             {"name": "cancer", "tested": 100, "samples": 100, "accuracy": found},
             {"name": "mole", "tested": 900, "samples": 900, "accuracy": 0.9},
         ]
+        classes = [entry | {"sensitivity": entry["accuracy"]} for entry in classes]
         keys = ("accuracy", "balanced_accuracy", "auroc")
         intervals = dict.fromkeys(keys, (score - width, score + width))
         return dict.fromkeys(keys, score) | {"classes": classes, "intervals": intervals}
