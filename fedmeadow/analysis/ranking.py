@@ -144,7 +144,7 @@ def _judge_setting(rows: list[Contender], key: str, split: str, unequal: bool) -
             verdict |= {"winner": best.method, "winner_varied": dict(best.varied)}
         said.insert(1, _margin(fit[0], rivals, key))
     said += whose_scores(standing.row.records[0].summary for standing in standings)
-    if tuned:
+    if split != "test" and tuned_keys(row.varied for row in rows):  # the others may have failed
         verdict["chosen"] = _choices(standings, key, positive)
         said += [_choice_in_words(choice, key) for choice in verdict["chosen"]]
     ranking = [

@@ -75,7 +75,8 @@ def test_a_comparison_names_its_winner_and_its_failures(tmp_path):
     keywords = {"methods": ["fedavg", "lda"], "vary": {"train.lr": [0.02, 1e30]}, "seeds": 2}
     api.compare(None, QUICK, out=tmp_path, engine="inline", **keywords)
     text = text_of((tmp_path / "report.html").read_text())
-    assert "lda train.lr=0.02 has the highest validation accuracy" in text
+    assert "lda train.lr=0.02 has the highest validation balanced accuracy" in text
+    assert "Validation data chooses lda train.lr=0.02 for lda. Its test" in text
     assert "4 of the runs failed" in text
     assert "No usable reply" in text
 
