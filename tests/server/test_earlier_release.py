@@ -86,6 +86,14 @@ def test_an_extension_is_shortened_to_the_run_of_that_length(lengths, tmp_path):
     assert not (out / "earlier-release").exists()
 
 
+def test_an_extension_measures_only_its_own_last_round(tmp_path):
+    changes = {"method": "diagnostics", "data.limit": 200, "train.fraction": 0.5}
+    quick_run(tmp_path / "run", changes | {"rounds": 1})
+    extended = resume(tmp_path / "run", {"rounds": 2})
+    unbroken = quick_run(tmp_path / "unbroken", changes | {"rounds": 2})
+    assert extended["findings"] == unbroken["findings"]
+
+
 def test_what_cannot_be_gone_back_to_is_refused_and_changes_nothing(tmp_path):
     quick_run(tmp_path, PERSONAL)
     stop_extension(tmp_path, 4)

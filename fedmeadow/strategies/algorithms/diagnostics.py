@@ -100,6 +100,8 @@ class Diagnostics(Instrument, SumsByClass):
         if diversity is not None:
             round_.log["diversity"] = diversity
             self.state[f"diversity/{round_.number}"] = np.array([diversity, len(round_.updates)])
+        # An extended run must not show the local models of its earlier last round.
+        self.state = {k: v for k, v in self.state.items() if not k.startswith(("peer/", "model/"))}
         if round_.number == self.federation.experiment.rounds:
             whole = SubModel.whole(self.federation.spec, model)
             sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
