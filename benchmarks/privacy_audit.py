@@ -25,7 +25,7 @@ from torch import nn
 
 from fedmeadow import api
 from fedmeadow.common.data.darkness import ALLOW_VARIABLE
-from fedmeadow.common.privacy import noise
+from fedmeadow.common.privacy import noise, split_key
 
 SIDE = 20
 DELTA, CONFIDENCE, GUESSED = 1e-5, 0.95, 0.25
@@ -66,6 +66,7 @@ def seeded_noise(seed: int, strength: float) -> Iterator[None]:
     with (
         patch.object(noise, "urandom", np.random.default_rng(seed).bytes),
         patch.object(noise, "standard_normal", lambda count: strength * whole(count)),
+        patch.object(split_key, "_key_for", lambda _sources: seed + 1),
     ):
         yield
 
@@ -77,6 +78,7 @@ def audit(mode: str, epsilon: float, strength: float, seed: int = 0) -> float:
     images = (255 * np.diag(inside)).astype(np.uint8).reshape(planted, SIDE, SIDE)
     tests = np.full((2, SIDE, SIDE), 255, np.uint8)
     settings = {
+        "data.classes": ["0", "1"],
         "data.image-size": SIDE,
         "data.strict": False,
         "partition.scheme": "iid",

@@ -99,7 +99,7 @@ def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
     if setup.experiment.privacy.epsilon:
         accounting_library()
         site.privacy_ledger(setup.experiment, setup.run).account()
-    info, federation = describe_site(site, setup.experiment)
+    info, federation = describe_site(site, setup.experiment, setup.run)
     for note in (*federation.caveats, *federation.notes):
         site_log().note(note)
     return info

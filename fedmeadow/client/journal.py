@@ -75,10 +75,13 @@ class Entry:
                 secure += f", at epsilon {privacy.epsilon:g} for each {privacy.unit}"
             counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
             counts += ", and a report on each column" * bool(line["description"].get("columns"))
+            sent = f"Sent this site's class names{counts}."
+            if line["description"].get("declared"):
+                sent = "Sent nothing that depends on this site's examples."
             return (
                 f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
                 f"among {experiment.partition.clients} sites, for {experiment.rounds} rounds"
-                f"{secure}. Sent this site's class names{counts}."
+                f"{secure}. {sent}"
             )
         if "numbers" not in line:
             return "Asked for the model's frozen weights."
@@ -88,18 +91,27 @@ class Entry:
         if self.took_release:
             shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
             return f"Received the models. Accuracy here: {shared} shared, {own} personal."
-        sent = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
+        sizes = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
         number, rounds = line.get("round", 0), experiment.rounds
         place = f"Round {number} of {rounds}, " if 0 < number <= rounds else ""
         by = f" by {'+'.join(line['methods'])}" if "question" in line else ""
         score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""
-        text = f"{place}{line['task']}{by}: sent {', '.join(sent) or 'no arrays'}.{score}"
+        text = f"{place}{line['task']}{by}: sent {', '.join(sizes) or 'no arrays'}.{score}"
         return text[0].upper() + text[1:]
 
 
 def first_experiment(folder: Path) -> dict[str, Any]:
     """Return the tables of the experiment with which the run began, or none if it is new here."""
     return next((line["experiment"] for line in _lines(folder) if "experiment" in line), {})
+
+
+def is_private_run_of_earlier_release(folder: Path) -> bool:
+    """Return whether the site described itself for this run before budgets needed declarations."""
+    descriptions = (line["description"] for line in _lines(folder) if "description" in line)
+    first = next(descriptions, None)
+    if first is None or "declared" in first:
+        return False
+    return bool(first_experiment(folder).get("privacy", {}).get("epsilon"))
 
 
 def _lines(folder: Path) -> Iterator[dict[str, Any]]:

@@ -110,7 +110,8 @@ def _personalise(local: Local, views: Mapping[Part, Local], release: Release, ma
         return bool(personalisers)
     model, held = local.model, local.class_counts() > 0
     # If a finish has masked all of this client's classes, a second mask would leave none.
-    if mask and (model.offset is None or model.offset[held].isfinite().any()):
+    # A client without examples, which takes part under a budget, has no classes to keep.
+    if mask and held.any() and (model.offset is None or model.offset[held].isfinite().any()):
         model.mask(held)
     return bool(personalisers)
 

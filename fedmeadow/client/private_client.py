@@ -3,7 +3,10 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
+
+import numpy as np
 
 from fedmeadow.client.node_sum import NodeSum
 from fedmeadow.client.numpy_client import MeadowClient
@@ -18,7 +21,7 @@ from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, noise_share
 from fedmeadow.common.privacy.clipping import clipped
 from fedmeadow.common.privacy.ledger import SIMULATION, PrivacyLedger
-from fedmeadow.common.privacy.separate import require_separate
+from fedmeadow.common.privacy.separate import probes_for, require_separate
 from fedmeadow.common.protocol.contribution import Contribution, Delta
 from fedmeadow.common.protocol.messages import (
     EvaluateReply,
@@ -45,18 +48,20 @@ class PrivateClient(MeadowClient):
     def train(
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
     ) -> TrainReply:
-        """Only the weights leave, and with the unit "example" the number of examples."""
+        """Only the weights leave, and with the unit "example" the client's noisy size."""
         experiment, budget = self._worker.experiment, self._ledger.budget
         if total or request.evaluate_first or not budget.turns:
             raise PrivacyError("A run with privacy.epsilon makes no such request.")
         if request.state_version and ROUND not in self._ledger.account().spent:
             raise StorageError(f"Its privacy ledger in {self._ledger.folder} is lost. Restore it.")
-        size, clip = len(self._data.rows("train")), experiment.privacy.clip
+        clip = experiment.privacy.clip
         layout = self._model(request).layout(request.model)
         if budget.unit == "example":
+            size = self._size()
             batches = math.ceil(size / experiment.train.batch_size)
-            mechanism, share = budget.round(batches, experiment.train.epochs), 1.0
-            trainer = partial(self._dp_sgd, mechanism)
+            mechanism = budget.round(batches, experiment.train.epochs, self._worker.declared)
+            share = 1.0
+            trainer = partial(self._dp_sgd, mechanism, size)
         else:
             mechanism, share, size = budget.round(), self._noise_share, 1
             trainer = partial(_with_frozen_norm, trainer or train)
@@ -82,9 +87,8 @@ class PrivateClient(MeadowClient):
         def noisy_sums() -> Arrays:
             labels = self._worker.pool.labels[self._data.rows("train")]
             classes, given = len(self._worker.spec.classes), unnest("lda/", request.payloads)
-            sums = bounded_sums(question, self._features(request), labels, classes, given)
-            if budget.unit == "client":  # its mean example is no longer than any one
-                sums = {name: array / len(labels) for name, array in sums.items()}
+            groups = self._groups if budget.unit == "example" else np.zeros(len(labels), int)
+            sums = bounded_sums(question, self._features(request), labels, classes, given, groups)
             return noisy_answer(sums, share * mechanism.noise_multiplier)
 
         return QueryReply(self._spend(question, mechanism, share, request, noisy_sums))
@@ -113,6 +117,21 @@ class PrivateClient(MeadowClient):
         return PrivacyLedger(folder, SIMULATION, Budget.of(experiment))
 
     @property
+    def _groups(self) -> Array:
+        """The group of each training example."""
+        groups: Array = self._worker.pool.groups[self._data.rows("train")]
+        return groups
+
+    def _size(self) -> int:
+        """Return the number of units that sets the batches and weighs the update."""
+        if not self._worker.declared:
+            return len(self._data.rows("train"))
+        try:
+            return self._ledger.noisy_size(len(np.unique(self._groups)))
+        except OSError as error:
+            raise StorageError(f"Cannot write to {self._ledger.folder}: {error}.") from None
+
+    @property
     def _noise_share(self) -> float:
         if self._worker.experiment.privacy.server_adds_noise:
             return 0.0
@@ -134,19 +153,24 @@ class PrivateClient(MeadowClient):
             raise StorageError(f"Cannot write to {self._ledger.folder}: {error}.") from None
 
     def _dp_sgd(
-        self, mechanism: Gaussian, model: Classifier, examples: Examples, plan: Plan
+        self, mechanism: Gaussian, size: int, model: Classifier, examples: Examples, plan: Plan
     ) -> Trained:
         if model.backbone_is_frozen:
             require_separate(model)
         clip = self._worker.experiment.privacy.clip
-        return train_privately(mechanism, clip, model, examples, plan)
+        if not self._worker.declared:  # its batches were laid out for single examples
+            examples = replace(examples, groups=None)
+        return train_privately(mechanism, clip, model, examples, plan, size)
 
     def _features(self, request: QueryRequest) -> Array:
         kept = self._worker.kept_features
         key = self._data.name, digest_of(request.model, request.variant)
         if (features := kept.pop(key, None)) is None:
             require_separate(model := self._model(request))
-            features = model.extract(self._data.examples("train").inputs).cpu().numpy()
+            examples = self._data.examples("train")
+            # Not every model takes an empty batch, and a client without examples must not fail.
+            inputs = examples.inputs if len(examples) else probes_for(model)
+            features = model.extract(inputs)[: len(examples)].cpu().numpy()
         held = sum(array.nbytes for array in (features, *kept.values()))
         if request.question == CENTRE and held <= _MOST_KEPT:
             kept[key] = features

@@ -2,18 +2,22 @@
 
 import hmac
 import secrets
+from contextlib import suppress
 
 from fedmeadow import __version__
+from fedmeadow.client.journal import is_private_run_of_earlier_release
 from fedmeadow.client.leaving_out import without_sealed
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_log import site_log
-from fedmeadow.client.state import own_files
+from fedmeadow.client.state import PrivateState, own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.account import account_of
 from fedmeadow.common.data.agreed_inputs import summarise
+from fedmeadow.common.data.declared import ask_for_keys, missing_keys, values_to_paste
 from fedmeadow.common.data.federation import Federation, build_site
+from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.errors import import_extra
+from fedmeadow.common.errors import InputError, PrivacyError, import_extra
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format
@@ -21,22 +25,42 @@ from fedmeadow.common.storage import Format
 _SITE_KEY = Format("site key", 1)
 
 
-def read_site(site: SiteSettings, adopted: Experiment, spec: ModelSpec | None) -> Federation:
+def is_declared(site: SiteSettings, experiment: Experiment, run: str) -> bool:
+    """Return whether a budget covers the site's description, its size and its groups too.
+
+    A run that an earlier release began has described the site already, and goes on as it began.
+    """
+    if not experiment.privacy.epsilon:
+        return False
+    return not (run and is_private_run_of_earlier_release(site.state_folder / run))
+
+
+def read_site(
+    site: SiteSettings, adopted: Experiment, spec: ModelSpec | None, run: str = ""
+) -> Federation:
     """Under a budget the splits are secret draws.
 
     In a split by class, or by a known seed, one example decides which of the others are trained on.
     """
     secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
-    federation = build_site(adopted, site.name, spec, int.from_bytes(secret))
+    federation = build_site(
+        adopted, site.name, spec, int.from_bytes(secret), is_declared(site, adopted, run)
+    )
     if spec:  # some caveats show only once the rows are read as the agreed model says
         for caveat in federation.caveats:
             site_log().note(caveat)
     return without_sealed(federation, adopted)
 
 
-def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo, Federation]:
+def describe_site(
+    site: SiteSettings, experiment: Experiment, run: str = ""
+) -> tuple[SiteInfo, Federation]:
     """The second stays at the site. Every example is read, so a bad one shows now."""
-    federation = read_site(site, site.adopt(experiment), None)
+    adopted = site.adopt(experiment)
+    declared = is_declared(site, adopted, run)
+    if declared and missing_keys(adopted):
+        _show_values(site, adopted)
+    federation = read_site(site, adopted, None, run)
     pool, device = federation.pool, pick_device(experiment.train.device)
     own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
     if pool.spec.kind == "text":
@@ -61,7 +85,46 @@ def describe_site(site: SiteSettings, experiment: Experiment) -> tuple[SiteInfo,
         kind=pool.spec.kind,
         columns=own[0] if own and experiment.data.kind == "table" else [],
     )
+    if run and experiment.privacy.epsilon:
+        _hold_to_run(site, experiment, run, pool)
+    if declared:
+        return _as_declared(info, site, run, pool.spec), federation
     return _withheld(info, site) if experiment.privacy.hides_clients else info, federation
+
+
+def _show_values(site: SiteSettings, adopted: Experiment) -> None:
+    """Say in the site's own log what it could tell the operator. The server is refused anyway."""
+    with suppress(InputError):
+        pool = build_site(adopted, site.name, None).pool
+        site_log().note(f"{ask_for_keys(adopted)} {values_to_paste(adopted, pool)}")
+
+
+def _hold_to_run(site: SiteSettings, experiment: Experiment, run: str, pool: Pool) -> None:
+    """Refuse to go on with other data, of which the server has no digest to check."""
+    if not site.privacy_ledger(experiment, run).account().spent:
+        return
+    try:
+        PrivateState(site.state_folder / run, site.name).hold_to(pool.digest, pool.arrangement)
+    except InputError:
+        raise PrivacyError("Its data has changed since this run began.") from None
+
+
+def _as_declared(info: SiteInfo, site: SiteSettings, run: str, spec: ModelSpec) -> SiteInfo:
+    """Return a description that is the same whichever examples the site holds.
+
+    In place of a digest of the data stands one that shows whether the site still has its key.
+    """
+    declared = {
+        "declared": True,
+        "samples": None,
+        "counts": None,
+        "native_size": max(spec.image_size, 1),
+        "white": 0,
+        "grouped": False,
+        "data_digest": hmac.digest(_own_key(site), f"run {run}".encode(), "sha256").hex(),
+        "arrangement": "",
+    }
+    return info.model_copy(update=declared)
 
 
 def _withheld(info: SiteInfo, site: SiteSettings) -> SiteInfo:

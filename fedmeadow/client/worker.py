@@ -13,7 +13,7 @@ from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.leaving_out import without_sealed, without_site
 from fedmeadow.client.scoring import Scorer
 from fedmeadow.client.settings import SiteSettings
-from fedmeadow.client.site_info import count_holding, read_site
+from fedmeadow.client.site_info import count_holding, is_declared, read_site
 from fedmeadow.client.state import run_mark
 from fedmeadow.client.worker_device import worker_device
 from fedmeadow.common.arrays import Array, Arrays
@@ -25,6 +25,7 @@ from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_exam
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.scores.counts import Outputs
 from fedmeadow.common.scores.decision import Decision
@@ -37,10 +38,14 @@ class Worker:
         self.experiment = site.adopt(setup.experiment) if site else setup.experiment
         self.device = worker_device(self.experiment.train.device)
         if site:
-            self.federation = read_site(site, self.experiment, setup.model)
+            # Whether a budget covers the description of the data, its size and its groups too.
+            self.declared = is_declared(site, self.experiment, setup.run)
+            self.federation = read_site(site, self.experiment, setup.model, setup.run)
             self.limits = {site.name: site.max_width}
         else:
-            whole = without_sealed(build_federation(self.experiment), self.experiment)
+            secret = read_split_key(self.experiment, Path(setup.state_folder).parent)
+            self.declared = bool(secret)
+            whole = without_sealed(build_federation(self.experiment, secret), self.experiment)
             self.federation = without_site(whole, self.experiment.partition.leave_out)
             self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
@@ -75,8 +80,10 @@ class Worker:
         own_data = not set(self.experiment.data.sources) <= set(BUILT_IN)
         hidden = self.experiment.privacy.hides_clients
         sizes = {name: len(holding.train) for name, holding in holdings.items()}
+        samples = {name: None if hidden and size else size for name, size in sizes.items()}
         return Roster(
-            samples={name: None if hidden and size else size for name, size in sizes.items()},
+            # Under a budget a client without examples takes part too, and sends noise.
+            samples=dict.fromkeys(samples) if self.declared else samples,
             counts={} if hidden else {n: count_holding(self.federation, n) for n in holdings},
             limits=self.limits,
             domains=self.pool.domains,
@@ -85,6 +92,7 @@ class Worker:
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
             grouped=self.pool.is_grouped,
+            declared=self.declared,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
             notes=[account_of(self.federation)] * own_data + self.federation.notes,

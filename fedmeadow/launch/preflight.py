@@ -11,6 +11,7 @@ from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
+from fedmeadow.common.privacy.split_key import choose_split_key
 from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.server.job import Job, check_data, load_checkpoint
 from fedmeadow.server.store.checkpoint import Checkpoint
@@ -32,7 +33,8 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
-    federation = build_federation(experiment)
+    secret = choose_split_key(experiment, job.folder.path, job.folder.checkpoint.parent)
+    federation = build_federation(experiment, secret)
     check_separate_folders(federation.holdings, job.folder.clients)
     without_site(federation, experiment.partition.leave_out)
     pool = federation.pool

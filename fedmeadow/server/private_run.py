@@ -19,10 +19,10 @@ _LARGE_DELTA, _WASTED_NOISE = 1e-3, 2.0
 def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]:
     """What makes the epsilon mean less than it seems to."""
     privacy = federation.experiment.privacy
-    if privacy.unit == "example" and roster.grouped:
+    if privacy.unit == "example" and roster.grouped and not roster.declared:
         yield (
-            "The data has groups, such as patients, but epsilon is for one example and not for a "
-            "patient. A patient with several examples is less protected."
+            "An earlier release began this run, so epsilon is for one example and not for a "
+            "patient. A patient with several examples is less protected. A new run bounds groups."
         )
     if privacy.delta > _LARGE_DELTA or privacy.delta * len(federation.limits) >= 1:
         yield (
@@ -31,7 +31,7 @@ def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]
         )
 
 
-def private_notes(federation: FederationInfo) -> Iterator[str]:
+def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
     """It also refuses what could be refused only once the clients were known."""
     experiment, budget = federation.experiment, Budget.of(federation.experiment)
     privacy, model = experiment.privacy, build_model(federation.spec)
@@ -46,10 +46,22 @@ def private_notes(federation: FederationInfo) -> Iterator[str]:
         require_separate(model)
     if federation.real:
         yield "The sites keep their scores to themselves, so this run has none."
+    elif roster.declared:
+        yield (
+            "In a simulation, epsilon covers the model file. It does not cover the scores, the "
+            "notes on the data, or the other files of the run."
+        )
     else:
         yield (
             "In a simulation, epsilon covers what the model learns of each client's training "
             "examples. It does not cover the splits, the scores, or the notes on the data."
+        )
+    if roster.declared and privacy.unit == "example":
+        yield "Where the data has groups, such as patients, epsilon is for each group as a whole."
+    if roster.declared and federation.spec.kind == "images" and not experiment.model.mean:
+        yield (
+            "With privacy.epsilon, images are read as colour. If all are grey, set "
+            "model.mean = [0.5] and model.std = [0.5]."
         )
     if batch_norms(model) and not experiment.model.pretrained:
         yield (

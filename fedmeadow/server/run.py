@@ -14,6 +14,7 @@ from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.text_hub import describe_encoder
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
+from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.auto import decide
 from fedmeadow.server.caveats import missed_rounds, never_trained
@@ -132,6 +133,8 @@ class _Run:
             )
         except ValidationError:
             raise InputError(f"The checkpoint {job.folder.checkpoint} is damaged.") from None
+        if not earlier:  # real sites have keys of their own
+            store_split_key(asked, job.folder.path, job.folder.checkpoint.parent)
         self.clients = roll_call(
             grid,
             asked,
@@ -360,7 +363,7 @@ class _Run:
 
     def _open_budget(self, spending: Spending) -> list[str]:
         """From here on the run is only ever resumed, under its name, so that no site forgets it."""
-        notes = list(private_notes(self.federation))
+        notes = list(private_notes(self.federation, self.roster))
         for text in private_caveats(self.federation, self.roster):
             self.caveat(text)
         spending.ledger.open()

@@ -34,7 +34,9 @@ from fedmeadow.common.protocol.packing import pack, unpack
 from fedmeadow.server.grids.base import new_run
 from fedmeadow.strategies.experiment import make_experiment
 
-PRIVATE = {"method": "fedavg+lda", "rounds": 2, "privacy.epsilon": 2.0}
+BUDGET = {"method": "fedavg+lda", "rounds": 2, "privacy.epsilon": 2.0}
+PRIVATE = BUDGET | {"data.classes": list("012")}  # for a `Site`
+ON_DIGITS = BUDGET | {"data.classes": list("0123456789")}
 
 
 def sent_by(sites, name):
@@ -95,13 +97,13 @@ def test_a_site_that_requires_secure_sums_refuses_a_plain_run(sites):
 def test_a_comparison_on_sites_that_send_no_scores_is_refused(sites):
     reach = {"federation": sites.federation, "address": sites.address, "out": sites.out}
     with pytest.raises(InputError, match="spend a budget on every run"):
-        api.compare(None, SETTINGS | PRIVATE, methods=["fedavg", "fedprox"], **reach)
+        api.compare(None, SETTINGS | ON_DIGITS, methods=["fedavg", "fedprox"], **reach)
 
 
 @pytest.mark.parametrize("secure", [False, True])
-def test_a_site_sends_nothing_but_noisy_arrays_and_its_size(secure, sites):
+def test_a_site_sends_nothing_but_noisy_arrays_and_a_noisy_size(secure, sites):
     join_with_certificates(sites, **{"max-epsilon": 2.0})
-    summary = sites.serve(PRIVATE | {"privacy.secure": secure})
+    summary = sites.serve(ON_DIGITS | {"privacy.secure": secure})
     assert summary["privacy"] == {"secure": secure, "epsilon": 2, "delta": 1e-5, "unit": "example"}
     assert (summary["accuracy"], summary["caveats"]) == (None, [])
     for name in NAMES:
@@ -125,7 +127,7 @@ def test_a_site_with_a_limit_leaves_noise_only_to_peers_it_knows(certified, vari
     terms = {"max-epsilon": 2.0}
     join_with_certificates(sites, **terms) if certified else sites.join(*NAMES, config=terms)
     changes = {"method": "lda", "rounds": 0, "privacy.secure": True, "privacy.threshold": 3}
-    sites.serve(PRIVATE | changes)
+    sites.serve(ON_DIGITS | changes)
     total = load_file(sites.out / "checkpoint" / "private-moments.safetensors")
     needed = ledger_of(sites.root, NAMES[0]).popitem()[1]["spent"]["moments"]["each"]
     assert total["variance"] == pytest.approx(variance * needed["noise_multiplier"] ** 2)
@@ -141,7 +143,7 @@ def test_a_reply_that_is_lost_is_sent_again_as_it_was(sites):
 
     sites.join(NAMES[0], meddle=lose_the_first)
     sites.join(*NAMES[1:])
-    summary = sites.serve(PRIVATE | {"faults.grace": 30.0})
+    summary = sites.serve(ON_DIGITS | {"faults.grace": 30.0})
     assert sent[0] != sent[1] == sent[2]
     assert summary["caveats"] == []
 
@@ -149,11 +151,11 @@ def test_a_reply_that_is_lost_is_sent_again_as_it_was(sites):
 @pytest.mark.exhaustive
 def test_a_run_without_its_checkpoint_is_still_the_same_run(sites):
     sites.join(*NAMES, stay=True)
-    sites.serve(PRIVATE)
+    sites.serve(ON_DIGITS)
     (sites.out / "summary.json").unlink()
     (sites.out / "checkpoint" / "state.safetensors").unlink()
     with pytest.raises(RunError, match="budget for rounds is spent"):
-        sites.serve(PRIVATE, resume=True)
+        sites.serve(ON_DIGITS, resume=True)
 
 
 class Site:

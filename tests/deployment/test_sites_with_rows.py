@@ -82,7 +82,7 @@ def test_under_secure_sums_no_column_is_reported(sites, tmp_path):
 @pytest.mark.parametrize("privacy", [{"secure": True}, {"epsilon": 4.0}])
 def test_a_site_itself_withholds_the_reports_under_privacy(privacy, tmp_path):
     """Also from a server that has skipped its own check."""
-    asked = experiment({})
+    asked = experiment({"data.classes": ["ill", "well"]})
     assert describe_site(site(tmp_path, ROWS), asked)[0].columns
     hidden = asked.changed(privacy=asked.privacy.changed(**privacy))
     assert describe_site(site(tmp_path, ROWS), hidden)[0].columns == []

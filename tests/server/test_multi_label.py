@@ -112,8 +112,12 @@ def test_secure_sums_give_the_plain_scores_and_a_budget_still_learns(study, tmp_
     for key in ("accuracy", "balanced_accuracy", "auroc", "auprc"):
         assert secure[key] == pytest.approx(plain[key], abs=0.005), key
     assert [c["samples"] for c in secure["classes"]] == [c["samples"] for c in plain["classes"]]
+    declared = {"data.classes": ["edema", "mass", "nodule"], "data.task": "multi-label"}
+    declared |= {"model.mean": [0.5], "model.std": [0.5]}
     with seeded_noise(0, strength=1):
-        private = run(study, tmp_path / "private", {"privacy.epsilon": 50.0, "rounds": 6})
+        private = run(
+            study, tmp_path / "private", declared | {"privacy.epsilon": 50.0, "rounds": 6}
+        )
     assert private["auroc"] > 0.65
     assert {one["samples"] for one in private["classes"]} == {None}
 

@@ -162,13 +162,6 @@ def test_a_spent_budget_buys_no_more_rounds_and_no_other_finish(tmp_path):
     assert turns(tmp_path) == [3] * 4
 
 
-def test_data_with_groups_is_told_that_the_unit_is_no_patient(tmp_path):
-    images = np.random.default_rng(0).integers(256, size=(120, 8, 8), dtype=np.uint8)
-    np.savez(file := tmp_path / "x.npz", x=images, y=np.arange(120) % 2, group=np.arange(120) // 3)
-    summary = quick_run(tmp_path / "run", PRIVATE | {"rounds": 0, "data.source": str(file)})
-    assert "epsilon is for one example and not for a patient" in summary["caveats"][0]
-
-
 def test_a_lost_ledger_is_no_new_budget(tmp_path):
     interrupted(tmp_path, PRIVATE, 1)
     (tmp_path / "clients" / "client-2" / "privacy-ledger.json").unlink()

@@ -174,9 +174,8 @@ def test_an_encoder_that_cannot_be_trusted_is_refused(change, message, texts, en
 @pytest.mark.parametrize("changes", [{}, {"rounds": 1}, {"model.tune": "lora", "rounds": 1}])
 @pytest.mark.parametrize("privacy", [{"privacy.secure": True}, {"privacy.epsilon": 8.0}])
 def test_under_privacy_the_truncated_texts_are_not_told(privacy, changes, texts, encoder, tmp_path):
-    summary = run(
-        texts, tmp_path, {"model.name": encoder, "model.max-tokens": 8} | privacy | changes
-    )
+    settings = {"model.name": encoder, "model.max-tokens": 8, "data.classes": ["bad", "good"]}
+    summary = run(texts, tmp_path, settings | privacy | changes)
     assert (summary["status"], "truncated_texts" in summary) == ("completed", False)
     assert json.loads((tmp_path / "clients" / "east" / "scores.json").read_text())[
         "truncated_texts"

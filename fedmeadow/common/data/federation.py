@@ -16,6 +16,7 @@ from fedmeadow.common.data.agreed_inputs import (
     check_listed_columns,
     summarise,
 )
+from fedmeadow.common.data.declared import load_declared_pool, load_simulated_pool
 from fedmeadow.common.data.duplicates import without_copies
 from fedmeadow.common.data.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.data.kinds import check_kind
@@ -49,19 +50,22 @@ class Federation:
     caveats: list[str] = field(default_factory=list)
 
 
-def build_federation(experiment: Experiment) -> Federation:
-    pool, seed = load_pool(experiment), experiment.seed
+def build_federation(experiment: Experiment, secret: int = 0) -> Federation:
+    """Split and deal the sources. With a `secret`, no example has a say in where others go."""
+    pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
     check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
     check_listed_columns(pool, experiment.data)
     if len(pool.spec.classes) < 2:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
-    train, test = _train_and_test(pool, experiment)
+    train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
-    rng = derive_rng(seed, "tail")
+    rng = derive_rng(experiment.seed, "tail")
     train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
-    named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment)
-    notes = [*pool.notes, *copies, *_disclose(moved, named, experiment)]
+    named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment, secret)
+    notes = [*pool.notes, *copies, *_disclose(moved, named, experiment, secret)]
+    if secret and experiment.privacy.unit == "example":
+        caveats += _groups_at_several_sites(pool, train)
     classes, held = pool.spec.classes, named.values()
     trained = np.concatenate([holding.train for holding in held])
     held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
@@ -85,12 +89,17 @@ def build_federation(experiment: Experiment) -> Federation:
 
 
 def build_site(
-    experiment: Experiment, name: str, spec: ModelSpec | None, secret: int = 0
+    experiment: Experiment,
+    name: str,
+    spec: ModelSpec | None,
+    secret: int = 0,
+    declared: bool = False,
 ) -> Federation:
     """One real site, which holds all of its source. With a `secret`, that draws its splits."""
     if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
         raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
-    pool = load_pool(experiment.changed(partition=Partition()), spec, whole=False)
+    load = load_declared_pool if declared else load_pool
+    pool = load(experiment.changed(partition=Partition()), spec, whole=False)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment, secret)
@@ -125,19 +134,31 @@ def _encoded(federation: Federation, experiment: Experiment) -> Federation:
     return replace(federation, notes=federation.notes + notes, caveats=caveats)
 
 
+def _groups_at_several_sites(pool: Pool, train: Array) -> list[str]:
+    """Return a caveat if there are any. Real sites could not know of them."""
+    pairs = np.unique(np.stack([pool.groups[train], pool.homes[train]]), axis=1)
+    spread = int((np.unique(pairs[0], return_counts=True)[1] > 1).sum())
+    if not spread:
+        return []
+    return [
+        f"{spread:,} groups are trained on at several sites. Epsilon is for a group's examples at "
+        "one site, so a patient who attends several is less protected."
+    ]
+
+
 def _by_site(
-    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment, secret: int
 ) -> tuple[dict[str, Holding], int]:
     splits = (train, validation, test)
     owned = (partition.by_owner(rows, pool.homes[rows], len(pool.sites)) for rows in splits)
     return {
-        name: _holding(pool, name, hand, given, own, None, experiment)
+        name: _holding(pool, name, hand, given, own, None, experiment, secret)
         for name, hand, given, own in zip(pool.sites, *owned, strict=True)
     }, 0
 
 
 def _deal(
-    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment, secret: int
 ) -> tuple[dict[str, Holding], int]:
     """The clients, and how many examples moved to fill the smallest."""
     purposes = ("deal", "deal-test", "deal-validation")
@@ -147,7 +168,14 @@ def _deal(
     for domain, clients in _tables(pool, experiment):
         own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
         settings = experiment.partition.changed(clients=clients)
-        dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
+        if secret:
+            shares = partition.class_shares(len(pool.spec.classes), settings, deal_rng)
+            coins = derive_rng(secret, "deal", experiment.seed, domain or "")
+            dealt = partition.deal_blindly(
+                pool.labels[own_train], pool.groups[own_train], shares, coins
+            )
+        else:
+            dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
         hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
         mixes = [pool.strata[hand] for hand in hands]
         tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
@@ -156,7 +184,7 @@ def _deal(
         for hand, part, share in zip(hands, parts, tests, strict=True):
             name = f"client-{len(named):0{digits}}"
             named[name] = _holding(
-                pool, name, hand, given[part], own_test[share], domain, experiment
+                pool, name, hand, given[part], own_test[share], domain, experiment, secret
             )
     return named, moved
 
@@ -246,7 +274,9 @@ def _tables(pool: Pool, experiment: Experiment) -> list[tuple[str | None, int]]:
     return [(domain, each + (index < spare)) for index, domain in enumerate(pool.domains)]
 
 
-def _disclose(moved: int, holdings: dict[str, Holding], experiment: Experiment) -> list[str]:
+def _disclose(
+    moved: int, holdings: dict[str, Holding], experiment: Experiment, secret: int
+) -> list[str]:
     notes = []
     if moved:
         notes.append(
@@ -260,7 +290,10 @@ def _disclose(moved: int, holdings: dict[str, Holding], experiment: Experiment) 
         ]
     ):
         notes.append(f"The partitioner leaves {some(short)} below partition.min-samples = {least}.")
-    if empty := [name for name, holding in holdings.items() if not len(holding.train)]:
+    empty = [name for name, holding in holdings.items() if not len(holding.train)]
+    if empty and secret:
+        notes.append(f"With no training examples, {some(empty)} send noise alone.")
+    elif empty:
         notes.append(f"Skipped, with no training examples: {some(empty)}.")
         if unscored := sum(len(holdings[name].test) for name in empty):
             notes.append(f"Their {unscored:,} test examples are not scored.")

@@ -44,6 +44,30 @@ def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
     return Dealt([np.sort(hand) for hand in hands], moved)
 
 
+def deal_blindly(labels: Array, groups: Array, shares: Array, rng: Generator) -> Dealt:
+    """Deal each group whole, by a draw of its own, so that no example decides where others go.
+
+    `shares` has a row for each class, with each client's chance. A group's first label counts,
+    and of several findings the first that is present.
+    """
+    if labels.ndim > 1:
+        labels = labels.argmax(1)
+    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
+    draws = rng.random(len(firsts))
+    owners = np.empty(len(firsts), dtype=int)
+    for label, chances in enumerate(shares):
+        members = labels[firsts] == label
+        owners[members] = np.searchsorted(np.cumsum(chances)[:-1], draws[members])
+    return Dealt(by_owner(np.arange(len(labels)), owners[places], shares.shape[1]), moved=0)
+
+
+def class_shares(classes: int, settings: Partition, rng: Generator) -> Array:
+    """Return each client's share of each class, for `deal_blindly`."""
+    if settings.scheme == "dirichlet":
+        return rng.dirichlet(np.full(settings.clients, settings.alpha), classes)
+    return np.full((classes, settings.clients), 1 / settings.clients)
+
+
 def long_tail(labels: Array, imbalance: float, rng: Generator) -> Array:
     """The examples to keep: the class of rank r keeps n_max * imbalance^(-r / (C - 1))."""
     classes = sorted(_by_class(labels, rng), key=len, reverse=True)

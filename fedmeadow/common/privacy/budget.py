@@ -8,12 +8,16 @@ from pydantic import BaseModel
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.privacy.accountant import (
     Gaussian,
+    epsilon_of,
     noise_multiplier,
     single_noise_multiplier,
 )
 from fedmeadow.common.privacy.secure_terms import COLLUDERS
 
 ROUND = "round"
+# A client's number of units, which DP-SGD needs, and the part of the rounds' share that it takes.
+SIZE = "size"
+_OF_THE_ROUNDS = 0.02
 # The private head's two questions, and the part of a head's share that each takes.
 CENTRE, MOMENTS = "centre", "moments"
 _OF_A_HEAD = {CENTRE: 0.1, MOMENTS: 0.9}
@@ -45,6 +49,18 @@ class Budget(BaseModel, frozen=True):
             head_share=(privacy.head_share if rounds else 1.0) if heads else 0.0,
         )
 
+    @property
+    def example_epsilon(self) -> float:
+        """Return the epsilon of one example, or of one group of them, under this budget.
+
+        With the unit "client", one example can turn a clipped update round. That moves the update
+        by twice the clip for which the noise is made.
+        """
+        if self.unit == "example":
+            return self.epsilon
+        noise = single_noise_multiplier(self.epsilon, self.delta)
+        return epsilon_of([Gaussian(noise / 2)], self.delta)
+
     def allows(self, kind: str) -> int:
         """How often a client may train, or answer one of the head's questions."""
         return self.turns if kind == ROUND else self.heads
@@ -52,12 +68,25 @@ class Budget(BaseModel, frozen=True):
     def question(self, name: str) -> Gaussian:
         return self._sum(self.head_share / self.heads * _OF_A_HEAD[name])
 
-    def round(self, batches: int = 1, epochs: int = 1) -> Gaussian:
-        """One client's turn. Without arguments it is one sum, of updates."""
-        steps, rate = batches * epochs, 1 / batches
-        heads = self._sum(self.head_share) if self.heads else None
-        noise = noise_multiplier(self.epsilon, self.delta, steps * self.turns, rate, heads)
+    def size(self) -> Gaussian:
+        """Return the noise on a client's number of units."""
+        return self._sum(self._size_share)
+
+    def round(self, batches: int = 1, epochs: int = 1, counted: bool = False) -> Gaussian:
+        """Return one client's turn. Without arguments it is one sum, of updates.
+
+        A client that has `counted` its units has that much less to spend.
+        """
+        steps = batches * epochs
+        rate = 1 / batches
+        spent = self.head_share + (self._size_share if counted else 0.0)
+        beside = self._sum(spent) if spent else None
+        noise = noise_multiplier(self.epsilon, self.delta, steps * self.turns, rate, beside)
         return Gaussian(noise, steps, rate)
+
+    @property
+    def _size_share(self) -> float:
+        return _OF_THE_ROUNDS * (1 - self.head_share)
 
     def _sum(self, share: float) -> Gaussian:
         return Gaussian(single_noise_multiplier(self.epsilon, self.delta) / math.sqrt(share))

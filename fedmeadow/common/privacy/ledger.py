@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.privacy.accountant import Gaussian, epsilon_of
-from fedmeadow.common.privacy.budget import ROUND, Budget
+from fedmeadow.common.privacy.budget import ROUND, SIZE, Budget
+from fedmeadow.common.privacy.noise import with_noise
 from fedmeadow.common.storage import Format, write_bytes
 
 LEDGER_FILE = "privacy-ledger.json"
@@ -30,6 +32,9 @@ class Account(BaseModel, frozen=True):
     budget: Budget
     spent: dict[str, Spent] = {}  # on rounds, and on each question
     epsilon: float = 0.0  # so far
+    size: int = 0  # the client's number of units with noise, once DP-SGD has needed it
+    # False in the account of an earlier release, whose run goes on as it began.
+    declared: bool = False
 
 
 class _Accounts(BaseModel):
@@ -71,6 +76,27 @@ class PrivacyLedger:
             self._write(accounts, kind, Spent(times=before.times + 1, each=each, request=request))
         return answer
 
+    def noisy_size(self, units: int) -> int:
+        """Return the number of `units` with noise. It is drawn once, and holds for the whole run.
+
+        It is never less than the noise's deviation, below which a count says nothing.
+        """
+        with self._locked() as accounts:
+            account = self._admit(accounts)
+            if account.size:
+                return account.size
+            if ROUND in account.spent:
+                raise PrivacyError(
+                    "An earlier release began this run and left no budget for the site's size, "
+                    "and the site has lost the run's sent.jsonl. Restore it."
+                )
+            each = self.budget.size()
+            noisy = float(with_noise(np.array(units), each.noise_multiplier))
+            size = max(round(noisy), math.ceil(each.noise_multiplier))
+            accounts.runs[self.run] = account.model_copy(update={"size": size})
+            self._write(accounts, SIZE, Spent(times=1, each=each, request=SIZE))
+        return size
+
     def open(self) -> None:
         """For the server: enter the run, before anything is spent."""
         with self._locked() as accounts:
@@ -83,21 +109,31 @@ class PrivacyLedger:
             self._write(accounts, kind, spent)
 
     def _admit(self, accounts: _Accounts) -> Account:
-        account = accounts.runs.get(self.run, Account(budget=self.budget))
+        account = accounts.runs.get(self.run, Account(budget=self.budget, declared=True))
         if account.budget != self.budget:
             raise PrivacyError(
                 "The privacy budget was laid out when this run began, and the rounds, the heads or "
                 "[privacy] have changed since."
             )
-        # Whole budgets, which add up however a server chooses the runs and when to stop them.
-        others = math.fsum(a.budget.epsilon for run, a in accounts.runs.items() if run != self.run)
-        if others + self.budget.epsilon > self.limit * (1 + 1e-9):
-            earlier = f", and its earlier runs took {others:g}" if others else ""
-            raise PrivacyError(
-                f"The site's --max-epsilon allows {self.limit:g} in all{earlier}. The experiment "
-                f"has privacy.epsilon = {self.budget.epsilon:g}."
-            )
+        if self.limit < math.inf:
+            self._check_limit(accounts)
         return account
+
+    def _check_limit(self, accounts: _Accounts) -> None:
+        # Whole budgets, which add up however a server chooses the runs and when to stop them.
+        budgets = [account.budget for run, account in accounts.runs.items() if run != self.run]
+        others = math.fsum(budget.example_epsilon for budget in budgets)
+        cost = self.budget.example_epsilon
+        if others + cost <= self.limit * (1 + 1e-9):
+            return
+        earlier = f", and its earlier runs took {others:g}" if others else ""
+        asked = f"privacy.epsilon = {self.budget.epsilon:g}"
+        if self.budget.unit == "client":
+            asked += f" for the site as a whole, which is {cost:g} for one of its examples"
+        raise PrivacyError(
+            f"The site's --max-epsilon allows {self.limit:g} in all{earlier}. The experiment has "
+            f"{asked}."
+        )
 
     def _check_left(self, kind: str, before: Spent, each: Gaussian) -> None:
         if (before.each.steps, before.each.rate) != (each.steps, each.rate):
@@ -121,11 +157,12 @@ class PrivacyLedger:
             yield _read(self._file)
 
     def _write(self, accounts: _Accounts, kind: str, latest: Spent) -> None:
-        spent = self._admit(accounts).spent | {kind: latest}
+        account = self._admit(accounts)
+        spent = account.spent | {kind: latest}
         used = (one.each.repeated(one.times) for one in spent.values())
         # The noise was made for the budget, so more than that is the accountant's rounding.
         epsilon = min(epsilon_of(used, self.budget.delta), self.budget.epsilon)
-        accounts.runs[self.run] = Account(budget=self.budget, spent=spent, epsilon=epsilon)
+        accounts.runs[self.run] = account.model_copy(update={"spent": spent, "epsilon": epsilon})
         self._store(accounts)
 
     def _store(self, accounts: _Accounts) -> None:
@@ -135,6 +172,11 @@ class PrivacyLedger:
 def run_in(folder: Path) -> str:
     """The name of the one run in a server's ledger. Empty if there is none."""
     return next(iter(_read(folder / LEDGER_FILE).runs), "")
+
+
+def account_in(folder: Path) -> Account | None:
+    """Return the account of the one run in a server's ledger, if the run has begun."""
+    return next(iter(_read(folder / LEDGER_FILE).runs.values()), None)
 
 
 def _read(file: Path) -> _Accounts:

@@ -1,15 +1,20 @@
 """Whether a model treats the examples of a batch one by one, as a bound on each one needs."""
 
 from fedmeadow.common.errors import PrivacyError
-from fedmeadow.common.inputs.examples import chunks, each
+from fedmeadow.common.inputs.examples import Values, chunks, each
 from fedmeadow.common.models.classifier import Classifier
 
 _CLOSE = 0.01  # a GPU may compute in TF32, and by another algorithm for each size of batch
 
 
-def require_separate(model: Classifier) -> None:
+def probes_for(model: Classifier) -> Values:
+    """Return a few made-up inputs, on the model's device."""
     device = next(model.head.parameters()).device
-    probes = each(model.inputs.probes(), lambda tensor: tensor.to(device))
+    return each(model.inputs.probes(), lambda tensor: tensor.to(device))
+
+
+def require_separate(model: Classifier) -> None:
+    probes = probes_for(model)
     together = model.extract(probes)
     for row, probe in enumerate(chunks(probes, 1)):
         if (model.extract(probe)[0] - together[row]).norm() > _CLOSE * together[row].norm():

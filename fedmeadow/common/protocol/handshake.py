@@ -84,6 +84,7 @@ class Roster(BaseModel, frozen=True):
     notes: list[str]
     caveats: list[str] = []
     grouped: bool = False  # whether any client has groups of examples, such as patients
+    declared: bool = False  # whether a budget keeps the data from shaping any of this
 
     @property
     def active(self) -> list[str]:
@@ -111,6 +112,7 @@ class SiteInfo(BaseModel, frozen=True):
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
     multi_label: bool = False
     checks_peers: bool = False  # whether it knows their keys in a secure sum by their certificates
+    declared: bool = False  # whether a budget keeps its data from shaping any of this
     kind: Kind = "images"
     columns: list[ColumnSummary] = Field([], max_length=MOST_COLUMNS)  # unless `privacy` hides them
 

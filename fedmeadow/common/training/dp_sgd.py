@@ -1,11 +1,17 @@
-"""DP-SGD (Abadi et al., 2016): secret batches, a clipped gradient for each example, and noise."""
+"""DP-SGD (Abadi et al., 2016): secret batches, a clipped gradient for each example, and noise.
 
+The unit is a group of examples, such as a patient. A batch takes a group whole or not at all, and
+a group adds the mean of its examples' clipped gradients, which is no longer than the clip.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call, grad, vmap
@@ -23,35 +29,64 @@ from fedmeadow.common.training.step import EagerStep, WholeLoss
 
 _GRADIENT_VALUES = 1 << 24  # of single examples, held at once
 _FEWEST_AT_ONCE = 4
+_MOST_AT_ONCE = 256
 
 
 def train_privately(
-    mechanism: Gaussian, clip: float, model: Classifier, examples: Examples, plan: Plan
+    mechanism: Gaussian,
+    clip: float,
+    model: Classifier,
+    examples: Examples,
+    plan: Plan,
+    units: int | None = None,
 ) -> Trained:
-    """The loss that it returns is 0, since the true one depends on the data."""
+    """Train, and return a loss of 0, since the true one depends on the data.
+
+    `units` stands in for the number of groups, where the true one is secret.
+    """
     # Batch statistics would carry one example into the others' gradients, and into the buffers.
     settings = plan.settings.changed(freeze_norm=True, precision="fp32", cuda_graphs=False)
     # With known draws, an example would show in which dropout and crops the later ones get.
     plan = replace(plan, settings=settings, seed=noise.secret_seed())
-    drawn, trained = _poisson_batches(model, examples, plan, mechanism), model
-    if model.backbone_is_frozen:
-        trained = Classifier.on_features(model.head)
-        drawn = ((model.extract(own) if len(labels) else own, labels) for own, labels in drawn)
-    step = partial(PrivateStep, mechanism.noise_multiplier, clip, len(examples) * mechanism.rate)
-    return train_with(step, drawn, trained, examples, plan)
+    sampler = _Sampler(model, examples, plan)
+    trained = Classifier.on_features(model.head) if model.backbone_is_frozen else model
+    expected_batch = (units or sampler.units) * mechanism.rate
+    step = partial(PrivateStep, mechanism.noise_multiplier, clip, expected_batch, sampler)
+    return train_with(step, sampler.batches(mechanism), trained, examples, plan)
 
 
-def _poisson_batches(
-    model: Classifier, examples: Examples, plan: Plan, mechanism: Gaussian
-) -> Batches:
-    kind, generator = model.inputs, torch.Generator().manual_seed(plan.seed)
-    for _ in range(mechanism.steps):
-        rows = torch.from_numpy(noise.poisson_sample(len(examples), mechanism.rate))
-        inputs, labels = examples.take(rows)
-        if plan.augment and len(rows):
-            draws = kind.draw_augmentation(plan.augmentation, len(rows), generator)
-            inputs = kind.augment(plan.augmentation, inputs, draws.to(examples.device))
-        yield inputs, labels
+class _Sampler:
+    """Draws Poisson batches of groups, and loads them in pieces, since a group may be large."""
+
+    def __init__(self, model: Classifier, examples: Examples, plan: Plan) -> None:
+        self._model = model
+        self._examples = examples
+        self._plan = plan
+        self._generator = torch.Generator().manual_seed(plan.seed)
+        groups = torch.arange(len(examples)) if examples.groups is None else examples.groups.cpu()
+        _, self._group_of, self._sizes = np.unique(
+            groups.numpy(), return_inverse=True, return_counts=True
+        )
+        self.units = len(self._sizes)
+
+    def batches(self, mechanism: Gaussian) -> Batches:
+        """Yield each batch as the positions of its examples, and the sizes of their groups."""
+        for _ in range(mechanism.steps):
+            drawn = noise.poisson_sample(self.units, mechanism.rate)
+            rows = np.flatnonzero(np.isin(self._group_of, drawn))
+            yield torch.from_numpy(rows), torch.from_numpy(self._sizes[self._group_of[rows]])
+
+    def load(self, rows: Tensor) -> tuple[Values, Tensor]:
+        """Return the inputs of the layers that train, and the labels."""
+        inputs, labels = self._examples.take(rows)
+        if self._plan.augment:
+            kind = self._model.inputs
+            policy = self._plan.augmentation
+            draws = kind.draw_augmentation(policy, len(rows), self._generator)
+            inputs = kind.augment(policy, inputs, draws.to(labels.device))
+        if self._model.backbone_is_frozen:
+            inputs = self._model.extract(inputs)
+        return inputs, labels
 
 
 class PrivateStep(EagerStep):
@@ -65,6 +100,7 @@ class PrivateStep(EagerStep):
         noise_multiplier: float,
         clip: float,
         expected_batch: float,
+        sampler: _Sampler,
         model: Classifier,
         plan: Plan,
         groups: Groups,
@@ -72,6 +108,9 @@ class PrivateStep(EagerStep):
     ) -> None:
         super().__init__(model, plan, groups, device)
         self._deviation, self._expected_batch = noise_multiplier * clip, expected_batch
+        self._clip = clip
+        self._sampler = sampler
+        self._device = device
         chosen = {id(parameter) for parameter in chain(*groups)}
         named = model.named_parameters()
         self._trained: dict[str, Any] = {name: one for name, one in named if id(one) in chosen}
@@ -84,23 +123,32 @@ class PrivateStep(EagerStep):
             loss_reduction="sum",
         )
         size = sum(parameter.numel() for parameter in self._trained.values())
-        self._loss, self._at_once = WholeLoss(model), max(_GRADIENT_VALUES // size, _FEWEST_AT_ONCE)
+        self._loss = WholeLoss(model)
+        self._at_once = min(max(_GRADIENT_VALUES // size, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
         self._vectorised = True
 
-    def find_gradients(self, inputs: Values, labels: Tensor) -> Tensor:
-        for start in range(0, len(labels), self._at_once):
-            some = itemgetter(slice(start, start + self._at_once))
-            found = self._by_example(each(inputs, some), some(labels))
+    def find_gradients(self, rows: Values, group_sizes: Tensor) -> Tensor:
+        """Leave the noisy gradient of one of the sampler's batches in the parameters."""
+        assert isinstance(rows, Tensor)
+        for piece, group_size in self._pieces(rows, group_sizes):
+            found = self._by_example(*self._sampler.load(piece))
+            self._clipper.max_grad_norm = self._clip / group_size
             for name, parameter in self._trained.items():
                 # One example's NaN would spoil the whole sum, and so show through any noise.
-                parameter.grad_sample = found[name].nan_to_num(0.0, 0.0, 0.0)
+                parameter.grad_sample = found[name].nan_to_num(0.0, 0.0, 0.0).div_(group_size)
             self._clipper.clip_and_accumulate()
         for parameter in self._trained.values():  # an empty batch gets its noise too
-            total = parameter.summed_grad if len(labels) else torch.zeros_like(parameter)
+            total = parameter.summed_grad if len(rows) else torch.zeros_like(parameter)
             noisy = torch.from_numpy(noise.with_noise(total.cpu().numpy(), self._deviation))
             parameter.grad = torch.empty_like(parameter).copy_(noisy).div_(self._expected_batch)
             parameter.grad_sample = parameter.summed_grad = None
-        return torch.zeros((), device=labels.device)
+        return torch.zeros((), device=self._device)
+
+    def _pieces(self, rows: Tensor, group_sizes: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Yield few enough examples to hold their gradients, all from groups of one size."""
+        for group_size in group_sizes.unique().tolist():
+            for piece in rows[group_sizes == group_size].split(self._at_once):
+                yield piece, group_size
 
     def _by_example(self, inputs: Values, labels: Tensor) -> Tensors:
         """The gradients, with a row for each example."""

@@ -32,7 +32,8 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     reports = {name: [info.columns] for name, info in infos.items() if info.samples != 0}
     spec, said, caveats = agree_on_inputs(spec, experiment, reports, has_sites=True)
     notes += [*columns_in_words(spec.columns), *said]
-    if loose := [name for name, info in infos.items() if not info.grouped]:
+    loose = [name for name, info in infos.items() if not (info.grouped or info.declared)]
+    if loose:
         notes.append(
             f"No groups, such as patients, at {some(loose)}: each example is split on its own."
         )
@@ -56,7 +57,8 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
             f"Without certificates, {some(trusting)} cannot check their peers' keys. The secure "
             "sums hide them only from a server that follows the protocol."
         )
-    if experiment.privacy.hides_clients and not experiment.data.classes:
+    declared = all(info.declared for info in infos.values())
+    if experiment.privacy.hides_clients and not (declared or experiment.data.classes):
         notes.append("Each site has named the classes that it holds. data.classes avoids that.")
     labels = {class_key(name): label for label, name in enumerate(classes)}
     counts = {}
@@ -82,4 +84,5 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         notes=notes,
         caveats=caveats,
         grouped=any(info.grouped for info in infos.values()),
+        declared=declared,
     )

@@ -19,6 +19,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.weights_file import MODEL_FILE
+from fedmeadow.common.privacy.split_key import SPLIT_KEY_FILE
 from fedmeadow.common.storage import CHECKSUM, Format, check_empty, checksum_of, write_text
 from fedmeadow.common.text_file import read_text
 from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
@@ -111,7 +112,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, or choose "
                 "another folder."
             )
-        check_empty(self.path, "A run", ignored=(_LOCK, _STATUS))
+        check_empty(self.path, "A run", ignored=(_LOCK, _STATUS, SPLIT_KEY_FILE))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

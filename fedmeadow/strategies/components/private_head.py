@@ -1,7 +1,8 @@
 """The closed-form head from noisy sums: Mehta et al. (2022), but as LDA on centred features.
 
-Each question's answer is a sum over examples, to which one example adds a vector of length 1 at
-most. Its parts are scaled by the roots of their shares, so the same noise goes on every entry.
+Each question's answer is a sum over groups of examples, such as patients, to which one group adds a
+vector of length 1 at most: the mean of its examples' vectors. The answer's parts are scaled by the
+roots of their shares, so the same noise goes on every entry.
 """
 
 import math
@@ -32,9 +33,17 @@ def answer_shapes(question: str, classes: int, width: int) -> Shapes:
 
 
 def bounded_sums(
-    question: str, features: Array, labels: Array, classes: int, given: Arrays
+    question: str,
+    features: Array,
+    labels: Array,
+    classes: int,
+    given: Arrays,
+    groups: Array | None = None,
 ) -> Arrays:
-    """Without noise. Features that are not finite count as those of no example."""
+    """Return the sums without noise. Without `groups`, each example is a group of its own.
+
+    Features that are not finite count as those of no example.
+    """
     if labels.ndim != 1:
         raise PrivacyError("The private head needs one label an example.")
     centre = given[CENTRE].reshape(features.shape[1]) if question == MOMENTS else 0
@@ -43,15 +52,21 @@ def bounded_sums(
     used = np.isfinite(lengths)
     lengths = lengths[used].clip(2.0**-100)
     directions = centred[used] / lengths[:, None]
+    weights = np.ones(len(lengths))
+    if groups is not None:
+        _, places, sizes = np.unique(groups[used], return_inverse=True, return_counts=True)
+        weights = 1 / sizes[places]
+    weighted = directions * weights[:, None]
     shapes = answer_shapes(question, classes, features.shape[1])
     sums = {name: np.zeros(shapes[name]) for name in _SHARES[question]}
     rows = labels[used] if question == MOMENTS else np.zeros(len(lengths), int)
-    np.add.at(sums["size"], rows, 1)
-    np.add.at(sums["sums"], rows, directions)
-    np.add.at(sums["lengths"], np.searchsorted(_LOG_LENGTHS[1:] - 0.25, np.log2(lengths)), 1)
+    np.add.at(sums["size"], rows, weights)
+    np.add.at(sums["sums"], rows, weighted)
+    bins = np.searchsorted(_LOG_LENGTHS[1:] - 0.25, np.log2(lengths))
+    np.add.at(sums["lengths"], bins, weights)
     if question == MOMENTS:
         upper, scale = _triangle(features.shape[1])
-        sums["squares"] = (directions.T @ directions)[upper] * scale
+        sums["squares"] = (weighted.T @ directions)[upper] * scale
     return {name: sums[name] * math.sqrt(share) for name, share in _SHARES[question].items()}
 
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from scipy.optimize import brentq
+from scipy.stats import norm
 
 from fedmeadow.common.errors import InputError, PrivacyError
-from fedmeadow.common.privacy.accountant import Gaussian
+from fedmeadow.common.privacy.accountant import Gaussian, single_noise_multiplier
 from fedmeadow.common.privacy.budget import CENTRE, ROUND, Budget
 from fedmeadow.common.privacy.ledger import LEDGER_FILE, PrivacyLedger
 from fedmeadow.common.privacy.noise import with_noise
@@ -61,10 +63,27 @@ def test_a_run_keeps_the_plan_that_it_began_with(tmp_path):
 
 
 def test_a_limit_holds_for_all_runs_together(tmp_path):
+    budget = BUDGET.model_copy(update={"unit": "example"})
     for run in ("a", "b", "a"):
-        spend(tmp_path, "round 1", run, limit=2.5)
+        spend(tmp_path, "round 1", run, budget, limit=2.5)
     with pytest.raises(PrivacyError, match=r"allows 2\.5 in all, and its earlier runs took 2\."):
-        spend(tmp_path, "round 1", "c", limit=2.5)
+        spend(tmp_path, "round 1", "c", budget, limit=2.5)
+
+
+def test_a_limit_is_charged_what_a_client_s_budget_means_for_one_example(tmp_path):
+    """One example can move the update by twice the clip. Balle and Wang (2018) give the delta."""
+    shift = 2 / single_noise_multiplier(1.0, 1e-5)
+
+    def delta(epsilon):
+        tails = norm.cdf([shift / 2 - epsilon / shift, -shift / 2 - epsilon / shift])
+        return tails[0] - np.exp(epsilon) * tails[1]
+
+    cost = brentq(lambda epsilon: delta(epsilon) - 1e-5, 1, 10)
+    with pytest.raises(PrivacyError, match=r"which is 2\.15\d* for one of its examples"):
+        spend(tmp_path, "round 1", limit=cost - 0.001)
+    spend(tmp_path, "round 1", limit=cost + 0.001)
+    with pytest.raises(PrivacyError, match=r"earlier runs took 2\.15"):
+        spend(tmp_path, "round 1", "b", limit=2 * cost - 0.001)
 
 
 @pytest.mark.parametrize("content", [b"", b"{}", b'{"format": 1, "runs": {"a": 3}}', b"\xff"])

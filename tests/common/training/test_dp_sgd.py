@@ -1,4 +1,5 @@
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,6 +67,28 @@ def test_a_step_is_the_sum_of_clipped_gradients_over_the_expected_batch(name, tu
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(dict(model.named_buffers()), buffers, atol=0, rtol=0)
     assert bool(take_remarks()) == name.endswith("odd")
+
+
+@pytest.mark.parametrize("tune", ["all", "head"])
+def test_a_group_is_drawn_whole_and_adds_the_mean_of_its_clipped_gradients(tune, monkeypatch):
+    model = tiny_model().tune(tune)
+    groups = torch.tensor([7, 3, 7, 9, 7, 3, 7, 7, 20, 9, 7, 7])
+    examples = replace(random_examples(12), groups=groups)
+    asked = []
+
+    def draw(count, _rate):
+        asked.append(count)
+        return torch.tensor([0, 1, 3]).numpy()
+
+    monkeypatch.setattr(noise, "poisson_sample", draw)
+    monkeypatch.setattr(dp_sgd, "_GRADIENT_VALUES", 1)  # so that a group takes two passes
+    each = gradients(model, examples)
+    clip = float(each.norm(dim=1).median())
+    clipped = each * (clip / each.norm(dim=1, keepdim=True)).clamp(max=1)
+    expected = sum(clipped[groups == group].mean(0) for group in (3, 7, 20)) / (4 * 0.5)
+    found = move(model, examples, Gaussian(0.0, 1, 0.5), clip)
+    assert asked == [4]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("tune", ["all", "head"])
