@@ -191,7 +191,9 @@ class MeadowClient(NumPyClient):
             augmentation="crop-flip" if augment == "none" else augment,
             criterion=model.task.criterion,
         )
-        local = Local(model, examples, plan, len(model.spec.classes))
+        site = self._worker.site
+        fewest = site.terms.fewest_groups(masked=self._data.least_summed > 1) if site else 1
+        local = Local(model, examples, plan, len(model.spec.classes), fewest_groups=fewest)
 
         def view(own: str) -> Local:
             received = unnest(own, request.payloads)

@@ -178,6 +178,20 @@ def test_the_widest_model_of_one_site_has_that_sites_floor(sites_of):
     assert rare_features(sites.opened) == [True]
 
 
+def test_a_small_class_goes_in_the_clear_only_if_the_author_and_the_site_chose_so(sites_of):
+    sites = sites_of(cohort([1, 2]), {"site-1": {"min-count": 1}})
+    summary = sites.serve(TABLE | {"lda.secure": False, "lda.min-count": 1})
+    assert sorted(answer["counts"][RARE] for answer in sites.clear) == [0, 2]
+    assert any("1 of 3 of rare" in caveat for caveat in summary["caveats"])
+
+
+def test_a_sites_own_min_count_holds_inside_a_secure_sum_too(sites_of):
+    sites = sites_of(cohort([6, 7], rows_each=2), {"site-0": {"min-count": 7}})
+    summary = sites.serve(TABLE)
+    assert [total["counts"][RARE] for total in sites.totals()] == [14]
+    assert any("12 of 26 of rare" in caveat for caveat in summary["caveats"])
+
+
 @pytest.mark.parametrize(("certified", "masked"), [(1, False), (2, True)])
 def test_sites_of_which_only_some_have_certificates_each_hold_the_floor(
     sites_of, tmp_path, certified, masked
