@@ -112,6 +112,16 @@ def test_only_a_balanced_head_is_shifted(tmp_path, changes, balanced):
     assert summary["balanced"] == bool(model.decision.shifts) == balanced
 
 
+def test_under_a_budget_the_shifts_come_from_the_noisy_counts(tmp_path):
+    changes = {"method": "lda", "rounds": 0, "partition.scheme": "iid", "partition.imbalance": 5}
+    exact = quick_run(tmp_path / "exact", changes)
+    private = quick_run(tmp_path / "private", changes | {"privacy.epsilon": 50.0})
+    counts = np.array([one["samples"] for one in exact["classes"]])
+    shifts = api.load_model(tmp_path / "private", factory="helpers:mlp").decision.shifts
+    assert private["caveats"] == []
+    assert 0 < np.abs(softmax(shifts) - counts / counts.sum()).max() < 0.03
+
+
 @pytest.mark.parametrize(
     ("classes", "positive"),
     [

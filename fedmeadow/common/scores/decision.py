@@ -49,7 +49,7 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
 
     def for_balanced_head(self, class_counts: Array) -> Self:
         """Return it with the shifts that Bayes' rule gives for this mix of classes."""
-        counts = np.maximum(class_counts, _UNSEEN_COUNT)
+        counts = np.where(class_counts > 0, class_counts, _UNSEEN_COUNT)
         shifts = np.log(counts / counts.mean())
         return self.model_copy(update={"shifts": tuple(shifts.tolist())})
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from fedmeadow.common.arrays import Arrays, nest, without
+from fedmeadow.common.arrays import Array, Arrays, nest, without
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays
 from fedmeadow.strategies.components.class_statistics import (
     HeadFromStatistics,
@@ -24,6 +24,7 @@ _DROWNED = 0.5
 class LDA(HeadFromStatistics):
     name = "lda"
     unseen = "they are never predicted"
+    estimated_counts: Array | None = None  # under a budget, once it has finished
 
     class Options(StatisticsOptions):
         transform: Literal["auto", "tukey", "none"] = "none"
@@ -44,7 +45,7 @@ class LDA(HeadFromStatistics):
             shapes = answer_shapes(question, classes, width)
             return clients.total(question, model, shapes, given, self.options.secure is True)
 
-        head, noise = fit_private_head(ask, self.options.shrinkage)
+        head, noise, self.estimated_counts = fit_private_head(ask, self.options.shrinkage)
         if noise > _DROWNED:
             clients.note(
                 f"about {noise:.0%} of a usual class's statistics is noise, so the head may be "

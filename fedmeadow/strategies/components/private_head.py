@@ -77,10 +77,10 @@ def noisy_answer(sums: Arrays, deviation: float) -> Arrays:
 
 def fit_private_head(
     ask: Callable[[str, Arrays], Arrays], shrinkage: float
-) -> tuple[Arrays, float]:
-    """A linear head on the features as they are, and how much of a usual class's sum is noise.
+) -> tuple[Arrays, float, Array]:
+    """Fit a linear head on the features as they are. `ask` gives the total for a question.
 
-    `ask` gives the clients' total for a question.
+    It returns the head, how much of a usual class's sum is noise, and each class's noisy size.
     """
     total, deviations = _unscaled(CENTRE, ask(CENTRE, {}))
     [directions], width = total["sums"], total["sums"].shape[1]
@@ -102,7 +102,7 @@ def fit_private_head(
     bias = -(weight * means).sum(1) / 2 - weight @ centre / length
     head = {"weight": (weight / length).astype(np.float32), "bias": bias.astype(np.float32)}
     energy = float(np.median(np.square(total["sums"]).sum(1)))
-    return head, min(width * deviations["sums"] ** 2 / energy, 1)
+    return head, min(width * deviations["sums"] ** 2 / energy, 1), sizes
 
 
 def _unscaled(question: str, total: Arrays) -> tuple[Arrays, dict[str, float]]:

@@ -50,7 +50,7 @@ def test_with_little_noise_it_is_lda_at_any_scale(scale, monkeypatch):
     def ask(question, centre):
         return noisy_answer(bounded_sums(question, features, labels, 3, centre), 0.01)
 
-    head, drowned = fit_private_head(ask, shrinkage=1e-3)
+    head, drowned, _ = fit_private_head(ask, shrinkage=1e-3)
     reference = LinearDiscriminantAnalysis(solver="lsqr").fit(features, labels)
     balanced = reference.decision_function(features) - np.log(reference.priors_)
     logits = features @ head["weight"].T + head["bias"]
@@ -66,6 +66,6 @@ def test_sums_of_mere_noise_give_a_finite_head_and_say_so(seed, monkeypatch):
     def ask(question, centre):
         return noisy_answer(bounded_sums(question, np.ones((2, 8)), np.arange(2), 3, centre), 50.0)
 
-    head, drowned = fit_private_head(ask, shrinkage=0.1)
+    head, drowned, _ = fit_private_head(ask, shrinkage=0.1)
     assert np.isfinite(flat(head)).all()
     assert drowned > 0.5
