@@ -146,10 +146,12 @@ def check(
     from fedmeadow.client.settings import SiteSettings
     from fedmeadow.deployment import join as joining
 
-    reading = json.dumps(parse_overrides(overrides or []), default=str)
+    keys = parse_overrides(overrides or [])
+    declared = keys.pop("data.columns", [])  # an experiment's, to try the table against
+    reading = json.dumps(keys, default=str)
     site = SiteSettings.of({"name": "site", "data": data, "reading": reading})
     assert site is not None
-    show(joining.check_data(site, say))
+    show(joining.check_data(site, say, declared))
     if bundle or server or superlink:
         server = None if superlink else server
         link = joining.choose_connection(bundle, server, name, insecure, superlink)

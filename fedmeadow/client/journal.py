@@ -105,11 +105,16 @@ def first_experiment(folder: Path) -> dict[str, Any]:
     return next((line["experiment"] for line in _lines(folder) if "experiment" in line), {})
 
 
-def is_private_run_of_earlier_release(folder: Path) -> bool:
-    """Return whether the site described itself for this run before budgets needed declarations."""
+def began_with_0_3(folder: Path) -> bool:
+    """Return whether it was that release which first described the site for this run."""
     descriptions = (line["description"] for line in _lines(folder) if "description" in line)
     first = next(descriptions, None)
-    if first is None or "declared" in first:
+    return first is not None and "declared" not in first
+
+
+def is_private_run_of_earlier_release(folder: Path) -> bool:
+    """Return whether the site described itself for this run before budgets needed declarations."""
+    if not began_with_0_3(folder):
         return False
     return bool(first_experiment(folder).get("privacy", {}).get("epsilon"))
 

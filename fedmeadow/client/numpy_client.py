@@ -17,7 +17,7 @@ from fedmeadow.client.shared_plan import SharedPlan
 from fedmeadow.client.state import PrivateState
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta
@@ -97,7 +97,7 @@ class MeadowClient(NumPyClient):
         for part in in_order(parts):
             contribution = part.change_contribution(contribution, views[part])
             if not contribution.weight == contribution.samples == len(local.examples):
-                raise InputError(
+                raise ExperimentError(
                     f"'{part.name}' changes a contribution's weight or samples. Weights are the "
                     "server's to set, in the hook `weight`."
                 )
@@ -174,7 +174,7 @@ class MeadowClient(NumPyClient):
     def _model(self, request: Request) -> Classifier:
         model = self._models(request.variant, request.model)
         if model.spec.width > (limit := self._worker.limits[self._data.name]):
-            raise InputError(f"It runs no model wider than {limit:g}.")
+            raise ExperimentError(f"It runs no model wider than {limit:g}.")
         return model
 
     def _open(self, request: Request, purpose: str) -> tuple[Local, Views]:
@@ -217,7 +217,7 @@ def _train_through(parts: list[Part], views: Views, local: Local, trainer: Train
 
 def _check_nothing_thawed(model: Classifier) -> None:
     if model.backbone_is_frozen and trainable(model.backbone):
-        raise InputError(
+        raise ExperimentError(
             'A method trains the backbone, which model.tune = "head" freezes and never sends.'
         )
 

@@ -3,7 +3,7 @@
 import json
 
 from fedmeadow.common.config.settings import Experiment, Train, validate
-from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.errors import ExperimentError, PrivacyError
 from fedmeadow.common.protocol.messages import ROUND_SETTINGS, Request, TrainRequest
 from fedmeadow.common.training.loop import learning_rate
 
@@ -22,5 +22,5 @@ def settings_for(experiment: Experiment, request: Request) -> Train:
         raise PrivacyError("The privacy budget was laid out for the experiment's own [train].")
     fixed = sorted(changes.keys() - set(ROUND_SETTINGS))
     if fixed:
-        raise InputError(f"A request cannot change train.{fixed[0]}.")
+        raise ExperimentError(f"A request cannot change train.{fixed[0]}.")
     return validate(Train, scheduled.model_dump() | changes, "train.")

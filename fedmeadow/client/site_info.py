@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 
 from fedmeadow import __version__
-from fedmeadow.client.journal import is_private_run_of_earlier_release
+from fedmeadow.client.journal import began_with_0_3, is_private_run_of_earlier_release
 from fedmeadow.client.leaving_out import without_sealed
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_log import site_log
@@ -43,9 +43,10 @@ def read_site(
     In a split by class, or by a known seed, one example decides which of the others are trained on.
     """
     secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
-    federation = build_site(
-        adopted, site.name, spec, int.from_bytes(secret), is_declared(site, adopted, run)
-    )
+    declared = is_declared(site, adopted, run)
+    # The site goes by its own record of the run, since the server could claim this of any.
+    as_0_3 = bool(run) and began_with_0_3(site.state_folder / run)
+    federation = build_site(adopted, site.name, spec, int.from_bytes(secret), declared, as_0_3)
     if spec:  # some caveats show only once the rows are read as the agreed model says
         for caveat in federation.caveats:
             site_log().note(caveat)
@@ -62,7 +63,8 @@ def describe_site(
         _show_values(site, adopted)
     federation = read_site(site, adopted, None, run)
     pool, device = federation.pool, pick_device(experiment.train.device)
-    own = summarise(pool, federation.holdings[site.name].train, experiment, site.min_count)
+    training = {site.name: federation.holdings[site.name].train}
+    reports = summarise(pool, training, experiment, site.min_count)[site.name]
     if pool.spec.kind == "text":
         import_extra("transformers", "text", "A site of texts")
     info = SiteInfo(
@@ -83,7 +85,7 @@ def describe_site(
         multi_label=pool.spec.multi_label,
         checks_peers=site.identity is not None,
         kind=pool.spec.kind,
-        columns=own[0] if own and experiment.data.kind == "table" else [],
+        columns=reports[0] if reports and experiment.data.kind == "table" else [],
     )
     if run and experiment.privacy.epsilon:
         _hold_to_run(site, experiment, run, pool)

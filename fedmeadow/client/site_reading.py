@@ -10,6 +10,7 @@ from typing import Any
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
+from fedmeadow.common.data.patient_headings import names_a_person
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.renaming import new_names
 from fedmeadow.common.errors import ExperimentError, InputError
@@ -18,9 +19,9 @@ _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = (
     *_COLUMNS,
     *("task", "label-separator", "uncertain", "classes", "rename", "strict", "drop-duplicates"),
-    *("kind", "drop-columns", "category-columns", "missing", "decimal"),
+    *("kind", "drop-columns", "category-columns", "number-columns", "missing", "decimal"),
 )
-_ADDED_TO = ("drop_columns", "category_columns", "missing")
+_ADDED_TO = ("drop_columns", "category_columns", "number_columns", "missing")
 
 
 def check_reading_keys(keys: Iterable[str]) -> None:
@@ -60,7 +61,16 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     # Nor does the server sway the kind: it could have a manifest's other columns summarised, or a
     # table's remarks read as texts.
     kind = kind_of(source, Reading(Data().changed(**own), first_format))
-    theirs = asked if kind == "table" else Data()
+    theirs = _without_persons(asked) if kind == "table" else Data()
     lists = {key: [*getattr(theirs, key), *own.get(key, ())] for key in _ADDED_TO}
     columns = dict.fromkeys(COLUMN_KEYS, "")
     return asked.changed(**columns | own | lists | {"rename": rename, "kind": kind})
+
+
+def _without_persons(asked: Data) -> Data:
+    """Only the site can say that a column such as `name` holds no patients."""
+    lists = {
+        key: [heading for heading in getattr(asked, key) if not names_a_person(heading)]
+        for key in ("category_columns", "number_columns")
+    }
+    return asked.changed(**lists)

@@ -45,7 +45,8 @@ class Worker:
         else:
             secret = read_split_key(self.experiment, Path(setup.state_folder).parent)
             self.declared = bool(secret)
-            whole = without_sealed(build_federation(self.experiment, secret), self.experiment)
+            built = build_federation(self.experiment, secret, setup.as_0_3)
+            whole = without_sealed(built, self.experiment)
             self.federation = without_site(whole, self.experiment.partition.leave_out)
             self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from fedmeadow.client.journal import began_with_0_3
 from fedmeadow.client.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.client.worker import release_worker
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.data.federation import with_own_encoding
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.storage import check_writable
@@ -66,9 +68,15 @@ def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:
         time.sleep(_RETRY_SECONDS)
 
 
-def check_data(site: SiteSettings, say: Say) -> str:
-    info, federation = describe_site(site, Experiment())
-    federation = with_own_encoding(federation, site.adopt(Experiment()))
+def check_data(site: SiteSettings, say: Say, declared: object = None, run: str = "") -> str:
+    """Read all of the site's data, say what is doubtful, and return what was understood.
+
+    A table is held against the `declared` columns, and read as it is for the `run`, if any.
+    """
+    experiment = Experiment(data=validate(Data, {"columns": declared or []}, "data."))
+    info, federation = describe_site(site, experiment, run)
+    if not declared:
+        federation = with_own_encoding(federation, site.adopt(experiment))
     for note in (*federation.caveats, *federation.notes):
         say(note)
     return in_words(info, federation)
@@ -89,7 +97,9 @@ def _prepare(site: SiteSettings, say: Say) -> None:
             "Warning: without a certificate in its bundle, this site cannot check its peers' keys. "
             "Secure sums then hide its data only from a server that follows the protocol."
         )
-    say(check_data(site, say))
+    # A run of 0.3 may be resumed with columns that a new run would refuse, once it is asked for.
+    earlier = [folder.name for folder in site.state_folder.glob("*/") if began_with_0_3(folder)]
+    say(check_data(site, say, run=min(earlier, default="")))
 
 
 def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:

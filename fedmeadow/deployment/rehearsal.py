@@ -74,6 +74,7 @@ def _as_written(data: Data, pool: Pool) -> Data:
         if data.rename or pool.spec.kind != "images"
         else data.classes,
         category_columns=[column.name for column in pool.spec.columns if column.categories],
+        number_columns=[column.name for column in pool.spec.columns if not column.categories],
         drop_columns=[],
         strict=False,  # the doubts are settled, and small images may have become equal
         window=data.window if white == PLAIN.white else [0.0, float(white)],

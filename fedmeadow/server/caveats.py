@@ -8,6 +8,11 @@ from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.rounds.coverage import lost_classes
 
+EARLIER_ENCODING = (
+    "This run keeps the encoding with which FedMeadow 0.3 began it. That may name a category of "
+    "fewer than five patients, or a patient. Train anew before you share the model."
+)
+
 
 def never_trained(
     federation: FederationInfo,

@@ -74,12 +74,13 @@ def roll_call(
     members: Collection[str] = (),
     watch: Watch = lambda _: None,
     run: str = "",
+    as_0_3: bool = False,
 ) -> PackingGrid:
     """Every node is asked, so that all of them load their data before round 1.
 
     Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
     gives the experiment that the clients then run. `members` are the sites that might come.
-    `run` is its name at the sites, if it has one already.
+    `run` is its name at the sites, if it has one already. `as_0_3` is as in `RunSetup`.
     """
     grid, start = without_blocking(grid), uuid4().hex
     run = (
@@ -88,7 +89,7 @@ def roll_call(
         else run or f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
     )
     setup = asking = RunSetup(
-        start=start, experiment=experiment, state_folder=str(state_folder), run=run
+        start=start, experiment=experiment, state_folder=str(state_folder), run=run, as_0_3=as_0_3
     )
     if earlier:
         data = experiment.data.changed(image_size=earlier.image_size)

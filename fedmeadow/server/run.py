@@ -17,7 +17,7 @@ from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.auto import decide
-from fedmeadow.server.caveats import missed_rounds, never_trained
+from fedmeadow.server.caveats import EARLIER_ENCODING, missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, planned_rounds, stored_experiment
@@ -135,6 +135,7 @@ class _Run:
             raise InputError(f"The checkpoint {job.folder.checkpoint} is damaged.") from None
         if not earlier:  # real sites have keys of their own
             store_split_key(asked, job.folder.path, job.folder.checkpoint.parent)
+        self.as_0_3 = resumed is not None and resumed.encodes_as_0_3
         self.clients = roll_call(
             grid,
             asked,
@@ -147,6 +148,7 @@ class _Run:
             job.members,
             watch,
             run_in(job.folder.checkpoint.parent),
+            self.as_0_3,
         )
         self.roster, self.federation = self.clients.roster, self.clients.federation()
         asked = self.federation.experiment
@@ -206,6 +208,8 @@ class _Run:
             self.tell(text)
         for text in self.roster.caveats:
             self.caveat(text)
+        if self.as_0_3 and any(column.shares for column in self.roster.model.columns):
+            self.caveat(EARLIER_ENCODING)
         state, scored = self._train(state)
         if (best := self.selection.best) and best.round < state.round:
             state, scored = self.selection.chosen(state, self.parts), None
@@ -395,6 +399,7 @@ class _Run:
             ledger=self.ledger,
             log=self.log,
             best=best,
+            counts_patients=self.roster.model.kind == "table" and not self.as_0_3,
         ).save(self.folder.checkpoint)
 
     def restore(self) -> ServerState:

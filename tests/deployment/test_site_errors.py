@@ -3,10 +3,15 @@
 import json
 
 import pytest
+import tomli_w
+from deployments import SuperLink
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from helpers import QUICK, tiny_model, write_class_folders
+from machines import Network, wait_until
 from row_files import patients, write_csv
+from typer.testing import CliRunner
 
+from fedmeadow.cli.main import app as cli
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.client.settings import SiteSettings
@@ -161,3 +166,40 @@ def test_a_caveat_that_depends_on_the_experiment_is_in_the_sites_log(privacy, tm
     said = " ".join(site.log)
     assert "'age' are outside its range" in said
     assert "not in data.columns, and so not used: dose" in said
+
+
+@pytest.mark.parametrize("privacy", [{}, SECURE])
+def test_a_site_in_another_unit_refuses_and_only_its_log_names_the_column(privacy, tmp_path):
+    site = with_rows(tmp_path, [row | {"age": 12 * int(row["age"])} for row in patients()])
+    reason = site.tells_server(DECLARED | privacy)
+    assert site.keeps("'age' are outside its range", reason)
+    assert ("do not fit data.columns" in reason) == (not privacy)
+
+
+def test_check_tries_a_table_against_a_declaration(tmp_path):
+    command = ["check", "--data", str(write_csv(tmp_path / "rows.csv", patients())), "--set"]
+    fitting = CliRunner().invoke(cli, [*command, 'data.columns=[{name="age", range=[20, 90]}]'])
+    assert "Numbers: age." in fitting.stdout
+    other = CliRunner().invoke(cli, [*command, 'data.columns=[{name="age", range=[0, 1]}]'])
+    assert other.exit_code == 2
+    assert "'age' are outside its range" in other.stderr
+
+
+@pytest.mark.processes
+@pytest.mark.exhaustive
+def test_behind_a_superlink_caveats_and_causes_are_in_the_sites_own_log(tmp_path):
+    rows = patients()
+    write_csv(tmp_path / "sites" / "client-0" / "train.csv", rows)
+    months = [row | {"age": 12 * int(row["age"])} for row in rows]
+    write_csv(tmp_path / "sites" / "client-1" / "train.csv", months)
+    write_csv(tmp_path / "sites" / "client-2" / "train.csv", patients(seed=1))
+    narrow = {"columns": [{"name": "age", "range": [30, 70]}]}
+    experiment = {"data": narrow, "partition": {"clients": 3}}
+    (tmp_path / "experiment.toml").write_text(tomli_w.dumps(experiment))
+    with SuperLink(tmp_path, Network()) as deployment:
+        run = deployment.submit()
+        wait_until(lambda: run.status is not None, "the run")
+        assert "client-1 could not load the experiment: Its values do not fit" in run.output
+        assert "Check its unit" in deployment.services["client-1"].output
+        other = deployment.services["client-0"]
+        wait_until(lambda: "'age' are outside its range" in other.output, "the caveat", 60)

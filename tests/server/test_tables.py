@@ -217,10 +217,26 @@ def test_secure_sums_take_declared_columns(tmp_path):
         np.testing.assert_allclose(weights(tmp_path / "secure")[name], array, atol=1e-4)
 
 
-def test_a_declaration_that_does_not_fit_is_a_caveat(table, tmp_path):
-    declared = [{"name": "age", "range": [0, 1]}, {"name": "ward", "categories": ["icu"]}]
-    age, ward = run(table, tmp_path, {"data.columns": declared, "rounds": 1})["caveats"]
-    assert ("'age' are outside its range" in age, "'ward' are none of its" in ward) == (True, True)
+@pytest.mark.parametrize(
+    ("column", "fault"),
+    [
+        ({"name": "age", "range": [0, 1]}, "'age' are outside its range"),
+        ({"name": "ward", "categories": ["cardiac", "general"]}, "'ward' are none of its"),
+    ],
+)
+def test_a_declaration_that_would_misread_a_column_is_refused(column, fault, table, tmp_path):
+    changes = {"data.columns": [column], "rounds": 1}
+    with pytest.raises(InputError, match=fault):
+        run(table, tmp_path, changes)
+    [caveat] = run(table, tmp_path, changes | {"data.strict": False})["caveats"]
+    assert fault in caveat
+
+
+def test_one_site_in_another_unit_is_refused_by_name(tmp_path):
+    months = [row | {"age": 12 * int(row["age"])} if row["site"] == "west" else row for row in ROWS]
+    file = write_csv(tmp_path / "rows.csv", months)
+    with pytest.raises(InputError, match="At west: Many values of the column 'age'"):
+        run(file, tmp_path / "run", {"data.columns": DECLARED})
 
 
 def test_a_privacy_budget_takes_declared_columns_and_the_model_holds_nothing_else(table, tmp_path):

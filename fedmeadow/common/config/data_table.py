@@ -57,6 +57,7 @@ class Data(Table):
     text_column: str = ""
     drop_columns: list[str] = Field(default_factory=list)
     category_columns: list[str] = Field(default_factory=list)
+    number_columns: list[str] = Field(default_factory=list)
     missing: list[str] = Field(default_factory=list)
     decimal: Literal["auto", ".", ","] = "auto"
     columns: list[Declared] = Field(default_factory=list)
@@ -90,7 +91,7 @@ class Data(Table):
             raise ValueError("a list must name two columns or more, each once")
         return list(map(str, heading))
 
-    @field_validator("drop_columns", "category_columns", "missing", mode="before")
+    @field_validator("drop_columns", "category_columns", "number_columns", "missing", mode="before")
     @classmethod
     def _lists_names(cls, names: object) -> object:
         return _as_names(names)

@@ -7,13 +7,16 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.patient_headings import names_a_person
 from fedmeadow.common.data.pool import Pool
 from fedmeadow.common.data.rows.encoding import agree_on_encoding, declared_encoding
+from fedmeadow.common.data.rows.floor import Floor
 from fedmeadow.common.data.rows.likeness import unlike_declared, unlike_training
-from fedmeadow.common.data.rows.summary import FEWEST_ROWS, ColumnSummary
-from fedmeadow.common.errors import ExperimentError, InputError, suggest
+from fedmeadow.common.data.rows.summary import ColumnSummary
+from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError, suggest
 from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text_hub import describe_encoder
@@ -24,19 +27,38 @@ if TYPE_CHECKING:
 
 
 def summarise(
-    pool: Pool, rows: Array, experiment: Experiment, fewest: int = FEWEST_ROWS
-) -> list[list[ColumnSummary]]:
-    """What a client says of its training `rows`, for each source that it has rows of."""
+    pool: Pool,
+    clients: Mapping[str, Array],
+    experiment: Experiment,
+    fewest: int = FLOOR,
+    as_0_3: bool = False,
+) -> dict[str, list[list[ColumnSummary]]]:
+    """Return what each client says of its training rows, for each source that it has rows of."""
+    reports: dict[str, list[list[ColumnSummary]]] = {client: [] for client in clients}
     if pool.spec.kind != "table" or experiment.data.columns or experiment.privacy.hides_clients:
-        return []
-    return [
-        span.decoded.contents.summarise(
-            span.decoded.rows[own - span.start], max(fewest, FEWEST_ROWS)
-        )
-        for span in pool.spans
-        if not isinstance(span.decoded, Decoded)
-        and len(own := rows[(span.start <= rows) & (rows < span.stop)])
-    ]
+        return reports
+    for span in pool.spans:
+        stored = span.decoded
+        assert not isinstance(stored, Decoded)
+        groups = pool.groups[span.start : span.stop]
+        homes = pool.homes[span.start : span.stop]
+        # A simulated site judges its columns by its own rows, as the real one would.
+        blanks = {
+            home: stored.contents.blank_summaries(stored.rows[homes == home], groups[homes == home])
+            for home in np.unique(homes)
+        }
+        for client, rows in clients.items():
+            places = rows[(span.start <= rows) & (rows < span.stop)] - span.start
+            if not len(places):
+                continue
+            if as_0_3:
+                report = stored.contents.summarise_as_0_3(stored.rows[places])
+            else:
+                floor = Floor(groups[places], max(fewest, FLOOR))
+                blank = blanks[homes[places[0]]]
+                report = stored.contents.summarise(blank, stored.rows[places], floor)
+            reports[client].append(report)
+    return reports
 
 
 def agree_on_inputs(
@@ -68,7 +90,11 @@ def agree_on_inputs(
 def check_listed_columns(pool: Pool, data: Data) -> None:
     """A mistyped name would leave in a column that was meant to go."""
     headings = [h for own in _contents(pool) for h in own.values.table.headings]
-    listed = {"drop-columns": data.drop_columns, "category-columns": data.category_columns}
+    listed = {
+        "drop-columns": data.drop_columns,
+        "category-columns": data.category_columns,
+        "number-columns": data.number_columns,
+    }
     for key, names in listed.items() if pool.spec.kind != "images" else ():
         for name in (name for name in names if column_key(name) not in map(column_key, headings)):
             raise InputError(
@@ -90,6 +116,32 @@ def check_are_features(pool: Pool) -> None:
                 )
 
 
+def check_patients(pool: Pool, strict: bool) -> tuple[list[str], list[str]]:
+    """Return notes and caveats on the columns that name patients. If `strict`, refuse instead."""
+    notes: list[str] = []
+    caveats: list[str] = []
+    for span in pool.spans if pool.spec.kind == "table" else ():
+        assert not isinstance(span.decoded, Decoded)
+        columns = span.decoded.contents.patient_columns
+        caveats += columns.doubts()
+        notes += columns.notes(span.decoded.rows, pool.groups[span.start : span.stop])
+    if caveats and strict:
+        raise InputError(caveats[0])
+    return notes, caveats
+
+
+def check_names_no_patient(pool: Pool) -> None:
+    """Whoever names the model's columns could otherwise ask whether some patient is here."""
+    for contents in _contents(pool):
+        for column in pool.spec.columns:
+            if names_a_person(column.name) and contents.patient_columns.names_patients(column.name):
+                raise ExperimentError(
+                    f"The model is to read the column '{column.name}', which names patients. If "
+                    "it does not, whoever holds the table must list it in data.category-columns "
+                    "or data.number-columns."
+                )
+
+
 def check_inputs(pool: Pool) -> list[str]:
     """Encodes every row now, so that a fault shows before any training. Returns caveats."""
     for own in _contents(pool) if pool.spec.columns else ():
@@ -97,8 +149,11 @@ def check_inputs(pool: Pool) -> list[str]:
     return [caveat for own in _contents(pool) for caveat in own.values.caveats]
 
 
-def check_declared(pool: Pool, data: Data) -> tuple[list[str], list[str]]:
-    """Notes and caveats on how the rows differ from `data.columns`."""
+def check_declared(pool: Pool, data: Data, strict: bool) -> tuple[list[str], list[str]]:
+    """Return notes and caveats on how the rows differ from `data.columns`.
+
+    If `strict`, values that the model would misread are refused.
+    """
     if not (data.columns and pool.spec.columns):
         return [], []
     declared = {column_key(one.name) for one in data.columns}
@@ -106,7 +161,17 @@ def check_declared(pool: Pool, data: Data) -> tuple[list[str], list[str]]:
     unused = [heading for heading in headings if column_key(heading) not in declared]
     notes = [f"These columns are not in data.columns, and so not used: {some(unused, 20)}."]
     rows = pool.inputs(np.arange(len(pool.labels)))
-    return notes * bool(unused), list(unlike_declared(rows, data.columns))
+    caveats = []
+    for home in np.unique(pool.homes):
+        at_home = pool.homes == home
+        place = f"At {pool.sites[home]}: " if pool.sites else ""
+        for misfit in unlike_declared(rows[at_home], pool.groups[at_home], data.columns):
+            if strict and misfit.cure:
+                raise DeclarationError(
+                    f"{place}{misfit.fault} {misfit.cure} With data.strict = false the run goes on."
+                )
+            caveats.append(misfit.fault)
+    return notes if unused else [], list(dict.fromkeys(caveats))
 
 
 def unfamiliar(pool: Pool, rows: Array) -> list[str]:

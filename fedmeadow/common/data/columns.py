@@ -40,19 +40,19 @@ def usual_split(name: str) -> str:
 @lru_cache(maxsize=4096)
 def split_in(name: str) -> str:
     """The split that one of its words names, as in seg_train and TestLabels."""
-    found = set(map(usual_split, _words(name))) - {""}
+    found = set(map(usual_split, words_of(name))) - {""}
     return found.pop() if len(found) == 1 else ""
 
 
 def looks_like_id(heading: str, *nouns: str) -> bool:
     """Whether it ends like lesion_id and PatientNr, or in one of `nouns`."""
-    last = (_words(heading) or [""])[-1]
+    last = (words_of(heading) or [""])[-1]
     return last in (*nouns, "id", "uid", "no", "nr", "name", "code") or last.endswith(
         ("number", "nummer")
     )
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 

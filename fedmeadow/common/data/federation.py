@@ -14,6 +14,8 @@ from fedmeadow.common.data.agreed_inputs import (
     check_declared,
     check_inputs,
     check_listed_columns,
+    check_names_no_patient,
+    check_patients,
     summarise,
 )
 from fedmeadow.common.data.declared import load_declared_pool, load_simulated_pool
@@ -50,20 +52,24 @@ class Federation:
     caveats: list[str] = field(default_factory=list)
 
 
-def build_federation(experiment: Experiment, secret: int = 0) -> Federation:
-    """Split and deal the sources. With a `secret`, no example has a say in where others go."""
+def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = False) -> Federation:
+    """Split and deal the sources. With a `secret`, no example has a say in where others go.
+
+    With `as_0_3`, a table is encoded and let through as it was by that release, whose run it is.
+    """
     pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
     check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
     check_listed_columns(pool, experiment.data)
     if len(pool.spec.classes) < 2:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
+    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     rng = derive_rng(experiment.seed, "tail")
     train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
     named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment, secret)
-    notes = [*pool.notes, *copies, *_disclose(moved, named, experiment, secret)]
+    notes = [*pool.notes, *on_patients, *copies, *_disclose(moved, named, experiment, secret)]
     if secret and experiment.privacy.unit == "example":
         caveats += _groups_at_several_sites(pool, train)
     classes, held = pool.spec.classes, named.values()
@@ -75,17 +81,17 @@ def build_federation(experiment: Experiment, secret: int = 0) -> Federation:
         )
     if absent := sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist())):
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
-    summaries = {
-        name: summarise(pool, holding.train, experiment)
+    reporting = {
+        name: holding.train
         for name, holding in named.items()
-        if pool.spec.kind == "table"
-        and len(holding.train)
-        and name != experiment.partition.leave_out
+        if len(holding.train) and name != experiment.partition.leave_out
     }
+    summaries = summarise(pool, reporting, experiment, as_0_3=as_0_3)
     has_sites = experiment.partition.scheme in ("column", "domains")
     spec, said, warned = agree_on_inputs(pool.spec, experiment, summaries, has_sites)
-    federation = Federation(replace(pool, spec=spec), named, test, notes + said, warned + caveats)
-    return _encoded(federation, experiment)
+    caveats = [*doubts, *warned, *caveats]
+    federation = Federation(replace(pool, spec=spec), named, test, notes + said, caveats)
+    return _encoded(federation, experiment, as_0_3)
 
 
 def build_site(
@@ -94,19 +100,22 @@ def build_site(
     spec: ModelSpec | None,
     secret: int = 0,
     declared: bool = False,
+    as_0_3: bool = False,
 ) -> Federation:
     """One real site, which holds all of its source. With a `secret`, that draws its splits."""
     if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
         raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     load = load_declared_pool if declared else load_pool
     pool = load(experiment.changed(partition=Partition()), spec, whole=False)
+    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment, secret)
     if not spec and pool.spec.kind == "table" and experiment.data.columns:
         pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
-    federation = Federation(pool, {name: holding}, test, pool.notes + copies, caveats)
-    return _encoded(federation, experiment)
+    notes = [*pool.notes, *on_patients, *copies]
+    federation = Federation(pool, {name: holding}, test, notes, doubts + caveats)
+    return _encoded(federation, experiment, as_0_3)
 
 
 def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
@@ -114,9 +123,8 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     check_listed_columns(site.pool, experiment.data)
     if site.pool.spec.kind != "table":
         return site
-    reports = {
-        name: summarise(site.pool, own.train, experiment) for name, own in site.holdings.items()
-    }
+    training = {name: holding.train for name, holding in site.holdings.items()}
+    reports = summarise(site.pool, training, experiment)
     try:
         spec, notes, caveats = agree_on_inputs(site.pool.spec, experiment, reports, False)
     except InputError as error:  # too few rows here, which the other sites make up for
@@ -126,10 +134,14 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
 
 
-def _encoded(federation: Federation, experiment: Experiment) -> Federation:
-    """With what shows once a table's rows are read as the spec says."""
-    check_are_features(pool := federation.pool)
-    misread, (notes, unlike) = check_inputs(pool), check_declared(pool, experiment.data)
+def _encoded(federation: Federation, experiment: Experiment, as_0_3: bool = False) -> Federation:
+    """Add what shows once a table's rows are read as the spec says."""
+    pool = federation.pool
+    check_are_features(pool)
+    if not as_0_3:
+        check_names_no_patient(pool)
+    misread = check_inputs(pool)
+    notes, unlike = check_declared(pool, experiment.data, experiment.data.strict and not as_0_3)
     caveats = [*federation.caveats, *misread, *unlike]
     return replace(federation, notes=federation.notes + notes, caveats=caveats)
 

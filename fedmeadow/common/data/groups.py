@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 
 from fedmeadow.common.data.columns import heading_key, looks_like_id
-from fedmeadow.common.data.spelling import class_key, note_missing, number_key, spellings
+from fedmeadow.common.data.spelling import class_key, note_missing, number_key
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.text import some
 
 WHAT_GROUPS_ARE = (
     "A column 'group' names patients or the like, which are never split between training and "
@@ -57,7 +56,10 @@ def judge_column(
 def number_groups(
     origin: str, groups: Sequence[str], sites: Sequence[str], train_count: int
 ) -> tuple[list[int], list[str]]:
-    """Each example's group, as the row of its first example; and notes."""
+    """Each example's group, as the row of its first example; and notes.
+
+    A group may be a patient's name, and notes reach the report, so they quote none.
+    """
     numbers, firsts = [], dict[str, int]()
     written: dict[tuple[str, str], dict[str, None]] = {}  # a site's spellings of one number
     trained: dict[str, dict[str, str]] = {}  # where each group is trained on, and under which name
@@ -80,13 +82,15 @@ def number_groups(
     notes = note_missing(origin, "group", groups)
     if doubtful:
         notes.append(
-            f"The groups {some(doubtful)} are tested at one site and trained on at another. If "
-            "they are the same there, the scores are too high."
+            f"Of the groups in {origin}, {len(doubtful):,} are tested at one site and trained on "
+            "at another. If they are the same there, the scores are too high."
         )
-    if joined := [
-        n for own in written.values() if len(own) > 1 for n in spellings(own, number_key)
-    ]:
-        notes.append(f"In {origin}, these are read as one group: {some(joined, separator='; ')}.")
+    joined = sum(len(spellings) > 1 for spellings in written.values())
+    if joined:
+        notes.append(
+            f"Of the groups in {origin}, {joined:,} are written in several ways, as 7 and 007 "
+            "would be. Each is read as one group."
+        )
     if len(firsts) < min(_FEW, len(groups)):
-        notes.append(f"The only groups in {origin} are {some(firsts, _FEW)}. {WHAT_GROUPS_ARE}")
+        notes.append(f"{origin} has only {len(firsts)} groups. {WHAT_GROUPS_ARE}")
     return numbers, notes

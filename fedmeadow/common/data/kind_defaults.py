@@ -27,7 +27,13 @@ _ONLY_FOR = {
         *("data.image-size", "data.augment", "data.resize", "data.window"),
         *("model.mean", "model.std"),
     ),
-    "table": ("data.category-columns", "data.columns", "data.missing", "data.decimal"),
+    "table": (
+        "data.category-columns",
+        "data.number-columns",
+        "data.columns",
+        "data.missing",
+        "data.decimal",
+    ),
     "text": ("model.max-tokens", "model.lora-rank"),
 }
 

@@ -65,6 +65,7 @@ class RunSetup(BaseModel, frozen=True):
     # For real sites: the folder of this run's state, and the model that they have agreed on.
     run: Name = "unnamed"
     model: ModelSpec | None = None
+    as_0_3: bool = False  # whether it resumes a table's run of that release, with its encoding
 
 
 class Roster(BaseModel, frozen=True):

@@ -48,6 +48,7 @@ class Register:
         self._question = ConfigRecord({SETUP: setup.model_dump_json()})
         self._ttl = setup.experiment.faults.site_deadline
         self._hidden = setup.experiment.privacy.hides_clients
+        self._keeps_columns = setup.as_0_3
         self.image_size = setup.experiment.data.image_size
         self.infos = dict(infos)  # the run's sites, present or not
         self.nodes: dict[str, int] = {}  # those that are present
@@ -148,6 +149,9 @@ class Register:
         except (KeyError, ValidationError):
             self._refuse(node, f"{self._vouched[node] or 'a node'} did not describe a site")
             return
+        if self._keeps_columns and info.name in self.infos:
+            # A site no longer sends the report from which this run's encoding was made.
+            info = info.model_copy(update={"columns": self.infos[info.name].columns})
         if objection := self._objection(info, self._vouched[node]):
             self._refuse(node, objection)
             content = RecordDict({REFUSAL: ConfigRecord({REFUSAL: objection})})

@@ -11,8 +11,9 @@ from fedmeadow.common.config.formats import upgraded_settings
 from fedmeadow.common.storage import Format
 from fedmeadow.server.store.ledger import Ledger
 
-_FORMAT = Format("checkpoint", 3)
-_PLAIN_FORMAT = Format("checkpoint", 2)  # without a best round
+_FORMAT = Format("checkpoint", 4)
+_BEST_FORMAT = Format("checkpoint", 3)  # without a table's mark
+_PLAIN_FORMAT = Format("checkpoint", 2)  # without a best round either
 
 
 class _Header(BaseModel):
@@ -29,6 +30,7 @@ class _Header(BaseModel):
     ledger: Ledger | None = None
     log: list[int] | None = None
     best: tuple[int, float] | None = None
+    counts_patients: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,27 @@ class Checkpoint:
     ledger: Ledger | None = None
     log: list[int] | None = None  # the checksum of each round's line of metrics
     best: Best | None = None
+    # Marks a table whose encoding was made with a floor on patients. That of 0.3 was on rows.
+    counts_patients: bool = False
 
     def save(self, path: Path) -> None:
         arrays = nest("model/", self.model) | nest("methods/", self.methods)
         details = {k: v for k, v in vars(self).items() if k not in ("model", "methods", "best")}
-        header = _Header(**details, order=list(self.model)).model_dump(exclude={"best"})
+        header = _Header(**details, order=list(self.model)).model_dump(
+            exclude={"best", "counts_patients"}
+        )
         if best := self.best:
             arrays |= nest("best/model/", best.model) | nest("best/methods/", best.methods)
             header["best"] = [best.round, best.score]
-        (_FORMAT if best else _PLAIN_FORMAT).write(path, arrays, header)
+        if self.counts_patients:
+            _FORMAT.write(path, arrays, header | {"counts_patients": True})
+        else:
+            (_BEST_FORMAT if best else _PLAIN_FORMAT).write(path, arrays, header)
+
+    @property
+    def encodes_as_0_3(self) -> bool:
+        """Whether it is of a table, and must go on with the encoding of that release."""
+        return self.settings.get("data.kind") == "table" and not self.counts_patients
 
     @classmethod
     def load(cls, path: Path) -> Self:

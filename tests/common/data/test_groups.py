@@ -37,7 +37,7 @@ def test_a_patient_in_two_spellings_is_kept_whole(tmp_path, kind):
     patients = [form.format(n) for form in ("{}", "{:03}") for n in range(20)]
     federation = load(write_source(tmp_path, kind, [0, 1] * 20, group=patients))
     assert federation.pool.groups.tolist() == [*range(20)] * 2
-    assert "one group: '0' and '000'; '001' and '1'" in federation.notes[0]
+    assert "20 are written in several ways" in federation.notes[0]
 
 
 def test_two_sites_may_each_have_a_patient_seven(tmp_path):
@@ -55,7 +55,7 @@ def test_groups_that_are_the_classes_are_refused(tmp_path, kind):
 
 def test_a_few_large_groups_are_said(tmp_path):
     source = write_source(tmp_path, "manifest", "aabb" * 5, group=["case", "control"] * 10)
-    assert "are case, control. A column 'group' names patients" in notes_of(source)
+    assert "has only 2 groups. A column 'group' names patients" in notes_of(source)
 
 
 @pytest.mark.parametrize("path", ["img/../img/1.png", "linked/1.png"])

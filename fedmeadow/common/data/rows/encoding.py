@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.data.rows.likeness import Holders, differences
-from fedmeadow.common.data.rows.summary import FEWEST_ROWS, ColumnSummary
+from fedmeadow.common.data.rows.summary import ONE_EACH, ColumnSummary
 from fedmeadow.common.data.spelling import misspellings
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import (
@@ -22,11 +23,17 @@ from fedmeadow.common.text import some
 _DROP = "list it in data.drop-columns"
 _UNUSABLE = {
     "identifiers": "they identify rows",
+    "patients": "they name patients, unless data.category-columns or data.number-columns "
+    "lists them",
     "dates": "they hold dates, which you can turn into ages or spans of days",
     "prose": "they hold free text, on which data.text-column trains instead",
     "many categories": f"they have over {MOST_CATEGORIES:,} categories, or one for every other row",
 }
-_TOO_RARE = f"no client has {FEWEST_ROWS} rows with a value, or with one of their categories"
+_TOO_RARE = (
+    f"no client has {FLOOR} patients with a value, or with one of their categories, and "
+    "data.columns does not declare them"
+)
+_RARE_ROWS = FLOOR / 2  # are taken to be behind a client's rare values
 _CONSTANT = "they never vary"
 _REMARKS = {
     "gives the label away": "alone tells the label of nearly every training row. If it is not "
@@ -74,13 +81,15 @@ def agree_on_encoding(
     for key, holders in sorted(by_key.items()):
         name, held = next(iter(holders.values())).name, {s.holds for s in holders.values()}
         _check_one_type(name, holders)
+        if _names_patients(holders):
+            held.add("patients")
         if unusable := sorted(held & _UNUSABLE.keys()):
             left_out.setdefault(_UNUSABLE[unusable[0]], []).append(name)
             continue
         if lacking := sorted(summaries.keys() - holders.keys()):
             others = [other for other, own in by_key.items() if lacking[0] in own]
             encoding.caveats.append(_lacked(name, lacking, misspellings(key, others), strict))
-        flagged = bool(lacking) or any(summary.missing for summary in holders.values())
+        flagged = bool(lacking) or any(map(_has_gaps, holders.values()))
         column = (_of_categories if "categories" in held else _of_numbers)(name, holders, flagged)
         if isinstance(column, str):
             left_out.setdefault(column, []).append(name)
@@ -90,13 +99,25 @@ def agree_on_encoding(
         encoding.caveats += differences(name, holders) if has_sites else []
     for reason, names in left_out.items():
         said = f"These columns are left out, since {reason}: {some(names, 20)}."
-        harmless = reason in (_CONSTANT, _UNUSABLE["identifiers"])
+        harmless = reason in (_CONSTANT, _UNUSABLE["identifiers"], _UNUSABLE["patients"])
         (encoding.notes if harmless else encoding.caveats).append(said)
     if not columns:
         why = " ".join([*encoding.notes, *encoding.caveats]) or "The table has no features."
         raise InputError(f"No column is left to train on. {why}")
     encoding.columns = _checked(columns)
     return encoding
+
+
+def _names_patients(holders: Holders) -> bool:
+    """At a small site, even an age may tell the patients apart, so most rows must say so."""
+    rows = {True: 0, False: 0}
+    for summary in holders.values():
+        rows[ONE_EACH in summary.remarks] += summary.known + summary.missing
+    return rows[True] > rows[False]
+
+
+def _has_gaps(summary: ColumnSummary) -> bool:
+    return bool(summary.missing) or summary.has_rare_gaps
 
 
 def _checked(columns: list[Column]) -> tuple[Column, ...]:
@@ -143,38 +164,63 @@ def _remarks(name: str, holders: Holders) -> list[str]:
 
 
 def _of_numbers(name: str, holders: Holders, flagged: bool) -> Column | str:
-    """Or why it is left out."""
-    reported = [(own.known, *own.sums) for own in holders.values() if own.sums]
+    """Return the column, or why it is left out."""
+    summaries = list(holders.values())
+    yes_no = all(summary.holds in ("yes-no", "nothing") for summary in summaries)
+    withholding = sum(summary.has_rare_values for summary in summaries)
+    unit = max(summary.unit for summary in summaries)
+    reported = [_with_rare_answers(summary) for summary in summaries if summary.sums]
     if not reported:
-        return _TOO_RARE if any(own.known for own in holders.values()) else _CONSTANT
+        if yes_no and withholding:
+            return Column(name=name, mean=0.5, scale=0.5, flagged=flagged, yes_no=True)
+        if unit:
+            return Column(name=name, scale=unit, flagged=flagged)
+        return _CONSTANT if all(summary.holds == "nothing" for summary in summaries) else _TOO_RARE
     count, total, squares = map(math.fsum, zip(*reported, strict=True))
     mean = total / count
     variance = squares / count - mean**2
-    varies = variance > max(1e-14 * mean**2, 1e-60)  # beyond rounding
-    if not (varies or flagged):
+    if variance > max(1e-14 * mean**2, 1e-60):  # beyond rounding
+        scale = math.sqrt(variance)
+    elif withholding:  # it varies only in what the clients have withheld
+        share = min(withholding * _RARE_ROWS / count, 0.5)
+        scale = (unit or 1.0) * math.sqrt(share * (1 - share))
+    elif flagged:
+        scale = max(abs(mean), 1.0)
+    else:
         return _CONSTANT
-    return Column(
-        name=name,
-        mean=mean,
-        scale=math.sqrt(variance) if varies else max(abs(mean), 1.0),
-        flagged=flagged,
-        yes_no=all(own.holds in ("yes-no", "nothing") for own in holders.values()),
-    )
+    return Column(name=name, mean=mean, scale=scale, flagged=flagged, yes_no=yes_no)
+
+
+def _with_rare_answers(summary: ColumnSummary) -> tuple[float, float, float]:
+    """Return its count and its sums, with a guess at the yeses or noes that it has withheld."""
+    assert summary.sums is not None
+    total, squares = summary.sums
+    if summary.holds == "yes-no" and summary.has_rare_values:
+        total += -_RARE_ROWS if total else _RARE_ROWS
+        squares = total
+    return summary.known, total, squares
 
 
 def _of_categories(name: str, holders: Holders, flagged: bool) -> Column | str:
-    counts, shown = Counter[str](), {"0": "no", "1": "yes"}
-    for own in reversed(list(holders.values())):
-        for category, count in own.categories.items():
+    """Return the column, or why it is left out."""
+    counts = Counter[str]()
+    shown = {"0": "no", "1": "yes"}
+    for summary in reversed(list(holders.values())):
+        for category, count in summary.categories.items():
             counts[category_key(category)] += count
             shown[category_key(category)] = category
-        if own.holds == "yes-no" and own.sums:  # this site has seen no third answer
-            answers = {"1": round(own.sums[0]), "0": own.known - round(own.sums[0])}
-            counts.update({key: n for key, n in answers.items() if n >= FEWEST_ROWS})
-    rows = sum(own.known + own.missing for own in holders.values())
-    if not counts or counts.total() == max(counts.values()) == rows:
-        return _CONSTANT if counts else _TOO_RARE
-    if len(keys := sorted(counts)) > MOST_CATEGORIES:
+        if summary.holds == "yes-no" and summary.sums:  # this site has seen no third answer
+            answers = {"1": round(summary.sums[0]), "0": summary.known - round(summary.sums[0])}
+            counts.update({key: n for key, n in answers.items() if n >= FLOOR})
+    if not counts:
+        return _TOO_RARE
+    rare_rows = sum(_RARE_ROWS for summary in holders.values() if summary.has_rare_values)
+    rows = rare_rows + sum(summary.known + summary.missing for summary in holders.values())
+    has_rare_gaps = any(summary.has_rare_gaps for summary in holders.values())
+    if max(counts.values()) == rows and not has_rare_gaps:
+        return _CONSTANT
+    keys = sorted(counts)
+    if len(keys) > MOST_CATEGORIES:
         return _UNUSABLE["many categories"]
     return Column(
         name=name,

@@ -9,8 +9,10 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Declared
+from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.inputs.columns import Column, category_key
+from fedmeadow.common.inputs.table import FURTHEST
 from fedmeadow.common.text import some
 
 Holders = Mapping[str, ColumnSummary]  # of one column, by client
@@ -106,15 +108,39 @@ def unlike_training(origin: str, rows: Array, columns: Sequence[Column]) -> Iter
             own, usual = _Scale(known.mean(), known.std()), _Scale(column.mean, column.scale)
             enough = len(known) >= _ENOUGH and not column.yes_no
             far = abs(np.median(known) - usual.mean) > (4 * usual.deviation + column.yes_no)
-            if far or (enough and own.is_far_from(usual)):
+            # Where training saw only rare departures from one value, its scale was a guess.
+            is_guessed = np.median(known) == np.float32(usual.mean)
+            if far or (enough and not is_guessed and own.is_far_from(usual)):
                 yield f"{about} is {own}, and in training it was {usual}. Check its unit."
 
 
-def unlike_declared(rows: Array, columns: Sequence[Declared]) -> Iterator[str]:
-    """Warnings on encoded `rows`. They give no figure, since such a run is a private one."""
+@dataclass(frozen=True)
+class Misfit:
+    """A column whose values are unlike its declaration. It gives no figure: the run is private."""
+
+    fault: str
+    cure: str  # empty if the model still reads the values rightly
+
+
+def unlike_declared(rows: Array, groups: Array, columns: Sequence[Declared]) -> Iterator[Misfit]:
+    """Hold one site's encoded `rows` against `data.columns`."""
     for column, cells in zip(columns, rows.T, strict=True):
-        low, high = np.array(column.range or (0, len(column.categories)), np.float32)
         known = cells[~np.isnan(cells)]
-        if ((known < low) | (known > high)).sum() > _STRAYS * len(known):
-            what = "outside its range" if column.range else "none of its categories"
-            yield f"Many values of the column '{column.name}' are {what} in data.columns."
+        patients = groups[~np.isnan(cells)]
+        low, high = np.array(column.range or (0, len(column.categories)), np.float32)
+        outside = (known < low) | (known > high)
+        if outside.sum() <= _STRAYS * len(known):
+            continue
+        if column.range:
+            what = "outside its range"
+            cure = "Check its unit, widen the range, or list a code for unknown in data.missing."
+            clipped = np.abs(known - (low + high) / 2) > FURTHEST * (high - low) / 4
+            misread = outside if outside.mean() > 0.5 else clipped
+        else:
+            what = "none of its categories"
+            cure = "Write them as they are declared, declare them, or list them in data.missing."
+            misread = outside
+        # A refusal is the server's to see, so a few patients are no ground for it.
+        is_wrong = misread.mean() > _STRAYS and len(np.unique(patients[misread])) >= FLOOR
+        fault = f"Many values of the column '{column.name}' are {what} in data.columns."
+        yield Misfit(fault, cure if is_wrong else "")

@@ -32,11 +32,13 @@ class Nature:
 def nature_of(values: Values, heading: str, rows: Array, labels: Array) -> Nature:
     """`labels` are those of the training `rows`."""
     cells = values.cells(heading)
-    holds = _holds(cells, column_key(heading) in map(column_key, values.data.category_columns))
+    listed = column_key(heading) in map(column_key, values.data.category_columns)
+    measures = column_key(heading) in map(column_key, values.data.number_columns)
+    holds = _holds(cells, listed, measures)
     remarks: list[Remark] = []
     if holds == "numbers":
         numbers = values.numbers(heading)
-        if _counts_rows(cells, numbers):
+        if not measures and _counts_rows(cells, numbers):
             return Nature("identifiers")
         remarks += _of_numbers(cells, numbers)
     if holds in ("numbers", "yes-no", "categories"):
@@ -66,12 +68,14 @@ def is_identifier(cells: Cells) -> bool:
     return bool((named or unnamed) and varied and not cells.matches(r"^-?\d*[.,]\d*[1-9]$").any())
 
 
-def _holds(cells: Cells, listed: bool) -> Holds:
+def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
     if not cells.known.any():
         return "nothing"
     if not listed:
         if cells.is_yes_no:
             return "yes-no"
+        if measures:
+            return "numbers"
         if is_identifier(cells):
             return "identifiers"
         if _are_numbers(cells) and not _are_codes(cells):

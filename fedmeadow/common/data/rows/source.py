@@ -73,7 +73,7 @@ class RowSource:
     @cached_property
     def _contents(self) -> Contents:
         labels = self._source.train.labels
-        return Contents(self._values, self._roles.labels, self._splits[0], labels)
+        return Contents(self._values, self._roles, self._splits[0], labels)
 
     @cached_property
     def _splits(self) -> list[Array]:

@@ -11,9 +11,13 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.rows.cells import Values
+from fedmeadow.common.data.rows.earlier_report import as_0_3_reported
+from fedmeadow.common.data.rows.floor import Floor
 from fedmeadow.common.data.rows.frame import distinct
 from fedmeadow.common.data.rows.nature import Nature, nature_of
-from fedmeadow.common.data.rows.summary import LONGEST_NAME, ColumnSummary
+from fedmeadow.common.data.rows.patient_columns import PatientColumns
+from fedmeadow.common.data.rows.roles import Roles
+from fedmeadow.common.data.rows.summary import LONGEST_NAME, ONE_EACH, ColumnSummary
 from fedmeadow.common.data.spelling import tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import Column, category_key, column_key
@@ -60,8 +64,11 @@ def _encode_column(values: Values, column: Column) -> Array | float:
 class Contents:
     """All the rows of one source. `labels` are those of its training `rows`."""
 
-    def __init__(self, values: Values, label_headings: list[str], rows: Array, labels: Array):
-        self.values, self._label_headings, self._training = values, label_headings, (rows, labels)
+    def __init__(self, values: Values, roles: Roles, rows: Array, labels: Array):
+        self.values = values
+        self.patient_columns = PatientColumns(values, roles)
+        self._label_headings = roles.labels
+        self._training = (rows, labels)
         self._encoded: tuple[tuple[Column, ...], Array] | None = None
 
     def encoded(self, spec: ModelSpec) -> Array:
@@ -69,8 +76,46 @@ class Contents:
             self._encoded = spec.columns, encode(self.values, spec)
         return self._encoded[1]
 
-    def summarise(self, rows: Array, fewest: int) -> list[ColumnSummary]:
-        return [self._summary(name, own, rows, fewest) for name, own in self._natures.items()]
+    def blank_summaries(self, rows: Array, groups: Array) -> list[ColumnSummary]:
+        """Say what each column holds, with no figure yet. `rows` are all of one site's."""
+        blanks = []
+        for heading, nature in self._natures.items():
+            blank = _blank(heading, nature)
+            is_text = nature.holds == "categories"
+            if nature.holds != "identifiers" and self.patient_columns.names_patients(heading):
+                blank = ColumnSummary(name=blank.name, holds="patients")
+            elif nature.holds in (
+                "numbers",
+                "categories",
+            ) and self.patient_columns.tells_patients_apart(heading, rows, groups, is_text):
+                blank = blank.model_copy(update={"remarks": (*blank.remarks, ONE_EACH)})
+            blanks.append(blank)
+        return blanks
+
+    def summarise(
+        self, blanks: Sequence[ColumnSummary], rows: Array, floor: Floor
+    ) -> list[ColumnSummary]:
+        """Return a client's report on its training `rows`."""
+        columns = []
+        for heading, blank in zip(self._natures, blanks, strict=True):
+            if blank.holds in ("numbers", "yes-no"):
+                shown = floor.of_numbers(self.values.numbers(heading)[rows])
+            elif blank.holds == "categories":
+                names, places = self.values.cells(heading).categories
+                shown = floor.of_categories(
+                    names, places[rows], named=ONE_EACH not in blank.remarks
+                )
+            else:
+                shown = floor.of_nothing()
+            columns.append((blank, shown))
+        return floor.report(columns)
+
+    def summarise_as_0_3(self, rows: Array) -> list[ColumnSummary]:
+        """Return the report from which a simulation of that release made its encoding."""
+        return [
+            as_0_3_reported(_blank(heading, nature), self.values, heading, rows)
+            for heading, nature in self._natures.items()
+        ]
 
     @cached_property
     def hashes(self) -> Array:
@@ -98,27 +143,10 @@ class Contents:
         values = self.values
         return {name: nature_of(values, name, *self._training) for name in values.headings}
 
-    def _summary(self, name: str, nature: Nature, rows: Array, fewest: int) -> ColumnSummary:
-        known, sums, categories = 0, None, {}
-        if nature.holds in ("numbers", "yes-no"):
-            numbers = self.values.numbers(name)[rows]
-            if (known := len(numbers := numbers[~np.isnan(numbers)])) >= fewest:
-                sums = math.fsum(numbers), math.fsum(np.square(numbers))
-        elif nature.holds == "categories":
-            names, places = self.values.cells(name).categories
-            counts = np.bincount(places[rows] + 1, minlength=1)[1:]
-            common = np.flatnonzero(counts >= fewest)
-            known = int(counts.sum())
-            categories = {names[place][:LONGEST_NAME]: int(counts[place]) for place in common}
-        return ColumnSummary(
-            name=tidy_name(name)[:LONGEST_NAME],
-            holds=nature.holds,
-            remarks=nature.remarks,
-            known=known,
-            missing=len(rows) - known,
-            sums=sums,
-            categories=categories,
-        )
+
+def _blank(heading: str, nature: Nature) -> ColumnSummary:
+    name = tidy_name(heading)[:LONGEST_NAME]
+    return ColumnSummary(name=name, holds=nature.holds, remarks=nature.remarks)
 
 
 class StoredRows:

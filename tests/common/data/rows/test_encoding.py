@@ -13,6 +13,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.kinds import inputs_of
 
 ROWS = patients()
+WARDS = ["surgery", "cardiac", "general"]
 
 
 def with_column(heading, cell):
@@ -49,12 +50,12 @@ def test_nothing_is_sent_of_very_few_rows(tmp_path):
     rows = with_column("ward", lambda n, row: "leprosy" if n < 12 else row["ward"])
     rows = [row | {"weight": 70 + n if n < 12 else ""} for n, row in enumerate(rows)]
     found = federation(write_csv(tmp_path / "rows.csv", rows))
-    [summaries] = summarise(found.pool, np.arange(0, len(rows), 3), Experiment())
+    [summaries] = summarise(found.pool, {"east": np.arange(0, len(rows), 3)}, Experiment())["east"]
     assert "leprosy" not in repr(summaries)
-    assert (summaries[-1].name, summaries[-1].known, summaries[-1].sums) == ("weight", 4, None)
+    assert (summaries[-1].name, summaries[-1].known, summaries[-1].sums) == ("weight", 0, None)
     assert found.pool.inputs(np.array([0]))[0, 3] == -1
     assert "weight" not in names(found)
-    assert "no client has 5 rows" in found.caveats[0]
+    assert "no client has 5 patients" in found.caveats[0]
 
 
 def test_impossible_sums_are_refused():
@@ -157,6 +158,6 @@ def test_under_privacy_the_columns_must_be_declared(privacy, tmp_path):
     file = write_csv(tmp_path / "rows.csv", ROWS)
     with pytest.raises(InputError, match=r"range or categories in data\.columns"):
         federation(file, privacy)
-    declared = [{"name": "age", "range": [20, 100]}, {"name": "ward", "categories": ["surgery"]}]
+    declared = [{"name": "age", "range": [20, 100]}, {"name": "ward", "categories": WARDS}]
     age, ward = federation(file, privacy | {"data.columns": declared}).pool.spec.columns
-    assert (age.mean, age.scale, ward.categories, ward.shares) == (60, 20, ("surgery",), ())
+    assert (age.mean, age.scale, ward.categories, ward.shares) == (60, 20, tuple(WARDS), ())

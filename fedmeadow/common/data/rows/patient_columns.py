@@ -1,0 +1,188 @@
+"""The columns of a table that name its patients, and so are never features."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.patient_headings import Naming, naming_of
+from fedmeadow.common.data.reading import NONE
+from fedmeadow.common.data.rows.cells import Cells, Values
+from fedmeadow.common.data.rows.frame import distinct
+from fedmeadow.common.data.rows.roles import Roles
+from fedmeadow.common.inputs.columns import column_key
+from fedmeadow.common.text import some
+
+_ENOUGH = 20  # patients, among whom two would share an age or a weight
+_ENOUGH_IN_ORDER = 8  # patients, whose measurements would not be in the order of the rows
+_LONG_NUMBER = 1e6
+_FEWEST_VALUES = 3
+_OFTEN = 1.5  # rows for each value; namesakes are rarer
+_KEEP = "list it in data.category-columns or data.number-columns"
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """Columns that together name a patient, such as a first name and a surname."""
+
+    headings: list[str]
+    known: Array  # the rows that have any of them
+    codes: Array  # of those rows, equal for the same patient
+
+    @property
+    def count(self) -> int:
+        return len(np.unique(self.codes))
+
+    @property
+    def repeats(self) -> bool:
+        return self.count < len(self.codes)
+
+    @property
+    def repeats_often(self) -> bool:
+        return _OFTEN * self.count <= len(self.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class PatientColumns:
+    values: Values
+    roles: Roles
+
+    def names_patients(self, heading: str) -> bool:
+        """Say whether this column's heading is reason enough to leave it out."""
+        identities = (*self._identities, *self._unsettled)
+        named = (other for identity in identities for other in identity.headings)
+        return column_key(heading) in map(column_key, named)
+
+    def doubts(self) -> list[str]:
+        """Name what looks like a repeated patient in a table without groups.
+
+        Leaving such a column out would not do: its patients would be on both sides of the split,
+        and each of their rows would count towards the floor.
+        """
+        if self._has_groups:
+            return []
+        doubts = []
+        for identity in self._identities:
+            if identity.repeats_often or (identity.repeats and not self._names_each_row):
+                cure = 'If each row is another patient, set data.group-column = "none".'
+                doubts.append(self._doubt(identity, "names patients", cure))
+        for identity in self._unsettled:
+            doubts.append(self._doubt(identity, "may name patients", "Or drop it."))
+        return doubts
+
+    def notes(self, rows: Array, groups: Array) -> list[str]:
+        """Say if the groups of these rows are smaller than their patients."""
+        if "group" not in self.roles.named or naming_of(self.roles.named["group"]):
+            return []
+        group_of = np.full(len(self.values.table), -1)
+        group_of[rows] = groups
+        notes = []
+        for identity in self._identities:
+            held = group_of[identity.known]
+            if _count_pairs(identity.codes[held >= 0], held[held >= 0]) > identity.count:
+                notes.append(
+                    f"In {self.values.table.name}, several groups share a value of "
+                    f"'{some(identity.headings)}'. If they are one patient's, the scores are too "
+                    "high: name the patients' column with data.group-column."
+                )
+        return notes
+
+    def tells_patients_apart(self, heading: str, rows: Array, groups: Array, is_text: bool) -> bool:
+        """Say whether each of a site's patients has a value of their own in this column."""
+        if self._is_listed(heading):
+            return False
+        if is_text:
+            cells = self.values.cells(heading).categories[1][rows]
+            known = cells >= 0
+        else:
+            cells = self.values.numbers(heading)[rows]
+            known = ~np.isnan(cells)
+        cells = cells[known]
+        groups = groups[known]
+        patients = len(np.unique(groups))
+        if patients == len(groups):
+            return False
+        kinds = len(np.unique(cells))
+        pairs = _count_pairs(cells, groups)
+        if is_text:  # some patients are namesakes, and some names are misspelt
+            return patients >= _ENOUGH and kinds > 0.75 * patients and pairs < 1.25 * patients
+        if not kinds == pairs == patients or (cells % 1).any():
+            return False
+        firsts = cells[np.sort(np.unique(groups, return_index=True)[1])]
+        measures_nothing = (np.diff(firsts) > 0).all() or firsts.min() >= _LONG_NUMBER
+        return patients >= (_ENOUGH_IN_ORDER if measures_nothing else _ENOUGH)
+
+    @property
+    def _has_groups(self) -> bool:
+        return "group" in self.roles.named or self.values.data.group_column == NONE
+
+    @property
+    def _names_each_row(self) -> bool:
+        rows = len(self.values.table)
+        return any(identity.count == rows for identity in self._identities)
+
+    @cached_property
+    def _identities(self) -> list[_Identity]:
+        """Dropped columns count too, since dropping one does not keep its patients together."""
+        taken = set(map(column_key, (*self.roles.labels, *self.roles.named.values())))
+        headings = [h for h in self.values.table.headings if column_key(h) not in taken]
+        namings = {heading: self._naming(heading) for heading in headings}
+        names = [heading for heading, naming in namings.items() if naming == "name"]
+        sets = [[heading] for heading, naming in namings.items() if naming in ("number", "word")]
+        if names:
+            sets.append(names)
+        return [self._identity(headings) for headings in sets]
+
+    @cached_property
+    def _unsettled(self) -> list[_Identity]:
+        """Such as drug_name. Once the patients are known, the floor protects them anyway."""
+        if self._has_groups or self._names_each_row:
+            return []
+        declared = {column_key(column.name) for column in self.values.data.columns}
+        identities = [
+            self._identity([heading])
+            for heading in self.values.headings
+            if self._naming(heading) == "perhaps" and column_key(heading) not in declared
+        ]
+        return [identity for identity in identities if identity.repeats_often]
+
+    def _naming(self, heading: str) -> Naming:
+        naming = naming_of(heading)
+        if not naming or self._is_listed(heading):
+            return ""
+        cells = self._cells(heading)
+        fewest = 1 if naming in ("name", "number") else _FEWEST_VALUES
+        has_words = cells.yes_or_no.any()
+        if (~cells.missing).sum() < fewest or (cells.is_yes_no and has_words):
+            return ""
+        return naming
+
+    def _identity(self, headings: list[str]) -> _Identity:
+        places = np.stack([self._cells(heading).categories[1] for heading in headings], axis=1)
+        known = np.flatnonzero((places >= 0).any(axis=1))
+        codes = np.unique(places[known], axis=0, return_inverse=True)[1].ravel()
+        return _Identity(headings, known, codes)
+
+    def _cells(self, heading: str) -> Cells:
+        """A column that is dropped may be lacking in some of the files."""
+        column = self.values.table.column(heading, everywhere=False)
+        return Cells(heading, *distinct(column), self.values.data)
+
+    def _is_listed(self, heading: str) -> bool:
+        data = self.values.data
+        listed = (*data.category_columns, *data.number_columns)
+        return column_key(heading) in map(column_key, listed)
+
+    def _doubt(self, identity: _Identity, verdict: str, cure: str) -> str:
+        heading = identity.headings[-1]
+        return (
+            f"The column '{heading}' of {self.values.table.name} {verdict}: "
+            f"{len(identity.codes):,} rows share {identity.count:,} values. Unless it is their "
+            "group, one patient is both trained and tested on, and the scores are too high. Set "
+            f'data.group-column = "{heading}". If it names no patient, {_KEEP}. {cure}'
+        )
+
+
+def _count_pairs(cells: Array, groups: Array) -> int:
+    return int(np.unique(np.stack([cells, groups]), axis=1).shape[1])
