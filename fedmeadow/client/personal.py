@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from fedmeadow.common.scores.counts import Outputs, count
 from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.scores.histograms import even_edges
 from fedmeadow.common.scores.lead import MULTI_LABEL
-from fedmeadow.common.storage import write_text
+from fedmeadow.common.storage import replacing_together, write_text
 from fedmeadow.common.tasks.metrics import Confusion
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Release
@@ -86,16 +87,17 @@ def receive_release(
         arrays |= _tables(tests, alone)
         arrays |= nest(site_scores.POOLED, count(tested, even_edges(tested.classes)))
 
-    with own_files(client.folder):  # last, so that a model that cannot be scored is never stored
+    # This comes last, so that a model that cannot be scored is never stored.
+    with own_files(client.folder), replacing_together(client.folder) as staged:
         if worker.real:
             shared = release.model, release.has_global_head, decision
-            save_model(client.folder / MODEL_FILE, model.spec, *shared)
+            save_model(staged(MODEL_FILE), model.spec, *shared)
         if worker.real or (
             worker.experiment.privacy.hides_clients and (worker.pool.sites or alone)
         ):
-            _write_scores(client, model, arrays, decision)
+            _write_scores(staged(_SCORES_FILE), client, model, arrays, decision)
         if personalised or worker.real:
-            save_model(client.folder / PERSONAL_FILE, model.spec, model.arrays(), True, own_rule)
+            save_model(staged(PERSONAL_FILE), model.spec, model.arrays(), True, own_rule)
         if worker.scores_on_own_tests:
             write_split_record(client)
     return ReleaseReply(scores, arrays)
@@ -129,7 +131,9 @@ def _cells(labels: Array, answers: Array) -> Array:
     return np.array(Confusion.of(labels, answers).cells(), np.int64).reshape(-1, 3)
 
 
-def _write_scores(client: ClientData, model: Classifier, sent: Arrays, decision: Decision) -> None:
+def _write_scores(
+    file: Path, client: ClientData, model: Classifier, sent: Arrays, decision: Decision
+) -> None:
     scores = site_scores.read_site_scores(sent, model.spec.classes, decision, None)
     del scores["pooled"]
     if site_scores.GLOBAL in scores:  # under [privacy], nobody else sees these scores
@@ -137,4 +141,4 @@ def _write_scores(client: ClientData, model: Classifier, sent: Arrays, decision:
         for caveat in below_chance(task, [{"name": client.name} | scores[site_scores.GLOBAL]]):
             tell(caveat)
     text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
-    write_text(client.folder / _SCORES_FILE, text + "\n")
+    write_text(file, text + "\n")

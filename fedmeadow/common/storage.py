@@ -3,8 +3,8 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -36,6 +36,16 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_together(folder: Path) -> Iterator[Callable[[str], Path]]:
+    """Yield a function from a file's name to its scratch path.
+
+    No file in `folder` is replaced until all are written, so a full disk leaves the old set whole.
+    """
+    with ExitStack() as files:
+        yield lambda name: files.enter_context(replacing(folder / name))
 
 
 def write_bytes(path: Path, content: bytes, private: bool = False) -> None:

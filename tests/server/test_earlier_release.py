@@ -7,6 +7,7 @@ from helpers import QUICK, assert_same, checkpoint, metrics, quick_run, stop_aft
 from threaded_sites import NAMES
 
 from fedmeadow import api
+from fedmeadow.client import personal
 from fedmeadow.common.errors import InputError
 from fedmeadow.server.store.run_folder import RunFolder
 
@@ -132,39 +133,59 @@ def test_a_crash_in_the_middle_of_a_release_leaves_the_earlier_one_whole(tmp_pat
 
 def test_another_finish_keeps_the_personal_models_until_it_is_complete(tmp_path):
     quick_run(tmp_path, PERSONAL | {"method": "prior"})
-    personal = tmp_path / "clients" / "client-0" / "personal.safetensors"
-    before = personal.read_bytes()
+    file = tmp_path / "clients" / "client-0" / "personal.safetensors"
+    before = file.read_bytes()
     model = api.load_model(tmp_path, factory=FACTORY).arrays()
     (tmp_path / "summary.json").unlink()
     with pytest.raises(KeyboardInterrupt):
         resume(tmp_path, {"method": "fedavg+lda"}, report=stop_at_start)
-    assert personal.read_bytes() == before
+    assert file.read_bytes() == before
     assert_same(api.load_model(tmp_path, factory=FACTORY).arrays(), model)
     assert resume(tmp_path, {})["method"] == "fedavg+lda"
-    assert not personal.exists()
+    assert not file.exists()
 
 
-def test_real_sites_go_back_without_joining_and_can_then_go_on(sites, tmp_path):
-    changes = {"method": "ditto", "rounds": 1}
-    sites.join(*NAMES)
+def test_going_back_asks_nothing_of_real_sites_and_they_can_then_go_on(sites, tmp_path):
+    changes = {"method": "ditto", "rounds": 1, "faults.grace": 60}
+    sites.join(*NAMES, stay=True)
     summary = sites.serve(changes)
-    sites.join(*NAMES)
     with pytest.raises(KeyboardInterrupt):
         sites.serve(changes | {"rounds": 20_000}, on=stop_after(3), resume=True)
-    assert sites.serve(changes | {"faults.wait": 0.01}, resume=True) == summary
-    assert sites.serve(changes | {"rounds": 2, "faults.grace": 60}, resume=True)["caveats"] == []
+    journals = list(sites.root.glob("state/*/*/sent.jsonl"))
+    sent = [file.read_bytes() for file in journals]
+    assert sites.serve(changes, resume=True) == summary
+    assert [file.read_bytes() for file in journals] == sent
+    assert sites.serve(changes | {"rounds": 2}, resume=True)["caveats"] == []
     quick_run(tmp_path / "unbroken", changes | {"rounds": 2, "partition.clients": 3})
     assert_same(weights(sites.out), weights(tmp_path / "unbroken"))
 
 
 @pytest.mark.exhaustive
+def test_a_site_that_cannot_store_a_release_keeps_the_earlier_one_whole(sites, monkeypatch):
+    def fill_at_the_last_model(path, *arguments, save=personal.save_model):
+        if "client-2" in path.parts and "personal" in path.name:
+            fill_the_disk()
+        save(path, *arguments)
+
+    changes = {"method": "fedavg", "rounds": 1, "faults.grace": 60}
+    sites.join(*NAMES, stay=True)
+    sites.serve(changes)
+    [folder] = sites.root.glob("state/client-2/run-*")
+    names = ("model.safetensors", "personal.safetensors", "test-scores.json")
+    before = [(folder / name).read_bytes() for name in names]
+    monkeypatch.setattr(personal, "save_model", fill_at_the_last_model)
+    summary = sites.serve(changes | {"rounds": 2}, resume=True)
+    assert list(summary["undelivered"]) == ["client-2"]
+    assert [(folder / name).read_bytes() for name in names] == before
+
+
+@pytest.mark.exhaustive
 def test_sites_that_got_a_crashed_release_get_the_earlier_one_again(sites, monkeypatch):
     changes = {"method": "ditto", "rounds": 1, "faults.grace": 60}
-    sites.join(*NAMES)
+    sites.join(*NAMES, stay=True)
     sites.serve(changes)
     models = [*sites.root.rglob("model.safetensors"), *sites.root.rglob("personal.safetensors")]
     before = [file.read_bytes() for file in models]
-    sites.join(*NAMES)
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "write_details", fill_the_disk)
         with pytest.raises(OSError, match="No space"):
