@@ -38,8 +38,25 @@ def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, An
     return {
         "method": _GENTLE_METHOD,
         **tables,
+        "data": _rendering_of_start(tables, model) | tables.get("data", {}),
         "model": {"head": "lda", **norm, **tables["model"], "name": name},
         "train": gentle | tables.get("train", {}),
+    }
+
+
+def _rendering_of_start(tables: Mapping[str, Any], model: Model) -> dict[str, Any]:
+    """Return the keys of [data] that show a backbone its images as it has learnt them."""
+    source = model.pretrained
+    all_set = {"resize", "window"} <= tables.get("data", {}).keys()
+    if all_set or tables.get("format") in (1, 2):  # those formats took neither over
+        return {}
+    stored = stored_spec(source) if isinstance(source, str) and Path(source).exists() else None
+    if stored is None:
+        return {}
+    window = stored.rendering.window
+    return {
+        "resize": stored.rendering.resize,
+        "window": list(window) if isinstance(window, tuple) else window or "auto",
     }
 
 
