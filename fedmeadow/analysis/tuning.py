@@ -7,7 +7,13 @@ from fedmeadow.common.text import spell
 
 # Keys that change the problem or how it is scored, and not the way to solve it.
 _OF_THE_PROBLEM = ("data.", "partition.", "model.limits", "model.widths", "evaluate.positive")
-_OF_THE_SOLUTION = ("data.augment", "data.image-size", "data.resize", "data.window")
+_OF_THE_SOLUTION = (
+    "data.augment",
+    "data.image-size",
+    "data.resize",
+    "data.window",
+    "data.dicom-rules",
+)
 
 
 def is_tuning_key(key: str) -> bool:

@@ -69,6 +69,7 @@ class Data(Table):
     drop_duplicates: bool = False
     resize: Resize = "stretch"
     window: Literal["auto", "full", "image"] | list[float] = "auto"
+    dicom_rules: Literal[1, 2] = 2
 
     @field_validator("source", mode="before")
     @classmethod

@@ -10,6 +10,11 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "fedfd": {"weight": 10.0, "size-power": 0.0, "projection-rate": 1.0},
     "fedpw": {"mask-rate": 0.8, "consensus": "product", "size-power": 0.0},
 }
+# Format 1 has these too.
+_OF_FORMAT_2: dict[str, dict[str, Any]] = {
+    "data": {"dicom-rules": 1},
+    "model": {"max-tokens": 256, "pooling": "first-or-mean"},
+}
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
 # send a class of one patient in the clear, or hide a class from a site. So they are read as the
 # values that leave the choice open.
@@ -27,9 +32,13 @@ _UNCHOSEN: dict[str, tuple[object, object]] = {
 def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the defaults of an earlier format, and give its values today's spelling."""
     filled = dict(tables)
-    for name, defaults in _OF_FORMAT_1.items() if tables.get("format") == 1 else ():
-        if isinstance(own := tables.get(name, {}), dict):  # anything else is refused later
-            filled[name] = defaults | own
+    for version, by_table in ((1, _OF_FORMAT_1), (2, _OF_FORMAT_2)):
+        if tables.get("format") not in range(1, version + 1):
+            continue
+        for name, defaults in by_table.items():
+            given = filled.get(name, {})
+            if isinstance(given, dict):  # anything else is refused later
+                filled[name] = defaults | given
     for dotted in _UNCHOSEN:
         name, key = dotted.split(".")
         table = filled.get(name)

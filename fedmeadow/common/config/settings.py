@@ -49,7 +49,9 @@ class Model(Table):
     norm: Norm = "batch"
     tune: Literal["all", "head", "lora"] = "all"
     lora_rank: int = Field(4, ge=1, le=256)
-    max_tokens: int = Field(256, ge=3)
+    max_tokens: int = Field(0, ge=0)  # 0 leaves it to the encoder
+    pooling: Literal["auto", "mean", "first", "last", "first-or-mean"] = "auto"
+    prompt: str = ""
     head: Literal["random", "lda"] = "random"
     head_secure: Secure = "auto"
     head_min_count: int = Field(0, ge=0)
@@ -65,6 +67,13 @@ class Model(Table):
         if not (names and all(isinstance(one, str) for one in names)):
             raise ValueError("it must be a name, or a list of them")
         return name
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _leaves_room_for_a_word(cls, tokens: int) -> int:
+        if 0 < tokens < 3:
+            raise ValueError("it must be at least 3, or 0 for the encoder's own length")
+        return tokens
 
     @field_validator("pretrained", mode="before")
     @classmethod

@@ -71,7 +71,8 @@ def agree_on_inputs(
     if spec.kind == "images":
         return spec, [], []
     if spec.kind == "text":
-        return spec.model_copy(update={"encoder": describe_encoder(experiment.model)}), [], []
+        encoder = describe_encoder(experiment.model)
+        return spec.model_copy(update={"encoder": encoder}), [encoder.in_words()], []
     data = experiment.data
     named = {
         client + f" (source {number})" * (len(parts) > 1): part

@@ -41,7 +41,7 @@ from fedmeadow.common.text import printable, size_in_words
 
 __all__ = ["CACHE_VARIABLE", "CachedSource", "Survey", "cache_folder"]
 
-_VERSION = 8  # part of every key: raise it when decoding changes
+_VERSION = 9  # part of every key: raise it when decoding changes
 T = TypeVar("T")
 
 

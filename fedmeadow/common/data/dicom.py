@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.dicom_shades import grey_shades, palette_colours
 from fedmeadow.common.errors import InputError, import_extra
 from fedmeadow.common.inputs.rendering import Rendering, scaled
 
@@ -55,41 +54,13 @@ def patients(files: Sequence[Path]) -> list[str]:
 def render(origin: str, content: Path | bytes, rendering: Rendering) -> Array:
     """uint8 pixels, as a viewer shows them."""
     with _opened(origin, content, pixels=True) as stored:
-        from pydicom.pixels import processing
-
         _check_is_one_image(origin, stored)
-        values, kind = _pixel_array(origin, stored), stored.PhotometricInterpretation
-        if kind == "PALETTE COLOR":
-            values = processing.apply_color_lut(values, stored)[..., :3]
-            return scaled(values, 0, 65535 if values.max() > 255 else 255)
-        if kind not in _GREY:
-            return scaled(values, 0, 2**stored.BitsStored - 1)
-        for group in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-            # The enhanced formats keep the rescaling and the window further down.
-            for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
-                for item in (stored.get(group) or [{}])[0].get(name, ()):
-                    stored.update(item)
-        grey = _window(processing.apply_modality_lut(values, stored), stored, rendering)
-        return 255 - grey if kind == "MONOCHROME1" else grey
-
-
-def _window(values: Array, stored: Any, rendering: Rendering) -> Array:
-    from pydicom.pixels import processing
-
-    if not np.isfinite(values).all():
-        raise ValueError("pixels that are not finite")
-    if rendering.window:
-        return rendering.to_bytes(values)
-    if stored.get("VOILUTSequence"):
-        bits = stored.VOILUTSequence[0].LUTDescriptor[2]
-        return scaled(processing.apply_voi(np.rint(values).astype(int), stored), 0, 2**bits - 1)
-    if stored.get("WindowCenter") is not None and np.ravel(stored.get("WindowWidth") or 0)[0] > 0:
-        # pydicom maps the window onto a range of its choice, whose ends these two show.
-        ends = processing.apply_windowing(np.array([-1e30, 1e30]), stored)
-        return scaled(processing.apply_windowing(values, stored), ends[0], ends[1])
-    if values.dtype == np.uint8 and stored.BitsStored == 8:
-        return values
-    return scaled(values, float(values.min()), float(values.max()))
+        values = _pixel_array(origin, stored)
+        if stored.PhotometricInterpretation == "PALETTE COLOR":
+            return palette_colours(values, stored)
+        if stored.PhotometricInterpretation in _GREY:
+            return grey_shades(values, stored, rendering)
+        return scaled(values, 0, 2**stored.BitsStored - 1)
 
 
 def _pixel_array(origin: str, stored: Any) -> Array:

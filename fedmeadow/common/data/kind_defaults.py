@@ -5,7 +5,8 @@ from typing import Any
 
 from fedmeadow.common.config.data_table import KINDS, Kind
 from fedmeadow.common.config.floor import FLOOR
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.formats import with_format_defaults
+from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import NONE, Reading
@@ -34,7 +35,7 @@ _ONLY_FOR = {
         "data.missing",
         "data.decimal",
     ),
-    "text": ("model.max-tokens", "model.lora-rank"),
+    "text": ("model.max-tokens", "model.lora-rank", "model.pooling", "model.prompt"),
 }
 
 
@@ -114,11 +115,15 @@ def check_fits_kind(experiment: Experiment) -> None:
                 f"model.name = '{name}' does not take {KINDS[kind]}. Choose {_MODELS[kind]}, or "
                 "set data.kind to what the data is."
             )
-    asked, usual = experiment.to_flat(), Experiment().to_flat()
+    asked = experiment.to_flat()
+    usual = Experiment().to_flat()
+    # A config.toml of format 2 has that format's defaults written out, whatever its kind of data.
+    earlier = usual | flatten(with_format_defaults({"format": 2}))
     for other, keys in _ONLY_FOR.items():
-        for key in (key for key in keys if other != kind and asked[key] != usual[key]):
-            if experiment.data.kind != "auto":  # otherwise the sites may yet say what they hold
-                raise InputError(f"{key} is for {KINDS[other]}, and this is for {KINDS[kind]}.")
+        changed = [key for key in keys if asked[key] not in (usual[key], earlier[key])]
+        # While the kind is open, the sites may yet say what they hold.
+        if changed and other != kind and experiment.data.kind != "auto":
+            raise InputError(f"{changed[0]} is for {KINDS[other]}, and this is for {KINDS[kind]}.")
     refused = {
         'model.tune = "lora" adapts a text encoder': model.tune == "lora" and kind != "text",
         "model.pretrained is for images: a table's weights fit only the columns that they were "

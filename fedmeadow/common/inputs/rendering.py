@@ -1,6 +1,7 @@
 """How an image of any depth and shape becomes a square of bytes. A model's spec stores it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal, Self
 
 import numpy as np
@@ -17,17 +18,19 @@ class Rendering(BaseModel, frozen=True):
     resize: Resize = "stretch"
     white: int = Field(WHITES[-1], ge=1)  # in a 16-bit file, unless there is a window
     window: tuple[float, float] | Literal["image"] | None = None
+    dicom_rules: Literal[1, 2] = 2
 
     @classmethod
     def chosen(cls, data: Data, whites: Mapping[str, int]) -> Self:
         """`whites` has each source's or site's own, or 0 if it holds no 16-bit files."""
+        make = partial(cls, resize=data.resize, dicom_rules=data.dicom_rules)
         if isinstance(data.window, list):
-            return cls(resize=data.resize, window=(data.window[0], data.window[1]))
+            return make(window=(data.window[0], data.window[1]))
         if data.window == "image":
-            return cls(resize=data.resize, window="image")
+            return make(window="image")
         deep = sorted((white, holder) for holder, white in whites.items() if white)
         if data.window == "full" or not deep:
-            return cls(resize=data.resize)
+            return make()
         (low, dimmest), (high, brightest) = deep[0], deep[-1]
         if high >= 16 * low:
             raise InputError(
@@ -35,7 +38,7 @@ class Rendering(BaseModel, frozen=True):
                 f"{brightest} {high.bit_length()}. On one scale the first would be nearly black. "
                 'Set data.window = "image", which scales each image by its own range.'
             )
-        return cls(resize=data.resize, white=high)
+        return make(white=high)
 
     def to_bytes(self, values: Array) -> Array:
         if self.window == "image":

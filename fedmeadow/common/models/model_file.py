@@ -13,7 +13,9 @@ from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
 from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.scores.decision import LIKELIEST, Decision
+from fedmeadow.common.storage import read_header
 
+_LAST_WITH_FIRST_DICOM_RULES = 3  # of the model file's formats
 NO_GLOBAL_HEAD = (
     "This method trains no global head, so model.safetensors cannot predict. "
     "Use clients/NAME/personal.safetensors."
@@ -74,6 +76,9 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
         decision = Decision.model_validate(details.get("decision", {}))
     except ValueError:
         raise InputError(f"The model {path} is damaged: its description is not valid.") from None
+    if spec.kind == "images" and read_header(path)["format"] <= _LAST_WITH_FIRST_DICOM_RULES:
+        rendering = spec.rendering.model_copy(update={"dicom_rules": 1})
+        spec = spec.model_copy(update={"rendering": rendering})
     if factory is not None:
         spec = spec.model_copy(update={"architecture": factory})
     elif is_factory(spec.architecture):

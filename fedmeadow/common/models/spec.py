@@ -33,6 +33,12 @@ SLICEABLE = (
     "mlp",
 )
 TABLE_MODELS = ("linear", "mlp")
+Pooling = Literal["mean", "first", "last"]
+_POOLED = {
+    "mean": "the mean over its tokens",
+    "first": "those of its first token",
+    "last": "those of its last token",
+}
 
 
 class TextEncoder(BaseModel, frozen=True):
@@ -41,8 +47,19 @@ class TextEncoder(BaseModel, frozen=True):
     config: str  # JSON, as transformers writes it
     tokenizer_bytes: int = Field(gt=0, le=1 << 27)
     max_tokens: int = Field(ge=3)
-    pooling: Literal["mean", "first"] = "mean"
+    pooling: Pooling = "mean"
     lora_rank: int = Field(0, ge=0)
+    prompt: str = ""  # it goes before every text
+    lower_case: bool = False  # whatever the tokenizer itself does
+
+    def in_words(self) -> str:
+        """Say how a text is read and pooled, for the account of a run."""
+        reading = f"The encoder reads up to {self.max_tokens} tokens of a text"
+        if self.lower_case:
+            reading += ", in lower case"
+        if self.prompt:
+            reading += f", after the prompt {self.prompt!r}"
+        return f"{reading}. A text's features are {_POOLED[self.pooling]}."
 
 
 class ModelSpec(BaseModel, frozen=True):

@@ -76,6 +76,8 @@ class TextBackbone(nn.Module):
 
     def pooled(self, ids: Tensor, mask: Tensor) -> Tensor:
         states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state.float()
+        if self.encoder.pooling == "last":
+            mask = mask - F.pad(mask[:, 1:], (0, 1))  # padding is on the right
         first = self.encoder.pooling == "first"
         summed = states[:, 0] if first else (states * mask[..., None]).sum(1)
         features: Tensor = F.normalize(summed, dim=1) * self.features**0.5
@@ -105,7 +107,7 @@ class TextBackbone(nn.Module):
         return list(map(self._tokenizer().encode, texts))
 
     def _tokenizer(self) -> Any:
-        return _read_tokenizer(self.tokenizer.cpu().numpy().tobytes(), self.encoder.max_tokens)
+        return _read_tokenizer(self.tokenizer.cpu().numpy().tobytes(), self.encoder)
 
     def _identify(self) -> str:
         """A digest of all that decides the bits of its features."""
@@ -144,6 +146,21 @@ def encoder_config(settings: Mapping[str, Any]) -> Any:
             "Choose one like BERT or RoBERTa."
         )
     return config
+
+
+def check_prompt(encoder: TextEncoder, stored: bytes) -> None:
+    """Refuse a prompt that the tokenizer would misread, or that would crowd out the text."""
+    for token in json.loads(stored)["added_tokens"]:
+        if token["special"] and token["content"] in encoder.prompt:
+            raise InputError(
+                f"The encoder's prompt holds the special token {token['content']!r}, which would "
+                "be read as plain text. Set model.prompt to one without it."
+            )
+    if _read_tokenizer(stored, encoder).encode("a").overflowing:
+        raise InputError(
+            f"The encoder's prompt leaves none of its {encoder.max_tokens} tokens for the text. "
+            "Shorten model.prompt, or raise model.max-tokens."
+        )
 
 
 @contextmanager
@@ -187,12 +204,22 @@ def _forget_identity(backbone: TextBackbone, _keys: object) -> None:
 
 
 @lru_cache(maxsize=2)
-def _read_tokenizer(stored: bytes, max_tokens: int) -> Any:
+def _read_tokenizer(stored: bytes, encoder: TextEncoder) -> Any:
+    """The prompt and the lower case are its own steps, so an exported one takes them too."""
     tokenizers = import_extra("tokenizers", "text", _USER)
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(stored)
     except Exception as error:
         raise InputError(f"The model's tokenizer cannot be read: {explain(error)}") from None
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_tokens)
+    tokenizer.enable_truncation(encoder.max_tokens)
+    steps = []
+    if encoder.prompt:
+        steps.append(tokenizers.normalizers.Prepend(encoder.prompt))
+    if encoder.lower_case:
+        steps.append(tokenizers.normalizers.Lowercase())
+    if steps:
+        if tokenizer.normalizer is not None:
+            steps.append(tokenizer.normalizer)
+        tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
     return tokenizer

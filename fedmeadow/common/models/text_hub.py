@@ -1,26 +1,46 @@
 """A text encoder from the Hugging Face Hub or a folder. Only the server comes here."""
 
+import hashlib
 import json
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.cache_folder import cache_folder
 from fedmeadow.common.config.settings import Model
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.errors import InputError, explain, import_extra
+from fedmeadow.common.models.sentence_files import (
+    POOLING_FILE,
+    WITHOUT_FILES,
+    Recipe,
+    first_or_mean,
+    published_recipe,
+)
 from fedmeadow.common.models.spec import TextEncoder
-from fedmeadow.common.models.text_backbone import TOKENIZER, encoder_config, quiet_transformers
+from fedmeadow.common.models.text_backbone import (
+    TOKENIZER,
+    check_prompt,
+    encoder_config,
+    quiet_transformers,
+)
+from fedmeadow.common.storage import write_text
 from fedmeadow.common.text import printable
 from fedmeadow.common.text_file import read_text
 
-_POOLING = "1_Pooling/config.json"  # as sentence-transformers stores it
+_USUAL_TOKENS = 256
+_LISTINGS = "hub-files-1"  # a folder of the cache, with the version of its format
+_WEIGHTS = "model*.safetensors"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 # No code and no pickle is ever fetched.
 _FILES = (
-    *("config.json", "model*.safetensors*", _POOLING),
+    *("config.json", "model*.safetensors*", POOLING_FILE),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "s*.model"),
 )
@@ -28,24 +48,47 @@ _ADAPTED = ".base_layer."  # where peft moves a layer's own weights
 
 
 def describe_encoder(model: Model) -> TextEncoder:
-    folder = _folder(name := model.names[0])
+    """Return the encoder's shape, and how it reads and pools a text."""
+    name = model.names[0]
+    folder = _folder(name)
     try:
         settings = json.loads(read_text(folder / "config.json"))
-        pooling = json.loads(read_text(folder / _POOLING)) if (folder / _POOLING).exists() else {}
     except ValueError as error:
         raise InputError(f"model.name = '{name}' cannot be read: {error}") from None
-    config, (tokenizer, longest, words) = encoder_config(settings), _tokenizer(folder)
+    config = encoder_config(settings)
+    recipe = _recipe(model, folder)
+    tokenizer, longest, words = _tokenizer(folder)
     if not config.vocab_size / 2 < words <= config.vocab_size:
         raise InputError(f"model.name = '{name}' lacks its tokenizer, or has another model's.")
+    wanted = model.max_tokens or min(recipe.max_tokens or _USUAL_TOKENS, _USUAL_TOKENS)
     # RoBERTa and its kin keep two positions for themselves.
     positions = getattr(config, "max_position_embeddings", longest) - 2
-    return TextEncoder(
+    encoder = TextEncoder(
         config=json.dumps(settings, sort_keys=True),
         tokenizer_bytes=len(tokenizer),
-        max_tokens=min(model.max_tokens, longest, positions),
-        pooling="first" if pooling.get("pooling_mode_cls_token") else "mean",
-        lora_rank=model.lora_rank * (model.tune == "lora"),
+        max_tokens=min(wanted, longest, positions),
+        pooling=recipe.pooling,
+        lora_rank=model.lora_rank if model.tune == "lora" else 0,
+        prompt=recipe.prompt,
+        lower_case=recipe.lower_case,
     )
+    if encoder.prompt:
+        check_prompt(encoder, tokenizer)
+    return encoder
+
+
+def encoder_digest(name: str) -> str | None:
+    """Return a digest of the published weights, or None if they are not on this machine."""
+    repository = name.removeprefix(HUB)
+    is_local = Path(repository).is_absolute()
+    folder = Path(repository) if is_local else _snapshot(repository, cached=True)
+    if not (folder and _is_whole(folder)):
+        return None
+    digest = hashlib.sha256()
+    for weights in sorted(folder.glob(_WEIGHTS)):
+        with weights.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def encoder_arrays(name: str, fresh: Arrays) -> Arrays:
@@ -74,8 +117,56 @@ def encoder_arrays(name: str, fresh: Arrays) -> Arrays:
     return arrays
 
 
+def _recipe(model: Model, folder: Path) -> Recipe:
+    name = model.names[0]
+    if model.pooling == "first-or-mean":
+        return Recipe(first_or_mean(name, folder), model.prompt)
+    if model.pooling != "auto":
+        return Recipe(model.pooling, model.prompt)
+    find = partial(_find_file, name, folder)
+    for file in _TOKENIZER_FILES:  # without these, transformers would guess the tokenizer's rules
+        find(file)
+    return published_recipe(name, find, model.prompt)
+
+
+def _find_file(name: str, folder: Path, file: str) -> Path | None:
+    """Return a file of the model, or None if it has none.
+
+    Another program may have cached a part of a model, so only the Hub can say that it has none.
+    """
+    if (folder / file).is_file():
+        return folder / file
+    repository = name.removeprefix(HUB)
+    if Path(repository).is_absolute():
+        return None
+    hub = import_extra("huggingface_hub", "text", name)
+    commit = folder.name
+    try:
+        with quiet_transformers():
+            if file not in _published_files(hub, repository, commit):
+                return None
+            return Path(hub.hf_hub_download(repository, file, revision=commit))
+    except Exception as error:
+        raise InputError(
+            f"The cache may hold only a part of model.name = '{name}', and the Hub could not be "
+            f"asked for {printable(file)}. Run once with a connection, or set model.name to "
+            f"{HUB}FOLDER, with a copy of all its files. {WITHOUT_FILES} {_short(error)}"
+        ) from None
+
+
+def _published_files(hub: Any, repository: str, commit: str) -> list[str]:
+    """A commit never changes, so the Hub is asked for its files once."""
+    listing = cache_folder() / _LISTINGS / f"{commit}.json"
+    with suppress(OSError, ValueError):
+        return TypeAdapter(list[str]).validate_json(listing.read_bytes())
+    files: list[str] = hub.list_repo_files(repository, revision=commit)
+    with suppress(OSError):  # a cache may be read-only
+        write_text(listing, json.dumps(files))
+    return files
+
+
 def _folder(name: str) -> Path:
-    """Once it is in the Hub's cache, nothing is asked of the network."""
+    """Return the folder of the weights. Once they are in the Hub's cache, they are not updated."""
     import_extra("transformers", "text", f"model.name = '{name}'")
     if not (folder := Path(repository := name.removeprefix(HUB))).is_absolute():
         folder = _snapshot(repository, cached=True) or _snapshot(repository, cached=False) or folder
@@ -105,7 +196,7 @@ def _snapshot(repository: str, cached: bool) -> Path | None:
 
 
 def _is_whole(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+    return (folder / "config.json").is_file() and any(folder.glob(_WEIGHTS))
 
 
 def _tokenizer(folder: Path) -> tuple[bytes, int, int]:

@@ -45,7 +45,13 @@ def code_digests(experiment: Experiment) -> dict[str, str]:
 
 
 def weights_digest(experiment: Experiment) -> dict[str, str]:
-    """Of the pre-trained file, if it is still there."""
+    """Of the pre-trained file or the text encoder's weights, if they are still there."""
+    if experiment.data.kind == "text":
+        from fedmeadow.common.models.text_hub import encoder_digest  # it loads PyTorch
+
+        with suppress(InputError, OSError):
+            digest = encoder_digest(experiment.model.names[0])
+            return {WEIGHTS: digest} if digest else {}
     if isinstance(source := experiment.model.pretrained, str):
         with suppress(InputError), locate_weights(source).open("rb") as file:
             return {WEIGHTS: hashlib.file_digest(file, "sha256").hexdigest()}

@@ -99,7 +99,7 @@ def test_twelve_bits_train_and_the_model_keeps_the_rule(tmp_path):
     assert "0 is black and 4095 is white" in summary["notes"][0]
     model = api.load_model(tmp_path / "run", factory="helpers:mlp")
     assert model.spec.rendering.white == 4095
-    assert read_header(tmp_path / "run/model.safetensors")["format"] == 3
+    assert read_header(tmp_path / "run/model.safetensors")["format"] == 4
     assert [row["label"] for row in api.predict(model, tmp_path / "d")] == [*"a" * 10, *"b" * 10]
 
     deeper = write_deep(tmp_path / "deeper", 256)
