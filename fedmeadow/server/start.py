@@ -8,7 +8,7 @@ from fedmeadow.common.arrays import Array, Arrays, unnest, without
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
-from fedmeadow.common.models.pretrained import initial_model
+from fedmeadow.common.models.pretrained import has_own_weights, initial_model
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.components.head_tools import with_head
 from fedmeadow.strategies.registry import make_part, make_parts
@@ -30,6 +30,11 @@ def starting_model(
     federation = clients.federation()
     experiment, asked = federation.experiment, federation.experiment.model
     model = initial_model(experiment, federation.spec)
+    if has_own_weights(asked):
+        note(
+            "The model's own weights are taken as trained, so it has the defaults of a pre-trained "
+            "start. For those of a random start, set model.pretrained = false."
+        )
     if asked.pretrained and not asked.mean and federation.spec.kind == "images":
         note(
             "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "

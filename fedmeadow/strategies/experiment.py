@@ -20,7 +20,7 @@ from fedmeadow.common.data.kind_defaults import (
 )
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import check_architecture, check_norm
-from fedmeadow.common.models.start_defaults import with_start_defaults
+from fedmeadow.common.models.start_defaults import with_own_weights, with_start_defaults
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.defaults import with_private_defaults
 from fedmeadow.strategies.choice import careful_options, open_keys, with_choice
@@ -47,6 +47,7 @@ def make_settings(tables: Mapping[str, Any]) -> Experiment:
         known = [*defaults.to_flat(), *defaults.to_tables(), *method_names()]
         raise InputError(unknown_key(key, known))
     core = with_kind_defaults(core, validate(Experiment, core))
+    core = with_own_weights(core, validate(Experiment, core))
     asked = validate(Experiment, core)
     core = with_start_defaults(with_private_defaults(core, asked), asked.model)
     experiment = validate(Experiment, core)

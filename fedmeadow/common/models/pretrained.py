@@ -7,12 +7,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import Experiment, Model
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
 from fedmeadow.common.models.libraries import LIBRARIES
-from fedmeadow.common.models.spec import ModelSpec, library_of
+from fedmeadow.common.models.own_weights import own_weights
+from fedmeadow.common.models.spec import ModelSpec, is_factory, library_of
 from fedmeadow.common.models.text_hub import encoder_arrays
 from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
@@ -21,6 +22,11 @@ from fedmeadow.common.text import printable
 # What DataParallel, torch.compile, Lightning and our own timm models put before every name.
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "body.")
 _OTHER_SIZE = " Set data.image-size to the size that the weights were trained at, often 224."
+
+
+def has_own_weights(model: Model) -> bool:
+    """Return whether the pre-trained weights are those that a user's own module comes with."""
+    return model.pretrained is True and is_factory(model.names[0])
 
 
 def with_preprocessing(experiment: Experiment) -> Experiment:
@@ -34,19 +40,23 @@ def with_preprocessing(experiment: Experiment) -> Experiment:
         data = data.changed(image_size=data.image_size or spec.image_size)
     elif library := library_of(model.names[0]):
         mean, std = LIBRARIES[library].normalisation(model.names[0].split(":")[1])
+    elif has_own_weights(model):
+        weights = own_weights(model.names[0])
+        mean = list(weights.mean)
+        std = list(weights.std)
     return experiment.changed(
         data=data, model=model if model.mean else model.changed(mean=mean, std=std)
     )
 
 
 def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
-    """From the seed, with the pre-trained backbone if there is one. The head is always fresh."""
+    """From the seed, with the pre-trained backbone if there is one. No head is loaded."""
     for architecture in experiment.model.names:
         try_one_batch(spec.variant(architecture), experiment.data.strict)
     model, source = build_model(spec, experiment.seed).arrays(), experiment.model.pretrained
     if spec.encoder:
         return model | nest(BACKBONE, encoder_arrays(spec.architecture, unnest(BACKBONE, model)))
-    if not source:
+    if not source or has_own_weights(experiment.model):
         return model
     given = _read(source) if isinstance(source, str) else _download(spec)
     found = {_bare(name): tensor for name, tensor in given.items()}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.settings import ADAMW_LR, Model
+from fedmeadow.common.config.settings import ADAMW_LR, Experiment, Model
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec, is_factory, library_of
 from fedmeadow.common.models.weights_file import stored_spec
@@ -13,6 +13,7 @@ from fedmeadow.common.models.weights_file import stored_spec
 _GENTLE_METHOD = "fedavg+lda"
 _GENTLE_TRAINING = {"lr": 0.003, "clip": 10.0, "freeze-norm": True}
 _GENTLE_ADAMW_LR = 1e-4
+_FIRST_FORMAT_TO_LOOK = 3  # earlier ones take every module of a user for untrained
 # The published weights of these have an ImageNet stem, which ours lack on small images.
 _PUBLISHED = {
     "resnet18": "torchvision:resnet18",
@@ -20,6 +21,25 @@ _PUBLISHED = {
     "resnet50": "torchvision:resnet50",
     "mobilenetv2": "torchvision:mobilenet_v2",
 }
+
+
+def with_own_weights(tables: Mapping[str, Any], asked: Experiment) -> dict[str, Any]:
+    """Default `model.pretrained` to true for a user's own module whose weights are trained.
+
+    `tables` are valid already, and `asked` is what they say.
+    """
+    model = tables.get("model", {})
+    names = set(asked.model.names)
+    is_own = len(names) == 1 and is_factory(asked.model.names[0])
+    is_open = "pretrained" not in model and asked.format >= _FIRST_FORMAT_TO_LOOK
+    if not (is_own and is_open) or asked.data.kind in ("table", "text"):
+        return dict(tables)
+
+    from fedmeadow.common.models.own_weights import own_weights  # loads PyTorch
+
+    if not own_weights(asked.model.names[0]).trained:
+        return dict(tables)
+    return {**tables, "model": model | {"pretrained": True}}
 
 
 def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, Any]:
@@ -63,7 +83,7 @@ def _rendering_of_start(tables: Mapping[str, Any], model: Model) -> dict[str, An
 def _architecture(model: Model, spec: ModelSpec | None) -> str:
     name = model.names[0]
     if model.pretrained is True:
-        if name not in _PUBLISHED and not library_of(name):
+        if name not in _PUBLISHED and not (library_of(name) or is_factory(name)):
             raise InputError(
                 f"model.name = '{name}' has no published weights. Choose one of "
                 f"{', '.join(_PUBLISHED)}, 'timm:NAME' or 'torchvision:NAME', or set "
