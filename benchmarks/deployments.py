@@ -116,6 +116,9 @@ class SuperLink(Deployment):
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
         super().__init__(root, network, restart)
         self.compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+        for site in set(self.sites) - self.compose.keys():  # the file has only three
+            first = json.dumps(self.compose["client-0"])
+            self.compose[site] = json.loads(first.replace("client-0", site))
         self._ports = {str(port): str(free_port()) for port in (8000, 8443)}
         self.address = f"{network.server_host}:{self._ports['8443']}"
         connection = self.federation / "flower" / "config.toml"

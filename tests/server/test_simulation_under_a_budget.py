@@ -65,15 +65,17 @@ def test_one_example_changes_nothing_in_the_model_s_description(tmp_path):
     assert specs[0] == specs[1]
 
 
-@pytest.mark.parametrize("scheme", ["iid", "dirichlet", "column"])
-def test_one_label_moves_no_other_example(tmp_path, placed, scheme):
-    changes = HEAD | CLASSES | {"partition.scheme": scheme, "data.validation": 0.2}
+@pytest.mark.parametrize(
+    ("scheme", "validation"), [("iid", 0.2), ("dirichlet", 0.0), ("column", 0.2)]
+)
+def test_labels_move_no_other_example(tmp_path, placed, scheme, validation):
+    changes = HEAD | CLASSES | {"partition.scheme": scheme, "data.validation": validation}
     sites = np.array(["north", "south", "west"])[np.arange(120) % 3]
     before = placed(tmp_path / "before", changes | source(tmp_path, site=sites))
-    labels = np.concatenate([[1], LABELS[1:]])
+    labels = np.where(np.arange(120) < 40, 1, LABELS)
     after = placed(tmp_path / "after", changes | source(tmp_path, labels, site=sites))
-    assert list(before[1:]) == list(after[1:])
-    assert 45 < (before != "").sum() < 105
+    assert list(before[40:]) == list(after[40:])
+    assert (before != "").sum() == pytest.approx(96 * (1 - validation), abs=27)
 
 
 def test_the_seed_does_not_give_the_split_away_and_a_resumed_run_keeps_it(
