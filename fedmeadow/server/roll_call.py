@@ -105,6 +105,10 @@ def roll_call(
         )
     if register.rosters:
         roster = next(iter(register.rosters.values()))
+        precisions = sorted({other.precision for other in register.rosters.values()})
+        if len(precisions) > 1:  # a cluster's hardware may differ, as that of real sites does
+            note(f"The workers compute in {' and '.join(precisions)}. train.precision sets one.")
+            roster = roster.model_copy(update={"precision": "auto"})
         setup = _with_experiment(setup, decide(experiment, roster))
         return _counted(SimulatedGrid(grid, setup, roster, note), None)
     register.start()

@@ -5,11 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import quick_run
+from helpers import QUICK, quick_run
 
+from fedmeadow.client.app import app as client_app
 from fedmeadow.common import device
+from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import RunError
 from fedmeadow.launch.ray_engine import RayEngine
+from fedmeadow.server.grids.inline import InlineGrid
+from fedmeadow.server.roll_call import roll_call
+from fedmeadow.strategies.experiment import make_experiment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a card that fails")
 AUTO = {"train.device": "auto", "method": "fedavg", "rounds": 1}
@@ -53,6 +58,16 @@ def test_a_worker_with_a_share_of_a_card_never_takes_the_cpu(tmp_path, monkeypat
     with pytest.raises(RunError, match=r"cannot compute on its GPU.*lower --workers.*Error"):
         quick_run(tmp_path / "auto", AUTO)
     assert quick_run(tmp_path / "cpu", AUTO | {"train.device": "cpu"})["status"] == "completed"
+
+
+def test_a_run_states_no_precision_that_only_some_workers_have(tmp_path, monkeypatch):
+    precisions = iter(["bf16", "fp32"])
+    monkeypatch.setattr("fedmeadow.client.worker.pick_precision", lambda *_: next(precisions))
+    experiment = make_experiment(read_tables(None, QUICK | {"train.precision": "auto"}))
+    notes = []
+    clients = roll_call(InlineGrid(client_app, 2), experiment, tmp_path, "run", notes.append)
+    assert clients.roster.precision == "auto"
+    assert "compute in bf16 and fp32" in notes[0]
 
 
 @pytest.mark.exhaustive
