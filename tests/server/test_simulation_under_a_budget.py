@@ -6,6 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 from helpers import QUICK, interrupted, quick_run
+from row_files import write_csv
 
 from fedmeadow import api
 from fedmeadow.client import worker
@@ -100,6 +101,22 @@ def test_a_patient_is_dealt_to_one_client_and_is_the_unit(tmp_path, placed):
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert not any("less protected" in caveat for caveat in summary["caveats"])
     assert any("epsilon is for each group" in note for note in summary["notes"])
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_column_that_may_hold_the_patients_must_be_settled(tmp_path, split):
+    rows = [
+        {"subject_code": f"S{number // 4:03}", "age": 20 + number / 3, "label": number // 4 % 2}
+        | ({"split": "train" if number < 100 else "test"} if split else {})
+        for number in range(120)
+    ]
+    table = write_csv(tmp_path / "rows.csv", rows)
+    changes = HEAD | CLASSES | {"data.columns": [{"name": "age", "range": [0, 100]}]}
+    changes |= {"data.source": str(table), "data.strict": False}
+    with pytest.raises(InputError, match="not a patient's"):
+        api.run(None, changes, out=tmp_path / "run", engine="inline")
+    changes["data.group-column"] = "subject_code"
+    assert api.run(None, changes, out=tmp_path / "run", engine="inline")["status"] == "completed"
 
 
 def test_patients_at_several_sites_are_named_as_less_protected(tmp_path):

@@ -7,6 +7,8 @@ so no example may have a say in them.
 import json
 
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.agreed_inputs import check_patients
+from fedmeadow.common.data.groups import LOOKS_LIKE_A_GROUP
 from fedmeadow.common.data.pool import Pool, load_pool
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, PrivacyError
@@ -71,6 +73,8 @@ def load_declared_pool(
             "With privacy.epsilon, 16-bit images need data.window, since the brightest of them "
             f"would set the scale of all. This data fits data.window = [0, {pool.white}]."
         )
+    if experiment.privacy.unit == "example":
+        _check_groups_are_settled(pool)
     return pool
 
 
@@ -81,6 +85,17 @@ def load_simulated_pool(experiment: Experiment) -> Pool:
         found = values_to_paste(experiment, load_pool(experiment))
         raise PrivacyError(f"{ask_for_keys(experiment)} {found}")
     return load_declared_pool(experiment)
+
+
+def _check_groups_are_settled(pool: Pool) -> None:
+    """Refuse whatever `data.strict` says, since at a real site that is the server's choice."""
+    doubts = [note for note in pool.notes if LOOKS_LIKE_A_GROUP in note]
+    doubts += check_patients(pool, strict=False)[1]
+    if doubts:
+        raise InputError(
+            f"{doubts[0]} With privacy.epsilon that must be settled, or epsilon would be a single "
+            "example's and not a patient's."
+        )
 
 
 def _check_dealt_blindly(experiment: Experiment) -> None:

@@ -11,6 +11,7 @@ WHAT_GROUPS_ARE = (
     "A column 'group' names patients or the like, which are never split between training and "
     'test. If it means something else, such as a study arm, set data.group-column = "none".'
 )
+LOOKS_LIKE_A_GROUP = "looks like a group"
 _UNITS = (
     "patient|subject|lesion|case|person|participant|slide|specimen|animal|study|exam|video|mrn|pid"
 )
@@ -43,8 +44,8 @@ def judge_column(
             trained
         )
     said = (
-        f"The column '{heading}' of {origin} looks like a group: {len(known):,} examples share "
-        f"{len(distinct):,} values. If it is ignored, {harm}. "
+        f"The column '{heading}' of {origin} {LOOKS_LIKE_A_GROUP}: {len(known):,} examples "
+        f"share {len(distinct):,} values. If it is ignored, {harm}. "
         f'Set data.group-column = "{heading}", or "none" if it is none.'
     )
     if apart and trained:
