@@ -174,7 +174,7 @@ def _of_numbers(name: str, holders: Holders, flagged: bool) -> Column | str:
         if yes_no and withholding:
             return Column(name=name, mean=0.5, scale=0.5, flagged=flagged, yes_no=True)
         if unit:
-            return Column(name=name, scale=unit, flagged=flagged)
+            return Column(name=name, mean=unit, scale=unit, flagged=flagged)
         return _CONSTANT if all(summary.holds == "nothing" for summary in summaries) else _TOO_RARE
     count, total, squares = map(math.fsum, zip(*reported, strict=True))
     mean = total / count

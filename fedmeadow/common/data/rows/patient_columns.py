@@ -16,7 +16,7 @@ from fedmeadow.common.text import some
 
 _ENOUGH = 20  # patients, among whom two would share an age or a weight
 _ENOUGH_IN_ORDER = 8  # patients, whose measurements would not be in the order of the rows
-_LONG_NUMBER = 1e6
+_LONG_NUMBER = 10_000  # a year is shorter
 _FEWEST_VALUES = 3
 _OFTEN = 1.5  # rows for each value; namesakes are rarer
 _KEEP = "list it in data.category-columns or data.number-columns"
