@@ -47,7 +47,7 @@ def export_state(model: Classifier, to: Path) -> None:
         k: t.clone(memory_format=torch.contiguous_format) for k, t in (fresh | trained).items()
     }
     about = spec.model_dump() | _thresholds(model)
-    if model.decision.is_balanced:
+    if model.decision.is_balanced and not isinstance(model.head, FrameHead):
         about["shifts"] = model.decision.shifts
     write_bytes(to, save(state, {key: json.dumps(value) for key, value in about.items()}))
 
@@ -98,7 +98,12 @@ def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
             "This model has a threshold, which weights alone do not apply. Compare the "
             f"probabilities with it yourself: {json.dumps(_thresholds(model))}"
         )
-    if model.decision.is_balanced:
+    if isinstance(model.head, FrameHead):
+        tell(
+            "This model's head scales its features, which a linear head does not. The answers are "
+            "the same. For probabilities, export it as ONNX or use api.load_model."
+        )
+    elif model.decision.is_balanced:
         tell(
             "This model's logits weigh all classes equally, and the largest is its answer. For "
             "probabilities, add these shifts before the softmax: "

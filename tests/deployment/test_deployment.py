@@ -29,6 +29,7 @@ SETTINGS = {
     "rounds": 2,
     "model.name": "convnet",
     "data.validation": 0.1,
+    "personal.mask": True,  # by default, dealt clients are masked and real sites are not
     "partition.clients": 3,
     "partition.alpha": 0.5,
     "train.device": "cpu",
