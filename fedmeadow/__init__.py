@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Flower reads these when it is first imported, so they cannot wait for a run to start.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -17,7 +17,9 @@ from threaded_sites import NAMES
 
 from fedmeadow import api
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.data.rows.unlabelled import read_unlabelled
+from fedmeadow.common.errors import InputError
 from fedmeadow.server.store.run_folder import RunFolder
 
 STORED = Path(__file__).parent / "released" / "0.3"
@@ -137,3 +139,10 @@ def test_a_sites_released_folder_predicts():
     folder = STORED / "sites" / "released-at-client-0"
     rows = api.predict(folder, STORED / "data" / expected["data"])
     assert [row["label"] for row in rows] == expected["labels"]
+
+
+def test_an_override_is_never_taken_for_a_value_that_nobody_chose():
+    file = STORED / "table" / "completed" / "config.toml"
+    with pytest.raises(InputError, match="set format = 3"):
+        read_tables(file, {"personal.mask": True})
+    assert read_tables(file, {"personal.mask": True, "format": 3})["personal"]["mask"] is True

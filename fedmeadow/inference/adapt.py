@@ -26,6 +26,7 @@ from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
+from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.scores.lead import lead_score
 from fedmeadow.common.tasks.metrics import Confusion, SplitScores, as_cells
 from fedmeadow.common.tasks.task import Outcomes
@@ -57,9 +58,9 @@ def adapt(
         with torch.no_grad():
             check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
         before = predict(model, test, model.decision)
-        _fit_head(model, own, settings)
+        decision = _fit_head(model, own, settings)
         after = predict(model, test)
-    save_model(to, model.spec, model.arrays(), decision=model.decision.for_another_head())
+    save_model(to, model.spec, model.arrays(), decision=decision)
     return {
         "samples": len(own),
         "accuracy": before.accuracy,
@@ -83,21 +84,31 @@ class _Settings(Table):
     personal: Personal = Personal()
 
 
-def _fit_head(model: Classifier, examples: Examples, settings: _Settings) -> None:
-    """Train the head in place. A class stays masked only if this site lacks it too."""
+def _fit_head(model: Classifier, examples: Examples, settings: _Settings) -> Decision:
+    """Train the head in place, and return its decision.
+
+    Where the site's classes are unequal, a balanced head stays so, and its probabilities follow
+    the site's own mix. A class stays masked only if this site lacks it too.
+    """
     plan = Plan(settings.train, settings.seed, criterion=model.task.criterion)
     local = Local(model, examples, plan, len(model.spec.classes))
+    decision = model.decision.for_another_head()
+    offset = None
+    if model.decision.is_balanced and lead_score(local.class_counts().tolist()) != "accuracy":
+        decision = decision.for_balanced_head(local.class_counts().cpu().numpy())
+        offset = torch.tensor(decision.shifts, device=examples.device)
     earlier_offset = model.offset
     model.offset = None
-    if not train_head(local, settings.train.epochs).loss.isfinite():
+    if not train_head(local, settings.train.epochs, offset).loss.isfinite():
         raise RunError("Fitting the head diverged. Lower train.lr.")
     if model.spec.multi_label:
-        return
+        return decision
     held = local.class_counts() > 0
     if settings.personal.masks(is_site=True):
         model.mask(held)
     elif earlier_offset is not None:
         model.mask(held | earlier_offset.isfinite())
+    return decision
 
 
 def _load(

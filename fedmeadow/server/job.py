@@ -35,6 +35,7 @@ _FREE = (
     "faults.",
     "log.",
 )
+_NO_POSITIVE = ("evaluate.positive", "")
 
 
 class Job(BaseModel, frozen=True):
@@ -96,6 +97,7 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     # Real sites agree on their labels anew, with no digest over the result.
     stored = checkpoint.settings if checkpoint.sites else _but_for_listing(checkpoint.settings)
+    stored = _but_for_positive(stored)
     # Without rounds, the start may have been left to the finish.
     if planned_rounds(checkpoint) and max(checkpoint.round, 1) <= job.experiment.rounds:
         stored = {**stored, "rounds": job.experiment.rounds}
@@ -164,6 +166,8 @@ def _resumed(
     elif may_shorten and experiment.rounds < before.rounds:
         _check_shortenable(folder, experiment.rounds)
         stored["rounds"] = experiment.rounds
+    if extends or not completed:
+        stored = _but_for_positive(stored)
     refinish = bool(_changes(stored, asked | kept)) and _may_refinish(folder, before, experiment)
     if completed or not refinish:
         _check_same(folder.config, stored, asked | kept)
@@ -235,6 +239,11 @@ def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> b
 def _but_for_listing(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Classes may be listed late, to settle a doubt. The data's digest holds the labels fast."""
     return {key: value for key, value in stored.items() if (key, value) != ("data.classes", [])}
+
+
+def _but_for_positive(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The positive class may be named late, since an earlier release chose it otherwise."""
+    return {key: value for key, value in stored.items() if (key, value) != _NO_POSITIVE}
 
 
 def _changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:

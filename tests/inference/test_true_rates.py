@@ -168,3 +168,20 @@ def test_a_threshold_asks_for_its_class_where_the_names_do_not_show_it(tmp_path)
         run(source, tmp_path / "asked", changes)
     summary = run(source, tmp_path / "named", changes | {"evaluate.positive": "2"})
     assert summary["validation"]["classes"][1]["sensitivity"] >= 0.9
+
+
+def test_an_adapted_model_keeps_its_rates_and_finds_the_rare_class(screened, tmp_path):
+    folder, _, new, risks = screened
+    late = write_csv(tmp_path / "late.csv", screening(200, seed=2)[0])
+    api.adapt(folder, late, to=tmp_path / "own.safetensors")
+    answers, chances = predicted(tmp_path / "own.safetensors", new)
+    labels = [int(row["label"]) for row in read_rows(new)]
+    assert chances.mean() == pytest.approx(risks.mean(), abs=0.025)
+    assert metrics.balanced_accuracy_score(labels, list(map(int, answers))) > 0.72
+
+
+def test_the_positive_class_can_be_named_when_a_run_is_extended(tmp_path):
+    source = write_csv(tmp_path / "rows.csv", screening(300, seed=0, intercept=0.0)[0])
+    assert run(source, tmp_path / "run", {"rounds": 1})["positive"] == "1"
+    changes = {"rounds": 2, "evaluate.positive": "0"}
+    assert run(source, tmp_path / "run", changes, resume=True)["positive"] == "0"

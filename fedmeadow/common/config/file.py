@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config.data_table import DATASET
+from fedmeadow.common.config.formats import check_overrides
 from fedmeadow.common.config.settings import GENERATOR
 from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
 from fedmeadow.common.errors import InputError
@@ -29,6 +30,7 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
         if isinstance(train := tables.get("train"), dict) and "optimiser" not in train:
             tables["train"] = {_SPELLINGS.get(key, key): value for key, value in train.items()}
         _anchor_paths(tables, file.parent)
+        check_overrides(file, tables.get("format"), overrides)
     for key, value in overrides.items():
         _assign(tables, usual_spelling(key), value)
     _check_depth("The experiment", tables)

@@ -1,7 +1,10 @@
 """An experiment's `format` chooses its defaults, so that a stored file gives the same model."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from fedmeadow.common.errors import InputError
 
 # What a key meant before it had another default, or before it existed.
 _OF_FORMAT_1: dict[str, dict[str, Any]] = {
@@ -45,6 +48,16 @@ def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(table, dict) and key in table:
             filled[name] = table | {key: _upgraded(dotted, table[key], tables.get("format"))}
     return filled
+
+
+def check_overrides(file: Path, version: object, overrides: Mapping[str, Any]) -> None:
+    """Refuse a value that the file's format would take for one that nobody chose."""
+    for key, value in overrides.items():
+        if _upgraded(key, value, overrides.get("format", version)) is not value:
+            raise InputError(
+                f"{file} has format {version}, in which this value of {key} stands for the "
+                "default. To choose it, set format = 3 too."
+            )
 
 
 def upgraded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,8 +124,9 @@ def check_patients(pool: Pool, strict: bool) -> tuple[list[str], list[str]]:
     for span in pool.spans if pool.spec.kind == "table" else ():
         assert not isinstance(span.decoded, Decoded)
         columns = span.decoded.contents.patient_columns
-        caveats += columns.doubts()
-        notes += columns.notes(span.decoded.rows, pool.groups[span.start : span.stop])
+        groups = pool.groups[span.start : span.stop]
+        caveats += columns.doubts(span.decoded.rows, groups)
+        notes += columns.notes(span.decoded.rows, groups)
     if caveats and strict:
         raise InputError(caveats[0])
     return notes, caveats

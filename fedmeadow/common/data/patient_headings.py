@@ -19,7 +19,7 @@ _NAME_ALONE = (
     "cognome|sobrenome|naam|voornaam|achternaam|nazwisko|imię|имя|фамилия|фио|姓名|氏名"
 )
 _NAMES = re.compile(
-    rf"^({_NAME_ALONE})$|\b({_PART_OF_NAME}|{_PERSON}|vor|nach|familien) ?(names?|initials)\b"
+    rf"^({_NAME_ALONE})$|\b({_PART_OF_NAME}|{_PERSON}|vor|nach|familien) ?(names?|nm|initials)\b"
     rf"|^(name|nom|nombre) (of |du |del )?(the )?({_PERSON}|{_PART_OF_NAME})$"
 )
 _NUMBERS = re.compile(

@@ -59,10 +59,10 @@ def head_inputs(local: Local) -> Examples:
     return Examples(inputs, local.examples.labels)
 
 
-def train_head(local: Local, epochs: int) -> Trained:
+def train_head(local: Local, epochs: int, offset: Tensor | None = None) -> Trained:
     """The task's loss on the head alone. The backbone and its statistics stay as they are."""
     settings = local.plan.settings.changed(epochs=epochs, precision="fp32")
-    plan = Plan(settings, local.plan.seed, criterion=local.model.task.criterion)
+    plan = Plan(settings, local.plan.seed, offset=offset, criterion=local.model.task.criterion)
     return train(Classifier.on_features(local.model.head), head_inputs(local), plan)
 
 

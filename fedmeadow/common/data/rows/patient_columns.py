@@ -1,5 +1,6 @@
 """The columns of a table that name its patients, and so are never features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,13 +11,14 @@ from fedmeadow.common.data.patient_headings import Naming, naming_of
 from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.data.rows.cells import Cells, Values
 from fedmeadow.common.data.rows.frame import distinct
+from fedmeadow.common.data.rows.nature import Nature
 from fedmeadow.common.data.rows.roles import Roles
 from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.text import some
 
 _ENOUGH = 20  # patients, among whom two would share an age or a weight
 _ENOUGH_IN_ORDER = 8  # patients, whose measurements would not be in the order of the rows
-_LONG_NUMBER = 10_000  # a year is shorter
+_MANY_VALUES = 10  # more than a column of categories usually has
 _FEWEST_VALUES = 3
 _OFTEN = 1.5  # rows for each value; namesakes are rarer
 _KEEP = "list it in data.category-columns or data.number-columns"
@@ -47,6 +49,7 @@ class _Identity:
 class PatientColumns:
     values: Values
     roles: Roles
+    natures: Mapping[str, Nature]  # by heading
 
     def names_patients(self, heading: str) -> bool:
         """Say whether this column's heading is reason enough to leave it out."""
@@ -54,14 +57,14 @@ class PatientColumns:
         named = (other for identity in identities for other in identity.headings)
         return column_key(heading) in map(column_key, named)
 
-    def doubts(self) -> list[str]:
-        """Name what looks like a repeated patient in a table without groups.
+    def doubts(self, rows: Array, groups: Array) -> list[str]:
+        """Name the columns that may hold the patients of these rows, and that nothing settles.
 
-        Leaving such a column out would not do: its patients would be on both sides of the split,
-        and each of their rows would count towards the floor.
+        In a table without groups, leaving such a column out would not do: its patients would be
+        on both sides of the split, and each of their rows would count towards the floor.
         """
         if self._has_groups:
-            return []
+            return self._doubts_on_numbers(rows, groups)
         doubts = []
         for identity in self._identities:
             if identity.repeats_often or (identity.repeats and not self._names_each_row):
@@ -92,26 +95,44 @@ class PatientColumns:
         """Say whether each of a site's patients has a value of their own in this column."""
         if self._is_listed(heading):
             return False
-        if is_text:
-            cells = self.values.cells(heading).categories[1][rows]
-            known = cells >= 0
-        else:
-            cells = self.values.numbers(heading)[rows]
-            known = ~np.isnan(cells)
-        cells = cells[known]
-        groups = groups[known]
+        if not is_text:
+            numbers = self._number_of_each_patient(heading, rows, groups)
+            return len(numbers) >= _ENOUGH_IN_ORDER and _is_in_order(numbers)
+        cells = self.values.cells(heading).categories[1][rows]
+        groups = groups[cells >= 0]
+        cells = cells[cells >= 0]
         patients = len(np.unique(groups))
-        if patients == len(groups):
+        if not _ENOUGH <= patients < len(groups):
             return False
-        kinds = len(np.unique(cells))
-        pairs = _count_pairs(cells, groups)
-        if is_text:  # some patients are namesakes, and some names are misspelt
-            return patients >= _ENOUGH and kinds > 0.75 * patients and pairs < 1.25 * patients
-        if not kinds == pairs == patients or (cells % 1).any():
-            return False
-        firsts = cells[np.sort(np.unique(groups, return_index=True)[1])]
-        measures_nothing = (np.diff(firsts) > 0).all() or firsts.min() >= _LONG_NUMBER
-        return patients >= (_ENOUGH_IN_ORDER if measures_nothing else _ENOUGH)
+        # Some patients are namesakes, and some names are misspelt.
+        has_few_namesakes = len(np.unique(cells)) > 0.75 * patients
+        return has_few_namesakes and _count_pairs(cells, groups) < 1.25 * patients
+
+    def _number_of_each_patient(self, heading: str, rows: Array, groups: Array) -> Array:
+        """Return the whole number that each patient has and no other shares, if there is one."""
+        cells = self.values.numbers(heading)[rows]
+        groups = groups[~np.isnan(cells)]
+        cells = cells[~np.isnan(cells)]
+        first_rows = np.sort(np.unique(groups, return_index=True)[1])
+        is_unique = len(np.unique(cells)) == _count_pairs(cells, groups) == len(first_rows)
+        if is_unique and len(first_rows) < len(cells) and not (cells % 1).any():
+            return np.asarray(cells[first_rows])
+        return np.zeros(0)
+
+    def _doubts_on_numbers(self, rows: Array, groups: Array) -> list[str]:
+        """A birth weight or an income can look just like a second number for the patient."""
+        doubts = []
+        for heading in self._undeclared:
+            if not self._holds_numbers(heading) or self.names_patients(heading):
+                continue
+            numbers = self._number_of_each_patient(heading, rows, groups)
+            if len(numbers) >= _ENOUGH and not _is_in_order(numbers):
+                doubts.append(
+                    f"Each patient has another whole number in the column '{heading}' of "
+                    f"{self.values.table.name}. If it is a measurement, list it in "
+                    "data.number-columns. If it names the patient, list it in data.drop-columns."
+                )
+        return doubts
 
     @property
     def _has_groups(self) -> bool:
@@ -139,13 +160,38 @@ class PatientColumns:
         """Such as drug_name. Once the patients are known, the floor protects them anyway."""
         if self._has_groups or self._names_each_row:
             return []
+        unsettled = []
+        for heading in self._undeclared:
+            naming = self._naming(heading)
+            holds_words = self.natures[heading].holds == "categories"
+            if naming == "perhaps" or (holds_words and not naming):
+                identity = self._identity([heading])
+                if identity.repeats_often and (naming or self._binds_rows(identity)):
+                    unsettled.append(identity)
+        return unsettled
+
+    @cached_property
+    def _undeclared(self) -> list[str]:
         declared = {column_key(column.name) for column in self.values.data.columns}
-        identities = [
-            self._identity([heading])
-            for heading in self.values.headings
-            if self._naming(heading) == "perhaps" and column_key(heading) not in declared
-        ]
-        return [identity for identity in identities if identity.repeats_often]
+        headings = [name for name in self.values.headings if column_key(name) not in declared]
+        return [heading for heading in headings if not self._is_listed(heading)]
+
+    def _binds_rows(self, identity: _Identity) -> bool:
+        """Say whether rows with the same word agree as a patient's do, in label or measurement."""
+        if identity.count < _ENOUGH:
+            return False
+        for heading in (*self.roles.labels, *self.values.headings):
+            cells = self._cells(heading).codes[identity.known]
+            if heading in self.roles.labels:
+                varies = np.bincount(cells).max() < 0.9 * len(cells)
+            else:
+                varies = self._holds_numbers(heading) and len(np.unique(cells)) >= _MANY_VALUES
+            if varies and _count_pairs(cells, identity.codes) == identity.count:
+                return True
+        return False
+
+    def _holds_numbers(self, heading: str) -> bool:
+        return self.natures[heading].holds == "numbers"
 
     def _naming(self, heading: str) -> Naming:
         naming = naming_of(heading)
@@ -186,3 +232,7 @@ class PatientColumns:
 
 def _count_pairs(cells: Array, groups: Array) -> int:
     return int(np.unique(np.stack([cells, groups]), axis=1).shape[1])
+
+
+def _is_in_order(numbers: Array) -> bool:
+    return bool((np.diff(numbers) > 0).all())

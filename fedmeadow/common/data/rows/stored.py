@@ -66,10 +66,14 @@ class Contents:
 
     def __init__(self, values: Values, roles: Roles, rows: Array, labels: Array):
         self.values = values
-        self.patient_columns = PatientColumns(values, roles)
+        self._roles = roles
         self._label_headings = roles.labels
         self._training = (rows, labels)
         self._encoded: tuple[tuple[Column, ...], Array] | None = None
+
+    @cached_property
+    def patient_columns(self) -> PatientColumns:
+        return PatientColumns(self.values, self._roles, self._natures)
 
     def encoded(self, spec: ModelSpec) -> Array:
         if not self._encoded or self._encoded[0] is not spec.columns:

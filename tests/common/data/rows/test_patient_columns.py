@@ -51,7 +51,7 @@ def describe(folder, rows, asked=None, own=None):
         ("who", lambda patient: name_of(min(patient, 70))),
         ("surname", lambda patient: name_of(patient % 4)),
         ("Nachname", lambda patient: name_of(patient % 4)),
-        ("insurer_ref", lambda patient: patient * 7919 % 1009),
+        ("insurer_ref", lambda patient: 1009 + patient * 79),
         ("subject_id", lambda patient: 500 + patient),
     ],
 )
@@ -74,10 +74,12 @@ def test_what_is_constant_for_a_patient_is_still_a_feature(tmp_path):
     assert set(features(federation(by_site(tmp_path, rows)))) == {*FEATURES, *constant}
 
 
-def test_a_measurement_that_no_two_patients_share_has_a_key(tmp_path):
+def test_a_number_that_no_two_patients_share_is_refused_until_it_is_settled(tmp_path):
     rows = visits({"patient_id": str, "grams": lambda patient: 2500 + patient * 7919 % 1009})
     file = write_csv(tmp_path / "rows.csv", rows)
-    assert "data.number-columns lists them: grams" in " ".join(federation(file).notes)
+    with pytest.raises(InputError, match="another whole number in the column 'grams'"):
+        federation(file)
+    assert features(federation(file, {"data.drop-columns": "grams"})) == FEATURES
     assert "grams" in features(federation(file, {"data.number-columns": "grams"}))
 
 
@@ -87,6 +89,7 @@ def test_a_measurement_that_no_two_patients_share_has_a_key(tmp_path):
         ("name", name_of),
         ("Patient Name", name_of),
         ("surname", name_of),
+        ("patient_nm", name_of),
         ("LastName", name_of),
         ("email", lambda patient: f"{name_of(patient)[:4]}@example.org"),
         ("subject_id", name_of),
@@ -113,6 +116,16 @@ def test_without_groups_a_repeated_patient_is_refused_until_it_is_the_group(
     lenient = federation(file, {"data.strict": False})
     assert features(lenient) == FEATURES
     assert "both trained and tested on" in " ".join(lenient.caveats)
+
+
+@pytest.mark.parametrize("constant", ["label", "age"])
+def test_names_under_any_heading_are_known_by_their_rows(constant, tmp_path):
+    rows = visits({"child": name_of}, count=36)
+    assert "child" in features(federation(write_csv(tmp_path / "towns.csv", rows)))
+    for number, row in enumerate(rows):
+        row[constant] = rows[number - number % 8][constant]
+    with pytest.raises(InputError, match='group-column = "child"'):
+        federation(write_csv(tmp_path / "rows.csv", rows))
 
 
 def test_names_that_are_another_in_each_row_need_no_key(tmp_path):
