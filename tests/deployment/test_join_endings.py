@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import metrics, stop_after
+from machines import free_port
 from threaded_sites import NAMES, ONE_AT_A_TIME
 from typer.testing import CliRunner
 
@@ -14,7 +15,9 @@ from fedmeadow.client.settings import SiteSettings
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment import attendant
 from fedmeadow.deployment import join as joining
-from fedmeadow.deployment.direct.grid import DirectGrid
+from fedmeadow.deployment.connection import DisconnectedError
+from fedmeadow.deployment.direct import site as direct_site
+from fedmeadow.deployment.direct.grid import DirectGrid, listening
 
 SHORT = {"method": "fedavg", "rounds": 2}
 
@@ -86,3 +89,11 @@ def test_a_state_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
     words += ["--data", str(tmp_path / "data.npz"), "--state", str(tmp_path / "file")]
     result = CliRunner().invoke(app, words)
     assert (result.exit_code, "Cannot write" in result.stderr) == (2, True)
+
+
+def test_a_site_leaves_a_server_that_never_greets_it(monkeypatch):
+    monkeypatch.setattr(direct_site, "GREETING_SECONDS", 0.2)
+    monkeypatch.setattr(DirectGrid, "admit", lambda _grid, _proxy: None)
+    address = f"127.0.0.1:{free_port()}"
+    with listening(address, None, print), pytest.raises(DisconnectedError):
+        direct_site.Connection(address, "east").attend(print, print, print)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ from fedmeadow.deployment.connection import (
 from fedmeadow.deployment.direct import envelope
 from fedmeadow.server.grids.base import stamp
 
+GREETING_SECONDS = 30
 _OK = Status(Code.OK, "")
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate")
 _PROXY_REFUSES = re.compile(r"HTTP proxy returned response code 4\d\d")
@@ -77,10 +79,13 @@ class Connection:
         )
         outbox: SimpleQueue[ClientMessage | None] = SimpleQueue()
         with self._channel() as channel:
+            orders = FlowerServiceStub(channel).Join(iter(outbox.get, None), metadata=headers)
+            # A server that is shutting down can accept a call and never serve it.
+            patience = threading.Timer(GREETING_SECONDS, orders.cancel)
+            patience.start()
             try:
-                for order in FlowerServiceStub(channel).Join(
-                    iter(outbox.get, None), metadata=headers
-                ):
+                for order in orders:
+                    patience.cancel()
                     if order.HasField("reconnect_ins"):
                         return
                     if answer and order.HasField("fit_ins"):
@@ -100,6 +105,7 @@ class Connection:
                     self._hear(str(error.details()))
                 raise self._explain(printable(str(error.details()))) from None
             finally:
+                patience.cancel()
                 outbox.put(None)
         raise DisconnectedError("the server closed the connection")
 

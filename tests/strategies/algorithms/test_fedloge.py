@@ -164,9 +164,9 @@ def test_the_frame_is_constant_and_no_message_holds_a_private_head(tmp_path, mon
 def test_a_private_head_waits_unchanged_through_skipped_rounds(tmp_path, monkeypatch):
     saved, loads, save, load = {}, [], PrivateState.save, PrivateState.load
 
-    def saving(state, version, arrays, accepted):
+    def saving(state, version, arrays, *kept):
         saved[state.folder.name] = (version, arrays)
-        save(state, version, arrays, accepted)
+        save(state, version, arrays, *kept)
 
     def loading(state, version):
         last, arrays = saved.get(state.folder.name, (0, {}))
