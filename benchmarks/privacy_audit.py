@@ -24,7 +24,7 @@ from scipy.stats import binom
 from torch import nn
 
 from fedmeadow import api
-from fedmeadow.common.data.darkness import ALLOW_VARIABLE
+from fedmeadow.common.data.images.dark_images import ALLOW_VARIABLE
 from fedmeadow.common.privacy import noise, split_key
 
 SIDE = 20

@@ -14,7 +14,7 @@ import torch
 from deployments import MODES, Deployment
 from machines import Network, wait_until
 
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment

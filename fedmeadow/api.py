@@ -371,7 +371,7 @@ def evaluate(
     `client`, `width` and `factory` are as for `load_model`. `site` and `split = "test"` narrow the
     data, and `overrides` say how to read it. `report_to` is a new HTML file.
     """
-    from fedmeadow.analysis.evaluation_report import evaluation_report
+    from fedmeadow.analysis.reports.evaluation_report import evaluation_report
     from fedmeadow.inference import evaluate as scoring
 
     if report_to is not None and Path(report_to).exists():

@@ -16,7 +16,7 @@ from torch import nn
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Train
-from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.build import build_model

@@ -13,7 +13,7 @@ from helpers import assert_close, stop_after, weights
 from threaded_sites import NAMES
 
 from fedmeadow import api
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment import join as joining
 from fedmeadow.deployment.direct.site import Connection

@@ -115,7 +115,7 @@ def join(
     overrides: OwnKeys = None,
 ) -> None:
     """Take part in a run with this site's own data."""
-    from fedmeadow.client.settings import SiteSettings
+    from fedmeadow.client.site.settings import SiteSettings
     from fedmeadow.deployment import join as joining
 
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
@@ -143,7 +143,7 @@ def check(
     overrides: OwnKeys = None,
 ) -> None:
     """Check a site's data and, given its bundle, its connection."""
-    from fedmeadow.client.settings import SiteSettings
+    from fedmeadow.client.site.settings import SiteSettings
     from fedmeadow.deployment import join as joining
 
     keys = parse_overrides(overrides or [])

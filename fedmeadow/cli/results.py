@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.advice import NO_PROBLEM
-from fedmeadow.analysis.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.privacy_words import describe_privacy
-from fedmeadow.analysis.run_report import model_title
+from fedmeadow.analysis.reports.evaluation_report import leave_out_conclusion, leave_out_table
+from fedmeadow.analysis.reports.run_report import model_title
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Table
 from fedmeadow.analysis.verdict import gains, has_own_tests, headline
-from fedmeadow.common.scores.lead import TITLES
+from fedmeadow.common.tasks.statistics.lead import TITLES
 from fedmeadow.common.text import escape_controls, percent, spell
 
 _IF_UNEQUAL = (
@@ -96,7 +96,7 @@ def format_comparison(table: Sequence[Mapping[str, Any]], verdict: Mapping[str, 
 
 def format_diagnosis(diagnosis: Mapping[str, Any]) -> str:
     problems = diagnosis["problems"] or [NO_PROBLEM]
-    from fedmeadow.analysis.diagnosis import probe_in_words  # loads PyTorch
+    from fedmeadow.analysis.reports.diagnosis import probe_in_words  # loads PyTorch
 
     reasons = (f"  {reason}" for reason in diagnosis["reasons"])
     lines = [

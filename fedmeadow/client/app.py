@@ -15,10 +15,10 @@ from pydantic import ValidationError
 
 from fedmeadow.client.failures import describe_failure, said_in_full, told_to_server
 from fedmeadow.client.frozen_store import frozen_for
-from fedmeadow.client.journal import Entry
 from fedmeadow.client.node import Node
-from fedmeadow.client.settings import SiteSettings
-from fedmeadow.client.site_log import site_log
+from fedmeadow.client.site.journal import Entry
+from fedmeadow.client.site.settings import SiteSettings
+from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import ExperimentError, explain
 from fedmeadow.common.notices import tell

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from fedmeadow.client.site_log import site_log
+from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import StorageError
 from fedmeadow.common.errors import (
     CellError,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.federation import Federation
+from fedmeadow.common.data.clients.federation import Federation
 from fedmeadow.common.errors import InputError, suggest
 
 

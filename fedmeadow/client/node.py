@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from flwr.app import RecordDict
 
 from fedmeadow.client.failures import said_in_full
-from fedmeadow.client.journal import keep_scores
-from fedmeadow.client.secure_share import SecureShare
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.privacy.secure_share import SecureShare
+from fedmeadow.client.site.journal import keep_scores
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import ExperimentError, PrivacyError
 from fedmeadow.common.protocol import wire
@@ -29,9 +29,9 @@ from fedmeadow.common.protocol.messages import (
 from fedmeadow.common.site_names import folder_name
 
 if TYPE_CHECKING:
-    from fedmeadow.client.node_sum import NodeSum
     from fedmeadow.client.numpy_client import MeadowClient
-    from fedmeadow.client.pack_models import PackModels
+    from fedmeadow.client.training.node_sum import NodeSum
+    from fedmeadow.client.training.pack_models import PackModels
     from fedmeadow.client.worker import ClientData
     from fedmeadow.common.training.loop import Trainer
 
@@ -65,7 +65,7 @@ class Node:
             if len(batch) == 1:
                 serve(batch[0], 0)
             else:
-                from fedmeadow.client.together import train_together
+                from fedmeadow.client.training.together import train_together
 
                 train_together([partial(serve, name, slot) for slot, name in enumerate(batch)])
         if self._sum:
@@ -108,7 +108,7 @@ class Node:
             if not (request.sum_on_node and self._clients >= _FEWEST_TO_SUM):
                 return encode_reply(client.train(request, trainer))
 
-            from fedmeadow.client.node_sum import NodeSum
+            from fedmeadow.client.training.node_sum import NodeSum
 
             self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
             return self._sum.cover(name, encode_reply(client.train(request, trainer, self._sum)))
@@ -116,7 +116,7 @@ class Node:
     def _summands(
         self, name: str, request: Request, slot: int, trainer: "Trainer | None", least_summed: int
     ) -> Arrays:
-        from fedmeadow.client.summands import census_summands, reply_summands
+        from fedmeadow.client.privacy.summands import census_summands, reply_summands
         from fedmeadow.strategies.aggregation.summands import CENSUS
 
         data = self._data(name, request, least_summed)
@@ -143,7 +143,7 @@ class Node:
         return reply
 
     def _data(self, name: str, request: Request, least_summed: int = 1) -> "ClientData":
-        from fedmeadow.client.description import check_description
+        from fedmeadow.client.site.description import check_description
         from fedmeadow.client.worker import ClientData, worker_for
         from fedmeadow.common.device import using_threads
 
@@ -158,7 +158,7 @@ class Node:
     @contextmanager
     def _client(self, data: "ClientData", slot: int, batched: bool) -> Iterator["MeadowClient"]:
         from fedmeadow.client.numpy_client import MeadowClient
-        from fedmeadow.client.private_client import PrivateClient
+        from fedmeadow.client.privacy.private_client import PrivateClient
         from fedmeadow.common.device import using_threads
 
         with using_threads(self._setup.experiment.train.threads):
@@ -168,7 +168,7 @@ class Node:
 
     @cached_property
     def _models(self) -> "PackModels":
-        from fedmeadow.client.pack_models import PackModels
+        from fedmeadow.client.training.pack_models import PackModels
         from fedmeadow.client.worker import worker_for
 
         return PackModels(worker_for(self._setup, self._site))

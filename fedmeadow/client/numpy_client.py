@@ -7,14 +7,14 @@ from functools import partial
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedmeadow.client.alone import train_alone
-from fedmeadow.client.node_sum import NodeSum
-from fedmeadow.client.personal import receive_release
-from fedmeadow.client.round_settings import settings_for
-from fedmeadow.client.score_steps import answer_step
-from fedmeadow.client.scoring import predict
-from fedmeadow.client.shared_plan import SharedPlan
+from fedmeadow.client.scorer import predict
+from fedmeadow.client.scoring.alone import train_alone
+from fedmeadow.client.scoring.personal import receive_release
+from fedmeadow.client.scoring.score_steps import answer_step
 from fedmeadow.client.state import PrivateState
+from fedmeadow.client.training.node_sum import NodeSum
+from fedmeadow.client.training.round_settings import settings_for
+from fedmeadow.client.training.shared_plan import SharedPlan
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import ExperimentError
@@ -33,8 +33,8 @@ from fedmeadow.common.protocol.messages import (
     TrainReply,
     TrainRequest,
 )
-from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays

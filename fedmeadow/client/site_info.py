@@ -5,17 +5,17 @@ import secrets
 from contextlib import suppress
 
 from fedmeadow import __version__
-from fedmeadow.client.journal import began_with_0_3, is_private_run_of_earlier_release
 from fedmeadow.client.leaving_out import without_sealed
-from fedmeadow.client.settings import SiteSettings
-from fedmeadow.client.site_log import site_log
+from fedmeadow.client.site.journal import began_with_0_3, is_private_run_of_earlier_release
+from fedmeadow.client.site.settings import SiteSettings
+from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import PrivateState, own_files
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.account import account_of
-from fedmeadow.common.data.agreed_inputs import summarise
-from fedmeadow.common.data.declared import ask_for_keys, missing_keys, values_to_paste
-from fedmeadow.common.data.federation import Federation, build_site
-from fedmeadow.common.data.pool import Pool
+from fedmeadow.common.data.clients.agreed_inputs import summarise
+from fedmeadow.common.data.clients.declared import ask_for_keys, missing_keys, values_to_paste
+from fedmeadow.common.data.clients.federation import Federation, build_site
+from fedmeadow.common.data.clients.overview import account_of
+from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError, import_extra
 from fedmeadow.common.models.spec import ModelSpec

@@ -11,15 +11,15 @@ import torch
 
 from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.leaving_out import without_sealed, without_site
-from fedmeadow.client.scoring import Scorer
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.scorer import Scorer
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding, is_declared, read_site
 from fedmeadow.client.state import run_mark
 from fedmeadow.client.worker_device import worker_device
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.sources import BUILT_IN
-from fedmeadow.common.data.account import account_of
-from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.data.clients.overview import account_of
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
@@ -27,8 +27,8 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
-from fedmeadow.common.scores.counts import Outputs
-from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.tasks.statistics.counts import Outputs
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.strategies.registry import has_outside_part
 
 

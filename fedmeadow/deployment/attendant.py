@@ -9,9 +9,9 @@ from flwr.common.constant import ErrorCode
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.app import refusal_in, setup_in
 from fedmeadow.client.failures import told_to_server
-from fedmeadow.client.journal import Entry
-from fedmeadow.client.settings import SiteSettings
-from fedmeadow.client.site_log import SiteLog, logging_to
+from fedmeadow.client.site.journal import Entry
+from fedmeadow.client.site.settings import SiteSettings
+from fedmeadow.client.site.site_log import SiteLog, logging_to
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.protocol import wire

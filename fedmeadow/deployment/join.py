@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from fedmeadow.client.journal import began_with_0_3
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.journal import began_with_0_3
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.client.worker import release_worker
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment, validate
-from fedmeadow.common.data.federation import with_own_encoding
+from fedmeadow.common.data.clients.federation import with_own_encoding
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.storage import check_writable
 from fedmeadow.deployment.attendant import Attendant

@@ -7,16 +7,16 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedmeadow.analysis.comparison_report import Entry, comparison_charts, comparison_report
 from fedmeadow.analysis.figure_file import figure_file
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.ranking import Contender, judge
+from fedmeadow.analysis.reports.comparison_report import Entry, comparison_charts, comparison_report
 from fedmeadow.analysis.score_tables import heading
 from fedmeadow.analysis.tables import Cell, Figure, Table
 from fedmeadow.analysis.verdict import whose_scores
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.scores.lead import TITLES
 from fedmeadow.common.storage import Format, write_bytes, write_text
+from fedmeadow.common.tasks.statistics.lead import TITLES
 from fedmeadow.common.text import csv_line
 from fedmeadow.experiments.comparable import leave_out_other_coverage, leave_out_other_data
 from fedmeadow.experiments.comparison import Row

@@ -40,7 +40,7 @@ def diagnose(
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
     summary = run(probe | flatten({"lda": careful_options(tables)}))
 
-    from fedmeadow.analysis.diagnosis import diagnosis_report, make_diagnosis
+    from fedmeadow.analysis.reports.diagnosis import diagnosis_report, make_diagnosis
 
     diagnosis = make_diagnosis(summary, experiment, open_keys(tables))
     ready = with_choice(tables, diagnosis["recommended"], diagnosis["settings"])

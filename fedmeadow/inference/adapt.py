@@ -7,32 +7,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.client.scoring import predict
-from fedmeadow.client.site_reading import check_reading_keys
+from fedmeadow.client.scorer import predict
+from fedmeadow.client.site.site_reading import check_reading_keys
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.kinds import open_source, stored_in
-from fedmeadow.common.data.packed_labels import unpacked
+from fedmeadow.common.data.labels.packed import unpacked
+from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.likeness import unlike_training
-from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.data.rows.site_differences import unlike_training
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
-from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.lead import lead_score
 from fedmeadow.common.tasks.metrics import Confusion, SplitScores, as_cells
+from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.statistics.lead import lead_score
 from fedmeadow.common.tasks.task import Outcomes
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
-from fedmeadow.strategies.components.head_tools import NEW_CLIENT_EPOCHS, train_head
+from fedmeadow.strategies.components.heads.head_tools import NEW_CLIENT_EPOCHS, train_head
 from fedmeadow.strategies.contract.views import Local
 
 

@@ -15,9 +15,9 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
-from fedmeadow.common.data.agreed_inputs import unfamiliar
-from fedmeadow.common.data.pool import Pool, load_pool
-from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.data.clients.agreed_inputs import unfamiliar
+from fedmeadow.common.data.clients.pool import Pool, load_pool
+from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.inputs.examples import load_examples
@@ -25,11 +25,11 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.truncation import note_truncated
-from fedmeadow.common.scores.assessment import assess_here, describe
-from fedmeadow.common.scores.below_chance import below_chance
-from fedmeadow.common.scores.counts import Outputs
-from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.storage import Format
+from fedmeadow.common.tasks.statistics.assessment import assess_here, describe
+from fedmeadow.common.tasks.statistics.below_chance import below_chance
+from fedmeadow.common.tasks.statistics.counts import Outputs
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import find_model
 from fedmeadow.inference.predict import check_outputs, masked_classes

@@ -14,7 +14,7 @@ from fedmeadow.common.device import CPU
 from fedmeadow.common.errors import InputError, RunError, explain, import_extra
 from fedmeadow.common.inputs.texts import unpack_texts
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.text_backbone import TextBackbone
+from fedmeadow.common.models.text.backbone import TextBackbone
 from fedmeadow.common.storage import replacing
 from fedmeadow.inference.export_columns import ROWS, with_named_columns
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.common.data import images
-from fedmeadow.common.data.darkness import (
+from fedmeadow.common.data.images import decoding as images
+from fedmeadow.common.data.images.dark_images import (
     MISREAD,
     NEARLY_BLACK,
     WAY_OUT,

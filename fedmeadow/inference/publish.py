@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.figure_file import figure_file
-from fedmeadow.analysis.model_card import model_card
 from fedmeadow.analysis.record import Record
-from fedmeadow.analysis.run_report import learning_charts
+from fedmeadow.analysis.reports.model_card import model_card
+from fedmeadow.analysis.reports.run_report import learning_charts
 from fedmeadow.analysis.score_tables import curve_charts, score_tables
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import check_empty, write_bytes

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedmeadow.common.data.cache import CACHE_VARIABLE, cache_folder
+from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, cache_folder
 from fedmeadow.launch.allocator import KEEP_MEMORY, RETURN_MEMORY
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

@@ -19,7 +19,9 @@ def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[s
     """The same settings, with a name in the place of each object."""
     named = {key: v.item() if isinstance(v, np.generic) else v for key, v in overrides.items()}
     if _is_data(source := named.get("data.source")):
-        from fedmeadow.common.data.stored_object import store_object  # Arrow is slow to import
+        from fedmeadow.common.data.readers.stored_object import (
+            store_object,  # Arrow is slow to import
+        )
 
         named["data.source"] = store_object(source)
     if callable(model := named.get("model.name")):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fedmeadow.client.leaving_out import without_site
 from fedmeadow.client.state import PrivateState, StorageError, run_mark
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError

@@ -22,7 +22,7 @@ from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, Report, raise_failure
 from fedmeadow.server.job import Job, plan_job
-from fedmeadow.server.summary import Status, record_stop
+from fedmeadow.server.summary.summary_file import Status, record_stop
 
 # Ray puts Unix sockets some 70 characters deep in its folder, and their paths may have about 104.
 _LONGEST_TEMP = 16

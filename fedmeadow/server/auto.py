@@ -8,7 +8,7 @@ from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.protocol.handshake import Roster
-from fedmeadow.strategies.components.class_statistics import large_upload
+from fedmeadow.strategies.components.heads.class_statistics import large_upload
 from fedmeadow.strategies.components.heterogeneity import describe_labels
 from fedmeadow.strategies.experiment import decided
 

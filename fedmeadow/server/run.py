@@ -12,22 +12,17 @@ from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.models.text_hub import describe_encoder
+from fedmeadow.common.models.text.hub import describe_encoder
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.server.auto import decide
-from fedmeadow.server.caveats import EARLIER_ENCODING, missed_rounds, never_trained
 from fedmeadow.server.events import Report
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, planned_rounds, stored_experiment
-from fedmeadow.server.mlflow_log import also_to_mlflow
 from fedmeadow.server.private_run import private_caveats, private_notes
-from fedmeadow.server.release import store_release
 from fedmeadow.server.resizing import resizing_caveats
 from fedmeadow.server.roll_call import roll_call
-from fedmeadow.server.round_lines import logged_scores, metrics_line, shown_scores
-from fedmeadow.server.score_warnings import first_caveats
 from fedmeadow.server.selection import Selection, check_evaluation
 from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.sites.state import Watch
@@ -45,14 +40,19 @@ from fedmeadow.server.store.provenance import (
     weights_digest,
 )
 from fedmeadow.server.store.status_file import StatusBoard
-from fedmeadow.server.summary import blank_summary, disclosures, record_stop
-from fedmeadow.server.tensorboard import also_to_tensorboard
-from fedmeadow.server.undelivered import deliver_late
+from fedmeadow.server.summary.caveats import EARLIER_ENCODING, missed_rounds, never_trained
+from fedmeadow.server.summary.release import store_release
+from fedmeadow.server.summary.score_warnings import first_caveats
+from fedmeadow.server.summary.summary_file import blank_summary, disclosures, record_stop
+from fedmeadow.server.summary.undelivered import deliver_late
+from fedmeadow.server.tracking.mlflow_log import also_to_mlflow
+from fedmeadow.server.tracking.round_lines import logged_scores, metrics_line, shown_scores
+from fedmeadow.server.tracking.tensorboard import also_to_tensorboard
 from fedmeadow.strategies.aggregation import outliers
 from fedmeadow.strategies.aggregation.aggregator import can_sum_on_node
 from fedmeadow.strategies.registry import make_parts
+from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import RoundContext, compose
-from fedmeadow.strategies.rounds.ending import end_run
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.exchange import TooFewRepliesError

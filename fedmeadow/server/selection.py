@@ -8,9 +8,9 @@ import numpy as np
 
 from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.scores.assessment import estimate
-from fedmeadow.common.scores.estimates import KEYS
-from fedmeadow.common.scores.fitting import VALIDATION
+from fedmeadow.common.tasks.statistics.assessment import estimate
+from fedmeadow.common.tasks.statistics.estimates import KEYS
+from fedmeadow.common.tasks.statistics.fitting import VALIDATION
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Best
 from fedmeadow.strategies.contract.composition import has_global_head
@@ -18,9 +18,9 @@ from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.positive_class import evident_positive
 from fedmeadow.strategies.contract.several_labels import check_takes_several_labels
+from fedmeadow.strategies.release.score_queries import Panel
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.exchange import MissingAnswersError
-from fedmeadow.strategies.rounds.panel import Panel
 from fedmeadow.strategies.rounds.state import ServerState
 
 

@@ -10,7 +10,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
 from fedmeadow.server.grids.packing import PackingGrid
-from fedmeadow.strategies.components.head_tools import with_head
+from fedmeadow.strategies.components.heads.head_tools import with_head
 from fedmeadow.strategies.registry import make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage

@@ -16,8 +16,8 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import parts_to_json
+from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import RoundContext, compose
-from fedmeadow.strategies.rounds.ending import end_run
 from fedmeadow.strategies.rounds.engine import Engine
 from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
 from fedmeadow.strategies.rounds.exchange import Attendance, Exchange, complete, log_warning

@@ -10,8 +10,8 @@ from threaded_sites import NAMES, ONE_AT_A_TIME
 from typer.testing import CliRunner
 
 from fedmeadow.cli.main import app
-from fedmeadow.client import personal
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.scoring import personal
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment import attendant
 from fedmeadow.deployment import join as joining

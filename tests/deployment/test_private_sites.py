@@ -16,7 +16,7 @@ from threaded_sites import NAMES, SETTINGS, Crash
 from fedmeadow import api
 from fedmeadow.cli.results import format_summary
 from fedmeadow.client.app import app
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import read_site
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError, RunError

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from fedmeadow.cli.main import app as cli
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.numpy_client import MeadowClient
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestEncoder

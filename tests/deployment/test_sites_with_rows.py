@@ -9,13 +9,13 @@ from row_files import by_site, patients, reviews, run, tiny_encoder, write_csv
 from threaded_sites import NAMES
 
 from fedmeadow import api
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import Column
-from fedmeadow.common.models import text_hub
+from fedmeadow.common.models.text import hub as text_hub
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.deployment.join import check_data
 from fedmeadow.deployment.rehearsal import write_sites

@@ -7,7 +7,7 @@ from helpers import QUICK, assert_same, checkpoint, metrics, quick_run, stop_aft
 from threaded_sites import NAMES
 
 from fedmeadow import api
-from fedmeadow.client import personal
+from fedmeadow.client.scoring import personal
 from fedmeadow.common.errors import InputError
 from fedmeadow.server.store.run_folder import RunFolder
 

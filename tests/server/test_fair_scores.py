@@ -12,7 +12,7 @@ from fedmeadow import api
 from fedmeadow.analysis.verdict import gains
 from fedmeadow.cli.results import format_summary
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.common.scores.below_chance import below_chance
+from fedmeadow.common.tasks.statistics.below_chance import below_chance
 
 
 def hospitals(file, sites, reversed_at=""):

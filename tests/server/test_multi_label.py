@@ -14,9 +14,9 @@ from threaded_sites import NAMES as SITES
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.scores.assessment import assess_here
-from fedmeadow.common.scores.counts import Outputs
-from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.tasks.statistics.assessment import assess_here
+from fedmeadow.common.tasks.statistics.counts import Outputs
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.strategies.contract.several_labels import METHODS
 
 FINDINGS = ["edema", "mass", "nodule"]

@@ -13,7 +13,7 @@ from row_files import reviews, run, settings, tiny_encoder, without, write_csv
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.texts import pack_texts
-from fedmeadow.common.models.text_backbone import TextBackbone
+from fedmeadow.common.models.text.backbone import TextBackbone
 
 ROWS = reviews(150)
 LORA = {

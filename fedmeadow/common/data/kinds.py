@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from fedmeadow.common.config.data_table import KINDS, Kind
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.sources import HUB, TABLES
-from fedmeadow.common.data.cache import CachedSource
-from fedmeadow.common.data.decoded import Decoded
+from fedmeadow.common.data.cached.decoded import Decoded
+from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.errors import InputError

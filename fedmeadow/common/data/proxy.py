@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import GENERATOR
-from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.columns import find_column, heading_key
-from fedmeadow.common.data.spelling import class_key
+from fedmeadow.common.data.names.column_roles import find_column, heading_key
+from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.spelling import class_key, means_missing, note_merged, tidy_name
+from fedmeadow.common.data.names.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text_file
 

@@ -7,12 +7,13 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-from fedmeadow.common.data import images
-from fedmeadow.common.data.groups import number_groups
-from fedmeadow.common.data.packed_labels import packed, unpacked
+from fedmeadow.common.data.images import decoding as images
+from fedmeadow.common.data.labels.groups import number_groups
+from fedmeadow.common.data.labels.packed import packed, unpacked
+from fedmeadow.common.data.labels.several import check_single_labels
+from fedmeadow.common.data.labels.validation import Validation, survey_validation
+from fedmeadow.common.data.names.renaming import new_names
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.renaming import new_names
-from fedmeadow.common.data.several_labels import check_single_labels
 from fedmeadow.common.data.source import (
     Source,
     Split,
@@ -20,7 +21,6 @@ from fedmeadow.common.data.source import (
     check_names,
     index_classes,
 )
-from fedmeadow.common.data.validation import Validation, survey_validation
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import printable
 

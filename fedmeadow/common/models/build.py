@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.device import CPU, seeded
-from fedmeadow.common.models.backbones import ARCHITECTURES, use_group_norm
+from fedmeadow.common.models.architectures.backbones import ARCHITECTURES, use_group_norm
+from fedmeadow.common.models.architectures.foreign import adopt_module, last_linear
+from fedmeadow.common.models.architectures.narrow import narrow
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.foreign import adopt_module, last_linear
 from fedmeadow.common.models.kinds import inputs_of, task_of
-from fedmeadow.common.models.narrow import narrow
 from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory
-from fedmeadow.common.models.text_backbone import TextBackbone
+from fedmeadow.common.models.text.backbone import TextBackbone
 from fedmeadow.common.seeds import derive_seed
 
 

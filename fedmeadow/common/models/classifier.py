@@ -12,10 +12,10 @@ from fedmeadow.common.inputs.examples import Stream, Values, chunks
 from fedmeadow.common.inputs.kind import Features, Inputs
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models import heads
-from fedmeadow.common.models.roles import model_layout, module_layout
+from fedmeadow.common.models.layouts import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.models.text_backbone import TOKENIZER, TextBackbone
-from fedmeadow.common.scores.decision import LIKELIEST
+from fedmeadow.common.models.text.backbone import TOKENIZER, TextBackbone
+from fedmeadow.common.tasks.statistics.decision import LIKELIEST
 from fedmeadow.common.tasks.task import Task
 
 BACKBONE = "backbone."

@@ -9,12 +9,12 @@ from torch import Tensor
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config.settings import Experiment, Model
 from fedmeadow.common.errors import InputError, explain
+from fedmeadow.common.models.architectures.libraries import LIBRARIES
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
-from fedmeadow.common.models.libraries import LIBRARIES
 from fedmeadow.common.models.own_weights import own_weights
 from fedmeadow.common.models.spec import ModelSpec, is_factory, library_of
-from fedmeadow.common.models.text_hub import encoder_arrays
+from fedmeadow.common.models.text.hub import encoder_arrays
 from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
 from fedmeadow.common.text import printable

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.backbones import ARCHITECTURES
+from fedmeadow.common.models.architectures.backbones import ARCHITECTURES
+from fedmeadow.common.models.architectures.foreign import failures_named
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.foreign import failures_named
 from fedmeadow.common.models.spec import ModelSpec, is_factory
 from fedmeadow.common.notices import tell
 

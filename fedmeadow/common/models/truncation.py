@@ -5,7 +5,7 @@ from torch import Tensor
 from fedmeadow.common.inputs.examples import Stream, Values, chunks
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.models.text_backbone import TextBackbone
+from fedmeadow.common.models.text.backbone import TextBackbone
 
 TRUNCATED = "truncated_texts"  # among a client's numbers at the release, and in the summary
 

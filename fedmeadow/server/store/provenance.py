@@ -47,7 +47,7 @@ def code_digests(experiment: Experiment) -> dict[str, str]:
 def weights_digest(experiment: Experiment) -> dict[str, str]:
     """Of the pre-trained file or the text encoder's weights, if they are still there."""
     if experiment.data.kind == "text":
-        from fedmeadow.common.models.text_hub import encoder_digest  # it loads PyTorch
+        from fedmeadow.common.models.text.hub import encoder_digest  # it loads PyTorch
 
         with suppress(InputError, OSError):
             digest = encoder_digest(experiment.model.names[0])

@@ -12,8 +12,8 @@ from fedmeadow.common.privacy.secure_encoding import WIDE
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.protocol.wire import SPLITS
-from fedmeadow.common.scores.site_scores import CONFUSION as PERSONAL_CONFUSION
 from fedmeadow.common.tasks.single_label import BY_DOMAIN, CONFUSION
+from fedmeadow.common.tasks.statistics.site_scores import CONFUSION as PERSONAL_CONFUSION
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS
 from fedmeadow.strategies.contract.reducer import Reduction
 from fedmeadow.strategies.contract.views import Summed

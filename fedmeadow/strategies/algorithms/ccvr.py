@@ -14,7 +14,7 @@ from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan
-from fedmeadow.strategies.components.class_statistics import (
+from fedmeadow.strategies.components.heads.class_statistics import (
     HeadFromStatistics,
     Moments,
     Pooled,

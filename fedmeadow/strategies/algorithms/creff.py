@@ -22,12 +22,12 @@ from fedmeadow.common.models.classifier import (
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan, Trained
-from fedmeadow.strategies.components.class_floor import (
+from fedmeadow.strategies.components.heads.class_floor import (
     check_class_sizes,
     class_sizes,
     reported_classes,
 )
-from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
 from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round

@@ -18,20 +18,20 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.strategies.algorithms.fedloge import FRAME
 from fedmeadow.strategies.components import heterogeneity
-from fedmeadow.strategies.components.class_floor import (
+from fedmeadow.strategies.components.heads.class_floor import (
     SumsByClass,
     check_class_sizes,
     class_sizes,
     count_groups,
     reported_classes,
 )
-from fedmeadow.strategies.components.class_statistics import (
+from fedmeadow.strategies.components.heads.class_statistics import (
     check_statistics,
     class_statistics,
     rounded,
     statistics_shapes,
 )
-from fedmeadow.strategies.components.head_tools import linear_head
+from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.instrument import Instrument, some_examples, some_rows, twin
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.floor import CLASS_SIZES

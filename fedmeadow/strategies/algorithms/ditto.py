@@ -7,7 +7,7 @@ from pydantic import Field
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
-from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.components.heads.head_tools import plain_plan
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 

@@ -7,7 +7,7 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
-from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.components.heads.head_tools import plain_plan
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release

@@ -20,8 +20,8 @@ from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.algorithms.prior import Prior
-from fedmeadow.strategies.components.frames import simplex
-from fedmeadow.strategies.components.head_tools import (
+from fedmeadow.strategies.components.heads.frames import simplex
+from fedmeadow.strategies.components.heads.head_tools import (
     head_inputs,
     linear_head,
     log_counts,

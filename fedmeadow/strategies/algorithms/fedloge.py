@@ -18,8 +18,8 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
 from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term, Trained
-from fedmeadow.strategies.components.frames import nearest_angles, sparse_frame
-from fedmeadow.strategies.components.head_tools import (
+from fedmeadow.strategies.components.heads.frames import nearest_angles, sparse_frame
+from fedmeadow.strategies.components.heads.head_tools import (
     NEW_CLIENT_EPOCHS,
     PRIVATE_HEAD,
     detached_logits,

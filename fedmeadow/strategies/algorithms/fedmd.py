@@ -19,7 +19,7 @@ from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.algorithms.local import LocalOnly
 from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
-from fedmeadow.strategies.components.head_tools import plain_plan
+from fedmeadow.strategies.components.heads.head_tools import plain_plan
 from fedmeadow.strategies.contract.part import SubModelPolicy
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round

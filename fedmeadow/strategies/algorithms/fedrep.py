@@ -6,7 +6,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
 from fedmeadow.common.training.plan import Trained
-from fedmeadow.strategies.components.head_tools import train_head
+from fedmeadow.strategies.components.heads.head_tools import train_head
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release

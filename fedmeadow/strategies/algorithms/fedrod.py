@@ -7,7 +7,7 @@ from fedmeadow.common.arrays import unnest
 from fedmeadow.common.models.classifier import HEAD, to_arrays, trainable
 from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
 from fedmeadow.strategies.algorithms.balanced_softmax import BalancedSoftmax
-from fedmeadow.strategies.components.head_tools import (
+from fedmeadow.strategies.components.heads.head_tools import (
     PRIVATE_HEAD,
     detached_logits,
     private_head,

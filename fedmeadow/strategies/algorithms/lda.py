@@ -8,14 +8,14 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Array, Arrays, nest, without
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays
-from fedmeadow.strategies.components.class_statistics import (
+from fedmeadow.strategies.components.heads.class_statistics import (
     HeadFromStatistics,
     Moments,
     Pooled,
     StatisticsOptions,
 )
-from fedmeadow.strategies.components.head_tools import linear_head
-from fedmeadow.strategies.components.private_head import answer_shapes, fit_private_head
+from fedmeadow.strategies.components.heads.head_tools import linear_head
+from fedmeadow.strategies.components.heads.private_head import answer_shapes, fit_private_head
 from fedmeadow.strategies.contract.views import Clients
 
 _DROWNED = 0.5

@@ -3,7 +3,7 @@
 import torch
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.strategies.components.head_tools import log_counts
+from fedmeadow.strategies.components.heads.head_tools import log_counts
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Clients, Local, Release
 

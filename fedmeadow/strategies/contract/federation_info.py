@@ -12,10 +12,10 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.kinds import task_of
-from fedmeadow.common.models.roles import model_layout
+from fedmeadow.common.models.layouts import model_layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import ClassCounts
-from fedmeadow.common.scores.decision import Decision
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.common.tasks.task import Task
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.positive_class import positive_class

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from fedmeadow.common.data.spelling import class_key, number_key
+from fedmeadow.common.data.names.spelling import class_key, number_key
 from fedmeadow.common.errors import InputError, suggest
 
 _YES = frozenset({"yes", "y", "true", "positive", "pos", "+", "present"})

@@ -12,8 +12,8 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
-from fedmeadow.common.scores.decision import Decision
 from fedmeadow.common.tasks.metrics import LARGEST_LOSS, ROUNDING, SplitScores
+from fedmeadow.common.tasks.statistics.decision import Decision
 from fedmeadow.strategies.aggregation import summands
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.context import RoundContext

@@ -14,7 +14,7 @@ from fedmeadow.common.privacy.accountant import Gaussian, epsilon_of
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, turns_in
 from fedmeadow.common.privacy.ledger import PrivacyLedger, Spent
 from fedmeadow.common.privacy.noise import with_noise
-from fedmeadow.strategies.components.private_head import noisy_answer
+from fedmeadow.strategies.components.heads.private_head import noisy_answer
 
 
 @dataclass(frozen=True)

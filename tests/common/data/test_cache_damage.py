@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from data_files import load, pictures, write_idx, write_source
 
-from fedmeadow.common.data.cache import CACHE_VARIABLE, CachedSource
+from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, CachedSource
 from fedmeadow.common.errors import InputError
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from data_files import FORMATS, load, notes_of, pictures, write_idx, write_parquet, write_source
 
-from fedmeadow.common.data.cache import CachedSource
-from fedmeadow.common.data.classes import agree_on_classes
+from fedmeadow.common.data.cached.image_source import CachedSource
+from fedmeadow.common.data.clients.classes import agree_on_classes
 from fedmeadow.common.errors import InputError
 
 COLUMN = {"partition.scheme": "column"}

@@ -12,7 +12,7 @@ from helpers import tiny_model
 from PIL import Image
 
 from fedmeadow import api
-from fedmeadow.common.data import images
+from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.model_file import save_model

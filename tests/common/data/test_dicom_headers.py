@@ -8,7 +8,7 @@ from helpers import quick_run
 from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, SecondaryCaptureImageStorage
 
-from fedmeadow.common.data import dicom
+from fedmeadow.common.data.images import dicom
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering
 

@@ -13,10 +13,10 @@ from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage
 
 from fedmeadow import api
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data import images
+from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs import augmentation
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.cache import CachedSource
+from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs import examples
 from fedmeadow.deployment.rehearsal import write_sites

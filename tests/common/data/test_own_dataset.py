@@ -13,9 +13,9 @@ from torch.utils.data import TensorDataset, random_split
 from typer.testing import CliRunner
 
 from fedmeadow.cli.main import app
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cache import CACHE_VARIABLE
+from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
 from fedmeadow.common.data.proxy import check_proxy
 from fedmeadow.common.errors import InputError
 

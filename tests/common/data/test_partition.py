@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedmeadow.common.config.settings import Partition
-from fedmeadow.common.data import partition
-from fedmeadow.common.data.federation import build_federation
+from fedmeadow.common.data.clients import partition
+from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.experiment import make_experiment
 

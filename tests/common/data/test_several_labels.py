@@ -8,7 +8,7 @@ from data_files import load, pictures, write_image, write_parquet, write_rows, w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmeadow.common.data.packed_labels import packed, unpacked
+from fedmeadow.common.data.labels.packed import packed, unpacked
 from fedmeadow.common.errors import InputError
 
 NAMES = ["edema", "mass", "nodule"]

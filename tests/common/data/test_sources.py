@@ -13,8 +13,8 @@ from helpers import write_class_folders
 from PIL import Image
 
 from fedmeadow.common.config.sources import DOWNLOADS
-from fedmeadow.common.data import images
-from fedmeadow.common.data.cache import CACHE_VARIABLE, CachedSource
+from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, CachedSource
+from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 8), dtype=np.uint8)

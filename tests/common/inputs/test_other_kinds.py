@@ -6,7 +6,7 @@ from helpers import plain_plan
 from torch import nn
 from torch.nn import functional as F
 
-from fedmeadow.client.scoring import predict
+from fedmeadow.client.scorer import predict
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.inputs.kind import Inputs
 from fedmeadow.common.models.classifier import Classifier

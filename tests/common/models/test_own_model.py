@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.libraries import LIBRARIES
+from fedmeadow.common.models.architectures.libraries import LIBRARIES
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.methods import Part

@@ -16,7 +16,7 @@ from fedmeadow import api
 from fedmeadow.common.config.settings import Model
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.texts import pack_texts
-from fedmeadow.common.models.text_hub import describe_encoder
+from fedmeadow.common.models.text.hub import describe_encoder
 
 ROWS = reviews(60)
 TEXTS = [row["text"] for row in ROWS[:9]]

@@ -6,12 +6,17 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from fedmeadow.common.scores import questions
-from fedmeadow.common.scores.assessment import assess_here, assess_splits, describe_gain, gain
-from fedmeadow.common.scores.counts import Outputs
-from fedmeadow.common.scores.decision import Decision
-from fedmeadow.common.scores.estimates import KEYS
-from fedmeadow.common.scores.fitting import fit_calibration, fit_cutoffs
+from fedmeadow.common.tasks.statistics import questions
+from fedmeadow.common.tasks.statistics.assessment import (
+    assess_here,
+    assess_splits,
+    describe_gain,
+    gain,
+)
+from fedmeadow.common.tasks.statistics.counts import Outputs
+from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.statistics.estimates import KEYS
+from fedmeadow.common.tasks.statistics.fitting import fit_calibration, fit_cutoffs
 
 SECOND = Decision(positive=1)
 

@@ -9,7 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from fedmeadow.common.models.classifier import tukey
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.algorithms.ccvr import draw_gaussian, virtual_features
-from fedmeadow.strategies.components.class_statistics import Pooled, class_statistics
+from fedmeadow.strategies.components.heads.class_statistics import Pooled, class_statistics
 
 
 def pool(features, labels, classes, moments="full", owners=None, reported=None):

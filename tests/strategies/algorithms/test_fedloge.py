@@ -35,7 +35,7 @@ from fedmeadow.server import connect
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies import CCVR, FedLoGe
 from fedmeadow.strategies.algorithms.fedloge import realign_global, realign_local
-from fedmeadow.strategies.components.frames import simplex, sparse_frame
+from fedmeadow.strategies.components.heads.frames import simplex, sparse_frame
 
 FEDLOGE = {"method": "fedloge"}
 EXAMPLES = random_examples(12)

@@ -14,7 +14,7 @@ from fedmeadow import api
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.algorithms.alignment import agreement_sums, summarise
 from fedmeadow.strategies.components import heterogeneity
-from fedmeadow.strategies.components.class_statistics import class_statistics
+from fedmeadow.strategies.components.heads.class_statistics import class_statistics
 
 CONVNET = {"model.name": "convnet", "data.limit": 300}
 

@@ -7,7 +7,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from fedmeadow.common.arrays import shapes_of
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS
-from fedmeadow.strategies.components.private_head import (
+from fedmeadow.strategies.components.heads.private_head import (
     answer_shapes,
     bounded_sums,
     fit_private_head,

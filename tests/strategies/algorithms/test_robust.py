@@ -19,7 +19,7 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.strategies.aggregation import coordinate_wise
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.components.robust_statistics import robust_totals
+from fedmeadow.strategies.components.heads.robust_statistics import robust_totals
 
 
 @given(st.integers(5, 12), st.sampled_from([0.2, 0.3, 0.45]), st.integers(0, 99))

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.floor import FLOOR
-from fedmeadow.common.data.rows.likeness import Holders, differences
+from fedmeadow.common.data.names.spelling import misspellings
+from fedmeadow.common.data.rows.site_differences import Holders, differences
 from fedmeadow.common.data.rows.summary import ONE_EACH, ColumnSummary
-from fedmeadow.common.data.spelling import misspellings
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import (
     MOST_CATEGORIES,

@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from fedmeadow.common.config.data_table import Kind
-from fedmeadow.common.data.columns import USUAL_HEADINGS, heading_key
-from fedmeadow.common.data.image_index import ImageIndex
-from fedmeadow.common.data.images import SUFFIXES, is_image
-from fedmeadow.common.data.parquet_file import ParquetFile
+from fedmeadow.common.data.files.csv_rows import top_lines
+from fedmeadow.common.data.files.frame import Frame, distinct
+from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.files.parquet_file import ParquetFile
+from fedmeadow.common.data.images.decoding import SUFFIXES, is_image
+from fedmeadow.common.data.names.column_roles import USUAL_HEADINGS, heading_key
+from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
+from fedmeadow.common.data.rows.column_types import is_identifier
 from fedmeadow.common.data.rows.files import PARQUET, split_of
-from fedmeadow.common.data.rows.frame import Frame, distinct
-from fedmeadow.common.data.rows.joined import Joined
-from fedmeadow.common.data.rows.nature import is_identifier
 from fedmeadow.common.data.rows.read_frame import read_frame
 from fedmeadow.common.data.rows.roles import TEXT_HEADINGS, label_headings, prose_columns, roles_in
-from fedmeadow.common.data.tables import top_lines
 from fedmeadow.common.errors import InputError
 
 _SAMPLE = 200  # rows

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.rows.frame import as_mask
+from fedmeadow.common.data.files.frame import as_mask
 
 _OTHER_MARK = {".": ",", ",": "."}
 _UNIT = r"^\p{Sc}\s*|\s*(%|\p{Sc})$|\s[\pL°][\pL/²³]{0,7}2?$"

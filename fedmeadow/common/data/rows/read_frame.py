@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedmeadow.common.data.groups import RANKED
-from fedmeadow.common.data.parquet_file import ParquetFile
-from fedmeadow.common.data.rows.csv_frame import read_csv
-from fedmeadow.common.data.rows.excel_frame import read_excel
+from fedmeadow.common.data.files.csv_frame import read_csv
+from fedmeadow.common.data.files.excel_frame import read_excel
+from fedmeadow.common.data.files.frame import Frame, check_size, tidied
+from fedmeadow.common.data.files.headings import Wanted
+from fedmeadow.common.data.files.parquet_file import ParquetFile
+from fedmeadow.common.data.labels.groups import RANKED
 from fedmeadow.common.data.rows.files import EXCEL, PARQUET
-from fedmeadow.common.data.rows.frame import Frame, check_size, tidied
-from fedmeadow.common.data.rows.headings import Wanted
 from fedmeadow.common.errors import InputError
 
 

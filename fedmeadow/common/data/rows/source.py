@@ -7,12 +7,12 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Kind
-from fedmeadow.common.data.columns import usual_split
-from fedmeadow.common.data.groups import judge_column
+from fedmeadow.common.data.files.frame import distinct
+from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.labels.groups import judge_column
+from fedmeadow.common.data.names.column_roles import usual_split
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.frame import distinct
-from fedmeadow.common.data.rows.joined import Joined
 from fedmeadow.common.data.rows.labels import check_no_totals, named_cells, read_labels
 from fedmeadow.common.data.rows.roles import label_headings, roles_in, text_column
 from fedmeadow.common.data.rows.splits import read_splits

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.files.frame import distinct
+from fedmeadow.common.data.names.spelling import tidy_name
 from fedmeadow.common.data.rows.cells import Values
+from fedmeadow.common.data.rows.column_types import Nature, nature_of
 from fedmeadow.common.data.rows.earlier_report import as_0_3_reported
 from fedmeadow.common.data.rows.floor import Floor
-from fedmeadow.common.data.rows.frame import distinct
-from fedmeadow.common.data.rows.nature import Nature, nature_of
 from fedmeadow.common.data.rows.patient_columns import PatientColumns
 from fedmeadow.common.data.rows.roles import Roles
 from fedmeadow.common.data.rows.summary import LONGEST_NAME, ONE_EACH, ColumnSummary
-from fedmeadow.common.data.spelling import tidy_name
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import Column, category_key, column_key
 from fedmeadow.common.inputs.table import UNKNOWN

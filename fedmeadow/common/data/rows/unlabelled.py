@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.files.headings import Wanted
+from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.headings import Wanted
-from fedmeadow.common.data.rows.joined import Joined
 from fedmeadow.common.data.rows.labels import check_no_totals
-from fedmeadow.common.data.rows.likeness import unlike_training
 from fedmeadow.common.data.rows.roles import TEXT_HEADINGS, roles_in, text_column
+from fedmeadow.common.data.rows.site_differences import unlike_training
 from fedmeadow.common.data.rows.splits import read_splits
 from fedmeadow.common.data.rows.stored import encode
 from fedmeadow.common.errors import InputError

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from row_files import by_site, federation, patients, run, write_csv
 
 from fedmeadow import api
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.models.kinds import inputs_of

@@ -7,7 +7,7 @@ import pytest
 from row_files import SITES, by_site, federation, patients, run, without, write_csv
 
 from fedmeadow import api
-from fedmeadow.client.settings import SiteSettings
+from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError

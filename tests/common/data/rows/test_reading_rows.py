@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from row_files import federation, patients, reviews, without, write_csv
 
+from fedmeadow.common.data.files import frame
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import USUAL
-from fedmeadow.common.data.rows import frame
 from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import InputError
 

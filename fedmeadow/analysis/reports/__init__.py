@@ -1,0 +1,1 @@
+"""The pages that a run, a comparison, an evaluation and a diagnosis leave."""

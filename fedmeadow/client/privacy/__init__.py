@@ -1,0 +1,1 @@
+"""A client's side of secure sums and of differential privacy."""

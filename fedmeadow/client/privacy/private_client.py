@@ -1,0 +1,184 @@
+"""A client under `privacy.epsilon`. What it sends of its training data is entered in its ledger."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from fedmeadow.client.numpy_client import MeadowClient
+from fedmeadow.client.state import StorageError
+from fedmeadow.client.training.node_sum import NodeSum
+from fedmeadow.common.arrays import Array, Arrays, digest_of, nest, unnest
+from fedmeadow.common.errors import PrivacyError, explain
+from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples
+from fedmeadow.common.layout import Role
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.notices import tell
+from fedmeadow.common.privacy.accountant import Gaussian
+from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, noise_share
+from fedmeadow.common.privacy.clipping import clipped
+from fedmeadow.common.privacy.ledger import SIMULATION, PrivacyLedger
+from fedmeadow.common.privacy.separate import probes_for, require_separate
+from fedmeadow.common.protocol.contribution import Contribution, Delta
+from fedmeadow.common.protocol.messages import (
+    EvaluateReply,
+    QueryReply,
+    QueryRequest,
+    ReleaseReply,
+    ReleaseRequest,
+    Request,
+    TrainReply,
+    TrainRequest,
+)
+from fedmeadow.common.training.dp_sgd import train_privately
+from fedmeadow.common.training.loop import Trainer, train
+from fedmeadow.common.training.plan import Plan, Trained
+from fedmeadow.strategies.components.heads.private_head import bounded_sums, noisy_answer
+from fedmeadow.strategies.contract.accountable import check_private_methods
+
+_MOST_KEPT = RESIDENT_BYTES // 4  # of features, between the head's two questions
+
+
+class PrivateClient(MeadowClient):
+    """It works out the noise from the experiment by itself. No request has a say in that."""
+
+    def train(
+        self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
+    ) -> TrainReply:
+        """Only the weights leave, and with the unit "example" the client's noisy size."""
+        experiment, budget = self._worker.experiment, self._ledger.budget
+        if total or request.evaluate_first or not budget.turns:
+            raise PrivacyError("A run with privacy.epsilon makes no such request.")
+        if request.state_version and ROUND not in self._ledger.account().spent:
+            raise StorageError(f"Its privacy ledger in {self._ledger.folder} is lost. Restore it.")
+        clip = experiment.privacy.clip
+        layout = self._model(request).layout(request.model)
+        if budget.unit == "example":
+            size = self._size()
+            batches = math.ceil(size / experiment.train.batch_size)
+            mechanism = budget.round(batches, experiment.train.epochs, self._worker.declared)
+            share = 1.0
+            trainer = partial(self._dp_sgd, mechanism, size)
+        else:
+            mechanism, share, size = budget.round(), self._noise_share, 1
+            trainer = partial(_with_frozen_norm, trainer or train)
+
+        def update() -> Arrays:
+            delta = MeadowClient.train(self, request, trainer).contribution.delta
+            # Buffers have no noise, so they go back as they came.
+            unmoved = {name: request.model[name] for name in delta}
+            if budget.unit == "example":
+                return unmoved | layout.select(delta.trained, Role.TRAINABLE)
+            return unmoved | clipped(delta, clip, share * mechanism.noise_multiplier * clip)
+
+        trained = self._spend(ROUND, mechanism, share, request, update)
+        delta = Delta(trained, request.model, layout)
+        return TrainReply(Contribution(self._data.name, delta, samples=size, weight=size))
+
+    def answer(self, request: QueryRequest) -> QueryReply:
+        question, budget, share = request.question, self._ledger.budget, self._noise_share
+        if question not in (CENTRE, MOMENTS) or not budget.heads:
+            raise PrivacyError("A run with privacy.epsilon asks no such question.")
+        mechanism = budget.question(question)
+
+        def noisy_sums() -> Arrays:
+            labels = self._worker.pool.labels[self._data.rows("train")]
+            classes, given = len(self._worker.spec.classes), unnest("lda/", request.payloads)
+            groups = self._groups if budget.unit == "example" else np.zeros(len(labels), int)
+            sums = bounded_sums(question, self._features(request), labels, classes, given, groups)
+            return noisy_answer(sums, share * mechanism.noise_multiplier)
+
+        return QueryReply(self._spend(question, mechanism, share, request, noisy_sums))
+
+    def score(self, request: Request) -> EvaluateReply:
+        """A simulation's test and validation examples are public. A real site's are not."""
+        if self._worker.real:
+            raise PrivacyError("With privacy.epsilon, a site keeps its scores to itself.")
+        return super().score(request)
+
+    def release(self, request: ReleaseRequest) -> ReleaseReply:
+        """A site does not say if this fails: a model can be made to fail on just one example."""
+        try:
+            return super().release(request)
+        except Exception as error:
+            if not self._worker.real or isinstance(error, StorageError):
+                raise
+            tell(f"The released model is not stored, and the server is not told. {explain(error)}")
+            return ReleaseReply({})
+
+    @cached_property
+    def _ledger(self) -> PrivacyLedger:
+        experiment, folder, site = self._worker.experiment, self._data.folder, self._worker.site
+        if site:
+            return site.privacy_ledger(experiment, folder.name)
+        return PrivacyLedger(folder, SIMULATION, Budget.of(experiment))
+
+    @property
+    def _groups(self) -> Array:
+        """The group of each training example."""
+        groups: Array = self._worker.pool.groups[self._data.rows("train")]
+        return groups
+
+    def _size(self) -> int:
+        """Return the number of units that sets the batches and weighs the update."""
+        if not self._worker.declared:
+            return len(self._data.rows("train"))
+        try:
+            return self._ledger.noisy_size(len(np.unique(self._groups)))
+        except OSError as error:
+            raise StorageError(f"Cannot write to {self._ledger.folder}: {error}.") from None
+
+    @property
+    def _noise_share(self) -> float:
+        if self._worker.experiment.privacy.server_adds_noise:
+            return 0.0
+        if (site := self._worker.site) and site.max_epsilon and not site.identity:
+            return 1.0  # the server may have made up the peers that are to add the rest
+        return noise_share(self._data.least_summed)
+
+    def _spend(
+        self, kind: str, each: Gaussian, share: float, request: Request, make: Callable[[], Arrays]
+    ) -> Arrays:
+        check_private_methods(json.loads(request.parts), self._ledger.budget.unit)
+        # A share of the noise is never sent twice: two sums with and without it would lay it bare.
+        keep = None if 0 < share < 1 else self._data.folder
+        arrays = nest("model/", request.model) | request.payloads
+        asked = digest_of(arrays, request.variant, request.parts, str(request.round))
+        try:
+            return self._ledger.spend(kind, each, asked, make, keep)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {self._ledger.folder}: {error}.") from None
+
+    def _dp_sgd(
+        self, mechanism: Gaussian, size: int, model: Classifier, examples: Examples, plan: Plan
+    ) -> Trained:
+        if model.backbone_is_frozen:
+            require_separate(model)
+        clip = self._worker.experiment.privacy.clip
+        if not self._worker.declared:  # its batches were laid out for single examples
+            examples = replace(examples, groups=None)
+        return train_privately(mechanism, clip, model, examples, plan, size)
+
+    def _features(self, request: QueryRequest) -> Array:
+        kept = self._worker.kept_features
+        key = self._data.name, digest_of(request.model, request.variant)
+        if (features := kept.pop(key, None)) is None:
+            require_separate(model := self._model(request))
+            examples = self._data.examples("train")
+            # Not every model takes an empty batch, and a client without examples must not fail.
+            inputs = examples.inputs if len(examples) else probes_for(model)
+            features = model.extract(inputs)[: len(examples)].cpu().numpy()
+        held = sum(array.nbytes for array in (features, *kept.values()))
+        if request.question == CENTRE and held <= _MOST_KEPT:
+            kept[key] = features
+        return features
+
+
+def _with_frozen_norm(
+    trainer: Trainer, model: Classifier, examples: Examples, plan: Plan
+) -> Trained:
+    plan.settings = plan.settings.changed(freeze_norm=True)
+    return trainer(model, examples, plan)

@@ -1,0 +1,133 @@
+"""Scoring a model on a client."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.outputs import require_finite
+from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.task import Outcomes
+
+_MOST_OFFSETS = 4096
+
+
+@torch.no_grad()
+def predict(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
+    if not len(examples):
+        return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool), np.zeros(0))
+    return _judge(model, model.classify(model.extract(examples.inputs)), examples.labels, decision)
+
+
+@torch.no_grad()
+def logits_of(model: Classifier, examples: Examples) -> Array:
+    if not len(examples):
+        return np.zeros((0, model.task.outputs), np.float32)
+    return require_finite(model.classify(model.extract(examples.inputs))).cpu().numpy()
+
+
+def _judge(model: Classifier, logits: Tensor, labels: Tensor, decision: Decision) -> Outcomes:
+    outcomes = model.task.judge(require_finite(logits), labels)
+    if not decision.has_threshold:
+        return outcomes
+    return Outcomes.of(outcomes.labels, decision.answers(logits.cpu().numpy()), outcomes.losses)
+
+
+@dataclass
+class _Known:
+    """What some of a model's tensors give on the test set."""
+
+    tensors: list[Tensor]
+    outputs: Tensor
+    heads: list["_Known"] = field(default_factory=list)  # of a backbone
+    by_cell: dict[tuple[bytes, Decision], Array] = field(default_factory=dict)  # of a head
+
+
+class Scorer:
+    """Scores models on one test set, under any mix of domains and classes.
+
+    Thousands of clients' models may differ only in their offsets. So it keeps the features of the
+    last two backbones, the logits of their last two heads, and the scores under each offset.
+    """
+
+    def __init__(self, examples: Examples, cells: Array) -> None:
+        self.examples, self.cells = examples, cells
+        self.tested = np.bincount(cells)
+        self._backbones: list[_Known] = []
+
+    def of(self, model: Classifier) -> "ModelScorer":
+        """It holds until anything but the model's offset changes."""
+        return ModelScorer(self, model)
+
+    @torch.no_grad()
+    def head(self, model: Classifier) -> _Known:
+        tensors = list(model.eval().backbone.state_dict().values())
+        if not (backbone := _recall(self._backbones, tensors)):
+            backbone = _keep(self._backbones, tensors, model.extract(self.examples.inputs))
+        tensors = [
+            *model.head.state_dict().values(),
+            *([] if model.power is None else [model.power]),
+        ]
+        return _recall(backbone.heads, tensors) or _keep(
+            backbone.heads, tensors, model.head_logits(backbone.outputs)
+        )
+
+
+class ModelScorer:
+    """One model on a scorer's test set. Its weights are looked up once, which is the dear part."""
+
+    def __init__(self, scorer: Scorer, model: Classifier) -> None:
+        self._scorer, self._model = scorer, model
+
+    def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
+        """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
+        scorer, tested = self._scorer, self._scorer.tested
+        weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
+        if not weights.any():
+            return None
+        head, offset = self._head, self._model.offset
+        key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
+        if (sums := head.by_cell.get(key)) is None:
+            logits = head.outputs if offset is None else head.outputs + offset
+            own = _judge(self._model, logits, scorer.examples.labels, decision)
+            sums = np.stack([np.bincount(scorer.cells, term) for term in (own.right, own.losses)])
+            if len(head.by_cell) < _MOST_OFFSETS:
+                head.by_cell[key] = sums
+        accuracy, loss = (sums * (weights / tested.clip(1))).sum(1) / weights.sum()
+        return float(accuracy), float(loss)
+
+    def logits(self, places: Array) -> Array:
+        """Of the test examples at these places."""
+        if not len(places):
+            return logits_of(self._model, self._scorer.examples[:0])
+        known, offset = self._head.outputs, self._model.offset
+        logits = known[torch.from_numpy(places).to(known.device)]
+        return require_finite(logits if offset is None else logits + offset).cpu().numpy()
+
+    @cached_property
+    def _head(self) -> _Known:
+        return self._scorer.head(self._model)
+
+
+def _recall(recent: list[_Known], tensors: list[Tensor]) -> _Known | None:
+    for place, known in enumerate(recent):
+        if len(tensors) == len(known.tensors) and all(map(_equal, tensors, known.tensors)):
+            recent.insert(0, recent.pop(place))
+            return known
+    return None
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if first.is_cpu and first.dtype == second.dtype == torch.float32:
+        return np.array_equal(first.numpy(), second.numpy())  # several times as fast as PyTorch
+    return torch.equal(first, second)
+
+
+def _keep(recent: list[_Known], tensors: list[Tensor], outputs: Tensor) -> _Known:
+    recent[:] = [_Known([tensor.clone() for tensor in tensors], outputs), *recent[:1]]
+    return recent[0]

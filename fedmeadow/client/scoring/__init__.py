@@ -1,0 +1,1 @@
+"""A client's part in the scores and in the release."""

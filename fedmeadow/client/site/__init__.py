@@ -1,0 +1,1 @@
+"""What a real site decides, checks and records for itself."""

@@ -1,0 +1,76 @@
+"""How a real site reads its own tables. That is never the server's choice.
+
+Class names go to the server, so a server that could name the column of labels could read any.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import validate
+from fedmeadow.common.data.names.patient_headings import names_a_person
+from fedmeadow.common.data.names.renaming import new_names
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.errors import ExperimentError, InputError
+
+_COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
+_OWN = (
+    *_COLUMNS,
+    *("task", "label-separator", "uncertain", "classes", "rename", "strict", "drop-duplicates"),
+    *("kind", "drop-columns", "category-columns", "number-columns", "missing", "decimal"),
+)
+_ADDED_TO = ("drop_columns", "category_columns", "number_columns", "missing")
+
+
+def check_reading_keys(keys: Iterable[str]) -> None:
+    """The other keys of [data] belong to the experiment or the model."""
+    for key in keys:
+        if key.startswith("data.") and key.split(".")[1] not in _OWN:
+            raise InputError(f"{key} cannot be set here. Of [data], these can: {', '.join(_OWN)}.")
+
+
+def own_keys(reading: str) -> dict[str, Any]:
+    """From a JSON object of dotted keys to the fields of `Data`."""
+    try:
+        given = dict(json.loads(reading or "{}"))
+    except (TypeError, ValueError):
+        raise InputError("node-config: reading must be a JSON object of keys of [data].") from None
+    for key in (key for key in given if not key.startswith("data.")):
+        raise InputError(f"A site sets only keys of [data], and {key} is none.")
+    check_reading_keys(given)
+    data = validate(Data, read_tables(None, given).get("data", {}), "data.")
+    return {name: getattr(data, name) for name in data.model_fields_set}
+
+
+def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> Data:
+    from fedmeadow.common.data.kinds import kind_of  # most messages need no reader
+
+    own = own_keys(reading)
+    for key, name in _COLUMNS.items():
+        if name not in own and (heading := getattr(asked, name)) not in ("", NONE):
+            raise ExperimentError(
+                f"The experiment names the column data.{key} = '{heading}'. A site reads only the "
+                f"columns that it names itself: join with --set data.{key}=COLUMN, or with "
+                f"--set data.{key}= if it has the usual heading or no table."
+            )
+    # The site's names for classes come first, and the experiment's apply to the result.
+    local = own.get("rename", {})
+    rename = asked.rename | dict(zip(local, new_names(local.values(), asked.rename), strict=True))
+    # Nor does the server sway the kind: it could have a manifest's other columns summarised, or a
+    # table's remarks read as texts.
+    kind = kind_of(source, Reading(Data().changed(**own), first_format))
+    theirs = _without_persons(asked) if kind == "table" else Data()
+    lists = {key: [*getattr(theirs, key), *own.get(key, ())] for key in _ADDED_TO}
+    columns = dict.fromkeys(COLUMN_KEYS, "")
+    return asked.changed(**columns | own | lists | {"rename": rename, "kind": kind})
+
+
+def _without_persons(asked: Data) -> Data:
+    """Only the site can say that a column such as `name` holds no patients."""
+    lists = {
+        key: [heading for heading in getattr(asked, key) if not names_a_person(heading)]
+        for key in ("category_columns", "number_columns")
+    }
+    return asked.changed(**lists)

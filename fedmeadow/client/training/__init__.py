@@ -1,0 +1,1 @@
+"""How a node trains the clients of one message."""

@@ -1,0 +1,1 @@
+"""Sources pooled, split and dealt to clients."""

@@ -1,0 +1,52 @@
+"""Examples that are both trained and scored on, which makes the scores too high."""
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.clients.pool import Pool
+from fedmeadow.common.errors import InputError
+
+_TOLERATED = 0.01  # of a source's test images; well-known data sets hold a few copies
+
+
+def without_copies(
+    pool: Pool, train: Array, test: Array, data: Data
+) -> tuple[Array, Array, list[str], list[str]]:
+    """The test and validation rows to score, notes and caveats."""
+    spans = pool.spans + pool.validation_spans
+    prints = np.concatenate([span.decoded.fingerprints for span in spans])
+
+    def copied(rows: Array, among: Array) -> Array:
+        own: Array = rows[np.isin(prints[rows], prints[among]) & (prints[rows] != 0)]
+        return own
+
+    noun = {"images": "images", "table": "rows", "text": "texts"}[pool.spec.kind]
+    refuses = data.strict and not data.drop_duplicates and pool.spec.kind == "images"
+    for span in pool.spans if refuses else ():
+        own_train, own_test = (r[(span.start <= r) & (r < span.stop)] for r in (train, test))
+        if len(copies := copied(own_test, own_train)) > _TOLERATED * len(own_test):
+            twin = own_train[prints[own_train] == prints[copies[0]]][0]
+            names = span.names()
+            first, second = (names[row - span.start] for row in (copies[0], twin))
+            raise InputError(
+                f"{len(copies):,} of the {len(own_test):,} test images are also training images: "
+                f"{first} is the same as {second}. Set data.drop-duplicates = true to leave them "
+                "out of the test, or data.strict = false to score them all the same."
+            )
+    kept, notes, caveats = [], list[str](), list[str]()
+    for split, rows in (("test", test), ("validation", pool.validation)):
+        copies = copied(rows, train)
+        kept.append(rows[~np.isin(rows, copies)] if data.drop_duplicates else rows)
+        outcome = (
+            "They are left out."
+            if data.drop_duplicates
+            else ("They raise its scores. data.drop-duplicates = true leaves them out.")
+        )
+        if len(copies):
+            many = len(copies) > _TOLERATED * len(rows) and not data.drop_duplicates
+            (caveats if many and pool.spec.kind != "images" else notes).append(
+                f"{len(copies):,} of the {len(rows):,} {split} {noun} are also training {noun}. "
+                + outcome
+            )
+    return kept[0], kept[1], notes, caveats

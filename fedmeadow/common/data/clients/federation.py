@@ -1,0 +1,316 @@
+"""A simulated federation: the sources, split and dealt to named clients."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import KINDS
+from fedmeadow.common.config.settings import Experiment, Partition
+from fedmeadow.common.data.clients import partition
+from fedmeadow.common.data.clients.agreed_inputs import (
+    agree_on_inputs,
+    check_are_features,
+    check_declared,
+    check_inputs,
+    check_listed_columns,
+    check_names_no_patient,
+    check_patients,
+    summarise,
+)
+from fedmeadow.common.data.clients.declared import load_declared_pool, load_simulated_pool
+from fedmeadow.common.data.clients.duplicates import without_copies
+from fedmeadow.common.data.clients.pool import Pool, load_pool
+from fedmeadow.common.data.clients.sites import list_sites
+from fedmeadow.common.data.kinds import check_kind
+from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
+from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.seeds import derive_rng
+from fedmeadow.common.tasks.metrics import classes_in
+from fedmeadow.common.text import some
+
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One client's examples, as rows of the pool."""
+
+    train: Array
+    validation: Array
+    test: Array
+    domain: str | None  # if it was dealt one domain alone
+
+
+@dataclass(frozen=True)
+class Federation:
+    pool: Pool
+    holdings: dict[str, Holding]
+    test: Array
+    notes: list[str]
+    caveats: list[str] = field(default_factory=list)
+
+
+def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = False) -> Federation:
+    """Split and deal the sources. With a `secret`, no example has a say in where others go.
+
+    With `as_0_3`, a table is encoded and let through as it was by that release, whose run it is.
+    """
+    pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
+    check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
+    check_listed_columns(pool, experiment.data)
+    if len(pool.spec.classes) < 2:
+        sources = some(experiment.data.sources)
+        raise InputError(f"{sources} has one class; a classifier needs two or more.")
+    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
+    train, test = _train_and_test(pool, experiment, secret)
+    test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
+    rng = derive_rng(experiment.seed, "tail")
+    train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
+    named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment, secret)
+    notes = [*pool.notes, *on_patients, *copies, *_disclose(moved, named, experiment, secret)]
+    if secret and experiment.privacy.unit == "example":
+        caveats += _groups_at_several_sites(pool, train)
+    classes, held = pool.spec.classes, named.values()
+    trained = np.concatenate([holding.train for holding in held])
+    held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
+    if (undealt := len(train) - len(trained) - held_out) > 0:
+        notes.append(
+            f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
+        )
+    if absent := sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist())):
+        notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
+    reporting = {
+        name: holding.train
+        for name, holding in named.items()
+        if len(holding.train) and name != experiment.partition.leave_out
+    }
+    summaries = summarise(pool, reporting, experiment, as_0_3=as_0_3)
+    has_sites = experiment.partition.scheme in ("column", "domains")
+    spec, said, warned = agree_on_inputs(pool.spec, experiment, summaries, has_sites)
+    caveats = [*doubts, *warned, *caveats]
+    federation = Federation(replace(pool, spec=spec), named, test, notes + said, caveats)
+    return _encoded(federation, experiment, as_0_3)
+
+
+def build_site(
+    experiment: Experiment,
+    name: str,
+    spec: ModelSpec | None,
+    secret: int = 0,
+    declared: bool = False,
+    as_0_3: bool = False,
+) -> Federation:
+    """One real site, which holds all of its source. With a `secret`, that draws its splits."""
+    if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
+        raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
+    load = load_declared_pool if declared else load_pool
+    pool = load(experiment.changed(partition=Partition()), spec, whole=False)
+    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
+    train, test = _train_and_test(pool, experiment, secret)
+    test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
+    holding = _holding(pool, name, train, given, test, None, experiment, secret)
+    if not spec and pool.spec.kind == "table" and experiment.data.columns:
+        pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
+    notes = [*pool.notes, *on_patients, *copies]
+    federation = Federation(pool, {name: holding}, test, notes, doubts + caveats)
+    return _encoded(federation, experiment, as_0_3)
+
+
+def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
+    """A site's table as it would be encoded if there were no other site, to show its user."""
+    check_listed_columns(site.pool, experiment.data)
+    if site.pool.spec.kind != "table":
+        return site
+    training = {name: holding.train for name, holding in site.holdings.items()}
+    reports = summarise(site.pool, training, experiment)
+    try:
+        spec, notes, caveats = agree_on_inputs(site.pool.spec, experiment, reports, False)
+    except InputError as error:  # too few rows here, which the other sites make up for
+        return replace(site, notes=[*site.notes, f"With this site alone: {error}"])
+    notes, caveats = ([f"With this site alone: {text}" for text in own] for own in (notes, caveats))
+    pool, caveats = replace(site.pool, spec=spec), site.caveats + caveats
+    return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
+
+
+def _encoded(federation: Federation, experiment: Experiment, as_0_3: bool = False) -> Federation:
+    """Add what shows once a table's rows are read as the spec says."""
+    pool = federation.pool
+    check_are_features(pool)
+    if not as_0_3:
+        check_names_no_patient(pool)
+    misread = check_inputs(pool)
+    notes, unlike = check_declared(pool, experiment.data, experiment.data.strict and not as_0_3)
+    caveats = [*federation.caveats, *misread, *unlike]
+    return replace(federation, notes=federation.notes + notes, caveats=caveats)
+
+
+def _groups_at_several_sites(pool: Pool, train: Array) -> list[str]:
+    """Return a caveat if there are any. Real sites could not know of them."""
+    pairs = np.unique(np.stack([pool.groups[train], pool.homes[train]]), axis=1)
+    spread = int((np.unique(pairs[0], return_counts=True)[1] > 1).sum())
+    if not spread:
+        return []
+    return [
+        f"{spread:,} groups are trained on at several sites. Epsilon is for a group's examples at "
+        "one site, so a patient who attends several is less protected."
+    ]
+
+
+def _by_site(
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment, secret: int
+) -> tuple[dict[str, Holding], int]:
+    splits = (train, validation, test)
+    owned = (partition.by_owner(rows, pool.homes[rows], len(pool.sites)) for rows in splits)
+    return {
+        name: _holding(pool, name, hand, given, own, None, experiment, secret)
+        for name, hand, given, own in zip(pool.sites, *owned, strict=True)
+    }, 0
+
+
+def _deal(
+    pool: Pool, train: Array, validation: Array, test: Array, experiment: Experiment, secret: int
+) -> tuple[dict[str, Holding], int]:
+    """The clients, and how many examples moved to fill the smallest."""
+    purposes = ("deal", "deal-test", "deal-validation")
+    deal_rng, test_rng, given_rng = (derive_rng(experiment.seed, one) for one in purposes)
+    named: dict[str, Holding] = {}
+    moved, digits = 0, len(str(experiment.partition.clients - 1))
+    for domain, clients in _tables(pool, experiment):
+        own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
+        settings = experiment.partition.changed(clients=clients)
+        if secret:
+            shares = partition.class_shares(len(pool.spec.classes), settings, deal_rng)
+            coins = derive_rng(secret, "deal", experiment.seed, domain or "")
+            dealt = partition.deal_blindly(
+                pool.labels[own_train], pool.groups[own_train], shares, coins
+            )
+        else:
+            dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
+        hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
+        mixes = [pool.strata[hand] for hand in hands]
+        tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
+        given = pool.within(validation, domain)
+        parts = partition.deal_like(pool.strata[given], mixes, given_rng)
+        for hand, part, share in zip(hands, parts, tests, strict=True):
+            name = f"client-{len(named):0{digits}}"
+            named[name] = _holding(
+                pool, name, hand, given[part], own_test[share], domain, experiment, secret
+            )
+    return named, moved
+
+
+def _holding(
+    pool: Pool,
+    name: str,
+    hand: Array,
+    given: Array,
+    test: Array,
+    domain: str | None,
+    experiment: Experiment,
+    secret: int = 0,
+) -> Holding:
+    """`given` is its part of the source's own validation split."""
+    rng = derive_rng(secret or experiment.seed, "validation", name)
+    hold_out = partition.hold_out_blindly if secret else partition.hold_out
+    train, held = hold_out(hand, experiment.data.validation, rng, pool.groups[hand])
+    return Holding(train, np.concatenate([held, given]), test, domain)
+
+
+def _train_and_test(pool: Pool, experiment: Experiment, secret: int = 0) -> tuple[Array, Array]:
+    trains, tests = [], []
+    for number, span in enumerate(pool.spans):
+        rows = np.arange(span.start, span.stop)
+        if not span.train_count:
+            raise InputError(_lacks_training(experiment, number))
+        train, test = np.split(rows, [span.train_count])
+        if secret and not span.tested:
+            rng = derive_rng(secret, "test", number)
+            train, test = partition.hold_out_blindly(rows, TEST_SHARE, rng, pool.groups[rows])
+        elif not span.tested:
+            train, test = _draw_test(pool, rows)
+        if 0 < experiment.data.limit < len(train):
+            rng = derive_rng(experiment.seed, "limit", number)
+            train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
+        trains.append(train)
+        tests.append(test)
+    return np.concatenate(trains), np.concatenate(tests)
+
+
+def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
+    """Not by the experiment's seed: runs that are compared must be scored on the same examples."""
+    cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
+    parts = [np.arange(len(rows))]
+    pairs = np.unique(np.stack([pool.groups[rows], pool.homes[rows]]), axis=1).shape[1]
+    if pool.spec.kind != "images" and pairs == len(np.unique(pool.groups[rows])):
+        # No group spans two sites, so each draws as it would from a file of its own.
+        parts = partition.by_owner(parts[0], pool.homes[rows], len(pool.sites))
+    held = np.zeros(len(rows), bool)
+    for own in filter(len, parts):
+        strata, rng = np.unique(cells[own], return_inverse=True)[1], derive_rng(0, "test")
+        drawn = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows[own]])[1]
+        held[own[drawn]] = True
+    _check_groups_leave_classes(pool, rows[~held], rows[held], len(np.unique(cells)))
+    return rows[~held], rows[held]
+
+
+def _lacks_training(experiment: Experiment, number: int) -> str:
+    names = experiment.data.sources
+    if experiment.partition.scheme == "column":
+        names = list_sites(names)[0]
+    return f"{names[number]} holds no training examples. `fedmeadow evaluate` can score it."
+
+
+def _check_groups_leave_classes(pool: Pool, train: Array, test: Array, strata: int) -> None:
+    count = len(np.unique(pool.groups[np.concatenate([train, test])]))
+    lost = np.setdiff1d(classes_in(pool.labels[test]), classes_in(pool.labels[train]))
+    if len(lost) and count <= strata:
+        raise InputError(
+            f"The data has only {count} groups, so all examples of "
+            f"{some(pool.spec.classes[label] for label in lost)} would be kept for the test. "
+            + WHAT_GROUPS_ARE
+        )
+
+
+def _tables(pool: Pool, experiment: Experiment) -> list[tuple[str | None, int]]:
+    """The groups that are dealt apart: each domain, or None for all, with its number of clients."""
+    clients = experiment.partition.clients
+    if experiment.partition.scheme != "domains":
+        return [(None, clients)]
+    each, spare = divmod(clients, len(pool.domains))
+    if not each:
+        raise InputError(
+            f"partition.clients = {clients} is fewer than the {len(pool.domains)} domains."
+        )
+    return [(domain, each + (index < spare)) for index, domain in enumerate(pool.domains)]
+
+
+def _disclose(
+    moved: int, holdings: dict[str, Holding], experiment: Experiment, secret: int
+) -> list[str]:
+    notes = []
+    if moved:
+        notes.append(
+            f"Moved {moved:,} examples from the largest clients, to give each client "
+            f"partition.min-samples = {experiment.partition.min_samples}."
+        )
+    least = experiment.partition.min_samples
+    if experiment.partition.scheme == "flower" and (
+        short := [
+            n for n, own in holdings.items() if 0 < len(own.train) + len(own.validation) < least
+        ]
+    ):
+        notes.append(f"The partitioner leaves {some(short)} below partition.min-samples = {least}.")
+    empty = [name for name, holding in holdings.items() if not len(holding.train)]
+    if empty and secret:
+        notes.append(f"With no training examples, {some(empty)} send noise alone.")
+    elif empty:
+        notes.append(f"Skipped, with no training examples: {some(empty)}.")
+        if unscored := sum(len(holdings[name].test) for name in empty):
+            notes.append(f"Their {unscored:,} test examples are not scored.")
+    if experiment.partition.scheme == "column" and (
+        untested := [name for name, holding in holdings.items() if not len(holding.test)]
+    ):
+        notes.append(f"No test examples at: {some(untested)}. A column 'split' can assign some.")
+    return notes

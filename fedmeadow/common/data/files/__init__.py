@@ -1,0 +1,1 @@
+"""CSV, Excel and Parquet files, read as rows of cells."""

@@ -1,0 +1,109 @@
+"""The columns of one Parquet file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedmeadow.common.data.labels.finding_columns import read_marks
+from fedmeadow.common.data.reading import USUAL, Reading
+from fedmeadow.common.data.source import RawImage
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+
+@dataclass(frozen=True, eq=False)
+class ParquetFile:
+    path: Path
+    reading: Reading = USUAL
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        with self._opened() as table:
+            return table.schema_arrow
+
+    @cached_property
+    def rows(self) -> int:
+        with self._opened() as table:
+            return int(table.metadata.num_rows)
+
+    def has(self, meaning: str) -> bool:
+        return self.reading.find(self.path, self.schema.names, meaning) is not None
+
+    def heading(self, meaning: str) -> str:
+        headings: list[str] = self.schema.names
+        if (place := self.reading.find(self.path, headings, meaning)) is None:
+            raise InputError(
+                f"{self.path} has no column '{meaning}'. It has: {some(headings, 10)}. Name one "
+                f"with data.{'path' if meaning == 'image' else meaning}-column."
+            )
+        return headings[place]
+
+    def column(self, heading: str) -> list[Any]:
+        with self._opened() as table:
+            values: list[Any] = table.read([heading])[0].to_pylist()
+        return values
+
+    def values(self, meaning: str) -> list[Any]:
+        if None in (values := self.column(self.heading(meaning))):
+            raise InputError(f"{self.path}, row {values.index(None)}: the {meaning} is missing.")
+        return values
+
+    def marks(self) -> tuple[list[list[int]], list[str]]:
+        """From the columns that the user has named as findings; and notes."""
+        places = self.reading.find_findings(self.path, self.schema.names)
+        headings = (self.schema.names[place] for place in places if place is not None)
+        cells = {h: ["" if v is None else str(v) for v in self.column(h)] for h in headings}
+        marks, notes = read_marks(
+            cells, self.reading.data.uncertain, lambda n: f"{self.path}, row {n}"
+        )
+        return marks.tolist(), notes
+
+    def free_headings(self) -> list[str]:
+        """Of text and whole numbers, with no meaning for us."""
+        used = [self.heading(m) for m in ("image", "label", "site", "split") if self.has(m)]
+        used += self.reading.finding_columns
+        kinds = (
+            pa.types.is_integer,
+            pa.types.is_string,
+            pa.types.is_large_string,
+            pa.types.is_dictionary,
+        )
+        return [f.name for f in self.schema if f.name not in used and any(k(f.type) for k in kinds)]
+
+    def stored_names(self, meaning: str) -> list[str]:
+        return self.names_in(self.heading(meaning)) if self.has(meaning) else []
+
+    def names_in(self, heading: str) -> list[str]:
+        """Of a column's numbers, as Hugging Face stores them."""
+        try:
+            features = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"]
+            kind = features[heading]
+            return [str(name) for name in kind.get("feature", kind)["names"]]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return []
+
+    def images(self) -> Iterator[RawImage]:
+        with self._opened() as table:
+            batches = table.iter_batches(256, columns=[self.heading("image")])
+            for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
+                if not isinstance(content, bytes):
+                    raise InputError(
+                        f"{self.path}, row {row}: the image's bytes are not in the file."
+                    )
+                yield f"{self.path}, row {row}", content
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        try:
+            with pq.ParquetFile(self.path, pre_buffer=False) as table:  # or it is held whole
+                yield table
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{self.path} cannot be read as Parquet: {error}") from None

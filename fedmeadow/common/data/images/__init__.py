@@ -1,0 +1,1 @@
+"""Decoding images, and judging what was decoded."""

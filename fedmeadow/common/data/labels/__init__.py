@@ -1,0 +1,1 @@
+"""The targets and groups of a source, as it states them."""

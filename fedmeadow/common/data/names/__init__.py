@@ -1,0 +1,1 @@
+"""How the names of classes, sites and columns are spelled and matched."""

@@ -1,0 +1,96 @@
+"""Which reader a source needs, and the files on which it depends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from fedmeadow.common.config.data_table import DATASET
+from fedmeadow.common.config.sources import BUILT_IN, DOWNLOADS, HUB
+from fedmeadow.common.data.images.decoding import is_image
+from fedmeadow.common.data.readers import image_table
+from fedmeadow.common.data.readers.entries import make_source
+from fedmeadow.common.data.readers.folder_tables import tables_in
+from fedmeadow.common.data.readers.read_dataset import read_factory
+from fedmeadow.common.data.readers.read_folders import read_loose_images
+from fedmeadow.common.data.readers.read_hub import read_hub
+from fedmeadow.common.data.readers.read_idx import IDX_NAME, read_idx
+from fedmeadow.common.data.readers.read_layout import read_layout
+from fedmeadow.common.data.readers.read_manifest import read_manifest
+from fedmeadow.common.data.readers.read_named import read_digits, read_download
+from fedmeadow.common.data.readers.read_npz import read_npz
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.source import Source, list_files
+from fedmeadow.common.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Located:
+    read: Callable[[], Source]
+    files: list[Path] = field(default_factory=list)
+    digest: str = ""  # of its content, where no files stand for that
+
+
+def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Located:
+    if name == "digits" or name in DOWNLOADS:
+        reading.check_has_named(name, [])
+        download = partial(read_download, name, downloads / name)
+        return Located(read_digits if name == "digits" else download)
+    if name.startswith(DATASET):
+        if not labelled:  # sites read the proxy that the server names
+            raise InputError(f"{name} is code, which only data.source may name.")
+        source, digest = read_factory(name, reading)
+        return Located(lambda: source, digest=digest)
+    if name.startswith(HUB):
+        local = Path(name.removeprefix(HUB))
+        files = list_files(local) if local.is_absolute() else []
+        return Located(partial(read_hub, name, files, reading), files)
+    if not (root := Path(name)).exists():
+        raise InputError(
+            f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
+            + suggest(root.name, BUILT_IN)
+        )
+    beside = root.parent / "classes.txt"
+    files = list_files(root) + ([beside] if root.is_file() and beside.is_file() else [])
+    # Tables are read now, since they may name files elsewhere.
+    if root.is_file() and root.suffix.lower() in image_table.SUFFIXES:
+        listing, files = read_manifest(root, reading), [root]
+    elif labelled and tables_in(root, files) and (images := _images_in(root, files)):
+        listing = read_layout(root, files, images, reading)
+    else:
+        return Located(partial(_read_files, root, files, labelled, reading), files)
+    named = [entry.file for entry in listing.entries]
+    return Located(partial(make_source, root, listing, reading), [*dict.fromkeys(files + named)])
+
+
+def _images_in(root: Path, files: list[Path]) -> list[Path]:
+    """None if the folder's examples are packed in other files."""
+    packed = any(f.suffix.lower() == ".parquet" or IDX_NAME.search(f.name) for f in files)
+    manifest = sum(f.parent == root and f.suffix.lower() == ".csv" for f in files) == 1
+    images = list(filter(is_image, files)) if root.is_dir() else []
+    return [] if packed and not (manifest and len(images) > len(files) / 2) else images
+
+
+def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading) -> Source:
+    suffixes = [file.suffix.lower() for file in files]
+    if ".parquet" in suffixes:
+        from fedmeadow.common.data.readers.read_parquet import (
+            read_parquet,  # Arrow is slow to import
+        )
+
+        return read_parquet(root, files, labelled, reading)
+    if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
+        reading.check_has_named(root, [])
+        return read_idx(root, files)
+    if images := _images_in(root, files):
+        if not labelled:
+            return read_loose_images(root, files)
+        return make_source(root, read_layout(root, files, images, reading), reading)
+    if suffixes.count(".npz") == 1:
+        return read_npz(files[suffixes.index(".npz")], reading)
+    if root.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{root} is a spreadsheet. Save it as CSV.")
+    raise InputError(
+        f"{root} holds no class folders of images, Parquet files or IDX files, and is no CSV "
+        "manifest or .npz file."
+    )

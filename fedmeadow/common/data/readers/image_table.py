@@ -1,0 +1,178 @@
+"""A table with a row an image, and which of its columns holds what."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.files.csv_rows import Row, read_table
+from fedmeadow.common.data.labels.finding_columns import is_digit_mark, read_marks
+from fedmeadow.common.data.labels.several import separator_in
+from fedmeadow.common.data.names.column_roles import looks_like_id, split_in
+from fedmeadow.common.data.names.spelling import class_key, means_missing
+from fedmeadow.common.data.readers.image_index import ImageIndex
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+_MISSING = ("-", "?", "na", "null")  # in a file that people type, beside those of `means_missing`
+_SAMPLE = 200  # rows that show whether a column names images
+
+
+@dataclass(frozen=True, eq=False)
+class ImageTable:
+    file: Path
+    headings: list[str]
+    rows: list[Row]
+    notes: list[str]
+    index: ImageIndex
+    reading: Reading
+
+    def place(self, meaning: str) -> int | None:
+        if meaning == "label" and self.reading.finding_columns:
+            return None
+        return self.reading.find(self.file, self.headings, meaning)
+
+    def values(self, place: int) -> list[str]:
+        return [cells[place] for _, cells in self.rows]
+
+    @cached_property
+    def split(self) -> str:
+        """The one that its name or its folder's gives."""
+        return split_in(self.file.stem) or self.index.split_of(self.file)
+
+    @cached_property
+    def path(self) -> int | None:
+        """By its heading, or else the one column whose cells name images."""
+        if (place := self.place("path")) is not None or self.reading.column("path"):
+            return place
+        found = [n for n, heading in enumerate(self.headings) if heading and self._holds_ids(n)]
+        if len(found) > 1:
+            raise InputError(
+                f"In {self.file}, the columns {some(self.headings[n] for n in found)} all name "
+                "images. Choose one with data.path-column."
+            )
+        return found[0] if found else None
+
+    @cached_property
+    def files(self) -> list[Path | None]:
+        """By row; None where that is not one file."""
+        cells = [] if self.path is None else self.values(self.path)
+        found = (self.index.candidates(self.file.parent, cell) for cell in cells)
+        narrowed = (
+            own if len(own) < 2 else [f for f in own if self.index.split_of(f) == self.split] or own
+            for own in found
+        )
+        return [own[0] if own else None for own in narrowed]
+
+    @cached_property
+    def flags(self) -> list[int]:
+        """A column for each class or finding: those named, or all others if they hold 0 and 1."""
+        if named := self.reading.find_findings(self.file, self.headings):
+            return [] if None in named else [place for place in named if place is not None]
+        if self.reading.column("label") or self.place("label") is not None:
+            return []
+        known = {self.path, *map(self.place, ("site", "split", "group"))}
+        rest = [n for n, heading in enumerate(self.headings) if heading and n not in known]
+        binary = all(is_digit_mark(value) for n in rest for value in {*self.values(n)})
+        return rest if binary and len(rest) > 1 else []
+
+    @property
+    def has_labels(self) -> bool:
+        return self.place("label") is not None or bool(self.flags)
+
+    @cached_property
+    def marks(self) -> tuple[Array, list[str]]:
+        """Of the `flags`, by row; and notes."""
+        columns = {self.headings[place]: self.values(place) for place in self.flags}
+        uncertain = self.reading.data.uncertain
+        return read_marks(columns, uncertain, lambda row: f"{self.file}, line {self.rows[row][0]}")
+
+    @cached_property
+    def several(self) -> bool:
+        """Whether an image may have several labels, or none."""
+        if self.reading.several:
+            return True
+        if self.flags:
+            return bool((self.marks[0].sum(1) != 1).any())
+        place = self.place("label")
+        return place is not None and bool(separator_in(set(self.values(place)), self.reading))
+
+    def flagged(self, row: int) -> str:
+        """The class whose column is marked, in a table that does not have `several`."""
+        return self.headings[self.flags[int(self.marks[0][row].argmax())]]
+
+    def how_to_label(self) -> str:
+        others = (h for place, h in enumerate(self.headings) if h and place != self.path)
+        return (
+            f"The images are listed in {self.file}, by '{self.headings[self.path or 0]}'. "
+            f"To take their labels from it, set data.label-column to one of: {some(others, 20)}; "
+            "or to a list of columns, if each holds one finding. "
+            "If a column names patients or lesions, set data.group-column to it."
+        )
+
+    def _holds_ids(self, place: int) -> bool:
+        cells = [cells[place] for _, cells in self.rows[:_SAMPLE]]
+        if 3 * len(set(cells)) <= len(cells) or place == self.place("label"):
+            return False
+        # Ages and counts are numbers too, and files are often called 1.png, 2.png and so on.
+        if all(map(str.isdecimal, cells)) and not looks_like_id(self.headings[place], "image"):
+            return False
+        return 2 * sum(bool(self.index.candidates(self.file.parent, c)) for c in cells) >= len(
+            cells
+        )
+
+
+def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | None:
+    """None without a row of headings."""
+
+    def has(cells: list[str], *meanings: str) -> bool:
+        if reading.finding_columns:
+            return None not in reading.find_findings(file, cells)
+        return len(cells) > 1 and all(reading.find(file, cells, m) is not None for m in meanings)
+
+    sheet = read_table(file, lambda c: has(c, "path", "label"), lambda c: has(c, "label"))
+    if sheet is None:
+        return None
+    if not has(sheet.headings, "label") and any(
+        "." in cell and index.candidates(file.parent, cell) for cell in sheet.headings
+    ):
+        return None
+    return ImageTable(file, sheet.headings, list(sheet.rows), sheet.notes, index, reading)
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING or means_missing(cell)
+
+
+def cell_value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
+    """A name as it was meant, whatever a spreadsheet has made of one that looks like a number."""
+    thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
+    rounded = re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell)
+    is_known = meaning == "label" and class_key(cell) in reading.known_labels
+    if is_known and cell and (thousands or rounded or is_missing(cell)):
+        return cell
+    if meaning == "site" and cell.casefold() in _MISSING and "site" in reading.named:
+        return cell
+    way_out = {
+        "label": " If it is a class, list the classes in data.classes.",
+        "site": " If it is a site, name its column with data.site-column.",
+        "group": " If not all images have one, name its column with data.group-column.",
+    }.get(meaning, "")
+    if is_missing(cell) or re.search(r"[\0-\x08\n-\x1f]", cell):
+        way_out *= meaning == "group" or cell.casefold() in _MISSING
+        raise InputError(
+            f"{origin}: {cell[:40]!r} is no {meaning}. Mend or remove the row.{way_out}"
+        )
+    if rounded or (thousands and meaning == "label"):
+        raise InputError(
+            f"{origin}: the {meaning} '{cell}' is a number that may have been rounded or "
+            "reformatted. Write it in plain digits, in a column formatted as text."
+            + way_out
+            * (meaning == "label")
+        )
+    plain = re.sub(r"\D", "", cell) if thousands else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+    return unicodedata.normalize("NFKC", plain) if plain.isdecimal() else cell

@@ -1,0 +1,135 @@
+"""A folder of images: whether its folders or its tables give the labels, and any conflict."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from fedmeadow.common.data.images import dicom
+from fedmeadow.common.data.images.segmentation_masks import find_masks
+from fedmeadow.common.data.names.column_roles import heading_key
+from fedmeadow.common.data.names.spelling import class_key
+from fedmeadow.common.data.readers.entries import Listing
+from fedmeadow.common.data.readers.folder_tables import FolderTables, labels_from_lists, tables_in
+from fedmeadow.common.data.readers.image_index import ImageIndex
+from fedmeadow.common.data.readers.image_table import ImageTable
+from fedmeadow.common.data.readers.read_folders import IF_CLASSES, read_folders
+from fedmeadow.common.data.readers.read_manifest import add_columns, read_tables
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
+
+# Folders that follow such a column are no classes either.
+_PLACE = re.compile(r"site|hospital|cent(er|re)|clinic|source|folder|dir|batch|part|patient|domain")
+
+
+def read_layout(root: Path, files: list[Path], images: list[Path], reading: Reading) -> Listing:
+    if reading.first_format:
+        images = [image for image in images if not dicom.is_dicom(image)] or images
+    masks = find_masks(images)
+    images = [image for image in images if image not in masks]
+    index, candidates = ImageIndex(root, images), tables_in(root, files)
+    tables = FolderTables(candidates, index, reading)
+    look_up = None if reading.first_format else partial(labels_from_lists, candidates, index)
+    named = "label" in reading.named or reading.finding_columns
+    try:
+        by_folders = None if named else read_folders(root, images, look_up)
+    except InputError as error:
+        if not tables.labelled:
+            tables.raise_faults()
+            hint = tables.listed[0].how_to_label() if tables.listed else ""
+            raise InputError(f"{root} has no class folders. {hint}") if hint else error from None
+        by_folders = None
+    if by_folders and not _prefers_tables(tables, by_folders, reading):
+        listing = by_folders
+        _weigh_tables(listing, tables, reading)
+    else:
+        chosen = tables.choose()
+        listing = read_tables(chosen, [t for t in tables.listed if t not in chosen], reading)
+        listing.notes.insert(0, f"Read the manifest {some(str(table.file) for table in chosen)}.")
+    if masks:
+        _note_masks(root, masks, listing)
+    _note_unused(root, set(files) - masks - set(listing.tables), listing)
+    return listing
+
+
+def _prefers_tables(tables: FolderTables, by_folders: Listing, reading: Reading) -> bool:
+    if reading.column("label") == NONE or not tables.labelled:
+        return False
+    labels = {entry.file: entry.cells["label"] for entry in by_folders.entries}
+    if len(set(labels.values())) == 1 and any(_disagrees(one, labels) for one in tables.labelled):
+        return True
+    manifest = tables.manifest
+    return bool(by_folders.class_doubts or (manifest and manifest.split in ("", "train")))
+
+
+def _weigh_tables(listing: Listing, tables: FolderTables, reading: Reading) -> None:
+    labels = {entry.file: entry.cells["label"] for entry in listing.entries}
+    for entry in listing.entries if "split" in reading.named else ():
+        del entry.cells["split"]
+    add_columns(listing, tables.listed, reading)
+    if reading.column("label") == NONE:
+        listing.class_doubts.clear()
+        return
+    classes = some(sorted(set(labels.values())))
+    listing.class_doubts[:0] = [
+        f"The folders {classes} would be the classes, but a table says otherwise. "
+        f"{table.how_to_label()} {IF_CLASSES}"
+        for table in tables.listed
+        if _disagrees(table, labels)
+    ] + [f"{fault} It may hold the labels. {IF_CLASSES}" for fault in tables.faults]
+    twins = Counter(file.with_suffix("") for file in labels)
+    for file in (f for f in labels if twins[f.with_suffix("")] > 1 and dicom.is_dicom(f)):
+        listing.doubts.append(f"{file} lies beside an image of the same name. Keep one kind.")
+        break
+
+
+def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
+    """Whether it has a column that could be the labels, and none that says what the folders say."""
+    rows = [
+        (class_key(labels[file]), row)
+        for file, (_, row) in zip(table.files, table.rows, strict=True)
+        if file in labels
+    ]
+    folders, label = {folder for folder, _ in rows}, table.place("label")
+    used = {table.path, *map(table.place, ("site", "split", "group"))}
+    places = [n for n in range(len(table.headings)) if n not in used] if label is None else [label]
+    if table.flags:
+        with suppress(InputError):
+            marked = (
+                (labels.get(file), table.flagged(n)) for n, file in enumerate(table.files) if file
+            )
+            pairs = {(class_key(folder), class_key(name)) for folder, name in marked if folder}
+            return table.several or not _same_classes(pairs)
+        return True
+    could_be = False
+    for place in places:
+        pairs = {(folder, class_key(row[place])) for folder, row in rows}
+        if _same_classes(pairs) and not _PLACE.search(heading_key(table.headings[place])):
+            return False
+        values = {value for _, value in pairs}
+        could_be |= place == label or 1 < len(values) <= len(rows) / 2
+    return could_be and bool(folders)
+
+
+def _same_classes(pairs: set[tuple[str, str]]) -> bool:
+    folders, values = {folder for folder, _ in pairs}, {value for _, value in pairs}
+    swapped = values == folders and any(folder != value for folder, value in pairs)
+    return len(folders) == len(values) == len(pairs) and not swapped
+
+
+def _note_masks(root: Path, masks: set[Path], listing: Listing) -> None:
+    if left := sorted(masks - {entry.file for entry in listing.entries}):
+        names = some((str(file.relative_to(root)) for file in left), 3)
+        listing.notes.append(
+            f"Left out of {root}, as masks of other images: {len(left):,} files, {names}."
+        )
+
+
+def _note_unused(root: Path, files: set[Path], listing: Listing) -> None:
+    if unused := sorted(files - {entry.file for entry in listing.entries}):
+        names = some(str(file.relative_to(root)) for file in unused)
+        listing.notes.append(
+            f"Left out of {root}, as no labelled image of a split in use: {names}."
+        )

@@ -1,1 +1,0 @@
-"""Scores with intervals, calibration and thresholds, all made from sums over clients."""

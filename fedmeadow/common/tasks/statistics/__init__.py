@@ -1,0 +1,1 @@
+"""Scores as statistics that add up across clients."""

@@ -1,0 +1,125 @@
+"""What a client counts of a model's outputs. The counts of several clients add up."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.tasks.metrics import classes_in
+from fedmeadow.common.tasks.statistics import histograms
+from fedmeadow.common.tasks.statistics.decision import (
+    LARGEST_LOG_ODDS,
+    Decision,
+    log_odds,
+    to_probability,
+)
+
+RELIABILITY_BINS = 10
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's logits on labelled examples. They never leave their client."""
+
+    logits: Array
+    labels: Array
+    groups: Array  # a number an example; those of one patient share theirs
+    decision: Decision
+
+    def __getitem__(self, rows: Array) -> "Outputs":
+        return Outputs(self.logits[rows], self.labels[rows], self.groups[rows], self.decision)
+
+    @property
+    def classes(self) -> int:
+        return int(self.logits.shape[1])
+
+    @cached_property
+    def answers(self) -> Array:
+        return self.decision.answers(self.logits)
+
+    @cached_property
+    def odds(self) -> Array:
+        if self.decision.multi_label:
+            return self.logits.astype(np.float64).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
+        return log_odds(self.decision.shifted(self.logits))
+
+    def has(self, label: int) -> Array:
+        """Which examples are of that class, or have that finding."""
+        return _is(self.labels, label)
+
+    def says(self, label: int) -> Array:
+        return _is(self.answers, label)
+
+    def bins(self, label: int, edges: Array) -> Array:
+        return histograms.bins_of(np.arcsinh(self.odds[:, label]), edges)
+
+    def forecasts(self, row: int) -> tuple[Array, Array, Array]:
+        """Each example's probability of a class, its bin, and whether the example is of it.
+
+        The row after the last class is for each example's likeliest class.
+        """
+        label = self.odds.argmax(1) if row == self.classes else np.full(len(self.labels), row)
+        chances = to_probability(self.odds[np.arange(len(label)), label])
+        bins = np.minimum((chances * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
+        if self.labels.ndim > 1:
+            return chances, bins, self.labels[np.arange(len(label)), label] > 0
+        return chances, bins, self.labels == label
+
+    def squared_errors(self, label: int) -> Array:
+        """Return each example's squared error in the probability of that class."""
+        errors = to_probability(self.odds[:, label]) - self.has(label)
+        return np.asarray(errors**2)
+
+
+def _is(labels: Array, label: int) -> Array:
+    return np.asarray(labels[:, label] > 0 if labels.ndim > 1 else labels == label)
+
+
+def count_shapes(edges: Array) -> Shapes:
+    classes, bins = edges.shape
+    return {
+        "histograms": (classes, 2, bins),
+        "answers": (2, classes),  # how often each class was answered, and how often rightly
+        "reliability": (classes + 1, 3, RELIABILITY_BINS),  # examples, probabilities, outcomes
+        "squared-errors": (classes,),
+    }
+
+
+def count(outputs: Outputs, edges: Array) -> Arrays:
+    (classes, bins), answers, labels = edges.shape, outputs.answers, outputs.labels
+    cells = (outputs.bins(c, edges[c]) + bins * outputs.has(c) for c in range(classes))
+    reliability = [
+        [np.bincount(places, weights, RELIABILITY_BINS) for weights in (None, chances, happened)]
+        for chances, places, happened in map(outputs.forecasts, range(classes + 1))
+    ]
+    right = answers & (labels > 0) if labels.ndim > 1 else answers[answers == labels]
+    return {
+        "histograms": np.array(
+            [np.bincount(own, None, 2 * bins) for own in cells], np.int32
+        ).reshape(classes, 2, bins),
+        "answers": np.array(
+            [np.bincount(classes_in(own), None, classes) for own in (answers, right)]
+        ),
+        "reliability": np.array(reliability, np.float64),
+        "squared-errors": np.array([outputs.squared_errors(c).sum() for c in range(classes)]),
+    }
+
+
+def check_counts(counts: Arrays, tested: Array) -> None:
+    """Raises ValueError unless they can be of `tested` examples in each of `ModelSpec.cells`."""
+    others, own = counts["histograms"].sum(2).T
+    answered, right = counts["answers"]
+    examples, chances, outcomes = counts["reliability"].transpose(1, 0, 2)
+    several = len(tested) > len(own)
+    total, tested = (tested[:2].sum(), tested[1::2]) if several else (tested.sum(), tested)
+    if not (
+        np.array_equal(own, tested)
+        and np.array_equal(others, total - tested)
+        and (answered.max() <= total if several else answered.sum() == total)
+        and (right <= np.minimum(answered, tested)).all()
+        and (examples.sum(1) == total).all()
+        and (np.maximum(chances, outcomes) <= examples + 1e-6).all()
+        and (counts["squared-errors"] <= total + 1e-6).all()
+    ):
+        raise ValueError("its histograms are not of the examples that it announced")

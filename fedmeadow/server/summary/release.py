@@ -1,0 +1,105 @@
+"""From a run's ending to its model files, and to the scores in summary.json."""
+
+from typing import Any
+
+import numpy as np
+
+from fedmeadow.common.layout import Role
+from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
+from fedmeadow.common.models.truncation import TRUNCATED, truncated_in_words
+from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.tasks.statistics.lead import lead_score
+from fedmeadow.common.text import some
+from fedmeadow.server.store.run_folder import RunFolder
+from fedmeadow.server.summary.column_effects import column_effects
+from fedmeadow.server.summary.details import gather_details
+from fedmeadow.server.summary.score_warnings import run_warnings
+from fedmeadow.server.summary.scores import client_scores, domain_scores, global_scores
+from fedmeadow.server.summary.undelivered import Undelivered
+from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.release.delivery import ReleasedModel
+from fedmeadow.strategies.release.ending import Ending
+from fedmeadow.strategies.rounds.engine import Engine
+
+
+def store_release(
+    engine: Engine,
+    ending: Ending,
+    roster: Roster,
+    folder: RunFolder,
+    outliers: list[dict[str, Any]],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the scores, and details.json. A run that fails earlier leaves no model file."""
+    federation = engine.context.federation
+    assert federation is not None
+    has_global, delivery = has_global_head(engine.context.parts, finished=True), ending.delivery
+    if not has_global:
+        engine.note(NO_GLOBAL_HEAD)
+    untested = sorted(
+        name for name, scores in delivery.reported.items() if scores.keys() <= {TRUNCATED}
+    )
+    if untested and not federation.hidden:
+        engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
+    main, classes = ending.models[0], roster.model.classes
+    models = [
+        _save(one, one is main, has_global, roster, folder)
+        for one in (ending.models if has_global else [main])
+    ]
+    folder.undelivered.unlink(missing_ok=True)
+    if delivery.missed:
+        Undelivered(ending.models, delivery.reported, delivery.assessed).save(folder.undelivered)
+    counts = federation.class_counts("train")
+    by_client = client_scores(
+        roster,
+        delivery.reported,
+        has_global,
+        delivery.assessed,
+        main.decision,
+        federation.has_sites,
+    )
+    scores = (
+        global_scores(main, ending.assessments, classes, counts)
+        | by_client
+        | domain_scores(roster, main.evaluation, delivery.reported, has_global)
+        | {"alternatives": {name: one.test.accuracy for name, one in ending.alternatives.items()}}
+        | {"models": models, "findings": ending.findings}
+        | {"outliers": outliers}
+        | {"unscored": ending.unscored, "undelivered": delivery.missed}
+    )
+    if roster.model.kind == "text" and not federation.hidden:
+        cut = round(sum(own.get(TRUNCATED, 0) for own in delivery.reported.values()))
+        scores[TRUNCATED] = cut
+        for text in truncated_in_words(cut, roster.model):
+            engine.note(text)
+    positive = main.decision.positive
+    if roster.model.columns and has_global and len(classes) == 2 and positive is not None:
+        model = build_model(main.variant or roster.model).adopt(main.model)
+        scores["columns"] = column_effects(model, positive)
+    if not roster.model.multi_label:
+        announced = federation.class_counts("test")
+        scores["score"] = lead_score(announced) if announced.any() else scores["score"]
+    scores["warnings"] = run_warnings(scores, federation)
+    details = gather_details(main.stages, len(classes), roster.samples, ending.census)
+    curves = ending.assessments["test"].curves if "test" in ending.assessments else {}
+    return scores, details | {"curves": {classes[label]: own for label, own in curves.items()}}
+
+
+def _save(
+    one: ReleasedModel, is_main: bool, has_global: bool, roster: Roster, folder: RunFolder
+) -> dict[str, Any]:
+    spec, evaluation = one.variant or roster.model, one.evaluation
+    file = folder.model if is_main else folder.variant(spec)
+    save_model(file, spec, one.model, has_global, one.decision)
+    layout = build_model(spec).layout(one.model)
+    weights = layout.select(one.model, Role.TRAINABLE, Role.FROZEN)
+    return {
+        "architecture": spec.architecture,
+        "width": spec.width,
+        # Bytes are a tokenizer's.
+        "parameters": sum(array.size for array in weights.values() if array.dtype != np.uint8),
+        "accuracy": evaluation.test.accuracy,
+        "validation_accuracy": evaluation.validation.accuracy,
+        "unscored": sorted(roster.active - evaluation.by_client.keys()) if has_global else [],
+        "file": file.relative_to(folder.path).as_posix(),
+    }

@@ -1,0 +1,1 @@
+"""A run's rounds, as they are logged and shown while it goes."""

@@ -1,0 +1,1 @@
+"""The maths that the methods for heads share."""

@@ -1,0 +1,94 @@
+"""A method's side of the floor: which one its run has, and which examples a client may report."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config.floor import Secure
+from fedmeadow.common.config.table import Table
+from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
+from fedmeadow.strategies.contract.floor import CLASSES, MIN_COUNT, MIN_GROUPS, Floor
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.views import Local
+
+
+class FloorOptions(Table):
+    min_count: int = Field(0, ge=0)
+    secure: Secure = "auto"
+
+
+class SumsByClass(Part):
+    """A method that asks the clients for sums of their features by class."""
+
+    def floor(self, transformed: bool = False) -> Floor:
+        """Return the floor of its questions, which may be about `transformed` features.
+
+        At sites, all of a run's questions share one floor. Two totals under different floors would
+        differ by just the small classes.
+        """
+        federation = self._federation
+        of_sites = federation is not None and federation.has_sites
+        shared = of_sites or self.measures_only
+        parts = [self, *self.companions] if shared else [self]
+        tables = [part.options for part in parts if isinstance(part.options, FloorOptions)]
+        totals = sum(isinstance(part, SumsByClass) for part in self.companions)
+        if federation and of_sites and federation.experiment.model.head == "lda":
+            model = federation.experiment.model
+            tables.append(FloorOptions(min_count=model.head_min_count, secure=model.head_secure))
+            keeps_features = model.tune == "head" or "linear" in model.names
+            if keeps_features and federation.experiment.rounds and not transformed:
+                totals += 1
+        return Floor(
+            secure=_common_choice([table.secure for table in tables]),
+            min_count=max((table.min_count for table in tables), default=0),
+            of_sites=of_sites,
+            single_answers=robust_rule(self.companions) is not None,
+            repeated=totals > 1,
+        )
+
+
+def _common_choice(choices: Sequence[Secure]) -> Secure:
+    """A choice that the user made overrules "auto", and true overrules false."""
+    if True in choices:
+        return True
+    return False if False in choices else "auto"
+
+
+def count_groups(examples: Examples, classes: int) -> Array:
+    """Return how many groups have an example of each class."""
+    labels = examples.labels.cpu().numpy()
+    if examples.groups is not None:
+        pairs = np.stack([labels, examples.groups.cpu().numpy()])
+        labels = np.unique(pairs, axis=1)[0]
+    return np.bincount(labels, minlength=classes)
+
+
+def class_sizes(local: Local, examples: Examples) -> Arrays:
+    """Return the examples and groups of each class, with zeros for those that it will not report.
+
+    The server sets its limits in the request. A site's own limit holds whatever those are.
+    """
+    counts = np.bincount(examples.labels.cpu().numpy(), minlength=local.classes)
+    groups = count_groups(examples, local.classes)
+    reported = counts >= local.received.get(MIN_COUNT, 1)
+    reported &= groups >= local.received.get(MIN_GROUPS, 1)
+    reported &= groups >= local.fewest_groups
+    if CLASSES in local.received:
+        reported &= local.received[CLASSES] > 0
+    return {"counts": np.where(reported, counts, 0), "groups": np.where(reported, groups, 0)}
+
+
+def reported_classes(local: Local, examples: Examples) -> list[int]:
+    """Return the classes among `examples` whose features may leave this client."""
+    return np.flatnonzero(class_sizes(local, examples)["counts"]).tolist()
+
+
+def check_class_sizes(answer: Arrays, announced: Array) -> None:
+    """Raise ValueError unless clients with the `announced` examples could have sent this."""
+    if (answer["counts"] > announced.sum(0)).any():
+        raise ValueError("it reports more examples than it announced")
+    if (answer["groups"] > answer["counts"]).any():
+        raise ValueError("it reports more groups than examples")

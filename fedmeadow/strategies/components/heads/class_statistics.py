@@ -1,0 +1,302 @@
+"""Per-class feature statistics that add up across clients. CCVR and LDA stand on them."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes, without
+from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.device import CPU
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
+from fedmeadow.common.privacy.secure_encoding import RESOLUTION, WORD_BYTES
+from fedmeadow.common.privacy.secure_terms import check_cohort
+from fedmeadow.common.text import size_in_words, some
+from fedmeadow.strategies.components.heads.class_floor import (
+    FloorOptions,
+    SumsByClass,
+    check_class_sizes,
+    class_sizes,
+    reported_classes,
+)
+from fedmeadow.strategies.components.heads.head_tools import linear_head
+from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
+from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.floor import CLASS_SIZES
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.views import Clients, Local
+
+# Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
+Moments = Literal["full", "diagonal", "pooled"]
+LARGE_UPLOAD = 100e6
+_SIGN_PROBE = 64  # examples a client
+_OFTEN_NEGATIVE = 0.05
+
+
+def statistics_shapes(classes: int, width: int, moments: Moments) -> Shapes:
+    triangle = width * (width + 1) // 2
+    squares = {"full": (classes, triangle), "diagonal": (classes, width), "pooled": (triangle,)}
+    return {"counts": (classes,), "sums": (classes, width), "squares": squares[moments]}
+
+
+def upload_bytes(classes: int, width: int, moments: Moments) -> int:
+    return 8 * sum(int(np.prod(s)) for s in statistics_shapes(classes, width, moments).values())
+
+
+def large_upload(classes: int, width: int) -> int:
+    """The size of CCVR's statistics if that is too much to advise, or 0."""
+    return size if (size := upload_bytes(classes, width, "full")) > LARGE_UPLOAD else 0
+
+
+def class_statistics(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    moments: Moments,
+    reported: Container[int] | None = None,
+) -> Arrays:
+    """Return n, sum z and sum z z^T in float64, with zeros for a class that is not `reported`."""
+    if features.device.type == "mps":  # it has no float64
+        features, labels = features.to(CPU), labels.to(CPU)
+    width, device = features.shape[1], features.device
+    totals = {
+        name: torch.zeros(shape, dtype=torch.float64, device=device)
+        for name, shape in statistics_shapes(classes, width, moments).items()
+    }
+    rows, columns = torch.triu_indices(width, width, device=device)
+    for label in labels.unique().tolist():
+        if reported is not None and label not in reported:
+            continue
+        z = features[labels == label].double()
+        totals["counts"][label], totals["sums"][label] = len(z), z.sum(0)
+        squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
+        squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
+    return to_arrays(totals)
+
+
+def rounded(statistics: Arrays) -> Arrays:
+    """Round as a secure sum does, so that the total has the same bits with and without masks."""
+    return {name: np.rint(array / RESOLUTION) * RESOLUTION for name, array in statistics.items()}
+
+
+def check_statistics(sums: Arrays, moments: Moments, clients: int = 1) -> None:
+    """Raise ValueError unless some features could have these statistics.
+
+    No variance may be negative, and no correlation may exceed 1.
+    """
+    counts, first, second = (sums[k].astype(np.float64) for k in ("counts", "sums", "squares"))
+    held, slack = counts > 0, 4 * clients * RESOLUTION  # a secure sum rounds each term
+    if any(np.abs(a[~held]).max(initial=0) > slack for a in (first, second)[: second.ndim]):
+        raise ValueError("it reports features of a class of which it has no examples")
+    rows, columns = np.triu_indices(first.shape[1])
+    for labels in [held] if moments == "pooled" else np.flatnonzero(held)[:, None]:
+        squares = second if moments == "pooled" else second[labels[0]]
+        scaled = first[labels] / np.sqrt(counts[labels, None])
+        diagonal = squares if moments == "diagonal" else squares[rows == columns]
+        error = 1e-6 * np.abs(diagonal) + slack * (len(scaled) + 2 * np.abs(scaled).sum(0))
+        spread = diagonal - np.square(scaled).sum(0) + error
+        if (spread < 0).any():
+            raise ValueError("its feature statistics have a negative variance")
+        if moments != "diagonal":
+            scatter = squares - (scaled.T @ scaled)[rows, columns]
+            bound = np.sqrt(spread[rows] * spread[columns]) + error[rows] + error[columns]
+            if (np.abs(scatter) > bound).any():
+                raise ValueError("its feature statistics have a correlation above 1")
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The statistics of all clients' features together."""
+
+    counts: Tensor
+    sums: Tensor
+    squares: Tensor
+    moments: Moments
+
+    @classmethod
+    def of(cls, totals: Arrays, moments: Moments) -> "Pooled":
+        counts, sums, squares = (torch.tensor(totals[k]) for k in ("counts", "sums", "squares"))
+        return cls(counts, sums, squares, moments)
+
+    @property
+    def present(self) -> list[int]:
+        return self.counts.nonzero().flatten().tolist()
+
+    @property
+    def means(self) -> Tensor:
+        return self.sums / self.counts.clamp(min=1)[:, None]
+
+    def covariance(self, label: int) -> Tensor:
+        """Unbiased; a vector in diagonal mode. A class of one borrows the other classes'."""
+        if self.counts[label] < 2:
+            return self.within_class_covariance()
+        return self._scatter(self.squares[label], [label]) / (self.counts[label] - 1)
+
+    def within_class_covariance(self) -> Tensor:
+        if self.moments == "pooled":
+            scatter = self._scatter(self.squares, self.present)
+        else:  # class by class: the less is summed before subtracting, the less cancels
+            scatter = reduce(torch.add, (self._scatter(self.squares[c], [c]) for c in self.present))
+        return scatter / (self.counts - 1).clamp(min=0).sum().clamp(min=1)
+
+    def _scatter(self, squares: Tensor, labels: list[int]) -> Tensor:
+        sums = self.sums[labels]
+        means = sums / self.counts[labels, None]
+        if self.moments == "diagonal":
+            return squares - (sums * means).sum(0)
+        width = sums.shape[1]
+        upper = squares.new_zeros(width, width)
+        upper[*torch.triu_indices(width, width)] = squares
+        upper -= (sums.T @ means).triu()
+        return upper + upper.triu(1).T
+
+
+class StatisticsOptions(FloorOptions):
+    transform: Literal["auto", "tukey", "none"] = "auto"
+    power: float = Field(0.5, gt=0, le=1)
+
+
+class HeadFromStatistics(SumsByClass):
+    """A finish that fits a new head to the pooled statistics. The backbone is not touched."""
+
+    finish_only = True
+    fits_head = True
+    options: StatisticsOptions
+    # What becomes of a class that no client reported.
+    unseen: ClassVar[str]
+
+    @property
+    def balances(self) -> bool:
+        return True
+
+    @property
+    def moments(self) -> Moments:
+        raise NotImplementedError
+
+    @property
+    def least_reported(self) -> int:
+        return max(self.options.min_count, 1)
+
+    def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        """The arrays that replace the trained `head`, by their names in the model."""
+        raise NotImplementedError
+
+    def objects_to(self, other: Part) -> str | None:
+        if self.options.secure is True and robust_rule([other]):
+            return f"a robust rule must see the statistics that {self.name}.secure hides"
+        return None
+
+    def begin(self, model: Arrays) -> Arrays:
+        if self.options.secure is True:
+            policy, limits = policy_of(self.companions), self.federation.limits.values()
+            for width in {spec.width for spec in policy.variants} if policy else {1}:
+                check_cohort(f"{self.name}.secure", sum(limit >= width for limit in limits))
+        return model
+
+    def advise(self, model: Arrays) -> list[str]:
+        classes, width = linear_head(self.name, model)["weight"].shape
+        size = self._upload(classes, width, self.moments)
+        advice = f"each client will upload {size_in_words(size)} of statistics, once."
+        if size > LARGE_UPLOAD and self.moments == "full":
+            diagonal, pooled = (
+                size_in_words(self._upload(classes, width, m)) for m in ("diagonal", "pooled")
+            )
+            advice += f' Smaller: ccvr.covariance = "diagonal" ({diagonal}), or lda ({pooled}).'
+        return [advice]
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        examples = local.examples
+        if question == CLASS_SIZES:
+            return class_sizes(local, examples)
+        if question == "signs":
+            probe = local.model.extract(examples[:: max(len(examples) // _SIGN_PROBE, 1)].inputs)
+            return {"counts": np.array([int((probe < 0).sum()), probe.numel()])}
+        features = local.model.extract(examples.inputs)
+        if POWER in local.received:
+            features = tukey(features, float(local.received[POWER]))
+        reported = reported_classes(local, examples)
+        sums = class_statistics(features, examples.labels, local.classes, self.moments, reported)
+        return rounded(sums)
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        if question == "signs":
+            negative, seen = answer["counts"]
+            features = linear_head(self.name, model)["weight"].shape[1]
+            if not negative <= seen <= 2 * _SIGN_PROBE * len(announced) * features:
+                raise ValueError("it reports an impossible count")
+            return
+        if question == CLASS_SIZES:
+            check_class_sizes(answer, announced)
+            return
+        expected = (announced * (announced >= self.least_reported)).sum(0, dtype=np.float64)
+        if self.federation.has_sites:  # the floor counts groups, which no site announces
+            expected = np.minimum(expected, answer["counts"])
+        if not np.allclose(answer["counts"], expected, rtol=1e-6, atol=0):
+            raise ValueError("its counts of classes are not those that it announced")
+        check_statistics(answer, self.moments, len(announced))
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays:
+        head = linear_head(self.name, model)
+        transform = self._choose_transform(model, clients)
+        shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
+        combine = None
+        if rule := robust_rule(self.companions):
+            combine = partial(robust_totals, shapes=shapes, rule=rule, moments=self.moments)
+        floor = self.floor(transformed=bool(transform))
+        totals = clients.total_by_class("statistics", model, shapes, transform, floor, combine)
+        pooled = Pooled.of(totals, self.moments)
+        if len(pooled.present) < 2:
+            if floor.of_sites and not self.federation.experiment.rounds:
+                raise RunError(
+                    f"'{self.name}' got the statistics of fewer than two classes, and with rounds "
+                    f"= 0 nothing else trains the head. A class needs {FLOOR} groups, such as "
+                    "patients, or more. Add data, or set rounds."
+                )
+            clients.note("fewer than two classes were reported, so the model is kept as trained.")
+            return model
+        masks = {}
+        if absent := sorted(set(range(len(pooled.counts))) - set(pooled.present)):
+            labels = some(map(str, absent), 10)
+            clients.note(f"no client reported the classes numbered {labels}; {self.unseen}.")
+            if OFFSET in model:  # an earlier finish's mask still holds for these
+                masks[OFFSET] = model[OFFSET].copy()
+                masks[OFFSET][pooled.present] = 0
+        return without((HEAD, POWER, OFFSET), model) | transform | masks | self.fit(pooled, head)
+
+    def _upload(self, classes: int, width: int, moments: Moments) -> int:
+        """Return the bytes of one client's statistics, which take two words each under masks."""
+        secure = self.floor().secure
+        masked = secure is True
+        if self._federation:
+            federation = self._federation
+            can_pool = len(federation.limits) > 1 and not robust_rule(self.companions)
+            masked |= secure == "auto" and federation.real and can_pool
+            masked |= federation.experiment.privacy.secure
+        plain = upload_bytes(classes, width, moments)
+        return plain * 2 * WORD_BYTES // 8 if masked else plain
+
+    def _choose_transform(self, model: Arrays, clients: Clients) -> Arrays:
+        if self.options.transform == "none":
+            return {}
+        if self.options.transform == "auto":
+            negative, seen = self._count_signs(model, clients)
+            if negative > _OFTEN_NEGATIVE * seen:
+                clients.note(
+                    f"{negative / seen:.0%} of the features are negative. The ReLU and Tukey "
+                    "transform would discard them, so it is off."
+                )
+                return {}
+        return {POWER: np.array(self.options.power, dtype=np.float32)}
+
+    def _count_signs(self, model: Arrays, clients: Clients) -> Array:
+        if not (rule := robust_rule(self.companions)):
+            return clients.total("signs", model, {"counts": (2,)}, {})["counts"]
+        with clients.answers("signs", model, {"counts": (2,)}, {}) as answers:
+            shares = [[negative / max(seen, 1), 1] for negative, seen in answers.deltas("counts")]
+        return rule(np.array(shares))

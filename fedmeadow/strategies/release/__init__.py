@@ -1,0 +1,1 @@
+"""What follows the last round: finishing, scoring and delivering the models."""
