@@ -139,7 +139,8 @@ def compare(
 
     if score not in (None, *RANKABLE):
         raise InputError(f"Rows cannot be ranked by '{score}'. {suggest(str(score), RANKABLE)}")
-    folder, file = choose_folder(_path(out)), _path(experiment)
+    folder = choose_folder(_path(out))
+    file = _path(experiment)
     sites = Sites(superlink, _path(federation), address, insecure)
     sites.check(simulated=bool(engine != "ray" or workers or ray_address))
     with launcher(engine, workers, ray_address, report or _ignore) as launch:
@@ -171,7 +172,9 @@ def leave_out(
     from fedmeadow.experiments.leave_out import plan_leaving_out, write_leaving_out
     from fedmeadow.inference.evaluate import evaluate_left_out
 
-    folder, tell, results = choose_folder(_path(out)), report or _ignore, list[dict[str, Any]]()
+    folder = choose_folder(_path(out))
+    tell = report or _ignore
+    results = list[dict[str, Any]]()
     with launcher(engine, workers, None, tell) as launch:
         jobs = plan_leaving_out(_path(experiment), overrides or {}, sites, folder)
         for job in jobs.values():
@@ -202,7 +205,8 @@ def diagnose(
 
     Real sites are reached through `superlink`, as by `run`, or with the arguments of `serve`.
     """
-    folder, served = choose_folder(_path(out)), bool(federation or insecure or address)
+    folder = choose_folder(_path(out))
+    served = bool(federation or insecure or address)
     if served and (superlink or workers or engine != "ray"):
         raise InputError("Sites that join need no --superlink, --engine or --workers.")
 
@@ -246,7 +250,8 @@ def rank(
     from fedmeadow.experiments.comparison import check_current
     from fedmeadow.experiments.comparison_table import write_csv
 
-    folder, tables = choose_folder(_path(out)), read_tables(_path(experiment), overrides or {})
+    folder = choose_folder(_path(out))
+    tables = read_tables(_path(experiment), overrides or {})
     with launcher(engine, workers, None, report or _ignore) as launch:
         arms = ranking.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
         for _, job in arms:
@@ -269,7 +274,8 @@ def study(
     def note(text: str) -> None:
         (report or _ignore)({"event": "note", "text": text})
 
-    rows = run_study(folder := choose_folder(_path(out)), overrides or {}, draws, note)
+    folder = choose_folder(_path(out))
+    rows = run_study(folder, overrides or {}, draws, note)
     note(f"Wrote {folder / 'report.html'}, and study.json beside it.")
     return rows
 
@@ -342,7 +348,8 @@ def predict(
     paths = [images] if isinstance(images, str | Path) else images
     if not all(isinstance(path, str | Path) for path in paths):
         raise InputError("predict takes files. For arrays, call the model that load_model returns.")
-    loaded, given = _loaded(model), list(map(Path, paths))
+    loaded = _loaded(model)
+    given = list(map(Path, paths))
     data = reading_for(loaded, overrides or {})
     if loaded.spec.kind == "images":
         files, notes = find_images(given)
@@ -381,7 +388,8 @@ def evaluate(
         released = RunFolder(Path(model)).released().path
         loaded, training = scoring.open_model(released, client, width, factory)
     elif (client, width, factory) == (None, None, None):
-        loaded, training = _loaded(model), scoring.Training()
+        loaded = _loaded(model)
+        training = scoring.Training()
     else:
         raise InputError(
             "This model is loaded already. Give client, width and factory to load_model."
@@ -423,11 +431,13 @@ def _loaded(model: "Classifier | str | Path") -> "Classifier":
 
 
 def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
-    if summary := job.completed_summary() if job.resume else None:
+    summary = job.completed_summary() if job.resume else None
+    if summary:
         check_released(job.folder, summary)
     if not summary or summary.get("undelivered"):
         launch(job)
-    if (summary := job.completed_summary()) is None:
+    summary = job.completed_summary()
+    if summary is None:
         raise RunError(f"The run in {job.out} ended without a result.")
     return summary
 

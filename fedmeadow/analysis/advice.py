@@ -85,7 +85,8 @@ def advise(
 
 
 def _may_drop_momentum(experiment: Experiment, open_keys: Collection[str]) -> bool:
-    model, train = experiment.model, experiment.train
+    model = experiment.model
+    train = experiment.train
     as_measured = model.is_uniform and not model.is_pretrained and train.optimiser == "sgd"
     return as_measured and train.fraction <= _SMALL_COHORT and _PLAIN_SGD.keys() <= set(open_keys)
 

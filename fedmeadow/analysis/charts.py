@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 400, 170  # of a line chart's plotting area
+# Of a line chart's plotting area.
+WIDTH = 400
+HEIGHT = 170
 MOST_CELLS = 100  # a side of a heat map
 _MOST_POINTS = 400
 # Okabe and Ito's colours, which stay apart for the colour-blind.
@@ -57,7 +59,8 @@ def line_chart(
 
     Points are joined by their x, or `in_order`. `guides` are drawn grey, and `ranges` as bands.
     """
-    guides, ranges = guides or {}, ranges or {}
+    guides = guides or {}
+    ranges = ranges or {}
     pairs = [
         (label, list(own.items() if isinstance(own, Mapping) else own)[::-1])
         for label, own in (*series.items(), *guides.items())
@@ -69,7 +72,8 @@ def line_chart(
     highs = [high for own in ranges.values() for _, high in own.values()]
     xs = _ticks(max(across), least_step=1 if all(x == int(x) for x in across) else 1e-9)
     ys = _ticks(max([*up, *highs]), least_step=1e-9)
-    step, lines = WIDTH / xs[-1], []
+    step = WIDTH / xs[-1]
+    lines = []
 
     def placed(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
         kept = points[:: math.ceil(len(points) / _MOST_POINTS) or 1]

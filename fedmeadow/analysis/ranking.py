@@ -201,7 +201,8 @@ def _lead(
 def _margin(best: _Standing, rivals: list[_Standing], key: str) -> str:
     if min(len(one.values) for one in (best, *rivals)) < 2:
         return "There is no winner: with one seed, any lead may be chance. Add --seeds 3."
-    if not (close := [one.row.label for one in rivals if not best.beats(one)]):
+    close = [one.row.label for one in rivals if not best.beats(one)]
+    if not close:
         lead = Figure(key, best.mean - rivals[0].mean)
         return (
             f"It wins: it leads {rivals[0].row.label} by {lead.number}{' points' * bool(lead.unit)}"
@@ -213,14 +214,17 @@ def _margin(best: _Standing, rivals: list[_Standing], key: str) -> str:
 
 
 def _standing(row: Contender, key: str, split: str) -> _Standing | None:
-    values, variances = [], []
+    values = []
+    variances = []
     for record in row.records:
         summary = record.summary
         scores = summary if split == "test" else summary.get("validation")
-        if (value := (scores or {}).get(key, summary.get(f"{split}_{key}"))) is None:
+        value = (scores or {}).get(key, summary.get(f"{split}_{key}"))
+        if value is None:
             return None
         values.append(value)
-        if interval := (scores or {}).get("intervals", {}).get(key):
+        interval = (scores or {}).get("intervals", {}).get(key)
+        if interval:
             variances.append(((interval[1] - interval[0]) / 2 / NORMAL) ** 2)
         else:  # an earlier release gave none, so take the most that independent examples give
             held = [count for count in _counts(record, "test") if count] or [1]

@@ -25,7 +25,8 @@ class Record:
         """A test score of rounds that lack some clients, a curve for each set of those."""
         curves: dict[str, dict[int, float]] = {}
         for line in self.rounds:
-            if (accuracy := line.get("partial", {}).get(key)) is not None:
+            accuracy = line.get("partial", {}).get(key)
+            if accuracy is not None:
                 label = f"test, without {some(line['unscored'], 50)}"
                 curves.setdefault(label, {})[line["round"]] = factor * accuracy
         return curves

@@ -73,7 +73,8 @@ def site_table(scores: Scores, sites: Sequence[Scores], model: str = "") -> Tabl
     keys += ["ppv", "npv", "ece"]
     rows: list[list[Cell]] = []
     for site in sites[:_MOST_ROWS]:
-        if "intervals" in (own := site.get(model, {}) if model else site):
+        own = site.get(model, {}) if model else site
+        if "intervals" in own:
             cases = [one for one in own["classes"] if one["name"] == scores["positive"]]
             leading = [cases[0] if cases and key in cases[0] else own for key in keys]
             figures = map(Figure.of, leading, keys)
@@ -107,7 +108,8 @@ def score_tables(scores: Scores, sites: Sequence[Scores]) -> list[Table]:
         return []
     tables = [overall_table(scores), class_table(scores)] if scores["tested"] else []
     tables += [site_table(scores, sites), gain_table(scores, sites)]
-    shared, personal = tables[-2], site_table(scores, sites, "personal")
+    shared = tables[-2]
+    personal = site_table(scores, sites, "personal")
     return [one for one in (*tables, *[personal] * (personal.rows != shared.rows)) if one.rows]
 
 

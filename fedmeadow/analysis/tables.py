@@ -35,7 +35,8 @@ class Figure:
     @classmethod
     def of(cls, scores: Mapping[str, Any] | None, key: str, signed: bool = False) -> Self:
         scores = scores or {}
-        interval, why = scores.get("intervals", {}).get(key), scores.get("undefined", {}).get(key)
+        interval = scores.get("intervals", {}).get(key)
+        why = scores.get("undefined", {}).get(key)
         return cls(key, scores.get(key), interval, None, why or "", signed)
 
     @property

@@ -15,7 +15,8 @@ _FEW_CASES = 10
 def headline(scores: Scores, covered: str = "") -> Iterator[str]:
     """`covered` says whom the scores leave out."""
     key = scores["score"]
-    if (lead := Figure.of(scores, key)).value is None:
+    lead = Figure.of(scores, key)
+    if lead.value is None:
         return
     guess = Figure(key, scores["baseline"].get(key))
     if is_multi_label(scores):
@@ -36,7 +37,8 @@ def headline(scores: Scores, covered: str = "") -> Iterator[str]:
                 f"{found.in_words()}, at a specificity of {cleared.in_words()}. The AUROC for "
                 f"that class is {area.in_words()}."
             )
-    if (threshold := scores["threshold"]) is not None:
+    threshold = scores["threshold"]
+    if threshold is not None:
         yield f"It answers {scores['positive']} from a probability of {threshold:.3g}."
     elif scores.get("balanced") and key != "accuracy":
         yield (
@@ -92,14 +94,15 @@ def _findings(scores: Scores, covered: str) -> Iterator[str]:
 
 def score_warnings(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
     tested = [one for one in scores["classes"] if one["tested"]]
-    if silent := [
-        f"{one['name']} (0 of {one['tested']:,})" for one in tested if not one["predicted"]
-    ]:
+    silent = [f"{one['name']} (0 of {one['tested']:,})" for one in tested if not one["predicted"]]
+    if silent:
         yield f"The model never predicts {some(silent, 10)}."
-    if missed := [one["name"] for one in tested if one["predicted"] and not one["found"]]:
+    missed = [one["name"] for one in tested if one["predicted"] and not one["found"]]
+    if missed:
         yield f"The model finds no example of {some(missed, 10)}."
     key = scores["score"]
-    interval, guess = scores["intervals"].get(key), scores["baseline"].get(key)
+    interval = scores["intervals"].get(key)
+    guess = scores["baseline"].get(key)
     if interval and len(tested) > 1 and interval[0] <= guess:
         yield f"Its {TITLES[key]} is not clearly above that of always answering the largest class."
     few = [
@@ -130,7 +133,8 @@ def gain_keys(scores: Scores) -> tuple[str, str]:
 
 def gains(scores: Scores, sites: Sequence[Scores]) -> Iterator[str]:
     """Whether joining paid, where the sites were also trained alone."""
-    if not (judged := [site for site in sites if "alone" in site]):
+    judged = [site for site in sites if "alone" in site]
+    if not judged:
         return
     for key in gain_keys(scores):
         verdicts: dict[str, list[str]] = {"gain": [], "loss": [], "no clear difference": []}

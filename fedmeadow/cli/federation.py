@@ -100,6 +100,7 @@ def register(
     from fedmeadow.deployment.credentials import ServerCredentials
     from fedmeadow.deployment.superlink.control import register_sites
 
-    (credentials := ServerCredentials(folder, say)).check_certificate()
+    credentials = ServerCredentials(folder, say)
+    credentials.check_certificate()
     added, removed = register_sites(superlink, credentials, force)
     show(f"Registered: {', '.join(added) or 'none'}. Removed: {', '.join(removed) or 'none'}.")

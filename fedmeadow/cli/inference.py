@@ -46,9 +46,11 @@ def predict(
     data = reading_for(model, parse_overrides(overrides or []))
     if model.spec.kind == "images":
         files, notes = find_images(images)
-        rows, places = classify_files(model, files, probabilities), ["path"]
+        rows = classify_files(model, files, probabilities)
+        places = ["path"]
     else:
-        (rows, notes), places = classify_rows(model, images, data, probabilities), ["path", "line"]
+        (rows, notes) = classify_rows(model, images, data, probabilities)
+        places = ["path", "line"]
     for note in notes:
         say(note)
     more = [f"p_{name}" for name in model.spec.classes if probabilities]
@@ -79,7 +81,8 @@ def export(
             f"{to} is a state dict for {model.spec.architecture}. Its metadata describes the input."
         )
         return
-    side, channels = model.spec.image_size, model.spec.channels
+    side = model.spec.image_size
+    channels = model.spec.channels
     takes = {
         "images": f"uint8 images of shape (N, {side}, {side}, {channels})",
         "table": "an input of shape (N,) for each column, by name: strings for categories, and "

@@ -38,7 +38,8 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         for key in ("personal", "validation"):
             rows |= {f"{key} {title}": summary[key]["balanced_accuracy"]} if summary[key] else {}
     else:
-        if fairness := summary["fairness"]:
+        fairness = summary["fairness"]
+        if fairness:
             rows |= {"worst client": fairness["min"], "spread over clients": fairness["std"]}
         rows |= _personal_rows(summary)
         if summary["validation_accuracy"] is not None:
@@ -80,7 +81,8 @@ def format_comparison(table: Sequence[Mapping[str, Any]], verdict: Mapping[str, 
         if not key.endswith(("_mean", "_std")) and (key != "failed" or any(t[key] for t in table))
     }
     names = [key.removesuffix("_mean") for key in table[0] if key.endswith("_mean")]
-    if (score := verdict["score"]) == "accuracy":
+    score = verdict["score"]
+    if score == "accuracy":
         names = names[: names.index("balanced_accuracy")]
     else:
         ranked = "validation_balanced" if score == "balanced_accuracy" else f"validation_{score}"
@@ -132,7 +134,8 @@ def format_adaptation(result: Mapping[str, Any], to: Path) -> str:
     text = f"Adapted to {result['samples']:,} examples: {escape_controls(str(to))}"
     if result["accuracy"] is None:
         return text
-    before, after = percent(result["accuracy"]), percent(result["personal_accuracy"])
+    before = percent(result["accuracy"])
+    after = percent(result["personal_accuracy"])
     lines = [text, f"Accuracy on this site's test split: {before} before, {after} after"]
     if result["score"] != "accuracy":
         before, after = (percent(result[f"{k}balanced_accuracy"]) for k in ("", "personal_"))

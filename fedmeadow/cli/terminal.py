@@ -47,12 +47,14 @@ def say_lines(text: str) -> None:
 @contextmanager
 def gating_libraries() -> Iterator[None]:
     """Warnings and log records quote names too."""
-    make_record, show_warning = logging.getLogRecordFactory(), warnings.showwarning
+    make_record = logging.getLogRecordFactory()
+    show_warning = warnings.showwarning
 
     def make_escaped_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         record = make_record(*arguments, **keywords)
         with suppress(TypeError, ValueError):  # logging itself reports a wrong format
-            record.msg, record.args = escape_controls(record.getMessage()), ()
+            record.msg = escape_controls(record.getMessage())
+            record.args = ()
         if record.exc_info:
             trace = logging.Formatter().formatException(record.exc_info)
             record.exc_text = escape_controls(trace, keep="\n")

@@ -127,11 +127,16 @@ def refusal_in(message: Message) -> str:
 @app.query("release")
 @app.query("keys")
 def serve(message: Message, context: Context) -> Message:
-    site, kind = SiteSettings.of(context.node_config), message.metadata.message_type
-    node, requests, replies = Node(setup := setup_in(message), site), {}, Parcels()
+    site = SiteSettings.of(context.node_config)
+    kind = message.metadata.message_type
+    setup = setup_in(message)
+    node = Node(setup, site)
+    requests = {}
+    replies = Parcels()
     for name, request in unpack(message.content).items():
         assert isinstance(request, RecordDict)
-        if (frozen := frozen_for(request, node.folder(name) if site else None)) is None:
+        frozen = frozen_for(request, node.folder(name) if site else None)
+        if frozen is None:
             return Message(RecordDict({wire.LACKS_FROZEN: ConfigRecord()}), reply_to=message)
         requests[name] = request, frozen
     for name, reply in node.respond(kind, requests).items():
@@ -144,7 +149,8 @@ def serve(message: Message, context: Context) -> Message:
             log(INFO, "The released model and this site's own are in %s", node.folder(name))
         replies[name] = _reason(reply, site, setup) if isinstance(reply, Exception) else reply
     content = pack(replies, flat=site is not None)
-    if (remarks := take_remarks()) and not site:
+    remarks = take_remarks()
+    if remarks and not site:
         content[wire.REMARKS] = ConfigRecord({wire.REMARKS: remarks})
     for text in remarks if site else ():
         tell(text)

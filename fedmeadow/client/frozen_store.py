@@ -20,11 +20,13 @@ def frozen_for(request: RecordDict, folder: Path | None) -> Arrays | None:
 
     That file is a cache: if it is lost, damaged or cannot be written, the arrays travel again.
     """
-    if not (digest := digest_in(request)):
+    digest = digest_in(request)
+    if not digest:
         return {}
     if (folder, digest) in _held:
         return _held[folder, digest]
-    file, arrays = folder and folder / "frozen.safetensors", None
+    file = folder and folder / "frozen.safetensors"
+    arrays = None
     with suppress(InputError, OSError):
         if wire.FROZEN in request:
             arrays = wire.from_record(request.array_records[wire.FROZEN])

@@ -43,8 +43,11 @@ class Node:
     """PyTorch is imported only by a request that needs it; most steps of a secure sum do not."""
 
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
-        self._setup, self._site, self._privacy = setup, site, setup.experiment.privacy
-        self._decoder, self._clients = RequestDecoder(), 0
+        self._setup = setup
+        self._site = site
+        self._privacy = setup.experiment.privacy
+        self._decoder = RequestDecoder()
+        self._clients = 0
         self._sum: NodeSum | None = None
 
     def respond(
@@ -52,7 +55,8 @@ class Node:
     ) -> dict[str, RecordDict | Exception]:
         """Each request comes with its frozen arrays. One's failure costs no other its reply."""
         replies: dict[str, RecordDict | Exception] = {}
-        self._clients, names = len(requests), list(requests)
+        self._clients = len(requests)
+        names = list(requests)
 
         def serve(name: str, slot: int, trainer: "Trainer | None" = None) -> None:
             try:

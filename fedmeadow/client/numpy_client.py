@@ -50,7 +50,8 @@ class MeadowClient(NumPyClient):
         self, data: ClientData, models: Callable[[str, Arrays], Classifier] | None = None
     ) -> None:
         self._models = models or data.worker.model
-        self._data, self._worker = data, data.worker
+        self._data = data
+        self._worker = data.worker
         self._state = PrivateState(data.folder, data.name, data.worker.run_mark)
         if data.worker.real:
             self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
@@ -74,7 +75,8 @@ class MeadowClient(NumPyClient):
         """
         scores = self.score(request).scores if request.evaluate_first else {}
         local, views = self._open(request, "train")
-        parts, model = list(views), local.model
+        parts = list(views)
+        model = local.model
 
         trained = _train_through(in_order(parts), views, local, trainer or train)
         _check_nothing_thawed(model)
@@ -110,7 +112,9 @@ class MeadowClient(NumPyClient):
         return TrainReply(contribution, scores)
 
     def score(self, request: Request) -> EvaluateReply:
-        model, data, domains = self._model(request), self._data, len(self._worker.pool.domains)
+        model = self._model(request)
+        data = self._data
+        domains = len(self._worker.pool.domains)
         asked = request if isinstance(request, EvaluateRequest) else EvaluateRequest(model={})
         if asked.step:
             return EvaluateReply(0, {}, answer_step(data, model, asked))
@@ -126,7 +130,8 @@ class MeadowClient(NumPyClient):
             scores |= nest(f"{split}/", model.task.count_scores(own, origins, domains))
         test = outcomes["test"]
         # Without test examples these are undefined, and then they are weighted by none.
-        loss, accuracy = float(test.losses.sum() / max(len(test.losses), 1)), test.accuracy or 0.0
+        loss = float(test.losses.sum() / max(len(test.losses), 1))
+        accuracy = test.accuracy or 0.0
         return EvaluateReply(len(test.labels), {"accuracy": accuracy, "loss": loss}, scores)
 
     def answer(self, request: QueryRequest) -> QueryReply:
@@ -135,7 +140,8 @@ class MeadowClient(NumPyClient):
 
     def release(self, request: ReleaseRequest) -> ReleaseReply:
         """Make this client's personal model, and say how it and the global one serve it."""
-        decision, alone = Decision.model_validate_json(request.decision), None
+        decision = Decision.model_validate_json(request.decision)
+        alone = None
         if request.start:  # first, since the worker has one model, which `_open` fills anew
             start = self._model(replace(request, model=request.start))
             alone = train_alone(self._data, start, decision, request.pooled["tested"])
@@ -173,17 +179,20 @@ class MeadowClient(NumPyClient):
 
     def _model(self, request: Request) -> Classifier:
         model = self._models(request.variant, request.model)
-        if model.spec.width > (limit := self._worker.limits[self._data.name]):
+        limit = self._worker.limits[self._data.name]
+        if model.spec.width > limit:
             raise ExperimentError(f"It runs no model wider than {limit:g}.")
         return model
 
     def _open(self, request: Request, purpose: str) -> tuple[Local, Views]:
-        experiment, parts = self._worker.experiment, parts_from_json(request.parts)
+        experiment = self._worker.experiment
+        parts = parts_from_json(request.parts)
         stateful = any(part.keeps_state for part in parts)
         private = self._state.load(request.state_version) if stateful else {}
         pooled = purpose == "train" and any(part.pools_data for part in parts)
         examples = self._worker.pooled if pooled else self._data.examples("train")
-        model, augment = self._model(request), experiment.data.augment
+        model = self._model(request)
+        augment = experiment.data.augment
         plan = SharedPlan(
             settings_for(experiment, request),
             derive_seed(experiment.seed, purpose, request.round, self._data.name),

@@ -56,7 +56,8 @@ class Scorer:
     """
 
     def __init__(self, examples: Examples, cells: Array) -> None:
-        self.examples, self.cells = examples, cells
+        self.examples = examples
+        self.cells = cells
         self.tested = np.bincount(cells)
         self._backbones: list[_Known] = []
 
@@ -67,7 +68,8 @@ class Scorer:
     @torch.no_grad()
     def head(self, model: Classifier) -> _Known:
         tensors = list(model.eval().backbone.state_dict().values())
-        if not (backbone := _recall(self._backbones, tensors)):
+        backbone = _recall(self._backbones, tensors)
+        if not backbone:
             backbone = _keep(self._backbones, tensors, model.extract(self.examples.inputs))
         tensors = [
             *model.head.state_dict().values(),
@@ -82,17 +84,21 @@ class ModelScorer:
     """One model on a scorer's test set. Its weights are looked up once, which is the dear part."""
 
     def __init__(self, scorer: Scorer, model: Classifier) -> None:
-        self._scorer, self._model = scorer, model
+        self._scorer = scorer
+        self._model = model
 
     def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
         """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
-        scorer, tested = self._scorer, self._scorer.tested
+        scorer = self._scorer
+        tested = self._scorer.tested
         weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
         if not weights.any():
             return None
-        head, offset = self._head, self._model.offset
+        head = self._head
+        offset = self._model.offset
         key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
-        if (sums := head.by_cell.get(key)) is None:
+        sums = head.by_cell.get(key)
+        if sums is None:
             logits = head.outputs if offset is None else head.outputs + offset
             own = _judge(self._model, logits, scorer.examples.labels, decision)
             sums = np.stack([np.bincount(scorer.cells, term) for term in (own.right, own.losses)])
@@ -105,7 +111,8 @@ class ModelScorer:
         """Of the test examples at these places."""
         if not len(places):
             return logits_of(self._model, self._scorer.examples[:0])
-        known, offset = self._head.outputs, self._model.offset
+        known = self._head.outputs
+        offset = self._model.offset
         logits = known[torch.from_numpy(places).to(known.device)]
         return require_finite(logits if offset is None else logits + offset).cpu().numpy()
 

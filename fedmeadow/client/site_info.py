@@ -62,7 +62,8 @@ def describe_site(
     if declared and missing_keys(adopted):
         _show_values(site, adopted)
     federation = read_site(site, adopted, None, run)
-    pool, device = federation.pool, pick_device(experiment.train.device)
+    pool = federation.pool
+    device = pick_device(experiment.train.device)
     training = {site.name: federation.holdings[site.name].train}
     reports = summarise(pool, training, experiment, site.min_count)[site.name]
     if pool.spec.kind == "text":
@@ -141,7 +142,8 @@ def _withheld(info: SiteInfo, site: SiteSettings) -> SiteInfo:
 
 def _own_key(site: SiteSettings) -> bytes:
     with own_files(site.state_folder):
-        if not (file := site.state_folder / "site-key.safetensors").exists():
+        file = site.state_folder / "site-key.safetensors"
+        if not file.exists():
             _SITE_KEY.write(file, {}, {"key": secrets.token_hex()}, private=True)
         return bytes.fromhex(_SITE_KEY.read(file)[1]["key"])
 
@@ -151,5 +153,6 @@ def in_words(info: SiteInfo, federation: Federation) -> str:
 
 
 def count_holding(federation: Federation, client: str) -> ClassCounts:
-    own, labels = federation.holdings[client], federation.pool.labels
+    own = federation.holdings[client]
+    labels = federation.pool.labels
     return ClassCounts.of(labels, train=own.train, validation=own.validation, test=own.test)

@@ -49,7 +49,8 @@ class PrivateState:
         if not version:
             return {}
         with own_files(self.folder):
-            arrays, details = _FORMAT.read(path := self._path(version))
+            path = self._path(version)
+            arrays, details = _FORMAT.read(path)
         if details and details != self._identity(version):  # format 1 names no owner
             other = "" if details.get("run") == self.run else " in another run"
             raise StorageError(

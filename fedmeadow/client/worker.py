@@ -34,7 +34,8 @@ from fedmeadow.strategies.registry import has_outside_part
 
 class Worker:
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
-        self.site, self.real = site, site is not None
+        self.site = site
+        self.real = site is not None
         self.experiment = site.adopt(setup.experiment) if site else setup.experiment
         self.device = worker_device(self.experiment.train.device)
         if site:
@@ -63,7 +64,8 @@ class Worker:
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
-        spec, tune = self.spec, self.experiment.model.tune
+        spec = self.spec
+        tune = self.experiment.model.tune
         may_thaw = has_outside_part(self.experiment.method)
         if label:
             architecture, width = label.rsplit("@", 1)
@@ -172,7 +174,8 @@ class ClientData:
         return np.searchsorted(self.worker.test_rows, self.rows("test"))
 
     def outputs(self, split: str, logits: Array, decision: Decision) -> Outputs:
-        rows, pool = self.rows(split), self.worker.pool
+        rows = self.rows(split)
+        pool = self.worker.pool
         return Outputs(logits, pool.labels[rows], pool.groups[rows], decision)
 
     def rows(self, split: str) -> Array:
@@ -185,7 +188,8 @@ _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
     """A site checks each message's experiment, so its worker must be running no other."""
-    if (key := (setup.model_dump_json() if site else setup.start, site)) not in _warm:
+    key = (setup.model_dump_json() if site else setup.start, site)
+    if key not in _warm:
         _warm.clear()
         _warm[key] = Worker(setup, site)
     return _warm[key]

@@ -54,7 +54,8 @@ def check_forms(arrays: Mapping[str, Array], expected: Shapes) -> None:
 
 
 def check_shapes(shapes: Shapes, expected: Shapes) -> None:
-    if odd := sorted(shapes.keys() ^ expected.keys()):
+    odd = sorted(shapes.keys() ^ expected.keys())
+    if odd:
         raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
     for name, shape in shapes.items():
         if shape != expected[name]:

@@ -14,7 +14,9 @@ from fedmeadow.common.config.sources import DOWNLOADS, HUB
 from fedmeadow.common.errors import InputError
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
-DECODED, DOWNLOADED, HANDED = "decoded", "downloads", "objects"
+DECODED = "decoded"
+DOWNLOADED = "downloads"
+HANDED = "objects"
 LOCK = ".lock"
 _SOURCE = "source.txt"  # its time is that of the last use
 _DAY = 86400
@@ -34,14 +36,16 @@ class CacheEntry:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
+    chosen = os.environ.get(CACHE_VARIABLE)
+    if chosen:
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "fedmeadow"
 
 
 def mark_used(folder: Path, source: str) -> None:
     with suppress(OSError):  # a cache may be read-only
-        if not (file := folder / _SOURCE).exists():
+        file = folder / _SOURCE
+        if not file.exists():
             file.write_bytes(os.fsencode(source))
         file.touch()
 
@@ -56,7 +60,9 @@ def list_cache() -> list[CacheEntry]:
                 source = {DOWNLOADED: f"{folder.name} (download)", HANDED: "(from Python)"}.get(
                     kind, ""
                 )
-                if marked := (file := folder / _SOURCE).exists():
+                file = folder / _SOURCE
+                marked = file.exists()
+                if marked:
                     source = os.fsdecode(file.read_bytes())
                 idle = time.time() - (file if marked else folder).stat().st_mtime
                 entries.append(CacheEntry(folder, source, size, max(idle, 0) / _DAY))

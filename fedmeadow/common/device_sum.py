@@ -61,7 +61,8 @@ class DeviceSum:
 
     def words(self) -> Arrays:
         """For `ExactSum.merge`. The sum is empty afterwards."""
-        fine, coarse = {}, {}
+        fine = {}
+        coarse = {}
         while self._words:
             name, own = self._words.popitem()
             excess = (own.terms * _ROUNDER_BITS + 2**63) % 2**64 - 2**63

@@ -30,7 +30,8 @@ def hand_over_model(module: "nn.Module") -> str:
     """The name of a factory of copies. It follows the weights, which a run starts from."""
     import torch
 
-    kept, mark = copy.deepcopy(module).cpu(), zlib.crc32(repr(module).encode())
+    kept = copy.deepcopy(module).cpu()
+    mark = zlib.crc32(repr(module).encode())
     for tensor in kept.state_dict().values():
         if not torch.nn.parameter.is_lazy(tensor):
             mark = zlib.crc32(tensor.float().numpy().tobytes(), mark)

@@ -40,7 +40,8 @@ class ExactSum:
 
     def add_difference(self, name: str, term: Array, origin: Array | None, weight: float) -> None:
         """Add `weight * (term - origin)`, which the caller has checked."""
-        fine, flat = _word(self._fine, name, term.shape), np.ravel(term)
+        fine = _word(self._fine, name, term.shape)
+        flat = np.ravel(term)
         start = None if origin is None else np.ravel(origin)
         for block in (slice(at, at + BLOCK) for at in range(0, len(flat), BLOCK)):
             scaled = flat[block].astype(np.float64)

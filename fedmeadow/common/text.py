@@ -52,7 +52,8 @@ def escape_controls(text: str, keep: str = "") -> str:
 
 def csv_line(cells: Iterable[object]) -> str:
     """Without its ending. A cell with a CR, an LF or a tab is quoted."""
-    line, quoted = io.StringIO(), "\t\r\n"
+    line = io.StringIO()
+    quoted = "\t\r\n"
     # The writer quotes only those line breaks that its own terminator holds.
     csv.writer(line, lineterminator=quoted).writerow(map(csv_cell, cells))
     return line.getvalue().removesuffix(quoted)

@@ -42,8 +42,9 @@ def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
     """With any line ending, and a note unless it is UTF-8."""
     # A few names among paths are too little to judge a language by: the library then takes even
     # valid UTF-8 for another encoding. With a sample of one byte, it takes the first that fits.
+    raw = _read_bytes(path, limit)
     match = from_bytes(
-        raw := _read_bytes(path, limit),
+        raw,
         cp_isolation=list(_ENCODINGS),
         steps=1,
         chunk_size=1,
@@ -52,7 +53,8 @@ def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
     ).best()
     if match is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    text, encoding = re.sub(r"\r\n?", "\n", str(match)), _ENCODINGS[match.encoding]
+    text = re.sub(r"\r\n?", "\n", str(match))
+    encoding = _ENCODINGS[match.encoding]
     note = f"Read {path} as {encoding}."
     if not encoding.startswith("UTF"):
         if not raw.decode(errors="ignore").isascii():  # one name would then have two spellings

@@ -45,7 +45,8 @@ class Attendant:
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
     def _answer(self, message: Message) -> Message:
-        kind, site = message.metadata.message_type, self.site
+        kind = message.metadata.message_type
+        site = self.site
         if kind == wire.REFUSE:
             refusal = f"The server refused {site.name}: {refusal_in(message)}."
             if not self.stays:

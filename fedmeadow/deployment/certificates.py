@@ -21,7 +21,9 @@ from fedmeadow.common.privacy.identity import site_subject
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text_file import read_text
 
-AUTHORITY_DAYS, VALID_DAYS, WARN_DAYS = 20 * 365, 5 * 365, 90
+AUTHORITY_DAYS = 20 * 365
+VALID_DAYS = 5 * 365
+WARN_DAYS = 90
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class Pair:
     @classmethod
     def read(cls, certificate: Path, key: Path) -> Self:
         try:
-            public = x509.load_pem_x509_certificate(read_text(file := certificate).encode())
-            private = serialization.load_pem_private_key(read_text(file := key).encode(), None)
+            file = certificate
+            public = x509.load_pem_x509_certificate(read_text(file).encode())
+            file = key
+            private = serialization.load_pem_private_key(read_text(file).encode(), None)
         except InputError:
             raise
         except (TypeError, UnsupportedAlgorithm, ValueError):
@@ -61,26 +65,28 @@ class Pair:
 
 def new_authority() -> Pair:
     """Its name is its own, since a site may trust an earlier one beside it."""
-    key, name = _new_key(), _name(f"FedMeadow authority {secrets.token_hex(4)}")
+    key = _new_key()
+    name = _name(f"FedMeadow authority {secrets.token_hex(4)}")
     return Pair(_sign(name, key, name, key, _in_days(AUTHORITY_DAYS)), key)
 
 
 def issue(authority: Pair, hosts: Sequence[str]) -> Pair:
     """The server's certificate, which does not outlast its authority's."""
-    key, issuer = _new_key(), authority.certificate
+    key = _new_key()
+    issuer = authority.certificate
     names = x509.SubjectAlternativeName([_host(host) for host in dict.fromkeys(hosts)])
     purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    end, subject = min(_in_days(VALID_DAYS), issuer.not_valid_after_utc), _name("FedMeadow server")
+    end = min(_in_days(VALID_DAYS), issuer.not_valid_after_utc)
+    subject = _name("FedMeadow server")
     return Pair(_sign(issuer.subject, authority.key, subject, key, end, names, purpose), key)
 
 
 def certify_site(authority: Pair, name: str) -> Pair:
     """For its peers in a secure sum. It names no host, so it cannot pass for a server's."""
-    key, issuer = _new_key(), authority.certificate
-    purpose, end = (
-        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]),
-        issuer.not_valid_after_utc,
-    )
+    key = _new_key()
+    issuer = authority.certificate
+    purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+    end = issuer.not_valid_after_utc
     return Pair(_sign(issuer.subject, authority.key, site_subject(name), key, end, purpose), key)
 
 
@@ -116,7 +122,9 @@ def _sign(
     end: datetime,
     *more: x509.ExtensionType,
 ) -> x509.Certificate:
-    is_authority, start = key is issuers_key, min(_in_days(0), end) - timedelta(1)  # clocks differ
+    # Clocks differ.
+    is_authority = key is issuers_key
+    start = min(_in_days(0), end) - timedelta(1)
     builder = x509.CertificateBuilder(
         issuer, subject, key.public_key(), x509.random_serial_number(), start, end
     ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)

@@ -18,9 +18,13 @@ from fedmeadow.common.storage import Format
 from fedmeadow.common.text_file import read_text
 from fedmeadow.deployment.certificates import Pair, expiry_warnings
 
-DIRECT_PORT, SUPERLINK_PORT = 9092, 8000
-MEMBERS, SITE = "sites.json", "site.json"
-CERTIFICATE, SERVER_KEY, NODE_KEY = "server.pem", "server.key", "supernode.key"
+DIRECT_PORT = 9092
+SUPERLINK_PORT = 8000
+MEMBERS = "sites.json"
+SITE = "site.json"
+CERTIFICATE = "server.pem"
+SERVER_KEY = "server.key"
+NODE_KEY = "supernode.key"
 _FORMAT = Format("credentials file", 1)
 
 
@@ -64,8 +68,10 @@ class Bundle:
 class ServerCredentials:
     def __init__(self, folder: Path, note: Callable[[str], None] = lambda _: None) -> None:
         """`folder` is a federation's, or its `server` folder."""
-        self.folder, self._note = server_folder(folder), note
-        self._stamp, self._members = self._stamp_now(), read_members(self.folder)
+        self.folder = server_folder(folder)
+        self._note = note
+        self._stamp = self._stamp_now()
+        self._members = read_members(self.folder)
         files = self.folder / CERTIFICATE, self.folder / SERVER_KEY
         self.expires = Pair.read(*files).certificate.not_valid_after_utc
         self.certificate, self.private_key = (read_text(file).encode() for file in files)
@@ -81,7 +87,8 @@ class ServerCredentials:
 
     def members(self) -> Members:
         """As they are now, so that adding and revoking need no restart."""
-        if (stamp := self._stamp_now()) != self._stamp:
+        stamp = self._stamp_now()
+        if stamp != self._stamp:
             self._stamp = stamp
             try:
                 self._members = read_members(self.folder)
@@ -97,8 +104,9 @@ class ServerCredentials:
 
     def _stamp_now(self) -> tuple[int, ...]:
         try:
+            status = (self.folder / MEMBERS).stat()
             return (
-                (status := (self.folder / MEMBERS).stat()).st_ino,
+                status.st_ino,
                 status.st_ctime_ns,
                 status.st_size,
             )

@@ -47,7 +47,8 @@ def create_federation(folder: Path, hosts: Sequence[str], sites: Sequence[str]) 
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. A federation needs a new folder.")
     _check_new(sites, [])
-    authority, server = new_authority(), folder / "server"
+    authority = new_authority()
+    server = folder / "server"
     own = issue(authority, [*hosts, *_OWN_HOSTS])
     make_private(server)
     _keep_authority(server, authority, trusted_before="")
@@ -93,7 +94,8 @@ def revoke_site(folder: Path, name: str) -> None:
 def renew_server(folder: Path, hosts: Sequence[str]) -> Pair:
     """A new certificate and key, for `hosts` or else for those that it has."""
     with _changing(folder) as (server, members):
-        if (authority := _authority_of(server)) is None:
+        authority = _authority_of(server)
+        if authority is None:
             raise InputError(_lacks_authority(server))
         if expiry_warnings(authority.certificate.not_valid_after_utc):
             raise InputError(f"The authority itself is at its end. {_NEW_AUTHORITY}")
@@ -107,7 +109,8 @@ def renew_server(folder: Path, hosts: Sequence[str]) -> Pair:
 def add_authority(folder: Path) -> Path:
     """Returns the file that trusts the old and the new one. The server's certificate stays."""
     with _changing(folder) as (server, _):
-        if (key := _authority_files(server)[1]).exists():
+        key = _authority_files(server)[1]
+        if key.exists():
             kept = key.parent.with_name(f"authority-replaced-{secrets.token_hex(4)}")
             key.parent.rename(kept)
         _keep_authority(server, new_authority(), read_text(server / AUTHORITY))
@@ -118,9 +121,8 @@ def add_authority(folder: Path) -> Path:
 
 @contextmanager
 def _changing(folder: Path) -> Iterator[tuple[Path, Members]]:
-    read_members(
-        server := server_folder(folder).resolve()
-    )  # before a lock is left in a wrong folder
+    server = server_folder(folder).resolve()
+    read_members(server)  # before a lock is left in a wrong folder
     with FileLock(server / ".lock"):
         yield server, (members := read_members(server))
         write_text(server / MEMBERS, members.model_dump_json(indent=2))
@@ -132,7 +134,8 @@ def _authority_files(server: Path) -> tuple[Path, Path]:
 
 
 def _authority_of(server: Path) -> Pair | None:
-    if not (files := _authority_files(server))[1].exists():
+    files = _authority_files(server)
+    if not files[1].exists():
         return None
     authority = Pair.read(*files)
     if authority.pem.decode() not in read_text(server / AUTHORITY):
@@ -148,19 +151,23 @@ def _lacks_authority(server: Path) -> str:
 
 
 def _keep_authority(server: Path, authority: Pair, trusted_before: str) -> None:
-    make_private((files := _authority_files(server))[0].parent)
+    files = _authority_files(server)
+    make_private(files[0].parent)
     authority.write(*files)
     write_text(server / AUTHORITY, authority.pem.decode() + trusted_before)
 
 
 def _write_bundle(server: Path, name: str, host: str) -> Member:
     authority = _authority_of(server)
-    make_private(bundle := server.parent / "sites" / name)
-    for outdated in (files := (bundle / SITE_CERTIFICATE, bundle / SITE_KEY)):
+    bundle = server.parent / "sites" / name
+    make_private(bundle)
+    files = (bundle / SITE_CERTIFICATE, bundle / SITE_KEY)
+    for outdated in files:
         outdated.unlink(missing_ok=True)
     if authority:
         certify_site(authority, name).write(*files)
-    token, (private, public) = secrets.token_urlsafe(32), supernode_keys()
+    token = secrets.token_urlsafe(32)
+    (private, public) = supernode_keys()
     site = Site(name=name, host=host, token=token)
     write_bytes(bundle / SITE, site.model_dump_json(indent=2).encode(), private=True)
     write_bytes(bundle / NODE_KEY, private, private=True)

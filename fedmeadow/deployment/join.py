@@ -103,12 +103,16 @@ def _prepare(site: SiteSettings, say: Say) -> None:
 
 
 def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
-    name, say = attendant.site.name, attendant.say
-    since, complaint, taken_since = time.monotonic(), "", math.inf
+    name = attendant.site.name
+    say = attendant.say
+    since = time.monotonic()
+    complaint = ""
+    taken_since = math.inf
 
     def admitted() -> None:
         nonlocal complaint, taken_since
-        complaint, taken_since = "", math.inf
+        complaint = ""
+        taken_since = math.inf
         say(f"Connected to {link.address} as {name}.")
 
     while True:
@@ -118,7 +122,8 @@ def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
                 link.attend(attendant.answer, admitted, say)
             break
         except DisconnectedError as error:
-            now, taken = time.monotonic(), isinstance(error, TakenError)
+            now = time.monotonic()
+            taken = isinstance(error, TakenError)
             since = since if complaint else now
             if not complaint or (taken and taken_since == math.inf):
                 complaint = str(error) or "no reason"
@@ -133,7 +138,8 @@ def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
                 say("The server went away after the release, without ending the run.")
                 break
             time.sleep(_RETRY_SECONDS)
-    if (folder := attendant.models()) is None:
+    folder = attendant.models()
+    if folder is None:
         cause = f" Its last failure was: {attendant.failure}" if attendant.failure else ""
         raise RunError(
             f"The run has ended, and {name} did not get its models. To get them, join again "

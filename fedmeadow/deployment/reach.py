@@ -53,5 +53,6 @@ def _on_superlink(connection: str, job: Job, report: Report) -> None:
             raise InputError(f"The SuperLink writes to {job.out}, which this machine cannot see.")
         report(event)
 
-    settings, wait = job.experiment.to_flat(), job.experiment.faults.wait
+    settings = job.experiment.to_flat()
+    wait = job.experiment.faults.wait
     run_on_superlink(connection, settings, str(job.out), job.resume, wait, report_if_shared)

@@ -27,13 +27,16 @@ _ROWS = 1024  # in memory at a time
 
 def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     """Parquet keeps the order of the examples, classes and groups, and so the weights."""
-    final, file = out / "sites", out / "experiment.toml"
+    final = out / "sites"
+    file = out / "experiment.toml"
     if out.is_file() or final.exists() or file.exists():
         raise InputError(f"{out} holds sites already, or is a file. Choose another folder.")
     # Each site holds out its own validation share, as its simulated twin does.
     whole = experiment.changed(data=experiment.data.changed(validation=0.0))
-    federation, staging = build_federation(whole), out / f".sites{PARTIAL}"
-    pool, sizes = federation.pool, {}
+    federation = build_federation(whole)
+    staging = out / f".sites{PARTIAL}"
+    pool = federation.pool
+    sizes = {}
     grouped = pool.is_grouped
     shutil.rmtree(staging, ignore_errors=True)
     for client, holding in federation.holdings.items():

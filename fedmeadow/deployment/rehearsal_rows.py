@@ -18,7 +18,8 @@ from fedmeadow.common.inputs.columns import Column, column_key
 
 def write_rows(file: Path, pool: Pool, rows: Array, groups: Array | None) -> None:
     """Only the columns that the model reads, under the usual headings. `rows` are in order."""
-    spec, parts = pool.spec, []
+    spec = pool.spec
+    parts = []
     for column in (c for c in spec.columns if column_key(c.name) in ("label", "site", "split")):
         raise InputError(
             f"A site would not take the column '{column.name}' for a feature. Rename it."

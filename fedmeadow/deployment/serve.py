@@ -22,7 +22,8 @@ def serve(job: Job, address: str, federation: Path | None, report: Report) -> No
     credentials = ServerCredentials(federation, note) if federation else None
     if credentials:
         credentials.check_certificate()
-        members, wanted = sorted(credentials.members().sites), job.experiment.partition.clients
+        members = sorted(credentials.members().sites)
+        wanted = job.experiment.partition.clients
         if not job.resume and len(members) < wanted:
             raise InputError(
                 f"partition.clients = {wanted} is the number of sites to wait for, but "

@@ -29,7 +29,8 @@ def leave_out_other_data(rows: Sequence[Row], report: Report) -> None:
     for runs in alike.values():
         *_, latest = max(runs, key=lambda run: run[0])
         for _, row, seed, held in runs:
-            if others := sorted({name for name, _ in held ^ latest}):
+            others = sorted({name for name, _ in held ^ latest})
+            if others:
                 del row.runs[seed]
                 why = f"the latest run had other data at {some(others)}"
                 fail(row, f"{row.label}, seed {seed}: {why}.", report)
@@ -46,7 +47,8 @@ def leave_out_other_coverage(rows: Sequence[Row], report: Report) -> None:
                 alike.setdefault((seed, limits), []).append((row, unscored))
     for (seed, _), runs in sorted(alike.items()):
         for row, own in runs:
-            if lacking := own - set.intersection(*(other for _, other in runs)):
+            lacking = own - set.intersection(*(other for _, other in runs))
+            if lacking:
                 del row.runs[seed]
                 why = f"its scores leave out {some(sorted(lacking))}, and the other runs' do not"
                 fail(row, f"{row.label}, seed {seed}: {why}.", report)

@@ -90,7 +90,8 @@ def plan_comparison(
                 whole = experiment.changed(seed=seed).to_flat()
                 folder = row.folder / f"seed-{seed}"
                 row.jobs.append(plan_job(None, whole, folder, resume=True, may_extend=False))
-    if idle := sorted(vary.keys() - used):
+    idle = sorted(vary.keys() - used)
+    if idle:
         raise InputError(f"None of these methods reads '{idle[0]}', so varying it changes nothing.")
     return list(rows.values())
 
@@ -127,12 +128,14 @@ def run_comparison(
         )
     checked = {job.out: (check_on_sites if real else check_current)(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
-        title, known = f"{row.label}, seed {job.experiment.seed}", checked[job.out]
+        title = f"{row.label}, seed {job.experiment.seed}"
+        known = checked[job.out]
         try:
             if not (job.resume and job.folder.completed_summary()):
                 report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
                 launch(_with_shared_training(job, known, out) if known else job)
-            if summary := job.folder.completed_summary():
+            summary = job.folder.completed_summary()
+            if summary:
                 if known and job.experiment.method == AUTO:  # its choice may not read the proxy
                     known = check_current(plan_job(None, {}, job.out, resume=True))
                 if known:
@@ -158,7 +161,8 @@ def check_current(job: Job) -> "Checked":
 
 def check_on_sites(job: Job) -> None:
     """Only the code is known here. `leave_out_other_data` compares the sites' data afterwards."""
-    if stored := stored_provenance(job.folder):
+    stored = stored_provenance(job.folder)
+    if stored:
         if job.folder.checkpoint.exists() and not Checkpoint.load(job.folder.checkpoint).sites:
             raise InputError(f"{job.out} was simulated, and cannot be compared with real sites.")
         code = code_digests(job.experiment) | weights_digest(job.experiment)
@@ -167,7 +171,8 @@ def check_on_sites(job: Job) -> None:
 
 def _refuse_changes(job: Job, now: Provenance) -> None:
     stored = stored_provenance(job.folder)
-    if changes := stored.changes(now) if stored else ():
+    changes = stored.changes(now) if stored else ()
+    if changes:
         raise InputError(
             f"{job.out} cannot be compared with new runs, since {' and '.join(changes)} has "
             "changed. Choose another --out, or delete that run to train it again."

@@ -85,7 +85,8 @@ def write_comparison(
     leave_out_other_coverage(rows, report)
     if apart and (file := folder / _CSV_FILE).exists():
         content = file.read_bytes()
-        write_bytes(kept := file.with_stem(f"comparison-{zlib.crc32(content):08x}"), content)
+        kept = file.with_stem(f"comparison-{zlib.crc32(content):08x}")
+        write_bytes(kept, content)
         apart.append(f"The table as it was before is {kept.name}.")
     table = tabulate(rows)
     entries = [
@@ -126,10 +127,12 @@ def _write_for_a_paper(
     write_text(folder / "comparison.tex", table.latex())
     for name, chart in comparison_charts(entries, verdict).items():
         write_text(folder / "figures" / f"{name}.svg", figure_file(chart))
-    seeds, curves = [], []
+    seeds = []
+    curves = []
     for row, entry in zip(rows, entries, strict=True):
         for seed, record in zip(sorted(row.runs), entry.records, strict=True):
-            run, scores = {"row": row.label, "seed": seed}, flatten(record.summary)
+            run = {"row": row.label, "seed": seed}
+            scores = flatten(record.summary)
             seeds.append(run | {name: scores.get(key) for name, key in SCORES.items()})
             curves += [
                 run | {k: line.get(k) for k in ("round", *SCALARS)} for line in record.rounds

@@ -17,11 +17,13 @@ _NO_SETTING = (
 
 def earlier_rows(named: Sequence[Row], out: Path, real: bool) -> tuple[list[Row], list[str]]:
     """Those that today's data and code would give again, and why each other one is set apart."""
-    kept, apart = [], []
+    kept = []
+    apart = []
     folders = {path.parent for path in out.glob("*/seed-*")} - {row.folder for row in named}
     for folder in sorted(folders):
         try:
-            if runs := stored_runs(folder):
+            runs = stored_runs(folder)
+            if runs:
                 row = _read_row(folder, stored_experiment(runs[0][1]), real)
                 _require_same_source(row, named)
                 kept.append(row)
@@ -38,8 +40,10 @@ def _read_row(folder: Path, first: Experiment, real: bool) -> Row:
     method = AUTO if folder.name.partition(",")[0] == AUTO else first.method
     row = Row(method, {key: settings[key] for key in keys if key in settings}, folder)
     for seed, run in stored_runs(folder):
-        row.jobs.append(job := Job(experiment=stored_experiment(run), out=run.path, resume=True))
-        if summary := run.completed_summary():
+        job = Job(experiment=stored_experiment(run), out=run.path, resume=True)
+        row.jobs.append(job)
+        summary = run.completed_summary()
+        if summary:
             (check_on_sites if real else check_current)(job)
             row.runs[seed] = run, summary
         elif (summary := run.read_summary()) and summary["status"] == "failed":
@@ -49,7 +53,8 @@ def _read_row(folder: Path, first: Experiment, real: bool) -> Row:
 
 def _require_same_source(row: Row, named: Sequence[Row]) -> None:
     """Unless the user has asked to compare sources, by varying them."""
-    source, rows = row.jobs[0].experiment.data.source, [row, *named]
+    source = row.jobs[0].experiment.data.source
+    rows = [row, *named]
     varied = any("data.source" in one.varied for one in rows)
     if not varied and source != named[0].jobs[0].experiment.data.source:
         raise InputError(f"It was trained on {source}.")

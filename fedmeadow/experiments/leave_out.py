@@ -28,7 +28,8 @@ def plan_leaving_out(
         raise InputError('To leave out each site in turn, set partition.scheme = "column".')
     if out.is_file() or RunFolder(out).config.exists():
         raise InputError(f"{out} is a file or a single run. These runs need their own folder.")
-    if len(sites := build_federation(experiment).pool.sites) < 2:
+    sites = build_federation(experiment).pool.sites
+    if len(sites) < 2:
         raise InputError("The data has one site, so leaving it out leaves nothing to train on.")
     for site in (site for site in only if site not in sites):
         raise InputError(f"The data has no site '{site}'. {suggest(site, sites)}")

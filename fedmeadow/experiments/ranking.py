@@ -32,7 +32,8 @@ def plan_ranking(
         # Frozen statistics would stop a random control from learning at all.
         lr = ADAMW_LR if own.get("train", {}).get("optimiser") == "adamw" else 0.01
         own["train"] = {"freeze-norm": False, "lr": lr} | own.get("train", {})
-        if (settings := make_settings(own)).model.tune == "head":
+        settings = make_settings(own)
+        if settings.model.tune == "head":
             raise InputError('A ranking measures how filters turn, so it needs model.tune = "all".')
         probe = short_run(own, settings, rounds)
         probe |= {"method": "fedavg+alignment", "model.head": _RANDOM, "alignment.snapshots": 1}

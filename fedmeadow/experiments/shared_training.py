@@ -17,7 +17,8 @@ from fedmeadow.strategies.experiment import training_settings
 
 def stored_provenance(folder: RunFolder) -> Provenance | None:
     """What a run was made from, as far as its files say."""
-    if inputs := (folder.completed_summary() or {}).get("inputs"):
+    inputs = (folder.completed_summary() or {}).get("inputs")
+    if inputs:
         return Provenance.model_validate(inputs)
     return (
         _provenance_of(Checkpoint.load(folder.checkpoint)) if folder.checkpoint.exists() else None

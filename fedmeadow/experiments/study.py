@@ -45,9 +45,14 @@ the signal after a few steps, while it goes on memorising noise.</p>
 
 def measure(setting: Setting, draws: int) -> Row:
     """Each draw trains until its loss reaches the target."""
-    firsts, lasts, rounds, errors, losses = [], [], [], [], []
+    firsts = []
+    lasts = []
+    rounds = []
+    errors = []
+    losses = []
     for seed in range(draws):
-        network, number = Network.draw(setting, seed), 1
+        network = Network.draw(setting, seed)
+        number = 1
         network.round()
         firsts.append(_coefficients(network))
         while network.loss() > setting.target_loss and number < setting.most_rounds:
@@ -111,7 +116,8 @@ def _unfinished(rows: list[Row]) -> list[str]:
 
 
 def _coefficients(network: Network) -> dict[str, dict[str, float | None]]:
-    count, memorised = network.setting.misaligned, network.memorised
+    count = network.setting.misaligned
+    memorised = network.memorised
     found = {}
     for kind, filters in zip(_KINDS, (slice(count, None), slice(count)), strict=True):
         pairs = list(zip(network.gamma[:, filters].flat, memorised[:, filters].flat, strict=True))

@@ -59,7 +59,8 @@ class Network:
     @classmethod
     def draw(cls, setting: Setting, seed: int) -> Self:
         """The same seed gives every setting of a sweep the same noise and the same start."""
-        rng, count = derive_rng(seed, "two-layer"), setting.examples
+        rng = derive_rng(seed, "two-layer")
+        count = setting.examples
         mu = rng.normal(size=setting.dimension)
         mu *= setting.signal / np.linalg.norm(mu)
         hand = np.where(np.arange(count) < setting.minority, -1.0, 1.0)
@@ -73,9 +74,12 @@ class Network:
         return cls(setting, mu, labels, noises, weights, np.zeros_like(along), p)
 
     def round(self) -> None:
-        setting, mu, noises = self.setting, self.mu, self.noises
+        setting = self.setting
+        mu = self.mu
+        noises = self.noises
         rate = setting.lr / (setting.examples * setting.filters)
-        labels, lengths = self.labels[:, None, None, :], np.square(noises).sum(2)[:, None, None, :]
+        labels = self.labels[:, None, None, :]
+        lengths = np.square(noises).sum(2)[:, None, None, :]
         weights = np.repeat(self.weights[None], setting.clients, axis=0)
         for _ in range(setting.steps):
             on_signal, on_noise = _activations(weights, mu, self.labels, noises)
@@ -96,7 +100,8 @@ class Network:
         return float(np.logaddexp(0, -self.margins(self.labels, self.noises)).mean())
 
     def test_error(self, seed: int) -> float:
-        rng, shape = derive_rng(seed, "two-layer tests"), (1, self.setting.tests)
+        rng = derive_rng(seed, "two-layer tests")
+        shape = (1, self.setting.tests)
         noises = _noise(rng, self.setting, self.mu, shape)
         return float((self.margins(rng.choice(CLASSES, shape), noises) <= 0).mean())
 

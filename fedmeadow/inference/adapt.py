@@ -116,9 +116,11 @@ def _load(
 ) -> tuple[Examples, Examples, list[str]]:
     """The site's training and test examples. Labels follow the model's class names."""
     source = open_source(name, Reading(data), spec)
-    survey, labels = source.survey, {class_key(name): c for c, name in enumerate(spec.classes)}
+    survey = source.survey
+    labels = {class_key(name): c for c, name in enumerate(spec.classes)}
     for label in range(len(survey.classes)) if survey.several else sorted(set(survey.labels)):
-        if class_key(held := survey.classes[label]) not in labels:
+        held = survey.classes[label]
+        if class_key(held) not in labels:
             raise InputError(
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)

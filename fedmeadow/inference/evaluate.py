@@ -75,16 +75,21 @@ def evaluate(
     model: Classifier, settings: Experiment, site: str | None, split: str, training: Training
 ) -> dict[str, Any]:
     """On all of the source's examples, unless a `site` or the test `split` narrows them."""
-    pool, classes = _load(settings, model), model.spec.classes
-    rows, notes = _choose(pool, site, split), list(pool.notes)
-    labels, device = pool.labels[rows], next(model.parameters()).device
+    pool = _load(settings, model)
+    classes = model.spec.classes
+    rows = _choose(pool, site, split)
+    notes = list(pool.notes)
+    labels = pool.labels[rows]
+    device = next(model.parameters()).device
     with torch.no_grad():
         examples = load_examples(pool.inputs, rows, labels, device)
         logits = model.classify(model.extract(examples.inputs))
     check_outputs(logits, [f"example {row + 1}" for row in rows])
     decision = _decision(model, settings.evaluate.positive, training, labels, notes)
     outputs = Outputs(logits.cpu().numpy(), labels, pool.groups[rows], decision)
-    scores, homes = describe(whole := assess_here(outputs), classes, decision), pool.homes[rows]
+    whole = assess_here(outputs)
+    scores = describe(whole, classes, decision)
+    homes = pool.homes[rows]
     sites = [
         {"name": pool.sites[home]}
         | assess_here(outputs[homes == home]).describe(classes, decision.positive)
@@ -140,7 +145,8 @@ def _choose(pool: Pool, site: str | None, split: str) -> Array:
 def _decision(
     model: Classifier, named: str, training: Training, labels: Array, notes: list[str]
 ) -> Decision:
-    classes, stored = model.spec.classes, model.decision
+    classes = model.spec.classes
+    stored = model.decision
     if model.spec.multi_label and named:
         raise InputError("evaluate.positive names one class, and this model has several labels.")
     if model.spec.multi_label:
@@ -165,7 +171,8 @@ def _seen(
         return
     if site is not None and class_key(site) == class_key(training.left_out):
         others = np.delete(pool.groups, rows)
-        if shared := np.isin(pool.groups[rows], others).sum():
+        shared = np.isin(pool.groups[rows], others).sum()
+        if shared:
             yield f"{shared:,} of its examples share a group with another site, which did train."
     elif split == "all":
         yield "This is the data that the model was trained on, so the scores are too high."
@@ -176,11 +183,12 @@ def _seen(
 def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:
     """Any other name from before the renaming is refused, as one that the model does not know."""
     known = set(map(class_key, classes))
-    if moved := [
+    moved = [
         f"{old} to {new}"
         for old, new in rename.items()
         if class_key(old) in known - {class_key(new)}
-    ]:
+    ]
+    if moved:
         yield (
             f"The run renamed {some(moved)}, and this data is read with no renaming. If its labels "
             "are written as the run's were, these scores are wrong: set the same data.rename."
@@ -199,10 +207,12 @@ def _unlabelled(scores: Mapping[str, Any], decision: Decision) -> Iterator[str]:
 def open_model(
     path: Path, client: str | None, width: float | None, factory: str | None
 ) -> tuple[Classifier, Training]:
-    file, folder = model_file_in(find_model(path, client, width)), RunFolder(path)
+    file = model_file_in(find_model(path, client, width))
+    folder = RunFolder(path)
     with warnings.catch_warnings(action="ignore"):  # the error says the same
         model = check_predicts(read_model(file, factory)).to(pick_device("auto"))
-    if not (summary := folder.config.is_file() and folder.completed_summary()):
+    summary = folder.config.is_file() and folder.completed_summary()
+    if not summary:
         return model, Training(file_digest(file))
     counts = tuple(one["samples"] for one in summary["classes"])
     tables = read_tables(folder.config, {})

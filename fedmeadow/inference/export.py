@@ -25,7 +25,8 @@ class _WithProbabilities(nn.Module):
         self.model = model
 
     def forward(self, inputs: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-        backbone, decision = self.model.backbone, self.model.decision
+        backbone = self.model.backbone
+        decision = self.model.decision
         if mask is not None and isinstance(backbone, TextBackbone):
             logits = self.model.classify(backbone.pooled(inputs, mask))
         else:
@@ -53,7 +54,8 @@ def export_onnx(model: Classifier, to: Path) -> None:
     spec = model.spec
     inputs = _inputs(model)
     axes = {0: "batch"} | ({1: "tokens"} if spec.kind == "text" else {})
-    positive, threshold = model.decision.positive, model.decision.threshold
+    positive = model.decision.positive
+    threshold = model.decision.threshold
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -89,7 +91,8 @@ def export_onnx(model: Classifier, to: Path) -> None:
 def _inputs(model: Classifier) -> dict[str, Any]:
     """Made-up ones, by their names in the file."""
     probes = model.inputs.probes()
-    if not (isinstance(backbone := model.backbone, TextBackbone) and isinstance(probes, Tensor)):
+    backbone = model.backbone
+    if not (isinstance(backbone, TextBackbone) and isinstance(probes, Tensor)):
         return {"images" if model.spec.kind == "images" else ROWS: probes}
     tokens = backbone.tokens(unpack_texts(probes))
     padded = backbone.padded(tokens, max(map(len, tokens)))

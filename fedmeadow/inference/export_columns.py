@@ -16,20 +16,25 @@ _ML = "ai.onnx.ml"
 
 def with_named_columns(exported: Any, columns: Sequence[Column], missing: Sequence[str]) -> Any:
     onnx = import_extra("onnx", "onnx", "Export")
-    make, kinds = onnx.helper, onnx.TensorProto
+    make = onnx.helper
+    kinds = onnx.TensorProto
     for name in {column.name for column in columns} & {one.name for one in exported.graph.output}:
         raise InputError(
             f"The column '{name}' has the name of an output. Rename it, and train anew."
         )
     model = onnx.compose.add_prefix(exported, _INNER, rename_outputs=False)
-    axis, inputs, nodes = f"{_INNER}second axis", [], []
+    axis = f"{_INNER}second axis"
+    inputs = []
+    nodes = []
     model.graph.initializer.append(make.make_tensor(axis, kinds.INT64, [1], [1]))
     parts = [f"{_INNER}column {place}" for place in range(len(columns))]
     for column, part in zip(columns, parts, strict=True):
-        kind, cells = kinds.STRING if column.categories else kinds.FLOAT, column.name
+        kind = kinds.STRING if column.categories else kinds.FLOAT
+        cells = column.name
         inputs.append(make.make_tensor_value_info(column.name, kind, ["batch"]))
         if column.categories:
-            codes, cells = _codes(column, missing), f"{part} codes"
+            codes = _codes(column, missing)
+            cells = f"{part} codes"
             lookup = {"keys_strings": list(codes), "values_floats": list(codes.values())}
             nodes.append(
                 make.make_node(

@@ -31,9 +31,11 @@ def find_model(path: Path, client: str | None, width: float | None) -> Path:
             known = ", ".join(f"{one:g}" for one in sorted(files))
             raise InputError(f"{path} has no model of width {width:g}. It has: {known}.")
         return folder.path / str(files[width])
-    if client not in (names := [one["name"] for one in summary["clients"]]):
+    names = [one["name"] for one in summary["clients"]]
+    if client not in names:
         raise InputError(f"{path} has no client '{client}'. {suggest(client, names)}")
-    if not (file := folder.clients / folder_name(client) / PERSONAL_FILE).exists():
+    file = folder.clients / folder_name(client) / PERSONAL_FILE
+    if not file.exists():
         raise InputError(
             f"{path} holds no personal model of {client}. A real site keeps its own; in "
             "simulation the method must make one, as 'prior' and 'fedloge' do."

@@ -29,7 +29,8 @@ _Answer = tuple[dict[str, Any], Tone]
 
 def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """Every file that is named, and the images in folders; and notes on their other files."""
-    found, notes = [], []
+    found = []
+    notes = []
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
@@ -37,7 +38,8 @@ def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         own = [f for f in files if f == path or images.is_image(f)]
         if not own:
             raise InputError(f"{path} holds no images.")
-        if others := sorted(set(files) - set(own)):
+        others = sorted(set(files) - set(own))
+        if others:
             notes.append(f"Left out, as no images: {some(map(str, others))}.")
         found += own
     return found, notes
@@ -54,7 +56,10 @@ def classify_files(
     model: Classifier, files: Sequence[Path], probabilities: bool = False
 ) -> Iterator[dict[str, Any]]:
     """A row a file. Unreadable and nearly black files are named in an error after the last row."""
-    errors, paths, tones, waiting = list[str](), list[str](), list[Tone](), list[_Answer]()
+    errors = list[str]()
+    paths = list[str]()
+    tones = list[Tone]()
+    waiting = list[_Answer]()
     wary = not dark_is_allowed()
     for warning in masked_classes(model):
         tell(warning)
@@ -72,7 +77,8 @@ def classify_files(
     yield from (row for row, tone in waiting if tone not in refused)
     for note in darkness.notes:
         tell(note)
-    if dark := [row["path"] for row, tone in waiting if tone in refused]:
+    dark = [row["path"] for row, tone in waiting if tone in refused]
+    if dark:
         errors += [*(f"{path} is nearly black once decoded." for path in dark), WAY_OUT]
     if errors:
         raise InputError("\n".join(errors))
@@ -92,12 +98,14 @@ def _answers(
     model: Classifier, files: Sequence[Path], errors: list[str], probabilities: bool
 ) -> Iterator[_Answer]:
     """Files that cannot be read add to `errors`."""
-    spec, device = model.spec, next(model.parameters()).device
+    spec = model.spec
+    device = next(model.parameters()).device
     for start in range(0, len(files), _BATCH):
         batch = []
         for file in files[start : start + _BATCH]:
             try:
-                raw, shape = (str(file), file), (spec.image_size, spec.channels)
+                raw = (str(file), file)
+                shape = (spec.image_size, spec.channels)
                 batch.append((file, *images.decode_with_tone(raw, *shape, spec.rendering)))
             except InputError as error:
                 errors.append(str(error))

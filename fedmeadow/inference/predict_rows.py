@@ -41,12 +41,14 @@ def classify_rows(
     """An answer a row, and notes. Every file is read first, so a fault comes before any answer."""
     from fedmeadow.common.data.rows.unlabelled import read_unlabelled  # Arrow is slow to import
 
-    read, notes = [], masked_classes(model)
+    read = []
+    notes = masked_classes(model)
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         for file in row_files(path) or [path]:
-            read.append(own := read_unlabelled(str(file), model.spec, data))
+            own = read_unlabelled(str(file), model.spec, data)
+            read.append(own)
             notes += own.notes + note_truncated(model, torch.from_numpy(own.inputs))
     return (row for own in read for row in _answers(model, own, probabilities)), notes
 
@@ -54,7 +56,8 @@ def classify_rows(
 def _answers(
     model: Classifier, read: "Unlabelled", probabilities: bool
 ) -> Iterator[dict[str, Any]]:
-    [frame], device = read.table.frames, next(model.parameters()).device
+    [frame] = read.table.frames
+    device = next(model.parameters()).device
     for start in range(0, len(frame), size := model.inputs.chunk):
         lines = frame.lines[start : start + size].tolist()
         inputs = torch.from_numpy(read.inputs[start : start + size]).to(device)

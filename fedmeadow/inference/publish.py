@@ -21,12 +21,14 @@ from fedmeadow.server.store.run_folder import RunFolder
 
 
 def publish(folder: RunFolder, to: Path, external: Sequence[Path], anonymous: bool) -> list[Path]:
-    if not (summary := folder.config.is_file() and folder.completed_summary()):
+    summary = folder.config.is_file() and folder.completed_summary()
+    if not summary:
         raise InputError(f"{folder.path} holds no completed run. A comparison has its own files.")
     if not folder.model.is_file():
         raise InputError(f"The model {folder.model} does not exist.")
     check_empty(to, "Publishing")
-    record, digest = folder.record(summary), file_digest(folder.model)
+    record = folder.record(summary)
+    digest = file_digest(folder.model)
     tests = {f"external-{n}": _read_external(path, digest) for n, path in enumerate(external, 1)}
     stems = [path.stem for path in external]
     titles = [
@@ -54,7 +56,9 @@ def publish(folder: RunFolder, to: Path, external: Sequence[Path], anonymous: bo
 def _read_external(path: Path, digest: str) -> dict[str, Any]:
     try:
         result = json.loads(read_text(path))
-        version, model, _ = result["format"], result["model_sha256"], result["intervals"]
+        version = result["format"]
+        model = result["model_sha256"]
+        _ = result["intervals"]
     except (KeyError, RecursionError, TypeError, json.JSONDecodeError):
         raise InputError(f"{path} is not what `fedmeadow evaluate --json` prints.") from None
     FORMAT.check_version(path, version)

@@ -18,13 +18,15 @@ from fedmeadow.strategies import registry
 def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[str, Any]]:
     """The same settings, with a name in the place of each object."""
     named = {key: v.item() if isinstance(v, np.generic) else v for key, v in overrides.items()}
-    if _is_data(source := named.get("data.source")):
+    source = named.get("data.source")
+    if _is_data(source):
         from fedmeadow.common.data.readers.stored_object import (
             store_object,  # Arrow is slow to import
         )
 
         named["data.source"] = store_object(source)
-    if callable(model := named.get("model.name")):
+    model = named.get("model.name")
+    if callable(model):
         named["model.name"] = _name_model(model, inline)
     method = named.get("method")
     parts = method if isinstance(method, list | tuple) else [method]
@@ -47,7 +49,8 @@ def _is_data(source: object) -> bool:
 def _name_model(model: Any, inline: bool) -> str:
     from torch import nn
 
-    module, name = model.__module__, getattr(model, "__qualname__", "")
+    module = model.__module__
+    name = getattr(model, "__qualname__", "")
     if getattr(sys.modules.get(module), name, None) is model and (inline or module != "__main__"):
         return f"{module}:{name}"
     _require_inline("model.name", inline, "put a factory into a file, and name it 'module:factory'")
@@ -56,7 +59,8 @@ def _name_model(model: Any, inline: bool) -> str:
 
 @contextmanager
 def _installed(kind: type) -> Iterator[str]:
-    name, installed = getattr(kind, "name", ""), registry.installed_methods()
+    name = getattr(kind, "name", "")
+    installed = registry.installed_methods()
     if not name or name in registry.METHODS:
         raise InputError(f'method: give {kind.__name__} a name of its own, as in name = "mine".')
     before = dict(installed)

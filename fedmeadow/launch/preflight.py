@@ -30,7 +30,8 @@ class Checked:
 def preflight(job: Job, trains_here: bool = False) -> Checked:
     """This also fills the caches of data and weights, so workers never download or decode."""
     device = pick_device(job.experiment.train.device, in_child=not trains_here)
-    if (checkpoint := load_checkpoint(job)) and checkpoint.sites:
+    checkpoint = load_checkpoint(job)
+    if checkpoint and checkpoint.sites:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
     secret = choose_split_key(experiment, job.folder.path, job.folder.checkpoint.parent)

@@ -20,7 +20,8 @@ from fedmeadow.server.job import Job
 def main() -> None:
     # Not sys.stdin, whose lock Python would wait for when it exits.
     orders = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
-    setup, jobs = Setup.model_validate_json(orders.readline()), SimpleQueue[bytes]()
+    setup = Setup.model_validate_json(orders.readline())
+    jobs = SimpleQueue[bytes]()
     os.set_inheritable(setup.events_fd, False)  # or Ray would hold the pipe open after a crash
     threading.Thread(target=_take_orders, args=(orders, jobs, setup), daemon=True).start()
     events = os.fdopen(setup.events_fd, "w", buffering=1)

@@ -67,7 +67,8 @@ class RayEngine:
             elsewhere = bool(resources.cluster) and not resources.cluster.startswith(_HERE)
             child = self._stack.enter_context(_simulation(resources.threads, elsewhere))
         child.send(resources)
-        self._child, child.resources = child, resources
+        self._child = child
+        child.resources = resources
         return child
 
     def run(self, job: Job, resources: Resources, report: Report) -> None:
@@ -83,7 +84,8 @@ class RayEngine:
             try:
                 return self._attempt(job, resources, watch)
             except WorkerLostError:
-                if (restarts := restarts + 1) > _MOST_RESTARTS:
+                restarts = restarts + 1
+                if restarts > _MOST_RESTARTS:
                     raise
                 text = "A worker died. Starting again after the last round."
                 report({"event": "note", "text": text})
@@ -112,11 +114,10 @@ def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
     with ExitStack() as stack:
         temp = tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True)
         scratch = Path(stack.enter_context(temp))
-        log, (reading, writing) = scratch / "engine.log", os.pipe()
-        events, output = (
-            stack.enter_context(os.fdopen(reading)),
-            stack.enter_context(log.open("wb")),
-        )
+        log = scratch / "engine.log"
+        (reading, writing) = os.pipe()
+        events = stack.enter_context(os.fdopen(reading))
+        output = stack.enter_context(log.open("wb"))
         with os.fdopen(writing):
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedmeadow.launch.ray_child"],

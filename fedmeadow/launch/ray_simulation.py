@@ -23,7 +23,8 @@ _PATIENCE = 0.05  # seconds that a pull waits for a reply
 
 def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None:
     # On a private Ray, its CPUs are only tokens, one a worker; `train.threads` sets the threads.
-    workers, each = resources.workers, {"num_cpus": 1, "num_gpus": resources.gpu_share}
+    workers = resources.workers
+    each = {"num_cpus": 1, "num_gpus": resources.gpu_share}
     if resources.cluster:
         workers, each = _join_cluster(resources)
     private: dict[str, Any] = {
@@ -58,7 +59,8 @@ def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
 
 def _without_polling(server_app: ServerApp) -> ServerApp:
     """Flower looks for new messages every 0.1 s, which a short round feels."""
-    sent, replied = threading.Event(), threading.Event()
+    sent = threading.Event()
+    replied = threading.Event()
     forward = vce_api.add_messages_to_queue
 
     def until_sent(seconds: float) -> None:

@@ -44,7 +44,8 @@ def size_workers(
 ) -> Resources:
     """A cluster's own size is found on joining it."""
     by_site = experiment.partition.scheme == "column"  # then the data decides how many
-    clients, train = MOST_CLIENTS if by_site else experiment.partition.clients, experiment.train
+    clients = MOST_CLIENTS if by_site else experiment.partition.clients
+    train = experiment.train
     fitting = max(cores // train.threads, 1)
     if gpus:
         fitting = min(fitting, gpus * WORKERS_PER_GPU)

@@ -34,7 +34,8 @@ def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
         print(f"{mark}{json.dumps(event)}\n", end="", flush=True)
 
     try:
-        execute(grid, job := _job_from(context), report)
+        job = _job_from(context)
+        execute(grid, job, report)
     except Exception as error:
         report(ending(error))
         raise

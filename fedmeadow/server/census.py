@@ -14,7 +14,8 @@ _TASK = "the counts of classes"
 
 def take_census(clients: PackingGrid) -> ClassCounts:
     """Of everyone. Later totals are held against it, to tell which classes they lack."""
-    context, names = RoundContext([], clients, timeout=clients.deadline), clients.client_names()
+    context = RoundContext([], clients, timeout=clients.deadline)
+    names = clients.client_names()
     shapes = dict.fromkeys(ClassCounts.model_fields, (len(clients.roster.model.cells),))
     requests = dict.fromkeys(names.values(), QueryRequest(model={}, question=CENSUS))
     try:

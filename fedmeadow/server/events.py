@@ -47,7 +47,8 @@ def describe(event: Event) -> str:
 
 def _accuracy(event: Event) -> str:
     covered = f" without {some(event['unscored'])}" if "unscored" in event else ""
-    scores, pieces = event.get("partial", event), []
+    scores = event.get("partial", event)
+    pieces = []
     split = "validation_" * (scores.get("accuracy") is None and "validation_accuracy" in scores)
     for key in (*event.get("shown", ()), "accuracy"):
         own = key if key.startswith("validation_") else split + key

@@ -79,7 +79,8 @@ def plan_job(
         return _resumed(folder, file, overrides, may_extend)
     if resume and file is None and not overrides:
         raise InputError(f"There is no run to resume in {folder.path}.")
-    experiment = make_experiment(tables := read_tables(file, overrides))
+    tables = read_tables(file, overrides)
+    experiment = make_experiment(tables)
     folder.check_unused()
     return Job(
         experiment=experiment, out=folder.path, resume=False, method_given="method" in tables
@@ -150,7 +151,8 @@ def _resumed(
     tables = {"format": before.format} | read_tables(file or folder.config, overrides)
     if before.method == "fedavg":  # the default where examples have several labels
         tables.setdefault("method", before.method)
-    if (wish := make_experiment(tables)).method == AUTO:  # it has chosen already
+    wish = make_experiment(tables)
+    if wish.method == AUTO:  # it has chosen already
         wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
     asked = wish.to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
@@ -255,7 +257,8 @@ def _changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[
 
 
 def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
-    if changes := _changes(stored, asked):
+    changes = _changes(stored, asked)
+    if changes:
         raise InputError(
             f"The experiment differs from the one in {path}: {some(changes, separator='; ')}. "
             "Resume with the same settings, or start a new run."

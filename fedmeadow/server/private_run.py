@@ -13,7 +13,8 @@ from fedmeadow.common.privacy.separate import require_separate
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 
-_LARGE_DELTA, _WASTED_NOISE = 1e-3, 2.0
+_LARGE_DELTA = 1e-3
+_WASTED_NOISE = 2.0
 
 
 def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]:
@@ -33,8 +34,10 @@ def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]
 
 def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
     """It also refuses what could be refused only once the clients were known."""
-    experiment, budget = federation.experiment, Budget.of(federation.experiment)
-    privacy, model = experiment.privacy, build_model(federation.spec)
+    experiment = federation.experiment
+    budget = Budget.of(federation.experiment)
+    privacy = experiment.privacy
+    model = build_model(federation.spec)
     if experiment.rounds and not cohort_size(experiment.train.fraction, len(federation.limits)):
         raise InputError(
             f"train.fraction = {experiment.train.fraction:g} is less than one of the "
@@ -73,7 +76,8 @@ def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
         clients = cohort_size(experiment.train.fraction, clients)
     if privacy.secure and (budget.heads or privacy.unit == "client"):
         least = threshold_for(clients, privacy.threshold, federation.real)
-        if (factor := noise_share(least) * math.sqrt(clients)) > _WASTED_NOISE:
+        factor = noise_share(least) * math.sqrt(clients)
+        if factor > _WASTED_NOISE:
             yield (
                 f"The noise must do for a sum of {least} clients, so one of {clients:,} has "
                 f"{factor:.1f} times as much as it needs. Raise privacy.threshold."

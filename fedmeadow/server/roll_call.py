@@ -55,7 +55,8 @@ def connect(
             "privacy.epsilon cannot be used with a Strategy of your own, whose rounds and queries "
             "have not been accounted for. Use `fedmeadow run` or `fedmeadow serve`."
         )
-    settings, folder = with_preprocessing(settings), Path(state_folder).resolve()
+    settings = with_preprocessing(settings)
+    folder = Path(state_folder).resolve()
     clients = roll_call(grid, settings, folder, folder.name, log_note)
     clients.initial_arrays = lambda: to_record(starting_model(clients, log_warning, log_warning))
     clients.translate = partial(translate_config, settings)
@@ -82,7 +83,8 @@ def roll_call(
     gives the experiment that the clients then run. `members` are the sites that might come.
     `run` is its name at the sites, if it has one already. `as_0_3` is as in `RunSetup`.
     """
-    grid, start = without_blocking(grid), uuid4().hex
+    grid = without_blocking(grid)
+    start = uuid4().hex
     run = (
         earlier.run
         if earlier
@@ -144,13 +146,17 @@ def _wait(
     note: Callable[[str], None],
 ) -> None:
     """For all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
-    faults, wanted = experiment.faults, len(known) or experiment.partition.clients
+    faults = experiment.faults
+    wanted = len(known) or experiment.partition.clients
     enough = quorum_of(wanted, faults.quorum) if known else wanted
-    start, settled, told = time.monotonic(), None, 0
+    start = time.monotonic()
+    settled = None
+    told = 0
     while True:
         register.poll()
         here = register.nodes.keys() & known if known else set(register.nodes)
-        now, present = time.monotonic(), len(here)
+        now = time.monotonic()
+        present = len(here)
         if (register.rosters or present >= wanted) and not register.pending:
             return
         missing = (known or members) - here

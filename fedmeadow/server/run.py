@@ -62,7 +62,8 @@ from fedmeadow.strategies.rounds.state import ServerState
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:
-    folder, summary = job.folder, None
+    folder = job.folder
+    summary = None
     with folder.locked(), using_threads(job.experiment.train.threads):
         if job.restores:
             earlier_release.restore_release(folder)
@@ -82,7 +83,8 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
 def _complete(grid: Grid, job: Job, board: StatusBoard) -> "_Run":
     try:
         with also_to_tensorboard(job, board.report) as first, also_to_mlflow(job, first) as logged:
-            (run := _Run(grid, job, logged, board.watch)).complete()
+            run = _Run(grid, job, logged, board.watch)
+            run.complete()
     except KeyboardInterrupt:
         record_stop(job, "interrupted")
         raise
@@ -119,7 +121,8 @@ class _Run:
     def __init__(
         self, grid: Grid, job: Job, report: Report, watch: Watch, awaited: Collection[str] = ()
     ) -> None:
-        self.folder, self.report = job.folder, report
+        self.folder = job.folder
+        self.report = report
         self.resumed = resumed = load_checkpoint(job)
         self.ledger = resumed.ledger if resumed and resumed.ledger else Ledger()
         self.log: list[int] = []  # the checksums of the lines of metrics
@@ -150,7 +153,8 @@ class _Run:
             run_in(job.folder.checkpoint.parent),
             self.as_0_3,
         )
-        self.roster, self.federation = self.clients.roster, self.clients.federation()
+        self.roster = self.clients.roster
+        self.federation = self.clients.federation()
         asked = self.federation.experiment
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
@@ -211,8 +215,10 @@ class _Run:
         if self.as_0_3 and any(column.shares for column in self.roster.model.columns):
             self.caveat(EARLIER_ENCODING)
         state, scored = self._train(state)
-        if (best := self.selection.best) and best.round < state.round:
-            state, scored = self.selection.chosen(state, self.parts), None
+        best = self.selection.best
+        if best and best.round < state.round:
+            state = self.selection.chosen(state, self.parts)
+            scored = None
         elif experiment.evaluate.selects and experiment.rounds and not best:
             self.caveat("No round was scored on all validation examples, so the last is released.")
         if self.federation.real:
@@ -234,7 +240,8 @@ class _Run:
             personalised=any(part.personalises for part in self.parts),
         )
         self.folder.write_details(details, self.log)
-        accepted, ledger = state.accepted, self.ledger
+        accepted = state.accepted
+        ledger = self.ledger
         caveats = [
             *first_caveats(scores, self.federation),
             *never_trained(self.federation, self.parts, accepted, ledger.missed),
@@ -269,7 +276,9 @@ class _Run:
 
     def _train(self, start: ServerState) -> tuple[ServerState, Evaluation | None]:
         """The state after the last round, and its evaluation if this process made one."""
-        last, state, scored = self.experiment.rounds, start, None
+        last = self.experiment.rounds
+        state = start
+        scored = None
         due = partial(self.experiment.evaluate.is_due, rounds=last)
         # A client drops its older state as it trains, which the last checkpoint would still need.
         stateless = not (self.spending or any(part.keeps_state for part in self.parts))
@@ -279,7 +288,8 @@ class _Run:
         rounds = self.engine.rounds(start, last, due, defer)
         with self.clients.deferring(stateless) as while_they_train:
             for state, result in rounds:
-                scored, line = result.evaluation, metrics_line(state.round, result)
+                scored = result.evaluation
+                line = metrics_line(state.round, result)
                 if selects:
                     self.selection, score = self.selection.after(self.engine, state, result)
                     line |= {} if score is None else {f"validation_{self.selection.key}": score}
@@ -291,7 +301,8 @@ class _Run:
     def _store_round(
         self, state: ServerState, result: RoundResult, line: dict[str, Any], best: Best | None
     ) -> None:
-        if earlier := logged_scores(result.previous):
+        earlier = logged_scores(result.previous)
+        if earlier:
             self.folder.metrics.amend(self.log, earlier)
             event = {"event": "scored", "round": state.round - 1, "accuracy": None}
             self.report(event | earlier | self.shown)
@@ -299,7 +310,8 @@ class _Run:
         self.log.append(line_checksum(line))
         attendance = result.training.attendance
         self.ledger.count_round(attendance.failures, attendance.passed_over)
-        if (far := result.training.logs.get(outliers.LOG, {}).get("far")) is not None:
+        far = result.training.logs.get(outliers.LOG, {}).get("far")
+        if far is not None:
             self.ledger.count_distances(attendance.used, far)
             for one in self.ledger.outliers():
                 self.note(f"The updates of {one['name']} stay far from the other clients'.")
@@ -338,7 +350,8 @@ class _Run:
         now = code_digests(self.experiment)
         if not self.resumed:
             return now | weights_digest(self.experiment)
-        stored, done = self.resumed.code, self.resumed.round
+        stored = self.resumed.code
+        done = self.resumed.round
         for name in changed(stored, now):
             self.caveat(f"The code of '{name}' was changed after round {done}.")
             now[name] = blend(stored[name], now[name])

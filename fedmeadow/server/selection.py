@@ -26,9 +26,11 @@ from fedmeadow.strategies.rounds.state import ServerState
 
 def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
     """Before round 1, so that no training is lost to it."""
-    if (spec := federation.spec).multi_label:
+    spec = federation.spec
+    if spec.multi_label:
         check_takes_several_labels(parts, federation.experiment)
-    asked, positive = federation.experiment.evaluate, federation.decision.positive
+    asked = federation.experiment.evaluate
+    positive = federation.decision.positive
     validated = federation.class_counts(VALIDATION)
     wishes = {
         "calibrate": asked.calibrate,
@@ -98,7 +100,8 @@ class Selection:
 
     def _score(self, engine: Engine, state: ServerState, result: RoundResult) -> float | None:
         """None unless it covers everyone, since it must compare with the other rounds'."""
-        evaluation, federation = result.evaluation, engine.context.federation
+        evaluation = result.evaluation
+        federation = engine.context.federation
         if evaluation is None or evaluation.missing or federation is None:
             return None
         if self.key in ("accuracy", "balanced_accuracy"):

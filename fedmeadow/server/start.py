@@ -28,7 +28,8 @@ def starting_model(
     spending: Spending | None = None,
 ) -> Arrays:
     federation = clients.federation()
-    experiment, asked = federation.experiment, federation.experiment.model
+    experiment = federation.experiment
+    asked = federation.experiment.model
     model = initial_model(experiment, federation.spec)
     if has_own_weights(asked):
         note(
@@ -48,7 +49,8 @@ def starting_model(
     lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
     lda.companions = make_parts(experiment.method, experiment.options)  # for a robust rule
     for other in lda.companions:
-        if reason := lda.objects_to(other):
+        reason = lda.objects_to(other)
+        if reason:
             raise InputError(f"model.head-secure cannot be used with '{other.name}': {reason}.")
     if len(able) < (needed := 2 if asked.head_secure is True else 1):
         raise InputError(

@@ -18,7 +18,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     state, status = _observe(folder)
     summary = None if state in ("running", "frozen") else folder.read_summary()
     status = status or _without_status_file(folder, summary)
-    done, now = summary["rounds"] if summary else status.round, time.time()
+    done = summary["rounds"] if summary else status.round
+    now = time.time()
     if summary:
         state = summary["status"]
     sites = [_site(name, own, state, now) for name, own in sorted(status.sites.items())]
@@ -45,7 +46,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
 def _observe(folder: RunFolder) -> tuple[str, Status | None]:
     """A lock may not reach across machines, and their clocks differ, so in doubt it watches."""
-    first, held = read_status(folder.status), folder.is_locked()
+    first = read_status(folder.status)
+    held = folder.is_locked()
     if first is None:  # a release that wrote none
         return "running" if held else "dead", None
     patience = _MISSED_BEATS * BEAT_SECONDS
@@ -56,7 +58,8 @@ def _observe(folder: RunFolder) -> tuple[str, Status | None]:
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 10)
-        if (now := read_status(folder.status)) and now.updated != first.updated:
+        now = read_status(folder.status)
+        if now and now.updated != first.updated:
             return "running", now
     return "frozen" if held else "dead", first
 
@@ -65,7 +68,8 @@ def _without_status_file(folder: RunFolder, summary: Mapping[str, Any] | None) -
     if not folder.config.is_file():
         raise InputError(f"{folder.path} holds no run.")
     tables = read_tables(folder.config, {})
-    rounds, method = tables.get("rounds"), tables.get("method")
+    rounds = tables.get("rounds")
+    method = tables.get("method")
     if not (isinstance(rounds, int) and isinstance(method, str)):
         raise InputError(f"{folder.config} is not a run's: it lacks `rounds` or `method`.")
     done = max((line["round"] for line in folder.metrics.read(rounds, None)), default=0)

@@ -10,7 +10,8 @@ from fedmeadow.strategies.registry import make_part, method_names
 
 def method_table() -> str:
     """In Markdown, which reads well enough on a terminal."""
-    parts, broken = [], []
+    parts = []
+    broken = []
     for name in method_names():
         try:
             parts.append(make_part(name, {}))

@@ -35,7 +35,8 @@ def with_choice(
     for key, value in settings.items():
         table, name = key.split(".")
         chosen[table] = chosen.get(table, {}) | {name: value}
-    if careful := careful_options(tables):
+    careful = careful_options(tables)
+    if careful:
         for name in sorted({"ccvr", "lda"} & set(method.split("+"))):
             chosen[name] = chosen.get(name, {}) | careful
     return chosen

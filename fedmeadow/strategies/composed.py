@@ -46,8 +46,11 @@ class ComposedStrategy(Strategy):
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
-        self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
-        self.min_available_nodes, self.seed, self.trainer = min_available_nodes, seed, trainer
+        self.fraction_train = fraction_train
+        self.fraction_evaluate = fraction_evaluate
+        self.min_available_nodes = min_available_nodes
+        self.seed = seed
+        self.trainer = trainer
         self._sampling()  # which checks them
         self.parts: list[Part] = []
         for part in parts:
@@ -120,7 +123,8 @@ class ComposedStrategy(Strategy):
         """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
-        self.accepted, result = {}, Result()
+        self.accepted = {}
+        result = Result()
         engine = self._engine(
             RoundContext(
                 *(self.parts, grid, self._sampling(), timeout),
@@ -132,7 +136,8 @@ class ComposedStrategy(Strategy):
 
         def keep(number: int, model: Arrays, evaluation: Evaluation | None) -> None:
             result.arrays = wire.to_record(model)
-            if scores := evaluation and evaluation.to_record():
+            scores = evaluation and evaluation.to_record()
+            if scores:
                 result.evaluate_metrics_clientapp[number] = scores
             if evaluate_fn and (central := evaluate_fn(number, result.arrays)) is not None:
                 result.evaluate_metrics_serverapp[number] = central
@@ -140,10 +145,12 @@ class ComposedStrategy(Strategy):
         start = state = engine.begin(wire.from_record(initial_arrays))
         for advice in engine.advice(start):
             log_warning(advice)
-        keep(0, start.model, scored := None)
+        scored = None
+        keep(0, start.model, scored)
         for state, done in engine.rounds(start, num_rounds, due=lambda _number: True):
             metrics = result.train_metrics_clientapp[state.round] = _training_metrics(done.training)
-            self.accepted, scored = dict(state.accepted), done.evaluation
+            self.accepted = dict(state.accepted)
+            scored = done.evaluation
             keep(state.round, done.scored, scored)
             shown = result.evaluate_metrics_clientapp.get(state.round, metrics)
             log(INFO, "[ROUND %s/%s] %s", state.round, num_rounds, shown)

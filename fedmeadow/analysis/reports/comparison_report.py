@@ -69,7 +69,8 @@ class Entry:
         """Each seed's value, by round. The released model's stands after the last."""
         curves = [record.curve(key, factor) for record in self.records]
         for curve, record in zip(curves, self.records, strict=True):
-            if (released := record.summary.get(key)) is not None:
+            released = record.summary.get(key)
+            if released is not None:
                 curve[record.summary["rounds"] + 1] = factor * released
         shared = set.intersection(*map(set, curves)) if curves else set()
         return {number: [curve[number] for curve in curves] for number in sorted(shared)}

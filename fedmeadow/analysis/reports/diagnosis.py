@@ -94,7 +94,8 @@ def probe_in_words(probe: Mapping[str, Any]) -> Iterator[str]:
         f"The probe's validation {TITLES[probe['score']]} is {' and '.join(stages)}. Always "
         f"answering the largest class would get {percent(probe['baseline'], 1)}."
     )
-    if silent := probe["never_predicted"]:
+    silent = probe["never_predicted"]
+    if silent:
         yield f"The probe's model never predicts {some(silent, 10)}."
 
 

@@ -44,7 +44,8 @@ def leave_out_table(results: Sequence[Mapping[str, Any]]) -> Table:
 def leave_out_conclusion(results: Sequence[Mapping[str, Any]]) -> list[str]:
     said = []
     for one in results:
-        score, guess = Figure.of(one, one["score"]), Figure.of(one["baseline"], one["score"])
+        score = Figure.of(one, one["score"])
+        guess = Figure.of(one["baseline"], one["score"])
         said.append(
             f"On {one['name']}, the {TITLES[one['score']]} is {score.in_words()}, against "
             f"{guess.in_words()} for the largest class."

@@ -66,10 +66,12 @@ ignores for this class.</p>
 def show_findings(findings: Mapping[str, Any]) -> dict[str, Any]:
     """The values that `FINDINGS` reads."""
     shown: dict[str, Any] = {"alignment": None, "diagnostics": None}
-    if found := findings.get("alignment"):
+    found = findings.get("alignment")
+    if found:
         shares = {one["round"]: 100 * one["misaligned"] for one in found["rounds"]}
         shown["alignment"] = found | {"chart": line_chart("Misaligned, %", {"all layers": shares})}
-    if found := findings.get("diagnostics"):
+    found = findings.get("diagnostics")
+    if found:
         diversity = {
             "measured": {one["round"]: one["value"] for one in found["diversity"]},
             "identical updates": {one["round"]: 1 / one["clients"] for one in found["diversity"]},
@@ -96,7 +98,9 @@ def _norms(title: str, heads: list[dict[str, Any]]) -> LineChart | None:
 
 
 def _features(plot: dict[str, Any]) -> LineChart | None:
-    title, relative, masked = f"Class {plot['class']}", plot["relative_variances"], plot["masked"]
+    title = f"Class {plot['class']}"
+    relative = plot["relative_variances"]
+    masked = plot["masked"]
     if 0 < len(masked) < len(relative):
         kept = set(range(len(relative))) - set(masked)
         ignored, used = (median(relative[place] for place in places) for places in (masked, kept))

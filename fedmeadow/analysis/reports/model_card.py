@@ -21,7 +21,8 @@ _MOST_SITES = 100
 
 def model_card(record: Record, digest: str, external: Mapping[str, Mapping[str, Any]]) -> str:
     """`digest` is the model file's SHA-256. `external` are the results of `evaluate`, by title."""
-    summary, settings = record.summary, flatten(tomllib.loads(record.config))
+    summary = record.summary
+    settings = flatten(tomllib.loads(record.config))
     sites = summary["clients"]
     sections = {
         "Model": [
@@ -58,17 +59,21 @@ def _model(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[
         f"trained from a {start} start by {summary['method']}, for {summary['rounds']:,} rounds "
         f"on {len(summary['clients']):,} clients."
     )
-    if chosen := summary.get("selected"):
+    chosen = summary.get("selected")
+    if chosen:
         yield f"Round {chosen['round']} was released, for its validation {chosen['score']}."
-    if temperature := summary.get("temperature"):
+    temperature = summary.get("temperature")
+    if temperature:
         yield f"It is calibrated on validation data, with the temperature {temperature:.3g}."
-    if sensitivity := settings.get("evaluate.sensitivity"):
+    sensitivity = settings.get("evaluate.sensitivity")
+    if sensitivity:
         yield f"Its threshold was set for a sensitivity of {sensitivity:g} on validation data."
 
 
 def _data(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
     counted = "classes" if hides_clients(summary) and not is_multi_label(summary) else "clients"
-    if trained := sum(one["samples"] or 0 for one in summary[counted]):
+    trained = sum(one["samples"] or 0 for one in summary[counted])
+    if trained:
         yield f"It was trained on {trained:,} examples."
     for split, own in (("test", summary), ("validation", summary.get("validation"))):
         if own and own.get("tested"):
@@ -87,7 +92,8 @@ def _classes(summary: Mapping[str, Any]) -> Table:
 
 
 def _sites(record: Record) -> Table:
-    clients, details = record.summary["clients"], record.details
+    clients = record.summary["clients"]
+    details = record.details
     tested = [one["tested"] for one in details["clients"]] if details else [None] * len(clients)
     rows: list[list[Cell]] = [
         [c["name"], _count(c["samples"]), _count(n)] for c, n in zip(clients, tested, strict=True)
@@ -108,9 +114,10 @@ def _sent(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[s
         "Each site sent its counts of classes, what its methods need of its training, and counts "
         "and histograms for the scores. It sent no example."
     )
-    if secure := [
+    secure = [
         key.removesuffix(".secure") for key in settings if key.endswith(".secure") and settings[key]
-    ]:
+    ]
+    if secure:
         yield f"Secure sums were asked for in: {some(secure)}."
 
 

@@ -97,13 +97,15 @@ _COSTS = """
 
 
 def run_report(record: Record) -> str:
-    summary, details = record.summary, record.details
+    summary = record.summary
+    details = record.details
     traffic = {way: record.curve(f"bytes_{way}", 1e-6) for way in ("down", "up")}
     down, up = (size_in_words(record.total(f"bytes_{way}")) for way in traffic)
     even = traffic["down"] == traffic["up"]
     seconds = timedelta(seconds=round(record.total("seconds")))
     clients = f"{len(summary['clients']):,} clients, {len(summary['classes']):,} classes, "
-    completed, verdict = summary["status"] == "completed", list(_conclude(record))
+    completed = summary["status"] == "completed"
+    verdict = list(_conclude(record))
     return render(
         _SCORES + FINDINGS + _COSTS,
         title=summary["method"],
@@ -221,7 +223,8 @@ def _conclude(record: Record) -> Iterator[str]:
     tested = sum(count for *_, count in record.details["confusion"]) if record.details else 0
     if 0 < tested < _FEW_TESTS:
         yield f"There are only {tested} test examples, so these scores are rough."
-    if troubled := sum(bool(line["failed"]) for line in record.rounds):
+    troubled = sum(bool(line["failed"]) for line in record.rounds)
+    if troubled:
         yield f"Replies were left out of {troubled} of the rounds. See the failures below."
 
 
@@ -238,7 +241,8 @@ def _personal_in_words(summary: dict[str, Any]) -> str:
 
 
 def _global_model(summary: dict[str, Any], key: str) -> Iterator[str]:
-    covered = f", without {some(unscored)}," if (unscored := summary.get("unscored")) else ""
+    unscored = summary.get("unscored")
+    covered = f", without {some(unscored)}," if unscored else ""
     if "baseline" in summary:
         yield from headline(summary, covered)
     else:
@@ -247,10 +251,12 @@ def _global_model(summary: dict[str, Any], key: str) -> Iterator[str]:
     stages = summary.get("stages" if key == "accuracy" else "balanced_stages", {})
     key = "balanced_accuracy" if is_multi_label(summary) else key
     if len(stages) > 1 and stages["trained"] is not None:
-        change, finishes = 100 * (summary[key] - stages["trained"]), " and ".join(list(stages)[1:])
+        change = 100 * (summary[key] - stages["trained"])
+        finishes = " and ".join(list(stages)[1:])
         verb = "gained" if change >= 0 else "lost"
         yield f"Finishing with {finishes} {verb} {abs(change):.1f} points of {TITLES[key]}."
-    if chosen := summary.get("selected"):
+    chosen = summary.get("selected")
+    if chosen:
         yield f"Round {chosen['round']} was released, for its validation {TITLES[chosen['score']]}."
 
 

@@ -49,7 +49,8 @@ class PrivateClient(MeadowClient):
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
     ) -> TrainReply:
         """Only the weights leave, and with the unit "example" the client's noisy size."""
-        experiment, budget = self._worker.experiment, self._ledger.budget
+        experiment = self._worker.experiment
+        budget = self._ledger.budget
         if total or request.evaluate_first or not budget.turns:
             raise PrivacyError("A run with privacy.epsilon makes no such request.")
         if request.state_version and ROUND not in self._ledger.account().spent:
@@ -63,7 +64,9 @@ class PrivateClient(MeadowClient):
             share = 1.0
             trainer = partial(self._dp_sgd, mechanism, size)
         else:
-            mechanism, share, size = budget.round(), self._noise_share, 1
+            mechanism = budget.round()
+            share = self._noise_share
+            size = 1
             trainer = partial(_with_frozen_norm, trainer or train)
 
         def update() -> Arrays:
@@ -79,14 +82,17 @@ class PrivateClient(MeadowClient):
         return TrainReply(Contribution(self._data.name, delta, samples=size, weight=size))
 
     def answer(self, request: QueryRequest) -> QueryReply:
-        question, budget, share = request.question, self._ledger.budget, self._noise_share
+        question = request.question
+        budget = self._ledger.budget
+        share = self._noise_share
         if question not in (CENTRE, MOMENTS) or not budget.heads:
             raise PrivacyError("A run with privacy.epsilon asks no such question.")
         mechanism = budget.question(question)
 
         def noisy_sums() -> Arrays:
             labels = self._worker.pool.labels[self._data.rows("train")]
-            classes, given = len(self._worker.spec.classes), unnest("lda/", request.payloads)
+            classes = len(self._worker.spec.classes)
+            given = unnest("lda/", request.payloads)
             groups = self._groups if budget.unit == "example" else np.zeros(len(labels), int)
             sums = bounded_sums(question, self._features(request), labels, classes, given, groups)
             return noisy_answer(sums, share * mechanism.noise_multiplier)
@@ -111,7 +117,9 @@ class PrivateClient(MeadowClient):
 
     @cached_property
     def _ledger(self) -> PrivacyLedger:
-        experiment, folder, site = self._worker.experiment, self._data.folder, self._worker.site
+        experiment = self._worker.experiment
+        folder = self._data.folder
+        site = self._worker.site
         if site:
             return site.privacy_ledger(experiment, folder.name)
         return PrivacyLedger(folder, SIMULATION, Budget.of(experiment))
@@ -135,7 +143,8 @@ class PrivateClient(MeadowClient):
     def _noise_share(self) -> float:
         if self._worker.experiment.privacy.server_adds_noise:
             return 0.0
-        if (site := self._worker.site) and site.max_epsilon and not site.identity:
+        site = self._worker.site
+        if site and site.max_epsilon and not site.identity:
             return 1.0  # the server may have made up the peers that are to add the rest
         return noise_share(self._data.least_summed)
 
@@ -165,8 +174,10 @@ class PrivateClient(MeadowClient):
     def _features(self, request: QueryRequest) -> Array:
         kept = self._worker.kept_features
         key = self._data.name, digest_of(request.model, request.variant)
-        if (features := kept.pop(key, None)) is None:
-            require_separate(model := self._model(request))
+        features = kept.pop(key, None)
+        if features is None:
+            model = self._model(request)
+            require_separate(model)
             examples = self._data.examples("train")
             # Not every model takes an empty batch, and a client without examples must not fail.
             inputs = examples.inputs if len(examples) else probes_for(model)

@@ -71,7 +71,8 @@ class SecureShare:
                 raise RunError(str(error)) from error
 
         with _refusing():
-            if not isinstance(step := read_step(wire.step_in(request)), Mask):
+            step = read_step(wire.step_in(request))
+            if not isinstance(step, Mask):
                 raise ValueError("this step comes with no request")
             session = self._load()
             self._check_run_size(session.secrets.setup, training=kind == TrainRequest.kind)

@@ -39,7 +39,8 @@ def census_summands(client: ClientData) -> Arrays:
 
 
 def reply_summands(client: ClientData, request: Request, reply: Reply) -> Arrays:
-    experiment, cells = client.worker.experiment, len(client.worker.spec.cells)
+    experiment = client.worker.experiment
+    cells = len(client.worker.spec.cells)
     parts = parts_from_json(request.parts)
     match reply:
         case TrainReply(own, scores):
@@ -51,7 +52,8 @@ def reply_summands(client: ClientData, request: Request, reply: Reply) -> Arrays
         case EvaluateReply(_, _, scores):
             return summands.score_summands(scores, cells, brief=False)
         case QueryReply(answer) if experiment.privacy.pools_counts:
-            counts, [part] = census_summands(client)["train"], parts
+            counts = census_summands(client)["train"]
+            [part] = parts
             held = counts * (counts >= part.least_reported)
             return nest(summands.ANSWER, answer) | {summands.HELD: held}
         case QueryReply(answer):

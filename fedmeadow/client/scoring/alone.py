@@ -23,7 +23,8 @@ def train_alone(
     `joint` is the released model's decision, and `tested` are all clients' test examples of each
     class. It returns None if the training diverged.
     """
-    experiment, examples = client.worker.experiment, client.examples("train")
+    experiment = client.worker.experiment
+    examples = client.examples("train")
     # Texts have no rounds by default, and a head of one epoch would make joining look too good.
     rounds = experiment.rounds or (TEXT_ROUNDS if model.spec.kind == "text" else 1)
     augment = experiment.data.augment

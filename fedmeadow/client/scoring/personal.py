@@ -30,7 +30,8 @@ from fedmeadow.common.tasks.statistics.lead import MULTI_LABEL
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Release
 
-_SCORES_FILE, _SCORES_FORMAT = "test-scores.json", 1
+_SCORES_FILE = "test-scores.json"
+_SCORES_FORMAT = 1
 
 
 def receive_release(
@@ -45,9 +46,11 @@ def receive_release(
 
     `alone` is what the model that this client trained alone says of its test examples.
     """
-    worker, model = client.worker, local.model
+    worker = client.worker
+    model = local.model
     test_set = worker.scorer(client.name)
-    scorer, cells = test_set.of(model), test_set.cells
+    scorer = test_set.of(model)
+    cells = test_set.cells
     mix = cells if worker.scores_on_own_tests else client.mix()
     scores: dict[str, float] = {}
     tests: dict[str, Outputs] = {}
@@ -64,7 +67,8 @@ def receive_release(
     personalised = _personalise(local, views, release, masks)
     scorer = test_set.of(model) if personalised else scorer
     own_rule = decision.for_another_head() if personalised else decision
-    if scored := scorer.score(mix, own_rule):
+    scored = scorer.score(mix, own_rule)
+    if scored:
         scores["personal_accuracy"], scores["personal_loss"] = scored
         on_all = None if worker.scores_on_own_tests else scorer.score(cells, own_rule)
         if on_all:
@@ -110,7 +114,8 @@ def _personalise(local: Local, views: Mapping[Part, Local], release: Release, ma
         part.personalise(view, release)
     if local.model.spec.multi_label:  # a mask serves the other classes, and findings do not compete
         return bool(personalisers)
-    model, held = local.model, local.class_counts() > 0
+    model = local.model
+    held = local.class_counts() > 0
     # If a finish has masked all of this client's classes, a second mask would leave none.
     # A client without examples, which takes part under a budget, has no classes to keep.
     if mask and held.any() and (model.offset is None or model.offset[held].isfinite().any()):

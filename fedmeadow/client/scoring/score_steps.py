@@ -14,17 +14,24 @@ from fedmeadow.common.tasks.statistics.questions import answer
 
 
 def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest) -> Arrays:
-    worker, pool, sums = client.worker, client.worker.pool, Arrays()
-    decision, left_out = Decision.model_validate_json(request.decision), set(request.left_out)
+    worker = client.worker
+    pool = client.worker.pool
+    sums = Arrays()
+    decision = Decision.model_validate_json(request.decision)
+    left_out = set(request.left_out)
     everyone = (name for name in worker.federation.holdings if name not in left_out)
     names = tuple(everyone) if request.for_all else (client.name,)
     # Several questions follow each other about one model, so its logits are kept.
-    if (digest := digest_of(request.model, request.variant)) != worker.scored_model:
-        worker.scored_model, worker.scored_logits = digest, {}
+    digest = digest_of(request.model, request.variant)
+    if digest != worker.scored_model:
+        worker.scored_model = digest
+        worker.scored_logits = {}
     for split in wire.SPLITS:
-        if given := unnest(f"{split}/", request.payloads):
+        given = unnest(f"{split}/", request.payloads)
+        if given:
             rows = np.concatenate([getattr(worker.federation.holdings[n], split) for n in names])
-            if (key := (names, split)) not in worker.scored_logits:
+            key = (names, split)
+            if key not in worker.scored_logits:
                 examples = worker.load(rows) if request.for_all else client.examples(split)
                 worker.scored_logits[key] = logits_of(model, examples)
             outputs = Outputs(

@@ -13,7 +13,8 @@ SPLIT_FILE = "split.csv"
 
 def write_split_record(client: ClientData) -> None:
     """It stays at the site. An example is named as errors name it: by its file, or its row."""
-    worker, pool = client.worker, client.worker.pool
+    worker = client.worker
+    pool = client.worker.pool
     names: list[str] = []
     with suppress(InputError, OSError):  # a source that has gone must not cost the release
         names = worker.example_names

@@ -19,7 +19,9 @@ from fedmeadow.common.storage import write_text
 from fedmeadow.common.text import percent, size_in_words
 
 _FORMAT = 1
-_MODEL, _EXPERIMENT, _SCORES = "model", "experiment.toml", "scores.json"
+_MODEL = "model"
+_EXPERIMENT = "experiment.toml"
+_SCORES = "scores.json"
 _SENT = "sent.jsonl"
 
 
@@ -32,7 +34,8 @@ class Entry:
 
     @classmethod
     def of(cls, setup: RunSetup, name: str, message: Message, reply: Message) -> Self:
-        kind, now = message.metadata.message_type, datetime.now(UTC).isoformat(timespec="seconds")
+        kind = message.metadata.message_type
+        now = datetime.now(UTC).isoformat(timespec="seconds")
         line: dict[str, Any] = {"format": _FORMAT, "time": now, "task": wire.TASKS[kind]}
         if reply.has_error():
             line["error"] = reply.error.reason
@@ -54,11 +57,9 @@ class Entry:
 
     def keep(self, folder: Path) -> None:
         with own_files(folder):
-            tables, stored, line = (
-                self.setup.experiment.to_tables(),
-                folder / _EXPERIMENT,
-                self.line,
-            )
+            tables = self.setup.experiment.to_tables()
+            stored = folder / _EXPERIMENT
+            line = self.line
             if not stored.exists() or stored.read_bytes() != tomli_w.dumps(tables).encode():
                 write_text(stored, tomli_w.dumps(tables))
                 line = line | {"experiment": tables}  # so that no later one can erase it
@@ -66,12 +67,14 @@ class Entry:
                 file.write(json.dumps(line) + "\n")
 
     def in_words(self) -> str:
-        line, experiment = self.line, self.setup.experiment
+        line = self.line
+        experiment = self.setup.experiment
         if self.error:
             return f"Failed: {self.error}"
         if "description" in line:
             secure = ", with secure sums" * experiment.privacy.secure
-            if (privacy := experiment.privacy).epsilon:
+            privacy = experiment.privacy
+            if privacy.epsilon:
                 secure += f", at epsilon {privacy.epsilon:g} for each {privacy.unit}"
             counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
             counts += ", and a report on each column" * bool(line["description"].get("columns"))
@@ -92,7 +95,8 @@ class Entry:
             shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
             return f"Received the models. Accuracy here: {shared} shared, {own} personal."
         sizes = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
-        number, rounds = line.get("round", 0), experiment.rounds
+        number = line.get("round", 0)
+        rounds = experiment.rounds
         place = f"Round {number} of {rounds}, " if 0 < number <= rounds else ""
         by = f" by {'+'.join(line['methods'])}" if "question" in line else ""
         score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""

@@ -21,7 +21,8 @@ class NodeSum:
     """It gives what `Mean.merge` takes."""
 
     def __init__(self, received: ArrayRecord) -> None:
-        self._received, self._origin = received, Arrays()
+        self._received = received
+        self._origin = Arrays()
         self._check: DeltaCheck | None = None
         self._sum = DeviceSum()
         self._counters: dict[str, Tensor] = {}

@@ -26,10 +26,14 @@ class PackModels:
         if not arrays:
             return self._worker.model(variant, arrays)
         if arrays is not self._arrays:
-            self._arrays, self._saved, self._held = arrays, {}, {}
+            self._arrays = arrays
+            self._saved = {}
+            self._held = {}
         if slot in self._held:
             model, held = self._held[slot]
-            model.offset, tensors = held.get(OFFSET), list(held.values())  # undoes a mask
+            # Undoes a mask.
+            model.offset = held.get(OFFSET)
+            tensors = list(held.values())
             now = model.state_dict(keep_vars=True)
             # A method may have given it another head.
             if list(map(id, now.values())) == list(map(id, tensors)) and _is_plain(model):

@@ -29,7 +29,8 @@ class SharedPlan(Plan):
         for name in _EXCLUSIVE:  # a list is filled in place, without being set
             if self.editor and isinstance(vars(self)[name], list) and vars(self)[name]:
                 vars(self)["_authors"].setdefault(name, self.editor)
-        self.editor, self._read = method, set[str]()
+        self.editor = method
+        self._read = set[str]()
 
 
 def _guard(name: str) -> property:

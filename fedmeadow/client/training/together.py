@@ -26,7 +26,8 @@ def train_together(clients: Sequence[Callable[[Trainer], None]]) -> None:
             if joined:  # a method that trains twice
                 return train(model, examples, plan)
             joined = True
-            waiting.append(own := Trainee(model, examples, plan))
+            own = Trainee(model, examples, plan)
+            waiting.append(own)
             start(place + 1)
             return own.result()
 

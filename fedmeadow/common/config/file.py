@@ -27,7 +27,8 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
     tables: dict[str, Any] = {}
     if file is not None:
         tables = _parse(file)
-        if isinstance(train := tables.get("train"), dict) and "optimiser" not in train:
+        train = tables.get("train")
+        if isinstance(train, dict) and "optimiser" not in train:
             tables["train"] = {_SPELLINGS.get(key, key): value for key, value in train.items()}
         _anchor_paths(tables, file.parent)
         check_overrides(file, tables.get("format"), overrides)
@@ -140,7 +141,8 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
             and (name, table[key]) != ("distill", GENERATOR)
         ):
             table[key] = anchor(table[key])
-    if isinstance(model := tables.get("model"), dict) and str(model.get("name")).startswith(HUB):
+    model = tables.get("model")
+    if isinstance(model, dict) and str(model.get("name")).startswith(HUB):
         model["name"] = anchor(model["name"])  # it may be a folder
 
 

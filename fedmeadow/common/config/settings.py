@@ -223,10 +223,8 @@ class Experiment(Table):
 
     def settled(self, image_size: int, precision: Precision) -> Self:
         """With the two choices made that depend on the data and the hardware."""
-        data, train = (
-            self.data.changed(image_size=image_size),
-            self.train.changed(precision=precision),
-        )
+        data = self.data.changed(image_size=image_size)
+        train = self.train.changed(precision=precision)
         return self.changed(data=data, train=train)
 
     def to_tables(self) -> dict[str, Any]:

@@ -86,7 +86,8 @@ def _of_a_table(given: Experiment) -> dict[str, Any]:
 
 
 def _of_texts(tables: Mapping[str, Any]) -> dict[str, Any]:
-    tune, asked = tables.get("model", {}).get("tune", "head"), tables.get("train", {})
+    tune = tables.get("model", {}).get("tune", "head")
+    asked = tables.get("train", {})
     train: dict[str, Any] = {"batch-size": 32, "precision": "fp32" if tune == "head" else "auto"}
     if asked.get("optimiser", "adamw") == "adamw":
         train |= {"optimiser": "adamw", "lr": _TEXT_RATES[tune]}
@@ -103,11 +104,9 @@ def _of_texts(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_fits_kind(experiment: Experiment) -> None:
-    kind, model, train = (
-        experiment.data.kind.replace("auto", "images"),
-        experiment.model,
-        experiment.train,
-    )
+    kind = experiment.data.kind.replace("auto", "images")
+    model = experiment.model
+    train = experiment.train
     for name in model.names:
         taken = kind_taken_by(name) or ("images" if kind == "text" else kind)
         if taken != kind:

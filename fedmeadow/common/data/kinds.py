@@ -53,7 +53,8 @@ def one_kind(kinds: Mapping[str, Kind]) -> Kind:
 
 def check_kind(experiment: Experiment, kinds: Mapping[str, Kind]) -> Kind:
     """An experiment whose kind is still open has the defaults of images."""
-    held, asked = one_kind(kinds), experiment.data.kind.replace("auto", "images")
+    held = one_kind(kinds)
+    asked = experiment.data.kind.replace("auto", "images")
     if held != asked:
         raise InputError(
             f"The experiment is for {KINDS[asked]}, and the data of {some(kinds)} was read as "

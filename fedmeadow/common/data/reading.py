@@ -52,7 +52,8 @@ class Reading:
         return [*map(self.column, MEANINGS), self.first_format, *findings]
 
     def find(self, origin: object, headings: Sequence[str], meaning: str) -> int | None:
-        if (wanted := self.column(meaning)) == NONE:
+        wanted = self.column(meaning)
+        if wanted == NONE:
             return None
         if wanted and headings.count(wanted) == 1:
             return headings.index(wanted)
@@ -74,7 +75,8 @@ class Reading:
 
     def check_has_named(self, origin: object, headings: Sequence[str]) -> None:
         has = f"It has: {some(filter(None, headings), 20)}." if headings else ""
-        if None in (places := self.find_findings(origin, headings)):
+        places = self.find_findings(origin, headings)
+        if None in places:
             lacking = self.finding_columns[places.index(None)]
             raise InputError(
                 f"data.label-column: {origin} has no column '{lacking}'. {has}".strip()

@@ -16,7 +16,8 @@ from fedmeadow.common.text_file import read_text_file
 
 MOST_CLASSES = 10_000
 # Unused numbers in a row: before a rare last label, and anywhere. A site may well skip some.
-_STRAY_GAP, _WIDEST_GAP = 50, 1000
+_STRAY_GAP = 50
+_WIDEST_GAP = 1000
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
 # Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.

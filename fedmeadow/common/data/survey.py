@@ -45,10 +45,12 @@ class Survey(BaseModel, frozen=True):
     class_doubts: list[str] = []
 
     def renamed(self, rename: Mapping[str, str]) -> Self:
-        if (names := new_names(self.classes, rename)) == self.classes:
+        names = new_names(self.classes, rename)
+        if names == self.classes:
             return self
         classes, index = index_classes(names)
-        new, held = [index[name] for name in names], self.validation
+        new = [index[name] for name in names]
+        held = self.validation
 
         def moved(labels: list[int]) -> list[int]:
             return packed(unpacked(labels, self.several, new, len(classes)))
@@ -69,16 +71,15 @@ def splits_of(source: Source, labelled: bool) -> list[Split]:
 def take_survey(name: str, source: Source, labelled: bool) -> Survey:
     check_class_count(name, len(source.classes))
     check_names(name, source.classes)
-    splits, train_count = splits_of(source, labelled), len(source.train.labels)
+    splits = splits_of(source, labelled)
+    train_count = len(source.train.labels)
     if not any(len(split.labels) for split in splits):  # `evaluate` needs only tests
         raise InputError(f"{name} holds no training examples.")
     forms = Counter(images.inspect(raw) for split in splits for raw in split.images())
     sites, named = (_column(name, splits, meaning) for meaning in ("sites", "groups"))
     if source.ranked_groups and all(group.isdecimal() for group in named):
-        groups, notes = (
-            np.unique(list(map(int, named)), return_inverse=True)[1].tolist(),
-            list[str](),
-        )
+        groups = np.unique(list(map(int, named)), return_inverse=True)[1].tolist()
+        notes = list[str]()
     else:
         groups, notes = number_groups(name, named, sites, train_count)
     validation, left_out = survey_validation(name, source)

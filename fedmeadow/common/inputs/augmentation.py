@@ -14,7 +14,9 @@ _PADDING = 4
 _DEGREES = 15
 _THROUGH_TORCHVISION = ("crop-flip-rotate", "autoaugment")
 _IN_PLACE = ("turn", "colour", "turn-colour")  # nothing is cropped, and no border appears
-_JITTER, _TINT, _STEPS = 0.2, 0.05, 1000
+_JITTER = 0.2
+_TINT = 0.05
+_STEPS = 1000
 
 
 def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor:

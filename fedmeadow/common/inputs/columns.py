@@ -42,7 +42,8 @@ def category_key(name: str) -> str:
     key = _folded(name)
     if key in YES or key in NO:
         return str(int(key in YES))
-    return "".join(number.groups()) if (number := _NUMBER.fullmatch(key)) else key
+    number = _NUMBER.fullmatch(key)
+    return "".join(number.groups()) if number else key
 
 
 def _folded(name: str) -> str:

@@ -31,7 +31,8 @@ class Rendering(BaseModel, frozen=True):
         deep = sorted((white, holder) for holder, white in whites.items() if white)
         if data.window == "full" or not deep:
             return make()
-        (low, dimmest), (high, brightest) = deep[0], deep[-1]
+        (low, dimmest) = deep[0]
+        (high, brightest) = deep[-1]
         if high >= 16 * low:
             raise InputError(
                 f"The 16-bit files of {dimmest} use {low.bit_length()} bits, and those of "

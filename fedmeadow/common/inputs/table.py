@@ -39,7 +39,8 @@ class Encoder(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         cells = rows.float().index_select(1, self.source)
-        missing, apart = cells.isnan(), cells - self.centre
+        missing = cells.isnan()
+        apart = cells - self.centre
         scaled = (apart / self.scale).clamp(-FURTHEST, FURTHEST).masked_fill(missing, 0.0)
         marks = torch.where(self.is_flag, missing.float(), (apart == 0).float())
         return torch.where(self.is_number, scaled, marks)

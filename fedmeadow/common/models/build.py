@@ -23,7 +23,8 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
                 spec, backbone, nn.Linear(backbone.features, len(spec.classes)), device
             )
         if spec.architecture in ARCHITECTURES:
-            name = last_linear(module := ARCHITECTURES[spec.architecture](spec))
+            module = ARCHITECTURES[spec.architecture](spec)
+            name = last_linear(module)
         else:
             module, name = adopt_module(spec)
         if spec.width < 1:
@@ -42,7 +43,8 @@ def _classifier(
     spec: ModelSpec, backbone: nn.Module, head: nn.Module, device: torch.device
 ) -> Classifier:
     model = Classifier(inputs_of(spec), backbone, head).to(device)
-    model.spec, model.task = spec, task_of(spec)
+    model.spec = spec
+    model.task = task_of(spec)
     # A user's `view` may not accept channels last, and in that layout BatchNorm has given wrong
     # gradients on MPS.
     if is_factory(spec.architecture) or device.type == "mps":

@@ -70,7 +70,9 @@ class Classifier(nn.Module):
     def __init__(self, inputs: Inputs, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.inputs = inputs
-        self.pixels, self.backbone, self.head = inputs.preprocessing(), backbone, head
+        self.pixels = inputs.preprocessing()
+        self.backbone = backbone
+        self.head = head
         self.register_buffer(POWER, None)
         self.register_buffer(OFFSET, None)
         # As it was built: a method that freezes a tensor for a while changes no layout.
@@ -91,7 +93,8 @@ class Classifier(nn.Module):
         With `may_thaw`, a method may train what the model itself froze, so that travels too.
         """
         if isinstance(self.backbone, TextBackbone):
-            self.backbone.remembers, may_thaw = what == "head", False
+            self.backbone.remembers = what == "head"
+            may_thaw = False
         if may_thaw:
             frozen = self.backbone_layout.select(self.backbone_layout, Role.FROZEN)
             self.backbone_layout.update(dict.fromkeys(frozen, Role.TRAINABLE))
@@ -154,10 +157,8 @@ class Classifier(nn.Module):
         head = unnest(HEAD, arrays)
         # A linear head that was made here stays, so that recorded steps stay valid.
         if not (self._linear_shape and self._linear_shape == shapes_of(head).get("weight")):
-            self.head, self._linear_shape = (
-                heads.head_for(head).to(device),
-                shapes_of(head).get("weight"),
-            )
+            self.head = heads.head_for(head).to(device)
+            self._linear_shape = shapes_of(head).get("weight")
         for name in (POWER, OFFSET):
             present = name in arrays
             setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)

@@ -49,11 +49,13 @@ def as_linear(arrays: Mapping[str, Array]) -> Arrays:
     if "frame" not in arrays:
         return dict(arrays)
     frame = arrays["temperature"] * arrays["frame"]
-    weight, bias = arrays["inner.weight"], arrays["inner.bias"]
+    weight = arrays["inner.weight"]
+    bias = arrays["inner.bias"]
     # einsum, unlike BLAS, gives the same bits whatever the number of threads.
     if weight.ndim == 2:
         rows = np.einsum("cq,qd->cd", frame, weight)
     else:
         scale = weight / np.sqrt(arrays["inner.running_var"] + _NORM_EPSILON)
-        rows, bias = frame * scale, bias - scale * arrays["inner.running_mean"]
+        rows = frame * scale
+        bias = bias - scale * arrays["inner.running_mean"]
     return {"weight": rows, "bias": np.einsum("cq,q->c", frame, bias)}

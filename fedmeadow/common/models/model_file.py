@@ -70,7 +70,8 @@ def _differ_by_a_mask_at_most(personal_file: Path, shared_file: Path) -> bool:
 
 def read_model(path: Path, factory: str | None = None) -> Classifier:
     """A model in evaluation mode. A file never chooses code to run: see `factory`."""
-    arrays, details = MODEL_FORMAT.read(path := model_file_in(path))
+    path = model_file_in(path)
+    arrays, details = MODEL_FORMAT.read(path)
     try:
         spec = ModelSpec.model_validate(details.get("spec"))
         decision = Decision.model_validate(details.get("decision", {}))
@@ -89,7 +90,8 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
     if not details.get("head_trained"):
         warnings.warn(f"{path}: {NO_GLOBAL_HEAD}", stacklevel=3)
     model = build_model(spec)
-    model.head_trained, model.decision = bool(details.get("head_trained")), decision
+    model.head_trained = bool(details.get("head_trained"))
+    model.decision = decision
     try:
         model.adopt(arrays).eval()
         outputs = probe(model).shape[1]

@@ -31,10 +31,12 @@ def has_own_weights(model: Model) -> bool:
 
 def with_preprocessing(experiment: Experiment) -> Experiment:
     """With the normalisation that the weights expect, so that no client has to look it up."""
-    model, data = experiment.model, experiment.data
+    model = experiment.model
+    data = experiment.data
     if not model.pretrained or data.kind == "text":
         return experiment
-    mean, std = model.mean, model.std
+    mean = model.mean
+    std = model.std
     if isinstance(model.pretrained, str) and (spec := stored_spec(model.pretrained)):
         mean, std = ([*v] * (spec.channels // len(v)) for v in (spec.mean, spec.std))
         data = data.changed(image_size=data.image_size or spec.image_size)
@@ -53,7 +55,8 @@ def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
     """From the seed, with the pre-trained backbone if there is one. No head is loaded."""
     for architecture in experiment.model.names:
         try_one_batch(spec.variant(architecture), experiment.data.strict)
-    model, source = build_model(spec, experiment.seed).arrays(), experiment.model.pretrained
+    model = build_model(spec, experiment.seed).arrays()
+    source = experiment.model.pretrained
     if spec.encoder:
         return model | nest(BACKBONE, encoder_arrays(spec.architecture, unnest(BACKBONE, model)))
     if not source or has_own_weights(experiment.model):

@@ -47,7 +47,8 @@ def with_start_defaults(tables: Mapping[str, Any], model: Model) -> dict[str, An
     if not model.pretrained or tables.get("data", {}).get("kind") in ("table", "text"):
         return dict(tables)
     # A file on the SuperLink's machine is not here to ask.
-    source, named = str(model.pretrained), "name" in tables["model"]
+    source = str(model.pretrained)
+    named = "name" in tables["model"]
     readable = model.pretrained is not True and not named and Path(source).exists()
     stored = stored_spec(source) if readable else None
     name = _architecture(model, stored)

@@ -22,7 +22,8 @@ def try_one_batch(spec: ModelSpec, strict: bool) -> None:
     """Unless `strict`, a model that sees only a part of each image gets a note."""
     if spec.architecture in ARCHITECTURES or spec.kind != "images":
         return
-    model, size = build_model(spec), spec.image_size
+    model = build_model(spec)
+    size = spec.image_size
     with seeded(0):
         images = torch.rand(4, size, size, spec.channels).mul(255).requires_grad_()
         with failures_named(spec, " in training mode"):
@@ -32,7 +33,8 @@ def try_one_batch(spec: ModelSpec, strict: bool) -> None:
                 raise ValueError("a batch of one image loses its first axis. Avoid squeeze()")
     seen = _side_seen(images.grad) if is_factory(spec.architecture) else size
     if patch and size % patch:
-        seen, mend = size - size % patch, f"Set data.image-size = {size - size % -patch}."
+        seen = size - size % patch
+        mend = f"Set data.image-size = {size - size % -patch}."
     elif seen <= (1 - _MOST_UNSEEN) * size:
         mend = "Set data.image-size to a multiple of its patches, or data.strict = false."
     else:
@@ -63,7 +65,8 @@ def _train_once(model: Classifier, images: Tensor) -> int:
         for layer in (one for one in model.modules() if isinstance(one, nn.Conv2d)):
             hooks.enter_context(layer.register_forward_pre_hook(measure))
         features = model.train().features(images)
-    if (logits := model.classify(features)).shape != (len(images), model.task.outputs):
+    logits = model.classify(features)
+    if logits.shape != (len(images), model.task.outputs):
         raise ValueError(f"it gives {len(images)} images logits of the shape {tuple(logits.shape)}")
     if features.requires_grad:  # not through the head, which may start at zero
         (features * torch.randn_like(features)).sum().backward()

@@ -11,7 +11,8 @@ TRUNCATED = "truncated_texts"  # among a client's numbers at the release, and in
 
 
 def count_truncated(model: Classifier, inputs: Values | Stream) -> int:
-    if not isinstance(backbone := model.backbone, TextBackbone):
+    backbone = model.backbone
+    if not isinstance(backbone, TextBackbone):
         return 0
     batches = chunks(inputs, model.inputs.chunk)
     return sum(backbone.count_truncated(one) for one in batches if isinstance(one, Tensor))

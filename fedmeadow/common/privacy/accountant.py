@@ -44,7 +44,8 @@ def _epsilon(used: tuple[Gaussian, ...], delta: float) -> float:
         for one in used:
             event = library.GaussianDpEvent(one.noise_multiplier)
             accountant.compose(library.PoissonSampledDpEvent(one.rate, event), one.steps)
-        coarse, epsilon = epsilon, min(float(accountant.get_epsilon(delta)), epsilon)
+        coarse = epsilon
+        epsilon = min(float(accountant.get_epsilon(delta)), epsilon)
         if epsilon > coarse / 2:  # the grid was fine enough for the result
             break
     return epsilon
@@ -77,7 +78,8 @@ def noise_multiplier(
     high = math.log(enough)
     low = min(math.log(max(enough * rate, 1.0)), high)
     while excess(low) < 0:
-        high, low = low, low - 0.5
+        high = low
+        low = low - 0.5
     from scipy.optimize import brentq
 
     found = float(brentq(excess, low, high, xtol=_TOLERANCE))

@@ -19,7 +19,8 @@ ROUND = "round"
 SIZE = "size"
 _OF_THE_ROUNDS = 0.02
 # The private head's two questions, and the part of a head's share that each takes.
-CENTRE, MOMENTS = "centre", "moments"
+CENTRE = "centre"
+MOMENTS = "moments"
 _OF_A_HEAD = {CENTRE: 0.1, MOMENTS: 0.9}
 _ROUNDING = 1e-9
 
@@ -36,7 +37,8 @@ class Budget(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
-        privacy, rounds = experiment.privacy, experiment.rounds
+        privacy = experiment.privacy
+        rounds = experiment.rounds
         finish = "lda" in experiment.method.split("+")
         start = experiment.model.head == "lda" and bool(rounds or not finish)
         heads = start + finish

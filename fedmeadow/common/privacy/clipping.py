@@ -14,8 +14,10 @@ _FLOAT32_ROUNDING = 2.0**-23
 def clipped(delta: Delta, clip: float, deviation: float = 0.0) -> Arrays:
     """The trainable arrays after a move of at most `clip`, with noise of `deviation` on it."""
     steps = {name: delta[name] for name in delta.trainable}
-    if not math.isfinite(length := _length(steps)):  # to fail instead would tell of the data
-        steps, length = {name: np.zeros_like(step) for name, step in steps.items()}, 0.0
+    length = _length(steps)
+    if not math.isfinite(length):  # to fail instead would tell of the data
+        steps = {name: np.zeros_like(step) for name, step in steps.items()}
+        length = 0.0
     # The weights travel in float32, whose rounding may lengthen the move by this much.
     slack = _FLOAT32_ROUNDING * (_length({name: delta.origin[name] for name in steps}) + clip)
     factor = min(max(clip - slack, 0) / length, 1) if length else 1

@@ -15,7 +15,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
-AUTHORITY, SITE_CERTIFICATE, SITE_KEY = "ca.crt", "site.pem", "site.key"
+AUTHORITY = "ca.crt"
+SITE_CERTIFICATE = "site.pem"
+SITE_KEY = "site.key"
 _ECDSA = ec.ECDSA(hashes.SHA384())
 _UNSOUND = (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError, x509.ExtensionNotFound)
 
@@ -40,9 +42,12 @@ class Identity:
             return None
         pems = {n: read_text(bundle / n).encode() for n in (SITE_CERTIFICATE, SITE_KEY, AUTHORITY)}
         try:
-            own = x509.load_pem_x509_certificate(pems[file := SITE_CERTIFICATE])
-            key = serialization.load_pem_private_key(pems[file := SITE_KEY], None)
-            authorities = x509.load_pem_x509_certificates(pems[file := AUTHORITY])
+            file = SITE_CERTIFICATE
+            own = x509.load_pem_x509_certificate(pems[file])
+            file = SITE_KEY
+            key = serialization.load_pem_private_key(pems[file], None)
+            file = AUTHORITY
+            authorities = x509.load_pem_x509_certificates(pems[file])
         except _UNSOUND:
             raise InputError(f"{bundle / file} is damaged.") from None
         if key.public_key() != own.public_key():

@@ -19,7 +19,8 @@ from fedmeadow.common.storage import Format, write_bytes
 
 LEDGER_FILE = "privacy-ledger.json"
 SIMULATION = "simulation"  # in place of a run's name
-_LEDGER, _ANSWER = Format("privacy ledger", 1), Format("private answer", 1)
+_LEDGER = Format("privacy ledger", 1)
+_ANSWER = Format("private answer", 1)
 
 
 class Spent(BaseModel, frozen=True):
@@ -138,7 +139,8 @@ class PrivacyLedger:
     def _check_left(self, kind: str, before: Spent, each: Gaussian) -> None:
         if (before.each.steps, before.each.rate) != (each.steps, each.rate):
             raise PrivacyError("The batches or the epochs have changed since this run began.")
-        if before.times >= (allowed := self.budget.allows(kind)):
+        allowed = self.budget.allows(kind)
+        if before.times >= allowed:
             task = "rounds" if kind == ROUND else "closed-form heads"
             raise PrivacyError(
                 f"This run's privacy budget for {task} is spent: it allows {allowed}. Only a new "

@@ -55,13 +55,17 @@ def to_words(arrays: Arrays, clients: int) -> Array:
 def from_words(words: Array, shapes: Shapes, summed: int) -> Arrays:
     """The total of `summed` clients."""
     spare = 64 - 8 * WORD_BYTES
-    signed, at, arrays = (words << spare).astype(np.int64) >> spare, 1, {}
+    signed = (words << spare).astype(np.int64) >> spare
+    at = 1
+    arrays = {}
     if signed[0] != summed:
         raise ValueError("the masks do not cancel")
     for name in sorted(shapes):
-        total = np.zeros(size := math.prod(shapes[name]))
+        size = math.prod(shapes[name])
+        total = np.zeros(size)
         for _ in range(1 + name.startswith(WIDE)):
-            total, at = total * _BASE + signed[at : at + size], at + size
+            total = total * _BASE + signed[at : at + size]
+            at = at + size
         arrays[name] = (total * RESOLUTION).reshape(shapes[name])
     return arrays
 

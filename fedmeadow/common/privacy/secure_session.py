@@ -66,7 +66,8 @@ class Session:
 
         Only a `simulated` client accepts a group that is less than the whole cohort.
         """
-        size, threshold = len(setup.group), setup.threshold
+        size = len(setup.group)
+        threshold = setup.threshold
         if name not in setup.group or not len(set(setup.group)) == size <= setup.clients:
             raise ValueError("its group lacks this client, or names one twice")
         if not safe_threshold(size) <= threshold <= size:
@@ -115,27 +116,33 @@ class Session:
             for peer, theirs in step.keys.items()
             if peer != self.name
         }
-        own.peers, own.sealed, own.held = step.keys, sealed, {self.name: shares[self.name]}
+        own.peers = step.keys
+        own.sealed = sealed
+        own.held = {self.name: shares[self.name]}
         return ByPeer(shares=sealed)
 
     def mask(
         self, step: Mask, request: bytes, answer: Callable[[], Arrays]
     ) -> tuple[Masked, Array]:
         """`request` is a digest of what was asked. All clients must have been asked the same."""
-        own, name = self.secrets, self.name
+        own = self.secrets
+        name = self.name
         self._check_enough({name, *step.shares}, own.peers, "sent their shares")
         held = {name: own.held[name]} | {
             peer: masks.unseal(sealed, own.for_shares, own.peers[peer].for_shares, peer, name)
             for peer, sealed in step.shares.items()
         }
-        words = to_words(arrays := answer(), own.setup.clients)
+        arrays = answer()
+        words = to_words(arrays, own.setup.clients)
         masks.add_own_mask(words, own.seed)
         for peer in step.shares:
             masks.add_pair_mask(words, name, own.for_masks, peer, own.peers[peer].for_masks)
         digest = hashlib.sha256(words.data).digest()
         if own.answer and (own.request, own.answer) != (request, digest):
             raise ValueError("a second answer under the same masks would give both away")
-        own.held, own.request, own.answer = held, request, digest
+        own.held = held
+        own.request = request
+        own.answer = digest
         signature = self.identity.sign(self._receipt(name)) if self.identity else b""
         return Masked(shapes=shapes_digest(shapes_of(arrays)), signature=signature), to_bytes(words)
 
@@ -208,7 +215,8 @@ class Session:
                 )
 
     def _check_enough(self, clients: Collection[str], known: Collection[str], did: str) -> None:
-        if strangers := sorted(set(clients) - set(known)):
+        strangers = sorted(set(clients) - set(known))
+        if strangers:
             raise ValueError(f"{strangers[0]} did not take the step before this one")
         if len(clients) < (threshold := self.secrets.setup.threshold):
             raise ValueError(f"only {len(clients)} clients {did}, and {threshold} must")

@@ -88,7 +88,8 @@ def read_reply(kind: type[S], text: str) -> S:
 def _read(adapter: TypeAdapter[S], text: str, speaker: str) -> S:
     """Two versions would give a wrong sum, and no error."""
     said = json.loads(text)
-    if (version := said.get("version") if isinstance(said, dict) else None) != VERSION:
+    version = said.get("version") if isinstance(said, dict) else None
+    if version != VERSION:
         raise ValueError(f"{speaker} runs version {version} of the secure sum, not {VERSION}")
     try:
         return adapter.validate_json(text)

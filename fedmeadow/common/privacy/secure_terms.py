@@ -53,9 +53,11 @@ def check_cohort(user: str, cohort: int, asked: int = 0) -> None:
 
 def groups_for(cohort: Collection[str], asked: int, real: bool) -> dict[str, list[str]]:
     """Each client's group. In a large simulation those are its neighbours on a shuffled ring."""
-    if (size := _group_size(len(cohort), asked, real)) == len(cohort):
+    size = _group_size(len(cohort), asked, real)
+    if size == len(cohort):
         return dict.fromkeys(cohort, sorted(cohort))
-    ring, steps = sorted(cohort, key=seeds_by_name(0, "ring")), range(-(size // 2), size // 2 + 1)
+    ring = sorted(cohort, key=seeds_by_name(0, "ring"))
+    steps = range(-(size // 2), size // 2 + 1)
     return {
         name: sorted(ring[(place + step) % len(ring)] for step in steps)
         for place, name in enumerate(ring)

@@ -74,7 +74,8 @@ class RequestEncoder:
         return RecordDict({**records, wire.CONFIG: ConfigRecord(config)})
 
     def _records(self, name: str, arrays: Arrays) -> _Records:
-        if (key := (name, id(arrays))) not in self._encoded:
+        key = (name, id(arrays))
+        if key not in self._encoded:
             rest, frozen = self._frozen.split(arrays) if name == "model" else (arrays, {})
             # The arrays are kept too, or others could take their id.
             self._encoded[key] = arrays, {_KEYS[name]: wire.to_record(rest), **frozen}
@@ -90,12 +91,14 @@ class RequestDecoder:
     def decode(self, kind: str, content: RecordDict, frozen: Arrays) -> Request:
         if kind not in _REQUESTS:
             raise ValueError(f"unknown message type '{kind}'")
-        if (record := content.array_records.get(wire.ARRAYS)) is not self._last[0]:
+        record = content.array_records.get(wire.ARRAYS)
+        if record is not self._last[0]:
             self._last = record, frozen | wire.from_record(record)
         config = cast(Mapping[str, Any], content.get(wire.CONFIG, {}))
         values: dict[str, Any] = {"model": self._last[1]}
         for name in _REQUESTS[kind].__dataclass_fields__.keys() - {"kind", "model"}:
-            if (key := _KEYS[name]) in config:
+            key = _KEYS[name]
+            if key in config:
                 values[name] = config[key]
             elif key in content:
                 values[name] = wire.from_record(content.array_records[key])
@@ -112,11 +115,14 @@ def encode_reply(reply: Reply) -> RecordDict:
             content = RecordDict({wire.ARRAYS: wire.to_record(own.delta.trained)})
         case EvaluateReply(samples, metrics, scores):
             metrics = metrics | {wire.EXAMPLES: samples}
-            arrays, content = {wire.SCORES: scores}, RecordDict()
+            arrays = {wire.SCORES: scores}
+            content = RecordDict()
         case QueryReply(answer):
-            metrics, content = {}, RecordDict({wire.STATISTICS: wire.to_record(answer)})
+            metrics = {}
+            content = RecordDict({wire.STATISTICS: wire.to_record(answer)})
         case ReleaseReply(metrics, scores):
-            arrays, content = {wire.SCORES: scores}, RecordDict()
+            arrays = {wire.SCORES: scores}
+            content = RecordDict()
     content.update({key: wire.to_record(own) for key, own in arrays.items() if own})
     content[wire.METRICS] = MetricRecord({**metrics})
     return content
@@ -132,10 +138,12 @@ def decode_train_reply(
     client: str, content: RecordDict, origin: Arrays, layout: Layout
 ) -> TrainReply:
     """`origin` is the model that the client was sent. Frozen arrays in the reply are ignored."""
-    records, metrics = dict(content.array_records), _metrics(content)
+    records = dict(content.array_records)
+    metrics = _metrics(content)
     statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
     trained = layout.unfrozen(wire.view_record(next(iter(records.values()), None)))
-    samples, summed = _samples(metrics), None
+    samples = _samples(metrics)
+    summed = None
     if words is not None:
         clients = cast(list[str], content[wire.SUMMED]["clients"])
         summed = PartialSum(clients, partial(wire.view_record, words))
@@ -145,7 +153,8 @@ def decode_train_reply(
 
 
 def decode_evaluate_reply(content: RecordDict) -> EvaluateReply:
-    metrics, scores = _metrics(content), content.array_records.get(wire.SCORES)
+    metrics = _metrics(content)
+    scores = content.array_records.get(wire.SCORES)
     return EvaluateReply(_samples(metrics), metrics, wire.view_record(scores))
 
 

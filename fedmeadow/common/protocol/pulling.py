@@ -14,7 +14,8 @@ from flwr.supercore.inflatable.inflatable_utils import (
 from flwr.supercore.runtime import RuntimeHttpClient
 
 # Flower waits from 1 s up to 10 s between tries, which is most of a short round.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 0.3
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 0.3
 
 
 def pull_message(

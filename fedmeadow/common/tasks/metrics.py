@@ -55,7 +55,8 @@ class Confusion:
     @property
     def accuracy(self) -> float | None:
         """None, not 0, if nothing was scored."""
-        return self.right / total if (total := self.counts.total()) else None
+        total = self.counts.total()
+        return self.right / total if total else None
 
     def true_counts(self) -> Counter[int]:
         totals: Counter[int] = Counter()
@@ -113,7 +114,9 @@ class SplitScores:
 def frequency_groups(counts: Sequence[int]) -> list[str]:
     """Each class's group: the largest classes that reach 75 % of the examples are `many`, those
     that go on to 95 % are `medium`, and the rest are `few`."""
-    groups, before, total = [""] * len(counts), 0, sum(counts)
+    groups = [""] * len(counts)
+    before = 0
+    total = sum(counts)
     for label in sorted(range(len(counts)), key=lambda label: -counts[label]):
         groups[label] = GROUPS[(100 * before >= 75 * total) + (100 * before >= 95 * total)]
         before += counts[label]
@@ -130,9 +133,11 @@ def fairness(
     accuracies: Sequence[float], losses: Sequence[float]
 ) -> dict[str, float | None] | None:
     """How evenly a model serves clients or domains, each counting the same. None without any."""
-    if not (count := len(accuracies)):
+    count = len(accuracies)
+    if not count:
         return None
-    ranked, mean = sorted(accuracies), fmean(accuracies)
+    ranked = sorted(accuracies)
+    mean = fmean(accuracies)
     tenth = math.ceil(count / 10)
     # In a sorted list, half the sum of all absolute differences is this weighted sum.
     differences = math.fsum((2 * rank - count + 1) * a for rank, a in enumerate(ranked))

@@ -21,7 +21,8 @@ class MultiLabel(Task):
     """Each finding of each example is one answer of yes or no, and is counted as such."""
 
     def __init__(self, findings: Sequence[str]) -> None:
-        self.outputs, self.criterion = len(findings), binary_loss
+        self.outputs = len(findings)
+        self.criterion = binary_loss
         self._answers = SingleLabel(2 * len(findings))
         self._by_name = np.argsort(np.argsort([name.casefold() for name in findings]))
 
@@ -34,7 +35,8 @@ class MultiLabel(Task):
         return Outcomes.of(targets.cpu().numpy(), (logits >= 0).cpu().numpy(), mean)
 
     def count_scores(self, outcomes: Outcomes, origins: Array, domains: int) -> Arrays:
-        true, said = as_cells(outcomes.labels), as_cells(outcomes.predictions)
+        true = as_cells(outcomes.labels)
+        said = as_cells(outcomes.predictions)
         each = Outcomes.of(true, said, np.repeat(outcomes.losses, self.outputs))
         return self._answers.count_scores(each, np.repeat(origins, self.outputs), domains)
 

@@ -16,14 +16,16 @@ BY_DOMAIN = "by-domain"  # a row a domain: its examples, how many were right, an
 
 class SingleLabel(Task):
     def __init__(self, classes: int) -> None:
-        self.outputs, self.criterion = classes, F.cross_entropy
+        self.outputs = classes
+        self.criterion = F.cross_entropy
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
 
     def judge(self, logits: Tensor, targets: Tensor) -> Outcomes:
         losses = F.cross_entropy(logits, targets, reduction="none").clamp(max=LARGEST_LOSS)
-        labels, predictions = targets.cpu().numpy(), logits.argmax(1).cpu().numpy()
+        labels = targets.cpu().numpy()
+        predictions = logits.argmax(1).cpu().numpy()
         return Outcomes.of(labels, predictions, losses.cpu().numpy())
 
     def count_scores(self, outcomes: Outcomes, origins: Array, domains: int) -> Arrays:

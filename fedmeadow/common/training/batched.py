@@ -47,8 +47,10 @@ def train_in_batches(trainees: Sequence[Trainee]) -> None:
             continue
         set_modes(one.model, one.examples, one.plan.settings)
         key = one.model.spec, one.plan.settings, plan_data.signature(one.model, one.plan)
-        if (group := next((own for known, own in alike if known == key), None)) is None:
-            alike.append((key, group := []))
+        group = next((own for known, own in alike if known == key), None)
+        if group is None:
+            group = []
+            alike.append((key, group))
         group.append(one)
     for group in (group for _, group in alike if len(group) > 1):
         try:
@@ -62,9 +64,12 @@ class _Stack:
     """Every tensor of the clients, with one row a client."""
 
     def __init__(self, trainees: list[Trainee]) -> None:
-        self._trainees, self._first = trainees, trainees[0]
-        model, plan = self._first.model, self._first.plan
-        self._loss, self._groups = WholeLoss(model), plan_data.group_names(model, plan)
+        self._trainees = trainees
+        self._first = trainees[0]
+        model = self._first.model
+        plan = self._first.plan
+        self._loss = WholeLoss(model)
+        self._groups = plan_data.group_names(model, plan)
         self._own = [
             {**plan_data.named_parameters(one.model, one.plan), **dict(one.model.named_buffers())}
             for one in trainees
@@ -77,8 +82,10 @@ class _Stack:
         self._reached: set[str] = set()
 
     def train(self) -> None:
-        device, settings = self._first.examples.device, self._first.plan.settings
-        totals, steps = torch.zeros(len(self._trainees), device=device), [0] * len(self._trainees)
+        device = self._first.examples.device
+        settings = self._first.plan.settings
+        totals = torch.zeros(len(self._trainees), device=device)
+        steps = [0] * len(self._trainees)
         with seeded(self._first.plan.seed, device):
             for rows, inputs, labels in self._batches():
                 totals[rows] += self._step(rows, inputs, labels)
@@ -128,15 +135,18 @@ class _Stack:
 
     def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """As `clip_grad_norm_`, for each client and group."""
-        for group in self._groups if (clip := self._first.plan.settings.clip) else ():
-            if own := {name: gradients[name] for name in group if name in gradients}:
+        clip = self._first.plan.settings.clip
+        for group in self._groups if clip else ():
+            own = {name: gradients[name] for name in group if name in gradients}
+            if own:
                 squares = [one.reshape(len(one), -1).square().sum(1) for one in own.values()]
                 scale = (clip / (torch.stack(squares).sum(0).sqrt() + 1e-6)).clamp(max=1)
                 gradients |= {k: g * scale.view(-1, *[1] * (g.ndim - 1)) for k, g in own.items()}
         return gradients
 
     def _descend(self, rows: slice, gradients: dict[str, Tensor]) -> None:
-        settings, moves = self._first.plan.settings, list(gradients.values())
+        settings = self._first.plan.settings
+        moves = list(gradients.values())
         weights = [self._state[name][rows] for name in gradients]
         if settings.weight_decay:
             moves = list(torch._foreach_add(moves, weights, alpha=settings.weight_decay))

@@ -29,7 +29,8 @@ class Recording:
     """
 
     def __init__(self, model: Classifier, plan: Plan, device: torch.device) -> None:
-        self.key, self.replays = self.key_of(model, plan), 0
+        self.key = self.key_of(model, plan)
+        self.replays = 0
         self._tensors = {k: t.detach().clone() for k, t in plan_data.client_tensors(plan).items()}
         self._plan = own = plan_data.with_tensors(plan, self._tensors)
         own.parameters = {
@@ -78,7 +79,8 @@ class Recording:
         """The loss is valid until the next call."""
         if not isinstance(inputs, Tensor):
             return self._step(inputs, labels)
-        if known := self._graphs.get(inputs.shape):
+        known = self._graphs.get(inputs.shape)
+        if known:
             replay, own_inputs, own_labels = known
             own_inputs.copy_(inputs)
             own_labels.copy_(labels)
@@ -88,7 +90,8 @@ class Recording:
             return self._step(inputs, labels)
         with _watching_for_waits(inputs.device) as waits:
             loss = self._step(inputs, labels)
-        own, auto = (inputs.clone(), labels.clone()), self._plan.settings.cuda_graphs == "auto"
+        own = (inputs.clone(), labels.clone())
+        auto = self._plan.settings.cuda_graphs == "auto"
         try:
             if waits and auto:  # a capture that fails is hard to recover from, so none is begun
                 raise RuntimeError("the step reads a value back from the GPU")
@@ -142,7 +145,8 @@ def recording_for(model: Classifier, plan: Plan, device: torch.device) -> Record
     """The model's recorded step if it still fits, or a new one, or None for the eager step."""
     if not (plan.settings.cuda_graphs and can_record_on(device) and hasattr(model, "spec")):
         return None
-    if cause := plan_data.obstacle(model, plan):
+    cause = plan_data.obstacle(model, plan)
+    if cause:
         remark(EAGER.format(cause))
         return None
     known = model.recording

@@ -107,7 +107,8 @@ class PrivateStep(EagerStep):
         device: torch.device,
     ) -> None:
         super().__init__(model, plan, groups, device)
-        self._deviation, self._expected_batch = noise_multiplier * clip, expected_batch
+        self._deviation = noise_multiplier * clip
+        self._expected_batch = expected_batch
         self._clip = clip
         self._sampler = sampler
         self._device = device

@@ -45,9 +45,11 @@ def train_with(
     make_step: MakeStep, drawn: Batches, model: Classifier, examples: Examples, plan: Plan
 ) -> Trained:
     """As `train`, with the two things that DP-SGD replaces."""
-    settings, device = plan.settings, examples.device
+    settings = plan.settings
+    device = examples.device
     groups = plan.groups or [trainable(model)]
-    total, steps = torch.zeros((), device=device), 0
+    total = torch.zeros((), device=device)
+    steps = 0
     set_modes(model, examples, settings)
     with seeded(plan.seed, device), _training_only(model, groups):
         recording = recording_for(model, plan, device)
@@ -72,8 +74,11 @@ def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
 def batches(model: Classifier, examples: Examples, plan: Plan) -> Batches:
     """Shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
     kind = model.inputs
-    generator, device = torch.Generator().manual_seed(plan.seed), examples.device
-    count, size, policy = len(examples), plan.settings.batch_size, plan.augmentation
+    generator = torch.Generator().manual_seed(plan.seed)
+    device = examples.device
+    count = len(examples)
+    size = plan.settings.batch_size
+    policy = plan.augmentation
     starts = list(range(0, count, size))
     if len(starts) > 1 and count % size == 1 and batch_norms(model):
         starts.pop()  # BatchNorm cannot train on a last batch of one

@@ -15,7 +15,8 @@ class Optimiser:
     """With `scaled`, for fp16, the loss is scaled up so that small gradients survive."""
 
     def __init__(self, parameters: list[nn.Parameter], settings: Train, scaled: bool) -> None:
-        self._parameters, self._settings = parameters, settings
+        self._parameters = parameters
+        self._settings = settings
         self._fused = parameters[0].device.type in _FUSED_ON
         # It starts low, since a round is too short to skip steps until it has found its level.
         self._scaler = torch.amp.GradScaler(parameters[0].device.type, 2.0**10) if scaled else None

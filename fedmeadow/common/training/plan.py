@@ -75,7 +75,8 @@ class GradientTerm:
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self.reached.add(name)
-                if (tensor := self.tensors.get(name)) is not None:
+                tensor = self.tensors.get(name)
+                if tensor is not None:
                     parameter.grad.add_(self.function(parameter, tensor), alpha=self.weight)
 
 

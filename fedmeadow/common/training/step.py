@@ -18,7 +18,9 @@ class EagerStep:
     """Forward, the plan's loss, backward, its corrections, and the optimiser."""
 
     def __init__(self, model: Classifier, plan: Plan, groups: Groups, device: torch.device) -> None:
-        self.model, self.plan, self._groups = model, plan, groups
+        self.model = model
+        self.plan = plan
+        self._groups = groups
         self._precision = pick_precision(plan.settings.precision, device)
         scaled = self._precision == "fp16"
         self.optimiser = make_optimiser(list(chain(*groups)), plan.settings, scaled)
@@ -27,7 +29,8 @@ class EagerStep:
         self._convolutions = WinogradMode if fewer else nullcontext
 
     def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
-        plan, task_loss = self.plan, self.find_gradients(inputs, labels)
+        plan = self.plan
+        task_loss = self.find_gradients(inputs, labels)
         for correction in plan.corrections:
             with torch.no_grad():
                 correction()

@@ -19,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 _TILE = 6
 _POINTS = np.array([0.0, 1, -1, 2, -2])  # of interpolation, with infinity as the sixth
-_FEWEST_CHANNELS, _FEWEST_TILES = 32, 32  # with fewer, the transforms cost more than they save
+# With fewer, the transforms cost more than they save.
+_FEWEST_CHANNELS = 32
+_FEWEST_TILES = 32
 _CHUNK = 1 << 18  # transformed values at a time, so that they stay in the processor's cache
 _CHUNK_TILES = 256  # but shorter matrix products are slow
 
@@ -78,10 +80,13 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, pad: int) -> Tensor:
-        (count, channels, *sides), (filters, _, size, _) = inputs.shape, weight.shape
-        step, (of_tile, of_kernel, to_output) = _TILE + 1 - size, _transforms(size)
+        (count, channels, *sides) = inputs.shape
+        (filters, _, size, _) = weight.shape
+        step = _TILE + 1 - size
+        (of_tile, of_kernel, to_output) = _transforms(size)
         height, width = (side + 2 * pad - size + 1 for side in sides)
-        rows, columns = -(-height // step), -(-width // step)
+        rows = -(-height // step)
+        columns = -(-width // step)
         margins = (0, 0, pad, pad + -width % step, pad, pad + -height % step)
         kernels = of_kernel @ weight.permute(2, 3, 0, 1).reshape(size**2, -1)
         kernels = kernels.view(-1, filters, channels)
@@ -105,15 +110,20 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
-        (kernels, *kept), (size, pad, sides, at_once) = ctx.saved_tensors, ctx.geometry
-        step, (of_tile, of_kernel, to_output) = _TILE + 1 - size, _transforms(size)
-        (count, filters, height, width), channels = upstream.shape, kernels.shape[2]
-        rows, columns = -(-height // step), -(-width // step)
+        (kernels, *kept) = ctx.saved_tensors
+        (size, pad, sides, at_once) = ctx.geometry
+        step = _TILE + 1 - size
+        (of_tile, of_kernel, to_output) = _transforms(size)
+        (count, filters, height, width) = upstream.shape
+        channels = kernels.shape[2]
+        rows = -(-height // step)
+        columns = -(-width // step)
         margins = (0, 0, 0, -width % step, 0, -height % step)
         upstream = upstream.permute(0, 2, 3, 1)
         upstream = F.pad(upstream, margins) if any(margins) else upstream
         padded = count, rows * step + size - 1, columns * step + size - 1, channels
-        of_inputs, of_kernels = upstream.new_zeros(padded), torch.empty_like(kernels)
+        of_inputs = upstream.new_zeros(padded)
+        of_kernels = torch.empty_like(kernels)
         chunks = zip(upstream.split(at_once), of_inputs.split(at_once), kept, strict=True)
         for number, (part, into, tiles) in enumerate(chunks):
             part = part.reshape(-1, rows, step, columns, step, filters).permute(2, 4, 0, 1, 3, 5)

@@ -4,12 +4,18 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 
-KIND, ERROR = "kind", "error"
+KIND = "kind"
+ERROR = "error"
 # What a site says of itself, and what the server answers.
-NAME, TOKEN, CHECK, VERDICT = "name", "token", "check", "verdict"
+NAME = "name"
+TOKEN = "token"
+CHECK = "check"
+VERDICT = "verdict"
 EXPIRES = "expires"  # the server's certificate, since gRPC does not show it to a client
-NAME_HEADER, TOKEN_HEADER = "site-name-bin", "site-token-bin"
-WELCOME, TAKEN = "welcome", "a site of that name is connected already"
+NAME_HEADER = "site-name-bin"
+TOKEN_HEADER = "site-token-bin"
+WELCOME = "welcome"
+TAKEN = "a site of that name is connected already"
 
 LARGEST_MESSAGE = 2**31 - 1
 # Both ends ping, so that each notices a cut link within half a minute.
@@ -27,7 +33,8 @@ CHANNEL_OPTIONS = [
 
 def seal(content: RecordDict) -> list[bytes]:
     """The arrays' bytes travel beside the rest, which spares protobuf two copies of them."""
-    hollow, chunks = RecordDict(dict(content)), []
+    hollow = RecordDict(dict(content))
+    chunks = []
     for key, record in sorted(content.array_records.items()):
         hollow[key] = ArrayRecord(
             {n: Array(a.dtype, a.shape, a.stype, b"") for n, a in record.items()}

@@ -45,9 +45,11 @@ class DirectGrid(BaseGrid):
 
     def __init__(self, credentials: ServerCredentials | None, note: Callable[[str], None]) -> None:
         super().__init__(new_run())
-        self._credentials, self._note = credentials, note
+        self._credentials = credentials
+        self._note = note
         self._links: dict[int, _Link] = {}
-        self._ids, self._lock = count(100), threading.Lock()
+        self._ids = count(100)
+        self._lock = threading.Lock()
         self._calls: dict[str, Future[Message]] = {}
 
     def get_nodes(self) -> Iterable[NodeInfo]:
@@ -69,9 +71,11 @@ class DirectGrid(BaseGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         ids = []
         for message in messages:
-            ids.append(key := stamp(message))
+            key = stamp(message)
+            ids.append(key)
             with self._lock:
-                if link := self._links.get(message.metadata.dst_node_id):
+                link = self._links.get(message.metadata.dst_node_id)
+                if link:
                     self._calls[key] = link.calls.submit(_call, link.proxy, message)
                 else:
                     self._calls[key] = Future()
@@ -123,7 +127,8 @@ class _Gate(grpc.ServerInterceptor):  # type: ignore[misc]
     """Flower buffers whatever a stream brings, so a stranger's is refused before it is read."""
 
     def __init__(self, credentials: ServerCredentials, note: Callable[[str], None]) -> None:
-        self._credentials, self._note = credentials, note
+        self._credentials = credentials
+        self._note = note
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         said = dict(details.invocation_metadata)

@@ -119,7 +119,8 @@ class Connection:
         hint = proxy_hint(*_PROXY_VARIABLES)
         if _UNTRUSTED.search(details):
             return untrusted(self.address, details)
-        if refusal := _PROXY_REFUSES.search(details):
+        refusal = _PROXY_REFUSES.search(details)
+        if refusal:
             return InputError(
                 f"The proxy refuses to connect to {self.address}: {refusal[0]}.{hint}"
             )
@@ -146,7 +147,8 @@ def _fit(answer: Answer, ask: FitIns) -> FitRes:
             envelope.unseal(ask.parameters.tensors), 0, str(ask.config[envelope.KIND])
         )
         stamp(message)
-        if not (reply := answer(message)).has_error():
+        reply = answer(message)
+        if not reply.has_error():
             return FitRes(_OK, Parameters(envelope.seal(reply.content), ""), 0, {})
         reason = str(reply.error.reason)
     except RefusedError:

@@ -47,7 +47,8 @@ def run_on_superlink(
 ) -> dict[str, Any]:
     """If the SuperLink or the ServerApp dies, the run is submitted again, to resume."""
     with _control(connection) as link:
-        restarts, started = 0, False
+        restarts = 0
+        started = False
         with flwr_cli_exc_handler():
             nodes = link.ListNodes(control.ListNodesRequest()).nodes_info
         members = json.dumps(sorted(node.name for node in _named(nodes)))
@@ -63,7 +64,9 @@ def run_on_superlink(
                     if event["event"] == "end":
                         break
                     if event["event"] == "start":
-                        out, resume, started = event["out"], True, True
+                        out = event["out"]
+                        resume = True
+                        started = True
                     restarts *= event["event"] != "round"
                     report(event)
             except BaseException:
@@ -103,7 +106,8 @@ def register_sites(
                 f"the right folder, add --force, which removes for good the keys of "
                 f"{some(sorted(node.name for node in stale))}."
             )
-        if spent := [name for name in new if wanted[name] in {node.public_key for node in nodes}]:
+        spent = [name for name in new if wanted[name] in {node.public_key for node in nodes}]
+        if spent:
             raise InputError(
                 f"The SuperLink has had the key of {some(spent)} before, and takes no key twice. "
                 "Give each a new one with `fedmeadow federation replace`."
@@ -153,10 +157,12 @@ def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
 
 def _await_start(link: ControlHttpClient, run: int, wait: float, report: Report) -> None:
     """A SuperLink stays up when its executor has died, and then starts nothing."""
-    start, told = time.monotonic(), False
+    start = time.monotonic()
+    told = False
     with suppress(httpx.HTTPError):
         while _status(link, run)[0] == "pending":
-            if (waited := time.monotonic() - start) > max(wait, _USUAL_START):
+            waited = time.monotonic() - start
+            if waited > max(wait, _USUAL_START):
                 raise RunError(
                     f"The SuperLink did not start the run within {waited:.0f} s. Look at its log. "
                     "If a proxy is set there, no_proxy must list 127.0.0.1 and localhost."
@@ -171,12 +177,14 @@ def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
     """Until the run has finished. A broken stream is opened again while the run goes on."""
     seen = 0
     while True:
-        number, rest = 0, ""
+        number = 0
+        rest = ""
         with suppress(httpx.HTTPError):
             for chunk in link.StreamLogs(control.StreamLogsRequest(run_id=run)):
                 *lines, rest = (rest + chunk.log_output).split("\n")
                 for line in (line for line in lines if mark in line):
-                    if (number := number + 1) > seen:
+                    number = number + 1
+                    if number > seen:
                         seen = number
                         yield json.JSONDecoder().raw_decode(line.partition(mark)[2])[0]
         try:
@@ -189,7 +197,8 @@ def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
 
 def _await_verdict(link: ControlHttpClient, run: int, wait: float, report: Report) -> str:
     """Why the run ended, once the SuperLink answers again."""
-    start, told = time.monotonic(), False
+    start = time.monotonic()
+    told = False
     while True:
         try:
             return _status(link, run)[1] or "the SuperLink was away"

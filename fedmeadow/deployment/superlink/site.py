@@ -68,17 +68,20 @@ class SuperLinkConnection:
             warn(warning)
         admitted()
         with running_supernode([f"--superlink={self.address}", *self._security()]) as node:
-            kind, since = "", time.monotonic()
+            kind = ""
+            since = time.monotonic()
             for served in node.serve(answer):
                 if served and served not in (wire.PING, wire.KEYS):
-                    kind, since = served, time.monotonic()
+                    kind = served
+                    since = time.monotonic()
                 silent = time.monotonic() - since > _SILENCE_AFTER_RELEASE
                 if kind == wire.END or (kind == wire.RELEASE and silent):
                     return
 
     def check(self) -> list[str]:
         with self._client() as client:
-            expires, seconds = self._greet(client)[1], self._greet(client)[0]
+            expires = self._greet(client)[1]
+            seconds = self._greet(client)[0]
             found = [f"{self.address} is a SuperLink, and its clock agrees with this one."]
             if expires:
                 found.append(f"{self.address} has this federation's certificate.")
@@ -93,14 +96,16 @@ class SuperLinkConnection:
     def _security(self) -> list[str]:
         if not self.bundle:
             return ["--insecure"]
-        authority, key = self.bundle / AUTHORITY, self.bundle / NODE_KEY
+        authority = self.bundle / AUTHORITY
+        key = self.bundle / NODE_KEY
         return [f"--root-certificates={authority}", f"--auth-supernode-private-key={key}"]
 
     @contextmanager
     def _client(self) -> Iterator[httpx.Client]:
         """It takes the route that the SuperNode will take, through a proxy if one is set."""
         exempt_loopback()
-        scheme, trust = "https" if self.bundle else "http", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        scheme = "https" if self.bundle else "http"
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self.bundle:
             trust.load_verify_locations(cadata=Bundle.open(self.bundle).authority.decode())
         hint = proxy_hint(f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
@@ -116,7 +121,8 @@ class SuperLinkConnection:
 
     def _greet(self, client: httpx.Client, padding: int = 0) -> tuple[float, datetime | None]:
         """An unsigned request, which is read and refused. Its time, and the certificate's end."""
-        body, start = ActivateNodeRequest(public_key=os.urandom(padding)), time.monotonic()
+        body = ActivateNodeRequest(public_key=os.urandom(padding))
+        start = time.monotonic()
         kind = {"content-type": "application/protobuf"}
         route = "/v1/fleet/activate-node"
         with client.stream("POST", route, content=body.SerializeToString(), headers=kind) as reply:
@@ -160,7 +166,8 @@ class SuperLinkConnection:
         if not self.bundle:
             return generate_key_pairs()[0]
         try:
-            key = load_ssh_private_key((file := self.bundle / NODE_KEY).read_bytes(), None)
+            file = self.bundle / NODE_KEY
+            key = load_ssh_private_key(file.read_bytes(), None)
         except (OSError, TypeError, UnsupportedAlgorithm, ValueError) as error:
             raise InputError(f"Cannot read the key {file}: {error}") from None
         if not isinstance(key, ec.EllipticCurvePrivateKey):

@@ -39,7 +39,9 @@ from fedmeadow.deployment.connection import Answer, DisconnectedError
 from fedmeadow.launch.allocator import KEEP_MEMORY
 from fedmeadow.launch.environment import offline_environment
 
-_PAUSE, _USUAL_DOWNLOAD = 0.25, 5.0  # seconds
+# Seconds.
+_PAUSE = 0.25
+_USUAL_DOWNLOAD = 5.0
 _GIVES_UP_AFTER = 20  # seconds without a SuperLink; `join` then waits for it, and says why
 _ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
 
@@ -62,7 +64,8 @@ class SuperNode:
                 return runtime.AcquireTask(request).token
 
             while True:
-                if not (token := next_task()):
+                token = next_task()
+                if not token:
                     time.sleep(_PAUSE)
                 yield self._do_task(token, answer, next_task) if token else None
 
@@ -76,8 +79,10 @@ class SuperNode:
 
         with self._runtime(RuntimeTokenHttpInterceptor(token)) as runtime, _beating(runtime):
             task = runtime.PullTaskInput(calls.PullTaskInputRequest())
-            run, node = task.run.run_id, task.context.node_id
-            TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, run
+            run = task.run.run_id
+            node = task.context.node_id
+            TaskIdentity.task_id = task.task_id
+            TaskIdentity.run_id = run
             TaskIdentity.node_id = node
             # The task exists a moment before its message.
             while not (found := runtime.PullMessages(calls.PullAppMessagesRequest())).messages_list:
@@ -124,7 +129,8 @@ class SuperNode:
 @contextmanager
 def running_supernode(arguments: Sequence[str]) -> Iterator[SuperNode]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, secret = probe.getsockname()[1], secrets.token_bytes(32)
+        port = probe.getsockname()[1]
+        secret = secrets.token_bytes(32)
     with tempfile.TemporaryDirectory(prefix="fedmeadow-") as scratch:
         home = Path(scratch)
         write_bytes(home / "secret", secret, private=True)
@@ -159,7 +165,8 @@ def _beating(runtime: RuntimeHttpClient) -> Iterator[None]:
             runtime.SendTaskHeartbeat(calls.SendTaskHeartbeatRequest())
         return True
 
-    (sender := HeartbeatSender(beat)).start()
+    sender = HeartbeatSender(beat)
+    sender.start()
     try:
         yield
     finally:

@@ -14,7 +14,9 @@ from fedmeadow.strategies.rounds.exchange import exchange
 
 def new_run() -> Run:
     """Give this process the identity without which Flower refuses to make a Message."""
-    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = 1, 1, SUPERLINK_NODE_ID
+    TaskIdentity.run_id = 1
+    TaskIdentity.task_id = 1
+    TaskIdentity.node_id = SUPERLINK_NODE_ID
     return Run.create_empty(TaskIdentity.run_id)
 
 

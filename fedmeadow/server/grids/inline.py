@@ -41,7 +41,8 @@ class InlineGrid(BaseGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         """The work happens here, so only one reply exists at a time."""
         for message_id in message_ids:
-            if message := self._waiting.pop(message_id, None):
+            message = self._waiting.pop(message_id, None)
+            if message:
                 yield self._call(message)
 
     def _call(self, message: Message) -> Message:

@@ -35,9 +35,11 @@ class PackingGrid(BaseGrid):
 
     def __init__(self, grid: Grid, setup: RunSetup, roster: Roster, real: bool) -> None:
         super().__init__(grid.run)
-        self._grid, self.roster = grid, roster
+        self._grid = grid
+        self.roster = roster
         self._setup = ConfigRecord({SETUP: setup.model_dump_json()})
-        if not (active := roster.active):
+        active = roster.active
+        if not active:
             raise RunError("No client has any training examples.")
         self._names = dict(enumerate(active, start=_FIRST_CLIENT))
         limits = {name: roster.limits[name] for name in active}
@@ -96,7 +98,8 @@ class PackingGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
-            sent = self._sent.pop(key := reply.metadata.reply_to_message_id, None)
+            key = reply.metadata.reply_to_message_id
+            sent = self._sent.pop(key, None)
             if sent and not self._resend_whole(key, *sent, reply):
                 self._receive(*sent, reply)
                 if reply.has_content():
@@ -132,7 +135,8 @@ class PackingGrid(BaseGrid):
         content[SETUP] = self._setup
         kind = next(iter(requests.values())).metadata.message_type
         ids = self._grid.push_messages([Message(content, node, kind, ttl=self.ttl)])
-        if message_id := next(iter(ids), None):
+        message_id = next(iter(ids), None)
+        if message_id:
             self._sent[message_id] = (node, requests)
             self._sent_whole.update([message_id] if whole else [])
         return message_id

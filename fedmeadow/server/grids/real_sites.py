@@ -17,7 +17,8 @@ from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.server.sites.state import SiteState
 from fedmeadow.strategies.rounds.exchange import quorum_of
 
-_PAUSE, _TELL_EVERY = 0.05, 60.0
+_PAUSE = 0.05
+_TELL_EVERY = 60.0
 
 
 class SiteGrid(PackingGrid):
@@ -37,7 +38,8 @@ class SiteGrid(PackingGrid):
         super().__init__(grid, setup, roster, real=True)
         certified = {info.checks_peers for info in register.infos.values()}
         self._federation = replace(self._federation, can_mask=len(certified) == 1)
-        self._register, self._faults = register, setup.experiment.faults
+        self._register = register
+        self._faults = setup.experiment.faults
         self.deadline = self.ttl = self._faults.site_deadline
         self._run_name = setup.run
         self._resent: set[str] = set()

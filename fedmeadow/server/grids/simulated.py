@@ -84,7 +84,8 @@ class SimulatedGrid(PackingGrid):
             # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
             # Flower never replaces one, and would go on sending work to it.
             raise WorkerLostError(f"A worker died: {printable(reply.error.reason or 'no reason')}")
-        if remarks := reply.content.config_records.get(wire.REMARKS):
+        remarks = reply.content.config_records.get(wire.REMARKS)
+        if remarks:
             for text in cast(list[str], remarks[wire.REMARKS]):
                 self._note(text)
         self._dispatch()
@@ -111,6 +112,7 @@ def _one_kind_and_one_a_client(messages: list[Message]) -> Iterator[list[Message
         if group and (node in group or message.metadata.message_type != kind):
             yield list(group.values())
             group = {}
-        group[node], kind = message, message.metadata.message_type
+        group[node] = message
+        kind = message.metadata.message_type
     if group:
         yield list(group.values())

@@ -28,8 +28,12 @@ from fedmeadow.server.grids.base import BaseGrid
 from fedmeadow.strategies.rounds.exchange import exchange
 
 # A SuperLink spends tens of milliseconds on each request, so a long wait is polled less often.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _NODES_EVERY = 0.25, 1.0, 1.5
-_FIRST_PING, _FAREWELL = 30.0, 8.0  # seconds
+_SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 1.0
+_NODES_EVERY = 1.5
+# Seconds.
+_FIRST_PING = 30.0
+_FAREWELL = 8.0
 _LOST = "a message was lost on its link"
 
 
@@ -62,14 +66,16 @@ class _Awaited:
 class SuperLinkGrid(BaseGrid):
     def __init__(self, grid: HttpGrid) -> None:
         super().__init__(grid.run)
-        self._grid, self._runtime = grid, grid._runtime_client
+        self._grid = grid
+        self._runtime = grid._runtime_client
         self._awaited: dict[str, _Awaited] = {}
         self._looked = self._listed = -math.inf
         self._nodes: list[NodeInfo] = []
 
     def get_nodes(self) -> Iterable[NodeInfo]:
         if time.monotonic() - self._listed >= _NODES_EVERY:
-            self._nodes, self._listed = list(self._grid.get_nodes()), time.monotonic()
+            self._nodes = list(self._grid.get_nodes())
+            self._listed = time.monotonic()
         return self._nodes
 
     def get_node_ids(self) -> Iterable[int]:

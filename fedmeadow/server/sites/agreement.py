@@ -39,15 +39,18 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         )
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
-    if grey := [name for name, info in infos.items() if info.channels < spec.channels]:
+    grey = [name for name, info in infos.items() if info.channels < spec.channels]
+    if grey:
         notes.append(f"The grey images of {some(grey)} are read as colour, like the others'.")
-    if small := [f"{n} ({c.native_size})" for n, c in infos.items() if c.native_size < native]:
+    small = [f"{n} ({c.native_size})" for n, c in infos.items() if c.native_size < native]
+    if small:
         notes.append(
             f"Images are smaller than the others' {native} pixels at {some(small)}. All are "
             f"scaled to {spec.image_size}."
         )
     twins = Counter(info.data_digest for info in infos.values())
-    if copies := [name for name, info in infos.items() if twins[info.data_digest] > 1]:
+    copies = [name for name, info in infos.items() if twins[info.data_digest] > 1]
+    if copies:
         notes.append(
             f"These sites hold the same data as another, so it counts twice: {some(copies)}."
         )
@@ -64,7 +67,8 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     counts = {}
     for name, info in infos.items():
         places = [labels[class_key(held)] for held in info.classes]
-        if (own := info.counts) is not None:
+        own = info.counts
+        if own is not None:
             counts[name] = (
                 own.among_findings(places, len(classes)) if several else own.renumbered(places)
             )

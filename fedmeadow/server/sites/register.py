@@ -26,7 +26,8 @@ from fedmeadow.common.protocol.handshake import (
 from fedmeadow.common.text import printable, some
 from fedmeadow.server.sites.state import SiteState
 
-_LOOK_EVERY, _ASK_AGAIN_AFTER = 0.5, 20.0
+_LOOK_EVERY = 0.5
+_ASK_AGAIN_AFTER = 20.0
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 _DEAD_ACTOR = "ray.exceptions."  # how a simulation's error reply names the class of Ray's error
 
@@ -44,7 +45,8 @@ class Register:
     def __init__(
         self, grid: Grid, setup: RunSetup, infos: dict[str, SiteInfo], note: Callable[[str], None]
     ) -> None:
-        self._grid, self._note = grid, note
+        self._grid = grid
+        self._note = note
         self._question = ConfigRecord({SETUP: setup.model_dump_json()})
         self._ttl = setup.experiment.faults.site_deadline
         self._hidden = setup.experiment.privacy.hides_clients
@@ -75,12 +77,15 @@ class Register:
 
     def states(self, expected: Collection[str] = ()) -> dict[str, SiteState]:
         """Until the run starts, the `expected` sites that are not here count as awaited."""
-        vouched, asked, refused = dict(self._vouched), dict(self._asked), dict(self.refused)
+        vouched = dict(self._vouched)
+        asked = dict(self._asked)
+        refused = dict(self.refused)
         loading = {vouched.get(node) for node in asked.values()}
         reasons = self._why_absent | {vouched.get(node, ""): why for node, why in refused.items()}
         states = {}
         for name in {*expected, *dict(self.infos), *filter(None, vouched.values())}:
-            here, known = name in self.nodes, name in self.infos
+            here = name in self.nodes
+            known = name in self.infos
             away: Any = "loading" if name in loading else "absent" if known else "not joined"
             states[name] = SiteState(
                 state="idle" if here else away,
@@ -108,7 +113,8 @@ class Register:
                 )
                 self._asked |= {key: node for key in ids if key}
         for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
-            if (asked := self._asked.pop(reply.metadata.reply_to_message_id, None)) is not None:
+            asked = self._asked.pop(reply.metadata.reply_to_message_id, None)
+            if asked is not None:
                 self._consider(asked, reply)
 
     def lose(self, node: int, reason: str, graceful: bool = True) -> None:
@@ -125,7 +131,8 @@ class Register:
 
     def await_absent(self, grace: float) -> None:
         self.poll()
-        if absent := sorted(self.infos.keys() - self.nodes.keys()):
+        absent = sorted(self.infos.keys() - self.nodes.keys())
+        if absent:
             self._absent_since |= dict.fromkeys(absent, time.monotonic())
             self._note(f"Waiting up to {grace:g} s for {some(absent)}, to end the run with them.")
 
@@ -152,14 +159,16 @@ class Register:
         if self._keeps_columns and info.name in self.infos:
             # A site no longer sends the report from which this run's encoding was made.
             info = info.model_copy(update={"columns": self.infos[info.name].columns})
-        if objection := self._objection(info, self._vouched[node]):
+        objection = self._objection(info, self._vouched[node])
+        if objection:
             self._refuse(node, objection)
             content = RecordDict({REFUSAL: ConfigRecord({REFUSAL: objection})})
             self._grid.push_messages([Message(content, node, wire.REFUSE, ttl=self._ttl)])
             return
         if self._closed:  # the widths were assigned by the limits of then
             info = info.model_copy(update={"limit": self.infos[info.name].limit})
-        self.infos[info.name], self.nodes[info.name] = info, node
+        self.infos[info.name] = info
+        self.nodes[info.name] = node
         self.last_reply[info.name] = time.time()
         self.refused.pop(node, None)
         if not self._vouched[node]:

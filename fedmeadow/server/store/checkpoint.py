@@ -68,7 +68,8 @@ class Checkpoint:
         header = _Header(**details, order=list(self.model)).model_dump(
             exclude={"best", "counts_patients"}
         )
-        if best := self.best:
+        best = self.best
+        if best:
             arrays |= nest("best/model/", best.model) | nest("best/methods/", best.methods)
             header["best"] = [best.round, best.score]
         if self.counts_patients:
@@ -87,7 +88,8 @@ class Checkpoint:
         try:  # no checksum covers the header of format 1
             header = dict(_Header.model_validate(details))
             model = {name: arrays[f"model/{name}"] for name in header.pop("order")}
-            if best := header["best"]:
+            best = header["best"]
+            if best:
                 chosen = {name: arrays[f"best/model/{name}"] for name in model}
                 header["best"] = Best(best[0], best[1], chosen, unnest("best/methods/", arrays))
         except (KeyError, ValidationError):

@@ -36,7 +36,8 @@ class Ledger(BaseModel):
     def count_distances(self, clients: Iterable[str], far: Mapping[str, float]) -> None:
         for name in clients:
             own = self.distant.setdefault(name, Distant())
-            own.rounds, own.far = own.rounds + 1, own.far + (name in far)
+            own.rounds = own.rounds + 1
+            own.far = own.far + (name in far)
             own.ratio += far.get(name, 0.0)
 
     def outliers(self) -> list[dict[str, Any]]:

@@ -77,7 +77,8 @@ class MetricsLog:
         found: dict[int, Line] = {}
         for stored in self._stored():
             try:
-                number = _Readable.model_validate(line := json.loads(stored)).round
+                line = json.loads(stored)
+                number = _Readable.model_validate(line).round
             except (RecursionError, ValidationError, ValueError):
                 continue
             if 0 < number <= rounds:

@@ -15,7 +15,8 @@ def code_digest(found: Any) -> str:
 
     A script also holds the calls of the API, so of its own text only `found` counts.
     """
-    name, digest = getattr(found, "__module__", "__main__").partition(".")[0], hashlib.sha256()
+    name = getattr(found, "__module__", "__main__").partition(".")[0]
+    digest = hashlib.sha256()
     module = sys.modules[name]
     places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None) or ""]
     own = [file for place in places for file in _python_files(Path(place))]
@@ -31,7 +32,8 @@ def code_digest(found: Any) -> str:
 
 def _with_neighbours(own: list[Path], folder: Path) -> list[Path]:
     """Found by reading, since what a process has imported so far differs between processes."""
-    files, seen = list(own), {"fedmeadow"}
+    files = list(own)
+    seen = {"fedmeadow"}
     for file in files if folder.name not in ("site-packages", "dist-packages") else ():
         for name in sorted(set(_imported(file)) - seen):
             seen.add(name)

@@ -52,7 +52,8 @@ def weights_digest(experiment: Experiment) -> dict[str, str]:
         with suppress(InputError, OSError):
             digest = encoder_digest(experiment.model.names[0])
             return {WEIGHTS: digest} if digest else {}
-    if isinstance(source := experiment.model.pretrained, str):
+    source = experiment.model.pretrained
+    if isinstance(source, str):
         with suppress(InputError), locate_weights(source).open("rb") as file:
             return {WEIGHTS: hashlib.file_digest(file, "sha256").hexdigest()}
     return {}

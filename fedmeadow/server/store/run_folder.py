@@ -26,7 +26,8 @@ from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
 
 SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
-_LOCK, _STATUS = ".lock", "status.json"
+_LOCK = ".lock"
+_STATUS = "status.json"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
 
 
@@ -153,7 +154,8 @@ class RunFolder:
         write_text(self.summary, json.dumps(_sealed(summary), indent=2, allow_nan=False) + "\n")
 
     def rewrite_report(self) -> Path:
-        if not (summary := self.config.is_file() and self.read_summary()):
+        summary = self.config.is_file() and self.read_summary()
+        if not summary:
             raise InputError(
                 f"{self.path} holds no run that has ended. For a comparison, run `compare` again."
             )
@@ -168,7 +170,9 @@ class RunFolder:
         return self.report
 
     def record(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> Record:
-        details, config, damage = None, read_text(self.config), []
+        details = None
+        config = read_text(self.config)
+        damage = []
         if summary["status"] == "completed":
             details = _read_json(self.details, _DETAILS_FORMAT, "log")
         if details is not None and CHECKSUM in summary and CHECKSUM not in details:
@@ -186,7 +190,8 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         """None while the run is going, and after it was killed."""
-        if (summary := _read_json(self.summary, SUMMARY_FORMAT, "caveats")) is not None:
+        summary = _read_json(self.summary, SUMMARY_FORMAT, "caveats")
+        if summary is not None:
             try:
                 _Summary.model_validate(summary)
             except ValidationError:

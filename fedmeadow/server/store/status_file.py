@@ -59,7 +59,8 @@ class StatusBoard:
     """Follows a run's events. A thread of its own writes, so a slow server is seen to live."""
 
     def __init__(self, path: Path, experiment: Experiment, report: Report) -> None:
-        self._path, self._report = path, report
+        self._path = path
+        self._report = report
         self._status = Status(
             method=experiment.method,
             phase_since=time.time(),
@@ -90,7 +91,8 @@ class StatusBoard:
                 self._write()
 
         self._write()
-        (thread := threading.Thread(target=beat, daemon=True)).start()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
         try:
             yield self
         finally:

@@ -10,7 +10,8 @@ from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.table import UNKNOWN
 from fedmeadow.common.models.classifier import Classifier
 
-_ROWS, _FEWEST_ROWS = 1024, 32
+_ROWS = 1024
+_FEWEST_ROWS = 32
 _BUDGET = 1 << 25  # inputs that are encoded, over all columns
 
 
@@ -21,7 +22,8 @@ def column_effects(model: Classifier, positive: int) -> list[dict[str, Any]]:
     `effect` is their deviation as the column varies and the others stay. For a linear model and a
     number, that is the size of its weight. The columns are drawn independently of each other.
     """
-    columns, generator = model.spec.columns, torch.Generator().manual_seed(0)
+    columns = model.spec.columns
+    generator = torch.Generator().manual_seed(0)
     count = min(max(_BUDGET // (len(columns) * model.spec.table_inputs), _FEWEST_ROWS), _ROWS)
     rows, others = (_draw(columns, count, generator) for _ in range(2))
 
@@ -29,11 +31,14 @@ def column_effects(model: Classifier, positive: int) -> list[dict[str, Any]]:
         logits = model.head_logits(model.extract(inputs))
         return logits[:, positive] - logits[:, 1 - positive]
 
-    before, effects = log_odds(rows), []
+    before = log_odds(rows)
+    effects = []
     for place, column in enumerate(columns):
         changed = rows.clone()
         changed[:, place] = others[:, place]
-        moved, was, now = log_odds(changed) - before, rows[:, place], others[:, place]
+        moved = log_odds(changed) - before
+        was = rows[:, place]
+        now = others[:, place]
         if column.categories:
             gains = [moved[now == code].mean() for code in range(len(column.categories))]
             raised_by = column.categories[int(torch.stack(gains).nan_to_num(-torch.inf).argmax())]

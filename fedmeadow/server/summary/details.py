@@ -16,7 +16,8 @@ def gather_details(
     *_, last = stages.values()
     recalls = {name: stage.test.sensitivities for name, stage in stages.items()}
     tested = last.test.by_class(last.test.confusion.true_counts())
-    if several := last.test.multi_label or any(len(own) > classes for own in census.values()):
+    several = last.test.multi_label or any(len(own) > classes for own in census.values())
+    if several:
         census = {client: own[1::2] for client, own in census.items()}
     return {
         "confusion": [] if several else last.test.confusion.cells(),

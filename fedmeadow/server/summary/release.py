@@ -33,7 +33,8 @@ def store_release(
     """Returns the scores, and details.json. A run that fails earlier leaves no model file."""
     federation = engine.context.federation
     assert federation is not None
-    has_global, delivery = has_global_head(engine.context.parts, finished=True), ending.delivery
+    has_global = has_global_head(engine.context.parts, finished=True)
+    delivery = ending.delivery
     if not has_global:
         engine.note(NO_GLOBAL_HEAD)
     untested = sorted(
@@ -41,7 +42,8 @@ def store_release(
     )
     if untested and not federation.hidden:
         engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
-    main, classes = ending.models[0], roster.model.classes
+    main = ending.models[0]
+    classes = roster.model.classes
     models = [
         _save(one, one is main, has_global, roster, folder)
         for one in (ending.models if has_global else [main])
@@ -88,7 +90,8 @@ def store_release(
 def _save(
     one: ReleasedModel, is_main: bool, has_global: bool, roster: Roster, folder: RunFolder
 ) -> dict[str, Any]:
-    spec, evaluation = one.variant or roster.model, one.evaluation
+    spec = one.variant or roster.model
+    evaluation = one.evaluation
     file = folder.model if is_main else folder.variant(spec)
     save_model(file, spec, one.model, has_global, one.decision)
     layout = build_model(spec).layout(one.model)

@@ -27,13 +27,15 @@ def run_warnings(summary: Mapping[str, Any], federation: FederationInfo) -> list
         "or much larger."
         for one in summary.get("outliers", ())
     ]
-    asked, validation = experiment.evaluate, summary["validation"]
+    asked = experiment.evaluate
+    validation = summary["validation"]
     if asked.sensitivity and validation:
         served = (
             one for one in validation["classes"] if summary["positive"] in (one["name"], None)
         )
         own = min(served, key=lambda one: one["tested_groups"])
-        if (cases := own["tested_groups"]) * (1 - asked.sensitivity) < 3:
+        cases = own["tested_groups"]
+        if cases * (1 - asked.sensitivity) < 3:
             warnings.append(
                 f"The threshold rests on {cases:,} validation cases of {own['name']}, so the "
                 "sensitivity on new data may be well below the one that was asked for."
@@ -74,11 +76,13 @@ def _personal_misses(summary: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _masked(federation: FederationInfo) -> Iterator[str]:
-    names, trained = federation.spec.classes, federation.class_counts("train")
+    names = federation.spec.classes
+    trained = federation.class_counts("train")
     hidden = []
     for site in sorted(federation.limits.keys() & federation.counts.keys()):
         held = federation.counts[site].train
-        if lacking := [name for c, name in enumerate(names) if trained[c] and c not in held]:
+        lacking = [name for c, name in enumerate(names) if trained[c] and c not in held]
+        if lacking:
             hidden.append(f"{some(lacking)} at {site}")
     if hidden:
         yield (

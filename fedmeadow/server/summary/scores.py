@@ -29,13 +29,17 @@ def global_scores(
     classes: Sequence[str],
     class_counts: Array,
 ) -> dict[str, Any]:
-    stages, last, decision = released.stages, released.evaluation, released.decision
+    stages = released.stages
+    last = released.evaluation
+    decision = released.decision
     described = {split: describe(own, classes, decision) for split, own in assessments.items()}
     test = described.get("test") or describe(untested(len(classes)), classes, decision)
     counts = [
         round(count) for count in (class_counts[1::2] if decision.multi_label else class_counts)
     ]
-    recalls, known = last.test.sensitivities, any(counts)  # differential privacy withholds them
+    # Differential privacy withholds them.
+    recalls = last.test.sensitivities
+    known = any(counts)
     groups = frequency_groups(counts) if known else [None] * len(counts)
     by_class = [
         {"name": name, "samples": counts[c] if known else None}
@@ -103,22 +107,22 @@ def _personal(
     assessed: Assessed, split: str, classes: Sequence[str], decision: Decision
 ) -> dict[str, Any] | None:
     """Each client's personal model on its own examples, with all their answers counted together."""
-    positive, several = decision.positive, decision.multi_label
+    positive = decision.positive
+    several = decision.multi_label
     tested, predicted, found = np.zeros((3, len(classes) * (1 + several)), int).tolist()
     for true, said, count in (c for own in assessed.values() for c in own["confusion"][split]):
         tested[true] += count
         predicted[said] += count
         found[true] += count * (true == said)
-    if not (total := sum(tested)):
+    total = sum(tested)
+    if not total:
         return None
     accuracy = sum(found) / total
     if several:
-        total, tested, predicted, found = (
-            total // len(classes),
-            tested[1::2],
-            predicted[1::2],
-            found[1::2],
-        )
+        total = total // len(classes)
+        tested = tested[1::2]
+        predicted = predicted[1::2]
+        found = found[1::2]
     by_class: list[dict[str, Any]] = []
     for name, own, answered, right in zip(classes, tested, predicted, found, strict=True):
         cleared = total - own - answered + right
@@ -161,11 +165,13 @@ def domain_scores(
 ) -> dict[str, Any]:
     if len(roster.domains) < 2:
         return {}
-    test, validation = last.test.by_domain(), last.validation.by_domain()
+    test = last.test.by_domain()
+    validation = last.validation.by_domain()
     if not has_global:
         served = _served(reported, has_global)
         for number, domain in enumerate(roster.domains):
-            if own := [served[name] for name in served if roster.homes.get(name) == domain]:
+            own = [served[name] for name in served if roster.homes.get(name) == domain]
+            if own:
                 test[number] = (fmean(a for a, _ in own), fmean(loss for _, loss in own))
     unscored = (None, None)
     return {

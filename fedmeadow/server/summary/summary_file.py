@@ -64,9 +64,12 @@ def blank_summary(
 
 def privacy_record(experiment: Experiment, folder: RunFolder) -> dict[str, Any]:
     """Without differential privacy its keys are None, since an epsilon of 0 would mean the most."""
-    asked, spent, kept = experiment.privacy, experiment.privacy.epsilon, folder.checkpoint.parent
+    asked = experiment.privacy
+    spent = experiment.privacy.epsilon
+    kept = folder.checkpoint.parent
     with suppress(InputError):  # a damaged ledger leaves the budget as the bound
-        if spending := Spending.of(experiment, kept, run_in(kept)):
+        spending = Spending.of(experiment, kept, run_in(kept))
+        if spending:
             spent = spending.epsilon()
     budget = {"epsilon": spent, "delta": asked.delta, "unit": asked.unit}
     return {"secure": asked.secure} | (budget if asked.epsilon else dict.fromkeys(budget))
@@ -77,10 +80,14 @@ def record_stop(job: Job, status: Status, error: str | None = None) -> None:
     folder = job.folder
     if not folder.config.exists() or folder.summary.exists():
         return
-    rounds, ledger, log = 0, Ledger(), None
+    rounds = 0
+    ledger = Ledger()
+    log = None
     with suppress(InputError):
         checkpoint = Checkpoint.load(folder.checkpoint)
-        rounds, ledger, log = checkpoint.round, checkpoint.ledger or ledger, checkpoint.log
+        rounds = checkpoint.round
+        ledger = checkpoint.ledger or ledger
+        log = checkpoint.log
     summary = blank_summary(job.experiment, status, rounds, folder) | {"error": error}
     with suppress(InputError, OSError):  # a full disk must not hide why the run stopped
         folder.write_summary(summary | disclosures(ledger.caveats, ledger.notes), log)

@@ -64,9 +64,11 @@ def deliver_late(
     queries: Queries, roster: Roster, folder: RunFolder, summary: dict[str, Any]
 ) -> None:
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
-    kept, waiting = Undelivered.load(folder.undelivered), summary["undelivered"]
+    kept = Undelivered.load(folder.undelivered)
+    waiting = summary["undelivered"]
     delivery = deliver(queries, kept.models, waiting.keys() - absent_clients(queries.context.grid))
-    reported, assessed = kept.reported | delivery.reported, kept.assessed | delivery.assessed
+    reported = kept.reported | delivery.reported
+    assessed = kept.assessed | delivery.assessed
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
     missed = {name: why for name, why in missed.items() if name not in delivery.reported}
     has_global = has_global_head(queries.context.parts, finished=True)
@@ -77,7 +79,8 @@ def deliver_late(
     changes["undelivered"] = missed
     if not has_global:
         changes |= domain_scores(roster, Evaluation(), reported, has_global)
-    outdated, now = describe_undelivered(waiting), [describe_undelivered(missed)] if missed else []
+    outdated = describe_undelivered(waiting)
+    now = [describe_undelivered(missed)] if missed else []
     for key in ("caveats", "notes"):
         changes[key] = [new for old in summary[key] for new in (now if old == outdated else [old])]
     Undelivered(kept.models, reported, assessed).save(folder.undelivered)

@@ -12,7 +12,8 @@ from fedmeadow.common.tasks.statistics.estimates import KEYS
 from fedmeadow.server.events import SCALARS, Event, Report
 from fedmeadow.server.job import Job
 
-_EXPERIMENT, _FOLDER_TAG = "fedmeadow", "fedmeadow.out"
+_EXPERIMENT = "fedmeadow"
+_FOLDER_TAG = "fedmeadow.out"
 
 
 @contextmanager
@@ -32,7 +33,9 @@ def also_to_mlflow(job: Job, report: Report) -> Iterator[Report]:
 
 class _Tracker:
     def __init__(self, job: Job, mlflow: Any, report: Report) -> None:
-        self._job, self._mlflow, self._report = job, mlflow, report
+        self._job = job
+        self._mlflow = mlflow
+        self._report = report
         self._client: Any = None
         self._run = ""
 
@@ -54,7 +57,8 @@ class _Tracker:
     def _open(self) -> None:
         """A resumed run goes on in the MLflow run that names its folder."""
         job = self._job
-        if not (address := os.environ.get("MLFLOW_TRACKING_URI")):
+        address = os.environ.get("MLFLOW_TRACKING_URI")
+        if not address:
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
             address = (job.out / "mlruns").as_uri()
         client = self._client = self._mlflow.MlflowClient(address)
@@ -62,7 +66,8 @@ class _Tracker:
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
         runs = client.search_runs([experiment]) if job.resume else []
-        if own := [run for run in runs if run.data.tags.get(_FOLDER_TAG) == str(job.out)]:
+        own = [run for run in runs if run.data.tags.get(_FOLDER_TAG) == str(job.out)]
+        if own:
             self._run = own[0].info.run_id
             client.update_run(self._run, "RUNNING")
             return

@@ -64,8 +64,12 @@ class Aggregation:
         scratch: Path | None = None,
         bound: float = 0.0,
     ) -> None:
-        self._parts, self._model, self._sub_models = parts, model, dict(sub_models or {})
-        self._number, self._population, self._ours = number, population, layout is not None
+        self._parts = parts
+        self._model = model
+        self._sub_models = dict(sub_models or {})
+        self._number = number
+        self._population = population
+        self._ours = layout is not None
         self.layout = Layout.guess(model) if layout is None else layout
         expected = self.layout.unfrozen(shared_arrays(parts, model))
         self.shapes = shapes_of(expected)
@@ -76,7 +80,8 @@ class Aggregation:
         }
         self._check = DeltaCheck(expected, self.layout, self._ours)
         self._policy = policy_of(parts)
-        self._weigher, self._bound = weigher_of(parts), bound
+        self._weigher = weigher_of(parts)
+        self._bound = bound
         self._norms: dict[str, float] = {}
         self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
         spills = self._sent or any(part.needs_cohort for part in parts)
@@ -126,13 +131,15 @@ class Aggregation:
         """In place of any `add`. Raises ValueError for a mean that honest clients cannot have."""
         delta = Delta(moved(self._model, mean.delta), self._model, self.layout)
         self._check(Contribution("", delta, 1, 1))
-        self._updates, self._secure = list(map(HiddenUpdate, clients)), (mean, summed)
+        self._updates = list(map(HiddenUpdate, clients))
+        self._secure = (mean, summed)
 
     def result(
         self, blur: Callable[[int, Arrays, int], Arrays] | None = None
     ) -> tuple[Arrays, Logs]:
         """The next global model. `blur` adds noise to the mean, before any method sees that."""
-        if refused := sorted(self._in_sums - self._summed):
+        refused = sorted(self._in_sums - self._summed)
+        if refused:
             raise RunError(f"A node's sum includes {some(refused)}, whose reply was refused.")
         self._updates.sort(key=attrgetter("name"))
         reduction = self._secure[0] if self._secure else self._reduce()
@@ -161,7 +168,8 @@ class Aggregation:
 
     def _choose_reducer(self, scratch: Path | None) -> Reducer:
         combiner = self._holder_of(Slot.COMBINE)
-        if (own := combiner.make_reducer(scratch)) is not None:
+        own = combiner.make_reducer(scratch)
+        if own is not None:
             return own
         if self._spill and any(part.needs_cohort for part in self._parts):
             return ByCohort(self._spill, self._weigher, combiner, self._view, self._sub_models)
@@ -172,7 +180,8 @@ class Aggregation:
         reduction = self._reducer.result()
         pairs = (reduction.delta, self.shapes), (reduction.statistics, self.statistics_shapes)
         for arrays, shapes in pairs:
-            if odd := sorted(shapes_of(arrays).items() ^ shapes.items()):
+            odd = sorted(shapes_of(arrays).items() ^ shapes.items())
+            if odd:
                 raise RunError(
                     f"The reducer {type(self._reducer).__name__} must return every array of a "
                     f"contribution in its shape, and no other. It fails on '{odd[0][0]}'."
@@ -181,7 +190,8 @@ class Aggregation:
 
     def _view(self, part: Part, totals: Arrays) -> Round:
         if part not in self._views:
-            own, sent = unnest(f"{part.name}/", totals), self._sent.get(part, {})
+            own = unnest(f"{part.name}/", totals)
+            sent = self._sent.get(part, {})
             fixed = self._number, self._population, self._updates
             summed = self._secure[1] if self._secure else None
             self._views[part] = Round(*fixed, own, {}, self._sub_models, self._spill, sent, summed)
@@ -189,7 +199,8 @@ class Aggregation:
 
     def _widened(self, policy: SubModelPolicy, contribution: Contribution) -> Contribution:
         """As if the client held the whole model."""
-        delta, statistics = contribution.delta, contribution.statistics
+        delta = contribution.delta
+        statistics = contribution.statistics
         sub_model = self._sub_models[contribution.client]
         expected = delta.layout.unfrozen(shared_arrays(self._parts, sub_model.shapes))
         check_arrays(delta.trained, expected)

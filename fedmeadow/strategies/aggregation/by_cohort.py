@@ -32,8 +32,11 @@ class ByCohort(Reducer):
         view: Callable[[Part, Arrays], Round],
         sub_models: Mapping[str, SubModel],
     ) -> None:
-        self._spill, self._weigher, self._combiner = spill, weigher, combiner
-        self._view, self._sub_models = view, sub_models
+        self._spill = spill
+        self._weigher = weigher
+        self._combiner = combiner
+        self._view = view
+        self._sub_models = sub_models
         self._statistics = ExactSum()
         self._counters: Arrays = {}
 
@@ -44,7 +47,8 @@ class ByCohort(Reducer):
             raise_counter(self._counters, name, delta[name])
 
     def result(self) -> Reduction:
-        spill, totals = self._spill, self._statistics.total()
+        spill = self._spill
+        totals = self._statistics.total()
         weights = np.array(self._weigher.coefficients(spill, self._view(self._weigher, totals)))
         flat = dict(self._combiner.combine(spill, weights, self._view(self._combiner, totals)))
         for name in spill.shapes:

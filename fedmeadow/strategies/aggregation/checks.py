@@ -25,8 +25,10 @@ class DeltaCheck:
     """If the clients are `ours`, their arrays have known meanings, and so a known range."""
 
     def __init__(self, expected: Arrays, layout: Layout, ours: bool) -> None:
-        self._expected, self._shapes = expected, shapes_of(expected)
-        self._layout, self._ours = layout, ours
+        self._expected = expected
+        self._shapes = shapes_of(expected)
+        self._layout = layout
+        self._ours = ours
 
     def __call__(self, contribution: Contribution) -> None:
         arrays = contribution.delta.trained

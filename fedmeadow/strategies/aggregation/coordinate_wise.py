@@ -24,12 +24,14 @@ class CoordinateWise(Reducer):
     """
 
     def __init__(self, rule: Callable[[Array], Array], scratch: Path | None = None) -> None:
-        self.rule, self._scratch = rule, scratch
+        self.rule = rule
+        self._scratch = scratch
         self._trainable: set[str] = set()
         self._spills: tuple[Spill, ...] = ()
 
     def add(self, contribution: Contribution) -> None:
-        delta, statistics = contribution.delta, contribution.statistics
+        delta = contribution.delta
+        statistics = contribution.statistics
         if not self._spills:
             self._trainable = set(delta.trainable)
             origin = {name: array for name, array in delta.origin.items() if name in delta}
@@ -51,12 +53,15 @@ class CoordinateWise(Reducer):
     def _reduce(self, spill: Spill) -> tuple[Arrays, Array]:
         """Also each client's squared distance from the result, over the trainable arrays."""
         squares = np.zeros(len(spill.clients))
-        chunk, reduced = max(_MOST_VALUES // len(spill.clients), 1), {}
+        chunk = max(_MOST_VALUES // len(spill.clients), 1)
+        reduced = {}
         for name, shape in spill.shapes.items():
             flat = np.empty(math.prod(shape))
             for at in range(0, len(flat), chunk):
                 values = np.stack(list(spill.deltas(name, at, at + chunk)))
-                if (found := np.shape(reduced_values := self.rule(values))) != values.shape[1:]:
+                reduced_values = self.rule(values)
+                found = np.shape(reduced_values)
+                if found != values.shape[1:]:
                     raise RunError(
                         f"A CoordinateWise rule must reduce axis 0 alone. It made {found} of "
                         f"{values.shape}."

@@ -14,7 +14,8 @@ def among_holders(
     """From a mean over all clients, to which non-holders added 0, to the mean over the holders."""
     if not sub_models:
         return delta
-    coverage, total = {name: np.zeros(array.shape) for name, array in delta.items()}, 0.0
+    coverage = {name: np.zeros(array.shape) for name, array in delta.items()}
+    total = 0.0
     for client in sorted(weights):
         sub_models[client].cover(coverage, weights[client])
         total += weights[client]

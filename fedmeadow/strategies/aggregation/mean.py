@@ -23,18 +23,24 @@ class Mean(Reducer):
     """
 
     def __init__(self, layout: Layout, sub_models: Mapping[str, SubModel] | None = None) -> None:
-        self._layout, self._sub_models = layout, sub_models or {}
-        self._deltas, self._statistics = ExactSum(), ExactSum()
+        self._layout = layout
+        self._sub_models = sub_models or {}
+        self._deltas = ExactSum()
+        self._statistics = ExactSum()
         self._counters: Arrays = {}
         self._weights: dict[str, float] = {}
         self._samples: dict[str, float] = {}
 
     def add(self, contribution: Contribution) -> None:
         self._statistics.add(contribution.statistics)  # first, since it may refuse them
-        delta, weight, samples = contribution.delta, contribution.weight, contribution.samples
-        self._weights[contribution.client], self._samples[contribution.client] = weight, samples
+        delta = contribution.delta
+        weight = contribution.weight
+        samples = contribution.samples
+        self._weights[contribution.client] = weight
+        self._samples[contribution.client] = samples
         for name, array in delta.trained.items():
-            if (role := self._layout[name]) is Role.COUNTER:
+            role = self._layout[name]
+            if role is Role.COUNTER:
                 raise_counter(self._counters, name, delta[name])
             else:
                 factor = weight if role is Role.TRAINABLE else samples
@@ -47,10 +53,13 @@ class Mean(Reducer):
             raise_counter(self._counters, name, delta)
 
     def result(self) -> Reduction:
-        totals, self._deltas = self._deltas.total(), ExactSum()  # which frees the words
+        # Which frees the words.
+        totals = self._deltas.total()
+        self._deltas = ExactSum()
         delta = dict(self._counters)
         for role, weights in ((Role.TRAINABLE, self._weights), (Role.STATISTIC, self._samples)):
-            whole, sums = math.fsum(weights.values()), self._layout.select(totals, role)
+            whole = math.fsum(weights.values())
+            sums = self._layout.select(totals, role)
             means = {name: np.divide(total, whole, out=total) for name, total in sums.items()}
             delta |= among_holders(means, self._sub_models, weights)
         return Reduction(delta, self._statistics.total())

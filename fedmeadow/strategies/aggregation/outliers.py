@@ -17,7 +17,8 @@ def describe_updates(
     if norms:
         clipped = sum(norm > bound for norm in norms.values())
         said |= {"median_norm": median(norms.values()), "shortened": clipped}
-    if len(spans := distances or norms) >= _FEWEST and (usual := median(spans.values())) > 0:
+    spans = distances or norms
+    if len(spans) >= _FEWEST and (usual := median(spans.values())) > 0:
         far = {name: own / usual for name, own in sorted(spans.items()) if own > FAR * usual}
         said |= {"far": far}
     return said

@@ -17,7 +17,9 @@ class Spill:
     """A `Cohort`. Its file has no name, so even a killed server leaves no update behind."""
 
     def __init__(self, origin: Arrays, layout: Layout, folder: Path | None) -> None:
-        self._origin, self._layout, self.shapes = origin, layout, shapes_of(origin)
+        self._origin = origin
+        self._layout = layout
+        self.shapes = shapes_of(origin)
         sizes = (array.nbytes for array in origin.values())
         self._offsets = dict(zip(origin, accumulate(sizes, initial=0), strict=False))
         self._starts: dict[str, int] = {}

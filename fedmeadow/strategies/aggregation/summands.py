@@ -19,11 +19,16 @@ from fedmeadow.strategies.contract.reducer import Reduction
 from fedmeadow.strategies.contract.views import Summed
 
 CENSUS = "class counts"  # a question that no method asks, and that needs no model
-ANSWER, HELD = f"{WIDE}answer/", "held"  # of a query, and the examples of each class behind it
+# Of a query, and the examples of each class behind it.
+ANSWER = f"{WIDE}answer/"
+HELD = "held"
 TRAINING_MEANS = (TRAIN_LOSS, EFFECTIVE_STEPS)
 PERSONAL_MEANS = ("personal_accuracy", "personal_validation_accuracy", "personal_accuracy_on_all")
-_DELTA, _STATISTICS, _MEAN = "delta/", "statistics/", f"{WIDE}mean/"
-_WEIGHTS, _LOSSES = f"{WIDE}weights", f"{WIDE}losses"
+_DELTA = "delta/"
+_STATISTICS = "statistics/"
+_MEAN = f"{WIDE}mean/"
+_WEIGHTS = f"{WIDE}weights"
+_LOSSES = f"{WIDE}losses"
 _LARGEST_TERM = 1e12  # an overflowed loss is left out of the mean, as in a plain round
 
 
@@ -76,7 +81,8 @@ def read_scores(total: Arrays, brief: bool) -> Arrays:
     for split, loss in zip(SPLITS, total[_LOSSES], strict=True):
         rows = _sparse(total[split])
         if brief:  # a wrong answer is put down to a neighbour, which for a finding is the true one
-            true, cells = rows[:, 0], len(total[split])
+            true = rows[:, 0]
+            cells = len(total[split])
             rows[:, 1] = np.where(rows[:, 1], np.where((true ^ 1) < cells, true ^ 1, 0), true)
         tally = [rows[:, 2].sum(), rows[rows[:, 0] == rows[:, 1], 2].sum(), loss]
         counts |= nest(f"{split}/", {CONFUSION: rows, BY_DOMAIN: np.array([tally])})

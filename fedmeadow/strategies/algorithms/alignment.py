@@ -104,7 +104,8 @@ class Alignment(Instrument):
         require_trained_backbone(self.name, experiment, "frozen filters are aligned by definition")
 
     def begin(self, model: Arrays) -> Arrays:
-        if not convolutions(build_model(spec := self.federation.spec)):
+        spec = self.federation.spec
+        if not convolutions(build_model(spec)):
             raise InputError(
                 f"'alignment' measures convolutions, and '{spec.architecture}' has none."
             )
@@ -127,8 +128,10 @@ class Alignment(Instrument):
         layers = convolutions(build_model(self.spec))
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
         count = math.ceil(self.options.examples / clients.size())
-        each, final = {"each": np.array(count)}, self._refitted(outcome.trained, clients, count)
-        rounds, layout = [], build_model(self.spec).backbone_layout
+        each = {"each": np.array(count)}
+        final = self._refitted(outcome.trained, clients, count)
+        rounds = []
+        layout = build_model(self.spec).backbone_layout
         # An extended run has the snapshots that its shorter plan took, too.
         for number in sorted({int(name.partition("/")[0]) for name in self.state}):
             earlier = self._refitted(
@@ -153,5 +156,6 @@ class Alignment(Instrument):
 
     @property
     def _rounds(self) -> list[int]:
-        count, rounds = self.options.snapshots, self.federation.experiment.rounds
+        count = self.options.snapshots
+        rounds = self.federation.experiment.rounds
         return sorted({place * rounds // count for place in range(count)})

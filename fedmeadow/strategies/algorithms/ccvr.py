@@ -43,7 +43,8 @@ def draw_gaussian(
 
 def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
     """`count` draws of each reported class, labelled by its place among those classes."""
-    generator, means = torch.Generator().manual_seed(seed), pooled.means
+    generator = torch.Generator().manual_seed(seed)
+    means = pooled.means
     draws = [
         draw_gaussian(means[label], pooled.covariance(label), count, generator).float()
         for label in pooled.present
@@ -69,7 +70,8 @@ class CCVR(HeadFromStatistics):
         return self.options.covariance
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
-        options, present = self.options, pooled.present
+        options = self.options
+        present = pooled.present
         settings = Train(
             epochs=options.epochs,
             batch_size=options.batch_size,

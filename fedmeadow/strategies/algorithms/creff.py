@@ -32,7 +32,8 @@ from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
 from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
-_BATCHES, _BATCH_SIZE = 10, 32
+_BATCHES = 10
+_BATCH_SIZE = 32
 
 
 def head_gradient(head: dict[str, Tensor], features: Tensor, label: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +96,8 @@ class CReFF(Part):
         return proceed()
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
-        features, options = self._match(round_.totals), self.options
+        features = self._match(round_.totals)
+        options = self.options
         classes, count, width = features.shape
         seed = derive_seed(self.seed, round_.number)
         with seeded(seed):
@@ -144,7 +146,8 @@ class CReFF(Part):
         real = [torch.tensor(totals[name], dtype=torch.float32) for name in ("weight", "bias")]
         features = torch.tensor(self.state["features"], requires_grad=True)
         for _ in range(self.options.matching_steps):
-            loss, by_class = 0 * features.sum(), features.unbind()
+            loss = 0 * features.sum()
+            by_class = features.unbind()
             for label in np.flatnonzero(totals["held"]).tolist():
                 ours = head_gradient(head, by_class[label], label)
                 for mine, theirs in zip(ours, real, strict=True):
@@ -156,11 +159,13 @@ class CReFF(Part):
 def _draw_features(local: Local, label: int) -> Tensor:
     """The features of ten random batches of one class, under the model as it was received."""
     generator = torch.Generator().manual_seed(derive_seed(local.plan.seed, "creff", label))
-    rows, model = (local.examples.labels == label).nonzero().flatten(), local.model
+    rows = (local.examples.labels == label).nonzero().flatten()
+    model = local.model
     draws = (torch.randperm(len(rows), generator=generator)[:_BATCH_SIZE] for _ in range(_BATCHES))
     picks = rows[torch.cat(list(draws)).to(rows.device)]
     if local.plan.augment:
-        kind, policy = model.inputs, local.plan.augmentation
+        kind = model.inputs
+        policy = local.plan.augmentation
         choices = kind.draw_augmentation(policy, len(picks), generator).to(rows.device)
         return model.extract(kind.augment(policy, take(local.examples.inputs, picks), choices))
     distinct, repeats = picks.unique(return_inverse=True)

@@ -39,7 +39,8 @@ from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
 _JUDGES = 16  # about this many clients compute CKA
-_CKA_IMAGES, _FEWEST_IMAGES = 64, 8
+_CKA_IMAGES = 64
+_FEWEST_IMAGES = 8
 _HEAD = "head"
 
 
@@ -156,7 +157,8 @@ class Diagnostics(Instrument, SumsByClass):
 
     def _cka(self, model: Arrays, clients: Clients) -> dict[str, float]:
         """The server has no inputs, so clients run each other's models: sites only if asked."""
-        count, wanted = len(unnest("peer/", self.state)), self.options.cka
+        count = len(unnest("peer/", self.state))
+        wanted = self.options.cka
         if count < 2 or wanted == "off" or (wanted == "auto" and self.federation.real):
             return {}
         given = nest("model/", unnest("model/", self.state))
@@ -166,7 +168,8 @@ class Diagnostics(Instrument, SumsByClass):
         return {name: float(s / n) for name, s, n in zip(layers, *totals, strict=True) if n}
 
     def _judge(self, local: Local) -> Arrays:
-        layers, (count, chance) = layers_of(local.model), local.received["request"]
+        layers = layers_of(local.model)
+        (count, chance) = local.received["request"]
         sums = np.zeros((2, len(layers)))
         if len(local.examples) >= _FEWEST_IMAGES and derive_rng(local.plan.seed).random() < chance:
             images, _ = some_examples(local, _CKA_IMAGES)
@@ -184,7 +187,8 @@ class Diagnostics(Instrument, SumsByClass):
     def _heads(self, outcome: Outcome, clients: Clients) -> list[dict[str, Any]]:
         if not has_global_head(self.companions, finished=False):
             return []
-        census, pooled = clients.census(), clients.class_counts()
+        census = clients.census()
+        pooled = clients.class_counts()
         heads = [("global, trained", outcome.trained, pooled)]
         if outcome.released is not outcome.trained:
             heads.append(("global, finished", outcome.released, pooled))

@@ -24,7 +24,8 @@ class Ditto(Part):
     options: Options
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        own, plan = deepcopy(local.model), plain_plan(local, self.options.epochs)
+        own = deepcopy(local.model)
+        plan = plain_plan(local, self.options.epochs)
         anchors = snapshot(own)
         trained = proceed()
         if local.private:

@@ -21,7 +21,9 @@ class FedAdam(Part):
     options: Options
 
     def step(self, delta: Arrays) -> Arrays:
-        state, beta1, beta2 = self.state, self.options.beta1, self.options.beta2
+        state = self.state
+        beta1 = self.options.beta1
+        beta2 = self.options.beta2
         step = {}
         for name, d in delta.items():
             m = state[f"m/{name}"] = beta1 * state.get(f"m/{name}", 0) + (1 - beta1) * d

@@ -43,7 +43,8 @@ class FedDF(Distiller):
 
     def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
         def loss(outputs: Outputs, targets: Targets) -> Tensor:
-            weight, temperature = self.options.weight, self.options.temperature
+            weight = self.options.weight
+            temperature = self.options.temperature
             return weight * soft_divergence(targets[_EVERYONE], outputs.logits, temperature)
 
         return Term(loss)

@@ -102,12 +102,14 @@ class FedETF(Part):
 
     def personalise(self, local: Local, release: Release) -> None:
         """One more round, then the frame and the projection in turns, on plain cross-entropy."""
-        model, plan = local.model.adopt(release.trained), local.plan
+        model = local.model.adopt(release.trained)
+        plan = local.plan
         self.train(local, lambda: train(model, local.examples, plan))
         head = model.head
         assert isinstance(head, FrameHead)
         head.frame.requires_grad_()
-        alone, features = Classifier.on_features(head), head_inputs(local)
+        alone = Classifier.on_features(head)
+        features = head_inputs(local)
         for cycle in range(self.options.cycles):
             for group, lr in (([head.frame], 0.1), (list(head.inner.parameters()), 0.05)):
                 settings = plan.settings.changed(epochs=3, optimiser="sgd", lr=lr, precision="fp32")

@@ -27,7 +27,9 @@ from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
-_TERMS, _REACH = 14, 2.0  # this many Taylor terms are exact in fp32 up to this norm
+# This many Taylor terms are exact in fp32 up to this norm.
+_TERMS = 14
+_REACH = 2.0
 _MOST_STRIDES = 50
 
 
@@ -79,14 +81,19 @@ class FedFD(Distiller):
         return outputs.features
 
     def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
-        options, family = self.options, student.spec.architecture
+        options = self.options
+        family = student.spec.architecture
         # The policy knows, not the clients: FedRolex's model may be wider than any that is trained.
-        variants = policy.variants if (policy := policy_of(self.companions)) else [student.spec]
+        policy = policy_of(self.companions)
+        variants = policy.variants if policy else [student.spec]
         kin = (spec for spec in variants if spec.architecture == family)
         is_widest = student.spec.width == max(spec.width for spec in kin)
-        owner, learnt, columns = family if is_widest else student.spec.label, {}, {}
+        owner = family if is_widest else student.spec.label
+        learnt = {}
+        columns = {}
         for group, sub_model in groups.items():
-            size, key = len(sub_model.features), f"projection/{owner}/{group}"
+            size = len(sub_model.features)
+            key = f"projection/{owner}/{group}"
             same = sub_model.spec.architecture == family  # then the channels match to begin with
             if same and not is_widest and sub_model.features[0]:
                 continue  # a rolling window has no fixed place among a narrow student's channels

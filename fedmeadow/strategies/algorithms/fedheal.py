@@ -30,7 +30,8 @@ class FedHEAL(Part):
         for name in cohort.names:
             masked = (delta * kept for _, delta, kept in self._masks(cohort, name, round_))
             distances += [math.sqrt(dot(delta, delta)) for delta in masked]
-        keys, beta = [f"weight/{update.name}" for update in round_.updates], self.options.momentum
+        keys = [f"weight/{update.name}" for update in round_.updates]
+        beta = self.options.momentum
         start = (1 / round_.population, 0.0)
         position, velocity = np.array([self.state.get(key, start) for key in keys]).T
         velocity = (1 - beta) * velocity + beta * shares_of(distances)
@@ -43,7 +44,8 @@ class FedHEAL(Part):
             total = mass = np.zeros(1)
             masks = self._masks(cohort, name, round_)
             for (client, delta, kept), weight in zip(masks, coefficients, strict=True):
-                total, mass = total + weight * delta * kept, mass + weight * kept
+                total = total + weight * delta * kept
+                mass = mass + weight * kept
                 counter = np.min_scalar_type(round_.number)  # this state is as large as the model
                 falls = self.state.get(f"falls/{client}/{name}", 0)
                 self.state[f"falls/{client}/{name}"] = np.add(falls, (delta <= 0).astype(counter))
@@ -57,7 +59,8 @@ class FedHEAL(Part):
     ) -> Iterator[tuple[str, Array, Array]]:
         for update, delta in zip(round_.updates, cohort.deltas(name), strict=True):
             kept = np.ones(len(delta), dtype=bool)
-            if rounds := int(self.state.get(f"rounds/{update.name}", 0)):
+            rounds = int(self.state.get(f"rounds/{update.name}", 0))
+            if rounds:
                 falls = self.state[f"falls/{update.name}/{name}"].astype(np.int64)
                 kept = np.where(delta <= 0, falls, rounds - falls) / rounds > self.options.threshold
             yield update.name, delta, kept

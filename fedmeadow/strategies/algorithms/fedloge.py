@@ -130,7 +130,8 @@ class FedLoGe(Part):
         return {name: frame[:, sub_model.features] for name, frame in payload.items()}
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        model, plan = local.model, local.plan
+        model = local.model
+        plan = local.plan
         plan.groups = [trainable(model)]
         if self.options.sse_c:
             frame = torch.tensor(local.received[FRAME], device=local.examples.device)
@@ -141,7 +142,8 @@ class FedLoGe(Part):
                 plan.terms.append(Term(global_head_loss))
         if not self.options.local_heads:
             return proceed()
-        plan.groups.append(list((own := private_head(local)).parameters()))
+        own = private_head(local)
+        plan.groups.append(list(own.parameters()))
         plan.terms.append(Term(private_head_loss))
         trained = proceed()
         local.private.update(to_arrays(own.state_dict()))
@@ -154,13 +156,15 @@ class FedLoGe(Part):
         if not self.options.ga_fr:
             return model
         realigned = with_head(model, realign_global(unnest(HEAD, model), self.options.scale))
-        if not (held := clients.class_counts() > 0).all():
+        held = clients.class_counts() > 0
+        if not held.all():
             # Realignment would blow an untrained row up to full length.
             realigned[OFFSET] = np.where(held, 0, -np.inf).astype(np.float32)
         return realigned
 
     def personalise(self, local: Local, release: Release) -> None:
-        shared, own = unnest(HEAD, release.trained), local.private
+        shared = unnest(HEAD, release.trained)
+        own = local.private
         if own and self.options.la_fr:
             head = realign_local(shared, own, self.options.la_fr_form)
             local.model.adopt(with_head(release.trained, head))

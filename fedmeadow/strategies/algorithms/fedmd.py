@@ -82,5 +82,6 @@ class FedMD(LocalOnly, SubModelPolicy):
         return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 
     def _sample(self, number: int) -> Array:
-        experiment, images = self.federation.experiment, self._proxy.inputs
+        experiment = self.federation.experiment
+        images = self._proxy.inputs
         return sample_proxy(images, experiment.distill.samples, experiment.seed, number)

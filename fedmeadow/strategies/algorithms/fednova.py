@@ -25,7 +25,8 @@ class FedNova(Part):
 
     def correct(self, delta: Arrays, round_: Round) -> Arrays:
         """From the mean weighted by p / a to (sum of p a) * (sum of p delta / a)."""
-        if summed := round_.summed:
+        summed = round_.summed
+        if summed:
             scale = summed.metrics[EFFECTIVE_STEPS] * summed.weight / summed.samples
         else:
             total = sum(update.samples for update in round_.updates)

@@ -69,7 +69,8 @@ class FedPW(Part):
         update.number(self.options.loss_key)
 
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
-        clients, losses = [update.name for update in round_.updates], self._losses(round_)
+        clients = [update.name for update in round_.updates]
+        losses = self._losses(round_)
         if len(clients) == 1:
             return np.ones(1)
         products, level = consensus(cohort, len(clients), self.options.consensus == "cosine")
@@ -86,8 +87,10 @@ class FedPW(Part):
         return weights
 
     def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
-        options, updates = self.options, round_.updates
-        losses, rates = self._losses(round_), np.zeros(len(updates))
+        options = self.options
+        updates = round_.updates
+        losses = self._losses(round_)
+        rates = np.zeros(len(updates))
         if len(updates) > 1:
             if options.rates == "smoothed":
                 losses = np.array([self.state[f"loss/clients/{u.name}"][0] for u in updates])

@@ -63,7 +63,8 @@ class HeteroFL(SubModelPolicy):
 
     @cached_property
     def variants(self) -> list[ModelSpec]:
-        model, federation = self.federation.experiment.model, self.federation
+        model = self.federation.experiment.model
+        federation = self.federation
         return [
             federation.spec.variant(family, width)
             for family in dict.fromkeys(model.names)
@@ -72,11 +73,13 @@ class HeteroFL(SubModelPolicy):
         ]
 
     def advise(self, model: Arrays) -> list[str]:
-        advice, limits = [], self.federation.limits
+        advice = []
+        limits = self.federation.limits
         for spec in self.variants:
             if spec == self._whole(spec) and spec.width < 1:
                 advice.append(f"the widest {spec.architecture} is of width {spec.width:g}, not 1.")
-            if (able := sum(limit >= spec.width for limit in limits.values())) < len(limits):
+            able = sum(limit >= spec.width for limit in limits.values())
+            if able < len(limits):
                 advice.append(
                     f"{able} of {len(limits)} clients will run {spec.title}. Its statistics and "
                     "scores cover only those."
@@ -86,7 +89,8 @@ class HeteroFL(SubModelPolicy):
     def begin(self, model: Arrays) -> Arrays:
         families: Arrays = {}
         for spec in dict.fromkeys(map(self._whole, self.variants)):
-            full, prefix = spec.variant(width=1.0), self._prefix(spec)
+            full = spec.variant(width=1.0)
+            prefix = self._prefix(spec)
             arrays = build_model(full, self.seed).arrays() if prefix else model
             families |= nest(prefix, SubModel(spec, window(full, spec, 0)).cut(arrays))
         return families

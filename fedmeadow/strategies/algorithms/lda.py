@@ -54,7 +54,8 @@ class LDA(HeadFromStatistics):
         return without((HEAD, POWER, OFFSET), model) | nest(HEAD, head)
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
-        covariance, means = pooled.within_class_covariance(), pooled.means
+        covariance = pooled.within_class_covariance()
+        means = pooled.means
         variance = float(covariance.diagonal().mean())
         # With no spread inside the classes, this is the nearest mean.
         covariance.diagonal().add_(self.options.shrinkage * variance if variance > 1e-9 else 1.0)

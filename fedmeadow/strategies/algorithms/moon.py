@@ -19,7 +19,8 @@ from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
 
-_NEAR, _FAR = "received/", "previous/"
+_NEAR = "received/"
+_FAR = "previous/"
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,15 @@ class Contrast:
 
     def __call__(self, _parameters: Tensors, batch: Batch, tensors: Tensors) -> Tensor:
         def similarity(prefix: str) -> Tensor:
-            weights, inputs = unnest(prefix, tensors), self.architecture.pixels(batch.inputs)
+            weights = unnest(prefix, tensors)
+            inputs = self.architecture.pixels(batch.inputs)
             backbone = self.architecture.backbone
             with torch.no_grad():
                 other = functional_call(backbone, weights, inputs, tie_weights=False)
             return F.cosine_similarity(batch.features.float(), other.float())
 
-        near, far = similarity(_NEAR), similarity(_FAR)
+        near = similarity(_NEAR)
+        far = similarity(_FAR)
         return self.options.mu * F.softplus((far - near) / self.options.temperature).mean()
 
 

@@ -34,7 +34,8 @@ class QFedAvg(WeighsByLoss):
         update.number(LR, least=1e-100)
 
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
-        q, losses = self.options.q, self.losses(round_) + 1e-10
+        q = self.options.q
+        losses = self.losses(round_) + 1e-10
         lr = np.array([update.metrics[LR] for update in round_.updates])
         squares = np.sum(
             [[dot(d, d) for d in cohort.deltas(name)] for name in cohort.names], axis=0

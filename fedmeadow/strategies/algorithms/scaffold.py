@@ -51,7 +51,8 @@ class Scaffold(Part):
         return sub_model.fill(zeros, sent)
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        c, own = local.received, local.private
+        c = local.received
+        own = local.private
         start = snapshot(local.model)
         drift = {name: c[name] - own.get(name, 0) for name in c if name in start}
         correction = GradientTerm(_constant, to_tensors(drift, local.examples.device))
@@ -65,7 +66,8 @@ class Scaffold(Part):
             if name in correction.reached:  # a head that is private or idle must not show here
                 moved = (start[name] - weight).cpu().numpy()
                 change += moved / distance - c.get(name, 0)
-            local.sent[name], own[name] = change, own.get(name, 0) + change
+            local.sent[name] = change
+            own[name] = own.get(name, 0) + change
         return trained
 
     def weight(self, update: Update) -> float:
@@ -81,7 +83,8 @@ class Scaffold(Part):
 
     def _holders(self, round_: Round) -> Arrays:
         """c is the mean over all the clients that train a coordinate."""
-        if not (policy := policy_of(self.companions)):
+        policy = policy_of(self.companions)
+        if not policy:
             return dict.fromkeys(round_.totals, np.array(round_.population))
         holders = {name: np.zeros(total.shape) for name, total in round_.totals.items()}
         for spec, count in Counter(self.federation.assigned.values()).items():

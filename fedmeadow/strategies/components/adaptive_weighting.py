@@ -13,7 +13,9 @@ def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, fl
     The products are the row sums of the Gram matrix, found in time linear in the cohort. With
     `unit`, every update is first scaled to their mean length, so that a long one has no more say.
     """
-    products, level, scales = np.zeros(count), 0.0, np.ones(count)
+    products = np.zeros(count)
+    level = 0.0
+    scales = np.ones(count)
 
     def squares(name: str) -> list[float]:
         return [dot(delta, delta) for delta in cohort.deltas(name)]
@@ -44,9 +46,11 @@ def advance(
     state: Arrays, track: str, clients: list[str], shares: Array, level: float, beta: float
 ) -> Array:
     """One round of a track, with momentum that fades as `level` falls. Absent clients wait."""
-    count, keys = len(clients), [f"{track}/clients/{name}" for name in clients]
+    count = len(clients)
+    keys = [f"{track}/clients/{name}" for name in clients]
     if f"{track}/scalars" not in state:
-        mass, first_level = beta, level
+        mass = beta
+        first_level = level
         position = velocity = count * shares
     else:
         mass, first_level = state[f"{track}/scalars"]

@@ -143,14 +143,18 @@ class _Session:
     """One round's distillation. One teacher is in memory at a time."""
 
     def __init__(self, distillers: list[Distiller], model: Arrays, round_: Round) -> None:
-        self._distillers, self._model, self._round = distillers, model, round_
-        self._lead, federation = distillers[0], distillers[0].federation
+        self._distillers = distillers
+        self._model = model
+        self._round = round_
+        self._lead = distillers[0]
+        federation = distillers[0].federation
         self._settings: Distill = federation.experiment.distill
         self._device = pick_device("cpu" if federation.experiment.train.device == "cpu" else "auto")
         whole = SubModel.whole(federation.spec, model)
         self._sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
         self._widest = [whole]
-        if policy := policy_of(self._lead.companions):
+        policy = policy_of(self._lead.companions)
+        if policy:
             # A family with no reply sits out: its head would fall behind its features.
             replied = {sub_model.spec.architecture for sub_model in self._sub_models.values()}
             widest = {spec.architecture: spec for spec in reversed(policy.variants)}
@@ -171,7 +175,8 @@ class _Session:
             groups.append({"params": list(term.learnt.values()), "lr": rate})
         weights = [weight for group in groups for weight in group["params"]]
         kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
-        optimiser, losses = kind(groups, lr=lr), []
+        optimiser = kind(groups, lr=lr)
+        losses = []
         # Without normalisation, a step that is too long makes the next gradient longer still.
         clip = 0 if all(map(is_normalised, models)) else self._settings.clip
         with ExitStack() as modes:
@@ -224,7 +229,8 @@ class _Session:
         return distilled
 
     def _steps(self, student: Classifier) -> Iterator[tuple[Tensor, list[Targets]]]:
-        settings, seed = self._settings, self._lead.federation.experiment.seed
+        settings = self._settings
+        seed = self._lead.federation.experiment.seed
         if settings.proxy == GENERATOR:
             yield from self._generated_steps(student, derive_seed(seed, self._round.number))
             return

@@ -12,7 +12,8 @@ from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.spec import ModelSpec
 
 STUDENT_STEPS = 5  # on each generated batch
-_NOISE, _LR = 100, 0.01
+_NOISE = 100
+_LR = 0.01
 
 Predictor = Callable[[Tensor], Tensor]
 
@@ -20,7 +21,8 @@ Predictor = Callable[[Tensor], Tensor]
 class _Network(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        size, self.side = spec.image_size, max(spec.image_size // 4, 1)
+        size = spec.image_size
+        self.side = max(spec.image_size // 4, 1)
         self.from_noise = nn.Linear(_NOISE, 64 * self.side**2)
         self.from_label = nn.Linear(len(spec.classes), 64 * self.side**2)
         layers: list[nn.Module] = [nn.BatchNorm2d(128, track_running_stats=False)]
@@ -65,7 +67,8 @@ class ProxyGenerator:
         if state:
             self._network.load_state_dict(to_tensors(state))
         self._counts = torch.tensor(counts, dtype=torch.float32).clamp(min=0) + 1e-9
-        self._draws, self._device = torch.Generator().manual_seed(seed), device
+        self._draws = torch.Generator().manual_seed(seed)
+        self._device = device
         self._optimiser = torch.optim.Adam(self._network.parameters(), _LR)
 
     def advance(self, student: Predictor, teachers: Iterable[Predictor], count: int) -> Tensor:
@@ -73,7 +76,8 @@ class ProxyGenerator:
         pooled = self._counts.sum(0)
         drawn = torch.multinomial(pooled, count, replacement=True, generator=self._draws)
         noise = torch.randn(count, _NOISE, generator=self._draws).to(self._device)
-        labels, shares = drawn.to(self._device), (self._counts / pooled)[:, drawn].to(self._device)
+        labels = drawn.to(self._device)
+        shares = (self._counts / pooled)[:, drawn].to(self._device)
 
         images = self._network(noise, labels)
         # The gradient is gathered at the images and the student's logits, a teacher at a time.

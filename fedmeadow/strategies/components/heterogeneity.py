@@ -24,13 +24,16 @@ def label_distance(counts: Array) -> float:
 def describe_labels(census: Mapping[str, Array]) -> dict[str, Any]:
     """Small clients differ by chance alone, so the skew is what a random deal would not give."""
     counts = np.stack([census[name] for name in sorted(census)]).astype(np.int64)
-    sizes, pooled = counts.sum(1), counts.sum(0)
+    sizes = counts.sum(1)
+    pooled = counts.sum(0)
     owners, labels = (np.repeat(np.arange(len(totals)), totals) for totals in (sizes, pooled))
-    rng, by_chance = derive_rng(0, "redeal"), []
+    rng = derive_rng(0, "redeal")
+    by_chance = []
     for _ in range(_REDEALS):
         cells = np.bincount(owners * len(pooled) + rng.permutation(labels), minlength=counts.size)
         by_chance.append(label_distance(cells.reshape(counts.shape)))
-    distance, chance = label_distance(counts), float(np.mean(by_chance))
+    distance = label_distance(counts)
+    chance = float(np.mean(by_chance))
     return {
         "label_distance": distance,
         "label_skew": max(distance - chance, 0.0) / max(1 - chance, _LEAST_ROOM),
@@ -51,9 +54,12 @@ def domain_shift(totals: Arrays) -> float:
 
     This is omega squared of a nested analysis of variance. Label skew alone leaves it at 0.
     """
-    (classes, by_class), (cells, by_cell) = cell_sums(totals)["cells"], totals["cells"]
-    between, within = by_cell - by_class, totals["squares"].sum() - by_cell
-    if (freedom := totals["counts"].sum() - cells) < 1 or between + within <= 1e-9:
+    (classes, by_class) = cell_sums(totals)["cells"]
+    (cells, by_cell) = totals["cells"]
+    between = by_cell - by_class
+    within = totals["squares"].sum() - by_cell
+    freedom = totals["counts"].sum() - cells
+    if freedom < 1 or between + within <= 1e-9:
         return 0.0
     noise = within / freedom
     return float(max(between - (cells - classes) * noise, 0) / (between + within + noise))
@@ -65,7 +71,8 @@ def gradient_diversity(tensors: Iterable[Iterable[Array]]) -> float | None:
     for updates in tensors:
         total = np.zeros(1)
         for update in updates:
-            apart, total = apart + dot(update, update), total + update
+            apart = apart + dot(update, update)
+            total = total + update
         together += dot(total, total)
     return apart / together if together else None
 

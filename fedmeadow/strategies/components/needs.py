@@ -5,7 +5,8 @@ from fedmeadow.common.errors import InputError
 
 
 def require_sgd(method: str, experiment: Experiment, reason: str) -> None:
-    if (optimiser := experiment.train.optimiser) != "sgd":
+    optimiser = experiment.train.optimiser
+    if optimiser != "sgd":
         raise InputError(
             f"'{method}' cannot be used with train.optimiser = \"{optimiser}\": {reason}, which "
             "holds only for SGD."

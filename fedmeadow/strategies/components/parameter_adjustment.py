@@ -33,7 +33,8 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
         sums = np.zeros((5, len(delta))) if sums is None else sums
         combined, directions, squares, kept, scratch = sums
         np.copyto(kept, delta)
-        if count := _share(rate, len(delta)):
+        count = _share(rate, len(delta))
+        if count:
             dropped = smallest(np.abs(delta, out=scratch), count)
             dropped_means.append(float(np.multiply(scratch, dropped, out=scratch).sum()) / count)
             kept *= ~dropped
@@ -51,7 +52,8 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
     agreement = directions[held] ** 2 / squares[held]
     agreed = held[smallest(-agreement, min(_share(mean_rate, len(combined)), len(held)))]
     if dropped_means and len(agreed):
-        lost, typical = np.mean(dropped_means), np.abs(combined[agreed]).mean()
+        lost = np.mean(dropped_means)
+        typical = np.abs(combined[agreed]).mean()
         if lost < typical:
             combined[agreed] *= 1 + lost / typical
     return np.array(combined)  # a copy, so that the other rows are freed

@@ -21,7 +21,8 @@ _MOST_PLACES = LARGEST_IMAGE_SIZE**2
 @torch.no_grad()
 def norm_sums(local: Local) -> Arrays:
     """For each BatchNorm's input: the count, the sum and the sum of squares, by channel."""
-    model, examples = local.model, local.examples
+    model = local.model
+    examples = local.examples
     norms = batch_norms(model)
     wide = torch.float32 if examples.device.type == "mps" else torch.float64
     sums = {

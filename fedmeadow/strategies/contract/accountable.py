@@ -34,7 +34,9 @@ _UNCOUNTED = {
 
 
 def check_private_experiment(experiment: Experiment) -> None:
-    privacy, model, asked = experiment.privacy, experiment.model, experiment.evaluate
+    privacy = experiment.privacy
+    model = experiment.model
+    asked = experiment.evaluate
     if not privacy.epsilon:
         return
     methods = {name: experiment.options.get(name, {}) for name in experiment.method.split("+")}

@@ -28,7 +28,8 @@ def check_claims(part: Part) -> None:
 
 
 def _missing(part: Part, hook: str) -> list[str]:
-    (needed, needs_cohort), missing = _NEEDS[hook], []
+    (needed, needs_cohort) = _NEEDS[hook]
+    missing = []
     excused = hook in _IN_PLACE_OF_SLOT and overrides(part, _IN_PLACE_OF_SLOT[hook])
     if not (excused or _may_claim(part, hook, "slots", set(needed).issubset)):
         missing.append(f"add {' and '.join(f'Slot.{slot.name}' for slot in needed)} to `slots`")

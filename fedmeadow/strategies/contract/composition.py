@@ -30,7 +30,8 @@ def check_composition(parts: Sequence[Part]) -> None:
     for first, second in combinations(parts, 2):
         if first.name == second.name:
             raise InputError(f"The method '{first.name}' is named twice.")
-        if reason := conflict(first, second):
+        reason = conflict(first, second)
+        if reason:
             raise InputError(
                 f"'{first.name}' and '{second.name}' cannot be combined: {reason}. Choose one."
             )

@@ -69,13 +69,15 @@ class FederationInfo:
         """It names the positive class, and has no threshold yet."""
         if self.spec.multi_label:
             return Decision(multi_label=True)
-        named, trained_on = self.experiment.evaluate.positive, self.class_counts("train")
+        named = self.experiment.evaluate.positive
+        trained_on = self.class_counts("train")
         return Decision(positive=positive_class(self.spec.classes, named, trained_on.tolist()))
 
     @cached_property
     def assigned(self) -> dict[str, ModelSpec]:
         """The model that each client trains: architectures in turn, and in each, widths in turn."""
-        names, widths = self.experiment.model.names, self.experiment.model.widths
+        names = self.experiment.model.names
+        widths = self.experiment.model.widths
         if len(self.limits) < len(names):
             raise InputError(
                 f"model.name lists {len(names)} architectures for {len(self.limits)} clients."
@@ -84,7 +86,8 @@ class FederationInfo:
         for place, (client, limit) in enumerate(sorted(self.limits.items())):
             turn, family = divmod(place, len(names))
             largest = min(widths[turn % len(widths)], limit)
-            if not (allowed := [width for width in widths if width <= largest]):
+            allowed = [width for width in widths if width <= largest]
+            if not allowed:
                 raise InputError(
                     f"{client} runs no model wider than {limit:g}. Add such a width to "
                     "model.widths."
@@ -133,7 +136,8 @@ class FederationInfo:
         return spec.width <= self.limits[client]
 
     def require_whole_models(self) -> None:
-        if limited := sorted(client for client, limit in self.limits.items() if limit < 1):
+        limited = sorted(client for client, limit in self.limits.items() if limit < 1)
+        if limited:
             raise InputError(
                 f"The whole model is too wide for {some(limited)}. Add 'heterofl' or 'fedrolex' "
                 "to the method, and a narrower width to model.widths."

@@ -26,7 +26,8 @@ def needs_single_updates(part: Part) -> str | None:
 
 def check_secrecy(parts: Sequence[Part], experiment: Experiment) -> None:
     for part in parts if experiment.privacy.secure else ():
-        if reason := needs_single_updates(part):
+        reason = needs_single_updates(part)
+        if reason:
             raise InputError(
                 f"'{part.name}' cannot be used with privacy.secure: {reason}, and the server gets "
                 "only sums."

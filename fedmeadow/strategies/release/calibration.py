@@ -29,14 +29,16 @@ class Calibrator:
 
     def calibrated(self) -> tuple[Arrays, float]:
         """The model, and its temperature. That joins the head, and the prior the offset."""
-        model, names = self.panel.model, self.panel.federation.spec.classes
+        model = self.panel.model
+        names = self.panel.federation.spec.classes
         offset = model.get(OFFSET, np.zeros(len(names), np.float32))
 
         def fit(panel: Panel) -> Calibration:
             counts = panel.counts(VALIDATION) * np.isfinite(offset)
             if np.count_nonzero(counts) < 2:
                 raise ArithmeticError("the validation examples are of fewer than two classes")
-            if unseen := [names[c] for c in np.flatnonzero(np.isfinite(offset) & (counts == 0))]:
+            unseen = [names[c] for c in np.flatnonzero(np.isfinite(offset) & (counts == 0))]
+            if unseen:
                 self.caveat(
                     f"No validation example is of {some(unseen)}, so the calibrated model gives "
                     "that a probability near 0."
@@ -52,7 +54,8 @@ class Calibrator:
         return model | {k: a.astype(np.float32) for k, a in changed.items()}, 1 / fitted.scale
 
     def decision(self, sensitivity: float) -> Decision:
-        spec, positive = self.panel.federation.spec, self.panel.decision.positive
+        spec = self.panel.federation.spec
+        positive = self.panel.decision.positive
         labels = range(len(spec.classes)) if positive is None else [positive]
 
         def fit(panel: Panel) -> list[float]:

@@ -70,15 +70,19 @@ def deliver(
     queries: Queries, models: Sequence[ReleasedModel], only: Container[str] | None = None
 ) -> Delivery:
     """Each client makes its personal model, and says how that and the global one serve it."""
-    parts, federation = queries.context.parts, queries.context.federation
+    parts = queries.context.parts
+    federation = queries.context.federation
     reported: dict[str, dict[str, float]] = {}
-    assessed, everyone = {}, Attendance()
+    assessed = {}
+    everyone = Attendance()
 
     def use(client: str, content: RecordDict) -> None:
-        check_scores((reply := decode_release_reply(content)).metrics)
+        reply = decode_release_reply(content)
+        check_scores(reply.metrics)
         if federation and not federation.hidden:
             known = federation.counts.get(client)
-            classes, decision = federation.spec.classes, models[0].decision
+            classes = federation.spec.classes
+            decision = models[0].decision
             announced = dict(known) if known else None
             assessed[client] = read_site_scores(reply.scores, classes, decision, announced)
         reported[client] = reply.metrics
@@ -120,7 +124,8 @@ def _release_securely(
     queries: Queries, federation: FederationInfo, request: ReleaseRequest, decision: Decision
 ) -> tuple[Attendance, dict[str, float], dict[str, Any]]:
     """Also the personal models' mean scores, and their answers counted together."""
-    shapes, task = summands.release_shapes(len(federation.spec.cells)), "the release"
+    shapes = summands.release_shapes(len(federation.spec.cells))
+    task = "the release"
     total, attendance = queries.ask_securely(task, request, shapes)
     try:
         reply = summands.read_release(total)
@@ -136,7 +141,8 @@ def _start(federation: FederationInfo | None, variant: ModelSpec | None) -> Arra
     """What a client trains alone from. Pre-trained weights fit only a whole model."""
     if not (federation and federation.experiment.evaluate.alone):
         return {}
-    experiment, spec = federation.experiment, variant or federation.spec
+    experiment = federation.experiment
+    spec = variant or federation.spec
     if spec.width < 1:
         return build_model(spec, experiment.seed).arrays()
     return initial_model(experiment, spec)

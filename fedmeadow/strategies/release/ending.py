@@ -69,12 +69,14 @@ def end_run(
     Without `release`, only the first variant is finished, and the clients get nothing. With
     `assess`, that variant also gets the scores that take more than a confusion matrix.
     """
-    context, federation = engine.context, engine.context.federation
+    context = engine.context
+    federation = engine.context.federation
     if isinstance(context.grid, NamedGrid):
         context.grid.await_absent()  # the finishes and the final scores are worth a second wait
     state.lend_to(context.parts)
     finisher = _Finisher(engine, state)
-    queries, (main, *others) = finisher.queries, context.variants
+    queries = finisher.queries
+    (main, *others) = context.variants
     for caveat in uncounted(federation) if federation else ():
         engine.caveat(caveat)
 
@@ -90,7 +92,8 @@ def end_run(
         models[0], assessments, lost = finisher.assess(models[0], missing)
         missing |= lost
     stages = models[0].stages.items()
-    if gone := some(k for k, one in stages if one.summed and not one.without(missing).summed):
+    gone = some(k for k, one in stages if one.summed and not one.without(missing).summed)
+    if gone:
         engine.note(f"These stages were scored on other clients, and are not shown: {gone}.")
     models = [replace(one, stages=_without(one.stages, missing)) for one in models]
 
@@ -121,7 +124,9 @@ def _without(named: dict[str, Evaluation], clients: dict[str, str]) -> dict[str,
 
 class _Finisher:
     def __init__(self, engine: Engine, state: ServerState) -> None:
-        self._engine, self._state, self._context = engine, state, engine.context
+        self._engine = engine
+        self._state = state
+        self._context = engine.context
         self.queries = engine.queries(state)
         self._scorable = has_global_head(engine.context.parts, finished=False)
 
@@ -145,13 +150,15 @@ class _Finisher:
         balancers = [part for part in self._context.parts if part.balances]
         for part, finished in self._finishes(trained, variant):
             if finished is not model:
-                model, latest = finished, self._evaluate(finished, variant)
+                model = finished
+                latest = self._evaluate(finished, variant)
             elif part.fits_head and part in balancers:
                 balancers.remove(part)  # the head is as it was
             stages[part.name] = latest
             if on_stage:
                 on_stage(part.name, latest)
-        if (federation := self._context.federation) is None:
+        federation = self._context.federation
+        if federation is None:
             return ReleasedModel(variant, model, trained, stages)
         decision = decision_for(federation, balancers, self._engine.caveat)
         one = ReleasedModel(variant, model, trained, stages, decision)
@@ -231,7 +238,9 @@ class _Finisher:
         self, model: Arrays, variant: ModelSpec | None, decision: Decision = LIKELIEST
     ) -> Evaluation:
         """A final score. Unlike a round's, it fails the run if too much is missing from it."""
-        context, federation, number = self._context, self._context.federation, self._state.round + 1
+        context = self._context
+        federation = self._context.federation
+        number = self._state.round + 1
         if federation and (federation.experiment.evaluate.sealed or decision.has_threshold):
             evaluation = score_model(context, number, model, variant, final=decision)
         else:  # through the user's own Strategy, if there is one

@@ -59,11 +59,15 @@ class Panel:
 
     def ask(self, question: str, given: Mapping[str, Arrays]) -> dict[str, Arrays]:
         """Dealt clients share their groups and their node's data, so one answers for them all."""
-        federation, total, payloads, expected = self.federation, ExactSum(), Arrays(), Shapes()
+        federation = self.federation
+        total = ExactSum()
+        payloads = Arrays()
+        expected = Shapes()
         for split, own in given.items():
             payloads |= nest(f"{split}/", own)
             expected |= nest(f"{split}/", questions.answer_shapes(question, own))
-        for_all, everyone = not federation.has_sites, {*federation.limits, *federation.idle}
+        for_all = not federation.has_sites
+        everyone = {*federation.limits, *federation.idle}
         request = EvaluateRequest(
             model=self.model,
             payloads=payloads,
@@ -90,7 +94,8 @@ class Panel:
         )
         if self.scored.summed and not for_all:
             shapes = {step_name(name): shape for name, shape in expected.items()}
-            sums, _ = queries.ask_securely(task := "the scores", request, shapes, of_all=True)
+            task = "the scores"
+            sums, _ = queries.ask_securely(task, request, shapes, of_all=True)
             try:
                 add({name: sums[step_name(name)] for name in expected}, None)
             except ValueError as error:
@@ -104,7 +109,8 @@ class Panel:
         self, task: str, split: str, work: Callable[["Panel"], T]
     ) -> tuple[T, dict[str, str]]:
         """The result of `work`, and who is missing from it. It starts again without those."""
-        panel, missing = self, dict[str, str]()
+        panel = self
+        missing = dict[str, str]()
         while True:
             try:
                 return work(panel), missing
@@ -122,7 +128,8 @@ class Panel:
     def _without(self, lost: Mapping[str, str]) -> "Panel":
         if not self.scored.summed:
             return replace(self, scored=self.scored.without(lost))
-        context, left_out = self.queries.context, self.scored.missing | dict(lost)
+        context = self.queries.context
+        left_out = self.scored.missing | dict(lost)
         final = self.decision if self.scored.final else None
         return replace(
             self, scored=score_model(context, 0, self.model, self.variant, final, left_out)

@@ -25,9 +25,11 @@ from fedmeadow.strategies.rounds.spending import Spending
 
 def compose(parts: Sequence[Part], seed: int) -> list[Part]:
     """Check that the parts go together, seed them, and make them each other's companions."""
-    check_composition(composed := list(parts))
+    composed = list(parts)
+    check_composition(composed)
     for part in composed:
-        part.seed, part.companions = derive_seed(seed, part.name), composed
+        part.seed = derive_seed(seed, part.name)
+        part.companions = composed
     return composed
 
 

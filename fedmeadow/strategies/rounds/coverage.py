@@ -104,7 +104,8 @@ def unscored_clients(
             reasons[name] = "it has test examples, but no training examples"
     if federation.hidden:
         reasons |= dict.fromkeys(federation.idle, "it has no training examples")
-    if not (reasons := reasons | dict(missing)):
+    reasons = reasons | dict(missing)
+    if not reasons:
         return [], []
     scored = federation.limits.keys() - reasons.keys()
     lost = some(lost_classes(federation, scored, reasons, "test", total=tested), 10)
@@ -123,7 +124,8 @@ def uncounted(federation: FederationInfo) -> Iterator[str]:
 def never_predicted(federation: FederationInfo, model: Arrays) -> Iterator[str]:
     masked = np.flatnonzero(np.isinf(model.get(OFFSET, ())))
     held = masked[federation.class_counts("train")[masked] > 0]
-    if names := some((federation.spec.classes[label] for label in held), 10):
+    names = some((federation.spec.classes[label] for label in held), 10)
+    if names:
         yield (
             f"The model never predicts {names}: the clients that hold them did not report them to "
             "the finish."

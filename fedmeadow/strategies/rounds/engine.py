@@ -42,7 +42,8 @@ class Engine:
         return ServerState.of(0, model, self.context.parts, {})
 
     def advice(self, state: ServerState) -> list[str]:
-        state.lend_to(parts := self.context.parts)
+        parts = self.context.parts
+        state.lend_to(parts)
         return [f"{part.name}: {text}" for part in parts for text in part.advise(state.model)]
 
     def rounds(
@@ -67,7 +68,8 @@ class Engine:
     ) -> tuple[ServerState, RoundResult]:
         start = time.perf_counter()
         state, training = self._train_a_cohort(before, evaluate_previous)
-        if (previous := training.scores_before) is not None:
+        previous = training.scores_before
+        if previous is not None:
             # A site whose training failed sent no scores with it, but can still give them.
             # Not to a second secure sum, which would differ from the first by just those.
             able = previous.missing.keys() - absent_clients(self.context.grid)
@@ -102,7 +104,8 @@ class Engine:
 
     def extract(self, model: Arrays, variant: ModelSpec | None, queries: Queries) -> Arrays:
         """One of the context's variants from the global model, ready to predict."""
-        if not ((policy := policy_of(self.context.parts)) and variant):
+        policy = policy_of(self.context.parts)
+        if not (policy and variant):
             return model
         return policy.extract(model, variant, queries.clients_of(policy, variant))
 
@@ -128,9 +131,11 @@ class Engine:
 
     def _score(self, state: ServerState) -> tuple[Arrays, Evaluation | None]:
         """The model that was scored, and its scores. Too few replies cost only those."""
-        model, number = state.model, state.round
+        model = state.model
+        number = state.round
         try:
-            if variant := self.context.variants[0]:
+            variant = self.context.variants[0]
+            if variant:
                 queries = self.queries(state)
                 coverage = replace(queries.coverage, disclose=self.note, decisive=False)
                 model = self.extract(model, variant, replace(queries, coverage=coverage))

@@ -95,7 +95,8 @@ class Evaluation:
 
     def add_scores(self, client: str, counts: Arrays) -> None:
         assert self.federation is not None
-        task, known = self.federation.task, self.federation.counts.get(client)
+        task = self.federation.task
+        known = self.federation.counts.get(client)
         scores = {split: task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS}
         for split, own in scores.items() if known else ():
             announced = {} if split == "test" and self.sealed else getattr(known, split)
@@ -106,9 +107,11 @@ class Evaluation:
     def add_total(self, counts: Arrays) -> None:
         """Of all the clients that `attendance` has used. Raises ValueError if it cannot be."""
         assert self.federation is not None
-        task, self.summed = self.federation.task, True
+        task = self.federation.task
+        self.summed = True
         test, validation = (task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS)
-        self.test, self.validation = replace(test, tallies=[]), replace(validation, tallies=[])
+        self.test = replace(test, tallies=[])
+        self.validation = replace(validation, tallies=[])
         self.by_client = dict.fromkeys(self.attendance.used, (SplitScores(), SplitScores()))
         means = zip(("accuracy", "loss"), test.by_domain().get(0, ()), strict=False)
         self.metrics = MetricRecord(dict(means))
@@ -179,13 +182,12 @@ def score_model(
     if not everyone:
         return Evaluation(federation)
     clients = {node: name for node, name in everyone.items() if name not in (left_out or {})}
-    shapes, task = summands.score_shapes(len(federation.spec.cells), brief=False), "the scores"
+    shapes = summands.score_shapes(len(federation.spec.cells), brief=False)
+    task = "the scores"
     requests = dict.fromkeys(clients.values(), request)
     total, attendance = secure_sum(context, task, clients, requests, shapes)
-    attendance.asked, attendance.failures = (
-        dict(everyone),
-        {**(left_out or {}), **attendance.failures},
-    )
+    attendance.asked = dict(everyone)
+    attendance.failures = {**(left_out or {}), **attendance.failures}
     evaluation = Evaluation(federation, attendance, final=bool(final))
     try:
         evaluation.add_total(summands.read_scores(total, brief=False))
@@ -204,7 +206,8 @@ def evaluation_round(
     """`model` is the global one, or that `variant` of it. A `final` score has its decision."""
     federation = context.federation
     clients, request = _request(context, number, model, variant, final)
-    evaluation, means = Evaluation(federation, final=bool(final)), MetricMeans()
+    evaluation = Evaluation(federation, final=bool(final))
+    means = MetricMeans()
     requests = dict.fromkeys(clients.values(), request)
     encoder = context.encoder()
     replies = yield evaluation.attendance.address(clients, requests, encoder)
@@ -231,10 +234,12 @@ def _request(
     variant: ModelSpec | None,
     final: Decision | None,
 ) -> tuple[Names, EvaluateRequest]:
-    federation, clients = context.federation, context.clients()
+    federation = context.federation
+    clients = context.clients()
     if federation and variant:
         clients = {n: name for n, name in clients.items() if federation.can_run(name, variant)}
-    label, size = variant.label if variant else "", score_bytes(federation)
+    label = variant.label if variant else ""
+    size = score_bytes(federation)
     request = EvaluateRequest(model=model, round=number, variant=label, reply_bytes=size)
     if final:
         request = replace(request, final=True, decision=final.model_dump_json())

@@ -21,7 +21,8 @@ from fedmeadow.common.text import list_failures, printable
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 
 NODE_WAIT_SECONDS = 120.0
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
+_SHORTEST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.25
 T = TypeVar("T")
 # It yields its messages, is sent their replies, and returns its result. So one function serves both
 # our loop and Flower's, which makes two calls of it.
@@ -140,7 +141,8 @@ class Attendance:
     ) -> list[Message]:
         messages = []
         for node, name in clients.items():
-            self.asked[node], content = name, encoder.encode(requests[name])
+            self.asked[node] = name
+            content = encoder.encode(requests[name])
             self.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN)
             messages.append(Message(content, node, requests[name].kind))
         return messages

@@ -54,7 +54,8 @@ class Queries:
         return PartsClients(self.about(variant, able), part)
 
     def ask(self, request: Request, use: Callable[[str, RecordDict], None]) -> Attendance:
-        context, attendance = self.context, Attendance()
+        context = self.context
+        attendance = Attendance()
         requests = {name: self._addressed(request, name) for name in self.names.values()}
         messages = attendance.address(self.names, requests, context.encoder())
         attendance.collect(exchange(context.grid, messages, context.timeout), use)
@@ -101,14 +102,16 @@ class Queries:
     @cached_property
     def census(self) -> dict[str, Array]:
         """Each client's training examples of each class, if it announced them."""
-        if (federation := self.context.federation) is None:
+        federation = self.context.federation
+        if federation is None:
             raise InputError(NEEDS_OUR_CLIENTS.format("class_counts"))
         known = (name for name in self.names.values() if name in federation.counts)
         return {name: federation.training_counts(name) for name in known}
 
     @cached_property
     def class_counts(self) -> Array:
-        if (federation := self.context.federation) and federation.hidden:
+        federation = self.context.federation
+        if federation and federation.hidden:
             return federation.class_counts("train").astype(np.float64)
         return np.asarray(np.sum(list(self.census.values()), axis=0, dtype=np.float64))
 

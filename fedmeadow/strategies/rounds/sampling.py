@@ -24,7 +24,8 @@ class Sampling:
     takes_turns: bool = False
 
     def __post_init__(self) -> None:
-        train, evaluate = self.fraction_train, self.fraction_evaluate
+        train = self.fraction_train
+        evaluate = self.fraction_evaluate
         if not 0 < train <= 1:
             raise InputError(f"fraction_train = {train}: it must be above 0, at most 1.")
         if not 0 <= evaluate <= 1:

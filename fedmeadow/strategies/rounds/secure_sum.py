@@ -69,7 +69,9 @@ class _Sum:
     def __init__(
         self, context: RoundContext, task: str, clients: Names, of_all: bool, training: bool
     ) -> None:
-        self._context, self._task, self._of_all = context, task, of_all
+        self._context = context
+        self._task = task
+        self._of_all = of_all
         federation = context.federation
         terms = context.privacy.threshold, bool(federation and federation.real)
         check_cohort(f"The secure sum for {task}", len(clients), terms[0])
@@ -109,7 +111,8 @@ class _Sum:
 
     def _collect_keys(self) -> dict[str, Keys]:
         def step(name: str) -> Step:
-            group, clients = self._groups[name], len(self._nodes)
+            group = self._groups[name]
+            clients = len(self._nodes)
             return secure_steps.Setup(group=group, threshold=self._threshold, clients=clients)
 
         return self._take(self._nodes, step, Keys)
@@ -172,9 +175,11 @@ class _Sum:
         shares: Mapping[str, ByPeer],
     ) -> None:
         """A client's own mask if it is in the sum, and else those that its peers have with it."""
-        if not (peers := self._near(name, summed)):
+        peers = self._near(name, summed)
+        if not peers:
             return
-        self._require(holders := self._near(name, shares), f" around {name}")
+        holders = self._near(name, shares)
+        self._require(holders, f" around {name}")
         secret = combine_shares([shares[peer].shares[name] for peer in holders[: self._threshold]])
         if name in summed:
             masks.add_own_mask(self._words, secret, -1)
@@ -191,20 +196,28 @@ class _Sum:
         requests: Mapping[str, Request] | None = None,
     ) -> dict[str, S]:
         """One step, and the replies of the clients that took it."""
-        context, whole, encoder = self._context, self._attendance, self._context.encoder()
-        this, replies, messages = Attendance({self._nodes[n]: n for n in sorted(clients)}), {}, []
+        context = self._context
+        whole = self._attendance
+        encoder = self._context.encoder()
+        this = Attendance({self._nodes[n]: n for n in sorted(clients)})
+        replies = {}
+        messages = []
         for node, name in this.asked.items():
-            content, kind = RecordDict(), wire.KEYS
+            content = RecordDict()
+            kind = wire.KEYS
             if requests:
                 request = replace(requests[name], reply_bytes=WORD_BYTES * len(self._words))
-                content, kind = encoder.encode(request), request.kind
-            content.update(wire.step_content(text := step(name).model_dump_json()))
+                content = encoder.encode(request)
+                kind = request.kind
+            text = step(name).model_dump_json()
+            content.update(wire.step_content(text))
             whole.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN) + len(text)
             messages.append(Message(content, node, kind))
 
         def read(name: str, content: RecordDict) -> None:
             whole.bytes_up += len(text := wire.step_in(content))
-            use(name, sent := read_reply(reply, text), content)
+            sent = read_reply(reply, text)
+            use(name, sent, content)
             replies[name] = sent
 
         this.collect(exchange(context.grid, messages, context.timeout), read)

@@ -15,9 +15,12 @@ def secure_round(
 ) -> tuple[ServerState, TrainResult]:
     assert context.federation is not None
     opened = open_round(context, state, evaluate_first)
-    task, cells = f"round {opened.number}", len(context.federation.spec.cells)
-    with closing(aggregation := opened.aggregation):
-        model, layout = aggregation.shapes, aggregation.layout
+    task = f"round {opened.number}"
+    cells = len(context.federation.spec.cells)
+    aggregation = opened.aggregation
+    with closing(aggregation):
+        model = aggregation.shapes
+        layout = aggregation.layout
         shapes = summands.update_shapes(model, layout, aggregation.statistics_shapes)
         shapes |= summands.score_shapes(cells, brief=True) if evaluate_first else {}
         total, attendance = secure_sum(context, task, opened.cohort, opened.requests, shapes)

@@ -49,7 +49,8 @@ class Spending:
     def begin_round(self, number: int) -> bool:
         """False if an earlier try has spent this round's share, and its result was lost."""
         latest = self.ledger.account().spent.get(ROUND)
-        if (spent := int(latest.request) if latest else 0) > number:
+        spent = int(latest.request) if latest else 0
+        if spent > number:
             raise InputError(
                 f"The privacy budget is spent up to round {spent}, and the checkpoint is of round "
                 f"{number - 1}. Restore the latest checkpoint, or start a new run."
@@ -72,11 +73,13 @@ class Spending:
             return budget.epsilon
         questions = (CENTRE, MOMENTS) if budget.heads else ()
         used = [budget.question(name).repeated(budget.heads) for name in questions]
-        if rounds := self.ledger.account().spent.get(ROUND):
+        rounds = self.ledger.account().spent.get(ROUND)
+        if rounds:
             used.append(rounds.each.repeated(rounds.times))
         return min(math.ceil(100 * epsilon_of(used, budget.delta)) / 100, budget.epsilon)
 
     def _enter_round(self, number: int) -> Gaussian:
-        each, times = self.ledger.budget.round(), turns_in(number, self.fraction)
+        each = self.ledger.budget.round()
+        times = turns_in(number, self.fraction)
         self.ledger.enter(ROUND, Spent(times=times, each=each, request=str(number)))
         return each

@@ -35,7 +35,8 @@ class ServerState:
 
 
 def _read_only(array: Array) -> Array:
-    if (array := np.asarray(array)).flags.writeable:
+    array = np.asarray(array)
+    if array.flags.writeable:
         array = array.view()
         array.flags.writeable = False
     return array

@@ -26,8 +26,10 @@ class ThroughStrategy(Engine):
     accepted: Callable[[], Mapping[str, int]]  # as far as the Strategy keeps track of that
 
     def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
-        context, number = self.context, state.round + 1
-        arrays, config = wire.to_record(state.model), ConfigRecord({**context.train_config})
+        context = self.context
+        number = state.round + 1
+        arrays = wire.to_record(state.model)
+        config = ConfigRecord({**context.train_config})
         messages = self.strategy.configure_train(number, arrays, config, context.grid)
         replies = exchange(context.grid, messages, context.timeout)
         trained, metrics = self.strategy.aggregate_train(number, replies)

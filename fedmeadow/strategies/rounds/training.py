@@ -54,7 +54,8 @@ class OpenRound:
 
     def close(self, result: TrainResult) -> tuple[ServerState, TrainResult]:
         """When the aggregation has all that it will get."""
-        context, attendance = self.context, result.attendance
+        context = self.context
+        attendance = result.attendance
         model, logs = self.aggregation.result(context.spending.blur if context.spending else None)
         if self.number == 1:  # each client gets them once, with whichever message reaches it first
             attendance.bytes_down += len(context.clients()) * context.frozen.size
@@ -68,12 +69,15 @@ def training_round(
 ) -> Exchange[tuple[ServerState, TrainResult]]:
     """An update's way on the server. `MeadowClient.train` is its way at a client."""
     opened = open_round(context, state, evaluate_first)
-    with closing(aggregation := opened.aggregation):
-        attendance, requests = Attendance(passed_over=opened.passed_over), opened.requests
+    aggregation = opened.aggregation
+    with closing(aggregation):
+        attendance = Attendance(passed_over=opened.passed_over)
+        requests = opened.requests
         encoder = context.encoder()
         replies = yield attendance.address(opened.cohort, requests, encoder)
 
-        means, scores = MetricMeans(), Evaluation(context.federation, attendance)
+        means = MetricMeans()
+        scores = Evaluation(context.federation, attendance)
 
         def use(client: str, content: RecordDict) -> None:
             own = _layout_of(opened.sub_models.get(client), aggregation.layout)
@@ -95,7 +99,9 @@ def training_round(
 
 
 def open_round(context: RoundContext, state: ServerState, evaluate_first: bool) -> OpenRound:
-    parts, federation, number = context.parts, context.federation, state.round + 1
+    parts = context.parts
+    federation = context.federation
+    number = state.round + 1
     state.lend_to(parts)
     clients = context.clients()
     cohort, passed_over = _draw_cohort(context, number, clients)
@@ -132,7 +138,8 @@ def _draw_cohort(context: RoundContext, number: int, clients: Names) -> tuple[Na
 def _assign_sub_models(
     parts: Sequence[Part], cohort: Iterable[str], number: int
 ) -> dict[str, SubModel]:
-    if not (policy := policy_of(parts)):
+    policy = policy_of(parts)
+    if not policy:
         return {}
     specs = {client: policy.federation.assigned[client] for client in cohort}
     sub_models = {spec: policy.sub_model(spec, number) for spec in set(specs.values())}
@@ -161,7 +168,9 @@ def _requests(
     shared: dict[int, TrainRequest] = {}
     requests = {}
     for client in cohort:
-        if (key := id(sub_model := sub_models.get(client))) not in shared:
+        sub_model = sub_models.get(client)
+        key = id(sub_model)
+        if key not in shared:
             shared[key] = cut(sub_model)
         requests[client] = replace(shared[key], state_version=state.accepted.get(client, 0))
     return requests

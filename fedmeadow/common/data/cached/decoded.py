@@ -23,8 +23,10 @@ class Decoded:
         fingerprints: list[int],
     ) -> None:
         self.fingerprints = np.array(fingerprints, np.int64)  # by image; equal for copies
-        self.digest, self.notes = digest, notes
-        self._file, self._renew = file, renew
+        self.digest = digest
+        self.notes = notes
+        self._file = file
+        self._renew = renew
         self._stamp = _stamp_of(file)
         if checksum_of(file) != checksum:
             raise InputError(f"{file} reads back damaged. Put the cache on another disk.")
@@ -40,7 +42,9 @@ class Decoded:
             again = self._renew()
             if again.digest != self.digest:
                 raise InputError(f"{self._file} changed while in use, and so did its source.")
-            self._file, self._stamp, self._images = again._file, again._stamp, again._images
+            self._file = again._file
+            self._stamp = again._stamp
+            self._images = again._images
         return self._images
 
     def take(self, places: Array, _spec: object) -> Array:

@@ -61,7 +61,9 @@ class CachedSource:
     kind: Kind = "images"
 
     def __init__(self, name: str, labelled: bool = True, reading: Reading = USUAL) -> None:
-        self._name, self._labelled, self._reading = name, labelled, reading
+        self._name = name
+        self._labelled = labelled
+        self._reading = reading
         try:
             located = locate(name, labelled, cache_folder() / DOWNLOADED, reading)
             stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in located.files]
@@ -97,7 +99,8 @@ class CachedSource:
         kind = f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}" * (rendering != PLAIN)
         file = self._folder / f"{'validation-' * validation}{size}x{channels}{kind}.npy"
         count = len((self.survey.validation if validation else self.survey).labels)
-        beside, shape = file.with_suffix(".json"), (count, size, size, channels)
+        beside = file.with_suffix(".json")
+        shape = (count, size, size, channels)
         same = self._name, self._labelled, self._reading
 
         def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
@@ -122,17 +125,22 @@ class CachedSource:
     def _decode(
         self, file: Path, shape: tuple[int, int, int, int], rendering: Rendering, validation: bool
     ) -> _Receipt:
-        needed, free = math.prod(shape), shutil.disk_usage(self._folder).free
+        needed = math.prod(shape)
+        free = shutil.disk_usage(self._folder).free
         if 0 < free < needed:  # some file systems report nothing
             sizes = f"it needs {size_in_words(needed)}, and {size_in_words(free)} are free"
             raise self._disk_is_full(f" At {shape[1]} pixels {sizes}.")
-        digest, origins, tones, fingerprints = hashlib.sha256(), [], [], []
+        digest = hashlib.sha256()
+        origins = []
+        tones = []
+        fingerprints = []
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         with replacing(file) as scratch, scratch.open("wb") as stream:
             np.lib.format.write_array_header_1_0(stream, header)
             for raw in self._images(validation):
                 picture = images.decode_picture(raw, *shape[2:], rendering)
-                stream.write(content := picture.pixels.tobytes())
+                content = picture.pixels.tobytes()
+                stream.write(content)
                 digest.update(content)
                 origins.append(raw[0])
                 tones.append(picture.tone)
@@ -154,7 +162,9 @@ class CachedSource:
     def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
         if validation:
             return judge(f"the validation split of {self._name}", origins, tones, [])
-        survey, parts, classes = self.as_found, [], []
+        survey = self.as_found
+        parts = []
+        classes = []
         if self._labelled:
             tested = len(survey.labels) - survey.train_count
             parts = [

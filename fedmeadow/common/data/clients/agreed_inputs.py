@@ -84,7 +84,8 @@ def agree_on_inputs(
         if data.columns
         else agree_on_encoding(named, data.strict, has_sites)
     )
-    notes, caveats = agreed.notes, agreed.caveats
+    notes = agreed.notes
+    caveats = agreed.caveats
     return spec.model_copy(update={"columns": agreed.columns}), notes, caveats
 
 

@@ -40,9 +40,11 @@ def agree_on_classes(
     holders = Counter(key for own in keys.values() for key in set(own))
     notes = []
     for holder, own in keys.items():
-        if twice := [key for key, count in Counter(own).items() if count > 1]:
+        twice = [key for key, count in Counter(own).items() if count > 1]
+        if twice:
             raise InputError(f"{holder} gives two labels the same name, '{twice[0]}'.")
-        if unknown := [name for name in held[holder] if class_key(name) not in shown]:
+        unknown = [name for name in held[holder] if class_key(name) not in shown]
+        if unknown:
             raise InputError(
                 f"{holder} has the class '{unknown[0]}', which is not among the agreed classes. "
                 + suggest(unknown[0], shown.values())
@@ -75,7 +77,8 @@ def check_sites_spelling(held: Mapping[str, Sequence[str]]) -> None:
     keys = {site: {class_key(name) for name in names} for site, names in held.items()}
     holders = Counter(key for own in keys.values() for key in own)
     for site, own in keys.items():
-        if alone := sorted(key for key in own if holders[key] == 1):
+        alone = sorted(key for key in own if holders[key] == 1)
+        if alone:
             _check_near(site, alone, [key for key in shown if key not in own], shown)
 
 
@@ -94,12 +97,13 @@ def _check_numbers(held: Mapping[str, Sequence[str]]) -> None:
 def _note_doubts(held: Mapping[str, Sequence[str]], shown: Mapping[str, str]) -> list[str]:
     notes = note_merged("the data", "class", (name for names in held.values() for name in names))
     keys = list(shown)[:_MOST_COMPARED]
-    if alike := spellings(shown.values(), bare_key) + [
+    alike = spellings(shown.values(), bare_key) + [
         f"'{shown[near]}' and '{shown[key]}'"
         for place, key in enumerate(keys)
         for near in misspellings(key, keys[:place])
         if bare_key(near) != bare_key(key)
-    ]:
+    ]
+    if alike:
         notes.append(
             f"These classes have nearly the same name: {some(alike, separator='; ')}. If that is "
             "a slip, rename one."

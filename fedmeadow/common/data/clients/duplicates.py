@@ -25,7 +25,8 @@ def without_copies(
     refuses = data.strict and not data.drop_duplicates and pool.spec.kind == "images"
     for span in pool.spans if refuses else ():
         own_train, own_test = (r[(span.start <= r) & (r < span.stop)] for r in (train, test))
-        if len(copies := copied(own_test, own_train)) > _TOLERATED * len(own_test):
+        copies = copied(own_test, own_train)
+        if len(copies) > _TOLERATED * len(own_test):
             twin = own_train[prints[own_train] == prints[copies[0]]][0]
             names = span.names()
             first, second = (names[row - span.start] for row in (copies[0], twin))
@@ -34,7 +35,9 @@ def without_copies(
                 f"{first} is the same as {second}. Set data.drop-duplicates = true to leave them "
                 "out of the test, or data.strict = false to score them all the same."
             )
-    kept, notes, caveats = [], list[str](), list[str]()
+    kept = []
+    notes = list[str]()
+    caveats = list[str]()
     for split, rows in (("test", test), ("validation", pool.validation)):
         copies = copied(rows, train)
         kept.append(rows[~np.isin(rows, copies)] if data.drop_duplicates else rows)

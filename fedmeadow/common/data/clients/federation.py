@@ -72,14 +72,17 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     notes = [*pool.notes, *on_patients, *copies, *_disclose(moved, named, experiment, secret)]
     if secret and experiment.privacy.unit == "example":
         caveats += _groups_at_several_sites(pool, train)
-    classes, held = pool.spec.classes, named.values()
+    classes = pool.spec.classes
+    held = named.values()
     trained = np.concatenate([holding.train for holding in held])
     held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
-    if (undealt := len(train) - len(trained) - held_out) > 0:
+    undealt = len(train) - len(trained) - held_out
+    if undealt > 0:
         notes.append(
             f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
         )
-    if absent := sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist())):
+    absent = sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist()))
+    if absent:
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
     reporting = {
         name: holding.train
@@ -130,7 +133,8 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     except InputError as error:  # too few rows here, which the other sites make up for
         return replace(site, notes=[*site.notes, f"With this site alone: {error}"])
     notes, caveats = ([f"With this site alone: {text}" for text in own] for own in (notes, caveats))
-    pool, caveats = replace(site.pool, spec=spec), site.caveats + caveats
+    pool = replace(site.pool, spec=spec)
+    caveats = site.caveats + caveats
     return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
 
 
@@ -176,7 +180,8 @@ def _deal(
     purposes = ("deal", "deal-test", "deal-validation")
     deal_rng, test_rng, given_rng = (derive_rng(experiment.seed, one) for one in purposes)
     named: dict[str, Holding] = {}
-    moved, digits = 0, len(str(experiment.partition.clients - 1))
+    moved = 0
+    digits = len(str(experiment.partition.clients - 1))
     for domain, clients in _tables(pool, experiment):
         own_train, own_test = (pool.within(rows, domain) for rows in (train, test))
         settings = experiment.partition.changed(clients=clients)
@@ -188,7 +193,8 @@ def _deal(
             )
         else:
             dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
-        hands, moved = [own_train[hand] for hand in dealt.hands], moved + dealt.moved
+        hands = [own_train[hand] for hand in dealt.hands]
+        moved = moved + dealt.moved
         mixes = [pool.strata[hand] for hand in hands]
         tests = partition.deal_like(pool.strata[own_test], mixes, test_rng)
         given = pool.within(validation, domain)
@@ -219,7 +225,8 @@ def _holding(
 
 
 def _train_and_test(pool: Pool, experiment: Experiment, secret: int = 0) -> tuple[Array, Array]:
-    trains, tests = [], []
+    trains = []
+    tests = []
     for number, span in enumerate(pool.spans):
         rows = np.arange(span.start, span.stop)
         if not span.train_count:
@@ -248,7 +255,8 @@ def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
         parts = partition.by_owner(parts[0], pool.homes[rows], len(pool.sites))
     held = np.zeros(len(rows), bool)
     for own in filter(len, parts):
-        strata, rng = np.unique(cells[own], return_inverse=True)[1], derive_rng(0, "test")
+        strata = np.unique(cells[own], return_inverse=True)[1]
+        rng = derive_rng(0, "test")
         drawn = partition.stratified_split(strata, TEST_SHARE, rng, pool.groups[rows[own]])[1]
         held[own[drawn]] = True
     _check_groups_leave_classes(pool, rows[~held], rows[held], len(np.unique(cells)))
@@ -307,7 +315,8 @@ def _disclose(
         notes.append(f"With no training examples, {some(empty)} send noise alone.")
     elif empty:
         notes.append(f"Skipped, with no training examples: {some(empty)}.")
-        if unscored := sum(len(holdings[name].test) for name in empty):
+        unscored = sum(len(holdings[name].test) for name in empty)
+        if unscored:
             notes.append(f"Their {unscored:,} test examples are not scored.")
     if experiment.partition.scheme == "column" and (
         untested := [name for name, holding in holdings.items() if not len(holding.test)]

@@ -15,7 +15,8 @@ from fedmeadow.common.text import some
 
 
 def account_of(federation: Federation) -> str:
-    pool, held = federation.pool, federation.holdings.values()
+    pool = federation.pool
+    held = federation.holdings.values()
     train = np.concatenate([own.train for own in held])
     validation = sum(len(own.validation) for own in held)
     trained, tested = (

@@ -89,7 +89,8 @@ def stratified_split(
     own = everything if groups is None else groups
     rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
     names, places = np.unique(own[rarest_first], return_index=True)
-    firsts, members = rarest_first[places], np.searchsorted(names, own)
+    firsts = rarest_first[places]
+    members = np.searchsorted(names, own)
     classes = _by_class(labels[firsts], rng)
     if groups is not None and len(firsts) < len(labels) and len(classes) == len(firsts):
         classes = [rng.permutation(len(firsts))]  # no class has a group to spare

@@ -87,7 +87,8 @@ class Pool:
         inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
         places = np.searchsorted([span.stop for span in spans], rows, side="right")
         for place in np.unique(places):
-            span, own = spans[place], places == place
+            span = spans[place]
+            own = places == place
             taken = span.decoded.take(rows[own] - span.start, self.spec)
             inputs[own, : taken.shape[1]] = taken
         return inputs
@@ -99,7 +100,8 @@ class Pool:
     @cached_property
     def strata(self) -> Array:
         """By row, the number that splits and partitions go by."""
-        task, strata = task_of(self.spec), np.zeros(len(self.labels), int)
+        task = task_of(self.spec)
+        strata = np.zeros(len(self.labels), int)
         for home in np.unique(self.homes):  # each by itself, as a real site would
             strata[self.homes == home] = task.strata(self.labels[self.homes == home])
         return strata
@@ -118,10 +120,12 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
 
     Unless it is the `whole` federation's data, it may lack a class that is to be renamed.
     """
-    data, names = experiment.data, experiment.data.sources
+    data = experiment.data
+    names = experiment.data.sources
     listed = spec.classes if spec else data.classes
     reading = Reading(data.changed(classes=list(listed)), experiment.format == 1)
-    by_site, notes = experiment.partition.scheme == "column", list[str]()
+    by_site = experiment.partition.scheme == "column"
+    notes = list[str]()
     if by_site:
         names, notes = list_sites(names, reading)
     opened = [open_source(name, reading, spec) for name in names]
@@ -155,11 +159,14 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     spec = spec or choose_spec(experiment, classes, channels, native, whites, several, kind)
     if channels > spec.channels:
         notes.append(READ_AS_GREY)
-    spans, groups, digest = list[Span](), [], hashlib.sha256()
+    spans = list[Span]()
+    groups = []
+    digest = hashlib.sha256()
     for source in sources.values():
         survey = source.survey
         decoded = stored_in(source, spec)
-        start, size = spans[-1].stop if spans else 0, len(survey.labels)
+        start = spans[-1].stop if spans else 0
+        size = len(survey.labels)
         spans.append(
             Span(start, start + size, survey.train_count, survey.has_test, decoded, source.namer())
         )
@@ -198,14 +205,16 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
 
 def _with_validation(pool: Pool, title: str, source: AnySource, labels: Array, origin: int) -> Pool:
     """`labels` are those of the source's validation examples, in the pool's numbering."""
-    held, start = source.survey.validation, len(pool.labels)
+    held = source.survey.validation
+    start = len(pool.labels)
     try:
         decoded = stored_in(source, pool.spec, validation=True)
     except DiskFullError:
         raise
     except InputError as error:
         return replace(pool, notes=[*pool.notes, f"The validation split is left out. {error}"])
-    count, sites = len(held.labels), {class_key(site): n for n, site in enumerate(pool.sites)}
+    count = len(held.labels)
+    sites = {class_key(site): n for n, site in enumerate(pool.sites)}
     homes = [sites[class_key(site)] if sites else 0 for site in held.sites or [title] * count]
     return replace(
         pool,
@@ -242,6 +251,7 @@ def _name_sources(sources: list[str]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
     paths = [Path(source).parts for source in sources]
     for depth in range(1, max(map(len, paths))):
-        if len(set(names := ["/".join(path[-depth:]) for path in paths])) == len(paths):
+        names = ["/".join(path[-depth:]) for path in paths]
+        if len(set(names)) == len(paths):
             return names
     return sources

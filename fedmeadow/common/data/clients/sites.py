@@ -30,7 +30,8 @@ def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str],
     """The sources, of which one folder stands for the folders in it; and notes."""
     if len(sources) > 1 or not (root := Path(sources[0])).is_absolute() or not root.is_dir():
         return sources, []
-    if (rows := row_files(root)) and kind_of(str(root), reading) != "images":
+    rows = row_files(root)
+    if rows and kind_of(str(root), reading) != "images":
         return _sites_of_rows(root, rows), []
     files = [file.relative_to(root) for file in list_files(root)]
     folders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
@@ -50,7 +51,8 @@ def list_sites(sources: list[str], reading: Reading = USUAL) -> tuple[list[str],
     ):
         return sources, []
     check_names(root, folders)
-    if splits := list(filter(names_split, folders)):
+    splits = list(filter(names_split, folders))
+    if splits:
         raise InputError(
             f"{root / splits[0]} is a split, not a site. Use SITE/train/CLASS/image "
             "and SITE/test/CLASS/image, or SITE/CLASS/image."
@@ -86,7 +88,8 @@ def number_sites(surveys: Mapping[str, Survey]) -> tuple[list[str], Array, list[
         for site in filter(means_missing, sorted(set(survey.sites))):
             raise InputError(f"{title}: '{site}' is no site. Mend or remove those examples.")
     notes = note_merged("the data", "site", numbers) + note_missing("the data", "site", names)
-    if split := spellings(names, bare_key):
+    split = spellings(names, bare_key)
+    if split:
         notes.append(
             f"These are read as different sites: {some(split, separator='; ')}. If they are one, "
             "write it in one way."

@@ -38,7 +38,8 @@ def read_csv(file: Path, wanted: Wanted) -> Frame:
         return _read_json_lines(file, text, notes)
     top = list(islice(io.StringIO(text[:_BLOCK]), LINES_ABOVE_HEADINGS))
     header, said = read_headings(file, split_every_way(file, top), wanted)
-    width, separator = len(header.cells), header.separator
+    width = len(header.cells)
+    separator = header.separator
     check_size(file, 0, width)
     body = text[sum(map(len, top[: header.number])) :].removesuffix("\n")
     # In a single column a comma is a part of the text.
@@ -142,7 +143,8 @@ def _swallowing(
     columns: Sequence[pa.StringArray], place: int, breaks: Array, separator: str
 ) -> list[int]:
     """The rows in which a cell of several lines goes on as a row would, from one stray quote."""
-    if not (rows := np.flatnonzero(breaks).tolist()):
+    rows = np.flatnonzero(breaks).tolist()
+    if not rows:
         return []
     after = len(columns) - 1 - place
     known = set(pc.unique(columns[-1 if after else 0]).to_pylist()) - {""}

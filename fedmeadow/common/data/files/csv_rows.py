@@ -46,7 +46,8 @@ def read_table(file: Path, *tests: HeadingTest) -> Sheet | None:
         return json_lines(file, text, notes)
     lines = io.StringIO(text)
     above = list(islice(lines, LINES_ABOVE_HEADINGS))
-    if (found := find_headings(split_every_way(file, above), tests)) is None:
+    found = find_headings(split_every_way(file, above), tests)
+    if found is None:
         return None
     rest = chain(above[found.number :], lines)
     return Sheet(found.cells, _rows(file, rest, *found), notes)
@@ -116,7 +117,9 @@ def _rows(
     end = above
     try:
         for raw in reader:
-            line, end, cells = end + 1, above + reader.line_num, list(map(_tidy, raw))
+            line = end + 1
+            end = above + reader.line_num
+            cells = list(map(_tidy, raw))
             if raw == [_END]:
                 return
             # A cell of several lines is a note, unless one of those lines is a whole row.

@@ -75,10 +75,12 @@ def _sheets(file: Path) -> Iterator[tuple[str, _Rows]]:
                         f"{file}, row {number}: the formula in {cell.coordinate} has no stored "
                         "result. Open the workbook in Excel, and save it again."
                     )
-            if text := _as_text(cell.value):
+            text = _as_text(cell.value)
+            if text:
                 rows.setdefault(number, {})[place] = text
         for merged in sheet.merged_cells.ranges:
-            if text := rows.get(merged.min_row, {}).get(merged.min_col, ""):
+            text = rows.get(merged.min_row, {}).get(merged.min_col, "")
+            if text:
                 for number in rows.keys() & range(merged.min_row, merged.max_row + 1):
                     rows[number][merged.min_col] = text
         yield sheet.title, rows

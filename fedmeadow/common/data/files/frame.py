@@ -71,7 +71,8 @@ def tidied(frame: Frame) -> Frame:
     """Without padding, and without the rows and columns that hold nothing."""
     check_size(frame.file, len(frame), len(frame.headings))
     columns = list(map(_tidy, frame.columns))
-    filled, repeats = np.zeros(len(frame), bool), np.full(len(frame), len(columns) > 1)
+    filled = np.zeros(len(frame), bool)
+    repeats = np.full(len(frame), len(columns) > 1)
     kept = {}
     for place, (heading, cells) in enumerate(zip(frame.headings, columns, strict=True)):
         filled |= (own := as_mask(pc.not_equal(cells, "")))

@@ -45,7 +45,8 @@ class Joined:
         """Unless it must be `everywhere`, it is empty in a file that lacks it."""
         parts = []
         for frame in self.frames:
-            if (place := frame.places.get(column_key(heading))) is None and everywhere:
+            place = frame.places.get(column_key(heading))
+            if place is None and everywhere:
                 raise InputError(
                     f"{frame.file} has no column '{heading}'. "
                     + suggest(heading, frame.headings[:50])

@@ -38,7 +38,8 @@ class ParquetFile:
 
     def heading(self, meaning: str) -> str:
         headings: list[str] = self.schema.names
-        if (place := self.reading.find(self.path, headings, meaning)) is None:
+        place = self.reading.find(self.path, headings, meaning)
+        if place is None:
             raise InputError(
                 f"{self.path} has no column '{meaning}'. It has: {some(headings, 10)}. Name one "
                 f"with data.{'path' if meaning == 'image' else meaning}-column."
@@ -51,7 +52,8 @@ class ParquetFile:
         return values
 
     def values(self, meaning: str) -> list[Any]:
-        if None in (values := self.column(self.heading(meaning))):
+        values = self.column(self.heading(meaning))
+        if None in values:
             raise InputError(f"{self.path}, row {values.index(None)}: the {meaning} is missing.")
         return values
 

@@ -19,7 +19,9 @@ WAY_OUT = (
     f"are that dark, set the environment variable {ALLOW_VARIABLE}=1."
 )
 # Whites, of 255: of 12 and of 14 bits in 16, and of what resizing leaves of a few bright dots.
-_DARK, _DIM, _FADED = 16, 64, 4
+_DARK = 16
+_DIM = 64
+_FADED = 4
 _MARKED_SHARE = 0.05  # of an image, that hot pixels and burnt-in text may cover
 _MARK_SHADES = 3
 _FEWEST = 3  # dark images that make a pattern
@@ -85,7 +87,8 @@ def judge(
             f"are read at a quarter of full brightness or less: {some(dim, 3)}. Give "
             "all images, in training and in use, one scale."
         )
-    if not (dark := [tone for tone in tones if tone in NEARLY_BLACK]):
+    dark = [tone for tone in tones if tone in NEARLY_BLACK]
+    if not dark:
         return Darkness("", notes)
 
     def crowded(
@@ -103,7 +106,8 @@ def judge(
                     f"decoded: {some(names, 3)}."
                 )
 
-    everything, deep = [title] * len(tones), ["the 16-bit files" * (t in _DEEP) for t in tones]
+    everything = [title] * len(tones)
+    deep = ["the 16-bit files" * (t in _DEEP) for t in tones]
     faults = chain(
         crowded(everything, NEARLY_BLACK, 0.5, 2 if dark == [Tone.BLANK] else 1),
         *(crowded(places, NEARLY_BLACK, 0.5) for places in (*parts, deep)),

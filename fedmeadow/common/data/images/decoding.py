@@ -86,7 +86,8 @@ def decode_with_tone(
 
 def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering) -> Picture:
     with _opened(raw, rendering) as opened:
-        deep, negative = _is_deep(raw, opened), _is_negative(opened)
+        deep = _is_deep(raw, opened)
+        negative = _is_negative(opened)
         image = _eight_bits(raw[0], _upright(opened), rendering)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -170,7 +171,8 @@ def _eight_bits(origin: str, image: Image.Image, rendering: Rendering) -> Image.
     if not rendering.window and (image.mode == "F" or values.min() < 0 or values.max() > 65535):
         raise ValueError("its pixels have no fixed range; set data.window, or save it in 16 bits")
     pixels = _to_bytes(origin, values, rendering)
-    if isinstance(clear := image.info.get("transparency"), int):
+    clear = image.info.get("transparency")
+    if isinstance(clear, int):
         pixels[values == clear] = 255
     return Image.fromarray(pixels)
 

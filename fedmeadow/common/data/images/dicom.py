@@ -38,9 +38,11 @@ def inspect(origin: str, content: Path | bytes) -> tuple[int, int, bool]:
 
 def patients(files: Sequence[Path]) -> list[str]:
     """Each file's patient, named after their first file. Empty if there is no DICOM file."""
-    if not any(kinds := list(map(is_dicom, files))):
+    kinds = list(map(is_dicom, files))
+    if not any(kinds):
         return []
-    firsts, names = dict[str, str](), []
+    firsts = dict[str, str]()
+    names = []
     for file, kind in zip(files, kinds, strict=True):
         key = ""
         if kind:
@@ -91,7 +93,8 @@ def _check_is_one_image(origin: str, stored: Any) -> None:
 def _opened(origin: str, content: Path | bytes, pixels: bool) -> Iterator[Any]:
     pydicom = import_extra("pydicom", "dicom", f"{origin} is a DICOM file, and reading it")
     file = io.BytesIO(content) if isinstance(content, bytes) else content
-    logger, was_disabled = pydicom.config.logger, pydicom.config.logger.disabled
+    logger = pydicom.config.logger
+    was_disabled = pydicom.config.logger.disabled
     logger.disabled = True  # like its warnings and errors, it quotes the header's values
     try:
         with warnings.catch_warnings(action="ignore"):

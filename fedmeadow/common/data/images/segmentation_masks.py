@@ -12,7 +12,8 @@ from fedmeadow.common.errors import InputError
 _WORD = r"masks?|seg|segmentations?|gt|ground[\W_]?truths?|labels?|anno|annotations?|roi|trimaps?"
 _MARK = re.compile(rf"[-_. ]+({_WORD})([-_. ]*\d+)?$|^({_WORD})[-_. ]+", re.IGNORECASE)
 _FOLDER = re.compile(rf"(.*[\W_])?({_WORD})", re.IGNORECASE)
-_SAMPLES, _SIDE = 9, 256
+_SAMPLES = 9
+_SIDE = 256
 
 
 def find_masks(files: list[Path]) -> set[Path]:

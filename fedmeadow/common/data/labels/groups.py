@@ -25,7 +25,8 @@ def judge_column(
 ) -> list[str]:
     """A doubt, if a column that is not used looks like a group. A clean split makes it a note."""
     known = [value for value in values if value]
-    distinct, key = set(known), heading_key(heading)
+    distinct = set(known)
+    key = heading_key(heading)
     is_unit = re.fullmatch(rf"({_UNITS})s?", key) or (
         re.search(_UNITS, key) and (looks_like_id(heading) or key.endswith("id"))
     )
@@ -61,12 +62,14 @@ def number_groups(
 
     A group may be a patient's name, and notes reach the report, so they quote none.
     """
-    numbers, firsts = [], dict[str, int]()
+    numbers = []
+    firsts = dict[str, int]()
     written: dict[tuple[str, str], dict[str, None]] = {}  # a site's spellings of one number
     trained: dict[str, dict[str, str]] = {}  # where each group is trained on, and under which name
     doubtful: dict[str, None] = {}
     for row, group in enumerate(groups):
-        site, key = class_key(sites[row]) if sites else "", number_key(group)
+        site = class_key(sites[row]) if sites else ""
+        key = number_key(group)
         (own := written.setdefault((site, key), {}))[class_key(group)] = None
         numbers.append(firsts.setdefault(next(iter(own)), row))
         if row < train_count:

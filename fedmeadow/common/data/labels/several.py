@@ -19,7 +19,8 @@ _BAR = r"\s*\|\s*"
 _LISTED = re.compile(r"\[(.*)\]", re.DOTALL)
 _JOINS = (r"\s*;\s*", r"\s*,\s*")
 # These also stand within one name, such as "basal cell carcinoma" or the grade 3+4.
-_SPACES, _WEAK_JOINS = r"\s+", (r"\s*[+&/]\s*", r"\s+and\s+")
+_SPACES = r"\s+"
+_WEAK_JOINS = (r"\s*[+&/]\s*", r"\s+and\s+")
 _NOTHING = re.compile(r"|none|no[ _-]?findings?")
 
 
@@ -39,7 +40,8 @@ def read_targets(
 ) -> Targets:
     """The labels of the `splits`, then those of the `validation` split if there is one."""
     every = splits if validation is None else [*splits, validation]
-    if found := read_findings(origin, every, names, reading):
+    found = read_findings(origin, every, names, reading)
+    if found:
         return found
     classes, labels, notes = name_labels(origin, list(map(only_labels, splits)), names)
     held = [] if validation is None else [labels_among(classes, only_labels(validation))]
@@ -60,7 +62,8 @@ def read_findings(
             return None
         sets = _listed(origin, values, names) if rows is None else None
     elif reading.several or separator_in({v for v in values if isinstance(v, str)}, reading):
-        rows, sets = None, _separated(origin, values, names, reading)
+        rows = None
+        sets = _separated(origin, values, names, reading)
     else:
         return None
     if reading.data.task == "single-label":
@@ -68,14 +71,16 @@ def read_findings(
     classes, marks, notes = (
         _of_sets(origin, sets, names) if sets is not None else _of_rows(origin, rows, names)
     )
-    if nothing := int((~marks.any(1)).sum()):
+    nothing = int((~marks.any(1)).sum())
+    if nothing:
         notes.append(f"{nothing:,} examples of {origin} have none of its findings.")
     return Targets(classes, np.split(marks, np.cumsum(list(map(len, splits)))[:-1]), notes)
 
 
 def separator_in(labels: Collection[str], reading: Reading) -> str:
     """A pattern for what joins findings in these labels, or nothing if they are class names."""
-    if given := reading.data.label_separator:
+    given = reading.data.label_separator
+    if given:
         return _SPACES if given.isspace() else rf"\s*{re.escape(given.strip())}\s*"
     if reading.data.task == "single-label":
         return ""
@@ -141,7 +146,8 @@ def _rows_of_marks(origin: Path | str, values: list[object]) -> Array | None:
     rows: Array = np.array(lists)
     if rows.dtype.kind not in "biuf" or rows.ndim != 2:
         return None
-    if (odd := rows[~np.isin(rows, (0, 1))]).size:
+    odd = rows[~np.isin(rows, (0, 1))]
+    if odd.size:
         if rows.dtype.kind != "f" and all(len(set(row)) == len(row) for row in lists):
             return None
         raise InputError(
@@ -173,7 +179,8 @@ def _separated(
     join = separator_in(distinct, reading) or _BAR
 
     def findings(cell: str) -> list[str]:
-        if listed := _LISTED.fullmatch(cell):  # as Python and JSON print a list
+        listed = _LISTED.fullmatch(cell)
+        if listed:  # as Python and JSON print a list
             return [one.strip(" '\"") for one in listed[1].split(",")]
         return [] if _NOTHING.fullmatch(class_key(cell)) else re.split(join, cell)
 
@@ -202,7 +209,8 @@ def _of_rows(
     origin: Path | str, rows: Array | None, names: list[str] | None
 ) -> tuple[list[str], Array, list[str]]:
     assert rows is not None
-    _check_count(origin, count := rows.shape[1])
+    count = rows.shape[1]
+    _check_count(origin, count)
     if names and len(names) != count:
         raise InputError(f"{origin} has {count} labels an example, and names {len(names)}.")
     return list(map(tidy_name, names or map(str, range(count)))), rows, []

@@ -39,12 +39,14 @@ def labels_among(classes: Sequence[str], values: Iterable[object]) -> Array:
 
 
 def survey_validation(origin: str, source: Source) -> tuple[Validation, list[str]]:
-    if not (split := source.validation):
+    split = source.validation
+    if not split:
         return Validation(), []
     others = [other for other in (source.train, source.test) if other]
     sites = {class_key(site) for other in others for site in other.sites}
     taken = {key for other in others for key in _group_keys(other)}
-    count, keys = len(split.labels), _group_keys(split)
+    count = len(split.labels)
+    keys = _group_keys(split)
     own_sites = list(split.sites) if len(split.sites) == count else [""] * count
     faults = {
         "of a class that no other split has": split.labels == UNKNOWN

@@ -28,7 +28,8 @@ def match_by_name(stored: StoredNames) -> tuple[list[str], dict[Path, list[int]]
     first, names = next((file, list(own)) for file, own in stored.items())
     if not all(stored.values()):
         check_same_numbers(stored, "Some files name no numbers. Save all with the same names.")
-    keys, renumbered = [class_key(name) for name in names], {}
+    keys = [class_key(name) for name in names]
+    renumbered = {}
     for file, own in stored.items():
         if not names or [class_key(name) for name in own] == keys[: len(own)]:
             continue

@@ -45,7 +45,8 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
         local = Path(name.removeprefix(HUB))
         files = list_files(local) if local.is_absolute() else []
         return Located(partial(read_hub, name, files, reading), files)
-    if not (root := Path(name)).exists():
+    root = Path(name)
+    if not root.exists():
         raise InputError(
             f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
             + suggest(root.name, BUILT_IN)
@@ -54,7 +55,8 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     files = list_files(root) + ([beside] if root.is_file() and beside.is_file() else [])
     # Tables are read now, since they may name files elsewhere.
     if root.is_file() and root.suffix.lower() in image_table.SUFFIXES:
-        listing, files = read_manifest(root, reading), [root]
+        listing = read_manifest(root, reading)
+        files = [root]
     elif labelled and tables_in(root, files) and (images := _images_in(root, files)):
         listing = read_layout(root, files, images, reading)
     else:
@@ -82,7 +84,8 @@ def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading)
     if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
         reading.check_has_named(root, [])
         return read_idx(root, files)
-    if images := _images_in(root, files):
+    images = _images_in(root, files)
+    if images:
         if not labelled:
             return read_loose_images(root, files)
         return make_source(root, read_layout(root, files, images, reading), reading)

@@ -48,7 +48,8 @@ class Listing:
 
 
 def make_source(origin: Path, listing: Listing, reading: Reading) -> Source:
-    entries, basis = listing.entries, listing.basis
+    entries = listing.entries
+    basis = listing.basis
     if not any("group" in entry.cells for entry in entries) and reading.column("group") != NONE:
         patients = dicom.patients([entry.file for entry in entries])
         for entry, patient in zip(entries, patients, strict=False):
@@ -56,9 +57,12 @@ def make_source(origin: Path, listing: Listing, reading: Reading) -> Source:
         basis += ", and groups from the patients in the DICOM headers" * bool(patients)
     train, test, held = ([e for e in entries if e.split == s] for s in ("train", "test", "val"))
     if reading.column("split") == NONE:
-        train, test, held = entries, [], []
+        train = entries
+        test = []
+        held = []
     if not test:
-        test, held = held, []
+        test = held
+        held = []
     splits = [[entry.target for entry in own] for own in (train, test, held)]
     targets = read_findings(origin, splits, listing.findings, reading)
     targets = targets or _one_label_each(origin, train, test, held)

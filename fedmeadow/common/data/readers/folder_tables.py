@@ -35,13 +35,16 @@ def tables_in(root: Path, files: Sequence[Path]) -> list[Path]:
 
 class FolderTables:
     def __init__(self, files: list[Path], index: ImageIndex, reading: Reading) -> None:
-        self._files, self._root, self._reading = files, index.root, reading
+        self._files = files
+        self._root = index.root
+        self._reading = reading
         self._opened: list[ImageTable] = []
         self.listed: list[ImageTable] = []  # those that name the images
         self.faults: list[str] = []
         for file in files:
             try:
-                if table := open_table(file, index, reading):
+                table = open_table(file, index, reading)
+                if table:
                     self._opened.append(table)
                     if table.path is not None and (table.has_labels or any(table.files)):
                         self.listed.append(table)
@@ -68,7 +71,8 @@ class FolderTables:
         if self.manifest and not self.manifest.split:
             return [self.manifest]
         self.raise_faults()
-        if not (tables := self.labelled):
+        tables = self.labelled
+        if not tables:
             for table in self.listed or self._opened:
                 self._reading.check_has_named(table.file, table.headings)
             raise InputError(
@@ -90,7 +94,8 @@ def labels_from_lists(
     tables: list[Path], index: ImageIndex, images: list[Path], classes: set[str]
 ) -> tuple[Path, dict[Path, str]] | None:
     """A table, with or without headings, that gives every one of `images` one of `classes`."""
-    wanted, known = set(images), {class_key(name): name for name in classes}
+    wanted = set(images)
+    known = {class_key(name): name for name in classes}
     split = index.split_of(images[0])
     for table in (t for t in tables if (split_in(t.stem) or index.split_of(t)) in ("", split)):
         rows = {}
@@ -98,7 +103,8 @@ def labels_from_lists(
             # Not bare numbers, which may as well be the labels.
             for place, cell in enumerate(cells):
                 found = [] if cell.isdecimal() else index.candidates(table.parent, cell)
-                if own := wanted.intersection(found):
+                own = wanted.intersection(found)
+                if own:
                     rows[min(own)] = cells[:place] + cells[place + 1 :]
                     break
         if len(rows) < len(wanted):

@@ -16,7 +16,8 @@ class ImageIndex:
     """Of the images below `root`. Unless `images` are given, they are listed on the first miss."""
 
     def __init__(self, root: Path, images: list[Path] | None = None) -> None:
-        self.root, self._images = root, images
+        self.root = root
+        self._images = images
         self._listing = cache(_listing)
 
     def candidates(self, folder: Path, cell: str) -> list[Path]:
@@ -26,7 +27,8 @@ class ImageIndex:
         ]
         if not parts:
             return []
-        if exact := self._as_written(folder, cell):
+        exact = self._as_written(folder, cell)
+        if exact:
             return [exact]
         found = self._by_name.get(parts[-1]) or self._by_name.get(_number(parts[-1]), [])
         above = parts[:-1]

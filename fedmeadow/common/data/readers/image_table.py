@@ -47,7 +47,8 @@ class ImageTable:
     @cached_property
     def path(self) -> int | None:
         """By its heading, or else the one column whose cells name images."""
-        if (place := self.place("path")) is not None or self.reading.column("path"):
+        place = self.place("path")
+        if place is not None or self.reading.column("path"):
             return place
         found = [n for n, heading in enumerate(self.headings) if heading and self._holds_ids(n)]
         if len(found) > 1:
@@ -71,7 +72,8 @@ class ImageTable:
     @cached_property
     def flags(self) -> list[int]:
         """A column for each class or finding: those named, or all others if they hold 0 and 1."""
-        if named := self.reading.find_findings(self.file, self.headings):
+        named = self.reading.find_findings(self.file, self.headings)
+        if named:
             return [] if None in named else [place for place in named if place is not None]
         if self.reading.column("label") or self.place("label") is not None:
             return []

@@ -33,7 +33,8 @@ class _Example(NamedTuple):
 
 
 def read_factory(name: str, reading: Reading) -> tuple[Source, str]:
-    if not (found := re.fullmatch(rf"{DATASET}(\w+(?:\.\w+)*):(\w+)", name)):
+    found = re.fullmatch(rf"{DATASET}(\w+(?:\.\w+)*):(\w+)", name)
+    if not found:
         raise InputError(f"data.source = '{name}' must read '{DATASET}package.module:factory'.")
     with _users_code(name), _same_draws():
         made = getattr(import_module(found[1]), found[2])()
@@ -42,10 +43,12 @@ def read_factory(name: str, reading: Reading) -> tuple[Source, str]:
 
 def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Source, str]:
     """The source, and a digest of all its examples: nothing else tells whether they changed."""
-    parts, digest = _parts(name, made), hashlib.sha256()
+    parts = _parts(name, made)
+    digest = hashlib.sha256()
     columns: dict[str, list[dict[str, Any]]] = {}
     for split, part in parts.items():
-        marks, columns[split] = [], []
+        marks = []
+        columns[split] = []
         for example in _examples(name, split, part, reading):
             marks.append(_mark(example))
             columns[split].append(example.cells)
@@ -64,7 +67,9 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Source, str]:
     names = reading.finding_columns or names
     validation = values["val"] if len(parts) == 3 else None
     targets = read_targets(name, [values[split] for split in main], names, reading, validation)
-    classes, labels, notes = targets.classes, targets.labels, targets.notes
+    classes = targets.classes
+    labels = targets.labels
+    notes = targets.notes
     digest.update(repr(classes).encode())
 
     def make(split: str, numbers: Array) -> Split:
@@ -112,12 +117,14 @@ def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_E
         for number, item in enumerate(items):
             origin = f"{name}, {split} example {number}"
             if isinstance(item, Mapping):
-                reading.check_has_named(origin, keys := list(map(str, item)))
+                keys = list(map(str, item))
+                reading.check_has_named(origin, keys)
                 found = {
                     m: reading.find(origin, keys, m) for m in ("image", "label", "site", "group")
                 }
                 cells = {m: item[keys[place]] for m, place in found.items() if place is not None}
-                if places := reading.find_findings(origin, keys):
+                places = reading.find_findings(origin, keys)
+                if places:
                     cells["label"] = [item[keys[place]] for place in places if place is not None]
             else:
                 reading.check_has_named(origin, [])
@@ -147,7 +154,8 @@ def _image(origin: str, image: Any) -> Path | bytes | Array:
         if image.mode in ("L", "RGB") and not image.getexif() and not image.has_transparency_data:
             return np.asarray(image)
         kind = "TIFF" if image.mode in ("CMYK", "F", "I") else "PNG"
-        image.save(file := io.BytesIO(), kind, exif=image.getexif())
+        file = io.BytesIO()
+        image.save(file, kind, exif=image.getexif())
         return file.getvalue()
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:

@@ -28,7 +28,8 @@ def load_hub(name: str) -> Any:
 
 def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
     """`files` are those of a data set on this machine."""
-    loaded, datasets = load_hub(name), import_extra("datasets", "flwr-datasets", name)
+    loaded = load_hub(name)
+    datasets = import_extra("datasets", "flwr-datasets", name)
     train = next((split for split in TRAIN if split in loaded), None)
     if train is None:
         raise InputError(f"{name} has no split 'train'. It has: {some(loaded)}.")
@@ -40,7 +41,8 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
         raise InputError(f"data.split-column: {name} is read in the splits that it declares.")
     found = {m: reading.find(name, headings, m) for m in ("image", "label", "site", "group")}
     columns = {meaning: headings[place] for meaning, place in found.items() if place is not None}
-    if missing := sorted({"image", "label"} - columns.keys()):
+    missing = sorted({"image", "label"} - columns.keys())
+    if missing:
         raise InputError(f"{name} has no column '{missing[0]}'. It has: {some(headings, 10)}.")
     _check_stored_names(files, reading)
     hidden = [
@@ -54,7 +56,9 @@ def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
     third = next((split for split in others if split in VALIDATION), None)
     validation = list(loaded[third][columns["label"]]) if third else None
     targets = read_targets(name, values, names, reading, validation)
-    classes, labels, notes = targets.classes, targets.labels, targets.notes
+    classes = targets.classes
+    labels = targets.labels
+    notes = targets.notes
 
     def make(split: str, numbers: Any) -> Split:
         table = loaded[split].cast_column(columns["image"], datasets.Image(decode=False))

@@ -26,7 +26,8 @@ LARGEST_FILE = 1 << 32
 def read_idx(root: Path, files: list[Path]) -> Source:
     found: dict[tuple[bool, str], Path] = {}
     for file in files:
-        if match := IDX_NAME.search(file.name):
+        match = IDX_NAME.search(file.name)
+        if match:
             first = found.setdefault((match[1].lower() == "train", match[2].lower()), file)
             if file not in (first, first.with_name(first.name + ".gz")):
                 raise InputError(f"{root} holds more than one IDX set: {first} and {file}.")
@@ -41,7 +42,8 @@ def _split(root: Path, found: dict[tuple[bool, str], Path], train: bool) -> Spli
     for kind, rank in (("images", 3), ("labels", 1)):
         if (train, kind) not in found:
             raise InputError(f"{root} lacks {'train' if train else 't10k'}-{kind}-idx{rank}-ubyte.")
-    images, labels = found[train, "images"], found[train, "labels"]
+    images = found[train, "images"]
+    labels = found[train, "labels"]
     return array_split(str(images), _parse(images, 3), _parse(labels, 1))
 
 

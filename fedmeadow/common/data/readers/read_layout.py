@@ -29,7 +29,8 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
         images = [image for image in images if not dicom.is_dicom(image)] or images
     masks = find_masks(images)
     images = [image for image in images if image not in masks]
-    index, candidates = ImageIndex(root, images), tables_in(root, files)
+    index = ImageIndex(root, images)
+    candidates = tables_in(root, files)
     tables = FolderTables(candidates, index, reading)
     look_up = None if reading.first_format else partial(labels_from_lists, candidates, index)
     named = "label" in reading.named or reading.finding_columns
@@ -92,7 +93,8 @@ def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
         for file, (_, row) in zip(table.files, table.rows, strict=True)
         if file in labels
     ]
-    folders, label = {folder for folder, _ in rows}, table.place("label")
+    folders = {folder for folder, _ in rows}
+    label = table.place("label")
     used = {table.path, *map(table.place, ("site", "split", "group"))}
     places = [n for n in range(len(table.headings)) if n not in used] if label is None else [label]
     if table.flags:
@@ -114,13 +116,15 @@ def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
 
 
 def _same_classes(pairs: set[tuple[str, str]]) -> bool:
-    folders, values = {folder for folder, _ in pairs}, {value for _, value in pairs}
+    folders = {folder for folder, _ in pairs}
+    values = {value for _, value in pairs}
     swapped = values == folders and any(folder != value for folder, value in pairs)
     return len(folders) == len(values) == len(pairs) and not swapped
 
 
 def _note_masks(root: Path, masks: set[Path], listing: Listing) -> None:
-    if left := sorted(masks - {entry.file for entry in listing.entries}):
+    left = sorted(masks - {entry.file for entry in listing.entries})
+    if left:
         names = some((str(file.relative_to(root)) for file in left), 3)
         listing.notes.append(
             f"Left out of {root}, as masks of other images: {len(left):,} files, {names}."
@@ -128,7 +132,8 @@ def _note_masks(root: Path, masks: set[Path], listing: Listing) -> None:
 
 
 def _note_unused(root: Path, files: set[Path], listing: Listing) -> None:
-    if unused := sorted(files - {entry.file for entry in listing.entries}):
+    unused = sorted(files - {entry.file for entry in listing.entries})
+    if unused:
         names = some(str(file.relative_to(root)) for file in unused)
         listing.notes.append(
             f"Left out of {root}, as no labelled image of a split in use: {names}."

@@ -73,7 +73,8 @@ def add_columns(listing: Listing, tables: Sequence[ImageTable], reading: Reading
                 if file in lacking and not (meaning == "group" and is_missing(row[place])):
                     origin = f"{table.file}, line {line}"
                     lacking[file].cells[meaning] = _value(origin, meaning, row[place], reading)
-        if rest := [entry for entry in lacking.values() if meaning not in entry.cells]:
+        rest = [entry for entry in lacking.values() if meaning not in entry.cells]
+        if rest:
             if meaning != "group":
                 raise InputError(f"data.{meaning}-column: no table has a row for {rest[0].file}.")
             listing.notes.append(
@@ -88,7 +89,8 @@ def add_columns(listing: Listing, tables: Sequence[ImageTable], reading: Reading
 
 def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entry]) -> None:
     used = {table.path, *table.flags, *map(table.place, ("label", "site", "split"))}
-    if not (free := [n for n, heading in enumerate(table.headings) if heading and n not in used]):
+    free = [n for n, heading in enumerate(table.headings) if heading and n not in used]
+    if not free:
         return
     rows = {f: row for f, (_, row) in zip(table.files, table.rows, strict=True) if f in entries}
     splits = [entries[file].split for file in rows if file]
@@ -102,13 +104,16 @@ def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entr
 def _read_rows(
     table: ImageTable, listing: Listing, lines: _Lines, split: str, several: bool
 ) -> None:
-    reading, real, repeats = table.reading, cache(Path.resolve), 0
+    reading = table.reading
+    real = cache(Path.resolve)
+    repeats = 0
     found = {meaning: table.place(meaning) for meaning in MEANINGS} | {"path": table.path}
     columns = {meaning: place for meaning, place in found.items() if place is not None}
     unlabelled = _test_is_unlabelled(table, columns, split)
     marks = _marks(table, listing.findings)
     for number, (line, row) in enumerate(table.rows):
-        origin, own = f"{table.file}, line {line}", split
+        origin = f"{table.file}, line {line}"
+        own = split
         if "split" in columns:
             own = _value(origin, "split", row[columns["split"]], reading)
         if unlabelled and own == "test":
@@ -169,7 +174,8 @@ def _test_is_unlabelled(table: ImageTable, columns: dict[str, int], split: str) 
     """As in a competition, which keeps those labels to itself."""
     if "label" not in columns:
         return False
-    tested, others = set[str](), set[str]()
+    tested = set[str]()
+    others = set[str]()
     for _, row in table.rows:
         own = usual_split(row[columns["split"]]) if "split" in columns else split
         (tested if own == "test" else others).add(row[columns["label"]])
@@ -180,7 +186,8 @@ def _value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
     value = cell_value(origin, meaning, cell, reading)
     if meaning != "split":
         return value
-    if not (split := usual_split(value)):
+    split = usual_split(value)
+    if not split:
         raise InputError(f"{origin}: no split '{value}'. {suggest(value, TRAIN + TEST)}")
     return split
 
@@ -204,7 +211,8 @@ def _split_by_paths(listing: Listing, index: ImageIndex, reading: Reading) -> No
 
 def _note_links(manifest: Path, lines: _Lines) -> list[str]:
     """Not refused: tools such as DVC link equal images to one file by themselves."""
-    firsts, pairs = dict[tuple[int, int], int](), []
+    firsts = dict[tuple[int, int], int]()
+    pairs = []
     for file, (_, _, line, _) in lines.items():
         status = file.stat()  # some file systems give no inode numbers
         if (

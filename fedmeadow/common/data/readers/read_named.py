@@ -36,7 +36,8 @@ def read_download(name: str, folder: Path) -> Source:
         folder.mkdir(parents=True, exist_ok=True)
         _discard_damaged(folder)
         with redirect_stdout(sys.stderr):
-            train, test = fetch(True), fetch(False)
+            train = fetch(True)
+            test = fetch(False)
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Could not download '{name}' to {folder}: {error}. Check the connection, or set "
@@ -49,7 +50,8 @@ def read_download(name: str, folder: Path) -> Source:
 def _discard_damaged(folder: Path) -> None:
     """torchvision checks CIFAR and SVHN at each use, but MNIST and USPS only as they arrive."""
     for archive in (*folder.rglob("*-ubyte.gz"), *folder.rglob("*.bz2")):
-        unpacked, packing = archive.with_suffix(""), gzip if archive.suffix == ".gz" else bz2
+        unpacked = archive.with_suffix("")
+        packing = gzip if archive.suffix == ".gz" else bz2
         try:
             content = packing.decompress(archive.read_bytes())
         except (EOFError, OSError, ValueError, zlib.error):

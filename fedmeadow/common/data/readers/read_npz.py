@@ -36,7 +36,8 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
     keys = {heading_key(name): name for name in arrays}
     words: dict[str, tuple[str, ...]] = dict(_WORDS)
     for meaning in ("image", "label", "site", "group"):
-        if named := heading_key(reading.column(meaning)):
+        named = heading_key(reading.column(meaning))
+        if named:
             words[f"{meaning}s"] = () if named == NONE else (named,)
             if named != NONE and not {named, f"train{named}", f"{named}train"} & keys.keys():
                 raise InputError(
@@ -53,7 +54,8 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
 
     def first_split(*names: str) -> tuple[Array, Array, str] | None:
         for name in names:
-            if (images := take("images", name)) is not None:
+            images = take("images", name)
+            if images is not None:
                 labels = take("labels", name)
                 if labels is not None and labels.ndim == 2 and labels.shape[1] > 1:
                     return _channels_last(file, images), labels, name
@@ -62,7 +64,8 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Source:
                 return _channels_last(file, images), labels.reshape(-1), name
         return None
 
-    if not (train := first_split("train", "")):
+    train = first_split("train", "")
+    if not train:
         raise InputError(f"{file} has no array 'images', 'x' or 'x_train'. It has: {some(arrays)}.")
     found = [split for split in (train, first_split(*TEST)) if split]
     stored = _text(take("classes", ""))
@@ -131,7 +134,8 @@ def _white(file: Path, splits: list[Array]) -> int:
     if all(images.dtype == np.uint8 for images in splits):
         return 1 if max(images.max() for images in splits) == 1 else 255
     lows, highs = ([float(end(images)) for images in splits] for end in (np.min, np.max))
-    low, high = float(np.min(lows)), float(np.max(highs))
+    low = float(np.min(lows))
+    high = float(np.max(highs))
     white = 1 if high <= 1 else 65535 if splits[0].dtype == np.uint16 and high > 255 else 255
     # Small values above 1 may be standardised ones, or one split may have another scale.
     if not 0 <= low <= high <= white or (white > 1 and min(highs) < 16):

@@ -37,18 +37,22 @@ def read_parquet(
     for file in files:
         reading.check_has_named(file.path, file.schema.names)
     listed, notes = listed_classes(root if root.is_dir() else root.parent)
-    held, validation = [f for f in _named(root, tables, VALIDATION) if f not in files], None
+    held = [f for f in _named(root, tables, VALIDATION) if f not in files]
+    validation = None
     names, values = _labels(files, listed, notes)
     by_split = [[value for file in split for value in values[file]] for split in splits]
     targets = read_targets(root, by_split, names or None, reading)
-    classes, labels, merged = targets.classes, targets.labels, targets.notes
+    classes = targets.classes
+    labels = targets.labels
+    merged = targets.notes
     sites, groups = (_text(splits, meaning) for meaning in ("site", "group"))
     made = [
         replace(_split(own, labels[n]), sites=sites[n], groups=groups[n])
         for n, own in enumerate(splits)
     ]
     owners = [name for name, own in zip(("train", "test"), labels, strict=False) for _ in own]
-    if len(set(column := _text([files], "split")[0])) > len(splits):
+    column = _text([files], "split")[0]
+    if len(set(column)) > len(splits):
         owners = _splits_in_column(root, column, len(splits) == 1 and len(column) == len(owners))
         parts = (made[0].only([own == name for own in owners]) for name in ("train", "test", "val"))
         made = [part for n, part in enumerate(parts) if len(part.labels) or not n]
@@ -113,7 +117,8 @@ def _doubts(root: Path, files: Files, splits: list[str], notes: list[str]) -> tu
 def _labels(
     files: Files, listed: list[str] | None, notes: list[str]
 ) -> tuple[list[str], dict[ParquetFile, list[Any]]]:
-    if not (findings := files[0].reading.finding_columns):
+    findings = files[0].reading.finding_columns
+    if not findings:
         return _matched(files, "label", listed)
     read = {file: file.marks() for file in files}
     notes += dict.fromkeys(note for _, own in read.values() for note in own)
@@ -136,7 +141,8 @@ def _findings_among(
     own = read_targets(
         files[0].path, [[v for f in files for v in values[f]]], names or None, several
     )
-    if unknown := [name for name in own.classes if name not in classes]:
+    unknown = [name for name in own.classes if name not in classes]
+    if unknown:
         raise InputError(f"No other split has the findings {some(unknown)}.")
     return unpacked(
         packed(own.labels[0]), True, list(map(classes.index, own.classes)), len(classes)

@@ -41,7 +41,8 @@ def _write(file: Path, split: Split, classes: list[str]) -> None:
     if any(len(own) != len(split.labels) for own in text.values()):
         raise InputError("data.source gives a site or a group for only some of its examples.")
     kinds = {"image": pa.binary(), "label": pa.int64()} | dict.fromkeys(text, pa.string())
-    schema, images = pa.schema(kinds, {"huggingface": json.dumps(named)}), split.images()
+    schema = pa.schema(kinds, {"huggingface": json.dumps(named)})
+    images = split.images()
     with pq.ParquetWriter(file, schema) as writer:
         for start in range(0, len(split.labels), _ROWS):
             rows = slice(start, start + _ROWS)

@@ -64,7 +64,8 @@ class Cells:
     @cached_property
     def categories(self) -> tuple[list[str], Array]:
         """Their names, and each row's place among them, or -1 if it is missing."""
-        names, places = list[str](), dict[str, int]()
+        names = list[str]()
+        places = dict[str, int]()
         by_value = np.full(len(self.values), -1)
         spellings = list(map(tidy_name, self.values.to_pylist()))
         for value in np.flatnonzero(~self.missing):
@@ -88,24 +89,29 @@ class Values:
     """The columns of a table that may be a model's inputs."""
 
     def __init__(self, table: Joined, headings: list[str], data: Data) -> None:
-        self.table, self.headings, self.data = table, headings, data
+        self.table = table
+        self.headings = headings
+        self.data = data
         self.caveats: list[str] = []  # they grow as columns are read
         self._cells: dict[str, Cells] = {}
         self._numbers: dict[str, Array] = {}
 
     def cells(self, heading: str) -> Cells:
-        if (key := column_key(heading)) not in self._cells:
+        key = column_key(heading)
+        if key not in self._cells:
             self._cells[key] = Cells(heading, *distinct(self.table.column(heading)), self.data)
         return self._cells[key]
 
     def numbers(self, heading: str) -> Array:
         """By row, with NaN for a missing one."""
-        if (key := column_key(heading)) not in self._numbers:
+        key = column_key(heading)
+        if key not in self._numbers:
             cells = self.cells(heading)
             values = cells.numerals.values(self._mark(cells))
             if cells.is_yes_no:
                 values[cells.yes_or_no] = cells.yes[cells.yes_or_no]
-            if (strays := cells.known & ~(np.abs(values) < _LARGEST)).any():
+            strays = cells.known & ~(np.abs(values) < _LARGEST)
+            if strays.any():
                 self._name_strays(cells, strays)
             self._numbers[key] = np.where(strays, np.nan, values)[cells.codes]
         return self._numbers[key]
@@ -121,7 +127,8 @@ class Values:
         if self.data.decimal != "auto" and (separator or cells.matches(",").any()):
             return self.data.decimal
         marks = numerals.marks or (self._marks if separator else set())
-        if mark := min(marks) * (len(marks) == 1) if marks else numerals.usual_mark(separator):
+        mark = min(marks) * (len(marks) == 1) if marks else numerals.usual_mark(separator)
+        if mark:
             return mark
         raise CellError(
             f"{self._cell(cells, row)}, and nothing shows whether that has decimals or thousands. "

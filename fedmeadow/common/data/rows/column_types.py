@@ -60,7 +60,8 @@ def is_prose(cells: Cells) -> bool:
 
 def is_identifier(cells: Cells) -> bool:
     """By its heading, if it also has as many values as identifiers would."""
-    heading, known = cells.heading, ~cells.missing
+    heading = cells.heading
+    known = ~cells.missing
     named = looks_like_id(heading, "index", "key", "uuid", "mrn", "patient", "subject")
     named = named and not heading_key(heading).endswith(("name", "code"))
     unnamed = re.fullmatch(r"\(column \d+\)|unnamed: \d+|__index_level_\d+__|#", heading.lower())
@@ -82,7 +83,8 @@ def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
             return "numbers"
         if 2 * cells.counts[cells.matches(_DATE)].sum() > cells.counts[cells.known].sum():
             return "dates"
-    held, kinds = cells.counts[~cells.missing].sum(), (~cells.missing).sum()
+    held = cells.counts[~cells.missing].sum()
+    kinds = (~cells.missing).sum()
     if kinds <= MOST_CATEGORIES and (listed or held < _ENOUGH or 2 * kinds <= held):
         return "categories"
     return "prose" if is_prose(cells) else "identifiers" if kinds == held else "many categories"
@@ -91,7 +93,8 @@ def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
 def _are_numbers(cells: Cells) -> bool:
     """Also if one site writes words for them, which must then be named and not taken as such."""
     numbers = cells.numerals.are_numbers
-    kinds, words = numbers.sum(), (cells.known & ~numbers).sum()
+    kinds = numbers.sum()
+    words = (cells.known & ~numbers).sum()
     most = 2 * cells.counts[numbers].sum() > cells.counts[cells.known].sum()
     is_switch = cells.matches(r"^[01]([.,]0+)?$")[numbers].all() and cells.yes_or_no.any()
     return bool((most and not is_switch) or kinds > max(10, words))
@@ -135,9 +138,11 @@ def _gives_away(column: Array, labels: Array, ordered: bool) -> bool:
     if labels.ndim > 1:
         return any(_gives_away(column, finding, ordered) for finding in labels.T[:50])
     step = len(labels) // _SAMPLE + 1
-    column, labels = column[::step], labels[::step].astype(np.int64)
+    column = column[::step]
+    labels = labels[::step].astype(np.int64)
     counts = np.bincount(labels, minlength=1)
-    if (missed := len(labels) - counts.max()) < _ENOUGH / 2:
+    missed = len(labels) - counts.max()
+    if missed < _ENOUGH / 2:
         return False
     values, places = np.unique(column, return_inverse=True)
     if ordered and 4 * len(values) > len(labels):

@@ -77,16 +77,21 @@ def agree_on_encoding(
     for client in sorted(summaries):
         for summary in summaries[client]:
             by_key.setdefault(column_key(summary.name), {})[client] = summary
-    encoding, columns, left_out = Encoding(), [], dict[str, list[str]]()
+    encoding = Encoding()
+    columns = []
+    left_out = dict[str, list[str]]()
     for key, holders in sorted(by_key.items()):
-        name, held = next(iter(holders.values())).name, {s.holds for s in holders.values()}
+        name = next(iter(holders.values())).name
+        held = {s.holds for s in holders.values()}
         _check_one_type(name, holders)
         if _names_patients(holders):
             held.add("patients")
-        if unusable := sorted(held & _UNUSABLE.keys()):
+        unusable = sorted(held & _UNUSABLE.keys())
+        if unusable:
             left_out.setdefault(_UNUSABLE[unusable[0]], []).append(name)
             continue
-        if lacking := sorted(summaries.keys() - holders.keys()):
+        lacking = sorted(summaries.keys() - holders.keys())
+        if lacking:
             others = [other for other, own in by_key.items() if lacking[0] in own]
             encoding.caveats.append(_lacked(name, lacking, misspellings(key, others), strict))
         flagged = bool(lacking) or any(map(_has_gaps, holders.values()))
@@ -121,7 +126,8 @@ def _has_gaps(summary: ColumnSummary) -> bool:
 
 
 def _checked(columns: list[Column]) -> tuple[Column, ...]:
-    if (inputs := sum(column.inputs for column in columns)) > MOST_INPUTS:
+    inputs = sum(column.inputs for column in columns)
+    if inputs > MOST_INPUTS:
         widest = sorted(columns, key=lambda column: -column.inputs)
         raise InputError(
             f"The columns and their categories make {inputs:,} inputs, and the limit is "
@@ -157,7 +163,8 @@ def _lacked(name: str, lacking: list[str], near: list[str], strict: bool) -> str
 def _remarks(name: str, holders: Holders) -> list[str]:
     said = []
     for remark, text in _REMARKS.items():
-        if at := [client for client, own in holders.items() if remark in own.remarks]:
+        at = [client for client, own in holders.items() if remark in own.remarks]
+        if at:
             where = f" at {some(at)}" * (len(at) < len(holders))
             said.append(f"The column '{name}'{where} {text}")
     return said

@@ -26,7 +26,8 @@ def row_files(root: Path) -> list[Path]:
         if not file.name.startswith("~$")  # Excel's mark of an open workbook
         and "submission" not in file.stem.lower()
     ]
-    if sure := [file for file in files if file.suffix.lower() in _SURE]:
+    sure = [file for file in files if file.suffix.lower() in _SURE]
+    if sure:
         return sure
     loose = [file for file in files if file.suffix.lower() in _LOOSE]
     return [f for f in loose if f.suffix.lower() != ".txt" or split_in(f.stem)]

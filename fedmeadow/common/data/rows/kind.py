@@ -49,7 +49,8 @@ def _has_manifest_headings(file: Path) -> bool:
 
 
 def _names_images(frame: Frame, reading: Reading) -> bool:
-    index, folder = ImageIndex(frame.file.parent), frame.file.parent
+    index = ImageIndex(frame.file.parent)
+    folder = frame.file.parent
     has_path = reading.find(frame.file, frame.headings, "path") is not None
     if has_path and set(map(heading_key, frame.headings)) <= _OF_A_MANIFEST:
         return True
@@ -77,7 +78,8 @@ def _is_image(index: ImageIndex, folder: Path, name: str) -> bool:
 
 def _is_text(table: Joined, reading: Reading) -> bool:
     """A table may have a column of remarks among its others."""
-    if named := reading.data.text_column:
+    named = reading.data.text_column
+    if named:
         return named != NONE
     features = roles_in(table, reading).features
     keys = list(map(heading_key, features))

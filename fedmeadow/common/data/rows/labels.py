@@ -44,15 +44,19 @@ def read_labels(
     table: Joined, headings: list[str], splits: list[Array], reading: Reading
 ) -> Targets:
     """`splits` are the rows for training, test and validation."""
-    rows, names, notes = np.concatenate(splits), None, list[str]()
+    rows = np.concatenate(splits)
+    names = None
+    notes = list[str]()
     if len(headings) > 1:
         columns = {heading: table.column(heading).take(rows).to_pylist() for heading in headings}
         marks, notes = read_marks(columns, reading.data.uncertain, lambda n: table.where(rows[n]))
-        labels, names = marks.tolist(), headings
+        labels = marks.tolist()
+        names = headings
     else:
         labels = named_cells(table, headings[0], "label", rows, reading).tolist()
         _check_are_classes(table, headings[0], labels, reading)
-    train, test = len(splits[0]), len(splits[0]) + len(splits[1])
+    train = len(splits[0])
+    test = len(splits[0]) + len(splits[1])
     found = read_targets(
         table.name, [labels[:train], labels[train:test]], names, reading, labels[test:]
     )
@@ -72,7 +76,8 @@ def _check_are_classes(table: Joined, heading: str, labels: list[str], reading: 
         )
     for answer in (YES, NO):
         digit = str(int(answer is YES))
-        if len(same := sorted(kinds & {*answer, digit})) > 1 and kinds <= {*YES, *NO, "0", "1"}:
+        same = sorted(kinds & {*answer, digit})
+        if len(same) > 1 and kinds <= {*YES, *NO, "0", "1"}:
             raise InputError(
                 f"The column '{heading}' of {table.name} writes one answer as {some(same)}. Write "
                 "it in one way, or join them with data.rename."

@@ -55,7 +55,8 @@ class Numerals:
 
     def values(self, mark: str) -> Array:
         """NaN for a cell that is no number. `mark` settles the ambiguous ones."""
-        (bare, factor), values = self._bare, np.full(len(self.cells), np.nan)
+        (bare, factor) = self._bare
+        values = np.full(len(self.cells), np.nan)
         other = _OTHER_MARK[mark]
         for own, rows in ((other, self.fits[other] & ~self.fits[mark]), (mark, self.fits[mark])):
             digits = pc.replace_substring_regex(bare.filter(rows), f"[{_OTHER_MARK[own]} ']", "")

@@ -29,14 +29,16 @@ def read_frame(file: Path, wanted: Wanted) -> Frame:
 
 @lru_cache(maxsize=4)
 def _read(file: Path, wanted: Wanted, _stamp: tuple[int, ...]) -> Frame:
-    if (suffix := file.suffix.lower()) == PARQUET:
+    suffix = file.suffix.lower()
+    if suffix == PARQUET:
         return _read_parquet(file)
     return tidied((read_excel if suffix in EXCEL else read_csv)(file, wanted))
 
 
 def _read_parquet(file: Path) -> Frame:
     described = ParquetFile(file)
-    check_size(file, described.rows, len(headings := described.schema.names))
+    headings = described.schema.names
+    check_size(file, described.rows, len(headings))
     try:
         table = pq.ParquetFile(file).read()
     except (OSError, pa.ArrowException) as error:
@@ -49,11 +51,13 @@ def arrow_frame(file: Path, table: pa.Table, names: Mapping[str, list[str]]) -> 
     columns = []
     for heading, column in zip(table.column_names, table.columns, strict=True):
         cells = _as_text(file, heading, column)
-        if own := names.get(heading):
+        own = names.get(heading)
+        if own:
             numbers = pa.array(map(str, range(len(own))))
             cells = pc.coalesce(pa.array(own).take(pc.index_in(cells, numbers)), cells)
         columns.append(cells)
-    lines, ranked = np.arange(1, len(table) + 1), RANKED in (table.schema.metadata or {})
+    lines = np.arange(1, len(table) + 1)
+    ranked = RANKED in (table.schema.metadata or {})
     return tidied(Frame(file, table.column_names, columns, lines, ranked_groups=ranked))
 
 

@@ -30,7 +30,8 @@ def label_headings(reading: Reading) -> Wanted:
 
 
 def roles_in(table: Joined, reading: Reading) -> Roles:
-    headings, dropped = table.headings, set(map(column_key, reading.data.drop_columns))
+    headings = table.headings
+    dropped = set(map(column_key, reading.data.drop_columns))
     reading.check_has_named(table.name, headings)
     places = reading.find_findings(table.name, headings) or [
         reading.find(table.name, headings, "label")
@@ -38,8 +39,10 @@ def roles_in(table: Joined, reading: Reading) -> Roles:
     labels = [headings[place] for place in places if place is not None]
     named = {}
     for meaning in ("site", "split", "group"):
-        if (place := reading.find(table.name, headings, meaning)) is not None:
-            heading, asked = headings[place], bool(reading.column(meaning))
+        place = reading.find(table.name, headings, meaning)
+        if place is not None:
+            heading = headings[place]
+            asked = bool(reading.column(meaning))
             if asked or (column_key(heading) not in dropped and not _is_an_arm(table, heading)):
                 named[meaning] = heading
     taken = dropped | set(map(column_key, (*labels, *named.values())))
@@ -63,12 +66,14 @@ def prose_columns(table: Joined, features: list[str], reading: Reading) -> list[
 def text_column(table: Joined, features: list[str], reading: Reading) -> str:
     """The one that is named, or called text, or that alone holds prose."""
     has = f"It has: {some(table.headings, 20)}."
-    if (named := reading.data.text_column) not in ("", NONE):
+    named = reading.data.text_column
+    if named not in ("", NONE):
         for heading in (h for h in table.headings if column_key(h) == column_key(named)):
             return heading
         raise InputError(f"data.text-column: {table.name} has no column '{named}'. {has}")
     plain = [heading for heading in features if heading_key(heading) == "text"]
     usual = [heading for heading in features if heading_key(heading) in TEXT_HEADINGS]
-    if len(found := plain or prose_columns(table, features, reading) or usual or features) != 1:
+    found = plain or prose_columns(table, features, reading) or usual or features
+    if len(found) != 1:
         raise InputError(f"Name the column of texts in {table.name} with data.text-column. {has}")
     return found[0]

@@ -17,7 +17,8 @@ from fedmeadow.common.text import some
 
 Holders = Mapping[str, ColumnSummary]  # of one column, by client
 _ENOUGH = 10  # rows
-_DEVIATIONS, _FACTOR = 2.0, 8.0
+_DEVIATIONS = 2.0
+_FACTOR = 8.0
 _STRAYS = 0.05  # of a column's cells may lie outside what was declared
 
 
@@ -60,9 +61,8 @@ def _other_scales(name: str, holders: Holders) -> Iterator[str]:
     ranked = sorted(scales, key=lambda site: scales[site].size)
     rows = np.cumsum([holders[site].known for site in ranked])
     usual = ranked[int(np.searchsorted(rows, rows[-1] / 2))]
-    if odd := [
-        f"{own} at {site}" for site, own in scales.items() if own.is_far_from(scales[usual])
-    ]:
+    odd = [f"{own} at {site}" for site, own in scales.items() if own.is_far_from(scales[usual])]
+    if odd:
         yield (
             f"The column '{name}' is on another scale at some sites: {some(odd)}, against "
             f"{scales[usual]} at {usual}. Check its unit, and how a missing value is written."
@@ -90,22 +90,22 @@ def _other_words(name: str, holders: Holders) -> Iterator[str]:
 def unlike_training(origin: str, rows: Array, columns: Sequence[Column]) -> Iterator[str]:
     """Warnings on encoded `rows` that a finished model is to read."""
     for column, cells in zip(columns, rows.T, strict=bool(columns)):
-        known, about = (
-            cells[~np.isnan(cells)].astype(float),
-            f"In {origin}, the column '{column.name}'",
-        )
+        known = cells[~np.isnan(cells)].astype(float)
+        about = f"In {origin}, the column '{column.name}'"
         if not len(known):
             if len(cells) >= _ENOUGH or (len(cells) and not column.flagged):
                 yield f"{about} is empty."
         elif column.categories:
             rare = 1 - sum(column.shares) if column.shares else 0
-            if (unknown := int((known < 0).sum())) > (2 * rare + 0.01) * len(known):
+            unknown = int((known < 0).sum())
+            if unknown > (2 * rare + 0.01) * len(known):
                 yield (
                     f"{about} has a category that the model does not know in {unknown:,} of "
                     f"{len(cells):,} rows. It knows {some(column.categories, 10)}."
                 )
         else:
-            own, usual = _Scale(known.mean(), known.std()), _Scale(column.mean, column.scale)
+            own = _Scale(known.mean(), known.std())
+            usual = _Scale(column.mean, column.scale)
             enough = len(known) >= _ENOUGH and not column.yes_no
             far = abs(np.median(known) - usual.mean) > (4 * usual.deviation + column.yes_no)
             # Where training saw only rare departures from one value, its scale was a guess.

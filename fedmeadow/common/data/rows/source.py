@@ -30,7 +30,9 @@ class RowSource:
     """It answers as a `CachedSource` does. Rows are quick to read, so no cache holds them."""
 
     def __init__(self, name: str, kind: Kind, reading: Reading) -> None:
-        self._name, self._reading, self.kind = name, reading, kind
+        self._name = name
+        self._reading = reading
+        self.kind = kind
         frames, self._notes = read_splits(name, label_headings(reading), reading, labelled=True)
         self._by_file = [split for split, _ in frames]
         self._table = table = Joined(name, [frame for _, frame in frames])
@@ -78,12 +80,15 @@ class RowSource:
     @cached_property
     def _splits(self) -> list[Array]:
         """The rows for training, test and validation."""
-        table, rows = self._table, np.arange(len(self._table))
+        table = self._table
+        rows = np.arange(len(self._table))
         owners = np.repeat(np.array(self._by_file, object), np.diff(table.starts))
-        if heading := self._roles.named.get("split"):
+        heading = self._roles.named.get("split")
+        if heading:
             cells = named_cells(table, heading, "split", rows, self._reading)
             usual = {cell: usual_split(cell) for cell in set(cells)}
-            named, owners = owners, np.array([usual[cell] for cell in cells], object)
+            named = owners
+            owners = np.array([usual[cell] for cell in cells], object)
             if (
                 len(set(named)) > 1
                 and (named != owners).any()
@@ -113,7 +118,9 @@ class RowSource:
 
     @cached_property
     def _source(self) -> Source:
-        table, splits, named = self._table, self._splits, self._roles.named
+        table = self._table
+        splits = self._splits
+        named = self._roles.named
         targets = read_labels(table, self._roles.labels, splits, self._reading)
 
         def split(rows: Array, labels: Array) -> Split:
@@ -146,12 +153,14 @@ class RowSource:
         """On columns that look like a patient's number."""
         if "group" in self._roles.named or self._reading.column("group") == NONE:
             return []
-        splits, doubts = np.full(len(self._table), "test", object), []
+        splits = np.full(len(self._table), "test", object)
+        doubts = []
         splits[self._splits[0]] = "train"
         for heading in self._table.headings:
             if heading in (*self._roles.labels, *self._roles.named.values()):
                 continue
-            kinds = len(distinct(cells := self._table.column(heading, everywhere=False))[0])
+            cells = self._table.column(heading, everywhere=False)
+            kinds = len(distinct(cells)[0])
             if max(10, len(cells) / 20) <= kinds < len(cells) and not self._is_listed(heading):
                 doubts += judge_column(
                     self._name, heading, cells.to_pylist(), splits.tolist(), self._notes

@@ -124,17 +124,20 @@ class Contents:
     @cached_property
     def hashes(self) -> Array:
         """By row, of all but its label. So no choice of columns hides that the data is the same."""
-        table, labels = self.values.table, set(map(column_key, self._label_headings))
+        table = self.values.table
+        labels = set(map(column_key, self._label_headings))
         keys = sorted(set(map(column_key, table.headings)) - labels)
         return _hash_rows([table.column(key, everywhere=False) for key in keys], len(table))
 
     @cached_property
     def fingerprints(self) -> Array:
         """By row, equal for copies; 0 for a row so common that it may well recur."""
-        table, columns = self.values.table, []
+        table = self.values.table
+        columns = []
         bits = np.zeros(len(table))
         for heading in sorted(self.values.headings, key=column_key):
-            kinds, codes = distinct(cells := table.column(heading, everywhere=False))
+            cells = table.column(heading, everywhere=False)
+            kinds, codes = distinct(cells)
             if len(kinds) < len(table) or len(self.values.headings) == 1:  # an id hides a copy
                 columns.append(cells)
                 bits -= np.log2(np.bincount(codes) / len(table))[codes]
@@ -157,7 +160,8 @@ class StoredRows:
     """Some rows of a source, in the order of a survey. For images, `Decoded` does this."""
 
     def __init__(self, contents: Contents, rows: Array) -> None:
-        self.contents, self.rows = contents, rows
+        self.contents = contents
+        self.rows = rows
         self.notes: list[str] = []
         self.digest = hashlib.sha256(contents.hashes[rows].tobytes()).hexdigest()
 

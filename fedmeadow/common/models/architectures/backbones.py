@@ -70,7 +70,8 @@ def resnet(blocks: list[int], spec: ModelSpec, bottleneck: bool = False) -> nn.M
 def resnet8(spec: ModelSpec) -> nn.Module:
     """Three stages of one block, as in the code of CReFF."""
     model = resnet([1, 1, 1, 1], spec)
-    model.layer4, model.fc = nn.Identity(), nn.Linear(256, len(spec.classes))
+    model.layer4 = nn.Identity()
+    model.fc = nn.Linear(256, len(spec.classes))
     return model
 
 

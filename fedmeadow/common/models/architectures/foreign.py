@@ -73,7 +73,8 @@ def failures_named(spec: ModelSpec, when: str = "") -> Iterator[None]:
 
 
 def _find_head(module: nn.Module, images: Tensor, classes: int) -> tuple[str, Place]:
-    last, found = last_linear(module), _returned_layers(module, images)
+    last = last_linear(module)
+    found = _returned_layers(module, images)
     heads = {name: own[0] for name, own in found.items() if own[1] == (len(images), classes)}
     if heads.get(last) == ():
         return last, ()
@@ -108,7 +109,8 @@ def _keep_infinities_local(module: nn.Module, changing: set[str]) -> None:
             if tensor.requires_grad or name in changing:
                 raise ValueError(f"'{name}' holds infinity, and is no constant. Make it finite")
             owner, _, own = name.rpartition(".")
-            delattr(holder := module.get_submodule(owner), own)
+            holder = module.get_submodule(owner)
+            delattr(holder, own)
             holder.register_buffer(own, tensor.detach(), persistent=False)
 
 

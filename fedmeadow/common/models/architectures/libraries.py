@@ -76,7 +76,8 @@ class _Torchvision:
     """A name may end in that of its weights, as in resnet50.IMAGENET1K_V1."""
 
     def module(self, name: str, spec: ModelSpec) -> nn.Module:
-        models, plain = self._models(name), name.partition(".")[0]
+        models = self._models(name)
+        plain = name.partition(".")[0]
         module: nn.Module = models.get_model(plain, num_classes=len(spec.classes))
         if hasattr(module, "aux_logits"):
             raise InputError(f"model.name: torchvision's {plain} has several heads. Take timm's.")
@@ -100,7 +101,8 @@ class _Torchvision:
     def _weights(self, name: str) -> Any:
         plain, _, tag = name.partition(".")
         published = self._models(name).get_model_weights(plain).__members__
-        if (tag := tag.upper() or "DEFAULT") not in published:
+        tag = tag.upper() or "DEFAULT"
+        if tag not in published:
             raise InputError(
                 f"model.name: torchvision has no weights '{name}'. It has: {', '.join(published)}."
             )
@@ -109,7 +111,9 @@ class _Torchvision:
     def _models(self, name: str) -> Any:
         from torchvision import models  # seconds to import
 
-        if (plain := name.partition(".")[0]) not in (known := models.list_models(models)):
+        plain = name.partition(".")[0]
+        known = models.list_models(models)
+        if plain not in known:
             raise InputError(
                 f"model.name: torchvision has no model '{plain}'. {suggest(plain, known)}"
             )

@@ -32,7 +32,8 @@ def narrow(module: nn.Module, width: float) -> None:
             inputs = layer.in_features
             if position:
                 inputs = kept_channels(produced, width) * (inputs // produced)
-            produced, is_head = layer.out_features, position == len(layers) - 1
+            produced = layer.out_features
+            is_head = position == len(layers) - 1
             narrower = nn.Linear(inputs, produced if is_head else kept_channels(produced, width))
         else:
             assert isinstance(layer, nn.BatchNorm2d)

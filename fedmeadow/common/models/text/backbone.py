@@ -22,7 +22,9 @@ from fedmeadow.common.models.text.feature_store import remembered
 
 TOKENIZER = "tokenizer"
 _USER = "A text model"
-_STEP, _TOKENS = 4, 256  # a batch's length is a multiple of the first, and it has about the second
+# A batch's length is a multiple of the first, and it has about the second.
+_STEP = 4
+_TOKENS = 256
 _SAMPLED = 1024  # weights of each array, to tell two encoders apart
 # These keys of a configuration can name code, or kernels to fetch.
 _UNSAFE = ("auto_map", "implementation", "quantization", "custom_", "kernel", "transformers_")
@@ -36,7 +38,8 @@ class TextBackbone(nn.Module):
 
     def __init__(self, encoder: TextEncoder) -> None:
         super().__init__()
-        self.encoder, self.transformer = encoder, _transformer(encoder)
+        self.encoder = encoder
+        self.transformer = _transformer(encoder)
         self.features = int(self.transformer.config.hidden_size)
         self._padding = int(getattr(self.transformer.config, "pad_token_id", None) or 0)
         self.register_buffer(TOKENIZER, torch.zeros(encoder.tokenizer_bytes, dtype=torch.uint8))
@@ -86,7 +89,8 @@ class TextBackbone(nn.Module):
     def _each_alike(self, texts: Sequence[str]) -> Tensor:
         """A text's length alone decides the shape of its batch, so no neighbour changes a bit."""
         by_length: dict[int, list[int]] = {}
-        for row, own in enumerate(tokens := self.tokens(texts)):
+        tokens = self.tokens(texts)
+        for row, own in enumerate(tokens):
             length = min(len(own) + -len(own) % _STEP, self.encoder.max_tokens)
             by_length.setdefault(length, []).append(row)
         features = torch.empty(len(texts), self.features, device=self.tokenizer.device)
@@ -167,7 +171,8 @@ def check_prompt(encoder: TextEncoder, stored: bytes) -> None:
 def quiet_transformers() -> Iterator[None]:
     """It would list each unused head, and draw bars over a run's own."""
     logging = import_extra("transformers", "text", _USER).utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):
         logging.disable_progress_bar()
@@ -180,10 +185,8 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _transformer(encoder: TextEncoder) -> Any:
-    transformers, config = (
-        import_extra("transformers", "text", _USER),
-        encoder_config(json.loads(encoder.config)),
-    )
+    transformers = import_extra("transformers", "text", _USER)
+    config = encoder_config(json.loads(encoder.config))
     kind = transformers.MODEL_MAPPING[type(config)]
     unpooled = (
         {"add_pooling_layer": False}
@@ -192,7 +195,8 @@ def _transformer(encoder: TextEncoder) -> Any:
     )
     with quiet_transformers():
         module = transformers.AutoModel.from_config(config, trust_remote_code=False, **unpooled)
-        if rank := encoder.lora_rank:
+        rank = encoder.lora_rank
+        if rank:
             peft = import_extra("peft", "text", 'model.tune = "lora"')
             adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
             module = peft.inject_adapter_in_model(adapters, module)

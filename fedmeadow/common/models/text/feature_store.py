@@ -30,7 +30,8 @@ def remembered(
         for text, key in keys.items():
             row = store.execute("SELECT checksum, vector FROM features WHERE text = ?", [key])
             known.update((text, own) for checksum, own in row if zlib.crc32(key + own) == checksum)
-    if new := [text for text in keys if text not in known]:
+    new = [text for text in keys if text not in known]
+    if new:
         known |= {text: own.tobytes() for text, own in zip(new, compute(new), strict=True)}
         rows = ((keys[text], zlib.crc32(keys[text] + known[text]), known[text]) for text in new)
         with _unless_broken(), _opened(encoder) as store:
@@ -41,7 +42,8 @@ def remembered(
 
 @contextmanager
 def _opened(encoder: str) -> Iterator[sqlite3.Connection]:
-    make_private((folder := cache_folder() / DECODED / encoder).parent)
+    folder = cache_folder() / DECODED / encoder
+    make_private(folder.parent)
     folder.mkdir(exist_ok=True)
     mark_used(folder, "(features of texts)")
     with closing(sqlite3.connect(folder / _FILE, timeout=60)) as store, store:

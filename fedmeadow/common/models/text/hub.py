@@ -93,7 +93,8 @@ def encoder_digest(name: str) -> str | None:
 
 def encoder_arrays(name: str, fresh: Arrays) -> Arrays:
     """The published ones among a backbone's `fresh` arrays: all but the adapters."""
-    transformers, folder = import_extra("transformers", "text", name), _folder(name)
+    transformers = import_extra("transformers", "text", name)
+    folder = _folder(name)
     try:
         with quiet_transformers():
             published, report = transformers.AutoModel.from_pretrained(
@@ -168,7 +169,9 @@ def _published_files(hub: Any, repository: str, commit: str) -> list[str]:
 def _folder(name: str) -> Path:
     """Return the folder of the weights. Once they are in the Hub's cache, they are not updated."""
     import_extra("transformers", "text", f"model.name = '{name}'")
-    if not (folder := Path(repository := name.removeprefix(HUB))).is_absolute():
+    repository = name.removeprefix(HUB)
+    folder = Path(repository)
+    if not folder.is_absolute():
         folder = _snapshot(repository, cached=True) or _snapshot(repository, cached=False) or folder
     if not _is_whole(folder):
         raise InputError(

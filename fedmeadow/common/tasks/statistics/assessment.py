@@ -97,7 +97,8 @@ class Assessment:
 
 def describe(assessment: Assessment, classes: Sequence[str], decision: Decision) -> dict[str, Any]:
     """With what a reader needs beside the scores. summary.json and `evaluate` share these keys."""
-    tested, positive = assessment.totals[:-1, 0].tolist(), decision.positive
+    tested = assessment.totals[:-1, 0].tolist()
+    positive = decision.positive
     described = assessment.describe(classes, positive)
     if decision.multi_label:
         for finding, threshold in zip(described["classes"], decision.thresholds, strict=False):
@@ -155,7 +156,8 @@ def gain(outputs: Outputs, baseline: Outputs) -> Array:
     """For each of `KEYS`: by how much one model beats another on the same examples, low, high."""
     if not len(outputs.labels):
         return np.full((len(KEYS), 3), np.nan)
-    values, influences = [], []
+    values = []
+    influences = []
     for own in (outputs, baseline):
         found = estimate(ask_here({_HERE: own}), [_HERE], own.classes, own.decision)[_HERE]
         values.append(found.values[-1])
@@ -182,7 +184,8 @@ def describe_gain(table: Array) -> dict[str, Any]:
 
 
 def _assessment(estimates: Estimates, spread: Arrays) -> Assessment:
-    counts, tested = estimates.counts, estimates.tested
+    counts = estimates.counts
+    tested = estimates.tested
     chances = counts["reliability"][:-1, 1].sum(1)
     by_class = np.stack([tested, *counts["answers"], spread["groups"][:-1, 0], chances], 1)
     totals = np.concatenate([by_class, by_class.sum(0, keepdims=True)])

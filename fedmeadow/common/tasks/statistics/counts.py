@@ -87,7 +87,9 @@ def count_shapes(edges: Array) -> Shapes:
 
 
 def count(outputs: Outputs, edges: Array) -> Arrays:
-    (classes, bins), answers, labels = edges.shape, outputs.answers, outputs.labels
+    (classes, bins) = edges.shape
+    answers = outputs.answers
+    labels = outputs.labels
     cells = (outputs.bins(c, edges[c]) + bins * outputs.has(c) for c in range(classes))
     reliability = [
         [np.bincount(places, weights, RELIABILITY_BINS) for weights in (None, chances, happened)]

@@ -74,7 +74,8 @@ LIKELIEST = Decision()
 def log_odds(logits: Array) -> Array:
     """Of each class against all others, in float64."""
     logits = logits.astype(np.float64)
-    rows, top = np.arange(len(logits)), logits.argmax(1)
+    rows = np.arange(len(logits))
+    top = logits.argmax(1)
     shifted = logits - logits[rows, top, None]
     weights = np.exp(shifted)
     rivals = shifted.copy()

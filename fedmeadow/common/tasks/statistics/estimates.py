@@ -83,7 +83,8 @@ class Estimates:
         table = np.full((self.classes + 1, len(KEYS)), np.nan)
         if not self.total:
             return table
-        by_class, overall = table[:-1], table[-1]
+        by_class = table[:-1]
+        overall = table[-1]
         answered, found = self.counts["answers"]
         cleared = self.total - self.tested - answered + found
         with np.errstate(invalid="ignore"):
@@ -97,7 +98,8 @@ class Estimates:
         if self.decision.multi_label:
             overall[ACCURACY] = (found + cleared).mean() / self.total
             overall[ECE] = by_class[:, ECE].mean()
-        if (rates := by_class[np.ix_(*self.balanced_over)]).size:
+        rates = by_class[np.ix_(*self.balanced_over)]
+        if rates.size:
             overall[BALANCED] = rates.mean()
         for key in AVERAGED:
             if np.isfinite(by_class[:, key]).any():
@@ -109,7 +111,9 @@ class Estimates:
     def influences(self, outputs: Outputs) -> Iterator[Array]:
         """For each row of the tables, each example's influence on each score."""
         shape = (len(outputs.labels), len(KEYS))
-        summed, balanced, headline = np.zeros(shape), np.zeros(shape[0]), None
+        summed = np.zeros(shape)
+        balanced = np.zeros(shape[0])
+        headline = None
         rows, columns = self.balanced_over
         for label in range(self.classes):
             yield (own := self._class_influence(outputs, label))
@@ -132,7 +136,8 @@ class Estimates:
     def spread(self, outputs: Outputs) -> Arrays:
         """One client's part of the variances. Times the squared total, so that it is not tiny."""
         names, groups = np.unique(outputs.groups, return_inverse=True)
-        squares, gaps = [], []
+        squares = []
+        gaps = []
         for row, influence in enumerate(self.influences(outputs)):
             squares.append([group_squares(own * self.total, groups) for own in influence.T])
             chances, bins, happened = outputs.forecasts(row)
@@ -155,8 +160,10 @@ class Estimates:
         return {name: (rows, width) for name, width in widths.items()}
 
     def _class_influence(self, outputs: Outputs, label: int) -> Array:
-        influence, values = np.zeros((len(outputs.labels), len(KEYS))), self.values[label]
-        is_own, histogram = outputs.has(label), self.counts["histograms"][label]
+        influence = np.zeros((len(outputs.labels), len(KEYS)))
+        values = self.values[label]
+        is_own = outputs.has(label)
+        histogram = self.counts["histograms"][label]
         cells = is_own.astype(int), outputs.bins(label, self.edges[label])
         influence[:, AUROC] = histograms.auroc_influence(histogram)[cells]
         influence[:, AUPRC] = histograms.precision_influence(histogram)[cells]
@@ -179,5 +186,6 @@ def group_squares(influence: Array, groups: Array) -> float:
 
 def _members(outputs: Outputs, label: int) -> Array:
     """Which examples each of the four rates is a share of."""
-    is_own, said = outputs.has(label), outputs.says(label)
+    is_own = outputs.has(label)
+    said = outputs.says(label)
     return np.stack([is_own, ~is_own, said, ~said], 1)

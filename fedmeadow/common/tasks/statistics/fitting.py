@@ -32,7 +32,8 @@ def fit_calibration(ask: Ask, counts: Array, unmasked: Array) -> Calibration:
     given = {"classes": classes, "smoothing": np.array(1 / (counts[classes].sum() + 1))}
     start = np.concatenate([[0.0], np.log(counts[classes] + 0.5)])
     fitted = _minimise(ask, given, start, slice(None))
-    if not (informative := bool(fitted[0] > 0)):  # a negative scale would reverse the model
+    informative = bool(fitted[0] > 0)
+    if not informative:  # a negative scale would reverse the model
         start[0] = max(-fitted[0], 1e-6)
         fitted = _minimise(ask, given, start, slice(1, None))
     shifts = np.zeros(len(counts))
@@ -55,14 +56,18 @@ def fit_cutoffs(ask: Ask, classes: int, labels: Sequence[int], sensitivity: floa
 
 
 def _minimise(ask: Ask, given: Arrays, parameters: Array, free: slice) -> Array:
-    best, lowest, step = parameters, math.inf, np.zeros(len(parameters))
+    best = parameters
+    lowest = math.inf
+    step = np.zeros(len(parameters))
     for _ in range(_MOST_QUESTIONS):
         sums = ask(LIKELIHOOD, {VALIDATION: given | {"parameters": best + step}})[VALIDATION]
         if sums["loss"][0] > lowest:
             step /= 2
             continue
-        best, lowest = best + step, sums["loss"][0]
-        gradient, curvature = sums["gradient"][free], sums["curvature"][free, free]
+        best = best + step
+        lowest = sums["loss"][0]
+        gradient = sums["gradient"][free]
+        curvature = sums["curvature"][free, free]
         # The ridge pins what all shifts share, which changes no probability.
         ridge = np.diag(1e-6 * curvature.diagonal() + 1e-8)
         step[free] = -np.linalg.solve(curvature + ridge, gradient)

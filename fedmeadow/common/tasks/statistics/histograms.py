@@ -12,8 +12,10 @@ PASSES = 3
 _FIRST_EDGES = np.concatenate([[-15.0], np.linspace(-8, 8, 65)])
 _END = 15.0  # beyond every score, so it closes the last bin and pads the edges
 # The most that the order inside the bins may still change.
-_AUROC_TOLERANCE, _PRECISION_TOLERANCE = 0.002, 0.008
-_NEW_EDGES, _NEW_EDGES_IN_ALL = 512, 100_000
+_AUROC_TOLERANCE = 0.002
+_PRECISION_TOLERANCE = 0.008
+_NEW_EDGES = 512
+_NEW_EDGES_IN_ALL = 100_000
 
 
 def first_edges(classes: int) -> Array:
@@ -41,15 +43,18 @@ def average_precision(histogram: Array) -> float:
     negatives, positives = histogram
     if not (negatives.any() and positives.any()):
         return np.nan
-    found, alarms = _from_here_up(positives), _from_here_up(negatives + positives)
+    found = _from_here_up(positives)
+    alarms = _from_here_up(negatives + positives)
     return float((positives * found / alarms.clip(1)).sum() / positives.sum())
 
 
 def auroc_influence(histogram: Array) -> Array:
     """For each cell, how far one example in it moves the AUROC. These are DeLong's terms."""
     negatives, positives = histogram
-    area, (others, own) = auroc(histogram), histogram.sum(1).clip(1)
-    outranked_by, outranks = 1 - _below(positives) / own, _below(negatives) / others
+    area = auroc(histogram)
+    (others, own) = histogram.sum(1).clip(1)
+    outranked_by = 1 - _below(positives) / own
+    outranks = _below(negatives) / others
     return np.stack([(outranked_by - area) / others, (outranks - area) / own])
 
 
@@ -73,14 +78,16 @@ def refined(edges: Array, histograms: Array) -> Array | None:
         need = np.sqrt(doubts.sum(0))
         unsure = doubts.sum(1).max() > 1
         rows.append(split(own, (budget * need / need.sum()).astype(int)) if unsure else own)
-    if (longest := max(map(len, rows))) == edges.shape[1]:
+    longest = max(map(len, rows))
+    if longest == edges.shape[1]:
         return None
     return np.stack([np.pad(row, (0, longest - len(row)), constant_values=_END) for row in rows])
 
 
 def split(edges: Array, cuts: Array) -> Array:
     """Each bin is cut evenly, that many times."""
-    pieces, widths = cuts + 1, np.diff(edges, append=_END)
+    pieces = cuts + 1
+    widths = np.diff(edges, append=_END)
     places = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
     return np.asarray(np.repeat(edges, pieces) + places * np.repeat(widths / pieces, pieces))
 
@@ -104,9 +111,11 @@ def _doubts(histogram: Array) -> Array:
     if not (negatives.any() and positives.any()):
         return np.zeros(histogram.shape)
     share = positives / positives.sum()
-    found, false = _from_here_up(positives), _from_here_up(negatives)
+    found = _from_here_up(positives)
+    false = _from_here_up(negatives)
     first = found - positives + 1
-    best, worst = found / (found + false - negatives).clip(1), first / (first + false)
+    best = found / (found + false - negatives).clip(1)
+    worst = first / (first + false)
     return np.stack([share * negatives / negatives.sum() / 2, share * (best - worst).clip(0)])
 
 

@@ -27,7 +27,9 @@ def student(freedom: Array | float) -> Array:
 
 def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
     """`estimates.values` with a last axis: the score, its lower and its upper end."""
-    values, total, groups = estimates.values, max(estimates.total, 1), spread["groups"]
+    values = estimates.values
+    total = max(estimates.total, 1)
+    groups = spread["groups"]
     variances = spread["squares"] / total**2
     behind = np.full(values.shape, groups[-1, 0], float)  # the groups that each score rests on
     behind[:-1, SENSITIVITY:] = groups[:-1]
@@ -53,7 +55,8 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
     # Noise in a bin adds to the calibration error whatever its sign, so the estimate is too high.
     noise = np.sqrt(spread["gap-squares"]) / total
     hidden = np.exp(-((estimates.gaps / noise.clip(1e-12)) ** 2) / 2)
-    excess, reach = (0.8 * noise * hidden).sum(1), NORMAL * np.sqrt(variances[:, ECE])
+    excess = (0.8 * noise * hidden).sum(1)
+    reach = NORMAL * np.sqrt(variances[:, ECE])
     if estimates.decision.multi_label:
         excess[-1] = excess[:-1].mean()
     table[:, ECE, 1:] = values[:, ECE, None] + np.stack([-reach - excess, reach], 1)
@@ -64,7 +67,8 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
 
 def _wilson(values: Array, variances: Array, groups: Array) -> tuple[Array, Array]:
     """Wilson's interval, for as many independent examples as would give this variance."""
-    freedom, binomial = (groups - 1).clip(1), values * (1 - values)
+    freedom = (groups - 1).clip(1)
+    binomial = values * (1 - values)
     measured = (variances > 1e-20) & (binomial > 1e-12)
     with np.errstate(divide="ignore", invalid="ignore"):
         size = np.where(measured, binomial / variances * freedom / (freedom + 1), groups)

@@ -27,7 +27,8 @@ def lead_score(counts: Iterable[float]) -> str:
 
 def baseline(counts: Sequence[float], positive: int | None) -> dict[str, float]:
     """The scores of always answering the largest of the classes, which have these `counts`."""
-    held, total = [count for count in counts if count], sum(counts)
+    held = [count for count in counts if count]
+    total = sum(counts)
     if not held:
         return {}
     rate = counts[positive] / total if positive is not None and len(counts) == 2 else 1 / len(held)

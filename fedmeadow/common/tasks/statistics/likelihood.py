@@ -19,7 +19,8 @@ def likelihood(outputs: Outputs, parameters: Array, classes: Array, smoothing: f
     logs = parameters[0] * logits + parameters[1:]
     logs -= np.logaddexp.reduce(logs, axis=1, keepdims=True)
     chances = np.exp(logs)
-    errors, centred = chances - targets, logits - (chances * logits).sum(1, keepdims=True)
+    errors = chances - targets
+    centred = logits - (chances * logits).sum(1, keepdims=True)
     curvature = np.empty((len(parameters), len(parameters)))
     curvature[0, 0] = (chances * centred**2).sum()
     curvature[0, 1:] = curvature[1:, 0] = (chances * centred).sum(0)

@@ -10,7 +10,9 @@ from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.statistics.estimates import Estimates
 from fedmeadow.common.tasks.statistics.likelihood import likelihood, likelihood_shapes
 
-COUNT, SPREAD, LIKELIHOOD = "count", "spread", "likelihood"
+COUNT = "count"
+SPREAD = "spread"
+LIKELIHOOD = "likelihood"
 
 # Takes a question and, by split, what it gives the clients. Returns the sums of their answers.
 Ask = Callable[[str, Mapping[str, Arrays]], dict[str, Arrays]]

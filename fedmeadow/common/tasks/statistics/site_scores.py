@@ -25,7 +25,8 @@ def read_site_scores(
     announced: Mapping[str, Mapping[int, int]] | None,
 ) -> dict[str, Any]:
     """As plain JSON. Raises ValueError unless they can be of the `announced` examples by split."""
-    tested, cells_each = None, 1 + decision.multi_label
+    tested = None
+    cells_each = 1 + decision.multi_label
     if announced:
         present = range(cells_each - 1, cells_each * len(classes), cells_each)
         tested = np.array([announced["test"].get(cell, 0) for cell in present])

@@ -51,7 +51,8 @@ def upload_bytes(classes: int, width: int, moments: Moments) -> int:
 
 def large_upload(classes: int, width: int) -> int:
     """The size of CCVR's statistics if that is too much to advise, or 0."""
-    return size if (size := upload_bytes(classes, width, "full")) > LARGE_UPLOAD else 0
+    size = upload_bytes(classes, width, "full")
+    return size if size > LARGE_UPLOAD else 0
 
 
 def class_statistics(
@@ -63,8 +64,10 @@ def class_statistics(
 ) -> Arrays:
     """Return n, sum z and sum z z^T in float64, with zeros for a class that is not `reported`."""
     if features.device.type == "mps":  # it has no float64
-        features, labels = features.to(CPU), labels.to(CPU)
-    width, device = features.shape[1], features.device
+        features = features.to(CPU)
+        labels = labels.to(CPU)
+    width = features.shape[1]
+    device = features.device
     totals = {
         name: torch.zeros(shape, dtype=torch.float64, device=device)
         for name, shape in statistics_shapes(classes, width, moments).items()
@@ -74,7 +77,8 @@ def class_statistics(
         if reported is not None and label not in reported:
             continue
         z = features[labels == label].double()
-        totals["counts"][label], totals["sums"][label] = len(z), z.sum(0)
+        totals["counts"][label] = len(z)
+        totals["sums"][label] = z.sum(0)
         squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
         squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
     return to_arrays(totals)
@@ -91,7 +95,9 @@ def check_statistics(sums: Arrays, moments: Moments, clients: int = 1) -> None:
     No variance may be negative, and no correlation may exceed 1.
     """
     counts, first, second = (sums[k].astype(np.float64) for k in ("counts", "sums", "squares"))
-    held, slack = counts > 0, 4 * clients * RESOLUTION  # a secure sum rounds each term
+    # A secure sum rounds each term.
+    held = counts > 0
+    slack = 4 * clients * RESOLUTION
     if any(np.abs(a[~held]).max(initial=0) > slack for a in (first, second)[: second.ndim]):
         raise ValueError("it reports features of a class of which it has no examples")
     rows, columns = np.triu_indices(first.shape[1])
@@ -194,7 +200,8 @@ class HeadFromStatistics(SumsByClass):
 
     def begin(self, model: Arrays) -> Arrays:
         if self.options.secure is True:
-            policy, limits = policy_of(self.companions), self.federation.limits.values()
+            policy = policy_of(self.companions)
+            limits = self.federation.limits.values()
             for width in {spec.width for spec in policy.variants} if policy else {1}:
                 check_cohort(f"{self.name}.secure", sum(limit >= width for limit in limits))
         return model
@@ -246,7 +253,8 @@ class HeadFromStatistics(SumsByClass):
         transform = self._choose_transform(model, clients)
         shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
         combine = None
-        if rule := robust_rule(self.companions):
+        rule = robust_rule(self.companions)
+        if rule:
             combine = partial(robust_totals, shapes=shapes, rule=rule, moments=self.moments)
         floor = self.floor(transformed=bool(transform))
         totals = clients.total_by_class("statistics", model, shapes, transform, floor, combine)
@@ -261,7 +269,8 @@ class HeadFromStatistics(SumsByClass):
             clients.note("fewer than two classes were reported, so the model is kept as trained.")
             return model
         masks = {}
-        if absent := sorted(set(range(len(pooled.counts))) - set(pooled.present)):
+        absent = sorted(set(range(len(pooled.counts))) - set(pooled.present))
+        if absent:
             labels = some(map(str, absent), 10)
             clients.note(f"no client reported the classes numbered {labels}; {self.unseen}.")
             if OFFSET in model:  # an earlier finish's mask still holds for these
@@ -295,7 +304,8 @@ class HeadFromStatistics(SumsByClass):
         return {POWER: np.array(self.options.power, dtype=np.float32)}
 
     def _count_signs(self, model: Arrays, clients: Clients) -> Array:
-        if not (rule := robust_rule(self.companions)):
+        rule = robust_rule(self.companions)
+        if not rule:
             return clients.total("signs", model, {"counts": (2,)}, {})["counts"]
         with clients.answers("signs", model, {"counts": (2,)}, {}) as answers:
             shares = [[negative / max(seen, 1), 1] for negative, seen in answers.deltas("counts")]

@@ -19,7 +19,8 @@ PRIVATE_HEAD = "private."  # among a plan's parameters
 
 
 def linear_head(method: str, model: Arrays) -> Arrays:
-    if not (head := unnest(HEAD, model)):
+    head = unnest(HEAD, model)
+    if not head:
         raise InputError(NEEDS_OUR_CLIENTS.format(method))
     return as_linear(head)
 
@@ -68,6 +69,8 @@ def train_head(local: Local, epochs: int, offset: Tensor | None = None) -> Train
 
 def plain_plan(local: Local, epochs: int) -> Plan:
     """The client's usual training, without what other parts have added to it."""
-    plan, criterion = local.plan, local.model.task.criterion
-    settings, policy = plan.settings.changed(epochs=epochs), plan.augmentation
+    plan = local.plan
+    criterion = local.model.task.criterion
+    settings = plan.settings.changed(epochs=epochs)
+    policy = plan.augmentation
     return Plan(settings, plan.seed, plan.augment, criterion=criterion, augmentation=policy)

@@ -22,7 +22,9 @@ _SHARES = {
 VARIANCE = "variance"  # beside the sums: that of the noise in each entry
 # The model's scale is not known in advance, so lengths are counted in bins of half an octave.
 _LOG_LENGTHS = np.arange(-10, 14, 0.5)
-_PEAK_BINS, _CLEAR_PEAK = 3, 3.5  # the second in standard deviations
+# The second in standard deviations.
+_PEAK_BINS = 3
+_CLEAR_PEAK = 3.5
 
 
 def answer_shapes(question: str, classes: int, width: int) -> Shapes:
@@ -83,7 +85,8 @@ def fit_private_head(
     It returns the head, how much of a usual class's sum is noise, and each class's noisy size.
     """
     total, deviations = _unscaled(CENTRE, ask(CENTRE, {}))
-    [directions], width = total["sums"], total["sums"].shape[1]
+    [directions] = total["sums"]
+    width = total["sums"].shape[1]
     length = _usual_length(total["lengths"], deviations["lengths"]) or math.sqrt(width)
     # Where the noise is most of the sum, it is a worse centre than 0 (James and Stein, 1961).
     trust = max(1 - width * deviations["sums"] ** 2 / (directions @ directions), 0)
@@ -92,7 +95,8 @@ def fit_private_head(
     total, deviations = _unscaled(MOMENTS, ask(MOMENTS, {CENTRE: centre.astype(np.float32)}))
     length = _usual_length(total["lengths"], deviations["lengths"]) or length
     sizes = total["size"].clip(deviations["size"])
-    means, scatter = total["sums"] / sizes[:, None], np.zeros((width, width))
+    means = total["sums"] / sizes[:, None]
+    scatter = np.zeros((width, width))
     upper, scale = _triangle(width)
     scatter[upper] = scatter.T[upper] = total["squares"] / scale
     values, vectors = np.linalg.eigh(scatter - total["sums"].T @ means)

@@ -32,14 +32,17 @@ def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) ->
         for name in ("counts", "sums")
     )
     totals = {name: np.zeros(shape) for name, shape in shapes.items()}
-    means, present = np.zeros(shapes["sums"]), np.flatnonzero(counts.any(0))
+    means = np.zeros(shapes["sums"])
+    present = np.flatnonzero(counts.any(0))
     for label in present:
-        own = counts[holders := counts[:, label] > 0, label, None]
+        holders = counts[:, label] > 0
+        own = counts[holders, label, None]
         means[label] = rule(sums[holders, label] / own)
         totals["counts"][label] = np.rint(len(own) * rule(own)[0])
     totals["sums"] = totals["counts"][:, None] * means
 
-    size, diagonal = shapes["squares"][-1], moments == "diagonal"
+    size = shapes["squares"][-1]
+    diagonal = moments == "diagonal"
     width = means.shape[1]
     rows, columns = (np.arange(width),) * 2 if diagonal else np.triu_indices(width)
 
@@ -48,7 +51,8 @@ def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) ->
         return np.asarray((both[rows, columns] + both[columns, rows]) / 2)
 
     for labels in [present] * bool(len(present)) if moments == "pooled" else present[:, None]:
-        start, centre = 0 if moments == "pooled" else labels[0] * size, means[labels]
+        start = 0 if moments == "pooled" else labels[0] * size
+        centre = means[labels]
         spreads = [  # around the typical means, so that the differences between clients count too
             (squares - products(2 * first - own[:, None] * centre, centre)) / own.sum()
             for own, first, squares in zip(
