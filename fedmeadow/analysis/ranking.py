@@ -10,8 +10,8 @@ from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.tables import Figure
 from fedmeadow.analysis.tuning import is_tuning_key, tuned_keys
 from fedmeadow.analysis.verdict import is_multi_label, whose_scores
-from fedmeadow.common.tasks.statistics.intervals import NORMAL, student
-from fedmeadow.common.tasks.statistics.lead import TITLES, baseline, lead_score
+from fedmeadow.common.tasks.classification.lead import TITLES, baseline, lead_score
+from fedmeadow.common.tasks.scoring import NORMAL, student
 from fedmeadow.common.text import some, spell
 
 RANKABLE = ("accuracy", "balanced_accuracy", "auroc", "auprc")

@@ -6,7 +6,7 @@ from typing import Any
 from fedmeadow.analysis.charts import LineChart, line_chart
 from fedmeadow.analysis.tables import Cell, Figure, Table
 from fedmeadow.analysis.verdict import gain_keys, is_multi_label
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
 
 Scores = Mapping[str, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fedmeadow.analysis.tables import Figure
-from fedmeadow.common.tasks.statistics.lead import MULTI_LABEL, TITLES
+from fedmeadow.common.tasks.classification.lead import MULTI_LABEL, TITLES
 from fedmeadow.common.text import some
 
 Scores = Mapping[str, Any]

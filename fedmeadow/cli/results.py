@@ -11,7 +11,7 @@ from fedmeadow.analysis.reports.run_report import model_title
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Table
 from fedmeadow.analysis.verdict import gains, has_own_tests, headline
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
 from fedmeadow.common.text import escape_controls, percent, spell
 
 _IF_UNEQUAL = (

@@ -7,7 +7,7 @@ from functools import partial
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedmeadow.client.scorer import predict
+from fedmeadow.client.scorer import judge
 from fedmeadow.client.scoring.alone import train_alone
 from fedmeadow.client.scoring.personal import receive_release
 from fedmeadow.client.scoring.score_steps import answer_step
@@ -34,7 +34,8 @@ from fedmeadow.common.protocol.messages import (
     TrainRequest,
 )
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import count_scores
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
@@ -123,16 +124,20 @@ class MeadowClient(NumPyClient):
         examples = {split: data.examples(split) for split in wire.SPLITS}
         if sealed:
             examples["test"] = examples["test"][:0]
-        outcomes = {split: predict(model, own, decision) for split, own in examples.items()}
+        task = model.task
         scores: Arrays = {}
-        for split, own in outcomes.items():
-            origins = data.origins(split)[: len(own.labels)]
-            scores |= nest(f"{split}/", model.task.count_scores(own, origins, domains))
+        outcomes = {split: judge(model, held, decision) for split, held in examples.items()}
+        for split, judged in outcomes.items():
+            origins = data.origins(split)[: len(judged.labels)]
+            scores |= nest(f"{split}/", count_scores(task.scoring, judged, origins, domains))
         test = outcomes["test"]
+        basic = task.scores[0].key
         # Without test examples these are undefined, and then they are weighted by none.
-        loss = float(test.losses.sum() / max(len(test.losses), 1))
-        accuracy = test.accuracy or 0.0
-        return EvaluateReply(len(test.labels), {"accuracy": accuracy, "loss": loss}, scores)
+        means = {
+            basic: task.scoring.statistic(test).scores()[basic] or 0.0,
+            "loss": float(test.losses.sum() / max(len(test.losses), 1)),
+        }
+        return EvaluateReply(len(test.labels), means, scores)
 
     def answer(self, request: QueryRequest) -> QueryReply:
         [(part, view)] = self._open(request, "answer")[1].items()
@@ -172,7 +177,8 @@ class MeadowClient(NumPyClient):
         self, parameters: NDArrays, config: Mapping[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
         reply = self.score(EvaluateRequest(model=self._named(parameters)))
-        return reply.metrics["loss"], reply.samples, {"accuracy": reply.metrics["accuracy"]}
+        scores = dict(reply.metrics)
+        return scores.pop("loss"), reply.samples, {**scores}
 
     def _named(self, parameters: NDArrays) -> Arrays:
         return dict(zip(self._worker.model("", {}).state_dict(), parameters, strict=True))

@@ -11,31 +11,27 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import require_finite
-from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
-from fedmeadow.common.tasks.task import Outcomes
+from fedmeadow.common.tasks.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.scoring import Outcomes
 
 _MOST_OFFSETS = 4096
 
 
-@torch.no_grad()
-def predict(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
-    if not len(examples):
-        return Outcomes(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool), np.zeros(0))
-    return _judge(model, model.classify(model.extract(examples.inputs)), examples.labels, decision)
+def judge(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
+    """Return what the model answers for each of the examples, and how good that is."""
+    return model.task.judge(_logits(model, examples), examples.labels, decision)
 
 
-@torch.no_grad()
 def logits_of(model: Classifier, examples: Examples) -> Array:
+    """Return the model's logits for the examples, of which there may be none."""
+    return _logits(model, examples).cpu().numpy()
+
+
+@torch.no_grad()
+def _logits(model: Classifier, examples: Examples) -> Tensor:
     if not len(examples):
-        return np.zeros((0, model.task.outputs), np.float32)
-    return require_finite(model.classify(model.extract(examples.inputs))).cpu().numpy()
-
-
-def _judge(model: Classifier, logits: Tensor, labels: Tensor, decision: Decision) -> Outcomes:
-    outcomes = model.task.judge(require_finite(logits), labels)
-    if not decision.has_threshold:
-        return outcomes
-    return Outcomes.of(outcomes.labels, decision.answers(logits.cpu().numpy()), outcomes.losses)
+        return torch.zeros(0, model.task.outputs, device=examples.device)
+    return require_finite(model.classify(model.extract(examples.inputs)))
 
 
 @dataclass
@@ -62,7 +58,7 @@ class Scorer:
         self._backbones: list[_Known] = []
 
     def of(self, model: Classifier) -> "ModelScorer":
-        """It holds until anything but the model's offset changes."""
+        """Return a scorer of this model, which holds until anything but its offset changes."""
         return ModelScorer(self, model)
 
     @torch.no_grad()
@@ -88,27 +84,29 @@ class ModelScorer:
         self._model = model
 
     def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
-        """Accuracy and loss, each cell weighted by how often `mix` holds it. None if untested."""
+        """Return the basic score and the loss, with each cell as frequent as in `mix`, or None."""
         scorer = self._scorer
         tested = self._scorer.tested
         weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
         if not weights.any():
             return None
+        task = self._model.task
         head = self._head
         offset = self._model.offset
         key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
         sums = head.by_cell.get(key)
         if sums is None:
             logits = head.outputs if offset is None else head.outputs + offset
-            own = _judge(self._model, logits, scorer.examples.labels, decision)
-            sums = np.stack([np.bincount(scorer.cells, term) for term in (own.right, own.losses)])
+            outcomes = task.judge(require_finite(logits), scorer.examples.labels, decision)
+            sums = outcomes.sums_by(scorer.cells)
             if len(head.by_cell) < _MOST_OFFSETS:
                 head.by_cell[key] = sums
-        accuracy, loss = (sums * (weights / tested.clip(1))).sum(1) / weights.sum()
-        return float(accuracy), float(loss)
+        *terms, loss = (sums.T * (weights / tested.clip(1))).sum(1) / weights.sum()
+        score = task.scoring.basic_score(terms)
+        return None if score is None else (score, float(loss))
 
     def logits(self, places: Array) -> Array:
-        """Of the test examples at these places."""
+        """Return the logits of the test examples at these places."""
         if not len(places):
             return logits_of(self._model, self._scorer.examples[:0])
         known = self._head.outputs

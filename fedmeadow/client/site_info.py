@@ -18,7 +18,7 @@ from fedmeadow.common.data.clients.overview import account_of
 from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError, import_extra
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format
 
@@ -155,4 +155,10 @@ def in_words(info: SiteInfo, federation: Federation) -> str:
 def count_holding(federation: Federation, client: str) -> ClassCounts:
     own = federation.holdings[client]
     labels = federation.pool.labels
-    return ClassCounts.of(labels, train=own.train, validation=own.validation, test=own.test)
+    return ClassCounts.of(
+        task_of(federation.pool.spec),
+        labels,
+        train=own.train,
+        validation=own.validation,
+        test=own.test,
+    )

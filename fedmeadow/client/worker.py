@@ -27,8 +27,8 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.strategies.registry import has_outside_part
 
 

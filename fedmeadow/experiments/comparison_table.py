@@ -16,7 +16,7 @@ from fedmeadow.analysis.tables import Cell, Figure, Table
 from fedmeadow.analysis.verdict import whose_scores
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.storage import Format, write_bytes, write_text
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
 from fedmeadow.common.text import csv_line
 from fedmeadow.experiments.comparable import leave_out_other_coverage, leave_out_other_data
 from fedmeadow.experiments.comparison import Row

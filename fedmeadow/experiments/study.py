@@ -12,7 +12,7 @@ from fedmeadow.analysis.page import REPORT_FILE, render
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import Format, check_empty, write_text
-from fedmeadow.common.tasks.metrics import mean_of
+from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.text import percent
 from fedmeadow.experiments.two_layer import Network, Setting
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.client.scorer import predict
+from fedmeadow.client.scorer import judge
 from fedmeadow.client.site.site_reading import check_reading_keys
-from fedmeadow.common.arrays import Array
+from fedmeadow.common.arrays import Array, nest
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
@@ -17,7 +17,6 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.kinds import open_source, stored_in
 from fedmeadow.common.data.labels.packed import unpacked
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.rows.site_differences import unlike_training
 from fedmeadow.common.device import pick_device, using_threads
@@ -26,10 +25,8 @@ from fedmeadow.common.inputs.examples import Examples, load_examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
-from fedmeadow.common.tasks.metrics import Confusion, SplitScores, as_cells
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.statistics.lead import lead_score
-from fedmeadow.common.tasks.task import Outcomes
+from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.strategies.components.heads.head_tools import NEW_CLIENT_EPOCHS, train_head
@@ -57,24 +54,20 @@ def adapt(
     with using_threads(settings.train.threads):
         with torch.no_grad():
             check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
-        before = predict(model, test, model.decision)
+        before = judge(model, test, model.decision)
         decision = _fit_head(model, own, settings)
-        after = predict(model, test)
+        after = judge(model, test)
     save_model(to, model.spec, model.arrays(), decision=decision)
+    scoring = model.task.scoring
+    lead = scoring.lead(np.bincount(model.task.cells_of(before.labels)))
     return {
         "samples": len(own),
-        "accuracy": before.accuracy,
-        "personal_accuracy": after.accuracy,
-        "score": lead_score(np.bincount(as_cells(before.labels))),
-        "balanced_accuracy": _balanced(before),
-        "personal_balanced_accuracy": _balanced(after),
+        "task": model.task.name,
+        "score": lead if lead in model.task.running else model.task.running[0],
+        **scoring.statistic(before).scores(),
+        **nest("personal_", scoring.statistic(after).scores()),
         "notes": [*notes, *masked_classes(model)],
     }
-
-
-def _balanced(outcomes: Outcomes) -> float | None:
-    confusion = Confusion.of(outcomes.labels, outcomes.predictions)
-    return SplitScores(confusion, multi_label=outcomes.labels.ndim > 1).balanced_accuracy
 
 
 class _Settings(Table):
@@ -92,18 +85,15 @@ def _fit_head(model: Classifier, examples: Examples, settings: _Settings) -> Dec
     """
     plan = Plan(settings.train, settings.seed, criterion=model.task.criterion)
     local = Local(model, examples, plan, len(model.spec.classes))
-    decision = model.decision.for_another_head()
-    offset = None
-    if model.decision.is_balanced and lead_score(local.class_counts().tolist()) != "accuracy":
-        decision = decision.for_balanced_head(local.class_counts().cpu().numpy())
-        offset = torch.tensor(decision.shifts, device=examples.device)
+    decision = model.task.own_decision(model.decision, examples.labels, np.zeros(0))
+    offset = torch.tensor(decision.shifts, device=examples.device) if decision.shifts else None
     earlier_offset = model.offset
     model.offset = None
     if not train_head(local, settings.train.epochs, offset).loss.isfinite():
         raise RunError("Fitting the head diverged. Lower train.lr.")
-    if model.spec.multi_label:
+    held = model.task.held_outputs(examples.labels)
+    if held is None:
         return decision
-    held = local.class_counts() > 0
     if settings.personal.masks(is_site=True):
         model.mask(held)
     elif earlier_offset is not None:

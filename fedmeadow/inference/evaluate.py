@@ -17,7 +17,6 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.data.clients.agreed_inputs import unfamiliar
 from fedmeadow.common.data.clients.pool import Pool, load_pool
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.inputs.examples import load_examples
@@ -25,17 +24,15 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.truncation import note_truncated
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.storage import Format
-from fedmeadow.common.tasks.statistics.assessment import assess_here, describe
-from fedmeadow.common.tasks.statistics.below_chance import below_chance
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import find_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.server.job import stored_experiment
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.contract.positive_class import evident_positive, positive_class
 
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
@@ -87,12 +84,12 @@ def evaluate(
     check_outputs(logits, [f"example {row + 1}" for row in rows])
     decision = _decision(model, settings.evaluate.positive, training, labels, notes)
     outputs = Outputs(logits.cpu().numpy(), labels, pool.groups[rows], decision)
-    whole = assess_here(outputs)
-    scores = describe(whole, classes, decision)
+    scoring = model.task.scoring
+    whole = scoring.assess_here(outputs)
+    scores = {"task": model.task.name} | scoring.reading_aids(whole, decision)
     homes = pool.homes[rows]
     sites = [
-        {"name": pool.sites[home]}
-        | assess_here(outputs[homes == home]).describe(classes, decision.positive)
+        {"name": pool.sites[home]} | scoring.assess_here(outputs[homes == home]).describe(decision)
         for home in (np.unique(homes) if pool.sites and site is None else ())
     ]
     return {
@@ -100,16 +97,16 @@ def evaluate(
         "model_sha256": training.model_digest,
         "caveats": [
             *(() if settings.data.rename else _ambiguous(classes, training.rename)),
-            *below_chance(scores, sites),
+            *scoring.caveats(scores, sites),
             *_seen(pool, rows, site, split, training),
-            *_unlabelled(scores, decision),
+            *scoring.external_caveats(scores),
             *unfamiliar(pool, rows),
         ],
         "warnings": [*masked_classes(model), *score_warnings(scores, sites)],
         **scores,
         "sites": sites,
         "notes": notes + note_truncated(model, examples.inputs),
-        "curves": {classes[label]: own for label, own in whole.curves.items()},
+        "curves": whole.curves(),
     }
 
 
@@ -145,21 +142,19 @@ def _choose(pool: Pool, site: str | None, split: str) -> Array:
 def _decision(
     model: Classifier, named: str, training: Training, labels: Array, notes: list[str]
 ) -> Decision:
-    classes = model.spec.classes
+    """Return the model's own decision, or one for the positive class that is `named` or lacking."""
+    task = model.task
     stored = model.decision
-    if model.spec.multi_label and named:
-        raise InputError("evaluate.positive names one class, and this model has several labels.")
-    if model.spec.multi_label:
+    if stored.positive is not None and not named:
         return stored
-    if not named and (stored.positive is not None or len(classes) > 2):
-        return stored
-    counts = training.counts or np.bincount(labels, None, 2).tolist()
-    decision = stored.model_copy(update={"positive": positive_class(classes, named, counts)})
+    counts = np.array(training.counts or np.bincount(task.cells_of(labels), None, len(task.cells)))
+    decision = stored.model_copy(update={"positive": task.decision(named, counts).positive})
     if stored.cutoff is not None and stored.positive is not None:
         if decision.positive != stored.positive:
-            raise InputError(f"The model's threshold makes {classes[stored.positive]} positive.")
-        return stored
-    if not (named or training.counts or evident_positive(classes) is not None):
+            raise InputError(
+                f"The model's threshold makes {task.classes[stored.positive]} positive."
+            )
+    elif task.presumes_positive(decision) and not (named or training.counts):
         notes.append("The model names no positive class, so it is the rarer one in this data.")
     return decision
 
@@ -192,15 +187,6 @@ def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[st
         yield (
             f"The run renamed {some(moved)}, and this data is read with no renaming. If its labels "
             "are written as the run's were, these scores are wrong: set the same data.rename."
-        )
-
-
-def _unlabelled(scores: Mapping[str, Any], decision: Decision) -> Iterator[str]:
-    absent = [one["name"] for one in scores["classes"] if not one["tested"]]
-    if decision.multi_label and absent:
-        yield (
-            f"No example has {some(absent)}. If nobody looked for that in this data, the mean "
-            "accuracy, specificity, predictive values and calibration error are wrong."
         )
 
 

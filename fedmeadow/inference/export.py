@@ -31,17 +31,7 @@ class _WithProbabilities(nn.Module):
             logits = self.model.classify(backbone.pooled(inputs, mask))
         else:
             logits = self.model(inputs)
-        outputs = logits, self.model.probabilities(logits)
-        if decision.cutoffs:
-            return *outputs, logits >= logits.new_tensor(decision.cutoffs)
-        if decision.cutoff is None or decision.positive is None:
-            return outputs
-        is_positive = torch.arange(logits.shape[1], device=logits.device) == decision.positive
-        others = logits.masked_fill(is_positive, -torch.inf)
-        shifted = self.model.shifted(logits)
-        rivals = shifted.masked_fill(is_positive, -torch.inf).logsumexp(1)
-        found = shifted[:, decision.positive] - rivals >= decision.cutoff
-        return *outputs, others.argmax(1).masked_fill(found, decision.positive)
+        return tuple(self.model.task.export_outputs(logits, decision).values())
 
 
 def export_onnx(model: Classifier, to: Path) -> None:
@@ -54,8 +44,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
     spec = model.spec
     inputs = _inputs(model)
     axes = {0: "batch"} | ({1: "tokens"} if spec.kind == "text" else {})
-    positive = model.decision.positive
-    threshold = model.decision.threshold
+    outputs = model.task.export_outputs(torch.zeros(1, model.task.outputs), model.decision)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -63,7 +52,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
                 _WithProbabilities(model).eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
-                output_names=["logits", "probabilities", *["label"] * model.decision.has_threshold],
+                output_names=list(outputs),
                 dynamic_shapes=(axes,) * len(inputs),
                 dynamo=True,
                 verbose=False,
@@ -72,14 +61,7 @@ def export_onnx(model: Classifier, to: Path) -> None:
         cause = explain(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise RunError(f"PyTorch cannot export '{spec.architecture}': {cause}") from None
     assert program is not None
-    program.model.metadata_props["classes"] = json.dumps(spec.classes)
-    if positive is not None:
-        program.model.metadata_props["positive"] = spec.classes[positive]
-    if threshold is not None:
-        program.model.metadata_props["threshold"] = repr(threshold)
-    if spec.multi_label:
-        thresholds = model.decision.thresholds or [0.5] * len(spec.classes)
-        program.model.metadata_props["thresholds"] = json.dumps(thresholds)
+    program.model.metadata_props.update(model.task.export_metadata(model.decision))
     program.model.metadata_props.update(_about_inputs(model))
     exported = program.model_proto
     if spec.kind == "table":

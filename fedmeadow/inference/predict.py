@@ -1,7 +1,6 @@
 """A model's answers for image files."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -123,19 +122,4 @@ def _answers(
 def answers_of(
     model: Classifier, logits: torch.Tensor, probabilities: bool
 ) -> Iterator[dict[str, Any]]:
-    classes = model.spec.classes
-    chances = model.probabilities(logits.cpu().double()).tolist()
-    labels = model.decision.answers(logits.cpu().numpy()).tolist()
-    for label, own in zip(labels, chances, strict=True):
-        every = {f"p_{name}": one for name, one in zip(classes, own, strict=True) if probabilities}
-        yield _answer(classes, label, own) | every
-
-
-def _answer(
-    classes: Sequence[str], label: int | list[bool], chances: list[float]
-) -> dict[str, Any]:
-    """Findings are joined by bars, and their confidence is that of the least sure yes or no."""
-    if isinstance(label, int):
-        return {"label": classes[label], "confidence": chances[label]}
-    sure = (chance if found else 1 - chance for chance, found in zip(chances, label, strict=True))
-    return {"label": "|".join(compress(classes, label)), "confidence": min(sure)}
+    return iter(model.task.answer_rows(logits.cpu(), model.decision, probabilities))

@@ -2,9 +2,10 @@
 
 from fedmeadow.common.protocol.handshake import ClassCounts
 from fedmeadow.common.protocol.messages import QueryRequest
+from fedmeadow.common.tasks.scoring import whole_counts
 from fedmeadow.common.text import list_failures
 from fedmeadow.server.grids.packing import PackingGrid
-from fedmeadow.strategies.aggregation.summands import CENSUS, whole_counts
+from fedmeadow.strategies.aggregation.summands import CENSUS
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.exchange import MissingAnswersError, TooFewRepliesError
 from fedmeadow.strategies.rounds.secure_sum import impossible, secure_sum

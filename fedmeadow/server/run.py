@@ -319,7 +319,7 @@ class _Run:
         self.report({"event": "round", "rounds": self.experiment.rounds, **line, **self.shown})
 
     def _report_stage(self, name: str, evaluation: Evaluation) -> None:
-        event = {"event": "stage", "name": name, "accuracy": None, **evaluation.accuracies()}
+        event = {"event": "stage", "name": name, "accuracy": None, **evaluation.scores()}
         unscored = {"unscored": sorted(evaluation.missing)} if evaluation.missing else {}
         self.report(event | unscored | self.shown)
 
@@ -359,7 +359,9 @@ class _Run:
 
     def _announce(self, done: int) -> None:
         samples = sum(filter(None, self.roster.samples.values()))
-        pooled = int(self.federation.class_counts("train").sum()) // self.roster.model.answers_each
+        pooled = (
+            int(self.federation.class_counts("train").sum()) // self.federation.task.answers_each
+        )
         self.report(
             {
                 "event": "start",

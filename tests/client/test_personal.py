@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from fedmeadow import api
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.metrics import frequency_groups
+from fedmeadow.common.tasks.classification.lead import frequency_groups
 
 TAIL = {"partition.imbalance": 10, "partition.alpha": 0.2, "rounds": 6, "train.lr": 0.05}
 

@@ -12,7 +12,7 @@ from fedmeadow import api
 from fedmeadow.analysis.verdict import gains
 from fedmeadow.cli.results import format_summary
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.common.tasks.statistics.below_chance import below_chance
+from fedmeadow.common.tasks.classification.below_chance import below_chance
 
 
 def hospitals(file, sites, reversed_at=""):
@@ -105,8 +105,8 @@ def test_classes_that_changed_places_and_one_reversed_finding_are_below_chance_t
         return {"name": "rome", "intervals": intervals, "classes": classes, **values}
 
     moved = scores([0.4, 0.55], [0.0, 0.06], [{}] * 10)
-    assert "rome (balanced accuracy 3.0 %)" in next(below_chance({}, [moved]))
-    assert not list(below_chance({}, [scores([0.4, 0.55], [0.05, 0.15], [{}] * 10)]))
+    assert "rome (balanced accuracy 3.0 %)" in next(below_chance({}, [moved], False))
+    assert not list(below_chance({}, [scores([0.4, 0.55], [0.05, 0.15], [{}] * 10)], False))
     finding = scores([0.1, 0.3], [0, 1], []) | {"name": "effusion"}
     site = scores([0.6, 0.7], [0.5, 0.7], [finding])
-    assert "AUROC 0.20 for effusion" in next(below_chance({"task": "multi-label"}, [site]))
+    assert "AUROC 0.20 for effusion" in next(below_chance({}, [site], True))

@@ -14,9 +14,9 @@ from threaded_sites import NAMES as SITES
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.statistics.assessment import assess_here
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.classification.scoring import ClassScoring
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.strategies.contract.several_labels import METHODS
 
 FINDINGS = ["edema", "mass", "nodule"]
@@ -157,7 +157,7 @@ def test_the_intervals_of_the_means_cover_the_truth():
         labels = rng.random((count, 3)) < [0.3, 0.2, 0.1]
         logits = 1.5 * labels - 1 + rng.normal(size=(count, 1)) + rng.normal(size=labels.shape)
         outputs = Outputs(logits, np.uint8(labels), np.arange(count), Decision(multi_label=True))
-        return assess_here(outputs).table[-1, :3]
+        return ClassScoring(FINDINGS, multi_label=True).assess_here(outputs).table[-1, :3]
 
     rng = np.random.default_rng(0)
     truth, tables = scores(100_000, rng)[:, 0], np.array([scores(400, rng) for _ in range(150)])

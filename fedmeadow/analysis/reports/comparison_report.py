@@ -8,8 +8,8 @@ from typing import Any
 from fedmeadow.analysis.charts import LineChart, line_chart
 from fedmeadow.analysis.page import render
 from fedmeadow.analysis.record import Record
-from fedmeadow.common.tasks.metrics import mean_of
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
+from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.text import size_in_words
 
 _MOST_ROWS = 1000

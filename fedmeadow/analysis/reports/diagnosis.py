@@ -8,7 +8,7 @@ from fedmeadow.analysis.page import render
 from fedmeadow.analysis.reports.findings import FINDINGS, show_findings
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.storage import Format
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
 from fedmeadow.common.text import percent, some
 from fedmeadow.strategies.components.heads.class_statistics import large_upload
 

@@ -7,7 +7,7 @@ from fedmeadow.analysis.page import render
 from fedmeadow.analysis.score_tables import curve_charts, score_tables, site_table
 from fedmeadow.analysis.tables import Figure, Table
 from fedmeadow.analysis.verdict import headline, whose_scores
-from fedmeadow.common.tasks.statistics.lead import TITLES
+from fedmeadow.common.tasks.classification.lead import TITLES
 
 _BODY = """
 {% for table in tables %}{{ parts.table(table) }}{% endfor %}

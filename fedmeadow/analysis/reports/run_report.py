@@ -11,7 +11,7 @@ from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.reports.findings import FINDINGS, show_findings
 from fedmeadow.analysis.score_tables import curve_charts, heading, score_tables
 from fedmeadow.analysis.verdict import gains, has_own_tests, headline, is_multi_label
-from fedmeadow.common.tasks.statistics.lead import TITLES, lead_score
+from fedmeadow.common.tasks.classification.lead import TITLES, lead_score
 from fedmeadow.common.text import list_failures, percent, size_in_words, some
 
 _MOST_ROWS = 1000

@@ -9,6 +9,7 @@ from fedmeadow.client.site_info import count_holding
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.errors import ExperimentError, RunError
+from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.protocol.messages import (
     EvaluateReply,
@@ -40,17 +41,17 @@ def census_summands(client: ClientData) -> Arrays:
 
 def reply_summands(client: ClientData, request: Request, reply: Reply) -> Arrays:
     experiment = client.worker.experiment
-    cells = len(client.worker.spec.cells)
+    task = task_of(client.worker.spec)
     parts = parts_from_json(request.parts)
     match reply:
         case TrainReply(own, scores):
             update = _as_the_server_would(own, parts, experiment.train.max_update_norm)
-            brief = summands.score_summands(scores, cells, brief=True) if scores else {}
+            brief = summands.score_summands(task, scores, brief=True) if scores else {}
             return summands.update_summands(update) | brief
         case EvaluateReply(_, _, sums) if isinstance(request, EvaluateRequest) and request.step:
             return {summands.step_name(name): own for name, own in sums.items()}
         case EvaluateReply(_, _, scores):
-            return summands.score_summands(scores, cells, brief=False)
+            return summands.score_summands(task, scores, brief=False)
         case QueryReply(answer) if experiment.privacy.pools_counts:
             counts = census_summands(client)["train"]
             [part] = parts
@@ -59,9 +60,7 @@ def reply_summands(client: ClientData, request: Request, reply: Reply) -> Arrays
         case QueryReply(answer):
             return nest(summands.ANSWER, answer)
         case ReleaseReply():
-            return (
-                summands.release_summands(reply, cells) if experiment.privacy.pools_counts else {}
-            )
+            return summands.release_summands(task, reply) if experiment.privacy.pools_counts else {}
 
 
 def _as_the_server_would(own: Contribution, parts: Sequence[Part], bound: float) -> Contribution:

@@ -7,9 +7,8 @@ from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.statistics.lead import lead_score
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.common.training.loop import learning_rate, train
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.strategies.contract.views import count_classes
@@ -37,16 +36,12 @@ def train_alone(
             criterion=model.task.criterion,
         )
         train(model, examples, plan)
-    decision = joint.for_another_head()
-    if not model.spec.multi_label:
-        counts = count_classes(examples.labels, model.task.outputs)
-        # Under a budget a client knows only its own counts.
-        judged_on = tested if tested.any() else counts
-        # Both models must aim at the score that they are compared by, or one wins by its threshold.
-        if joint.is_balanced and lead_score(judged_on.tolist()) != "accuracy":
-            model.shift(-counts.clamp(min=1).log())
-            decision = decision.for_balanced_head(counts.cpu().numpy())
-        model.mask(counts > 0)
+    decision = model.task.own_decision(joint, examples.labels, tested)
+    if decision.is_balanced:
+        model.shift(-count_classes(examples.labels, model.task.outputs).clamp(min=1).log())
+    held = model.task.held_outputs(examples.labels)
+    if held is not None:
+        model.mask(held)
     try:
         logits = logits_of(model, client.examples("test"))
     except RunError:

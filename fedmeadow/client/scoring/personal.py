@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
+import torch
 
-from fedmeadow.client.scorer import predict
+from fedmeadow.client.scorer import judge
 from fedmeadow.client.scoring.split_record import write_split_record
 from fedmeadow.client.state import own_files
 from fedmeadow.client.worker import ClientData
-from fedmeadow.common.arrays import Array, Arrays, nest
+from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import probe, require_finite
@@ -19,14 +19,16 @@ from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.common.notices import tell
 from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.storage import replacing_together, write_text
-from fedmeadow.common.tasks.metrics import Confusion
-from fedmeadow.common.tasks.statistics import site_scores
-from fedmeadow.common.tasks.statistics.assessment import assess_here, gain
-from fedmeadow.common.tasks.statistics.below_chance import below_chance
-from fedmeadow.common.tasks.statistics.counts import Outputs, count
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.statistics.histograms import even_edges
-from fedmeadow.common.tasks.statistics.lead import MULTI_LABEL
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
+from fedmeadow.common.tasks.site_scores import (
+    ALONE,
+    GLOBAL,
+    PERSONAL,
+    POOLED,
+    read_site_scores,
+    write_site_scores,
+)
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Release
 
@@ -42,8 +44,9 @@ def receive_release(
     decision: Decision,
     alone: Outputs | None,
 ) -> ReleaseReply:
-    """Every method's personal score gets the same mask, so the scores compare.
+    """Score the released model, make the personal one, score that, and store both.
 
+    Every method's personal model gets the same mask, so that the scores compare.
     `alone` is what the model that this client trained alone says of its test examples.
     """
     worker = client.worker
@@ -52,16 +55,17 @@ def receive_release(
     scorer = test_set.of(model)
     cells = test_set.cells
     mix = cells if worker.scores_on_own_tests else client.mix()
+    scoring = model.task.scoring
+    basic = model.task.scores[0].key
+    is_assessed = worker.scores_on_own_tests or alone  # thousands of dealt clients send no tables
     scores: dict[str, float] = {}
-    tests: dict[str, Outputs] = {}
+    tests = {ALONE: alone} if alone else {}
 
-    def on_own_tests(rule: Decision) -> Outputs:
-        return client.outputs("test", scorer.logits(client.test_places()), rule)
-
-    if release.has_global_head and (scored := scorer.score(mix, decision)):
-        scores["accuracy"], scores["loss"] = scored
-    if release.has_global_head and (worker.scores_on_own_tests or alone):
-        tests[site_scores.GLOBAL] = on_own_tests(decision)
+    scored = scorer.score(mix, decision) if release.has_global_head else None
+    if scored:
+        scores[basic], scores["loss"] = scored
+    if release.has_global_head and is_assessed:
+        tests[GLOBAL] = client.outputs("test", scorer.logits(client.test_places()), decision)
 
     masks = worker.experiment.personal.masks(is_site=worker.scores_on_own_tests)
     personalised = _personalise(local, views, release, masks)
@@ -69,27 +73,27 @@ def receive_release(
     own_rule = decision.for_another_head() if personalised else decision
     scored = scorer.score(mix, own_rule)
     if scored:
-        scores["personal_accuracy"], scores["personal_loss"] = scored
+        scores[f"personal_{basic}"], scores["personal_loss"] = scored
         on_all = None if worker.scores_on_own_tests else scorer.score(cells, own_rule)
         if on_all:
-            scores["personal_accuracy_on_all"], _ = on_all
+            scores[f"personal_{basic}_on_all"] = on_all[0]
     else:
         require_finite(probe(model))
-    validated = predict(model, client.examples("validation"), own_rule)
-    if scored and validated.accuracy is not None:
-        scores["personal_validation_accuracy"] = validated.accuracy
+    validated = scoring.statistic(judge(model, client.examples("validation"), own_rule))
+    validation_score = validated.scores()[basic]
+    if scored and validation_score is not None:
+        scores[f"personal_validation_{basic}"] = validation_score
     if model.spec.encoder:
         texts = (client.examples(split).inputs for split in ("train", "validation", "test"))
-        scores[TRUNCATED] = sum(count_truncated(model, own) for own in texts)
-    tested = tests[site_scores.PERSONAL] = on_own_tests(own_rule)
-
-    arrays = {
-        f"{site_scores.CONFUSION}test": _cells(tested.labels, tested.answers),
-        f"{site_scores.CONFUSION}validation": _cells(validated.labels, validated.predictions),
-    }
-    if worker.scores_on_own_tests or alone:  # thousands of dealt clients send no tables
-        arrays |= _tables(tests, alone)
-        arrays |= nest(site_scores.POOLED, count(tested, even_edges(tested.classes)))
+        scores[TRUNCATED] = sum(count_truncated(model, inputs) for inputs in texts)
+    tested = client.outputs("test", scorer.logits(client.test_places()), own_rule)
+    if is_assessed:
+        tests[PERSONAL] = tested
+    outcomes = model.task.judge(
+        torch.from_numpy(tested.logits), torch.from_numpy(tested.labels), own_rule
+    )
+    statistics = {"test": scoring.statistic(outcomes), "validation": validated}
+    arrays = write_site_scores(model.task, statistics, tests)
 
     # This comes last, so that a model that cannot be scored is never stored.
     with own_files(client.folder), replacing_together(client.folder) as staged:
@@ -108,42 +112,30 @@ def receive_release(
 
 
 def _personalise(local: Local, views: Mapping[Part, Local], release: Release, mask: bool) -> bool:
-    """Whether a method has made the model its own."""
+    """Let the methods change the model, and return whether any has made it the client's own."""
     personalisers = [(part, view) for part, view in views.items() if part.personalises]
     for part, view in sorted(personalisers, key=lambda pair: pair[0].finish_only):
         part.personalise(view, release)
-    if local.model.spec.multi_label:  # a mask serves the other classes, and findings do not compete
-        return bool(personalisers)
     model = local.model
-    held = local.class_counts() > 0
+    held = model.task.held_outputs(local.examples.labels) if mask else None
     # If a finish has masked all of this client's classes, a second mask would leave none.
     # A client without examples, which takes part under a budget, has no classes to keep.
-    if mask and held.any() and (model.offset is None or model.offset[held].isfinite().any()):
+    if (
+        held is not None
+        and held.any()
+        and (model.offset is None or model.offset[held].isfinite().any())
+    ):
         model.mask(held)
     return bool(personalisers)
-
-
-def _tables(tests: Mapping[str, Outputs], alone: Outputs | None) -> Arrays:
-    arrays: Arrays = {}
-    for name, outputs in {**tests, **({site_scores.ALONE: alone} if alone else {})}.items():
-        arrays |= nest(f"{name}/", assess_here(outputs).to_arrays())
-    if alone:
-        arrays |= nest(site_scores.GAIN, {name: gain(own, alone) for name, own in tests.items()})
-    return arrays
-
-
-def _cells(labels: Array, answers: Array) -> Array:
-    return np.array(Confusion.of(labels, answers).cells(), np.int64).reshape(-1, 3)
 
 
 def _write_scores(
     file: Path, client: ClientData, model: Classifier, sent: Arrays, decision: Decision
 ) -> None:
-    scores = site_scores.read_site_scores(sent, model.spec.classes, decision, None)
-    del scores["pooled"]
-    if site_scores.GLOBAL in scores:  # under [privacy], nobody else sees these scores
-        task = {"task": MULTI_LABEL} if decision.multi_label else {}
-        for caveat in below_chance(task, [{"name": client.name} | scores[site_scores.GLOBAL]]):
+    scores = read_site_scores(model.task, sent, decision)
+    del scores[POOLED]
+    if GLOBAL in scores:  # under [privacy], nobody else sees these scores
+        for caveat in model.task.scoring.caveats({}, [{"name": client.name} | scores[GLOBAL]]):
             tell(caveat)
     text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
     write_text(file, text + "\n")

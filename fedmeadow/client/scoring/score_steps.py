@@ -8,34 +8,33 @@ from fedmeadow.common.arrays import Arrays, digest_of, nest, unnest
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.messages import EvaluateRequest
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.statistics.questions import answer
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs
 
 
 def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest) -> Arrays:
+    """Return the sums that one of the task's questions asks for, by split."""
     worker = client.worker
-    pool = client.worker.pool
-    sums = Arrays()
+    holdings = worker.federation.holdings
     decision = Decision.model_validate_json(request.decision)
     left_out = set(request.left_out)
-    everyone = (name for name in worker.federation.holdings if name not in left_out)
+    everyone = (name for name in holdings if name not in left_out)
     names = tuple(everyone) if request.for_all else (client.name,)
     # Several questions follow each other about one model, so its logits are kept.
     digest = digest_of(request.model, request.variant)
     if digest != worker.scored_model:
         worker.scored_model = digest
         worker.scored_logits = {}
+    sums: Arrays = {}
     for split in wire.SPLITS:
         given = unnest(f"{split}/", request.payloads)
-        if given:
-            rows = np.concatenate([getattr(worker.federation.holdings[n], split) for n in names])
-            key = (names, split)
-            if key not in worker.scored_logits:
-                examples = worker.load(rows) if request.for_all else client.examples(split)
-                worker.scored_logits[key] = logits_of(model, examples)
-            outputs = Outputs(
-                worker.scored_logits[key], pool.labels[rows], pool.groups[rows], decision
-            )
-            sums |= nest(f"{split}/", answer(request.step, given, outputs))
+        if not given:
+            continue
+        rows = np.concatenate([getattr(holdings[name], split) for name in names])
+        if (names, split) not in worker.scored_logits:
+            examples = worker.load(rows) if request.for_all else client.examples(split)
+            worker.scored_logits[names, split] = logits_of(model, examples)
+        logits = worker.scored_logits[names, split]
+        outputs = Outputs(logits, worker.pool.labels[rows], worker.pool.groups[rows], decision)
+        sums |= nest(f"{split}/", model.task.scoring.answer(request.step, given, outputs))
     return sums

@@ -4,17 +4,18 @@ from contextlib import suppress
 
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.storage import write_bytes
-from fedmeadow.common.tasks.metrics import classes_in
 from fedmeadow.common.text import csv_line
 
 SPLIT_FILE = "split.csv"
 
 
 def write_split_record(client: ClientData) -> None:
-    """It stays at the site. An example is named as errors name it: by its file, or its row."""
+    """Write the file, which stays at the site. It names an example by its file or its row."""
     worker = client.worker
-    pool = client.worker.pool
+    pool = worker.pool
+    task = task_of(pool.spec)
     names: list[str] = []
     with suppress(InputError, OSError):  # a source that has gone must not cost the release
         names = worker.example_names
@@ -22,7 +23,7 @@ def write_split_record(client: ClientData) -> None:
     lines = [csv_line(["row", "example", "label", "group", "split"])]
     for row, split in sorted(splits.items()):
         name = names[row] if row < len(names) else ""
-        label = "|".join(pool.spec.classes[own] for own in classes_in(pool.labels[row : row + 1]))
+        label = task.in_words(pool.labels[row])
         lines.append(csv_line([row, name, label, int(pool.groups[row]), split]))
     content = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
     write_bytes(client.folder / SPLIT_FILE, content, private=True)

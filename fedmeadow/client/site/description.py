@@ -2,9 +2,9 @@
 
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_reading import own_keys
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.rows.encoding import declared_encoding
 from fedmeadow.common.errors import ExperimentError, PrivacyError
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.protocol.handshake import RunSetup
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
-from fedmeadow.common.data.names.patient_headings import names_a_person
-from fedmeadow.common.data.names.renaming import new_names
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.names.renaming import new_names
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = (

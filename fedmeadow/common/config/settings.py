@@ -153,6 +153,16 @@ class Evaluate(Table):
     def selects(self) -> bool:
         return self.select != "last"
 
+    @property
+    def uses_validation(self) -> list[str]:
+        """The keys that are set, and that need validation examples."""
+        asked = {
+            "calibrate": self.calibrate,
+            "sensitivity": self.sensitivity,
+            "select": self.selects,
+        }
+        return [key for key, value in asked.items() if value]
+
     def is_due(self, number: int, rounds: int) -> bool:
         return number > rounds - self.last or (self.every > 0 and number % self.every == 0)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.names.column_roles import find_column, heading_key
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import find_column, heading_key
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 NONE = "none"  # as a column's name: there is no such column, whatever the headings say

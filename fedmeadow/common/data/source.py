@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.names.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.text_file import read_text_file
 
 MOST_CLASSES = 10_000

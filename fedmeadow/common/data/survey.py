@@ -12,7 +12,6 @@ from fedmeadow.common.data.labels.groups import number_groups
 from fedmeadow.common.data.labels.packed import packed, unpacked
 from fedmeadow.common.data.labels.several import check_single_labels
 from fedmeadow.common.data.labels.validation import Validation, survey_validation
-from fedmeadow.common.data.names.renaming import new_names
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.source import (
     Source,
@@ -22,6 +21,7 @@ from fedmeadow.common.data.source import (
     index_classes,
 )
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.renaming import new_names
 from fedmeadow.common.text import printable
 
 

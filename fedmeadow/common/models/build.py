@@ -8,8 +8,8 @@ from fedmeadow.common.models.architectures.backbones import ARCHITECTURES, use_g
 from fedmeadow.common.models.architectures.foreign import adopt_module, last_linear
 from fedmeadow.common.models.architectures.narrow import narrow
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.kinds import inputs_of, task_of
-from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory
+from fedmeadow.common.models.kinds import inputs_of
+from fedmeadow.common.models.spec import ModelSpec, check_architecture, is_factory, task_of
 from fedmeadow.common.models.text.backbone import TextBackbone
 from fedmeadow.common.seeds import derive_seed
 

@@ -15,8 +15,8 @@ from fedmeadow.common.models import heads
 from fedmeadow.common.models.layouts import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text.backbone import TOKENIZER, TextBackbone
-from fedmeadow.common.tasks.statistics.decision import LIKELIEST
-from fedmeadow.common.tasks.task import Task
+from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.decision import LIKELIEST
 
 BACKBONE = "backbone."
 HEAD = heads.HEAD
@@ -126,14 +126,9 @@ class Classifier(nn.Module):
     def forward(self, images: Values) -> Tensor:
         return self.classify(self.features(images))
 
-    def shifted(self, logits: Tensor) -> Tensor:
-        """Return the logits for the training mix of classes, where the model's own are balanced."""
-        shifts = self.decision.shifts
-        return logits + logits.new_tensor(shifts) if shifts else logits
-
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return each class's probability. A softmax of the logits would overrate rare classes."""
-        return self.task.probabilities(self.shifted(logits))
+        return self.task.probabilities(logits, self.decision)
 
     @torch.no_grad()
     def extract(self, images: Values | Stream) -> Tensor:

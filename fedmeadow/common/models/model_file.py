@@ -13,7 +13,7 @@ from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.models.spec import ModelSpec, is_factory
 from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.storage import read_header
-from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 
 _LAST_WITH_FIRST_DICOM_RULES = 3  # of the model file's formats
 NO_GLOBAL_HEAD = (

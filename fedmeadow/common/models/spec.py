@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from fedmeadow.common.config.data_table import Data, Kind
 from fedmeadow.common.config.settings import Experiment, Model, Norm
@@ -12,6 +12,10 @@ from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, make_task
+
+if TYPE_CHECKING:
+    from fedmeadow.common.tasks.base import Task
 
 # For each architecture: the smallest image it can take, and the largest it is given by default.
 IMAGE_SIZES = {
@@ -73,17 +77,30 @@ class ModelSpec(BaseModel, frozen=True):
     width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
     norm: Norm = "batch"
     rendering: Rendering = PLAIN
-    multi_label: bool = False  # whether the classes are findings, each answered by yes or no
+    task: str = DEFAULT_TASK
+    units: tuple[float, float] = (0.0, 1.0)  # the centre and the scale of the head's outputs
     kind: Kind = "images"  # for any other, the image's shape and scale above mean nothing
     columns: tuple[Column, ...] = ()  # of a table, once the clients have agreed on them
     missing: tuple[str, ...] = ()  # `data.missing`, which holds for any later rows too
     encoder: TextEncoder | None = None  # of texts, once the server has looked it up
 
-    @model_serializer(mode="wrap")
-    def _as_earlier_releases_wrote_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unsaid = {"rendering": self.rendering == PLAIN, "multi_label": not self.multi_label}
-        unsaid |= dict.fromkeys(("kind", "columns", "missing", "encoder"), self.kind == "images")
-        return {key: value for key, value in dump(self).items() if not unsaid.get(key)}
+    @model_validator(mode="before")
+    @classmethod
+    def _name_its_task(cls, stored: Any) -> Any:
+        """Releases up to 0.3 stored only whether a model has several labels."""
+        is_earlier = isinstance(stored, dict) and stored.get("multi_label")
+        return stored | {"task": "multi-label"} if is_earlier else stored
+
+    @field_validator("task")
+    @classmethod
+    def _is_known(cls, task: str) -> str:
+        if task not in TASKS:
+            raise ValueError(f"the task '{task}' is not known")
+        return task
+
+    @property
+    def multi_label(self) -> bool:
+        return self.task == "multi-label"
 
     @property
     def table_inputs(self) -> int:
@@ -91,15 +108,8 @@ class ModelSpec(BaseModel, frozen=True):
 
     @property
     def cells(self) -> tuple[str, ...]:
-        """What examples are counted by: the classes, or each finding's absence and presence."""
-        if not self.multi_label:
-            return self.classes
-        return tuple(cell for name in self.classes for cell in (f"no {name}", name))
-
-    @property
-    def answers_each(self) -> int:
-        """In how many cells each example counts."""
-        return len(self.classes) if self.multi_label else 1
+        """What its task counts examples by."""
+        return task_of(self).cells
 
     @property
     def label(self) -> str:
@@ -116,6 +126,11 @@ class ModelSpec(BaseModel, frozen=True):
     def variant(self, architecture: str | None = None, width: float | None = None) -> "ModelSpec":
         changes = {"architecture": architecture or self.architecture, "width": width or self.width}
         return self.model_copy(update=changes)
+
+
+def task_of(spec: ModelSpec) -> "Task":
+    """Return the task of a model."""
+    return make_task(spec.task, spec.classes, spec.units)
 
 
 def is_factory(architecture: str) -> bool:
@@ -188,7 +203,7 @@ def choose_spec(
             classes=tuple(classes),
             channels=1,
             image_size=0,
-            multi_label=multi_label,
+            task="multi-label" if multi_label else DEFAULT_TASK,
             kind=kind,
             missing=tuple(experiment.data.missing),
         )
@@ -206,5 +221,5 @@ def choose_spec(
         std=tuple(model.std or [0.5]),
         norm=model.norm,
         rendering=Rendering.chosen(experiment.data, whites or {}),
-        multi_label=multi_label,
+        task="multi-label" if multi_label else DEFAULT_TASK,
     )

@@ -14,7 +14,7 @@ from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.inputs.columns import MOST_COLUMNS
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.site_names import check_name
-from fedmeadow.common.tasks.metrics import as_cells
+from fedmeadow.common.tasks.base import Task
 
 SETUP = "setup"
 ROSTER = "roster"
@@ -33,9 +33,9 @@ class ClassCounts(BaseModel, frozen=True):
     test: ByClass
 
     @classmethod
-    def of(cls, labels: Array, **rows: Array) -> Self:
+    def of(cls, task: Task, labels: Array, **rows: Array) -> Self:
         return cls(
-            **{split: Counter(as_cells(labels[own]).tolist()) for split, own in rows.items()}
+            **{split: Counter(task.cells_of(labels[own]).tolist()) for split, own in rows.items()}
         )
 
     def dense_train(self, classes: int) -> Array:

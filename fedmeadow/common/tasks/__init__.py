@@ -1,1 +1,1 @@
-"""The kinds of target that a model learns, and their scores."""
+"""The kinds of target that a model learns. Code outside this package never asks which it has."""

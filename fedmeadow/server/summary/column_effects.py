@@ -1,4 +1,4 @@
-"""Which columns matter to a model of two classes. The server has no rows, so it makes some up."""
+"""Which columns matter to a model. The server has no rows, so it makes some up."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +16,10 @@ _BUDGET = 1 << 25  # inputs that are encoded, over all columns
 
 
 @torch.no_grad()
-def column_effects(model: Classifier, positive: int) -> list[dict[str, Any]]:
-    """By how much each column moves the log odds of the `positive` class, the largest first.
+def column_effects(model: Classifier) -> list[dict[str, Any]]:
+    """Return by how much each column moves the task's contrast, if it has one, the largest first.
 
-    `effect` is their deviation as the column varies and the others stay. For a linear model and a
+    `effect` is its deviation as the column varies and the others stay. For a linear model and a
     number, that is the size of its weight. The columns are drawn independently of each other.
     """
     columns = model.spec.columns
@@ -27,16 +27,19 @@ def column_effects(model: Classifier, positive: int) -> list[dict[str, Any]]:
     count = min(max(_BUDGET // (len(columns) * model.spec.table_inputs), _FEWEST_ROWS), _ROWS)
     rows, others = (_draw(columns, count, generator) for _ in range(2))
 
-    def log_odds(inputs: Tensor) -> Tensor:
-        logits = model.head_logits(model.extract(inputs))
-        return logits[:, positive] - logits[:, 1 - positive]
+    def contrast(inputs: Tensor) -> Tensor | None:
+        return model.task.contrast(model.head_logits(model.extract(inputs)), model.decision)
 
-    before = log_odds(rows)
+    before = contrast(rows)
+    if before is None:
+        return []
     effects = []
     for place, column in enumerate(columns):
         changed = rows.clone()
         changed[:, place] = others[:, place]
-        moved = log_odds(changed) - before
+        after = contrast(changed)
+        assert after is not None
+        moved = after - before
         was = rows[:, place]
         now = others[:, place]
         if column.categories:
@@ -47,7 +50,7 @@ def column_effects(model: Classifier, positive: int) -> list[dict[str, Any]]:
             raised_by = (("lower", "higher"), ("no", "yes"))[column.yes_no][rises]
         effect = float((moved.square().mean() / 2).sqrt())
         effects.append({"name": column.name, "effect": effect, "raised_by": raised_by})
-    return sorted(effects, key=lambda one: -one["effect"])
+    return sorted(effects, key=lambda entry: -entry["effect"])
 
 
 def _draw(columns: Sequence[Column], count: int, generator: torch.Generator) -> Tensor:

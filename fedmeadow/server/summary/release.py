@@ -7,15 +7,19 @@ import numpy as np
 from fedmeadow.common.layout import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
+from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.models.truncation import TRUNCATED, truncated_in_words
 from fedmeadow.common.protocol.handshake import Roster
-from fedmeadow.common.tasks.statistics.lead import lead_score
 from fedmeadow.common.text import some
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.summary.column_effects import column_effects
-from fedmeadow.server.summary.details import gather_details
 from fedmeadow.server.summary.score_warnings import run_warnings
-from fedmeadow.server.summary.scores import client_scores, domain_scores, global_scores
+from fedmeadow.server.summary.scores import (
+    client_scores,
+    domain_scores,
+    gather_details,
+    global_scores,
+)
 from fedmeadow.server.summary.undelivered import Undelivered
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.release.delivery import ReleasedModel
@@ -43,7 +47,6 @@ def store_release(
     if untested and not federation.hidden:
         engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
     main = ending.models[0]
-    classes = roster.model.classes
     models = [
         _save(one, one is main, has_global, roster, folder)
         for one in (ending.models if has_global else [main])
@@ -51,7 +54,6 @@ def store_release(
     folder.undelivered.unlink(missing_ok=True)
     if delivery.missed:
         Undelivered(ending.models, delivery.reported, delivery.assessed).save(folder.undelivered)
-    counts = federation.class_counts("train")
     by_client = client_scores(
         roster,
         delivery.reported,
@@ -61,10 +63,10 @@ def store_release(
         federation.has_sites,
     )
     scores = (
-        global_scores(main, ending.assessments, classes, counts)
+        global_scores(main, ending.assessments, federation)
         | by_client
         | domain_scores(roster, main.evaluation, delivery.reported, has_global)
-        | {"alternatives": {name: one.test.accuracy for name, one in ending.alternatives.items()}}
+        | {"alternatives": {name: one.test.basic for name, one in ending.alternatives.items()}}
         | {"models": models, "findings": ending.findings}
         | {"outliers": outliers}
         | {"unscored": ending.unscored, "undelivered": delivery.missed}
@@ -74,17 +76,16 @@ def store_release(
         scores[TRUNCATED] = cut
         for text in truncated_in_words(cut, roster.model):
             engine.note(text)
-    positive = main.decision.positive
-    if roster.model.columns and has_global and len(classes) == 2 and positive is not None:
+    if roster.model.columns and has_global:
         model = build_model(main.variant or roster.model).adopt(main.model)
-        scores["columns"] = column_effects(model, positive)
-    if not roster.model.multi_label:
-        announced = federation.class_counts("test")
-        scores["score"] = lead_score(announced) if announced.any() else scores["score"]
+        model.decision = main.decision
+        effects = column_effects(model)
+        if effects:
+            scores["columns"] = effects
     scores["warnings"] = run_warnings(scores, federation)
-    details = gather_details(main.stages, len(classes), roster.samples, ending.census)
-    curves = ending.assessments["test"].curves if "test" in ending.assessments else {}
-    return scores, details | {"curves": {classes[label]: own for label, own in curves.items()}}
+    details = gather_details(main.stages, roster, ending.census)
+    curves = ending.assessments["test"].curves() if "test" in ending.assessments else {}
+    return scores, details | {"curves": curves}
 
 
 def _save(
@@ -92,6 +93,7 @@ def _save(
 ) -> dict[str, Any]:
     spec = one.variant or roster.model
     evaluation = one.evaluation
+    basic = task_of(spec).scores[0].key
     file = folder.model if is_main else folder.variant(spec)
     save_model(file, spec, one.model, has_global, one.decision)
     layout = build_model(spec).layout(one.model)
@@ -101,8 +103,8 @@ def _save(
         "width": spec.width,
         # Bytes are a tokenizer's.
         "parameters": sum(array.size for array in weights.values() if array.dtype != np.uint8),
-        "accuracy": evaluation.test.accuracy,
-        "validation_accuracy": evaluation.validation.accuracy,
+        basic: evaluation.test.basic,
+        f"validation_{basic}": evaluation.validation.basic,
         "unscored": sorted(roster.active - evaluation.by_client.keys()) if has_global else [],
         "file": file.relative_to(folder.path).as_posix(),
     }

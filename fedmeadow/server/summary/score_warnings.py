@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedmeadow.analysis.verdict import score_warnings
-from fedmeadow.common.tasks.statistics.below_chance import below_chance
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import make_parts
@@ -15,7 +14,7 @@ _FEW_EXAMPLES = 10
 def first_caveats(summary: Mapping[str, Any], federation: FederationInfo) -> Iterator[str]:
     """Yield what the scores show to be wrong with the data. It is said before all else."""
     if federation.has_sites:
-        yield from below_chance(summary, summary["clients"])
+        yield from federation.task.scoring.caveats(summary, summary["clients"])
 
 
 def run_warnings(summary: Mapping[str, Any], federation: FederationInfo) -> list[str]:

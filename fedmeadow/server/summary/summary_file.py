@@ -10,7 +10,7 @@ from fedmeadow import __version__
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.privacy.ledger import run_in
-from fedmeadow.common.tasks.statistics.estimates import KEYS
+from fedmeadow.common.tasks.classification.estimates import KEYS
 from fedmeadow.server.job import Job
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.ledger import Ledger

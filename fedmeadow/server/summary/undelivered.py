@@ -11,7 +11,7 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.storage import Format
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.summary.score_warnings import first_caveats, run_warnings
 from fedmeadow.server.summary.scores import client_scores, domain_scores
@@ -78,7 +78,7 @@ def deliver_late(
     changes = client_scores(roster, reported, has_global, assessed, decision, federation.has_sites)
     changes["undelivered"] = missed
     if not has_global:
-        changes |= domain_scores(roster, Evaluation(), reported, has_global)
+        changes |= domain_scores(roster, Evaluation(federation), reported, has_global)
     outdated = describe_undelivered(waiting)
     now = [describe_undelivered(missed)] if missed else []
     for key in ("caveats", "notes"):

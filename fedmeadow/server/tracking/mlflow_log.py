@@ -8,7 +8,7 @@ from typing import Any
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, explain, import_extra
-from fedmeadow.common.tasks.statistics.estimates import KEYS
+from fedmeadow.common.tasks.classification.estimates import KEYS
 from fedmeadow.server.events import SCALARS, Event, Report
 from fedmeadow.server.job import Job
 

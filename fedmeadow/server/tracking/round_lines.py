@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fedmeadow.common.tasks.statistics.lead import lead_score
 from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.engine import RoundResult
@@ -12,8 +11,12 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 def shown_scores(federation: FederationInfo) -> dict[str, list[str]]:
     """For an event: the scores that a line of progress shows before the accuracy."""
     asked = federation.experiment.evaluate
-    lead = lead_score(federation.class_counts("validation" if asked.sealed else "test"))
-    shown = [f"validation_{asked.select}"] * asked.selects + [lead] * (lead != "accuracy")
+    lead = federation.task.scoring.lead(
+        federation.class_counts("validation" if asked.sealed else "test")
+    )
+    shown = [f"validation_{asked.select}"] if asked.selects else []
+    if lead in federation.task.running[1:]:
+        shown.append(lead)
     return {"shown": shown} if shown else {}
 
 
@@ -22,8 +25,8 @@ def logged_scores(evaluation: Evaluation | None) -> dict[str, Any]:
     if evaluation is None:
         return {}
     if evaluation.missing:
-        return {"unscored": sorted(evaluation.missing), "partial": evaluation.accuracies()}
-    return evaluation.accuracies()
+        return {"unscored": sorted(evaluation.missing), "partial": evaluation.scores()}
+    return evaluation.scores()
 
 
 def metrics_line(number: int, result: RoundResult) -> dict[str, Any]:

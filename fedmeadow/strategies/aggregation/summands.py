@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
+from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.privacy.secure_encoding import WIDE
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.protocol.wire import SPLITS
-from fedmeadow.common.tasks.single_label import BY_DOMAIN, CONFUSION
-from fedmeadow.common.tasks.statistics.site_scores import CONFUSION as PERSONAL_CONFUSION
+from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.scoring import BY_DOMAIN
+from fedmeadow.common.tasks.site_scores import personal_statistics, write_site_scores
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS
 from fedmeadow.strategies.contract.reducer import Reduction
 from fedmeadow.strategies.contract.views import Summed
@@ -23,7 +24,6 @@ CENSUS = "class counts"  # a question that no method asks, and that needs no mod
 ANSWER = f"{WIDE}answer/"
 HELD = "held"
 TRAINING_MEANS = (TRAIN_LOSS, EFFECTIVE_STEPS)
-PERSONAL_MEANS = ("personal_accuracy", "personal_validation_accuracy", "personal_accuracy_on_all")
 _DELTA = "delta/"
 _STATISTICS = "statistics/"
 _MEAN = f"{WIDE}mean/"
@@ -63,29 +63,29 @@ def read_update(total: Arrays, model: Shapes, layout: Layout) -> tuple[Reduction
     return Reduction(delta, unnest(_STATISTICS, total)), summed
 
 
-def score_shapes(cells: int, brief: bool) -> Shapes:
-    """`brief` counts only right and wrong answers, so that an update grows by next to nothing."""
-    return dict.fromkeys(SPLITS, (cells, 2 if brief else cells)) | {_LOSSES: (len(SPLITS),)}
+def score_shapes(task: Task, brief: bool) -> Shapes:
+    """`brief` keeps only what the scores need, so that an update grows by next to nothing."""
+    shape = task.scoring.statistic().to_dense(brief).shape
+    return dict.fromkeys(SPLITS, shape) | {_LOSSES: (len(SPLITS),)}
 
 
-def score_summands(counts: Arrays, cells: int, brief: bool) -> Arrays:
+def score_summands(task: Task, counts: Arrays, brief: bool) -> Arrays:
     """The domains are added up, since one may be a single client's."""
-    losses = np.array([counts[f"{split}/{BY_DOMAIN}"][:, 2].sum() for split in SPLITS])
-    dense = {split: _dense(counts[f"{split}/{CONFUSION}"], cells, brief) for split in SPLITS}
-    return dense | {_LOSSES: losses}
+    scoring = task.scoring
+    dense = {_LOSSES: np.array([counts[f"{split}/{BY_DOMAIN}"][:, -1].sum() for split in SPLITS])}
+    for split in SPLITS:
+        statistic = scoring.from_compact(counts[f"{split}/{scoring.statistic_name}"])
+        dense[split] = statistic.to_dense(brief)
+    return dense
 
 
-def read_scores(total: Arrays, brief: bool) -> Arrays:
-    """As one client with all the examples would have counted them."""
+def read_scores(task: Task, total: Arrays, brief: bool) -> Arrays:
+    """Return the scores as one client with all the examples would have counted them."""
     counts: Arrays = {}
     for split, loss in zip(SPLITS, total[_LOSSES], strict=True):
-        rows = _sparse(total[split])
-        if brief:  # a wrong answer is put down to a neighbour, which for a finding is the true one
-            true = rows[:, 0]
-            cells = len(total[split])
-            rows[:, 1] = np.where(rows[:, 1], np.where((true ^ 1) < cells, true ^ 1, 0), true)
-        tally = [rows[:, 2].sum(), rows[rows[:, 0] == rows[:, 1], 2].sum(), loss]
-        counts |= nest(f"{split}/", {CONFUSION: rows, BY_DOMAIN: np.array([tally])})
+        statistic = task.scoring.from_dense(total[split], brief)
+        counts[f"{split}/{task.scoring.statistic_name}"] = statistic.to_compact()
+        counts[f"{split}/{BY_DOMAIN}"] = np.array([[*statistic.terms(), loss]])
     return counts
 
 
@@ -94,25 +94,29 @@ def step_name(name: str) -> str:
     return name if name.endswith("histograms") else WIDE + name
 
 
-def release_shapes(cells: int) -> Shapes:
-    return dict.fromkeys(SPLITS, (cells, cells)) | _mean_shapes(PERSONAL_MEANS)
+def release_shapes(task: Task) -> Shapes:
+    shape = task.scoring.statistic().to_dense(brief=False).shape
+    return dict.fromkeys(SPLITS, shape) | _mean_shapes(_personal_means(task))
 
 
-def release_summands(reply: ReleaseReply, cells: int) -> Arrays:
-    dense = {split: _dense(reply.scores[PERSONAL_CONFUSION + split], cells) for split in SPLITS}
-    return dense | _mean_summands(PERSONAL_MEANS, reply.metrics, 1)
+def release_summands(task: Task, reply: ReleaseReply) -> Arrays:
+    statistics = personal_statistics(task, reply.scores)
+    dense = {split: statistics[split].to_dense(brief=False) for split in SPLITS}
+    return dense | _mean_summands(_personal_means(task), reply.metrics, 1)
 
 
-def read_release(total: Arrays) -> ReleaseReply:
-    """The means over the clients, and the personal models' answers counted together."""
-    confusion = {PERSONAL_CONFUSION + split: _sparse(total[split]) for split in SPLITS}
-    return ReleaseReply(_read_means(total), confusion)
+def read_release(task: Task, total: Arrays) -> ReleaseReply:
+    """Return the means over the clients, and the personal models' answers counted together."""
+    means = _read_means(total)
+    if not all(map(task.scores[0].allows, means.values())):
+        raise ValueError(f"the {task.scores[0].title} is out of range")
+    pooled = {split: task.scoring.from_dense(total[split], False) for split in SPLITS}
+    return ReleaseReply(means, write_site_scores(task, pooled, {}))
 
 
-def whole_counts(total: Array) -> Array:
-    if (total < 0).any() or (total != np.rint(total)).any():
-        raise ValueError("counts must be whole numbers, 0 or more")
-    return total.astype(np.int64)
+def _personal_means(task: Task) -> tuple[str, ...]:
+    key = task.scores[0].key
+    return f"personal_{key}", f"personal_validation_{key}", f"personal_{key}_on_all"
 
 
 def _delta_name(name: str, layout: Layout) -> str:
@@ -133,15 +137,3 @@ def _read_means(total: Arrays) -> dict[str, float]:
     return {
         key: float(own / weight) for key, (own, weight) in unnest(_MEAN, total).items() if weight
     }
-
-
-def _dense(rows: Array, cells: int, brief: bool = False) -> Array:
-    true, said, count = rows.T
-    dense = np.zeros((cells, 2 if brief else cells))
-    np.add.at(dense, (true, (said != true).astype(int) if brief else said), count)
-    return dense
-
-
-def _sparse(dense: Array) -> Array:
-    counts = whole_counts(dense)
-    return np.column_stack([*counts.nonzero(), counts[counts > 0]])

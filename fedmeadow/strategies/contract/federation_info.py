@@ -11,14 +11,12 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.kinds import task_of
 from fedmeadow.common.models.layouts import model_layout
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.protocol.handshake import ClassCounts
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.task import Task
+from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.text import some
-from fedmeadow.strategies.contract.positive_class import positive_class
 
 
 @dataclass(frozen=True)
@@ -67,11 +65,7 @@ class FederationInfo:
     @cached_property
     def decision(self) -> Decision:
         """It names the positive class, and has no threshold yet."""
-        if self.spec.multi_label:
-            return Decision(multi_label=True)
-        named = self.experiment.evaluate.positive
-        trained_on = self.class_counts("train")
-        return Decision(positive=positive_class(self.spec.classes, named, trained_on.tolist()))
+        return self.task.decision(self.experiment.evaluate.positive, self.class_counts("train"))
 
     @cached_property
     def assigned(self) -> dict[str, ModelSpec]:

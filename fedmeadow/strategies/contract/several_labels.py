@@ -21,10 +21,8 @@ def check_takes_several_labels(parts: Sequence[Part], experiment: Experiment) ->
                 f"'{part.name}' assumes that each example is of one class, and these have several "
                 f"labels. Choose the method from: {', '.join(METHODS)}."
             )
-    refused = {
-        'model.head = "lda" fits one mean a class': experiment.model.head == "lda",
-        "evaluate.calibrate fits a softmax": experiment.evaluate.calibrate,
-        "evaluate.positive names one class against the others": experiment.evaluate.positive,
-    }
-    for reason in (reason for reason, asked in refused.items() if asked):
-        raise InputError(f"{reason}, and these examples have several labels. Leave it out.")
+    if experiment.model.head == "lda":
+        raise InputError(
+            'model.head = "lda" fits one mean a class, and these examples have several labels. '
+            "Leave it out."
+        )

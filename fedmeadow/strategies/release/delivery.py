@@ -1,6 +1,5 @@
 """Handing the released models to the clients."""
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +13,8 @@ from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_release_reply
 from fedmeadow.common.protocol.messages import ReleaseRequest
-from fedmeadow.common.tasks.metrics import ROUNDING
-from fedmeadow.common.tasks.statistics.counts import count_shapes
-from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
-from fedmeadow.common.tasks.statistics.estimates import KEYS
-from fedmeadow.common.tasks.statistics.histograms import even_edges
-from fedmeadow.common.tasks.statistics.site_scores import MODELS, read_site_scores
+from fedmeadow.common.tasks.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.site_scores import read_site_scores, site_score_bytes
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import summands
 from fedmeadow.strategies.contract.composition import policy_of
@@ -78,13 +73,13 @@ def deliver(
 
     def use(client: str, content: RecordDict) -> None:
         reply = decode_release_reply(content)
-        check_scores(reply.metrics)
+        if federation:
+            check_scores(federation.task, reply.metrics)
         if federation and not federation.hidden:
             known = federation.counts.get(client)
-            classes = federation.spec.classes
-            decision = models[0].decision
             announced = dict(known) if known else None
-            assessed[client] = read_site_scores(reply.scores, classes, decision, announced)
+            decision = models[0].decision
+            assessed[client] = read_site_scores(federation.task, reply.scores, decision, announced)
         reported[client] = reply.metrics
 
     policy = policy_of(parts)
@@ -124,14 +119,12 @@ def _release_securely(
     queries: Queries, federation: FederationInfo, request: ReleaseRequest, decision: Decision
 ) -> tuple[Attendance, dict[str, float], dict[str, Any]]:
     """Also the personal models' mean scores, and their answers counted together."""
-    shapes = summands.release_shapes(len(federation.spec.cells))
+    shapes = summands.release_shapes(federation.task)
     task = "the release"
     total, attendance = queries.ask_securely(task, request, shapes)
     try:
-        reply = summands.read_release(total)
-        if not all(0 <= mean <= 1 + ROUNDING for mean in reply.metrics.values()):
-            raise ValueError("an accuracy is out of range")
-        together = read_site_scores(reply.scores, federation.spec.classes, decision, None)
+        reply = summands.read_release(federation.task, total)
+        together = read_site_scores(federation.task, reply.scores, decision)
     except ValueError as error:
         raise impossible(task, error) from None
     return attendance, reply.metrics, together
@@ -155,7 +148,4 @@ def _tested(federation: FederationInfo | None) -> Array:
 def _reply_bytes(federation: FederationInfo | None) -> int:
     if not (federation and (federation.has_sites or federation.experiment.evaluate.alone)):
         return score_bytes(federation)
-    classes = len(federation.spec.classes)
-    tables = (classes + 1) * len(MODELS) * (3 * len(KEYS) + 5)
-    counts = sum(map(math.prod, count_shapes(even_edges(classes)).values()))
-    return score_bytes(federation) + 8 * (tables + counts)
+    return score_bytes(federation) + site_score_bytes(federation.task)

@@ -12,8 +12,8 @@ from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.outputs import NOT_FINITE, gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.tasks.statistics.assessment import Assessment, assess_splits
-from fedmeadow.common.tasks.statistics.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.decision import LIKELIEST, Decision
+from fedmeadow.common.tasks.scoring import Assessment
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
@@ -139,7 +139,7 @@ class _Finisher:
                 "Training diverged: the outputs of the global model are not finite, so it is not "
                 "released. Start a new run with a lower learning rate at the clients or the server."
             )
-        latest = scored or Evaluation()
+        latest = scored or Evaluation(self._context.federation)
         if (
             self._scorable
             and self._context.federation
@@ -179,7 +179,8 @@ class _Finisher:
         """It, its scores by split, and the clients that were lost on the way."""
 
         def work(panel: Panel) -> tuple[Evaluation, dict[str, Assessment]]:
-            return panel.scored, assess_splits(panel.ask, panel.splits, panel.classes, one.decision)
+            scoring = panel.federation.task.scoring
+            return panel.scored, scoring.assess(panel.ask, panel.splits, one.decision)
 
         panel = self._panel(one, one.evaluation.without(missing))
         (scored, assessments), lost = panel.consult("the final score", "test", work)

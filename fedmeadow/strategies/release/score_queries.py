@@ -14,9 +14,7 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
 from fedmeadow.common.sums import ExactSum
-from fedmeadow.common.tasks.statistics import questions
-from fedmeadow.common.tasks.statistics.counts import check_counts
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.strategies.aggregation.summands import step_name
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.coverage import require_classes
@@ -42,10 +40,6 @@ class Panel:
         return self.queries.context.federation
 
     @property
-    def classes(self) -> int:
-        return len(self.federation.spec.classes)
-
-    @property
     def splits(self) -> list[str]:
         """Those in which the members have examples."""
         return [split for split in wire.SPLITS if self.counts(split).any()]
@@ -60,12 +54,13 @@ class Panel:
     def ask(self, question: str, given: Mapping[str, Arrays]) -> dict[str, Arrays]:
         """Dealt clients share their groups and their node's data, so one answers for them all."""
         federation = self.federation
+        scoring = federation.task.scoring
         total = ExactSum()
         payloads = Arrays()
         expected = Shapes()
         for split, own in given.items():
             payloads |= nest(f"{split}/", own)
-            expected |= nest(f"{split}/", questions.answer_shapes(question, own))
+            expected |= nest(f"{split}/", scoring.answer_shapes(question, own))
         for_all = not federation.has_sites
         everyone = {*federation.limits, *federation.idle}
         request = EvaluateRequest(
@@ -80,10 +75,9 @@ class Panel:
 
         def add(sums: Arrays, client: str | None) -> None:
             check_arrays(sums, expected)
-            if question != questions.LIKELIHOOD and any((a < 0).any() for a in sums.values()):
-                raise ValueError("it reports a negative count")
-            for split in given if question == questions.COUNT else ():
-                check_counts(unnest(f"{split}/", sums), self.scored.counts(split, client))
+            for split in given:
+                counts = self.scored.counts(split, client)
+                scoring.check_answer(question, unnest(f"{split}/", sums), counts)
             total.add(sums)
 
         def use(client: str, content: RecordDict) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from flwr.app import MetricRecord, RecordDict
 
-from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
-from fedmeadow.common.tasks.metrics import LARGEST_LOSS, ROUNDING, SplitScores
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import LOSS, SplitScores
 from fedmeadow.strategies.aggregation import summands
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.context import RoundContext
@@ -26,20 +28,21 @@ _LARGEST_AVERAGED = 1e200  # times any number of examples, it cannot overflow
 
 def check_announced(federation: FederationInfo | None, client: str, split: str, count: int) -> None:
     if federation and (known := federation.counts.get(client)):
-        announced = sum(getattr(known, split).values()) // federation.spec.answers_each
+        announced = sum(getattr(known, split).values()) // federation.task.answers_each
         if count != announced:
             raise ValueError(f"it reports {count:,} examples, and it announced {announced:,}")
 
 
-def check_scores(scores: Mapping[str, float]) -> None:
-    """One of our clients' accuracies and losses, as it reports them for a model."""
+def check_scores(task: Task, scores: Mapping[str, float]) -> None:
+    """Raise ValueError unless a client's basic scores and losses can be those of a model."""
+    basic = task.scores[0]
     for key, value in scores.items():
-        largest = 1 if "accuracy" in key else LARGEST_LOSS if "loss" in key else math.inf
-        if not (math.isfinite(value) and -ROUNDING <= value <= largest + ROUNDING):
+        ranges = [score for score in (basic, LOSS) if score.key in key]
+        if not (ranges[0].allows(value) if ranges else 0 <= value < math.inf):
             raise ValueError(f"it reports {key} = {value:g}")
-    for kind in ("", "personal_"):
-        if (f"{kind}accuracy" in scores) != (f"{kind}loss" in scores):
-            raise ValueError(f"it reports only one of {kind}accuracy and {kind}loss")
+    for whose in ("", "personal_"):
+        if (whose + basic.key in scores) != (f"{whose}loss" in scores):
+            raise ValueError(f"it reports only one of {whose}{basic.key} and {whose}loss")
 
 
 def score_bytes(federation: FederationInfo | None) -> int:
@@ -47,7 +50,7 @@ def score_bytes(federation: FederationInfo | None) -> int:
     if federation is None:
         return 0
     cells = 2 * len(federation.spec.cells) ** 2
-    return 3 * 8 * (cells if federation.hidden else min(federation.most_scored, cells))
+    return 256 + 3 * 8 * (cells if federation.hidden else min(federation.most_scored, cells))
 
 
 @dataclass
@@ -75,11 +78,25 @@ class Evaluation:
     federation: FederationInfo | None = None
     attendance: Attendance = field(default_factory=Attendance)
     metrics: MetricRecord | None = None  # the means of the clients' numbers, if any replied
-    test: SplitScores = field(default_factory=SplitScores)
-    validation: SplitScores = field(default_factory=SplitScores)
     by_client: dict[str, tuple[SplitScores, SplitScores]] = field(default_factory=dict)
     final: bool = False
     summed: bool = False  # by a secure sum, so that `by_client` has only the names
+
+    @cached_property
+    def test(self) -> SplitScores:
+        """The scores on the test examples of all clients that it covers."""
+        return self._no_scores()
+
+    @cached_property
+    def validation(self) -> SplitScores:
+        """The scores on their validation examples."""
+        return self._no_scores()
+
+    @property
+    def task(self) -> Task:
+        """The task of our own clients, without which there are no such scores."""
+        assert self.federation is not None
+        return self.federation.task
 
     @property
     def sealed(self) -> bool:
@@ -94,35 +111,36 @@ class Evaluation:
         return {k: why for k, why in self.attendance.failures.items() if k not in self.by_client}
 
     def add_scores(self, client: str, counts: Arrays) -> None:
+        """Include one client's reply. Raise ValueError if it cannot be."""
         assert self.federation is not None
-        task = self.federation.task
         known = self.federation.counts.get(client)
-        scores = {split: task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS}
-        for split, own in scores.items() if known else ():
-            announced = {} if split == "test" and self.sealed else getattr(known, split)
-            if +own.confusion.true_counts() != announced:
-                raise ValueError(f"its confusion counts are not of the {split} set it announced")
-        self._include(client, scores["test"], scores["validation"])
+        scores = self._read(counts)
+        if known:
+            announced = ({} if self.sealed else known.test, known.validation)
+            for split, read, held in zip(wire.SPLITS, scores, announced, strict=True):
+                if read.statistic.counts() != held:
+                    raise ValueError(
+                        f"its confusion counts are not of the {split} set it announced"
+                    )
+        self._include(client, *scores)
 
     def add_total(self, counts: Arrays) -> None:
-        """Of all the clients that `attendance` has used. Raises ValueError if it cannot be."""
-        assert self.federation is not None
-        task = self.federation.task
+        """Include all the clients that `attendance` has used. Raise ValueError if it cannot be."""
         self.summed = True
-        test, validation = (task.read_scores(unnest(f"{split}/", counts)) for split in wire.SPLITS)
-        self.test = replace(test, tallies=[])
-        self.validation = replace(validation, tallies=[])
-        self.by_client = dict.fromkeys(self.attendance.used, (SplitScores(), SplitScores()))
-        means = zip(("accuracy", "loss"), test.by_domain().get(0, ()), strict=False)
+        test, validation = self._read(counts)
+        self.test.statistic.add(test.statistic)
+        self.validation.statistic.add(validation.statistic)
+        nothing = self._no_scores()
+        self.by_client = dict.fromkeys(self.attendance.used, (nothing, nothing))
+        means = zip((self.task.scores[0].key, "loss"), test.by_domain().get(0, ()), strict=False)
         self.metrics = MetricRecord(dict(means))
         self.attendance.held = self.counts("test")
 
     def counts(self, split: str, client: str | None = None) -> Array:
-        """The examples of each class that it has scored, at one client or at all."""
-        assert self.federation is not None
+        """Return the examples that it has scored in each cell, at one client or at all."""
         both = (self.test, self.validation) if client is None else self.by_client[client]
-        true = both[wire.SPLITS.index(split)].confusion.true_counts()
-        return np.array([true[cell] for cell in range(len(self.federation.spec.cells))])
+        counts = both[wire.SPLITS.index(split)].statistic.counts()
+        return np.array([counts.get(cell, 0) for cell in range(len(self.task.cells))])
 
     def without(self, clients: Collection[str]) -> "Evaluation":
         """Nothing can be taken out of a secure sum, so one of other clients gives no scores."""
@@ -137,27 +155,33 @@ class Evaluation:
         return kept
 
     def of_client(self, name: str) -> tuple[int | None, float | None]:
-        """Its number of test examples, and the accuracy on them."""
+        """Return its number of test examples, and the basic score on them."""
         if self.federation and self.federation.hidden:
             return None, None
-        test = self.by_client[name][0] if name in self.by_client else SplitScores()
-        each = self.federation.spec.answers_each if self.federation else 1
-        return test.confusion.counts.total() // each, test.accuracy
+        test = self.by_client[name][0] if name in self.by_client else self._no_scores()
+        return sum(test.statistic.counts().values()) // self.task.answers_each, test.basic
 
-    def accuracies(self) -> dict[str, float]:
-        pooled = {
-            "accuracy": self.test.accuracy,
-            "balanced_accuracy": self.test.balanced_accuracy,
-            "validation_accuracy": self.validation.accuracy,
-            "validation_balanced_accuracy": self.validation.balanced_accuracy,
-        }
+    def scores(self) -> dict[str, float]:
+        """Return the task's running scores that are defined, on test and on validation examples."""
+        if self.federation is None:
+            return {}
+        pooled = self.test.statistic.scores() | nest(
+            "validation_", self.validation.statistic.scores()
+        )
         return {key: score for key, score in pooled.items() if score is not None}
 
     def to_record(self) -> MetricRecord | None:
         if self.metrics is None:
             return None
         missing = {"unscored-clients": len(self.missing)} if self.missing else {}
-        return MetricRecord({**self.metrics, **self.accuracies(), **missing})
+        return MetricRecord({**self.metrics, **self.scores(), **missing})
+
+    def _no_scores(self) -> SplitScores:
+        return SplitScores(self.task.scoring, self.task.scoring.statistic())
+
+    def _read(self, counts: Arrays) -> list[SplitScores]:
+        scoring = self.task.scoring
+        return [SplitScores.read(scoring, unnest(f"{split}/", counts)) for split in wire.SPLITS]
 
     def _include(self, name: str, test: SplitScores, validation: SplitScores) -> None:
         self.by_client[name] = test, validation
@@ -182,7 +206,7 @@ def score_model(
     if not everyone:
         return Evaluation(federation)
     clients = {node: name for node, name in everyone.items() if name not in (left_out or {})}
-    shapes = summands.score_shapes(len(federation.spec.cells), brief=False)
+    shapes = summands.score_shapes(federation.task, brief=False)
     task = "the scores"
     requests = dict.fromkeys(clients.values(), request)
     total, attendance = secure_sum(context, task, clients, requests, shapes)
@@ -190,7 +214,7 @@ def score_model(
     attendance.failures = {**(left_out or {}), **attendance.failures}
     evaluation = Evaluation(federation, attendance, final=bool(final))
     try:
-        evaluation.add_total(summands.read_scores(total, brief=False))
+        evaluation.add_total(summands.read_scores(federation.task, total, brief=False))
     except ValueError as error:
         raise impossible(task, error) from None
     return evaluation
@@ -217,7 +241,7 @@ def evaluation_round(
         if federation:
             if not evaluation.sealed:
                 check_announced(federation, client, "test", reply.samples)
-            check_scores(reply.metrics)
+            check_scores(federation.task, reply.metrics)
             evaluation.add_scores(client, reply.scores)
         means.add(reply.metrics, reply.samples)
 

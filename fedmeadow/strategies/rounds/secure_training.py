@@ -16,13 +16,14 @@ def secure_round(
     assert context.federation is not None
     opened = open_round(context, state, evaluate_first)
     task = f"round {opened.number}"
-    cells = len(context.federation.spec.cells)
     aggregation = opened.aggregation
     with closing(aggregation):
         model = aggregation.shapes
         layout = aggregation.layout
         shapes = summands.update_shapes(model, layout, aggregation.statistics_shapes)
-        shapes |= summands.score_shapes(cells, brief=True) if evaluate_first else {}
+        shapes |= (
+            summands.score_shapes(context.federation.task, brief=True) if evaluate_first else {}
+        )
         total, attendance = secure_sum(context, task, opened.cohort, opened.requests, shapes)
         attendance.passed_over = opened.passed_over
         scores = Evaluation(context.federation, attendance) if evaluate_first else None
@@ -30,7 +31,7 @@ def secure_round(
             reduction, summed = summands.read_update(total, model, layout)
             aggregation.take_secure_sum(attendance.used, reduction, summed)
             if scores:
-                scores.add_total(summands.read_scores(total, brief=True))
+                scores.add_total(summands.read_scores(context.federation.task, total, brief=True))
         except ValueError as error:
             raise impossible(task, error) from None
         return opened.close(TrainResult(summed.metrics, attendance, scores_before=scores))

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.metrics import fairness
+from fedmeadow.common.tasks.fairness import fairness
 
 
 def test_the_worked_fairness_figures():
-    assert fairness([0.9, 0.5, 0.9, 0.7], [0.1, 2.0]) == pytest.approx(
+    assert fairness([(0.9, 0.1), (0.5, 2.0), (0.9, 0.1), (0.7, 0.1)]) == pytest.approx(
         {"mean": 0.75, "std": 0.19149, "min": 0.5, "max_loss": 2.0}
         | {"gap": 0.4, "gini": 0.11667, "jain": 0.95339},
         abs=1e-5,
@@ -24,16 +24,16 @@ def test_the_worked_fairness_figures():
 
 @given(st.lists(st.floats(0.01, 1), min_size=11, max_size=20))
 def test_gini_and_gap_equal_their_definitions(scores):
-    figures, a = fairness(scores, [1.0]), np.sort(scores)
+    figures, a = fairness([(score, 1.0) for score in scores]), np.sort(scores)
     assert figures["gini"] == pytest.approx(abs(a[:, None] - a).mean() / (2 * a.mean()), abs=1e-12)
     assert figures["gap"] == pytest.approx(a[-2:].mean() - a[:2].mean())
 
 
 @pytest.mark.parametrize("scores", [[0.4], [0.0, 0.0]])
 def test_one_client_and_all_zeros_are_perfectly_even(scores):
-    figures = fairness(scores, [1.0])
+    figures = fairness([(score, 1.0) for score in scores])
     assert [figures[key] for key in ("std", "gap", "gini", "jain")] == [0, 0, 0, 1]
-    assert fairness([], []) is None
+    assert fairness([]) is None
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_scores_by_domain_and_client_equal_their_definitions(domains, tmp_path, 
         recalls = [right[data.test[pool.cells(data.test) == cell]].mean() for cell in cells]
         assert client["accuracy"] == pytest.approx(np.mean(recalls))
     for key, rows in (("fairness", summary["clients"]), ("domain_fairness", summary["domains"])):
-        assert summary[key] == fairness([r["accuracy"] for r in rows], [r["loss"] for r in rows])
+        assert summary[key] == fairness([(row["accuracy"], row["loss"]) for row in rows])
 
 
 def test_without_a_global_model_fairness_is_that_of_the_personal_ones(domains, tmp_path):

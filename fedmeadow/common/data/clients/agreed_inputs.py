@@ -11,7 +11,6 @@ from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.clients.pool import Pool
-from fedmeadow.common.data.names.patient_headings import names_a_person
 from fedmeadow.common.data.rows.encoding import agree_on_encoding, declared_encoding
 from fedmeadow.common.data.rows.floor import Floor
 from fedmeadow.common.data.rows.site_differences import unlike_declared, unlike_training
@@ -20,6 +19,7 @@ from fedmeadow.common.errors import DeclarationError, ExperimentError, InputErro
 from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text.hub import describe_encoder
+from fedmeadow.common.names.patient_headings import names_a_person
 from fedmeadow.common.text import some
 
 if TYPE_CHECKING:

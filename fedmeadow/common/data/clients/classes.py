@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fedmeadow.common.data.names.spelling import (
+from fedmeadow.common.data.source import check_class_count, index_classes
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.names.spelling import (
     bare_key,
     class_key,
     misspellings,
@@ -12,8 +14,6 @@ from fedmeadow.common.data.names.spelling import (
     number_key,
     spellings,
 )
-from fedmeadow.common.data.source import check_class_count, index_classes
-from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.text import some
 
 _MOST_COMPARED = 200  # of each holder's unshared names, against those it lacks

@@ -27,7 +27,7 @@ from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
-from fedmeadow.common.tasks.metrics import classes_in
+from fedmeadow.common.tasks.classification.confusion import classes_in
 from fedmeadow.common.text import some
 
 TEST_SHARE = 0.2

@@ -10,7 +10,7 @@ from fedmeadow.common.data.clients.federation import Federation
 from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.rendering import Rendering
-from fedmeadow.common.tasks.metrics import classes_in
+from fedmeadow.common.tasks.classification.confusion import classes_in
 from fedmeadow.common.text import some
 
 

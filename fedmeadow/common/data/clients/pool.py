@@ -22,12 +22,11 @@ from fedmeadow.common.data.clients.classes import (
 from fedmeadow.common.data.clients.sites import classes_by_site, list_sites, number_sites
 from fedmeadow.common.data.kinds import AnySource, one_kind, open_source, stored_in
 from fedmeadow.common.data.labels.packed import unpacked
-from fedmeadow.common.data.names.renaming import unmatched
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.kinds import task_of
-from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec
+from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec, task_of
+from fedmeadow.common.names.renaming import unmatched
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 if TYPE_CHECKING:

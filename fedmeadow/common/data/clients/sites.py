@@ -7,15 +7,6 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.kinds import kind_of
-from fedmeadow.common.data.names.column_roles import names_split, split_in
-from fedmeadow.common.data.names.spelling import (
-    bare_key,
-    class_key,
-    means_missing,
-    note_merged,
-    note_missing,
-    spellings,
-)
 from fedmeadow.common.data.readers.folder_tables import FolderTables, tables_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import USUAL, Reading
@@ -23,6 +14,15 @@ from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.data.source import check_names, index_classes, list_files
 from fedmeadow.common.data.survey import Survey
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import names_split, split_in
+from fedmeadow.common.names.spelling import (
+    bare_key,
+    class_key,
+    means_missing,
+    note_merged,
+    note_missing,
+    spellings,
+)
 from fedmeadow.common.text import some
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedmeadow.common.data.files.csv_rows import Line, find_headings
 from fedmeadow.common.data.files.frame import is_data, numbered_headings
-from fedmeadow.common.data.names.column_roles import heading_key
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import heading_key
 
 
 @dataclass(frozen=True)

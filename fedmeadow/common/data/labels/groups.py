@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from fedmeadow.common.data.names.column_roles import heading_key, looks_like_id
-from fedmeadow.common.data.names.spelling import class_key, note_missing, number_key
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import heading_key, looks_like_id
+from fedmeadow.common.names.spelling import class_key, note_missing, number_key
 
 WHAT_GROUPS_ARE = (
     "A column 'group' names patients or the like, which are never split between training and "

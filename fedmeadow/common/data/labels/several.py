@@ -9,10 +9,10 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.labels.validation import labels_among
-from fedmeadow.common.data.names.spelling import class_key, means_missing, note_merged, tidy_name
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.source import as_text, index_classes, name_labels
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key, means_missing, note_merged, tidy_name
 
 MOST_FINDINGS = 1000
 _BAR = r"\s*\|\s*"

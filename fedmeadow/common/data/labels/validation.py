@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.labels.packed import packed
-from fedmeadow.common.data.names.spelling import class_key, number_key
 from fedmeadow.common.data.source import RawImage, Source, Split, as_text
+from fedmeadow.common.names.spelling import class_key, number_key
 from fedmeadow.common.text import some
 
 UNKNOWN = -1

@@ -9,9 +9,9 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.labels.several import Targets, read_findings
 from fedmeadow.common.data.labels.validation import labels_among
-from fedmeadow.common.data.names.spelling import note_merged
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.names.spelling import note_merged
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from fedmeadow.common.data.files.csv_rows import LARGEST_TABLE
-from fedmeadow.common.data.names.column_roles import split_in
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import SUFFIXES, ImageTable, open_table
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import split_in
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 from fedmeadow.common.text_file import read_text_file
 

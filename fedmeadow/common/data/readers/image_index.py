@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from fedmeadow.common.data.images.decoding import is_image
-from fedmeadow.common.data.names.column_roles import split_in
 from fedmeadow.common.data.source import list_files
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import split_in
 
 
 class ImageIndex:

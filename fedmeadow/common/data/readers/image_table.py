@@ -10,11 +10,11 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.csv_rows import Row, read_table
 from fedmeadow.common.data.labels.finding_columns import is_digit_mark, read_marks
 from fedmeadow.common.data.labels.several import separator_in
-from fedmeadow.common.data.names.column_roles import looks_like_id, split_in
-from fedmeadow.common.data.names.spelling import class_key, means_missing
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import looks_like_id, split_in
+from fedmeadow.common.names.spelling import class_key, means_missing
 from fedmeadow.common.text import some
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")

@@ -18,10 +18,10 @@ from PIL import Image
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.data.labels.several import read_targets
-from fedmeadow.common.data.names.column_roles import usual_split
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.source import Source, Split
 from fedmeadow.common.errors import InputError, explain, raised_at
+from fedmeadow.common.names.column_roles import usual_split
 
 _REPEATED = 16  # examples that are read twice, to find a random transform
 

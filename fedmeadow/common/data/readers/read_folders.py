@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.data.images.decoding import is_image
-from fedmeadow.common.data.names.column_roles import (
+from fedmeadow.common.data.readers.entries import Entry, Listing
+from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import (
     TEST,
     TRAIN,
     VALIDATION,
@@ -17,10 +20,7 @@ from fedmeadow.common.data.names.column_roles import (
     split_in,
     usual_split,
 )
-from fedmeadow.common.data.names.spelling import class_key
-from fedmeadow.common.data.readers.entries import Entry, Listing
-from fedmeadow.common.data.source import Source, Split, index_classes
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 _HOLDER = re.compile(r"images?|imgs?|jpe?gs?|pngs?|dicoms?|files|unlabell?ed")  # of no one class

@@ -8,11 +8,11 @@ from typing import Any
 from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.labels.groups import judge_column
 from fedmeadow.common.data.labels.several import read_targets
-from fedmeadow.common.data.names.column_roles import TEST, TRAIN, VALIDATION, names_split
-from fedmeadow.common.data.names.numbering import check_same_numbers
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.source import RawImage, Source, Split
 from fedmeadow.common.errors import InputError, explain, import_extra
+from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION, names_split
+from fedmeadow.common.names.numbering import check_same_numbers
 from fedmeadow.common.text import some
 
 

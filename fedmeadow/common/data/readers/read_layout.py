@@ -8,8 +8,6 @@ from pathlib import Path
 
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.segmentation_masks import find_masks
-from fedmeadow.common.data.names.column_roles import heading_key
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.data.readers.entries import Listing
 from fedmeadow.common.data.readers.folder_tables import FolderTables, labels_from_lists, tables_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
@@ -18,6 +16,8 @@ from fedmeadow.common.data.readers.read_folders import IF_CLASSES, read_folders
 from fedmeadow.common.data.readers.read_manifest import add_columns, read_tables
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import heading_key
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 # Folders that follow such a column are no classes either.

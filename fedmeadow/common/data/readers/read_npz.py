@@ -9,7 +9,6 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.labels.several import read_targets
-from fedmeadow.common.data.names.column_roles import TEST, VALIDATION, heading_key
 from fedmeadow.common.data.reading import NONE, USUAL, Reading
 from fedmeadow.common.data.source import (
     Source,
@@ -19,6 +18,7 @@ from fedmeadow.common.data.source import (
     listed_classes,
 )
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import TEST, VALIDATION, heading_key
 from fedmeadow.common.text import some
 
 LARGEST_NPZ = 4 << 30

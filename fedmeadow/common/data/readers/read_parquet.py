@@ -14,11 +14,11 @@ from fedmeadow.common.data.labels.groups import RANKED, judge_column
 from fedmeadow.common.data.labels.packed import packed, unpacked
 from fedmeadow.common.data.labels.several import only_labels, read_targets
 from fedmeadow.common.data.labels.validation import labels_among
-from fedmeadow.common.data.names.column_roles import TEST, TRAIN, VALIDATION, usual_split
-from fedmeadow.common.data.names.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.data.reading import NONE, USUAL, Reading
 from fedmeadow.common.data.source import Source, Split, listed_classes
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION, usual_split
+from fedmeadow.common.names.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.text import some
 
 Files = list[ParquetFile]

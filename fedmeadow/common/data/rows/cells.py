@@ -11,10 +11,10 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import as_mask, distinct
 from fedmeadow.common.data.files.joined import Joined
-from fedmeadow.common.data.names.spelling import MISSING, tidy_name
 from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import CellError
 from fedmeadow.common.inputs.columns import NO, YES, category_key, column_key
+from fedmeadow.common.names.spelling import MISSING, tidy_name
 from fedmeadow.common.text import some
 
 _MISSING = rf"^({MISSING}|\?+|n\.?a\.?|null|nat)$"

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.floor import FLOOR
-from fedmeadow.common.data.names.spelling import misspellings
 from fedmeadow.common.data.rows.site_differences import Holders, differences
 from fedmeadow.common.data.rows.summary import ONE_EACH, ColumnSummary
 from fedmeadow.common.errors import InputError
@@ -18,6 +17,7 @@ from fedmeadow.common.inputs.columns import (
     category_key,
     column_key,
 )
+from fedmeadow.common.names.spelling import misspellings
 from fedmeadow.common.text import some
 
 _DROP = "list it in data.drop-columns"

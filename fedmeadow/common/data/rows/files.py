@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from fedmeadow.common.data.images.decoding import is_image
-from fedmeadow.common.data.names.column_roles import split_in
 from fedmeadow.common.data.readers.read_idx import IDX_NAME
 from fedmeadow.common.data.source import list_files
+from fedmeadow.common.names.column_roles import split_in
 
 PARQUET = ".parquet"
 EXCEL = (".xlsx", ".xlsm")

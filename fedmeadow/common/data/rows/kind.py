@@ -8,7 +8,6 @@ from fedmeadow.common.data.files.frame import Frame, distinct
 from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.images.decoding import SUFFIXES, is_image
-from fedmeadow.common.data.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
@@ -17,6 +16,7 @@ from fedmeadow.common.data.rows.files import PARQUET, split_of
 from fedmeadow.common.data.rows.read_frame import read_frame
 from fedmeadow.common.data.rows.roles import TEXT_HEADINGS, label_headings, prose_columns, roles_in
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
 
 _SAMPLE = 200  # rows
 _OF_A_MANIFEST = {heading for usual in USUAL_HEADINGS.values() for heading in usual}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.joined import Joined
-from fedmeadow.common.data.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
 from fedmeadow.common.data.rows.column_types import is_prose
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import column_key
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.text import some
 
 TEXT_HEADINGS = ("text", "sentence", "review", "note", "notes", "report", "message", "comment")

@@ -10,7 +10,6 @@ from fedmeadow.common.config.data_table import Kind
 from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.labels.groups import judge_column
-from fedmeadow.common.data.names.column_roles import usual_split
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.labels import check_no_totals, named_cells, read_labels
@@ -21,6 +20,7 @@ from fedmeadow.common.data.source import Source, Split
 from fedmeadow.common.data.survey import Survey, settled, take_survey
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.columns import column_key
+from fedmeadow.common.names.column_roles import usual_split
 from fedmeadow.common.text import some
 
 _SPLITS = ("train", "test", "val")

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import distinct
-from fedmeadow.common.data.names.spelling import tidy_name
 from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.column_types import Nature, nature_of
 from fedmeadow.common.data.rows.earlier_report import as_0_3_reported
@@ -24,6 +23,7 @@ from fedmeadow.common.inputs.columns import Column, category_key, column_key
 from fedmeadow.common.inputs.table import UNKNOWN
 from fedmeadow.common.inputs.texts import MOST_BYTES, pack_texts
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.names.spelling import tidy_name
 
 _MOST_PADDED = 2 << 30  # bytes
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom

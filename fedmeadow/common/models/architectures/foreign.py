@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.architectures.libraries import LIBRARIES
-from fedmeadow.common.models.kinds import task_of
-from fedmeadow.common.models.spec import ModelSpec, is_factory
+from fedmeadow.common.models.spec import ModelSpec, is_factory, task_of
 
 _ONLY_LOGITS = (
     "it must return only the logits: the output of its last nn.Linear, one for each class"

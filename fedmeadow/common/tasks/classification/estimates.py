@@ -11,15 +11,28 @@ from functools import cached_property
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.tasks.statistics import histograms
-from fedmeadow.common.tasks.statistics.counts import RELIABILITY_BINS, Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
+from fedmeadow.common.tasks.classification import histograms
+from fedmeadow.common.tasks.classification.counts import RELIABILITY_BINS, ClassOutputs
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Score
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
-KEYS = ("accuracy", "balanced_accuracy", "auroc", "auprc", "ece", "brier", *RATES)
+SCORES = (
+    Score("accuracy", "accuracy"),
+    Score("balanced_accuracy", "balanced accuracy"),
+    Score("auroc", "AUROC", is_share=False),
+    Score("auprc", "average precision", is_share=False),
+    Score("ece", "calibration error", higher_is_better=False, is_share=False),
+    Score("brier", "Brier score", higher_is_better=False, is_share=False, highest=2.0),
+    Score("sensitivity", "sensitivity"),
+    Score("specificity", "specificity"),
+    Score("ppv", "positive predictive value"),
+    Score("npv", "negative predictive value"),
+)
+KEYS = tuple(score.key for score in SCORES)
 ACCURACY, BALANCED, AUROC, AUPRC, ECE, BRIER, SENSITIVITY, SPECIFICITY, PPV, NPV = range(len(KEYS))
 AVERAGED = [AUROC, AUPRC, SENSITIVITY, SPECIFICITY, PPV, NPV]
-LARGEST = np.array([2.0 if key == "brier" else 1.0 for key in KEYS])
+LARGEST = np.array([score.highest for score in SCORES])
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class Estimates:
 
     @cached_property
     def denominators(self) -> Array:
-        """Of the four rates, by class."""
+        """The examples that each of the four rates is a share of, by class."""
         answered = self.counts["answers"][0]
         return np.stack([self.tested, self.total - self.tested, answered, self.total - answered], 1)
 
@@ -79,7 +92,7 @@ class Estimates:
 
     @cached_property
     def values(self) -> Array:
-        """NaN where a score is undefined."""
+        """The table of scores, with NaN where one is undefined."""
         table = np.full((self.classes + 1, len(KEYS)), np.nan)
         if not self.total:
             return table
@@ -87,8 +100,7 @@ class Estimates:
         overall = table[-1]
         answered, found = self.counts["answers"]
         cleared = self.total - self.tested - answered + found
-        with np.errstate(invalid="ignore"):
-            by_class[:, SENSITIVITY:] = np.stack([found, cleared] * 2, 1) / self.denominators
+        by_class[:, SENSITIVITY:] = rates_of(self.total, self.tested, answered, found)
         by_class[:, AUROC] = list(map(histograms.auroc, self.counts["histograms"]))
         by_class[:, AUPRC] = list(map(histograms.average_precision, self.counts["histograms"]))
         table[:, ECE] = np.abs(self.gaps).sum(1)
@@ -108,18 +120,21 @@ class Estimates:
             overall[AUROC:] = by_class[self.headline, AUROC:]
         return table
 
-    def influences(self, outputs: Outputs) -> Iterator[Array]:
-        """For each row of the tables, each example's influence on each score."""
+    def influences(self, outputs: ClassOutputs) -> Iterator[Array]:
+        """Yield for each row of the tables each example's influence on each score."""
         shape = (len(outputs.labels), len(KEYS))
         summed = np.zeros(shape)
         balanced = np.zeros(shape[0])
         headline = None
         rows, columns = self.balanced_over
         for label in range(self.classes):
-            yield (own := self._class_influence(outputs, label))
-            summed += own
-            balanced += own[:, columns].mean(1) / len(rows) if label in rows else 0
-            headline = own if label == self.headline else headline
+            influence = self._class_influence(outputs, label)
+            yield influence
+            summed += influence
+            if label in rows:
+                balanced += influence[:, columns].mean(1) / len(rows)
+            if label == self.headline:
+                headline = influence
         overall = summed / np.isfinite(self.values[:-1]).sum(0).clip(1)
         right = outputs.answers == outputs.labels
         if self.decision.multi_label:
@@ -133,19 +148,19 @@ class Estimates:
             overall[:, AUROC:] = headline[:, AUROC:]
         yield overall
 
-    def spread(self, outputs: Outputs) -> Arrays:
-        """One client's part of the variances. Times the squared total, so that it is not tiny."""
+    def spread(self, outputs: ClassOutputs) -> Arrays:
+        """Return one client's part of the variances, times the squared total lest it be tiny."""
         names, groups = np.unique(outputs.groups, return_inverse=True)
         squares = []
         gaps = []
         for row, influence in enumerate(self.influences(outputs)):
-            squares.append([group_squares(own * self.total, groups) for own in influence.T])
+            squares.append([group_squares(column * self.total, groups) for column in influence.T])
             chances, bins, happened = outputs.forecasts(row)
             cells = groups * RELIABILITY_BINS + bins
             sums = np.bincount(cells, happened - chances, len(names) * RELIABILITY_BINS)
             gaps.append((sums.reshape(-1, RELIABILITY_BINS) ** 2).sum(0))
         behind = [
-            [np.count_nonzero(np.bincount(groups[own])) for own in _members(outputs, label).T]
+            [np.count_nonzero(np.bincount(groups[rows])) for rows in _members(outputs, label).T]
             for label in range(self.classes)
         ]
         return {
@@ -159,7 +174,7 @@ class Estimates:
         widths = {"squares": len(KEYS), "gap-squares": RELIABILITY_BINS, "groups": len(RATES)}
         return {name: (rows, width) for name, width in widths.items()}
 
-    def _class_influence(self, outputs: Outputs, label: int) -> Array:
+    def _class_influence(self, outputs: ClassOutputs, label: int) -> Array:
         influence = np.zeros((len(outputs.labels), len(KEYS)))
         values = self.values[label]
         is_own = outputs.has(label)
@@ -174,18 +189,27 @@ class Estimates:
         influence[:, SENSITIVITY:] = weights * misses
         return np.where(np.isfinite(values), influence, 0.0)
 
-    def _ece_influence(self, outputs: Outputs, row: int) -> Array:
+    def _ece_influence(self, outputs: ClassOutputs, row: int) -> Array:
         chances, bins, happened = outputs.forecasts(row)
         signed = np.sign(self.gaps[row])[bins] * (happened - chances)
         return np.asarray((signed - self.values[row, ECE]) / self.total)
 
 
+def rates_of(total: float, tested: Array, answered: Array, found: Array) -> Array:
+    """Return a row a class of the four `RATES`, with NaN where one is undefined."""
+    cleared = total - tested - answered + found
+    wholes = np.stack([tested, total - tested, answered, total - answered], 1)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.stack([found, cleared, found, cleared], 1) / wholes)
+
+
 def group_squares(influence: Array, groups: Array) -> float:
+    """Return the variance that these influences give, when they are summed within each group."""
     return float((np.bincount(groups, influence) ** 2).sum())
 
 
-def _members(outputs: Outputs, label: int) -> Array:
-    """Which examples each of the four rates is a share of."""
+def _members(outputs: ClassOutputs, label: int) -> Array:
+    """Return which examples each of the four rates is a share of."""
     is_own = outputs.has(label)
     said = outputs.says(label)
     return np.stack([is_own, ~is_own, said, ~said], 1)

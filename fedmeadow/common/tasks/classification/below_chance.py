@@ -3,18 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedmeadow.common.tasks.statistics.lead import MULTI_LABEL
 from fedmeadow.common.text import percent, some
 
 Scores = Mapping[str, Any]
 
 
-def below_chance(overall: Scores, sites: Sequence[Scores]) -> Iterator[str]:
+def below_chance(overall: Scores, sites: Sequence[Scores], several_labels: bool) -> Iterator[str]:
     """Yield a caveat that names each site whose scores lie clearly below chance.
 
     Without such a site, it speaks of the `overall` scores, if they do.
     """
-    several_labels = overall.get("task") == MULTI_LABEL
     evidence = {site["name"]: _evidence(site, several_labels) for site in sites}
     named = [f"{name} ({text})" for name, text in evidence.items() if text]
     if named:
@@ -23,7 +21,9 @@ def below_chance(overall: Scores, sites: Sequence[Scores]) -> Iterator[str]:
             "reversed, or mean something else than at the other sites. Check them before you use "
             "this model or its scores."
         )
-    elif text := _evidence(overall, several_labels):
+        return
+    text = _evidence(overall, several_labels)
+    if text:
         yield (
             f"The model is clearly worse than chance ({text}). The labels of the test examples may "
             "be reversed, or mean something else than in training."

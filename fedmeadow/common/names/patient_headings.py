@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from fedmeadow.common.data.names.column_roles import words_of
+from fedmeadow.common.names.column_roles import words_of
 
 # "name" and "number" leave no doubt. A "word" such as subject or phone can also head a question
 # with two answers. "Perhaps" is a name or a number of something that may be a patient.

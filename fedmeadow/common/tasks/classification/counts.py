@@ -1,34 +1,33 @@
 """What a client counts of a model's outputs. The counts of several clients add up."""
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.tasks.metrics import classes_in
-from fedmeadow.common.tasks.statistics import histograms
-from fedmeadow.common.tasks.statistics.decision import (
+from fedmeadow.common.tasks.classification import histograms
+from fedmeadow.common.tasks.classification.confusion import classes_in
+from fedmeadow.common.tasks.decision import (
     LARGEST_LOG_ODDS,
-    Decision,
     log_odds,
     to_probability,
 )
+from fedmeadow.common.tasks.scoring import Outputs
 
+COUNT = "count"  # the question for these counts
 RELIABILITY_BINS = 10
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """A model's logits on labelled examples. They never leave their client."""
+class ClassOutputs(Outputs):
+    """Outputs with what the scores of classes ask of them, each computed once."""
 
-    logits: Array
-    labels: Array
-    groups: Array  # a number an example; those of one patient share theirs
-    decision: Decision
-
-    def __getitem__(self, rows: Array) -> "Outputs":
-        return Outputs(self.logits[rows], self.labels[rows], self.groups[rows], self.decision)
+    @classmethod
+    def of(cls, outputs: Outputs) -> Self:
+        """Return these outputs with this class's methods."""
+        if isinstance(outputs, cls):
+            return outputs
+        return cls(outputs.logits, outputs.labels, outputs.groups, outputs.decision)
 
     @property
     def classes(self) -> int:
@@ -45,7 +44,7 @@ class Outputs:
         return log_odds(self.decision.shifted(self.logits))
 
     def has(self, label: int) -> Array:
-        """Which examples are of that class, or have that finding."""
+        """Return which examples are of that class, or have that finding."""
         return _is(self.labels, label)
 
     def says(self, label: int) -> Array:
@@ -55,7 +54,7 @@ class Outputs:
         return histograms.bins_of(np.arcsinh(self.odds[:, label]), edges)
 
     def forecasts(self, row: int) -> tuple[Array, Array, Array]:
-        """Each example's probability of a class, its bin, and whether the example is of it.
+        """Return each example's probability of a class, its bin, and whether the example is of it.
 
         The row after the last class is for each example's likeliest class.
         """
@@ -77,6 +76,7 @@ def _is(labels: Array, label: int) -> Array:
 
 
 def count_shapes(edges: Array) -> Shapes:
+    """Return the shapes of what `count` gives."""
     classes, bins = edges.shape
     return {
         "histograms": (classes, 2, bins),
@@ -86,7 +86,8 @@ def count_shapes(edges: Array) -> Shapes:
     }
 
 
-def count(outputs: Outputs, edges: Array) -> Arrays:
+def count(outputs: ClassOutputs, edges: Array) -> Arrays:
+    """Return the counts of these outputs in the bins that have these lower edges."""
     (classes, bins) = edges.shape
     answers = outputs.answers
     labels = outputs.labels
@@ -98,10 +99,10 @@ def count(outputs: Outputs, edges: Array) -> Arrays:
     right = answers & (labels > 0) if labels.ndim > 1 else answers[answers == labels]
     return {
         "histograms": np.array(
-            [np.bincount(own, None, 2 * bins) for own in cells], np.int32
+            [np.bincount(places, None, 2 * bins) for places in cells], np.int32
         ).reshape(classes, 2, bins),
         "answers": np.array(
-            [np.bincount(classes_in(own), None, classes) for own in (answers, right)]
+            [np.bincount(classes_in(given), None, classes) for given in (answers, right)]
         ),
         "reliability": np.array(reliability, np.float64),
         "squared-errors": np.array([outputs.squared_errors(c).sum() for c in range(classes)]),
@@ -109,14 +110,14 @@ def count(outputs: Outputs, edges: Array) -> Arrays:
 
 
 def check_counts(counts: Arrays, tested: Array) -> None:
-    """Raises ValueError unless they can be of `tested` examples in each of `ModelSpec.cells`."""
-    others, own = counts["histograms"].sum(2).T
+    """Raise ValueError unless they can be of `tested` examples in each of the task's cells."""
+    others, positives = counts["histograms"].sum(2).T
     answered, right = counts["answers"]
     examples, chances, outcomes = counts["reliability"].transpose(1, 0, 2)
-    several = len(tested) > len(own)
+    several = len(tested) > len(positives)
     total, tested = (tested[:2].sum(), tested[1::2]) if several else (tested.sum(), tested)
     if not (
-        np.array_equal(own, tested)
+        np.array_equal(positives, tested)
         and np.array_equal(others, total - tested)
         and (answered.max() <= total if several else answered.sum() == total)
         and (right <= np.minimum(answered, tested)).all()

@@ -19,7 +19,7 @@ _NEW_EDGES_IN_ALL = 100_000
 
 
 def first_edges(classes: int) -> Array:
-    """The lower edge of each bin, a row a class."""
+    """Return the lower edge of each bin, a row a class."""
     return np.tile(_FIRST_EDGES, (classes, 1))
 
 
@@ -30,16 +30,19 @@ def even_edges(classes: int) -> Array:
 
 
 def bins_of(scores: Array, edges: Array) -> Array:
+    """Return the bin of each score."""
     return np.searchsorted(edges, scores, side="right") - 1
 
 
 def auroc(histogram: Array) -> float:
+    """Return the area under the ROC curve, or NaN without both kinds of example."""
     negatives, positives = histogram
     pairs = negatives.sum() * positives.sum()
     return float((positives * _below(negatives)).sum() / pairs) if pairs else np.nan
 
 
 def average_precision(histogram: Array) -> float:
+    """Return the mean precision at the positive examples, or NaN without both kinds."""
     negatives, positives = histogram
     if not (negatives.any() and positives.any()):
         return np.nan
@@ -49,35 +52,37 @@ def average_precision(histogram: Array) -> float:
 
 
 def auroc_influence(histogram: Array) -> Array:
-    """For each cell, how far one example in it moves the AUROC. These are DeLong's terms."""
+    """Return how far one example in each cell moves the AUROC. These are DeLong's terms."""
     negatives, positives = histogram
     area = auroc(histogram)
-    (others, own) = histogram.sum(1).clip(1)
-    outranked_by = 1 - _below(positives) / own
+    (others, members) = histogram.sum(1).clip(1)
+    outranked_by = 1 - _below(positives) / members
     outranks = _below(negatives) / others
-    return np.stack([(outranked_by - area) / others, (outranks - area) / own])
+    return np.stack([(outranked_by - area) / others, (outranks - area) / members])
 
 
 def precision_influence(histogram: Array) -> Array:
-    """As `auroc_influence`. An example also changes the precision at every lower score."""
+    """Return how far one example in each cell moves the precision, at all lower scores too."""
     negatives, positives = histogram
     alarms = _from_here_up(negatives + positives).clip(1)
     precision = _from_here_up(positives) / alarms
     lowers = np.cumsum(positives * precision / alarms)
     raises = np.cumsum(positives * (1 - precision) / alarms)
-    own = precision - average_precision(histogram) + raises
-    return np.asarray(np.stack([-lowers, own]) / max(positives.sum(), 1))
+    of_positives = precision - average_precision(histogram) + raises
+    return np.asarray(np.stack([-lowers, of_positives]) / max(positives.sum(), 1))
 
 
 def refined(edges: Array, histograms: Array) -> Array | None:
-    """Edges that split the bins whose inner order matters. None if none does."""
+    """Return edges that split the bins whose inner order matters, or None if none does."""
     budget = min(_NEW_EDGES, _NEW_EDGES_IN_ALL // len(edges))
     rows = []
-    for own, histogram in zip(edges, histograms, strict=True):
+    for row_edges, histogram in zip(edges, histograms, strict=True):
         doubts = _doubts(histogram) / np.array([[_AUROC_TOLERANCE], [_PRECISION_TOLERANCE]])
         need = np.sqrt(doubts.sum(0))
         unsure = doubts.sum(1).max() > 1
-        rows.append(split(own, (budget * need / need.sum()).astype(int)) if unsure else own)
+        rows.append(
+            split(row_edges, (budget * need / need.sum()).astype(int)) if unsure else row_edges
+        )
     longest = max(map(len, rows))
     if longest == edges.shape[1]:
         return None
@@ -85,7 +90,7 @@ def refined(edges: Array, histograms: Array) -> Array | None:
 
 
 def split(edges: Array, cuts: Array) -> Array:
-    """Each bin is cut evenly, that many times."""
+    """Return the edges after each bin has been cut evenly, that many times."""
     pieces = cuts + 1
     widths = np.diff(edges, append=_END)
     places = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
@@ -93,7 +98,7 @@ def split(edges: Array, cuts: Array) -> Array:
 
 
 def curves(histogram: Array, most: int = 200) -> dict[str, list[list[float]]]:
-    """The ROC and the precision-recall curve, as points from the highest threshold down."""
+    """Return the ROC and the precision-recall curve, as points from the highest threshold down."""
     negatives, positives = histogram[:, histogram.any(0)][:, ::-1].cumsum(1)
     path = negatives / negatives[-1] + positives / positives[-1]
     kept = np.unique(np.searchsorted(path, np.linspace(0, 2, most)).clip(max=len(path) - 1))
@@ -106,7 +111,7 @@ def curves(histogram: Array, most: int = 200) -> dict[str, list[list[float]]]:
 
 
 def _doubts(histogram: Array) -> Array:
-    """For each bin, the most by which its inner order could change each of the two scores."""
+    """Return the most by which each bin's inner order could change each of the two scores."""
     negatives, positives = histogram
     if not (negatives.any() and positives.any()):
         return np.zeros(histogram.shape)
@@ -120,7 +125,7 @@ def _doubts(histogram: Array) -> Array:
 
 
 def _below(counts: Array) -> Array:
-    """Those in the same bin count half."""
+    """Return the examples below each bin. Those in the same bin count half."""
     return np.asarray(np.cumsum(counts) - counts / 2)
 
 

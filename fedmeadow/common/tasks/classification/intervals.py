@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.tasks.statistics.estimates import (
+from fedmeadow.common.tasks.classification.estimates import (
     AUPRC,
     AUROC,
     AVERAGED,
@@ -14,19 +14,11 @@ from fedmeadow.common.tasks.statistics.estimates import (
     SENSITIVITY,
     Estimates,
 )
-
-NORMAL = 1.96
-
-
-def student(freedom: Array | float) -> Array:
-    """The number of standard errors that a 95 % interval reaches to each side."""
-    from scipy.special import stdtrit  # slow to import, and most messages need no interval
-
-    return np.asarray(stdtrit(freedom, 0.975))
+from fedmeadow.common.tasks.scoring import NORMAL, student
 
 
 def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
-    """`estimates.values` with a last axis: the score, its lower and its upper end."""
+    """Return `estimates.values` with a last axis: the score, its lower and its upper end."""
     values = estimates.values
     total = max(estimates.total, 1)
     groups = spread["groups"]
@@ -66,7 +58,7 @@ def with_intervals(estimates: Estimates, spread: Arrays) -> Array:
 
 
 def _wilson(values: Array, variances: Array, groups: Array) -> tuple[Array, Array]:
-    """Wilson's interval, for as many independent examples as would give this variance."""
+    """Return Wilson's interval, for as many independent examples as would give this variance."""
     freedom = (groups - 1).clip(1)
     binomial = values * (1 - values)
     measured = (variances > 1e-20) & (binomial > 1e-12)

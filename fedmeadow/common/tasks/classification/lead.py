@@ -17,16 +17,17 @@ TITLES = {
     "ece": "calibration error",
     "brier": "Brier score",
 }
+GROUPS = ("many", "medium", "few")
 
 
 def lead_score(counts: Iterable[float]) -> str:
-    """Not AUROC: a model can rank well, and yet never answer with the rare class."""
+    """Return the score to read first. It is not AUROC, which a model can win and miss a class."""
     held = [count for count in counts if count]
     return "balanced_accuracy" if held and max(held) >= UNEQUAL * min(held) else "accuracy"
 
 
 def baseline(counts: Sequence[float], positive: int | None) -> dict[str, float]:
-    """The scores of always answering the largest of the classes, which have these `counts`."""
+    """Return the scores of always answering the largest of classes with these `counts`."""
     held = [count for count in counts if count]
     total = sum(counts)
     if not held:
@@ -37,10 +38,25 @@ def baseline(counts: Sequence[float], positive: int | None) -> dict[str, float]:
 
 
 def baseline_of_findings(positives: Sequence[float], examples: int) -> dict[str, float]:
-    """The scores of always giving each finding's commoner answer."""
+    """Return the scores of always giving each finding's commoner answer."""
     if not examples:
         return {}
     rates = [count / examples for count in positives]
     mixed = [rate for rate in rates if 0 < rate < 1]
     scores = {"balanced_accuracy": 0.5, "auroc": 0.5, "auprc": fmean(mixed)} if mixed else {}
     return {"accuracy": fmean(max(rate, 1 - rate) for rate in rates)} | scores
+
+
+def frequency_groups(counts: Sequence[int]) -> list[str]:
+    """Return each class's group.
+
+    The largest classes that reach 75 % of the examples are `many`, those that go on to 95 % are
+    `medium`, and the rest are `few`.
+    """
+    groups = [""] * len(counts)
+    before = 0
+    total = sum(counts)
+    for label in sorted(range(len(counts)), key=lambda label: -counts[label]):
+        groups[label] = GROUPS[(100 * before >= 75 * total) + (100 * before >= 95 * total)]
+        before += counts[label]
+    return groups

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from fedmeadow.common.data.names.spelling import class_key, number_key
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.names.spelling import class_key, number_key
 
 _YES = frozenset({"yes", "y", "true", "positive", "pos", "+", "present"})
 _NO = frozenset({"0", "no", "n", "false", "negative", "neg", "-", "absent", "other"})

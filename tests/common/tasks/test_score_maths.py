@@ -6,19 +6,23 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from fedmeadow.common.tasks.statistics import questions
-from fedmeadow.common.tasks.statistics.assessment import (
-    assess_here,
-    assess_splits,
-    describe_gain,
-    gain,
-)
-from fedmeadow.common.tasks.statistics.counts import Outputs
-from fedmeadow.common.tasks.statistics.decision import Decision
-from fedmeadow.common.tasks.statistics.estimates import KEYS
-from fedmeadow.common.tasks.statistics.fitting import fit_calibration, fit_cutoffs
+from fedmeadow.common.tasks.classification.estimates import KEYS
+from fedmeadow.common.tasks.classification.fitting import fit_calibration, fit_cutoffs
+from fedmeadow.common.tasks.classification.scoring import ClassScoring
+from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.scoring import Outputs, with_their_intervals
 
 SECOND = Decision(positive=1)
+BINARY = ClassScoring("ab", multi_label=False)
+
+
+def assess_here(outputs, classes=None):
+    classes = classes or "abcde"[: outputs.logits.shape[1]]
+    return ClassScoring(classes, outputs.decision.multi_label).assess_here(outputs)
+
+
+def scores_of(outputs, classes=None):
+    return assess_here(outputs, classes).describe(outputs.decision)
 
 
 def binary(odds, labels, groups=None, decision=SECOND):
@@ -36,7 +40,7 @@ def patients(rng, count, rate=0.15):
 
 def ask_sites(sites):
     def ask(question, given):
-        answers = [questions.ask_here(dict.fromkeys(given, own))(question, given) for own in sites]
+        answers = [BINARY.ask_here(site)(question, given) for site in sites]
         return {s: {k: sum(a[s][k] for a in answers) for k in answers[0][s]} for s in given}
 
     return ask
@@ -51,7 +55,7 @@ def test_ranking_scores_agree_with_scikit_learn_however_timid_or_sure_the_model(
     for rng in map(np.random.default_rng, range(5)):
         labels = np.arange(size) < rate * size
         odds = shift + scale * (1.5 * labels + rng.normal(size=size))
-        scores = assess_here(binary(odds, labels)).describe("ab", 1)
+        scores = scores_of(binary(odds, labels))
         assert scores["auroc"] == pytest.approx(metrics.roc_auc_score(labels, odds), abs=0.003)
         precision = metrics.average_precision_score(labels, odds)
         assert scores["auprc"] == pytest.approx(precision, abs=0.01)
@@ -61,7 +65,7 @@ def test_scores_of_many_classes_are_their_means():
     rng = np.random.default_rng(0)
     labels = rng.choice(4, 600, p=[0.7, 0.15, 0.1, 0.05])
     logits = rng.normal(size=(600, 4)) + 1.5 * np.eye(4)[labels]
-    scores = assess_here(Outputs(logits, labels, np.arange(600), Decision())).describe("abcd", None)
+    scores = scores_of(Outputs(logits, labels, np.arange(600), Decision()), "abcd")
     chances, said = softmax(logits, 1), logits.argmax(1)
     bins = (chances.max(1) * 10).astype(int)
     expected = {
@@ -82,9 +86,7 @@ def test_scores_of_many_classes_are_their_means():
 def test_a_brier_score_above_1_stays_within_its_interval():
     rng = np.random.default_rng(0)
     logits, labels = 9 * rng.normal(size=(300, 5)), rng.integers(5, size=300)
-    scores = assess_here(Outputs(logits, labels, np.arange(300), Decision())).describe(
-        "abcde", None
-    )
+    scores = scores_of(Outputs(logits, labels, np.arange(300), Decision()), "abcde")
     errors = np.square(softmax(logits, 1) - np.eye(5)[labels]).sum(1)
     reach = 1.96 * errors.std() / 300**0.5
     assert scores["brier"] == pytest.approx(errors.mean())
@@ -97,7 +99,7 @@ def test_a_brier_score_above_1_stays_within_its_interval():
 def test_the_sums_of_sites_give_the_scores_and_intervals_of_their_union():
     whole = patients(np.random.default_rng(0), 300)
     sites = [whole[whole.groups % 3 == site] for site in range(3)] + [whole[whole.groups < 0]]
-    summed = assess_splits(ask_sites(sites), ["test"], 2, Decision(positive=1))["test"]
+    summed = BINARY.assess(ask_sites(sites), ["test"], Decision(positive=1))["test"]
     np.testing.assert_allclose(summed.table, assess_here(whole).table, atol=1e-9)
 
 
@@ -118,20 +120,20 @@ def test_intervals_cover_the_truth_when_examples_come_in_groups():
 
 def test_a_few_cases_that_are_all_found_leave_a_wide_interval():
     labels = np.arange(300) < 3
-    scores = assess_here(binary(np.where(labels, 4.0, -4.0), labels)).describe("ab", 1)
+    scores = scores_of(binary(np.where(labels, 4.0, -4.0), labels))
     assert scores["intervals"]["sensitivity"] == pytest.approx([0.4385, 1], abs=1e-3)  # Wilson's
     assert scores["intervals"]["balanced_accuracy"][0] < 0.75
 
 
 def test_an_undefined_score_is_none_with_its_reason():
-    scores = assess_here(binary(np.full(9, -1.0), np.zeros(9))).describe(["mole", "cancer"], 1)
+    scores = scores_of(binary(np.full(9, -1.0), np.zeros(9)), ["mole", "cancer"])
     assert (scores["auroc"], scores["intervals"]["auroc"], scores["specificity"]) == (None, None, 1)
     assert scores["undefined"]["auroc"] == "no example is of cancer"
     assert scores["undefined"]["ppv"] == "the model never predicts cancer"
     silent = Outputs(
         -np.ones((3, 3)), np.eye(3, dtype=int), np.arange(3), Decision(multi_label=True)
     )
-    why = assess_here(silent).describe(["a", "b", "c"], None)["undefined"]
+    why = scores_of(silent, ["a", "b", "c"])["undefined"]
     assert why == {"ppv": "the model never predicts a finding"}
 
 
@@ -139,7 +141,9 @@ def test_a_gain_is_paired_so_a_small_steady_one_is_beyond_the_noise():
     rng = np.random.default_rng(0)
     better = patients(rng, 1500)
     odds = better.logits[:, 1] + 0.5 * rng.normal(size=len(better.labels))
-    found = describe_gain(gain(better, binary(odds, better.labels, better.groups)))
+    found = with_their_intervals(
+        KEYS, BINARY.gain(better, binary(odds, better.labels, better.groups))
+    )
     areas = [metrics.roc_auc_score(better.labels, own) for own in (better.logits[:, 1], odds)]
     low, high = found["intervals"]["auroc"]
     assert found["auroc"] == pytest.approx(areas[0] - areas[1], abs=0.001)
@@ -151,7 +155,7 @@ def test_calibration_is_logistic_regression_on_the_logits(scale):
     whole = patients(np.random.default_rng(0), 600)
     odds, labels = whole.logits[:, 1], whole.labels
     sites = [binary(scale * odds[own::2], labels[own::2]) for own in (0, 1)]
-    fitted = fit_calibration(ask_sites(sites), np.bincount(labels), np.ones(2, bool))
+    fitted, _ = fit_calibration(ask_sites(sites), np.bincount(labels), np.ones(2, bool))
     ours = expit(fitted.scale * scale * odds + fitted.shifts[1] - fitted.shifts[0])
     theirs = LogisticRegression(C=1e9).fit(odds[:, None], labels).predict_proba(odds[:, None])
     np.testing.assert_allclose(ours, theirs[:, 1], atol=0.005)
@@ -161,8 +165,8 @@ def test_calibration_is_logistic_regression_on_the_logits(scale):
 def test_calibration_stays_finite_on_separable_data_and_never_reverses_a_model(sign):
     labels = np.arange(100) < 10
     ask = ask_sites([binary(sign * np.where(labels, 5.0, -5.0), labels)])
-    fitted = fit_calibration(ask, np.array([90, 10]), np.ones(2, bool))
-    assert (0 < fitted.scale < 10, fitted.informative) == (True, sign == 1)
+    fitted, is_informative = fit_calibration(ask, np.array([90, 10]), np.ones(2, bool))
+    assert (0 < fitted.scale < 10, is_informative) == (True, sign == 1)
 
 
 @pytest.mark.parametrize("wanted", [0.5, 0.9, 1.0])

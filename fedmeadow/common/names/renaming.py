@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.errors import suggest
+from fedmeadow.common.names.spelling import class_key
 
 REST = "*"
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedmeadow.common.data.names.spelling import class_key
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 StoredNames = Mapping[Path, Sequence[str]]  # empty for a file that has none

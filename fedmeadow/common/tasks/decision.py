@@ -1,5 +1,6 @@
 """How a model's logits become its answer and its probabilities."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -28,14 +29,17 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def is_balanced(self) -> bool:
+        """Whether the logits treat all classes as equally frequent."""
         return bool(self.shifts)
 
     @property
     def has_threshold(self) -> bool:
+        """Whether a cutoff has been fitted."""
         return self.cutoff is not None or bool(self.cutoffs)
 
     @property
     def thresholds(self) -> list[float]:
+        """Each finding's cutoff as a probability."""
         return list(to_probability(np.array(self.cutoffs)).tolist())
 
     @property
@@ -58,6 +62,7 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
         return logits + np.array(self.shifts) if self.shifts else logits
 
     def answers(self, logits: Array) -> Array:
+        """Return each example's class, or its row of findings."""
         if self.multi_label:
             return np.asarray(logits >= np.array(self.cutoffs or 0.0))
         if self.cutoff is None or self.positive is None:
@@ -71,8 +76,16 @@ class Decision(BaseModel, frozen=True, allow_inf_nan=False):
 LIKELIEST = Decision()
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """Calibrated logits are `scale * logits + shifts`."""
+
+    scale: float
+    shifts: Array
+
+
 def log_odds(logits: Array) -> Array:
-    """Of each class against all others, in float64."""
+    """Return the log odds of each class against all others, in float64."""
     logits = logits.astype(np.float64)
     rows = np.arange(len(logits))
     top = logits.argmax(1)
@@ -87,4 +100,5 @@ def log_odds(logits: Array) -> Array:
 
 
 def to_probability(odds: Array) -> Array:
+    """Return the probabilities that have these log odds."""
     return np.asarray(np.exp(-np.logaddexp(0, -odds)))

@@ -1,0 +1,295 @@
+"""The scoring of classes and of findings."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, unnest
+from fedmeadow.common.config.settings import Evaluate
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.classification import assessment, fitting
+from fedmeadow.common.tasks.classification.assessment import SPREAD, ClassAssessment
+from fedmeadow.common.tasks.classification.below_chance import below_chance
+from fedmeadow.common.tasks.classification.confusion import Confusion, as_cells
+from fedmeadow.common.tasks.classification.counts import (
+    COUNT,
+    ClassOutputs,
+    check_counts,
+    count,
+    count_shapes,
+)
+from fedmeadow.common.tasks.classification.estimates import KEYS, RATES, Estimates, rates_of
+from fedmeadow.common.tasks.classification.histograms import even_edges
+from fedmeadow.common.tasks.classification.lead import (
+    GROUPS,
+    baseline,
+    baseline_of_findings,
+    frequency_groups,
+    lead_score,
+)
+from fedmeadow.common.tasks.decision import LIKELIEST, Calibration, Decision
+from fedmeadow.common.tasks.fairness import mean_of
+from fedmeadow.common.tasks.scoring import (
+    ROUNDING,
+    Ask,
+    Assessment,
+    Described,
+    Outcomes,
+    Outputs,
+    Scoring,
+    Statistic,
+)
+from fedmeadow.common.text import some
+
+_OF_PROBABILITIES = ("auroc", "auprc", "ece", "brier")
+
+
+class ClassScoring(Scoring):
+    """Confusion counts in every evaluation, and histograms of the probabilities in the last."""
+
+    statistic_name = "confusion"
+
+    def __init__(self, classes: Sequence[str], multi_label: bool) -> None:
+        self._classes = classes
+        self._multi_label = multi_label
+        self._cells = len(classes) * (2 if multi_label else 1)
+
+    def statistic(self, outcomes: Outcomes | None = None) -> Confusion:
+        confusion = Confusion(self._cells, self._multi_label)
+        if outcomes is not None:
+            true = as_cells(outcomes.labels).tolist()
+            confusion.pairs = Counter(zip(true, as_cells(outcomes.answers).tolist(), strict=True))
+        return confusion
+
+    def from_compact(self, array: Array) -> Confusion:
+        return self.statistic().with_compact(array)
+
+    def from_dense(self, array: Array, brief: bool) -> Confusion:
+        return self.statistic().with_dense(array, brief)
+
+    def basic_score(self, terms: Sequence[float]) -> float | None:
+        answers, right = terms
+        if not 0 <= right <= answers + ROUNDING:
+            raise ValueError("its scores by domain are impossible")
+        return float(right / answers) if answers else None
+
+    def lead(self, counts: Iterable[float]) -> str:
+        return "auroc" if self._multi_label else lead_score(counts)
+
+    def assess(self, ask: Ask, splits: Iterable[str], decision: Decision) -> dict[str, Assessment]:
+        return {**assessment.assess_splits(ask, splits, self._classes, decision)}
+
+    def estimate(self, ask: Ask, split: str, decision: Decision, key: str) -> float | None:
+        found = assessment.estimate(ask, [split], len(self._classes), decision)[split]
+        return _known(found.values[-1, KEYS.index(key)])
+
+    def answer(self, question: str, given: Arrays, outputs: Outputs) -> Arrays:
+        outputs = ClassOutputs.of(outputs)
+        if question == COUNT:
+            return count(outputs, given["edges"])
+        if question == SPREAD:
+            return _estimates(given, outputs.decision).spread(outputs)
+        if question == fitting.LIKELIHOOD:
+            return fitting.likelihood(outputs, given)
+        raise ValueError(f"unknown question '{question}'")
+
+    def answer_shapes(self, question: str, given: Arrays) -> Shapes:
+        if question == COUNT:
+            return count_shapes(given["edges"])
+        if question == SPREAD:
+            return _estimates(given, LIKELIEST).spread_shapes()
+        return fitting.likelihood_shapes(given)
+
+    def check_answer(self, question: str, sums: Arrays, counts: Array) -> None:
+        if question != fitting.LIKELIHOOD and any((array < 0).any() for array in sums.values()):
+            raise ValueError("it reports a negative count")
+        if question == COUNT:
+            check_counts(sums, counts)
+
+    def untested(self) -> ClassAssessment:
+        rows = len(self._classes) + 1
+        table = np.full((rows, len(KEYS), 3), np.nan)
+        return ClassAssessment(self._classes, table, np.zeros((rows, 5)))
+
+    def read_assessment(self, arrays: Arrays, counts: Array | None) -> ClassAssessment:
+        tested = None if counts is None else self.by_class(counts)
+        return ClassAssessment.from_arrays(self._classes, arrays, tested)
+
+    def gain(self, outputs: Outputs, baseline: Outputs) -> Array:
+        if not len(outputs.labels):
+            return np.full((len(KEYS), 3), np.nan)
+        pair = [ClassOutputs.of(outputs), ClassOutputs.of(baseline)]
+        return assessment.gain(pair, [self.ask_here(model) for model in pair])
+
+    def reading_aids(self, assessment: Assessment, decision: Decision) -> Described:
+        described = assessment.describe(decision)
+        tested = [entry["tested"] for entry in described["classes"]]
+        positive = decision.positive
+        if self._multi_label:
+            blind = baseline_of_findings(tested, described["tested"])
+        else:
+            blind = baseline(tested, positive)
+        for finding, threshold in zip(described["classes"], decision.thresholds, strict=False):
+            finding["threshold"] = threshold
+        return described | {
+            "score": self.lead(tested),
+            "baseline": blind,
+            "positive": None if positive is None else self._classes[positive],
+            "threshold": decision.threshold,
+            "balanced": decision.is_balanced,
+        }
+
+    def calibrate(
+        self, ask: Ask, counts: Array, unmasked: Array, caveat: Callable[[str], None]
+    ) -> Calibration:
+        counts = counts * unmasked
+        if np.count_nonzero(counts) < 2:
+            raise ArithmeticError("the validation examples are of fewer than two classes")
+        unseen = [
+            self._classes[label] for label in np.flatnonzero(unmasked & (counts == 0)).tolist()
+        ]
+        if unseen:
+            caveat(
+                f"No validation example is of {some(unseen)}, so the calibrated model gives "
+                "that a probability near 0."
+            )
+        calibration, is_informative = fitting.fit_calibration(ask, counts, unmasked)
+        if not is_informative:
+            caveat("On the validation examples, the model ranks no better than chance.")
+        return calibration
+
+    def fit_threshold(
+        self, ask: Ask, counts: Array, unmasked: Array, decision: Decision, sensitivity: float
+    ) -> Decision:
+        labels = range(len(self._classes)) if decision.positive is None else [decision.positive]
+        for label in labels:
+            if not self.by_class(counts)[label]:
+                raise ArithmeticError(f"no validation example is of {self._classes[label]}")
+            if not unmasked[label]:
+                raise ArithmeticError(f"the model never predicts {self._classes[label]}")
+        cutoffs = fitting.fit_cutoffs(ask, len(self._classes), labels, sensitivity)
+        if self._multi_label:
+            return Decision(multi_label=True, cutoffs=tuple(cutoffs))
+        return decision.model_copy(update={"cutoff": cutoffs[0]})
+
+    def personal_sums(self, outputs: Outputs) -> Arrays:
+        """These are counts in even bins, since the question cannot be asked again."""
+        return count(ClassOutputs.of(outputs), even_edges(len(self._classes)))
+
+    def check_personal_sums(self, sums: Arrays, statistic: Statistic) -> None:
+        check_arrays(sums, count_shapes(even_edges(len(self._classes))))
+        counts = statistic.counts()
+        self.check_answer(COUNT, sums, np.array([counts.get(c, 0) for c in range(self._cells)]))
+
+    def personal_scores(self, statistic: Statistic, sums: Arrays, decision: Decision) -> Described:
+        answers = _confusion(statistic).answers_by_class()
+        total = statistic.terms()[0].item() // (len(self._classes) if self._multi_label else 1)
+        by_class: list[Described] = [
+            {"name": name}
+            | dict(zip(RATES, map(_known, rates), strict=True))
+            | dict(zip(("tested", "predicted", "found"), map(int, counts), strict=True))
+            for name, rates, counts in zip(
+                self._classes, rates_of(total, *answers), answers.T, strict=True
+            )
+        ]
+        leading = by_class
+        if decision.positive is not None and len(by_class) == 2:
+            leading = [by_class[decision.positive]]
+        overall = np.full(len(KEYS), np.nan)
+        if sums:
+            overall = Estimates(even_edges(len(by_class)), sums, decision).values[-1]
+        return {
+            **statistic.scores(),
+            **{key: _known(overall[KEYS.index(key)]) for key in _OF_PROBABILITIES},
+            **{key: mean_of(entry[key] for entry in leading) for key in RATES},
+            "tested": total,
+            "classes": by_class,
+        }
+
+    def breakdown(
+        self, described: Described, stages: Mapping[str, Sequence[Statistic]], trained_on: Array
+    ) -> Described:
+        last = _confusion([*stages.values()][-1][0])
+        recalls = last.by_class(last.recalls())
+        counts = [round(count) for count in self.by_class(trained_on)]
+        is_known = any(counts)  # differential privacy withholds them
+        groups = frequency_groups(counts) if is_known else [None] * len(counts)
+        balanced = {
+            name: [split.scores()["balanced_accuracy"] for split in splits]
+            for name, splits in stages.items()
+        }
+        return {
+            "balanced_stages": {name: test for name, (test, _) in balanced.items()},
+            "validation_balanced_stages": {name: held for name, (_, held) in balanced.items()},
+            "groups": {
+                group: mean_of(recall for c, recall in recalls.items() if groups[c] == group)
+                for group in GROUPS
+            },
+            "classes": [
+                {"name": name, "samples": counts[label] if is_known else None}
+                | {"group": groups[label], "accuracy": recalls.get(label)}
+                | described["classes"][label]
+                for label, name in enumerate(self._classes)
+            ],
+        }
+
+    def details(self, stages: Mapping[str, Statistic]) -> Described:
+        last = _confusion([*stages.values()][-1])
+        tested = last.by_class(last.counts())
+        recalls = {name: last.by_class(_confusion(s).recalls()) for name, s in stages.items()}
+        return {
+            "confusion": [] if self._multi_label else last.to_compact().tolist(),
+            "classes": [
+                {
+                    "tested": tested.get(label, 0),
+                    "stages": {name: recall.get(label) for name, recall in recalls.items()},
+                }
+                for label in range(len(self._classes))
+            ],
+        }
+
+    def by_class(self, counts: Array) -> Array:
+        return counts[1::2] if self._multi_label else counts
+
+    def caveats(self, overall: Mapping[str, Any], sites: Sequence[Described]) -> Iterator[str]:
+        return below_chance(overall, sites, self._multi_label)
+
+    def external_caveats(self, overall: Described) -> Iterator[str]:
+        absent = [entry["name"] for entry in overall["classes"] if not entry["tested"]]
+        if self._multi_label and absent:
+            yield (
+                f"No example has {some(absent)}. If nobody looked for that in this data, the mean "
+                "accuracy, specificity, predictive values and calibration error are wrong."
+            )
+
+
+def require_validation(
+    asked: Evaluate, validated: Array, positives: Mapping[int, str] | None = None
+) -> None:
+    """Refuse `[evaluate]` without validation examples of two cells, and of the `positives`."""
+    if asked.uses_validation and np.count_nonzero(validated) < 2:
+        raise InputError(
+            f"evaluate.{asked.uses_validation[0]} needs validation examples of two classes or "
+            "more. Hold some out, as with data.validation = 0.15."
+        )
+    for cell, name in (positives or {}).items():
+        if not validated[cell]:
+            raise InputError(
+                f"evaluate.sensitivity needs validation examples of {name}, and there are none. "
+                "Raise data.validation."
+            )
+
+
+def _confusion(statistic: Statistic) -> Confusion:
+    assert isinstance(statistic, Confusion)
+    return statistic
+
+
+def _estimates(given: Arrays, decision: Decision) -> Estimates:
+    return Estimates(given["edges"], unnest("counts/", given), decision)
+
+
+def _known(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

@@ -1,1 +1,0 @@
-"""Scores as statistics that add up across clients."""
