@@ -18,7 +18,7 @@ from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment import join as joining
 from fedmeadow.deployment.direct.site import Connection
 
-STORED = Path(__file__).parent / "released" / "0.3" / "names"
+STORED = Path(__file__).parents[1] / "released" / "0.3" / "names"
 
 
 def assert_ends_as_it_would_have(folder, summary):

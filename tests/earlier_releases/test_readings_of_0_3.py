@@ -14,7 +14,7 @@ from helpers import assert_close, weights
 
 from fedmeadow import api
 
-STORED = Path(__file__).parent / "released" / "0.3"
+STORED = Path(__file__).parents[1] / "released" / "0.3"
 CASES = {"dicom": ("scans", "helpers:mlp"), "pooling": ("reviews.csv", None)}
 ROUNDING = 1e-3  # another CPU rounds differently
 

@@ -23,7 +23,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.registry import METHODS, make_part
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 MODULES = ("fedmeadow.api", "fedmeadow.methods", "fedmeadow.server", "fedmeadow.strategies")
 
 

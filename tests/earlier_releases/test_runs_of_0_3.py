@@ -22,7 +22,7 @@ from fedmeadow.common.data.rows.unlabelled import read_unlabelled
 from fedmeadow.common.errors import InputError
 from fedmeadow.server.store.run_folder import RunFolder
 
-STORED = Path(__file__).parent / "released" / "0.3"
+STORED = Path(__file__).parents[1] / "released" / "0.3"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
 ROUNDING = 1e-3  # another CPU rounds differently
 

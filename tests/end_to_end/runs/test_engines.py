@@ -25,7 +25,7 @@ from fedmeadow.launch.environment import offline_environment
 from fedmeadow.launch.processes import kill_session
 
 pytestmark = pytest.mark.processes
-ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+ROOT, BIN = Path(__file__).parents[3], Path(sys.executable).parent
 PERSONAL = "clients/client-0/personal.safetensors"
 MARK = "FEDMEADOW_TEST_MARK"
 # BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.

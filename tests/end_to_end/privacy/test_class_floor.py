@@ -16,7 +16,7 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.deployment.issuing import create_federation
 from fedmeadow.strategies.experiment import make_experiment
 
-RELEASED = Path(__file__).parents[1] / "released"
+RELEASED = Path(__file__).parents[2] / "released"
 CLASSES = ("other", "rare", "well")
 RARE = CLASSES.index("rare")
 CENTRES = {"other": (4, 0), "rare": (0, 4), "well": (0, 0)}
