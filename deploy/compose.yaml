@@ -1,4 +1,4 @@
-# A SuperLink behind its proxy, and three sites. See docs/containers.md.
+# A SuperLink behind its proxy, and three sites. See docs/guides/containers.md.
 name: fedmeadow
 
 x-service: &service

@@ -13,7 +13,7 @@ from fedmeadow.experiments.comparison import plan_comparison
 from fedmeadow.strategies.experiment import make_experiment
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def commands():

@@ -69,7 +69,7 @@ def test_its_step_needs_no_cpu_tensor_and_no_sync(method):
 
 
 def test_every_key_is_in_the_manual():
-    documented = set(re.findall(r"`([\w.-]+)`", (DOCS / "configuration.md").read_text()))
+    documented = set(re.findall(r"`([\w.-]+)`", (DOCS / "reference/keys.md").read_text()))
     options = {name: make_part(name, {}).options.model_dump() for name in METHODS}
     assert set(Experiment(options=options).to_flat()) - documented == set()
-    assert all(f"`{name}`" in (DOCS / "methods.md").read_text() for name in METHODS)
+    assert all(f"`{name}`" in (DOCS / "reference/methods.md").read_text() for name in METHODS)

@@ -141,4 +141,4 @@ def test_a_longer_combination_learns(tmp_path, settings_of, method):
 
 
 def test_the_manual_holds_the_table_that_the_command_prints():
-    assert method_table() in (Path(__file__).parents[3] / "docs" / "methods.md").read_text()
+    assert method_table() in (Path(__file__).parents[3] / "docs/reference/methods.md").read_text()
