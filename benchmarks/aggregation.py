@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.layout import Layout
+from fedmeadow.common.arrays import Layout
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.contribution import Contribution, Delta

@@ -1,8 +1,7 @@
 """What a method in another package is written with. See docs/extending.md."""
 
-from fedmeadow.common.arrays import Arrays, Shapes
+from fedmeadow.common.arrays import Arrays, Layout, Role, Shapes
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Batch, GradientTerm, Plan, Term, Trained
 from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise

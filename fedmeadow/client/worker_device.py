@@ -4,8 +4,7 @@ import sys
 
 import torch
 
-from fedmeadow.common.device import pick_device
-from fedmeadow.common.device_trial import DeviceError, require_working
+from fedmeadow.common.device import DeviceError, pick_device, require_working
 from fedmeadow.common.errors import RunError
 
 

@@ -1,8 +1,9 @@
-"""Named arrays: the form that a model takes on the wire, on the server and on disk."""
+"""Named arrays, which are a model's form on the wire and on disk, and the role of each."""
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from enum import Enum
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,23 +15,27 @@ T = TypeVar("T")
 
 
 def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
+    """Return the shape of each array, by its name."""
     return {name: array.shape for name, array in arrays.items()}
 
 
 def nest(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
+    """Return the same values with `prefix` before each name."""
     return {prefix + name: array for name, array in arrays.items()}
 
 
 def unnest(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
+    """Return the values whose names begin with `prefix`, with the prefix taken off."""
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 def without(prefixes: tuple[str, ...], arrays: Mapping[str, Array]) -> Arrays:
+    """Return the arrays whose names begin with none of the `prefixes`."""
     return {name: array for name, array in arrays.items() if not name.startswith(prefixes)}
 
 
 def digest_of(arrays: Mapping[str, Array], *texts: str) -> str:
-    """The same for the same arrays, in any order."""
+    """Return a SHA-256 of the arrays and the texts. The order of the arrays does not matter."""
     digest = hashlib.sha256(repr(texts).encode())
     for name, array in sorted(arrays.items()):
         digest.update(repr((name, array.dtype.name, array.shape)).encode())
@@ -47,6 +52,7 @@ def check_arrays(arrays: Mapping[str, Array], expected: Shapes) -> None:
 
 
 def check_forms(arrays: Mapping[str, Array], expected: Shapes) -> None:
+    """Raise ValueError unless `arrays` hold numbers and have exactly the expected shapes."""
     check_shapes(shapes_of(arrays), expected)
     for name, array in arrays.items():
         if array.dtype.kind not in "fiub":
@@ -54,14 +60,52 @@ def check_forms(arrays: Mapping[str, Array], expected: Shapes) -> None:
 
 
 def check_shapes(shapes: Shapes, expected: Shapes) -> None:
-    odd = sorted(shapes.keys() ^ expected.keys())
-    if odd:
-        raise ValueError(f"'{odd[0]}' is {'missing' if odd[0] in expected else 'not expected'}")
+    """Raise ValueError unless `shapes` has exactly the expected names and shapes."""
+    unmatched = sorted(shapes.keys() ^ expected.keys())
+    if unmatched:
+        fault = "missing" if unmatched[0] in expected else "not expected"
+        raise ValueError(f"'{unmatched[0]}' is {fault}")
     for name, shape in shapes.items():
         if shape != expected[name]:
             raise ValueError(f"'{name}' has shape {shape}, not {expected[name]}")
 
 
 def dot(first: Array, second: Array) -> float:
-    """Of flat arrays. Unlike BLAS, einsum gives the same bits whatever the number of threads."""
-    return float(np.einsum("i,i->", first, second))
+    """Return the dot product of two flat arrays, in the same bits for any number of threads."""
+    return float(np.einsum("i,i->", first, second))  # BLAS would split it among threads
+
+
+class Role(Enum):
+    """An array's role decides whether it travels, and how the clients' copies are combined."""
+
+    TRAINABLE = "trainable"  # methods may weight, mask and step its updates
+    FROZEN = "frozen"  # no client changes it, so none sends it back
+    STATISTIC = "statistic"  # a floating-point buffer, such as BatchNorm's mean: only averaged
+    COUNTER = "counter"  # a buffer of whole numbers, which takes the clients' maximum
+
+
+class Layout(dict[str, Role]):
+    """A layout gives the role of each array of a model, by the names of its `state_dict`."""
+
+    @classmethod
+    def guess(cls, arrays: Mapping[str, Array]) -> Self:
+        """Return the layout that PyTorch's usual names suggest.
+
+        This serves other people's clients, whose model the server knows only as arrays.
+        """
+
+        def role(name: str, array: Array) -> Role:
+            if array.dtype.kind != "f":
+                return Role.COUNTER
+            is_statistic = name.endswith(("running_mean", "running_var"))
+            return Role.STATISTIC if is_statistic else Role.TRAINABLE
+
+        return cls({name: role(name, array) for name, array in arrays.items()})
+
+    def select(self, named: Mapping[str, T], *roles: Role) -> dict[str, T]:
+        """Return the entries of `named` that have one of these roles, in their order there."""
+        return {name: value for name, value in named.items() if self.get(name) in roles}
+
+    def unfrozen(self, named: Mapping[str, T]) -> dict[str, T]:
+        """Return the entries of `named` that a client can change."""
+        return {name: value for name, value in named.items() if self.get(name) is not Role.FROZEN}

@@ -1,4 +1,4 @@
-"""Where the cache is, what it holds, and what of that can go."""
+"""The cache on disk: where it is, what it holds, and what of that can be removed."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _DAY = 86400
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """One folder of the cache, which holds a download or the decoded examples of a source."""
+
     folder: Path
     source: str  # empty if an earlier release wrote it
     size: int
@@ -31,11 +33,13 @@ class CacheEntry:
 
     @property
     def is_orphan(self) -> bool:
+        """Whether the source is unknown, or is a path that has gone."""
         path = Path(self.source.removeprefix(HUB))
         return not self.source or (path.is_absolute() and not path.exists())
 
 
 def cache_folder() -> Path:
+    """Return the cache's folder: `$FEDMEADOW_CACHE`, or one in the user's cache folder."""
     chosen = os.environ.get(CACHE_VARIABLE)
     if chosen:
         return Path(chosen).expanduser().resolve()
@@ -43,6 +47,7 @@ def cache_folder() -> Path:
 
 
 def mark_used(folder: Path, source: str) -> None:
+    """Record that a folder of the cache, which was made from `source`, has just been used."""
     with suppress(OSError):  # a cache may be read-only
         file = folder / _SOURCE
         if not file.exists():
@@ -51,33 +56,40 @@ def mark_used(folder: Path, source: str) -> None:
 
 
 def list_cache() -> list[CacheEntry]:
-    """The most recently used first."""
+    """Return the cache's entries, with the most recently used first."""
     entries = []
     for kind in (DECODED, DOWNLOADED, HANDED):
         for folder in filter(_is_ours, (cache_folder() / kind).glob("*")):
             with suppress(FileNotFoundError):  # another process has just changed it
-                size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-                source = {DOWNLOADED: f"{folder.name} (download)", HANDED: "(from Python)"}.get(
-                    kind, ""
-                )
-                file = folder / _SOURCE
-                marked = file.exists()
-                if marked:
-                    source = os.fsdecode(file.read_bytes())
-                idle = time.time() - (file if marked else folder).stat().st_mtime
-                entries.append(CacheEntry(folder, source, size, max(idle, 0) / _DAY))
+                entries.append(_read_entry(folder))
     return sorted(entries, key=lambda entry: entry.idle_days)
 
 
+def _read_entry(folder: Path) -> CacheEntry:
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    mark = folder / _SOURCE
+    if mark.exists():
+        source = os.fsdecode(mark.read_bytes())
+        last_use = mark.stat().st_mtime
+    else:
+        sources = {DOWNLOADED: f"{folder.name} (download)", HANDED: "(from Python)"}
+        source = sources.get(folder.parent.name, "")
+        last_use = folder.stat().st_mtime
+    return CacheEntry(folder, source, size, max(time.time() - last_use, 0) / _DAY)
+
+
 def _is_ours(folder: Path) -> bool:
-    """The cache may be set to a folder in which the user keeps downloads of their own."""
+    """Tell our folders from downloads that the user keeps in the same place."""
     if folder.parent.name == DOWNLOADED:
         return folder.name in DOWNLOADS and folder.is_dir()
     return bool(re.fullmatch(r"[0-9a-f]{24}", folder.name)) and folder.is_dir()
 
 
 def prune_cache(days: float, everything: bool = False) -> list[CacheEntry]:
-    """Removes decoded images that are idle or whose source is gone, and returns what went."""
+    """Remove decoded data that has been idle for `days` or has lost its source.
+
+    With `everything`, downloads and stored objects go too. The removed entries are returned.
+    """
     removed = []
     for entry in list_cache():
         stale = entry.folder.parent.name == DECODED and (entry.is_orphan or entry.idle_days >= days)

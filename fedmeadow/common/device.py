@@ -1,5 +1,8 @@
 """Which device and precision to compute with, and how to make that repeatable."""
 
+import os
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +11,13 @@ from functools import cache
 import torch
 
 from fedmeadow.common.config.settings import Precision
-from fedmeadow.common.device_trial import DeviceError, require_working
-from fedmeadow.common.errors import ExperimentError
+from fedmeadow.common.errors import ExperimentError, explain
 
 CPU = torch.device("cpu")
+
+
+class DeviceError(RuntimeError):
+    """PyTorch cannot compute on a device. The message is the cause, in one line."""
 
 
 def pick_device(wanted: str, in_child: bool = False) -> torch.device:
@@ -48,7 +54,10 @@ def _or_cpu(name: str, in_child: bool) -> torch.device:
 
 
 def pick_precision(wanted: Precision, device: torch.device) -> Precision:
-    """`auto` is bf16 where the hardware computes in it; emulated, it is slower than fp32."""
+    """Return the precision that `train.precision` means on this device.
+
+    `auto` is bf16 only where the hardware computes in it, since emulation is slower than fp32.
+    """
     if wanted != "auto":
         return wanted
     if device.type == "cuda":
@@ -60,7 +69,7 @@ def pick_precision(wanted: Precision, device: torch.device) -> Precision:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """The thread count changes the order of floating-point sums, so it is never left to chance."""
+    """Compute with `count` threads. Their number decides the order of floating-point sums."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -80,3 +89,40 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         elif device.type == "mps":
             torch.mps.manual_seed(seed)
         yield
+
+
+def require_working(name: str, in_child: bool = False) -> None:
+    """Compute on the device, or raise DeviceError.
+
+    PyTorch also calls a GPU available that is full, or for which it has no kernels. With
+    `in_child`, the trial runs in a process that exits at once.
+    """
+    # A process that holds memory on the card has its place there already.
+    if in_child and name == "cuda" and not torch.cuda.memory_reserved():
+        _try_in_child(name)
+        return
+    try:
+        torch.ones(1, device=name).add(1).item()  # `item` waits, so that a failure shows here
+    except Exception as error:
+        cause = explain(error).partition("\n")[0]  # the rest is CUDA's advice on debugging
+        raise DeviceError(cause) from None
+
+
+@cache  # a success is kept, since by the next job this process's own workers may fill the card
+def _try_in_child(name: str) -> None:
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, name],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        lines = child.stderr.strip().splitlines()
+        raise DeviceError(lines[-1] if lines else f"a trial ended with status {child.returncode}")
+
+
+if __name__ == "__main__":
+    try:
+        require_working(sys.argv[1])
+    except DeviceError as failure:
+        sys.exit(str(failure))

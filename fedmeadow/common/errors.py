@@ -47,6 +47,7 @@ class WorkerLostError(RunError):
 
 
 def import_extra(module: str, extra: str, user: str) -> Any:
+    """Import a module of an optional extra, or say that the feature `user` needs that extra."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -55,20 +56,20 @@ def import_extra(module: str, extra: str, user: str) -> Any:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them if none is near."""
+    """Return a sentence that offers the choice nearest to `word`, or all if none is near."""
     known = sorted(choices)
     nearest = get_close_matches(word.lower().replace("_", "-"), known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def explain(error: BaseException) -> str:
-    """An error as one message; the type's name is kept unless the error is one of ours."""
+    """Return the error's message, with the name of its type unless the error is one of ours."""
     if isinstance(error, InputError | RunError):
         return str(error)
     return f"{type(error).__name__}: {error}"
 
 
 def raised_at(error: BaseException) -> str:
-    """FILE:LINE of an error that was caught."""
+    """Return the place where a caught error was raised, as FILE:LINE."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     return f"{frame.f_code.co_filename}:{line}"

@@ -21,18 +21,22 @@ def __getattr__(name: str) -> object:
 
 
 def hand_over(name: str, thing: object) -> str:
-    """Its name, as `package.module:name`."""
-    _objects[name := re.sub(r"\W", "_", name)] = thing
+    """Keep an object in this module, and return its name in the form `package.module:name`."""
+    name = re.sub(r"\W", "_", name)
+    _objects[name] = thing
     return f"{__name__}:{name}"
 
 
 def hand_over_model(module: "nn.Module") -> str:
-    """The name of a factory of copies. It follows the weights, which a run starts from."""
+    """Keep a factory that copies the module, and return the factory's name.
+
+    The name holds a checksum of the layers and the weights, since a run starts from those.
+    """
     import torch
 
     kept = copy.deepcopy(module).cpu()
-    mark = zlib.crc32(repr(module).encode())
+    checksum = zlib.crc32(repr(module).encode())
     for tensor in kept.state_dict().values():
         if not torch.nn.parameter.is_lazy(tensor):
-            mark = zlib.crc32(tensor.float().numpy().tobytes(), mark)
-    return hand_over(f"{type(module).__name__}_{mark:08x}", lambda **_: copy.deepcopy(kept))
+            checksum = zlib.crc32(tensor.float().numpy().tobytes(), checksum)
+    return hand_over(f"{type(module).__name__}_{checksum:08x}", lambda **_: copy.deepcopy(kept))

@@ -9,12 +9,16 @@ import numpy as np
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
+    """Return a seed of 63 bits that depends only on the run's seed and the purpose."""
     digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1
 
 
 def seeds_by_name(seed: int, *purpose: str | int) -> Callable[[str], int]:
-    """`derive_seed(seed, *purpose, name)`, several times as fast for thousands of names."""
+    """Return a function of `name` that equals `derive_seed(seed, *purpose, name)`.
+
+    It is several times as fast, which matters for thousands of names.
+    """
     start = json.dumps([seed, *purpose])[:-1]
 
     def derive(name: str) -> int:
@@ -25,4 +29,5 @@ def seeds_by_name(seed: int, *purpose: str | int) -> Callable[[str], int]:
 
 
 def derive_rng(seed: int, *purpose: str | int) -> np.random.Generator:
+    """Return a NumPy generator that depends only on the run's seed and the purpose."""
     return np.random.default_rng(derive_seed(seed, *purpose))

@@ -1,4 +1,4 @@
-"""A client's name as the name of its folder."""
+"""Clients' names as the names of their folders."""
 
 import hashlib
 import re
@@ -13,7 +13,7 @@ _MOST_BYTES = 255  # in a folder's name, on the usual file systems
 
 
 def check_name(name: str) -> str:
-    """A real site's name is also the name of a folder."""
+    """Return a real site's name, or raise InputError if a folder could not have it."""
     if not _is_plain(name):
         raise InputError(
             f"{name!r} cannot name a site. Use up to 64 characters that a folder's name may have, "
@@ -23,7 +23,7 @@ def check_name(name: str) -> str:
 
 
 def folder_name(name: str) -> str:
-    """For a simulated client, whose name may be any text in the user's data."""
+    """Return the name of a client's folder. A simulated client's name may be any text."""
     if _is_plain(name):
         return name
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
@@ -31,7 +31,7 @@ def folder_name(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """Equal for names that a file system may take for one, as those of macOS and Windows do."""
+    """Return a key that is equal for names that macOS or Windows would take for one."""
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
 
 
@@ -40,7 +40,9 @@ def check_separate_folders(clients: Iterable[str], parent: Path) -> None:
     alike: dict[str, list[str]] = {}
     for client in clients:
         alike.setdefault(folded(folder_name(client)), []).append(client)
-    for group in (group for group in alike.values() if len(group) > 1):
+    for group in alike.values():
+        if len(group) == 1:
+            continue
         # Only the file system knows whether it tells them apart.
         existing = next(folder for folder in (parent, *parent.parents) if folder.is_dir())
         with TemporaryDirectory(dir=existing) as trial:

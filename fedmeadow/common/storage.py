@@ -49,6 +49,7 @@ def replacing_together(folder: Path) -> Iterator[Callable[[str], Path]]:
 
 
 def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
+    """Write a file atomically. Only this user can read a `private` one."""
     with replacing(path) as scratch:
         scratch.unlink(missing_ok=True)
         scratch.touch(0o600 if private else 0o666)
@@ -56,19 +57,21 @@ def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file of UTF-8 atomically."""
     write_bytes(path, text.encode())
 
 
 def check_empty(folder: Path, user: str, ignored: tuple[str, ...] = ()) -> None:
+    """Raise InputError, in the name of the command `user`, unless the folder is new or empty."""
     if folder.is_file():
         raise InputError(f"{folder} is a file. {user} needs a new or empty folder.")
-    for entry in folder.iterdir() if folder.exists() else ():
-        if entry.name not in ignored and not entry.name.endswith(PARTIAL):
-            raise InputError(f"{folder} is not empty. {user} needs a new or empty folder.")
+    names = [entry.name for entry in folder.iterdir()] if folder.exists() else []
+    if any(name not in ignored and not name.endswith(PARTIAL) for name in names):
+        raise InputError(f"{folder} is not empty. {user} needs a new or empty folder.")
 
 
 def make_private(folder: Path) -> None:
-    """Only this user may look inside, also if an earlier release made the folder."""
+    """Make a folder that only this user can look into, or make an existing one so."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if folder.stat().st_mode & 0o077:
         with suppress(PermissionError):  # it is someone else's, who has chosen to share it
@@ -76,6 +79,7 @@ def make_private(folder: Path) -> None:
 
 
 def check_writable(folder: Path) -> None:
+    """Make the folder if it is missing, and raise InputError unless it takes a file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
@@ -84,13 +88,13 @@ def check_writable(folder: Path) -> None:
 
 
 def read_header(path: Path) -> Any:
-    """Empty for a safetensors file that is not ours."""
+    """Return our header of a safetensors file, which is empty if the file is not ours."""
     with safe_open(path, framework="np") as file:
         return json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
 
 
 def checksum_of(value: object) -> int:
-    """Of plain JSON, however a file spaces it or orders its keys."""
+    """Return a checksum of plain JSON that ignores its spacing and the order of its keys."""
     as_read = json.loads(json.dumps(value))  # keys become text, and then sort as text
     return zlib.crc32(json.dumps(as_read, sort_keys=True).encode())
 
@@ -109,12 +113,14 @@ class Format:
         details: Mapping[str, Any],
         private: bool = False,
     ) -> None:
+        """Write arrays, and details that JSON can hold, as one safetensors file."""
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         header = {"kind": self.kind, "format": self.version, **details}
         header[CHECKSUM] = _file_checksum(header, dense)
         write_bytes(path, save(dense, {_HEADER_KEY: json.dumps(header, sort_keys=True)}), private)
 
     def read(self, path: Path) -> tuple[Arrays, dict[str, Any]]:
+        """Return the file's arrays and details, or raise InputError if it is not whole."""
         try:
             header = read_header(path)
             with safe_open(path, framework="np") as file:
@@ -135,6 +141,7 @@ class Format:
         return arrays, {k: v for k, v in header.items() if k not in ("kind", "format")}
 
     def check_version(self, path: Path, version: object) -> None:
+        """Raise InputError unless this release can read a file of that version."""
         if type(version) is not int or version < 1:
             raise self.damaged(path, "it names no format")
         if version > self.version:
@@ -144,6 +151,7 @@ class Format:
             )
 
     def damaged(self, path: Path, cause: str = "its checksum does not match") -> InputError:
+        """Return the error to raise for a damaged file of this kind."""
         return InputError(f"The {self.kind} {path} is damaged: {cause}.")
 
 

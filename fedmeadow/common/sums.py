@@ -12,14 +12,17 @@ LARGEST_TERM = 2.0**52  # with this, both words have room for 2^20 terms
 BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
 # Adding it rounds to a whole number, which then stands in the low bits: quicker than converting.
 ROUNDER = np.float64(1.5 * 2.0**52)
-WORDS = ("fine/", "coarse/")
+FINE_WORD = "fine/"
+COARSE_WORD = "coarse/"
 
 
 def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> None:
+    """Raise ValueError if any of `weight * terms` is too large for an `ExactSum`."""
     check_sizes({name: magnitude(term) for name, term in terms.items()}, weight)
 
 
 def check_sizes(magnitudes: Mapping[str, float], weight: float) -> None:
+    """Raise ValueError if any term of these magnitudes is too large, once weighted."""
     for name, size in magnitudes.items():
         if not size * weight < LARGEST_TERM:
             raise ValueError(f"'{name}' holds values too large to sum")
@@ -43,7 +46,8 @@ class ExactSum:
         fine = _word(self._fine, name, term.shape)
         flat = np.ravel(term)
         start = None if origin is None else np.ravel(origin)
-        for block in (slice(at, at + BLOCK) for at in range(0, len(flat), BLOCK)):
+        for at in range(0, len(flat), BLOCK):
+            block = slice(at, at + BLOCK)
             scaled = flat[block].astype(np.float64)
             if start is not None:
                 scaled -= start[block].astype(np.float64)  # faster than mixing the types
@@ -58,18 +62,20 @@ class ExactSum:
             fine[block] += whole
 
     def words(self) -> Arrays:
-        """For `merge`, in another process."""
-        return nest(WORDS[0], self._fine) | nest(WORDS[1], self._coarse)
+        """Return the sum's state, which another process can `merge`."""
+        return nest(FINE_WORD, self._fine) | nest(COARSE_WORD, self._coarse)
 
     def merge(self, words: Mapping[str, Array]) -> None:
-        for prefix, own in zip(WORDS, (self._fine, self._coarse), strict=True):
+        """Add another sum, given as its `words`."""
+        for prefix, sums in ((FINE_WORD, self._fine), (COARSE_WORD, self._coarse)):
             for name, word in unnest(prefix, words).items():
-                if name in own:
-                    own[name] += word
+                if name in sums:
+                    sums[name] += word
                 else:
-                    own[name] = np.array(word, np.int64, order="C")
+                    sums[name] = np.array(word, np.int64, order="C")
 
     def total(self) -> Arrays:
+        """Return the sum of each name, in float64."""
         totals = {name: np.asarray(fine / FINE) for name, fine in self._fine.items()}
         for name, coarse in self._coarse.items():
             totals[name] += coarse * COARSE
@@ -77,11 +83,12 @@ class ExactSum:
 
 
 def magnitude(array: Array) -> float:
+    """Return the largest absolute value in the array, or 0 if it is empty."""
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
 def _word(words: Arrays, name: str, shape: tuple[int, ...]) -> Array:
-    """A flat view."""
+    """Return a flat view of one array of the sum, which starts as zeros."""
     if name not in words:
         words[name] = np.zeros(shape, np.int64)
     return words[name].reshape(-1)

@@ -5,19 +5,22 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 
+from rich import filesize
+
 # C0, DEL and C1; Unicode's line breaks and its controls that reorder text; and the surrogates that
 # stand for a file name's undecodable bytes. Not joiners or wide spaces, which scripts need.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def some(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
+    """Join the first `limit` items, and say how many more there are."""
     listed = list(items)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return separator.join(listed[:limit]) + more
 
 
 def list_failures(failures: Mapping[str, str]) -> str:
-    """Clients and why they failed, each reason said once."""
+    """Return a line that names the clients that failed, with each reason said once."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in sorted(failures.items()):
         by_reason.setdefault(reason.rstrip("."), []).append(name)
@@ -25,33 +28,32 @@ def list_failures(failures: Mapping[str, str]) -> str:
 
 
 def size_in_words(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count / 1e3:.1f} kB"
+    """Return a number of bytes in decimal units, such as "1.7 GB"."""
+    return filesize.decimal(round(count))
 
 
 def percent(score: float | None, digits: int = 2) -> str:
+    """Return a share as a percentage, such as "81.25 %", or "n/a" for None."""
     return "n/a" if score is None else f"{100 * score:.{digits}f} %"
 
 
 def spell(value: object) -> str:
-    """A setting's value as `--set` takes it."""
+    """Return a setting's value as `--set` takes it."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def printable(text: str, limit: int = 600) -> str:
-    """A peer's words, safe for a terminal and a log."""
+    """Return the start of a peer's words, made safe for a terminal and a log."""
     return "".join(c if c.isprintable() else " " for c in text[:limit])
 
 
 def escape_controls(text: str, keep: str = "") -> str:
-    r"""Safe as one line of a terminal or a log: ESC becomes \x1b, a line feed \n, and so on."""
+    r"""Return the text as one safe line, in which ESC is \x1b, a line feed \n, and so on."""
     return _CONTROLS.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
 
 
 def csv_line(cells: Iterable[object]) -> str:
-    """Without its ending. A cell with a CR, an LF or a tab is quoted."""
+    """Return a line of CSV without its ending. A cell with a CR, an LF or a tab is quoted."""
     line = io.StringIO()
     quoted = "\t\r\n"
     # The writer quotes only those line breaks that its own terminator holds.
@@ -60,7 +62,7 @@ def csv_line(cells: Iterable[object]) -> str:
 
 
 def csv_cell(value: object) -> str:
-    """A spreadsheet would run text that begins like a formula. A plain number is none."""
+    """Return a cell's text, with a quote before it if a spreadsheet would run it as a formula."""
     if isinstance(value, str) and re.match(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+@\t\r-]", value):
         return f"'{value}"
     return "" if value is None else spell(value)

@@ -73,6 +73,6 @@ def test_a_run_states_no_precision_that_only_some_workers_have(tmp_path, monkeyp
 @pytest.mark.exhaustive
 @pytest.mark.processes
 def test_real_workers_that_cannot_use_the_card_end_the_run(card, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmeadow.common.device_trial._try_in_child", lambda _name: None)
+    monkeypatch.setattr("fedmeadow.common.device._try_in_child", lambda _name: None)
     with pytest.raises(RunError, match="cannot compute on its GPU"):
         quick_run(tmp_path, AUTO, engine="ray", workers=2)

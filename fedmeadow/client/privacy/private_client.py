@@ -11,10 +11,9 @@ import numpy as np
 from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.client.state import StorageError
 from fedmeadow.client.training.node_sum import NodeSum
-from fedmeadow.common.arrays import Array, Arrays, digest_of, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, Role, digest_of, nest, unnest
 from fedmeadow.common.errors import PrivacyError, explain
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples
-from fedmeadow.common.layout import Role
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.notices import tell
 from fedmeadow.common.privacy.accountant import Gaussian

@@ -6,13 +6,12 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, nest
-from fedmeadow.common.device_sum import DeviceSum
+from fedmeadow.common.arrays import Arrays, Role, nest
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.layout import Role
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.protocol.codec import encode_partial_sum
 from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.common.training.device_sum import DeviceSum
 from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
 from fedmeadow.strategies.aggregation.mean import COUNTERS
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Array, Arrays, shapes_of, unnest
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
 from fedmeadow.common.inputs.examples import Stream, Values, chunks
 from fedmeadow.common.inputs.kind import Features, Inputs
-from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models import heads
 from fedmeadow.common.models.layouts import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec

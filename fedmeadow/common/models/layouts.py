@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Array, unnest
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Array, Layout, Role, unnest
 from fedmeadow.common.models.heads import HEAD, head_for
 
 

@@ -12,8 +12,7 @@ from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.layout import Layout
+from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta
 from fedmeadow.common.protocol.frozen import FrozenArrays

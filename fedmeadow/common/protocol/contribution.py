@@ -6,8 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role
 
 
 @dataclass(frozen=True, eq=False)

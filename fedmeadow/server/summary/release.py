@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmeadow.common.layout import Role
+from fedmeadow.common.arrays import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.models.spec import task_of

@@ -6,9 +6,17 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.arrays import Arrays, check_arrays, nest, shapes_of, unnest, without
+from fedmeadow.common.arrays import (
+    Arrays,
+    Layout,
+    Role,
+    check_arrays,
+    nest,
+    shapes_of,
+    unnest,
+    without,
+)
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.protocol.contribution import Contribution, Delta, moved
 from fedmeadow.common.protocol.messages import PartialSum
 from fedmeadow.common.text import some

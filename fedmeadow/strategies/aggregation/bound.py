@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-from fedmeadow.common.arrays import dot
-from fedmeadow.common.layout import Role
+from fedmeadow.common.arrays import Role, dot
 from fedmeadow.common.protocol.contribution import Contribution
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.layout import Role
+from fedmeadow.common.arrays import Arrays, Role
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.holders import among_holders

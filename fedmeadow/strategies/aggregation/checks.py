@@ -4,8 +4,15 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from fedmeadow.common.arrays import Arrays, Shapes, check_forms, check_shapes, shapes_of
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import (
+    Arrays,
+    Layout,
+    Role,
+    Shapes,
+    check_forms,
+    check_shapes,
+    shapes_of,
+)
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import check_sizes, magnitude
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.arrays import Array, Arrays, Layout
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.layout import Layout
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction

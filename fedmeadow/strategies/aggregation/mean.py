@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, unnest
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.holders import among_holders

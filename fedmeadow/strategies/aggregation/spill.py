@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, shapes_of
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of
 
 
 class Spill:

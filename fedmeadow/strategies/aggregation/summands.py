@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Arrays, Layout, Role, Shapes, nest, unnest
 from fedmeadow.common.privacy.secure_encoding import WIDE
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.protocol.messages import ReleaseReply

@@ -15,12 +15,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedmeadow.common.arrays import Arrays, dot, nest, unnest
+from fedmeadow.common.arrays import Arrays, Layout, Role, dot, nest, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples, Values, chunks
-from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin

@@ -5,9 +5,8 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from fedmeadow.common.arrays import Arrays, Shapes, check_arrays, shapes_of
+from fedmeadow.common.arrays import Arrays, Role, Shapes, check_arrays, shapes_of
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.layout import Role
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import GradientTerm, Trained, snapshot
 from fedmeadow.strategies.components.needs import require_sgd

@@ -6,10 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.layout import Layout, Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.layouts import model_layout
 from fedmeadow.common.models.spec import ModelSpec, task_of

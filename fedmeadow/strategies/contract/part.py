@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, ClassVar, cast
 
-from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.roles import ClientRole, RoundRole, RunRole, SubModelRole

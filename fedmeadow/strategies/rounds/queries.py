@@ -8,9 +8,8 @@ from functools import cached_property, partial
 import numpy as np
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, Layout, Shapes, check_arrays, nest, unnest
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.layout import Layout
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_query_reply
 from fedmeadow.common.protocol.messages import Request

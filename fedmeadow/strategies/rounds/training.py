@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Arrays, nest
-from fedmeadow.common.layout import Layout
+from fedmeadow.common.arrays import Arrays, Layout, nest
 from fedmeadow.common.protocol.codec import decode_train_reply
 from fedmeadow.common.protocol.messages import TrainRequest
 from fedmeadow.strategies.aggregation.aggregator import Aggregation, Logs

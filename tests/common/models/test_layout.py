@@ -18,9 +18,9 @@ from threaded_sites import NAMES, SETTINGS
 from torch import nn
 
 from fedmeadow.client import frozen_store
+from fedmeadow.common.arrays import Role
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.layout import Role
 from fedmeadow.common.protocol import wire
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies.experiment import make_experiment

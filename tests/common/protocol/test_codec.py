@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, contribution
 
-from fedmeadow.common.layout import Layout
+from fedmeadow.common.arrays import Layout
 from fedmeadow.common.protocol import codec, wire
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.protocol.messages import (

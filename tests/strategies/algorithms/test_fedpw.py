@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics.pairwise import cosine_similarity
 
-from fedmeadow.common.layout import Layout
+from fedmeadow.common.arrays import Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.strategies import FedPW
 from fedmeadow.strategies.aggregation.spill import Spill

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 from tampering import edit_arrays, tamper
 
-from fedmeadow.common.arrays import shapes_of
+from fedmeadow.common.arrays import Layout, shapes_of
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.layout import Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.strategies.aggregation import coordinate_wise
 from fedmeadow.strategies.aggregation.aggregator import Aggregation

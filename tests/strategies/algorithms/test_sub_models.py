@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fedmeadow import api
-from fedmeadow.common.layout import Layout, Role
+from fedmeadow.common.arrays import Layout, Role
 from fedmeadow.common.models.architectures.narrow import kept_channels
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.modes import batch_norms, scaled

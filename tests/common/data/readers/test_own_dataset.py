@@ -115,7 +115,7 @@ def test_the_cache_is_listed_and_pruned(tmp_path, monkeypatch):
     cache("prune")
     assert ("kept/all.npz" in cache("list"), "lost/all.npz" in cache("list")) == (True, False)
     cache("prune", "--days", "0")
-    assert "holds 0.0 kB" in cache("list")
+    assert "holds 0 bytes" in cache("list")
     for name in ("decoded/notes", "downloads/thesis", "downloads/mnist"):
         (tmp_path / "cache" / name).mkdir(parents=True)
     cache("prune", "--all")
