@@ -19,7 +19,9 @@ _MOST_OFFSETS = 4096
 
 def judge(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
     """Return what the model answers for each of the examples, and how good that is."""
-    return model.task.judge(_logits(model, examples), examples.labels, decision)
+    groups = np.arange(len(examples)) if examples.groups is None else examples.groups.cpu().numpy()
+    outcomes = model.task.judge(_logits(model, examples), examples.labels, decision)
+    return model.task.scoring.shareable(outcomes, groups)
 
 
 def logits_of(model: Classifier, examples: Examples) -> Array:
@@ -101,9 +103,9 @@ class ModelScorer:
             sums = outcomes.sums_by(scorer.cells)
             if len(head.by_cell) < _MOST_OFFSETS:
                 head.by_cell[key] = sums
-        *terms, loss = (sums.T * (weights / tested.clip(1))).sum(1) / weights.sum()
+        *terms, loss = (sums.T * (weights / tested.clip(1))).sum(1)
         score = task.scoring.basic_score(terms)
-        return None if score is None else (score, float(loss))
+        return None if score is None else (score, float(loss / weights.sum()))
 
     def logits(self, places: Array) -> Array:
         """Return the logits of the test examples at these places."""

@@ -30,7 +30,7 @@ class _WithProbabilities(nn.Module):
         if mask is not None and isinstance(backbone, TextBackbone):
             logits = self.model.classify(backbone.pooled(inputs, mask))
         else:
-            logits = self.model(inputs)
+            logits = self.model.classify(self.model.features(inputs))
         return tuple(self.model.task.export_outputs(logits, decision).values())
 
 

@@ -112,6 +112,10 @@ def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
     head = to_tensors(as_linear(unnest(HEAD, arrays)))
     if model.offset is not None:
         head["bias"] += model.offset.cpu()
+    head = {
+        "weight": head["weight"] * model.task.scale,
+        "bias": model.task.in_own_unit(head["bias"]),
+    }
     with seeded(0):
         name = adopt_module(model.spec)[1]
     return name, to_tensors(unnest(BACKBONE, arrays)) | nest(f"{name}.", head)

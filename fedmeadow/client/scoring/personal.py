@@ -92,7 +92,10 @@ def receive_release(
     outcomes = model.task.judge(
         torch.from_numpy(tested.logits), torch.from_numpy(tested.labels), own_rule
     )
-    statistics = {"test": scoring.statistic(outcomes), "validation": validated}
+    statistics = {
+        "test": scoring.statistic(scoring.shareable(outcomes, tested.groups)),
+        "validation": validated,
+    }
     arrays = write_site_scores(model.task, statistics, tests)
 
     # This comes last, so that a model that cannot be scored is never stored.

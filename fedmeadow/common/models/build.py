@@ -45,6 +45,7 @@ def _classifier(
     model = Classifier(inputs_of(spec), backbone, head).to(device)
     model.spec = spec
     model.task = task_of(spec)
+    model.in_own_unit = model.task.in_own_unit
     # A user's `view` may not accept channels last, and in that layout BatchNorm has given wrong
     # gradients on MPS.
     if is_factory(spec.architecture) or device.type == "mps":

@@ -1,6 +1,6 @@
 """Every model has one form: preprocessing, backbone, feature transform, head."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import numpy as np
@@ -69,6 +69,7 @@ class Classifier(nn.Module):
     def __init__(self, inputs: Inputs, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.inputs = inputs
+        self.in_own_unit: Callable[[Tensor], Tensor] = nn.Identity().forward
         self.pixels = inputs.preprocessing()
         self.backbone = backbone
         self.head = head
@@ -123,7 +124,8 @@ class Classifier(nn.Module):
         return logits if self.offset is None else logits + self.offset
 
     def forward(self, images: Values) -> Tensor:
-        return self.classify(self.features(images))
+        """Return the logits, or the predictions where the target has a unit of its own."""
+        return self.in_own_unit(self.classify(self.features(images)))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return each class's probability. A softmax of the logits would overrate rare classes."""

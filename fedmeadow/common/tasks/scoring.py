@@ -209,6 +209,10 @@ class Scoring(ABC):
 
     # What only some tasks have
 
+    def shareable(self, outcomes: Outcomes, groups: Array) -> Outcomes:
+        """Return the outcomes as a client may add them up, if they are of only these groups."""
+        return outcomes
+
     def calibrate(
         self, ask: Ask, counts: Array, unmasked: Array, caveat: Callable[[str], None]
     ) -> Calibration:

@@ -34,7 +34,7 @@ def global_scores(
     return {
         **described["test"],
         **lead,
-        **released.evaluation.test.statistic.scores(),
+        **({} if "test" in assessments else released.evaluation.test.statistic.scores()),
         **nest("validation_", released.evaluation.validation.statistic.scores()),
         "task": federation.task.name,
         "temperature": released.temperature,
