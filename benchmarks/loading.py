@@ -12,7 +12,7 @@ from PIL import Image
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
-from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation
 
 
 def write_images(root: Path, count: int) -> None:

@@ -22,8 +22,8 @@ from timing import WORKLOADS, time_rounds
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.data.cached.image_source import cache_folder
-from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.device import CPU, pick_precision
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.models.build import build_model
 from fedmeadow.launch.allocator import KEEP_MEMORY
 from fedmeadow.launch.environment import offline_environment

@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.strategies.experiment import make_experiment
 
 

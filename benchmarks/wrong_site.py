@@ -13,7 +13,7 @@ import numpy as np
 
 from fedmeadow import api
 from fedmeadow.common.config.file import parse_overrides, read_tables
-from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.strategies.experiment import make_experiment
 
 SITES, TIMES, WRONG = 5, 8, "site-4"

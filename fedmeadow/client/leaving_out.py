@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.federation import Federation
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.federation.federation import Federation
 
 
 def without_site(federation: Federation, site: str) -> Federation:

@@ -11,13 +11,13 @@ from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import PrivateState, own_files
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.agreed_inputs import summarise
-from fedmeadow.common.data.clients.declared import ask_for_keys, missing_keys, values_to_paste
-from fedmeadow.common.data.clients.federation import Federation, build_site
-from fedmeadow.common.data.clients.overview import account_of
-from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError, import_extra
+from fedmeadow.common.federation.agreed_inputs import summarise
+from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, values_to_paste
+from fedmeadow.common.federation.federation import Federation, build_site
+from fedmeadow.common.federation.overview import account_of
+from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format

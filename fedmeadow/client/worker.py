@@ -18,9 +18,9 @@ from fedmeadow.client.state import run_mark
 from fedmeadow.client.worker_device import worker_device
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.sources import BUILT_IN
-from fedmeadow.common.data.clients.federation import build_federation
-from fedmeadow.common.data.clients.overview import account_of
 from fedmeadow.common.device import pick_precision
+from fedmeadow.common.federation.federation import build_federation
+from fedmeadow.common.federation.overview import account_of
 from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier

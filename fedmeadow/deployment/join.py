@@ -12,8 +12,8 @@ from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.client.worker import release_worker
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment, validate
-from fedmeadow.common.data.clients.federation import with_own_encoding
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.federation.federation import with_own_encoding
 from fedmeadow.common.storage import check_writable
 from fedmeadow.deployment.attendant import Attendant
 from fedmeadow.deployment.connection import DisconnectedError, Link, Say, TakenError

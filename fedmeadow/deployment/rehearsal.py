@@ -12,10 +12,10 @@ from PIL import Image
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.federation import build_federation
-from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.data.labels.groups import RANKED
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.federation import build_federation
+from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.inputs.rendering import PLAIN
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text

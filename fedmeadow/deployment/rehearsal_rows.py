@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.data.labels.groups import RANKED
 from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.stored import StoredRows
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.inputs.columns import Column, column_key
 
 

@@ -41,7 +41,7 @@ def _has_validation_split(tables: Mapping[str, Any]) -> bool:
     if set(experiment.data.sources) <= set(BUILT_IN):  # none has one, and reading may download
         return False
 
-    from fedmeadow.common.data.clients.pool import load_pool  # loads PyTorch
+    from fedmeadow.common.federation.pool import load_pool  # loads PyTorch
 
     spans = load_pool(experiment).validation_spans
     return any(span.stop > span.start for span in spans)

@@ -8,8 +8,8 @@ from typing import Any
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.evaluation_report import leave_out_report, leave_out_table
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.common.storage import Format, write_text
 from fedmeadow.server.job import Job, plan_job

@@ -15,10 +15,10 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
-from fedmeadow.common.data.clients.agreed_inputs import unfamiliar
-from fedmeadow.common.data.clients.pool import Pool, load_pool
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.federation.agreed_inputs import unfamiliar
+from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.inputs.examples import load_examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model

@@ -8,9 +8,9 @@ from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fedmeadow.common.arrays import nest, unnest
-from fedmeadow.common.data.proxy import check_proxy, proxy_digest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
+from fedmeadow.common.federation.proxy import check_proxy, proxy_digest
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.models.text.hub import describe_encoder
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in

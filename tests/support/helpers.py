@@ -17,7 +17,7 @@ from fedmeadow import api
 from fedmeadow.common.arrays import Layout
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Train
-from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec

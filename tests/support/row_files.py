@@ -7,7 +7,7 @@ import torch
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.clients.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.strategies.experiment import make_experiment
 
 SITES = ("east", "north", "west")

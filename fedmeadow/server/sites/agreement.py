@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.agreed_inputs import agree_on_inputs
-from fedmeadow.common.data.clients.classes import agree_on_classes, agree_on_task
-from fedmeadow.common.data.clients.overview import columns_in_words
 from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.agreed_inputs import agree_on_inputs
+from fedmeadow.common.federation.classes import agree_on_classes, agree_on_task
+from fedmeadow.common.federation.overview import columns_in_words
 from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo

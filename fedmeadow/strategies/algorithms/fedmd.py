@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.proxy import Proxy, load_proxy
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.proxy import Proxy, load_proxy
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors

@@ -17,9 +17,9 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.config.settings import GENERATOR, Distill, Experiment
-from fedmeadow.common.data.proxy import Proxy, load_proxy
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.proxy import Proxy, load_proxy
 from fedmeadow.common.inputs.augmentation import shift
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable

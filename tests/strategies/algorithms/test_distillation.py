@@ -29,7 +29,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.client.app import app as client_app
-from fedmeadow.common.data.proxy import load_proxy
+from fedmeadow.common.federation.proxy import load_proxy
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.protocol import wire
 from fedmeadow.server import connect

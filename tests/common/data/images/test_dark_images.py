@@ -13,8 +13,8 @@ from PIL import Image
 
 from fedmeadow import api
 from fedmeadow.common.data.images import decoding as images
-from fedmeadow.common.data.proxy import proxy_digest
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.proxy import proxy_digest
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.inference.predict import classify_files
 

@@ -10,8 +10,8 @@ from helpers import QUICK, assert_same, quick_run, weights
 
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.clients.federation import build_federation, build_site
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.federation import build_federation, build_site
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 

@@ -6,7 +6,7 @@ from data_files import load, pictures, png, write_parquet, write_source
 from helpers import QUICK, assert_same, quick_run, weights
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.clients.federation import build_site
+from fedmeadow.common.federation.federation import build_site
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 

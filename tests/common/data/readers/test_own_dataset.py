@@ -16,8 +16,8 @@ from fedmeadow.cli.main import app
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
-from fedmeadow.common.data.proxy import check_proxy
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.proxy import check_proxy
 
 PIXELS, LABELS = pictures(30), np.arange(30) % 3
 made = None

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 from row_files import by_site, federation, patients, without, write_csv
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.agreed_inputs import summarise
 from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.agreed_inputs import summarise
 from fedmeadow.common.models.kinds import inputs_of
 
 ROWS = patients()

@@ -7,11 +7,11 @@ so no example may have a say in them.
 import json
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.clients.agreed_inputs import check_patients
-from fedmeadow.common.data.clients.pool import Pool, load_pool
 from fedmeadow.common.data.labels.groups import LOOKS_LIKE_A_GROUP
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.federation.agreed_inputs import check_patients
+from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.models.spec import ModelSpec
 
 _COLOUR = [0.5, 0.5, 0.5]  # as the mean and the deviation, it scales pixels as the default does

@@ -14,16 +14,16 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.cached.image_source import DiskFullError, Survey
-from fedmeadow.common.data.clients.classes import (
-    agree_on_classes,
-    agree_on_task,
-    check_sites_spelling,
-)
-from fedmeadow.common.data.clients.sites import classes_by_site, list_sites, number_sites
 from fedmeadow.common.data.kinds import AnySource, one_kind, open_source, stored_in
 from fedmeadow.common.data.labels.packed import unpacked
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.classes import (
+    agree_on_classes,
+    agree_on_task,
+    check_sites_spelling,
+)
+from fedmeadow.common.federation.sites import classes_by_site, list_sites, number_sites
 from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.renaming import unmatched
 from fedmeadow.common.names.spelling import class_key

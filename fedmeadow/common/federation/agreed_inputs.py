@@ -10,12 +10,12 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.decoded import Decoded
-from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.data.rows.encoding import agree_on_encoding, declared_encoding
 from fedmeadow.common.data.rows.floor import Floor
 from fedmeadow.common.data.rows.site_differences import unlike_declared, unlike_training
 from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError, suggest
+from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text.hub import describe_encoder

@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Partition
-from fedmeadow.common.data.clients.flower_partition import flower_hands
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.flower_partition import flower_hands
 
 _TURNS = 20
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.clients.pool import Pool
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.pool import Pool
 
 _TOLERATED = 0.01  # of a source's test images; well-known data sets hold a few copies
 

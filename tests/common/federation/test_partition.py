@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedmeadow.common.config.settings import Partition
-from fedmeadow.common.data.clients import partition
-from fedmeadow.common.data.clients.federation import build_federation
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation import partition
+from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.strategies.experiment import make_experiment
 
 SCHEMES = ["iid", "dirichlet", "equal-dirichlet", "shards"]

@@ -5,8 +5,8 @@ import pytest
 from data_files import FORMATS, load, notes_of, pictures, write_idx, write_parquet, write_source
 
 from fedmeadow.common.data.cached.image_source import CachedSource
-from fedmeadow.common.data.clients.classes import agree_on_classes
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.classes import agree_on_classes
 
 COLUMN = {"partition.scheme": "column"}
 TABLES = FORMATS[1:]

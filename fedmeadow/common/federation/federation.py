@@ -7,8 +7,11 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import Experiment, Partition
-from fedmeadow.common.data.clients import partition
-from fedmeadow.common.data.clients.agreed_inputs import (
+from fedmeadow.common.data.kinds import check_kind
+from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
+from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.federation import partition
+from fedmeadow.common.federation.agreed_inputs import (
     agree_on_inputs,
     check_are_features,
     check_declared,
@@ -18,13 +21,10 @@ from fedmeadow.common.data.clients.agreed_inputs import (
     check_patients,
     summarise,
 )
-from fedmeadow.common.data.clients.declared import load_declared_pool, load_simulated_pool
-from fedmeadow.common.data.clients.duplicates import without_copies
-from fedmeadow.common.data.clients.pool import Pool, load_pool
-from fedmeadow.common.data.clients.sites import list_sites
-from fedmeadow.common.data.kinds import check_kind
-from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
-from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.federation.declared import load_declared_pool, load_simulated_pool
+from fedmeadow.common.federation.duplicates import without_copies
+from fedmeadow.common.federation.pool import Pool, load_pool
+from fedmeadow.common.federation.sites import list_sites
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng
 from fedmeadow.common.tasks.classification.confusion import classes_in

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedmeadow.common.config.data_table import KINDS
-from fedmeadow.common.data.clients.federation import Federation
-from fedmeadow.common.data.clients.pool import Pool
+from fedmeadow.common.federation.federation import Federation
+from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.rendering import Rendering
 from fedmeadow.common.tasks.classification.confusion import classes_in

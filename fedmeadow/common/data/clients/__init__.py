@@ -1,1 +1,0 @@
-"""Sources pooled, split and dealt to clients."""

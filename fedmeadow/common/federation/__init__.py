@@ -1,0 +1,1 @@
+"""Sources of any kind, pooled, split and dealt to clients."""
