@@ -31,7 +31,7 @@ def test_a_model_on_the_card_is_exported_and_stays_there(tmp_path):
     images = random_examples(4).inputs
     expected = model(images).detach().numpy()
     layer = OnCard()
-    model.pixels = nn.Sequential(layer, model.pixels)
+    model.preprocessing = nn.Sequential(layer, model.preprocessing)
 
     api.export(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -10,9 +10,11 @@ from torch import Tensor
 from fedmeadow.common.arrays import Array
 
 RESIDENT_BYTES = 1 << 30  # of examples on the device
+Values = Tensor
 
-# Inputs on the device, a row an example. A kind of data may need several tensors, by name.
-Values = Tensor | dict[str, Tensor]
+
+def each(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    return change(values)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Stream:
         return len(self.rows)
 
     def __getitem__(self, index: Tensor | slice) -> "Tensor | Stream":
-        """As a tensor's. A slice or a mask gives a stream again, and positions their inputs."""
+        """Index as a tensor does. A slice or a mask gives a stream, and positions their inputs."""
         if isinstance(index, slice):
             return replace(self, rows=self.rows[index])
         rows = self.rows[index.cpu().numpy()]
@@ -35,40 +37,39 @@ class Stream:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the tensor that would hold all inputs."""
         return len(self), *self.read(self.rows[:0]).shape[1:]
 
     def split(self, size: int) -> Iterator[Tensor]:
-        return (self.load(self.rows[at : at + size]) for at in range(0, max(len(self), 1), size))
+        """Yield the inputs in batches, as `Tensor.split` does."""
+        for start in range(0, max(len(self), 1), size):
+            yield self.load(self.rows[start : start + size])
 
     def load(self, rows: Array) -> Tensor:
+        """Return the inputs of these rows of the source, on the device."""
         return torch.from_numpy(self.read(rows)).to(self.device)
 
 
-def each(values: Values, change: Callable[[Tensor], Tensor]) -> Values:
-    if isinstance(values, Tensor):
-        return change(values)
-    return {name: change(tensor) for name, tensor in values.items()}
-
-
-def take(inputs: Values | Stream, rows: Tensor) -> Values:
-    """The inputs at these positions, on the device."""
+def take(inputs: Tensor | Stream, rows: Tensor) -> Tensor:
+    """Return the inputs at these positions, on the device."""
     if isinstance(inputs, Stream):
         return inputs.load(inputs.rows[rows.cpu().numpy()])
-    return each(inputs, lambda tensor: tensor.index_select(0, rows))
-
-
-def chunks(inputs: Values | Stream, size: int) -> Iterator[Values]:
-    if not isinstance(inputs, dict):
-        return iter(inputs.split(size))
-    pieces = zip(*(tensor.split(size) for tensor in inputs.values()), strict=True)
-    return (dict(zip(inputs, piece, strict=True)) for piece in pieces)
+    return inputs.index_select(0, rows)
 
 
 @dataclass(frozen=True)
 class Examples:
-    inputs: Values | Stream
+    """Inputs as their modality stores them, with their targets.
+
+    Attributes:
+        inputs: A row an example.
+        labels: The targets, on the device.
+        groups: The number of each example's group, such as its patient. With None, each example
+            is a group by itself.
+    """
+
+    inputs: Tensor | Stream
     labels: Tensor
-    # The number of each example's group, such as its patient. With None, each is its own.
     groups: Tensor | None = None
 
     def __len__(self) -> int:
@@ -76,23 +77,20 @@ class Examples:
 
     def __getitem__(self, index: Tensor | slice) -> "Examples":
         groups = None if self.groups is None else self.groups[index]
-        if isinstance(self.inputs, Stream):
-            return Examples(self.inputs[index], self.labels[index], groups)
-        inputs = each(self.inputs, lambda tensor: tensor[index])
-        return Examples(inputs, self.labels[index], groups)
+        return Examples(self.inputs[index], self.labels[index], groups)
 
     @property
     def device(self) -> torch.device:
+        """The device that batches are on."""
         return self.labels.device
 
     @property
     def resident_bytes(self) -> int:
-        if isinstance(self.inputs, dict):
-            return sum(tensor.nbytes for tensor in self.inputs.values())
+        """How much of the device's memory the inputs take."""
         return 0 if isinstance(self.inputs, Stream) else self.inputs.nbytes
 
-    def take(self, rows: Tensor) -> tuple[Values, Tensor]:
-        """The inputs and the labels at these positions, on the device."""
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the inputs and the labels at these positions, on the device."""
         rows = rows.to(self.device)
         return take(self.inputs, rows), self.labels[rows]
 
@@ -100,7 +98,7 @@ class Examples:
 def load_examples(
     read: Callable[[Array], Array], rows: Array, labels: Array, device: torch.device
 ) -> Examples:
-    """On the device, or streamed if they are too many."""
+    """Return the examples of these rows: on the device, or streamed if they are too many."""
     empty = read(rows[:0])
     if len(rows) * math.prod(empty.shape[1:]) * empty.itemsize > RESIDENT_BYTES:
         inputs: Tensor | Stream = Stream(read, rows, device)

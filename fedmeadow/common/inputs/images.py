@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from fedmeadow.common.config.data_table import Augmentation
 from fedmeadow.common.inputs import augmentation
-from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.inputs.kind import Inputs
 
 _CHUNK_PIXELS = 1 << 17  # 128 images of 32 x 32
@@ -52,6 +51,5 @@ class Images(Inputs):
     ) -> Tensor:
         return augmentation.draw(policy, count, generator)
 
-    def augment(self, policy: Augmentation, batch: Values, draws: Tensor) -> Tensor:
-        assert isinstance(batch, Tensor)
+    def augment(self, policy: Augmentation, batch: Tensor, draws: Tensor) -> Tensor:
         return augmentation.augment(policy, batch, draws)

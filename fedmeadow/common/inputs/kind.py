@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.config.data_table import Augmentation
-from fedmeadow.common.inputs.examples import Values
 
 
 class Inputs(ABC):
@@ -19,7 +18,7 @@ class Inputs(ABC):
         """From examples as they are stored to what the backbone takes. It learns nothing."""
 
     @abstractmethod
-    def probes(self) -> Values:
+    def probes(self) -> Tensor:
         """A few made-up examples as they are stored, for whoever has no data."""
 
     def draw_augmentation(
@@ -28,7 +27,7 @@ class Inputs(ABC):
         """A row of random choices for each example. Drawn apart, so that a step draws nothing."""
         return torch.zeros(count, 0)
 
-    def augment(self, policy: Augmentation, batch: Values, draws: Tensor) -> Values:
+    def augment(self, policy: Augmentation, batch: Tensor, draws: Tensor) -> Tensor:
         return batch
 
 
@@ -38,5 +37,5 @@ class Features(Inputs):
     def preprocessing(self) -> nn.Module:
         return nn.Identity()
 
-    def probes(self) -> Values:
+    def probes(self) -> Tensor:
         raise TypeError("a head alone does not know its features")

@@ -49,7 +49,7 @@ def _classifier(
     # A user's `view` may not accept channels last, and in that layout BatchNorm has given wrong
     # gradients on MPS.
     if is_factory(spec.architecture) or device.type == "mps":
-        model.pixels = nn.Sequential(model.pixels, _Contiguous())
+        model.preprocessing = nn.Sequential(model.preprocessing, _Contiguous())
     else:
         for tensor in (t for t in (*model.parameters(), *model.buffers()) if t.ndim == 4):
             tensor.data = tensor.data.to(memory_format=torch.channels_last)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
-from fedmeadow.common.inputs.examples import Stream, Values, chunks
+from fedmeadow.common.inputs.examples import Stream
 from fedmeadow.common.inputs.kind import Features, Inputs
 from fedmeadow.common.models import heads
 from fedmeadow.common.models.layouts import model_layout, module_layout
@@ -70,7 +70,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.inputs = inputs
         self.in_own_unit: Callable[[Tensor], Tensor] = nn.Identity().forward
-        self.pixels = inputs.preprocessing()
+        self.preprocessing = inputs.preprocessing()
         self.backbone = backbone
         self.head = head
         self.register_buffer(POWER, None)
@@ -111,8 +111,8 @@ class Classifier(nn.Module):
     def own_layout(self) -> Layout:
         return Layout(self.backbone_layout | module_layout(self.head, HEAD))
 
-    def features(self, images: Values) -> Tensor:
-        features: Tensor = self.backbone(self.pixels(images))
+    def features(self, inputs: Tensor) -> Tensor:
+        features: Tensor = self.backbone(self.preprocessing(inputs))
         return features
 
     def head_logits(self, features: Tensor) -> Tensor:
@@ -123,19 +123,19 @@ class Classifier(nn.Module):
         logits = self.head_logits(features)
         return logits if self.offset is None else logits + self.offset
 
-    def forward(self, images: Values) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         """Return the logits, or the predictions where the target has a unit of its own."""
-        return self.in_own_unit(self.classify(self.features(images)))
+        return self.in_own_unit(self.classify(self.features(inputs)))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return each class's probability. A softmax of the logits would overrate rare classes."""
         return self.task.probabilities(logits, self.decision)
 
     @torch.no_grad()
-    def extract(self, images: Values | Stream) -> Tensor:
+    def extract(self, inputs: Tensor | Stream) -> Tensor:
         """Features in evaluation mode and fp32, as the released model computes them."""
         self.eval()
-        return torch.cat([self.features(batch) for batch in chunks(images, self.inputs.chunk)])
+        return torch.cat([self.features(batch) for batch in inputs.split(self.inputs.chunk)])
 
     def mask(self, present: Tensor) -> None:
         """Never predict a class that is not `present`."""

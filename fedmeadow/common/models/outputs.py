@@ -5,7 +5,6 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import NotFiniteError
-from fedmeadow.common.inputs.examples import each
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
@@ -28,7 +27,7 @@ def require_finite(logits: Tensor) -> Tensor:
 def probe(model: Classifier) -> Tensor:
     """The logits of made-up examples, for whoever has no data."""
     device = next(model.parameters()).device
-    return model.classify(model.extract(each(model.inputs.probes(), lambda one: one.to(device))))
+    return model.classify(model.extract(model.inputs.probes().to(device)))
 
 
 def gives_finite_outputs(spec: ModelSpec, arrays: Arrays) -> bool:

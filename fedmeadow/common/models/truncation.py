@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fedmeadow.common.inputs.examples import Stream, Values, chunks
+from fedmeadow.common.inputs.examples import Stream
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text.backbone import TextBackbone
@@ -10,15 +10,15 @@ from fedmeadow.common.models.text.backbone import TextBackbone
 TRUNCATED = "truncated_texts"  # among a client's numbers at the release, and in the summary
 
 
-def count_truncated(model: Classifier, inputs: Values | Stream) -> int:
+def count_truncated(model: Classifier, inputs: Tensor | Stream) -> int:
     backbone = model.backbone
     if not isinstance(backbone, TextBackbone):
         return 0
-    batches = chunks(inputs, model.inputs.chunk)
+    batches = inputs.split(model.inputs.chunk)
     return sum(backbone.count_truncated(one) for one in batches if isinstance(one, Tensor))
 
 
-def note_truncated(model: Classifier, inputs: Values | Stream) -> list[str]:
+def note_truncated(model: Classifier, inputs: Tensor | Stream) -> list[str]:
     return truncated_in_words(count_truncated(model, inputs), model.spec)
 
 

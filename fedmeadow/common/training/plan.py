@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from fedmeadow.common.config.data_table import Augmentation
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.errors import ExperimentError
-from fedmeadow.common.inputs.examples import Values
 
 # The names under which clients report what `train` returns.
 TRAIN_LOSS = "train_loss"
@@ -29,7 +28,7 @@ Tensors = Mapping[str, Tensor]
 class Batch:
     """One forward pass, as loss terms see it."""
 
-    inputs: Values
+    inputs: Tensor
     labels: Tensor
     features: Tensor
     logits: Tensor

@@ -19,7 +19,7 @@ from fedmeadow.common.arrays import Arrays, Layout, Role, dot, nest, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.examples import Examples, Values, chunks
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
@@ -53,13 +53,13 @@ def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
         yield signs
 
 
-def agreement_sums(earlier: Classifier, final: Classifier, images: Values) -> Arrays:
+def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Arrays:
     """For each layer: each filter's sum of sign(z_t) * sign(z_T), and below it its terms."""
     sums = {
         name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=layer.weight.device)
         for name, layer in convolutions(final).items()
     }
-    for batch in chunks(images, _BATCH):
+    for batch in images.split(_BATCH):
         with _recording_signs(earlier) as before:
             earlier.extract(batch)
         with _recording_signs(final) as after:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.inputs.examples import Examples, Values
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng, derive_seed
@@ -53,7 +53,7 @@ def layers_of(model: Classifier) -> dict[str, nn.Module]:
 
 
 @torch.no_grad()
-def layer_outputs(model: Classifier, images: Values) -> dict[str, Tensor]:
+def layer_outputs(model: Classifier, images: Tensor) -> dict[str, Tensor]:
     outputs: dict[str, Tensor] = {}
     count = len(images if isinstance(images, Tensor) else next(iter(images.values())))
 

@@ -237,7 +237,7 @@ class _Session:
         sample = sample_proxy(self._lead.proxy.inputs, settings.samples, seed, self._round.number)
         images = torch.from_numpy(sample).to(self._device)
         batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
-        targets = self._teach(batches, student.pixels)
+        targets = self._teach(batches, student.preprocessing)
         # Teachers that see the images as they are teach the student to ignore a small shift.
         draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
         for _ in range(settings.epochs):
@@ -245,7 +245,7 @@ class _Session:
                 moved = (
                     shift(batch, settings.shift, draws) if student.spec.kind == "images" else batch
                 )
-                yield student.pixels(moved), own
+                yield student.preprocessing(moved), own
 
     def _generated_steps(
         self, student: Classifier, seed: int

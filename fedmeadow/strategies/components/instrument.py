@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.strategies.contract.composition import policy_of, trains_alone
@@ -33,7 +32,7 @@ def some_rows(local: Local, count: int) -> Tensor:
     return torch.randperm(len(local.examples), generator=generator)[:count]
 
 
-def some_examples(local: Local, count: int) -> tuple[Values, Tensor]:
+def some_examples(local: Local, count: int) -> tuple[Tensor, Tensor]:
     """Return the unaugmented inputs and the labels of `some_rows`."""
     return local.examples.take(some_rows(local, count))
 

@@ -17,7 +17,7 @@ from fedmeadow.common.training.loop import train
 
 class Joined(nn.Module):
     def forward(self, rows):
-        return torch.cat([rows["numbers"], F.one_hot(rows["category"], 2).float()], 1)
+        return torch.cat([rows[:, :1], F.one_hot(rows[:, 1].long(), 2).float()], 1)
 
 
 class Rows(Inputs):
@@ -27,13 +27,13 @@ class Rows(Inputs):
         return Joined()
 
     def probes(self):
-        return {"numbers": torch.zeros(1, 1), "category": torch.zeros(1, dtype=torch.int64)}
+        return torch.zeros(1, 2)
 
 
-def test_named_tensors_with_several_labels_each_train_and_are_scored():
+def test_rows_of_a_new_kind_with_several_labels_each_train_and_are_scored():
     numbers, category = torch.linspace(-3, 3, 40)[:, None], torch.arange(40) % 2
     targets = torch.stack([numbers[:, 0] > 0, category == 1], 1).float()
-    examples = Examples({"numbers": numbers, "category": category}, targets)
+    examples = Examples(torch.cat([numbers, category[:, None]], 1), targets)
     model = Classifier(Rows(), nn.Identity(), nn.Linear(3, 2))
     model.task, plan = MultiLabel("ab"), plain_plan(batch_size=8, epochs=60, lr=1.0)
     plan.criterion, plan.augment = model.task.criterion, True

@@ -81,7 +81,7 @@ def test_large_images_get_the_imagenet_stem():
 
 def test_pixels_are_scaled_to_minus_one_and_one():
     images = torch.tensor([0, 255], dtype=torch.uint8).reshape(1, 1, 2, 1)
-    assert tiny_model("convnet").pixels(images).flatten().tolist() == pytest.approx([-1, 1])
+    assert tiny_model("convnet").preprocessing(images).flatten().tolist() == pytest.approx([-1, 1])
 
 
 def test_building_leaves_the_callers_random_numbers_alone():

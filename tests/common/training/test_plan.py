@@ -83,7 +83,7 @@ def pure_step(model, plan, data):
 
     def loss(parameters):
         backbone = {k[9:]: p for k, p in parameters.items() if k.startswith("backbone.")}
-        features = functional_call(model.backbone, backbone, model.pixels(data["inputs"]))
+        features = functional_call(model.backbone, backbone, model.preprocessing(data["inputs"]))
         head = [parameters[f"head.{name}"] for name in ("weight", "bias")]
         logits = F.linear(features, *([data["frame"]] if "frame" in data else head))
         batch = Batch(data["inputs"], data["labels"], features, logits, {}, data.get("offset"))

@@ -44,7 +44,7 @@ def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
     means = []
     for layer, depth in (("conv1", 1), ("conv2", 5), ("conv3", 9)):
         with torch.no_grad():
-            first, last = (m.backbone[:depth](m.pixels(images)).sign() for m in models)
+            first, last = (m.backbone[:depth](m.preprocessing(images)).sign() for m in models)
         means += (own := (first * last).mean((0, 2, 3))).tolist()
         assert found[0]["layers"][layer] == pytest.approx(float((own < 0).float().mean()))
     assert [one["round"] for one in found] == [0, 1, 2]
