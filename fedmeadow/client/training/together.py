@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.training.batched import Trainee, train_in_batches
+from fedmeadow.common.training.fast.batched import Trainee, train_in_batches
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import Plan, Trained
 
@@ -13,12 +13,16 @@ _FRAMES = 100  # of one client, from its message through its methods
 
 
 def train_together(clients: Sequence[Callable[[Trainer], None]]) -> None:
-    """Each client's call of the loop starts the next client. The innermost one trains them all."""
+    """Train the clients as one batch, by nesting their calls of the training loop.
+
+    Each client's call starts the next client, and the innermost call trains them all.
+    """
     waiting: list[Trainee] = []
 
     def start(place: int) -> None:
         if place == len(clients):
-            return train_in_batches(waiting)
+            train_in_batches(waiting)
+            return
         joined = False
 
         def trainer(model: Classifier, examples: Examples, plan: Plan) -> Trained:
@@ -26,13 +30,14 @@ def train_together(clients: Sequence[Callable[[Trainer], None]]) -> None:
             if joined:  # a method that trains twice
                 return train(model, examples, plan)
             joined = True
-            own = Trainee(model, examples, plan)
-            waiting.append(own)
+            trainee = Trainee(model, examples, plan)
+            waiting.append(trainee)
             start(place + 1)
-            return own.result()
+            return trainee.trained or train(model, examples, plan)
 
         clients[place](trainer)
-        return None if joined else start(place + 1)
+        if not joined:
+            start(place + 1)
 
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + _FRAMES * len(clients))

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,14 @@ from torch.func import functional_call, grad, vmap
 
 from fedmeadow.common.arrays import nest
 from fedmeadow.common.errors import explain, import_extra
-from fedmeadow.common.inputs.examples import Examples, Values, each
+from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
-from fedmeadow.common.training.loop import Batches, train_with
+from fedmeadow.common.training.loop import train_with
 from fedmeadow.common.training.plan import Groups, Plan, Tensors, Trained
 from fedmeadow.common.training.remarks import remark
-from fedmeadow.common.training.step import EagerStep, WholeLoss
+from fedmeadow.common.training.step import Batches, EagerStep, WholeLoss
 
 _GRADIENT_VALUES = 1 << 24  # of single examples, held at once
 _FEWEST_AT_ONCE = 4
@@ -56,7 +55,7 @@ def train_privately(
 
 
 class _Sampler:
-    """Draws Poisson batches of groups, and loads them in pieces, since a group may be large."""
+    """It draws Poisson batches of groups, and loads them in pieces, as a group may be large."""
 
     def __init__(self, model: Classifier, examples: Examples, plan: Plan) -> None:
         self._model = model
@@ -76,7 +75,7 @@ class _Sampler:
             rows = np.flatnonzero(np.isin(self._group_of, drawn))
             yield torch.from_numpy(rows), torch.from_numpy(self._sizes[self._group_of[rows]])
 
-    def load(self, rows: Tensor) -> tuple[Values, Tensor]:
+    def load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the inputs of the layers that train, and the labels."""
         inputs, labels = self._examples.take(rows)
         if self._plan.augment:
@@ -90,9 +89,10 @@ class _Sampler:
 
 
 class PrivateStep(EagerStep):
-    """Opacus clips and adds up the gradients. The noise is ours, as its own is not secure.
+    """A step of DP-SGD. Opacus clips and adds up the gradients, and the noise is ours.
 
-    The model sees each example alone, so no layer of anyone's model can mix two of them.
+    Opacus's noise is not secure. The model sees each example alone, so no layer of anyone's model
+    can mix two of them.
     """
 
     def __init__(
@@ -114,7 +114,9 @@ class PrivateStep(EagerStep):
         self._device = device
         chosen = {id(parameter) for parameter in chain(*groups)}
         named = model.named_parameters()
-        self._trained: dict[str, Any] = {name: one for name, one in named if id(one) in chosen}
+        self._trained: dict[str, Any] = {
+            name: weight for name, weight in named if id(weight) in chosen
+        }
         opacus = import_extra("opacus.optimizers", "privacy", "privacy.epsilon")
         self._clipper = opacus.DPOptimizer(
             torch.optim.SGD(self._trained.values()),  # it never steps
@@ -128,9 +130,8 @@ class PrivateStep(EagerStep):
         self._at_once = min(max(_GRADIENT_VALUES // size, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
         self._vectorised = True
 
-    def find_gradients(self, rows: Values, group_sizes: Tensor) -> Tensor:
+    def find_gradients(self, rows: Tensor, group_sizes: Tensor) -> Tensor:
         """Leave the noisy gradient of one of the sampler's batches in the parameters."""
-        assert isinstance(rows, Tensor)
         for piece, group_size in self._pieces(rows, group_sizes):
             found = self._by_example(*self._sampler.load(piece))
             self._clipper.max_grad_norm = self._clip / group_size
@@ -151,9 +152,9 @@ class PrivateStep(EagerStep):
             for piece in rows[group_sizes == group_size].split(self._at_once):
                 yield piece, group_size
 
-    def _by_example(self, inputs: Values, labels: Tensor) -> Tensors:
-        """The gradients, with a row for each example."""
-        batches_of_one = each(inputs, lambda tensor: tensor[:, None]), labels[:, None]
+    def _by_example(self, inputs: Tensor, labels: Tensor) -> Tensors:
+        """Return the gradients, with a row for each example."""
+        batches_of_one = inputs[:, None], labels[:, None]
         if self._vectorised:
             weights = {name: parameter.detach() for name, parameter in self._trained.items()}
             try:
@@ -163,14 +164,14 @@ class PrivateStep(EagerStep):
             except Exception as error:  # also a compiler's; a fault of the model recurs below
                 remark(f"DP-SGD takes examples one by one: {explain(error).splitlines()[0]}")
                 self._vectorised = False
+        leaves = list(self._trained.values())
         rows = []
-        for own in map(itemgetter, range(len(labels))):
-            loss = self._loss_of(self._trained, *(each(one, own) for one in batches_of_one))
-            leaves = list(self._trained.values())
+        for example in zip(*batches_of_one, strict=True):
+            loss = self._loss_of(self._trained, *example)
             rows.append(torch.autograd.grad(loss, leaves, materialize_grads=True))
         return dict(zip(self._trained, map(torch.stack, zip(*rows, strict=True)), strict=True))
 
-    def _loss_of(self, weights: Tensors, inputs: Values, labels: Values) -> Tensor:
+    def _loss_of(self, weights: Tensors, inputs: Tensor, labels: Tensor) -> Tensor:
         # Copies, so that no layer can keep anything of this example, for the next or the server.
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         state = nest("model.", {**buffers, **weights})

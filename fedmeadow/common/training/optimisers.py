@@ -12,7 +12,10 @@ _FUSED_ON = ("cpu", "cuda", "mps")
 
 
 class Optimiser:
-    """With `scaled`, for fp16, the loss is scaled up so that small gradients survive."""
+    """The backward pass and the step of one round's training.
+
+    With `scaled`, which fp16 needs, the loss is scaled up so that small gradients survive.
+    """
 
     def __init__(self, parameters: list[nn.Parameter], settings: Train, scaled: bool) -> None:
         self._parameters = parameters
@@ -23,6 +26,7 @@ class Optimiser:
         self.forget_gradients()
 
     def backward(self, loss: Tensor) -> None:
+        """Leave the gradients of `loss` in the parameters, at their true scale."""
         if self._scaler is None:
             loss.backward()
         else:
@@ -30,6 +34,7 @@ class Optimiser:
             self._scaler.unscale_(self._driven)
 
     def descend(self) -> None:
+        """Make a step with the parameters' gradients, and then drop those."""
         if self._scaler is None:
             self._driven.step()
         else:
@@ -42,6 +47,7 @@ class Optimiser:
         raise NotImplementedError
 
     def forget_gradients(self) -> None:
+        """Drop the parameters' gradients."""
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -63,7 +69,8 @@ class Sgd(Optimiser):
         return cast(torch.optim.Optimizer, self)
 
     def step(self) -> None:
-        moved = [place for place, one in enumerate(self._parameters) if one.grad is not None]
+        """Move the parameters that have a gradient."""
+        moved = [place for place, weight in enumerate(self._parameters) if weight.grad is not None]
         parameters: list[Any] = [self._parameters[place] for place in moved]
         with torch.no_grad():
             sgd(
@@ -83,7 +90,7 @@ class Sgd(Optimiser):
 
 
 class AdamW(Optimiser):
-    """`train.momentum` is its first beta."""
+    """PyTorch's fused AdamW, with `train.momentum` as its first beta."""
 
     def __init__(self, parameters: list[nn.Parameter], settings: Train, scaled: bool) -> None:
         super().__init__(parameters, settings, scaled)
@@ -101,5 +108,6 @@ class AdamW(Optimiser):
 
 
 def make_optimiser(parameters: list[nn.Parameter], settings: Train, scaled: bool) -> Optimiser:
+    """Return the optimiser that `train.optimiser` names."""
     kinds: dict[str, type[Optimiser]] = {"sgd": Sgd, "adamw": AdamW}
     return kinds[settings.optimiser](parameters, settings, scaled)

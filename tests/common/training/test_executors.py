@@ -8,8 +8,8 @@ from helpers import assert_close, plain_plan, quick_run, random_examples, tiny_m
 from safetensors.numpy import load_file
 
 from fedmeadow.common.sums import ExactSum
-from fedmeadow.common.training import batched, cuda_graphs
 from fedmeadow.common.training.device_sum import DeviceSum
+from fedmeadow.common.training.fast import batched, cuda_graphs
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.remarks import take_remarks
 

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fedmeadow.common.training.fast.winograd import WinogradMode
 from fedmeadow.common.training.loop import train
-from fedmeadow.common.training.winograd import WinogradMode
 
 
 def is_winograds(outputs):

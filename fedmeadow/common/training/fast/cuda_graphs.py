@@ -9,40 +9,40 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import nest
-from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.training import plan_data
+from fedmeadow.common.training.fast import plan_data
 from fedmeadow.common.training.optimisers import Sgd
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.common.training.remarks import remark
 from fedmeadow.common.training.step import EagerStep
 
-EAGER = "Training runs without CUDA graphs, since {}."
+_EAGER = "Training runs without CUDA graphs, since {}."
 _MOST_GRAPHS = 64
 Replay = Callable[[], Tensor]
 
 
 class Recording:
-    """A step on tensors of its own, into which each client's are copied. One graph a batch size.
+    """A recorded step on tensors of its own, into which each client's tensors are copied.
 
-    The first batch of a size runs as usual, and so warms it up.
+    It keeps a graph for each batch size. The first batch of a size runs eagerly, to warm up.
     """
 
     def __init__(self, model: Classifier, plan: Plan, device: torch.device) -> None:
         self.key = self.key_of(model, plan)
         self.replays = 0
-        self._tensors = {k: t.detach().clone() for k, t in plan_data.client_tensors(plan).items()}
-        self._plan = own = plan_data.with_tensors(plan, self._tensors)
-        own.parameters = {
-            name: nn.Parameter(one.detach().clone(), one.requires_grad)
-            for name, one in plan.parameters.items()
+        tensors = plan_data.client_tensors(plan)
+        self._tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        self._plan = plan_data.with_tensors(plan, self._tensors)
+        self._plan.parameters = {
+            name: nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+            for name, parameter in plan.parameters.items()
         }
-        named = plan_data.named_parameters(model, own)
+        named = plan_data.named_parameters(model, self._plan)
         groups = [[named[name] for name in names] for names in plan_data.group_names(model, plan)]
-        self._step = EagerStep(model, own, groups, device)
+        self._step = EagerStep(model, self._plan, groups, device)
         optimiser = self._step.optimiser
         assert isinstance(optimiser, Sgd)
-        self._momenta = [one for one in optimiser.momenta if one is not None]
+        self._momenta = [momentum for momentum in optimiser.momenta if momentum is not None]
         optimiser.lr = self._lr = torch.zeros((), device=device)
         self._graphs: dict[torch.Size, tuple[Replay, Tensor, Tensor]] = {}
         self._pool: Any = None
@@ -50,6 +50,7 @@ class Recording:
 
     @staticmethod
     def key_of(model: Classifier, plan: Plan) -> object:
+        """Return a value that is equal whenever one recording can serve the model and plan."""
         places = [tensor.data_ptr() for tensor in model.state_dict().values()]
         return plan_data.signature(model, plan), places
 
@@ -58,54 +59,52 @@ class Recording:
 
     @contextmanager
     def serving(self, plan: Plan) -> Iterator[None]:
-        """As a fresh step for `plan`, which must have this recording's key."""
+        """Act as a fresh step for `plan`, which must have this recording's key."""
         with torch.no_grad():
             self._lr.fill_(plan.settings.lr)
             given = {**plan_data.client_tensors(plan), **nest("parameters/", plan.parameters)}
-            own = self._tensors | nest("parameters/", self._plan.parameters)
-            if own:
-                torch._foreach_copy_(list(own.values()), [given[name] for name in own])
+            recorded = self._tensors | nest("parameters/", self._plan.parameters)
+            if recorded:
+                torch._foreach_copy_(list(recorded.values()), [given[name] for name in recorded])
             if self._momenta:
                 torch._foreach_zero_(self._momenta)
         yield
         with torch.no_grad():
             for name, trained in self._plan.parameters.items():
                 plan.parameters[name].copy_(trained)
-        terms = map(plan_data.gradient_terms, (plan, self._plan))
-        for theirs, ours in zip(*terms, strict=True):
-            theirs.reached |= ours.reached
+        recorded_terms = plan_data.gradient_terms(self._plan)
+        for term, recorded_term in zip(plan_data.gradient_terms(plan), recorded_terms, strict=True):
+            term.reached |= recorded_term.reached
 
-    def __call__(self, inputs: Values, labels: Tensor) -> Tensor:
-        """The loss is valid until the next call."""
-        if not isinstance(inputs, Tensor):
-            return self._step(inputs, labels)
+    def __call__(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Make one step, and return its task loss, which is valid until the next call."""
         known = self._graphs.get(inputs.shape)
         if known:
-            replay, own_inputs, own_labels = known
-            own_inputs.copy_(inputs)
-            own_labels.copy_(labels)
+            replay, recorded_inputs, recorded_labels = known
+            recorded_inputs.copy_(inputs)
+            recorded_labels.copy_(labels)
             self.replays += 1
             return replay()
         if len(self._graphs) >= self._room:
             return self._step(inputs, labels)
         with _watching_for_waits(inputs.device) as waits:
             loss = self._step(inputs, labels)
-        own = (inputs.clone(), labels.clone())
+        batch = (inputs.clone(), labels.clone())
         auto = self._plan.settings.cuda_graphs == "auto"
         try:
             if waits and auto:  # a capture that fails is hard to recover from, so none is begun
                 raise RuntimeError("the step reads a value back from the GPU")
-            self._graphs[inputs.shape] = self.record(lambda: self._step(*own)), *own
+            self._graphs[inputs.shape] = self.record(lambda: self._step(*batch)), *batch
         except RuntimeError as error:
             if not auto:
                 raise
             self._room = 0
             self._step.optimiser.forget_gradients()  # which were allocated, and never computed
-            remark(EAGER.format(f"recording failed: {str(error).splitlines()[0]}"))
+            remark(_EAGER.format(f"recording failed: {str(error).splitlines()[0]}"))
         return loss
 
     def record(self, step: Replay) -> Replay:
-        """Nothing is computed until the result is called."""
+        """Capture `step` without computing it, and return a function that replays it."""
         graph = torch.cuda.CUDAGraph()
         # The graphs never run at once, so they share their memory.
         capture = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
@@ -122,7 +121,7 @@ class Recording:
 
 @contextmanager
 def _watching_for_waits(device: torch.device) -> Iterator[list[object]]:
-    """The list is filled at the end, with each time that the host waited for the GPU."""
+    """Yield a list that is filled at the end with each wait of the host for the GPU."""
     waits: list[object] = []
     if device.type != "cuda":
         yield waits
@@ -134,20 +133,21 @@ def _watching_for_waits(device: torch.device) -> Iterator[list[object]]:
             yield waits
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    waits += [one for one in seen if "called a synchronizing" in str(one.message)]
+    waits += [warning for warning in seen if "called a synchronizing" in str(warning.message)]
 
 
 def can_record_on(device: torch.device) -> bool:
+    """Return whether the device has graphs."""
     return device.type == "cuda"
 
 
 def recording_for(model: Classifier, plan: Plan, device: torch.device) -> Recording | None:
-    """The model's recorded step if it still fits, or a new one, or None for the eager step."""
+    """Return a recording that fits the model and the plan, or None for the eager step."""
     if not (plan.settings.cuda_graphs and can_record_on(device) and hasattr(model, "spec")):
         return None
     cause = plan_data.obstacle(model, plan)
     if cause:
-        remark(EAGER.format(cause))
+        remark(_EAGER.format(cause))
         return None
     known = model.recording
     if not (isinstance(known, Recording) and known.key == Recording.key_of(model, plan)):

@@ -17,6 +17,11 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fedmeadow.common.config.settings import Train
+from fedmeadow.common.device import pick_precision
+from fedmeadow.common.inputs.examples import Values
+from fedmeadow.common.training.step import EagerStep
+
 _TILE = 6
 _POINTS = np.array([0.0, 1, -1, 2, -2])  # of interpolation, with infinity as the sixth
 # With fewer, the transforms cost more than they save.
@@ -26,8 +31,23 @@ _CHUNK = 1 << 18  # transformed values at a time, so that they stay in the proce
 _CHUNK_TILES = 256  # but shorter matrix products are slow
 
 
+def wants_winograd(settings: Train, device: torch.device) -> bool:
+    """Return whether `train.winograd` is set and applies, which it does on a CPU in fp32."""
+    if not settings.winograd or device.type != "cpu":
+        return False
+    return pick_precision(settings.precision, device) == "fp32"
+
+
+class WinogradStep(EagerStep):
+    """The eager step, with Winograd's convolutions in its forward pass."""
+
+    def losses(self, inputs: Values, labels: Tensor) -> tuple[Tensor, Tensor]:
+        with WinogradMode():
+            return super().losses(inputs, labels)
+
+
 class WinogradMode(TorchFunctionMode):
-    """Within it, each convolution that gains from it is computed in that way."""
+    """Within this mode, each convolution that gains from Winograd's method is computed by it."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -45,6 +65,7 @@ class WinogradMode(TorchFunctionMode):
 def _gains(
     inputs: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> bool:
+    """Return whether these arguments of `conv2d` fit the method, and halve the multiplications."""
     size = weight.shape[2]
     if not (
         inputs.ndim == 4
@@ -63,7 +84,7 @@ def _gains(
 
 @cache
 def _transforms(size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For a flattened tile, kernel and output: Toom-Cook's matrices, in two dimensions."""
+    """Return Toom-Cook's matrices in two dimensions, for a flat tile, kernel and output."""
 
     def evaluation(terms: int) -> Any:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
@@ -71,19 +92,19 @@ def _transforms(size: int) -> tuple[Tensor, Tensor, Tensor]:
     interpolation = np.linalg.inv(evaluation(_TILE)).T
     scale = np.abs(interpolation).max(1, keepdims=True)
     matrices = interpolation / scale, evaluation(size) * scale, evaluation(_TILE + 1 - size).T
-    tile, kernel, output = (torch.tensor(np.kron(one, one)).float() for one in matrices)
+    tile, kernel, output = (torch.tensor(np.kron(matrix, matrix)).float() for matrix in matrices)
     return tile, kernel, output
 
 
 class _Convolution(torch.autograd.Function):
-    """Inside, images are (example, row, column, channel), and tiles (place, tile, channel)."""
+    """It holds images as (example, row, column, channel), and tiles as (place, tile, channel)."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, pad: int) -> Tensor:
-        (count, channels, *sides) = inputs.shape
-        (filters, _, size, _) = weight.shape
+        count, channels, *sides = inputs.shape
+        filters, _, size, _ = weight.shape
         step = _TILE + 1 - size
-        (of_tile, of_kernel, to_output) = _transforms(size)
+        of_tile, of_kernel, to_output = _transforms(size)
         height, width = (side + 2 * pad - size + 1 for side in sides)
         rows = -(-height // step)
         columns = -(-width // step)
@@ -100,7 +121,10 @@ class _Convolution(torch.autograd.Function):
             kept.append((of_tile @ tiles.reshape(_TILE**2, -1)).view(_TILE**2, -1, channels))
             found = to_output @ torch.bmm(kept[-1], kernels.mT).flatten(1)
             found = found.view(step, step, -1, rows, columns, filters).permute(2, 3, 0, 4, 1, 5)
-            into.copy_(found) if bias is None else torch.add(found, bias, out=into)
+            if bias is None:
+                into.copy_(found)
+            else:
+                torch.add(found, bias, out=into)
         ctx.save_for_backward(kernels, *kept)
         ctx.geometry = size, pad, sides, at_once
         whole = outputs.view(count, rows * step, columns * step, filters)
@@ -110,11 +134,11 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
-        (kernels, *kept) = ctx.saved_tensors
-        (size, pad, sides, at_once) = ctx.geometry
+        kernels, *kept = ctx.saved_tensors
+        size, pad, sides, at_once = ctx.geometry
         step = _TILE + 1 - size
-        (of_tile, of_kernel, to_output) = _transforms(size)
-        (count, filters, height, width) = upstream.shape
+        of_tile, of_kernel, to_output = _transforms(size)
+        count, filters, height, width = upstream.shape
         channels = kernels.shape[2]
         rows = -(-height // step)
         columns = -(-width // step)

@@ -14,9 +14,11 @@ _OURS = ("fedmeadow.", "torch.")
 
 
 def obstacle(model: Classifier, plan: Plan) -> str | None:
-    """Why only the eager step can run this plan, if that is so."""
+    """Return the reason why only the eager step can run this plan, or None if any step can."""
     pieces = [*plan.terms, *plan.corrections]
-    if not all(isinstance(one, Term | GradientTerm) and _is_fixed(one.function) for one in pieces):
+    if not all(
+        isinstance(piece, Term | GradientTerm) and _is_fixed(piece.function) for piece in pieces
+    ):
         return "a method adds a closure to the step"
     if not (plan.classify is None or isinstance(plan.classify, FixedHead)):
         return "a method classifies by a function of its own"
@@ -34,16 +36,18 @@ def obstacle(model: Classifier, plan: Plan) -> str | None:
         return "a method trains a parameter that is not in `plan.parameters`"
     if plan.settings.optimiser != "sgd":
         return f"the optimiser is {plan.settings.optimiser}"
-    return "fp16 scales its loss" if plan.settings.precision == "fp16" else None
+    if plan.settings.precision == "fp16":
+        return "fp16 scales its loss"
+    return None
 
 
 def signature(model: Classifier, plan: Plan) -> object:
-    """Equal for two plans that differ only in their tensors' values, rate and epochs."""
+    """Return a value that is equal for plans that differ only in values, rate and epochs."""
     tensors = {**client_tensors(plan), **nest("parameters/", plan.parameters)}
     return (
         plan.settings.changed(lr=1.0, epochs=1),
         plan.criterion,
-        [(one.function, getattr(one, "weight", None)) for one in _pieces(plan).values()],
+        [(piece.function, getattr(piece, "weight", None)) for piece in _pieces(plan).values()],
         {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
         group_names(model, plan),
         [module.training for module in model.modules()],
@@ -52,15 +56,18 @@ def signature(model: Classifier, plan: Plan) -> object:
 
 
 def named_parameters(model: Classifier, plan: Plan) -> dict[str, nn.Parameter]:
+    """Return the model's parameters and the plan's, by name."""
     return dict(model.named_parameters()) | plan.parameters
 
 
 def group_names(model: Classifier, plan: Plan) -> list[list[str]]:
+    """Return the names of the parameters that train, in the groups that are clipped together."""
     names = {id(parameter): name for name, parameter in named_parameters(model, plan).items()}
-    return [[names[id(one)] for one in group] for group in plan.groups or [trainable(model)]]
+    return [[names[id(weight)] for weight in group] for group in plan.groups or [trainable(model)]]
 
 
 def client_tensors(plan: Plan) -> Tensors:
+    """Return all tensors of the plan but its parameters, under names that give their place."""
     head = plan.classify.weight if isinstance(plan.classify, FixedHead) else None
     single = {"offset": plan.offset, "mask": plan.mask, "classify": head}
     tensors = {name: tensor for name, tensor in single.items() if tensor is not None}
@@ -70,8 +77,10 @@ def client_tensors(plan: Plan) -> Tensors:
 
 
 def with_tensors(plan: Plan, tensors: Tensors) -> Plan:
-    """The same code on other tensors. It names no parameters."""
-    own = [replace(one, tensors=unnest(prefix, tensors)) for prefix, one in _pieces(plan).items()]
+    """Return a plan with the same code, other `client_tensors`, and no parameters."""
+    pieces = [
+        replace(piece, tensors=unnest(prefix, tensors)) for prefix, piece in _pieces(plan).items()
+    ]
     return Plan(
         plan.settings,
         plan.seed,
@@ -79,22 +88,27 @@ def with_tensors(plan: Plan, tensors: Tensors) -> Plan:
         offset=tensors.get("offset"),
         mask=tensors.get("mask"),
         criterion=plan.criterion,
-        terms=[one for one in own if isinstance(one, Term)],
-        corrections=[one for one in own if isinstance(one, GradientTerm)],
+        terms=[piece for piece in pieces if isinstance(piece, Term)],
+        corrections=[piece for piece in pieces if isinstance(piece, GradientTerm)],
     )
 
 
 def gradient_terms(plan: Plan) -> list[GradientTerm]:
-    return [one for one in plan.corrections if isinstance(one, GradientTerm)]
+    """Return the plan's corrections that are data, and not closures."""
+    return [piece for piece in plan.corrections if isinstance(piece, GradientTerm)]
 
 
 def _pieces(plan: Plan) -> dict[str, Term | GradientTerm]:
+    """Return the plan's terms and corrections that are data, by the prefix of their tensors."""
     pieces = enumerate(list[object]([*plan.terms, *plan.corrections]))
-    return {f"{n}/": one for n, one in pieces if isinstance(one, Term | GradientTerm)}
+    return {f"{n}/": piece for n, piece in pieces if isinstance(piece, Term | GradientTerm)}
 
 
 def _is_fixed(function: object) -> bool:
-    """A closure or a partial may hold one client's tensors. A dataclass says what it equals."""
+    """Return whether a function holds no client's tensors, as a closure or a partial may.
+
+    A dataclass may count as fixed, since it says what it equals.
+    """
     if isfunction(function):
         return "<locals>" not in function.__qualname__
     return is_dataclass(function) or getattr(function, "__module__", None) == "torch"
