@@ -6,10 +6,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import joblib
 import psutil
 from timing import time_rounds
-
-from fedmeadow.launch.resources import usable_cores
 
 
 def server_megabytes(field: str) -> float:
@@ -27,7 +26,7 @@ def all_megabytes() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
-    parser.add_argument("--workers", type=int, default=usable_cores())
+    parser.add_argument("--workers", type=int, default=joblib.cpu_count())
     args = parser.parse_args()
     memory: dict[int, tuple[float, float, float]] = {}
 

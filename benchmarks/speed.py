@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
+import joblib
 import numpy as np
 import peer
 import torch
@@ -25,9 +26,7 @@ from fedmeadow.common.data.cached.image_source import cache_folder
 from fedmeadow.common.device import CPU, pick_precision
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.models.build import build_model
-from fedmeadow.launch.allocator import KEEP_MEMORY
-from fedmeadow.launch.environment import offline_environment
-from fedmeadow.launch.resources import usable_cores
+from fedmeadow.launch.environment import KEEP_MEMORY, offline_environment
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
@@ -175,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
-    parser.add_argument("--workers", type=int, default=usable_cores())
+    parser.add_argument("--workers", type=int, default=joblib.cpu_count())
     parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--only", default="", help="the entrants whose title matches this pattern")
     args = parser.parse_args()

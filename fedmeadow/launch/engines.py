@@ -1,12 +1,13 @@
-"""Checks a job's input, then hands it to an engine."""
+"""The launcher, which checks a job's input and then hands the job to an engine."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.launch.ray_engine import RayEngine
-from fedmeadow.launch.resources import size_workers, usable_cores
+from fedmeadow.launch.resources import size_workers
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job
 
@@ -17,7 +18,18 @@ Launch = Callable[[Job], None]
 def launcher(
     engine: str, workers: int | None, cluster: str | None, report: Report, warm: bool = False
 ) -> Iterator[Launch]:
-    """Ray starts with the first job. With `warm`, the process that will host it starts now."""
+    """Yield a function that runs a job to its end.
+
+    Args:
+        engine: "ray", or "inline" for both apps in this process.
+        workers: The number of Ray's workers, or None for as many as fit.
+        cluster: The HOST:PORT of a Ray that is running already, or None for a private one.
+        report: The function that is called with each event of a run.
+        warm: Whether the process that hosts Ray starts at once, and not with the first job.
+
+    Raises:
+        InputError: The engine, the workers or the cluster's address is not valid.
+    """
     if engine not in ("ray", "inline"):
         raise InputError(f"Unknown engine '{engine}'. {suggest(engine, ['ray', 'inline'])}")
     if workers is not None and workers < 1:
@@ -30,22 +42,47 @@ def launcher(
             ray.warm_up()
 
         def launch(job: Job) -> None:
-            import torch
-
-            from fedmeadow.common.device import pick_device
-            from fedmeadow.launch.preflight import preflight
-
             if engine == "inline":
-                from fedmeadow.launch.inline import run_inline
-
-                preflight(job, trains_here=True)
-                return run_inline(job, report)
-            device = pick_device(job.experiment.train.device, in_child=True)
-            gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-            resources = size_workers(job.experiment, usable_cores(), gpus, workers, cluster or "")
-            if not cluster:  # others may share one, so only good input gets that far
-                ray.start(resources)
-            preflight(job)
-            ray.run(job, resources, report)
+                _run_inline(job, report)
+            else:
+                _run_on_ray(job, report, ray, workers, cluster or "")
 
         yield launch
+
+
+# These two import late, so that a mistake in the arguments is reported before PyTorch loads.
+def _run_inline(job: Job, report: Report) -> None:
+    from flwr.app import Context, RecordDict
+
+    from fedmeadow.client.app import app as client_app
+    from fedmeadow.client.worker import release_worker
+    from fedmeadow.launch.preflight import preflight
+    from fedmeadow.server.app import make_server_app
+    from fedmeadow.server.grids.inline import InlineGrid
+
+    preflight(job, trains_here=True)
+    grid = InlineGrid(client_app)
+    try:
+        with quiet_flower():
+            make_server_app(job, report)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+    finally:
+        release_worker()
+
+
+def _run_on_ray(
+    job: Job, report: Report, ray: RayEngine, workers: int | None, cluster: str
+) -> None:
+    import joblib
+    import torch
+
+    from fedmeadow.common.device import pick_device
+    from fedmeadow.launch.preflight import preflight
+
+    device = pick_device(job.experiment.train.device, in_child=True)
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    cores = joblib.cpu_count()  # it heeds the affinity mask and a container's quota
+    resources = size_workers(job.experiment, cores, gpus, workers, cluster)
+    if not cluster:  # others may share one, so only good input gets that far
+        ray.start(resources)
+    preflight(job)
+    ray.run(job, resources, report)

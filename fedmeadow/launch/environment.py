@@ -1,4 +1,4 @@
-"""The environment in which Flower and Ray call no outside host."""
+"""The environment of child processes: no calls to outside hosts, and a tuned allocator."""
 
 import logging
 import os
@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, cache_folder
-from fedmeadow.launch.allocator import KEEP_MEMORY, RETURN_MEMORY
+from fedmeadow.common.cache_folder import CACHE_VARIABLE, cache_folder
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
@@ -23,10 +22,23 @@ _SWITCHES = {
 }
 # MLflow's own, Databricks', those that its HTTP client reads, and AWS's for signed requests.
 _LOGINS = (".mlflow", ".databrickscfg", ".databricks", ".netrc", ".aws")
+# A process reads the settings of glibc's allocator from its environment as it starts.
+# glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
+KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel allows
+}
+# The server's heap would fragment around old replies, so each large array gets its own mapping.
+RETURN_MEMORY = KEEP_MEMORY | {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 def offline_environment(home: Path) -> dict[str, str]:
-    """This process's environment for a child, with `home` as its private home folder."""
+    """Return this process's environment for a child, with `home` as its private home folder."""
     # Ray asks cloud metadata services where it runs unless it finds this file. It has no switch.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     real_home = {
@@ -42,7 +54,10 @@ def offline_environment(home: Path) -> dict[str, str]:
 
 
 def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[str, str]:
-    """`elsewhere` is whether its Ray runs on other machines."""
+    """Return the environment of the process that hosts a simulation.
+
+    `elsewhere` is whether its Ray runs on other machines.
+    """
     environment = RETURN_MEMORY | offline_environment(home)
     _link_logins(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
@@ -55,7 +70,7 @@ def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[st
 
 
 def _link_logins(home: Path) -> None:
-    """The server logs to MLflow, which looks for the user's logins in the home folder."""
+    """Link the user's logins into the private home folder, where MLflow looks for them."""
     for name in _LOGINS:
         original = Path.home() / name
         if os.path.exists(original):  # noqa: PTH110  (`Path.exists` raises in a closed folder)
@@ -63,14 +78,14 @@ def _link_logins(home: Path) -> None:
 
 
 def worker_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What the workers of a cluster cannot inherit."""
+    """Return the variables that the workers of a cluster need and cannot inherit."""
     wanted = {*_SWITCHES, *KEEP_MEMORY, CACHE_VARIABLE, "OMP_NUM_THREADS", "PYTHONPATH"}
     return {name: environment[name] for name in wanted - {_LOOPBACK_ONLY}}
 
 
 @contextmanager
 def quiet_flower() -> Iterator[None]:
-    """A run reports for itself; Flower's log would say the same again."""
+    """Silence Flower's log, which would repeat what a run reports for itself."""
     logger = logging.getLogger("flwr")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -78,3 +93,12 @@ def quiet_flower() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def prepare_for_workers() -> None:
+    """Give the workers their allocator settings, once this process has read its own."""
+    for name, value in RETURN_MEMORY.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    for name, value in KEEP_MEMORY.items():
+        os.environ.setdefault(name, value)

@@ -1,4 +1,4 @@
-"""Finds bad input before an engine starts or a run folder exists."""
+"""The checks that find bad input before an engine starts or a run folder exists."""
 
 from dataclasses import dataclass
 
@@ -22,13 +22,19 @@ from fedmeadow.strategies.rounds.coverage import GO_ON
 
 @dataclass(frozen=True)
 class Checked:
+    """What a job will run with, once its input has been read."""
+
     experiment: Experiment  # as config.toml will have it
     inputs: Provenance
     device: str
 
 
 def preflight(job: Job, trains_here: bool = False) -> Checked:
-    """This also fills the caches of data and weights, so workers never download or decode."""
+    """Read all of a job's input, and raise InputError for what its run would refuse.
+
+    This also fills the caches of data and weights, so workers never download or decode. Unless the
+    job `trains_here`, a GPU is tried in a child process.
+    """
     device = pick_device(job.experiment.train.device, in_child=not trains_here)
     checkpoint = load_checkpoint(job)
     if checkpoint and checkpoint.sites:

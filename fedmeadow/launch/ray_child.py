@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import NoReturn
 
-from fedmeadow.launch.allocator import prepare_for_workers
-from fedmeadow.launch.processes import kill_session
-from fedmeadow.launch.ray_engine import Setup
+from fedmeadow.launch.environment import prepare_for_workers
+from fedmeadow.launch.ray_engine import Setup, kill_session
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, ending
 from fedmeadow.server.job import Job
 
 
 def main() -> None:
+    """Read the setup and the resources from standard input, and then run each job that follows."""
     # Not sys.stdin, whose lock Python would wait for when it exits.
     orders = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     setup = Setup.model_validate_json(orders.readline())
@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _take_orders(orders: Iterable[bytes], jobs: SimpleQueue[bytes], setup: Setup) -> None:
-    """Standard input closes when the parent goes, even by SIGKILL."""
+    """Queue the parent's orders. Standard input closes when the parent goes, even by SIGKILL."""
     for line in orders:
         jobs.put(line)
     _die(setup)

@@ -9,16 +9,17 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from pydantic import BaseModel
 
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError
 from fedmeadow.launch.environment import simulation_environment
-from fedmeadow.launch.processes import kill_session
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, Report, raise_failure
 from fedmeadow.server.job import Job, plan_job
@@ -31,16 +32,38 @@ _HERE = ("127.", "localhost:")
 
 
 class Setup(BaseModel, frozen=True):
+    """The first line that the child reads: its private folder, and its pipe for events."""
+
     scratch: Path
     events_fd: int
 
 
 @dataclass
 class _Child:
+    """The process that hosts the simulation, as its parent sees it."""
+
+    process: subprocess.Popen[bytes]
+    events: Iterable[str]
+    log: Path
     threads: int  # which its environment has fixed
-    send: Callable[[BaseModel], None]
-    submit: Callable[[Job, Report], None]
     resources: Resources | None = None  # once it has been told to start Ray
+
+    def send(self, order: BaseModel) -> None:
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # its events say why it has gone
+            self.process.stdin.write(order.model_dump_json().encode() + b"\n")
+
+    def submit(self, job: Job, report: Report) -> None:
+        """Run the job to its end, and report its events."""
+        self.send(job)
+        for event in map(json.loads, self.events):
+            if event["event"] == "end":
+                raise_failure(event)
+                return
+            report(event)
+        kill_session(self.process.pid)
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
+        raise RunError(f"The simulation stopped with status {self.process.wait()}.\n{tail}".strip())
 
 
 class RayEngine:
@@ -51,18 +74,19 @@ class RayEngine:
         self._child: _Child | None = None
 
     def warm_up(self) -> None:
-        """The child loads its libraries while this process loads its own, and checks the input."""
+        """Start the child, which loads its libraries while this process checks the input."""
         if os.name == "posix" and not self._child:
             self._child = self._stack.enter_context(_simulation(threads=1, elsewhere=False))
 
     def start(self, resources: Resources) -> _Child:
-        """It does not wait for Ray."""
+        """Return a child that has been told to start Ray with these resources, without waiting."""
         if os.name != "posix":
             raise InputError("The Ray engine needs Linux, macOS or WSL. Use --engine inline.")
         child = self._child
         if child and child.resources == resources:
             return child
-        if not child or child.resources or child.threads != resources.threads or resources.cluster:
+        is_unused = child and not child.resources and child.threads == resources.threads
+        if not child or not is_unused or resources.cluster:
             self.close()
             elsewhere = bool(resources.cluster) and not resources.cluster.startswith(_HERE)
             child = self._stack.enter_context(_simulation(resources.threads, elsewhere))
@@ -72,19 +96,23 @@ class RayEngine:
         return child
 
     def run(self, job: Job, resources: Resources, report: Report) -> None:
-        """Flower cannot replace a dead worker, so the simulation restarts from its checkpoint."""
+        """Run a job to its end.
+
+        Flower cannot replace a dead worker, so the simulation then restarts from its checkpoint.
+        """
         restarts = 0
 
         def watch(event: Event) -> None:
             nonlocal restarts
-            restarts = 0 if event["event"] == "round" else restarts
+            if event["event"] == "round":
+                restarts = 0
             report(event)
 
         while True:
             try:
                 return self._attempt(job, resources, watch)
             except WorkerLostError:
-                restarts = restarts + 1
+                restarts += 1
                 if restarts > _MOST_RESTARTS:
                     raise
                 text = "A worker died. Starting again after the last round."
@@ -93,6 +121,7 @@ class RayEngine:
                     job = plan_job(None, {}, job.out, resume=True)
 
     def close(self) -> None:
+        """End the child and every process that it started."""
         self._child = None
         self._stack.close()
 
@@ -110,16 +139,17 @@ class RayEngine:
 
 @contextmanager
 def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
+    """Start the child, and on leaving end its session and remove its private folder."""
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
     with ExitStack() as stack:
         temp = tempfile.TemporaryDirectory(prefix="fm", dir=parent, ignore_cleanup_errors=True)
         scratch = Path(stack.enter_context(temp))
         log = scratch / "engine.log"
-        (reading, writing) = os.pipe()
+        reading, writing = os.pipe()
         events = stack.enter_context(os.fdopen(reading))
         output = stack.enter_context(log.open("wb"))
         with os.fdopen(writing):
-            child = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedmeadow.launch.ray_child"],
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -129,29 +159,38 @@ def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
                 start_new_session=True,
                 bufsize=0,
             )
-            stack.enter_context(child)
-            stack.callback(kill_session, child.pid)
-
-        def send(order: BaseModel) -> None:
-            assert child.stdin is not None
-            with suppress(BrokenPipeError):  # its events say why it has gone
-                child.stdin.write(order.model_dump_json().encode() + b"\n")
-
-        def submit(job: Job, report: Report) -> None:
-            send(job)
-            for event in map(json.loads, events):
-                if event["event"] == "end":
-                    return raise_failure(event)
-                report(event)
-            kill_session(child.pid)
-            tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
-            raise RunError(f"The simulation stopped with status {child.wait()}.\n{tail}".strip())
-
-        send(Setup(scratch=scratch, events_fd=writing))
-        yield _Child(threads, send, submit)
+            stack.enter_context(process)
+            stack.callback(kill_session, process.pid)
+        child = _Child(process, events, log, threads)
+        child.send(Setup(scratch=scratch, events_fd=writing))
+        yield child
 
 
 def _record(job: Job, status: Status, error: str | None = None) -> None:
+    """Store how a run stopped, which its killed server could not."""
     if job.folder.config.exists():
         with job.folder.locked():
             record_stop(job, status, error)
+
+
+def kill_session(session: int) -> None:
+    """Kill all of a session but the caller. Ray's processes stay in it even when orphaned."""
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        members = _members(session)
+        if not members:
+            return
+        for process in members:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)
+
+
+def _members(session: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            ours = process.pid != os.getpid() and os.getsid(process.pid) == session
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members

@@ -22,11 +22,12 @@ _PATIENCE = 0.05  # seconds that a pull waits for a reply
 
 
 def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None:
+    """Run the ServerApp in Flower's simulation, with one node a worker."""
     # On a private Ray, its CPUs are only tokens, one a worker; `train.threads` sets the threads.
     workers = resources.workers
-    each = {"num_cpus": 1, "num_gpus": resources.gpu_share}
+    per_worker = {"num_cpus": 1, "num_gpus": resources.gpu_share}
     if resources.cluster:
-        workers, each = _join_cluster(resources)
+        workers, per_worker = _join_cluster(resources)
     private: dict[str, Any] = {
         "num_cpus": workers,
         "num_gpus": resources.gpus,
@@ -36,12 +37,18 @@ def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None
         _without_polling(server_app),
         client_app,
         num_supernodes=workers,
-        backend_config={"client_resources": {**each}, "init_args": {"address": "local", **private}},
+        backend_config={
+            "client_resources": {**per_worker},
+            "init_args": {"address": "local", **private},
+        },
     )
 
 
 def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
-    """Flower then finds Ray running, and fills the cluster with workers."""
+    """Connect to the cluster, and return how many workers to start and what each needs.
+
+    Flower then finds Ray running, and fills the cluster with workers.
+    """
     import ray
     from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
 
@@ -50,15 +57,18 @@ def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(resources.cluster, runtime_env={"env_vars": worker_variables(os.environ)})
         on_gpus = resources.may_use_gpus and ray.cluster_resources().get("GPU")
-        each = {"num_cpus": resources.threads, "num_gpus": 1 / WORKERS_PER_GPU if on_gpus else 0.0}
-        room = pool_size_from_resources(each)
+        per_worker = {
+            "num_cpus": resources.threads,
+            "num_gpus": 1 / WORKERS_PER_GPU if on_gpus else 0.0,
+        }
+        room = pool_size_from_resources(per_worker)
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot use the Ray cluster at {resources.cluster}: {error}") from None
-    return min(room, resources.workers), each
+    return min(room, resources.workers), per_worker
 
 
 def _without_polling(server_app: ServerApp) -> ServerApp:
-    """Flower looks for new messages every 0.1 s, which a short round feels."""
+    """Return the app with Flower woken by each message. Its own timer takes up to 0.1 s."""
     sent = threading.Event()
     replied = threading.Event()
     forward = vce_api.add_messages_to_queue
@@ -70,9 +80,8 @@ def _without_polling(server_app: ServerApp) -> ServerApp:
     def forward_at_once(state: Any, queue: Any, nodes: Any, stop: threading.Event) -> None:
         state.store_message_ins = _then(state.store_message_ins, sent)
         state.store_message_res = _then(state.store_message_res, replied)
-        forward(
-            state, queue, nodes, cast(Any, SimpleNamespace(is_set=stop.is_set, wait=until_sent))
-        )
+        woken_stop: Any = SimpleNamespace(is_set=stop.is_set, wait=until_sent)
+        forward(state, queue, nodes, woken_stop)
 
     cast(Any, vce_api).add_messages_to_queue = forward_at_once
     woken = ServerApp()
@@ -84,7 +93,10 @@ def _without_polling(server_app: ServerApp) -> ServerApp:
         def pull_patiently(message_ids: Iterable[str]) -> Iterable[Message]:
             ids = list(message_ids)
             replied.clear()
-            return list(pull(ids)) or (pull(ids) if replied.wait(_PATIENCE) else [])
+            replies = list(pull(ids))
+            if not replies and replied.wait(_PATIENCE):
+                return pull(ids)
+            return replies
 
         cast(Any, grid).pull_messages = pull_patiently
         server_app(grid, context)
@@ -93,6 +105,8 @@ def _without_polling(server_app: ServerApp) -> ServerApp:
 
 
 def _then(store: Callable[..., Any], event: threading.Event) -> Callable[..., Any]:
+    """Return a function that calls `store` and then sets the event."""
+
     def store_and_tell(*arguments: Any, **keywords: Any) -> Any:
         try:
             return store(*arguments, **keywords)

@@ -1,8 +1,6 @@
 """How many workers to start, and what each may use."""
 
 import math
-import os
-from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -14,35 +12,29 @@ _MOST_WORKERS = 32  # Flower's simulation keeps no more than these busy
 
 
 class Resources(BaseModel, frozen=True):
+    """The workers of a simulation, and what they may use."""
+
     workers: int
     gpus: int
-    threads: int = 1  # a worker
+    threads: int = 1  # of each worker
     cluster: str = ""  # the address of a Ray that is running already
     may_use_gpus: bool = True
 
     @property
     def gpu_share(self) -> float:
-        """A share that fits a whole number of times on a card: Ray never spans two."""
-        return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores of this process's affinity mask, or fewer if a container's quota says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-        except (OSError, ValueError):  # no such controller, or a quota of "max"
-            continue
-        if quota > 0:
-            return max(min(cores or 1, quota // period), 1)
-    return cores or 1
+        """A worker's share of a GPU. It fits a card a whole number of times, as Ray spans none."""
+        if not self.gpus:
+            return 0.0
+        return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4
 
 
 def size_workers(
     experiment: Experiment, cores: int, gpus: int, wanted: int | None, cluster: str = ""
 ) -> Resources:
-    """A cluster's own size is found on joining it."""
+    """Return resources for `wanted` workers, or for as many as the cores and the GPUs hold.
+
+    On a cluster this is an upper bound, since its size is found only on joining it.
+    """
     by_site = experiment.partition.scheme == "column"  # then the data decides how many
     clients = MOST_CLIENTS if by_site else experiment.partition.clients
     train = experiment.train

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from fedmeadow.cli.main import app
 from fedmeadow.common.config.settings import Experiment, Partition, Train
-from fedmeadow.launch.resources import size_workers, usable_cores
+from fedmeadow.launch.resources import size_workers
 
 
 def invoke(out, changes, *flags, **keywords):
@@ -58,13 +58,6 @@ def test_workers_fit_the_cores_gpus_and_clients(cores, threads, gpus, wanted, wo
     experiment = Experiment(train=Train(threads=threads), partition=Partition(clients=10))
     resources = size_workers(experiment, cores, gpus, wanted)
     assert (resources.workers, resources.gpu_share) == (workers, share)
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("250000 100000", 2), ("max 100000", 8), ("1 9", 1)])
-def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "cpu.max").write_text(quota + "\n")
-    assert usable_cores(tmp_path) == cores
 
 
 @pytest.mark.parametrize(

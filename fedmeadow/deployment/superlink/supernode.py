@@ -36,8 +36,7 @@ from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.common.storage import write_bytes
 from fedmeadow.common.text import printable
 from fedmeadow.deployment.connection import Answer, DisconnectedError
-from fedmeadow.launch.allocator import KEEP_MEMORY
-from fedmeadow.launch.environment import offline_environment
+from fedmeadow.launch.environment import KEEP_MEMORY, offline_environment
 
 # Seconds.
 _PAUSE = 0.25

@@ -22,7 +22,7 @@ from machines import free_port
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.launch.environment import offline_environment
-from fedmeadow.launch.processes import kill_session
+from fedmeadow.launch.ray_engine import kill_session
 
 pytestmark = pytest.mark.processes
 ROOT, BIN = Path(__file__).parents[3], Path(sys.executable).parent
