@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import file_key
 
 _MOST_BYTES = 255  # in a folder's name, on the usual file systems
 
@@ -30,16 +30,11 @@ def folder_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:48]}-{digest}"
 
 
-def folded(name: str) -> str:
-    """Return a key that is equal for names that macOS or Windows would take for one."""
-    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
-
-
 def check_separate_folders(clients: Iterable[str], parent: Path) -> None:
     """Refuse clients that would share a folder under `parent`, and so their private state."""
     alike: dict[str, list[str]] = {}
     for client in clients:
-        alike.setdefault(folded(folder_name(client)), []).append(client)
+        alike.setdefault(file_key(folder_name(client)), []).append(client)
     for group in alike.values():
         if len(group) == 1:
             continue

@@ -13,7 +13,8 @@ from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.stored import StoredRows
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.pool import Pool
-from fedmeadow.common.inputs.columns import Column, column_key
+from fedmeadow.common.inputs.columns import Column
+from fedmeadow.common.names.spelling import column_key
 
 
 def write_rows(file: Path, pool: Pool, rows: Array, groups: Array | None) -> None:

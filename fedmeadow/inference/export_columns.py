@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedmeadow.common.errors import InputError, import_extra
-from fedmeadow.common.inputs.columns import NO, YES, Column, category_key
+from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.table import UNKNOWN
+from fedmeadow.common.names.spelling import category_key
+from fedmeadow.common.names.words import NO, USUAL_MISSING, YES
 
 ROWS = "rows"  # the input of the model as PyTorch exports it
 _INNER = "fedmeadow/"  # in front of every name but the inputs and outputs
-_MISSING = ("", "?", "na", "n/a", "nan", "null")
 _ML = "ai.onnx.ml"
 
 
@@ -57,7 +58,7 @@ def with_named_columns(exported: Any, columns: Sequence[Column], missing: Sequen
 
 def _codes(column: Column, missing: Sequence[str]) -> dict[str, float]:
     """ONNX compares text exactly, so each category is listed in its usual spellings."""
-    named = dict.fromkeys((*_MISSING, *missing), math.nan)
+    named = dict.fromkeys((*USUAL_MISSING, *missing), math.nan)
     for code, name in enumerate(column.categories):
         key = category_key(name)
         same = {"1": YES, "0": NO}.get(key, ())

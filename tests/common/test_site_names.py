@@ -6,6 +6,7 @@ import pytest
 
 from fedmeadow.common import site_names
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import file_key
 from fedmeadow.common.site_names import check_name, folder_name
 
 WIDE = "\U00020000"  # four bytes
@@ -35,7 +36,7 @@ def test_alike_names_are_refused_only_where_they_would_share_a_folder(tmp_path, 
     mkdir = Path.mkdir
     make_folders_as(lambda name: name.encode().hex())
     site_names.check_separate_folders([*pair, "south"], tmp_path / "clients")
-    make_folders_as(site_names.folded)
+    make_folders_as(file_key)
     with pytest.raises(InputError, match="would share one folder"):
         site_names.check_separate_folders([*pair, "south"], tmp_path / "clients")
     assert not list(tmp_path.iterdir())

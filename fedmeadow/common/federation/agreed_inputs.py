@@ -16,10 +16,10 @@ from fedmeadow.common.data.rows.site_differences import unlike_declared, unlike_
 from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError, suggest
 from fedmeadow.common.federation.pool import Pool
-from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.text.hub import describe_encoder
 from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 
 if TYPE_CHECKING:

@@ -1,16 +1,10 @@
 """How a table's columns become a model's inputs. The sites agree on it, and the spec stores it."""
 
-import re
-import unicodedata
-
 from pydantic import BaseModel, Field
 
 MOST_COLUMNS = 5_000
 MOST_CATEGORIES = 1_000  # of one column
 MOST_INPUTS = 10_000
-YES = ("yes", "y", "true", "ja", "wahr", "oui", "vrai", "sí", "si")
-NO = ("no", "n", "false", "nein", "falsch", "non", "faux")
-_NUMBER = re.compile(r"([-+]?)0*(\d+?)(?:[.,]0+)?")
 
 
 class Column(BaseModel, frozen=True, allow_inf_nan=False):
@@ -30,21 +24,3 @@ class Column(BaseModel, frozen=True, allow_inf_nan=False):
     @property
     def inputs(self) -> int:
         return (len(self.categories) or 1) + self.flagged
-
-
-def column_key(heading: str) -> str:
-    """Columns are matched by name, whatever its case, and with _ for a space."""
-    return _folded(heading.replace("_", " ")) or heading
-
-
-def category_key(name: str) -> str:
-    """The same for Yes, y and 1, and for 007, 7 and 7.0. Case and spacing do not count."""
-    key = _folded(name)
-    if key in YES or key in NO:
-        return str(int(key in YES))
-    number = _NUMBER.fullmatch(key)
-    return "".join(number.groups()) if number else key
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

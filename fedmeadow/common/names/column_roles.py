@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation", "dev")
@@ -23,47 +24,49 @@ USUAL_HEADINGS = {
 
 
 def heading_key(heading: str) -> str:
-    return re.sub(r"[\W_]+", "", heading).casefold()
+    """Return a heading's letters and digits, by which it is known as a usual or a named one."""
+    return re.sub(r"[\W_]+", "", class_key(heading))
 
 
 def names_split(name: str, splits: Sequence[str] = TRAIN + TEST) -> bool:
-    """Whether `name` is like "test" or "Test_set"."""
+    """Return whether the name is that of a split, as "test" and "Test_set" are."""
     return re.sub("(set|data|images|split)$", "", heading_key(name)) in splits
 
 
 def usual_split(name: str) -> str:
-    """One of "train", "test" and "val", or empty."""
+    """Return which of "train", "test" and "val" the name means, or nothing."""
     usual = {"train": TRAIN, "test": TEST[:2], "val": VALIDATION}
     return next((split for split, names in usual.items() if names_split(name, names)), "")
 
 
 @lru_cache(maxsize=4096)
 def split_in(name: str) -> str:
-    """The split that one of its words names, as in seg_train and TestLabels."""
+    """Return the split that one of the name's words means, as in seg_train and TestLabels."""
     found = set(map(usual_split, words_of(name))) - {""}
     return found.pop() if len(found) == 1 else ""
 
 
 def looks_like_id(heading: str, *nouns: str) -> bool:
-    """Whether it ends like lesion_id and PatientNr, or in one of `nouns`."""
+    """Return whether the heading ends like lesion_id and PatientNr, or in one of `nouns`."""
     last = (words_of(heading) or [""])[-1]
-    return last in (*nouns, "id", "uid", "no", "nr", "name", "code") or last.endswith(
-        ("number", "nummer")
-    )
+    is_id = last in ("id", "uid", "no", "nr", "name", "code")
+    return is_id or last in nouns or last.endswith(("number", "nummer"))
 
 
 def words_of(name: str) -> list[str]:
+    """Return the name's words in lower case. Digits, signs and a capital each end a word."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def find_column(
     origin: object, headings: Sequence[str], meaning: str, named: str = ""
 ) -> int | None:
-    """The column that is `named`, or else one with a usual heading."""
+    """Return the place of the column that is `named`, or else of one with a usual heading."""
     keys = [heading_key(heading) for heading in headings]
     wanted = [heading_key(named)] if named else USUAL_HEADINGS[meaning]
-    for key in (key for key in wanted if key and key in keys):
+    for key in filter(None, wanted):
         if keys.count(key) > 1:
             raise InputError(f"{origin} has two columns '{headings[keys.index(key)]}'.")
-        return keys.index(key)
+        if key in keys:
+            return keys.index(key)
     return None

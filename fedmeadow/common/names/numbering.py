@@ -11,7 +11,7 @@ StoredNames = Mapping[Path, Sequence[str]]  # empty for a file that has none
 
 
 def check_same_numbers(stored: StoredNames, mend: str) -> None:
-    """For when the numbers must be taken as they are."""
+    """Refuse files that give one name two numbers, with `mend` as the advice."""
     seen: dict[str, tuple[int, Path]] = {}
     for file, names in stored.items():
         for key, number in {class_key(name): n for n, name in enumerate(names)}.items():
@@ -24,23 +24,24 @@ def check_same_numbers(stored: StoredNames, mend: str) -> None:
 
 
 def match_by_name(stored: StoredNames) -> tuple[list[str], dict[Path, list[int]]]:
-    """All names, the first file's first; and the new numbers of each file that needs any."""
-    first, names = next((file, list(own)) for file, own in stored.items())
+    """Return all names, the first file's first, and new numbers for each file that needs any."""
+    first = next(iter(stored))
+    names = list(stored[first])
     if not all(stored.values()):
         check_same_numbers(stored, "Some files name no numbers. Save all with the same names.")
     keys = [class_key(name) for name in names]
     renumbered = {}
-    for file, own in stored.items():
-        if not names or [class_key(name) for name in own] == keys[: len(own)]:
+    for file, given in stored.items():
+        if not names or [class_key(name) for name in given] == keys[: len(given)]:
             continue
-        if {class_key(name) for name in own}.isdisjoint(keys):
+        if {class_key(name) for name in given}.isdisjoint(keys):
             raise InputError(
-                f"{file} names its numbers {some(own)}, and {first} {some(stored[first])}. Save "
+                f"{file} names its numbers {some(given)}, and {first} {some(stored[first])}. Save "
                 "all files with the same names or, if the labels' numbers agree, add classes.txt."
             )
-        for name in own:
+        for name in given:
             if class_key(name) not in keys:
                 names.append(name)
                 keys.append(class_key(name))
-        renumbered[file] = [keys.index(class_key(name)) for name in own]
+        renumbered[file] = [keys.index(class_key(name)) for name in given]
     return names, renumbered

@@ -9,14 +9,14 @@ REST = "*"
 
 
 def new_names(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
-    """A class that already has one of the new names is not among the rest."""
+    """Return each class's new name. One that has a new name already is not among the rest."""
     new = {class_key(name): name for name in rename.values()}
     new |= {class_key(old): name for old, name in rename.items()}
     return [new.get(class_key(name), rename.get(REST, name)) for name in classes]
 
 
 def unmatched(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
-    """A sentence on each old name that no class has, unless one has the new name already."""
+    """Return a sentence on each old name that no class has, unless one has its new name."""
     held = {class_key(name): name for name in classes}
     return [
         f"data.rename: the data has no class '{old}'. {suggest(old, list(held.values())[:100])}"

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import MOST_COLUMNS, column_key
+from fedmeadow.common.inputs.columns import MOST_COLUMNS
+from fedmeadow.common.names.spelling import column_key
 
 MOST_ROWS = 2_000_000
 MOST_CELLS = 50_000_000

@@ -9,7 +9,7 @@ import pyarrow as pa
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Frame, check_size
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.inputs.columns import column_key
+from fedmeadow.common.names.spelling import column_key
 
 
 @dataclass(frozen=True, eq=False)

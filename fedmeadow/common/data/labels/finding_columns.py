@@ -7,10 +7,11 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.text import some
 
-_PRESENT = re.compile(r"1([.,]0*)?|true|yes|y|x", re.I)
-_ABSENT = re.compile(r"0([.,]0*)?|false|no|n", re.I)
+_PRESENT = re.compile("|".join((r"1([.,]0*)?", "x", *YES)), re.I)
+_ABSENT = re.compile("|".join((r"0([.,]0*)?", *NO)), re.I)
 _MINUS_ONE = re.compile(r"[-\N{MINUS SIGN}]1([.,]0*)?")
 
 

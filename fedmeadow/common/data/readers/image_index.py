@@ -1,7 +1,6 @@
 """Finds the file that a table's cell names: a path, a file's name, or an id without an ending."""
 
 import filecmp
-import unicodedata
 from collections import defaultdict
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,35 +9,42 @@ from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.source import list_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import split_in
+from fedmeadow.common.names.spelling import file_key
 
 
 class ImageIndex:
-    """Of the images below `root`. Unless `images` are given, they are listed on the first miss."""
+    """The images below `root`. Unless they are given, they are listed when a path first misses."""
 
     def __init__(self, root: Path, images: list[Path] | None = None) -> None:
         self.root = root
         self._images = images
-        self._listing = cache(_listing)
+        self._names_in = cache(_names_in)
 
     def candidates(self, folder: Path, cell: str) -> list[Path]:
-        """`folder` holds the table."""
-        parts = [
-            part for part in _fold(cell).replace("\\", "/").split("/") if part not in ("", ".")
-        ]
+        """Return the files that a cell may mean, in a table that lies in `folder`."""
+        parts = file_key(cell).replace("\\", "/").split("/")
+        parts = [part for part in parts if part not in ("", ".")]
         if not parts:
             return []
         exact = self._as_written(folder, cell)
         if exact:
             return [exact]
-        found = self._by_name.get(parts[-1]) or self._by_name.get(_number(parts[-1]), [])
-        above = parts[:-1]
-        found = [f for f in found if not above or [*map(_fold, f.parts[-len(parts) : -1])] == above]
+        *folders, name = parts
+        found = self._by_name.get(name) or self._by_name.get(_number_key(name), [])
+        found = [f for f in found if list(map(file_key, f.parts[-len(parts) : -1])) == folders]
         return [file for file in found if file.is_relative_to(folder)] or found
 
+    def in_split(self, files: list[Path], split: str) -> list[Path]:
+        """Return those of the files that lie in the split's folders, or all if none does."""
+        if len(files) < 2:
+            return files
+        return [file for file in files if self.split_of(file) == split] or files
+
     def find(self, origin: str, folder: Path, cell: str, split: str) -> Path:
+        """Return the one image that a cell means, or refuse the row at `origin`."""
         found = self.candidates(folder, cell)
-        if len(found) > 1 and split:  # each split may count its images from 1
-            found = [file for file in found if self.split_of(file) == split] or found
+        if split:  # each split may count its images from 1
+            found = self.in_split(found, split)
         if not found:
             raise InputError(f"{origin}: there is no file '{cell}' in or below {self.root}.")
         for other in found[1:]:
@@ -50,7 +56,7 @@ class ImageIndex:
         return found[0]
 
     def split_of(self, file: Path) -> str:
-        """The split that the innermost such folder on its path names, if any."""
+        """Return the split that a folder on the file's path names, the innermost first."""
         inside = file.relative_to(self.root) if file.is_relative_to(self.root) else file
         return next(filter(None, map(split_in, reversed(inside.parts[:-1]))), "")
 
@@ -59,13 +65,13 @@ class ImageIndex:
         images = self._images or filter(is_image, list_files(self.root))
         named = defaultdict(list)
         for file in images:
-            stem = _fold(file.stem)
-            for key in {_fold(file.name), stem, _number(stem)} - {""}:
+            stem = file_key(file.stem)
+            for key in {file_key(file.name), stem, _number_key(stem)} - {""}:
                 named[key].append(file)
         return named
 
     def _as_written(self, folder: Path, path: str) -> Path | None:
-        """Or else as Windows and macOS would find it."""
+        """Return the file at this path, or the one that Windows or macOS would find there."""
         try:
             if (folder / path).is_file():
                 return folder / path
@@ -74,21 +80,17 @@ class ImageIndex:
             wanted = folder / path.replace("\\", "/")
             found = Path(wanted.anchor)
             for part in wanted.parts[1:]:
-                known = (found / part).exists()
-                found /= part if known else self._listing(found).get(_fold(part), part)
+                exists = (found / part).exists()
+                found /= part if exists else self._names_in(found).get(file_key(part), part)
             return found if found.is_file() else None
         except (OSError, ValueError):
             return None
 
 
-def _number(name: str) -> str:
-    """A key that no file's name has, for ids whose leading zeros a spreadsheet has dropped."""
+def _number_key(name: str) -> str:
+    """Return a key that no file's name has, for ids whose leading zeros a spreadsheet dropped."""
     return f"/{name.lstrip('0')}" if name.isdecimal() else ""
 
 
-def _listing(folder: Path) -> dict[str, str]:
-    return {_fold(entry.name): entry.name for entry in sorted(folder.iterdir())}
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _names_in(folder: Path) -> dict[str, str]:
+    return {file_key(entry.name): entry.name for entry in sorted(folder.iterdir())}

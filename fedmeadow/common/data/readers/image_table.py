@@ -14,12 +14,16 @@ from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import looks_like_id, split_in
-from fedmeadow.common.names.spelling import class_key, means_missing
+from fedmeadow.common.names.spelling import class_key, is_missing, means_missing
 from fedmeadow.common.text import some
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
-_MISSING = ("-", "?", "na", "null")  # in a file that people type, beside those of `means_missing`
 _SAMPLE = 200  # rows that show whether a column names images
+_WAYS_OUT = {
+    "label": " If it is a class, list the classes in data.classes.",
+    "site": " If it is a site, name its column with data.site-column.",
+    "group": " If not all images have one, name its column with data.group-column.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,35 +150,31 @@ def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | 
     return ImageTable(file, sheet.headings, list(sheet.rows), sheet.notes, index, reading)
 
 
-def is_missing(cell: str) -> bool:
-    return cell.casefold() in _MISSING or means_missing(cell)
-
-
 def cell_value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
-    """A name as it was meant, whatever a spreadsheet has made of one that looks like a number."""
-    thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
-    rounded = re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell)
-    is_known = meaning == "label" and class_key(cell) in reading.known_labels
-    if is_known and cell and (thousands or rounded or is_missing(cell)):
+    """Return the label, site, split or group that a cell means.
+
+    A spreadsheet may have reformatted a name that looks like a number. That is undone where it is
+    certain, and refused where it is not. A gap is refused too, unless the user vouches for it.
+    """
+    has_thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
+    is_rounded = re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell)
+    is_gap = is_missing(cell)
+    may_be_a_name = is_gap and not means_missing(cell)  # such as NA, for North America
+    is_listed = meaning == "label" and class_key(cell) in reading.known_labels
+    if is_listed and cell and (has_thousands or is_rounded or is_gap):
         return cell
-    if meaning == "site" and cell.casefold() in _MISSING and "site" in reading.named:
+    if meaning == "site" and may_be_a_name and "site" in reading.named:
         return cell
-    way_out = {
-        "label": " If it is a class, list the classes in data.classes.",
-        "site": " If it is a site, name its column with data.site-column.",
-        "group": " If not all images have one, name its column with data.group-column.",
-    }.get(meaning, "")
-    if is_missing(cell) or re.search(r"[\0-\x08\n-\x1f]", cell):
-        way_out *= meaning == "group" or cell.casefold() in _MISSING
+    if is_gap or re.search(r"[\0-\x08\n-\x1f]", cell):
+        way_out = _WAYS_OUT.get(meaning, "") if meaning == "group" or may_be_a_name else ""
         raise InputError(
             f"{origin}: {cell[:40]!r} is no {meaning}. Mend or remove the row.{way_out}"
         )
-    if rounded or (thousands and meaning == "label"):
+    if is_rounded or (has_thousands and meaning == "label"):
+        way_out = _WAYS_OUT["label"] if meaning == "label" else ""
         raise InputError(
             f"{origin}: the {meaning} '{cell}' is a number that may have been rounded or "
-            "reformatted. Write it in plain digits, in a column formatted as text."
-            + way_out
-            * (meaning == "label")
+            f"reformatted. Write it in plain digits, in a column formatted as text.{way_out}"
         )
-    plain = re.sub(r"\D", "", cell) if thousands else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
-    return unicodedata.normalize("NFKC", plain) if plain.isdecimal() else cell
+    digits = re.sub(r"\D", "", cell) if has_thousands else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+    return unicodedata.normalize("NFKC", digits) if digits.isdecimal() else cell

@@ -7,10 +7,11 @@ from pathlib import Path
 from fedmeadow.common.data.labels.groups import judge_column
 from fedmeadow.common.data.readers.entries import Entry, Listing
 from fedmeadow.common.data.readers.image_index import ImageIndex
-from fedmeadow.common.data.readers.image_table import ImageTable, cell_value, is_missing, open_table
+from fedmeadow.common.data.readers.image_table import ImageTable, cell_value, open_table
 from fedmeadow.common.data.reading import MEANINGS, NONE, Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_roles import TEST, TRAIN, heading_key, usual_split
+from fedmeadow.common.names.spelling import is_missing
 from fedmeadow.common.text import some
 
 _Lines = dict[Path, tuple[Entry, Path, int, list[str]]]  # by file: its table, line and cells

@@ -13,12 +13,10 @@ from fedmeadow.common.data.files.frame import as_mask, distinct
 from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import CellError
-from fedmeadow.common.inputs.columns import NO, YES, category_key, column_key
-from fedmeadow.common.names.spelling import MISSING, tidy_name
+from fedmeadow.common.names.spelling import category_key, column_key, tidy_name
+from fedmeadow.common.names.words import MISSING_FEATURE, MISSING_NUMBER, NO, YES
 from fedmeadow.common.text import some
 
-_MISSING = rf"^({MISSING}|\?+|n\.?a\.?|null|nat)$"
-_NO_NUMBER = r"^(none|nil|missing|[-.\x{2013}\x{2014}])$"  # among words, each may be a category
 _LARGEST = 1e30  # float32 holds it, and float64 its square
 
 
@@ -42,12 +40,12 @@ class Cells:
     @cached_property
     def missing(self) -> Array:
         listed = [word.lower() + end for word in self.data.missing for end in ("", ".0", ",0")]
-        return self.matches(_MISSING) | self._among(listed)
+        return self.matches(MISSING_FEATURE) | self._among(listed)
 
     @cached_property
     def known(self) -> Array:
         """If it is a column of numbers."""
-        return ~self.missing & ~self.matches(_NO_NUMBER)
+        return ~self.missing & ~self.matches(MISSING_NUMBER)
 
     @cached_property
     def yes(self) -> Array:

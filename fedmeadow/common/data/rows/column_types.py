@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.rows.cells import Cells, Values
 from fedmeadow.common.data.rows.summary import Holds, Remark
-from fedmeadow.common.inputs.columns import MOST_CATEGORIES, column_key
+from fedmeadow.common.inputs.columns import MOST_CATEGORIES
 from fedmeadow.common.names.column_roles import heading_key, looks_like_id
+from fedmeadow.common.names.spelling import column_key
 
 _ENOUGH = 20  # rows, to judge a column by how its values repeat
 _DATE = (

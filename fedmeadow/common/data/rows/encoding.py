@@ -10,14 +10,8 @@ from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.data.rows.site_differences import Holders, differences
 from fedmeadow.common.data.rows.summary import ONE_EACH, ColumnSummary
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import (
-    MOST_CATEGORIES,
-    MOST_INPUTS,
-    Column,
-    category_key,
-    column_key,
-)
-from fedmeadow.common.names.spelling import misspellings
+from fedmeadow.common.inputs.columns import MOST_CATEGORIES, MOST_INPUTS, Column
+from fedmeadow.common.names.spelling import category_key, column_key, misspellings
 from fedmeadow.common.text import some
 
 _DROP = "list it in data.drop-columns"

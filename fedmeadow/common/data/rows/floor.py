@@ -13,7 +13,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.rows.summary import LONGEST_NAME, ColumnSummary
-from fedmeadow.common.inputs.columns import category_key
+from fedmeadow.common.names.spelling import category_key
 
 _FEW_VALUES = 4  # with no more than this, a count and two sums tell how often each occurs
 _FAR = 5  # times as far from the median as the values that enough patients reach

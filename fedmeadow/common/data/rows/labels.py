@@ -9,12 +9,12 @@ from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.labels.finding_columns import read_marks
 from fedmeadow.common.data.labels.several import Targets, read_targets
-from fedmeadow.common.data.readers.image_table import cell_value, is_missing
+from fedmeadow.common.data.readers.image_table import cell_value
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.inputs.columns import NO, YES
 from fedmeadow.common.names.column_roles import TEST, TRAIN, usual_split
-from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.names.spelling import class_key, is_missing
+from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.text import some
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)

@@ -12,8 +12,8 @@ from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.data.rows.cells import Cells, Values
 from fedmeadow.common.data.rows.column_types import Nature
 from fedmeadow.common.data.rows.roles import Roles
-from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.names.patient_headings import Naming, naming_of
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 
 _ENOUGH = 20  # patients, among whom two would share an age or a weight

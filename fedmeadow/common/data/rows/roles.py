@@ -9,8 +9,8 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
 from fedmeadow.common.data.rows.column_types import is_prose
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 
 TEXT_HEADINGS = ("text", "sentence", "review", "note", "notes", "report", "message", "comment")

@@ -11,8 +11,9 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Declared
 from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.data.rows.summary import ColumnSummary
-from fedmeadow.common.inputs.columns import Column, category_key
+from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.table import FURTHEST
+from fedmeadow.common.names.spelling import category_key
 from fedmeadow.common.text import some
 
 Holders = Mapping[str, ColumnSummary]  # of one column, by client

@@ -19,8 +19,8 @@ from fedmeadow.common.data.rows.stored import Contents, StoredRows
 from fedmeadow.common.data.source import Source, Split
 from fedmeadow.common.data.survey import Survey, settled, take_survey
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import column_key
 from fedmeadow.common.names.column_roles import usual_split
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 
 _SPLITS = ("train", "test", "val")

@@ -19,11 +19,11 @@ from fedmeadow.common.data.rows.patient_columns import PatientColumns
 from fedmeadow.common.data.rows.roles import Roles
 from fedmeadow.common.data.rows.summary import LONGEST_NAME, ONE_EACH, ColumnSummary
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import Column, category_key, column_key
+from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.table import UNKNOWN
 from fedmeadow.common.inputs.texts import MOST_BYTES, pack_texts
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.names.spelling import tidy_name
+from fedmeadow.common.names.spelling import category_key, column_key, tidy_name
 
 _MOST_PADDED = 2 << 30  # bytes
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
