@@ -13,13 +13,15 @@ from fedmeadow.strategies.rounds.exchange import log_note
 
 
 def make_server_app(job: Job | None = None, report: Report | None = None) -> ServerApp:
+    """Return a ServerApp that runs `job`, or without one the job in Flower's run config."""
     server_app = ServerApp()
 
     @server_app.main()
     def main(grid: Grid, context: Context) -> None:
+        mark = str(context.run_config.get("mark", ""))
         if job is not None and report is not None:
             execute(grid, job, report)
-        elif mark := str(context.run_config.get("mark", "")):
+        elif mark:
             _run_for_a_follower(grid, context, mark)
         else:
             execute(grid, _job_from(context), lambda event: log_note(describe(event)))
@@ -28,7 +30,7 @@ def make_server_app(job: Job | None = None, report: Report | None = None) -> Ser
 
 
 def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
-    """`fedmeadow run --superlink` reads the events, and the result, from the run's log."""
+    """Run the job, and print its events after `mark` for `run --superlink` to read."""
 
     def report(event: Event) -> None:
         print(f"{mark}{json.dumps(event)}\n", end="", flush=True)
@@ -44,7 +46,8 @@ def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
 
 def _job_from(context: Context) -> Job:
     config = context.run_config
-    file, out = (Path(str(config[k])) if config.get(k) else None for k in ("experiment", "out"))
+    file = Path(str(config["experiment"])) if config.get("experiment") else None
+    out = Path(str(config["out"])) if config.get("out") else None
     settings = json.loads(str(config.get("settings", "{}")))
     job = plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
     return job.model_copy(update={"members": json.loads(str(config.get("members", "[]")))})

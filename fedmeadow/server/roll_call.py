@@ -24,8 +24,8 @@ from fedmeadow.server.grids.simulated import SimulatedGrid
 from fedmeadow.server.grids.superlink import without_blocking
 from fedmeadow.server.sites.agreement import agree
 from fedmeadow.server.sites.register import Membership, Register
-from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
+from fedmeadow.server.store.status_file import Watch
 from fedmeadow.server.strategy_config import translate_config
 from fedmeadow.strategies.experiment import make_settings
 from fedmeadow.strategies.rounds.exchange import (

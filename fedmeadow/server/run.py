@@ -25,7 +25,6 @@ from fedmeadow.server.resizing import resizing_caveats
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.selection import Selection, check_evaluation
 from fedmeadow.server.sites.register import Membership
-from fedmeadow.server.sites.state import Watch
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.checkpoint import Best, Checkpoint
@@ -39,7 +38,7 @@ from fedmeadow.server.store.provenance import (
     code_digests,
     weights_digest,
 )
-from fedmeadow.server.store.status_file import StatusBoard
+from fedmeadow.server.store.status_file import StatusBoard, Watch
 from fedmeadow.server.summary.caveats import EARLIER_ENCODING, missed_rounds, never_trained
 from fedmeadow.server.summary.release import store_release
 from fedmeadow.server.summary.score_warnings import first_caveats

@@ -6,15 +6,14 @@ from typing import Any
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
-from fedmeadow.server.sites.state import SiteState
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.server.store.status_file import BEAT_SECONDS, Status, read_status
+from fedmeadow.server.store.status_file import BEAT_SECONDS, SiteState, Status, read_status
 
 _MISSED_BEATS = 3
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
-    """docs/deployment.md describes the keys."""
+    """Return what `fedmeadow status --json` prints: the run's state, progress and sites."""
     state, status = _observe(folder)
     summary = None if state in ("running", "frozen") else folder.read_summary()
     status = status or _without_status_file(folder, summary)
@@ -22,11 +21,11 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     now = time.time()
     if summary:
         state = summary["status"]
-    sites = [_site(name, own, state, now) for name, own in sorted(status.sites.items())]
-    left = None
+    sites = [_site(name, site, state, now) for name, site in sorted(status.sites.items())]
+    seconds_left = None
     if state == "running" and status.phase == "training" and status.round_seconds:
         current = max(status.round_seconds - (now - status.phase_since), 0)
-        left = round(current + (status.rounds - done - 1) * status.round_seconds)
+        seconds_left = round(current + (status.rounds - done - 1) * status.round_seconds)
     return {
         "format": 1,
         "state": state,
@@ -35,7 +34,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "round": done,
         "rounds": status.rounds,
         "seconds_in_phase": round(now - status.phase_since) if state == "running" else None,
-        "seconds_left": left,
+        "seconds_left": seconds_left,
         "updated": status.updated or None,
         "error": summary.get("error") if summary else None,
         "sites_wanted": status.sites_wanted,
@@ -45,11 +44,15 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
 
 def _observe(folder: RunFolder) -> tuple[str, Status | None]:
-    """A lock may not reach across machines, and their clocks differ, so in doubt it watches."""
+    """Return whether the server is "running", "frozen" or "dead", and its status file.
+
+    A lock may not reach across machines, and their clocks differ. So in doubt, this watches whether
+    the file is written again.
+    """
     first = read_status(folder.status)
     held = folder.is_locked()
     if first is None:  # a release that wrote none
-        return "running" if held else "dead", None
+        return ("running" if held else "dead"), None
     patience = _MISSED_BEATS * BEAT_SECONDS
     if held and abs(time.time() - first.updated) < patience:
         return "running", first
@@ -61,10 +64,11 @@ def _observe(folder: RunFolder) -> tuple[str, Status | None]:
         now = read_status(folder.status)
         if now and now.updated != first.updated:
             return "running", now
-    return "frozen" if held else "dead", first
+    return ("frozen" if held else "dead"), first
 
 
 def _without_status_file(folder: RunFolder, summary: Mapping[str, Any] | None) -> Status:
+    """Return the status that the run's other files imply."""
     if not folder.config.is_file():
         raise InputError(f"{folder.path} holds no run.")
     tables = read_tables(folder.config, {})
@@ -80,10 +84,10 @@ def _without_status_file(folder: RunFolder, summary: Mapping[str, Any] | None) -
     return Status(method=method, phase=phase, phase_since=since, round=done, rounds=rounds)
 
 
-def _site(name: str, own: SiteState, state: str, now: float) -> dict[str, Any]:
-    since = own.awaited_since if state == "running" else None
+def _site(name: str, site: SiteState, state: str, now: float) -> dict[str, Any]:
+    since = site.awaited_since if state == "running" else None
     return {
         "name": name,
-        **own.model_dump(exclude={"awaited_since"}),
+        **site.model_dump(exclude={"awaited_since"}),
         "awaited_seconds": None if since is None else max(round(now - since), 0),
     }

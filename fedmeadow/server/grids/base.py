@@ -13,7 +13,7 @@ from fedmeadow.strategies.rounds.exchange import exchange
 
 
 def new_run() -> Run:
-    """Give this process the identity without which Flower refuses to make a Message."""
+    """Return a run, and give this process the identity that Flower needs to make a Message."""
     TaskIdentity.run_id = 1
     TaskIdentity.task_id = 1
     TaskIdentity.node_id = SUPERLINK_NODE_ID
@@ -21,11 +21,15 @@ def new_run() -> Run:
 
 
 def stamp(message: Message) -> str:
-    message.metadata.__dict__["_message_id"] = message_id = uuid4().hex
+    """Give the message a new id, as Flower's runtime would, and return that id."""
+    message_id = uuid4().hex
+    message.metadata.__dict__["_message_id"] = message_id
     return message_id
 
 
 class BaseGrid(Grid):
+    """A Grid for which a subclass only lists the nodes, pushes messages and pulls replies."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
 

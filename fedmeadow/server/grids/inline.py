@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from copy import deepcopy
+from typing import Any
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -14,19 +15,16 @@ _FIRST_NODE = 100  # the lowest ids are Flower's own
 
 
 class InlineGrid(BaseGrid):
+    """A Grid whose nodes are calls of one ClientApp, each with a context of its own."""
+
     def __init__(self, client_app: ClientApp, nodes: int = 1) -> None:
         super().__init__(new_run())
         self._app = client_app
-        self._contexts = {
-            node: Context(
-                self.run.run_id,
-                node,
-                {"partition-id": number, "num-partitions": nodes},
-                RecordDict(),
-                {},
-            )
-            for number, node in enumerate(range(_FIRST_NODE, _FIRST_NODE + nodes))
-        }
+        self._contexts: dict[int, Context] = {}
+        for number in range(nodes):
+            node = _FIRST_NODE + number
+            config: dict[str, Any] = {"partition-id": number, "num-partitions": nodes}
+            self._contexts[node] = Context(self.run.run_id, node, config, RecordDict(), {})
         self._waiting: dict[str, Message] = {}
 
     def get_node_ids(self) -> Iterable[int]:
@@ -39,7 +37,7 @@ class InlineGrid(BaseGrid):
         return list(copies)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        """The work happens here, so only one reply exists at a time."""
+        """Yield the replies. The work happens here, so only one exists at a time."""
         for message_id in message_ids:
             message = self._waiting.pop(message_id, None)
             if message:

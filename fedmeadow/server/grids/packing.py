@@ -26,6 +26,11 @@ Pack = dict[str, Message]  # by client name
 
 
 class PackingGrid(BaseGrid):
+    """A Grid on which each client looks like a node, while real nodes get packs of requests.
+
+    A subclass groups the requests in `_packs`, and gives the queued packs to nodes in `_dispatch`.
+    """
+
     deadline: float | None = None  # of one exchange, in seconds
     ttl: float | None = None  # of one message, in seconds
     # Set by `connect`: the experiment's model, from its seed or its pre-trained weights.
@@ -55,33 +60,37 @@ class PackingGrid(BaseGrid):
         self._arrived: dict[str, Message] = {}
 
     def client_names(self) -> dict[int, str]:
+        """Return the name of each client, by the id of the node that it looks like."""
         return dict(self._names)
 
     def federation(self) -> FederationInfo:
+        """Return what the methods may know of the clients and the model."""
         return self._federation
 
     def pool_counts(self, pooled: ClassCounts) -> None:
+        """Record the counts of all clients together, for those that announce none."""
         self._federation = replace(self._federation, pooled=pooled)
 
     def frozen(self) -> FrozenArrays:
+        """Return the keeper of the frozen arrays, which travel to a node only once."""
         if self._frozen is None:
             self._frozen = FrozenArrays(self._federation.frozen_backbone)
         return self._frozen
 
     def absent(self) -> set[str]:
-        """The clients that are no longer waited for."""
+        """Return the clients that are not waited for."""
         return set()
 
     def await_absent(self) -> None:
-        """Wait for them once more."""
+        """Give the absent clients another grace period to come back."""
 
     @contextmanager
     def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
-        """Yields a function that does a chore: at once, or when the next messages have left."""
+        """Yield a function that does a chore, at once or after the next messages have left."""
         yield lambda chore: chore()
 
     def dismiss(self) -> None:
-        """The run has completed."""
+        """Tell the clients that the run has completed."""
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._names)
@@ -97,20 +106,17 @@ class PackingGrid(BaseGrid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        for reply in self._grid.pull_messages(list(self._sent)) if self._sent else ():
-            key = reply.metadata.reply_to_message_id
-            sent = self._sent.pop(key, None)
-            if sent and not self._resend_whole(key, *sent, reply):
-                self._receive(*sent, reply)
-                if reply.has_content():
-                    reply.content.clear()  # Flower's threads hold on to the last reply they passed
+        if self._sent:
+            self._pull_packs()
         return [self._arrived.pop(key) for key in message_ids if key in self._arrived]
 
     def forget(self, message_ids: set[str]) -> None:
-        """Their deadline has passed. A late reply is then dropped unread."""
-        for requests in (*self._queued, *(requests for _, requests in self._sent.values())):
-            for name in [n for n, m in requests.items() if m.metadata.message_id in message_ids]:
-                del requests[name]
+        """Give up on requests whose deadline has passed. A late reply is dropped unread."""
+        sent = [requests for _, requests in self._sent.values()]
+        for requests in [*self._queued, *sent]:
+            for name, request in list(requests.items()):
+                if request.metadata.message_id in message_ids:
+                    del requests[name]
         self._queued = deque(filter(None, self._queued))
 
     def _packs(self, messages: list[Message]) -> Iterator[Pack]:
@@ -119,8 +125,19 @@ class PackingGrid(BaseGrid):
     def _dispatch(self) -> None:
         raise NotImplementedError
 
+    def _pull_packs(self) -> None:
+        for reply in self._grid.pull_messages(list(self._sent)):
+            key = reply.metadata.reply_to_message_id
+            if key not in self._sent:
+                continue
+            node, requests = self._sent.pop(key)
+            if not self._resend_whole(key, node, requests, reply):
+                self._receive(node, requests, reply)
+                if reply.has_content():
+                    reply.content.clear()  # Flower's threads hold on to the last reply they passed
+
     def _resend_whole(self, key: str, node: int, requests: Pack, reply: Message) -> bool:
-        """Once, for a node that lacks the frozen arrays."""
+        """Send a pack once more if its node lacks the frozen arrays, and return whether it was."""
         if key in self._sent_whole:
             self._sent_whole.remove(key)
             return False
@@ -128,9 +145,10 @@ class PackingGrid(BaseGrid):
         return bool(lacks and self._send(node, requests, whole=True))
 
     def _send(self, node: int, requests: Pack, whole: bool = False) -> str | None:
+        """Send a pack to a node, and return its message's id, or None if the Grid refused it."""
         parcels = {name: message.content for name, message in requests.items()}
         if not whole:
-            parcels = {name: without_frozen(own) for name, own in parcels.items()}
+            parcels = {name: without_frozen(parcel) for name, parcel in parcels.items()}
         content = pack(parcels, flat=self._federation.real)
         content[SETUP] = self._setup
         kind = next(iter(requests.values())).metadata.message_type
@@ -138,10 +156,12 @@ class PackingGrid(BaseGrid):
         message_id = next(iter(ids), None)
         if message_id:
             self._sent[message_id] = (node, requests)
-            self._sent_whole.update([message_id] if whole else [])
+            if whole:
+                self._sent_whole.add(message_id)
         return message_id
 
     def _receive(self, node: int, requests: Pack, reply: Message) -> None:
+        """Answer each request of a pack from the node's reply."""
         parcels: Parcels = {}
         lost = "its node did not answer for it"
         if reply.has_error():
@@ -157,13 +177,13 @@ class PackingGrid(BaseGrid):
             self._answer(request, parcels.get(name, lost))
 
     def _answer(self, request: Message, parcel: RecordDict | str) -> None:
-        self._arrived[request.metadata.message_id] = (
-            Message(
-                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, printable(parcel)), reply_to=request
-            )
-            if isinstance(parcel, str)
-            else Message(parcel, reply_to=request)
-        )
+        """Make the reply to one request. A text in place of its content says why it failed."""
+        if isinstance(parcel, str):
+            error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, printable(parcel))
+            reply = Message(error, reply_to=request)
+        else:
+            reply = Message(parcel, reply_to=request)
+        self._arrived[request.metadata.message_id] = reply
 
 
 def _most_bytes(request: Message) -> int:

@@ -14,7 +14,7 @@ from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.server.grids.superlink import SuperLinkGrid
 from fedmeadow.server.sites.register import Membership, Register
-from fedmeadow.server.sites.state import SiteState
+from fedmeadow.server.store.status_file import SiteState
 from fedmeadow.strategies.rounds.exchange import quorum_of
 
 _PAUSE = 0.05
@@ -22,7 +22,7 @@ _TELL_EVERY = 60.0
 
 
 class SiteGrid(PackingGrid):
-    """A message that is lost with its site is sent once more when the site is back.
+    """The Grid of real sites. A message that is lost is sent once more when its site is back.
 
     An absent site is waited for during `faults.grace`, and beyond only if too few sites are left.
     """
@@ -50,6 +50,7 @@ class SiteGrid(PackingGrid):
 
     @property
     def membership(self) -> Membership:
+        """The run's sites, in the form that a checkpoint stores."""
         register = self._register
         return Membership(
             run=self._run_name,
@@ -66,6 +67,7 @@ class SiteGrid(PackingGrid):
             self._grid.dismiss()
 
     def states(self) -> dict[str, SiteState]:
+        """Return what each site is doing, for the status file."""
         states = self._register.states()
         for name, task in dict(self._awaited).items():
             state = "working" if states[name].state == "idle" else states[name].state
@@ -77,10 +79,10 @@ class SiteGrid(PackingGrid):
         messages = list(messages)
         self._resent.clear()
         self._began = self._told = time.time()
-        self._awaited = {
-            self._names[to.dst_node_id]: wire.TASKS.get(to.message_type, to.message_type)
-            for to in (message.metadata for message in messages)
-        }
+        self._awaited = {}
+        for message in messages:
+            kind = message.metadata.message_type
+            self._awaited[self._names[message.metadata.dst_node_id]] = wire.TASKS.get(kind, kind)
         self._missing = quorum_of(len(messages), self._faults.quorum)
         return super().push_messages(messages)
 
@@ -94,7 +96,8 @@ class SiteGrid(PackingGrid):
         self._missing -= sum(not reply.has_error() for reply in replies)
         for reply in replies:
             self._awaited.pop(self._names[reply.metadata.src_node_id], None)
-        if self._awaited and (now := time.time()) - self._told >= _TELL_EVERY:
+        now = time.time()
+        if self._awaited and now - self._told >= _TELL_EVERY:
             self._told = now
             self._note(
                 f"Waiting for {some(sorted(self._awaited))}, for {now - self._began:.0f} s now."
@@ -119,6 +122,7 @@ class SiteGrid(PackingGrid):
         return ({self._names[message.metadata.dst_node_id]: message} for message in messages)
 
     def _dispatch(self) -> None:
+        """Queue again what was lost with its node, and give each idle site its next request."""
         self._register.poll()
         nodes = self._register.nodes
         for key, (node, requests) in list(self._sent.items()):
@@ -143,6 +147,7 @@ class SiteGrid(PackingGrid):
             super()._receive(node, requests, reply)
 
     def _retry(self, requests: Pack, reason: str) -> None:
+        """Queue a request for its second attempt, or fail it if it has had that."""
         [(name, request)] = requests.items()
         if name in self._resent:
             self._answer(request, reason)

@@ -25,6 +25,8 @@ _TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if i
 
 
 class SimulatedGrid(PackingGrid):
+    """The Grid of a simulation, whose nodes are workers that serve any client."""
+
     ttl = _TTL
 
     def __init__(
@@ -37,7 +39,7 @@ class SimulatedGrid(PackingGrid):
 
     @contextmanager
     def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
-        """With several workers, the server does its chores while they are busy."""
+        """Yield a function that keeps a chore until several workers are busy, if it may."""
         overlaps = allowed and not self.deadline and len(list(self._grid.get_node_ids())) > 1
         try:
             yield self._chores.append if overlaps else lambda chore: chore()
@@ -53,18 +55,24 @@ class SimulatedGrid(PackingGrid):
             self._chores.pop(0)()
 
     def _packs(self, messages: list[Message]) -> Iterator[Pack]:
-        """Packs of even work, one a node if memory allows. No result depends on the packing."""
+        """Yield packs of even work, one a node if memory allows. No result depends on them."""
         nodes = len(wait_for_nodes(self._grid, 1))
         for group in _one_kind_and_one_a_client(messages):
             named = {self._names[message.metadata.dst_node_id]: message for message in group}
-            largest = max(wire.expected_reply_bytes(message.content) for message in group)
-            room = max(PACK_BYTES // max(largest, 1), 1)
-            room = 1 if self.deadline else room  # so that a slow client costs only its own reply
-            room = len(group) if wire.may_sum_on_node(group[0].content) else room
+            room = self._room(group)
             count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
             costs = {name: (self.roster.samples[name] or 0) + _OVERHEAD for name in named}
             for names in balance(costs, count, room):
                 yield {name: named[name] for name in names}
+
+    def _room(self, group: list[Message]) -> int:
+        """Return how many of these requests one pack may hold."""
+        if wire.may_sum_on_node(group[0].content):
+            return len(group)
+        if self.deadline:
+            return 1  # so that a slow client costs only its own reply
+        largest = max(wire.expected_reply_bytes(message.content) for message in group)
+        return max(PACK_BYTES // max(largest, 1), 1)
 
     def _dispatch(self) -> None:
         """Give each idle node the next pack."""
@@ -93,7 +101,10 @@ class SimulatedGrid(PackingGrid):
 
 
 def balance(costs: Mapping[str, int], count: int, room: int) -> list[list[str]]:
-    """Dearest first, each into the cheapest of `count` packs that has room."""
+    """Share the names among `count` packs of at most `room`, so that their costs are even.
+
+    The dearest name goes first, each into the cheapest pack that has room.
+    """
     packs: list[list[str]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for name in sorted(costs, key=costs.__getitem__, reverse=True):
@@ -105,6 +116,7 @@ def balance(costs: Mapping[str, int], count: int, room: int) -> list[list[str]]:
 
 
 def _one_kind_and_one_a_client(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yield runs of messages that are of one type and all for different clients."""
     group: dict[int, Message] = {}
     kind = None
     for message in messages:

@@ -27,11 +27,11 @@ from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.server.grids.base import BaseGrid
 from fedmeadow.strategies.rounds.exchange import exchange
 
-# A SuperLink spends tens of milliseconds on each request, so a long wait is polled less often.
+# All in seconds. A SuperLink spends tens of milliseconds on each request, so a long wait is polled
+# less often.
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 1.0
 _NODES_EVERY = 1.5
-# Seconds.
 _FIRST_PING = 30.0
 _FAREWELL = 8.0
 _LOST = "a message was lost on its link"
@@ -39,7 +39,10 @@ _LOST = "a message was lost on its link"
 
 @dataclass
 class _Awaited:
-    """A node answers in order. So if it answers a later ping first, the message was lost."""
+    """A message whose reply has not been handed on yet.
+
+    A node answers in order. So if it answers a later ping first, the message was lost.
+    """
 
     sent: Metadata
     since: float
@@ -57,13 +60,18 @@ class _Awaited:
         return self.overtaken or self.age > self.sent.ttl
 
     def fail(self, code: int, reason: str) -> None:
+        """Take an error as the reply."""
         sent = self.sent
         addresses = (sent.dst_node_id, SUPERLINK_NODE_ID, sent.message_id)
-        own = Metadata(sent.run_id, "", *addresses, "", time.time(), sent.ttl, sent.message_type)
-        self.reply = make_message(own, error=Error(code, reason))
+        metadata = Metadata(
+            sent.run_id, "", *addresses, "", time.time(), sent.ttl, sent.message_type
+        )
+        self.reply = make_message(metadata, error=Error(code, reason))
 
 
 class SuperLinkGrid(BaseGrid):
+    """Flower's Grid, with each upload fetched by a thread, and pings for a silent node."""
+
     def __init__(self, grid: HttpGrid) -> None:
         super().__init__(grid.run)
         self._grid = grid
@@ -84,27 +92,29 @@ class SuperLinkGrid(BaseGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
         ids = list(self._grid.push_messages(messages))
-        for key, sent in zip(ids, (message.metadata for message in messages), strict=False):
+        for key, message in zip(ids, messages, strict=False):
             if key:
-                self._awaited[key] = _Awaited(
-                    sent, time.monotonic(), min(_FIRST_PING, sent.ttl / 4)
-                )
+                first_ping = min(_FIRST_PING, message.metadata.ttl / 4)
+                self._awaited[key] = _Awaited(message.metadata, time.monotonic(), first_ping)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         asked = {key: self._awaited[key] for key in message_ids if key in self._awaited}
-        pause = min((one.age / 15 for one in asked.values()), default=_LONGEST_PAUSE)
+        pause = min((awaited.age / 15 for awaited in asked.values()), default=_LONGEST_PAUSE)
         if time.monotonic() - self._looked >= min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE):
             self._look()
             self._looked = time.monotonic()
-        replies = {key: one.reply for key, one in asked.items() if one.reply is not None}
-        for one in (one for key, one in asked.items() if key not in replies):
-            self._ping_if_late(one)
+        replies = {
+            key: awaited.reply for key, awaited in asked.items() if awaited.reply is not None
+        }
+        for key, awaited in asked.items():
+            if key not in replies:
+                self._ping_if_late(awaited)
         # A late reply is not asked for any more, and would stay for ever.
         self._awaited = {
-            key: one
-            for key, one in self._awaited.items()
-            if key not in replies and (key in asked or one.age < 2 * one.sent.ttl)
+            key: awaited
+            for key, awaited in self._awaited.items()
+            if key not in replies and (key in asked or awaited.age < 2 * awaited.sent.ttl)
         }
         return list(replies.values())
 
@@ -116,23 +126,28 @@ class SuperLinkGrid(BaseGrid):
             pass
 
     def _look(self) -> None:
-        unanswered = {key: one for key, one in self._awaited.items() if one.reply is None}
-        pinged = {ping: one for one in unanswered.values() for ping in one.pings}
+        """Begin to fetch the replies that have been announced, and fail the hopeless messages."""
+        unanswered = {
+            key: awaited for key, awaited in self._awaited.items() if awaited.reply is None
+        }
+        pinged = {ping: awaited for awaited in unanswered.values() for ping in awaited.pings}
         # Pings come first: a reply that preceded theirs is then among those found next.
         for key, tree, failed in self._announced(list(pinged)):
             pinged[key].pings.remove(key)
             pinged[key].overtaken |= not failed
             release_message(self._runtime, tree, SUPERLINK_NODE_ID, self.run.run_id)
-        silent = {key: one for key, one in unanswered.items() if not one.arriving}
+        silent = {key: awaited for key, awaited in unanswered.items() if not awaited.arriving}
         for key, tree, _ in self._announced(list(silent)):
             silent[key].arriving = True
             threading.Thread(target=self._fetch, args=(silent[key], tree), daemon=True).start()
-        for one in silent.values():
-            if not one.arriving and one.hopeless():
-                one.fail(ErrorCode.MESSAGE_UNAVAILABLE, _LOST if one.overtaken else "no reply")
+        for awaited in silent.values():
+            if not awaited.arriving and awaited.hopeless():
+                awaited.fail(
+                    ErrorCode.MESSAGE_UNAVAILABLE, _LOST if awaited.overtaken else "no reply"
+                )
 
     def _announced(self, ids: list[str]) -> list[tuple[str, ObjectTree, bool]]:
-        """The replies whose upload has begun, and whether each is an error of the SuperLink's."""
+        """Return the replies whose upload has begun, and whether each is a SuperLink's error."""
         if not ids:
             return []
         found = self._runtime.PullMessages(PullAppMessagesRequest(message_ids=ids))
@@ -146,24 +161,24 @@ class SuperLinkGrid(BaseGrid):
             if key in ids
         ]
 
-    def _ping_if_late(self, one: _Awaited) -> None:
-        if one.age > one.next_ping and not one.hopeless():
-            one.next_ping = 2 * one.age  # a ping may be lost too
-            ping = Message(RecordDict(), one.sent.dst_node_id, wire.PING, ttl=one.sent.ttl)
-            one.pings.update(filter(None, self._grid.push_messages([ping])))
+    def _ping_if_late(self, awaited: _Awaited) -> None:
+        if awaited.age > awaited.next_ping and not awaited.hopeless():
+            awaited.next_ping = 2 * awaited.age  # a ping may be lost too
+            ping = Message(RecordDict(), awaited.sent.dst_node_id, wire.PING, ttl=awaited.sent.ttl)
+            awaited.pings.update(filter(None, self._grid.push_messages([ping])))
 
-    def _fetch(self, one: _Awaited, tree: ObjectTree) -> None:
+    def _fetch(self, awaited: _Awaited, tree: ObjectTree) -> None:
         try:
             run = self.run.run_id
-            reply = pull_message(self._runtime, tree, SUPERLINK_NODE_ID, run, one.hopeless)
+            reply = pull_message(self._runtime, tree, SUPERLINK_NODE_ID, run, awaited.hopeless)
             # The SuperLink has checked the announcement's addresses, but not the upload's.
-            if reply.metadata.reply_to_message_id != one.sent.message_id:
+            if reply.metadata.reply_to_message_id != awaited.sent.message_id:
                 raise ValueError("it answers another message")
-            one.reply = reply
+            awaited.reply = reply
         except ObjectPullError:
-            one.fail(ErrorCode.MESSAGE_UNAVAILABLE, "its upload broke off")
+            awaited.fail(ErrorCode.MESSAGE_UNAVAILABLE, "its upload broke off")
         except Exception as error:
-            one.fail(ErrorCode.UNKNOWN, f"its reply could not be read: {error}")
+            awaited.fail(ErrorCode.UNKNOWN, f"its reply could not be read: {error}")
         else:
             # Afterwards, since deleting a model takes a SuperLink's database half a second.
             with suppress(httpx.HTTPError):
@@ -171,4 +186,5 @@ class SuperLinkGrid(BaseGrid):
 
 
 def without_blocking(grid: Grid) -> Grid:
+    """Wrap a SuperLink's Grid in ours, and return any other Grid as it is."""
     return SuperLinkGrid(grid) if isinstance(grid, HttpGrid) else grid

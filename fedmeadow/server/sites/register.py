@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Literal
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -24,7 +24,7 @@ from fedmeadow.common.protocol.handshake import (
     SiteInfo,
 )
 from fedmeadow.common.text import printable, some
-from fedmeadow.server.sites.state import SiteState
+from fedmeadow.server.store.status_file import SiteState
 
 _LOOK_EVERY = 0.5
 _ASK_AGAIN_AFTER = 20.0
@@ -42,6 +42,11 @@ class Membership(BaseModel, frozen=True, serialize_by_alias=True):
 
 
 class Register:
+    """The register asks each node who it is, admits or refuses it, and knows who is absent.
+
+    `infos` are the sites of a run that resumes. If there are any, no other site is admitted.
+    """
+
     def __init__(
         self, grid: Grid, setup: RunSetup, infos: dict[str, SiteInfo], note: Callable[[str], None]
     ) -> None:
@@ -70,13 +75,16 @@ class Register:
 
     @property
     def pending(self) -> bool:
+        """Whether some node has yet to say who it is."""
         return bool(self._asked)
 
     def start(self) -> None:
+        """Mark the run as begun. From here on, only its own sites are admitted."""
         self._closed = self.started = True
 
     def states(self, expected: Collection[str] = ()) -> dict[str, SiteState]:
-        """Until the run starts, the `expected` sites that are not here count as awaited."""
+        """Return each site's state. Until the run starts, `expected` sites count as awaited."""
+        # Another thread calls this, so it copies whatever it iterates over.
         vouched = dict(self._vouched)
         asked = dict(self._asked)
         refused = dict(self.refused)
@@ -84,18 +92,21 @@ class Register:
         reasons = self._why_absent | {vouched.get(node, ""): why for node, why in refused.items()}
         states = {}
         for name in {*expected, *dict(self.infos), *filter(None, vouched.values())}:
-            here = name in self.nodes
-            known = name in self.infos
-            away: Any = "loading" if name in loading else "absent" if known else "not joined"
+            last_reply = self.last_reply.get(name)
+            if name in self.nodes:
+                states[name] = SiteState(state="idle", last_reply=last_reply)
+                continue
+            away: Literal["absent", "not joined"] = "absent" if name in self.infos else "not joined"
             states[name] = SiteState(
-                state="idle" if here else away,
-                awaited_since=None if here or self.started else self._opened,
-                last_reply=self.last_reply.get(name),
-                reason=None if here else reasons.get(name),
+                state="loading" if name in loading else away,
+                awaited_since=None if self.started else self._opened,
+                last_reply=last_reply,
+                reason=reasons.get(name),
             )
         return states
 
     def poll(self) -> None:
+        """Notice the nodes that have gone, ask new ones who they are, and read their answers."""
         if self.started and time.monotonic() - self._looked < _LOOK_EVERY:
             return
         self._looked = time.monotonic()
@@ -108,16 +119,17 @@ class Register:
         for node in sorted(self._vouched.keys() - known):
             if self._looked >= self._not_before.get(node, -math.inf):
                 content = RecordDict({SETUP: self._question})
-                ids = self._grid.push_messages(
-                    [Message(content, node, wire.DESCRIBE, ttl=self._ttl)]
-                )
-                self._asked |= {key: node for key in ids if key}
-        for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
+                question = Message(content, node, wire.DESCRIBE, ttl=self._ttl)
+                self._asked |= {key: node for key in self._grid.push_messages([question]) if key}
+        if not self._asked:
+            return
+        for reply in self._grid.pull_messages(list(self._asked)):
             asked = self._asked.pop(reply.metadata.reply_to_message_id, None)
             if asked is not None:
                 self._consider(asked, reply)
 
     def lose(self, node: int, reason: str, graceful: bool = True) -> None:
+        """Mark the node's site as absent. Unless `graceful`, it is not waited for at all."""
         for name in [name for name, held in self.nodes.items() if held == node]:
             del self.nodes[name]
             self._absent_since[name] = time.monotonic() if graceful else -math.inf
@@ -127,9 +139,11 @@ class Register:
             self._note(f"{name} is absent: {self._why_absent[name]}.")
 
     def absent_for(self, name: str) -> float:
+        """Return the seconds for which a site has been absent, or -inf if it is present."""
         return -math.inf if name in self.nodes else time.monotonic() - self._absent_since[name]
 
     def await_absent(self, grace: float) -> None:
+        """Begin the grace period of every absent site anew."""
         self.poll()
         absent = sorted(self.infos.keys() - self.nodes.keys())
         if absent:
@@ -137,6 +151,7 @@ class Register:
             self._note(f"Waiting up to {grace:g} s for {some(absent)}, to end the run with them.")
 
     def _consider(self, node: int, reply: Message) -> None:
+        """Admit or refuse a node by its answer."""
         if reply.has_error():
             reason = printable(reply.error.reason or f"error {reply.error.code}")
             if reply.error.code not in _APP_FAILED:
@@ -177,6 +192,7 @@ class Register:
             self._note(f"{info.name} is back.")
 
     def _objection(self, info: SiteInfo, vouched: str) -> str | None:
+        """Return why a site may not take part, or None if it may."""
         name = info.name
         if vouched and vouched != name:
             return f"the node with the key of {vouched} calls itself {name}"
@@ -190,8 +206,9 @@ class Register:
             return f"{name} did not count its classes"
         if self._closed and name not in self.infos:
             return f"{name} was not there when this run began"
-        if self._closed and (change := _change(self.infos[name], info)):
-            lost = ", or it has lost the digest key in its state folder" * self._hidden
+        change = _change(self.infos[name], info) if self._closed else None
+        if change:
+            lost = ", or it has lost the digest key in its state folder" if self._hidden else ""
             return f"the data of {name} has changed since this run began, in its {change}{lost}"
         return None
 
@@ -203,6 +220,7 @@ class Register:
 
 
 def _change(old: SiteInfo, new: SiteInfo) -> str | None:
+    """Return the first thing in which a site's data differs from before, or None."""
     if old.classes != new.classes:
         return "class names"
     if old.data_digest != new.data_digest:

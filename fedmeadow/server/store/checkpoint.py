@@ -45,6 +45,8 @@ class Best:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The server's state after a round, with what it was trained from."""
+
     round: int
     model: Arrays
     methods: Arrays  # every part's state, as METHOD/NAME
@@ -63,6 +65,7 @@ class Checkpoint:
     counts_patients: bool = False
 
     def save(self, path: Path) -> None:
+        """Write the file in the lowest format that holds it, so that earlier releases read it."""
         arrays = nest("model/", self.model) | nest("methods/", self.methods)
         details = {k: v for k, v in vars(self).items() if k not in ("model", "methods", "best")}
         header = _Header(**details, order=list(self.model)).model_dump(
@@ -84,6 +87,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read a checkpoint of any format, or raise InputError if it is damaged."""
         arrays, details = _FORMAT.read(path)
         try:  # no checksum covers the header of format 1
             header = dict(_Header.model_validate(details))

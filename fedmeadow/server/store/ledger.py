@@ -10,12 +10,14 @@ _FEWEST_FAR = 3  # rounds
 
 
 class Missed(BaseModel, frozen=True):
+    """How often a client's update was missing from a round, and why."""
+
     rounds: int  # in which this client was to train, and its update was not used
     reason: str  # the latest
 
 
 class Distant(BaseModel):
-    """Of the rounds in which the clients' updates were compared."""
+    """How often a client's update lay far from the others', where the updates were compared."""
 
     rounds: int = 0  # in which this client took part
     far: int = 0  # in which its update lay far from the others'
@@ -23,27 +25,32 @@ class Distant(BaseModel):
 
 
 class Ledger(BaseModel):
+    """The notes, the caveats and the clients' faults that a run has gathered so far."""
+
     notes: list[str] = []
     caveats: list[str] = []  # what changes the model, or the meaning of a score
     missed: dict[str, Missed] = {}
     distant: dict[str, Distant] = {}
 
     def count_round(self, failures: Mapping[str, str], passed_over: Iterable[str] = ()) -> None:
+        """Count a missed round for each client that failed in it or was passed over."""
         for name, reason in (dict.fromkeys(passed_over, ABSENT) | dict(failures)).items():
             before = self.missed[name].rounds if name in self.missed else 0
             self.missed[name] = Missed(rounds=before + 1, reason=reason)
 
     def count_distances(self, clients: Iterable[str], far: Mapping[str, float]) -> None:
+        """Count a round whose updates were compared. `far` has the distant clients' ratios."""
         for name in clients:
-            own = self.distant.setdefault(name, Distant())
-            own.rounds = own.rounds + 1
-            own.far = own.far + (name in far)
-            own.ratio += far.get(name, 0.0)
+            seen = self.distant.setdefault(name, Distant())
+            seen.rounds += 1
+            if name in far:
+                seen.far += 1
+                seen.ratio += far[name]
 
     def outliers(self) -> list[dict[str, Any]]:
-        """The clients whose updates stayed far from the rest: in most of their rounds."""
+        """Return the clients whose updates lay far from the rest in most of their rounds."""
         return [
-            {"name": name, "far": own.far, "rounds": own.rounds, "ratio": own.ratio / own.far}
-            for name, own in sorted(self.distant.items())
-            if own.far >= _FEWEST_FAR and 2 * own.far > own.rounds
+            {"name": name, "far": seen.far, "rounds": seen.rounds, "ratio": seen.ratio / seen.far}
+            for name, seen in sorted(self.distant.items())
+            if seen.far >= _FEWEST_FAR and 2 * seen.far > seen.rounds
         ]

@@ -36,11 +36,12 @@ class _Readable(BaseModel, strict=True, allow_inf_nan=False):
 
 
 def line_checksum(line: Mapping[str, Any]) -> int:
-    """Without the time, so that equal runs store equal checkpoints."""
+    """Return a line's checksum. It leaves the time out, so that equal runs store the same."""
     return checksum_of({key: value for key, value in line.items() if key != "seconds"})
 
 
 def describe_lost(lines: Sequence[Line], rounds: int) -> list[str]:
+    """Return a caveat that names the rounds without a line, or an empty list."""
     lost = sorted(set(range(1, rounds + 1)) - {line["round"] for line in lines})
     text = f"metrics.jsonl is damaged, and the curves lack the rounds {some(map(str, lost))}."
     return [text] if lost else []
@@ -48,9 +49,12 @@ def describe_lost(lines: Sequence[Line], rounds: int) -> list[str]:
 
 @dataclass(frozen=True)
 class MetricsLog:
+    """A run's metrics.jsonl, which has one line of JSON for each round."""
+
     path: Path
 
     def append(self, line: Mapping[str, Any]) -> None:
+        """Add a line, and wait until it is on disk."""
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
             file.flush()
@@ -65,7 +69,11 @@ class MetricsLog:
             self._write(lines)
 
     def rewind(self, rounds: int, checksums: Sequence[int] | None) -> list[Line]:
-        """A round's line is written before its checkpoint, so a kill can leave one too many."""
+        """Keep only the whole lines of the first `rounds`, and return them.
+
+        A round's line is written before its checkpoint, so a kill can leave one too many. A file
+        that has lost a line is first copied to metrics.damaged.
+        """
         lines = self.read(rounds, checksums)
         if len(lines) < min(rounds, len(self._stored())):
             write_bytes(self.path.with_suffix(".damaged"), self.path.read_bytes())
@@ -73,7 +81,7 @@ class MetricsLog:
         return lines
 
     def read(self, rounds: int, checksums: Sequence[int] | None) -> list[Line]:
-        """The whole lines of the first `rounds`. A run of format 1 has no `checksums`."""
+        """Return the whole lines of the first `rounds`. A run of format 1 has no `checksums`."""
         found: dict[int, Line] = {}
         for stored in self._stored():
             try:
@@ -81,12 +89,15 @@ class MetricsLog:
                 number = _Readable.model_validate(line).round
             except (RecursionError, ValidationError, ValueError):
                 continue
-            if 0 < number <= rounds:
+            if not 0 < number <= rounds:
+                continue
+            forms = [line]
+            if number == rounds:
                 # A kill can also fall between a line's amendment and the next checkpoint.
-                unamended = {key: value for key, value in line.items() if key not in _SCORES}
-                for form in (line, unamended)[: 1 + (number == rounds)]:
-                    if checksums is None or checksums[number - 1] == line_checksum(form):
-                        found.setdefault(number, form)
+                forms.append({key: value for key, value in line.items() if key not in _SCORES})
+            for form in forms:
+                if checksums is None or checksums[number - 1] == line_checksum(form):
+                    found.setdefault(number, form)
         return [found[number] for number in sorted(found)]
 
     def _stored(self) -> list[bytes]:

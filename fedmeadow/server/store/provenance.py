@@ -1,8 +1,13 @@
 """Digests of all that decides a model beside its settings: data, others' code, and weights."""
 
+import ast
 import hashlib
+import inspect
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,7 +16,6 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.weights_file import locate_weights
-from fedmeadow.server.store.own_code import code_digest
 from fedmeadow.strategies.registry import METHODS, part_class, split_method
 
 WEIGHTS = "model.pretrained"
@@ -19,33 +23,35 @@ _when_loaded: dict[object, str] = {}
 
 
 class Provenance(BaseModel, frozen=True):
+    """The digests of a run's inputs, by which a later run knows whether it has the same."""
+
     data: str  # the pixels and labels
     arrangement: str = ""  # the splits, and the names of classes and sites
     code: dict[str, str] = {}  # by outside method and model factory; and the pre-trained file
 
     def changes(self, now: "Provenance") -> list[str]:
-        """What differs. A digest that either side lacks is no difference."""
-        same = self.data == now.data and self.arrangement in ("", now.arrangement)
-        code = (
-            name if name == WEIGHTS else f"the code of '{name}'"
-            for name in changed(self.code, now.code)
-        )
-        return [*([] if same else ["the data"]), *code]
+        """Return what differs, in words. A digest that either side lacks is no difference."""
+        differences = []
+        if self.data != now.data or self.arrangement not in ("", now.arrangement):
+            differences.append("the data")
+        for name in changed(self.code, now.code):
+            differences.append(name if name == WEIGHTS else f"the code of '{name}'")
+        return differences
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
-    """By the name of each outside method and model factory."""
+    """Return a digest of each outside method and model factory, by its name."""
     outside = (name for name in split_method(experiment.method) if name not in METHODS)
-    own: dict[str, Any] = {name: part_class(name) for name in outside}
+    objects: dict[str, Any] = {name: part_class(name) for name in outside}
     for name in filter(is_factory, experiment.model.names):
         module, attribute = name.split(":")
         with suppress(Exception):  # building the model says what is wrong with it
-            own[name] = getattr(import_module(module), attribute)
-    return {name: _running_digest(found) for name, found in own.items()}
+            objects[name] = getattr(import_module(module), attribute)
+    return {name: _running_digest(found) for name, found in objects.items()}
 
 
 def weights_digest(experiment: Experiment) -> dict[str, str]:
-    """Of the pre-trained file or the text encoder's weights, if they are still there."""
+    """Return a digest of the pre-trained file or the text encoder, if that is still there."""
     if experiment.data.kind == "text":
         from fedmeadow.common.models.text.hub import encoder_digest  # it loads PyTorch
 
@@ -60,15 +66,69 @@ def weights_digest(experiment: Experiment) -> dict[str, str]:
 
 
 def changed(stored: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Return the names that both have, with different digests."""
     return sorted(name for name in stored.keys() & now.keys() if stored[name] != now[name])
 
 
 def blend(first: str, second: str) -> str:
-    """A digest that equals neither, for a result that two versions had a hand in."""
+    """Return the digest of a result that two versions shaped. It equals neither if they differ."""
     return first if first == second else hashlib.sha256((first + second).encode()).hexdigest()
 
 
 def _running_digest(found: Any) -> str:
-    """Python goes on running what it loaded, however the files are edited after that."""
-    now = code_digest(found)
+    """Return a digest of the code that runs, which is what was loaded before any later edit."""
+    now = _code_digest(found)
     return blend(_when_loaded.setdefault(found, now), now)
+
+
+def _code_digest(found: Any) -> str:
+    """Return a digest of the package that defines `found`, and of its imports from beside it.
+
+    A script also holds the calls of the API, so of its text only the source of `found` counts.
+    """
+    name = getattr(found, "__module__", "__main__").partition(".")[0]
+    digest = hashlib.sha256()
+    module = sys.modules[name]
+    places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None) or ""]
+    package = [file for place in places for file in _python_files(Path(place))]
+    files = _with_neighbours(package, Path(places[0]).parent)
+    if name == "__main__":
+        files = files[len(package) :]
+        with suppress(OSError, TypeError):
+            digest.update(inspect.getsource(found).encode())
+    for file in files:
+        digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
+
+
+def _with_neighbours(package: list[Path], folder: Path) -> list[Path]:
+    """Return the package's files, and after them the files in `folder` that they import.
+
+    Imports are found by reading, since what has been imported so far differs between processes.
+    """
+    files = list(package)
+    if folder.name in ("site-packages", "dist-packages"):
+        return files  # its neighbours are other people's libraries
+    seen = {"fedmeadow"}
+    for file in files:
+        for name in sorted(set(_imported(file)) - seen):
+            seen.add(name)
+            beside = [*_python_files(folder / f"{name}.py"), *_python_files(folder / name)]
+            files += [found for found in beside if found not in files]  # the loop reaches these too
+    return files
+
+
+def _python_files(place: Path) -> list[Path]:
+    if place.name and place.is_dir():
+        return sorted(place.rglob("*.py"))
+    return [place] if place.is_file() else []
+
+
+def _imported(file: Path) -> Iterator[str]:
+    """Yield the top-level name of each absolute import in the file."""
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]

@@ -45,6 +45,8 @@ class _Summary(BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder. Its properties are the paths of its files, whether or not they exist."""
+
     path: Path
 
     @property
@@ -80,6 +82,7 @@ class RunFolder:
         return self.path / "models"
 
     def variant(self, spec: ModelSpec) -> Path:
+        """Return the path of the released model with this architecture and width."""
         family = spec.architecture.replace(":", ".")
         return self.variants / f"{family}-{spec.width!r}.safetensors"
 
@@ -108,6 +111,7 @@ class RunFolder:
         return self
 
     def check_unused(self) -> None:
+        """Raise InputError unless a new run may begin in the folder."""
         if self.config.exists():
             raise InputError(
                 f"{self.path} already holds a run. Add --resume to continue it, or choose "
@@ -117,6 +121,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock, or raise InputError if another process does."""
         lock = FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -131,7 +136,7 @@ class RunFolder:
             lock.release()
 
     def is_locked(self) -> bool:
-        """False also where this user cannot tell."""
+        """Return whether a process holds the lock, or False if this user cannot tell."""
         try:
             if (self.path / _LOCK).exists():
                 FileLock(self.path / _LOCK).acquire(timeout=0).lock.release()
@@ -140,20 +145,22 @@ class RunFolder:
         return False
 
     def write_config(self, experiment: Experiment) -> None:
+        """Write the whole experiment as config.toml."""
         write_text(self.config, tomli_w.dumps(experiment.to_tables()))
 
     def write_details(self, details: Mapping[str, Any], log: Sequence[int]) -> None:
-        """With the checksums of the other files that a report shows."""
+        """Write details.json, with the checksums of the other files that a report shows."""
         checksums = {"log": list(log), "config": checksum_of(read_text(self.config))}
         stored = {"format": _DETAILS_FORMAT.version, **details, **checksums}
         write_text(self.details, json.dumps(_sealed(stored)))
 
     def write_summary(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> None:
-        """Last, since it says that the run has ended."""
+        """Write the report, and then summary.json, which says that the run has ended."""
         write_text(self.report, run_report(self.record(summary, log)))
         write_text(self.summary, json.dumps(_sealed(summary), indent=2, allow_nan=False) + "\n")
 
     def rewrite_report(self) -> Path:
+        """Make the report anew from the stored files, and return its path."""
         summary = self.config.is_file() and self.read_summary()
         if not summary:
             raise InputError(
@@ -170,6 +177,7 @@ class RunFolder:
         return self.report
 
     def record(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> Record:
+        """Return all that a report shows, with a caveat for each file that is not whole."""
         details = None
         config = read_text(self.config)
         damage = []
@@ -189,7 +197,7 @@ class RunFolder:
         )
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None while the run is going, and after it was killed."""
+        """Return the summary, or None while the run is going and after it was killed."""
         summary = _read_json(self.summary, SUMMARY_FORMAT, "caveats")
         if summary is not None:
             try:
@@ -199,6 +207,7 @@ class RunFolder:
         return summary
 
     def completed_summary(self) -> dict[str, Any] | None:
+        """Return the summary if the run has completed, and otherwise None."""
         summary = self.read_summary()
         return summary if summary and summary["status"] == "completed" else None
 
@@ -209,7 +218,10 @@ def _sealed(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_json(path: Path, form: Format, newer_key: str) -> dict[str, Any] | None:
-    """The checksum came with `newer_key`, so a file with either one must have a true checksum."""
+    """Return a checked document, or None if the file is missing.
+
+    The checksum came with `newer_key`, so a file with either one must have a true checksum.
+    """
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:

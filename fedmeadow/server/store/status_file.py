@@ -4,7 +4,7 @@ import json
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
@@ -17,14 +17,30 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import PARTIAL, Format, read_header
 from fedmeadow.server.events import Event, Report
-from fedmeadow.server.sites.state import SiteState, SiteStates
 from fedmeadow.server.store.run_folder import RunFolder
 
 BEAT_SECONDS = 2.0
 _FORMAT = Format("status file", 1)
 
 
+class SiteState(BaseModel, frozen=True):
+    """What the server knows of a real site at this moment, for whoever watches the run."""
+
+    state: Literal["idle", "working", "loading", "absent", "not joined"]
+    task: str | None = None  # that the server awaits
+    awaited_since: float | None = None  # like `last_reply`, in seconds since 1970
+    last_reply: float | None = None
+    reason: str | None = None  # why it is absent or was refused
+
+
+# The board's thread calls it, so it must copy whatever it iterates over.
+SiteStates = Callable[[], dict[str, SiteState]]
+Watch = Callable[[SiteStates], None]
+
+
 class Status(BaseModel, frozen=True):
+    """The content of status.json."""
+
     format: int = _FORMAT.version
     updated: float = 0.0  # like `phase_since`, in seconds since 1970
     method: str
@@ -38,7 +54,7 @@ class Status(BaseModel, frozen=True):
 
 
 def read_status(path: Path) -> Status | None:
-    """None also for a damaged file, since it only adds to what the others say."""
+    """Return the stored status, or None if the file is missing or damaged. No run needs it."""
     try:
         stored = json.loads(path.read_bytes())
         _FORMAT.check_version(path, stored["format"])
@@ -56,7 +72,10 @@ def _stored_round(folder: RunFolder) -> int:
 
 
 class StatusBoard:
-    """Follows a run's events. A thread of its own writes, so a slow server is seen to live."""
+    """The board follows a run's events, and keeps status.json up to date.
+
+    A thread of its own writes the file, so that a slow server is still seen to live.
+    """
 
     def __init__(self, path: Path, experiment: Experiment, report: Report) -> None:
         self._path = path
@@ -72,6 +91,7 @@ class StatusBoard:
         self._sites: SiteStates = dict
 
     def report(self, event: Event) -> None:
+        """Take note of an event, and pass it on."""
         if event["event"] == "start":
             self._advance(event["done"], method=event["method"])
         elif event["event"] == "round":
@@ -80,10 +100,12 @@ class StatusBoard:
         self._report(event)
 
     def watch(self, sites: SiteStates) -> None:
+        """Ask `sites` for the real sites' states whenever the file is written."""
         self._sites = sites
 
     @contextmanager
     def beating(self) -> Iterator[Self]:
+        """Write the file every few seconds while the context lasts, and once at its end."""
         over = threading.Event()
 
         def beat() -> None:
