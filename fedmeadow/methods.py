@@ -5,6 +5,7 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Batch, GradientTerm, Plan, Term, Trained
 from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.views import (
@@ -18,12 +19,14 @@ from fedmeadow.strategies.contract.views import (
 )
 
 __all__ = [
+    "ANY_TASK",
     "Arrays",
     "Batch",
     "Clients",
     "Cohort",
     "Contribution",
     "CoordinateWise",
+    "Declaration",
     "GradientTerm",
     "Layout",
     "Local",

@@ -195,7 +195,7 @@ class MeadowClient(NumPyClient):
         parts = parts_from_json(request.parts)
         stateful = any(part.keeps_state for part in parts)
         private = self._state.load(request.state_version) if stateful else {}
-        pooled = purpose == "train" and any(part.pools_data for part in parts)
+        pooled = purpose == "train" and any(part.declares.pools_data for part in parts)
         examples = self._worker.pooled if pooled else self._data.examples("train")
         model = self._model(request)
         augment = experiment.data.augment

@@ -11,17 +11,17 @@ from fedmeadow.server.store.checkpoint import Best
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.several_labels import check_takes_several_labels
+from fedmeadow.strategies.contract.roles import Instrument
 from fedmeadow.strategies.release.score_queries import Panel
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.exchange import MissingAnswersError
 from fedmeadow.strategies.rounds.state import ServerState
+from fedmeadow.strategies.support import check_task
 
 
 def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
     """Refuse what `[evaluate]` cannot do before round 1, so that no training is lost to it."""
-    if federation.spec.multi_label:
-        check_takes_several_labels(parts, federation.experiment)
+    check_task(parts, federation.experiment, federation.spec.task)
     asked = federation.experiment.evaluate
     task = federation.task
     decision = federation.decision
@@ -29,7 +29,7 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
     if federation.experiment.format < 3 and decision.positive is not None:
         asked = asked.changed(positive=task.classes[decision.positive])
     task.check_evaluation(asked, decision, federation.class_counts(VALIDATION))
-    selectable = [score.key for score in task.scores]
+    selectable = [score.key for score in task.scores if score.selectable]
     if asked.selects and asked.select not in selectable:
         raise InputError(
             f'evaluate.select = "{asked.select}" is no score of data.task = "{task.name}". '
@@ -77,7 +77,7 @@ class Selection:
         """Return the best round's state. The clients' and the instruments' are the whole run's."""
         if self.best is None:
             return last
-        earlier = (part.name for part in parts if not part.measures_only)
+        earlier = (part.name for part in parts if not isinstance(part, Instrument))
         methods = {name: unnest(f"{name}/", self.best.methods) for name in earlier}
         return replace(last, model=self.best.model, methods={**last.methods, **methods})
 

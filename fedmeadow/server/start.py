@@ -74,7 +74,9 @@ def starting_model(
 def _fitted_at_once(experiment: Experiment) -> bool:
     """One-shot learning: without rounds, the finish makes the same query."""
     parts = make_parts(experiment.method, experiment.options)
-    return not experiment.rounds and any(part.fits_head and part.finish_only for part in parts)
+    return not experiment.rounds and any(
+        part.declares.fits_head and part.declares.finish_only for part in parts
+    )
 
 
 def _trainable_head(fitted: Arrays, trained_on: Array) -> Arrays:

@@ -58,7 +58,7 @@ class ComposedStrategy(Strategy):
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
 
     def add(self, part: Part) -> None:
-        if self.trainer and not part.finish_only:
+        if self.trainer and not part.declares.finish_only:
             wrapped = type(self.trainer).__name__
             raise InputError(f"'{part.name}' changes training, so it cannot wrap {wrapped}.")
         self.parts = compose([*self.parts, part], self.seed)

@@ -24,7 +24,6 @@ from fedmeadow.common.models.start_defaults import with_own_weights, with_start_
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.defaults import with_private_defaults
 from fedmeadow.strategies.choice import careful_options, open_keys, with_choice
-from fedmeadow.strategies.contract.accountable import check_private_experiment
 from fedmeadow.strategies.registry import (
     is_method,
     make_part,
@@ -32,6 +31,7 @@ from fedmeadow.strategies.registry import (
     method_names,
     split_method,
 )
+from fedmeadow.strategies.support import check_private_experiment, check_selection
 
 _AFTER_TRAINING = (
     *("method", "personal.mask", "log.tensorboard", "log.mlflow"),
@@ -68,6 +68,7 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
     """Every default is filled in. Tables that no method in use reads are checked, then dropped."""
     tables = with_format_defaults(tables)  # the methods' tables have some too
     experiment = make_settings(tables)
+    check_selection(experiment)
     options = {name: table for name, table in tables.items() if is_method(name)}
     method = "+".join(split_method(experiment.method))
     for name, table in options.items():
@@ -83,15 +84,16 @@ def make_experiment(tables: Mapping[str, Any]) -> Experiment:
         return experiment.changed(method=AUTO, auto=auto, options=options)
     parts = make_parts(method, options)
 
-    from fedmeadow.strategies.contract.composition import check_needs, policy_of  # loads PyTorch
+    from fedmeadow.strategies.contract.composition import check_needs
+    from fedmeadow.strategies.contract.roles import policy_of
 
     unassigned = not (experiment.model.is_uniform or policy_of(parts))
-    if unassigned and any(part.uses_proxy for part in parts):
+    if unassigned and any(part.declares.uses_proxy for part in parts):
         method = f"heterofl+{method}"  # a distillation's name alone means the whole method
         parts = make_parts(method, options)
-    check_private_experiment(experiment.changed(method=method, options=options))
+    check_private_experiment(experiment.changed(method=method, options=options), real=False)
     check_needs(parts, experiment)
-    if not any(part.uses_proxy for part in parts):
+    if not any(part.declares.uses_proxy for part in parts):
         unread = make_settings({"format": experiment.format}).distill
         experiment = experiment.changed(distill=unread)
     resolved = {part.name: part.options.model_dump() for part in parts}
@@ -107,7 +109,7 @@ def decided(experiment: Experiment, method: str, settings: Mapping[str, Any]) ->
 def training_settings(experiment: Experiment) -> dict[str, object]:
     """All that decides the checkpoint after the last round."""
     parts = make_parts(experiment.method, experiment.options)
-    training = [part for part in parts if not part.finish_only and part.name != "fedavg"]
+    training = [part for part in parts if not part.declares.finish_only and part.name != "fedavg"]
     core = flatten(experiment.model_dump(exclude={"options"}))
     return {key: value for key, value in core.items() if key not in _AFTER_TRAINING} | {
         "selected for": experiment.evaluate.selects and experiment.evaluate.positive,
@@ -119,7 +121,7 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
                 {
                     k: v
                     for k, v in part.options.model_dump().items()
-                    if k not in part.finish_options
+                    if k not in part.declares.finish_options
                 },
             )
             for part in training

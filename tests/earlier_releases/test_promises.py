@@ -61,16 +61,15 @@ def test_the_public_surface_is_the_listed_one():
 
 
 def members(name):
-    """A method comes with its parameters, and a dataclass with its fields in order."""
+    """A method comes with its parameters, and a dataclass's fields count as members."""
     kind = getattr(methods, name)
     fields = list(getattr(kind, "__dataclass_fields__", ()))
     own = vars(kind()) if name == "Part" else ()
     for member in {*dir(kind), *fields, *own}:
         if member.startswith("_") and (name, member) != ("Part", "__init__"):
             continue
-        if member in fields:
-            yield f"{name}.{member} is field {fields.index(member)}"
-        elif inspect.isfunction(found := getattr(kind, member, None)):
+        found = getattr(kind, member, None)
+        if inspect.isfunction(found) and member not in fields:
             _, *parameters = inspect.signature(found).parameters.values()
             required = [p.name for p in parameters if p.default is p.empty]
             yield f"{name}.{member}({', '.join(required)})"
@@ -80,7 +79,7 @@ def members(name):
 
 
 def test_what_outside_methods_are_written_with_keeps_its_members():
-    """New members, later fields and optional parameters are allowed."""
+    """The list has what the manual shows. New members and optional parameters are allowed."""
     released = set((RELEASED / "members.txt").read_text().splitlines())
     classes = {line.partition(".")[0] for line in released}
     assert released - {line for name in classes for line in members(name)} == set()

@@ -36,7 +36,7 @@ from fedmeadow.common.training.dp_sgd import train_privately
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.components.heads.private_head import bounded_sums, noisy_answer
-from fedmeadow.strategies.contract.accountable import check_private_methods
+from fedmeadow.strategies.support import check_private_methods
 
 _MOST_KEPT = RESIDENT_BYTES // 4  # of features, between the head's two questions
 
@@ -150,7 +150,8 @@ class PrivateClient(MeadowClient):
     def _spend(
         self, kind: str, each: Gaussian, share: float, request: Request, make: Callable[[], Arrays]
     ) -> Arrays:
-        check_private_methods(json.loads(request.parts), self._ledger.budget.unit)
+        real = self._worker.site is not None
+        check_private_methods(json.loads(request.parts), self._ledger.budget.unit, real)
         # A share of the noise is never sent twice: two sums with and without it would lay it bare.
         keep = None if 0 < share < 1 else self._data.folder
         arrays = nest("model/", request.model) | request.payloads

@@ -55,7 +55,7 @@ def reply_summands(client: ClientData, request: Request, reply: Reply) -> Arrays
         case QueryReply(answer) if experiment.privacy.pools_counts:
             counts = census_summands(client)["train"]
             [part] = parts
-            held = counts * (counts >= part.least_reported)
+            held = counts * (counts >= part.declares.least_reported)
             return nest(summands.ANSWER, answer) | {summands.HELD: held}
         case QueryReply(answer):
             return nest(summands.ANSWER, answer)

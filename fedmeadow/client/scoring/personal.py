@@ -117,7 +117,7 @@ def receive_release(
 def _personalise(local: Local, views: Mapping[Part, Local], release: Release, mask: bool) -> bool:
     """Let the methods change the model, and return whether any has made it the client's own."""
     personalisers = [(part, view) for part, view in views.items() if part.personalises]
-    for part, view in sorted(personalisers, key=lambda pair: pair[0].finish_only):
+    for part, view in sorted(personalisers, key=lambda pair: pair[0].declares.finish_only):
         part.personalise(view, release)
     model = local.model
     held = model.task.held_outputs(local.examples.labels) if mask else None

@@ -6,20 +6,19 @@ from dataclasses import dataclass
 
 from fedmeadow.common.config.floor import FLOOR
 from fedmeadow.common.config.privacy_table import Privacy
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import CLOSED_FORM, PLAIN, Experiment
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol.messages import Request
-from fedmeadow.strategies.contract.accountable import check_private_experiment
-from fedmeadow.strategies.registry import is_method, split_method
+from fedmeadow.strategies.registry import is_method, part_class, split_method
+from fedmeadow.strategies.support import check_private_experiment
 
 ANY = "*"
-_SEND_BY_CLASS = ("ccvr", "lda", "creff")
 
 
 def listed_methods(listed: str) -> frozenset[str]:
     names = {name.strip() for name in listed.split(",")} - {""}
     named = (one for name in names for one in split_method(name))
-    return frozenset([ANY] if ANY in names else [*named, "fedavg"])  # any method trains plainly too
+    return frozenset([ANY] if ANY in names else [*named, PLAIN])  # any method trains plainly too
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Terms:
             raise PrivacyError(
                 "The site requires secure sums of all that it sends. Set privacy.secure = true."
             )
-        check_private_experiment(experiment)
+        check_private_experiment(experiment, real=True)
         if self.max_epsilon:
             self._check_budget(experiment.privacy, self.max_epsilon)
 
@@ -51,9 +50,9 @@ class Terms:
         self.check_privacy(experiment)
         for name in split_method(experiment.method):
             self._check(name, experiment.options.get(name, {}))
-        if experiment.model.head == "lda":
+        if experiment.model.head == CLOSED_FORM:
             try:
-                self._check("lda", {"min-count": experiment.model.head_min_count})
+                self._check(CLOSED_FORM, {"min-count": experiment.model.head_min_count})
             except InputError as error:
                 raise InputError(f'model.head = "lda" runs lda. {error}') from None
 
@@ -87,7 +86,7 @@ class Terms:
             raise PrivacyError(f"The site does not allow the method '{name}', only {allowed}.")
         # Where the experiment leaves its min-count open, the site just leaves out small classes.
         least = options.get("min-count", 0)
-        if name in _SEND_BY_CLASS and 0 < least < self.min_count:
+        if part_class(name).declares.sends_by_class and 0 < least < self.min_count:
             raise PrivacyError(
                 f"The site sends no statistics of a class with fewer than {self.min_count} "
                 f"examples or groups, and the min-count of '{name}' is {least}."

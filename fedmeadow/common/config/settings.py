@@ -18,6 +18,9 @@ Norm = Literal["batch", "group"]
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
 AUTO = "auto"
+# The two methods that settings name: training as it is, and the head of `model.head`.
+PLAIN = "fedavg"
+CLOSED_FORM = "lda"
 ADAMW_LR = 1e-3
 Width = Annotated[float, Field(gt=0, le=1)]
 
@@ -140,7 +143,7 @@ class Evaluate(Table):
     positive: str = ""
     calibrate: bool = False
     sensitivity: float = Field(0.0, ge=0, le=1)
-    select: Literal["last", "accuracy", "balanced_accuracy", "auroc", "auprc"] = "last"
+    select: str = "last"
     sealed: bool | Literal["always"] = False
     alone: bool = False
 

@@ -25,6 +25,7 @@ class Task(ABC):
 
     Attributes:
         name: Its value of `data.task`.
+        gist: What completes "its examples ...", in a message.
         scores: All scores that it reports, with intervals. The first is its basic one, which is
             also given for each stage, client and domain.
         running: The keys of the scores that every evaluation of a round gives.
@@ -35,6 +36,7 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
+    gist: ClassVar[str]
     scores: ClassVar[tuple[Score, ...]]
     running: ClassVar[tuple[str, ...]]
     criterion: Callable[[Tensor, Tensor], Tensor]

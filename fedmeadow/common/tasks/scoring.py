@@ -37,6 +37,7 @@ class Score:
     is_share: bool = True  # a share is shown in per cent
     lowest: float = 0.0
     highest: float = 1.0
+    selectable: bool = False  # whether `evaluate.select` may release the round where it is highest
 
     def allows(self, value: float) -> bool:
         """Say whether the score can have this value."""

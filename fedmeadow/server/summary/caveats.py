@@ -20,7 +20,7 @@ def never_trained(
     accepted: Mapping[str, int],
     missed: Mapping[str, Missed],
 ) -> Iterator[str]:
-    if not federation.experiment.rounds or any(part.pools_data for part in parts):
+    if not federation.experiment.rounds or any(part.declares.pools_data for part in parts):
         return
     idle = [name for name in federation.limits if name not in accepted]
     lost = lost_classes(federation, accepted, idle, "train")

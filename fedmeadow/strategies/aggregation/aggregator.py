@@ -26,9 +26,10 @@ from fedmeadow.strategies.aggregation.by_cohort import ByCohort
 from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
 from fedmeadow.strategies.aggregation.mean import Mean
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.contract.composition import in_order, policy_of, shared_arrays
-from fedmeadow.strategies.contract.part import Part, Slot, SubModelPolicy, overrides
+from fedmeadow.strategies.contract.composition import in_order, shared_arrays
+from fedmeadow.strategies.contract.part import Part, Slot, overrides
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.roles import FitsSubModels, SubModelPolicy, policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import HiddenUpdate, Round, Summed, Update
 
@@ -38,9 +39,12 @@ _DEFAULTS = Part()
 
 def can_sum_on_node(parts: Sequence[Part]) -> bool:
     """Whether the server needs only the deltas' sum, weighted by examples."""
-    hooks = ("weight", "check", "expects", "withholds", "make_reducer")
+    hooks = ("weight", "check", "expects", "make_reducer")
     return not policy_of(parts) and not any(
-        part.needs_cohort or part.reads_models or any(overrides(part, hook) for hook in hooks)
+        part.needs_cohort
+        or part.declares.reads_models
+        or part.declares.withholds
+        or any(overrides(part, hook) for hook in hooks)
         for part in parts
     )
 
@@ -91,7 +95,9 @@ class Aggregation:
         self._weigher = weigher_of(parts)
         self._bound = bound
         self._norms: dict[str, float] = {}
-        self._sent: dict[Part, dict[str, Arrays]] = {p: {} for p in parts if p.reads_models}
+        self._sent: dict[Part, dict[str, Arrays]] = {
+            p: {} for p in parts if p.declares.reads_models
+        }
         spills = self._sent or any(part.needs_cohort for part in parts)
         self._spill = Spill(expected, self.layout, scratch) if spills else None
         self._reducer = self._choose_reducer(scratch)
@@ -214,7 +220,9 @@ class Aggregation:
         check_arrays(delta.trained, expected)
         for part in self._parts:
             own = f"{part.name}/"
-            widened = part.widen(unnest(own, statistics), sub_model, self._model)
+            widened = unnest(own, statistics)
+            if isinstance(part, FitsSubModels):
+                widened = part.widen(widened, sub_model, self._model)
             statistics = without((own,), statistics) | nest(own, widened)
         check_arrays(statistics, self.statistics_shapes)
         held = policy.held(sub_model, unnest(f"{policy.name}/", statistics))

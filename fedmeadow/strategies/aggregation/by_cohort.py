@@ -10,9 +10,8 @@ from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.holders import among_holders
 from fedmeadow.strategies.aggregation.mean import raise_counter
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.part import Part, weighted_sum
 from fedmeadow.strategies.contract.reducer import Reducer, Reduction
-from fedmeadow.strategies.contract.roles import weighted_sum
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Round
 

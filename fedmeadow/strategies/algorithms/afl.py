@@ -7,6 +7,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.components.adaptive_weighting import shares_of
 from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import Cohort, Round
 
 
@@ -19,6 +20,11 @@ def project(values: Array, total: float) -> Array:
 
 class AFL(WeighsByLoss):
     name = "afl"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="it weighs clients by losses that they would send without noise",
+        predicts_locally=True,
+    )
 
     class Options(Table):
         lr: float = Field(0.1, gt=0)

@@ -22,14 +22,15 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
-from fedmeadow.strategies.components.instrument import Instrument, some_examples, twin
+from fedmeadow.strategies.components.instrument import some_examples, twin
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.static_norm import (
     STATISTICS,
     norm_sums,
     with_pooled_statistics,
 )
-from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.declaration import Declaration
+from fedmeadow.strategies.contract.roles import Instrument, policy_of
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
 _BATCH = 16
@@ -91,7 +92,9 @@ def relative_movement(start: Arrays, end: Arrays, layout: Layout) -> float:
 
 class Alignment(Instrument):
     name = "alignment"
-    finish_options = frozenset({"examples"})
+    declares = Declaration(
+        why_not_private="it measures each client's data without noise", finish_options=("examples",)
+    )
 
     class Options(Table):
         snapshots: int = Field(4, ge=1, le=100)

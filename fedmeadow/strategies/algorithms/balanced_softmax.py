@@ -2,17 +2,15 @@
 
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import log_counts
+from fedmeadow.strategies.contract.declaration import MIXES_EXAMPLES, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class BalancedSoftmax(Part):
     name = "balanced-softmax"
+    declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES, balances=True)
     slots = frozenset({Slot.OFFSET})
-
-    @property
-    def balances(self) -> bool:
-        return True
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.plan.offset = log_counts(local)

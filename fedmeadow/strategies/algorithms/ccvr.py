@@ -20,6 +20,7 @@ from fedmeadow.strategies.components.heads.class_statistics import (
     Pooled,
     StatisticsOptions,
 )
+from fedmeadow.strategies.contract.declaration import Declaration
 
 # By default the classes share this many, so that the cost does not grow with their number.
 VIRTUAL_FEATURES = 100_000
@@ -54,6 +55,13 @@ def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
 
 class CCVR(HeadFromStatistics):
     name = "ccvr"
+    declares = Declaration(
+        why_not_private="it sends statistics of each class without noise; 'lda' has a private form",
+        sends_by_class=True,
+        fits_head=True,
+        balances=True,
+        finish_only=True,
+    )
     unseen = "they keep their trained weights, uncalibrated"
 
     class Options(StatisticsOptions):

@@ -2,13 +2,17 @@
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.strategies.contract.part import Part, Slot, SubModelPolicy
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.roles import SubModelPolicy
 
 
 class Central(Part):
     name = "central"
+    declares = Declaration(
+        tasks=ANY_TASK, why_not_private="it pools the clients' data", pools_data=True
+    )
     slots = frozenset({Slot.WEIGHTS, Slot.PERSONAL})
-    pools_data = True
 
     @property
     def personalises(self) -> bool:

@@ -28,8 +28,10 @@ from fedmeadow.strategies.components.heads.class_floor import (
     reported_classes,
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
-from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
+from fedmeadow.strategies.contract.part import Part, overrides
+from fedmeadow.strategies.contract.roles import SubModelPolicy
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
 _BATCHES = 10
@@ -45,7 +47,12 @@ def head_gradient(head: dict[str, Tensor], features: Tensor, label: int) -> tupl
 
 class CReFF(Part):
     name = "creff"
-    fits_head = True
+    declares = Declaration(
+        why_not_private="it sends statistics of each class without noise; 'lda' has a private form",
+        sends_by_class=True,
+        fits_head=True,
+        balances=True,
+    )
 
     class Options(Table):
         features: int = Field(100, ge=1)
@@ -56,10 +63,6 @@ class CReFF(Part):
         min_count: int = Field(0, ge=0)
 
     options: Options
-
-    @property
-    def balances(self) -> bool:
-        return True
 
     def objects_to(self, other: Part) -> str | None:
         if isinstance(other, SubModelPolicy):

@@ -32,9 +32,11 @@ from fedmeadow.strategies.components.heads.class_statistics import (
     statistics_shapes,
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
-from fedmeadow.strategies.components.instrument import Instrument, some_examples, some_rows, twin
+from fedmeadow.strategies.components.instrument import some_examples, some_rows, twin
 from fedmeadow.strategies.contract.composition import has_global_head
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.floor import CLASS_SIZES
+from fedmeadow.strategies.contract.roles import Instrument
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
@@ -84,8 +86,11 @@ def measured_examples(local: Local, count: int) -> Examples:
 
 class Diagnostics(Instrument, SumsByClass):
     name = "diagnostics"
-    reads_models = True
-    finish_options = frozenset({"cka", "examples"})
+    declares = Declaration(
+        why_not_private="it measures each client's data without noise",
+        reads_models=True,
+        finish_options=("cka", "examples"),
+    )
 
     class Options(Table):
         clients: int = Field(4, ge=0, le=32)
@@ -105,7 +110,7 @@ class Diagnostics(Instrument, SumsByClass):
         self.state = {k: v for k, v in self.state.items() if not k.startswith(("peer/", "model/"))}
         if round_.number == self.federation.experiment.rounds:
             whole = SubModel.whole(self.federation.spec, model)
-            sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+            sub_models = {u.name: round_.sub_models.get(u.name, whole) for u in round_.updates}
             peers = [name for name, sub_model in sub_models.items() if sub_model.spec == self.spec]
             peers.sort(key=partial(derive_seed, self.seed))
             for place, name in enumerate(peers[: self.options.clients]):

@@ -8,12 +8,14 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
 from fedmeadow.strategies.components.heads.head_tools import plain_plan
+from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class Ditto(Part):
     name = "ditto"
+    declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
     slots = frozenset({Slot.PERSONAL})
     keeps_state = True
 

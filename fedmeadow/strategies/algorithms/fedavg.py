@@ -1,7 +1,9 @@
 """FedAvg (McMahan et al., 2017): what the two loops do when no part changes them."""
 
+from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part
 
 
 class FedAvg(Part):
     name = "fedavg"
+    declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)

@@ -4,11 +4,13 @@ from pydantic import Field
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.table import Table
+from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class FedAvgM(Part):
     name = "fedavgm"
+    declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
     slots = frozenset({Slot.STEP})
 
     class Options(Table):

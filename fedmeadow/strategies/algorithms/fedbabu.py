@@ -9,23 +9,22 @@ from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import plain_plan
 from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class FedBABU(Part):
     name = "fedbabu"
+    declares = Declaration(
+        tasks=ANY_TASK, private_under=EITHER_UNIT, freezes_head=True, finish_options=("epochs",)
+    )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
-    finish_options = frozenset({"epochs"})
 
     class Options(Table):
         epochs: int = Field(5, ge=1)
 
     options: Options
-
-    @property
-    def freezes_head(self) -> bool:
-        return True
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_trained_backbone(

@@ -15,6 +15,7 @@ from fedmeadow.strategies.components.distillation import (
     soft_divergence,
 )
 from fedmeadow.strategies.components.students import Outputs
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
 
@@ -23,6 +24,11 @@ _EVERYONE = "everyone"
 
 class FedDF(Distiller):
     name = "feddf"
+    declares = Declaration(
+        why_not_private="distillation reads each client's own model or logits",
+        uses_proxy=True,
+        reads_models=True,
+    )
 
     class Options(Table):
         weight: float = Field(1.0, ge=0)
@@ -31,7 +37,7 @@ class FedDF(Distiller):
     options: Options
 
     def objects_to(self, other: Part) -> str | None:
-        if other.withholds(f"{HEAD}weight"):
+        if HEAD.startswith(other.declares.withholds):
             return "logits need the clients' whole models, and their heads stay private"
         return None
 

@@ -28,7 +28,9 @@ from fedmeadow.strategies.components.heads.head_tools import (
     with_head,
 )
 from fedmeadow.strategies.components.needs import require_one_architecture
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.roles import FitsSubModels
 from fedmeadow.strategies.contract.sub_model import Indices
 from fedmeadow.strategies.contract.views import Local, Proceed, Release, count_classes
 
@@ -40,10 +42,14 @@ def dot_regression(cosines: Tensor, labels: Tensor) -> Tensor:
     return (errors / counts[labels]).sum() / (2 * (counts > 0).sum())
 
 
-class FedETF(Part):
+class FedETF(FitsSubModels):
     name = "fedetf"
+    declares = Declaration(
+        why_not_private="it needs counts of classes, which are withheld",
+        balances=True,
+        finish_options=("cycles",),
+    )
     slots = frozenset({Slot.HEAD, Slot.OFFSET, Slot.PERSONAL})
-    finish_options = frozenset({"cycles"})
 
     class Options(Table):
         loss: Literal["balanced", "dr"] = "balanced"
@@ -54,10 +60,6 @@ class FedETF(Part):
     def __init__(self, options: Table | None = None) -> None:
         super().__init__(options)
         self.slots |= {Slot.LOSS} if self.options.loss == "dr" else set()
-
-    @property
-    def balances(self) -> bool:
-        return True
 
     @property
     def personalises(self) -> bool:

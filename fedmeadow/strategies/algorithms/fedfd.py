@@ -23,7 +23,8 @@ from fedmeadow.strategies.components.distillation import (
 )
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.students import Outputs
-from fedmeadow.strategies.contract.composition import policy_of
+from fedmeadow.strategies.contract.declaration import Declaration
+from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 
 _START_SPREAD = 1e-3
@@ -50,6 +51,11 @@ def rotate(rows: Tensor, generator: Tensor) -> Tensor:
 
 class FedFD(Distiller):
     name = "fedfd"
+    declares = Declaration(
+        why_not_private="sub-models need BatchNorm statistics, which are withheld",
+        uses_proxy=True,
+        reads_models=True,
+    )
 
     class Options(Table):
         weight: float = Field(50.0, ge=0)

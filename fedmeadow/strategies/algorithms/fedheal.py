@@ -9,6 +9,7 @@ from pydantic import Field
 from fedmeadow.common.arrays import Array, Arrays, dot
 from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.components.adaptive_weighting import shares_of
+from fedmeadow.strategies.contract.declaration import ANY_TASK, READS_SINGLE_UPDATES, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Cohort, Round
 
@@ -16,6 +17,9 @@ from fedmeadow.strategies.contract.views import Cohort, Round
 class FedHEAL(Part):
     # It counts, for each client and coordinate, the rounds in which the weight did not rise.
     name = "fedheal"
+    declares = Declaration(
+        tasks=ANY_TASK, private_under=("example",), why_not_private=READS_SINGLE_UPDATES
+    )
     slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
     needs_cohort = True
 

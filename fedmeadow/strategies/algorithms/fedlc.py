@@ -4,12 +4,14 @@ from pydantic import Field
 
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
+from fedmeadow.strategies.contract.declaration import MIXES_EXAMPLES, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class FedLC(Part):
     name = "fedlc"
+    declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES)
     slots = frozenset({Slot.OFFSET})
 
     class Options(Table):

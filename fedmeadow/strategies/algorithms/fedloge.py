@@ -5,6 +5,7 @@ detached features, and are realigned after training into a global and a personal
 """
 
 import math
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -29,7 +30,9 @@ from fedmeadow.strategies.components.heads.head_tools import (
     with_head,
 )
 from fedmeadow.strategies.components.needs import require_one_architecture, require_trained_backbone
-from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.declaration import Declaration
+from fedmeadow.strategies.contract.part import Slot
+from fedmeadow.strategies.contract.roles import Adviser, FitsSubModels, OffersAlternatives
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release
 
@@ -59,10 +62,14 @@ def private_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> T
     return F.cross_entropy(detached_logits(parameters, PRIVATE_HEAD, batch).float(), batch.labels)
 
 
-class FedLoGe(Part):
+class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
     name = "fedloge"
+    declares = Declaration(
+        why_not_private="it needs counts of classes, which are withheld",
+        balances=True,
+        finish_options=("ga-fr", "scale", "la-fr", "la-fr-form"),
+    )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
-    finish_options = frozenset({"ga-fr", "scale", "la-fr", "la-fr-form"})
 
     class Options(Table):
         sse_c: bool = True
@@ -87,14 +94,9 @@ class FedLoGe(Part):
     def __init__(self, options: Table | None = None) -> None:
         super().__init__(options)
         self.keeps_state = self.options.local_heads
-
-    @property
-    def balances(self) -> bool:
-        return self.options.ga_fr
-
-    @property
-    def freezes_head(self) -> bool:
-        return not self.options.global_head
+        self.declares = replace(
+            self.declares, balances=self.options.ga_fr, freezes_head=not self.options.global_head
+        )
 
     def require(self, experiment: Experiment, real: bool) -> None:
         if self.options.sse_c:

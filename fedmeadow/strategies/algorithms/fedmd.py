@@ -20,7 +20,8 @@ from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.algorithms.local import LocalOnly
 from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
 from fedmeadow.strategies.components.heads.head_tools import plain_plan
-from fedmeadow.strategies.contract.part import SubModelPolicy
+from fedmeadow.strategies.contract.declaration import Declaration
+from fedmeadow.strategies.contract.roles import SubModelPolicy
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
@@ -29,8 +30,12 @@ class FedMD(LocalOnly, SubModelPolicy):
     """A round's message holds the last sample with its consensus, and the next sample."""
 
     name = "fedmd"
+    declares = Declaration(
+        why_not_private="distillation reads each client's own model or logits",
+        uses_proxy=True,
+        withholds=LocalOnly.declares.withholds,
+    )
     slots = LocalOnly.slots | SubModelPolicy.slots
-    uses_proxy = True
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_proxy(self.name, experiment, generator=False)

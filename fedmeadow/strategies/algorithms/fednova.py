@@ -4,6 +4,7 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS
 from fedmeadow.strategies.components.needs import require_sgd
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Round, Update
 
@@ -14,8 +15,12 @@ def _steps(update: Update) -> float:
 
 class FedNova(Part):
     name = "fednova"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="it weighs clients by their steps, which they do not report",
+        weighs_at_client=True,
+    )
     slots = frozenset({Slot.WEIGHTS})
-    weighs_at_client = True
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_sgd(self.name, experiment, "it takes a delta for a sum of equal gradient steps")

@@ -4,12 +4,14 @@ from pydantic import Field
 
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained, pull_towards, snapshot
+from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class FedProx(Part):
     name = "fedprox"
+    declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
 
     class Options(Table):
         mu: float = Field(0.01, ge=0)

@@ -16,14 +16,20 @@ from fedmeadow.strategies.components.adaptive_weighting import (
 )
 from fedmeadow.strategies.components.by_array import for_each_array
 from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.roles import Adviser
 from fedmeadow.strategies.contract.views import Cohort, Round, Update
 
 _SMALLEST_LOSS = 1e-8
 
 
-class FedPW(Part):
+class FedPW(Adviser):
     name = "fedpw"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="it weighs clients by losses that they would send without noise",
+    )
     needs_cohort = True
 
     class Options(Table):
@@ -53,7 +59,7 @@ class FedPW(Part):
         self.slots = frozenset(slot for slot, on in wanted.items() if on)
 
     def objects_to(self, other: Part) -> str | None:
-        if self.slots & other.slots == {Slot.WEIGHTS} and not other.pools_data:
+        if self.slots & other.slots == {Slot.WEIGHTS} and not other.declares.pools_data:
             return "both set the clients' weights, unless fedpw.aw = false"
         return None
 

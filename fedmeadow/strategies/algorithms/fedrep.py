@@ -8,15 +8,21 @@ from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trai
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import train_head
 from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class FedRep(Part):
     name = "fedrep"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="its only scores are those of the clients' own models, which are withheld",
+        predicts_locally=True,
+        withholds=(HEAD,),
+    )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
     keeps_state = True
-    predicts_locally = True
 
     class Options(Table):
         head_epochs: int = Field(10, ge=1)
@@ -27,9 +33,6 @@ class FedRep(Part):
         require_trained_backbone(
             self.name, experiment, "its heads are private, so nothing is shared"
         )
-
-    def withholds(self, name: str) -> bool:
-        return name.startswith(HEAD)
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         self._fit_own_head(local)

@@ -1,7 +1,8 @@
 """FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move on by one each round."""
 
 from fedmeadow.strategies.algorithms.heterofl import HeteroFL
-from fedmeadow.strategies.contract.part import Part, SubModelPolicy
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import SubModelPolicy
 
 
 class FedRolex(HeteroFL):

@@ -21,16 +21,21 @@ from fedmeadow.strategies.components.static_norm import (
     use_own_statistics,
     with_pooled_statistics,
 )
-from fedmeadow.strategies.contract.part import SubModelPolicy
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
+from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import Adviser, FitsSubModels, SubModelPolicy
 from fedmeadow.strategies.contract.sub_model import SubModel, window
 from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Update
 
 HELD = "held"
 
 
-class HeteroFL(SubModelPolicy):
+class HeteroFL(SubModelPolicy, Adviser):
     # With several architectures, the global model holds one model of each family.
     name = "heterofl"
+    declares = Declaration(
+        tasks=ANY_TASK, why_not_private="sub-models need BatchNorm statistics, which are withheld"
+    )
 
     class Options(Table):
         scaler: bool = True
@@ -38,6 +43,11 @@ class HeteroFL(SubModelPolicy):
         clip: float = Field(1.0, ge=0)
 
     options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        if self.options.masked_loss:  # it masks the classes that a client lacks
+            self.declares = replace(self.declares, tasks=Part.declares.tasks)
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_trained_backbone(self.name, experiment, "a slice of a backbone must be trained")
@@ -47,7 +57,10 @@ class HeteroFL(SubModelPolicy):
         plan.settings = plan.settings.changed(clip=plan.settings.clip or self.options.clip)
         if self.options.masked_loss:
             held = plan.mask = (local.class_counts() > 0).float()
-        if any(part.predicts_locally for part in self.companions) and not plan.settings.freeze_norm:
+        if (
+            any(part.declares.predicts_locally for part in self.companions)
+            and not plan.settings.freeze_norm
+        ):
             use_own_statistics(local)
         with scaled(local.model, self._scale(local.model.spec)):
             trained = proceed()
@@ -98,7 +111,8 @@ class HeteroFL(SubModelPolicy):
     def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
         indices = window(self._whole(spec), spec, self._start(number))
         for part in self.companions:
-            indices = part.window(indices)
+            if isinstance(part, FitsSubModels):
+                indices = part.window(indices)
         return SubModel(spec, indices, self._prefix(spec), self._scale(spec))
 
     def expects(self, model: Arrays) -> Shapes:

@@ -1,5 +1,6 @@
 """The closed-form head: w_c = S^-1 mu_c and b_c = -w_c . mu_c / 2, with one covariance S."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -7,6 +8,7 @@ from pydantic import Field
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Array, Arrays, nest, without
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays
 from fedmeadow.strategies.components.heads.class_statistics import (
     HeadFromStatistics,
@@ -16,6 +18,7 @@ from fedmeadow.strategies.components.heads.class_statistics import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.private_head import answer_shapes, fit_private_head
+from fedmeadow.strategies.contract.declaration import EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.views import Clients
 
 _DROWNED = 0.5
@@ -23,6 +26,13 @@ _DROWNED = 0.5
 
 class LDA(HeadFromStatistics):
     name = "lda"
+    declares = Declaration(
+        private_under=EITHER_UNIT,
+        sends_by_class=True,
+        fits_head=True,
+        balances=True,
+        finish_only=True,
+    )
     unseen = "they are never predicted"
     estimated_counts: Array | None = None  # under a budget, once it has finished
 
@@ -31,6 +41,17 @@ class LDA(HeadFromStatistics):
         shrinkage: float = Field(0.1, gt=0)
 
     options: Options
+
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        refused = {}
+        if self.options.min_count > 1:
+            refused["min-count"] = (
+                "one example could then move a whole class into the sums. The noise hides it anyway"
+            )
+        if self.options.transform != "none":
+            refused["transform"] = "the private head centres and scales the features in its own way"
+        self.declares = replace(self.declares, options_not_private=refused)
 
     @property
     def moments(self) -> Moments:

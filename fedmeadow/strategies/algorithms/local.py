@@ -2,20 +2,25 @@
 
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import Trained
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
+
+_EVERY_ARRAY = ""  # the prefix of all names
 
 
 class LocalOnly(Part):
     name = "local"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="its only scores are those of the clients' own models, which are withheld",
+        withholds=(_EVERY_ARRAY,),
+    )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL, Slot.WEIGHTS, Slot.COMBINE, Slot.STEP})
     keeps_state = True
 
-    def withholds(self, name: str) -> bool:
-        return True
-
     def objects_to(self, other: Part) -> str | None:
-        return "clients that train alone share no backbone" if other.fits_head else None
+        return "clients that train alone share no backbone" if other.declares.fits_head else None
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         self._restore(local)

@@ -16,6 +16,7 @@ from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
 from fedmeadow.common.models.modes import forward_hooks
 from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
 from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.contract.declaration import ANY_TASK, MIXES_EXAMPLES, Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
 
@@ -34,7 +35,7 @@ class Contrast:
     def __call__(self, _parameters: Tensors, batch: Batch, tensors: Tensors) -> Tensor:
         def similarity(prefix: str) -> Tensor:
             weights = unnest(prefix, tensors)
-            inputs = self.architecture.pixels(batch.inputs)
+            inputs = self.architecture.preprocessing(batch.inputs)
             backbone = self.architecture.backbone
             with torch.no_grad():
                 other = functional_call(backbone, weights, inputs, tie_weights=False)
@@ -47,8 +48,13 @@ class Contrast:
 
 class Moon(Part):
     name = "moon"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        private_under=("client",),
+        why_not_private=MIXES_EXAMPLES,
+        predicts_locally=True,
+    )
     keeps_state = True
-    predicts_locally = True
 
     class Options(Table):
         mu: float = Field(5.0, ge=0)

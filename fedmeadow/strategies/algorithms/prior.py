@@ -4,13 +4,16 @@ import torch
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.strategies.components.heads.head_tools import log_counts
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Clients, Local, Release
 
 
 class Prior(Part):
     name = "prior"
-    finish_only = True
+    declares = Declaration(
+        why_not_private="it needs counts of classes, which are withheld", finish_only=True
+    )
 
     @property
     def personalises(self) -> bool:

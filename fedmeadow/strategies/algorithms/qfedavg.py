@@ -9,6 +9,7 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
 from fedmeadow.strategies.components.needs import require_sgd
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
 
 LR = "lr"
@@ -16,6 +17,11 @@ LR = "lr"
 
 class QFedAvg(WeighsByLoss):
     name = "qfedavg"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="it weighs clients by losses that they would send without noise",
+        predicts_locally=True,
+    )
 
     class Options(Table):
         q: float = Field(0.1, ge=0, le=20)

@@ -10,8 +10,9 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import GradientTerm, Trained, snapshot
 from fedmeadow.strategies.components.needs import require_sgd
-from fedmeadow.strategies.contract.composition import policy_of, trains_alone
+from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, overrides
+from fedmeadow.strategies.contract.roles import FitsSubModels, policy_of, trains_alone
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round, Update
 
@@ -20,13 +21,17 @@ def _constant(_parameter: Tensor, drift: Tensor) -> Tensor:
     return drift
 
 
-class Scaffold(Part):
+class Scaffold(FitsSubModels):
     name = "scaffold"
+    declares = Declaration(
+        tasks=ANY_TASK,
+        why_not_private="it sends control variates without noise",
+        weighs_at_client=True,
+    )
     keeps_state = True
-    weighs_at_client = True
 
     def objects_to(self, other: Part) -> str | None:
-        if trains_alone(other) or other.pools_data:
+        if trains_alone(other) or other.declares.pools_data:
             return "control variates need several clients that share a model"
         if overrides(other, "make_reducer"):
             return "the server's control variate must stay the mean of the clients' own"

@@ -9,11 +9,15 @@ from pydantic import Field
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.table import Table
 from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
+from fedmeadow.strategies.contract.declaration import ANY_TASK, READS_SINGLE_UPDATES, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class TrimmedMean(Part):
     name = "trimmed-mean"
+    declares = Declaration(
+        tasks=ANY_TASK, private_under=("example",), why_not_private=READS_SINGLE_UPDATES
+    )
     slots = frozenset({Slot.WEIGHTS, Slot.COMBINE})
 
     class Options(Table):

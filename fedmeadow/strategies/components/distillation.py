@@ -29,8 +29,9 @@ from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
 from fedmeadow.strategies.components.students import Outputs, Student, as_in_training, forward
-from fedmeadow.strategies.contract.composition import has_global_head, policy_of, trains_alone
+from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import OffersAlternatives, policy_of, trains_alone
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Local, Proceed, Round
 
@@ -82,10 +83,7 @@ def sample_proxy(images: Array, count: int, seed: int, number: int) -> Array:
     return np.asarray(images[picks])
 
 
-class Distiller(Part):
-    reads_models = True
-    uses_proxy = True
-
+class Distiller(OffersAlternatives):
     def group(self, client: str, sub_model: SubModel) -> str:
         """Teachers of one group are averaged."""
         raise NotImplementedError
@@ -151,7 +149,7 @@ class _Session:
         self._settings: Distill = federation.experiment.distill
         self._device = pick_device("cpu" if federation.experiment.train.device == "cpu" else "auto")
         whole = SubModel.whole(federation.spec, model)
-        self._sub_models = {u.name: round_.shares.get(u.name, whole) for u in round_.updates}
+        self._sub_models = {u.name: round_.sub_models.get(u.name, whole) for u in round_.updates}
         self._widest = [whole]
         policy = policy_of(self._lead.companions)
         if policy:
@@ -164,7 +162,9 @@ class _Session:
 
     def run(self) -> Arrays:
         models = list(map(self._aggregate_as, self._widest))
-        for model in models if any(part.freezes_head for part in self._lead.companions) else ():
+        for model in (
+            models if any(part.declares.freezes_head for part in self._lead.companions) else ()
+        ):
             model.head.requires_grad_(False)
         students = [*chain(*map(self._students, models, self._widest))]
         terms = [self._terms(student.sub_model) for student in students]

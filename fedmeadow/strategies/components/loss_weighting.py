@@ -14,7 +14,6 @@ RECEIVED_LOSS = "received-loss"
 class WeighsByLoss(Part):
     slots = frozenset({Slot.WEIGHTS})
     needs_cohort = True
-    predicts_locally = True
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         with torch.no_grad():

@@ -1,30 +1,32 @@
-"""Which parts can work together, and what follows from a set of them."""
+"""Which parts can work together and in an experiment, and what follows from a set of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.classifier import BACKBONE, HEAD
-from fedmeadow.strategies.contract.claims import check_claims
-from fedmeadow.strategies.contract.part import Part, SubModelPolicy, overrides
-from fedmeadow.strategies.contract.secrecy import check_secrecy
+from fedmeadow.common.models.classifier import HEAD
+from fedmeadow.strategies.contract.part import Part, Slot, overrides
+from fedmeadow.strategies.contract.roles import Instrument, SubModelPolicy, policy_of
 
 T = TypeVar("T")
 
-
-def conflict(first: Part, second: Part) -> str | None:
-    """Why these two cannot work together."""
-    shared = sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
-    reasons = [first.objects_to(second), second.objects_to(first), *shared]
-    for one, other in ((first, second), (second, first)):
-        if overrides(one, "make_reducer") and isinstance(other, SubModelPolicy):
-            reasons.append(f"the reducer of '{one.name}' needs whole models")
-    return next(filter(None, reasons), None)
+# These hooks run only if their part claims the slots.
+_SLOTS_OF_HOOKS = {
+    "make_reducer": [Slot.WEIGHTS, Slot.COMBINE],
+    "coefficients": [Slot.WEIGHTS],
+    "combine": [Slot.COMBINE],
+    "step": [Slot.STEP],
+    "personalise": [Slot.PERSONAL],
+}
+_COHORT_HOOKS = ("coefficients", "combine")
+# A part that overrides the second is asked for the first, slot or no slot.
+_IN_PLACE_OF_SLOT = {"coefficients": "weight", "personalise": "personalises"}
 
 
 def check_composition(parts: Sequence[Part]) -> None:
+    """Raise InputError if two parts conflict, or if one has a hook that would never run."""
     for part in parts:
         check_claims(part)
     for first, second in combinations(parts, 2):
@@ -37,38 +39,96 @@ def check_composition(parts: Sequence[Part]) -> None:
             )
 
 
+def conflict(first: Part, second: Part) -> str | None:
+    """Return why these two parts cannot work together, or None if they can."""
+    reasons = [first.objects_to(second), second.objects_to(first)]
+    reasons += sorted(f"both set {slot.value}" for slot in first.slots & second.slots)
+    for part, other in ((first, second), (second, first)):
+        if overrides(part, "make_reducer") and isinstance(other, SubModelPolicy):
+            reasons.append(f"the reducer of '{part.name}' needs whole models")
+    return next(filter(None, reasons), None)
+
+
+def check_claims(part: Part) -> None:
+    """Raise InputError if the part defines a hook without the slot or the flag that it needs."""
+    for hook, slots in _SLOTS_OF_HOOKS.items():
+        if not overrides(part, hook):
+            continue
+        cures = []
+        excused = hook in _IN_PLACE_OF_SLOT and overrides(part, _IN_PLACE_OF_SLOT[hook])
+        if not (excused or _may_claim(part, hook, "slots", set(slots).issubset)):
+            cures.append(f"add {' and '.join(f'Slot.{slot.name}' for slot in slots)} to `slots`")
+        if hook in _COHORT_HOOKS and not _may_claim(part, hook, "needs_cohort", bool):
+            cures.append("set `needs_cohort = True`")
+        if cures:
+            raise InputError(
+                f"The method '{part.name}' defines `{hook}`, which would never run. In "
+                f"{type(part).__name__}, {' and '.join(cures)}."
+            )
+
+
+def _may_claim(part: Part, hook: str, attribute: str, claims: Callable[[Any], bool]) -> bool:
+    """Return whether the claim is made, or is off on purpose: by an option, or in a subclass."""
+    if attribute in vars(part):
+        return True
+    author = next(kind for kind in type(part).__mro__ if hook in vars(kind))
+    values = (getattr(kind, attribute, ()) for kind in (type(part), author))
+    return any(hasattr(value, "__get__") or claims(value) for value in values)  # a property
+
+
 def check_needs(parts: Sequence[Part], experiment: Experiment, real: bool = False) -> None:
-    """What the methods need of the experiment, and the experiment of the methods."""
+    """Raise InputError unless the methods suit the experiment, and it suits them."""
     if not (policy_of(parts) or experiment.model.is_uniform):
         raise InputError(
             "model.name and model.widths give the clients different or narrow models. Add "
             "'heterofl' or 'fedrolex' to the method."
         )
-    check_secrecy(parts, experiment)
+    for part in parts:
+        reason = needs_single_updates(part)
+        if reason and experiment.privacy.secure:
+            raise InputError(
+                f"'{part.name}' cannot be used with privacy.secure: {reason}, and the server gets "
+                "only sums."
+            )
     for part in parts:
         part.require(experiment, real)
 
 
-def policy_of(parts: Sequence[Part]) -> SubModelPolicy | None:
-    return next((part for part in parts if isinstance(part, SubModelPolicy)), None)
+def needs_single_updates(part: Part) -> str | None:
+    """Return why sums are not enough for this method, or None if they are."""
+    if part.declares.pools_data:
+        return "it pools all data at one client"
+    if isinstance(part, SubModelPolicy):
+        return "its clients train different models, so a part of one may be a single client's"
+    if overrides(part, "make_reducer"):
+        return "it must compare the clients' updates with each other"
+    if part.needs_cohort:
+        return "it weighs each update by what the other clients sent"
+    if part.declares.reads_models:
+        return "it reads each client's model"
+    if overrides(part, "check"):
+        return "it checks what each client reports"
+    if overrides(part, "weight") and not part.declares.weighs_at_client:
+        return "it weighs each update on the server"
+    return None
 
 
 def in_order(parts: Sequence[Part]) -> list[Part]:
-    """The sub-model policy prepares the model, the others change it, and then it is measured."""
-    return sorted(parts, key=lambda one: (one.measures_only, not isinstance(one, SubModelPolicy)))
+    """Return the parts with the sub-model policy first and the instruments last."""
 
+    def place(part: Part) -> tuple[bool, bool]:
+        return isinstance(part, Instrument), not isinstance(part, SubModelPolicy)
 
-def trains_alone(part: Part) -> bool:
-    return part.withholds(BACKBONE)
+    return sorted(parts, key=place)
 
 
 def has_global_head(parts: Sequence[Part], finished: bool) -> bool:
-    """Whether a global model exists: as trained, or after the finishes."""
-    private = any(part.withholds(f"{HEAD}weight") for part in parts)
-    return not private or (finished and any(part.fits_head for part in parts))
+    """Return whether a whole global model exists: as trained, or after the finishes."""
+    private = any(HEAD.startswith(part.declares.withholds) for part in parts)
+    return not private or (finished and any(part.declares.fits_head for part in parts))
 
 
 def shared_arrays(parts: Sequence[Part], model: Mapping[str, T]) -> dict[str, T]:
-    """The arrays that no part withholds."""
-    guards = [part for part in parts if overrides(part, "withholds")]
-    return {k: array for k, array in model.items() if not any(p.withholds(k) for p in guards)}
+    """Return the model's arrays that no part withholds."""
+    withheld = tuple(prefix for part in parts for prefix in part.declares.withholds)
+    return {name: array for name, array in model.items() if not name.startswith(withheld)}

@@ -1,18 +1,32 @@
-"""A method is a `Part`: it overrides the hooks it needs, on the server and on the client."""
+"""A method is a `Part`: it overrides the hooks that it needs, on the server and on the client."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import Any, ClassVar, cast
+from functools import reduce
+from operator import iadd
+from pathlib import Path
+from typing import ClassVar
 
-from fedmeadow.common.arrays import Arrays, Layout
+import numpy as np
+
+from fedmeadow.common.arrays import Array, Arrays, Layout, Shapes
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.contribution import Contribution
+from fedmeadow.common.training.plan import Trained
+from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.contract.roles import ClientRole, RoundRole, RunRole, SubModelRole
-from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Clients
+from fedmeadow.strategies.contract.reducer import Reducer
+from fedmeadow.strategies.contract.views import (
+    Clients,
+    Cohort,
+    Local,
+    Proceed,
+    Release,
+    Round,
+    Update,
+)
 
 NEEDS_OUR_CLIENTS = (
     "'{}' needs FedMeadow's models and clients: start it on the Grid that "
@@ -21,10 +35,11 @@ NEEDS_OUR_CLIENTS = (
 
 
 class Slot(Enum):
-    """What only one method can decide. The value completes "both set ..."."""
+    """A decision that only one method can make. Two methods that claim the same are refused."""
 
+    # Each value completes the sentence "both set ...".
     HEAD = "the head"
-    DEAL = "what each client gets"
+    SUB_MODELS = "what each client gets"
     OFFSET = "what the logits are trained on"
     LOSS = "the loss"
     PERSONAL = "the personal model"
@@ -33,111 +48,258 @@ class Slot(Enum):
     STEP = "the server's step"
 
 
-class Part(ClientRole, RoundRole, RunRole, SubModelRole):
-    """The hooks are those of its roles. Its own members say what it is, and what it goes with."""
+class Part:
+    """One method: its options, its client half and its server half.
 
-    name: ClassVar[str] = ""  # in `method`, and of its table
-    slots: frozenset[Slot] = frozenset()
-    # True if it needs `distill.proxy`.
-    uses_proxy: ClassVar[bool] = False
-    # True if it acts only after training, so that it can follow any Strategy.
-    finish_only: ClassVar[bool] = False
-    # True if it changes no weight.
-    measures_only: ClassVar[bool] = False
-    # The options that only its finish and its personal models read. Runs may share the rest.
-    finish_options: ClassVar[frozenset[str]] = frozenset()
-    # The method's table in the experiment file, declared as a nested class.
+    A part that overrides no hook is FedAvg. Arrays are dictionaries of NumPy arrays, named as in a
+    `state_dict`. A hook returns new ones, and never edits those that it is given. A client's half
+    is made anew for each message.
+
+    Args:
+        options: The method's table from the experiment. Without it, the defaults apply.
+
+    Attributes:
+        name: Its name in `method`, which is also that of its table.
+        Options: That table, declared as a nested class.
+        declares: What it supports, must see and sends.
+        slots: The decisions that it alone makes.
+        keeps_state: Whether its client half uses `local.private`.
+        needs_cohort: Whether it needs all of a round's updates at once, which are then on disk.
+        state: All that the server half remembers. Every checkpoint holds it.
+        seed: What the server half derives its random draws from.
+        companions: All parts at work in the run, this one included.
+    """
+
+    name: ClassVar[str] = ""
     Options: ClassVar[type[Table]] = Table
+    declares: Declaration = Declaration()
+    slots: frozenset[Slot] = frozenset()
+    keeps_state: bool = False
+    needs_cohort: ClassVar[bool] = False
 
     def __init__(self, options: Table | None = None) -> None:
         self.options = options or self.Options()
         self.seed = 0
-        # All that the server half remembers. It is saved in every checkpoint.
         self.state: Arrays = {}
-        self.companions: Sequence[Part] = [self]  # all parts at work
+        self.companions: Sequence[Part] = [self]
         self._federation: FederationInfo | None = None
 
-    def meet(self, scene: FederationInfo) -> None:
-        self._federation = scene
+    def meet(self, federation: FederationInfo) -> None:
+        """Tell the server half about the clients. The run calls this before `begin`."""
+        self._federation = federation
 
     @property
-    def scene(self) -> FederationInfo:
-        """The name of `federation` in 0.2."""
+    def federation(self) -> FederationInfo:
+        """What the server half knows of the experiment and its clients."""
         if self._federation is None:
             raise InputError(NEEDS_OUR_CLIENTS.format(self.name))
         return self._federation
 
     @property
-    def federation(self) -> FederationInfo:
-        """On the server only. A method of 0.2 may have an attribute of this name, and keeps it."""
-        if "federation" in vars(self):
-            return cast(FederationInfo, vars(self)["federation"])
-        return self.scene
-
-    @federation.setter
-    def federation(self, value: Any) -> None:
-        vars(self)["federation"] = value
-
-    def layout_of(self, model: Arrays) -> Layout:
-        """The role of each of the global model's arrays. On the server only."""
-        return self._federation.layout(model) if self._federation else Layout.guess(model)
-
-    @property
-    def freezes_head(self) -> bool:
-        """Whether the global head must stay as it began."""
-        return False
-
-    @property
-    def balances(self) -> bool:
-        """Whether the head it releases favours no class for being frequent."""
-        return False
-
-    @property
     def personalises(self) -> bool:
+        """Whether `personalise` gives each client a model of its own."""
         return Slot.PERSONAL in self.slots
 
-    def objects_to(self, other: "Part") -> str | None:
-        """Why it cannot work with `other`, where no slot says so."""
-        return None
+    def layout_of(self, model: Arrays) -> Layout:
+        """Return the role of each of the global model's arrays. It works on the server only."""
+        return self._federation.layout(model) if self._federation else Layout.guess(model)
+
+    # Before the first round
 
     def require(self, experiment: Experiment, real: bool) -> None:
-        """Raise InputError if it cannot run in this experiment, or on `real` sites."""
+        """Refuse an experiment that this method cannot serve, before any work.
 
+        Args:
+            experiment: All settings, with their defaults filled in.
+            real: Whether the clients are real sites, and not simulated.
 
-class SubModelPolicy(Part):
-    """A part that decides what each client gets, and so which models a run releases."""
+        Raises:
+            InputError: With the reason, and the key that settles it.
+        """
 
-    slots = frozenset({Slot.DEAL})
+    def objects_to(self, other: "Part") -> str | None:
+        """Return why this method cannot work with another, where no slot says so, or None.
 
-    @property
-    def variants(self) -> list[ModelSpec]:
-        """The models to release, each family's widest first. The first of all is the run's."""
-        raise NotImplementedError
+        Args:
+            other: Another part of the same run.
+        """
+        return None
 
-    def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
-        """What the clients that train `spec` get in a round."""
-        raise NotImplementedError
+    def begin(self, model: Arrays) -> Arrays:
+        """Return the model to start from. A resumed run does not call it again.
 
-    def held(self, sub_model: SubModel, sent: Arrays) -> SubModel:
-        """The piece of its sub-model on which a client has a say, given what it sent."""
-        return sub_model
+        Args:
+            model: The initial model, as the earlier parts have left it.
+        """
+        return model
 
-    def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
-        """One of `variants`, cut from the global model and ready to predict."""
-        raise NotImplementedError
+    # A round's requests, on the server
 
-    def final_variant(self, client: str) -> ModelSpec:
-        """The one that a client ends with: the widest of its family that it will run."""
-        if self.has_private_models:
-            return self.federation.assigned[client]  # its private state fits no other
-        family = self.federation.assigned[client].architecture
-        kin = (spec for spec in self.variants if spec.architecture == family)
-        return next(spec for spec in kin if self.federation.can_run(client, spec))
+    def expects(self, model: Arrays) -> Shapes:
+        """Return the shape of each array that every client must put in `local.sent`.
 
-    @property
-    def has_private_models(self) -> bool:
-        return any(part.keeps_state and part.personalises for part in self.companions)
+        Args:
+            model: The round's global model.
+        """
+        return {}
+
+    def make_reducer(self, scratch: Path | None) -> Reducer | None:
+        """Return a new reducer for the round, in place of the weighted mean.
+
+        It needs `Slot.WEIGHTS` and `Slot.COMBINE`.
+
+        Args:
+            scratch: A folder for the reducer's files, or None for the system's.
+        """
+        return None
+
+    def payload(self) -> Arrays:
+        """Return the arrays that clients get beside the model, as `local.received`."""
+        return {}
+
+    # Training, at a client
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        """Wrap local training: edit `local.plan`, call `proceed`, and then keep or send things.
+
+        Args:
+            local: The client. Fill its `sent`, `reported` or `private`.
+            proceed: Runs the later parts' `train`, and the training loop inside them.
+
+        Returns:
+            What `proceed` returned.
+        """
+        return proceed()
+
+    def change_contribution(self, contribution: Contribution, local: Local) -> Contribution:
+        """Return what leaves the client, with another delta or statistics, as clipping would.
+
+        Args:
+            contribution: The result of training, as the earlier parts have left it.
+            local: The client. Its `private` may still be written.
+        """
+        return contribution
+
+    # The replies, on the server
+
+    def check(self, update: Update) -> None:
+        """Check what one client reports.
+
+        Args:
+            update: That client's report.
+
+        Raises:
+            ValueError: To drop the reply.
+        """
+
+    def weight(self, update: Update) -> float:
+        """Return a client's weight in the mean. A part with `Slot.WEIGHTS` overrules the others.
+
+        Args:
+            update: That client's report.
+        """
+        return update.samples
+
+    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
+        """Return each update's factor, given all of them, in the order of `round_.updates`.
+
+        It needs `Slot.WEIGHTS` and `needs_cohort`.
+
+        Args:
+            cohort: The clients' deltas.
+            round_: The round, with the clients' reports.
+        """
+        weights = np.array([self.weight(update) for update in round_.updates], dtype=np.float64)
+        return np.asarray(weights / weights.sum())
+
+    def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
+        """Return the flat delta of each trainable array, in place of the mean.
+
+        It needs `Slot.COMBINE` and `needs_cohort`.
+
+        Args:
+            cohort: The clients' deltas.
+            coefficients: Each update's factor.
+            round_: The round, with the clients' reports.
+        """
+        return {name: weighted_sum(cohort.deltas(name), coefficients) for name in cohort.names}
+
+    def correct(self, delta: Arrays, round_: Round) -> Arrays:
+        """Return the cohort's delta, changed before the server's step.
+
+        Args:
+            delta: The combined delta of the trainable arrays.
+            round_: The round, with the totals of what this part's clients sent.
+        """
+        return delta
+
+    def step(self, delta: Arrays) -> Arrays:
+        """Return what to add to the trainable arrays. It needs `Slot.STEP`.
+
+        Args:
+            delta: The cohort's delta, after every part's `correct`.
+        """
+        return delta
+
+    def refine(self, model: Arrays, round_: Round) -> Arrays:
+        """Return the global model that the round ends with.
+
+        Args:
+            model: The whole model after the server's step.
+            round_: The round, with the totals of what this part's clients sent.
+        """
+        return model
+
+    # After the last round
+
+    def finish(self, model: Arrays, clients: Clients) -> Arrays | None:
+        """Return the model to release, or None if this method has no finish.
+
+        It runs on the server, once for each released model.
+
+        Args:
+            model: The model after the last round and the earlier finishes.
+            clients: The federation. Its `total` sums the clients' `answer`.
+        """
+        return None
+
+    def answer(self, question: str, local: Local) -> Arrays:
+        """Return this client's reply to `Clients.total`: arrays that add up across clients.
+
+        Args:
+            question: The name under which the server half asks.
+            local: The client, with the model in question and the given arrays as `received`.
+        """
+        raise ValueError(f"{type(self).__name__} asks no question '{question}'")
+
+    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
+        """Check an answer on the server.
+
+        Args:
+            question: The name under which it was asked.
+            model: The model that it is about.
+            answer: One client's, or the total of a secure sum.
+            announced: A row for each client in the answer: its training examples of each class.
+
+        Raises:
+            ValueError: To drop an answer that cannot be true.
+        """
+
+    def personalise(self, local: Local, release: Release) -> None:
+        """Turn `local.model`, the released model, into the client's own. It needs `Slot.PERSONAL`.
+
+        Args:
+            local: The client.
+            release: The global model, as released and as trained.
+        """
 
 
 def overrides(part: Part, hook: str) -> bool:
+    """Return whether the part's class defines this hook of `Part` anew."""
     return getattr(type(part), hook) is not getattr(Part, hook)
+
+
+def weighted_sum(terms: Iterable[Array], weights: Array) -> Array:
+    """Return the sum of the terms times their weights, holding one term at a time."""
+    total: Array = reduce(iadd, (w * term for w, term in zip(weights, terms, strict=True)))
+    return total

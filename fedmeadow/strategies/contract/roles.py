@@ -1,168 +1,108 @@
-"""The roles that a method can play. Each is called from one place, and `Part` joins them."""
+"""The optional roles of a method, beyond the hooks of `Part`. It takes one by subclassing it."""
 
-from collections.abc import Iterable
-from functools import reduce
-from operator import iadd
-from pathlib import Path
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.protocol.contribution import Contribution
-from fedmeadow.common.training.plan import Trained
-from fedmeadow.strategies.contract.reducer import Reducer
+from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.models.classifier import BACKBONE
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.sub_model import Indices, SubModel
-from fedmeadow.strategies.contract.views import (
-    Clients,
-    Cohort,
-    Local,
-    Outcome,
-    Proceed,
-    Release,
-    Round,
-    Update,
-)
+from fedmeadow.strategies.contract.views import Clients, Outcome
 
 
-class ClientRole:
-    """What a method does at a client. The NumPyClient calls it."""
+class Adviser(Part, ABC):
+    """A method with something to tell the user before training starts."""
 
-    # True if it uses `local.private`.
-    keeps_state: bool = False
-    # True if it runs the model that it receives in evaluation mode.
-    predicts_locally: ClassVar[bool] = False
-    # True if the cohort is one client that trains on everyone's data. Simulation only.
-    pools_data: ClassVar[bool] = False
-
-    def train(self, local: Local, proceed: Proceed) -> Trained:
-        """Wrap local training: change `local.plan`, call `proceed`, then keep or send things."""
-        return proceed()
-
-    def withholds(self, name: str) -> bool:
-        """Whether clients keep this array of the model out of their replies."""
-        return False
-
-    def change_contribution(self, contribution: Contribution, local: Local) -> Contribution:
-        """Change the delta or the statistics before they leave the client, as clipping would."""
-        return contribution
-
-    def answer(self, question: str, local: Local) -> Arrays:
-        """Reply to `Clients.total` with arrays that add up across clients."""
-        raise ValueError(f"{type(self).__name__} asks no question '{question}'")
-
-    def personalise(self, local: Local, release: Release) -> None:
-        """Turn `local.model`, the released model, into this client's own."""
-
-
-class RoundRole:
-    """What a method does on the server in each round, in the order in which it is asked."""
-
-    # True if it needs all of a round's updates at once. They are then spilled to disk.
-    needs_cohort: ClassVar[bool] = False
-    # True if it reads each client's model in `refine`. They are spilled likewise.
-    reads_models: ClassVar[bool] = False
-    # True if `weight` reads nothing but its update, so that a client can call it in a secure sum.
-    weighs_at_client: ClassVar[bool] = False
-
-    def payload(self) -> Arrays:
-        """What clients get beside the model, as `local.received`."""
-        return {}
-
-    def expects(self, model: Arrays) -> Shapes:
-        """What every client must put in `local.sent`."""
-        return {}
-
-    def make_reducer(self, scratch: Path | None) -> Reducer | None:
-        """With `Slot.WEIGHTS` and `Slot.COMBINE`: a new reducer, in place of the weighted mean.
-
-        `scratch` is a folder for its files, or None for the system's.
-        """
-        return None
-
-    def check(self, update: Update) -> None:
-        """Raise ValueError to drop a reply."""
-
-    def weight(self, update: Update) -> float:
-        """A client's weight in the mean. A part with `Slot.WEIGHTS` overrules the others."""
-        return update.samples
-
-    def coefficients(self, cohort: Cohort, round_: Round) -> Array:
-        """With `Slot.WEIGHTS` and `needs_cohort`: each update's factor, given all of them."""
-        weights = np.array([self.weight(update) for update in round_.updates], dtype=np.float64)
-        return np.asarray(weights / weights.sum())
-
-    def combine(self, cohort: Cohort, coefficients: Array, round_: Round) -> Arrays:
-        """With `Slot.COMBINE` and `needs_cohort`: the flat delta of each trainable array."""
-        return {name: weighted_sum(cohort.deltas(name), coefficients) for name in cohort.names}
-
-    def correct(self, delta: Arrays, round_: Round) -> Arrays:
-        """Change the cohort's delta of the trainable arrays, before the server's step."""
-        return delta
-
-    def step(self, delta: Arrays) -> Arrays:
-        """With `Slot.STEP`: what to add to the trainable arrays, given the cohort's delta."""
-        return delta
-
-    def refine(self, model: Arrays, round_: Round) -> Arrays:
-        """Work on the new global model, after every round."""
-        return model
-
-
-class RunRole:
-    """What a method does on the server before the first round and after the last."""
-
-    # True if its finish fits a new global head, whatever the head was before.
-    fits_head: ClassVar[bool] = False
-
-    def begin(self, model: Arrays) -> Arrays:
-        """The model to start from. Not called again on resuming."""
-        return model
-
+    @abstractmethod
     def advise(self, model: Arrays) -> list[str]:
-        """What the user should know before training starts."""
-        return []
+        """Return notes on how the method will work with this initial model."""
 
-    def finish(self, model: Arrays, clients: Clients) -> Arrays | None:
-        """Work on the model once, after the last round. None if this part has no finish."""
-        return None
+
+class OffersAlternatives(Part, ABC):
+    """A method that can make other predictors from the global model than the one it releases."""
+
+    @abstractmethod
+    def alternatives(self, model: Arrays) -> dict[str, Arrays]:
+        """Return those predictors by name. They are scored, but not released."""
+
+
+class Instrument(Part, ABC):
+    """A method that measures a run, and changes no weight."""
+
+    @abstractmethod
+    def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
+        """Return its findings for summary.json, as plain JSON."""
+
+    def objects_to(self, other: Part) -> str | None:
+        """Refuse a method that leaves no global model."""
+        return "clients that train alone leave no model to measure" if trains_alone(other) else None
 
     @property
-    def least_reported(self) -> int:
-        """The fewest examples of a class that a client must hold for `answer` to cover it."""
-        return 1
-
-    def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
-        """Raise ValueError for an `answer` that cannot be. In a secure sum it is the total.
-
-        `announced` has a row for each client in it: its training examples of each class.
-        """
-
-    def alternatives(self, model: Arrays) -> dict[str, Arrays]:
-        """Other predictors made from the global model, to be scored but not released."""
-        return {}
-
-    def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
-        """Findings for summary.json, as plain JSON."""
-        return {}
+    def spec(self) -> ModelSpec:
+        """The run's own model, which is the one measured."""
+        policy = policy_of(self.companions)
+        return policy.variants[0] if policy else self.federation.spec
 
 
-class SubModelRole:
-    """When clients train sub-models, a method's own arrays must be cut to fit each of them."""
+class SubModelPolicy(Part, ABC):
+    """A method that decides what each client gets, and so which models a run releases."""
+
+    slots = frozenset({Slot.SUB_MODELS})
+
+    @property
+    @abstractmethod
+    def variants(self) -> list[ModelSpec]:
+        """The models to release, each family's widest first. The first of all is the run's."""
+
+    @abstractmethod
+    def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
+        """Return what the clients that train `spec` get in the round of this number."""
+
+    @abstractmethod
+    def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+        """Return one of `variants`, cut from the global model and ready to predict."""
+
+    def held(self, sub_model: SubModel, sent: Arrays) -> SubModel:
+        """Return the piece of its sub-model on which a client has a say, given what it sent."""
+        return sub_model
+
+    def final_variant(self, client: str) -> ModelSpec:
+        """Return the model that a client ends with: the widest of its family that it will run."""
+        assigned = self.federation.assigned[client]
+        if self.has_private_models:
+            return assigned  # its private state fits no other
+        family = (spec for spec in self.variants if spec.architecture == assigned.architecture)
+        return next(spec for spec in family if self.federation.can_run(client, spec))
+
+    @property
+    def has_private_models(self) -> bool:
+        """Whether clients keep weights of their own from round to round, for a personal model."""
+        return any(part.keeps_state and part.personalises for part in self.companions)
+
+
+class FitsSubModels(Part):
+    """A method whose own arrays must be cut to fit, when clients train sub-models."""
 
     def window(self, indices: Indices) -> Indices:
-        """A sub-model's indices, if this part replaces the linear head with other arrays."""
+        """Return a sub-model's indices, if this method puts other arrays in the head's place."""
         return indices
 
-    def narrow(self, payload: Arrays, share: SubModel) -> Arrays:
-        """The payload for a client that trains only this sub-model."""
+    def narrow(self, payload: Arrays, sub_model: SubModel) -> Arrays:
+        """Return the payload for a client that trains only this sub-model."""
         return payload
 
-    def widen(self, sent: Arrays, share: SubModel, model: Arrays) -> Arrays:
-        """What such a client sent, in the shapes that `expects` names."""
+    def widen(self, sent: Arrays, sub_model: SubModel, model: Arrays) -> Arrays:
+        """Return what such a client sent, in the shapes that `expects` names."""
         return sent
 
 
-def weighted_sum(terms: Iterable[Array], weights: Array) -> Array:
-    total: Array = reduce(iadd, (w * term for w, term in zip(weights, terms, strict=True)))
-    return total
+def policy_of(parts: Sequence[Part]) -> SubModelPolicy | None:
+    """Return the part that deals out sub-models, if there is one."""
+    return next((part for part in parts if isinstance(part, SubModelPolicy)), None)
+
+
+def trains_alone(part: Part) -> bool:
+    """Return whether this method's clients share no backbone."""
+    return BACKBONE.startswith(part.declares.withholds)

@@ -115,7 +115,7 @@ class Round:
     updates: list[Update]  # in name order
     totals: Arrays  # the sum of what this part's client halves sent
     log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
-    shares: Mapping[str, SubModel] = field(default_factory=dict)  # each client's sub-model, if any
+    sub_models: Mapping[str, SubModel] = field(default_factory=dict)  # by client, if any
     # With `reads_models`: the replies, and what each client's half of this part sent.
     cohort: Cohort | None = None
     sent: Mapping[str, Arrays] = field(default_factory=dict)

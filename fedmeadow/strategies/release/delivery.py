@@ -17,8 +17,8 @@ from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.site_scores import read_site_scores, site_score_bytes
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation import summands
-from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.evaluation import Evaluation, check_scores, score_bytes
 from fedmeadow.strategies.rounds.exchange import Attendance

@@ -17,6 +17,7 @@ from fedmeadow.common.tasks.scoring import Assessment
 from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import Instrument, OffersAlternatives
 from fedmeadow.strategies.contract.views import Outcome
 from fedmeadow.strategies.release.calibration import Calibrator
 from fedmeadow.strategies.release.delivery import (
@@ -147,12 +148,12 @@ class _Finisher:
         ):
             latest = self._evaluate(trained, variant)
         stages = {"trained": latest}
-        balancers = [part for part in self._context.parts if part.balances]
+        balancers = [part for part in self._context.parts if part.declares.balances]
         for part, finished in self._finishes(trained, variant):
             if finished is not model:
                 model = finished
                 latest = self._evaluate(finished, variant)
-            elif part.fits_head and part in balancers:
+            elif part.declares.fits_head and part in balancers:
                 balancers.remove(part)  # the head is as it was
             stages[part.name] = latest
             if on_stage:
@@ -190,6 +191,8 @@ class _Finisher:
 
     def alternatives(self, variant: ModelSpec | None) -> Iterator[tuple[str, Evaluation]]:
         for part in self._context.parts if self._scorable else ():
+            if not isinstance(part, OffersAlternatives):
+                continue
             for name, other in part.alternatives(self._state.model).items():
                 model = self._engine.extract(other, variant, self.queries)
                 yield name, self._evaluate(model, variant)
@@ -198,9 +201,9 @@ class _Finisher:
         extract = partial(self._engine.extract, variant=one.variant, queries=self.queries)
         outcome = Outcome(one.trained, one.model, extract, self.queries.census)
         return {
-            part.name: findings
+            part.name: part.measure(outcome, self.queries.clients_of(part, one.variant))
             for part in self._context.parts
-            if (findings := part.measure(outcome, self.queries.clients_of(part, one.variant)))
+            if isinstance(part, Instrument)
         }
 
     def _panel(self, one: ReleasedModel, scored: Evaluation) -> Panel:
@@ -217,7 +220,7 @@ class _Finisher:
 
     def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[Part, Arrays]]:
         """Yield each finish and the model after it. Those that belong to training go first."""
-        for part in sorted(self._context.parts, key=lambda part: part.finish_only):
+        for part in sorted(self._context.parts, key=lambda part: part.declares.finish_only):
             try:
                 finished = part.finish(model, self.queries.clients_of(part, variant))
                 if finished is None:
@@ -230,7 +233,7 @@ class _Finisher:
                     "are saved, and it can be resumed with other settings for its finish, or "
                     "with another finish."
                 ) from error
-            if finished is model and part.fits_head:
+            if finished is model and part.declares.fits_head:
                 self._engine.caveat(f"'{part.name}' could not fit a head, so it is as it was.")
             model = finished
             yield part, model

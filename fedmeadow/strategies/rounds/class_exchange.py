@@ -84,7 +84,7 @@ class ClassExchange:
         large = sizes["groups"] >= FLOOR
         small = (sizes["groups"] > 0) & ~large
         attendance = self._with_lost(counted, lost)
-        least = self.question.part.least_reported
+        least = self.question.part.declares.least_reported
         # A run that must wait for a lost site stops now. Its next total will include that site.
         require_classes(self.federation, self.question.task, attendance, "train", least, small)
 
@@ -136,7 +136,7 @@ class ClassExchange:
             )
 
     def _disclose_small_classes(self, small: Array) -> None:
-        if not (self.question.part.fits_head and small.any()):
+        if not (self.question.part.declares.fits_head and small.any()):
             return
         names = some((self.federation.spec.classes[label] for label in np.flatnonzero(small)), 10)
         self.coverage.disclose(
@@ -147,7 +147,7 @@ class ClassExchange:
 
     def _disclose_withheld(self, reported: Array, attendance: Attendance) -> None:
         """A head that gets a class from some sites only may learn the sites' differences for it."""
-        if not self.question.part.fits_head:
+        if not self.question.part.declares.fits_head:
             return
         held = self._held(attendance)
         shares = (held - reported) / np.maximum(held, 1)

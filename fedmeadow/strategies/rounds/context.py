@@ -15,9 +15,10 @@ from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.strategies.contract.composition import check_composition, check_needs, policy_of
+from fedmeadow.strategies.contract.composition import check_composition, check_needs
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.rounds.exchange import NamedGrid, client_names, federation_info
 from fedmeadow.strategies.rounds.sampling import Names, Sampling
 from fedmeadow.strategies.rounds.spending import Spending

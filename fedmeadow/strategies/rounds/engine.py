@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.contract.composition import has_global_head, in_order, policy_of
+from fedmeadow.strategies.contract.composition import has_global_head, in_order
+from fedmeadow.strategies.contract.roles import Adviser, policy_of
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
 from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
@@ -44,7 +45,8 @@ class Engine:
     def advice(self, state: ServerState) -> list[str]:
         parts = self.context.parts
         state.lend_to(parts)
-        return [f"{part.name}: {text}" for part in parts for text in part.advise(state.model)]
+        advisers = [part for part in parts if isinstance(part, Adviser)]
+        return [f"{part.name}: {text}" for part in advisers for text in part.advise(state.model)]
 
     def rounds(
         self, state: ServerState, last: int, due: Callable[[int], bool], defer: bool = False

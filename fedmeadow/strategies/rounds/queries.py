@@ -80,7 +80,7 @@ class Queries:
 
     def total(self, question: Question, secure: bool = False) -> Arrays:
         total, attendance = self.add_up(question, secure)
-        self.coverage.require(question.task, attendance, question.part.least_reported)
+        self.coverage.require(question.task, attendance, question.part.declares.least_reported)
         return total
 
     @contextmanager
@@ -95,7 +95,7 @@ class Queries:
     @contextmanager
     def answers(self, question: Question) -> Iterator[Spill]:
         with self.spill(question) as (answers, attendance):
-            self.coverage.require(question.task, attendance, question.part.least_reported)
+            self.coverage.require(question.task, attendance, question.part.declares.least_reported)
             yield answers
 
     @cached_property

@@ -11,8 +11,8 @@ from fedmeadow.common.arrays import Arrays, Layout, nest
 from fedmeadow.common.protocol.codec import decode_train_reply
 from fedmeadow.common.protocol.messages import TrainRequest
 from fedmeadow.strategies.aggregation.aggregator import Aggregation, Logs
-from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import FitsSubModels, policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext
@@ -128,7 +128,7 @@ def open_round(context: RoundContext, state: ServerState, evaluate_first: bool) 
 
 
 def _draw_cohort(context: RoundContext, number: int, clients: Names) -> tuple[Names, list[str]]:
-    if any(part.pools_data for part in context.parts):
+    if any(part.declares.pools_data for part in context.parts):
         first = min(clients, key=clients.__getitem__)
         return {first: clients[first]}, []
     return context.sampling.cohort(number, clients, absent_clients(context.grid))
@@ -157,8 +157,10 @@ def _requests(
     def cut(sub_model: SubModel | None) -> TrainRequest:
         payloads: Arrays = {}
         for part in parts:
-            own = part.payload()
-            payloads |= nest(f"{part.name}/", part.narrow(own, sub_model) if sub_model else own)
+            payload = part.payload()
+            if sub_model and isinstance(part, FitsSubModels):
+                payload = part.narrow(payload, sub_model)
+            payloads |= nest(f"{part.name}/", payload)
         if sub_model is None:
             return replace(common, payloads=payloads)
         model = sub_model.cut(common.model)
@@ -191,7 +193,7 @@ def _reply_bytes(
 
 
 def _check_samples(context: RoundContext, client: str, samples: int) -> None:
-    if not any(part.pools_data for part in context.parts):
+    if not any(part.declares.pools_data for part in context.parts):
         check_announced(context.federation, client, "train", samples)
     if not samples:
         raise ValueError("it has no training examples")

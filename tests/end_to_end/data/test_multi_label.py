@@ -17,7 +17,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.classification.scoring import ClassScoring
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Outputs
-from fedmeadow.strategies.contract.several_labels import METHODS
+from fedmeadow.strategies.support import methods_for
 
 FINDINGS = ["edema", "mass", "nodule"]
 FACTORY = QUICK["model.name"]
@@ -122,7 +122,7 @@ def test_secure_sums_give_the_plain_scores_and_a_budget_still_learns(study, tmp_
     assert {one["samples"] for one in private["classes"]} == {None}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", methods_for("multi-label"))
 def test_each_method_that_is_offered_learns(study, tmp_path, method):
     changes = {"method": method, "partition.scheme": "iid", "partition.clients": 3}
     changes |= {"data.source": str(study[0] / SITES[0]), "train.lr": 0.1, "train.epochs": 2}

@@ -12,7 +12,8 @@ from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.strategies.catalogue import method_table
 from fedmeadow.strategies.contract.composition import conflict
-from fedmeadow.strategies.contract.part import SubModelPolicy, overrides
+from fedmeadow.strategies.contract.part import overrides
+from fedmeadow.strategies.contract.roles import SubModelPolicy
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import METHODS, make_part
 

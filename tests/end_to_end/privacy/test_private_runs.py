@@ -15,10 +15,10 @@ from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.privacy.accountant import Gaussian, epsilon_of
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.server.store.checkpoint import Checkpoint
-from fedmeadow.strategies.contract import accountable
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import METHODS
 from fedmeadow.strategies.rounds.sampling import Sampling
+from fedmeadow.strategies.support import check_private_methods
 
 PRIVATE = {"privacy.epsilon": 4.0, "partition.scheme": "iid"}
 CLIENTS = PRIVATE | {"privacy.unit": "client"}
@@ -205,7 +205,7 @@ def test_what_cannot_be_accounted_is_refused_with_the_reason(changes, words, tmp
 def refusals():
     for unit, name in product(("example", "client"), METHODS):
         try:
-            accountable.check_private_methods({name: {}}, unit)
+            check_private_methods({name: {}}, unit, real=True)
             yield unit, name, ""
         except InputError as error:
             yield unit, name, str(error)

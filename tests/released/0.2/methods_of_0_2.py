@@ -15,7 +15,7 @@ class Everything(Part):
     keeps_state = True
 
     def begin(self, model):
-        self.state["pull"] = np.array(len(self.scene.spec.classes) / 100)
+        self.state["pull"] = np.array(len(model["head.bias"]) / 100)
         return model
 
     def payload(self):

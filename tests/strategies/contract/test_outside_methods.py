@@ -151,7 +151,7 @@ class OldStyle(Part):
         return images
 
     def train(self, local, proceed):
-        self.federation = earlier = list(local.plan.corrections)
+        earlier = list(local.plan.corrections)
         local.plan.corrections = [lambda: [correct() for correct in earlier]]
         trained = proceed()
         return Trained(trained.loss, trained.steps, trained.momentum)

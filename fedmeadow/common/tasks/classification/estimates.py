@@ -18,10 +18,10 @@ from fedmeadow.common.tasks.scoring import Score
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 SCORES = (
-    Score("accuracy", "accuracy"),
-    Score("balanced_accuracy", "balanced accuracy"),
-    Score("auroc", "AUROC", is_share=False),
-    Score("auprc", "average precision", is_share=False),
+    Score("accuracy", "accuracy", selectable=True),
+    Score("balanced_accuracy", "balanced accuracy", selectable=True),
+    Score("auroc", "AUROC", is_share=False, selectable=True),
+    Score("auprc", "average precision", is_share=False, selectable=True),
     Score("ece", "calibration error", higher_is_better=False, is_share=False),
     Score("brier", "Brier score", higher_is_better=False, is_share=False, highest=2.0),
     Score("sensitivity", "sensitivity"),

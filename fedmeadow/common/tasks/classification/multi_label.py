@@ -29,6 +29,7 @@ class MultiLabel(Task):
     """Each finding of each example is one answer of yes or no, and is counted as such."""
 
     name = "multi-label"
+    gist = "have several labels"
     scores = SCORES
     running = ("accuracy", "balanced_accuracy")
 

@@ -26,6 +26,7 @@ class SingleLabel(Task):
     """A softmax over the classes, trained on cross-entropy."""
 
     name = "single-label"
+    gist = "are each of one class"
     scores = SCORES
     running = ("accuracy", "balanced_accuracy")
 

@@ -12,6 +12,7 @@ from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
 from fedmeadow.strategies.contract.floor import CLASSES, MIN_COUNT, MIN_GROUPS, Floor
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import Instrument
 from fedmeadow.strategies.contract.views import Local
 
 
@@ -31,7 +32,7 @@ class SumsByClass(Part):
         """
         federation = self._federation
         of_sites = federation is not None and federation.has_sites
-        shared = of_sites or self.measures_only
+        shared = of_sites or isinstance(self, Instrument)
         parts = [self, *self.companions] if shared else [self]
         tables = [part.options for part in parts if isinstance(part.options, FloorOptions)]
         totals = sum(isinstance(part, SumsByClass) for part in self.companions)

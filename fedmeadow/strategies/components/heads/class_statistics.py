@@ -1,7 +1,7 @@
 """Per-class feature statistics that add up across clients. CCVR and LDA stand on them."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import ClassVar, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
@@ -27,9 +28,9 @@ from fedmeadow.strategies.components.heads.class_floor import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
-from fedmeadow.strategies.contract.composition import policy_of
 from fedmeadow.strategies.contract.floor import CLASS_SIZES
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.roles import Adviser, policy_of
 from fedmeadow.strategies.contract.views import Clients, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
@@ -168,26 +169,20 @@ class StatisticsOptions(FloorOptions):
     power: float = Field(0.5, gt=0, le=1)
 
 
-class HeadFromStatistics(SumsByClass):
+class HeadFromStatistics(SumsByClass, Adviser):
     """A finish that fits a new head to the pooled statistics. The backbone is not touched."""
 
-    finish_only = True
-    fits_head = True
     options: StatisticsOptions
     # What becomes of a class that no client reported.
     unseen: ClassVar[str]
 
-    @property
-    def balances(self) -> bool:
-        return True
+    def __init__(self, options: Table | None = None) -> None:
+        super().__init__(options)
+        self.declares = replace(self.declares, least_reported=max(self.options.min_count, 1))
 
     @property
     def moments(self) -> Moments:
         raise NotImplementedError
-
-    @property
-    def least_reported(self) -> int:
-        return max(self.options.min_count, 1)
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
         """The arrays that replace the trained `head`, by their names in the model."""
@@ -241,7 +236,9 @@ class HeadFromStatistics(SumsByClass):
         if question == CLASS_SIZES:
             check_class_sizes(answer, announced)
             return
-        expected = (announced * (announced >= self.least_reported)).sum(0, dtype=np.float64)
+        expected = (announced * (announced >= self.declares.least_reported)).sum(
+            0, dtype=np.float64
+        )
         if self.federation.has_sites:  # the floor counts groups, which no site announces
             expected = np.minimum(expected, answer["counts"])
         if not np.allclose(answer["counts"], expected, rtol=1e-6, atol=0):
