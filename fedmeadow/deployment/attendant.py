@@ -20,7 +20,7 @@ from fedmeadow.deployment.connection import RefusedError, Say
 
 @dataclass
 class Attendant:
-    """Serves one run, and keeps track of whether the site has its models."""
+    """It answers the server during one run, and keeps track of whether the site has its models."""
 
     site: SiteSettings
     say: Say
@@ -56,20 +56,25 @@ class Attendant:
             return Message(RecordDict(), reply_to=message)
         setup = setup_in(message)
         self.folder = site.state_folder / setup.run
-        self.awaiting |= kind not in (wire.DESCRIBE, wire.KEYS)  # keys follow a secure release
+        if kind not in (wire.DESCRIBE, wire.KEYS):  # keys follow a secure release
+            self.awaiting = True
         context = Context(message.metadata.run_id, 0, site.model_dump(), RecordDict(), {})
         reply = client_app(message, context)
         entry = Entry.of(setup, site.name, message, reply)
         if entry.error:
             self._fail(entry.error)
-        else:
-            self.awaiting &= not entry.took_release
-            if kind != wire.KEYS:  # four to each request; sent.jsonl lists them
-                self.say(entry.in_words())
+            return reply
+        if entry.took_release:
+            self.awaiting = False
+        if kind != wire.KEYS:  # four to each request; sent.jsonl lists them
+            self.say(entry.in_words())
         return reply
 
     def models(self) -> Path | None:
-        """Their folder, if they are whole. An earlier process may have received them."""
+        """Return the folder of the released models if they are whole there, and otherwise None.
+
+        An earlier process may have received them.
+        """
         if self.folder is None or self.awaiting:
             return None
         try:

@@ -28,11 +28,14 @@ WARN_DAYS = 90
 
 @dataclass(frozen=True)
 class Pair:
+    """A certificate with its private key."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
     @classmethod
     def read(cls, certificate: Path, key: Path) -> Self:
+        """Read the two PEM files, or raise InputError unless they are whole and belong together."""
         try:
             file = certificate
             public = x509.load_pem_x509_certificate(read_text(file).encode())
@@ -47,6 +50,7 @@ class Pair:
         return cls(public, cast(ec.EllipticCurvePrivateKey, private))
 
     def write(self, certificate: Path, key: Path) -> None:
+        """Write the two PEM files. Only this user can read the key."""
         pem = self.key.private_bytes(
             Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()
         )
@@ -55,23 +59,25 @@ class Pair:
 
     @property
     def pem(self) -> bytes:
+        """The certificate, in the form of its file."""
         return self.certificate.public_bytes(Encoding.PEM)
 
     @property
     def hosts(self) -> list[str]:
+        """The host names and addresses for which a server's certificate is valid."""
         names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
         return [str(name.value) for name in names.value]
 
 
 def new_authority() -> Pair:
-    """Its name is its own, since a site may trust an earlier one beside it."""
+    """Return a new authority. Its name is unique, as a site may trust an earlier one too."""
     key = _new_key()
     name = _name(f"FedMeadow authority {secrets.token_hex(4)}")
     return Pair(_sign(name, key, name, key, _in_days(AUTHORITY_DAYS)), key)
 
 
-def issue(authority: Pair, hosts: Sequence[str]) -> Pair:
-    """The server's certificate, which does not outlast its authority's."""
+def certify_server(authority: Pair, hosts: Sequence[str]) -> Pair:
+    """Return a server's certificate for `hosts`, which does not outlast its authority's."""
     key = _new_key()
     issuer = authority.certificate
     names = x509.SubjectAlternativeName([_host(host) for host in dict.fromkeys(hosts)])
@@ -82,7 +88,10 @@ def issue(authority: Pair, hosts: Sequence[str]) -> Pair:
 
 
 def certify_site(authority: Pair, name: str) -> Pair:
-    """For its peers in a secure sum. It names no host, so it cannot pass for a server's."""
+    """Return the certificate by which a site's peers in a secure sum know it.
+
+    It names no host, so it cannot pass for a server's.
+    """
     key = _new_key()
     issuer = authority.certificate
     purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
@@ -91,17 +100,19 @@ def certify_site(authority: Pair, name: str) -> Pair:
 
 
 def describe_expiry(end: datetime) -> str:
+    """Return a sentence that says until when the server's certificate is valid."""
     return f"The server's certificate is valid until {end:%Y-%m-%d}."
 
 
 def expiry_warnings(end: datetime | None) -> list[str]:
+    """Return a warning if the server's certificate ends soon, and otherwise an empty list."""
     if end is None or end > _in_days(WARN_DAYS):
         return []
     return [f"Warning: {describe_expiry(end)} Its operator must run `fedmeadow federation renew`."]
 
 
 def untrusted(address: str, details: str) -> InputError:
-    """`details` are those of OpenSSL or of gRPC."""
+    """Return the error for a refused certificate, given the `details` of OpenSSL or gRPC."""
     cause = "is not from this bundle's authority. Check the address and the bundle"
     if re.search("expired|not yet valid", details):
         cause = (
@@ -122,13 +133,24 @@ def _sign(
     end: datetime,
     *more: x509.ExtensionType,
 ) -> x509.Certificate:
-    # Clocks differ.
     is_authority = key is issuers_key
-    start = min(_in_days(0), end) - timedelta(1)
+    start = min(_in_days(0), end) - timedelta(1)  # clocks differ
     builder = x509.CertificateBuilder(
         issuer, subject, key.public_key(), x509.random_serial_number(), start, end
-    ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
-    usage = x509.KeyUsage(True, False, False, False, False, is_authority, False, False, False)
+    )
+    constraints = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
+    builder = builder.add_extension(constraints, critical=True)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=is_authority,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     builder = builder.add_extension(usage, critical=True)
     for extension in (
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
@@ -144,7 +166,7 @@ def _in_days(days: int) -> datetime:
 
 
 def supernode_keys() -> tuple[bytes, bytes]:
-    """The private and the public key, in the OpenSSH form that Flower reads."""
+    """Return a new private key and its public key, in the OpenSSH form that Flower reads."""
     key = _new_key()
     return (
         key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()),

@@ -28,6 +28,8 @@ class RefusedError(InputError):
 
 
 class Link(Protocol):
+    """A site's connection to its server, which is direct or through a SuperLink."""
+
     @property
     def address(self) -> str: ...
 
@@ -36,14 +38,17 @@ class Link(Protocol):
         """Seconds until the server has noticed that a link was cut."""
 
     def attend(self, answer: Answer, admitted: Callable[[], None], warn: Say) -> None:
-        """Until the server ends the run."""
+        """Answer the server until it ends the run, or raise DisconnectedError.
+
+        `admitted` is called once the server has accepted the site.
+        """
 
     def check(self) -> list[str]:
-        """What a try of the connection shows, as sentences."""
+        """Try the connection, and return what that shows, as sentences."""
 
 
 def exempt_loopback() -> None:
-    """Flower's clients would ask a proxy even for this machine's own ports, and then hang."""
+    """Exempt this machine's own ports from any proxy, or Flower's clients would hang."""
     for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
         listed = os.environ.get(name) or os.environ.get(other, "")
         if listed != "*":
@@ -52,7 +57,7 @@ def exempt_loopback() -> None:
 
 
 def proxy_hint(*variables: str) -> str:
-    """Names the first of them that is set, without its password."""
+    """Return a sentence on the first of these variables that is set, without its password."""
     for name in filter(os.environ.get, variables):
         proxy = re.sub(r"[^/]*@", "", os.environ[name])
         return f" {name} names the proxy {proxy}; no_proxy lists the hosts that go past it."
@@ -60,7 +65,7 @@ def proxy_hint(*variables: str) -> str:
 
 
 def describe_speed(seconds: float) -> str:
-    """`seconds` is what `PROBE_BYTES` added to a request."""
+    """Return a sentence on the link's speed, given the time that `PROBE_BYTES` took."""
     rate = 8e-6 * PROBE_BYTES / max(seconds, 1e-3)
     if rate > 20:
         return "The link uploads at over 20 Mbit/s."

@@ -1,4 +1,4 @@
-"""Reads what the server keeps in a federation's `server/`, and a site's bundle."""
+"""The credentials that a server keeps in a federation's `server/`, and a site in its bundle."""
 
 import hashlib
 import hmac
@@ -13,7 +13,7 @@ from cryptography import x509
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.privacy.identity import AUTHORITY as AUTHORITY
+from fedmeadow.common.privacy.identity import AUTHORITY
 from fedmeadow.common.storage import Format
 from fedmeadow.common.text_file import read_text
 from fedmeadow.deployment.certificates import Pair, expiry_warnings
@@ -29,17 +29,23 @@ _FORMAT = Format("credentials file", 1)
 
 
 class Member(BaseModel, frozen=True):
+    """What the server keeps to recognise one site."""
+
     token_digest: str
     public_key: str
 
 
 class Members(BaseModel):
+    """The server's sites.json, which lists the sites that it admits."""
+
     format: int = _FORMAT.version
     host: str
     sites: dict[str, Member] = {}
 
 
 class Site(BaseModel, frozen=True):
+    """A bundle's site.json."""
+
     format: int = _FORMAT.version
     name: str
     host: str
@@ -48,6 +54,8 @@ class Site(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Bundle:
+    """What a site needs to reach its server and to prove its name."""
+
     name: str
     address: str
     token: str
@@ -55,6 +63,7 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Read a bundle's folder, or raise InputError if a file is missing or damaged."""
         site = _read(Site, folder / SITE)
         host = f"[{site.host}]" if ":" in site.host else site.host
         authority = read_text(folder / AUTHORITY).encode()
@@ -66,8 +75,12 @@ class Bundle:
 
 
 class ServerCredentials:
+    """A server's certificate and key, and its list of sites.
+
+    `folder` is a federation's folder, or the `server` folder in it.
+    """
+
     def __init__(self, folder: Path, note: Callable[[str], None] = lambda _: None) -> None:
-        """`folder` is a federation's, or its `server` folder."""
         self.folder = server_folder(folder)
         self._note = note
         self._stamp = self._stamp_now()
@@ -77,6 +90,7 @@ class ServerCredentials:
         self.certificate, self.private_key = (read_text(file).encode() for file in files)
 
     def check_certificate(self) -> None:
+        """Raise InputError if the certificate has expired, and warn if it soon will."""
         if self.expires < datetime.now(UTC):
             raise InputError(
                 f"{self.folder / CERTIFICATE} expired on {self.expires:%Y-%m-%d}. Run "
@@ -86,7 +100,7 @@ class ServerCredentials:
             self._note(warning)
 
     def members(self) -> Members:
-        """As they are now, so that adding and revoking need no restart."""
+        """Return the sites as the file lists them now, so that a change needs no restart."""
         stamp = self._stamp_now()
         if stamp != self._stamp:
             self._stamp = stamp
@@ -99,30 +113,31 @@ class ServerCredentials:
         return self._members
 
     def admits(self, name: str, token: str) -> bool:
+        """Return whether a listed site has this name and this token."""
         member = self.members().sites.get(name)
         return member is not None and hmac.compare_digest(member.token_digest, digest(token))
 
     def _stamp_now(self) -> tuple[int, ...]:
+        """Return a value that changes whenever the list of sites does."""
         try:
             status = (self.folder / MEMBERS).stat()
-            return (
-                status.st_ino,
-                status.st_ctime_ns,
-                status.st_size,
-            )
         except OSError:
             return ()
+        return status.st_ino, status.st_ctime_ns, status.st_size
 
 
 def server_folder(folder: Path) -> Path:
+    """Return the `server` folder of a federation, given either of the two."""
     return folder / "server" if (folder / "server").is_dir() else folder
 
 
 def read_members(server: Path) -> Members:
+    """Read the list of sites in a `server` folder."""
     return _read(Members, server / MEMBERS)
 
 
 def digest(token: str) -> str:
+    """Return the digest that the server stores in place of a site's token."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Makes and changes a federation's folder."""
+"""The making and changing of a federation's folder: its authority, its server and its bundles."""
 
 import secrets
 import shutil
@@ -10,20 +10,19 @@ import tomli_w
 from filelock import FileLock
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.privacy.identity import SITE_CERTIFICATE, SITE_KEY
+from fedmeadow.common.privacy.identity import AUTHORITY, SITE_CERTIFICATE, SITE_KEY
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.storage import make_private, write_bytes, write_text
 from fedmeadow.common.text_file import read_text
 from fedmeadow.deployment.certificates import (
     Pair,
+    certify_server,
     certify_site,
     expiry_warnings,
-    issue,
     new_authority,
     supernode_keys,
 )
 from fedmeadow.deployment.credentials import (
-    AUTHORITY,
     CERTIFICATE,
     MEMBERS,
     NODE_KEY,
@@ -44,15 +43,19 @@ _NEW_AUTHORITY = "Run `fedmeadow federation renew --new-authority`."
 
 
 def create_federation(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
+    """Make a federation in a new folder, with a bundle for each site.
+
+    The server's certificate is valid for all `hosts`, and the bundles name the first.
+    """
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. A federation needs a new folder.")
     _check_new(sites, [])
     authority = new_authority()
     server = folder / "server"
-    own = issue(authority, [*hosts, *_OWN_HOSTS])
+    pair = certify_server(authority, [*hosts, *_OWN_HOSTS])
     make_private(server)
     _keep_authority(server, authority, trusted_before="")
-    own.write(server / CERTIFICATE, server / SERVER_KEY)
+    pair.write(server / CERTIFICATE, server / SERVER_KEY)
     write_text(server / MEMBERS, Members(host=hosts[0]).model_dump_json(indent=2))
     link = {
         "address": f"127.0.0.1:{SUPERLINK_PORT}",
@@ -64,18 +67,21 @@ def create_federation(folder: Path, hosts: Sequence[str], sites: Sequence[str]) 
 
 
 def add_sites(folder: Path, names: Sequence[str]) -> None:
+    """Write a bundle for each new site, and list it as a member."""
     with _changing(folder) as (server, members):
         _check_new(names, list(members.sites))
         members.sites |= {name: _write_bundle(server, name, members.host) for name in names}
 
 
 def replace_site(folder: Path, name: str) -> None:
+    """Give a site a new bundle. Its old token and key stop working."""
     with _changing(folder) as (server, members):
         _check_known(folder, name, members)
         members.sites[name] = _write_bundle(server, name, members.host)
 
 
 def bundle_warnings(folder: Path, name: str) -> list[str]:
+    """Return a warning if the site's bundle has no certificate, and otherwise an empty list."""
     server = server_folder(folder).resolve()
     if (server.parent / "sites" / name / SITE_CERTIFICATE).exists():
         return []
@@ -86,28 +92,35 @@ def bundle_warnings(folder: Path, name: str) -> list[str]:
 
 
 def revoke_site(folder: Path, name: str) -> None:
+    """Take a site off the list of members."""
     with _changing(folder) as (_, members):
         _check_known(folder, name, members)
         del members.sites[name]
 
 
 def renew_server(folder: Path, hosts: Sequence[str]) -> Pair:
-    """A new certificate and key, for `hosts` or else for those that it has."""
+    """Give the server a new certificate and key, for `hosts` or else for those that it has."""
     with _changing(folder) as (server, members):
         authority = _authority_of(server)
         if authority is None:
             raise InputError(_lacks_authority(server))
         if expiry_warnings(authority.certificate.not_valid_after_utc):
             raise InputError(f"The authority itself is at its end. {_NEW_AUTHORITY}")
-        own = server / CERTIFICATE, server / SERVER_KEY
-        renewed = issue(authority, [*hosts, *_OWN_HOSTS] if hosts else Pair.read(*own).hosts)
-        renewed.write(*own)
-        members.host = hosts[0] if hosts else members.host
+        files = server / CERTIFICATE, server / SERVER_KEY
+        renewed = certify_server(
+            authority, [*hosts, *_OWN_HOSTS] if hosts else Pair.read(*files).hosts
+        )
+        renewed.write(*files)
+        if hosts:
+            members.host = hosts[0]
     return renewed
 
 
 def add_authority(folder: Path) -> Path:
-    """Returns the file that trusts the old and the new one. The server's certificate stays."""
+    """Make a new authority, and return the file that trusts both it and the old one.
+
+    The server keeps its certificate, so the sites go on working until they have that file.
+    """
     with _changing(folder) as (server, _):
         key = _authority_files(server)[1]
         if key.exists():
@@ -121,15 +134,17 @@ def add_authority(folder: Path) -> Path:
 
 @contextmanager
 def _changing(folder: Path) -> Iterator[tuple[Path, Members]]:
+    """Yield the server's folder and its members under a lock, and then store the members."""
     server = server_folder(folder).resolve()
     read_members(server)  # before a lock is left in a wrong folder
     with FileLock(server / ".lock"):
-        yield server, (members := read_members(server))
+        members = read_members(server)
+        yield server, members
         write_text(server / MEMBERS, members.model_dump_json(indent=2))
 
 
 def _authority_files(server: Path) -> tuple[Path, Path]:
-    """Beside `server/`, since no running server needs the key."""
+    """Return the certificate's and the key's path, outside `server/`, which needs no key."""
     return server.parent / "authority" / AUTHORITY, server.parent / "authority" / "ca.key"
 
 
@@ -167,7 +182,7 @@ def _write_bundle(server: Path, name: str, host: str) -> Member:
     if authority:
         certify_site(authority, name).write(*files)
     token = secrets.token_urlsafe(32)
-    (private, public) = supernode_keys()
+    private, public = supernode_keys()
     site = Site(name=name, host=host, token=token)
     write_bytes(bundle / SITE, site.model_dump_json(indent=2).encode(), private=True)
     write_bytes(bundle / NODE_KEY, private, private=True)

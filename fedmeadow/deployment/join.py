@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,15 +32,16 @@ def choose_connection(
     insecure: bool,
     superlink: str | None = None,
 ) -> Connection | SuperLinkConnection:
+    """Return the connection that the options of `join` or `check` describe."""
     if server and superlink:
         raise InputError("Give --server or --superlink, not both.")
     if bundle and not (insecure or name):
-        own = Bundle.open(bundle)
+        opened = Bundle.open(bundle)
         if superlink:
-            return SuperLinkConnection(superlink, own.name, bundle.resolve())
-        connection = Connection(own.address, own.name, own.token, own.authority)
-        return replace(connection, address=server) if server else connection
-    if insecure and name and not bundle and (address := server or superlink):
+            return SuperLinkConnection(superlink, opened.name, bundle.resolve())
+        return Connection(server or opened.address, opened.name, opened.token, opened.authority)
+    address = server or superlink
+    if insecure and name and address and not bundle:
         return SuperLinkConnection(address, name) if superlink else Connection(address, name)
     raise InputError(
         "Give the site's --bundle. Or, without encryption or authentication, give --insecure, "
@@ -50,7 +50,7 @@ def choose_connection(
 
 
 def join(link: Link, site: SiteSettings, wait: float, say: Say) -> Path:
-    """Serve one run, through any number of broken links. Returns the folder of its models."""
+    """Serve one run, through any number of broken links, and return the folder of its models."""
     attendant = Attendant(site, say)
     _prepare(site, attendant.note)
     return _serve_run(link, attendant, wait)
@@ -61,7 +61,8 @@ def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:
     _prepare(site, say)
     while True:
         try:
-            say(f"The models are in {_serve_run(link, Attendant(site, say, stays=True), math.inf)}")
+            folder = _serve_run(link, Attendant(site, say, stays=True), math.inf)
+            say(f"The models are in {folder}")
         except RunError as error:
             say(str(error))
         release_worker()
@@ -83,6 +84,7 @@ def check_data(site: SiteSettings, say: Say, declared: object = None, run: str =
 
 
 def check_link(link: Link) -> list[str]:
+    """Try the connection, and return what that shows, as sentences."""
     try:
         with quiet_flower():
             return link.check()
@@ -103,11 +105,15 @@ def _prepare(site: SiteSettings, say: Say) -> None:
 
 
 def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
+    """Attend a run until it ends, and return the folder of its models.
+
+    A broken link is tried again for `wait` seconds.
+    """
     name = attendant.site.name
     say = attendant.say
-    since = time.monotonic()
-    complaint = ""
-    taken_since = math.inf
+    broken_since = time.monotonic()
+    complaint = ""  # empty while the link holds
+    taken_since = math.inf  # since when the server has said that the site's name is in use
 
     def admitted() -> None:
         nonlocal complaint, taken_since
@@ -124,7 +130,8 @@ def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
         except DisconnectedError as error:
             now = time.monotonic()
             taken = isinstance(error, TakenError)
-            since = since if complaint else now
+            if not complaint:
+                broken_since = now
             if not complaint or (taken and taken_since == math.inf):
                 complaint = str(error) or "no reason"
                 trying = "trying again" if wait == math.inf else f"trying for {wait:g} s"
@@ -132,7 +139,7 @@ def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:
             taken_since = min(taken_since, now) if taken else math.inf
             if now - taken_since > link.lingers:
                 raise InputError(f"{link.address} refused {name}: {error}.") from None
-            if now - since > wait:
+            if now - broken_since > wait:
                 if not attendant.models():
                     raise RunError(f"No connection to {link.address}: {error}") from None
                 say("The server went away after the release, without ending the run.")

@@ -12,6 +12,8 @@ DEFAULT_ADDRESS = "0.0.0.0:9092"
 
 @dataclass(frozen=True)
 class Sites:
+    """A command's options for real sites. With none of them set, it runs a simulation."""
+
     superlink: str | None  # a connection in the user's Flower config
     federation: Path | None
     address: str | None
@@ -19,14 +21,16 @@ class Sites:
 
     @property
     def served(self) -> bool:
+        """Whether this process listens for the sites itself, as `serve` does."""
         return bool(self.federation or self.address is not None or self.insecure)
 
     @property
     def real(self) -> bool:
+        """Whether the run is on real sites."""
         return self.served or bool(self.superlink)
 
     def check(self, simulated: bool) -> None:
-        """`simulated` is whether the user has also given a simulation's options."""
+        """Raise InputError for options that conflict, also with a `simulated` run's options."""
         if self.real and (simulated or (self.served and self.superlink)):
             raise InputError(
                 "Choose one of a simulation's options, --superlink, and the options of `serve`."
@@ -38,11 +42,13 @@ class Sites:
             )
 
     def launch(self, job: Job, report: Report) -> None:
+        """Run a job on the real sites, to its end."""
         if self.superlink:
-            return _on_superlink(self.superlink, job, report)
-        from fedmeadow.deployment.serve import serve
+            _on_superlink(self.superlink, job, report)
+        else:
+            from fedmeadow.deployment.serve import serve
 
-        serve(job, self.address or DEFAULT_ADDRESS, self.federation, report)
+            serve(job, self.address or DEFAULT_ADDRESS, self.federation, report)
 
 
 def _on_superlink(connection: str, job: Job, report: Report) -> None:

@@ -14,7 +14,11 @@ from fedmeadow.server.job import Job
 
 
 def serve(job: Job, address: str, federation: Path | None, report: Report) -> None:
-    """After a failure the sites are not dismissed, so they are there when the run resumes."""
+    """Listen at `address`, and run the job on the sites that connect.
+
+    Without a `federation` folder, there is no encryption or authentication. After a failure the
+    sites are not dismissed, so they are there when the run resumes.
+    """
 
     def note(text: str) -> None:
         report({"event": "note", "text": text})

@@ -32,18 +32,22 @@ CHANNEL_OPTIONS = [
 
 
 def seal(content: RecordDict) -> list[bytes]:
-    """The arrays' bytes travel beside the rest, which spares protobuf two copies of them."""
+    """Return the records as byte strings: first all but the arrays' data, and then each array's.
+
+    That spares protobuf two copies of the arrays.
+    """
     hollow = RecordDict(dict(content))
     chunks = []
     for key, record in sorted(content.array_records.items()):
         hollow[key] = ArrayRecord(
-            {n: Array(a.dtype, a.shape, a.stype, b"") for n, a in record.items()}
+            {name: Array(a.dtype, a.shape, a.stype, b"") for name, a in record.items()}
         )
         chunks += [array.data for array in record.values()]
     return [recorddict_to_proto(hollow).SerializeToString(), *chunks]
 
 
 def unseal(tensors: list[bytes]) -> RecordDict:
+    """Return the records that `seal` took apart."""
     head, *chunks = tensors
     content = recorddict_from_proto(ProtoRecordDict.FromString(head))
     arrays = [a for _, record in sorted(content.array_records.items()) for a in record.values()]

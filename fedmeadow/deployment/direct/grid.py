@@ -34,6 +34,8 @@ _UNKNOWN = "the site is unknown or revoked, or its token is wrong"
 
 @dataclass(frozen=True)
 class _Link:
+    """One connected site. Its calls run in order, on a thread of its own."""
+
     name: str
     token: str
     proxy: GrpcClientProxy
@@ -41,7 +43,7 @@ class _Link:
 
 
 class DirectGrid(BaseGrid):
-    """Without `credentials`, anyone may join under any name."""
+    """The Grid of the connected sites. Without `credentials`, anyone may join under any name."""
 
     def __init__(self, credentials: ServerCredentials | None, note: Callable[[str], None]) -> None:
         super().__init__(new_run())
@@ -87,7 +89,10 @@ class DirectGrid(BaseGrid):
         return [self._calls.pop(key).result() for key in done]
 
     def admit(self, proxy: GrpcClientProxy) -> None:
-        """Nothing but a verdict goes to a peer before its token is checked."""
+        """Ask a new peer who it is, tell it the verdict, and keep it as a node if it is welcome.
+
+        Nothing but the verdict goes to a peer before its token is checked.
+        """
         with suppress(GrpcBridgeClosed):
             said = proxy.get_properties(GetPropertiesIns({}), _GREETING_SECONDS, None).properties
             link = _Link(str(said.get(envelope.NAME)), str(said.get(envelope.TOKEN)), proxy)
@@ -105,6 +110,7 @@ class DirectGrid(BaseGrid):
         self.drop(proxy)
 
     def drop(self, proxy: GrpcClientProxy) -> None:
+        """Close a peer's stream, and forget its node."""
         with self._lock:
             self._links = {n: link for n, link in self._links.items() if link.proxy is not proxy}
         proxy.bridge.close()
@@ -124,7 +130,7 @@ class DirectGrid(BaseGrid):
 
 
 class _Gate(grpc.ServerInterceptor):  # type: ignore[misc]
-    """Flower buffers whatever a stream brings, so a stranger's is refused before it is read."""
+    """The gate refuses a stranger's stream unread, since Flower buffers whatever one brings."""
 
     def __init__(self, credentials: ServerCredentials, note: Callable[[str], None]) -> None:
         self._credentials = credentials
@@ -142,6 +148,8 @@ class _Gate(grpc.ServerInterceptor):  # type: ignore[misc]
 
 
 class _Door(SimpleClientManager):
+    """Flower's client manager, which hands each new stream to the Grid."""
+
     def __init__(self, grid: DirectGrid) -> None:
         super().__init__()
         self._grid = grid
@@ -159,6 +167,7 @@ class _Door(SimpleClientManager):
 def listening(
     address: str, credentials: ServerCredentials | None, note: Callable[[str], None]
 ) -> Iterator[DirectGrid]:
+    """Yield the Grid of a gRPC server at `address`, which has TLS if there are `credentials`."""
     grid = DirectGrid(credentials, note)
     server = grpc.server(
         ThreadPoolExecutor(MOST_SITES),

@@ -42,6 +42,8 @@ _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 @dataclass(frozen=True)
 class Connection:
+    """The `Link` of a site that connects to `fedmeadow serve`."""
+
     address: str
     name: str
     token: str = ""
@@ -63,14 +65,15 @@ class Connection:
             start = time.monotonic()
             self._converse(None, ends.append, padding)
             seconds.append(time.monotonic() - start)
-        validity = (expiry_warnings(ends[0]) or [describe_expiry(ends[0])]) if ends[0] else []
-        speed = describe_speed(seconds[2] - seconds[1])
-        return [f"{self.address} admits {self.name}.", *validity, speed]
+        found = [f"{self.address} admits {self.name}."]
+        if ends[0]:
+            found += expiry_warnings(ends[0]) or [describe_expiry(ends[0])]
+        return [*found, describe_speed(seconds[2] - seconds[1])]
 
     def _converse(
         self, answer: Answer | None, welcomed: Callable[[datetime | None], None], padding: int = 0
     ) -> None:
-        """Until the server ends the run. Without `answer`, only until it has admitted the site."""
+        """Answer until the server ends the run. Without `answer`, leave once it has admitted us."""
         greeting: dict[str, Scalar] = {envelope.NAME: self.name, envelope.TOKEN: self.token}
         greeting |= {envelope.CHECK: answer is None, "padding": os.urandom(padding)}
         headers = (
@@ -110,6 +113,7 @@ class Connection:
         raise DisconnectedError("the server closed the connection")
 
     def _hear(self, verdict: str) -> None:
+        """Raise unless the server's verdict is a welcome."""
         if verdict == envelope.TAKEN:
             raise TakenError(verdict)
         if verdict != envelope.WELCOME:
@@ -143,9 +147,8 @@ def _properties(said: Mapping[str, Scalar]) -> ClientMessage:
 
 def _fit(answer: Answer, ask: FitIns) -> FitRes:
     try:
-        message = Message(
-            envelope.unseal(ask.parameters.tensors), 0, str(ask.config[envelope.KIND])
-        )
+        content = envelope.unseal(ask.parameters.tensors)
+        message = Message(content, 0, str(ask.config[envelope.KIND]))
         stamp(message)
         reply = answer(message)
         if not reply.has_error():

@@ -45,7 +45,11 @@ def run_on_superlink(
     wait: float,
     report: Report,
 ) -> dict[str, Any]:
-    """If the SuperLink or the ServerApp dies, the run is submitted again, to resume."""
+    """Submit a run to a SuperLink, report its events, and return its summary.
+
+    If the SuperLink or the ServerApp dies, the run is submitted again, to resume. A SuperLink that
+    is away is waited for during `wait` seconds.
+    """
     with _control(connection) as link:
         restarts = 0
         started = False
@@ -67,7 +71,8 @@ def run_on_superlink(
                         out = event["out"]
                         resume = True
                         started = True
-                    restarts *= event["event"] != "round"
+                    if event["event"] == "round":
+                        restarts = 0
                     report(event)
             except BaseException:
                 _stop(link, run)
@@ -86,7 +91,7 @@ def run_on_superlink(
 def register_sites(
     connection: str, credentials: ServerCredentials, force: bool = False
 ) -> tuple[list[str], list[str]]:
-    """Register each site's key under its name, and remove other named keys. Returns both lists.
+    """Register each site's key, remove other named keys, and return both lists of names.
 
     A SuperLink never takes a key again once it was removed, so all is checked first.
     """
@@ -142,7 +147,7 @@ def _control(connection: str) -> Iterator[ControlHttpClient]:
 
 
 def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
-    """The bundle holds no code: every machine runs the FedMeadow that it has installed."""
+    """Start a run, and return its id. Its bundle holds no code: each machine runs its own."""
     components = {"serverapp": "fedmeadow.server.app:app", "clientapp": "fedmeadow.client.app:app"}
     app = {"publisher": "fedmeadow", "components": components, "config": config}
     project = {"name": "fedmeadow-run", "version": __version__}
@@ -156,7 +161,7 @@ def _submit(link: ControlHttpClient, config: Mapping[str, Any]) -> int:
 
 
 def _await_start(link: ControlHttpClient, run: int, wait: float, report: Report) -> None:
-    """A SuperLink stays up when its executor has died, and then starts nothing."""
+    """Wait until the run starts. A SuperLink whose executor has died starts nothing."""
     start = time.monotonic()
     told = False
     with suppress(httpx.HTTPError):
@@ -174,7 +179,7 @@ def _await_start(link: ControlHttpClient, run: int, wait: float, report: Report)
 
 
 def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
-    """Until the run has finished. A broken stream is opened again while the run goes on."""
+    """Yield the run's events until it has finished. A broken stream is opened again."""
     seen = 0
     while True:
         number = 0
@@ -182,9 +187,11 @@ def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
         with suppress(httpx.HTTPError):
             for chunk in link.StreamLogs(control.StreamLogsRequest(run_id=run)):
                 *lines, rest = (rest + chunk.log_output).split("\n")
-                for line in (line for line in lines if mark in line):
-                    number = number + 1
-                    if number > seen:
+                for line in lines:
+                    if mark not in line:
+                        continue
+                    number += 1
+                    if number > seen:  # a new stream begins at the start of the log
                         seen = number
                         yield json.JSONDecoder().raw_decode(line.partition(mark)[2])[0]
         try:
@@ -196,7 +203,7 @@ def _events(link: ControlHttpClient, run: int, mark: str) -> Iterator[Event]:
 
 
 def _await_verdict(link: ControlHttpClient, run: int, wait: float, report: Report) -> str:
-    """Why the run ended, once the SuperLink answers again."""
+    """Return why the run ended, once the SuperLink answers again."""
     start = time.monotonic()
     told = False
     while True:

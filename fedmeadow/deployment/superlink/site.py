@@ -24,6 +24,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.privacy.identity import AUTHORITY
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import printable
 from fedmeadow.deployment.certificates import describe_expiry, expiry_warnings, untrusted
@@ -37,7 +38,7 @@ from fedmeadow.deployment.connection import (
     exempt_loopback,
     proxy_hint,
 )
-from fedmeadow.deployment.credentials import AUTHORITY, NODE_KEY, Bundle
+from fedmeadow.deployment.credentials import NODE_KEY, Bundle
 from fedmeadow.deployment.superlink.supernode import running_supernode
 
 _SILENCE_AFTER_RELEASE = 600  # seconds, after which the server's last word counts as lost
@@ -49,6 +50,8 @@ _NOT_ADMITTED = (
 
 @dataclass
 class SuperLinkConnection:
+    """The `Link` of a site that connects to a SuperLink, through a SuperNode."""
+
     address: str
     name: str
     bundle: Path | None = None  # None: no TLS and no key
@@ -62,7 +65,7 @@ class SuperLinkConnection:
 
     def attend(self, answer: Answer, admitted: Callable[[], None], warn: Say) -> None:
         with self._client() as client:
-            expires = self._greet(client)[1]
+            _, expires = self._greet(client)
             self._sign_in()
         for warning in expiry_warnings(expires):
             warn(warning)
@@ -80,18 +83,20 @@ class SuperLinkConnection:
 
     def check(self) -> list[str]:
         with self._client() as client:
-            expires = self._greet(client)[1]
-            seconds = self._greet(client)[0]
+            _, expires = self._greet(client)
+            seconds, _ = self._greet(client)
             found = [f"{self.address} is a SuperLink, and its clock agrees with this one."]
             if expires:
                 found.append(f"{self.address} has this federation's certificate.")
                 found += expiry_warnings(expires) or [describe_expiry(expires)]
             try:
                 self._sign_in()
-                found += [f"{self.address} admits {self.name}."] if self.bundle else []
+                if self.bundle:
+                    found.append(f"{self.address} admits {self.name}.")
             except TakenError as error:
                 found.append(f"Warning: {error}.")
-            return [*found, describe_speed(self._greet(client, PROBE_BYTES)[0] - seconds)]
+            padded_seconds, _ = self._greet(client, PROBE_BYTES)
+            return [*found, describe_speed(padded_seconds - seconds)]
 
     def _security(self) -> list[str]:
         if not self.bundle:
@@ -102,7 +107,7 @@ class SuperLinkConnection:
 
     @contextmanager
     def _client(self) -> Iterator[httpx.Client]:
-        """It takes the route that the SuperNode will take, through a proxy if one is set."""
+        """Yield a client that takes the SuperNode's route, through a proxy if one is set."""
         exempt_loopback()
         scheme = "https" if self.bundle else "http"
         trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -120,7 +125,10 @@ class SuperLinkConnection:
             raise self._explain(error, hint) from None
 
     def _greet(self, client: httpx.Client, padding: int = 0) -> tuple[float, datetime | None]:
-        """An unsigned request, which is read and refused. Its time, and the certificate's end."""
+        """Send an unsigned request, and return the seconds that it took and the certificate's end.
+
+        A SuperLink reads such a request whole, and then refuses it.
+        """
         body = ActivateNodeRequest(public_key=os.urandom(padding))
         start = time.monotonic()
         kind = {"content-type": "application/protobuf"}
@@ -135,7 +143,7 @@ class SuperLinkConnection:
         return time.monotonic() - start, datetime.fromtimestamp(end, UTC) if end else None
 
     def _sign_in(self) -> None:
-        """And out again. Without a bundle it only tries the clock, with a key that nobody knows."""
+        """Sign in and out again. Without a bundle, this only tries the clock, with a new key."""
         key = self._key()
         proofs: list[ProtobufClientInterceptor] = [
             RuntimeVersionHttpInterceptor(component_name="SuperNode"),
@@ -165,8 +173,8 @@ class SuperLinkConnection:
     def _key(self) -> ec.EllipticCurvePrivateKey:
         if not self.bundle:
             return generate_key_pairs()[0]
+        file = self.bundle / NODE_KEY
         try:
-            file = self.bundle / NODE_KEY
             key = load_ssh_private_key(file.read_bytes(), None)
         except (OSError, TypeError, UnsupportedAlgorithm, ValueError) as error:
             raise InputError(f"Cannot read the key {file}: {error}") from None
@@ -184,9 +192,8 @@ class SuperLinkConnection:
             return DisconnectedError(f"{cause}.{hint}")
         reply = error.response
         if reply.status_code == httpx.codes.UNAUTHORIZED and "date" in reply.headers:
-            ahead = (
-                datetime.now(UTC) - parsedate_to_datetime(reply.headers["date"])
-            ).total_seconds()
+            server_time = parsedate_to_datetime(reply.headers["date"])
+            ahead = (datetime.now(UTC) - server_time).total_seconds()
             return InputError(
                 f"This machine's clock is about {abs(ahead):.0f} s "
                 f"{'ahead of' if ahead > 0 else 'behind'} that of {self.address}. A SuperLink "

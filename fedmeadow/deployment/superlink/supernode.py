@@ -38,22 +38,23 @@ from fedmeadow.common.text import printable
 from fedmeadow.deployment.connection import Answer, DisconnectedError
 from fedmeadow.launch.environment import KEEP_MEMORY, offline_environment
 
-# Seconds.
-_PAUSE = 0.25
-_USUAL_DOWNLOAD = 5.0
+_PAUSE = 0.25  # seconds
+_USUAL_DOWNLOAD = 5.0  # seconds
 _GIVES_UP_AFTER = 20  # seconds without a SuperLink; `join` then waits for it, and says why
 _ACQUIRE = frozenset({"/flwr.proto.Runtime/AcquireTask"})
 
 
 @dataclass(frozen=True)
 class SuperNode:
+    """A running SuperNode, whose tasks this process claims through its runtime API."""
+
     process: "subprocess.Popen[bytes]"
     port: int
     secret: bytes  # without which another user of this machine could claim its tasks
     log: Path
 
     def serve(self, answer: Answer) -> Iterator[str | None]:
-        """Yields the type of each message that it has answered, and None while there is none."""
+        """Answer messages for ever. Yield the type of each, and None while there is none."""
         self._await_listening()
         proof = SuperExecAuthHttpInterceptor(master_secret=self.secret, protected_methods=_ACQUIRE)
         request = calls.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
@@ -64,16 +65,18 @@ class SuperNode:
 
             while True:
                 token = next_task()
-                if not token:
+                if token:
+                    yield self._do_task(token, answer, next_task)
+                else:
                     time.sleep(_PAUSE)
-                yield self._do_task(token, answer, next_task) if token else None
+                    yield None
 
     def _do_task(self, token: str, answer: Answer, next_task: Callable[[], str]) -> str:
-        """The task comes with a bundle of code, which is never read."""
+        """Answer a task's message, and return its type. The task's code is never read."""
         start = time.monotonic()
 
         def abandoned() -> bool:
-            """If a run ends in mid-download, the SuperNode goes on to the next task in silence."""
+            """Return whether the SuperNode went on to another task, as it does if a run ends."""
             return time.monotonic() - start > _USUAL_DOWNLOAD and bool(next_task())
 
         with self._runtime(RuntimeTokenHttpInterceptor(token)) as runtime, _beating(runtime):
@@ -83,8 +86,10 @@ class SuperNode:
             TaskIdentity.task_id = task.task_id
             TaskIdentity.run_id = run
             TaskIdentity.node_id = node
-            # The task exists a moment before its message.
-            while not (found := runtime.PullMessages(calls.PullAppMessagesRequest())).messages_list:
+            while True:  # the task exists a moment before its message
+                found = runtime.PullMessages(calls.PullAppMessagesRequest())
+                if found.messages_list:
+                    break
                 if abandoned():
                     raise self._ended("it dropped a message")
                 time.sleep(_PAUSE / 10)
@@ -98,7 +103,10 @@ class SuperNode:
 
     @contextmanager
     def _runtime(self, proof: ProtobufClientInterceptor) -> Iterator[RuntimeHttpClient]:
-        """After any fault the SuperNode is started anew, and the server sends its message again."""
+        """Yield a client of the runtime API. Any fault counts as a broken link.
+
+        The SuperNode is then started anew, and the server sends its message again.
+        """
         interceptors = [RuntimeVersionHttpInterceptor(component_name="SuperExec"), proof]
         runtime = RuntimeHttpClient(f"http://127.0.0.1:{self.port}", interceptors=interceptors)
         try:
@@ -108,14 +116,12 @@ class SuperNode:
             raise self._ended(explain(error)) from None
 
     def _await_listening(self) -> None:
-        """Nothing is asked of the port until it is known to be the SuperNode's."""
+        """Wait until the port is known to be the SuperNode's. Nothing is asked of it before."""
         while self.process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                held = psutil.Process(self.process.pid).net_connections("tcp")
-                if any(
-                    one.status == psutil.CONN_LISTEN and one.laddr[1] == self.port for one in held
-                ):
-                    return
+                for held in psutil.Process(self.process.pid).net_connections("tcp"):
+                    if held.status == psutil.CONN_LISTEN and held.laddr[1] == self.port:
+                        return
             time.sleep(_PAUSE)
         raise self._ended(f"exit status {self.process.returncode}")
 
@@ -127,20 +133,23 @@ class SuperNode:
 
 @contextmanager
 def running_supernode(arguments: Sequence[str]) -> Iterator[SuperNode]:
+    """Yield a stock SuperNode with these arguments, which calls no outside host."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-        secret = secrets.token_bytes(32)
+    secret = secrets.token_bytes(32)
     with tempfile.TemporaryDirectory(prefix="fedmeadow-") as scratch:
         home = Path(scratch)
         write_bytes(home / "secret", secret, private=True)
-        command = [
-            *(sys.executable, "-m", "fedmeadow.deployment.superlink.stock_node", *arguments),
-            *("--isolation=process", "--host=127.0.0.1", f"--port={port}"),
+        command = [sys.executable, "-m", "fedmeadow.deployment.superlink.stock_node", *arguments]
+        command += [
+            "--isolation=process",
+            "--host=127.0.0.1",
+            f"--port={port}",
             f"--superexec-auth-secret-file={home / 'secret'}",
             f"--max-wait-time={_GIVES_UP_AFTER}",
         ]
         environment = KEEP_MEMORY | offline_environment(home)
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(one).resolve()) for one in sys.path)
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, cwd=home
@@ -157,7 +166,7 @@ def running_supernode(arguments: Sequence[str]) -> Iterator[SuperNode]:
 
 @contextmanager
 def _beating(runtime: RuntimeHttpClient) -> Iterator[None]:
-    """Flower's own heartbeat would interrupt this process when its task is gone."""
+    """Send a task's heartbeat. Flower's own would interrupt this process when the task is gone."""
 
     def beat() -> bool:
         with suppress(httpx.HTTPError):

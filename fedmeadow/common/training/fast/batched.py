@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, zip_longest
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -145,7 +144,7 @@ class _Stack:
                     change = vmap(term.function)(state[name], term.tensors[name])
                     gradients[name] = gradients[name].add(change, alpha=term.weight)
             self._descend(rows, self._clipped(gradients))
-        return cast(Tensor, task_losses.detach())
+        return task_losses.detach()
 
     def _client_loss(
         self, state: Tensors, tensors: Tensors, inputs: Tensor, labels: Tensor
