@@ -1,4 +1,8 @@
-"""A CSV file as a frame. Arrow splits the rows, and only those of another width are read here."""
+"""A CSV file as a frame.
+
+Arrow splits the rows. It sets aside those of another width, which spreadsheets save often, and
+these few go through Python's reader.
+"""
 
 import csv
 import io
@@ -12,103 +16,131 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.csv_rows import (
-    LINES_ABOVE_HEADINGS,
-    json_lines,
-    split_every_way,
-    table_text,
-)
-from fedmeadow.common.data.files.frame import Frame, check_size
-from fedmeadow.common.data.files.headings import Wanted, read_headings
+from fedmeadow.common.data.files.frame import Frame, check_cells, string_columns, tidy_cell
+from fedmeadow.common.data.files.headings import LINES_ABOVE_HEADINGS, Line, Wanted, read_headings
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
+from fedmeadow.common.text_file import read_text_file
 
+LARGEST_TABLE = 256 << 20
+DRAWING = "-=_|+:`~* \t"  # the characters of a line that is only drawn
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\2"  # in a single column, a comma is a part of the text
 _END = "\1"  # a last row of ours, which a quote that is not closed swallows
-_BLOCK = 1 << 24  # bytes; no row may be longer
-_RULE = "-=_|+:`~* \t"  # the characters of a line that is only drawn
+_LONGEST_ROW = 1 << 24  # bytes
 
 
-class _OpenQuoteError(InputError):
-    pass
+class RowError(InputError):
+    """A row cannot be split into cells, below the row that was taken for the `headings`."""
+
+    headings: Sequence[str] = ()
+
+
+class OpenQuoteError(RowError):
+    """A double quote takes in the rows that follow it."""
+
+    @classmethod
+    def at(cls, file: Path, line: int) -> "OpenQuoteError":
+        """Return the error for the row that begins on this line."""
+        return cls(f"{file}, line {line}: a double quote is not closed on its row.")
+
+
+def table_text(file: Path) -> tuple[str, list[str]]:
+    """Return the text of a file of rows, and notes on how it was decoded."""
+    saved = read_text_file(file, LARGEST_TABLE)
+    return saved.text.replace("\0", "").rstrip("\x1a"), saved.notes
 
 
 def read_csv(file: Path, wanted: Wanted) -> Frame:
+    """Return the rows below the headings, which also show what separates the cells."""
     text, notes = table_text(file)
-    if file.suffix.lower() == ".jsonl":
-        return _read_json_lines(file, text, notes)
-    top = list(islice(io.StringIO(text[:_BLOCK]), LINES_ABOVE_HEADINGS))
-    header, said = read_headings(file, split_every_way(file, top), wanted)
-    width = len(header.cells)
-    separator = header.separator
-    check_size(file, 0, width)
+    top = list(islice(io.StringIO(text[:_LONGEST_ROW]), LINES_ABOVE_HEADINGS))
+    header, heading_notes = read_headings(file, _split_every_way(file, top), wanted)
+    check_cells(file, 0, len(header.cells))
+    if len(header.cells) == 1:
+        header = header._replace(separator=_NO_SEPARATOR)
     body = text[sum(map(len, top[: header.number])) :].removesuffix("\n")
-    # In a single column a comma is a part of the text.
-    separator = separator if width > 1 else "\2"
     try:
-        columns, lines, short = _split(file, body, separator, width, header.number + 1, True)
-    except _OpenQuoteError:
-        if separator not in "\t\2":  # programs that write tabs seldom quote
-            raise
-        columns, lines, short = _split(file, body, separator, width, header.number + 1, False)
-    if short:
-        said.append(
-            f"In {file}, these lines have fewer cells than there are headings, and the last "
-            f"columns are read as empty: {some(map(str, short))}."
-        )
-    return Frame(file, header.cells, columns, lines, notes + said, separator)
+        try:
+            frame = _read_rows(file, body, header, quoted=True)
+        except OpenQuoteError:
+            if header.separator not in ("\t", _NO_SEPARATOR):  # those are seldom quoted
+                raise
+            frame = _read_rows(file, body, header, quoted=False)
+    except RowError as error:
+        error.headings = header.cells
+        raise
+    frame.notes[:0] = notes + heading_notes
+    return frame
 
 
-def _split(
-    file: Path, body: str, separator: str, width: int, first: int, quoted: bool
-) -> tuple[list[pa.StringArray], Array, list[int]]:
-    """The columns, each row's line, and the lines that were too short."""
-    table, odd = _parse(file, f"{body}\n{_END}\n", separator, width, quoted)
-    count = len(table) + len(odd)
-    check_size(file, count - 1, width)
-    regular = np.setdiff1d(np.arange(count), list(odd), assume_unique=True)
+def _split_every_way(file: Path, lines: list[str]) -> list[Line]:
+    try:
+        return [
+            Line(number, separator, list(map(tidy_cell, cells)))
+            for number, line in enumerate(lines, start=1)
+            for separator in _SEPARATORS
+            for cells in csv.reader([line.lstrip("# ")], delimiter=separator)
+        ]
+    except csv.Error:
+        raise InputError(f"{file} is not a CSV file.") from None
+
+
+def _read_rows(file: Path, body: str, header: Line, quoted: bool) -> Frame:
+    width = len(header.cells)
+    columns, odd = _parse(file, f"{body}\n{_END}\n", header, quoted)
+    count = len(columns[0]) + len(odd)
+    check_cells(file, count - 1, width)
+    regular = np.delete(np.arange(count), list(odd))
+
+    # A quoted cell may hold line breaks, which move the lines of all later rows.
     breaks = np.zeros(count, np.int64)
     breaks[list(odd)] = [text.count("\n") for text in odd.values()]
-    columns = [column.combine_chunks() for column in table.columns]
-    inner = [pc.count_substring(cells, "\n").to_numpy() for cells in columns if '"' in body]
-    breaks[regular] = sum(inner)
-    lines = first + np.arange(count) + breaks.cumsum() - breaks
-    opened = [
-        regular[row]
-        for n, own in enumerate(inner)
-        for row in _swallowing(columns, n, own, separator)
-    ]
+    unclosed = []
+    if '"' in body:
+        for place, cells in enumerate(columns):
+            in_cells = pc.count_substring(cells, "\n").to_numpy()
+            breaks[regular] += in_cells
+            swallowing = _swallowing(columns, place, np.flatnonzero(in_cells), header.separator)
+            unclosed += regular[swallowing].tolist()
+    lines = header.number + 1 + np.arange(count) + breaks.cumsum() - breaks
     last = odd.pop(count - 1) if count - 1 in odd else columns[0][-1].as_py()
-    for row in sorted([*opened, *[count - 1] * (last != _END)]):
-        raise _open_quote(file, lines[row])
-    rows = {row: _odd_row(file, lines[row], text, separator, width) for row, text in odd.items()}
-    short = [int(lines[row]) for row, cells in rows.items() if 0 < len(cells) < width]
-    places = np.concatenate([regular, list(rows)]).astype(np.int64)
-    order = np.argsort(places)[: count - 1]
+    if last != _END:
+        unclosed.append(count - 1)
+    if unclosed:
+        raise OpenQuoteError.at(file, lines[min(unclosed)])
 
-    def whole(place: int) -> pa.StringArray:
-        more = [cells[place] if place < len(cells) else "" for cells in rows.values()]
-        return pa.concat_arrays([columns[place], pa.array(more, pa.string())]).take(order)
-
-    return list(map(whole, range(width))), lines[:-1], short
+    mended = {row: _odd_row(file, lines[row], text, header) for row, text in odd.items()}
+    order = np.argsort(np.append(regular, list(mended)))[: count - 1]
+    parts = zip(columns, string_columns(list(mended.values()), width), strict=True)
+    columns = [pa.concat_arrays(list(part)).take(order) for part in parts]
+    frame = Frame(file, header.cells, columns, lines[:-1], separator=header.separator)
+    short = [str(lines[row]) for row, cells in mended.items() if 0 < len(cells) < width]
+    if short:
+        frame.notes.append(
+            f"In {file}, these lines have fewer cells than there are headings, and the last "
+            f"columns are read as empty: {some(short)}."
+        )
+    return frame
 
 
 def _parse(
-    file: Path, body: str, separator: str, width: int, quoted: bool
-) -> tuple[pa.Table, dict[int, str]]:
-    """The rows of that width, and the text of the others by their place among all."""
+    file: Path, body: str, header: Line, quoted: bool
+) -> tuple[list[pa.StringArray], dict[int, str]]:
+    """Return the rows of the header's width as columns, and the others' text by their place."""
     odd: dict[int, str] = {}
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
         odd[row.number - 1] = row.text
         return "skip"
 
-    names = list(map(str, range(width)))
+    names = list(map(str, range(len(header.cells))))
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body.encode()),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK, column_names=names),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=_LONGEST_ROW, column_names=names),
             pyarrow.csv.ParseOptions(
-                delimiter=separator,
+                delimiter=header.separator,
                 quote_char='"' if quoted else False,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
@@ -117,22 +149,25 @@ def _parse(
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowException as error:
-        raise InputError(f"{file} cannot be read as CSV. Is a quote not closed? {error}") from None
-    return table, odd
+        raise RowError(f"{file} cannot be read as CSV. Is a quote not closed? {error}") from None
+    return [column.combine_chunks() for column in table.columns], odd
 
 
-def _odd_row(file: Path, line: int, text: str, separator: str, width: int) -> list[str]:
-    """Nothing for a comment or a drawn line."""
-    if not text.strip(_RULE + separator) or (text.startswith("#") and separator not in text):
+def _odd_row(file: Path, line: int, text: str, header: Line) -> list[str]:
+    """Return the cells of a row of another width, or none for a comment or a drawn line."""
+    separator = header.separator
+    width = len(header.cells)
+    is_comment = text.startswith("#") and separator not in text.rstrip(separator)
+    if is_comment or not text.strip(DRAWING + separator):
         return []
     try:
         [cells] = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     except (csv.Error, ValueError):
-        raise _open_quote(file, line) from None
-    if "\n" in text and any(cells[width:] or [len(cells) < width]):
-        raise _open_quote(file, line)
-    if any(map(str.strip, cells[width:])):
-        raise InputError(
+        raise OpenQuoteError.at(file, line) from None
+    if "\n" in text and (len(cells) < width or any(cells[width:])):
+        raise OpenQuoteError.at(file, line)
+    if any(map(tidy_cell, cells[width:])):
+        raise RowError(
             f"{file}, line {line}: more cells than headings. Put a cell that holds {separator!r} "
             "in double quotes."
         )
@@ -140,35 +175,25 @@ def _odd_row(file: Path, line: int, text: str, separator: str, width: int) -> li
 
 
 def _swallowing(
-    columns: Sequence[pa.StringArray], place: int, breaks: Array, separator: str
+    columns: Sequence[pa.StringArray], place: int, rows: Array, separator: str
 ) -> list[int]:
-    """The rows in which a cell of several lines goes on as a row would, from one stray quote."""
-    rows = np.flatnonzero(breaks).tolist()
-    if not rows:
+    """Return those of `rows` whose cell of several lines lies between two stray quotes.
+
+    Such a cell goes on as a row would: its first line ends like the other rows, or its second
+    begins like them, or it has just the separators that the rest of a row needs.
+    """
+    if not len(rows):
         return []
     after = len(columns) - 1 - place
     known = set(pc.unique(columns[-1 if after else 0]).to_pylist()) - {""}
-
-    def ends_a_row(cell: str) -> bool:
-        first, second = (line.split(separator) for line in cell.split("\n")[:2])
+    found = []
+    for row, cell in zip(rows, columns[place].take(rows).to_pylist(), strict=True):
+        lines = [line.split(separator) for line in cell.split("\n")]
         if after:
-            return len(first) > after and first[-1] in known
-        return len(second) > place > 0 and second[0] in known
-
-    def holds_a_row(cell: str) -> bool:
-        counts = [line.count(separator) for line in cell.split("\n")]
-        return len(columns) > 3 and counts[0] == after and counts[-1] == place
-
-    cells = columns[place].take(rows).to_pylist()
-    return [r for r, cell in zip(rows, cells, strict=True) if ends_a_row(cell) or holds_a_row(cell)]
-
-
-def _open_quote(file: Path, line: int) -> InputError:
-    return _OpenQuoteError(f"{file}, line {line}: a double quote is not closed on its row.")
-
-
-def _read_json_lines(file: Path, text: str, notes: list[str]) -> Frame:
-    sheet = json_lines(file, text, notes)
-    rows = dict(sheet.rows)
-    columns = [pa.array(cells, pa.string()) for cells in zip(*rows.values(), strict=True)]
-    return Frame(file, sheet.headings, columns, np.array(list(rows), np.int64), notes)
+            goes_on = len(lines[0]) > after and lines[0][-1] in known
+        else:
+            goes_on = len(lines[1]) > place > 0 and lines[1][0] in known
+        fits = len(columns) > 3 and len(lines[0]) == after + 1 and len(lines[-1]) == place + 1
+        if goes_on or fits:
+            found.append(int(row))
+    return found

@@ -1,7 +1,6 @@
-"""One file's cells, as text, with the line on which each row begins."""
+"""The cells of a file, or of a source's files, as columns of text."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,98 +9,149 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.inputs.columns import MOST_COLUMNS
 from fedmeadow.common.names.spelling import column_key
 
 MOST_ROWS = 2_000_000
 MOST_CELLS = 50_000_000
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
+    """One file's cells, with the line on which each row begins."""
+
     file: Path
     headings: list[str]
     columns: list[pa.StringArray]
     lines: Array
     notes: list[str] = field(default_factory=list)
     separator: str = ""  # empty if the file stores numbers as numbers, which have a point here
-    ranked_groups: bool = False  # as in `Source`
+    ranked_groups: bool = False  # whether its groups are the numbers of a rehearsal
 
     def __len__(self) -> int:
         return len(self.lines)
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """By `column_key`."""
+        """Each column's place, by its `column_key`."""
         return {column_key(heading): place for place, heading in enumerate(self.headings)}
 
-    def where(self, row: int) -> str:
-        return f"{self.file}, {'line' if self.separator else 'row'} {self.lines[row]}"
+    @cached_property
+    def unit(self) -> str:
+        """The word for what `lines` counts."""
+        return "line" if self.separator or self.file.suffix.lower() == ".jsonl" else "row"
 
-    def only(self, rows: Array) -> Self:
-        if len(rows) == len(self):
+    def where(self, row: int) -> str:
+        """Return the place of a row, for a message."""
+        return f"{self.file}, {self.unit} {self.lines[row]}"
+
+    def without(self, rows: Array) -> Self:
+        """Return the frame less the rows at these places."""
+        if not len(rows):
             return self
-        return replace(self, columns=[c.take(rows) for c in self.columns], lines=self.lines[rows])
+        kept = np.delete(np.arange(len(self)), rows)
+        columns = [cells.take(kept) for cells in self.columns]
+        return replace(self, columns=columns, lines=self.lines[kept])
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A source's files as one table, with their columns matched by name."""
+
+    name: str
+    frames: list[Frame]
+
+    def __post_init__(self) -> None:
+        check_size(self.name, len(self), len(self.headings))
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def starts(self) -> Array:
+        """The first row of each file, and last the number of all rows."""
+        return np.cumsum([0, *map(len, self.frames)])
+
+    @cached_property
+    def _headings(self) -> dict[str, str]:
+        by_key: dict[str, str] = {}
+        for frame in self.frames:
+            for heading in frame.headings:
+                by_key.setdefault(column_key(heading), heading)
+        return by_key
+
+    @property
+    def headings(self) -> list[str]:
+        """Every column's heading, as the first file that has it spells it."""
+        return list(self._headings.values())
+
+    def has(self, heading: str) -> bool:
+        """Return whether any of the files has this column."""
+        return column_key(heading) in self._headings
+
+    def column(self, heading: str, everywhere: bool = True) -> pa.StringArray:
+        """Return a column. Unless it must be `everywhere`, it is empty in a file that lacks it."""
+        parts = []
+        for frame in self.frames:
+            place = frame.places.get(column_key(heading))
+            if place is None and everywhere:
+                hint = suggest(heading, frame.headings[:50])
+                raise InputError(f"{frame.file} has no column '{heading}'. {hint}")
+            parts.append(pa.repeat("", len(frame)) if place is None else frame.columns[place])
+        return pa.concat_arrays(parts)
+
+    def place(self, row: int) -> tuple[Frame, int]:
+        """Return the frame that a row came from, and its place there."""
+        number = int(np.searchsorted(self.starts, row, side="right")) - 1
+        return self.frames[number], row - int(self.starts[number])
+
+    def where(self, row: int) -> str:
+        """Return the place of a row, for a message."""
+        frame, row_in_frame = self.place(row)
+        return frame.where(row_in_frame)
 
 
 def check_size(file: Path | str, rows: int, columns: int) -> None:
-    limits = (("rows", rows, MOST_ROWS), ("columns", columns, MOST_COLUMNS))
-    for what, count, most in (*limits, ("cells", rows * columns, MOST_CELLS)):
-        if count > most:
-            raise InputError(f"{file} has more than {most:,} {what}, which is the limit.")
+    """Refuse a table past one of the limits."""
+    _check_limit(file, "rows", rows, MOST_ROWS)
+    check_cells(file, rows, columns)
 
 
-def is_data(cells: Sequence[str]) -> bool:
-    """Whether a file's first row holds values. Headings may count up, as years and pandas' do."""
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
-    counts_up = len(whole) == len(numbers) > 2 and set(np.diff(whole)) == {1}
-    return bool(numbers) and 4 * len(numbers) >= len(cells) and not counts_up
+def check_cells(file: Path | str, rows: int, columns: int) -> None:
+    """Refuse a file past the limits that hold for a manifest too, which may have more rows."""
+    _check_limit(file, "columns", columns, MOST_COLUMNS)
+    _check_limit(file, "cells", rows * columns, MOST_CELLS)
 
 
-def numbered_headings(width: int) -> list[str]:
-    return [str(number) for number in range(1, width + 1)]
+def _check_limit(file: Path | str, what: str, count: int, most: int) -> None:
+    if count > most:
+        raise InputError(f"{file} has more than {most:,} {what}, which is the limit.")
 
 
-def tidied(frame: Frame) -> Frame:
-    """Without padding, and without the rows and columns that hold nothing."""
-    check_size(frame.file, len(frame), len(frame.headings))
-    columns = list(map(_tidy, frame.columns))
-    filled = np.zeros(len(frame), bool)
-    repeats = np.full(len(frame), len(columns) > 1)
-    kept = {}
-    for place, (heading, cells) in enumerate(zip(frame.headings, columns, strict=True)):
-        filled |= (own := as_mask(pc.not_equal(cells, "")))
-        repeats &= as_mask(pc.equal(cells, heading))
-        if heading or own.any():
-            kept[place] = heading or f"(column {place + 1})"
-    for key, count in Counter(map(column_key, kept.values())).items():
-        if count > 1:
-            twice = next(heading for heading in kept.values() if column_key(heading) == key)
-            raise InputError(f"{frame.file} has two columns '{twice}'. Rename one.")
-    frame = replace(frame, headings=list(kept.values()), columns=[columns[n] for n in kept])
-    return frame.only(np.flatnonzero(filled & ~repeats))
+def tidy_cell(cell: str) -> str:
+    """Return a name without padding, invisible marks, quotes, or Excel's ="..." around text."""
+    cell = re.sub("[\u200b\ufeff]", "", cell).strip()
+    return cell[2:-1] if re.fullmatch(r'=".*"', cell) else cell.strip('"').strip()
+
+
+def string_columns(rows: Sequence[Sequence[str]], width: int) -> list[pa.StringArray]:
+    """Return the columns of these rows. A short row ends in empty cells."""
+    return [
+        pa.array([cells[place] if place < len(cells) else "" for cells in rows], pa.string())
+        for place in range(width)
+    ]
 
 
 def as_mask(found: pa.BooleanArray) -> Array:
+    """Return Arrow's booleans as NumPy's."""
     mask: Array = found.to_numpy(zero_copy_only=False)
     return mask
 
 
 def distinct(cells: pa.StringArray) -> tuple[pa.StringArray, Array]:
-    """The values, and each cell's place among them."""
+    """Return a column's different values, and each cell's place among them."""
     encoded = cells.dictionary_encode()
     return encoded.dictionary, encoded.indices.to_numpy()
-
-
-def _tidy(cells: pa.StringArray) -> pa.StringArray:
-    """Also without the ="..." that makes Excel keep a cell as text."""
-    cells = pc.utf8_trim(pc.utf8_trim_whitespace(cells.fill_null("")), "\u200b\ufeff ")
-    if not pc.any(pc.ends_with(cells, '"')).as_py():
-        return cells
-    return pc.replace_substring_regex(cells, r'^=?"\s*([^"]*?)\s*"$', r"\1")

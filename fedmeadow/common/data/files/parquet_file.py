@@ -33,6 +33,11 @@ class ParquetFile:
         with self._opened() as table:
             return int(table.metadata.num_rows)
 
+    @property
+    def holds_images(self) -> bool:
+        """Whether a column holds bytes, or Hugging Face's pairs of bytes and a path."""
+        return any("binary" in str(field.type) for field in self.schema)
+
     def has(self, meaning: str) -> bool:
         return self.reading.find(self.path, self.schema.names, meaning) is not None
 

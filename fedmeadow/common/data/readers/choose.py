@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.config.sources import BUILT_IN, DOWNLOADS, HUB
+from fedmeadow.common.data.files.parquet_file import ParquetFile
+from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.readers import image_table
 from fedmeadow.common.data.readers.entries import make_source
@@ -19,9 +21,12 @@ from fedmeadow.common.data.readers.read_layout import read_layout
 from fedmeadow.common.data.readers.read_manifest import read_manifest
 from fedmeadow.common.data.readers.read_named import read_digits, read_download
 from fedmeadow.common.data.readers.read_npz import read_npz
+from fedmeadow.common.data.readers.read_parquet import read_parquet
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.source import Source, list_files
 from fedmeadow.common.errors import InputError, suggest
+
+_TABLES = (*image_table.SUFFIXES, *EXCEL, PARQUET)
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,10 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     beside = root.parent / "classes.txt"
     files = list_files(root) + ([beside] if root.is_file() and beside.is_file() else [])
     # Tables are read now, since they may name files elsewhere.
-    if root.is_file() and root.suffix.lower() in image_table.SUFFIXES:
+    if root.is_file() and _is_manifest(root):
         listing = read_manifest(root, reading)
         files = [root]
-    elif labelled and tables_in(root, files) and (images := _images_in(root, files)):
+    elif labelled and tables_in(root, files, _TABLES) and (images := _images_in(root, files)):
         listing = read_layout(root, files, images, reading)
     else:
         return Located(partial(_read_files, root, files, labelled, reading), files)
@@ -65,21 +70,28 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     return Located(partial(make_source, root, listing, reading), [*dict.fromkeys(files + named)])
 
 
+def _is_manifest(file: Path) -> bool:
+    return file.suffix.lower() in _TABLES and not _packs_images(file)
+
+
+def _packs_images(file: Path) -> bool:
+    if file.suffix.lower() == PARQUET:
+        return ParquetFile(file).holds_images
+    return bool(IDX_NAME.search(file.name))
+
+
 def _images_in(root: Path, files: list[Path]) -> list[Path]:
     """None if the folder's examples are packed in other files."""
-    packed = any(f.suffix.lower() == ".parquet" or IDX_NAME.search(f.name) for f in files)
     manifest = sum(f.parent == root and f.suffix.lower() == ".csv" for f in files) == 1
     images = list(filter(is_image, files)) if root.is_dir() else []
-    return [] if packed and not (manifest and len(images) > len(files) / 2) else images
+    if not images or (manifest and len(images) > len(files) / 2):
+        return images
+    return [] if any(map(_packs_images, files)) else images
 
 
 def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading) -> Source:
     suffixes = [file.suffix.lower() for file in files]
     if ".parquet" in suffixes:
-        from fedmeadow.common.data.readers.read_parquet import (
-            read_parquet,  # Arrow is slow to import
-        )
-
         return read_parquet(root, files, labelled, reading)
     if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
         reading.check_has_named(root, [])
@@ -91,8 +103,8 @@ def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading)
         return make_source(root, read_layout(root, files, images, reading), reading)
     if suffixes.count(".npz") == 1:
         return read_npz(files[suffixes.index(".npz")], reading)
-    if root.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{root} is a spreadsheet. Save it as CSV.")
+    if root.suffix.lower() in (".xls", ".ods"):
+        raise InputError(f"{root} is a spreadsheet. Save it as .xlsx or CSV.")
     raise InputError(
         f"{root} holds no class folders of images, Parquet files or IDX files, and is no CSV "
         "manifest or .npz file."

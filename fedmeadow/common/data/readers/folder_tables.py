@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from fedmeadow.common.data.files.csv_rows import LARGEST_TABLE
+from fedmeadow.common.data.files.csv_frame import table_text
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import SUFFIXES, ImageTable, open_table
 from fedmeadow.common.data.reading import Reading
@@ -14,19 +13,19 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
-from fedmeadow.common.text_file import read_text_file
 
 _MOST_TABLES = 50  # more are one to an image or a class
 
 
-def tables_in(root: Path, files: Sequence[Path]) -> list[Path]:
-    """Those at the top and one folder down, except a competition's example of an answer."""
+def tables_in(root: Path, files: Sequence[Path], suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
+    """Return the tables at the top and one folder down, but no competition's example answer."""
     tables = [
         file
         for file in files
-        if file.suffix.lower() in SUFFIXES
+        if file.suffix.lower() in suffixes
         and root in (file.parent, file.parent.parent)
         and "submission" not in file.stem.lower()
+        and not file.name.startswith("~$")  # Excel's mark of an open workbook
     ]
     if len(tables) > _MOST_TABLES:
         tables = [f for f in tables if f.parent == root and f.suffix.lower() != ".txt"]
@@ -34,12 +33,20 @@ def tables_in(root: Path, files: Sequence[Path]) -> list[Path]:
 
 
 class FolderTables:
+    """A folder's tables, sorted by what they say of its images.
+
+    Attributes:
+        listed: The tables that name the images.
+        labelled: Those of them that have labels.
+        faults: Why others could not be read. That matters only if they might have the labels.
+    """
+
     def __init__(self, files: list[Path], index: ImageIndex, reading: Reading) -> None:
         self._files = files
         self._root = index.root
         self._reading = reading
         self._opened: list[ImageTable] = []
-        self.listed: list[ImageTable] = []  # those that name the images
+        self.listed: list[ImageTable] = []
         self.faults: list[str] = []
         for file in files:
             try:
@@ -49,25 +56,27 @@ class FolderTables:
                     if table.path is not None and (table.has_labels or any(table.files)):
                         self.listed.append(table)
             except InputError as error:
-                self.faults += [str(error)] * (file.suffix.lower() != ".txt")
+                if file.suffix.lower() != ".txt":  # which may well be a read-me
+                    self.faults.append(str(error))
         self.labelled = [table for table in self.listed if table.has_labels]
 
     @cached_property
     def manifest(self) -> ImageTable | None:
         """The one CSV file at the top, if its headings say that it is a manifest."""
-        top = [
-            f for f in self._files if f.parent == self._root and f.suffix.lower() in SUFFIXES[:2]
-        ]
-        for table in (table for table in self.labelled if [table.file] == top):
-            return table if None not in (table.place("path"), table.place("label")) else None
+        top = [file for file in self._files if file.parent == self._root]
+        top = [file for file in top if file.suffix.lower() in (".csv", ".tsv")]
+        for table in self.labelled:
+            if [table.file] == top and None not in (table.place("path"), table.place("label")):
+                return table
         return None
 
     def raise_faults(self) -> None:
-        for fault in self.faults:
-            raise InputError(fault)
+        """Refuse the folder if one of its tables could not be read."""
+        if self.faults:
+            raise InputError(self.faults[0])
 
     def choose(self) -> list[ImageTable]:
-        """The tables of labels: one, one a split, or one a folder."""
+        """Return the tables of labels: one, one a split, or one a folder."""
         if self.manifest and not self.manifest.split:
             return [self.manifest]
         self.raise_faults()
@@ -93,34 +102,43 @@ class FolderTables:
 def labels_from_lists(
     tables: list[Path], index: ImageIndex, images: list[Path], classes: set[str]
 ) -> tuple[Path, dict[Path, str]] | None:
-    """A table, with or without headings, that gives every one of `images` one of `classes`."""
+    """Return a list that gives every one of `images` one of `classes`, and those labels.
+
+    The list needs no headings, and spaces may separate its cells.
+    """
     wanted = set(images)
     known = {class_key(name): name for name in classes}
     split = index.split_of(images[0])
-    for table in (t for t in tables if (split_in(t.stem) or index.split_of(t)) in ("", split)):
-        rows = {}
-        for cells in _loose_rows(table):
-            # Not bare numbers, which may as well be the labels.
-            for place, cell in enumerate(cells):
-                found = [] if cell.isdecimal() else index.candidates(table.parent, cell)
-                own = wanted.intersection(found)
-                if own:
-                    rows[min(own)] = cells[:place] + cells[place + 1 :]
-                    break
+    for table in tables:
+        if (split_in(table.stem) or index.split_of(table)) not in ("", split):
+            continue
+        rows = _cells_by_image(table, index, wanted)
         if len(rows) < len(wanted):
             continue
-        columns = [[*map(class_key, column)] for column in zip(*rows.values(), strict=False)]
-        fitting = [own for own in columns if len(set(own)) > 1 and set(own) <= known.keys()]
-        if len(fitting) > 1 and (widest := max(len(set(own)) for own in fitting)):
-            fitting = [own for own in fitting if len(set(own)) == widest == len(known)]
+        columns = [list(map(class_key, column)) for column in zip(*rows.values(), strict=False)]
+        fitting = [keys for keys in columns if len(set(keys)) > 1 and set(keys) <= known.keys()]
+        if len(fitting) > 1:
+            fitting = [keys for keys in fitting if set(keys) == known.keys()]
         if len(fitting) == 1:
             return table, {file: known[key] for file, key in zip(rows, fitting[0], strict=True)}
     return None
 
 
-def _loose_rows(table: Path) -> list[list[str]]:
-    with suppress(InputError):
-        lines = read_text_file(table, LARGEST_TABLE).text.split("\n")
-        rows = (re.split(r"[\t,;]" if re.search(r"[\t,;]", line) else " +", line) for line in lines)
-        return [[cell.strip(' "') for cell in row] for row in rows]
-    return []
+def _cells_by_image(table: Path, index: ImageIndex, images: set[Path]) -> dict[Path, list[str]]:
+    """Return the other cells of each line that names one of the images."""
+    try:
+        text, _ = table_text(table)
+    except InputError:
+        return {}
+    rows = {}
+    for line in text.split("\n"):
+        separator = r"[\t,;]" if re.search(r"[\t,;]", line) else " +"
+        cells = [cell.strip(' "') for cell in re.split(separator, line)]
+        for place, cell in enumerate(cells):
+            if cell.isdecimal():  # a bare number may as well be the label
+                continue
+            named = images.intersection(index.candidates(table.parent, cell))
+            if named:
+                rows[min(named)] = cells[:place] + cells[place + 1 :]
+                break
+    return rows

@@ -2,18 +2,22 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.csv_rows import Row, read_table
+from fedmeadow.common.data.files.csv_frame import OpenQuoteError, RowError
+from fedmeadow.common.data.files.frame import Frame, tidy_cell
+from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
+from fedmeadow.common.data.files.read_frame import read_cells
 from fedmeadow.common.data.labels.finding_columns import is_digit_mark, read_marks
 from fedmeadow.common.data.labels.several import separator_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
-from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import looks_like_id, split_in
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, looks_like_id, split_in
 from fedmeadow.common.names.spelling import class_key, is_missing, means_missing
 from fedmeadow.common.text import some
 
@@ -28,29 +32,46 @@ _WAYS_OUT = {
 
 @dataclass(frozen=True, eq=False)
 class ImageTable:
-    file: Path
-    headings: list[str]
-    rows: list[Row]
-    notes: list[str]
+    """A table whose rows may name the images of an index."""
+
+    frame: Frame
     index: ImageIndex
     reading: Reading
 
+    @property
+    def file(self) -> Path:
+        """The table's file."""
+        return self.frame.file
+
+    @property
+    def headings(self) -> list[str]:
+        """The headings as they stand, so some may be empty."""
+        return self.frame.headings
+
+    @cached_property
+    def rows(self) -> list[tuple[int, Sequence[str]]]:
+        """Each row's line and cells."""
+        columns = (map(tidy_cell, cells.to_pylist()) for cells in self.frame.columns)
+        return list(zip(self.frame.lines.tolist(), zip(*columns, strict=True), strict=True))
+
     def place(self, meaning: str) -> int | None:
+        """Return the place of the column of paths, labels, sites, splits or groups, if any."""
         if meaning == "label" and self.reading.finding_columns:
             return None
         return self.reading.find(self.file, self.headings, meaning)
 
     def values(self, place: int) -> list[str]:
+        """Return the cells of a column."""
         return [cells[place] for _, cells in self.rows]
 
     @cached_property
     def split(self) -> str:
-        """The one that its name or its folder's gives."""
+        """The split that the table's name gives, or else its folder's, or nothing."""
         return split_in(self.file.stem) or self.index.split_of(self.file)
 
     @cached_property
     def path(self) -> int | None:
-        """By its heading, or else the one column whose cells name images."""
+        """The column of paths by its heading, or else the one column whose cells name images."""
         place = self.place("path")
         if place is not None or self.reading.column("path"):
             return place
@@ -64,14 +85,11 @@ class ImageTable:
 
     @cached_property
     def files(self) -> list[Path | None]:
-        """By row; None where that is not one file."""
-        cells = [] if self.path is None else self.values(self.path)
-        found = (self.index.candidates(self.file.parent, cell) for cell in cells)
-        narrowed = (
-            own if len(own) < 2 else [f for f in own if self.index.split_of(f) == self.split] or own
-            for own in found
-        )
-        return [own[0] if own else None for own in narrowed]
+        """Each row's image, or None where there is no such file."""
+        if self.path is None:
+            return []
+        found = (self.index.candidates(self.file.parent, cell) for cell in self.values(self.path))
+        return [self.index.in_split(files, self.split)[0] if files else None for files in found]
 
     @cached_property
     def flags(self) -> list[int]:
@@ -83,19 +101,19 @@ class ImageTable:
             return []
         known = {self.path, *map(self.place, ("site", "split", "group"))}
         rest = [n for n, heading in enumerate(self.headings) if heading and n not in known]
-        binary = all(is_digit_mark(value) for n in rest for value in {*self.values(n)})
+        binary = all(is_digit_mark(value) for n in rest for value in set(self.values(n)))
         return rest if binary and len(rest) > 1 else []
 
     @property
     def has_labels(self) -> bool:
+        """Whether it has a column of labels, or one for each class or finding."""
         return self.place("label") is not None or bool(self.flags)
 
     @cached_property
     def marks(self) -> tuple[Array, list[str]]:
-        """Of the `flags`, by row; and notes."""
+        """A row of 0 and 1 for each row's `flags`, and notes on how they were read."""
         columns = {self.headings[place]: self.values(place) for place in self.flags}
-        uncertain = self.reading.data.uncertain
-        return read_marks(columns, uncertain, lambda row: f"{self.file}, line {self.rows[row][0]}")
+        return read_marks(columns, self.reading.data.uncertain, self.frame.where)
 
     @cached_property
     def several(self) -> bool:
@@ -108,10 +126,11 @@ class ImageTable:
         return place is not None and bool(separator_in(set(self.values(place)), self.reading))
 
     def flagged(self, row: int) -> str:
-        """The class whose column is marked, in a table that does not have `several`."""
+        """Return the class whose column is marked, in a table that does not have `several`."""
         return self.headings[self.flags[int(self.marks[0][row].argmax())]]
 
     def how_to_label(self) -> str:
+        """Return advice on the keys that would take the labels from this table."""
         others = (h for place, h in enumerate(self.headings) if h and place != self.path)
         return (
             f"The images are listed in {self.file}, by '{self.headings[self.path or 0]}'. "
@@ -127,27 +146,50 @@ class ImageTable:
         # Ages and counts are numbers too, and files are often called 1.png, 2.png and so on.
         if all(map(str.isdecimal, cells)) and not looks_like_id(self.headings[place], "image"):
             return False
-        return 2 * sum(bool(self.index.candidates(self.file.parent, c)) for c in cells) >= len(
-            cells
-        )
+        found = sum(bool(self.index.candidates(self.file.parent, cell)) for cell in cells)
+        return 2 * found >= len(cells)
 
 
 def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | None:
-    """None without a row of headings."""
+    """Return the file as a table of images, or None if it has no row of headings."""
 
-    def has(cells: list[str], *meanings: str) -> bool:
-        if reading.finding_columns:
-            return None not in reading.find_findings(file, cells)
-        return len(cells) > 1 and all(reading.find(file, cells, m) is not None for m in meanings)
+    def headings_for(meaning: str) -> tuple[str, ...]:
+        named = reading.column(meaning)
+        if named == NONE:
+            return ()
+        return (named,) if named else USUAL_HEADINGS[meaning]
 
-    sheet = read_table(file, lambda c: has(c, "path", "label"), lambda c: has(c, "label"))
-    if sheet is None:
+    labels = tuple(reading.finding_columns) or headings_for("label")
+    wanted = Wanted(labels, beside=headings_for("path"), may_lack=False)
+
+    def is_first_image(headings: Sequence[str]) -> bool:
+        names = (cell for cell in headings if "." in cell)
+        names_image = any(index.candidates(file.parent, name) for name in names)
+        return names_image and not wanted.is_in(headings)
+
+    try:
+        frame = read_cells(file, wanted)
+    except NoHeadingsError:
         return None
-    if not has(sheet.headings, "label") and any(
-        "." in cell and index.candidates(file.parent, cell) for cell in sheet.headings
-    ):
+    except RowError as error:
+        if is_first_image(error.headings):
+            return None
+        raise
+    if is_first_image(frame.headings):
         return None
-    return ImageTable(file, sheet.headings, list(sheet.rows), sheet.notes, index, reading)
+    table = ImageTable(frame, index, reading)
+    if frame.separator:
+        _check_no_row_in_a_cell(table)
+    return table
+
+
+def _check_no_row_in_a_cell(table: ImageTable) -> None:
+    """Refuse a cell of several lines if one of them is a whole row, which a text's may be."""
+    enough = max(len(table.headings) - 1, 2)
+    for line, cells in table.rows:
+        later_lines = (text for cell in cells if "\n" in cell for text in cell.split("\n")[1:])
+        if any(text.count(table.frame.separator) >= enough for text in later_lines):
+            raise OpenQuoteError.at(table.file, line)
 
 
 def cell_value(origin: str, meaning: str, cell: str, reading: Reading) -> str:

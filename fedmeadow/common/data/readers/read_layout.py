@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.segmentation_masks import find_masks
 from fedmeadow.common.data.readers.entries import Listing
@@ -25,23 +26,31 @@ _PLACE = re.compile(r"site|hospital|cent(er|re)|clinic|source|folder|dir|batch|p
 
 
 def read_layout(root: Path, files: list[Path], images: list[Path], reading: Reading) -> Listing:
+    """List the `images` among a folder's `files`, labelled by their folders or by its tables."""
     if reading.first_format:
         images = [image for image in images if not dicom.is_dicom(image)] or images
     masks = find_masks(images)
     images = [image for image in images if image not in masks]
     index = ImageIndex(root, images)
     candidates = tables_in(root, files)
-    tables = FolderTables(candidates, index, reading)
     look_up = None if reading.first_format else partial(labels_from_lists, candidates, index)
-    named = "label" in reading.named or reading.finding_columns
-    try:
-        by_folders = None if named else read_folders(root, images, look_up)
-    except InputError as error:
-        if not tables.labelled:
-            tables.raise_faults()
-            hint = tables.listed[0].how_to_label() if tables.listed else ""
-            raise InputError(f"{root} has no class folders. {hint}") if hint else error from None
-        by_folders = None
+    by_folders = None
+    refusal = None
+    if "label" not in reading.named and not reading.finding_columns:
+        try:
+            by_folders = read_folders(root, images, look_up)
+        except InputError as error:
+            refusal = error
+    tables = FolderTables(candidates, index, reading)
+    # Workbooks are slow to open and need an extra, so they count only where nothing else labels.
+    if not tables.labelled and not (by_folders and len(set(_labels(by_folders).values())) > 1):
+        more = tables_in(root, files, (*EXCEL, PARQUET))
+        tables = FolderTables(candidates + more, index, reading) if more else tables
+    if refusal and not tables.labelled:
+        tables.raise_faults()
+        if tables.listed:
+            raise InputError(f"{root} has no class folders. {tables.listed[0].how_to_label()}")
+        raise refusal
     if by_folders and not _prefers_tables(tables, by_folders, reading):
         listing = by_folders
         _weigh_tables(listing, tables, reading)
@@ -49,26 +58,31 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
         chosen = tables.choose()
         listing = read_tables(chosen, [t for t in tables.listed if t not in chosen], reading)
         listing.notes.insert(0, f"Read the manifest {some(str(table.file) for table in chosen)}.")
-    if masks:
-        _note_masks(root, masks, listing)
-    _note_unused(root, set(files) - masks - set(listing.tables), listing)
+    _note_left_out(root, set(files), masks, listing)
     return listing
+
+
+def _labels(listing: Listing) -> dict[Path, str]:
+    return {entry.file: entry.cells["label"] for entry in listing.entries}
 
 
 def _prefers_tables(tables: FolderTables, by_folders: Listing, reading: Reading) -> bool:
     if reading.column("label") == NONE or not tables.labelled:
         return False
-    labels = {entry.file: entry.cells["label"] for entry in by_folders.entries}
-    if len(set(labels.values())) == 1 and any(_disagrees(one, labels) for one in tables.labelled):
+    labels = _labels(by_folders)
+    is_one_class = len(set(labels.values())) == 1
+    if is_one_class and any(_disagrees(table, labels) for table in tables.labelled):
         return True
     manifest = tables.manifest
     return bool(by_folders.class_doubts or (manifest and manifest.split in ("", "train")))
 
 
 def _weigh_tables(listing: Listing, tables: FolderTables, reading: Reading) -> None:
-    labels = {entry.file: entry.cells["label"] for entry in listing.entries}
-    for entry in listing.entries if "split" in reading.named else ():
-        del entry.cells["split"]
+    """Add what the tables say to a listing by folders: named columns, and doubts on its classes."""
+    labels = _labels(listing)
+    if "split" in reading.named:
+        for entry in listing.entries:
+            del entry.cells["split"]
     add_columns(listing, tables.listed, reading)
     if reading.column("label") == NONE:
         listing.class_doubts.clear()
@@ -80,14 +94,15 @@ def _weigh_tables(listing: Listing, tables: FolderTables, reading: Reading) -> N
         for table in tables.listed
         if _disagrees(table, labels)
     ] + [f"{fault} It may hold the labels. {IF_CLASSES}" for fault in tables.faults]
-    twins = Counter(file.with_suffix("") for file in labels)
-    for file in (f for f in labels if twins[f.with_suffix("")] > 1 and dicom.is_dicom(f)):
-        listing.doubts.append(f"{file} lies beside an image of the same name. Keep one kind.")
-        break
+    stems = Counter(file.with_suffix("") for file in labels)
+    twins = (file for file in labels if stems[file.with_suffix("")] > 1)
+    twin = next(filter(dicom.is_dicom, twins), None)
+    if twin:
+        listing.doubts.append(f"{twin} lies beside an image of the same name. Keep one kind.")
 
 
 def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
-    """Whether it has a column that could be the labels, and none that says what the folders say."""
+    """Return whether a column could be the labels, and none says what the folders say."""
     rows = [
         (class_key(labels[file]), row)
         for file, (_, row) in zip(table.files, table.rows, strict=True)
@@ -122,19 +137,19 @@ def _same_classes(pairs: set[tuple[str, str]]) -> bool:
     return len(folders) == len(values) == len(pairs) and not swapped
 
 
-def _note_masks(root: Path, masks: set[Path], listing: Listing) -> None:
-    left = sorted(masks - {entry.file for entry in listing.entries})
-    if left:
-        names = some((str(file.relative_to(root)) for file in left), 3)
+def _note_left_out(root: Path, files: set[Path], masks: set[Path], listing: Listing) -> None:
+    def names(chosen: set[Path], limit: int) -> str:
+        return some((str(file.relative_to(root)) for file in sorted(chosen)), limit)
+
+    used = {entry.file for entry in listing.entries}
+    left_masks = masks - used
+    if left_masks:
         listing.notes.append(
-            f"Left out of {root}, as masks of other images: {len(left):,} files, {names}."
+            f"Left out of {root}, as masks of other images: {len(left_masks):,} files, "
+            f"{names(left_masks, 3)}."
         )
-
-
-def _note_unused(root: Path, files: set[Path], listing: Listing) -> None:
-    unused = sorted(files - {entry.file for entry in listing.entries})
-    if unused:
-        names = some(str(file.relative_to(root)) for file in unused)
+    others = files - masks - used - set(listing.tables)
+    if others:
         listing.notes.append(
-            f"Left out of {root}, as no labelled image of a split in use: {names}."
+            f"Left out of {root}, as no labelled image of a split in use: {names(others, 5)}."
         )

@@ -14,7 +14,7 @@ from fedmeadow.common.names.column_roles import TEST, TRAIN, heading_key, usual_
 from fedmeadow.common.names.spelling import is_missing
 from fedmeadow.common.text import some
 
-_Lines = dict[Path, tuple[Entry, Path, int, list[str]]]  # by file: its table, line and cells
+_Lines = dict[Path, tuple[Entry, Path, int, Sequence[str]]]  # by file: its table, line and cells
 
 
 def read_manifest(file: Path, reading: Reading) -> Listing:
@@ -25,7 +25,7 @@ def read_manifest(file: Path, reading: Reading) -> Listing:
         raise InputError(
             f"{file} has no row of headings with the columns 'path' and 'label', and no column "
             "that names images in or below its folder. Name the columns with data.path-column and "
-            "data.label-column. FedMeadow trains on images, not on a table's own values or text."
+            "data.label-column. To train on the table's own values, set data.kind."
         )
     if not table.has_labels:
         raise InputError(f"{file} has no column 'label'. {table.how_to_label()}")
@@ -70,9 +70,9 @@ def add_columns(listing: Listing, tables: Sequence[ImageTable], reading: Reading
         lacking = {file: e for file, e in entries.items() if meaning not in e.cells}
         for table, place in having if lacking else ():
             listing.tables.append(table.file)
-            for (line, row), file in zip(table.rows, table.files, strict=True):
+            for number, ((_, row), file) in enumerate(zip(table.rows, table.files, strict=True)):
                 if file in lacking and not (meaning == "group" and is_missing(row[place])):
-                    origin = f"{table.file}, line {line}"
+                    origin = table.frame.where(number)
                     lacking[file].cells[meaning] = _value(origin, meaning, row[place], reading)
         rest = [entry for entry in lacking.values() if meaning not in entry.cells]
         if rest:
@@ -113,7 +113,7 @@ def _read_rows(
     unlabelled = _test_is_unlabelled(table, columns, split)
     marks = _marks(table, listing.findings)
     for number, (line, row) in enumerate(table.rows):
-        origin = f"{table.file}, line {line}"
+        origin = table.frame.where(number)
         own = split
         if "split" in columns:
             own = _value(origin, "split", row[columns["split"]], reading)
@@ -143,9 +143,13 @@ def _read_rows(
         )
         differs = (first[0].cells.get("label"), first[0].marks) != (cells.get("label"), entry.marks)
         if not same_image or (differs and not reading.several):
-            where = f" of {first[1]}" * (first[1] != table.file)
-            hint = ' If each row adds a finding, set data.task = "multi-label".' * same_image
-            raise InputError(f"{origin}: '{path}' stands on line {first[2]}{where} already.{hint}")
+            where = f"{table.frame.unit} {first[2]}"
+            if first[1] != table.file:
+                where += f" of {first[1]}"
+            hint = (
+                ' If each row adds a finding, set data.task = "multi-label".' if same_image else ""
+            )
+            raise InputError(f"{origin}: '{path}' stands on {where} already.{hint}")
         repeats += 1  # a row for each box, remark or finding
         first[0].marks[:] = map(max, first[0].marks, entry.marks)
         if differs and "label" in cells:
@@ -158,7 +162,7 @@ def _read_rows(
         f"Left out of {table.file}, since they have no labels: its test rows.": unlabelled,
     }
     listing.notes += table.marks[1] if table.flags else []
-    listing.notes += [*table.notes, *(note for note, applies in notes.items() if applies)]
+    listing.notes += [*table.frame.notes, *(note for note, applies in notes.items() if applies)]
 
 
 def _marks(table: ImageTable, findings: list[str]) -> list[list[int]]:

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.files.frame import as_mask, distinct
-from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.files.frame import Joined, as_mask, distinct
 from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import CellError
 from fedmeadow.common.names.spelling import category_key, column_key, tidy_name

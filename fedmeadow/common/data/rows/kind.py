@@ -1,19 +1,19 @@
 """Whether a file of rows is a manifest of images, a table or texts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fedmeadow.common.config.data_table import Kind
-from fedmeadow.common.data.files.csv_rows import top_lines
-from fedmeadow.common.data.files.frame import Frame, distinct
-from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.files.csv_frame import RowError
+from fedmeadow.common.data.files.frame import Frame, Joined, distinct
 from fedmeadow.common.data.files.parquet_file import ParquetFile
+from fedmeadow.common.data.files.read_frame import PARQUET, read_cells, read_frame
 from fedmeadow.common.data.images.decoding import SUFFIXES, is_image
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
 from fedmeadow.common.data.rows.column_types import is_identifier
-from fedmeadow.common.data.rows.files import PARQUET, split_of
-from fedmeadow.common.data.rows.read_frame import read_frame
+from fedmeadow.common.data.rows.files import split_of
 from fedmeadow.common.data.rows.roles import TEXT_HEADINGS, label_headings, prose_columns, roles_in
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
@@ -25,34 +25,24 @@ _OF_A_MANIFEST = {heading for usual in USUAL_HEADINGS.values() for heading in us
 def kind_of_files(root: Path, files: list[Path], reading: Reading) -> Kind:
     """By one of them, for training if their names say so."""
     file = min(files, key=lambda one: split_of(root, one) != "train")
-    if file.suffix.lower() == PARQUET and _holds_images(ParquetFile(file, reading)):
+    if file.suffix.lower() == PARQUET and ParquetFile(file).holds_images:
         return "images"
+    wanted = label_headings(reading)
+    # First with the headings as they stand: a manifest may repeat one that it does not use.
     try:
-        frame = read_frame(file, label_headings(reading))
-    except InputError:
-        if _has_manifest_headings(file):  # its own reader is more lenient, or says more
-            return "images"
-        raise
+        frame = read_cells(file, wanted)
+    except RowError:  # perhaps a title was taken for the headings of a manifest
+        frame = read_cells(file, replace(wanted, beside=USUAL_HEADINGS["path"]))
     if reading.column("path") != NONE and _names_images(frame, reading):
         return "images"
-    return "text" if _is_text(Joined(str(file), [frame]), reading) else "table"
-
-
-def _holds_images(file: ParquetFile) -> bool:
-    kinds = {field.name: str(field.type) for field in file.schema}
-    return any("binary" in kind for kind in kinds.values()) or file.has("image")
-
-
-def _has_manifest_headings(file: Path) -> bool:
-    paths = set(USUAL_HEADINGS["path"])
-    return any(paths & set(map(heading_key, line.cells)) for line in top_lines(file))
+    return "text" if _is_text(Joined(str(file), [read_frame(file, wanted)]), reading) else "table"
 
 
 def _names_images(frame: Frame, reading: Reading) -> bool:
     index = ImageIndex(frame.file.parent)
     folder = frame.file.parent
     has_path = reading.find(frame.file, frame.headings, "path") is not None
-    if has_path and set(map(heading_key, frame.headings)) <= _OF_A_MANIFEST:
+    if has_path and set(map(heading_key, frame.headings)) - {""} <= _OF_A_MANIFEST:
         return True
     for heading, column in zip(frame.headings, frame.columns, strict=True):
         cells = Cells(heading, *distinct(column[:_SAMPLE]), reading.data)

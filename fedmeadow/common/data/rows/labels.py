@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.frame import distinct
-from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.files.frame import Joined, distinct
 from fedmeadow.common.data.labels.finding_columns import read_marks
 from fedmeadow.common.data.labels.several import Targets, read_targets
 from fedmeadow.common.data.readers.image_table import cell_value

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedmeadow.common.data.files.frame import distinct
+from fedmeadow.common.data.files.frame import Joined, distinct
 from fedmeadow.common.data.files.headings import Wanted
-from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Cells
 from fedmeadow.common.data.rows.column_types import is_prose

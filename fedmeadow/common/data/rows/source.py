@@ -7,8 +7,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Kind
-from fedmeadow.common.data.files.frame import distinct
-from fedmeadow.common.data.files.joined import Joined
+from fedmeadow.common.data.files.frame import Joined, distinct
 from fedmeadow.common.data.labels.groups import judge_column
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.cells import Values

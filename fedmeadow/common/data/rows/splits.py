@@ -8,10 +8,10 @@ import pyarrow as pa
 from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
 from fedmeadow.common.data.files.frame import Frame
 from fedmeadow.common.data.files.headings import Wanted
+from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame
 from fedmeadow.common.data.readers.read_hub import load_hub
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.rows.files import row_files, split_of
-from fedmeadow.common.data.rows.read_frame import arrow_frame, read_frame
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_roles import usual_split
 from fedmeadow.common.text import some

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
-from fedmeadow.common.data.files.joined import Joined
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.labels import check_no_totals
