@@ -17,7 +17,7 @@ from fedmeadow.client.site_info import count_holding, is_declared, read_site
 from fedmeadow.client.state import run_mark
 from fedmeadow.client.worker_device import worker_device
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.sources import BUILT_IN
+from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.overview import account_of

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedmeadow.common.config.sources import DOWNLOADS, HUB
+from fedmeadow.common.config.data_table import DOWNLOADS, HUB
 from fedmeadow.common.errors import InputError
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.analysis.tuning import is_tuning_key
+from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.sources import BUILT_IN
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.experiment import make_settings
 

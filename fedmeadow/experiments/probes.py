@@ -13,8 +13,8 @@ from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.storage import check_empty, write_text
-from fedmeadow.strategies.choice import careful_options, open_keys, with_choice
-from fedmeadow.strategies.experiment import make_settings
+from fedmeadow.strategies.defaults import careful_options
+from fedmeadow.strategies.experiment import make_settings, open_keys, plain_method, with_choice
 
 PROBE = "probe"
 _VALIDATION = 0.1
@@ -33,7 +33,7 @@ def diagnose(
             "data that is public, without that table."
         )
     check_empty(out, "A diagnosis", ignored=(PROBE,))
-    methods = ["fedavg" if experiment.model.is_uniform else "heterofl", "diagnostics", "lda"]
+    methods = [plain_method(experiment), "diagnostics", "lda"]
     if experiment.model.tune == "all" and _has_convolutions(experiment):
         methods.insert(1, "alignment")
     probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))

@@ -1,34 +1,52 @@
-"""`method = "auto"`: the choice, from the counts that clients announce before round 1."""
+"""The choices that wait for the data: the defaults of its task, and `method = "auto"`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from fedmeadow.analysis.advice import advise
-from fedmeadow.common.config.settings import AUTO, Experiment
-from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
+from fedmeadow.common.config.settings import AUTO, CLOSED_FORM, Experiment
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.tasks.registry import DEFAULT_TASK
 from fedmeadow.strategies.components.heads.class_statistics import large_upload
 from fedmeadow.strategies.components.heterogeneity import describe_labels
-from fedmeadow.strategies.experiment import decided
+from fedmeadow.strategies.experiment import decided, for_task, plain_method
+from fedmeadow.strategies.support import supports
 
 
 def decide(
     experiment: Experiment,
     roster: Roster,
     explain: Callable[[str], None],
-    method_given: bool = True,
+    unset: Collection[str] = (),
 ) -> Experiment:
-    if roster.model.multi_label and (experiment.method == AUTO or not method_given):
-        method = "fedavg" if experiment.model.is_uniform else "heterofl"
-        explain(f"The method is {method}, since a refitted head assumes one label an example.")
-        if roster.model.kind == "text" and not experiment.rounds:  # the default of a closed form
-            experiment = experiment.changed(rounds=TEXT_ROUNDS)
-        return decided(experiment, method, {})
-    if experiment.method != AUTO:
-        return experiment
+    """Return the experiment that the clients run, now that the server knows their data.
+
+    Args:
+        experiment: As it was planned.
+        roster: What the clients have announced.
+        explain: Takes each sentence that tells the user of a choice.
+        unset: The dotted keys that the user left to their defaults.
+    """
+    task = roster.model.task
+    planned = experiment
+    if task not in (DEFAULT_TASK, experiment.data.task):  # otherwise its defaults apply already
+        experiment = for_task(experiment, task, unset)
+    if experiment.method == AUTO:
+        if supports(CLOSED_FORM, task):  # the advice goes by counts of classes, as that head does
+            return _advised(experiment, roster, explain)
+        experiment = decided(experiment, plain_method(experiment), {})
+    reason = "a refitted head assumes one label an example"
+    if experiment.method != planned.method:
+        explain(f"The method is {experiment.method}, since {reason}.")
+    if experiment.model.head != planned.model.head:
+        explain(f"Training starts from a {experiment.model.head} head, since {reason}.")
+    return experiment
+
+
+def _advised(experiment: Experiment, roster: Roster, explain: Callable[[str], None]) -> Experiment:
     classes = len(roster.model.classes)
-    census = {name: own.dense_train(classes) for name, own in roster.counts.items() if own.train}
+    census = {name: held.dense_train(classes) for name, held in roster.counts.items() if held.train}
     if not census:
         raise RunError("No client has any training examples.")
     upload = large_upload(classes, build_model(roster.model).head.get_parameter("weight").shape[1])

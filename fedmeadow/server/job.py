@@ -9,12 +9,14 @@ from typing import Any, cast
 from pydantic import BaseModel
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import AUTO, Experiment
+from fedmeadow.common.config.settings import AUTO, Experiment, flatten
+from fedmeadow.common.config.table import beneath
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.earlier_release import can_restore
 from fedmeadow.server.store.run_folder import RunFolder
+from fedmeadow.strategies.defaults import FALLBACKS
 from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
@@ -46,7 +48,7 @@ class Job(BaseModel, frozen=True):
     extends: bool = False  # whether the user asks for more rounds than config.toml has
     rewinds: bool = False  # whether it goes on from the earlier release's checkpoint
     restores: bool = False  # whether it is the earlier release, which need only be put back
-    method_given: bool = True  # otherwise the data may change the default
+    unset: list[str] = []  # the keys at their defaults, which the data's task may yet change
     members: list[str] = []  # the sites that have credentials, if known
 
     @property
@@ -82,9 +84,8 @@ def plan_job(
     tables = read_tables(file, overrides)
     experiment = make_experiment(tables)
     folder.check_unused()
-    return Job(
-        experiment=experiment, out=folder.path, resume=False, method_given="method" in tables
-    )
+    unset = sorted(experiment.to_flat().keys() - flatten(tables).keys())
+    return Job(experiment=experiment, out=folder.path, resume=False, unset=unset)
 
 
 def load_checkpoint(job: Job) -> Checkpoint | None:
@@ -149,8 +150,8 @@ def _resumed(
     stored = before.to_flat() if completed else _but_for_listing(before.to_flat())
     # The original command keeps the defaults that it had.
     tables = {"format": before.format} | read_tables(file or folder.config, overrides)
-    if before.method == "fedavg":  # the default where examples have several labels
-        tables.setdefault("method", before.method)
+    by_task = {key: value for key, value in FALLBACKS.items() if stored[key] == value}
+    tables = beneath(tables, read_tables(None, by_task))
     wish = make_experiment(tables)
     if wish.method == AUTO:  # it has chosen already
         wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})

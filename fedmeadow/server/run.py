@@ -146,7 +146,7 @@ class _Run:
             self.tell,
             earlier,
             awaited,
-            partial(decide, explain=self.note, method_given=job.method_given),
+            partial(decide, explain=self.note, unset=job.unset),
             job.members,
             watch,
             run_in(job.folder.checkpoint.parent),

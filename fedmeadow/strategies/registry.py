@@ -52,6 +52,7 @@ METHODS = {
     "alignment": "alignment:Alignment",
     "diagnostics": "diagnostics:Diagnostics",
 }
+USUAL_POLICY = "heterofl"  # for clients with unlike models, where the user names no other
 ENTRY_POINTS = "fedmeadow.methods"
 
 

@@ -10,8 +10,8 @@ from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.tables import Cell, Table, markdown_text
 from fedmeadow.analysis.verdict import gains, headline, is_multi_label
+from fedmeadow.common.config.data_table import HUB
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.text import some, spell
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")

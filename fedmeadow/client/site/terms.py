@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fedmeadow.common.config.floor import FLOOR
-from fedmeadow.common.config.privacy_table import Privacy
+from fedmeadow.common.config.privacy_table import FLOOR, Privacy
 from fedmeadow.common.config.settings import CLOSED_FORM, PLAIN, Experiment
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol.messages import Request

@@ -1,4 +1,4 @@
-"""The table `[data]`: where the examples are, and how they are read."""
+"""The table `[data]`, and the sources that have a name instead of a path."""
 
 from collections.abc import Iterator
 from typing import Literal, Self
@@ -7,6 +7,18 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from fedmeadow.common.config.table import Table
 
+# Our name, and torchvision's class.
+DOWNLOADS = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+    "usps": "USPS",
+}
+TABLES = ("breast-cancer",)
+BUILT_IN = ("digits", *TABLES, *DOWNLOADS)
+HUB = "hf:"  # in front of the name of a Hugging Face data set
 Augmentation = Literal[
     "none", "crop", "crop-flip", "crop-flip-rotate", "autoaugment", "turn", "colour", "turn-colour"
 ]
@@ -14,7 +26,11 @@ Resize = Literal["stretch", "pad", "crop"]
 LARGEST_IMAGE_SIZE = 1024
 DATASET = "dataset:"  # in front of the name of a user's own factory
 COLUMN_KEYS = (
-    *("path_column", "label_column", "site_column", "group_column", "split_column"),
+    "path_column",
+    "label_column",
+    "site_column",
+    "group_column",
+    "split_column",
     "text_column",
 )
 Kind = Literal["images", "table", "text"]
@@ -25,8 +41,11 @@ class Declared(Table):
     """A column of a table as its user describes it, so that no client has to."""
 
     name: str = Field(min_length=1)
+    """The column's heading."""
     range: list[float] = Field(default_factory=list)
+    """For a number, `[low, high]`."""
     categories: list[str] = Field(default_factory=list)
+    """For a category, all of its values."""
 
     @field_validator("categories", mode="before")
     @classmethod
@@ -36,40 +55,79 @@ class Declared(Table):
     @model_validator(mode="after")
     def _is_one_or_the_other(self) -> Self:
         is_range = len(self.range) == 2 and -1e30 < self.range[0] < self.range[1] < 1e30
-        if not (not self.categories if is_range else self.categories and not self.range):
+        is_number = is_range and not self.categories
+        is_category = self.categories and not self.range
+        if not (is_number or is_category):
             raise ValueError(f"'{self.name}' needs either range = [low, high] or its categories")
         return self
 
 
 class Data(Table):
+    """The table `[data]`: where the examples are, and how they are read."""
+
     source: str | list[str] = "digits"
+    """A built-in name, a folder or a file. A list is a list of domains."""
     kind: Literal["auto", "images", "table", "text"] = "auto"
+    """The kind of data. Tables and texts have their own defaults for the method, the rounds, the
+    model and the training."""
     limit: int = Field(0, ge=0)
+    """Above 0, a seeded sample of that many training examples a source is used."""
     validation: float = Field(0.0, ge=0, lt=1)
+    """The share of each client's training data held out for choosing settings."""
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
+    """The side in pixels, up to 1,024. 0 chooses one."""
     classes: list[str] = Field(default_factory=list)
+    """All class names, in order, where sources or sites do not agree."""
     augment: Augmentation = "none"
+    """`"crop"` pads by 4 and crops at random, and `"crop-flip"` also mirrors half of the images. To
+    that, `"crop-flip-rotate"` adds up to 15°, and `"autoaugment"` adds AutoAugment's CIFAR-10
+    policy and blanks a quarter of the image. Those two run through torchvision on the CPU, image by
+    image, and are slow. `"turn"`, `"colour"` and `"turn-colour"` suit medical images."""
     path_column: str = ""
-    label_column: str | list[str] = ""  # a list has a column for each finding
+    """The column of a manifest with the images' paths, if it has no usual heading. `"none"` ignores
+    one."""
+    label_column: str | list[str] = ""
+    """The column of labels, if it has no usual heading. With several labels an example, a list
+    names a column for each finding."""
     site_column: str = ""
+    """The column of sites, if it has no usual heading. `"none"` ignores one."""
     group_column: str = ""
+    """The column of groups, such as patients, if it has no usual heading. `"none"` ignores one."""
     split_column: str = ""
+    """The column of splits, if it has no usual heading. `"none"` ignores one."""
     text_column: str = ""
+    """The column of texts, if that is not evident. `"none"` reads the file as a table."""
     drop_columns: list[str] = Field(default_factory=list)
+    """Columns of a table that are no features."""
     category_columns: list[str] = Field(default_factory=list)
+    """Columns whose numbers are codes, or whose headings look like a patient's name."""
     number_columns: list[str] = Field(default_factory=list)
+    """Columns of measurements that look like identifiers."""
     missing: list[str] = Field(default_factory=list)
+    """More cells that mean "not known", in any column, such as `[-999, "refused"]`."""
     decimal: Literal["auto", ".", ","] = "auto"
+    """The decimal mark of a cell such as `1,234`."""
     columns: list[Declared] = Field(default_factory=list)
+    """Each column's range or categories, in place of the sites' reports."""
     task: Literal["auto", "single-label", "multi-label"] = "auto"
+    """The kind of target. `"auto"` takes it from the labels."""
     label_separator: str = ""
+    """What joins the findings in a cell, where that is not evident."""
     uncertain: Literal["refuse", "absent", "present"] = "refuse"
+    """What -1 means in a finding's column."""
     rename: dict[str, str] = Field(default_factory=dict)
+    """New names for classes. `"*"` stands for the rest."""
     strict: bool = True
+    """Refuse conflicting evidence, instead of noting it. False under `format = 1`."""
     drop_duplicates: bool = False
+    """Do not score examples that are also trained on."""
     resize: Resize = "stretch"
+    """How an image becomes square. `"pad"` and `"crop"` keep the aspect ratio."""
     window: Literal["auto", "full", "image"] | list[float] = "auto"
+    """How 16-bit and DICOM images become 8 bits: `"auto"`, `"full"`, `"image"` or `[low, high]`.
+    The default of format 1 is `"full"`."""
     dicom_rules: Literal[1, 2] = 2
+    """1 shows DICOM files as 0.3 did, and is the default of formats 1 and 2."""
 
     @field_validator("source", mode="before")
     @classmethod
@@ -122,17 +180,18 @@ class Data(Table):
 
     @property
     def sources(self) -> list[str]:
+        """The sources, as a list."""
         return self.source if isinstance(self.source, list) else [self.source]
 
 
 def _as_names(names: object) -> list[object]:
-    """One name may stand for a list of it, and a number for its digits."""
+    """Return a list of names. One name may stand for a list, and a number for its digits."""
     listed = names if isinstance(names, list) else [names]
     return [str(name) if type(name) in (int, float) else name for name in listed]
 
 
 def _pairs(table: dict[object, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Dotted keys take a class such as "1.5" for two tables."""
+    """Yield the keys joined again, since a dotted key splits a class such as "1.5" in two."""
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _pairs(value, f"{prefix}{key}.")

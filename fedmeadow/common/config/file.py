@@ -6,24 +6,27 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.data_table import DATASET
+from fedmeadow.common.config.data_table import BUILT_IN, DATASET, HUB, TABLES
 from fedmeadow.common.config.formats import check_overrides
 from fedmeadow.common.config.settings import GENERATOR
-from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _LISTS_OF_NAMES = (
-    *("data.source", "data.label-column", "model.name"),
-    *("data.drop-columns", "data.category-columns", "data.missing"),
+    "data.source",
+    "data.label-column",
+    "model.name",
+    "data.drop-columns",
+    "data.category-columns",
+    "data.missing",
 )
 _SPELLINGS = {"optimizer": "optimiser"}  # in [train]
 _DEEPEST = 32  # tables and lists inside each other; far more would exhaust the stack
 
 
 def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's tables with `overrides` applied by dotted key, and every path made absolute."""
+    """Return the file's tables with `overrides` applied by dotted key, and absolute paths."""
     tables: dict[str, Any] = {}
     if file is not None:
         tables = _parse(file)
@@ -40,11 +43,13 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
 
 
 def usual_spelling(key: str) -> str:
+    """Return a dotted key as the settings spell it."""
     table, _, name = key.partition(".")
     return f"train.{_SPELLINGS.get(name, name)}" if table == "train" and name else key
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Return the values of `--set KEY=VALUE` by key."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
@@ -55,7 +60,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """KEY=a,b as a list of values. A comma inside brackets or quotes separates nothing."""
+    """Return the values of KEY=a,b by key. A comma inside brackets or quotes separates nothing."""
     variations: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, text = (piece.strip() for piece in assignment.partition("="))
@@ -67,7 +72,7 @@ def parse_variations(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 
 def parse_value(key: str, text: str) -> Any:
-    """A TOML value if `text` is one, otherwise the text itself."""
+    """Return `text` as a TOML value if it is one, and otherwise the text itself."""
     is_switch = text.lower() in ("true", "false")
     is_path = key in _PATHS and not (is_switch and key == "model.pretrained")
     if is_path and not text.startswith(("'", '"', "[")):
@@ -104,10 +109,11 @@ def _parse(file: Path) -> dict[str, Any]:
 def _check_depth(origin: Path | str, tables: dict[str, Any]) -> None:
     level: list[Any] = [tables]
     for _ in range(_DEEPEST):
-        nests = (one for one in level if isinstance(one, dict | list))
-        level = [
-            one for nest in nests for one in (nest.values() if isinstance(nest, dict) else nest)
-        ]
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, dict | list):
+                inner += value.values() if isinstance(value, dict) else value
+        level = inner
     if level:
         raise _too_deep(origin)
 
@@ -147,7 +153,8 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 
 
 def anchor_source(source: str, folder: Path) -> str:
-    is_own = source in TABLES and (folder / source).exists()  # it was one before the name was ours
+    """Return a source with an absolute path, unless it is a name."""
+    is_own = source in TABLES and (folder / source).exists()  # a likely name for a user's folder
     if not source or (source in BUILT_IN and not is_own) or source.startswith(DATASET):
         return source
     try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.common.config.table import beneath
 from fedmeadow.common.errors import InputError
 
 # What a key meant before it had another default, or before it existed.
@@ -15,8 +16,8 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
 }
 # Format 1 has these too.
 _OF_FORMAT_2: dict[str, dict[str, Any]] = {
-    "data": {"dicom-rules": 1},
-    "model": {"max-tokens": 256, "pooling": "first-or-mean"},
+    "data": {"dicom-rules": 1, "resize": "stretch", "window": "auto"},  # whatever the start had
+    "model": {"max-tokens": 256, "pooling": "first-or-mean", "pretrained": False},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
 # send a class of one patient in the clear, or hide a class from a site. So they are read as the
@@ -35,13 +36,9 @@ _UNCHOSEN: dict[str, tuple[object, object]] = {
 def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the defaults of an earlier format, and give its values today's spelling."""
     filled = dict(tables)
-    for version, by_table in ((1, _OF_FORMAT_1), (2, _OF_FORMAT_2)):
-        if tables.get("format") not in range(1, version + 1):
-            continue
-        for name, defaults in by_table.items():
-            given = filled.get(name, {})
-            if isinstance(given, dict):  # anything else is refused later
-                filled[name] = defaults | given
+    for version, defaults in ((1, _OF_FORMAT_1), (2, _OF_FORMAT_2)):
+        if tables.get("format") in range(1, version + 1):
+            filled = beneath(filled, defaults)
     for dotted in _UNCHOSEN:
         name, key = dotted.split(".")
         table = filled.get(name)

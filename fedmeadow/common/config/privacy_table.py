@@ -1,4 +1,4 @@
-"""The table `[privacy]`: what the server may learn of a client."""
+"""What the server may learn of a client."""
 
 from typing import Literal
 
@@ -6,15 +6,31 @@ from pydantic import Field
 
 from fedmeadow.common.config.table import Table
 
+# The fewest groups, such as patients, whose features may stand behind a class's statistics.
+FLOOR = 5
+# Whether class statistics travel as a secure sum. With "auto" they do wherever real sites can.
+Secure = bool | Literal["auto"]
+
 
 class Privacy(Table):
+    """The table `[privacy]`: secure sums and differential privacy."""
+
     secure: bool = False
-    threshold: int = Field(0, ge=0)  # the fewest clients of a secure sum; 0: the least that is safe
-    epsilon: float = Field(0.0, ge=0)  # 0: no differential privacy
+    """The server gets only sums over the clients."""
+    threshold: int = Field(0, ge=0)
+    """The fewest clients of a secure sum. 0 is the least that is safe."""
+    epsilon: float = Field(0.0, ge=0)
+    """The budget of differential privacy, or 0 for none. It needs the extra `privacy`, and makes
+    the default method `fedavg`, or `lda` without rounds. Your own data needs some keys set."""
     delta: float = Field(1e-5, ge=1e-12, lt=1)
+    """The δ of that budget."""
     unit: Literal["example", "client"] = "example"
-    clip: float = Field(1.0, gt=0)  # the norm of an example's gradient, or of a client's update
-    head_share: float = Field(0.5, gt=0, lt=1)  # of the budget, in a run that also has rounds
+    """What the budget protects: an example, or its group where the data has groups; or a whole
+    `"client"`."""
+    clip: float = Field(1.0, gt=0)
+    """The longest gradient of one example, or the longest update of one client."""
+    head_share: float = Field(0.5, gt=0, lt=1)
+    """The share of the budget for closed-form heads, in a run that also has rounds."""
 
     @property
     def hides_clients(self) -> bool:
@@ -28,5 +44,5 @@ class Privacy(Table):
 
     @property
     def server_adds_noise(self) -> bool:
-        """Only where it is trusted with the clients' updates. Otherwise they add it themselves."""
+        """Whether the server is trusted with the updates. Otherwise the clients add the noise."""
         return bool(self.epsilon) and self.unit == "client" and not self.secure

@@ -6,10 +6,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.config.floor import Secure
-from fedmeadow.common.config.privacy_table import Privacy
-from fedmeadow.common.config.sources import HUB
+from fedmeadow.common.config.data_table import HUB, Data
+from fedmeadow.common.config.privacy_table import Privacy, Secure
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, suggest
 
@@ -26,16 +24,26 @@ Width = Annotated[float, Field(gt=0, le=1)]
 
 
 class Partition(Table):
+    """The table `[partition]`: how a simulation deals the examples to its clients."""
+
     scheme: Literal[
         "iid", "dirichlet", "equal-dirichlet", "shards", "domains", "column", "flower"
     ] = "dirichlet"
+    """How the examples are dealt to simulated clients. `"column"` takes the data's own sites."""
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
+    """The number of clients, up to a million. It does not depend on the number of nodes."""
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
+    """The Dirichlet concentration. Smaller is more skewed."""
     shards: int = Field(2, ge=1)
+    """For the scheme `"shards"`: the shards a client."""
     imbalance: float = Field(1.0, ge=1)
+    """A long tail: the largest class over the smallest."""
     min_samples: int = Field(1, ge=0)
+    """The fewest examples that a client is dealt. 0 allows empty clients."""
     partitioner: str = ""
+    """For the scheme `"flower"`: the partitioner's name and keywords."""
     leave_out: str = ""
+    """For the scheme `"column"`: a site that a simulated run neither trains on nor scores."""
 
     @model_validator(mode="after")
     def _names_a_partitioner(self) -> Self:
@@ -47,27 +55,52 @@ class Partition(Table):
 
 
 class Model(Table):
+    """The table `[model]`: the architecture, its start, and what of it is trained."""
+
     name: str | list[str] = "cnn"
+    """The architecture: a built-in one, `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or
+    `package.module:factory`. A list of them is dealt to the clients in turn."""
     pretrained: bool | str = False
+    """`true` for the published weights, or a safetensors file or a run folder. For your own module
+    it defaults to whether its weights are trained. It changes some defaults."""
     norm: Norm = "batch"
+    """With `"group"`, GroupNorm of two groups replaces a built-in model's BatchNorm. It takes no
+    sub-models."""
     tune: Literal["all", "head", "lora"] = "all"
+    """What is trained. `"head"` freezes the backbone, and `"lora"` trains adapters in a text
+    encoder."""
     lora_rank: int = Field(4, ge=1, le=256)
-    max_tokens: int = Field(0, ge=0)  # 0 leaves it to the encoder
+    """The rank of a text encoder's adapters."""
+    max_tokens: int = Field(0, ge=0)
+    """The tokens of a text that are read, if the encoder takes as many. 0 is 256, or the encoder's
+    own length if that is less."""
     pooling: Literal["auto", "mean", "first", "last", "first-or-mean"] = "auto"
+    """How tokens become a text's features. `"auto"` does as the encoder's files say."""
     prompt: str = ""
+    """A text that goes before every text, in place of the encoder's default prompt."""
     head: Literal["random", "lda"] = "random"
+    """The head to start from. `"lda"` is the closed-form head, at the cost of one query."""
     head_secure: Secure = "auto"
+    """As `lda.secure`, for the query that fits the starting head. If any method's table sets
+    `secure = true`, so does this default."""
     head_min_count: int = Field(0, ge=0)
+    """As `lda.min-count`, for the query that fits the starting head. It defaults to the highest
+    `min-count` in any method's table."""
     mean: list[float] = Field(default_factory=list)
+    """One number a channel, which also fixes the channels: a pixel becomes (x/255 - mean)/std. If
+    it is empty, that of the pre-trained weights applies, or else 0.5."""
     std: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
+    """One number a channel, which goes with `model.mean`."""
     widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
+    """The widths of sub-models, dealt in turn within each architecture."""
     limits: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
+    """In simulation: the widest model that each client will run, dealt in turn."""
 
     @field_validator("name", mode="before")
     @classmethod
     def _is_text(cls, name: object) -> object:
         names = name if isinstance(name, list) else [name]
-        if not (names and all(isinstance(one, str) for one in names)):
+        if not (names and all(isinstance(each, str) for each in names)):
             raise ValueError("it must be a name, or a list of them")
         return name
 
@@ -95,11 +128,12 @@ class Model(Table):
 
     @property
     def names(self) -> list[str]:
+        """The architectures, as a list."""
         return self.name if isinstance(self.name, list) else [self.name]
 
     @property
     def is_pretrained(self) -> bool:
-        """A text encoder always is."""
+        """Whether training starts from trained weights, as a text encoder always does."""
         return bool(self.pretrained) or self.names[0].startswith(HUB)
 
     @property
@@ -109,25 +143,51 @@ class Model(Table):
 
 
 class Train(Table):
+    """The table `[train]`: what a client does in a round."""
+
     fraction: float = Field(1.0, gt=0, le=1)
+    """The share of the clients in a round, rounded, and at least one."""
     epochs: int = Field(1, ge=1)
+    """Local epochs a round."""
     batch_size: int = Field(50, ge=1)
+    """The examples in one local step."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
+    """The clients' optimiser, which is fresh each round. The spelling `optimizer` is accepted too.
+    `scaffold`, `fednova` and `qfedavg` read gradients off an update, so they refuse AdamW."""
     lr: float = Field(0.02, gt=0)
+    """The clients' learning rate. With AdamW the default is PyTorch's, 0.001."""
     momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, or AdamW's β₁."""
     weight_decay: float = Field(0.0, ge=0)
+    """The optimiser's weight decay."""
     clip: float = Field(0.0, ge=0)
+    """The largest norm of a gradient. 0 clips nothing."""
     max_update_norm: float = Field(0.0, ge=0)
+    """The server shortens a client's update to this norm. 0 sets no bound."""
     freeze_norm: bool = False
+    """BatchNorm uses its running statistics, and does not update them."""
     schedule: Literal["constant", "cosine", "exponential", "step"] = "constant"
+    """How the rate changes by round. Personalisation uses `train.lr`, except in FedETF's cycles."""
     decay: float = Field(0.99, gt=0, le=1)
+    """For the schedule `"exponential"`: the factor a round."""
     milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
+    """For the schedule `"step"`: the rounds after which the rate falls tenfold."""
     precision: Precision = "auto"
+    """The precision of training. `"auto"` is bf16 on CPUs with AVX-512 bf16 and GPUs with native
+    bf16, and otherwise fp32."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`"auto"` is CUDA, or else the CPU. Apple's `"mps"` is untested, and so never chosen for
+    you."""
     cuda_graphs: bool | Literal["auto"] = False
+    """On CUDA, replay recorded steps. `"auto"` does so where the model allows it, and otherwise
+    says why not."""
     winograd: bool = False
+    """On a CPU in fp32, train with faster convolutions. It changes the last bits, and fails on a
+    model that uses `torch.utils.checkpoint`."""
     batch_clients: int = Field(1, ge=1, le=64)
+    """In simulation, that many small clients train as one batch. It changes the last bits."""
     threads: int = Field(1, ge=1, le=1024)
+    """The threads of each worker, and of the server."""
 
     @model_validator(mode="before")
     @classmethod
@@ -138,14 +198,28 @@ class Train(Table):
 
 
 class Evaluate(Table):
+    """The table `[evaluate]`: when the model is scored, and what validation data decides."""
+
     every: int = Field(1, ge=0)
+    """The rounds between evaluations. With 0 the model is scored only at the end."""
     last: int = Field(1, ge=1)
+    """That many final rounds are evaluated too."""
     positive: str = ""
+    """The positive class. Of two classes it is by default the one that says yes, or else the rarer
+    in training."""
     calibrate: bool = False
+    """Fit a temperature and the prior on validation data."""
     sensitivity: float = Field(0.0, ge=0, le=1)
+    """Set the threshold that finds this share of the positive validation examples. 0: the largest
+    logit wins."""
     select: str = "last"
+    """The round to release: the `"last"`, or the one with the best validation score of this name.
+    For classes that is `"accuracy"`, `"balanced_accuracy"`, `"auroc"` or `"auprc"`."""
     sealed: bool | Literal["always"] = False
+    """Score the test set only when training has ended. With `"always"` it is never scored, as in
+    the probes that `diagnose` and `rank` make of a sealed experiment."""
     alone: bool = False
+    """Also train each site alone, and compare."""
 
     @field_validator("positive", mode="before")
     @classmethod
@@ -154,6 +228,7 @@ class Evaluate(Table):
 
     @property
     def selects(self) -> bool:
+        """Whether a validation score chooses the round to release."""
         return self.select != "last"
 
     @property
@@ -167,41 +242,75 @@ class Evaluate(Table):
         return [key for key, value in asked.items() if value]
 
     def is_due(self, number: int, rounds: int) -> bool:
+        """Return whether the round of this number is scored, in a run of so many rounds."""
         return number > rounds - self.last or (self.every > 0 and number % self.every == 0)
 
 
 class Distill(Table):
+    """The table `[distill]`: the proxy examples, and how the server trains on them."""
+
     proxy: str = ""
+    """Images for `fedfd`, `feddf` and `fedmd`: any source, a flat folder, or `"generator"`. For a
+    table or texts, a file of rows. Labels are ignored. `fedmd` takes no generator, and reads only
+    this key and the next."""
     samples: int = Field(1280, ge=2)
+    """The proxy examples a round."""
     batch_size: int = Field(32, ge=2)
+    """The proxy examples in one step."""
     epochs: int = Field(1, ge=0)
+    """The passes over them in each round."""
     optimiser: Literal["sgd", "adam"] = "sgd"
+    """The students' optimiser, which is fresh each round."""
     lr: float = Field(0.01, gt=0)
+    """Its learning rate."""
     widths: Literal["widest", "all"] = "all"
+    """Whether every width is a student, or only the widest."""
     shift: int = Field(1, ge=0, le=4)
+    """Students see each proxy image shifted by up to that many pixels, at most 4. Generated images
+    are not shifted."""
     clip: float = Field(3.0, ge=0)
+    """The largest norm of a distillation step's gradient, for a model without normalisation. 0
+    clips nothing."""
     generator_steps: int = Field(10, ge=1)
+    """Generated batches a round."""
 
 
 class Faults(Table):
+    """The table `[faults]`: how long the server waits, and for how many clients."""
+
     deadline: float = Field(0.0, ge=0, le=30 * 86400)
+    """Seconds for the replies to one message. 0: none in simulation, an hour for sites."""
     quorum: float = Field(0.5, ge=0, le=1)
+    """The share of the clients asked that must reply, in every exchange."""
     grace: float = Field(60.0, ge=0)
+    """Seconds that a round waits for a site that went away."""
     wait: float = Field(600.0, ge=0)
+    """Seconds to wait for the sites to join, or for a SuperLink to return."""
     allow_missing: bool = False
+    """Complete a run even if a lost client takes classes or its private state along. The summary
+    then has a caveat."""
 
     @property
     def site_deadline(self) -> float:
+        """The seconds that real sites have for a reply."""
         return self.deadline or 3600.0
 
 
 class Log(Table):
+    """The table `[log]`: where else the scores are written."""
+
     tensorboard: bool = False
+    """Also write scalars to the run's `tensorboard/`. Needs the extra `tensorboard`."""
     mlflow: bool = False
+    """Also log to MLflow. Needs the extra `mlflow`."""
 
 
 class Personal(Table):
+    """The table `[personal]`: the clients' own models."""
+
     mask: bool | Literal["auto"] = "auto"
+    """With true, a personal model never predicts a class that its client lacks. `"auto"` masks the
+    clients that `[partition]` made up, and never a site."""
 
     def masks(self, is_site: bool) -> bool:
         """Whether a personal model never predicts the classes that its client lacks.
@@ -212,14 +321,26 @@ class Personal(Table):
 
 
 class Auto(Table):
+    """The table `[auto]`: what `method = "auto"` may choose."""
+
     open: list[Literal["train.lr", "train.momentum"]] = Field(default_factory=list)
+    """The keys that `method = "auto"` may set. With that method, the default is those that you have
+    not set."""
 
 
 class Experiment(Table):
+    """All settings of a run."""
+
     format: Literal[1, 2, 3] = 3
+    """The version of this file. An earlier one keeps the defaults that it had."""
     method: str = "fedavg+ccvr"
+    """Methods, joined by `+`. A training method's own finish runs first, then `ccvr`, `lda` and
+    `prior` in the order named. `"auto"` chooses for you. The default follows the kind of data, the
+    task, the start and the privacy budget."""
     rounds: int = Field(15, ge=0)
+    """The rounds of training. With 0, the finishes work on the initial model."""
     seed: int = Field(0, ge=0)
+    """Every random draw follows from it."""
     data: Data = Data()
     partition: Partition = Partition()
     model: Model = Model()
@@ -231,23 +352,26 @@ class Experiment(Table):
     faults: Faults = Faults()
     log: Log = Log()
     auto: Auto = Auto()
-    # Each method's own table, by its name. In a file they stand beside the tables above.
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Each method's own table, by its name. In a file they stand beside the other tables."""
 
     def settled(self, image_size: int, precision: Precision) -> Self:
-        """With the two choices made that depend on the data and the hardware."""
+        """Return it with the two choices made that depend on the data and the hardware."""
         data = self.data.changed(image_size=image_size)
         train = self.train.changed(precision=precision)
         return self.changed(data=data, train=train)
 
     def to_tables(self) -> dict[str, Any]:
+        """Return the settings as a TOML file nests them."""
         return self.model_dump(exclude={"options"}) | self.options
 
     def to_flat(self) -> dict[str, Any]:
+        """Return the settings by dotted key."""
         return flatten(self.to_tables())
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested tables by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in tables.items():
         if isinstance(value, dict):
@@ -271,10 +395,10 @@ def validate(table: type[T], values: object, prefix: str = "") -> T:
 
 
 def unknown_key(key: str, known: list[str]) -> str:
+    """Return the message for a key that does not exist, with the nearest one that does."""
     misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-    return f"Unknown key '{key}'. " + (
-        f"Did you mean '{misplaced[0]}'?" if misplaced else suggest(key, known)
-    )
+    hint = f"Did you mean '{misplaced[0]}'?" if misplaced else suggest(key, known)
+    return f"Unknown key '{key}'. {hint}"
 
 
 def _describe(fault: ErrorDetails, prefix: str, known: list[str]) -> str:

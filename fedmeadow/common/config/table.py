@@ -1,12 +1,18 @@
 """What every table of settings is."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+Tables = dict[str, Any]  # settings as a TOML file nests them, not yet checked
+
 
 class Table(BaseModel):
-    """A TOML table: frozen, strictly typed, with dashed keys and no unknown ones."""
+    """A TOML table: frozen, strictly typed, with dashed keys and no unknown ones.
+
+    A docstring under a field describes its key.
+    """
 
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"),
@@ -16,7 +22,19 @@ class Table(BaseModel):
         frozen=True,
         strict=True,
         allow_inf_nan=False,
+        use_attribute_docstrings=True,
     )
 
     def changed(self, **changes: Any) -> Self:
+        """Return a copy with other values for these fields, which are not checked."""
         return self.model_copy(update=changes)
+
+
+def beneath(tables: Mapping[str, Any], defaults: Mapping[str, Any]) -> Tables:
+    """Return `tables` with those of the `defaults` that they do not set, table by table."""
+    merged = dict(tables)
+    for key, default in defaults.items():
+        value = merged.setdefault(key, default)
+        if isinstance(value, dict) and isinstance(default, dict):  # any other is refused later
+            merged[key] = default | value
+    return merged

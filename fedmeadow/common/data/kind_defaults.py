@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeadow.common.config.data_table import KINDS, Kind
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.data_table import HUB, KINDS, Kind
 from fedmeadow.common.config.formats import with_format_defaults
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment, flatten
-from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError

@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from fedmeadow.common.config.data_table import KINDS, Kind
+from fedmeadow.common.config.data_table import HUB, KINDS, TABLES, Kind
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.config.sources import HUB, TABLES
 from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.data.reading import NONE, Reading

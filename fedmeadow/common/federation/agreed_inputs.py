@@ -7,7 +7,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.cached.decoded import Decoded
 from fedmeadow.common.data.rows.encoding import agree_on_encoding, declared_encoding

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from fedmeadow.common.config.data_table import Data, Kind
+from fedmeadow.common.config.data_table import HUB, Data, Kind
 from fedmeadow.common.config.settings import Experiment, Model, Norm
-from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.rendering import PLAIN, Rendering

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import CLOSED_FORM, Experiment
 from fedmeadow.common.privacy.accountant import (
     Gaussian,
     epsilon_of,
@@ -39,8 +39,8 @@ class Budget(BaseModel, frozen=True):
     def of(cls, experiment: Experiment) -> Self:
         privacy = experiment.privacy
         rounds = experiment.rounds
-        finish = "lda" in experiment.method.split("+")
-        start = experiment.model.head == "lda" and bool(rounds or not finish)
+        finish = CLOSED_FORM in experiment.method.split("+")
+        start = experiment.model.head == CLOSED_FORM and bool(rounds or not finish)
         heads = start + finish
         return cls(
             epsilon=privacy.epsilon,

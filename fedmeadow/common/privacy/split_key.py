@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedmeadow.common.cache_folder import cache_folder
+from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.config.sources import BUILT_IN
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.privacy.ledger import account_in
 from fedmeadow.common.privacy.noise import secret_seed

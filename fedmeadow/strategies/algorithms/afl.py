@@ -28,6 +28,7 @@ class AFL(WeighsByLoss):
 
     class Options(Table):
         lr: float = Field(0.1, gt=0)
+        """The step on the clients' weights."""
 
     options: Options
 

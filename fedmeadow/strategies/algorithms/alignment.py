@@ -98,7 +98,10 @@ class Alignment(Instrument):
 
     class Options(Table):
         snapshots: int = Field(4, ge=1, le=100)
+        """Rounds to measure, evenly spaced from 0. Each keeps a copy of the model in the
+        checkpoint."""
         examples: int = Field(256, ge=1)
+        """Training images to measure on, shared evenly among the clients."""
 
     options: Options
 

@@ -66,10 +66,16 @@ class CCVR(HeadFromStatistics):
 
     class Options(StatisticsOptions):
         covariance: Literal["full", "diagonal"] = "full"
+        """Whether each class has a full covariance matrix, or only its diagonal."""
         samples: int = Field(0, ge=0, le=100_000)
+        """Virtual features a class. 0: 100,000 over the number of classes, kept within 100 to
+        10,000."""
         epochs: int = Field(10, ge=1)
+        """The epochs of retraining, at momentum 0.9 and weight decay 1e-5."""
         batch_size: int = Field(64, ge=1)
+        """The virtual features in one step."""
         lr: float = Field(0.003, gt=0)
+        """The learning rate of retraining."""
 
     options: Options
 

@@ -56,11 +56,17 @@ class CReFF(Part):
 
     class Options(Table):
         features: int = Field(100, ge=1)
+        """Learned features a class."""
         matching_steps: int = Field(100, ge=1)
+        """The steps a round that match the features' gradients to the clients'."""
         matching_lr: float = Field(0.1, gt=0)
+        """The learning rate of those steps."""
         epochs: int = Field(300, ge=1)
+        """The epochs of retraining the head, in every round."""
         lr: float = Field(0.01, gt=0)
+        """The learning rate of retraining."""
         min_count: int = Field(0, ge=0)
+        """As `ccvr.min-count`."""
 
     options: Options
 

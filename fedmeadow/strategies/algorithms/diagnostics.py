@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
@@ -94,8 +94,12 @@ class Diagnostics(Instrument, SumsByClass):
 
     class Options(Table):
         clients: int = Field(4, ge=0, le=32)
+        """Clients whose last local models are kept, for CKA and head norms."""
         examples: int = Field(1000, ge=1)
+        """The most images a client measures its features on."""
         cka: Literal["auto", "on", "off"] = "auto"
+        """Whether CKA is measured. `"auto"` does so only in simulation, since it shows clients each
+        other's models."""
 
     options: Options
 

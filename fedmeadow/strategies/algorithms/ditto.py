@@ -21,7 +21,9 @@ class Ditto(Part):
 
     class Options(Table):
         strength: float = Field(1.0, ge=0)
+        """λ, the strength of the pull towards the global model."""
         epochs: int = Field(1, ge=1)
+        """The private model's epochs a round."""
 
     options: Options
 

@@ -16,9 +16,13 @@ class FedAdam(Part):
 
     class Options(Table):
         lr: float = Field(0.01, gt=0)
+        """The server's learning rate."""
         beta1: float = Field(0.9, ge=0, lt=1)
+        """The decay of the first moment."""
         beta2: float = Field(0.99, ge=0, lt=1)
+        """The decay of the second moment."""
         tau: float = Field(1e-3, gt=0)
+        """τ, which is added to the root of the second moment."""
 
     options: Options
 

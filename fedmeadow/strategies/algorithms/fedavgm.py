@@ -15,7 +15,9 @@ class FedAvgM(Part):
 
     class Options(Table):
         momentum: float = Field(0.9, ge=0, lt=1)
+        """The server's momentum."""
         lr: float = Field(1.0, gt=0)
+        """The server's learning rate."""
 
     options: Options
 

@@ -23,6 +23,7 @@ class FedBABU(Part):
 
     class Options(Table):
         epochs: int = Field(5, ge=1)
+        """Epochs of fine-tuning at the end."""
 
     options: Options
 

@@ -32,7 +32,9 @@ class FedDF(Distiller):
 
     class Options(Table):
         weight: float = Field(1.0, ge=0)
+        """The factor on its loss."""
         temperature: float = Field(1.0, gt=0)
+        """The temperature of the softmax over logits."""
 
     options: Options
 

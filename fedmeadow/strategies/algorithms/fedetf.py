@@ -53,7 +53,9 @@ class FedETF(FitsSubModels):
 
     class Options(Table):
         loss: Literal["balanced", "dr"] = "balanced"
+        """Balanced softmax, or dot regression."""
         cycles: int = Field(20, ge=0)
+        """Cycles of personalisation."""
 
     options: Options
 

@@ -59,12 +59,20 @@ class FedFD(Distiller):
 
     class Options(Table):
         weight: float = Field(50.0, ge=0)
+        """The factor on its loss."""
         temperature: float = Field(1.0, gt=0)
+        """The temperature of the softmax over features."""
         direction: Literal["forward", "reverse"] = "forward"
+        """`"forward"` is KL(teachers ‖ student), and `"reverse"` swaps them."""
         grouping: bool = True
+        """Whether teachers of one architecture and width are averaged. Otherwise each has its own
+        projection."""
         orthogonal: bool = True
+        """Whether the projections stay orthogonal."""
         size_power: float = Field(2.0, ge=0, le=8)
+        """A group of teachers counts by its number of features to this power."""
         projection_rate: float = Field(10.0, ge=0)
+        """The projections learn at this multiple of `distill.lr`."""
 
     options: Options
 

@@ -25,7 +25,10 @@ class FedHEAL(Part):
 
     class Options(Table):
         threshold: float = Field(0.3, ge=0, lt=1)
+        """An entry is dropped if it had this sign in no more than this share of the client's
+        rounds."""
         momentum: float = Field(0.4, gt=0, le=1)
+        """The share of a round's distances in the velocity of the clients' weights."""
 
     options: Options
 

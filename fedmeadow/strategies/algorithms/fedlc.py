@@ -16,6 +16,7 @@ class FedLC(Part):
 
     class Options(Table):
         tau: float = Field(1.0, ge=0)
+        """τ, the size of the offset."""
 
     options: Options
 

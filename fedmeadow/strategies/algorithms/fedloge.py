@@ -73,15 +73,26 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
 
     class Options(Table):
         sse_c: bool = True
+        """Whether the backbone trains against the frozen sparse classifier, SSE-C."""
         norm: float = Field(2.0, gt=0, le=10)
+        """The length of each row of the frozen classifier."""
         sparsity: float = Field(0.6, ge=0, lt=1)
+        """The share of the frozen classifier's entries that are zero. 0 gives a dense simplex."""
         steps: int = Field(10_000, ge=0)
+        """The Adam steps that build the frozen classifier."""
         global_head: bool = True
+        """Whether a global head learns beside it."""
         local_heads: bool = True
+        """Whether each client keeps a private head."""
         ga_fr: bool = True
+        """Whether the global head is realigned after training."""
         scale: float = Field(1.7, gt=0)
+        """The length of each row after GA-FR."""
         la_fr: bool = True
+        """Whether the personal heads are realigned after training."""
         la_fr_form: Literal["code", "paper"] = "code"
+        """LA-FR as the authors' code computes it, which adds the private head, or as their paper
+        states it."""
 
         @model_validator(mode="after")
         def _has_a_head(self) -> Self:

@@ -15,6 +15,7 @@ class FedProx(Part):
 
     class Options(Table):
         mu: float = Field(0.01, ge=0)
+        """μ, the strength of the pull towards the global model."""
 
     options: Options
 

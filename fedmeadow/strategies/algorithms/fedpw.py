@@ -34,14 +34,23 @@ class FedPW(Adviser):
 
     class Options(Table):
         aw: bool = True
+        """Whether adaptive weighting is on."""
         pa: bool = True
+        """Whether parameter adjustment is on."""
         momentum: float = Field(0.3, gt=0, le=1)
+        """β, the momentum of the clients' weights."""
         mask_rate: float = Field(0.3, ge=0, lt=1)
+        """c, the mean share of an update's entries that are dropped."""
         max_mask_rate: float = Field(0.9, ge=0, lt=1)
+        """The cap on any client's mask rate."""
         rates: Literal["raw", "smoothed"] = "raw"
+        """Mask rates from this round's losses, or from the `"smoothed"` loss track."""
         consensus: Literal["product", "cosine"] = "cosine"
+        """How updates are compared. The authors' `"product"` favours long updates."""
         size_power: float = Field(0.5, ge=0, le=1)
+        """Weights are multiplied by the clients' examples to this power. The authors' is 0."""
         loss_key: str = TRAIN_LOSS
+        """The metric in which your own clients report their loss."""
 
         @model_validator(mode="after")
         def _is_consistent(self) -> Self:

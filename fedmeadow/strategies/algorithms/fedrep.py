@@ -26,6 +26,7 @@ class FedRep(Part):
 
     class Options(Table):
         head_epochs: int = Field(10, ge=1)
+        """The epochs in which a client trains its head, before the backbone."""
 
     options: Options
 

@@ -39,8 +39,11 @@ class HeteroFL(SubModelPolicy, Adviser):
 
     class Options(Table):
         scaler: bool = True
+        """Divide a narrow layer's output by its width."""
         masked_loss: bool = False
+        """Zero the logits of a client's absent classes, and leave their rows alone."""
         clip: float = Field(1.0, ge=0)
+        """The largest gradient norm, where `train.clip` is 0."""
 
     options: Options
 

@@ -38,7 +38,10 @@ class LDA(HeadFromStatistics):
 
     class Options(StatisticsOptions):
         transform: Literal["auto", "tukey", "none"] = "none"
+        """As `ccvr.transform`."""
         shrinkage: float = Field(0.1, gt=0)
+        """This times the mean variance is added to the covariance's diagonal. For a table the
+        default is 1."""
 
     options: Options
 

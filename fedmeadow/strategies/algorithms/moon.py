@@ -58,7 +58,9 @@ class Moon(Part):
 
     class Options(Table):
         mu: float = Field(5.0, ge=0)
+        """μ, the factor on the contrastive loss."""
         temperature: float = Field(0.5, gt=0)
+        """The temperature of the contrastive loss."""
 
     options: Options
 

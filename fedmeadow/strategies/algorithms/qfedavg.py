@@ -25,6 +25,7 @@ class QFedAvg(WeighsByLoss):
 
     class Options(Table):
         q: float = Field(0.1, ge=0, le=20)
+        """The power of a client's loss in its weight."""
 
     options: Options
 

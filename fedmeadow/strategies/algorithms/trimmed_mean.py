@@ -22,6 +22,7 @@ class TrimmedMean(Part):
 
     class Options(Table):
         trim: float = Field(0.2, gt=0, lt=0.5)
+        """The share of the clients to drop at each end."""
 
     options: Options
 

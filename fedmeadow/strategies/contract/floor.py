@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.floor import FLOOR, Secure
+from fedmeadow.common.config.privacy_table import FLOOR, Secure
 
 # The question that comes before the statistics. Its answer has `counts` and `groups` by class.
 CLASS_SIZES = "class sizes"

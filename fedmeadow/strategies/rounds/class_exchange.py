@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.privacy.secure_terms import FEWEST, site_threshold
 from fedmeadow.common.text import list_failures, some

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import OFFSET
 from fedmeadow.common.models.spec import ModelSpec

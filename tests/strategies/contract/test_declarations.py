@@ -9,7 +9,7 @@ from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.methods import ANY_TASK, Declaration, Part
-from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.experiment import for_task, make_experiment
 from fedmeadow.strategies.registry import METHODS, make_part
 from fedmeadow.strategies.support import check_private_methods, methods_for
 
@@ -77,3 +77,32 @@ def test_only_a_simulation_takes_an_outside_methods_word_on_privacy():
 def test_a_score_that_no_task_selects_by_is_refused_at_once(score):
     with pytest.raises(InputError, match=r"is not known\. .*auroc"):
         make_experiment(read_tables(None, {"evaluate.select": score}))
+
+
+@pytest.mark.parametrize(
+    ("given", "rounds"),
+    [
+        ({}, 15),
+        ({"data.kind": "table"}, 20),
+        ({"data.kind": "text"}, 10),
+        ({"data.kind": "text", "rounds": 0}, 10),
+        ({"data.kind": "text", "model.tune": "lora"}, 10),
+        ({"model.name": "resnet18", "model.pretrained": True}, 15),
+    ],
+)
+def test_defaults_fall_back_to_what_the_task_supports(given, rounds):
+    planned = make_experiment(read_tables(None, given))
+    found = for_task(planned, "multi-label", planned.to_flat().keys() - given.keys())
+    named = make_experiment(read_tables(None, given | {"data.task": "multi-label"}))
+    for experiment in (found, named):
+        assert (experiment.method, experiment.model.head) == ("fedavg", "random")
+        assert experiment.rounds == rounds
+
+
+def test_the_command_of_a_run_that_fell_back_resumes_it(findings, tmp_path):
+    api.run(None, QUICK | {"rounds": 0}, out=tmp_path / "start", engine="inline")
+    settings = findings | {"model.pretrained": tmp_path / "start"}
+    first = api.run(None, settings, out=tmp_path / "run", engine="inline")
+    assert first["method"] == "fedavg"
+    longer = settings | {"rounds": 2}
+    assert api.run(None, longer, out=tmp_path / "run", resume=True, engine="inline")["rounds"] == 2

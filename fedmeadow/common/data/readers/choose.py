@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from fedmeadow.common.config.data_table import DATASET
-from fedmeadow.common.config.sources import BUILT_IN, DOWNLOADS, HUB
+from fedmeadow.common.config.data_table import BUILT_IN, DATASET, DOWNLOADS, HUB
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
 from fedmeadow.common.data.images.decoding import is_image

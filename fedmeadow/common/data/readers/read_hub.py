@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.sources import HUB
+from fedmeadow.common.config.data_table import HUB
 from fedmeadow.common.data.labels.groups import judge_column
 from fedmeadow.common.data.labels.several import read_targets
 from fedmeadow.common.data.reading import Reading

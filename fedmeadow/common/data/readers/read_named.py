@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmeadow.common.config.sources import DOWNLOADS
+from fedmeadow.common.config.data_table import DOWNLOADS
 from fedmeadow.common.data.source import Source, Split, array_split
 from fedmeadow.common.errors import InputError
 

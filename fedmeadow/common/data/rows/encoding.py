@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.data.rows.site_differences import Holders, differences
 from fedmeadow.common.data.rows.summary import ONE_EACH, ColumnSummary
 from fedmeadow.common.errors import InputError

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Declared
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.inputs.columns import Column
 from fedmeadow.common.inputs.table import FURTHEST

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fedmeadow.common.config.sources import BUILT_IN, HUB, TABLES
+from fedmeadow.common.config.data_table import BUILT_IN, HUB, TABLES
 from fedmeadow.common.data.files.frame import Frame
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.cache_folder import cache_folder
+from fedmeadow.common.config.data_table import HUB
 from fedmeadow.common.config.settings import Model
-from fedmeadow.common.config.sources import HUB
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.models.spec import TextEncoder
 from fedmeadow.common.models.text.backbone import (

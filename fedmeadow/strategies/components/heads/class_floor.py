@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.floor import Secure
+from fedmeadow.common.config.privacy_table import Secure
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
@@ -18,7 +18,11 @@ from fedmeadow.strategies.contract.views import Local
 
 class FloorOptions(Table):
     min_count: int = Field(0, ge=0)
+    """A client sends zeros for a class of which it has fewer examples, and a site for one of fewer
+    groups. With 0, only the floor applies."""
     secure: Secure = "auto"
+    """Whether the statistics travel as a secure sum. With `"auto"` they do wherever real sites can
+    take one."""
 
 
 class SumsByClass(Part):

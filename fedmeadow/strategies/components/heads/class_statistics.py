@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, without
-from fedmeadow.common.config.floor import FLOOR
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
 from fedmeadow.common.errors import RunError
@@ -166,7 +166,10 @@ class Pooled:
 
 class StatisticsOptions(FloorOptions):
     transform: Literal["auto", "tukey", "none"] = "auto"
+    """Whether the features pass through ReLU and Tukey's transform. With `"auto"` they do, unless
+    over 5 % of them are negative."""
     power: float = Field(0.5, gt=0, le=1)
+    """The transform's exponent."""
 
 
 class HeadFromStatistics(SumsByClass, Adviser):

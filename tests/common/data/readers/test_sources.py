@@ -12,7 +12,7 @@ import pytest
 from helpers import write_class_folders
 from PIL import Image
 
-from fedmeadow.common.config.sources import DOWNLOADS
+from fedmeadow.common.config.data_table import DOWNLOADS
 from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, CachedSource
 from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.errors import InputError

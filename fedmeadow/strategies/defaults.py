@@ -1,0 +1,204 @@
+"""Every default that depends on another setting, decided in one ordered list.
+
+A key that the user has set always stays. Among the defaults, that of the earlier step wins.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmeadow.common.config.formats import with_format_defaults
+from fedmeadow.common.config.settings import (
+    ADAMW_LR,
+    CLOSED_FORM,
+    PLAIN,
+    Experiment,
+    Model,
+    unknown_key,
+    validate,
+)
+from fedmeadow.common.config.table import Tables, beneath
+from fedmeadow.common.data.kind_defaults import with_kind_defaults
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.spec import IMAGE_SIZES, ModelSpec, is_factory, library_of
+from fedmeadow.common.models.weights_file import stored_spec
+from fedmeadow.common.tasks.registry import TASKS
+from fedmeadow.strategies.registry import is_method, method_names
+from fedmeadow.strategies.support import supports
+
+# What takes the place of a default that the task does not support, by dotted key.
+FALLBACKS = {"method": PLAIN, "model.head": "random"}
+# Under label skew, ordinary fine-tuning ruins good features.
+_GENTLE_TRAINING = {"lr": 0.003, "clip": 10.0, "freeze-norm": True}
+_GENTLE_ADAMW_LR = 1e-4
+# The published weights of these have an ImageNet stem, which ours lack on small images.
+_PUBLISHED = {
+    "resnet18": "torchvision:resnet18",
+    "resnet34": "torchvision:resnet34",
+    "resnet50": "torchvision:resnet50",
+    "mobilenetv2": "torchvision:mobilenet_v2",
+}
+
+
+def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
+    """Return the user's tables with every default that differs from its key's own.
+
+    Args:
+        given: The experiment as the user wrote it, the methods' tables included.
+        task: The task that was found in the data. Without it, `data.task` may name one.
+
+    Raises:
+        InputError: If a key or a value of `given` is wrong.
+    """
+    given = with_format_defaults(given)
+    asked = without_methods(given)
+    task = task or asked.data.task
+    tables = _through_steps(given, asked)
+    if task not in TASKS:
+        return tables
+    fitting = dict(given)
+    if "method" not in given and not supports(tables.get("method", asked.method), task):
+        # No rounds suit a closed form, and would leave the method in its place untrained.
+        with_open_rounds = {key: value for key, value in given.items() if key != "rounds"}
+        if not asked.rounds and _through_steps(with_open_rounds, asked).get("rounds") == 0:
+            del fitting["rounds"]
+        fitting["method"] = FALLBACKS["method"]
+    if tables.get("model", {}).get("head") == CLOSED_FORM and not supports(CLOSED_FORM, task):
+        fitting = beneath(fitting, {"model": {"head": FALLBACKS["model.head"]}})
+    if fitting != given:
+        tables = _through_steps(fitting, asked)
+    return tables
+
+
+def without_methods(tables: Mapping[str, Any]) -> Experiment:
+    """Check all tables but the methods' own, and return what they say."""
+    core = {key: value for key, value in tables.items() if not is_method(key)}
+    usual = Experiment()
+    unknown = sorted(core.keys() - usual.to_tables().keys())
+    if unknown:
+        known = [*usual.to_flat(), *usual.to_tables(), *method_names()]
+        raise InputError(unknown_key(unknown[0], known))
+    return validate(Experiment, core)
+
+
+def careful_options(tables: Mapping[str, Any]) -> Tables:
+    """Return the strictest `secure` and `min-count` of these tables, if any is strict."""
+    options = [table for table in tables.values() if isinstance(table, dict)]
+    careful: Tables = {}
+    if any(table.get("secure") is True for table in options):
+        careful["secure"] = True
+    counts = [table["min-count"] for table in options if type(table.get("min-count")) is int]
+    if max(counts, default=0) > 1:
+        careful["min-count"] = max(counts)
+    return careful
+
+
+def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
+    # Each step takes the tables so far and what the user asked for, and returns more tables.
+    steps: list[Callable[[Tables, Experiment], Tables]] = [
+        with_kind_defaults,
+        _for_own_weights,
+        _for_privacy,
+        _for_pretrained_start,
+        _for_closed_form_start,
+    ]
+    tables = dict(given)
+    for step in steps:
+        tables = step(tables, asked)
+    return tables
+
+
+def _takes_pretrained_weights(tables: Tables) -> bool:
+    return tables.get("data", {}).get("kind") not in ("table", "text")
+
+
+def _for_own_weights(tables: Tables, asked: Experiment) -> Tables:
+    """Take a user's own module as pre-trained if its weights are trained."""
+    names = asked.model.names
+    is_own_module = len(set(names)) == 1 and is_factory(names[0])
+    is_open = "pretrained" not in tables.get("model", {})
+    if not (is_own_module and is_open and _takes_pretrained_weights(tables)):
+        return tables
+
+    from fedmeadow.common.models.own_weights import own_weights  # loads PyTorch
+
+    if own_weights(names[0]).trained:
+        return beneath(tables, {"model": {"pretrained": True}})
+    return tables
+
+
+def _for_privacy(tables: Tables, asked: Experiment) -> Tables:
+    """Under a privacy budget, train few weights and gather no BatchNorm statistics."""
+    if not asked.privacy.epsilon:
+        return tables
+    model = {}
+    if tables.get("model", {}).get("pretrained"):
+        model["tune"] = "head"  # the noise grows with the number of weights that train
+    elif all(name in IMAGE_SIZES and name != "cnn" for name in asked.model.names):
+        model["norm"] = "group"  # a BatchNorm that is frozen from the start normalises nothing
+    method = PLAIN if asked.rounds else CLOSED_FORM
+    train = {"freeze-norm": True, "clip": 0.0}
+    return beneath(tables, {"method": method, "model": model, "train": train})
+
+
+def _for_pretrained_start(tables: Tables, asked: Experiment) -> Tables:
+    """Fine-tune gently from a closed-form head, and follow the stored model that is the start."""
+    source = tables.get("model", {}).get("pretrained")
+    if not (source and _takes_pretrained_weights(tables)):
+        return tables
+    model = {"head": CLOSED_FORM}
+    train: Tables = dict(_GENTLE_TRAINING)
+    if asked.train.optimiser == "adamw":
+        train["lr"] = ADAMW_LR if asked.model.tune == "head" else _GENTLE_ADAMW_LR
+    name = _published_name(asked.model) if source is True else asked.model.names[0]
+    stored = None if "name" in tables["model"] else _stored_start(source)
+    if stored:
+        if is_factory(stored.architecture):
+            raise InputError(
+                f"{source} was built by '{stored.architecture}', and using it runs that code. "
+                "If you trust it, set model.name to that."
+            )
+        name = stored.architecture
+        model["norm"] = stored.norm
+    data = _rendering_of_start(tables, source)
+    method = f"{PLAIN}+{CLOSED_FORM}"
+    tables = beneath(tables, {"method": method, "data": data, "model": model, "train": train})
+    return tables | {"model": tables["model"] | {"name": name}}
+
+
+def _stored_start(source: bool | str) -> ModelSpec | None:
+    """Return the start's spec. A file on the SuperLink's machine is not here to ask."""
+    return stored_spec(source) if isinstance(source, str) and Path(source).exists() else None
+
+
+def _published_name(model: Model) -> str:
+    name = model.names[0]
+    if name not in _PUBLISHED and not (library_of(name) or is_factory(name)):
+        raise InputError(
+            f"model.name = '{name}' has no published weights. Choose one of "
+            f"{', '.join(_PUBLISHED)}, 'timm:NAME' or 'torchvision:NAME', or set "
+            "model.pretrained to a safetensors file or a run folder."
+        )
+    return _PUBLISHED.get(name, name)
+
+
+def _rendering_of_start(tables: Tables, source: bool | str) -> Tables:
+    """Return the keys of [data] that show a backbone its images as it has learnt them."""
+    if {"resize", "window"} <= tables.get("data", {}).keys():
+        return {}
+    stored = _stored_start(source)
+    if stored is None:
+        return {}
+    window = stored.rendering.window
+    return {
+        "resize": stored.rendering.resize,
+        "window": list(window) if isinstance(window, tuple) else window or "auto",
+    }
+
+
+def _for_closed_form_start(tables: Tables, _asked: Experiment) -> Tables:
+    """Fit the starting head as privately as the user asked for any other."""
+    if tables.get("model", {}).get("head") != CLOSED_FORM:
+        return tables
+    careful = {f"head-{key}": value for key, value in careful_options(tables).items()}
+    return beneath(tables, {"model": careful})
