@@ -1,24 +1,25 @@
-"""Agnostic federated learning (Mohri et al., 2019): raise each client's weight by its loss."""
+"""The method `afl`."""
 
 import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.table import Table
-from fedmeadow.strategies.components.adaptive_weighting import shares_of
-from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
+from fedmeadow.strategies.components.adaptive_weighting import WeighsByLoss, shares_of
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import Cohort, Round
 
 
 def project(values: Array, total: float) -> Array:
-    """The nearest point with no negative entry that sums to `total`."""
+    """Return the nearest point that has no negative entry and sums to `total`."""
     thresholds = (np.sort(values)[::-1].cumsum() - total) / np.arange(1, len(values) + 1)
     projected: Array = (values - thresholds.max()).clip(min=0)
     return projected
 
 
 class AFL(WeighsByLoss):
+    """Agnostic federated learning (Mohri et al., 2019): raise each client's weight by its loss."""
+
     name = "afl"
     declares = Declaration(
         tasks=ANY_TASK,
@@ -33,7 +34,7 @@ class AFL(WeighsByLoss):
     options: Options
 
     def coefficients(self, cohort: Cohort, round_: Round) -> Array:
-        """A cohort only trades weight among itself, so absent clients keep theirs."""
+        """Return the weights. A cohort trades only its own, so absent clients keep theirs."""
         clients = [update.name for update in round_.updates]
         weights = np.array([self.state.get(name, 1 / round_.population) for name in clients])
         raised = project(weights + self.options.lr * self.losses(round_), weights.sum())

@@ -1,7 +1,4 @@
-"""Filter alignment (arXiv 2502.08024): how many filters start against their final direction.
-
-The last model stands in for the true signal, so the share can only be found afterwards.
-"""
+"""The method `alignment`."""
 
 import math
 from collections.abc import Iterator
@@ -37,12 +34,13 @@ _BATCH = 16
 
 
 def convolutions(model: Classifier) -> dict[str, nn.Conv2d]:
+    """Return the backbone's convolutions, by name."""
     return {name: m for name, m in model.backbone.named_modules() if isinstance(m, nn.Conv2d)}
 
 
 @contextmanager
 def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
-    """Taken at once, since a ReLU may overwrite the convolution's output."""
+    """Yield a list of each convolution's signs, taken before a ReLU can overwrite them."""
     signs: list[tuple[str, Tensor]] = []
 
     def record(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
@@ -55,7 +53,7 @@ def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
 
 
 def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Arrays:
-    """For each layer: each filter's sum of sign(z_t) * sign(z_T), and below it its terms."""
+    """Return two rows a layer: each filter's sum of sign(z_t) * sign(z_T), and its terms."""
     sums = {
         name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=layer.weight.device)
         for name, layer in convolutions(final).items()
@@ -72,25 +70,30 @@ def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Ar
 
 
 def summarise(sums: Arrays) -> dict[str, Any]:
+    """Return the share of misaligned filters, in all and by layer, and the mean agreement."""
     agreement, terms = np.concatenate(list(sums.values()), axis=1)
     return {
         "misaligned": float((agreement < 0).mean()),
         "agreement": float((agreement / terms.clip(min=1)).mean()),
-        "layers": {name: float((own[0] < 0).mean()) for name, own in sums.items()},
+        "layers": {name: float((layer[0] < 0).mean()) for name, layer in sums.items()},
     }
 
 
 def relative_movement(start: Arrays, end: Arrays, layout: Layout) -> float:
-    """||w_T - w_t|| / ||w_t|| over the backbone. What barely moves stays aligned, good or not."""
+    """Return ||w_T - w_t|| / ||w_t|| over the backbone. What barely moves stays aligned."""
     weights = layout.select(start, Role.TRAINABLE, Role.FROZEN)
     names = sorted(name for name in weights if name.startswith(BACKBONE))
-    before, after = (
-        np.concatenate([m[k].ravel() for k in names], dtype=float) for m in (start, end)
-    )
+    before = np.concatenate([start[name].ravel() for name in names], dtype=float)
+    after = np.concatenate([end[name].ravel() for name in names], dtype=float)
     return math.sqrt(dot(after - before, after - before) / max(dot(before, before), 1e-30))
 
 
 class Alignment(Instrument):
+    """Filter alignment (arXiv 2502.08024): how many filters start against their final direction.
+
+    The last model stands in for the true signal, so the share can only be found afterwards.
+    """
+
     name = "alignment"
     declares = Declaration(
         why_not_private="it measures each client's data without noise", finish_options=("examples",)
@@ -130,18 +133,18 @@ class Alignment(Instrument):
         return agreement_sums(earlier, local.model, images)
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
-        layers = convolutions(build_model(self.spec))
+        blank = build_model(self.spec)
+        layers = convolutions(blank)
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
         count = math.ceil(self.options.examples / clients.size())
         each = {"each": np.array(count)}
         final = self._refitted(outcome.trained, clients, count)
         rounds = []
-        layout = build_model(self.spec).backbone_layout
+        layout = blank.backbone_layout
         # An extended run has the snapshots that its shorter plan took, too.
         for number in sorted({int(name.partition("/")[0]) for name in self.state}):
-            earlier = self._refitted(
-                outcome.serve(unnest(f"{number}/", self.state)), clients, count
-            )
+            snapshot = outcome.serve(unnest(f"{number}/", self.state))
+            earlier = self._refitted(snapshot, clients, count)
             backbone = nest(f"earlier/{BACKBONE}", unnest(BACKBONE, earlier))
             sums = clients.total("sign agreement", final, {**shapes}, backbone | each)
             rounds.append(
@@ -151,9 +154,10 @@ class Alignment(Instrument):
         return {"rounds": rounds}
 
     def _refitted(self, model: Arrays, clients: Clients, count: int) -> Arrays:
-        """Early running statistics lag behind the data, which alone would flip some filters.
+        """Return the model with BatchNorm's statistics pooled anew from the clients.
 
-        A sub-model policy has refitted them already, and frozen ones are the same in every round.
+        Early running statistics lag behind the data, which alone would flip some filters. A
+        sub-model policy has refitted them already, and frozen ones are the same in every round.
         """
         if self.federation.experiment.train.freeze_norm or policy_of(self.companions):
             return model

@@ -1,4 +1,4 @@
-"""Balanced softmax (Ren et al., 2020): train on z_c + log n_c, and predict from z alone."""
+"""The method `balanced-softmax`."""
 
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import log_counts
@@ -8,6 +8,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class BalancedSoftmax(Part):
+    """Balanced softmax (Ren et al., 2020): train on z_c + log n_c, and predict from z alone."""
+
     name = "balanced-softmax"
     declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES, balances=True)
     slots = frozenset({Slot.OFFSET})

@@ -1,4 +1,4 @@
-"""CCVR (Luo et al., 2021): retrain the head on equally many virtual features of each class."""
+"""The method `ccvr`."""
 
 from typing import Literal, cast
 
@@ -30,6 +30,7 @@ _RIDGE = 1e-6  # of the largest variance
 def draw_gaussian(
     mean: Tensor, covariance: Tensor, count: int, generator: torch.Generator
 ) -> Tensor:
+    """Return `count` draws of a Gaussian, whose covariance is a matrix or only its diagonal."""
     noise = torch.randn(count, len(mean), dtype=mean.dtype, generator=generator)
     if covariance.ndim == 1:
         return mean + noise * covariance.clamp(min=0).sqrt()
@@ -43,7 +44,7 @@ def draw_gaussian(
 
 
 def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
-    """`count` draws of each reported class, labelled by its place among those classes."""
+    """Return `count` draws of each reported class, labelled by its place among those."""
     generator = torch.Generator().manual_seed(seed)
     means = pooled.means
     draws = [
@@ -54,6 +55,8 @@ def virtual_features(pooled: Pooled, count: int, seed: int) -> Examples:
 
 
 class CCVR(HeadFromStatistics):
+    """CCVR (Luo et al., 2021): retrain the head on equally many virtual features of each class."""
+
     name = "ccvr"
     declares = Declaration(
         why_not_private="it sends statistics of each class without noise; 'lda' has a private form",

@@ -1,4 +1,4 @@
-"""The reference without privacy: one client trains on everyone's data. Simulation only."""
+"""The method `central`."""
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
@@ -8,6 +8,8 @@ from fedmeadow.strategies.contract.roles import SubModelPolicy
 
 
 class Central(Part):
+    """The reference without privacy: one client trains on everyone's data. Simulation only."""
+
     name = "central"
     declares = Declaration(
         tasks=ANY_TASK, why_not_private="it pools the clients' data", pools_data=True

@@ -1,4 +1,4 @@
-"""Class weights: each class that a client holds counts alike in its loss."""
+"""The method `class-weights`."""
 
 from functools import partial
 
@@ -11,6 +11,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class ClassWeights(Part):
+    """Class weights: each class that a client holds counts alike in its loss."""
+
     name = "class-weights"
     declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES, balances=True)
     slots = frozenset({Slot.OFFSET})  # an offset would correct the same imbalance again

@@ -1,4 +1,4 @@
-"""CReFF (Shang et al., 2022): retrain the head on features that give the clients' gradients."""
+"""The method `creff`."""
 
 import numpy as np
 import torch
@@ -39,13 +39,15 @@ _BATCH_SIZE = 32
 
 
 def head_gradient(head: dict[str, Tensor], features: Tensor, label: int) -> tuple[Tensor, Tensor]:
-    """The cross-entropy gradient of a linear head's weight and bias, on one class's features."""
+    """Return the cross-entropy gradient of a linear head's weight and bias, on one class."""
     logits = F.linear(features, head["weight"], head["bias"])
     errors = logits.softmax(1) - torch.eye(logits.shape[1], device=logits.device)[label]
     return errors.T @ features / len(features), errors.mean(0)
 
 
 class CReFF(Part):
+    """CReFF (Shang et al., 2022): retrain the head on features that give the clients' gradients."""
+
     name = "creff"
     declares = Declaration(
         why_not_private="it sends statistics of each class without noise; 'lda' has a private form",
@@ -94,9 +96,8 @@ class CReFF(Part):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         head = to_tensors(local.received, local.examples.device)
-        weight, bias = (
-            head[k].new_zeros(local.classes, *head[k].shape) for k in ("weight", "bias")
-        )
+        weight = head["weight"].new_zeros(local.classes, *head["weight"].shape)
+        bias = head["bias"].new_zeros(local.classes, *head["bias"].shape)
         held = torch.zeros(local.classes)
         for label in reported_classes(local, local.examples):
             held[label] = 1
@@ -113,9 +114,8 @@ class CReFF(Part):
             head = nn.Linear(width, classes)
         examples = Examples(features.flatten(0, 1), torch.arange(classes).repeat_interleave(count))
         settings = Train(epochs=options.epochs, batch_size=32, lr=options.lr, momentum=0.0)
-        train(
-            Classifier.on_features(head), examples, Plan(settings.changed(precision="fp32"), seed)
-        )
+        plan = Plan(settings.changed(precision="fp32"), seed)
+        train(Classifier.on_features(head), examples, plan)
         self.state = to_arrays({"features": features}) | nest(HEAD, to_arrays(head.state_dict()))
         return model
 
@@ -145,12 +145,15 @@ class CReFF(Part):
 
     @property
     def _floor(self) -> Floor:
-        """The gradients travel with each round's update, so the floor applies at each site."""
+        """The floor, which applies at each site, since the gradients travel with its update."""
         of_sites = self._federation is not None and self._federation.has_sites
         return Floor(min_count=self.options.min_count, of_sites=of_sites, single_answers=True)
 
     def _match(self, totals: Arrays) -> Tensor:
-        """Cosines ignore scale, so the clients' summed gradients serve as their mean."""
+        """Return the synthetic features, moved so that their gradients match the clients'.
+
+        Cosines ignore scale, so the clients' summed gradients serve as their mean.
+        """
         head = to_tensors(self._head)
         real = [torch.tensor(totals[name], dtype=torch.float32) for name in ("weight", "bias")]
         features = torch.tensor(self.state["features"], requires_grad=True)
@@ -159,14 +162,16 @@ class CReFF(Part):
             by_class = features.unbind()
             for label in np.flatnonzero(totals["held"]).tolist():
                 ours = head_gradient(head, by_class[label], label)
-                for mine, theirs in zip(ours, real, strict=True):
-                    loss = loss + (1 - F.cosine_similarity(mine, theirs[label], dim=-1)).sum()
+                for our_part, real_part in zip(ours, real, strict=True):
+                    loss = (
+                        loss + (1 - F.cosine_similarity(our_part, real_part[label], dim=-1)).sum()
+                    )
             features.data -= self.options.matching_lr * torch.autograd.grad(loss, features)[0]
         return features.detach()
 
 
 def _draw_features(local: Local, label: int) -> Tensor:
-    """The features of ten random batches of one class, under the model as it was received."""
+    """Return the features of ten random batches of one class, under the model as received."""
     generator = torch.Generator().manual_seed(derive_seed(local.plan.seed, "creff", label))
     rows = (local.examples.labels == label).nonzero().flatten()
     model = local.model

@@ -1,4 +1,4 @@
-"""Measures of skew, domain shift, gradient diversity, head norms, features and CKA."""
+"""The method `diagnostics`."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -47,6 +47,7 @@ _HEAD = "head"
 
 
 def layers_of(model: Classifier) -> dict[str, nn.Module]:
+    """Return the layers whose outputs CKA compares, by name."""
     if model.spec.kind == "text":  # its layers have a row for each token, not for each example
         return {_HEAD: model.head}
     kinds = nn.Conv2d | nn.Linear
@@ -56,8 +57,9 @@ def layers_of(model: Classifier) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def layer_outputs(model: Classifier, images: Tensor) -> dict[str, Tensor]:
+    """Return the output of each of `layers_of` that has a row for each example."""
     outputs: dict[str, Tensor] = {}
-    count = len(images if isinstance(images, Tensor) else next(iter(images.values())))
+    count = len(images)
 
     def record(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
         if len(output) == count:  # a window or a token may stand in a row of its own
@@ -85,6 +87,8 @@ def measured_examples(local: Local, count: int) -> Examples:
 
 
 class Diagnostics(Instrument, SumsByClass):
+    """Measures of skew, domain shift, gradient diversity, head norms, features and CKA."""
+
     name = "diagnostics"
     declares = Declaration(
         why_not_private="it measures each client's data without noise",
@@ -119,9 +123,8 @@ class Diagnostics(Instrument, SumsByClass):
             peers.sort(key=partial(derive_seed, self.seed))
             for place, name in enumerate(peers[: self.options.clients]):
                 self.state[f"peer/{name}"] = np.array(place)
-                self.state |= nest(
-                    f"model/{place}/", sub_models[name].cut(model | cohort.returned(name))
-                )
+                returned = sub_models[name].cut(model | cohort.returned(name))
+                self.state |= nest(f"model/{place}/", returned)
         return model
 
     def answer(self, question: str, local: Local) -> Arrays:
@@ -165,7 +168,11 @@ class Diagnostics(Instrument, SumsByClass):
         }
 
     def _cka(self, model: Arrays, clients: Clients) -> dict[str, float]:
-        """The server has no inputs, so clients run each other's models: sites only if asked."""
+        """Return each layer's mean CKA between the kept local models.
+
+        The server has no inputs, so clients run each other's models. Real sites do so only if
+        asked.
+        """
         count = len(unnest("peer/", self.state))
         wanted = self.options.cka
         if count < 2 or wanted == "off" or (wanted == "auto" and self.federation.real):
@@ -177,20 +184,19 @@ class Diagnostics(Instrument, SumsByClass):
         return {name: float(s / n) for name, s, n in zip(layers, *totals, strict=True) if n}
 
     def _judge(self, local: Local) -> Arrays:
+        """Return this client's CKA of each layer, and a 1 below each that it has measured."""
         layers = layers_of(local.model)
-        (count, chance) = local.received["request"]
+        count, chance = local.received["request"]
         sums = np.zeros((2, len(layers)))
         if len(local.examples) >= _FEWEST_IMAGES and derive_rng(local.plan.seed).random() < chance:
             images, _ = some_examples(local, _CKA_IMAGES)
             peers = (unnest(f"model/{place}/", local.received) for place in range(int(count)))
             outputs = [layer_outputs(twin(local.model, peer), images) for peer in peers]
             for place, name in enumerate(layers):
-                cka = (
-                    heterogeneity.mean_cka([o[name] for o in outputs])
-                    if name in outputs[0]
-                    else None
-                )
-                sums[:, place] = (0, 0) if cka is None else (cka, 1)
+                if name in outputs[0]:
+                    cka = heterogeneity.mean_cka([of_peer[name] for of_peer in outputs])
+                    if cka is not None:
+                        sums[:, place] = cka, 1
         return {"cka": sums}
 
     def _heads(self, outcome: Outcome, clients: Clients) -> list[dict[str, Any]]:
@@ -210,7 +216,7 @@ class Diagnostics(Instrument, SumsByClass):
         ]
 
     def _features(self, totals: Arrays) -> list[dict[str, Any]]:
-        """FedLoGe's plot, of the largest class and of the smallest that has a variance."""
+        """Return FedLoGe's plot, for the largest class and the smallest that has a variance."""
         counts = totals["counts"]
         held = sorted(np.flatnonzero(counts > 1).tolist(), key=lambda label: -counts[label])
         frame = next((part.state[FRAME] for part in self.companions if FRAME in part.state), None)
@@ -220,14 +226,13 @@ class Diagnostics(Instrument, SumsByClass):
             variances = (totals["squares"][label] / counts[label] - means**2).clip(min=0)
             relative = np.divide(variances, means**2, out=np.zeros_like(means), where=means != 0)
             order = np.argsort(-means, kind="stable")
+            masked = [] if frame is None else np.flatnonzero(frame[label, order] == 0).tolist()
             plots.append(
                 {
                     "class": self.federation.spec.classes[label],
                     "means": means[order].round(5).tolist(),
                     "relative_variances": relative[order].round(5).tolist(),
-                    "masked": []
-                    if frame is None
-                    else np.flatnonzero(frame[label, order] == 0).tolist(),
+                    "masked": masked,
                 }
             )
         return plots

@@ -1,4 +1,4 @@
-"""Ditto (Li et al., 2021): beside the global model, a private one that is pulled towards it."""
+"""The method `ditto`."""
 
 from copy import deepcopy
 
@@ -14,6 +14,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class Ditto(Part):
+    """Ditto (Li et al., 2021): beside the global model, a private one that is pulled towards it."""
+
     name = "ditto"
     declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
     slots = frozenset({Slot.PERSONAL})
@@ -28,16 +30,16 @@ class Ditto(Part):
     options: Options
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        own = deepcopy(local.model)
+        personal = deepcopy(local.model)
         plan = plain_plan(local, self.options.epochs)
-        anchors = snapshot(own)
+        anchors = snapshot(personal)
         trained = proceed()
         if local.private:
-            own.adopt(local.private)
+            personal.adopt(local.private)
         plan.settings = plan.settings.changed(cuda_graphs=False)  # a copy would record anew
         plan.corrections.append(pull_towards(anchors, self.options.strength))
-        train(own, local.examples, plan)
-        local.private.update(own.arrays())
+        train(personal, local.examples, plan)
+        local.private.update(personal.arrays())
         return trained
 
     def personalise(self, local: Local, release: Release) -> None:

@@ -1,4 +1,4 @@
-"""FedAdam (Reddi et al., 2021): Adam on the server, without bias correction."""
+"""The method `fedadam`."""
 
 import numpy as np
 from pydantic import Field
@@ -10,6 +10,8 @@ from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class FedAdam(Part):
+    """FedAdam (Reddi et al., 2021): Adam on the server, without bias correction."""
+
     name = "fedadam"
     declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
     slots = frozenset({Slot.STEP})

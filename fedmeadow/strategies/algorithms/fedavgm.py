@@ -1,4 +1,4 @@
-"""FedAvgM (Hsu et al., 2019): v = momentum * v + delta, then w = w + lr * v."""
+"""The method `fedavgm`."""
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class FedAvgM(Part):
+    """FedAvgM (Hsu et al., 2019): v = momentum * v + delta, then w = w + lr * v."""
+
     name = "fedavgm"
     declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
     slots = frozenset({Slot.STEP})

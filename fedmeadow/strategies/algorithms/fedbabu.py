@@ -1,4 +1,4 @@
-"""FedBABU (Oh et al., 2022): the head stays at its random start; clients fine-tune at the end."""
+"""The method `fedbabu`."""
 
 from pydantic import Field
 
@@ -15,6 +15,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class FedBABU(Part):
+    """FedBABU (Oh et al., 2022): the head stays as it began, and clients fine-tune at the end."""
+
     name = "fedbabu"
     declares = Declaration(
         tasks=ANY_TASK, private_under=EITHER_UNIT, freezes_head=True, finish_options=("epochs",)

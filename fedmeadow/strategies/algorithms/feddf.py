@@ -1,4 +1,4 @@
-"""FedDF (Lin et al., 2020): distil the mean of all clients' logits."""
+"""The method `feddf`."""
 
 from collections.abc import Mapping
 
@@ -10,11 +10,11 @@ from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD
 from fedmeadow.strategies.components.distillation import (
     Distiller,
+    Outputs,
     Targets,
     Term,
     soft_divergence,
 )
-from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -23,6 +23,8 @@ _EVERYONE = "everyone"
 
 
 class FedDF(Distiller):
+    """FedDF (Lin et al., 2020): distil the mean of all clients' logits."""
+
     name = "feddf"
     declares = Declaration(
         why_not_private="distillation reads each client's own model or logits",

@@ -1,7 +1,4 @@
-"""FedETF (Li et al., 2023): a frozen simplex for a classifier, under balanced softmax.
-
-`loss = "dr"` is the dot-regression variant that FedLoGe's authors run under the same name.
-"""
+"""The method `fedetf`."""
 
 from typing import Literal
 
@@ -43,6 +40,11 @@ def dot_regression(cosines: Tensor, labels: Tensor) -> Tensor:
 
 
 class FedETF(FitsSubModels):
+    """FedETF (Li et al., 2023): a frozen simplex for a classifier, under balanced softmax.
+
+    `loss = "dr"` is the dot-regression variant that FedLoGe's authors run under the same name.
+    """
+
     name = "fedetf"
     declares = Declaration(
         why_not_private="it needs counts of classes, which are withheld",
@@ -61,7 +63,8 @@ class FedETF(FitsSubModels):
 
     def __init__(self, options: Table | None = None) -> None:
         super().__init__(options)
-        self.slots |= {Slot.LOSS} if self.options.loss == "dr" else set()
+        if self.options.loss == "dr":
+            self.slots |= {Slot.LOSS}
 
     @property
     def personalises(self) -> bool:
@@ -105,7 +108,7 @@ class FedETF(FitsSubModels):
         return proceed()
 
     def personalise(self, local: Local, release: Release) -> None:
-        """One more round, then the frame and the projection in turns, on plain cross-entropy."""
+        """Train one more round, and then the frame and the projection in turns."""
         model = local.model.adopt(release.trained)
         plan = local.plan
         self.train(local, lambda: train(model, local.examples, plan))
@@ -117,6 +120,5 @@ class FedETF(FitsSubModels):
         for cycle in range(self.options.cycles):
             for group, lr in (([head.frame], 0.1), (list(head.inner.parameters()), 0.05)):
                 settings = plan.settings.changed(epochs=3, optimiser="sgd", lr=lr, precision="fp32")
-                train(
-                    alone, features, Plan(settings, derive_seed(plan.seed, cycle), groups=[group])
-                )
+                seed = derive_seed(plan.seed, cycle)
+                train(alone, features, Plan(settings, seed, groups=[group]))

@@ -1,4 +1,4 @@
-"""FedFD (Li et al., 2025): distil each group's features through an orthogonal projection."""
+"""The method `fedfd`."""
 
 import math
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.strategies.components.distillation import (
     Distiller,
+    Outputs,
     Targets,
     Term,
     soft_divergence,
 )
 from fedmeadow.strategies.components.needs import require_trained_backbone
-from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -35,7 +35,7 @@ _MOST_STRIDES = 50
 
 
 def rotate(rows: Tensor, generator: Tensor) -> Tensor:
-    """rows @ exp(A - A^T). For a batch of rows this costs far less than forming the matrix."""
+    """Return rows @ exp(A - A^T), at far less cost for a batch than forming the matrix."""
     skew = generator - generator.T
     norm = float(skew.detach().abs().sum(0).max())
     if not norm < _REACH * _MOST_STRIDES:
@@ -50,6 +50,8 @@ def rotate(rows: Tensor, generator: Tensor) -> Tensor:
 
 
 class FedFD(Distiller):
+    """FedFD (Li et al., 2025): distil each group's features through an orthogonal projection."""
+
     name = "fedfd"
     declares = Declaration(
         why_not_private="sub-models need BatchNorm statistics, which are withheld",
@@ -111,10 +113,8 @@ class FedFD(Distiller):
             same = sub_model.spec.architecture == family  # then the channels match to begin with
             if same and not is_widest and sub_model.features[0]:
                 continue  # a rolling window has no fixed place among a narrow student's channels
-            columns[group] = (
-                key,
-                torch.tensor(sub_model.features if same else range(size), device=device),
-            )
+            channels = sub_model.features if same else range(size)
+            columns[group] = key, torch.tensor(channels, device=device)
             start = self._projection(key, max(len(student.features), size))
             learnt[key] = start.to(device).requires_grad_()
         if not columns:
@@ -137,7 +137,7 @@ class FedFD(Distiller):
         return Term(loss, learnt, options.projection_rate)
 
     def _projection(self, key: str, size: int) -> Tensor:
-        """A, or without orthogonality the free matrix that starts as exp(A - A^T)."""
+        """Return the matrix A, or without orthogonality a free one that starts as exp(A - A^T)."""
         if key in self.state:
             return torch.tensor(self.state[key])
         draws = torch.Generator().manual_seed(derive_seed(self.seed, key))

@@ -1,4 +1,4 @@
-"""FedHEAL (Chen et al., 2024): keep entries of a client's usual sign; favour large updates."""
+"""The method `fedheal`."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,11 @@ from fedmeadow.strategies.contract.views import Cohort, Round
 
 
 class FedHEAL(Part):
-    # It counts, for each client and coordinate, the rounds in which the weight did not rise.
+    """FedHEAL (Chen et al., 2024): keep entries of a client's usual sign; favour large updates.
+
+    For each client and coordinate, it counts the rounds in which the weight did not rise.
+    """
+
     name = "fedheal"
     declares = Declaration(
         tasks=ANY_TASK, private_under=("example",), why_not_private=READS_SINGLE_UPDATES
@@ -57,13 +61,15 @@ class FedHEAL(Part):
                 falls = self.state.get(f"falls/{client}/{name}", 0)
                 self.state[f"falls/{client}/{name}"] = np.add(falls, (delta <= 0).astype(counter))
             combined[name] = np.divide(total, mass, out=np.zeros_like(total), where=mass > 0)
-        for key in (f"rounds/{update.name}" for update in round_.updates):
+        for update in round_.updates:
+            key = f"rounds/{update.name}"
             self.state[key] = np.asarray(self.state.get(key, 0) + 1)
         return combined
 
     def _masks(
         self, cohort: Cohort, name: str, round_: Round
     ) -> Iterator[tuple[str, Array, Array]]:
+        """Yield each client's name, its delta of one array, and which entries of that count."""
         for update, delta in zip(round_.updates, cohort.deltas(name), strict=True):
             kept = np.ones(len(delta), dtype=bool)
             rounds = int(self.state.get(f"rounds/{update.name}", 0))

@@ -1,4 +1,4 @@
-"""FedLC (Zhang et al., 2022): train on z_c - tau * n_c^(-1/4)."""
+"""The method `fedlc`."""
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class FedLC(Part):
+    """FedLC (Zhang et al., 2022): train on z_c - tau * n_c^(-1/4)."""
+
     name = "fedlc"
     declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES)
     slots = frozenset({Slot.OFFSET})

@@ -1,8 +1,4 @@
-"""FedLoGe (Xiao et al., 2024): one backbone trained against a frozen sparse classifier.
-
-The model's own head is the auxiliary global head. It and each client's private head learn from
-detached features, and are realigned after training into a global and a personal model.
-"""
+"""The method `fedloge`."""
 
 import math
 from dataclasses import replace
@@ -40,29 +36,37 @@ FRAME = "frame"
 
 
 def realign_global(head: Arrays, scale: float) -> Arrays:
-    """GA-FR: every row gets the same length."""
+    """Return the head of GA-FR, in which every row has the length `scale`."""
     norms = np.linalg.norm(head["weight"], axis=1, keepdims=True).clip(min=1e-12)
     return {"weight": scale * head["weight"] / norms, "bias": head["bias"]}
 
 
-def realign_local(shared: Arrays, own: Arrays, form: str) -> Arrays:
-    """LA-FR: the global head's directions at the private head's lengths."""
-    weight = np.linalg.norm(own["weight"], axis=1, keepdims=True) * shared["weight"]
+def realign_local(shared: Arrays, private: Arrays, form: str) -> Arrays:
+    """Return the head of LA-FR: the global head's directions at the private head's lengths."""
+    weight = np.linalg.norm(private["weight"], axis=1, keepdims=True) * shared["weight"]
     if form == "paper":
         return {"weight": weight, "bias": shared["bias"]}
-    return {"weight": weight + own["weight"], "bias": shared["bias"] + own["bias"]}
+    return {"weight": weight + private["weight"], "bias": shared["bias"] + private["bias"]}
 
 
 def global_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    """Return the auxiliary global head's loss, on features that are detached."""
     logits = detached_logits(parameters, HEAD, batch).float()
     return F.cross_entropy(logits if batch.offset is None else logits + batch.offset, batch.labels)
 
 
 def private_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    """Return the private head's loss, on features that are detached."""
     return F.cross_entropy(detached_logits(parameters, PRIVATE_HEAD, batch).float(), batch.labels)
 
 
 class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
+    """FedLoGe (Xiao et al., 2024): one backbone trained against a frozen sparse classifier.
+
+    The model's own head is the auxiliary global head. It and each client's private head learn from
+    detached features, and are realigned after training into a global and a personal model.
+    """
+
     name = "fedloge"
     declares = Declaration(
         why_not_private="it needs counts of classes, which are withheld",
@@ -155,11 +159,11 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
                 plan.terms.append(Term(global_head_loss))
         if not self.options.local_heads:
             return proceed()
-        own = private_head(local)
-        plan.groups.append(list(own.parameters()))
+        head = private_head(local)
+        plan.groups.append(list(head.parameters()))
         plan.terms.append(Term(private_head_loss))
         trained = proceed()
-        local.private.update(to_arrays(own.state_dict()))
+        local.private.update(to_arrays(head.state_dict()))
         return trained
 
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
@@ -177,12 +181,13 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
 
     def personalise(self, local: Local, release: Release) -> None:
         shared = unnest(HEAD, release.trained)
-        own = local.private
-        if own and self.options.la_fr:
-            head = realign_local(shared, own, self.options.la_fr_form)
+        private = local.private
+        if private and self.options.la_fr:
+            head = realign_local(shared, private, self.options.la_fr_form)
             local.model.adopt(with_head(release.trained, head))
-        elif own:
-            local.model.adopt(with_head(release.trained, {k: shared[k] + own[k] for k in own}))
+        elif private:
+            head = {name: shared[name] + private[name] for name in private}
+            local.model.adopt(with_head(release.trained, head))
         elif self.options.local_heads:  # never in a round, so it is a new client
             train_head(local, NEW_CLIENT_EPOCHS)
 

@@ -1,4 +1,4 @@
-"""FedMD (Li and Wang, 2019): clients keep their own models, and share logits on proxy images."""
+"""The method `fedmd`."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -27,7 +27,10 @@ from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
 
 
 class FedMD(LocalOnly, SubModelPolicy):
-    """A round's message holds the last sample with its consensus, and the next sample."""
+    """FedMD (Li and Wang, 2019): clients keep their models, and share logits on proxy examples.
+
+    A round's message holds the last sample with its consensus, and the next sample.
+    """
 
     name = "fedmd"
     declares = Declaration(

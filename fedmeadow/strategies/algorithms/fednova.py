@@ -1,4 +1,4 @@
-"""FedNova (Wang et al., 2020): average the deltas per step, so more steps buy no more say."""
+"""The method `fednova`."""
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import Experiment
@@ -14,6 +14,8 @@ def _steps(update: Update) -> float:
 
 
 class FedNova(Part):
+    """FedNova (Wang et al., 2020): average the deltas per step, so more steps buy no more say."""
+
     name = "fednova"
     declares = Declaration(
         tasks=ANY_TASK,
@@ -29,7 +31,7 @@ class FedNova(Part):
         return update.samples / _steps(update)
 
     def correct(self, delta: Arrays, round_: Round) -> Arrays:
-        """From the mean weighted by p / a to (sum of p a) * (sum of p delta / a)."""
+        """Turn the mean that is weighted by p / a into (sum of p a) * (sum of p delta / a)."""
         summed = round_.summed
         if summed:
             scale = summed.metrics[EFFECTIVE_STEPS] * summed.weight / summed.samples

@@ -1,4 +1,4 @@
-"""FedProx (Li et al., 2020): add (mu / 2) * ||w - w0||^2 to the local loss."""
+"""The method `fedprox`."""
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed
 
 
 class FedProx(Part):
+    """FedProx (Li et al., 2020): add (mu / 2) * ||w - w0||^2 to the local loss."""
+
     name = "fedprox"
     declares = Declaration(tasks=ANY_TASK, private_under=EITHER_UNIT)
 

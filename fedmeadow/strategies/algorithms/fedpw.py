@@ -1,4 +1,4 @@
-"""FedPW (Guan et al., 2025): adaptive weighting (AW) and parameter adjustment (PA)."""
+"""The method `fedpw`."""
 
 from typing import Literal, Self
 
@@ -12,9 +12,9 @@ from fedmeadow.strategies.components.adaptive_weighting import (
     advance,
     balance,
     consensus,
+    for_each_array,
     shares_of,
 )
-from fedmeadow.strategies.components.by_array import for_each_array
 from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
@@ -25,6 +25,8 @@ _SMALLEST_LOSS = 1e-8
 
 
 class FedPW(Adviser):
+    """FedPW (Guan et al., 2025): adaptive weighting (AW) and parameter adjustment (PA)."""
+
     name = "fedpw"
     declares = Declaration(
         tasks=ANY_TASK,

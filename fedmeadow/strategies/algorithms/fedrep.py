@@ -1,4 +1,4 @@
-"""FedRep (Collins et al., 2021): a private head and a shared backbone, trained in turns."""
+"""The method `fedrep`."""
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 class FedRep(Part):
+    """FedRep (Collins et al., 2021): a private head and a shared backbone, trained in turns."""
+
     name = "fedrep"
     declares = Declaration(
         tasks=ANY_TASK,

@@ -1,4 +1,4 @@
-"""FedRoD (Chen and Chao, 2022): a balanced global head, plus a private head for the residual."""
+"""The method `fedrod`."""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -18,21 +18,24 @@ from fedmeadow.strategies.contract.views import Local, Proceed, Release
 
 
 def personal_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
+    """Return the loss of the private head's logits, added to the global head's detached ones."""
     logits = batch.logits.detach() + detached_logits(parameters, PRIVATE_HEAD, batch)
     return F.cross_entropy(logits, batch.labels)
 
 
 class FedRoD(BalancedSoftmax):
+    """FedRoD (Chen and Chao, 2022): a balanced global head, and a private one for the residual."""
+
     name = "fedrod"
     slots = frozenset({Slot.OFFSET, Slot.PERSONAL})
     keeps_state = True
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        own = private_head(local)
-        local.plan.groups = [trainable(local.model), trainable(own)]
+        head = private_head(local)
+        local.plan.groups = [trainable(local.model), trainable(head)]
         local.plan.terms.append(Term(personal_loss))
         trained = super().train(local, proceed)
-        local.private.update(to_arrays(own.state_dict()))
+        local.private.update(to_arrays(head.state_dict()))
         return trained
 
     def personalise(self, local: Local, release: Release) -> None:

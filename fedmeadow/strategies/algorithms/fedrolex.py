@@ -1,4 +1,4 @@
-"""FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move on by one each round."""
+"""The method `fedrolex`."""
 
 from fedmeadow.strategies.algorithms.heterofl import HeteroFL
 from fedmeadow.strategies.contract.part import Part
@@ -6,6 +6,8 @@ from fedmeadow.strategies.contract.roles import SubModelPolicy
 
 
 class FedRolex(HeteroFL):
+    """FedRolex (Alam et al., 2022): as HeteroFL, but the kept channels move by one each round."""
+
     name = "fedrolex"
 
     def objects_to(self, other: Part) -> str | None:
@@ -17,5 +19,5 @@ class FedRolex(HeteroFL):
         return number - 1
 
     def _widest(self, family: str) -> float:
-        """Every channel gets trained, but only a model that some client will run can be scored."""
+        """Return the widest client's limit. All channels train, but no wider model is scored."""
         return max(self.federation.limits.values())

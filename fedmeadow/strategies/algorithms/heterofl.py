@@ -1,4 +1,4 @@
-"""HeteroFL (Diao et al., 2021): each client trains the first channels of every layer."""
+"""The method `heterofl`."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -31,7 +31,11 @@ HELD = "held"
 
 
 class HeteroFL(SubModelPolicy, Adviser):
-    # With several architectures, the global model holds one model of each family.
+    """HeteroFL (Diao et al., 2021): each client trains the first channels of every layer.
+
+    With several architectures, the global model holds one model of each family.
+    """
+
     name = "heterofl"
     declares = Declaration(
         tasks=ANY_TASK, why_not_private="sub-models need BatchNorm statistics, which are withheld"
@@ -60,10 +64,8 @@ class HeteroFL(SubModelPolicy, Adviser):
         plan.settings = plan.settings.changed(clip=plan.settings.clip or self.options.clip)
         if self.options.masked_loss:
             held = plan.mask = (local.class_counts() > 0).float()
-        if (
-            any(part.declares.predicts_locally for part in self.companions)
-            and not plan.settings.freeze_norm
-        ):
+        predicts = any(part.declares.predicts_locally for part in self.companions)
+        if predicts and not plan.settings.freeze_norm:
             use_own_statistics(local)
         with scaled(local.model, self._scale(local.model.spec)):
             trained = proceed()
@@ -141,7 +143,7 @@ class HeteroFL(SubModelPolicy, Adviser):
         return 0
 
     def _widest(self, family: str) -> float:
-        """Channels beyond the widest client's would stay at their random start."""
+        """Return the widest client's width. Channels beyond it would stay at their random start."""
         return max(
             spec.width for spec in self.federation.assigned.values() if spec.architecture == family
         )
@@ -153,5 +155,5 @@ class HeteroFL(SubModelPolicy, Adviser):
         return self.federation.prefix_of(spec.architecture)
 
     def _scale(self, spec: ModelSpec) -> float:
-        """Private weights never pass through `extract`, which multiplies the scaler into them."""
+        """Return the scaler's factor. Private weights get none, as `extract` never sees them."""
         return 1 / spec.width if self.options.scaler and not self.has_private_models else 1.0

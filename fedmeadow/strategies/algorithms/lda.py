@@ -1,4 +1,4 @@
-"""The closed-form head: w_c = S^-1 mu_c and b_c = -w_c . mu_c / 2, with one covariance S."""
+"""The method `lda`."""
 
 from dataclasses import replace
 from typing import Literal
@@ -25,6 +25,8 @@ _DROWNED = 0.5
 
 
 class LDA(HeadFromStatistics):
+    """The closed-form head: w_c = S^-1 mu_c and b_c = -w_c . mu_c / 2, with one covariance S."""
+
     name = "lda"
     declares = Declaration(
         private_under=EITHER_UNIT,

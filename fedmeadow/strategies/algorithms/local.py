@@ -1,4 +1,4 @@
-"""The reference without federation: each client trains alone, from the common start."""
+"""The method `local`."""
 
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import Trained
@@ -10,6 +10,8 @@ _EVERY_ARRAY = ""  # the prefix of all names
 
 
 class LocalOnly(Part):
+    """The reference without federation: each client trains alone, from the common start."""
+
     name = "local"
     declares = Declaration(
         tasks=ANY_TASK,

@@ -1,4 +1,4 @@
-"""Coordinate-wise median (Yin et al., 2018): it holds while most clients are honest."""
+"""The method `median`."""
 
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,8 @@ from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class Median(Part):
+    """Coordinate-wise median (Yin et al., 2018): it holds while most clients are honest."""
+
     name = "median"
     declares = Declaration(
         tasks=ANY_TASK, private_under=("example",), why_not_private=READS_SINGLE_UPDATES

@@ -1,4 +1,4 @@
-"""MOON (Li, He and Song, 2021): draw features to the global model's, away from the last local."""
+"""The method `moon`."""
 
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ _FAR = "previous/"
 
 @dataclass(frozen=True)
 class Contrast:
-    """`architecture` gives only the computation; both sets of weights are in the tensors."""
+    """MOON's loss term. `architecture` gives the computation, and the tensors both weights."""
 
     architecture: Classifier = field(compare=False)
     options: "Moon.Options"
@@ -47,6 +47,8 @@ class Contrast:
 
 
 class Moon(Part):
+    """MOON (Li, He and Song, 2021): keep features nearer the global model than the last local."""
+
     name = "moon"
     declares = Declaration(
         tasks=ANY_TASK,
@@ -74,9 +76,8 @@ class Moon(Part):
         for name, tensor in to_tensors(local.private).items():
             previous[name].copy_(tensor)  # which keeps the model's device and memory format
         tensors = nest(_NEAR, received) | nest(_FAR, previous)
-        local.plan.terms.append(
-            Term(Contrast(reference, self.options, forward_hooks(reference)), tensors)
-        )
+        contrast = Contrast(reference, self.options, forward_hooks(reference))
+        local.plan.terms.append(Term(contrast, tensors))
         trained = proceed()
         local.private.update(to_arrays(local.model.backbone.state_dict()))
         return trained

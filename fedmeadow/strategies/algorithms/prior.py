@@ -1,4 +1,4 @@
-"""Personalisation by Bayes' rule: add the log of a client's class counts to balanced logits."""
+"""The method `prior`."""
 
 import torch
 
@@ -10,6 +10,8 @@ from fedmeadow.strategies.contract.views import Clients, Local, Release
 
 
 class Prior(Part):
+    """Personalisation by Bayes' rule: add the log of a client's class counts to balanced logits."""
+
     name = "prior"
     declares = Declaration(
         why_not_private="it needs counts of classes, which are withheld", finish_only=True

@@ -1,4 +1,4 @@
-"""q-FedAvg (Li et al., 2020): weigh clients by loss^q, and step by an estimate of the curvature."""
+"""The method `qfedavg`."""
 
 import numpy as np
 from pydantic import Field
@@ -7,7 +7,7 @@ from fedmeadow.common.arrays import Array, dot
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
-from fedmeadow.strategies.components.loss_weighting import WeighsByLoss
+from fedmeadow.strategies.components.adaptive_weighting import WeighsByLoss
 from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
@@ -16,6 +16,8 @@ LR = "lr"
 
 
 class QFedAvg(WeighsByLoss):
+    """q-FedAvg (Li et al., 2020): weigh clients by loss^q, and step by an estimated curvature."""
+
     name = "qfedavg"
     declares = Declaration(
         tasks=ANY_TASK,
@@ -44,9 +46,8 @@ class QFedAvg(WeighsByLoss):
         q = self.options.q
         losses = self.losses(round_) + 1e-10
         lr = np.array([update.metrics[LR] for update in round_.updates])
-        squares = np.sum(
-            [[dot(d, d) for d in cohort.deltas(name)] for name in cohort.names], axis=0
-        )
+        by_array = [[dot(delta, delta) for delta in cohort.deltas(name)] for name in cohort.names]
+        squares = np.sum(by_array, axis=0)
         powers = (losses / losses.max()) ** q  # the common factor cancels, and could overflow
         curvatures = q * powers / losses * squares / lr**2 + powers / lr
         coefficients: Array = powers / lr / curvatures.sum()

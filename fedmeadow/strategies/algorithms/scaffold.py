@@ -1,4 +1,4 @@
-"""SCAFFOLD (Karimireddy et al., 2020): correct each gradient by c - c_k, two control variates."""
+"""The method `scaffold`."""
 
 from collections import Counter
 
@@ -22,6 +22,8 @@ def _constant(_parameter: Tensor, drift: Tensor) -> Tensor:
 
 
 class Scaffold(FitsSubModels):
+    """SCAFFOLD (Karimireddy et al., 2020): correct each gradient by control variates, c - c_k."""
+
     name = "scaffold"
     declares = Declaration(
         tasks=ANY_TASK,
@@ -56,9 +58,9 @@ class Scaffold(FitsSubModels):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         c = local.received
-        own = local.private
+        c_k = local.private
         start = snapshot(local.model)
-        drift = {name: c[name] - own.get(name, 0) for name in c if name in start}
+        drift = {name: c[name] - c_k.get(name, 0) for name in c if name in start}
         correction = GradientTerm(_constant, to_tensors(drift, local.examples.device))
         local.plan.corrections.append(correction)
         trained = proceed()
@@ -71,7 +73,7 @@ class Scaffold(FitsSubModels):
                 moved = (start[name] - weight).cpu().numpy()
                 change += moved / distance - c.get(name, 0)
             local.sent[name] = change
-            own[name] = own.get(name, 0) + change
+            c_k[name] = c_k.get(name, 0) + change
         return trained
 
     def weight(self, update: Update) -> float:
@@ -86,7 +88,7 @@ class Scaffold(FitsSubModels):
         return model
 
     def _holders(self, round_: Round) -> Arrays:
-        """c is the mean over all the clients that train a coordinate."""
+        """Return how many clients train each coordinate, since c is the mean over those."""
         policy = policy_of(self.companions)
         if not policy:
             return dict.fromkeys(round_.totals, np.array(round_.population))

@@ -1,4 +1,4 @@
-"""Trimmed mean (Yin et al., 2018): for each entry, drop the highest and the lowest values."""
+"""The method `trimmed-mean`."""
 
 import math
 from pathlib import Path
@@ -14,6 +14,8 @@ from fedmeadow.strategies.contract.part import Part, Slot
 
 
 class TrimmedMean(Part):
+    """Trimmed mean (Yin et al., 2018): for each entry, drop the highest and the lowest values."""
+
     name = "trimmed-mean"
     declares = Declaration(
         tasks=ANY_TASK, private_under=("example",), why_not_private=READS_SINGLE_UPDATES
@@ -30,7 +32,7 @@ class TrimmedMean(Part):
         return CoordinateWise(self._trimmed_mean, scratch)
 
     def _trimmed_mean(self, values: Array) -> Array:
-        """From three clients up it drops one a side at least, or it would be the plain mean."""
+        """Return the trimmed mean. From three clients up, it drops at least one on each side."""
         count = len(values)
         cut = min(max(math.floor(self.options.trim * count + 1e-9), 1), (count - 1) // 2)
         return np.asarray(np.sort(values, axis=0)[cut : count - cut].mean(0))

@@ -1,14 +1,25 @@
-"""FedPW's client weights: one track follows consensus between updates, the other their losses."""
+"""Clients' weights that adapt: FedPW's two tracks, and what q-FedAvg and AFL share."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from fedmeadow.common.arrays import Array, Arrays, dot
-from fedmeadow.strategies.components.by_array import for_each_array
-from fedmeadow.strategies.contract.views import Cohort
+from fedmeadow.common.training.plan import Trained
+from fedmeadow.strategies.contract.part import Part, Slot
+from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
+
+T = TypeVar("T")
+_MOST_THREADS = 4  # each holds several copies of its array
+RECEIVED_LOSS = "received-loss"
 
 
 def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, float]:
-    """Each update's product with the sum of all, and the squared norm of their mean.
+    """Return each update's product with the sum of all, and the squared norm of their mean.
 
     The products are the row sums of the Gram matrix, found in time linear in the cohort. With
     `unit`, every update is first scaled to their mean length, so that a long one has no more say.
@@ -30,14 +41,14 @@ def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, fl
     if unit:
         lengths = np.sqrt(np.sum(list(for_each_array(squares, cohort.names).values()), axis=0))
         scales = np.divide(lengths.mean(), lengths, out=np.zeros(count), where=lengths > 0)
-    for own, square in for_each_array(products_and_square, cohort.names).values():
-        products += own
+    for of_array, square in for_each_array(products_and_square, cohort.names).values():
+        products += of_array
         level += square / count**2
     return scales * products, level
 
 
 def shares_of(values: Array) -> Array:
-    """Negative values count as 0. If none is positive, all shares are equal."""
+    """Return shares that sum to 1. Negative values count as 0, and zeros share equally."""
     positive = values.clip(min=0)
     return positive / positive.sum() if positive.any() else np.full(len(values), 1 / len(values))
 
@@ -45,7 +56,10 @@ def shares_of(values: Array) -> Array:
 def advance(
     state: Arrays, track: str, clients: list[str], shares: Array, level: float, beta: float
 ) -> Array:
-    """One round of a track, with momentum that fades as `level` falls. Absent clients wait."""
+    """Advance one of FedPW's tracks by a round, and return the clients' weights on it.
+
+    Its momentum fades as `level` falls. Absent clients keep their state.
+    """
     count = len(clients)
     keys = [f"{track}/clients/{name}" for name in clients]
     if f"{track}/scalars" not in state:
@@ -66,6 +80,38 @@ def advance(
 
 
 def balance(by_consensus: Array, by_loss: Array) -> float:
-    """The consensus track's say: the track with more spread leads."""
+    """Return the consensus track's share of the say. The track with more spread leads."""
     spread = by_consensus.std() + by_loss.std()
     return float(by_consensus.std() / spread) if spread >= 1e-12 else 0.5
+
+
+def for_each_array(work: Callable[[str], T], names: Sequence[str]) -> dict[str, T]:
+    """Return `work(name)` for each name, from threads that NumPy lets run side by side.
+
+    The arrays must not depend on each other. Then no result depends on the threads.
+    """
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        last_first = {name: threads.submit(work, name) for name in reversed(names)}  # the largest
+        return {name: last_first[name].result() for name in names}
+
+
+class WeighsByLoss(Part):
+    """A method that weighs each client by the loss of the model as that client received it."""
+
+    slots = frozenset({Slot.WEIGHTS})
+    needs_cohort = True
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        with torch.no_grad():
+            logits = local.model.classify(local.model.extract(local.examples.inputs))
+        loss = local.model.task.criterion(logits, local.examples.labels)
+        trained = proceed()
+        local.reported[RECEIVED_LOSS] = float(loss)
+        return trained
+
+    def check(self, update: Update) -> None:
+        update.number(RECEIVED_LOSS)
+
+    def losses(self, round_: Round) -> Array:
+        """Return those losses, in the order of the round's updates."""
+        return np.array([update.metrics[RECEIVED_LOSS] for update in round_.updates])

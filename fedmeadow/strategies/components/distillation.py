@@ -4,7 +4,7 @@ Each `Distiller` brings one loss term. The first of them runs one optimiser over
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.func import functional_call
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
@@ -22,13 +23,12 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.proxy import Proxy, load_proxy
 from fedmeadow.common.inputs.augmentation import shift
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
-from fedmeadow.common.models.modes import is_normalised
+from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_arrays, trainable
+from fedmeadow.common.models.modes import batch_statistics, is_normalised, scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
-from fedmeadow.strategies.components.students import Outputs, Student, as_in_training, forward
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import OffersAlternatives, policy_of, trains_alone
@@ -43,6 +43,33 @@ Targets = dict[str, Tensor]  # by group: the mean of its teachers' outputs on on
 
 
 @dataclass(frozen=True)
+class Outputs:
+    """A model's features and logits for one batch."""
+
+    features: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class Student:
+    """A model that learns. A narrow one uses its `parent`'s first channels, which then learn."""
+
+    model: Classifier
+    sub_model: SubModel
+    parent: Classifier | None = None
+
+    def __call__(self, inputs: Tensor) -> Outputs:
+        if self.parent is None:
+            return forward(self.model, inputs)
+        shapes = self.sub_model.shapes
+        whole = self.parent.named_parameters()
+        weights = {name: weight[tuple(map(slice, shapes[name]))] for name, weight in whole}
+        features = functional_call(self.model.backbone, unnest(BACKBONE, weights), inputs)
+        logits = functional_call(self.model.head, unnest(HEAD, weights), features)
+        return Outputs(features, logits)
+
+
+@dataclass(frozen=True)
 class Term:
     """One distiller's loss for one student, and what it learns beside the student."""
 
@@ -52,13 +79,16 @@ class Term:
 
 
 def soft_divergence(target: Tensor, scores: Tensor, temperature: float) -> Tensor:
-    """T^2 * KL(softmax(target / T) || softmax(scores / T)), as a mean over the batch."""
+    """Return T^2 * KL(softmax(target / T) || softmax(scores / T)), as a mean over the batch."""
     log_p, log_q = (F.log_softmax(x / temperature, dim=1) for x in (target, scores))
     return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
 def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
-    """`generator`: whether the server has the whole models that one is trained against."""
+    """Raise InputError unless `distill.proxy` names examples that the server may use.
+
+    `generator` is whether the server has the whole models that a generator is trained against.
+    """
     proxy = experiment.distill.proxy
     if experiment.data.kind in ("table", "text") and proxy in ("", GENERATOR):
         raise InputError(
@@ -79,20 +109,24 @@ def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
 
 
 def sample_proxy(images: Array, count: int, seed: int, number: int) -> Array:
+    """Return the `count` proxy examples of the round with this number."""
     picks = derive_rng(seed, "proxy", number).permutation(len(images))[:count]
     return np.asarray(images[picks])
 
 
 class Distiller(OffersAlternatives):
+    """A method that distils on the server. A subclass fills in `group`, `lesson` and `term`."""
+
     def group(self, client: str, sub_model: SubModel) -> str:
-        """Teachers of one group are averaged."""
+        """Return the name of a teacher's group. The teachers of one group are averaged."""
         raise NotImplementedError
 
     def lesson(self, outputs: Outputs) -> Tensor:
-        """What is taken from a teacher."""
+        """Return what is taken from a teacher's outputs."""
         raise NotImplementedError
 
     def term(self, student: SubModel, groups: Mapping[str, SubModel], device: torch.device) -> Term:
+        """Return one student's loss, given a teacher's sub-model for each group."""
         raise NotImplementedError
 
     def objects_to(self, other: Part) -> str | None:
@@ -103,6 +137,7 @@ class Distiller(OffersAlternatives):
 
     @cached_property
     def proxy(self) -> Proxy:
+        """The examples of `distill.proxy`, as the model takes them."""
         experiment = self.federation.experiment
         return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 
@@ -162,17 +197,17 @@ class _Session:
 
     def run(self) -> Arrays:
         models = list(map(self._aggregate_as, self._widest))
-        for model in (
-            models if any(part.declares.freezes_head for part in self._lead.companions) else ()
-        ):
-            model.head.requires_grad_(False)
+        if any(part.declares.freezes_head for part in self._lead.companions):
+            for model in models:
+                model.head.requires_grad_(False)
         students = [*chain(*map(self._students, models, self._widest))]
         terms = [self._terms(student.sub_model) for student in students]
         lr = self._settings.lr
         groups: list[dict[str, Any]] = [{"params": trainable(model)} for model in models]
-        for term in (term for term in chain(*terms) if term.learnt):
-            rate = min(lr * term.rate, torch.finfo(torch.float32).max)
-            groups.append({"params": list(term.learnt.values()), "lr": rate})
+        for term in chain(*terms):
+            if term.learnt:
+                rate = min(lr * term.rate, torch.finfo(torch.float32).max)
+                groups.append({"params": list(term.learnt.values()), "lr": rate})
         weights = [weight for group in groups for weight in group["params"]]
         kind = torch.optim.Adam if self._settings.optimiser == "adam" else torch.optim.SGD
         optimiser = kind(groups, lr=lr)
@@ -184,9 +219,9 @@ class _Session:
                 modes.enter_context(as_in_training(student.model, student.sub_model))
             for inputs, targets in self._steps(models[0]):
                 total = torch.zeros((), device=self._device)
-                for student, own in zip(students, terms, strict=True):
+                for student, its_terms in zip(students, terms, strict=True):
                     outputs = student(inputs)
-                    for term, target in zip(own, targets, strict=True):
+                    for term, target in zip(its_terms, targets, strict=True):
                         total = total + term.loss(outputs, target)
                 optimiser.zero_grad()
                 total.backward()
@@ -202,9 +237,10 @@ class _Session:
         return self._keep(models, terms)
 
     def _students(self, model: Classifier, widest: SubModel) -> Iterator[Student]:
-        """A family's widest model and, if asked for, the narrower ones that it holds."""
+        """Yield a family's widest model and, if asked for, the narrower ones that it holds."""
         yield Student(model, widest)
-        if self._settings.widths == "all" and (policy := policy_of(self._lead.companions)):
+        policy = policy_of(self._lead.companions)
+        if policy and self._settings.widths == "all":
             for spec in policy.variants:
                 if spec.architecture == widest.spec.architecture and spec != widest.spec:
                     sub_model = policy.sub_model(spec, 1)
@@ -217,12 +253,12 @@ class _Session:
         return [part.term(student, self._groups(part), self._device) for part in self._distillers]
 
     def _keep(self, models: list[Classifier], terms: list[list[Term]]) -> Arrays:
-        """Parameters only: the proxy's BatchNorm statistics are not the clients'."""
+        """Return the model with the students' parameters, but without the proxy's statistics."""
         distilled = self._model
         for model, sub_model in zip(models, self._widest, strict=True):
             distilled = sub_model.fill(distilled, to_arrays(dict(model.named_parameters())))
-        for own in terms:
-            for part, term in zip(self._distillers, own, strict=True):
+        for of_student in terms:
+            for part, term in zip(self._distillers, of_student, strict=True):
                 part.state |= to_arrays(term.learnt)
         if self._generator:
             self._lead.state |= nest(_GENERATOR, self._generator.arrays())
@@ -241,11 +277,11 @@ class _Session:
         # Teachers that see the images as they are teach the student to ignore a small shift.
         draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
         for _ in range(settings.epochs):
-            for batch, own in zip(batches, targets, strict=True):
+            for batch, of_batch in zip(batches, targets, strict=True):
                 moved = (
                     shift(batch, settings.shift, draws) if student.spec.kind == "images" else batch
                 )
-                yield student.preprocessing(moved), own
+                yield student.preprocessing(moved), of_batch
 
     def _generated_steps(
         self, student: Classifier, seed: int
@@ -262,7 +298,7 @@ class _Session:
 
     @torch.no_grad()
     def _teach(self, batches: list[Tensor], normalise: torch.nn.Module) -> list[list[Targets]]:
-        """For each batch, each distiller's targets."""
+        """Return each distiller's targets, for each batch."""
         means: dict[int, list[Targets]] = {}
         groups = [
             [part.group(*pair) for pair in self._sub_models.items()] for part in self._distillers
@@ -271,9 +307,9 @@ class _Session:
             for number, batch in enumerate(batches):
                 outputs = forward(teacher, normalise(batch))
                 targets = means.setdefault(number, [{} for _ in groups])
-                for part, names, own in zip(self._distillers, groups, targets, strict=True):
+                for part, names, of_part in zip(self._distillers, groups, targets, strict=True):
                     lesson = part.lesson(outputs) / names.count(names[place])
-                    own[names[place]] = own.get(names[place], 0) + lesson
+                    of_part[names[place]] = of_part.get(names[place], 0) + lesson
         return list(means.values())
 
     def _teachers(self) -> Iterator[Classifier]:
@@ -282,9 +318,8 @@ class _Session:
             if sub_model.spec not in self._blanks:
                 self._blanks[sub_model.spec] = self._build(sub_model.spec)
             returned = self._model | self._round.cohort.returned(client)
-            teacher = (
-                self._blanks[sub_model.spec].adopt(sub_model.cut(returned)).requires_grad_(False)
-            )
+            teacher = self._blanks[sub_model.spec].adopt(sub_model.cut(returned))
+            teacher.requires_grad_(False)
             with as_in_training(teacher, sub_model):
                 yield teacher
 
@@ -301,3 +336,17 @@ class _Session:
 
 def _logits(model: Classifier, inputs: Tensor) -> Tensor:
     return forward(model, inputs).logits
+
+
+@contextmanager
+def as_in_training(model: Classifier, sub_model: SubModel) -> Iterator[None]:
+    """Run the model as its clients did: with batch statistics, and with its scaler."""
+    statistics = nullcontext(model.eval()) if model.backbone_is_frozen else batch_statistics(model)
+    with statistics, scaled(model, sub_model.scale):
+        yield
+
+
+def forward(model: Classifier, inputs: Tensor) -> Outputs:
+    """Return the model's outputs for inputs that are preprocessed already."""
+    features = model.backbone(inputs)
+    return Outputs(features, model.classify(features))

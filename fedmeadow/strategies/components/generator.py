@@ -44,20 +44,20 @@ class _Network(nn.Module):
 
 
 def sameness(images: Tensor, noise: Tensor) -> Tensor:
-    """Near 1 if different noise gives the same image."""
+    """Return a loss that is near 1 if different noise gives the same image."""
     pixels = images.flatten(1)
     apart = torch.cdist(pixels, pixels, p=1) / pixels.shape[1]
     return torch.exp(-(apart * torch.cdist(noise, noise).square() / noise.shape[1]).mean())
 
 
 def hardness(teacher: Tensor, student: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
-    """One teacher's term: low if it recognises the labels and the student disagrees with it."""
+    """Return one teacher's loss, which is low if it knows the labels and the student differs."""
     recognised = F.cross_entropy(teacher, labels, reduction="none")
     return (shares * (recognised - (student - teacher.detach()).abs().mean(1))).mean()
 
 
 class ProxyGenerator:
-    """`counts` has a row of class counts for each teacher."""
+    """A generator in training. `counts` has a row of class counts for each teacher."""
 
     def __init__(
         self, spec: ModelSpec, counts: Array, state: Arrays, seed: int, device: torch.device
@@ -96,4 +96,5 @@ class ProxyGenerator:
         return made
 
     def arrays(self) -> Arrays:
+        """Return the generator's weights, for the next round's `state`."""
         return to_arrays(self._network.state_dict())

@@ -16,17 +16,21 @@ _LEAST_ROOM = 0.02  # above chance; with less, noise would read as skew
 
 
 def label_distance(counts: Array) -> float:
-    """The mean total variation between a client's labels and everyone's, weighted by examples."""
+    """Return the total variation between a client's labels and everyone's, as a weighted mean."""
     expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
     return float(np.abs(counts - expected).sum() / (2 * counts.sum()))
 
 
 def describe_labels(census: Mapping[str, Array]) -> dict[str, Any]:
-    """Small clients differ by chance alone, so the skew is what a random deal would not give."""
+    """Return how skewed the clients' labels and sizes are.
+
+    Small clients differ by chance alone, so the skew is what a random deal would not give.
+    """
     counts = np.stack([census[name] for name in sorted(census)]).astype(np.int64)
     sizes = counts.sum(1)
     pooled = counts.sum(0)
-    owners, labels = (np.repeat(np.arange(len(totals)), totals) for totals in (sizes, pooled))
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    labels = np.repeat(np.arange(len(pooled)), pooled)
     rng = derive_rng(0, "redeal")
     by_chance = []
     for _ in range(_REDEALS):
@@ -43,19 +47,19 @@ def describe_labels(census: Mapping[str, Array]) -> dict[str, Any]:
 
 
 def cell_sums(statistics: Arrays) -> Arrays:
-    """What one client adds to its class statistics for `domain_shift`."""
+    """Return what one client adds to its class statistics for `domain_shift`."""
     held = statistics["counts"] > 0
     squares = np.square(statistics["sums"][held]).sum(1) / statistics["counts"][held]
     return {"cells": np.array([held.sum(), squares.sum()])}
 
 
 def domain_shift(totals: Arrays) -> float:
-    """The share of the features' variance within classes that the client explains.
+    """Return the share of the features' variance within classes that the client explains.
 
     This is omega squared of a nested analysis of variance. Label skew alone leaves it at 0.
     """
-    (classes, by_class) = cell_sums(totals)["cells"]
-    (cells, by_cell) = totals["cells"]
+    classes, by_class = cell_sums(totals)["cells"]
+    cells, by_cell = totals["cells"]
     between = by_cell - by_class
     within = totals["squares"].sum() - by_cell
     freedom = totals["counts"].sum() - cells
@@ -66,20 +70,21 @@ def domain_shift(totals: Arrays) -> float:
 
 
 def gradient_diversity(tensors: Iterable[Iterable[Array]]) -> float | None:
-    """sum ||u_k||^2 / ||sum u_k||^2, from each tensor's updates. None if they cancel."""
+    """Return sum |u_k|^2 / |sum u_k|^2 from each tensor's updates, or None if they cancel."""
     apart = together = 0.0
     for updates in tensors:
         total = np.zeros(1)
         for update in updates:
-            apart = apart + dot(update, update)
+            apart += dot(update, update)
             total = total + update
         together += dot(total, total)
     return apart / together if together else None
 
 
 def mean_cka(outputs: Sequence[Tensor]) -> float | None:
-    """Linear CKA over all pairs of one layer's outputs for the same inputs. None if constant."""
-    centred = (flat - flat.mean(0) for flat in (one.flatten(1).float() for one in outputs))
+    """Return the mean linear CKA over all pairs of one layer's outputs, or None if constant."""
+    flattened = (output.flatten(1).float() for output in outputs)
+    centred = (flat - flat.mean(0) for flat in flattened)
     grams = [(rows @ rows.T).cpu().double() for rows in centred]
     if not all(torch.linalg.norm(gram) > 1e-20 for gram in grams):
         return None
@@ -88,10 +93,10 @@ def mean_cka(outputs: Sequence[Tensor]) -> float | None:
 
 
 def describe_norms(weight: Array, counts: Array) -> dict[str, Any]:
-    """A head's row lengths, and how closely they follow the class counts."""
+    """Return a head's row lengths, and how closely they follow the class counts."""
     norms = np.linalg.norm(weight.astype(np.float64), axis=1)
     ranks = [_ranks(values) for values in (norms, counts)]
-    varied = all(own.std() > 0 for own in ranks)
+    varied = all(ranked.std() > 0 for ranked in ranks)
     return {
         "norms": norms.tolist(),
         "counts": counts.tolist(),
@@ -101,7 +106,7 @@ def describe_norms(weight: Array, counts: Array) -> dict[str, Any]:
 
 
 def _ranks(values: Array) -> Array:
-    """Ties share their mean rank."""
+    """Return the values' ranks, in which ties share their mean rank."""
     _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
     ranks: Array = (ties.cumsum() - (ties - 1) / 2)[places]
     return ranks

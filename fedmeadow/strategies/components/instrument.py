@@ -22,4 +22,5 @@ def some_examples(local: Local, count: int) -> tuple[Tensor, Tensor]:
 
 
 def twin(model: Classifier, arrays: Arrays) -> Classifier:
+    """Return a copy of the model with these weights, in evaluation mode."""
     return deepcopy(model).adopt(arrays).eval()

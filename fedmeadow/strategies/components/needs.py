@@ -5,6 +5,7 @@ from fedmeadow.common.errors import InputError
 
 
 def require_sgd(method: str, experiment: Experiment, reason: str) -> None:
+    """Raise InputError, with the method's `reason`, unless the clients train with SGD."""
     optimiser = experiment.train.optimiser
     if optimiser != "sgd":
         raise InputError(
@@ -14,6 +15,7 @@ def require_sgd(method: str, experiment: Experiment, reason: str) -> None:
 
 
 def require_trained_backbone(method: str, experiment: Experiment, reason: str) -> None:
+    """Raise InputError, with the method's `reason`, unless there is a backbone that trains."""
     if experiment.model.tune == "head":
         raise InputError(f"'{method}' cannot be used with model.tune = \"head\": {reason}.")
     if "linear" in experiment.model.names:
@@ -23,6 +25,7 @@ def require_trained_backbone(method: str, experiment: Experiment, reason: str) -
 
 
 def require_one_architecture(method: str, experiment: Experiment) -> None:
+    """Raise InputError if the clients have different architectures."""
     if len(set(experiment.model.names)) > 1:
         raise InputError(
             f"'{method}' fixes one classifier for one architecture's features, and model.name "

@@ -10,13 +10,16 @@ from fedmeadow.common.sums import BLOCK
 
 
 def mask_rates(losses: Array, mean_rate: float, largest_rate: float) -> Array:
-    """Clients with a high loss keep more. What the cap cuts off goes to nobody."""
+    """Return the share of its update that each client drops, which is less at a high loss.
+
+    What the cap cuts off goes to nobody.
+    """
     rates: Array = np.minimum(mean_rate * len(losses) / losses / (1 / losses).sum(), largest_rate)
     return rates
 
 
 def smallest(values: Array, count: int) -> Array:
-    """A mask of the `count` smallest values, in linear time. Ties go to the lower index."""
+    """Return a mask of the `count` smallest values, in linear time. Ties go to lower indices."""
     if not count:
         return np.zeros(len(values), dtype=bool)
     limit = np.partition(values, count - 1)[count - 1]
@@ -26,7 +29,7 @@ def smallest(values: Array, count: int) -> Array:
 
 
 def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: float) -> Array:
-    """The cohort's delta of one tensor. Only one client's delta is held at a time."""
+    """Return the cohort's delta of one tensor. Only one client's delta is held at a time."""
     sums: Array | None = None
     dropped_means = []
     for delta, weight, rate in zip(deltas, weights, rates, strict=True):
@@ -40,13 +43,14 @@ def adjust(deltas: Iterable[Array], weights: Array, rates: Array, mean_rate: flo
             kept *= ~dropped
         norm = math.sqrt(dot(kept, kept))
         # In blocks, which stay in the processor's cache through all of these passes.
-        for block in (slice(at, at + BLOCK) for at in range(0, len(kept), BLOCK)):
-            own = kept[block]
-            combined[block] += weight * own
+        for at in range(0, len(kept), BLOCK):
+            block = slice(at, at + BLOCK)
+            part = kept[block]
+            combined[block] += weight * part
             if norm:
-                own /= norm
-                directions[block] += own
-                squares[block] += np.square(own, out=own)
+                part /= norm
+                directions[block] += part
+                squares[block] += np.square(part, out=part)
 
     held = np.flatnonzero(squares)
     agreement = directions[held] ** 2 / squares[held]

@@ -20,7 +20,7 @@ _MOST_PLACES = LARGEST_IMAGE_SIZE**2
 
 @torch.no_grad()
 def norm_sums(local: Local) -> Arrays:
-    """For each BatchNorm's input: the count, the sum and the sum of squares, by channel."""
+    """Return the count, the sum and the sum of squares of each BatchNorm's input, by channel."""
     model = local.model
     examples = local.examples
     norms = batch_norms(model)
@@ -43,12 +43,14 @@ def norm_sums(local: Local) -> Arrays:
         # Shuffled as in training: a batch of one class would normalise the class away.
         order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
         batches = max(len(examples) // max(local.plan.settings.batch_size, 2), 1)
-        for batch in order.tensor_split(batches) if len(examples) > 1 else ():
-            model.features(examples.take(batch)[0])
+        if len(examples) > 1:  # one example has no batch statistics
+            for batch in order.tensor_split(batches):
+                model.features(examples.take(batch)[0])
     return to_arrays(sums)
 
 
 def check_norm_sums(sums: Arrays, examples: float) -> None:
+    """Raise ValueError unless so many examples could have these `norm_sums`."""
     for name, (count, total, squares) in sums.items():
         places = np.round(count[0] / examples)  # at which the layer sees one example
         if not (0 <= places <= _MOST_PLACES and np.allclose(count, places * examples, atol=0)):
@@ -58,12 +60,13 @@ def check_norm_sums(sums: Arrays, examples: float) -> None:
 
 
 def use_own_statistics(local: Local) -> None:
-    """A slice arrives with the mean statistics of all widths, which fit none of them."""
+    """Fit BatchNorm to this client's data. A slice arrives with the mean of all widths."""
     if batch_norms(local.model):
         local.model.load_state_dict(to_tensors(_statistics(norm_sums(local))), strict=False)
 
 
 def with_pooled_statistics(model: Arrays, clients: Clients, given: Arrays | None = None) -> Arrays:
+    """Return the model with BatchNorm statistics from all clients' examples."""
     expected: Shapes = {
         name.removesuffix(_MEAN): (3, *array.shape)
         for name, array in model.items()

@@ -37,14 +37,13 @@ from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies import FedFD
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.algorithms.fedfd import rotate
-from fedmeadow.strategies.components.distillation import soft_divergence
+from fedmeadow.strategies.components.distillation import Outputs, soft_divergence
 from fedmeadow.strategies.components.generator import (
     STUDENT_STEPS,
     ProxyGenerator,
     hardness,
     sameness,
 )
-from fedmeadow.strategies.components.students import Outputs
 from fedmeadow.strategies.composed import ComposedStrategy
 
 CPU = torch.device("cpu")

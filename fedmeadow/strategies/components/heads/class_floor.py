@@ -17,6 +17,8 @@ from fedmeadow.strategies.contract.views import Local
 
 
 class FloorOptions(Table):
+    """The options of a method that sums features by class."""
+
     min_count: int = Field(0, ge=0)
     """A client sends zeros for a class of which it has fewer examples, and a site for one of fewer
     groups. With 0, only the floor applies."""
@@ -56,7 +58,7 @@ class SumsByClass(Part):
 
 
 def _common_choice(choices: Sequence[Secure]) -> Secure:
-    """A choice that the user made overrules "auto", and true overrules false."""
+    """Return the choice that wins: true overrules false, and both overrule "auto"."""
     if True in choices:
         return True
     return False if False in choices else "auto"

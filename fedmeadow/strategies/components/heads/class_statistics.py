@@ -41,17 +41,19 @@ _OFTEN_NEGATIVE = 0.05
 
 
 def statistics_shapes(classes: int, width: int, moments: Moments) -> Shapes:
+    """Return the shapes of `class_statistics`. A matrix travels as its upper triangle."""
     triangle = width * (width + 1) // 2
     squares = {"full": (classes, triangle), "diagonal": (classes, width), "pooled": (triangle,)}
     return {"counts": (classes,), "sums": (classes, width), "squares": squares[moments]}
 
 
 def upload_bytes(classes: int, width: int, moments: Moments) -> int:
+    """Return the size of one client's statistics, without masks."""
     return 8 * sum(int(np.prod(s)) for s in statistics_shapes(classes, width, moments).values())
 
 
 def large_upload(classes: int, width: int) -> int:
-    """The size of CCVR's statistics if that is too much to advise, or 0."""
+    """Return the size of CCVR's statistics if that is too much to advise, and otherwise 0."""
     size = upload_bytes(classes, width, "full")
     return size if size > LARGE_UPLOAD else 0
 
@@ -96,13 +98,15 @@ def check_statistics(sums: Arrays, moments: Moments, clients: int = 1) -> None:
     No variance may be negative, and no correlation may exceed 1.
     """
     counts, first, second = (sums[k].astype(np.float64) for k in ("counts", "sums", "squares"))
-    # A secure sum rounds each term.
     held = counts > 0
-    slack = 4 * clients * RESOLUTION
-    if any(np.abs(a[~held]).max(initial=0) > slack for a in (first, second)[: second.ndim]):
+    slack = 4 * clients * RESOLUTION  # a secure sum rounds each term
+    by_class = [first] if moments == "pooled" else [first, second]
+    if any(np.abs(array[~held]).max(initial=0) > slack for array in by_class):
         raise ValueError("it reports features of a class of which it has no examples")
     rows, columns = np.triu_indices(first.shape[1])
-    for labels in [held] if moments == "pooled" else np.flatnonzero(held)[:, None]:
+    # The classes that share each matrix of second moments.
+    label_sets = [held] if moments == "pooled" else list(np.flatnonzero(held)[:, None])
+    for labels in label_sets:
         squares = second if moments == "pooled" else second[labels[0]]
         scaled = first[labels] / np.sqrt(counts[labels, None])
         diagonal = squares if moments == "diagonal" else squares[rows == columns]
@@ -128,24 +132,31 @@ class Pooled:
 
     @classmethod
     def of(cls, totals: Arrays, moments: Moments) -> "Pooled":
+        """Wrap the clients' total of `class_statistics`."""
         counts, sums, squares = (torch.tensor(totals[k]) for k in ("counts", "sums", "squares"))
         return cls(counts, sums, squares, moments)
 
     @property
     def present(self) -> list[int]:
+        """The classes that some client has reported."""
         return self.counts.nonzero().flatten().tolist()
 
     @property
     def means(self) -> Tensor:
+        """Each class's mean, which is 0 for a class that is not present."""
         return self.sums / self.counts.clamp(min=1)[:, None]
 
     def covariance(self, label: int) -> Tensor:
-        """Unbiased; a vector in diagonal mode. A class of one borrows the other classes'."""
+        """Return a class's unbiased covariance, which is a vector in diagonal mode.
+
+        A class of one example borrows that of the other classes.
+        """
         if self.counts[label] < 2:
             return self.within_class_covariance()
         return self._scatter(self.squares[label], [label]) / (self.counts[label] - 1)
 
     def within_class_covariance(self) -> Tensor:
+        """Return the covariance around the classes' means, pooled over the classes."""
         if self.moments == "pooled":
             scatter = self._scatter(self.squares, self.present)
         else:  # class by class: the less is summed before subtracting, the less cancels
@@ -165,6 +176,8 @@ class Pooled:
 
 
 class StatisticsOptions(FloorOptions):
+    """The options that CCVR and LDA share."""
+
     transform: Literal["auto", "tukey", "none"] = "auto"
     """Whether the features pass through ReLU and Tukey's transform. With `"auto"` they do, unless
     over 5 % of them are negative."""
@@ -185,10 +198,11 @@ class HeadFromStatistics(SumsByClass, Adviser):
 
     @property
     def moments(self) -> Moments:
+        """The second moments that it needs."""
         raise NotImplementedError
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
-        """The arrays that replace the trained `head`, by their names in the model."""
+        """Return the arrays that replace the trained `head`, by their names in the model."""
         raise NotImplementedError
 
     def objects_to(self, other: Part) -> str | None:
@@ -200,7 +214,8 @@ class HeadFromStatistics(SumsByClass, Adviser):
         if self.options.secure is True:
             policy = policy_of(self.companions)
             limits = self.federation.limits.values()
-            for width in {spec.width for spec in policy.variants} if policy else {1}:
+            widths = {spec.width for spec in policy.variants} if policy else {1}
+            for width in widths:
                 check_cohort(f"{self.name}.secure", sum(limit >= width for limit in limits))
         return model
 
@@ -209,9 +224,8 @@ class HeadFromStatistics(SumsByClass, Adviser):
         size = self._upload(classes, width, self.moments)
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
-            diagonal, pooled = (
-                size_in_words(self._upload(classes, width, m)) for m in ("diagonal", "pooled")
-            )
+            diagonal = size_in_words(self._upload(classes, width, "diagonal"))
+            pooled = size_in_words(self._upload(classes, width, "pooled"))
             advice += f' Smaller: ccvr.covariance = "diagonal" ({diagonal}), or lda ({pooled}).'
         return [advice]
 
@@ -239,9 +253,8 @@ class HeadFromStatistics(SumsByClass, Adviser):
         if question == CLASS_SIZES:
             check_class_sizes(answer, announced)
             return
-        expected = (announced * (announced >= self.declares.least_reported)).sum(
-            0, dtype=np.float64
-        )
+        reported = np.where(announced >= self.declares.least_reported, announced, 0)
+        expected = reported.sum(0, dtype=np.float64)
         if self.federation.has_sites:  # the floor counts groups, which no site announces
             expected = np.minimum(expected, answer["counts"])
         if not np.allclose(answer["counts"], expected, rtol=1e-6, atol=0):

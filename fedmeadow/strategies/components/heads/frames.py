@@ -12,19 +12,18 @@ _MASK_DRAWS = 1000
 
 
 def simplex(classes: int, width: int, generator: torch.Generator) -> Tensor:
-    """Unit rows at the largest equal angle. Below `classes` dimensions: random unit rows."""
+    """Return unit rows at the largest equal angle, or random ones if `width` is too small."""
     noise = torch.randn(width, classes, generator=generator)
     if width < classes:
         return F.normalize(noise.T)
     basis, _ = torch.linalg.qr(noise)
-    frame: Tensor = (
-        math.sqrt(classes / (classes - 1)) * (torch.eye(classes) - 1 / classes) @ basis.T
-    )
+    centring = torch.eye(classes) - 1 / classes
+    frame: Tensor = math.sqrt(classes / (classes - 1)) * centring @ basis.T
     return frame
 
 
 def nearest_angles(frame: Tensor) -> Tensor:
-    """For each row, the angle to the closest other row."""
+    """Return each row's angle to the closest other row."""
     directions = F.normalize(frame, eps=1e-12)
     cosines = directions @ directions.T - 2 * torch.eye(len(frame))
     return cosines.amax(1).clamp(-0.99999, 0.99999).acos()

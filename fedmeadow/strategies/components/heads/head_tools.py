@@ -19,6 +19,7 @@ PRIVATE_HEAD = "private."  # among a plan's parameters
 
 
 def linear_head(method: str, model: Arrays) -> Arrays:
+    """Return the model's head as a weight and a bias, or refuse `method` if it has none."""
     head = unnest(HEAD, model)
     if not head:
         raise InputError(NEEDS_OUR_CLIENTS.format(method))
@@ -26,11 +27,12 @@ def linear_head(method: str, model: Arrays) -> Arrays:
 
 
 def with_head(model: Arrays, head: Arrays) -> Arrays:
+    """Return the model with another head."""
     return without((HEAD,), model) | nest(HEAD, head)
 
 
 def private_head(local: Local) -> nn.Module:
-    """The linear head in `local.private`, or a fresh one the first time. It joins the plan."""
+    """Return the linear head in `local.private`, or a fresh one, and add it to the plan."""
     if local.private:
         head = head_for(local.private).to(local.examples.device)
     else:
@@ -43,17 +45,17 @@ def private_head(local: Local) -> nn.Module:
 
 
 def detached_logits(parameters: Tensors, head: str, batch: Batch) -> Tensor:
-    """A linear head's logits, through which no gradient reaches the backbone."""
+    """Return a linear head's logits, through which no gradient reaches the backbone."""
     return F.linear(batch.features.detach(), parameters[f"{head}weight"], parameters[f"{head}bias"])
 
 
 def log_counts(local: Local) -> Tensor:
-    """Balanced softmax's offset. An absent class counts as 1, or one class would give no loss."""
+    """Return balanced softmax's offset. An absent class counts as 1, so that a loss remains."""
     return local.class_counts().clamp(min=1).log()
 
 
 def head_inputs(local: Local) -> Examples:
-    """The client's examples as the head sees them, from the frozen backbone."""
+    """Return the client's examples as the head sees them, from the frozen backbone."""
     model = local.model
     features = model.extract(local.examples.inputs)
     inputs = features if model.power is None else tukey(features, model.power)
@@ -61,14 +63,14 @@ def head_inputs(local: Local) -> Examples:
 
 
 def train_head(local: Local, epochs: int, offset: Tensor | None = None) -> Trained:
-    """The task's loss on the head alone. The backbone and its statistics stay as they are."""
+    """Train the head alone on the task's loss. The backbone and its statistics do not change."""
     settings = local.plan.settings.changed(epochs=epochs, precision="fp32")
     plan = Plan(settings, local.plan.seed, offset=offset, criterion=local.model.task.criterion)
     return train(Classifier.on_features(local.model.head), head_inputs(local), plan)
 
 
 def plain_plan(local: Local, epochs: int) -> Plan:
-    """The client's usual training, without what other parts have added to it."""
+    """Return the client's usual plan, without what other parts have added to it."""
     plan = local.plan
     criterion = local.model.task.criterion
     settings = plan.settings.changed(epochs=epochs)

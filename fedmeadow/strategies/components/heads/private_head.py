@@ -22,12 +22,12 @@ _SHARES = {
 VARIANCE = "variance"  # beside the sums: that of the noise in each entry
 # The model's scale is not known in advance, so lengths are counted in bins of half an octave.
 _LOG_LENGTHS = np.arange(-10, 14, 0.5)
-# The second in standard deviations.
 _PEAK_BINS = 3
-_CLEAR_PEAK = 3.5
+_CLEAR_PEAK = 3.5  # standard deviations of the noise
 
 
 def answer_shapes(question: str, classes: int, width: int) -> Shapes:
+    """Return the shapes of a client's answer to one of the two questions."""
     rows = classes if question == MOMENTS else 1
     shapes = {"size": (rows,), "lengths": _LOG_LENGTHS.shape, "sums": (rows, width)}
     squares = {"squares": (width * (width + 1) // 2,)} if question == MOMENTS else {}
@@ -73,6 +73,7 @@ def bounded_sums(
 
 
 def noisy_answer(sums: Arrays, deviation: float) -> Arrays:
+    """Return the sums with Gaussian noise on each entry, and with its variance recorded."""
     noisy = {name: with_noise(array, deviation) for name, array in sums.items() if name != VARIANCE}
     return noisy | {VARIANCE: np.asarray(sums.get(VARIANCE, np.zeros(1)) + deviation**2)}
 
@@ -110,7 +111,7 @@ def fit_private_head(
 
 
 def _unscaled(question: str, total: Arrays) -> tuple[Arrays, dict[str, float]]:
-    """The sums, and the deviation of the noise in each."""
+    """Return the sums at their own scale, and the deviation of the noise in each."""
     roots = {name: math.sqrt(share) for name, share in _SHARES[question].items()}
     deviation = math.sqrt(max(float(total[VARIANCE][0]), 1e-12))
     sums = {name: total[name].astype(np.float64) / root for name, root in roots.items()}
@@ -118,7 +119,7 @@ def _unscaled(question: str, total: Arrays) -> tuple[Arrays, dict[str, float]]:
 
 
 def _usual_length(histogram: Array, deviation: float) -> float | None:
-    """From the highest peak, if that stands out of the noise."""
+    """Return the length at the histogram's highest peak, or None if noise could explain it."""
     heights = np.convolve(histogram, np.ones(_PEAK_BINS), "same")
     if heights.max() < _CLEAR_PEAK * deviation * math.sqrt(_PEAK_BINS):
         return None
@@ -127,6 +128,6 @@ def _usual_length(histogram: Array, deviation: float) -> float | None:
 
 
 def _triangle(width: int) -> tuple[tuple[Array, ...], Array]:
-    """Scaled so, the upper triangle of a symmetric matrix is as long as the whole."""
+    """Return the upper triangle's indices, and the factors that make it as long as the whole."""
     rows, columns = np.triu_indices(width)
     return (rows, columns), np.where(rows == columns, 1, math.sqrt(2))

@@ -17,7 +17,7 @@ Rule = Callable[[Array], Array]  # from (clients, entries) to (entries,)
 
 
 def robust_rule(parts: Iterable[Part]) -> Rule | None:
-    """That of the method which combines the updates entry by entry, if there is one."""
+    """Return the rule of the method that combines updates entry by entry, if there is one."""
     for reducer in filter(None, (part.make_reducer(None) for part in parts)):
         reducer.close()
         if isinstance(reducer, CoordinateWise):
@@ -26,7 +26,7 @@ def robust_rule(parts: Iterable[Part]) -> Rule | None:
 
 
 def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) -> Arrays:
-    """The statistics of features that have the typical client's means and spread."""
+    """Return the statistics of features that have the typical client's means and spread."""
     counts, sums = (
         np.stack(list(answers.deltas(name))).reshape(-1, *shapes[name])
         for name in ("counts", "sums")
@@ -36,9 +36,9 @@ def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) ->
     present = np.flatnonzero(counts.any(0))
     for label in present:
         holders = counts[:, label] > 0
-        own = counts[holders, label, None]
-        means[label] = rule(sums[holders, label] / own)
-        totals["counts"][label] = np.rint(len(own) * rule(own)[0])
+        sizes = counts[holders, label, None]
+        means[label] = rule(sums[holders, label] / sizes)
+        totals["counts"][label] = np.rint(len(sizes) * rule(sizes)[0])
     totals["sums"] = totals["counts"][:, None] * means
 
     size = shapes["squares"][-1]
@@ -50,18 +50,21 @@ def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) ->
         both = np.einsum("cd,ce->de", first, second)
         return np.asarray((both[rows, columns] + both[columns, rows]) / 2)
 
-    for labels in [present] * bool(len(present)) if moments == "pooled" else present[:, None]:
+    label_sets = list(present[:, None])  # the classes that share each matrix of second moments
+    if moments == "pooled" and label_sets:
+        label_sets = [present]
+    for labels in label_sets:
         start = 0 if moments == "pooled" else labels[0] * size
         centre = means[labels]
         spreads = [  # around the typical means, so that the differences between clients count too
-            (squares - products(2 * first - own[:, None] * centre, centre)) / own.sum()
-            for own, first, squares in zip(
+            (squares - products(2 * first - sizes[:, None] * centre, centre)) / sizes.sum()
+            for sizes, first, squares in zip(
                 counts[:, labels],
                 sums[:, labels],
                 answers.deltas("squares", start, start + size),
                 strict=True,
             )
-            if own.any()
+            if sizes.any()
         ]
         spread = rule(np.stack(spreads))
         spread = spread.clip(0) if diagonal else _nearest_covariance(spread, width)
@@ -71,8 +74,9 @@ def robust_totals(answers: Answers, shapes: Shapes, rule: Rule, moments: str) ->
 
 
 def _nearest_covariance(upper: Array, width: int) -> Array:
-    """Entries that come from different clients may give a direction a negative variance."""
+    """Return the triangle without the negative variances that mixed entries may give it."""
     matrix = np.zeros((width, width))
-    matrix[triangle := np.triu_indices(width)] = upper
+    triangle = np.triu_indices(width)
+    matrix[triangle] = upper
     values, vectors = torch.linalg.eigh(torch.from_numpy(matrix), UPLO="U")
     return np.asarray(((vectors * values.clamp(min=0)) @ vectors.T).numpy()[triangle])
