@@ -7,12 +7,13 @@ from fedmeadow.common.training.plan import Batch, GradientTerm, Plan, Term, Trai
 from fedmeadow.strategies.aggregation.coordinate_wise import CoordinateWise
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
-from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.views import (
     Clients,
     Cohort,
     Local,
     Proceed,
+    Reducer,
+    Reduction,
     Release,
     Round,
     Update,

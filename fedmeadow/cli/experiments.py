@@ -60,7 +60,7 @@ def diagnose(
 @commands.command()
 def methods() -> None:
     """List the methods, and the pairs that cannot be combined."""
-    from fedmeadow.strategies.catalogue import method_table
+    from fedmeadow.strategies.registry import method_table
 
     show_lines(method_table())
 

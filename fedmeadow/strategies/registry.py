@@ -2,11 +2,12 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, cast
 
 from fedmeadow.common.config.settings import AUTO, Experiment, validate
 from fedmeadow.common.errors import ExperimentError, InputError, explain, suggest
@@ -58,21 +59,24 @@ ENTRY_POINTS = "fedmeadow.methods"
 
 @cache
 def installed_methods() -> "dict[str, EntryPoint]":
-    """Those of other packages. They cannot take the name of one of ours, or of a table."""
+    """Return other packages' methods. None can take the name of one of ours, or of a table."""
     taken = {*METHODS, *Experiment.model_fields}
-    return {one.name: one for one in entry_points(group=ENTRY_POINTS) if one.name not in taken}
+    entries = entry_points(group=ENTRY_POINTS)
+    return {entry.name: entry for entry in entries if entry.name not in taken}
 
 
 def is_method(name: str) -> bool:
+    """Return whether a method of ours or of another package has this name."""
     return name in METHODS or (name not in Experiment.model_fields and name in installed_methods())
 
 
 def method_names() -> list[str]:
+    """Return the names of our methods, and then those of other packages."""
     return [*METHODS, *sorted(installed_methods())]
 
 
 def split_method(method: str) -> list[str]:
-    """`auto` has no parts until the server has met the clients."""
+    """Return the names that `+` joins. `auto` has none until the server has met the clients."""
     names = [name.strip().lower() for name in method.split("+")]
     if AUTO in names:
         if len(names) > 1:
@@ -86,17 +90,15 @@ def split_method(method: str) -> list[str]:
 
 
 def has_outside_part(method: str) -> bool:
+    """Return whether any part of the method comes from another package."""
     return any(name in installed_methods() for name in method.split("+") if name not in METHODS)
 
 
 def part_class(name: str) -> "type[Part]":
+    """Return the class of the method with this name."""
     if name not in METHODS:
         return _load(installed_methods()[name])
-    module, attribute = METHODS[name].split(":")
-    found: type[Part] = getattr(
-        import_module(f"fedmeadow.strategies.algorithms.{module}"), attribute
-    )
-    return found
+    return cast("type[Part]", resolve_name(f"{__package__}.algorithms.{METHODS[name]}"))
 
 
 def _load(entry: EntryPoint) -> "type[Part]":
@@ -117,11 +119,16 @@ def _load(entry: EntryPoint) -> "type[Part]":
 
 
 def make_part(name: str, options: object) -> "Part":
+    """Return one method with these options, once they are checked."""
     kind = part_class(name)
     return kind(validate(kind.Options, options, f"{name}."))
 
 
 def make_parts(method: str, options: Mapping[str, Any]) -> "list[Part]":
+    """Return the parts of a method such as "fedavg+ccvr", if they can work together.
+
+    `options` has each one's table by its name.
+    """
     names = split_method(method)  # first, so that a mistyped one is refused at once
 
     from fedmeadow.strategies.contract.composition import check_composition
@@ -134,9 +141,35 @@ def make_parts(method: str, options: Mapping[str, Any]) -> "list[Part]":
 
 
 def parts_to_json(parts: "Sequence[Part]") -> str:
+    """Return the parts' names and options, as a request carries them."""
     return json.dumps({part.name: part.options.model_dump() for part in parts})
 
 
 def parts_from_json(text: str) -> "list[Part]":
+    """Return the parts that a request names."""
     options = json.loads(text)
     return make_parts("+".join(options), options) if options else []
+
+
+def method_table() -> str:
+    """Return the methods as a table in Markdown, for `fedmeadow methods` and the manual."""
+    from fedmeadow.strategies.contract.composition import conflict
+
+    parts = []
+    broken = []
+    for name in method_names():
+        try:
+            parts.append(make_part(name, {}))
+        except InputError as error:
+            broken.append(f"| `{name}` | {error} | |")
+    lines = ["| Method | What it is | Refused with |", "|---|---|---|"]
+    for part in parts:
+        refused = (other.name for other in parts if other is not part and conflict(part, other))
+        lines.append(f"| `{part.name}` | {_gist(part)} | {', '.join(refused)} |")
+    return "\n".join(lines + broken)
+
+
+def _gist(part: "Part") -> str:
+    """Return the first line of its class's own docstring, or else of its file's."""
+    text = vars(type(part))["__doc__"] or sys.modules[type(part).__module__].__doc__ or ""
+    return text.partition("\n")[0].replace("|", "\\|")

@@ -143,7 +143,7 @@ def test_a_stored_table_quotes_a_carriage_return(tmp_path):
     [
         ("run", "fedmeadow.api.run"),
         ("study", "fedmeadow.cli.experiments.format_study"),
-        ("methods", "fedmeadow.strategies.catalogue.method_table"),
+        ("methods", "fedmeadow.strategies.registry.method_table"),
     ],
 )
 def test_an_unexpected_error_gives_its_place_and_no_traceback(monkeypatch, command, target):

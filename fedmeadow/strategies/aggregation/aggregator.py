@@ -28,10 +28,16 @@ from fedmeadow.strategies.aggregation.mean import Mean
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.composition import in_order, shared_arrays
 from fedmeadow.strategies.contract.part import Part, Slot, overrides
-from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.roles import FitsSubModels, SubModelPolicy, policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import HiddenUpdate, Round, Summed, Update
+from fedmeadow.strategies.contract.views import (
+    HiddenUpdate,
+    Reducer,
+    Reduction,
+    Round,
+    Summed,
+    Update,
+)
 
 Logs = dict[str, dict[str, Any]]  # what each part said of a round
 _DEFAULTS = Part()

@@ -11,9 +11,8 @@ from fedmeadow.strategies.aggregation.holders import among_holders
 from fedmeadow.strategies.aggregation.mean import raise_counter
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.part import Part, weighted_sum
-from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Round
+from fedmeadow.strategies.contract.views import Reducer, Reduction, Round
 
 
 class ByCohort(Reducer):

@@ -10,7 +10,7 @@ from fedmeadow.common.arrays import Array, Arrays, Layout
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.contract.reducer import Reducer, Reduction
+from fedmeadow.strategies.contract.views import Reducer, Reduction
 
 _MOST_VALUES = 1 << 22  # in memory at once, whatever the cohort
 

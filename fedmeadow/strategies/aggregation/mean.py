@@ -9,8 +9,8 @@ from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.strategies.aggregation.holders import among_holders
-from fedmeadow.strategies.contract.reducer import Reducer, Reduction
 from fedmeadow.strategies.contract.sub_model import SubModel
+from fedmeadow.strategies.contract.views import Reducer, Reduction
 
 COUNTERS = "counters/"
 

@@ -15,8 +15,7 @@ from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.scoring import BY_DOMAIN
 from fedmeadow.common.tasks.site_scores import personal_statistics, write_site_scores
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS
-from fedmeadow.strategies.contract.reducer import Reduction
-from fedmeadow.strategies.contract.views import Summed
+from fedmeadow.strategies.contract.views import Reduction, Summed
 
 CENSUS = "class counts"  # a question that no method asks, and that needs no model
 # Of a query, and the examples of each class behind it.

@@ -17,12 +17,12 @@ from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.contract.reducer import Reducer
 from fedmeadow.strategies.contract.views import (
     Clients,
     Cohort,
     Local,
     Proceed,
+    Reducer,
     Release,
     Round,
     Update,

@@ -19,6 +19,8 @@ Indices = Mapping[str, tuple[Array, ...]]  # for each array, the entries kept on
 
 @dataclass(frozen=True)
 class SubModel:
+    """A narrower model, and where its entries stand in the arrays of the global model."""
+
     spec: ModelSpec
     indices: Indices
     prefix: str = ""  # where its family's arrays stand in the global model
@@ -27,19 +29,21 @@ class SubModel:
 
     @classmethod
     def whole(cls, spec: ModelSpec, model: Arrays) -> "SubModel":
+        """Return the sub-model that holds all of `model`."""
         return cls(spec, {k: tuple(map(np.arange, array.shape)) for k, array in model.items()})
 
     @property
     def features(self) -> Array:
-        """Which of its family's features it computes."""
+        """The places of its features among those of its family's widest model."""
         return (self.indices.get(f"{HEAD}weight") or self.indices[f"{HEAD}inner.weight"])[-1]
 
     @property
     def shapes(self) -> Shapes:
+        """The shape of each of its arrays."""
         return {name: tuple(map(len, kept)) for name, kept in self.indices.items()}
 
     def cut(self, model: Arrays) -> Arrays:
-        """Its piece of those arrays that `model` has."""
+        """Return its piece of those arrays that `model` has."""
         return {
             name: np.asarray(model[self.prefix + name][np.ix_(*kept)])
             for name, kept in self.indices.items()
@@ -47,15 +51,17 @@ class SubModel:
         }
 
     def fill(self, model: Arrays, arrays: Arrays) -> Arrays:
-        """A copy of `model` in which `arrays` replace what this sub-model holds."""
+        """Return a copy of `model` in which `arrays` replace what this sub-model holds."""
         filled = dict(model)
         for name, array in arrays.items():
             place, rows = self._held(name)
-            whole = filled[self.prefix + name] = model[self.prefix + name].copy()
+            whole = model[self.prefix + name].copy()
             whole[place] = array if rows is None else array[rows]
+            filled[self.prefix + name] = whole
         return filled
 
     def cover(self, coverage: Arrays, weight: float) -> None:
+        """Add `weight` to every entry of `coverage` that this sub-model holds."""
         for name in self.indices:
             if self.prefix + name in coverage:
                 coverage[self.prefix + name][self._held(name)[0]] += weight
@@ -68,7 +74,7 @@ class SubModel:
 
 
 def window(whole: ModelSpec, spec: ModelSpec, start: int) -> Indices:
-    """The indices of `spec` in `whole`: in every layer the channels from `start` on, cyclically.
+    """Return the indices of `spec` in `whole`: each layer's channels from `start` on, cyclically.
 
     They depend only on a layer's size, so tensors that a skip connection adds share them.
     """

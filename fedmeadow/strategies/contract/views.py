@@ -1,4 +1,4 @@
-"""What the hooks of a `Part` are given: a client, a round, the federation."""
+"""What the hooks of a `Part` are given and return: a client, a round, the federation."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,6 +12,7 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.contract.floor import Floor
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -19,50 +20,84 @@ from fedmeadow.strategies.contract.sub_model import SubModel
 
 @dataclass(frozen=True)
 class Local:
-    """A client, as one part sees it."""
+    """A client, as one part sees it.
+
+    Attributes:
+        model: The model that the client received, with its `backbone` and its `head`.
+        examples: The client's training examples, with their `labels`.
+        plan: What to train, and on which loss. All parts share it.
+        classes: The number of the head's outputs.
+        received: The arrays from this part's server half.
+        sent: The arrays for that half, which gets their sum as `Round.totals`.
+        private: The arrays that stay on the client's disk. They need `keeps_state`.
+        reported: The numbers that the server reads as `Update.metrics`.
+        fewest_groups: A site's own limit on the groups of a class whose features it reports.
+    """
 
     model: Classifier
-    examples: Examples  # the training examples
-    plan: Plan  # shared by all parts
+    examples: Examples
+    plan: Plan
     classes: int
-    received: Arrays = field(default_factory=dict)  # from this part's server half
-    sent: Arrays = field(default_factory=dict)  # to it
-    private: Arrays = field(default_factory=dict)  # kept on the client's disk, never sent
-    reported: dict[str, float] = field(default_factory=dict)  # the server's `Update.metrics`
-    # A site's own limit on the groups of a class whose features it reports in this reply.
+    received: Arrays = field(default_factory=dict)
+    sent: Arrays = field(default_factory=dict)
+    private: Arrays = field(default_factory=dict)
+    reported: dict[str, float] = field(default_factory=dict)
     fewest_groups: int = 1
 
     def class_counts(self) -> Tensor:
+        """Return the client's training examples of each class."""
         return count_classes(self.examples.labels, self.classes)
 
 
 def count_classes(labels: Tensor, classes: int) -> Tensor:
-    """As `bincount`, which would wait for the device."""
+    """Return how often each class occurs. Unlike `bincount`, this never waits for the device."""
     counts = torch.zeros(classes, device=labels.device)
     return counts.index_add_(0, labels, counts.new_ones(len(labels)))
 
 
 @dataclass(frozen=True)
 class Release:
-    """What a client has to make its personal model from."""
+    """What a client has to make its personal model from.
 
-    model: Arrays  # the released global model
-    trained: Arrays  # the model before any finish
-    pooled_counts: Array  # all clients' training examples of each class
+    Attributes:
+        model: The released global model.
+        trained: The global model before any finish.
+        pooled_counts: All clients' training examples of each class.
+        has_global_head: Whether the released model has a head that was trained or fitted.
+        balanced: Whether the released logits favour no class for being frequent.
+    """
+
+    model: Arrays
+    trained: Arrays
+    pooled_counts: Array
     has_global_head: bool
-    balanced: bool  # whether the released logits favour no class for being frequent
+    balanced: bool
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a client said of its training."""
+    """What a client said of its training.
+
+    Attributes:
+        name: The client's name.
+        samples: The number of its training examples.
+        metrics: Its training loss and steps, and what methods have put in `Local.reported`.
+    """
 
     name: str
     samples: int
     metrics: dict[str, float]
 
     def number(self, key: str, least: float = 0.0) -> float:
-        """A reported number. Raising ValueError for a bad one, in `check`, drops the reply."""
+        """Return a reported number, once it is checked.
+
+        Args:
+            key: Its name in `metrics`.
+            least: The lowest value that it may have.
+
+        Raises:
+            ValueError: If it is missing, too low or not finite. In `check` that drops the reply.
+        """
         if key not in self.metrics:
             raise ValueError(f"it reports no '{key}'")
         if not least <= self.metrics[key] < 1e30:
@@ -99,32 +134,92 @@ class Cohort(Protocol):
 
     @property
     def names(self) -> list[str]:
-        """The trainable arrays."""
+        """The names of the trainable arrays."""
 
     def deltas(self, name: str) -> Iterator[Array]:
-        """Each client's delta of one array, flat and in float64, in `Round.updates` order."""
+        """Yield each client's delta of one array, flat and in float64, in `Round.updates` order.
+
+        Args:
+            name: One of `names`.
+        """
 
     def returned(self, client: str) -> Arrays:
-        """The trainable arrays and the statistics, as one client left them."""
+        """Return the trainable arrays and the statistics, as one client left them.
+
+        Args:
+            client: That client's name.
+        """
 
 
 @dataclass(frozen=True)
 class Round:
+    """One round, as the server half of one part sees it.
+
+    Attributes:
+        number: The round's number, from 1.
+        population: The number of all clients, whether or not they took part.
+        updates: The reports of those that did, in name order.
+        totals: The sum of what this part's client halves sent.
+        log: What is put here goes into the round's line of metrics.jsonl.
+        sub_models: Each client's sub-model, if clients train such.
+        cohort: The clients' models, for a part that declares `reads_models`.
+        sent: For such a part, what each client's half sent.
+        summed: The cohort's totals under `privacy.secure`, where `updates` have only their names.
+    """
+
     number: int
-    population: int  # all clients, whether or not they took part
-    updates: list[Update]  # in name order
-    totals: Arrays  # the sum of what this part's client halves sent
-    log: dict[str, Any] = field(default_factory=dict)  # goes into the round's line of metrics
-    sub_models: Mapping[str, SubModel] = field(default_factory=dict)  # by client, if any
-    # With `reads_models`: the replies, and what each client's half of this part sent.
+    population: int
+    updates: list[Update]
+    totals: Arrays
+    log: dict[str, Any] = field(default_factory=dict)
+    sub_models: Mapping[str, SubModel] = field(default_factory=dict)
     cohort: Cohort | None = None
     sent: Mapping[str, Arrays] = field(default_factory=dict)
-    summed: Summed | None = None  # under `privacy.secure`, where `updates` have only their names
+    summed: Summed | None = None
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What a reducer makes of a round's contributions.
+
+    Attributes:
+        delta: The cohort's delta of every array that the contributions' deltas name.
+        statistics: The cohort's total of each statistic.
+        distances: How far each client's delta lies from the cohort's, if that was measured.
+    """
+
+    delta: Arrays
+    statistics: Arrays = field(default_factory=dict)
+    distances: dict[str, float] = field(default_factory=dict)
+
+
+class Reducer:
+    """What combines one round's contributions. Their order of arrival must not change it."""
+
+    def add(self, contribution: Contribution) -> None:
+        """Take one client's contribution.
+
+        Args:
+            contribution: It has passed the server's checks.
+
+        Raises:
+            ValueError: To drop the reply. Nothing of it may then be kept.
+        """
+        raise NotImplementedError
+
+    def result(self) -> Reduction:
+        """Return the cohort's delta and totals. It is called once, after one `add` or more."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free what the reducer holds. It is called however the round ends."""
 
 
 class Answers(Protocol):
+    """The clients' single answers to a question, to be read one array at a time."""
+
     def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        """Each client's entries of one flat array, as deltas from zero, in name order."""
+        """Yield each client's entries of one flat array, as deltas from zero, in name order."""
 
 
 Combine = Callable[[Answers], Arrays]  # it makes a total of them, as a robust rule does
@@ -136,12 +231,20 @@ class Clients(Protocol):
     def total(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
     ) -> Arrays:
-        """The sum of every client's `answer`. If `secure`, the server sees no single one."""
+        """Return the sum of every client's `answer`.
+
+        Args:
+            question: The name under which `answer` is asked.
+            model: What each client loads as `local.model`.
+            expected: The shape of each array of an answer.
+            given: What each client gets as `local.received`.
+            secure: Whether to take a secure sum, so that the server sees no single answer.
+        """
 
     def answers(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays
     ) -> AbstractContextManager[Answers]:
-        """Each client's own `answer`. `privacy.secure` refuses this."""
+        """Return each client's own `answer`. `privacy.secure` refuses this."""
 
     def total_by_class(
         self,
@@ -152,19 +255,23 @@ class Clients(Protocol):
         floor: Floor,
         combine: Combine | None = None,
     ) -> Arrays:
-        """As `total`, for answers with features and `counts` by class, which `floor` protects."""
+        """Return the `total` of answers with features and `counts` by class, under a `floor`."""
 
     def size(self) -> int:
-        """How many clients there are."""
+        """Return the number of clients."""
 
     def class_counts(self) -> Array:
-        """All clients' training examples of each class."""
+        """Return all clients' training examples of each class."""
 
     def census(self) -> Mapping[str, Array]:
-        """The same, by client. `privacy.secure` refuses this."""
+        """Return each client's training examples of each class. `privacy.secure` refuses this."""
 
     def note(self, text: str) -> None:
-        """Tell the user, now and in the summary."""
+        """Tell the user something, now and in the summary.
+
+        Args:
+            text: A whole sentence.
+        """
 
 
 @dataclass(frozen=True)

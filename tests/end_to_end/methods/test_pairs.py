@@ -10,12 +10,11 @@ from helpers import QUICK, assert_same, interrupted, quick_run, write_class_fold
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.strategies.catalogue import method_table
 from fedmeadow.strategies.contract.composition import conflict
 from fedmeadow.strategies.contract.part import overrides
 from fedmeadow.strategies.contract.roles import SubModelPolicy
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.registry import METHODS, make_part
+from fedmeadow.strategies.registry import METHODS, make_part, method_table
 
 PARTS = {name: make_part(name, {}) for name in METHODS}
 PAIRS = list(combinations(METHODS, 2))

@@ -20,8 +20,7 @@ from helpers import (
 
 from fedmeadow import api
 from fedmeadow.methods import Batch, Contribution, Local, Plan, Release, Update
-from fedmeadow.strategies.catalogue import method_table
-from fedmeadow.strategies.registry import installed_methods
+from fedmeadow.strategies.registry import installed_methods, method_table
 
 GUIDE = (Path(__file__).parents[3] / "docs/guides/extending.md").read_text()
 CODE, REDUCER = re.findall("```python\n(.*?)```", GUIDE, re.S)
