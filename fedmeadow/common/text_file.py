@@ -22,13 +22,15 @@ _ENCODINGS = {
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file's text, its encoding, and a note on that unless it is UTF-8."""
+
     text: str
     encoding: str
     notes: list[str]
 
 
 def read_text(path: Path, limit: int = LARGEST_TEXT_FILE) -> str:
-    """For formats that must be Unicode, such as TOML and JSON."""
+    """Return the text of a file whose format must be Unicode, such as TOML or JSON."""
     file = read_text_file(path, limit)
     if not file.encoding.startswith("UTF"):
         line = re.split(r"[^\0-\x7f]", file.text, maxsplit=1)[0].count("\n") + 1
@@ -39,7 +41,7 @@ def read_text(path: Path, limit: int = LARGEST_TEXT_FILE) -> str:
 
 
 def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
-    """With any line ending, and a note unless it is UTF-8."""
+    """Return a file's text, with a line feed for any line ending."""
     # A few names among paths are too little to judge a language by: the library then takes even
     # valid UTF-8 for another encoding. With a sample of one byte, it takes the first that fits.
     raw = _read_bytes(path, limit)
@@ -59,10 +61,8 @@ def read_text_file(path: Path, limit: int = LARGEST_TEXT_FILE) -> TextFile:
     if not encoding.startswith("UTF"):
         if not raw.decode(errors="ignore").isascii():  # one name would then have two spellings
             raise InputError(f"{path} is only partly UTF-8 text. Save all of it as UTF-8.")
-        cells = dict.fromkeys(
-            cell for cell in re.split(r"[\n\t,;|/\\]", text) if not cell.isascii()
-        )
-        shown = some(f"'{cell[:40]}'" for cell in cells)
+        cells = dict.fromkeys(re.split(r"[\n\t,;|/\\]", text))
+        shown = some(f"'{cell[:40]}'" for cell in cells if not cell.isascii())
         note += f" It has {shown}. If that is garbled, save the file as UTF-8."
     return TextFile(text, encoding, [] if encoding == "UTF-8" else [note])
 

@@ -22,7 +22,7 @@ from fedmeadow.common.data.files.frame import (
     string_columns,
     tidy_cell,
 )
-from fedmeadow.common.data.files.headings import Wanted
+from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.labels.groups import RANKED
 from fedmeadow.common.errors import InputError
@@ -127,6 +127,8 @@ def _read_json_lines(file: Path) -> Frame:
                 records[number] = dict(json.loads(line).items())
         except (AttributeError, RecursionError, ValueError):
             raise InputError(f"{file}, line {number}: not one JSON object.") from None
+    if not records:
+        raise NoHeadingsError(f"{file} is empty.")
     headings = list(dict.fromkeys(key for record in records.values() for key in record))
     check_cells(file, len(records), len(headings))
     rows = [[_json_cell(record.get(key)) for key in headings] for record in records.values()]

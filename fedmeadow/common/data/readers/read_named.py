@@ -1,15 +1,14 @@
 """Sources by name: scikit-learn's digits, which ship with it, and torchvision's downloads."""
 
-import bz2
-import gzip
 import sys
-import zlib
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
+from fedmeadow.common.cache_folder import LOCK
 from fedmeadow.common.config.data_table import DOWNLOADS
 from fedmeadow.common.data.source import Source, Split, array_split
 from fedmeadow.common.errors import InputError
@@ -34,8 +33,8 @@ def read_download(name: str, folder: Path) -> Source:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _discard_damaged(folder)
-        with redirect_stdout(sys.stderr):
+        with FileLock(folder / LOCK), redirect_stdout(sys.stderr):
+            _discard_unchecked(folder)
             train = fetch(True)
             test = fetch(False)
     except (OSError, RuntimeError) as error:
@@ -47,18 +46,17 @@ def read_download(name: str, folder: Path) -> Source:
     return Source(classes, _split(name, train), _split(name, test))
 
 
-def _discard_damaged(folder: Path) -> None:
-    """torchvision checks CIFAR and SVHN at each use, but MNIST and USPS only as they arrive."""
-    for archive in (*folder.rglob("*-ubyte.gz"), *folder.rglob("*.bz2")):
-        unpacked = archive.with_suffix("")
-        packing = gzip if archive.suffix == ".gz" else bz2
-        try:
-            content = packing.decompress(archive.read_bytes())
-        except (EOFError, OSError, ValueError, zlib.error):
-            archive.unlink()
-            content = b""
-        if unpacked.is_file() and unpacked.read_bytes() != content:
-            unpacked.unlink()
+def _discard_unchecked(folder: Path) -> None:
+    """Have torchvision check MNIST and USPS too, as it checks CIFAR and SVHN at each use."""
+    from torchvision.datasets.usps import USPS
+    from torchvision.datasets.utils import check_integrity
+
+    for _, name, md5 in USPS.split_list.values():
+        if not check_integrity(folder / name, md5):
+            (folder / name).unlink(missing_ok=True)
+    # MNIST has checksums only for its archives, which are checked when they are unpacked again.
+    for archive in folder.rglob("*-ubyte.gz"):
+        archive.with_suffix("").unlink(missing_ok=True)
 
 
 def _split(name: str, dataset: Any) -> Split:

@@ -1,7 +1,9 @@
 """Whatever happens to the cache's files, the data reads the same."""
 
+import bz2
 import gzip
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,3 +90,14 @@ def test_a_damaged_download_is_unpacked_again(cache, monkeypatch):
     overwrite_end(raw / "train-images-idx3-ubyte")
     pixels = CachedSource("mnist").decoded(8, 1).images
     np.testing.assert_array_equal(pixels[:3, ..., 0], pictures(3))
+
+
+def test_a_download_with_another_checksum_is_fetched_again(cache, monkeypatch):
+    def fetch(url, root, filename, md5):
+        Path(root, filename).write_bytes(bz2.compress(b"3" + b" 1:0" * 256))
+
+    monkeypatch.setattr("torchvision.datasets.usps.download_url", fetch)
+    folder = cache.parent / "downloads/usps"
+    folder.mkdir(parents=True)
+    (folder / "usps.bz2").write_bytes(bz2.compress(b"1" + b" 1:1" * 256))
+    assert CachedSource("usps").decoded(16, 1).images.max() == 127
