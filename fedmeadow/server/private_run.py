@@ -8,8 +8,8 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.modes import batch_norms
 from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.privacy.budget import Budget, cohort_size, noise_share
+from fedmeadow.common.privacy.clipping import require_separate
 from fedmeadow.common.privacy.secure_terms import threshold_for
-from fedmeadow.common.privacy.separate import require_separate
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 

@@ -18,9 +18,8 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.notices import tell
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, noise_share
-from fedmeadow.common.privacy.clipping import clipped
+from fedmeadow.common.privacy.clipping import clipped, probes_for, require_separate
 from fedmeadow.common.privacy.ledger import SIMULATION, PrivacyLedger
-from fedmeadow.common.privacy.separate import probes_for, require_separate
 from fedmeadow.common.protocol.contribution import Contribution, Delta
 from fedmeadow.common.protocol.messages import (
     EvaluateReply,

@@ -21,12 +21,13 @@ class Gaussian:
     rate: float = 1.0
 
     def repeated(self, times: int) -> "Gaussian":
+        """Return the mechanism that runs this one so many `times`."""
         return Gaussian(self.noise_multiplier, self.steps * times, self.rate)
 
 
 def epsilon_of(mechanisms: Iterable[Gaussian], delta: float) -> float:
-    """Of all of them together."""
-    used = tuple(one for one in mechanisms if one.steps)
+    """Return the epsilon of all the mechanisms together."""
+    used = tuple(gaussian for gaussian in mechanisms if gaussian.steps)
     return _epsilon(used, delta) if used else 0.0
 
 
@@ -34,16 +35,16 @@ def epsilon_of(mechanisms: Iterable[Gaussian], delta: float) -> float:
 def _epsilon(used: tuple[Gaussian, ...], delta: float) -> float:
     library = accounting_library()
     # Without sampling they are exactly one Gaussian, and sampling can only help.
-    merged = sum(one.steps / one.noise_multiplier**2 for one in used) ** -0.5
+    merged = sum(gaussian.steps / gaussian.noise_multiplier**2 for gaussian in used) ** -0.5
     unsampled = float(library.get_epsilon_gaussian(merged, delta))
-    if all(one.rate == 1 for one in used):
+    if all(gaussian.rate == 1 for gaussian in used):
         return unsampled
     epsilon = unsampled
     while epsilon:
         accountant = library.pld.PLDAccountant(value_discretization_interval=_GRID * epsilon)
-        for one in used:
-            event = library.GaussianDpEvent(one.noise_multiplier)
-            accountant.compose(library.PoissonSampledDpEvent(one.rate, event), one.steps)
+        for gaussian in used:
+            event = library.GaussianDpEvent(gaussian.noise_multiplier)
+            accountant.compose(library.PoissonSampledDpEvent(gaussian.rate, event), gaussian.steps)
         coarse = epsilon
         epsilon = min(float(accountant.get_epsilon(delta)), epsilon)
         if epsilon > coarse / 2:  # the grid was fine enough for the result
@@ -53,7 +54,7 @@ def _epsilon(used: tuple[Gaussian, ...], delta: float) -> float:
 
 @cache
 def single_noise_multiplier(epsilon: float, delta: float) -> float:
-    """Of one sum that spends the whole budget."""
+    """Return the noise multiplier of one sum that spends the whole budget."""
     return float(accounting_library().get_sigma_gaussian(epsilon, delta)) * (1 + _TOLERANCE)
 
 
@@ -61,10 +62,10 @@ def single_noise_multiplier(epsilon: float, delta: float) -> float:
 def noise_multiplier(
     epsilon: float, delta: float, steps: int, rate: float, beside: Gaussian | None = None
 ) -> float:
-    """The least with which these steps, and what is spent `beside` them, stay in the budget."""
+    """Return the least noise with which these steps, and those `beside`, stay in the budget."""
     others = [beside] if beside else []
     left = single_noise_multiplier(epsilon, delta) ** -2
-    left -= sum(one.steps / one.noise_multiplier**2 for one in others)
+    left -= sum(other.steps / other.noise_multiplier**2 for other in others)
     enough = math.sqrt(steps / left)
     if rate == 1:
         return enough
@@ -79,7 +80,7 @@ def noise_multiplier(
     low = min(math.log(max(enough * rate, 1.0)), high)
     while excess(low) < 0:
         high = low
-        low = low - 0.5
+        low -= 0.5
     from scipy.optimize import brentq
 
     found = float(brentq(excess, low, high, xtol=_TOLERANCE))
@@ -89,4 +90,5 @@ def noise_multiplier(
 
 
 def accounting_library() -> Any:
+    """Return the module dp_accounting, or say that its extra is missing."""
     return import_extra("dp_accounting", "privacy", "privacy.epsilon")

@@ -26,7 +26,10 @@ _ROUNDING = 1e-9
 
 
 class Budget(BaseModel, frozen=True):
-    """Shares are those of 1 / noise_multiplier², which adds up when Gaussian sums are composed."""
+    """A run's epsilon, shared among its rounds and its closed-form heads.
+
+    Shares are those of 1 / noise_multiplier², which adds up when Gaussian sums are composed.
+    """
 
     epsilon: float
     delta: float
@@ -37,6 +40,7 @@ class Budget(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
+        """Lay out the budget of an experiment."""
         privacy = experiment.privacy
         rounds = experiment.rounds
         finish = CLOSED_FORM in experiment.method.split("+")
@@ -64,10 +68,11 @@ class Budget(BaseModel, frozen=True):
         return epsilon_of([Gaussian(noise / 2)], self.delta)
 
     def allows(self, kind: str) -> int:
-        """How often a client may train, or answer one of the head's questions."""
+        """Return how often a client may train, or answer one of the head's questions."""
         return self.turns if kind == ROUND else self.heads
 
     def question(self, name: str) -> Gaussian:
+        """Return the noise on the answer to one of the head's questions."""
         return self._sum(self.head_share / self.heads * _OF_A_HEAD[name])
 
     def size(self) -> Gaussian:
@@ -95,16 +100,17 @@ class Budget(BaseModel, frozen=True):
 
 
 def turns_in(rounds: int, fraction: float) -> int:
+    """Return the most rounds in which one client trains, when clients take turns."""
     return math.ceil(rounds * fraction - _ROUNDING)
 
 
 def cohort_size(fraction: float, clients: int) -> int:
-    """Rounded down, so that taking turns gives no client more rounds than `turns_in`."""
+    """Return a round's clients, rounded down so that none gets more rounds than `turns_in`."""
     return math.floor(fraction * clients + _ROUNDING)
 
 
 def noise_share(least_summed: int) -> float:
-    """The part of a sum's noise, as a deviation, that each of its clients adds.
+    """Return the part of a sum's noise, as a deviation, that each of its clients adds.
 
     A client that colludes knows its own noise, so that of the others must be enough without it.
     """

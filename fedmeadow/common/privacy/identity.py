@@ -23,19 +23,21 @@ _UNSOUND = (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError, x509.
 
 
 def site_subject(name: str) -> x509.Name:
-    """A common name holds 64 bytes at most, and a site's name may have more."""
+    """Return a certificate's subject for a site, whose name may not fit a common name."""
     return x509.Name([x509.NameAttribute(NameOID.USER_ID, name)])
 
 
 @dataclass(frozen=True)
 class Identity:
+    """A site's certificate and key, and the authorities that it trusts."""
+
     certificate: bytes  # in DER
     key: ec.EllipticCurvePrivateKey
     authorities: list[x509.Certificate]
 
     @classmethod
     def open(cls, bundle: Path) -> Self | None:
-        """None for a bundle that was made without the authority's key, as earlier releases did."""
+        """Read a bundle, or return None if it was made without the authority's key."""
         if not bundle.is_dir():
             raise InputError(f"The bundle {bundle} is not a folder.")
         if not ((bundle / SITE_CERTIFICATE).exists() or (bundle / SITE_KEY).exists()):
@@ -43,23 +45,27 @@ class Identity:
         pems = {n: read_text(bundle / n).encode() for n in (SITE_CERTIFICATE, SITE_KEY, AUTHORITY)}
         try:
             file = SITE_CERTIFICATE
-            own = x509.load_pem_x509_certificate(pems[file])
+            public = x509.load_pem_x509_certificate(pems[file])
             file = SITE_KEY
             key = serialization.load_pem_private_key(pems[file], None)
             file = AUTHORITY
             authorities = x509.load_pem_x509_certificates(pems[file])
         except _UNSOUND:
             raise InputError(f"{bundle / file} is damaged.") from None
-        if key.public_key() != own.public_key():
+        if key.public_key() != public.public_key():
             raise InputError(f"{bundle / SITE_KEY} is not the key of {bundle / SITE_CERTIFICATE}.")
-        certificate = own.public_bytes(serialization.Encoding.DER)
+        certificate = public.public_bytes(serialization.Encoding.DER)
         return cls(certificate, cast(ec.EllipticCurvePrivateKey, key), authorities)
 
     def sign(self, statement: bytes) -> bytes:
+        """Return this site's signature of a statement."""
         return self.key.sign(statement, _ECDSA)
 
     def check_member(self, name: str, certificate: bytes) -> None:
-        """The server has a certificate of the same authority, which must not pass for a site's."""
+        """Raise ValueError unless an authority has issued this certificate to the site `name`.
+
+        The server has a certificate of the same authority, which must not pass for a site's.
+        """
         if not certificate:
             raise ValueError(
                 f"{name} has no certificate. `fedmeadow federation replace` gives it a new bundle"
@@ -79,7 +85,7 @@ class Identity:
 
 
 def is_signed(certificate: bytes, statement: bytes, signature: bytes) -> bool:
-    """The certificate has passed `check_member`."""
+    """Return whether the holder of a certificate, which passed `check_member`, signed this."""
     key = x509.load_der_x509_certificate(certificate).public_key()
     try:
         cast(ec.EllipticCurvePublicKey, key).verify(signature, statement, _ECDSA)

@@ -24,12 +24,16 @@ _ANSWER = Format("private answer", 1)
 
 
 class Spent(BaseModel, frozen=True):
+    """How often a run has paid for one kind of request, and with which noise."""
+
     times: int
     each: Gaussian
     request: str  # what names the latest
 
 
 class Account(BaseModel, frozen=True):
+    """One run's budget, and what has been spent of it."""
+
     budget: Budget
     spent: dict[str, Spent] = {}  # on rounds, and on each question
     epsilon: float = 0.0  # so far
@@ -45,7 +49,10 @@ class _Accounts(BaseModel):
 
 @dataclass(frozen=True)
 class PrivacyLedger:
-    """One file holds all of a site's runs, so that tidying up a run's folder forgets nothing."""
+    """One run's view of the ledger in a folder.
+
+    One file holds all of a site's runs, so that tidying up a run's folder forgets nothing.
+    """
 
     folder: Path
     run: str
@@ -53,13 +60,13 @@ class PrivacyLedger:
     limit: float = math.inf  # on the sum of all runs' epsilons
 
     def account(self) -> Account:
-        """This run's, if it may go on."""
+        """Return this run's account, or raise PrivacyError if the run may not go on."""
         return self._admit(_read(self._file))
 
     def spend(
         self, kind: str, each: Gaussian, request: str, make: Callable[[], Arrays], keep: Path | None
     ) -> Arrays:
-        """The noisy answer to a request. It is in the ledger before it can leave.
+        """Return the noisy answer that `make` gives. It is in the ledger before it can leave.
 
         The latest stays in the folder `keep`: to send it again tells nothing new, and is free.
         """
@@ -99,13 +106,13 @@ class PrivacyLedger:
         return size
 
     def open(self) -> None:
-        """For the server: enter the run, before anything is spent."""
+        """Enter the run in the server's ledger, before anything is spent."""
         with self._locked() as accounts:
             accounts.runs[self.run] = self._admit(accounts)
             self._store(accounts)
 
     def enter(self, kind: str, spent: Spent) -> None:
-        """For the server, which counts the turns of the client that had the most."""
+        """Record in the server's ledger what the client with the most turns has spent."""
         with self._locked() as accounts:
             self._write(accounts, kind, spent)
 
@@ -153,7 +160,7 @@ class PrivacyLedger:
 
     @contextmanager
     def _locked(self) -> Iterator[_Accounts]:
-        """A process that hung may wake up beside the one that took its place."""
+        """Yield the accounts under a lock. A process that hung may wake beside its successor."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".privacy-ledger.lock"):
             yield _read(self._file)
@@ -161,7 +168,7 @@ class PrivacyLedger:
     def _write(self, accounts: _Accounts, kind: str, latest: Spent) -> None:
         account = self._admit(accounts)
         spent = account.spent | {kind: latest}
-        used = (one.each.repeated(one.times) for one in spent.values())
+        used = (entry.each.repeated(entry.times) for entry in spent.values())
         # The noise was made for the budget, so more than that is the accountant's rounding.
         epsilon = min(epsilon_of(used, self.budget.delta), self.budget.epsilon)
         accounts.runs[self.run] = account.model_copy(update={"spent": spent, "epsilon": epsilon})
@@ -172,7 +179,7 @@ class PrivacyLedger:
 
 
 def run_in(folder: Path) -> str:
-    """The name of the one run in a server's ledger. Empty if there is none."""
+    """Return the name of the one run in a server's ledger, or "" if there is none."""
     return next(iter(_read(folder / LEDGER_FILE).runs), "")
 
 

@@ -23,20 +23,25 @@ _LARGEST_WIDE = 2.0**40
 
 
 def count_words(shapes: Shapes) -> int:
-    """The first word is each client's 1. Masks that did not cancel show in its total."""
-    return 1 + sum(math.prod(shape) * (1 + name.startswith(WIDE)) for name, shape in shapes.items())
+    """Return how many words these arrays take.
+
+    The first word is each client's 1. Masks that did not cancel show in its total.
+    """
+    return 1 + sum(math.prod(shape) * _words_each(name) for name, shape in shapes.items())
 
 
 def shapes_digest(shapes: Shapes) -> bytes:
+    """Return a digest by which clients show that they have sent the same arrays."""
     return hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).digest()
 
 
 def largest_value(name: str, clients: int) -> float:
+    """Return the bound on an array's values, in a sum of that many clients."""
     return _LARGEST_WIDE if name.startswith(WIDE) else (_LARGEST_TOTAL / clients - 1) * RESOLUTION
 
 
 def to_words(arrays: Arrays, clients: int) -> Array:
-    """For a sum of that many `clients`. What could make it wrap around is refused, not clipped."""
+    """Encode arrays for a sum of that many `clients`. Too large a value is refused, not clipped."""
     words = [np.ones(1, np.int64)]
     for name in sorted(arrays):
         flat = np.ravel(arrays[name]).astype(np.float64)
@@ -53,30 +58,36 @@ def to_words(arrays: Arrays, clients: int) -> Array:
 
 
 def from_words(words: Array, shapes: Shapes, summed: int) -> Arrays:
-    """The total of `summed` clients."""
+    """Decode the total of `summed` clients, or raise ValueError if masks are left in it."""
     spare = 64 - 8 * WORD_BYTES
     signed = (words << spare).astype(np.int64) >> spare
-    at = 1
-    arrays = {}
     if signed[0] != summed:
         raise ValueError("the masks do not cancel")
+    at = 1
+    arrays = {}
     for name in sorted(shapes):
         size = math.prod(shapes[name])
         total = np.zeros(size)
-        for _ in range(1 + name.startswith(WIDE)):
+        for _ in range(_words_each(name)):
             total = total * _BASE + signed[at : at + size]
-            at = at + size
+            at += size
         arrays[name] = (total * RESOLUTION).reshape(shapes[name])
     return arrays
 
 
 def to_bytes(words: Array) -> Array:
+    """Return the lower seven bytes of each word, which are all that travel."""
     return np.ascontiguousarray(words.view(np.uint8).reshape(-1, WORD.itemsize)[:, :WORD_BYTES])
 
 
 def from_bytes(packed: Array, count: int) -> Array:
+    """Return the `count` words that `to_bytes` packed, or raise ValueError."""
     if packed.dtype != np.uint8 or packed.shape != (count, WORD_BYTES):
         raise ValueError("its masked answer has the wrong shape")
     words = np.zeros(count, WORD)
     words.view(np.uint8).reshape(-1, WORD.itemsize)[:, :WORD_BYTES] = packed
     return words
+
+
+def _words_each(name: str) -> int:
+    return 2 if name.startswith(WIDE) else 1

@@ -47,7 +47,10 @@ class Secrets(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
 
 @dataclass(frozen=True)
 class Session:
-    """A step may come twice, if its reply was lost. It then gets the same reply, or none."""
+    """One client's steps of one secure sum, in the order of its methods.
+
+    A step may come twice, if its reply was lost. It then gets the same reply, or none.
+    """
 
     name: str
     identity: Identity | None
@@ -84,13 +87,15 @@ class Session:
                 f"the site is in no sum of fewer than {least} sites, and this one may have "
                 f"{threshold}. privacy.threshold sets that"
             )
-        own = {key: masks.new_secret() for key in ("seed", "for_masks", "for_shares")}
-        return cls(name, identity, Secrets(setup=setup, **own))
+        drawn = {key: masks.new_secret() for key in ("seed", "for_masks", "for_shares")}
+        return cls(name, identity, Secrets(setup=setup, **drawn))
 
     def keys(self) -> Keys:
-        own = self.secrets
+        """Return this client's public keys, signed if it has an identity."""
+        secrets = self.secrets
         keys = Keys(
-            for_masks=masks.public_key(own.for_masks), for_shares=masks.public_key(own.for_shares)
+            for_masks=masks.public_key(secrets.for_masks),
+            for_shares=masks.public_key(secrets.for_shares),
         )
         if not self.identity:
             return keys
@@ -100,53 +105,58 @@ class Session:
         )
 
     def share(self, step: Share) -> ByPeer:
-        own = self.secrets
-        if own.peers:
-            if step.keys != own.peers:
+        """Check the peers' keys, and return for each a sealed share of this client's secrets."""
+        secrets = self.secrets
+        if secrets.peers:
+            if step.keys != secrets.peers:
                 raise ValueError("it has shared its secrets with other peers already")
-            return ByPeer(shares=own.sealed)
+            return ByPeer(shares=secrets.sealed)
         self._check_keys(step.keys)
-        seeds, keys = (
-            create_shares(secret, own.setup.threshold, len(step.keys))
-            for secret in (own.seed, own.for_masks)
-        )
+        seeds = create_shares(secrets.seed, secrets.setup.threshold, len(step.keys))
+        keys = create_shares(secrets.for_masks, secrets.setup.threshold, len(step.keys))
         shares = {peer: seed + key for peer, seed, key in zip(step.keys, seeds, keys, strict=True)}
         sealed = {
-            peer: masks.seal(shares[peer], own.for_shares, theirs.for_shares, self.name, peer)
+            peer: masks.seal(shares[peer], secrets.for_shares, theirs.for_shares, self.name, peer)
             for peer, theirs in step.keys.items()
             if peer != self.name
         }
-        own.peers = step.keys
-        own.sealed = sealed
-        own.held = {self.name: shares[self.name]}
+        secrets.peers = step.keys
+        secrets.sealed = sealed
+        secrets.held = {self.name: shares[self.name]}
         return ByPeer(shares=sealed)
 
     def mask(
         self, step: Mask, request: bytes, answer: Callable[[], Arrays]
     ) -> tuple[Masked, Array]:
-        """`request` is a digest of what was asked. All clients must have been asked the same."""
-        own = self.secrets
+        """Return the masked words of `answer()`, and what is said with them.
+
+        `request` is a digest of what was asked. All clients must have been asked the same.
+        """
+        secrets = self.secrets
         name = self.name
-        self._check_enough({name, *step.shares}, own.peers, "sent their shares")
-        held = {name: own.held[name]} | {
-            peer: masks.unseal(sealed, own.for_shares, own.peers[peer].for_shares, peer, name)
+        self._check_enough({name, *step.shares}, secrets.peers, "sent their shares")
+        held = {name: secrets.held[name]} | {
+            peer: masks.unseal(
+                sealed, secrets.for_shares, secrets.peers[peer].for_shares, peer, name
+            )
             for peer, sealed in step.shares.items()
         }
         arrays = answer()
-        words = to_words(arrays, own.setup.clients)
-        masks.add_own_mask(words, own.seed)
+        words = to_words(arrays, secrets.setup.clients)
+        masks.add_own_mask(words, secrets.seed)
         for peer in step.shares:
-            masks.add_pair_mask(words, name, own.for_masks, peer, own.peers[peer].for_masks)
+            masks.add_pair_mask(words, name, secrets.for_masks, peer, secrets.peers[peer].for_masks)
         digest = hashlib.sha256(words.data).digest()
-        if own.answer and (own.request, own.answer) != (request, digest):
+        if secrets.answer and (secrets.request, secrets.answer) != (request, digest):
             raise ValueError("a second answer under the same masks would give both away")
-        own.held = held
-        own.request = request
-        own.answer = digest
+        secrets.held = held
+        secrets.request = request
+        secrets.answer = digest
         signature = self.identity.sign(self._receipt(name)) if self.identity else b""
         return Masked(shapes=shapes_digest(shapes_of(arrays)), signature=signature), to_bytes(words)
 
     def confirm(self, step: Confirm) -> Confirmed:
+        """Check the server's list of the clients in the sum, and sign it."""
         self._check_summed(step.summed)
         if self.identity:
             self._check_receipts(step)
@@ -155,8 +165,8 @@ class Session:
         return Confirmed(signature=self.identity.sign(statement) if self.identity else b"")
 
     def unmask(self, step: Unmask) -> ByPeer:
-        """Of each peer, one kind of share: of its seed if it is in the sum, else of its key."""
-        own = self.secrets
+        """Return one share for each peer: of its seed if it is in the sum, and else of its key."""
+        secrets = self.secrets
         self._check_summed(step.summed)
         if self.identity:
             agreeing = [
@@ -164,23 +174,24 @@ class Session:
                 for peer, signature in step.signatures.items()
                 if peer in step.summed
                 and is_signed(
-                    own.peers[peer].certificate, self._confirmation(peer, step.summed), signature
+                    secrets.peers[peer].certificate,
+                    self._confirmation(peer, step.summed),
+                    signature,
                 )
             ]
             what = "confirm that they got this request and this list of sites"
             self._check_enough(agreeing, step.summed, what)
-        own.summed = step.summed
-        return ByPeer(
-            shares={
-                peer: both[: len(both) // 2] if peer in step.summed else both[len(both) // 2 :]
-                for peer, both in own.held.items()
-            }
-        )
+        secrets.summed = step.summed
+        shares = {}
+        for peer, both in secrets.held.items():
+            half = len(both) // 2
+            shares[peer] = both[:half] if peer in step.summed else both[half:]
+        return ByPeer(shares=shares)
 
     def _check_keys(self, keys: dict[str, Keys]) -> None:
-        own = self.secrets
-        self._check_enough(keys, own.setup.group, "sent their keys")
-        mine = masks.public_key(own.for_masks), masks.public_key(own.for_shares)
+        secrets = self.secrets
+        self._check_enough(keys, secrets.setup.group, "sent their keys")
+        mine = masks.public_key(secrets.for_masks), masks.public_key(secrets.for_shares)
         pairs = {peer: (theirs.for_masks, theirs.for_shares) for peer, theirs in keys.items()}
         if pairs.get(self.name) != mine:
             raise ValueError("its own keys are missing, or were changed")
@@ -194,12 +205,12 @@ class Session:
                     raise ValueError(f"{peer} did not sign these keys for this group and threshold")
 
     def _check_summed(self, summed: list[str]) -> None:
-        own = self.secrets
-        if not own.answer or self.name not in summed:
+        secrets = self.secrets
+        if not secrets.answer or self.name not in summed:
             raise ValueError("its own answer is not in the sum")
-        if own.summed and summed != own.summed:
+        if secrets.summed and summed != secrets.summed:
             raise ValueError("it was told before that other clients are in the sum")
-        self._check_enough(set(summed), own.held, "are in the sum")
+        self._check_enough(set(summed), secrets.held, "are in the sum")
 
     def _check_receipts(self, step: Confirm) -> None:
         """Require that every answer in the sum is to this request, and has these peers' masks.
@@ -218,11 +229,12 @@ class Session:
         strangers = sorted(set(clients) - set(known))
         if strangers:
             raise ValueError(f"{strangers[0]} did not take the step before this one")
-        if len(clients) < (threshold := self.secrets.setup.threshold):
+        threshold = self.secrets.setup.threshold
+        if len(clients) < threshold:
             raise ValueError(f"only {len(clients)} clients {did}, and {threshold} must")
 
     def _statement(self, peer: str, keys: Keys, *more: object) -> bytes:
-        """The keys are new in each sum, so no signature serves in another."""
+        """Return the bytes that `peer` signs. They hold its new keys, so serve in no other sum."""
         setup = self.secrets.setup.model_dump()
         said = [setup, peer, keys.for_masks.hex(), keys.for_shares.hex(), *more]
         return json.dumps(["FedMeadow secure sum", *said]).encode()
@@ -234,5 +246,5 @@ class Session:
         return self._statement(peer, secrets.peers[peer], *told)
 
     def _confirmation(self, peer: str, summed: list[str]) -> bytes:
-        own = self.secrets
-        return self._statement(peer, own.peers[peer], own.request.hex(), summed)
+        secrets = self.secrets
+        return self._statement(peer, secrets.peers[peer], secrets.request.hex(), summed)

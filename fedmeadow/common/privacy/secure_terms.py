@@ -37,11 +37,12 @@ def site_threshold(experiment: Experiment, sites: int, training: bool) -> int:
 
 
 def threshold_for(cohort: int, asked: int, real: bool) -> int:
-    """`asked` is `privacy.threshold`."""
+    """Return the threshold of a cohort's sum, which is at least `privacy.threshold`, `asked`."""
     return max(safe_threshold(_group_size(cohort, asked, real)), asked)
 
 
 def check_cohort(user: str, cohort: int, asked: int = 0) -> None:
+    """Raise InputError, in the name of the key `user`, if a cohort is too small to hide in."""
     if cohort < FEWEST:
         raise InputError(
             f"{user} needs {FEWEST} or more clients, and has {cohort}. One client "
@@ -52,7 +53,7 @@ def check_cohort(user: str, cohort: int, asked: int = 0) -> None:
 
 
 def groups_for(cohort: Collection[str], asked: int, real: bool) -> dict[str, list[str]]:
-    """Each client's group. In a large simulation those are its neighbours on a shuffled ring."""
+    """Return each client's group: the cohort, or in a large simulation its ring's neighbours."""
     size = _group_size(len(cohort), asked, real)
     if size == len(cohort):
         return dict.fromkeys(cohort, sorted(cohort))
@@ -65,5 +66,5 @@ def groups_for(cohort: Collection[str], asked: int, real: bool) -> dict[str, lis
 
 
 def _group_size(cohort: int, asked: int, real: bool) -> int:
-    """A site could not tell whether the server had made up its neighbourhood, so it has none."""
+    """Return the size of a group. A site's is the cohort, since it cannot check a smaller one."""
     return cohort if real or asked else min(cohort, NEIGHBOURS)

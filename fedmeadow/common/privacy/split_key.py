@@ -21,6 +21,7 @@ _FORMAT = Format("split key", 1)
 
 
 def needs_split_key(experiment: Experiment) -> bool:
+    """Return whether the run has a budget, and data other than the built-in sets."""
     is_public = set(experiment.data.sources) <= set(BUILT_IN)
     return bool(experiment.privacy.epsilon) and not is_public
 
@@ -43,13 +44,14 @@ def store_split_key(experiment: Experiment, run_folder: Path, ledger_folder: Pat
 
 
 def read_split_key(experiment: Experiment, run_folder: Path) -> int:
+    """Return the key that `store_split_key` left in the run's folder."""
     if not needs_split_key(experiment):
         return NO_KEY
     return int(_FORMAT.read(run_folder / SPLIT_KEY_FILE)[1]["key"])
 
 
 def _key_for(sources: list[str]) -> int:
-    """Runs on the same sources get the same key, so that they are scored on the same examples."""
+    """Return a key that is the same for the same sources, so runs share their test examples."""
     digest = hashlib.sha256(repr([_key_of_user(), sources]).encode())
     return int.from_bytes(digest.digest())
 

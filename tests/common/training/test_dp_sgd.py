@@ -11,7 +11,7 @@ from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
-from fedmeadow.common.privacy.separate import require_separate
+from fedmeadow.common.privacy.clipping import require_separate
 from fedmeadow.common.training import dp_sgd
 from fedmeadow.common.training.dp_sgd import train_privately
 from fedmeadow.common.training.remarks import take_remarks

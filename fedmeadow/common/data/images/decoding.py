@@ -42,23 +42,28 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
 
 
 class Form(NamedTuple):
+    """What is known of an image before it is decoded."""
+
     size: int  # the longer side
     coloured: bool
     white: int = 0  # of the fewest bits that hold its values, if it is a 16-bit file
 
 
 class Picture(NamedTuple):
+    """A decoded image, with what the checks of the data need to know of it."""
+
     pixels: Array
     tone: Tone
     fingerprint: int  # of the whole image; 0 if it is of one shade, and so no one's copy
 
 
 def is_image(file: Path) -> bool:
+    """Return whether a file's name, or for DICOM its first bytes, make it an image."""
     return file.suffix.lower() in SUFFIXES or dicom.is_dicom(file)
 
 
 def inspect(raw: RawImage) -> Form:
-    """From the header. Only a 16-bit file is read whole."""
+    """Return an image's form, from its header. Only a 16-bit file is read whole."""
     origin, content = raw
     if isinstance(content, np.ndarray):
         deep = content.dtype == np.uint16
@@ -74,17 +79,19 @@ def inspect(raw: RawImage) -> Form:
 
 
 def decode(raw: RawImage, size: int, channels: int, rendering: Rendering = PLAIN) -> Array:
-    """uint8 pixels as (size, size, channels), upright and opaque."""
+    """Return uint8 pixels of the shape (size, size, channels), upright and opaque."""
     return decode_picture(raw, size, channels, rendering).pixels
 
 
 def decode_with_tone(
     raw: RawImage, size: int, channels: int, rendering: Rendering = PLAIN
 ) -> tuple[Array, Tone]:
+    """Return the pixels of `decode`, and how dark the image is."""
     return decode_picture(raw, size, channels, rendering)[:2]
 
 
 def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering) -> Picture:
+    """Return the pixels of `decode`, with the image's tone and fingerprint."""
     with _opened(raw, rendering) as opened:
         deep = _is_deep(raw, opened)
         negative = _is_negative(opened)
@@ -101,7 +108,7 @@ def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering
 
 
 def sample(raw: RawImage, size: int) -> Array:
-    """Grey values from a grid of points, with no shades in between."""
+    """Return the grey values at a grid of points, without blending any shades."""
     with _opened(raw, PLAIN) as image:
         grey = _eight_bits(raw[0], image, PLAIN).convert("L")
         return np.asarray(grey.resize((size, size), Image.Resampling.NEAREST))
@@ -120,7 +127,7 @@ def _square(image: Image.Image, size: int, rendering: Rendering) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's own function also writes all tags anew, and fails on a mistyped one."""
+    """Turn an image by its EXIF tag. Pillow's own function fails on any mistyped tag."""
     image.load()  # which turns a TIFF, and drops its tag
     turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
@@ -133,12 +140,13 @@ def _fingerprint(whole: Array) -> int:
 
 
 def _white(values: Array) -> int:
+    """Return the white of the fewest bits that hold the values, or 0 if all are 0."""
     highest = values.max()
     return next((white for white in WHITES if highest <= white), WHITES[-1]) if highest else 0
 
 
 def _is_deep(raw: RawImage, image: Image.Image) -> bool:
-    """Pillow opens 16-bit colour in an 8-bit mode. Only the tiles, before loading, tell."""
+    """Return whether an image has 16 bits. For colour, only Pillow's unloaded tiles tell."""
     if isinstance(raw[1], np.ndarray):
         return bool(raw[1].dtype == np.uint16)
     tiles = getattr(image, "tile", ())
@@ -146,14 +154,14 @@ def _is_deep(raw: RawImage, image: Image.Image) -> bool:
 
 
 def _is_zero(raw: RawImage, image: Image.Image) -> bool:
-    """In all 16 bits, so that it is black on any scale."""
+    """Return whether all 16 bits are 0, so that the image is black on any scale."""
     if isinstance(raw[1], np.ndarray):
         return not raw[1].any()
     return image.mode.startswith("I") and not np.asarray(image).any()
 
 
 def _is_negative(image: Image.Image) -> bool:
-    """Pillow inverts a TIFF whose zero is white at 8 bits, but not at 16."""
+    """Return whether it is a 16-bit TIFF whose zero is white, which Pillow does not invert."""
     return (
         isinstance(image, TiffImagePlugin.TiffImageFile)
         and image.mode.startswith("I")
@@ -162,7 +170,7 @@ def _is_negative(image: Image.Image) -> bool:
 
 
 def _eight_bits(origin: str, image: Image.Image, rendering: Rendering) -> Image.Image:
-    """Pillow's own conversion clips 16-bit values instead of scaling them."""
+    """Scale an image to 8 bits. Pillow's own conversion would clip its values."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
@@ -178,8 +186,9 @@ def _eight_bits(origin: str, image: Image.Image, rendering: Rendering) -> Image.
 
 
 def _to_bytes(origin: str, values: Array, rendering: Rendering) -> Array:
-    """A window clips on purpose. A scale that was chosen to hold other images must not."""
-    if not rendering.window and (share := (values > rendering.white).mean()) > _MOST_CLIPPED:
+    """Scale values to bytes. A window may clip them, but the training images' scale may not."""
+    share = 0.0 if rendering.window else (values > rendering.white).mean()
+    if share > _MOST_CLIPPED:
         bits = rendering.white.bit_length()
         raise InputError(
             f"{origin} has more than the {bits} bits of the training images, so {share:.0%} of its "
@@ -194,11 +203,12 @@ def _too_large(origin: str) -> InputError:
 
 @contextmanager
 def _opened(raw: RawImage, rendering: Rendering) -> Iterator[Image.Image]:
+    """Yield an image of any source, and turn every failure to read it into an InputError."""
     origin, content = raw
     if isinstance(content, np.ndarray):
-        yield Image.fromarray(
-            _to_bytes(origin, content, rendering) if content.dtype == np.uint16 else content
-        )
+        if content.dtype == np.uint16:
+            content = _to_bytes(origin, content, rendering)
+        yield Image.fromarray(content)
         return
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:

@@ -18,7 +18,7 @@ _GREY = ("MONOCHROME1", "MONOCHROME2")
 
 
 def is_dicom(content: Path | bytes) -> bool:
-    """Scanners often write names without an ending, or with a number for one."""
+    """Return whether this is DICOM. Scanners often write no ending, or a number for one."""
     if isinstance(content, bytes):
         return content[_MAGIC] == b"DICM"
     if content.suffix.lower() in SUFFIXES:
@@ -30,22 +30,22 @@ def is_dicom(content: Path | bytes) -> bool:
 
 
 def inspect(origin: str, content: Path | bytes) -> tuple[int, int, bool]:
-    """From the header: the height, the width, and whether it has colour."""
+    """Return the height, the width, and whether the image has colour, from its header."""
     with _opened(origin, content, pixels=False) as stored:
         _check_is_one_image(origin, stored)
         return int(stored.Rows), int(stored.Columns), stored.PhotometricInterpretation not in _GREY
 
 
 def patients(files: Sequence[Path]) -> list[str]:
-    """Each file's patient, named after their first file. Empty if there is no DICOM file."""
-    kinds = list(map(is_dicom, files))
-    if not any(kinds):
+    """Return each file's patient, named after their first file, or [] if none is DICOM."""
+    are_dicom = list(map(is_dicom, files))
+    if not any(are_dicom):
         return []
     firsts = dict[str, str]()
     names = []
-    for file, kind in zip(files, kinds, strict=True):
+    for file, dicom in zip(files, are_dicom, strict=True):
         key = ""
-        if kind:
+        if dicom:
             with _opened(str(file), file, pixels=False) as stored:
                 key = str(stored.get("PatientID") or stored.get("StudyInstanceUID") or "").strip()
         name = f"the patient of {file}"
@@ -54,7 +54,7 @@ def patients(files: Sequence[Path]) -> list[str]:
 
 
 def render(origin: str, content: Path | bytes, rendering: Rendering) -> Array:
-    """uint8 pixels, as a viewer shows them."""
+    """Return uint8 pixels, as a viewer shows them."""
     with _opened(origin, content, pixels=True) as stored:
         _check_is_one_image(origin, stored)
         values = _pixel_array(origin, stored)

@@ -62,7 +62,7 @@ def _tidy(stored: Any) -> None:
 
 
 def _complete_rescaling(stored: Any) -> None:
-    """pydicom would apply neither a slope nor an intercept that stands alone."""
+    """Add the slope or the intercept that is missing, or pydicom would apply neither."""
     if "RescaleSlope" in stored or "RescaleIntercept" in stored:
         stored.RescaleSlope = stored.get("RescaleSlope", 1)
         stored.RescaleIntercept = stored.get("RescaleIntercept", 0)
@@ -157,7 +157,7 @@ def _entries(content: Any, descriptor: Any, stored: Any) -> Array:
 
 
 def _look_up(values: Array, table: Array, first: int) -> Array:
-    """pydicom keeps the index in the entries' type, in which it wraps around after 255."""
+    """Apply a lookup table. pydicom's own index would wrap around after 255."""
     places = (values.astype(np.int64) - first).clip(0, len(table) - 1)
     found: Array = table[places]
     return found

@@ -17,22 +17,22 @@ _SIDE = 256
 
 
 def find_masks(files: list[Path]) -> set[Path]:
-    """Those that are named like a mask of another file, and are mostly a few flat shades."""
+    """Return the files that are named like another's mask, and mostly have a few flat shades."""
     stems = {(file.parent, file.stem) for file in files}
     in_folder = {folder: bool(_FOLDER.fullmatch(folder.name)) for folder, _ in stems}
     beside = {(folder.parent, stem) for folder, stem in stems if not in_folder[folder]}
-    suspects: dict[bool, list[Path]] = defaultdict(list)
+    suspects: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         plain = _MARK.sub("", file.stem)
         if plain != file.stem and (file.parent, plain) in stems:
-            suspects[False].append(file)
+            suspects["by name"].append(file)
         elif in_folder[file.parent] and (file.parent.parent, plain) in beside:
-            suspects[True].append(file)
+            suspects["by folder"].append(file)
     masks = set[Path]()
-    for own in suspects.values():
-        sample = own[:: max(len(own) // _SAMPLES, 1)]
+    for alike in suspects.values():
+        sample = alike[:: max(len(alike) // _SAMPLES, 1)]
         if 2 * sum(map(_is_flat, sample)) > len(sample):
-            masks.update(own)
+            masks.update(alike)
     return masks
 
 
