@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Layout
+from fedmeadow.common.modalities.images.spec import ImageSpec
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.contribution import Contribution, Delta
@@ -19,7 +20,11 @@ from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.registry import make_part
 
 AUTHORS = {"consensus": "product", "mask-rate": 0.8}
-SPEC = ModelSpec(architecture="resnet18", classes=tuple("0123456789"), channels=3, image_size=32)
+SPEC = ModelSpec(
+    architecture="resnet18",
+    classes=tuple("0123456789"),
+    inputs=ImageSpec(channels=3, image_size=32),
+)
 
 
 def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:

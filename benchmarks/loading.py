@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
 from fedmeadow.common.federation.federation import build_federation
 
 

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import psutil
 
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.launch.environment import offline_environment
 
 SERVER = "server"

@@ -21,8 +21,8 @@ from machines import free_port
 from timing import WORKLOADS, time_rounds
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.cache_folder import cache_folder
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.cached.image_source import cache_folder
 from fedmeadow.common.device import CPU, pick_precision
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.models.build import build_model
@@ -44,7 +44,7 @@ def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Te
     pool, hands = federation.pool, [holding.train for holding in federation.holdings.values()]
 
     def normalised(rows: Array) -> Array:
-        return np.ascontiguousarray(pool.images(rows).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1
+        return np.ascontiguousarray(pool.inputs(rows).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1
 
     np.save(folder / "images.npy", np.stack(list(map(normalised, hands))))
     np.save(folder / "labels.npy", np.stack([pool.labels[hand] for hand in hands]))

@@ -12,8 +12,9 @@ import torch
 
 from fedmeadow.common.config.settings import Precision, Train
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.modalities.images.spec import ImageSpec
 from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan
@@ -38,7 +39,9 @@ def bare(name: str, examples: Examples, size: int, precision: str) -> Callable[[
 def ours(
     name: str, examples: Examples, size: int, precision: Precision, graphs: bool
 ) -> Callable[[], object]:
-    spec = ModelSpec(architecture=name, classes=tuple("0123456789"), channels=3, image_size=32)
+    spec = ModelSpec(
+        architecture=name, classes=tuple("0123456789"), inputs=ImageSpec(channels=3, image_size=32)
+    )
     settings = Train(
         batch_size=size, lr=0.01, momentum=0.0, precision=precision, cuda_graphs=graphs
     )

@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 import fedmeadow  # noqa: F401  (switches Flower's telemetry off before any test imports Flower)
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

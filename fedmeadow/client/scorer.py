@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.outputs import require_finite
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.scoring import Outcomes

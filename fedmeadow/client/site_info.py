@@ -12,8 +12,7 @@ from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import PrivateState, own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
-from fedmeadow.common.errors import InputError, PrivacyError, import_extra
-from fedmeadow.common.federation.agreed_inputs import summarise
+from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, values_to_paste
 from fedmeadow.common.federation.federation import Federation, build_site
 from fedmeadow.common.federation.overview import account_of
@@ -64,29 +63,22 @@ def describe_site(
     federation = read_site(site, adopted, None, run)
     pool = federation.pool
     device = pick_device(experiment.train.device)
-    training = {site.name: federation.holdings[site.name].train}
-    reports = summarise(pool, training, experiment, site.min_count)[site.name]
-    if pool.spec.kind == "text":
-        import_extra("transformers", "text", "A site of texts")
+    training = federation.holdings[site.name].train
     info = SiteInfo(
         name=site.name,
         version=__version__,
         classes=list(pool.spec.classes),
-        samples=len(federation.holdings[site.name].train),
-        native_size=pool.native_size,
-        channels=pool.spec.channels,
+        samples=len(training),
+        inputs=pool.pooled.site_report(training, experiment, site.min_count),
         limit=site.max_width,
         precision=pick_precision(experiment.train.precision, device),
         device=device.type,
         data_digest=pool.digest,
         arrangement=pool.arrangement,
         counts=count_holding(federation, site.name),
-        white=pool.white,
         grouped=pool.is_grouped,
         multi_label=pool.spec.multi_label,
         checks_peers=site.identity is not None,
-        kind=pool.spec.kind,
-        columns=reports[0] if reports and experiment.data.kind == "table" else [],
     )
     if run and experiment.privacy.epsilon:
         _hold_to_run(site, experiment, run, pool)
@@ -121,8 +113,7 @@ def _as_declared(info: SiteInfo, site: SiteSettings, run: str, spec: ModelSpec) 
         "declared": True,
         "samples": None,
         "counts": None,
-        "native_size": max(spec.image_size, 1),
-        "white": 0,
+        "inputs": spec.inputs.as_report(),
         "grouped": False,
         "data_digest": hmac.digest(_own_key(site), f"run {run}".encode(), "sha256").hex(),
         "arrangement": "",

@@ -21,9 +21,9 @@ from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.overview import account_of
-from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup

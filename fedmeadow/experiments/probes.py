@@ -11,6 +11,7 @@ import tomli_w
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.storage import check_empty, write_text
 from fedmeadow.strategies.defaults import careful_options
@@ -71,13 +72,14 @@ def _has_convolutions(experiment: Experiment) -> bool:
     from fedmeadow.common.models.build import build_model
     from fedmeadow.strategies.algorithms.alignment import convolutions
 
-    if experiment.data.kind in ("table", "text"):
+    modality = modality_named(experiment.data.kind)
+    if modality.name != "images":
         return False
     for channels, size in product((3, 1), (224, 64, 32, 28)):
+        form = modality.report_type(native_size=size, channels=channels)
         try:
-            return bool(
-                convolutions(build_model(choose_spec(experiment, ["a", "b"], channels, size)))
-            )
+            spec = choose_spec(experiment, ["a", "b"], modality.name, {"guess": form})
+            return bool(convolutions(build_model(spec)))
         except InputError:
             continue
     return False

@@ -7,7 +7,7 @@ from typing import Any
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import library_of
+from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.experiments.probes import PROBE, Summary, short_run
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.strategies.experiment import make_experiment, make_settings

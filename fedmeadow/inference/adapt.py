@@ -14,18 +14,17 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.data.cached.decoded import Decoded
-from fedmeadow.common.data.kinds import open_source, stored_in
 from fedmeadow.common.data.labels.packed import unpacked
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.site_differences import unlike_training
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
-from fedmeadow.common.inputs.examples import Examples, load_examples
+from fedmeadow.common.federation.pool import open_source
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
-from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
@@ -115,19 +114,16 @@ def _load(
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
             )
-    decoded = stored_in(source, spec)
+    decoded = source.stored(spec.inputs)
 
     def read(rows: Array) -> Array:
-        return decoded.take(rows, spec)
+        return decoded.take(rows, spec.inputs)
 
     places = [labels.get(class_key(held), 0) for held in survey.classes]
     own = unpacked(survey.labels, survey.several, places, len(spec.classes))
     splits = np.split(np.arange(len(own)), [survey.train_count])
     train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
-    notes = [*survey.notes, *decoded.notes]
-    if spec.columns and not isinstance(decoded, Decoded):
-        notes += decoded.contents.values.caveats
-        notes += unlike_training(name, read(splits[0]), spec.columns)
-    if survey.channels > spec.channels:
-        notes.append(READ_AS_GREY)
-    return train, test, notes
+    notices = Notices()
+    decoded.note_unfamiliar(name, splits[0], spec.inputs, notices)
+    spec.inputs.note_losses([source.form], notices)
+    return train, test, [*survey.notes, *decoded.notes, *notices.texts()]

@@ -19,8 +19,8 @@ from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.federation.agreed_inputs import unfamiliar
 from fedmeadow.common.federation.pool import Pool, load_pool
-from fedmeadow.common.inputs.examples import load_examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import load_examples
 from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.truncation import note_truncated

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.architectures.foreign import adopt_module, make_module
+from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_tensors, tukey
+from fedmeadow.common.models.foreign import adopt_module, make_module
 from fedmeadow.common.models.heads import FrameHead, as_linear
-from fedmeadow.common.models.spec import is_factory, library_of
+from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.notices import tell
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.storage import write_bytes

@@ -1,90 +1,82 @@
-"""A model's answers for image files."""
+"""A model's answers for the inputs in files."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from fedmeadow.common.data.images import decoding as images
-from fedmeadow.common.data.images.dark_images import (
-    MISREAD,
-    NEARLY_BLACK,
-    WAY_OUT,
-    Tone,
-    dark_is_allowed,
-    judge,
-)
-from fedmeadow.common.data.source import list_files
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import validate
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.base import Answer
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.notices import tell
+from fedmeadow.common.models.outputs import count_inputs
+from fedmeadow.common.notices import Notices, logged
 from fedmeadow.common.text import some
 
-_BATCH = 64
-_Answer = tuple[dict[str, Any], Tone]
 
+def predict_files(
+    model: Classifier,
+    paths: Sequence[Path],
+    overrides: Mapping[str, Any],
+    full: bool,
+    notices: Notices,
+) -> Iterator[Answer]:
+    """Return a row for each input in these files and folders, with the keys of `columns_of`.
 
-def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """Every file that is named, and the images in folders; and notes on their other files."""
-    found = []
-    notes = []
+    Args:
+        model: The model, on any device.
+        paths: Files, and folders of them.
+        overrides: Dotted keys that say how to read the files.
+        full: Whether a row has all the model's outputs, such as each class's probability.
+        notices: Is told how the files were read.
+    """
+    spec = model.spec
+    data = _reading(model, overrides)
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
-        files = list_files(path)
-        own = [f for f in files if f == path or images.is_image(f)]
-        if not own:
-            raise InputError(f"{path} holds no images.")
-        others = sorted(set(files) - set(own))
-        if others:
-            notes.append(f"Left out, as no images: {some(map(str, others))}.")
-        found += own
-    return found, notes
+    for warning in masked_classes(model):
+        notices.warning(warning)
+    device = next(model.parameters()).device
+    counts = Counter[str]()
+
+    @torch.no_grad()
+    def answer(stored: Array, origins: Sequence[object]) -> list[Answer]:
+        inputs = torch.from_numpy(stored).to(device)
+        counts.update(count_inputs(model, inputs))
+        logits = model.classify(model.extract(inputs))
+        check_outputs(logits, origins)
+        return model.task.answer_rows(logits.cpu(), model.decision, full)
+
+    def with_counts(rows: Iterator[Answer]) -> Iterator[Answer]:
+        yield from rows
+        spec.inputs.note_counts(counts, notices)
+
+    return with_counts(spec.modality.predict(paths, spec.inputs, data, answer, notices))
+
+
+def columns_of(model: Classifier, full: bool) -> list[str]:
+    """Return the keys of a prediction's rows: where the input is, and then what the task says."""
+    [answer] = model.task.answer_rows(torch.zeros(1, model.task.outputs), model.decision, full)
+    return [*model.spec.modality.places, *answer]
 
 
 def masked_classes(model: Classifier) -> list[str]:
-    """A warning, if the model has any."""
+    """Return a warning if the model can never predict some classes."""
     masked = [] if model.offset is None else model.offset.isinf().nonzero()[:, 0].tolist()
+    if not masked:
+        return []
     names = some((model.spec.classes[label] for label in masked), 10)
-    return [f"This model can never predict {names}, for lack of training examples."] * bool(masked)
-
-
-def classify_files(
-    model: Classifier, files: Sequence[Path], probabilities: bool = False
-) -> Iterator[dict[str, Any]]:
-    """A row a file. Unreadable and nearly black files are named in an error after the last row."""
-    errors = list[str]()
-    paths = list[str]()
-    tones = list[Tone]()
-    waiting = list[_Answer]()
-    wary = not dark_is_allowed()
-    for warning in masked_classes(model):
-        tell(warning)
-    for row, tone in _answers(model, files, errors, probabilities):
-        paths.append(row["path"])
-        tones.append(tone)
-        # Whether a dark image is a photograph or a wrong scale shows only among all the others.
-        if waiting or (wary and tone in NEARLY_BLACK):
-            waiting.append((row, tone))
-        else:
-            yield row
-    folders = [f"the folder {Path(path).parent}" for path in paths]
-    darkness = judge("this request", paths, tones, [], classes=folders)
-    refused = NEARLY_BLACK if darkness.fault else MISREAD
-    yield from (row for row, tone in waiting if tone not in refused)
-    for note in darkness.notes:
-        tell(note)
-    dark = [row["path"] for row, tone in waiting if tone in refused]
-    if dark:
-        errors += [*(f"{path} is nearly black once decoded." for path in dark), WAY_OUT]
-    if errors:
-        raise InputError("\n".join(errors))
+    return [f"This model can never predict {names}, for lack of training examples."]
 
 
 def check_outputs(logits: torch.Tensor, origins: Sequence[object]) -> None:
-    """A masked class has the logit -inf, and that is no fault while another class is left."""
+    """Raise InputError for NaN or infinity. A masked class's -inf is fine while another is left."""
     sound = logits.softmax(1).isfinite().all(1).tolist()
     if not all(sound):
         raise InputError(
@@ -93,33 +85,22 @@ def check_outputs(logits: torch.Tensor, origins: Sequence[object]) -> None:
         )
 
 
-def _answers(
-    model: Classifier, files: Sequence[Path], errors: list[str], probabilities: bool
-) -> Iterator[_Answer]:
-    """Files that cannot be read add to `errors`."""
-    spec = model.spec
-    device = next(model.parameters()).device
-    for start in range(0, len(files), _BATCH):
-        batch = []
-        for file in files[start : start + _BATCH]:
-            try:
-                raw = (str(file), file)
-                shape = (spec.image_size, spec.channels)
-                batch.append((file, *images.decode_with_tone(raw, *shape, spec.rendering)))
-            except InputError as error:
-                errors.append(str(error))
-        if not batch:
-            continue
-        read, pixels, tones = zip(*batch, strict=True)
-        with torch.no_grad():
-            logits = model.classify(model.extract(torch.from_numpy(np.stack(pixels)).to(device)))
-        check_outputs(logits, read)
-        answers = answers_of(model, logits, probabilities)
-        for file, answer, tone in zip(read, answers, tones, strict=True):
-            yield {"path": str(file), **answer}, tone
+def _reading(model: Classifier, overrides: Mapping[str, Any]) -> Data:
+    known = model.spec.modality.settings.prediction_keys
+    for key in overrides:
+        if key not in known:
+            raise InputError(
+                f"A prediction of this model does not read '{key}'. It takes: "
+                f"{', '.join(known) or 'no keys'}."
+            )
+    return validate(Data, read_tables(None, overrides).get("data", {}), "data.")
 
 
-def answers_of(
-    model: Classifier, logits: torch.Tensor, probabilities: bool
-) -> Iterator[dict[str, Any]]:
-    return iter(model.task.answer_rows(logits.cpu(), model.decision, probabilities))
+def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    return list(paths), []
+
+
+def classify_files(
+    model: Classifier, files: Sequence[Path], full: bool = False
+) -> Iterator[Answer]:
+    return predict_files(model, files, {}, full, logged())

@@ -12,6 +12,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import AUTO, Experiment, flatten
 from fedmeadow.common.config.table import beneath
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.earlier_release import can_restore
@@ -118,8 +119,7 @@ def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrang
     if checkpoint is None:
         return
     if checkpoint.data_digest != data_digest:
-        rows = job.experiment.data.kind in ("table", "text")
-        change = f"its {'rows' if rows else 'images'} or labels"
+        change = f"its {modality_named(job.experiment.data.kind).noun} or labels"
     elif checkpoint.arrangement not in ("", arrangement):
         change = "its split into training and test, or its names of classes or sites"
     else:

@@ -44,7 +44,7 @@ def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
             f"{len(federation.limits)} clients. With privacy.epsilon it is rounded down."
         )
     if privacy.unit == "example" or budget.heads:
-        if federation.spec.encoder:  # a fresh one has no tokenizer yet
+        if federation.spec.modality.settings.brings_weights:
             model.adopt(initial_model(experiment, federation.spec))
         require_separate(model)
     if federation.real:
@@ -61,11 +61,8 @@ def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
         )
     if roster.declared and privacy.unit == "example":
         yield "Where the data has groups, such as patients, epsilon is for each group as a whole."
-    if roster.declared and federation.spec.kind == "images" and not experiment.model.mean:
-        yield (
-            "With privacy.epsilon, images are read as colour. If all are grey, set "
-            "model.mean = [0.5] and model.std = [0.5]."
-        )
+    if roster.declared:
+        yield from federation.spec.modality.settings.budget_notes(experiment)
     if batch_norms(model) and not experiment.model.pretrained:
         yield (
             "BatchNorm is frozen at its initial statistics, so it normalises nothing. A model "

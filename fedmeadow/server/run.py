@@ -11,8 +11,8 @@ from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.federation.proxy import check_proxy, proxy_digest
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.pretrained import with_preprocessing
-from fedmeadow.common.models.text.hub import describe_encoder
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.common.site_names import folder_name
@@ -127,8 +127,7 @@ class _Run:
         self.log: list[int] = []  # the checksums of the lines of metrics
         asked = job.experiment if resumed else with_preprocessing(job.experiment)
         check_proxy(asked.distill.proxy)  # now, not after every site has joined
-        if asked.data.kind == "text":
-            describe_encoder(asked.model)  # likewise
+        modality_named(asked.data.kind).settings.check_start(asked.model)  # likewise
         try:
             earlier = (
                 Membership.model_validate(resumed.sites) if resumed and resumed.sites else None
@@ -211,7 +210,7 @@ class _Run:
             self.tell(text)
         for text in self.roster.caveats:
             self.caveat(text)
-        if self.as_0_3 and any(column.shares for column in self.roster.model.columns):
+        if self.as_0_3 and self.roster.model.inputs.has_shares:
             self.caveat(EARLIER_ENCODING)
         state, scored = self._train(state)
         best = self.selection.best

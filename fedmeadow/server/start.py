@@ -36,11 +36,8 @@ def starting_model(
             "The model's own weights are taken as trained, so it has the defaults of a pre-trained "
             "start. For those of a random start, set model.pretrained = false."
         )
-    if asked.pretrained and not asked.mean and federation.spec.kind == "images":
-        note(
-            "Pixels are scaled to [-1, 1]. If the pre-trained weights expect otherwise, set "
-            "model.mean and model.std."
-        )
+    for text in federation.spec.modality.settings.start_notes(asked):
+        note(text)
     if asked.tune == "head" and not asked.is_pretrained:
         note('model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?')
     if asked.head == "random" or _fitted_at_once(experiment):

@@ -18,12 +18,14 @@ from fedmeadow.common.config.settings import (
     validate,
 )
 from fedmeadow.common.config.table import Tables, beneath
-from fedmeadow.common.data.kind_defaults import with_kind_defaults
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.spec import IMAGE_SIZES, ModelSpec, is_factory, library_of
+from fedmeadow.common.modalities.kinds import choose_kind
+from fedmeadow.common.modalities.registry import DEFAULT_KIND, modality_named
+from fedmeadow.common.modalities.settings import library_of
+from fedmeadow.common.models.spec import ModelSpec, has_batch_norm, is_factory
 from fedmeadow.common.models.weights_file import stored_spec
 from fedmeadow.common.tasks.registry import TASKS
-from fedmeadow.strategies.registry import is_method, method_names
+from fedmeadow.strategies.registry import is_method, make_parts, method_names
 from fedmeadow.strategies.support import supports
 
 # What takes the place of a default that the task does not support, by dotted key.
@@ -96,7 +98,7 @@ def careful_options(tables: Mapping[str, Any]) -> Tables:
 def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
     # Each step takes the tables so far and what the user asked for, and returns more tables.
     steps: list[Callable[[Tables, Experiment], Tables]] = [
-        with_kind_defaults,
+        _for_kind,
         _for_own_weights,
         _for_privacy,
         _for_pretrained_start,
@@ -108,8 +110,27 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
     return tables
 
 
+def _for_kind(tables: Tables, asked: Experiment) -> Tables:
+    """Settle the kind of the data, and take its defaults."""
+    kind = choose_kind(asked, names_model="name" in tables.get("model", {}))
+    if kind == DEFAULT_KIND:  # "auto" stays, since real sites may yet say what they hold
+        return tables
+    tables = beneath(tables, modality_named(kind).settings.defaults(tables, asked, _is_one_shot))
+    return tables | {"data": tables.get("data", {}) | {"kind": kind}}
+
+
+def _is_one_shot(method: str) -> bool:
+    """Say whether a method discards the head that rounds would train."""
+    try:
+        parts = make_parts(method, {})
+    except InputError:  # it is refused later, or a Strategy takes its place
+        return False
+    acting = [part.declares for part in parts if part.name != PLAIN]
+    return all(part.finish_only for part in acting) and any(part.fits_head for part in acting)
+
+
 def _takes_pretrained_weights(tables: Tables) -> bool:
-    return tables.get("data", {}).get("kind") not in ("table", "text")
+    return modality_named(tables.get("data", {}).get("kind", "auto")).settings.takes_pretrained
 
 
 def _for_own_weights(tables: Tables, asked: Experiment) -> Tables:
@@ -134,7 +155,7 @@ def _for_privacy(tables: Tables, asked: Experiment) -> Tables:
     model = {}
     if tables.get("model", {}).get("pretrained"):
         model["tune"] = "head"  # the noise grows with the number of weights that train
-    elif all(name in IMAGE_SIZES and name != "cnn" for name in asked.model.names):
+    elif all(map(has_batch_norm, asked.model.names)):
         model["norm"] = "group"  # a BatchNorm that is frozen from the start normalises nothing
     method = PLAIN if asked.rounds else CLOSED_FORM
     train = {"freeze-norm": True, "clip": 0.0}
@@ -187,13 +208,7 @@ def _rendering_of_start(tables: Tables, source: bool | str) -> Tables:
     if {"resize", "window"} <= tables.get("data", {}).keys():
         return {}
     stored = _stored_start(source)
-    if stored is None:
-        return {}
-    window = stored.rendering.window
-    return {
-        "resize": stored.rendering.resize,
-        "window": list(window) if isinstance(window, tuple) else window or "auto",
-    }
+    return stored.inputs.data_keys() if stored else {}
 
 
 def _for_closed_form_start(tables: Tables, _asked: Experiment) -> Tables:

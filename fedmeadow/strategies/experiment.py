@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import AUTO, PLAIN, Auto, Experiment, flatten, validate
-from fedmeadow.common.config.table import Tables
-from fedmeadow.common.data.kind_defaults import check_fits_kind, with_kind_options
+from fedmeadow.common.config.table import Tables, beneath
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.kinds import check_fits_kind
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.strategies.defaults import FALLBACKS, careful_options, with_defaults, without_methods
@@ -56,7 +57,7 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
     options = {name: table for name, table in tables.items() if is_method(name)}
     for name, table in options.items():
         make_part(name, table)
-    options = with_kind_options(options, experiment)
+    options = _with_earlier_floor(options, experiment)
     if method:
         return _with_methods(experiment, method, options)
     if experiment.privacy.hides_clients:
@@ -68,11 +69,18 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
     return experiment.changed(method=AUTO, auto=auto, options=options)  # any may yet be needed
 
 
+def _with_earlier_floor(options: Tables, experiment: Experiment) -> Tables:
+    """Add the `min-count` that the config.toml of a table's run of format 2 holds."""
+    if experiment.data.kind != "table" or experiment.format > 2 or experiment.privacy.hides_clients:
+        return options
+    return beneath(options, {"lda": {"min-count": FLOOR}, "ccvr": {"min-count": FLOOR}})
+
+
 def _checked_settings(tables: Tables) -> Experiment:
     experiment = without_methods(tables)
     model = experiment.model
     for name in model.names:
-        check_architecture(name, experiment.data.image_size, min(model.widths))
+        check_architecture(name, min(model.widths))
     check_norm(model)
     check_fits_kind(experiment)
     check_selection(experiment)

@@ -7,8 +7,8 @@ import pytest
 from data_files import load, notes_of, pictures, write_idx, write_source
 
 from fedmeadow.common.config.file import parse_overrides, read_tables
-from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.source import CachedSource
 from fedmeadow.common.text_file import read_text, read_text_file
 from fedmeadow.strategies.experiment import make_experiment
 

@@ -22,8 +22,8 @@ STORED = Path(__file__).parents[1] / "released" / "0.3" / "names"
 
 
 def assert_ends_as_it_would_have(folder, summary):
-    columns = api.load_model(folder).spec.columns
-    assert columns == api.load_model(STORED / "completed").spec.columns
+    columns = api.load_model(folder).spec.inputs.columns
+    assert columns == api.load_model(STORED / "completed").spec.inputs.columns
     assert "name" in [column.name for column in columns]
     assert_close(weights(folder), weights(STORED / "completed"), atol=1e-3)
     assert "Train anew before you share the model" in " ".join(summary["caveats"])

@@ -18,8 +18,8 @@ from threaded_sites import NAMES
 from fedmeadow import api
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.rows.unlabelled import read_unlabelled
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notices
 from fedmeadow.server.store.run_folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "released" / "0.3"
@@ -42,7 +42,11 @@ def inputs_for(model, source):
     if model.spec.kind == "images":
         images = [np.asarray(Image.open(file)) for file in sorted(source.iterdir())]
         return torch.from_numpy(np.stack(images)[..., None])
-    return torch.from_numpy(read_unlabelled(str(source), model.spec, Data()).inputs)
+    return torch.from_numpy(
+        model.spec.modality.read_unlabelled(
+            str(source), model.spec.inputs, Data(), Notices()
+        ).inputs
+    )
 
 
 def resume_on_sites(sites, folder):
@@ -95,15 +99,15 @@ def test_an_interrupted_run_resumes_to_the_training_that_it_would_have_had(name,
     assert summary["rounds"] == checkpoint(unbroken).round
     assert metrics(folder)[: len(before)] == before
     assert_close(checkpoint(folder).model, checkpoint(unbroken).model, atol=ROUNDING)
-    assert load(folder).spec.columns == load(unbroken).spec.columns
+    assert load(folder).spec.inputs.columns == load(unbroken).spec.inputs.columns
 
 
 def test_a_completed_run_can_be_extended(stored):
     folder = stored / "table" / "completed"
-    columns = load(folder).spec.columns
+    columns = load(folder).spec.inputs.columns
     summary = api.run(None, {"rounds": 21}, out=folder, resume=True, engine="inline")
     assert summary["rounds"] == 21
-    assert load(folder).spec.columns == columns
+    assert load(folder).spec.inputs.columns == columns
 
 
 def test_a_run_under_a_budget_resumes_within_it(stored):
@@ -124,7 +128,7 @@ def test_a_run_on_real_sites_resumes_to_the_backbone_that_it_would_have_had(site
     assert backbone
     assert_close(backbone, only("backbone.", weights(unbroken)), atol=ROUNDING)
     [at_site] = sites.root.glob("state/client-0/run-*")
-    assert load(at_site).spec.columns == load(unbroken).spec.columns
+    assert load(at_site).spec.inputs.columns == load(unbroken).spec.inputs.columns
 
 
 def test_a_private_run_on_real_sites_resumes_with_their_keys_and_ledgers(sites):

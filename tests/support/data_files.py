@@ -91,7 +91,7 @@ def write_rows(file, rows, separator=","):
 
 def kinds_of(federation, rows):
     """Which class each image shows, by its band, beside the class that it was given."""
-    images, pool = federation.pool.images(rows)[..., 0], federation.pool
+    images, pool = federation.pool.inputs(rows)[..., 0], federation.pool
     bands = images.reshape(len(rows), 4, -1).mean(2).argmax(1).tolist()
     return set(zip(bands, (pool.spec.classes[label] for label in pool.labels[rows]), strict=True))
 

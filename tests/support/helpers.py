@@ -18,8 +18,8 @@ from fedmeadow.common.arrays import Layout
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.federation.federation import build_federation
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta

@@ -13,8 +13,8 @@ from fedmeadow.client.state import StorageError
 from fedmeadow.client.training.node_sum import NodeSum
 from fedmeadow.common.arrays import Array, Arrays, Role, digest_of, nest, unnest
 from fedmeadow.common.errors import PrivacyError, explain
-from fedmeadow.common.inputs.examples import RESIDENT_BYTES, Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples
 from fedmeadow.common.notices import tell
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, noise_share

@@ -3,7 +3,6 @@
 from fedmeadow.client.scorer import logits_of
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.kind_defaults import TEXT_ROUNDS
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_seed
@@ -25,7 +24,7 @@ def train_alone(
     experiment = client.worker.experiment
     examples = client.examples("train")
     # Texts have no rounds by default, and a head of one epoch would make joining look too good.
-    rounds = experiment.rounds or (TEXT_ROUNDS if model.spec.kind == "text" else 1)
+    rounds = experiment.rounds or model.spec.modality.settings.rounds_to_train or 1
     augment = experiment.data.augment
     for number in range(1, rounds + 1):
         plan = Plan(

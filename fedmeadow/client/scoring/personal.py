@@ -13,8 +13,7 @@ from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.common.models.outputs import probe, require_finite
-from fedmeadow.common.models.truncation import TRUNCATED, count_truncated
+from fedmeadow.common.models.outputs import count_inputs, probe, require_finite
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.common.notices import tell
 from fedmeadow.common.protocol.messages import ReleaseReply
@@ -83,9 +82,9 @@ def receive_release(
     validation_score = validated.scores()[basic]
     if scored and validation_score is not None:
         scores[f"personal_validation_{basic}"] = validation_score
-    if model.spec.encoder:
-        texts = (client.examples(split).inputs for split in ("train", "validation", "test"))
-        scores[TRUNCATED] = sum(count_truncated(model, inputs) for inputs in texts)
+    if model.spec.inputs.counted:
+        splits = [client.examples(split).inputs for split in ("train", "validation", "test")]
+        scores |= count_inputs(model, *splits)
     tested = client.outputs("test", scorer.logits(client.test_places()), own_rule)
     if is_assessed:
         tests[PERSONAL] = tested

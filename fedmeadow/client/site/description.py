@@ -2,7 +2,6 @@
 
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_reading import own_keys
-from fedmeadow.common.data.rows.encoding import declared_encoding
 from fedmeadow.common.errors import ExperimentError, PrivacyError
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.protocol.handshake import RunSetup
@@ -26,5 +25,5 @@ def check_description(setup: RunSetup, site: SiteSettings) -> None:
     listed_here = own_keys(site.reading).get("classes", [])
     if not set(map(class_key, listed_here)) <= set(described):
         raise PrivacyError("The model lacks a class of the site's data.classes.")
-    if data.columns and list(spec.columns) != list(declared_encoding(data).columns):
+    if not spec.inputs.is_as_declared(data):
         raise PrivacyError("The model's columns are not those of the experiment's data.columns.")

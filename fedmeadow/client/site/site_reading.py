@@ -12,7 +12,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import ExperimentError, InputError
-from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.names.renaming import new_names
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
@@ -45,7 +45,7 @@ def own_keys(reading: str) -> dict[str, Any]:
 
 
 def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> Data:
-    from fedmeadow.common.data.kinds import kind_of  # most messages need no reader
+    from fedmeadow.common.modalities.kinds import kind_of  # most messages need no reader
 
     own = own_keys(reading)
     for key, name in _COLUMNS.items():
@@ -61,16 +61,7 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     # Nor does the server sway the kind: it could have a manifest's other columns summarised, or a
     # table's remarks read as texts.
     kind = kind_of(source, Reading(Data().changed(**own), first_format))
-    theirs = _without_persons(asked) if kind == "table" else Data()
+    theirs = modality_named(kind).settings.taken_from_server(asked)
     lists = {key: [*getattr(theirs, key), *own.get(key, ())] for key in _ADDED_TO}
     columns = dict.fromkeys(COLUMN_KEYS, "")
     return asked.changed(**columns | own | lists | {"rename": rename, "kind": kind})
-
-
-def _without_persons(asked: Data) -> Data:
-    """Only the site can say that a column such as `name` holds no patients."""
-    lists = {
-        key: [heading for heading in getattr(asked, key) if not names_a_person(heading)]
-        for key in ("category_columns", "number_columns")
-    }
-    return asked.changed(**lists)

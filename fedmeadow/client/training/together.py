@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.training.fast.batched import Trainee, train_in_batches
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import Plan, Trained

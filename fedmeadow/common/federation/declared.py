@@ -1,6 +1,6 @@
 """Under a privacy budget, the experiment declares what is otherwise found in the data.
 
-The classes, the task and the form of the images reach the server and the model file without noise,
+The classes, the task and the form of the inputs reach the server and the model file without noise,
 so no example may have a say in them.
 """
 
@@ -10,23 +10,19 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.labels.groups import LOOKS_LIKE_A_GROUP
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, PrivacyError
-from fedmeadow.common.federation.agreed_inputs import check_patients
 from fedmeadow.common.federation.pool import Pool, load_pool
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import Notices, Severity
 
-_COLOUR = [0.5, 0.5, 0.5]  # as the mean and the deviation, it scales pixels as the default does
 _DEALT_BLINDLY = ("iid", "dirichlet", "domains", "column")
 
 
 def missing_keys(experiment: Experiment) -> list[str]:
     """Return the keys that a budget needs and the experiment has not set."""
     data = experiment.data
-    missing = []
-    if not data.classes:
-        missing.append("data.classes")
-    if data.kind in ("auto", "images") and not data.image_size:
-        missing.append("data.image-size")
-    return missing
+    missing = [] if data.classes else ["data.classes"]
+    return missing + modality_named(data.kind).settings.undeclared(data)
 
 
 def ask_for_keys(experiment: Experiment) -> str:
@@ -44,13 +40,7 @@ def values_to_paste(experiment: Experiment, pool: Pool) -> str:
     values: dict[str, object] = {"data.classes": list(spec.classes)}
     if spec.multi_label and not Reading(data).several:
         values["data.task"] = "multi-label"
-    if spec.kind == "images":
-        values["data.image-size"] = spec.image_size
-        if pool.white and data.window == "auto":
-            values["data.window"] = [0, pool.white]
-        if spec.channels == 1 and not experiment.model.mean:
-            values["model.mean"] = list(spec.mean)
-            values["model.std"] = list(spec.std)
+    values |= pool.pooled.declarations(experiment)
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
     return "\n".join(["If what this data has is no secret, set:", *lines])
 
@@ -62,17 +52,11 @@ def load_declared_pool(
     if missing_keys(experiment):
         raise PrivacyError(ask_for_keys(experiment))
     data = experiment.data
-    model = experiment.model
     if not Reading(data).several:
         data = data.changed(task="single-label")
-    if not model.mean:  # colour loses nothing of a grey image
-        model = model.changed(mean=_COLOUR, std=_COLOUR)
-    pool = load_pool(experiment.changed(data=data, model=model), spec, whole)
-    if pool.white and data.window == "auto":
-        raise InputError(
-            "With privacy.epsilon, 16-bit images need data.window, since the brightest of them "
-            f"would set the scale of all. This data fits data.window = [0, {pool.white}]."
-        )
+    declared = modality_named(data.kind).settings.as_declared(experiment.changed(data=data))
+    pool = load_pool(declared, spec, whole)
+    pool.pooled.check_budget(data)
     if experiment.privacy.unit == "example":
         _check_groups_are_settled(pool)
     return pool
@@ -90,7 +74,9 @@ def load_simulated_pool(experiment: Experiment) -> Pool:
 def _check_groups_are_settled(pool: Pool) -> None:
     """Refuse whatever `data.strict` says, since at a real site that is the server's choice."""
     doubts = [note for note in pool.notes if LOOKS_LIKE_A_GROUP in note]
-    doubts += check_patients(pool, strict=False)[1]
+    found = Notices()
+    pool.pooled.check_groups(False, found)
+    doubts += found.texts(Severity.CAVEAT)
     if doubts:
         raise InputError(
             f"{doubts[0]} With privacy.epsilon that must be settled, or epsilon would be a single "

@@ -21,8 +21,9 @@ def without_copies(
         own: Array = rows[np.isin(prints[rows], prints[among]) & (prints[rows] != 0)]
         return own
 
-    noun = {"images": "images", "table": "rows", "text": "texts"}[pool.spec.kind]
-    refuses = data.strict and not data.drop_duplicates and pool.spec.kind == "images"
+    noun = pool.spec.modality.noun
+    are_faults = pool.spec.modality.copies_are_faults
+    refuses = data.strict and not data.drop_duplicates and are_faults
     for span in pool.spans if refuses else ():
         own_train, own_test = (r[(span.start <= r) & (r < span.stop)] for r in (train, test))
         copies = copied(own_test, own_train)
@@ -31,7 +32,7 @@ def without_copies(
             names = span.names()
             first, second = (names[row - span.start] for row in (copies[0], twin))
             raise InputError(
-                f"{len(copies):,} of the {len(own_test):,} test images are also training images: "
+                f"{len(copies):,} of the {len(own_test):,} test {noun} are also training {noun}: "
                 f"{first} is the same as {second}. Set data.drop-duplicates = true to leave them "
                 "out of the test, or data.strict = false to score them all the same."
             )
@@ -48,7 +49,7 @@ def without_copies(
         )
         if len(copies):
             many = len(copies) > _TOLERATED * len(rows) and not data.drop_duplicates
-            (caveats if many and pool.spec.kind != "images" else notes).append(
+            (caveats if many and not are_faults else notes).append(
                 f"{len(copies):,} of the {len(rows):,} {split} {noun} are also training {noun}. "
                 + outcome
             )

@@ -7,25 +7,17 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import Experiment, Partition
-from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.federation import partition
-from fedmeadow.common.federation.agreed_inputs import (
-    agree_on_inputs,
-    check_are_features,
-    check_declared,
-    check_inputs,
-    check_listed_columns,
-    check_names_no_patient,
-    check_patients,
-    summarise,
-)
 from fedmeadow.common.federation.declared import load_declared_pool, load_simulated_pool
 from fedmeadow.common.federation.duplicates import without_copies
 from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.federation.sites import list_sites
+from fedmeadow.common.modalities.kinds import check_kind
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.seeds import derive_rng
 from fedmeadow.common.tasks.classification.confusion import classes_in
 from fedmeadow.common.text import some
@@ -59,11 +51,11 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     """
     pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
     check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
-    check_listed_columns(pool, experiment.data)
+    pool.pooled.check_named(experiment.data)
     if len(pool.spec.classes) < 2:
         sources = some(experiment.data.sources)
         raise InputError(f"{sources} has one class; a classifier needs two or more.")
-    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
+    on_patients, doubts = _check_groups(pool, experiment.data.strict and not as_0_3)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     rng = derive_rng(experiment.seed, "tail")
@@ -89,11 +81,14 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
         for name, holding in named.items()
         if len(holding.train) and name != experiment.partition.leave_out
     }
-    summaries = summarise(pool, reporting, experiment, as_0_3=as_0_3)
+    reports = pool.pooled.client_reports(reporting, experiment, as_0_3)
     has_sites = experiment.partition.scheme in ("column", "domains")
-    spec, said, warned = agree_on_inputs(pool.spec, experiment, summaries, has_sites)
-    caveats = [*doubts, *warned, *caveats]
-    federation = Federation(replace(pool, spec=spec), named, test, notes + said, caveats)
+    said = Notices()
+    inputs = pool.spec.modality.agree(pool.spec.inputs, experiment, reports, has_sites, said)
+    pool = replace(pool, spec=pool.spec.with_inputs(inputs))
+    notes += said.texts(Severity.NOTE)
+    caveats = [*doubts, *said.texts(Severity.CAVEAT), *caveats]
+    federation = Federation(pool, named, test, notes, caveats)
     return _encoded(federation, experiment, as_0_3)
 
 
@@ -106,48 +101,56 @@ def build_site(
     as_0_3: bool = False,
 ) -> Federation:
     """One real site, which holds all of its source. With a `secret`, that draws its splits."""
-    if spec and (held := experiment.data.kind.replace("auto", "images")) != spec.kind:
+    held = modality_named(experiment.data.kind).name
+    if spec and held != spec.kind:
         raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     load = load_declared_pool if declared else load_pool
     pool = load(experiment.changed(partition=Partition()), spec, whole=False)
-    on_patients, doubts = check_patients(pool, experiment.data.strict and not as_0_3)
+    on_patients, doubts = _check_groups(pool, experiment.data.strict and not as_0_3)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment, secret)
-    if not spec and pool.spec.kind == "table" and experiment.data.columns:
-        pool = replace(pool, spec=agree_on_inputs(pool.spec, experiment, {}, True)[0])
     notes = [*pool.notes, *on_patients, *copies]
     federation = Federation(pool, {name: holding}, test, notes, doubts + caveats)
     return _encoded(federation, experiment, as_0_3)
 
 
 def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
-    """A site's table as it would be encoded if there were no other site, to show its user."""
-    check_listed_columns(site.pool, experiment.data)
-    if site.pool.spec.kind != "table":
-        return site
+    """Return a site as it would be encoded if there were no other site, to show its user."""
+    spec = site.pool.spec
+    site.pool.pooled.check_named(experiment.data)
     training = {name: holding.train for name, holding in site.holdings.items()}
-    reports = summarise(site.pool, training, experiment)
+    reports = site.pool.pooled.client_reports(training, experiment)
+    if not reports:
+        return site
+    said = Notices()
     try:
-        spec, notes, caveats = agree_on_inputs(site.pool.spec, experiment, reports, False)
+        inputs = spec.modality.agree(spec.inputs, experiment, reports, False, said)
     except InputError as error:  # too few rows here, which the other sites make up for
         return replace(site, notes=[*site.notes, f"With this site alone: {error}"])
-    notes, caveats = ([f"With this site alone: {text}" for text in own] for own in (notes, caveats))
-    pool = replace(site.pool, spec=spec)
-    caveats = site.caveats + caveats
-    return _encoded(replace(site, pool=pool, notes=site.notes + notes, caveats=caveats), experiment)
+    alone = Notices()
+    alone.extend(said, prefix="With this site alone: ")
+    site = replace(site, pool=replace(site.pool, spec=spec.with_inputs(inputs)))
+    return _encoded(_with_notices(site, alone), experiment)
+
+
+def _check_groups(pool: Pool, strict: bool) -> tuple[list[str], list[str]]:
+    found = Notices()
+    pool.pooled.check_groups(strict, found)
+    return found.texts(Severity.NOTE), found.texts(Severity.CAVEAT)
 
 
 def _encoded(federation: Federation, experiment: Experiment, as_0_3: bool = False) -> Federation:
-    """Add what shows once a table's rows are read as the spec says."""
-    pool = federation.pool
-    check_are_features(pool)
-    if not as_0_3:
-        check_names_no_patient(pool)
-    misread = check_inputs(pool)
-    notes, unlike = check_declared(pool, experiment.data, experiment.data.strict and not as_0_3)
-    caveats = [*federation.caveats, *misread, *unlike]
-    return replace(federation, notes=federation.notes + notes, caveats=caveats)
+    """Add what shows once the inputs are read as the spec says."""
+    found = Notices()
+    federation.pool.pooled.check_agreed(experiment.data, found, as_0_3)
+    return _with_notices(federation, found)
+
+
+def _with_notices(federation: Federation, notices: Notices) -> Federation:
+    notes = federation.notes + notices.texts(Severity.NOTE)
+    caveats = federation.caveats + notices.texts(Severity.CAVEAT)
+    return replace(federation, notes=notes, caveats=caveats)
 
 
 def _groups_at_several_sites(pool: Pool, train: Array) -> list[str]:
@@ -250,7 +253,7 @@ def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
     cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
     parts = [np.arange(len(rows))]
     pairs = np.unique(np.stack([pool.groups[rows], pool.homes[rows]]), axis=1).shape[1]
-    if pool.spec.kind != "images" and pairs == len(np.unique(pool.groups[rows])):
+    if pool.spec.modality.sites_draw_apart and pairs == len(np.unique(pool.groups[rows])):
         # No group spans two sites, so each draws as it would from a file of its own.
         parts = partition.by_owner(parts[0], pool.homes[rows], len(pool.sites))
     held = np.zeros(len(rows), bool)

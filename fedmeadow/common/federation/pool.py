@@ -6,17 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cached.decoded import Decoded
-from fedmeadow.common.data.cached.image_source import DiskFullError, Survey
-from fedmeadow.common.data.kinds import AnySource, one_kind, open_source, stored_in
 from fedmeadow.common.data.labels.packed import unpacked
 from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.survey import Survey
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.classes import (
     agree_on_classes,
@@ -24,13 +22,21 @@ from fedmeadow.common.federation.classes import (
     check_sites_spelling,
 )
 from fedmeadow.common.federation.sites import classes_by_site, list_sites, number_sites
-from fedmeadow.common.models.spec import READ_AS_GREY, ModelSpec, choose_spec, task_of
+from fedmeadow.common.modalities.kinds import kind_of, one_kind
+from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.modalities.sources import (
+    DiskFullError,
+    InputSource,
+    PooledInputs,
+    Portion,
+    StoredInputs,
+)
+from fedmeadow.common.modalities.spec import InputReport
+from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.renaming import unmatched
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
-
-if TYPE_CHECKING:
-    from fedmeadow.common.data.rows.stored import StoredRows
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Span:
     stop: int
     train_count: int
     tested: bool  # whether it has a test split of its own
-    decoded: "Decoded | StoredRows"
+    decoded: StoredInputs
     names: Callable[[], list[str]] = list  # of its examples; it reads the source again
 
 
@@ -51,7 +57,7 @@ class Pool:
     domains: list[str]
     sites: list[str]  # under the scheme `column`; otherwise none
     spans: list[Span]
-    native_size: int
+    forms: list[InputReport]  # by source
     labels: Array
     # By row, as numbers: its domain, its site, and its group. A row without a group is its own.
     origins: Array
@@ -62,7 +68,6 @@ class Pool:
     notes: list[str]
     # The sources' own validation splits. Their rows follow all others, and are in neither digest.
     validation_spans: list[Span] = field(default_factory=list)
-    white: int = 0  # as in `Survey`
     bases: list[str] = field(default_factory=list)  # where the labels came from
 
     @property
@@ -81,20 +86,32 @@ class Pool:
     def inputs(self, rows: Array) -> Array:
         """As the spec's kind stores them. Only texts differ in width, and are padded."""
         spans = self.spans + self.validation_spans
-        blanks = (span.decoded.take(rows[:0], self.spec) for span in self.spans)
+        blanks = (span.decoded.take(rows[:0], self.spec.inputs) for span in self.spans)
         widest = max(blanks, key=lambda blank: blank.shape)
         inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
         places = np.searchsorted([span.stop for span in spans], rows, side="right")
         for place in np.unique(places):
             span = spans[place]
             own = places == place
-            taken = span.decoded.take(rows[own] - span.start, self.spec)
+            taken = span.decoded.take(rows[own] - span.start, self.spec.inputs)
             inputs[own, : taken.shape[1]] = taken
         return inputs
 
-    def images(self, rows: Array) -> Array:
-        assert self.spec.kind == "images"
-        return self.inputs(rows)
+    @property
+    def pooled(self) -> PooledInputs[Any]:
+        """Its inputs, for their modality to check and describe."""
+        return self.spec.modality.pooled_type()(
+            spec=self.spec.inputs,
+            forms=self.forms,
+            portions=[Portion(span.decoded, span.start, span.stop) for span in self.spans],
+            validation=[
+                Portion(span.decoded, span.start, span.stop) for span in self.validation_spans
+            ],
+            read=self.inputs,
+            groups=self.groups,
+            homes=self.homes,
+            sites=self.sites,
+        )
 
     @cached_property
     def strata(self) -> Array:
@@ -129,7 +146,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
         names, notes = list_sites(names, reading)
     opened = [open_source(name, reading, spec) for name in names]
     kind = one_kind({name: source.kind for name, source in zip(names, opened, strict=True)})
-    stems = names if kind == "images" else [str(Path(name).with_suffix("")) for name in names]
+    stems = [source.title for source in opened]
     titles = _name_sources(stems if len(set(stems)) == len(names) > 1 else names)
     sources = dict(zip(titles, opened, strict=True))
     surveys = {title: source.survey for title, source in sources.items()}
@@ -152,18 +169,17 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
         )
 
     labels = np.concatenate([agreed(survey, survey.labels) for survey in surveys.values()])
-    native = max(survey.native_size for survey in surveys.values())
-    channels = max(survey.channels for survey in surveys.values())
-    whites = {title: survey.white for title, survey in surveys.items()}
-    spec = spec or choose_spec(experiment, classes, channels, native, whites, several, kind)
-    if channels > spec.channels:
-        notes.append(READ_AS_GREY)
+    forms = {title: source.form for title, source in sources.items()}
+    spec = spec or choose_spec(experiment, classes, kind, forms, several)
+    losses = Notices()
+    spec.inputs.note_losses(forms.values(), losses)
+    notes += losses.texts()
     spans = list[Span]()
     groups = []
     digest = hashlib.sha256()
     for source in sources.values():
         survey = source.survey
-        decoded = stored_in(source, spec)
+        decoded = source.stored(spec.inputs)
         start = spans[-1].stop if spans else 0
         size = len(survey.labels)
         spans.append(
@@ -184,7 +200,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
         domains=["all"] if by_site else list(surveys),
         sites=sites,
         spans=spans,
-        native_size=native,
+        forms=list(forms.values()),
         labels=labels,
         origins=np.zeros_like(origins) if by_site else origins,
         homes=homes,
@@ -192,7 +208,6 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
         digest=digest.hexdigest(),
         arrangement=_digest_arrangement(spans, classes, sites, homes),
         notes=notes + doubts + lacks,
-        white=max(whites.values()),
         bases=list(dict.fromkeys(survey.basis for survey in surveys.values() if survey.basis)),
     )
     for number, (title, source) in enumerate(sources.items()):
@@ -202,12 +217,27 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     return pool
 
 
-def _with_validation(pool: Pool, title: str, source: AnySource, labels: Array, origin: int) -> Pool:
+def open_source(name: str, reading: Reading, spec: ModelSpec | None) -> InputSource:
+    """Open a labelled source. A model that is given settles what the data alone may not show."""
+    if spec is None:
+        return modality_named(kind_of(name, reading)).open(name, reading)
+    reading = replace(reading, data=spec.inputs.reading(reading.data))
+    source = spec.modality.open(name, reading)
+    if source.as_found.several == spec.multi_label:
+        return source
+    if not spec.multi_label:
+        raise InputError(f"{name} has several labels an example, and the model answers with one.")
+    return spec.modality.open(name, replace(reading, data=reading.data.changed(task="multi-label")))
+
+
+def _with_validation(
+    pool: Pool, title: str, source: InputSource, labels: Array, origin: int
+) -> Pool:
     """`labels` are those of the source's validation examples, in the pool's numbering."""
     held = source.survey.validation
     start = len(pool.labels)
     try:
-        decoded = stored_in(source, pool.spec, validation=True)
+        decoded = source.stored(pool.spec.inputs, validation=True)
     except DiskFullError:
         raise
     except InputError as error:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.readers.folder_tables import FolderTables, tables_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import USUAL, Reading
@@ -14,6 +13,7 @@ from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.data.source import check_names, index_classes, list_files
 from fedmeadow.common.data.survey import Survey
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.kinds import kind_of
 from fedmeadow.common.names.column_roles import names_split, split_in
 from fedmeadow.common.names.spelling import (
     bare_key,

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
-from fedmeadow.common.inputs.examples import Stream
-from fedmeadow.common.inputs.kind import Features, Inputs
+from fedmeadow.common.modalities.inputs import Features, Inputs
 from fedmeadow.common.models import heads
+from fedmeadow.common.models.examples import Stream
 from fedmeadow.common.models.layouts import model_layout, module_layout
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.models.text.backbone import TOKENIZER, TextBackbone
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import LIKELIEST
 
@@ -77,8 +76,8 @@ class Classifier(nn.Module):
         self.register_buffer(OFFSET, None)
         # As it was built: a method that freezes a tensor for a while changes no layout.
         self.backbone_layout = module_layout(backbone, BACKBONE)
-        if isinstance(backbone, TextBackbone):
-            self.backbone_layout[BACKBONE + TOKENIZER] = Role.FROZEN
+        for name in inputs.constants:
+            self.backbone_layout[BACKBONE + name] = Role.FROZEN
         self.recording: object = None  # the training loop's recorded step
         self._linear_shape: tuple[int, ...] | None = None
 
@@ -92,10 +91,8 @@ class Classifier(nn.Module):
 
         With `may_thaw`, a method may train what the model itself froze, so that travels too.
         """
-        if isinstance(self.backbone, TextBackbone):
-            self.backbone.remembers = what == "head"
-            may_thaw = False
-        if may_thaw:
+        self.inputs.freeze(self.backbone, what == "head")
+        if may_thaw and self.inputs.can_thaw:
             frozen = self.backbone_layout.select(self.backbone_layout, Role.FROZEN)
             self.backbone_layout.update(dict.fromkeys(frozen, Role.TRAINABLE))
         if what == "head":

@@ -15,7 +15,6 @@ from fedmeadow.common.models.weights_file import MODEL_FILE, MODEL_FORMAT, PERSO
 from fedmeadow.common.storage import read_header
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 
-_LAST_WITH_FIRST_DICOM_RULES = 3  # of the model file's formats
 NO_GLOBAL_HEAD = (
     "This method trains no global head, so model.safetensors cannot predict. "
     "Use clients/NAME/personal.safetensors."
@@ -77,9 +76,7 @@ def read_model(path: Path, factory: str | None = None) -> Classifier:
         decision = Decision.model_validate(details.get("decision", {}))
     except ValueError:
         raise InputError(f"The model {path} is damaged: its description is not valid.") from None
-    if spec.kind == "images" and read_header(path)["format"] <= _LAST_WITH_FIRST_DICOM_RULES:
-        rendering = spec.rendering.model_copy(update={"dicom_rules": 1})
-        spec = spec.model_copy(update={"rendering": rendering})
+    spec = spec.with_inputs(spec.inputs.upgraded(read_header(path)["format"]))
     if factory is not None:
         spec = spec.model_copy(update={"architecture": factory})
     elif is_factory(spec.architecture):

@@ -1,5 +1,8 @@
 """Whether a model gives usable outputs. Finite weights can still overflow."""
 
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,9 @@ from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import NotFiniteError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.examples import Stream
+from fedmeadow.common.models.spec import ModelSpec, networks_of
+from fedmeadow.common.tasks.decision import Decision
 
 NOT_FINITE = "the model's outputs are not finite"
 
@@ -32,3 +37,28 @@ def probe(model: Classifier) -> Tensor:
 
 def gives_finite_outputs(spec: ModelSpec, arrays: Arrays) -> bool:
     return are_finite(probe(build_model(spec).adopt(arrays)))
+
+
+def count_inputs(model: Classifier, *splits: Tensor | Stream) -> dict[str, int]:
+    """Return how many of these inputs are of each sort that the model's modality counts."""
+    counts = dict.fromkeys(model.spec.inputs.counted, 0)
+    if not counts:
+        return counts
+    for inputs in splits:
+        for batch in inputs.split(model.inputs.chunk):
+            for key, count in model.inputs.count(model.backbone, batch).items():
+                counts[key] += count
+    return counts
+
+
+def explain_model(spec: ModelSpec, arrays: Arrays, decision: Decision) -> dict[str, Any]:
+    """Return the summary's entries on which parts of its inputs matter to a model."""
+
+    @cache
+    def model() -> Classifier:  # most modalities have nothing to say, and then none is built
+        return build_model(spec).adopt(arrays)
+
+    def contrast(inputs: Tensor) -> Tensor | None:
+        return model().task.contrast(model().head_logits(model().extract(inputs)), decision)
+
+    return networks_of(spec).inputs.explain(contrast)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.device import seeded
-from fedmeadow.common.models.architectures.foreign import last_linear
+from fedmeadow.common.models.foreign import last_linear
 
 _CHANNELS = (3, 1)
 _CLASSES = 10

@@ -1,23 +1,22 @@
 """Pre-trained weights, from a library, a safetensors file or an earlier run. Server only."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config.settings import Experiment, Model
-from fedmeadow.common.errors import InputError, explain
-from fedmeadow.common.models.architectures.libraries import LIBRARIES
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
-from fedmeadow.common.models.own_weights import own_weights
-from fedmeadow.common.models.spec import ModelSpec, is_factory, library_of
-from fedmeadow.common.models.text.hub import encoder_arrays
-from fedmeadow.common.models.trial import try_one_batch
+from fedmeadow.common.models.foreign import is_foreign
+from fedmeadow.common.models.own_weights import OwnWeights, own_weights
+from fedmeadow.common.models.spec import ModelSpec, is_factory, networks_of
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
-from fedmeadow.common.text import printable
 
 # What DataParallel, torch.compile, Lightning and our own timm models put before every name.
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "body.")
@@ -30,38 +29,30 @@ def has_own_weights(model: Model) -> bool:
 
 
 def with_preprocessing(experiment: Experiment) -> Experiment:
-    """With the normalisation that the weights expect, so that no client has to look it up."""
+    """Return the experiment with what its weights expect, so that no client has to look it up."""
     model = experiment.model
-    data = experiment.data
-    if not model.pretrained or data.kind == "text":
+    if not model.pretrained:
         return experiment
-    mean = model.mean
-    std = model.std
-    if isinstance(model.pretrained, str) and (spec := stored_spec(model.pretrained)):
-        mean, std = ([*v] * (spec.channels // len(v)) for v in (spec.mean, spec.std))
-        data = data.changed(image_size=data.image_size or spec.image_size)
-    elif library := library_of(model.names[0]):
-        mean, std = LIBRARIES[library].normalisation(model.names[0].split(":")[1])
-    elif has_own_weights(model):
-        weights = own_weights(model.names[0])
-        mean = list(weights.mean)
-        std = list(weights.std)
-    return experiment.changed(
-        data=data, model=model if model.mean else model.changed(mean=mean, std=std)
-    )
+    stored = stored_spec(model.pretrained) if isinstance(model.pretrained, str) else None
+    named = own_weights(model.names[0]) if has_own_weights(model) else OwnWeights(trained=False)
+    settings = modality_named(experiment.data.kind).settings
+    normalisation = (list(named.mean), list(named.std))
+    return settings.for_weights(experiment, stored.inputs if stored else None, normalisation)
 
 
 def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
-    """From the seed, with the pre-trained backbone if there is one. No head is loaded."""
-    for architecture in experiment.model.names:
-        try_one_batch(spec.variant(architecture), experiment.data.strict)
+    """Return the arrays of the seed, with the pre-trained backbone if there is one."""
+    for architecture in filter(is_foreign, experiment.model.names):
+        try_out(spec.variant(architecture), experiment.data.strict)
     model = build_model(spec, experiment.seed).arrays()
+    networks = networks_of(spec)
+    if spec.modality.settings.brings_weights:
+        brought = networks.brought_arrays(spec.architecture, unnest(BACKBONE, model))
+        return model | nest(BACKBONE, brought)
     source = experiment.model.pretrained
-    if spec.encoder:
-        return model | nest(BACKBONE, encoder_arrays(spec.architecture, unnest(BACKBONE, model)))
     if not source or has_own_weights(experiment.model):
         return model
-    given = _read(source) if isinstance(source, str) else _download(spec)
+    given = _read(source) if isinstance(source, str) else networks.download(spec.architecture)
     found = {_bare(name): tensor for name, tensor in given.items()}
     origin = source if isinstance(source, str) else "the download"
     backbone = {}
@@ -71,16 +62,23 @@ def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
             continue
         if tensor is None or tensor.shape != fresh.shape:
             held = "lacks it" if tensor is None else f"has {tuple(tensor.shape)}"
-            raise InputError(
+            fault = (
                 f"model.pretrained does not fit model.name = '{spec.architecture}': '{name}' needs "
                 f"the shape {fresh.shape}, and {origin} {held}."
-                + _OTHER_SIZE
-                * (tensor is not None and "pos_embed" in name)
             )
+            has_other_size = tensor is not None and "pos_embed" in name
+            raise InputError(fault + _OTHER_SIZE if has_other_size else fault)
         if not tensor.float().isfinite().all():
             raise InputError(f"model.pretrained: '{name}' in {origin} holds NaN or infinity.")
         backbone[name] = tensor.float()
     return model | nest(BACKBONE, to_arrays(backbone))
+
+
+def try_out(spec: ModelSpec, strict: bool) -> None:
+    """Try a model that is not ours on one batch, so that its faults show before round 1."""
+    model = build_model(spec)
+    body = nn.Sequential(OrderedDict(preprocessing=model.preprocessing, backbone=model.backbone))
+    networks_of(spec).try_out(spec.architecture, body, model.head, strict)
 
 
 def _read(source: str) -> Mapping[str, Tensor]:
@@ -88,20 +86,6 @@ def _read(source: str) -> Mapping[str, Tensor]:
     if stored_spec(source):
         return to_tensors(unnest(BACKBONE, MODEL_FORMAT.read(file)[0]))
     return load_file(file)
-
-
-def _download(spec: ModelSpec) -> Mapping[str, Tensor]:
-    library, name = spec.architecture.split(":")
-    try:
-        return LIBRARIES[library].download(name, spec)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The weights of '{spec.architecture}' could not be downloaded. Without a connection, "
-            "set model.name to that and model.pretrained to a safetensors file of them. "
-            f"{printable(explain(error), 300)}"
-        ) from None
 
 
 def _bare(name: str) -> str:

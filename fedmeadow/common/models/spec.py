@@ -2,86 +2,47 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from fedmeadow.common.config.data_table import HUB, Data, Kind
+from fedmeadow.common.config.data_table import Kind
 from fedmeadow.common.config.settings import Experiment, Model, Norm
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.inputs.columns import Column
-from fedmeadow.common.inputs.rendering import PLAIN, Rendering
+from fedmeadow.common.modalities.registry import (
+    HasInputs,
+    modalities,
+    modality_named,
+    modality_taking,
+)
+from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, make_task
 
 if TYPE_CHECKING:
+    from fedmeadow.common.modalities.inputs import Networks
     from fedmeadow.common.tasks.base import Task
 
-# For each architecture: the smallest image it can take, and the largest it is given by default.
-IMAGE_SIZES = {
-    "cnn": (16, 64),
-    "convnet": (8, 64),
-    "vgg11": (32, 64),
-    "resnet8": (8, 224),
-    "resnet10": (8, 224),
-    "resnet18": (8, 224),
-    "resnet34": (8, 224),
-    "resnet50": (8, 224),
-    "mobilenetv2": (8, 224),
-}
-_FACTORY_SIZES = (1, 224)
-_PRETRAINED_SIZE = 64  # an ImageNet network leaves a smaller image a single position
-READ_AS_GREY = "Colour images are read as grey, since the model takes one channel."
-SLICEABLE = (
-    *("cnn", "convnet", "vgg11", "resnet8", "resnet10", "resnet18", "resnet34", "resnet50"),
-    "mlp",
-)
-TABLE_MODELS = ("linear", "mlp")
-Pooling = Literal["mean", "first", "last"]
-_POOLED = {
-    "mean": "the mean over its tokens",
-    "first": "those of its first token",
-    "last": "those of its last token",
-}
 
+class ModelSpec(HasInputs, frozen=True):
+    """A model without its weights.
 
-class TextEncoder(BaseModel, frozen=True):
-    """A transformer's shape. Its weights and its tokenizer are among the model's arrays."""
+    Attributes:
+        architecture: Its value of `model.name`.
+        inputs: The form of its inputs, which its modality defines.
+        task: Its value of `data.task`.
+        classes: The name of each of its outputs.
+        units: The centre and the scale of the head's outputs.
+        width: The share of each hidden layer's channels that it has.
+        norm: Its value of `model.norm`.
+    """
 
-    config: str  # JSON, as transformers writes it
-    tokenizer_bytes: int = Field(gt=0, le=1 << 27)
-    max_tokens: int = Field(ge=3)
-    pooling: Pooling = "mean"
-    lora_rank: int = Field(0, ge=0)
-    prompt: str = ""  # it goes before every text
-    lower_case: bool = False  # whatever the tokenizer itself does
-
-    def in_words(self) -> str:
-        """Say how a text is read and pooled, for the account of a run."""
-        reading = f"The encoder reads up to {self.max_tokens} tokens of a text"
-        if self.lower_case:
-            reading += ", in lower case"
-        if self.prompt:
-            reading += f", after the prompt {self.prompt!r}"
-        return f"{reading}. A text's features are {_POOLED[self.pooling]}."
-
-
-class ModelSpec(BaseModel, frozen=True):
     architecture: str
-    classes: tuple[str, ...]
-    channels: int
-    image_size: int
-    # Pixels become (pixel / 255 - mean) / std, so [-1, 1] by default.
-    mean: tuple[float, ...] = (0.5,)
-    std: tuple[float, ...] = (0.5,)
-    width: float = Field(1.0, gt=0, le=1)  # the share of each hidden layer's channels
-    norm: Norm = "batch"
-    rendering: Rendering = PLAIN
+    inputs: InputSpec
     task: str = DEFAULT_TASK
-    units: tuple[float, float] = (0.0, 1.0)  # the centre and the scale of the head's outputs
-    kind: Kind = "images"  # for any other, the image's shape and scale above mean nothing
-    columns: tuple[Column, ...] = ()  # of a table, once the clients have agreed on them
-    missing: tuple[str, ...] = ()  # `data.missing`, which holds for any later rows too
-    encoder: TextEncoder | None = None  # of texts, once the server has looked it up
+    classes: tuple[str, ...]
+    units: tuple[float, float] = (0.0, 1.0)
+    width: float = Field(1.0, gt=0, le=1)
+    norm: Norm = "batch"
 
     @model_validator(mode="before")
     @classmethod
@@ -102,8 +63,23 @@ class ModelSpec(BaseModel, frozen=True):
         return self.task == "multi-label"
 
     @property
-    def table_inputs(self) -> int:
-        return sum(column.inputs for column in self.columns)
+    def columns(self) -> Any:
+        return getattr(self.inputs, "columns", ())
+
+    @property
+    def image_size(self) -> int:
+        """The side of the images that it takes, or 0 if it takes none."""
+        return getattr(self.inputs, "image_size", 0)
+
+    @property
+    def channels(self) -> int:
+        """The channels of the images that it takes, or 1 if it takes none."""
+        return getattr(self.inputs, "channels", 1)
+
+    @property
+    def rendering(self) -> Any:
+        """How an image becomes the square of bytes that it takes, or None if it takes none."""
+        return getattr(self.inputs, "rendering", None)
 
     @property
     def cells(self) -> tuple[str, ...]:
@@ -112,19 +88,22 @@ class ModelSpec(BaseModel, frozen=True):
 
     @property
     def label(self) -> str:
+        """Its architecture and width, as a key."""
         return f"{self.architecture}@{self.width!r}"
 
     @property
     def title(self) -> str:
+        """Its architecture and width, for a sentence."""
         return f"{self.architecture} at width {self.width:g}"
 
-    def reading(self, data: Data) -> Data:
-        """`data`, with what stood for a missing value in training."""
-        return data.changed(missing=[*self.missing, *data.missing])
-
     def variant(self, architecture: str | None = None, width: float | None = None) -> "ModelSpec":
+        """Return the spec of another architecture or width, for the same data."""
         changes = {"architecture": architecture or self.architecture, "width": width or self.width}
         return self.model_copy(update=changes)
+
+    def with_inputs(self, inputs: InputSpec) -> "ModelSpec":
+        """Return the spec of the same model for other inputs."""
+        return self.model_copy(update={"inputs": inputs})
 
 
 def task_of(spec: ModelSpec) -> "Task":
@@ -133,44 +112,34 @@ def task_of(spec: ModelSpec) -> "Task":
 
 
 def is_factory(architecture: str) -> bool:
+    """Say whether a model's name is that of a user's own function or class."""
     return re.fullmatch(r"(?!timm:|torchvision:|hf:)\w+(\.\w+)*:\w+", architecture) is not None
 
 
-def library_of(architecture: str) -> str | None:
-    """Plain names only: timm would fetch one with a prefix of its own."""
-    found = re.fullmatch(r"(timm|torchvision):\w[\w.-]*", architecture)
-    return found and found[1]
-
-
-def kind_taken_by(architecture: str) -> Kind | None:
-    """None for a user's own model, and for a name that is not known."""
-    if architecture in IMAGE_SIZES or library_of(architecture):
-        return "images"
-    if architecture in TABLE_MODELS:
-        return "table"
-    return "text" if architecture.startswith(HUB) and architecture != HUB else None
-
-
-def check_architecture(architecture: str, image_size: int, width: float = 1.0) -> None:
-    if not (kind_taken_by(architecture) or is_factory(architecture)):
+def check_architecture(architecture: str, width: float = 1.0) -> None:
+    """Raise InputError if no model has this name, or none of this width."""
+    all_settings = [modality.settings for modality in modalities()]
+    if not (modality_taking(architecture) or is_factory(architecture)):
+        built_in = [name for settings in all_settings for name in settings.built_in]
         raise InputError(
-            f"model.name = '{architecture}' is not known. "
-            f"{suggest(architecture, [*IMAGE_SIZES, *TABLE_MODELS])} "
+            f"model.name = '{architecture}' is not known. {suggest(architecture, built_in)} "
             "Other models are named 'timm:NAME', 'torchvision:NAME', 'hf:OWNER/NAME' or "
             "'package.module:factory'."
         )
-    if width < 1 and architecture not in SLICEABLE:
+    sliceable = [name for settings in all_settings for name in settings.sliceable]
+    if width < 1 and architecture not in sliceable:
         raise InputError(
-            f"model.widths: '{architecture}' has no sub-models. These have: {', '.join(SLICEABLE)}."
+            f"model.widths: '{architecture}' has no sub-models. These have: {', '.join(sliceable)}."
         )
-    smallest, _ = IMAGE_SIZES.get(architecture, _FACTORY_SIZES)
-    if 0 < image_size < smallest:
-        raise InputError(
-            f"data.image-size = {image_size}: '{architecture}' needs at least {smallest}."
-        )
+
+
+def has_batch_norm(architecture: str) -> bool:
+    """Say whether this is a built-in model with BatchNorm layers."""
+    return any(architecture in modality.settings.batch_normed for modality in modalities())
 
 
 def check_norm(model: Model) -> None:
+    """Raise InputError if `model.norm` does not go with the models' names and widths."""
     if model.norm == "batch":
         return
     if min(model.widths) < 1:
@@ -178,7 +147,7 @@ def check_norm(model: Model) -> None:
             'model.norm = "group" takes no model.widths, since a slice would regroup the channels.'
         )
     for name in model.names:
-        if name == "cnn" or name not in IMAGE_SIZES:
+        if not has_batch_norm(name):
             raise InputError(
                 'model.norm = "group" replaces the BatchNorm of a built-in model, and '
                 f"'{name}' is not a built-in model with BatchNorm."
@@ -188,37 +157,20 @@ def check_norm(model: Model) -> None:
 def choose_spec(
     experiment: Experiment,
     classes: Sequence[str],
-    channels: int,
-    native_size: int,
-    whites: Mapping[str, int] | None = None,
+    kind: Kind,
+    forms: Mapping[str, InputReport],
     multi_label: bool = False,
-    kind: Kind = "images",
 ) -> ModelSpec:
-    """The experiment's first model, for data of this kind. A given mean fixes the channels."""
-    model = experiment.model
-    if kind != "images":
-        return ModelSpec(
-            architecture=model.names[0],
-            classes=tuple(classes),
-            channels=1,
-            image_size=0,
-            task="multi-label" if multi_label else DEFAULT_TASK,
-            kind=kind,
-            missing=tuple(experiment.data.missing),
-        )
-    if any(library_of(name) == "torchvision" for name in model.names):
-        channels = 3
-    published = bool(model.pretrained and library_of(model.names[0]))
-    largest = min(IMAGE_SIZES.get(name, _FACTORY_SIZES)[1] for name in model.names)
-    size = max(32 if native_size < 28 else native_size, _PRETRAINED_SIZE * published)
+    """Return the experiment's first model, for sources or sites whose inputs have these forms."""
     return ModelSpec(
-        architecture=model.names[0],
-        classes=tuple(classes),
-        channels=len(model.mean) or channels,
-        image_size=experiment.data.image_size or min(size, largest),
-        mean=tuple(model.mean or [0.5]),
-        std=tuple(model.std or [0.5]),
-        norm=model.norm,
-        rendering=Rendering.chosen(experiment.data, whites or {}),
+        architecture=experiment.model.names[0],
+        inputs=modality_named(kind).choose_spec(experiment, forms),
         task="multi-label" if multi_label else DEFAULT_TASK,
+        classes=tuple(classes),
+        norm=experiment.model.norm,
     )
+
+
+def networks_of(spec: ModelSpec) -> "Networks":
+    """Return what builds, starts and exports models for these inputs."""
+    return spec.modality.networks(spec.inputs)

@@ -7,11 +7,10 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.data_table import Kind
 from fedmeadow.common.config.settings import Experiment, Precision
-from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.data.source import MOST_CLASSES
-from fedmeadow.common.inputs.columns import MOST_COLUMNS
+from fedmeadow.common.modalities.registry import HasInputs
+from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.tasks.base import Task
@@ -93,15 +92,14 @@ class Roster(BaseModel, frozen=True):
         return [name for name, samples in self.samples.items() if samples != 0]
 
 
-class SiteInfo(BaseModel, frozen=True):
+class SiteInfo(HasInputs, frozen=True):
     """A real site's description of itself. The server makes the roster from these."""
 
     name: Name
     version: str = Field(max_length=40)
     classes: list[Annotated[str, Field(max_length=255)]] = Field(max_length=MOST_CLASSES)
     samples: int | None = Field(ge=0, lt=2**40)  # as in `Roster`
-    native_size: int = Field(ge=1)
-    channels: int = Field(ge=1, le=3)
+    inputs: InputReport
     limit: float = Field(gt=0, le=1)
     precision: Precision
     device: str = Field(pattern="^(cpu|cuda|mps)$")
@@ -109,13 +107,10 @@ class SiteInfo(BaseModel, frozen=True):
     # A checkpoint of format 1 lacks these two.
     arrangement: str = Field("", max_length=64)
     counts: ClassCounts | None = None
-    white: int = Field(0, ge=0, le=65535)  # of its 16-bit files, if it has any
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
     multi_label: bool = False
     checks_peers: bool = False  # whether it knows their keys in a secure sum by their certificates
     declared: bool = False  # whether a budget keeps its data from shaping any of this
-    kind: Kind = "images"
-    columns: list[ColumnSummary] = Field([], max_length=MOST_COLUMNS)  # unless `privacy` hides them
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

@@ -17,8 +17,8 @@ from torch.func import functional_call, grad, vmap
 
 from fedmeadow.common.arrays import nest
 from fedmeadow.common.errors import explain, import_extra
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.training.loop import train_with

@@ -9,8 +9,8 @@ import torch
 
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import seeded
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier, trainable
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.training.fast.cuda_graphs import recording_for
 from fedmeadow.common.training.fast.winograd import WinogradStep, wants_winograd
 from fedmeadow.common.training.plan import Groups, Plan, Trained

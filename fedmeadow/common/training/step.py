@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.modes import batch_norms
 from fedmeadow.common.training.optimisers import make_optimiser
 from fedmeadow.common.training.plan import Batch, Groups, Plan, Tensors

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.kinds import check_kind
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.agreed_inputs import agree_on_inputs
 from fedmeadow.common.federation.classes import agree_on_classes, agree_on_task
-from fedmeadow.common.federation.overview import columns_in_words
-from fedmeadow.common.models.spec import READ_AS_GREY, choose_spec
+from fedmeadow.common.modalities.kinds import check_kind
+from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
 from fedmeadow.common.text import some
 
@@ -25,28 +24,16 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     classes, notes = agree_on_classes(held, experiment.data.classes, natural=True)
     if len(classes) < 2:
         raise InputError("The sites have one class between them; a classifier needs two or more.")
-    native = max(info.native_size for info in infos.values())
-    channels = 3 if any(info.channels > 1 for info in infos.values()) else 1
-    whites = {name: info.white for name, info in infos.items()}
-    spec = choose_spec(experiment, classes, channels, native, whites, several, kind)
-    reports = {name: [info.columns] for name, info in infos.items() if info.samples != 0}
-    spec, said, caveats = agree_on_inputs(spec, experiment, reports, has_sites=True)
-    notes += [*columns_in_words(spec.columns), *said]
+    forms = {name: info.inputs for name, info in infos.items()}
+    spec = choose_spec(experiment, classes, kind, forms, several)
+    reports = {name: info.inputs for name, info in infos.items() if info.samples != 0}
+    said = Notices()
+    spec = spec.with_inputs(spec.modality.agree(spec.inputs, experiment, reports, True, said))
+    notes += spec.inputs.in_words() + said.texts(Severity.NOTE)
     loose = [name for name, info in infos.items() if not (info.grouped or info.declared)]
     if loose:
         notes.append(
             f"No groups, such as patients, at {some(loose)}: each example is split on its own."
-        )
-    if channels > spec.channels:
-        notes.append(READ_AS_GREY)
-    grey = [name for name, info in infos.items() if info.channels < spec.channels]
-    if grey:
-        notes.append(f"The grey images of {some(grey)} are read as colour, like the others'.")
-    small = [f"{n} ({c.native_size})" for n, c in infos.items() if c.native_size < native]
-    if small:
-        notes.append(
-            f"Images are smaller than the others' {native} pixels at {some(small)}. All are "
-            f"scaled to {spec.image_size}."
         )
     twins = Counter(info.data_digest for info in infos.values())
     copies = [name for name, info in infos.items() if twins[info.data_digest] > 1]
@@ -86,7 +73,7 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         data_digest=hashlib.sha256(digests.encode()).hexdigest(),
         arrangement="",  # each site's own is in its `SiteInfo`, to which it is held
         notes=notes,
-        caveats=caveats,
+        caveats=said.texts(Severity.CAVEAT),
         grouped=any(info.grouped for info in infos.values()),
         declared=declared,
     )

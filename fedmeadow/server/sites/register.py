@@ -173,7 +173,7 @@ class Register:
             return
         if self._keeps_columns and info.name in self.infos:
             # A site no longer sends the report from which this run's encoding was made.
-            info = info.model_copy(update={"columns": self.infos[info.name].columns})
+            info = info.model_copy(update={"inputs": self.infos[info.name].inputs})
         objection = self._objection(info, self._vouched[node])
         if objection:
             self._refuse(node, objection)
@@ -224,11 +224,12 @@ def _change(old: SiteInfo, new: SiteInfo) -> str | None:
     if old.classes != new.classes:
         return "class names"
     if old.data_digest != new.data_digest:
-        return "images or labels" if new.kind == "images" else "rows or labels"
+        return f"{new.modality.noun} or labels"
     if old.samples != new.samples or old.arrangement not in ("", new.arrangement):
         return "split"
-    if old.columns != new.columns:
-        return "columns, or how they are read"
+    change = new.inputs.change_since(old.inputs)
+    if change:
+        return change
     if old.counts is None or new.counts is None:
         return None
     # Not the validation counts: earlier releases left a source's own validation split out.

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.models.weights_file import locate_weights
 from fedmeadow.strategies.registry import METHODS, part_class, split_method
@@ -52,12 +53,9 @@ def code_digests(experiment: Experiment) -> dict[str, str]:
 
 def weights_digest(experiment: Experiment) -> dict[str, str]:
     """Return a digest of the pre-trained file or the text encoder, if that is still there."""
-    if experiment.data.kind == "text":
-        from fedmeadow.common.models.text.hub import encoder_digest  # it loads PyTorch
-
-        with suppress(InputError, OSError):
-            digest = encoder_digest(experiment.model.names[0])
-            return {WEIGHTS: digest} if digest else {}
+    brought = modality_named(experiment.data.kind).settings.start_digest(experiment.model)
+    if brought:
+        return {WEIGHTS: brought}
     source = experiment.model.pretrained
     if isinstance(source, str):
         with suppress(InputError), locate_weights(source).open("rb") as file:

@@ -8,11 +8,10 @@ from fedmeadow.common.arrays import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.models.spec import task_of
-from fedmeadow.common.models.truncation import TRUNCATED, truncated_in_words
+from fedmeadow.common.models.truncation import TRUNCATED, column_effects, truncated_in_words
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import some
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.server.summary.column_effects import column_effects
 from fedmeadow.server.summary.score_warnings import run_warnings
 from fedmeadow.server.summary.scores import (
     client_scores,

@@ -16,9 +16,9 @@ from fedmeadow.common.arrays import Arrays, Layout, Role, dot, nest, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.strategies.components.instrument import some_examples, twin
 from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.static_norm import (

@@ -9,8 +9,8 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.config.settings import Train
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan

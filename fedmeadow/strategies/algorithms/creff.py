@@ -10,7 +10,6 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest, without
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
-from fedmeadow.common.inputs.examples import Examples, take
 from fedmeadow.common.models.classifier import (
     HEAD,
     OFFSET,
@@ -19,6 +18,7 @@ from fedmeadow.common.models.classifier import (
     to_arrays,
     to_tensors,
 )
+from fedmeadow.common.models.examples import Examples, take
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Plan, Trained

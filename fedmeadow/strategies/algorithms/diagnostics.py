@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.seeds import derive_rng, derive_seed
 from fedmeadow.strategies.algorithms.fedloge import FRAME
 from fedmeadow.strategies.components import heterogeneity
@@ -48,11 +48,7 @@ _HEAD = "head"
 
 def layers_of(model: Classifier) -> dict[str, nn.Module]:
     """Return the layers whose outputs CKA compares, by name."""
-    if model.spec.kind == "text":  # its layers have a row for each token, not for each example
-        return {_HEAD: model.head}
-    kinds = nn.Conv2d | nn.Linear
-    found = {name: m for name, m in model.backbone.named_modules() if isinstance(m, kinds)}
-    return found | {_HEAD: model.head}
+    return model.inputs.layers(model.backbone) | {_HEAD: model.head}
 
 
 @torch.no_grad()

@@ -10,10 +10,12 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.proxy import Proxy, load_proxy
-from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.federation.proxy import load_proxy
+from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
@@ -42,7 +44,7 @@ class FedMD(LocalOnly, SubModelPolicy):
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_proxy(self.name, experiment, generator=False)
-        if experiment.data.kind == "text":
+        if modality_named(experiment.data.kind).settings.brings_weights:
             raise InputError("'fedmd' shares no weights, so no site would get the text encoder.")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
@@ -85,7 +87,7 @@ class FedMD(LocalOnly, SubModelPolicy):
         return build_model(spec, self.federation.experiment.seed).arrays()
 
     @cached_property
-    def _proxy(self) -> Proxy:
+    def _proxy(self) -> Unlabelled:
         experiment = self.federation.experiment
         return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 

@@ -20,8 +20,8 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.config.settings import GENERATOR, Distill, Experiment
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.proxy import Proxy, load_proxy
-from fedmeadow.common.inputs.augmentation import shift
+from fedmeadow.common.federation.proxy import load_proxy
+from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_arrays, trainable
 from fedmeadow.common.models.modes import batch_statistics, is_normalised, scaled
@@ -136,7 +136,7 @@ class Distiller(OffersAlternatives):
         require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
 
     @cached_property
-    def proxy(self) -> Proxy:
+    def proxy(self) -> Unlabelled:
         """The examples of `distill.proxy`, as the model takes them."""
         experiment = self.federation.experiment
         return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
@@ -278,9 +278,7 @@ class _Session:
         draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
         for _ in range(settings.epochs):
             for batch, of_batch in zip(batches, targets, strict=True):
-                moved = (
-                    shift(batch, settings.shift, draws) if student.spec.kind == "images" else batch
-                )
+                moved = student.inputs.shift(batch, settings.shift, draws)
                 yield student.preprocessing(moved), of_batch
 
     def _generated_steps(

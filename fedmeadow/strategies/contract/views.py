@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.contract.floor import Floor

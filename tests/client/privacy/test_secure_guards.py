@@ -9,7 +9,7 @@ from helpers import QUICK, tiny_model, write_class_folders
 
 from fedmeadow.client.app import app
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.inputs.columns import Column
+from fedmeadow.common.modalities.tables.spec import Column, TableSpec
 from fedmeadow.common.privacy import secure_steps
 from fedmeadow.common.privacy.budget import noise_share
 from fedmeadow.common.privacy.secure_terms import threshold_for
@@ -175,7 +175,7 @@ def test_a_site_holds_the_model_to_the_declared_columns(sum_among):
     declared = {"data.columns": [{"name": "age", "range": [20, 100]}], "data.image-size": 0}
     total = sum_among("ab", declared).begin(2)
     stretched = Column(name="age", mean=60, scale=1e-3, flagged=True)
-    spec = MODEL.spec.model_copy(update={"kind": "table", "columns": (stretched,)})
+    spec = MODEL.spec.with_inputs(TableSpec(columns=(stretched,)))
     total.setups["a"] = total.setups["a"].model_copy(update={"model": spec})
     with pytest.raises(RefusalError, match=r"not those of the experiment's data\.columns"):
         total.mask("a")

@@ -21,7 +21,7 @@ def recalls(logits, labels):
 
 
 def evaluate(model, data):
-    return model(torch.tensor(data.pool.images(data.test))).detach().numpy(), data.pool.labels[
+    return model(torch.tensor(data.pool.inputs(data.test))).detach().numpy(), data.pool.labels[
         data.test
     ]
 

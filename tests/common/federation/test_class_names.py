@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from data_files import FORMATS, load, notes_of, pictures, write_idx, write_parquet, write_source
 
-from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.classes import agree_on_classes
+from fedmeadow.common.modalities.images.source import CachedSource
 
 COLUMN = {"partition.scheme": "column"}
 TABLES = FORMATS[1:]

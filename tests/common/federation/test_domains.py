@@ -54,7 +54,7 @@ def test_domains_get_one_shape_labels_by_name_and_clients_of_their_own(domains):
     for held in data.holdings.values():
         assert {pool.domains[o] for o in pool.origins[[*held.train, *held.test]]} == {held.domain}
     rows = data.holdings["client-4"].train
-    brightness = pool.images(rows).mean((1, 2, 3)) // 60
+    brightness = pool.inputs(rows).mean((1, 2, 3)) // 60
     assert pool.labels[rows].tolist() == [(7, 3, 9)[int(level)] for level in brightness]
     assert "paint lacks the classes 0, 1, 2" in data.notes[-1]
 
@@ -72,7 +72,7 @@ def test_scores_by_domain_and_client_equal_their_definitions(domains, tmp_path, 
     changes = domains | {"partition.scheme": scheme, "data.validation": 0.2, "method": "fedavg"}
     summary, data = quick_run(tmp_path, changes), federation_of(changes)
     pool, model = data.pool, api.load_model(tmp_path, factory="helpers:mlp")
-    logits = model(torch.tensor(pool.images(np.arange(len(pool.labels))))).detach()
+    logits = model(torch.tensor(pool.inputs(np.arange(len(pool.labels))))).detach()
     right = logits.argmax(1).numpy() == pool.labels
     losses = F.cross_entropy(logits, torch.tensor(pool.labels), reduction="none").numpy()
     validation = np.concatenate([held.validation for held in data.holdings.values()])

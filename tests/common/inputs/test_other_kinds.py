@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedmeadow.client.scorer import judge
-from fedmeadow.common.inputs.examples import Examples
-from fedmeadow.common.inputs.kind import Inputs
+from fedmeadow.common.modalities.inputs import Inputs
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.outputs import probe
 from fedmeadow.common.tasks.classification.multi_label import MultiLabel
 from fedmeadow.common.training.loop import train

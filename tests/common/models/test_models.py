@@ -10,10 +10,10 @@ from torch import nn
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.sizes import SIZES
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.common.models.spec import IMAGE_SIZES
 from fedmeadow.strategies.contract.sub_model import SubModel, window
 from fedmeadow.strategies.experiment import make_settings
 
@@ -40,9 +40,9 @@ def test_cifar_models_have_their_known_sizes(architecture, parameters, width):
     assert features.min() >= 0
 
 
-@pytest.mark.parametrize("architecture", IMAGE_SIZES)
+@pytest.mark.parametrize("architecture", SIZES)
 def test_each_takes_its_smallest_grey_image(architecture):
-    size, _ = IMAGE_SIZES[architecture]
+    size, _ = SIZES[architecture]
     assert tiny_model(architecture, size)(random_examples(2, size).inputs).shape == (2, 3)
 
 

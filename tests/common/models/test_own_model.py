@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.architectures.libraries import LIBRARIES
+from fedmeadow.common.modalities.images.libraries import LIBRARIES
+from fedmeadow.common.models.pretrained import try_out
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.models.trial import try_one_batch
 from fedmeadow.methods import Part
 
 SHORT = {"rounds": 1, "method": "fedavg", "data.limit": 100, "partition.clients": 2}
@@ -159,7 +159,7 @@ def test_weights_of_five_dimensions_are_no_obstacle():
     spec = ModelSpec(
         architecture="timm:lambda_resnet26t", classes=("a", "b"), channels=3, image_size=32
     )
-    assert try_one_batch(spec, strict=True) is None
+    assert try_out(spec, strict=True) is None
 
 
 def test_the_old_names_in_torchvisions_files_are_mended(monkeypatch):

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.augmentation import augment, crop_flip, draw, shift
+from fedmeadow.common.modalities.images.augmentation import augment, crop_flip, draw, shift
 from fedmeadow.common.training.loop import learning_rate, train
 
 

@@ -243,7 +243,7 @@ def test_a_privacy_budget_takes_declared_columns_and_the_model_holds_nothing_els
     declared = {"data.columns": DECLARED, "data.classes": ["ill", "well"]}
     summary = run(table, tmp_path, declared | {"privacy.epsilon": 8.0, "rounds": 3})
     assert (summary["method"], 0 < summary["privacy"]["epsilon"] <= 8) == ("fedavg", True)
-    age, _, ward = api.load_model(tmp_path).spec.columns
+    age, _, ward = api.load_model(tmp_path).spec.inputs.columns
     assert (age.mean, age.scale, ward.shares) == (55, 17.5, ())
 
 

@@ -12,8 +12,8 @@ from row_files import reviews, run, settings, tiny_encoder, without, write_csv
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.texts import pack_texts
-from fedmeadow.common.models.text.backbone import TextBackbone
+from fedmeadow.common.modalities.text.backbone import TextBackbone
+from fedmeadow.common.modalities.text.spec import pack_texts
 
 ROWS = reviews(150)
 LORA = {

@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 
 from fedmeadow import api
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.rows.unlabelled import read_unlabelled
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import SITE_INFO
 from fedmeadow.common.protocol.packing import PACK, unpack
@@ -183,7 +183,11 @@ def assert_no_features_of_the_lone_patient(recording):
     lone = [row for row in rows_of("east") if row["label"] == LONE_CLASS]
     file = write_csv(recording.root / "lone.csv", lone)
     with torch.no_grad():
-        inputs = torch.from_numpy(read_unlabelled(str(file), model.spec, Data()).inputs)
+        inputs = torch.from_numpy(
+            model.spec.modality.read_unlabelled(
+                str(file), model.spec.inputs, Data(), Notices()
+            ).inputs
+        )
         features = model.extract(inputs).double()
     means = torch.stack([features.mean(0), features.clamp(min=0).sqrt().mean(0)])
     width = features.shape[1]
@@ -204,7 +208,7 @@ def test_the_server_gets_no_name_no_small_count_no_path_and_no_lone_patient(tmp_
     assert_no_small_count(recording)
     assert_no_features_of_the_lone_patient(recording)
 
-    features = {column.name for column in api.load_model(recording.run).spec.columns}
+    features = {column.name for column in api.load_model(recording.run).spec.inputs.columns}
     assert features == {"age", "blood", "dose", "smoker", "stage", "transplant", "ward", "weight"}
     assert "north could not load the experiment: A cell of its table" in recording.logs["server"]
     assert f"cohort.csv, line 9: the column 'age' holds '{name_of(31)}'" in recording.logs["north"]

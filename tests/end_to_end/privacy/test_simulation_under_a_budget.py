@@ -10,8 +10,8 @@ from row_files import write_csv
 
 from fedmeadow import api
 from fedmeadow.client import worker
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
 from fedmeadow.common.errors import InputError
 
 HEAD = {"privacy.epsilon": 4.0, "rounds": 0, "method": "lda"}

@@ -38,7 +38,7 @@ def test_a_sealed_test_set_is_scored_only_at_the_end(tmp_path):
 def test_dealt_clients_are_scored_as_one_test_set(tmp_path):
     summary, data = quick_run(tmp_path), federation_of({})
     model = api.load_model(tmp_path, factory="helpers:mlp")
-    chances = model(torch.tensor(data.pool.images(data.test))).double().softmax(1).detach()
+    chances = model(torch.tensor(data.pool.inputs(data.test))).double().softmax(1).detach()
     area = roc_auc_score(data.pool.labels[data.test], chances, multi_class="ovr")
     assert summary["auroc"] == pytest.approx(area, abs=0.003)
 

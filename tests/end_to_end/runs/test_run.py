@@ -59,7 +59,7 @@ def test_the_run_folder_describes_the_released_model(tmp_path):
         )
     data = federation_of(changes)
     right = (
-        model(torch.tensor(data.pool.images(np.arange(1797)))).argmax(1).numpy() == data.pool.labels
+        model(torch.tensor(data.pool.inputs(np.arange(1797)))).argmax(1).numpy() == data.pool.labels
     )
     validation = np.concatenate([holding.validation for holding in data.holdings.values()])
     assert summary["accuracy"] == pytest.approx(right[data.test].mean())

@@ -12,8 +12,8 @@ from threaded_sites import NAMES, SETTINGS
 from fedmeadow import api
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.site.terms import Terms
+from fedmeadow.common.cache_folder import cache_folder
 from fedmeadow.common.config.settings import Experiment, Model
-from fedmeadow.common.data.cached.image_source import cache_folder
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays

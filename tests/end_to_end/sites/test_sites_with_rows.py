@@ -14,8 +14,9 @@ from fedmeadow.client.site_info import describe_site
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.columns import Column
-from fedmeadow.common.models.text import hub as text_hub
+from fedmeadow.common.modalities.tables.spec import Column, TableSpec
+from fedmeadow.common.modalities.text import hub as text_hub
+from fedmeadow.common.modalities.text.spec import TextSpec
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.deployment.join import check_data
 from fedmeadow.deployment.rehearsal import write_sites
@@ -90,20 +91,20 @@ def test_a_site_itself_withholds_the_reports_under_privacy(privacy, tmp_path):
 
 def test_a_site_raises_the_fewest_rows_of_a_category(tmp_path):
     info, _ = describe_site(site(tmp_path, ROWS, min_count=100), experiment({}))
-    assert info.columns[-1].categories == {}
+    assert info.inputs.columns[-1].categories == {}
 
 
 def test_a_server_cannot_reach_what_a_site_keeps_back(tmp_path):
     asked = experiment({})
     own = site(tmp_path, ROWS, {"data.drop-columns": ["age"]})
     info, federation = describe_site(own, asked)
-    assert "age" not in [one.name for one in info.columns]
-    spec = federation.pool.spec.model_copy(update={"columns": (Column(name="age"),)})
+    assert "age" not in [one.name for one in info.inputs.columns]
+    spec = federation.pool.spec.with_inputs(TableSpec(columns=(Column(name="age"),)))
     with pytest.raises(InputError, match="is dropped"):
         Worker(RunSetup(start="", experiment=asked, model=spec), own)
     with pytest.raises(InputError, match="The model takes texts, and east has a table"):
         Worker(
-            RunSetup(start="", experiment=asked, model=spec.model_copy(update={"kind": "text"})),
+            RunSetup(start="", experiment=asked, model=spec.with_inputs(TextSpec())),
             own,
         )
     remarks = [row | {"notes": one["text"]} for row, one in zip(ROWS, reviews(180), strict=True)]
@@ -120,7 +121,7 @@ def test_check_shows_the_columns_and_refuses_a_mistyped_one(tmp_path):
 def test_a_server_that_expects_images_is_told_what_to_set(tmp_path):
     images = make_experiment({})
     info, _ = describe_site(site(tmp_path, ROWS), images)
-    assert info.columns == []
+    assert info.inputs.columns == []
     with pytest.raises(InputError, match=r'Set data\.kind = "table"'):
         agree({"east": info}, images)
 

@@ -39,7 +39,7 @@ def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
     quick_run(tmp_path / "start", CONVNET | {"method": "fedavg", "rounds": 0})
     federation = federation_of(changes)
     rows = np.concatenate([holding.train for holding in federation.holdings.values()])
-    images = torch.from_numpy(federation.pool.images(rows))
+    images = torch.from_numpy(federation.pool.inputs(rows))
     models = [api.load_model(tmp_path / name) for name in ("start", "run")]
     means = []
     for layer, depth in (("conv1", 1), ("conv2", 5), ("conv3", 9)):

@@ -15,8 +15,8 @@ from helpers import (
 )
 from torch.nn import functional as F
 
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import to_arrays
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.training.plan import Batch
 
 

@@ -28,8 +28,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.arrays import Layout, Role
-from fedmeadow.common.models.architectures.narrow import kept_channels
-from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.build import build_model, kept_channels
 from fedmeadow.common.models.modes import batch_norms, scaled
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.components.static_norm import norm_sums, with_pooled_statistics

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.inputs.columns import MOST_COLUMNS
+from fedmeadow.common.names.column_kinds import MOST_COLUMNS
 from fedmeadow.common.names.spelling import column_key
 
 MOST_ROWS = 2_000_000

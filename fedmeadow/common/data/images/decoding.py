@@ -16,9 +16,9 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, Unid
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.dark_images import Tone, tone_of
+from fedmeadow.common.data.images.rendering import PLAIN, WHITES, Rendering
 from fedmeadow.common.data.source import RawImage
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.rendering import PLAIN, WHITES, Rendering
 
 SUFFIXES = {
     *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),

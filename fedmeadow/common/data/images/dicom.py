@@ -9,8 +9,8 @@ from typing import Any
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.images.dicom_shades import grey_shades, palette_colours
+from fedmeadow.common.data.images.rendering import Rendering, scaled
 from fedmeadow.common.errors import InputError, import_extra
-from fedmeadow.common.inputs.rendering import Rendering, scaled
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _MAGIC = slice(128, 132)

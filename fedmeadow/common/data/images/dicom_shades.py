@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.inputs.rendering import Rendering, scaled
+from fedmeadow.common.data.images.rendering import Rendering, scaled
 
 _WORD = 1 << 16
 _PALETTES = ("Red", "Green", "Blue")

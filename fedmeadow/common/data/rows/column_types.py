@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.rows.cells import Cells, Values
-from fedmeadow.common.data.rows.summary import Holds, Remark
-from fedmeadow.common.inputs.columns import MOST_CATEGORIES
+from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
 from fedmeadow.common.names.column_roles import heading_key, looks_like_id
 from fedmeadow.common.names.spelling import column_key
 

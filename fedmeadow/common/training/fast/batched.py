@@ -11,8 +11,8 @@ from torch.func import functional_call, vmap
 from fedmeadow.common.arrays import nest
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import explain
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.training.fast import plan_data
 from fedmeadow.common.training.plan import Plan, Tensors, Trained
 from fedmeadow.common.training.remarks import remark

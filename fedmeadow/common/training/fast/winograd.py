@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
-from fedmeadow.common.inputs.examples import Values
 from fedmeadow.common.training.step import EagerStep
 
 _TILE = 6
@@ -41,7 +40,7 @@ def wants_winograd(settings: Train, device: torch.device) -> bool:
 class WinogradStep(EagerStep):
     """The eager step, with Winograd's convolutions in its forward pass."""
 
-    def losses(self, inputs: Values, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         with WinogradMode():
             return super().losses(inputs, labels)
 

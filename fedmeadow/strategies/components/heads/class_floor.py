@@ -8,7 +8,7 @@ from pydantic import Field
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import Secure
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.inputs.examples import Examples
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
 from fedmeadow.strategies.contract.floor import CLASSES, MIN_COUNT, MIN_GROUPS, Floor
 from fedmeadow.strategies.contract.part import Part

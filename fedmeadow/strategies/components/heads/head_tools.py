@@ -6,8 +6,8 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Arrays, nest, unnest, without
 from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.examples import Examples
 from fedmeadow.common.models.classifier import HEAD, Classifier, tukey
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.heads import as_linear, head_for
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Batch, Plan, Tensors, Trained

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from data_files import load, pictures, write_idx, write_source
 
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, CachedSource
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.source import CachedSource
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def overwrite_end(file):
 def test_damage_during_a_run_changes_no_image(tmp_path, cache, damage):
     pool = load(write_source(tmp_path, "npz", [0, 1] * 5)).pool
     damage(*cache.glob("*/*.npy"))
-    np.testing.assert_array_equal(pool.images(np.arange(10))[..., 0], pictures(10))
+    np.testing.assert_array_equal(pool.inputs(np.arange(10))[..., 0], pictures(10))
 
 
 def test_a_run_is_not_mended_from_a_source_that_changed(tmp_path, cache):
@@ -74,7 +75,7 @@ def test_a_run_is_not_mended_from_a_source_that_changed(tmp_path, cache):
     write_source(tmp_path, "npz", [0, 1] * 5, 255 - pictures(10))
     overwrite_end(*cache.glob("*/*.npy"))
     with pytest.raises(InputError, match="changed while in use, and so did its source"):
-        pool.images(np.arange(10))
+        pool.inputs(np.arange(10))
 
 
 def test_a_damaged_download_is_unpacked_again(cache, monkeypatch):

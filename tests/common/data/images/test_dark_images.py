@@ -80,7 +80,7 @@ def test_nearly_black_files_are_refused_in_data_a_proxy_and_predict(tmp_path, ki
     with pytest.raises(InputError, match=rf"nearly black.*\.png.*{ALLOW}"):
         load(source, FULL if kind in SCALED else None)
     if kind in SCALED:
-        assert load(source).pool.images(np.arange(40)).mean() == pytest.approx(127, abs=5)
+        assert load(source).pool.inputs(np.arange(40)).mean() == pytest.approx(127, abs=5)
     with pytest.raises(InputError, match=r"distill\.proxy: .*nearly black"):
         proxy_digest(source, model.spec)
     with pytest.raises(InputError, match=r"1/1\.png is nearly black"):
@@ -116,7 +116,7 @@ def test_arrays_on_a_wrong_scale_are_refused(tmp_path, train, test):
 
 def test_bytes_of_0_and_1_are_black_and_white_in_an_npz_and_refused_in_idx(tmp_path):
     pool = load(write_source(tmp_path / "npz", "npz", LABELS, PIXELS // 128)).pool
-    np.testing.assert_array_equal(pool.images(np.arange(40))[..., 0], PIXELS // 128 * 255)
+    np.testing.assert_array_equal(pool.inputs(np.arange(40))[..., 0], PIXELS // 128 * 255)
     (tmp_path / "idx").mkdir()
     with pytest.raises(InputError, match="nearly black"):
         load(write_idx(tmp_path / "idx", PIXELS // 128, LABELS))
@@ -168,7 +168,7 @@ def test_one_black_image_among_good_ones_is_classified(tmp_path, scale):
 def test_an_npz_of_16_bits_is_read_in_either_byte_order(tmp_path, order):
     stored = (PIXELS * np.uint16(257)).astype(f"{order}u2")
     pool = load(write_source(tmp_path, "npz", LABELS, stored)).pool
-    np.testing.assert_array_equal(pool.images(np.arange(40))[..., 0], PIXELS)
+    np.testing.assert_array_equal(pool.inputs(np.arange(40))[..., 0], PIXELS)
 
 
 def test_data_that_really_is_dark_can_be_allowed(tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, SecondaryCaptureImageStorage
 
 from fedmeadow.common.data.images import dicom
+from fedmeadow.common.data.images.rendering import PLAIN, Rendering
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.rendering import PLAIN, Rendering
 
 RAMP = [0, 1000, 2000, 4095]
 RAMP_SHOWN = [0, 62, 125, 255]

@@ -17,9 +17,9 @@ from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.images import decoding as images
+from fedmeadow.common.data.images.rendering import PLAIN, Rendering
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs import augmentation
-from fedmeadow.common.inputs.rendering import PLAIN, Rendering
+from fedmeadow.common.modalities.images import augmentation
 from fedmeadow.common.storage import read_header
 from fedmeadow.server.sites.agreement import agree
 
@@ -145,7 +145,7 @@ def test_a_big_endian_npz_of_twelve_bits(tmp_path):
     pixels = np.stack([np.roll(np.eye(8), n) * 4095 for n in range(6)])
     np.savez(tmp_path / "a.npz", x=pixels.astype(">u2"), y=[0, 1] * 3)
     pool = load(tmp_path / "a.npz", {"data.image-size": 8}).pool
-    np.testing.assert_array_equal(pool.images(np.arange(6))[..., 0], pixels / 4095 * 255)
+    np.testing.assert_array_equal(pool.inputs(np.arange(6))[..., 0], pixels / 4095 * 255)
 
 
 def test_padding_and_cropping_keep_the_aspect_ratio():

@@ -95,7 +95,7 @@ def test_a_rehearsed_site_holds_what_its_simulated_twin_holds(tmp_path, scheme, 
         assert not site.notes
         for split in ("train", "validation", "test"):
             own, twins = getattr(site.holdings[name], split), getattr(twin, split)
-            np.testing.assert_array_equal(site.pool.images(own), simulated.pool.images(twins))
+            np.testing.assert_array_equal(site.pool.inputs(own), simulated.pool.inputs(twins))
             np.testing.assert_array_equal(site.pool.labels[own], simulated.pool.labels[twins])
 
 

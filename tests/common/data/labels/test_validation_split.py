@@ -43,7 +43,7 @@ def test_it_is_dealt_whole_and_leaves_the_digests_and_the_training_alone(tmp_pat
     for name, own in whole.holdings.items():
         assert own.train.tolist() == without.holdings[name].train.tolist()
     rows = np.concatenate([own.validation for own in whole.holdings.values()])
-    held = zip(whole.pool.images(rows), whole.pool.labels[rows], strict=True)
+    held = zip(whole.pool.inputs(rows), whole.pool.labels[rows], strict=True)
     assert sorted((image.tobytes(), label) for image, label in held) == sorted(
         (IMAGES[row].tobytes(), LABELS[row]) for row in ROWS["validation"]
     )

@@ -13,9 +13,9 @@ from PIL import Image
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.data.cached.image_source import CachedSource
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs import examples
+from fedmeadow.common.modalities.images.source import CachedSource
+from fedmeadow.common.models import examples
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 from fedmeadow.cli.main import app
 from fedmeadow.client.site.settings import SiteSettings
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.proxy import check_proxy
 
@@ -54,7 +54,7 @@ def read(monkeypatch):
 )
 def test_each_form_gives_the_same_examples(read, thing):
     pool = read(thing).pool
-    np.testing.assert_array_equal(pool.images(np.arange(30))[..., 0], PIXELS)
+    np.testing.assert_array_equal(pool.inputs(np.arange(30))[..., 0], PIXELS)
     assert pool.labels.tolist() == LABELS.tolist()
 
 

@@ -12,10 +12,11 @@ import pytest
 from helpers import write_class_folders
 from PIL import Image
 
+from fedmeadow.common.cache_folder import CACHE_VARIABLE
 from fedmeadow.common.config.data_table import DOWNLOADS
-from fedmeadow.common.data.cached.image_source import CACHE_VARIABLE, CachedSource
 from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.source import CachedSource
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 8), dtype=np.uint8)
 LABELS = [2, 0, 1, 1, 0, 2]

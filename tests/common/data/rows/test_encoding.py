@@ -7,10 +7,9 @@ from pydantic import ValidationError
 from row_files import by_site, federation, patients, without, write_csv
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.rows.summary import ColumnSummary
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.agreed_inputs import summarise
-from fedmeadow.common.models.kinds import inputs_of
+from fedmeadow.common.modalities.tables.spec import ColumnSummary
+from fedmeadow.common.models.spec import networks_of
 
 ROWS = patients()
 WARDS = ["surgery", "cardiac", "general"]
@@ -21,7 +20,7 @@ def with_column(heading, cell):
 
 
 def names(found):
-    return [column.name for column in found.pool.spec.columns]
+    return [column.name for column in found.pool.spec.inputs.columns]
 
 
 def test_the_inputs_are_those_that_pooling_the_training_rows_would_give(tmp_path):
@@ -35,7 +34,7 @@ def test_the_inputs_are_those_that_pooling_the_training_rows_would_give(tmp_path
     expected = np.column_stack([scaled[:, :2], np.isnan(numbers[:, 1]), scaled[:, 2], wards])
     stored = torch.from_numpy(found.pool.inputs(np.arange(len(ROWS))))
     np.testing.assert_allclose(
-        inputs_of(found.pool.spec).preprocessing()(stored), expected, atol=1e-5
+        networks_of(found.pool.spec).inputs.preprocessing()(stored), expected, atol=1e-5
     )
     assert found.caveats == []
 
@@ -43,14 +42,15 @@ def test_the_inputs_are_those_that_pooling_the_training_rows_would_give(tmp_path
 def test_a_site_that_is_left_out_has_no_say(tmp_path):
     rows = with_column("age", lambda _, row: "900" if row["site"] == "west" else row["age"])
     found = federation(write_csv(tmp_path / "rows.csv", rows), {"partition.leave-out": "west"})
-    assert found.pool.spec.columns[0].mean < 80
+    assert found.pool.spec.inputs.columns[0].mean < 80
 
 
 def test_nothing_is_sent_of_very_few_rows(tmp_path):
     rows = with_column("ward", lambda n, row: "leprosy" if n < 12 else row["ward"])
     rows = [row | {"weight": 70 + n if n < 12 else ""} for n, row in enumerate(rows)]
     found = federation(write_csv(tmp_path / "rows.csv", rows))
-    [summaries] = summarise(found.pool, {"east": np.arange(0, len(rows), 3)}, Experiment())["east"]
+    reports = found.pool.pooled.client_reports({"east": np.arange(0, len(rows), 3)}, Experiment())
+    summaries = reports["east"].columns
     assert "leprosy" not in repr(summaries)
     assert (summaries[-1].name, summaries[-1].known, summaries[-1].sums) == ("weight", 0, None)
     assert found.pool.inputs(np.array([0]))[0, 3] == -1
@@ -75,7 +75,7 @@ def test_a_column_that_a_site_lacks(tmp_path):
     with pytest.raises(InputError, match="The column 'age' is lacking at west"):
         federation(sites)
     found = federation(sites, {"data.strict": False})
-    assert found.pool.spec.columns[0].flagged
+    assert found.pool.spec.inputs.columns[0].flagged
     assert "read as missing there" in found.caveats[0]
     assert names(federation(sites, {"data.drop-columns": ["Age"]})) == ["dose", "smoker", "ward"]
 
@@ -144,7 +144,7 @@ def test_sites_may_answer_yes_and_no_in_their_own_ways(tmp_path):
     digits = at_west("smoker", lambda answer: int(answer == "yes"))
     assert federation(by_site(tmp_path / "digits", digits)).pool.spec == plain
     third = at_west("smoker", lambda answer: answer.replace("no", "formerly"))
-    smoker = federation(by_site(tmp_path / "third", third)).pool.spec.columns[2]
+    smoker = federation(by_site(tmp_path / "third", third)).pool.spec.inputs.columns[2]
     assert smoker.categories == ("no", "yes", "formerly")
 
 
@@ -159,5 +159,5 @@ def test_under_privacy_the_columns_must_be_declared(privacy, tmp_path):
     with pytest.raises(InputError, match=r"range or categories in data\.columns"):
         federation(file, privacy)
     declared = [{"name": "age", "range": [20, 100]}, {"name": "ward", "categories": WARDS}]
-    age, ward = federation(file, privacy | {"data.columns": declared}).pool.spec.columns
+    age, ward = federation(file, privacy | {"data.columns": declared}).pool.spec.inputs.columns
     assert (age.mean, age.scale, ward.categories, ward.shares) == (60, 20, tuple(WARDS), ())

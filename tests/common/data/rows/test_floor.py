@@ -13,7 +13,7 @@ from fedmeadow import api
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.models.kinds import inputs_of
+from fedmeadow.common.models.spec import networks_of
 from fedmeadow.strategies.experiment import make_experiment
 
 TABLE = make_experiment(read_tables(None, {"data.kind": "table"}))
@@ -36,7 +36,7 @@ def report_on(folder, rows):
     file = write_csv(folder / "site.csv", [*rows, tested])
     site = SiteSettings(name="east", data=str(file), state=str(folder))
     info, _ = describe_site(site, TABLE)
-    return {column.name: column for column in info.columns}
+    return {column.name: column for column in info.inputs.columns}
 
 
 def cells(*counted):
@@ -140,10 +140,10 @@ def with_finding(usual, rare, seed=0):
 def test_a_finding_that_is_rare_at_every_site_stays_a_feature_on_a_fair_scale(answers, tmp_path):
     rows = with_finding(*answers)
     found = federation(by_site(tmp_path, rows))
-    columns = found.pool.spec.columns
+    columns = found.pool.spec.inputs.columns
     stored = torch.from_numpy(found.pool.inputs(np.arange(len(rows))))
     place = sum(column.inputs for column in columns[:2])
-    inputs = inputs_of(found.pool.spec).preprocessing()(stored)[:, place].abs()
+    inputs = networks_of(found.pool.spec).inputs.preprocessing()(stored)[:, place].abs()
     assert columns[2].name == "finding"
     assert inputs.median() < 0.3
     assert (inputs > 4).sum() == 12
@@ -167,7 +167,8 @@ def test_sites_too_small_for_either_answer_keep_the_column(tmp_path):
     sites = [f"site-{number}" for number in range(7)]
     rows = [row | {"sex": 1 + number % 2} for number, row in enumerate(patients(56, sites=sites))]
     columns = {
-        column.name: column for column in federation(by_site(tmp_path, rows)).pool.spec.columns
+        column.name: column
+        for column in federation(by_site(tmp_path, rows)).pool.spec.inputs.columns
     }
     assert 0.3 < columns["sex"].scale < 3
     assert 0.3 < columns["smoker"].scale < 1

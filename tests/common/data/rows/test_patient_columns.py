@@ -32,7 +32,7 @@ def visits(columns, count=75, each=8):
 
 
 def features(found):
-    return [column.name for column in found.pool.spec.columns]
+    return [column.name for column in found.pool.spec.inputs.columns]
 
 
 def describe(folder, rows, asked=None, own=None):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from row_files import federation, patients, reviews, without, write_csv
 
 from fedmeadow.common.data.files import frame
-from fedmeadow.common.data.kinds import kind_of
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.kinds import kind_of
 
 ROWS = patients(60)
 
@@ -204,7 +204,7 @@ def test_codes_keep_their_leading_zeros(tmp_path):
         row | {"zip": ("01067", "10115")[n % 2], "site": f"0{n % 3}"} for n, row in enumerate(ROWS)
     ]
     pool = federation(write_csv(tmp_path / "rows.csv", rows)).pool
-    assert set(pool.spec.columns[-1].categories) == {"01067", "10115"}
+    assert set(pool.spec.inputs.columns[-1].categories) == {"01067", "10115"}
     assert pool.sites == ["00", "01", "02"]
 
 

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from fedmeadow import api
 from fedmeadow.common.config.settings import Model
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.inputs.texts import pack_texts
-from fedmeadow.common.models.text.hub import describe_encoder
+from fedmeadow.common.modalities.text.hub import describe_encoder
+from fedmeadow.common.modalities.text.spec import pack_texts
 
 ROWS = reviews(60)
 TEXTS = [row["text"] for row in ROWS[:9]]

@@ -1,0 +1,1 @@
+"""Images, stored as uint8 of shape (N, H, W, C)."""

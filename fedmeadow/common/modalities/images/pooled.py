@@ -1,0 +1,103 @@
+"""The images of a pool: their description, and a simulated client's as a site's file."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.images.rendering import PLAIN
+from fedmeadow.common.data.labels.groups import RANKED
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
+from fedmeadow.common.modalities.sources import PooledInputs
+from fedmeadow.common.storage import write_text
+
+if TYPE_CHECKING:
+    from fedmeadow.common.tasks.base import Task
+
+_ROWS = 1024  # in memory at a time
+
+
+class PooledImages(PooledInputs[ImageSpec]):
+    """The images of all sources of a pool."""
+
+    @property
+    def native_size(self) -> int:
+        """The size at which the source with the largest images stores them."""
+        return max(int(form.native_size) for form in self.forms)
+
+    @property
+    def white(self) -> int:
+        """The white of the deepest 16-bit files, or 0 if there are none."""
+        return max(int(form.white) for form in self.forms)
+
+    def check_budget(self, data: Data) -> None:
+        if self.white and data.window == "auto":
+            raise InputError(
+                "With privacy.epsilon, 16-bit images need data.window, since the brightest of them "
+                f"would set the scale of all. This data fits data.window = [0, {self.white}]."
+            )
+
+    def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> ImageReport:
+        channels = self.spec.channels
+        return ImageReport(native_size=self.native_size, channels=channels, white=self.white)
+
+    def declarations(self, experiment: Experiment) -> dict[str, object]:
+        values: dict[str, object] = {"data.image-size": self.spec.image_size}
+        if self.white and experiment.data.window == "auto":
+            values["data.window"] = [0, self.white]
+        if self.spec.channels == 1 and not experiment.model.mean:
+            values["model.mean"] = list(self.spec.mean)
+            values["model.std"] = list(self.spec.std)
+        return values
+
+    def form_in_words(self) -> str:
+        return f"{'colour' if self.spec.channels > 1 else 'grey'}, about {self.native_size} pixels"
+
+    def in_words(self) -> list[str]:
+        rendering = self.spec.rendering
+        if rendering.window == "image":
+            return ["Each 16-bit or DICOM image is scaled by its own range."]
+        if not (self.white or rendering.window):
+            return []
+        low, high = rendering.window or (0, rendering.white)
+        return [f"In 16-bit images, {low:g} is black and {high:g} is white."]
+
+    def write(
+        self, file: Path, rows: Array, targets: Array, groups: Array | None, task: "Task"
+    ) -> None:
+        import pyarrow as pa  # slow to import, and images seldom need it
+        import pyarrow.parquet as pq
+
+        write_text(file.with_name("classes.txt"), "\n".join(task.classes) + "\n")
+        label = pa.list_(pa.uint8()) if targets.ndim > 1 else pa.from_numpy_dtype(targets.dtype)
+        schema = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": label})
+        if groups is not None:
+            schema = schema.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
+        with pq.ParquetWriter(file, schema) as writer:
+            for start in range(0, len(rows), _ROWS):
+                chunk = slice(start, start + _ROWS)
+                images = [{"bytes": _png(pixels)} for pixels in self.read(rows[chunk])]
+                columns = {"image": images, "label": targets[chunk].tolist()}
+                if groups is not None:
+                    columns["group"] = groups[chunk]
+                writer.write_table(pa.table(columns, schema))
+
+    def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
+        white = self.spec.rendering.white
+        return data.changed(
+            image_size=self.spec.image_size,
+            classes=list(classes) if data.rename else data.classes,
+            window=data.window if white == PLAIN.white else [0.0, float(white)],
+        )
+
+
+def _png(pixels: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()

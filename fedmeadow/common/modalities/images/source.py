@@ -1,0 +1,217 @@
+"""Decodes a source once into memory-mapped arrays, and again only when its files change."""
+
+import errno
+import hashlib
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from filelock import FileLock
+from pydantic import BaseModel
+
+from fedmeadow.common.cache_folder import (
+    CACHE_VARIABLE,
+    DECODED,
+    DOWNLOADED,
+    LOCK,
+    cache_folder,
+    mark_used,
+)
+from fedmeadow.common.data.cached.records import checksum_of, read_sealed, write_sealed
+from fedmeadow.common.data.images import decoding as images
+from fedmeadow.common.data.images.dark_images import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
+from fedmeadow.common.data.images.rendering import PLAIN, Rendering
+from fedmeadow.common.data.labels.validation import kept_images
+from fedmeadow.common.data.readers.choose import locate
+from fedmeadow.common.data.reading import USUAL, Reading
+from fedmeadow.common.data.source import RawImage, Source
+from fedmeadow.common.data.survey import Survey, settled, splits_of, take_survey
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.images.decoded import Decoded
+from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
+from fedmeadow.common.modalities.sources import DiskFullError, InputSource
+from fedmeadow.common.storage import make_private, replacing
+from fedmeadow.common.text import printable, size_in_words
+
+_VERSION = 9  # part of every key: raise it when decoding changes
+T = TypeVar("T")
+
+
+class _Receipt(BaseModel, frozen=True):
+    """Stands beside a file of decoded images."""
+
+    checksum: int  # of the whole file, and quick enough to check at every start
+    digest: str  # of its pixels
+    too_dark: str
+    notes: list[str]
+    fingerprints: list[int]
+
+
+class CachedSource(InputSource):
+    """If not `labelled`, it is the training images alone, and they need no classes."""
+
+    kind = "images"
+
+    def __init__(self, name: str, labelled: bool = True, reading: Reading = USUAL) -> None:
+        self.title = name
+        self._name = name
+        self._labelled = labelled
+        self._reading = reading
+        try:
+            located = locate(name, labelled, cache_folder() / DOWNLOADED, reading)
+            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in located.files]
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        self._read = located.read
+        known = [_VERSION, name, labelled, stamps, located.digest, reading.stamp]
+        key = hashlib.sha256(json.dumps(known).encode())
+        self._folder = cache_folder() / DECODED / key.hexdigest()[:24]
+        with suppress(OSError):  # named below, if it matters
+            make_private(self._folder.parent)
+
+    @cached_property
+    def as_found(self) -> Survey:
+        """Before any class is renamed, and any doubt is settled."""
+        file = self._folder / "survey.json"
+        survey = self._cached(
+            lambda: read_sealed(file, Survey),
+            lambda: write_sealed(file, take_survey(self._name, self._source, self._labelled)),
+        )
+        mark_used(self._folder, self._name)
+        return survey
+
+    @cached_property
+    def survey(self) -> Survey:
+        found = self.as_found
+        return settled(self._name, found, self._reading) if self._labelled else found
+
+    @property
+    def form(self) -> ImageReport:
+        found = self.as_found
+        return ImageReport(
+            native_size=found.native_size, channels=found.channels, white=found.white
+        )
+
+    def stored(self, spec: ImageSpec, validation: bool = False) -> Decoded:
+        return self.decoded(spec.image_size, spec.channels, spec.rendering, validation)
+
+    def decoded(
+        self, size: int, channels: int, rendering: Rendering = PLAIN, validation: bool = False
+    ) -> Decoded:
+        """The training and test images, or those of the validation split."""
+        kind = f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}" * (rendering != PLAIN)
+        file = self._folder / f"{'validation-' * validation}{size}x{channels}{kind}.npy"
+        count = len((self.survey.validation if validation else self.survey).labels)
+        beside = file.with_suffix(".json")
+        shape = (count, size, size, channels)
+        same = self._name, self._labelled, self._reading
+
+        def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
+            return CachedSource(*same).decoded(size, channels, rendering, validation)
+
+        def read() -> tuple[Decoded, _Receipt]:
+            own = read_sealed(beside, _Receipt)
+            return Decoded(file, own.checksum, own.digest, own.notes, renew, own.fingerprints), own
+
+        decoded, receipt = self._cached(
+            read, lambda: write_sealed(beside, self._decode(file, shape, rendering, validation))
+        )
+        if receipt.too_dark and not dark_is_allowed():
+            raise InputError(f"{receipt.too_dark} {WAY_OUT}")
+        return decoded
+
+    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
+        """What lists the images as messages name them. Like `renew`, it does not keep `self`."""
+        same = self._name, self._labelled, self._reading
+        return lambda: [origin for origin, _ in CachedSource(*same)._images(validation)]
+
+    def _decode(
+        self, file: Path, shape: tuple[int, int, int, int], rendering: Rendering, validation: bool
+    ) -> _Receipt:
+        needed = math.prod(shape)
+        free = shutil.disk_usage(self._folder).free
+        if 0 < free < needed:  # some file systems report nothing
+            sizes = f"it needs {size_in_words(needed)}, and {size_in_words(free)} are free"
+            raise self._disk_is_full(f" At {shape[1]} pixels {sizes}.")
+        digest = hashlib.sha256()
+        origins = []
+        tones = []
+        fingerprints = []
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        with replacing(file) as scratch, scratch.open("wb") as stream:
+            np.lib.format.write_array_header_1_0(stream, header)
+            for raw in self._images(validation):
+                picture = images.decode_picture(raw, *shape[2:], rendering)
+                content = picture.pixels.tobytes()
+                stream.write(content)
+                digest.update(content)
+                origins.append(raw[0])
+                tones.append(picture.tone)
+                fingerprints.append(picture.fingerprint)
+        darkness = self._judge_darkness(origins, tones, validation)
+        return _Receipt(
+            checksum=checksum_of(file),
+            digest=digest.hexdigest(),
+            too_dark=printable(darkness.fault, 2000),
+            notes=[printable(note, 2000) for note in darkness.notes],
+            fingerprints=fingerprints,
+        )
+
+    def _images(self, validation: bool) -> Iterator[RawImage]:
+        if validation and self._source.validation:
+            return kept_images(self._source.validation, self.as_found.validation)
+        return (raw for split in splits_of(self._source, self._labelled) for raw in split.images())
+
+    def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
+        if validation:
+            return judge(f"the validation split of {self._name}", origins, tones, [])
+        survey = self.as_found
+        parts = []
+        classes = []
+        if self._labelled:
+            tested = len(survey.labels) - survey.train_count
+            parts = [
+                ["the training split" * bool(tested)] * survey.train_count
+                + ["the test split"] * tested,
+                [f"the site '{site}'" for site in survey.sites],
+            ]
+            single = () if survey.several else survey.labels
+            classes = [f"the class '{survey.classes[label]}'" for label in single]
+        return judge(self._name, origins, tones, parts, classes)
+
+    def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:
+        """Workers that start together take turns, so only the first one writes."""
+        with suppress(OSError, ValueError):
+            return read()  # outside the lock, so that they check a large file side by side
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._folder / LOCK):
+                with suppress(OSError, ValueError):
+                    return read()
+                write()
+                return read()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise self._disk_is_full("") from None
+            raise InputError(
+                f"Cannot use the data cache {self._folder}: {error.strerror}. "
+                f"Set {CACHE_VARIABLE} to another folder."
+            ) from None
+
+    def _disk_is_full(self, sizes: str) -> DiskFullError:
+        return DiskFullError(
+            f"The disk of the data cache {cache_folder()} is too full for {self._name}.{sizes} Run "
+            f"`fedmeadow cache prune`, lower data.image-size, or set {CACHE_VARIABLE} to a folder "
+            "on another disk."
+        )
+
+    @cached_property
+    def _source(self) -> Source:
+        return self._read()

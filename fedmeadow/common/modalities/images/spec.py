@@ -1,0 +1,55 @@
+"""The shape and the scale of a model's images, and what a site says of its own."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from pydantic import Field
+
+from fedmeadow.common.data.images.rendering import PLAIN, Rendering
+from fedmeadow.common.modalities.spec import InputReport, InputSpec
+from fedmeadow.common.notices import Notices
+
+_LAST_WITH_FIRST_DICOM_RULES = 3  # of the model file's formats
+
+
+class ImageReport(InputReport, frozen=True):
+    """The form of a source's or a site's images."""
+
+    kind = "images"
+
+    native_size: int = Field(ge=1)  # the median of their longer sides
+    channels: int = Field(ge=1, le=3)
+    # The white of the fewest bits that hold the values of its 16-bit files, if it has any.
+    white: int = Field(0, ge=0, le=65535)
+
+
+class ImageSpec(InputSpec, frozen=True):
+    """Images become squares of bytes as `rendering` says, and then (pixel / 255 - mean) / std."""
+
+    kind = "images"
+
+    channels: int
+    image_size: int
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
+    rendering: Rendering = PLAIN
+
+    def as_report(self) -> ImageReport:
+        return ImageReport(native_size=self.image_size, channels=self.channels)
+
+    def data_keys(self) -> dict[str, Any]:
+        window = self.rendering.window
+        return {
+            "resize": self.rendering.resize,
+            "window": list(window) if isinstance(window, tuple) else window or "auto",
+        }
+
+    def upgraded(self, file_format: int) -> Self:
+        if file_format > _LAST_WITH_FIRST_DICOM_RULES:
+            return self
+        rendering = self.rendering.model_copy(update={"dicom_rules": 1})
+        return self.model_copy(update={"rendering": rendering})
+
+    def note_losses(self, reports: Iterable[ImageReport], notices: Notices) -> None:
+        if any(report.channels > self.channels for report in reports):
+            notices.note("Colour images are read as grey, since the model takes one channel.")

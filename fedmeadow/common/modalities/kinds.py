@@ -1,0 +1,107 @@
+"""Which kind of data an experiment or a source has, and whether the settings fit it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedmeadow.common.config.data_table import HUB, KINDS, TABLES, Kind
+from fedmeadow.common.config.formats import with_format_defaults
+from fedmeadow.common.config.settings import Experiment, flatten
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.rows.files import row_files
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.registry import (
+    DEFAULT_KIND,
+    modalities,
+    modality_named,
+    modality_taking,
+)
+from fedmeadow.common.text import some
+
+
+def kind_of(source: str, reading: Reading) -> Kind:
+    """Return a source's kind. What is no file of rows is images, whose readers name its fault."""
+    if reading.data.kind != "auto":
+        return reading.data.kind
+    if source in TABLES:
+        return "table"
+    if source.startswith(HUB) and reading.data.text_column not in ("", NONE):
+        return "text"
+    is_manifest = reading.first_format or reading.column("path") not in ("", NONE)
+    if is_manifest or not (root := Path(source)).is_absolute() or not (files := row_files(root)):
+        return "images"
+    from fedmeadow.common.modalities.rows.detection import kind_of_files
+
+    return kind_of_files(root, files, reading)
+
+
+def choose_kind(asked: Experiment, names_model: bool) -> Kind:
+    """Return an experiment's kind: by its settings, and otherwise by its first source.
+
+    Args:
+        asked: What the user's tables say.
+        names_model: Whether they set `model.name`.
+    """
+    data = asked.data
+    if data.kind != "auto":
+        return data.kind
+    taker = modality_taking(asked.model.names[0]) if names_model else None
+    if taker and taker.name != DEFAULT_KIND:
+        return taker.name
+    for modality in modalities():
+        if modality.settings.are_implied(data):
+            return modality.name
+    return kind_of(data.sources[0], Reading(data, asked.format == 1))
+
+
+def one_kind(kinds: Mapping[str, Kind]) -> Kind:
+    """Return the kind that several sources or sites share, or raise InputError."""
+    holders = {kind: [name for name in kinds if kinds[name] == kind] for kind in kinds.values()}
+    if len(holders) > 1:
+        held = "; ".join(f"{some(names)}: {KINDS[kind]}" for kind, names in holders.items())
+        raise InputError(
+            f"The data is not of one kind. It was read as follows. {held}. Where that is wrong, "
+            "set data.kind."
+        )
+    return next(iter(holders))
+
+
+def check_kind(experiment: Experiment, kinds: Mapping[str, Kind]) -> Kind:
+    """Return the kind of these sources or sites, which must be the experiment's."""
+    held = one_kind(kinds)
+    asked = modality_named(experiment.data.kind).name
+    if held != asked:
+        raise InputError(
+            f"The experiment is for {KINDS[asked]}, and the data of {some(kinds)} was read as "
+            f'{KINDS[held]}. Set data.kind = "{held}" in the experiment, or tell a site what it '
+            f"holds with --set data.kind={asked}."
+        )
+    return held
+
+
+def check_fits_kind(experiment: Experiment) -> None:
+    """Raise InputError if a model or a key of the experiment is not for its kind of data."""
+    modality = modality_named(experiment.data.kind)
+    settings = modality.settings
+    for name in experiment.model.names:
+        taker = modality_taking(name)
+        if not (taker is modality if taker else settings.takes_own_models):
+            raise InputError(
+                f"model.name = '{name}' does not take {KINDS[modality.name]}. Choose "
+                f"{settings.models_in_words}, or set data.kind to what the data is."
+            )
+    if experiment.data.kind != "auto":  # until then, the sites may yet say what they hold
+        _check_keys(experiment, modality.name)
+    settings.check(experiment)
+
+
+def _check_keys(experiment: Experiment, kind: Kind) -> None:
+    asked = experiment.to_flat()
+    usual = Experiment().to_flat()
+    # A config.toml of format 2 has that format's defaults written out, whatever its kind of data.
+    earlier = usual | flatten(with_format_defaults({"format": 2}))
+    for other in modalities():
+        for key in other.settings.keys:
+            if other.name != kind and asked[key] not in (usual[key], earlier[key]):
+                raise InputError(
+                    f"{key} is for {KINDS[other.name]}, and this is for {KINDS[kind]}."
+                )

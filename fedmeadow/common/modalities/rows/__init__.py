@@ -1,0 +1,1 @@
+"""What tables and texts share: both are the rows of a file."""

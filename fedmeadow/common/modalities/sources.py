@@ -1,0 +1,190 @@
+"""The roles of a modality that hold data: one source, its stored inputs, and several pooled."""
+
+# ruff: noqa: B027 - a step that most modalities lack does nothing by default
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import KINDS, Data, Kind
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.survey import Survey
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.spec import InputReport, InputSpec
+from fedmeadow.common.notices import Notices
+
+if TYPE_CHECKING:
+    from fedmeadow.common.tasks.base import Task
+
+Spec = TypeVar("Spec", bound=InputSpec)
+
+
+class DiskFullError(InputError):
+    """The inputs cannot be stored, which is no fault of the source."""
+
+
+class StoredInputs(ABC):
+    """Some examples of one source, ready to be read by row.
+
+    Attributes:
+        digest: A digest of the inputs. Stored runs resume against its value.
+        notes: What showed while they were stored.
+    """
+
+    digest: str
+    notes: list[str]
+
+    @property
+    @abstractmethod
+    def fingerprints(self) -> Array:
+        """A number a row that is equal for copies, and 0 for a row that may well recur."""
+
+    @abstractmethod
+    def take(self, places: Array, spec: Any) -> Array:
+        """Return the inputs at these places, as a model of this `InputSpec` takes them."""
+
+    def note_unfamiliar(self, name: str, places: Array, spec: Any, notices: Notices) -> None:
+        """Say how the inputs at these places differ from those that a model was trained on."""
+
+
+class InputSource(ABC):
+    """One opened source.
+
+    Attributes:
+        kind: Its modality's value of `data.kind`.
+        title: Its name, without what is not needed to tell it from others.
+    """
+
+    kind: ClassVar[Kind]
+    title: str
+
+    @property
+    @abstractmethod
+    def as_found(self) -> Survey:
+        """Its examples, before any class is renamed and any doubt is settled."""
+
+    @property
+    @abstractmethod
+    def survey(self) -> Survey:
+        """Its examples, as the settings have them read."""
+
+    @property
+    @abstractmethod
+    def form(self) -> InputReport:
+        """What must be known of its inputs to choose how they are stored."""
+
+    @abstractmethod
+    def stored(self, spec: Any, validation: bool = False) -> StoredInputs:
+        """Return its training and test inputs for this `InputSpec`, or its validation split's."""
+
+    @abstractmethod
+    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
+        """Return a function that lists those inputs as messages name them."""
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """Inputs without targets, and their digest."""
+
+    read: Callable[[], Array]
+    digest: str
+
+    @property
+    def inputs(self) -> Array:
+        """The inputs. Ask anew for each use, since they may be mapped from a file."""
+        return self.read()
+
+
+@dataclass(frozen=True)
+class Portion:
+    """One source's stored inputs, which are a pool's rows from `start` up to `stop`."""
+
+    stored: Any
+    start: int
+    stop: int
+
+    def places_of(self, rows: Array) -> Array:
+        """Return where those of the pool's `rows` that belong here are among the stored inputs."""
+        places: Array = rows[(self.start <= rows) & (rows < self.stop)] - self.start
+        return places
+
+
+@dataclass(frozen=True)
+class PooledInputs(ABC, Generic[Spec]):
+    """The inputs of all sources of a pool, to be checked, described and written out.
+
+    Attributes:
+        spec: The form in which they are read.
+        forms: Each source's `InputSource.form`.
+        portions: Each source's training and test inputs.
+        validation: The inputs of the sources' own validation splits.
+        read: Returns the inputs at some rows of the pool.
+        groups: By row, the number of its group.
+        homes: By row, the number of its site.
+        sites: The sites' names, if the data has sites.
+    """
+
+    spec: Spec
+    forms: Sequence[Any]
+    portions: Sequence[Portion]
+    validation: Sequence[Portion]
+    read: Callable[[Array], Array]
+    groups: Array
+    homes: Array
+    sites: Sequence[str]
+
+    # Checks. Each raises InputError for what it refuses.
+
+    def check_named(self, data: Data) -> None:
+        """Check that each part of the inputs that `data` names is there."""
+
+    def check_groups(self, strict: bool, notices: Notices) -> None:
+        """Check whether the inputs name patients whom the groups do not keep together."""
+
+    def check_agreed(self, data: Data, notices: Notices, as_0_3: bool = False) -> None:
+        """Check the inputs as the agreed spec reads them; with `as_0_3`, as that release did."""
+
+    def check_budget(self, data: Data) -> None:
+        """Check that no example has had a say in the spec."""
+
+    def note_unfamiliar(self, rows: Array, notices: Notices) -> None:
+        """Say how these rows differ from those that a finished model was trained on."""
+
+    # Descriptions
+
+    def client_reports(
+        self, clients: dict[str, Array], experiment: Experiment, as_0_3: bool = False
+    ) -> dict[str, Any]:
+        """Return the reports of simulated clients on their training rows, if any are needed."""
+        return {}
+
+    @abstractmethod
+    def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> InputReport:
+        """Return a real site's report on its training `rows`, of `fewest` patients a figure."""
+
+    def declarations(self, experiment: Experiment) -> dict[str, object]:
+        """Return the values that this data suggests for the keys that a budget needs."""
+        return {}
+
+    def form_in_words(self) -> str:
+        """Return a few words on what one input is."""
+        return f"read as {KINDS[self.spec.kind]}"
+
+    def in_words(self) -> list[str]:
+        """Return sentences on how the inputs are read."""
+        return self.spec.in_words()
+
+    # A simulated client as a site's folder
+
+    @abstractmethod
+    def write(
+        self, file: Path, rows: Array, targets: Array, groups: Array | None, task: "Task"
+    ) -> None:
+        """Write these rows, which are in order, with their targets and groups as Parquet."""
+
+    @abstractmethod
+    def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
+        """Return `data`, changed so that a site reads those files as the simulation did."""

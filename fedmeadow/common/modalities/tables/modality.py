@@ -1,0 +1,115 @@
+"""Tables as a modality: their settings, and the encoding that clients agree on."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.modality import RowModality
+from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
+from fedmeadow.common.modalities.tables.encoding import agree_on_columns
+from fedmeadow.common.modalities.tables.spec import TableReport, TableSpec, declared_columns
+from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.notices import Notices
+
+if TYPE_CHECKING:
+    from fedmeadow.common.modalities.tables.inputs import TableNetworks
+    from fedmeadow.common.modalities.tables.pooled import PooledTables
+    from fedmeadow.common.modalities.tables.source import TableSource
+
+
+class _TableSettings(Settings):
+    keys = (
+        "data.category-columns",
+        "data.number-columns",
+        "data.columns",
+        "data.missing",
+        "data.decimal",
+    )
+    prediction_keys = ("data.missing", "data.decimal", "data.strict")
+    built_in = ("linear", "mlp")
+    sliceable = ("mlp",)
+    models_in_words = "linear or mlp"
+
+    def are_implied(self, data: Data) -> bool:
+        return bool(data.columns)
+
+    def defaults(
+        self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        # A few hundred rows need the high rate, and many need the decay and the falling schedule.
+        train = {"batch-size": 32, "precision": "fp32", "schedule": "cosine", "weight-decay": 0.005}
+        if asked.train.optimiser == "sgd":
+            train["lr"] = 0.05
+        return {
+            # Under a budget, a refitted head would take half of it.
+            "method": "fedavg" if asked.privacy.epsilon else "fedavg+lda",
+            "rounds": 20,
+            "model": {"name": "mlp"},
+            "train": train,
+            # A few hundred rows are too few for the covariance of all features.
+            "lda": {"shrinkage": 1.0},
+        }
+
+    def check(self, experiment: Experiment) -> None:
+        if experiment.model.tune == "lora":
+            raise refusal('model.tune = "lora" adapts a text encoder')
+        if experiment.model.pretrained:
+            raise refusal(NOT_PRETRAINED)
+        if experiment.privacy.hides_clients and not experiment.data.columns:
+            raise InputError(
+                "Under privacy.secure and privacy.epsilon no client may report the categories and "
+                "sums of its columns, from which a table's encoding is made. Give each column's "
+                "range or categories in data.columns."
+            )
+
+    def taken_from_server(self, asked: Data) -> Data:
+        """Only the site can say that a column such as `name` holds no patients."""
+        return asked.changed(
+            category_columns=[name for name in asked.category_columns if not names_a_person(name)],
+            number_columns=[name for name in asked.number_columns if not names_a_person(name)],
+        )
+
+
+class Tables(RowModality[TableSpec, TableReport]):
+    """Rows of numbers and categories."""
+
+    name = "table"
+    noun = "rows"
+    settings = _TableSettings()
+    spec_type = TableSpec
+    report_type = TableReport
+
+    def choose_spec(self, experiment: Experiment, forms: Mapping[str, TableReport]) -> TableSpec:
+        data = experiment.data
+        return TableSpec(columns=declared_columns(data), missing=tuple(data.missing))
+
+    def agree(
+        self,
+        spec: TableSpec,
+        experiment: Experiment,
+        reports: Mapping[str, TableReport],
+        has_sites: bool,
+        notices: Notices,
+    ) -> TableSpec:
+        if experiment.data.columns:
+            return spec
+        summaries = {client: report.columns for client, report in reports.items()}
+        columns = agree_on_columns(summaries, experiment.data.strict, has_sites, notices)
+        return spec.model_copy(update={"columns": columns})
+
+    def source_type(self) -> type["TableSource"]:
+        from fedmeadow.common.modalities.tables.source import TableSource
+
+        return TableSource
+
+    def pooled_type(self) -> type["PooledTables"]:
+        from fedmeadow.common.modalities.tables.pooled import PooledTables
+
+        return PooledTables
+
+    def networks(self, spec: TableSpec) -> "TableNetworks":
+        from fedmeadow.common.modalities.tables.inputs import TableNetworks
+
+        return TableNetworks(spec)

@@ -1,0 +1,120 @@
+"""Texts as a modality: their settings, and the encoder that the server looks up."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from fedmeadow.common.config.data_table import HUB, Data
+from fedmeadow.common.config.settings import Experiment, Model
+from fedmeadow.common.data.reading import NONE
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.modality import RowModality
+from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
+from fedmeadow.common.modalities.text.spec import TextEncoder, TextReport, TextSpec
+from fedmeadow.common.notices import Notices
+
+if TYPE_CHECKING:
+    from fedmeadow.common.modalities.text.inputs import TextNetworks
+    from fedmeadow.common.modalities.text.source import PooledTexts, TextSource
+
+TEXT_ENCODER = f"{HUB}sentence-transformers/all-MiniLM-L6-v2"
+_RATES = {"head": 1e-3, "lora": 1e-3, "all": 3e-5}  # of AdamW, by `model.tune`
+
+
+class _TextSettings(Settings):
+    keys = ("model.max-tokens", "model.lora-rank", "model.pooling", "model.prompt")
+    prediction_keys = ("data.text-column",)
+    models_in_words = "hf:OWNER/NAME"
+    takes_own_models = False
+    brings_weights = True
+    rounds_to_train = 10
+
+    def takes(self, architecture: str) -> bool:
+        return architecture.startswith(HUB) and architecture != HUB
+
+    def are_implied(self, data: Data) -> bool:
+        return data.text_column not in ("", NONE)
+
+    def defaults(
+        self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        tune = given.get("model", {}).get("tune", "head")
+        model = {"name": TEXT_ENCODER, "tune": "head"}
+        train: dict[str, Any] = {"batch-size": 32}
+        rounds = self.rounds_to_train
+        if given.get("train", {}).get("optimiser", "adamw") == "adamw":
+            train |= {"optimiser": "adamw", "lr": _RATES[tune]}
+        if tune == "head":
+            train["precision"] = "fp32"
+            method = given.get("method", "fedavg" if given.get("rounds") else "lda") or "fedavg"
+            if is_one_shot(method):
+                rounds = 0
+        else:
+            train["precision"] = "auto"
+            model["head"] = "lda"
+            method = "fedavg+lda"
+        return {"method": method, "rounds": rounds, "model": model, "train": train}
+
+    def check(self, experiment: Experiment) -> None:
+        if isinstance(experiment.model.pretrained, str):
+            raise refusal(NOT_PRETRAINED)
+        if len(set(experiment.model.names)) > 1:
+            raise refusal("model.name lists several text encoders, and a run takes one")
+        if experiment.train.batch_clients > 1 or experiment.train.cuda_graphs is True:
+            raise refusal("train.batch-clients and train.cuda-graphs need texts of one length")
+
+    def check_start(self, model: Model) -> None:
+        _look_up(model)
+
+    def start_digest(self, model: Model) -> str | None:
+        from fedmeadow.common.modalities.text.hub import encoder_digest  # loads PyTorch
+
+        with suppress(InputError, OSError):
+            return encoder_digest(model.names[0])
+        return None
+
+
+class Texts(RowModality[TextSpec, TextReport]):
+    """Texts, one a row, which a pre-trained transformer reads."""
+
+    name = "text"
+    noun = "texts"
+    settings = _TextSettings()
+    spec_type = TextSpec
+    report_type = TextReport
+
+    def choose_spec(self, experiment: Experiment, forms: Mapping[str, TextReport]) -> TextSpec:
+        return TextSpec()
+
+    def agree(
+        self,
+        spec: TextSpec,
+        experiment: Experiment,
+        reports: Mapping[str, TextReport],
+        has_sites: bool,
+        notices: Notices,
+    ) -> TextSpec:
+        encoder = _look_up(experiment.model)
+        notices.note(encoder.in_words())
+        return TextSpec(encoder=encoder)
+
+    def source_type(self) -> type["TextSource"]:
+        from fedmeadow.common.modalities.text.source import TextSource
+
+        return TextSource
+
+    def pooled_type(self) -> type["PooledTexts"]:
+        from fedmeadow.common.modalities.text.source import PooledTexts
+
+        return PooledTexts
+
+    def networks(self, spec: TextSpec) -> "TextNetworks":
+        from fedmeadow.common.modalities.text.inputs import TextNetworks
+
+        return TextNetworks(spec)
+
+
+def _look_up(model: Model) -> TextEncoder:
+    from fedmeadow.common.modalities.text.hub import describe_encoder  # loads PyTorch
+
+    return describe_encoder(model)

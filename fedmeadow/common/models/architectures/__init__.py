@@ -1,1 +1,0 @@
-"""The networks that a model is built from."""
