@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import AUTO, Experiment, flatten
-from fedmeadow.common.config.table import beneath
+from fedmeadow.common.config.table import Tables, beneath
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.text import some
@@ -42,18 +42,33 @@ _NO_POSITIVE = ("evaluate.positive", "")
 
 
 class Job(BaseModel, frozen=True):
+    """A run that is about to start or to go on.
+
+    Attributes:
+        experiment: Its settings.
+        out: Its folder.
+        resume: Whether it goes on from what that folder holds.
+        refinish: Whether the user asks for another finish than config.toml has.
+        extends: Whether the user asks for more rounds than config.toml has.
+        rewinds: Whether it goes on from the checkpoint of the run's earlier release.
+        restores: Whether it is that earlier release, which need only be put back.
+        unset: The keys at their defaults, which the data's task may yet change.
+        members: The sites that have credentials, if known.
+    """
+
     experiment: Experiment
     out: Path
     resume: bool
-    refinish: bool = False  # whether the user asks for another finish than config.toml has
-    extends: bool = False  # whether the user asks for more rounds than config.toml has
-    rewinds: bool = False  # whether it goes on from the earlier release's checkpoint
-    restores: bool = False  # whether it is the earlier release, which need only be put back
-    unset: list[str] = []  # the keys at their defaults, which the data's task may yet change
-    members: list[str] = []  # the sites that have credentials, if known
+    refinish: bool = False
+    extends: bool = False
+    rewinds: bool = False
+    restores: bool = False
+    unset: list[str] = []
+    members: list[str] = []
 
     @property
     def folder(self) -> RunFolder:
+        """The run's own folder."""
         return RunFolder(self.out)
 
     @property
@@ -62,7 +77,7 @@ class Job(BaseModel, frozen=True):
         return self.folder.earlier_release if self.rewinds else self.folder
 
     def completed_summary(self) -> dict[str, Any] | None:
-        """None also while a completed run is to be extended."""
+        """Return the summary if the run is completed, and is not to be extended."""
         summary = self.folder.completed_summary()
         shorter = summary and self.extends and summary["rounds"] < self.experiment.rounds
         return None if shorter else summary
@@ -75,6 +90,18 @@ def plan_job(
     resume: bool,
     may_extend: bool = True,
 ) -> Job:
+    """Return the job that a command asks for. Nothing is written yet.
+
+    Args:
+        file: The experiment file, if there is one.
+        overrides: Settings by dotted key, which overrule the file's.
+        out: The run's folder. Without it, a new one below runs/ is chosen.
+        resume: Whether to go on with the run in that folder, if it holds one.
+        may_extend: Whether a resumed run may have another number of rounds than it had.
+
+    Raises:
+        InputError: If the settings are wrong, or do not fit the run in the folder.
+    """
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
     folder = RunFolder(choose_folder(out))
@@ -90,7 +117,7 @@ def plan_job(
 
 
 def load_checkpoint(job: Job) -> Checkpoint | None:
-    """The checkpoint to go on from, if there is one. One that does not fit is refused."""
+    """Return the checkpoint to go on from, if there is one. One that does not fit is refused."""
     path = job.origin.checkpoint
     if not (job.resume and path.exists()):
         return None
@@ -112,10 +139,12 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
 
 
 def planned_rounds(checkpoint: Checkpoint) -> int:
+    """Return the rounds that the run was to have when it wrote this checkpoint."""
     return cast(int, checkpoint.settings.get("rounds", 0))
 
 
 def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrangement: str) -> None:
+    """Raise InputError if the data is not that which the checkpoint was trained on."""
     if checkpoint is None:
         return
     if checkpoint.data_digest != data_digest:
@@ -135,6 +164,7 @@ def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrang
 
 
 def stored_experiment(folder: RunFolder) -> Experiment:
+    """Return the experiment in a run's config.toml."""
     try:
         return make_experiment(read_tables(folder.config, {}))
     except InputError as error:
@@ -148,16 +178,9 @@ def _resumed(
     before = stored_experiment(folder)
     completed = folder.completed_summary()
     stored = before.to_flat() if completed else _but_for_listing(before.to_flat())
-    # The original command keeps the defaults that it had.
-    tables = {"format": before.format} | read_tables(file or folder.config, overrides)
-    by_task = {key: value for key, value in FALLBACKS.items() if stored[key] == value}
-    tables = beneath(tables, read_tables(None, by_task))
-    wish = make_experiment(tables)
-    if wish.method == AUTO:  # it has chosen already
-        wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
-    asked = wish.to_flat()
-    kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
-    experiment = make_experiment(read_tables(None, asked | kept))
+    tables = read_tables(file or folder.config, overrides)
+    experiment = _with_earlier_choices(tables, before)
+    asked = experiment.to_flat()
     # A default must never cost the rounds that were trained beyond it.
     may_shorten = may_extend and not completed and "rounds" in tables
     if may_shorten and _needs_earlier_release(folder, experiment):
@@ -171,14 +194,26 @@ def _resumed(
         stored["rounds"] = experiment.rounds
     if extends or not completed:
         stored = _but_for_positive(stored)
-    refinish = bool(_changes(stored, asked | kept)) and _may_refinish(folder, before, experiment)
+    refinish = bool(_changes(stored, asked)) and _may_refinish(folder, before, experiment)
     if completed or not refinish:
-        _check_same(folder.config, stored, asked | kept)
+        _check_same(folder.config, stored, asked)
     if completed and not extends and asked["data.source"] != stored["data.source"]:
         raise InputError(f"{folder.path} was completed on {stored['data.source']}, not this data.")
     return Job(
         experiment=experiment, out=folder.path, resume=True, refinish=refinish, extends=extends
     )
+
+
+def _with_earlier_choices(tables: Tables, before: Experiment) -> Experiment:
+    """Return what `tables` ask for, with each choice that they leave open as the run made it."""
+    stored = before.to_flat()
+    by_task = {key: value for key, value in FALLBACKS.items() if stored[key] == value}
+    wish = make_experiment(beneath(tables, read_tables(None, by_task | {"format": before.format})))
+    if wish.method == AUTO:
+        wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
+    asked = wish.to_flat()
+    kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
+    return make_experiment(read_tables(None, asked | kept))
 
 
 def _check_extendable(folder: RunFolder, stored: Experiment) -> None:
@@ -232,9 +267,9 @@ def _rewound(folder: RunFolder, asked: Experiment) -> Job:
 
 
 def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> bool:
-    """A finish that failed must not cost the rounds before it."""
-    one, other = (training_settings(experiment) for experiment in (stored, asked))
-    if _changes(one, other) or not (stored.rounds and folder.checkpoint.exists()):
+    """Return whether only the finish differs. One that failed must not cost the rounds."""
+    changes = _changes(training_settings(stored), training_settings(asked))
+    if changes or not (stored.rounds and folder.checkpoint.exists()):
         return False
     return Checkpoint.load(folder.checkpoint).round == stored.rounds
 
@@ -267,6 +302,7 @@ def _check_same(path: Path, stored: Mapping[str, object], asked: Mapping[str, ob
 
 
 def choose_folder(out: Path | None) -> Path:
+    """Return `out` as an absolute path, or else a new folder below runs/."""
     if out is not None:
         return out.expanduser().resolve()
     stem = Path("runs").resolve() / f"{datetime.now():%Y%m%d-%H%M%S}"
