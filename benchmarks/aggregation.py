@@ -28,9 +28,12 @@ SPEC = ModelSpec(
 
 
 def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:
-    """Seconds, and the process's peak bytes before and after. Making the updates is not timed."""
-    model, fedpw = build_model(SPEC).arrays(), make_part("fedpw", AUTHORS)
-    rng, idle, seconds = np.random.default_rng(0), peak_bytes(), 0.0
+    """Return the seconds, and the peak bytes before and after. Making updates is not timed."""
+    model = build_model(SPEC).arrays()
+    fedpw = make_part("fedpw", AUTHORS)
+    rng = np.random.default_rng(0)
+    idle = peak_bytes()
+    seconds = 0.0
     for number, cohort in enumerate((2, clients), start=1):  # the first round masks nothing
         with closing(Aggregation([fedpw], model, number, clients, scratch=folder)) as aggregation:
             seconds = 0.0
@@ -51,11 +54,13 @@ def measure(clients: int, folder: Path | None) -> tuple[float, float, float]:
 
 
 def peak_bytes() -> float:
+    """Return the most memory that this process has held."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def main() -> None:
+    """Print a row for each size of cohort."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, nargs="+", default=[10, 100])
     parser.add_argument("--folder", type=Path, help="where updates spill: 45 MB a client")
@@ -65,7 +70,8 @@ def main() -> None:
     for clients in args.clients:
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # a fresh peak for each
             results.append(pool.apply(measure, (clients, args.folder)))
-        (first_seconds, _, first_peak), (seconds, idle, peak) = results[0], results[-1]
+        first_seconds, _, first_peak = results[0]
+        seconds, idle, peak = results[-1]
         print(
             f"{clients:8}{seconds:9.1f}{seconds / first_seconds:7.2f}"
             f"{idle / 1e6:9.0f}{peak / 1e6:9.0f}{peak / first_peak:7.2f}"

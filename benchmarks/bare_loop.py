@@ -13,6 +13,7 @@ from torch import Tensor, nn
 def step(
     model: nn.Module, optimiser: torch.optim.SGD, images: Tensor, labels: Tensor, precision: str
 ) -> None:
+    """Make one step of plain PyTorch."""
     with torch.autocast(images.device.type, torch.bfloat16, enabled=precision == "bf16"):
         loss = nn.functional.cross_entropy(model(images), labels)
     loss.backward()
@@ -21,16 +22,19 @@ def step(
 
 
 def work(folder: str, precision: str, rank: int, together: Barrier) -> None:
+    """Train one process's share of each cohort, and wait for the others after each round."""
     torch.set_num_threads(1)
-    settings, clients, ends = peer.workload(folder), peer.partitions(folder), []
+    settings = peer.workload(folder)
+    clients = peer.partitions(folder)
+    ends = []
     model = peer.start(folder, pool_first=True).to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), lr=settings["lr"], fused=True)
-    own = [
+    mine = [
         (images.contiguous(memory_format=torch.channels_last), labels)
         for images, labels in clients[rank : settings["cohort"] : settings["workers"]]
     ]
     for _ in range(settings["rounds"]):
-        for images, labels in own:
+        for images, labels in mine:
             for batch in zip(
                 images.split(settings["batch"]), labels.split(settings["batch"]), strict=True
             ):
@@ -42,7 +46,8 @@ def work(folder: str, precision: str, rank: int, together: Barrier) -> None:
 
 
 if __name__ == "__main__":
-    context, count = multiprocessing.get_context("spawn"), peer.workload(sys.argv[1])["workers"]
+    context = multiprocessing.get_context("spawn")
+    count = peer.workload(sys.argv[1])["workers"]
     barrier = context.Barrier(count, timeout=3600)
     processes = [
         context.Process(target=work, args=(*sys.argv[1:], n, barrier)) for n in range(count)

@@ -29,13 +29,18 @@ DEPLOY = Path(__file__).parent.parent / "deploy"
 
 
 class Deployment(AbstractContextManager["Deployment"]):
+    """The processes of a federation, which run while its context lasts."""
+
     address: str  # that sites reach
 
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
         self.routes: dict[str, str] = {}  # another address, for some sites
-        self.root, self.network, self._restart = root, network, restart
+        self.root = root
+        self.network = network
+        self._restart = restart
         self.sites = sorted(folder.name for folder in (root / "sites").iterdir())
-        self.federation, self.out = root / "federation", root / "runs" / "run"
+        self.federation = root / "federation"
+        self.out = root / "runs" / "run"
         self.services: dict[str, Service] = {}
         create_federation(self.federation, [network.server_host], self.sites)
 
@@ -52,14 +57,15 @@ class Deployment(AbstractContextManager["Deployment"]):
             service.stop()
 
     def submit(self) -> Service:
-        """The command that reports on the run, and ends with it."""
+        """Start the command that reports on the run, and ends with it."""
         raise NotImplementedError
 
     def _bring_up(self) -> None:
         raise NotImplementedError
 
     def start(self, name: str, machine: str, command: Command, **variables: str) -> Service:
-        placed, home = self.network.on(machine, command), self.home(name)
+        placed = self.network.on(machine, command)
+        home = self.home(name)
         restart = self._restart and name != "operator"
         self.services[name] = Service(placed, home, restart, **variables)
         return self.services[name]
@@ -78,7 +84,9 @@ class Deployment(AbstractContextManager["Deployment"]):
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
     def logs(self) -> str:
-        return "".join(f"\n== {name}\n{one.output[-3000:]}" for name, one in self.services.items())
+        return "".join(
+            f"\n== {name}\n{service.output[-3000:]}" for name, service in self.services.items()
+        )
 
     @property
     def _operator(self) -> dict[str, str]:
@@ -86,6 +94,8 @@ class Deployment(AbstractContextManager["Deployment"]):
 
 
 class Direct(Deployment):
+    """`fedmeadow serve`, with a `fedmeadow join` at each site."""
+
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
         super().__init__(root, network, restart)
         self.address = f"{network.server_host}:{free_port()}"
@@ -99,20 +109,15 @@ class Direct(Deployment):
 
     def _bring_up(self) -> None:
         for site in self.sites:
-            join: Command = (
-                *("fedmeadow", "join", "--bundle", self.federation / "sites" / site),
-                *(
-                    "--server",
-                    self.routes.get(site, self.address),
-                    "--data",
-                    self.root / "sites" / site,
-                ),
-                *("--state", self.home(site)),
-            )
+            join: list[str | Path] = ["fedmeadow", "join", "--data", self.root / "sites" / site]
+            join += ["--bundle", self.federation / "sites" / site, "--state", self.home(site)]
+            join += ["--server", self.routes.get(site, self.address)]
             self.start(site, site, join)
 
 
 class SuperLink(Deployment):
+    """A SuperLink behind nginx, with a `fedmeadow join` at each site."""
+
     def __init__(self, root: Path, network: Network, restart: bool = False) -> None:
         super().__init__(root, network, restart)
         self.compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
@@ -177,10 +182,13 @@ class SuperLink(Deployment):
 
 
 class BareSuperNodes(SuperLink):
+    """A SuperLink behind nginx, with a stock `flower-supernode` at each site."""
+
     def command(self, service: str) -> list[str]:
         if service not in self.sites:
             return super().command(service)
-        bundle, data = self.federation / "sites" / service, self.root / "sites" / service
+        bundle = self.federation / "sites" / service
+        data = self.root / "sites" / service
         return [
             *("flower-supernode", f"--superlink={self.routes.get(service, self.address)}"),
             *(f"--port={free_port()}", f"--root-certificates={bundle / 'ca.crt'}"),

@@ -17,6 +17,7 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 
 def measure(file: Path, settings: dict[str, Any]) -> tuple[float, float]:
+    """Return one run's mean accuracy and mean spread over its evaluated rounds."""
     rounds: list[Evaluation] = []
     logged = Evaluation.accuracies
 
@@ -30,12 +31,13 @@ def measure(file: Path, settings: dict[str, Any]) -> tuple[float, float]:
     mixes = [dict(client["classes"]) for client in clients]
     spreads = [
         stdev(fmean([recalls[label] for label in mix], mix.values()) for mix in mixes)
-        for recalls in (one.test.confusion.recalls() for one in rounds)
+        for recalls in (evaluation.test.confusion.recalls() for evaluation in rounds)
     ]
-    return fmean(logged(one)["accuracy"] for one in rounds), fmean(spreads)
+    return fmean(logged(evaluation)["accuracy"] for evaluation in rounds), fmean(spreads)
 
 
 def main() -> None:
+    """Print a line for each method."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--methods", default="fedavg,fedpw")

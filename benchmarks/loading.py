@@ -16,7 +16,9 @@ from fedmeadow.common.federation.federation import build_federation
 
 
 def write_images(root: Path, count: int) -> None:
-    rng, rows = np.random.default_rng(0), ["path,label,group"]
+    """Write random images into class folders, and a manifest of them."""
+    rng = np.random.default_rng(0)
+    rows = ["path,label,group"]
     for number in range(count):
         file = root / "folders" / str(number % 10) / f"{number}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -26,6 +28,7 @@ def write_images(root: Path, count: int) -> None:
 
 
 def load(source: Path) -> float:
+    """Return the seconds that building a federation takes, with an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ[CACHE_VARIABLE] = cache
         start = time.perf_counter()
@@ -34,6 +37,7 @@ def load(source: Path) -> float:
 
 
 def main() -> None:
+    """Print a row for class folders, and one for a manifest."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=2000)
     images = parser.parse_args().images

@@ -81,10 +81,12 @@ class Service:
     """A process with its own home folder and log. It can be restarted when it fails."""
 
     def __init__(self, command: list[str], home: Path, restart: bool, **variables: str) -> None:
-        self._command, self._home = command, home
+        self._command = command
+        self._home = home
         self._environment = private_environment(home) | variables
         self._log = home / "log.txt"
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._start()
         if restart:
             threading.Thread(target=self._supervise, daemon=True).start()
@@ -132,19 +134,23 @@ class Service:
 
 
 def private_environment(home: Path) -> dict[str, str]:
+    """Return an offline environment with a home folder and a cache of its own."""
     home.mkdir(parents=True, exist_ok=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
-    own = {"PATH": path, CACHE_VARIABLE: str(home / "cache"), "PYTHONUNBUFFERED": "1"}
-    return offline_environment(home) | own
+    changes = {"PATH": path, CACHE_VARIABLE: str(home / "cache"), "PYTHONUNBUFFERED": "1"}
+    return offline_environment(home) | changes
 
 
 def free_port() -> int:
+    """Return a port on which nothing listens, and which no earlier call has returned."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 300) -> None:
+    """Wait for a condition, or raise TimeoutError that says `what` was awaited."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 
 def two_convolutions(num_classes: int = 10, in_channels: int = 3) -> nn.Module:
-    """The CNN of pfl's CIFAR-10 benchmark."""
+    """Return the CNN of pfl's CIFAR-10 benchmark."""
     return nn.Sequential(
         *(nn.Conv2d(in_channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()),
         *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * 14 * 14, 128)),
@@ -25,13 +25,15 @@ def two_convolutions(num_classes: int = 10, in_channels: int = 3) -> nn.Module:
 
 
 def make_model(name: str, pool_first: bool = False) -> nn.Module:
+    """Return a workload's model. `pool_first` pools before the ReLU, as FedMeadow does."""
     if name == "peer:two_convolutions":
         return two_convolutions()
     if name == "resnet18":
         from torchvision.models import resnet18
 
         model: nn.Module = resnet18(num_classes=10)
-        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
         return model
     between = [nn.MaxPool2d(2), nn.ReLU()] if pool_first else [nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(
@@ -48,10 +50,12 @@ def workload(folder: str) -> dict[str, Any]:
 
 @cache
 def partitions(folder: str) -> list[tuple[Tensor, Tensor]]:
+    """Return each client's images and labels."""
     return list(zip(_load(folder, "images"), _load(folder, "labels"), strict=True))
 
 
 def tests(folder: str) -> tuple[Tensor, Tensor]:
+    """Return the test images and their labels."""
     return _load(folder, "test-images"), _load(folder, "test-labels")
 
 
@@ -60,7 +64,7 @@ def _load(folder: str, name: str) -> Tensor:
 
 
 def start(folder: str, file: str = "start.npz", pool_first: bool = False) -> nn.Module:
-    """Every entrant begins with the same weights."""
+    """Return the model with the weights from which every entrant begins."""
     model = make_model(workload(folder)["model"], pool_first)
     arrays = map(torch.from_numpy, np.load(Path(folder) / file).values())
     model.load_state_dict(dict(zip(model.state_dict(), arrays, strict=True)))
@@ -68,7 +72,7 @@ def start(folder: str, file: str = "start.npz", pool_first: bool = False) -> nn.
 
 
 def hand_in(folder: str, ends: list[float], arrays: list[Any] | None) -> None:
-    """`ends` are the times at which rounds ended, so the first round is not timed."""
+    """Store the rounds' seconds and the last weights. `ends` are when the rounds ended."""
     (Path(folder) / "seconds.json").write_text(json.dumps([b - a for a, b in pairwise(ends)]))
     if arrays:
         np.savez(Path(folder) / "end.npz", *arrays)

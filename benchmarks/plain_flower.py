@@ -20,6 +20,7 @@ client_app = ClientApp()
 
 @client_app.train()
 def train(message: Message, context: Context) -> Message:
+    """Train one client for one epoch."""
     torch.set_num_threads(1)
     folder = str(message.content["config"]["folder"])
     settings = peer.workload(folder)
@@ -37,7 +38,9 @@ def train(message: Message, context: Context) -> Message:
 
 
 def simulate(folder: str) -> None:
-    settings, server_app = peer.workload(folder), ServerApp()
+    """Run the folder's workload, and hand in the result."""
+    settings = peer.workload(folder)
+    server_app = ServerApp()
 
     @server_app.main()
     def main(grid: Grid, _context: Context) -> None:

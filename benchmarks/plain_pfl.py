@@ -21,6 +21,8 @@ from torch import Tensor, nn
 
 
 class Net(nn.Module):
+    """A model with the two methods that pfl asks for."""
+
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
         self.inner = inner
@@ -38,10 +40,11 @@ class Net(nn.Module):
 
 
 def simulate(folder: str, precision: str, step: str) -> None:
-    """A `tuned` step is the bare loop's, which leaves only the simulators to differ."""
+    """Run the folder's workload. A `tuned` step is the bare loop's, so only simulators differ."""
     tuned = step == "tuned"
     layout = torch.channels_last if tuned else torch.contiguous_format
-    settings, net = peer.workload(folder), Net(peer.start(folder, pool_first=tuned))
+    settings = peer.workload(folder)
+    net = Net(peer.start(folder, pool_first=tuned))
     net.to(memory_format=layout)
     ends: list[float] = []
 
@@ -61,7 +64,8 @@ def simulate(folder: str, precision: str, step: str) -> None:
         net, partial(torch.optim.SGD, fused=tuned or None), central, amp_dtype=mixed
     )
     callbacks = [Clock()]
-    if every := settings["every"]:
+    every = settings["every"]
+    if every:
         tests = Dataset(peer.tests(folder), eval_kwargs={"central": True})
         callbacks.insert(0, CentralEvaluationCallback(tests, NNEvalHyperParams(1000), every))
     FederatedAveraging().run(

@@ -28,7 +28,9 @@ from fedmeadow.common.data.images.dark_images import ALLOW_VARIABLE
 from fedmeadow.common.privacy import noise, split_key
 
 SIDE = 20
-DELTA, CONFIDENCE, GUESSED = 1e-5, 0.95, 0.25
+DELTA = 1e-5
+CONFIDENCE = 0.95
+GUESSED = 0.25
 _TRAINING = {"method": "fedavg", "privacy.clip": 0.01, "train.lr": 0.1, "train.momentum": 0.0}
 _HEAD = {"method": "lda", "rounds": 0, "partition.clients": 4}
 _CLIENTS = _TRAINING | {"privacy.unit": "client", "rounds": 1}
@@ -42,6 +44,7 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 def linear(num_classes: int, in_channels: int) -> nn.Module:
+    """Return a linear model that starts from zero, with a weight for each pixel."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(in_channels * SIDE**2, num_classes))
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
@@ -49,7 +52,7 @@ def linear(num_classes: int, in_channels: int) -> nn.Module:
 
 
 def least_epsilon(planted: int, guesses: int, right: int) -> float:
-    """The largest epsilon that so many right guesses refute: the paper's corollary 5.4."""
+    """Return the largest epsilon that so many right guesses refute, by corollary 5.4."""
 
     def doubt(epsilon: float) -> float:
         tails = binom.sf(right - 1 - np.arange(right + 1), guesses, expit(epsilon))
@@ -61,7 +64,7 @@ def least_epsilon(planted: int, guesses: int, right: int) -> float:
 
 @contextmanager
 def seeded_noise(seed: int, strength: float) -> Iterator[None]:
-    """The product has no such switch. This reaches only the clients of the inline engine."""
+    """Seed and scale the noise of inline clients. The product has no such switch."""
     whole = noise.standard_normal
     with (
         patch.object(noise, "urandom", np.random.default_rng(seed).bytes),
@@ -72,7 +75,7 @@ def seeded_noise(seed: int, strength: float) -> Iterator[None]:
 
 
 def audit(mode: str, epsilon: float, strength: float, seed: int = 0) -> float:
-    """A lower bound on epsilon, with `strength` times the noise that the product adds."""
+    """Return a lower bound on epsilon, with `strength` times the noise that the product adds."""
     planted = SIDE**2
     inside = np.random.default_rng([seed, 1]).random(planted) < 0.5
     images = (255 * np.diag(inside)).astype(np.uint8).reshape(planted, SIDE, SIDE)
@@ -93,7 +96,8 @@ def audit(mode: str, epsilon: float, strength: float, seed: int = 0) -> float:
     }
     dark = patch.dict(os.environ, {ALLOW_VARIABLE: "1"})
     with TemporaryDirectory() as scratch, seeded_noise(seed, strength), dark:
-        source, out = Path(scratch) / "planted.npz", Path(scratch) / "run"
+        source = Path(scratch) / "planted.npz"
+        out = Path(scratch) / "run"
         labels = np.arange(planted) % 2
         np.savez(source, x_train=images, y_train=labels, x_test=tests, y_test=[0, 1])
         settings |= MODES[mode] | {"data.source": str(source)}

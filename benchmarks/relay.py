@@ -12,6 +12,8 @@ _LARGE = 50_000  # bytes one way with no answer: part of a model, as opposed to 
 
 
 class Relay(AbstractContextManager["Relay"]):
+    """A relay to `target`, whose faults are set through its attributes."""
+
     rate = 0.0  # bytes a second, for each connection; 0 for no limit
     idle_seconds = 0.0  # after which a silent connection is cut; 0 for never
     stalls_uploads = False
@@ -21,8 +23,10 @@ class Relay(AbstractContextManager["Relay"]):
     def __init__(self, target: str, enter: Callable[[], None] = lambda: None) -> None:
         """`enter` moves a thread to the machine on whose loopback the relay listens."""
         host, _, port = target.rpartition(":")
-        self._target, self._enter = (host, int(port)), enter
-        self._ready, self._over = threading.Event(), threading.Event()
+        self._target = (host, int(port))
+        self._enter = enter
+        self._ready = threading.Event()
+        self._over = threading.Event()
         self._broken_until = 0.0
         self.asked_for: list[str] = []  # as a proxy
 
@@ -48,7 +52,8 @@ class Relay(AbstractContextManager["Relay"]):
     def _serve(self, site: socket.socket) -> None:
         with suppress(OSError), site:
             if self.proxy_status:
-                self.asked_for.append(asked := site.recv(4096).split()[1].decode())
+                asked = site.recv(4096).split()[1].decode()
+                self.asked_for.append(asked)
                 allowed = asked == "{}:{}".format(*self._target)
                 site.sendall(b"HTTP/1.1 %d Proxy\r\n\r\n" % (self.proxy_status if allowed else 403))
                 if not allowed or self.proxy_status != 200:
@@ -57,19 +62,21 @@ class Relay(AbstractContextManager["Relay"]):
                 self._pass(site, server)
 
     def _pass(self, site: socket.socket, server: socket.socket) -> None:
-        last, streak, heard = site, 0, time.monotonic()
+        last = site
+        streak = 0
+        heard = time.monotonic()
         while not self._over.is_set() and time.monotonic() > self._broken_until:
             if self.idle_seconds and time.monotonic() - heard > self.idle_seconds:
                 return
             stalled = self.stalls_uploads and last is site and streak > _LARGE
-            for source in select.select([] if stalled else [site, server], [], [], 0.1)[0]:
-                if not (data := source.recv(1 << 14)):
+            readable, _, _ = select.select([] if stalled else [site, server], [], [], 0.1)
+            for source in readable:
+                data = source.recv(1 << 14)
+                if not data:
                     return
-                last, streak, heard = (
-                    source,
-                    streak * (source is last) + len(data),
-                    time.monotonic(),
-                )
+                streak = streak + len(data) if source is last else len(data)
+                last = source
+                heard = time.monotonic()
                 if self.downloads_to_break and source is server and streak > _LARGE:
                     self.downloads_to_break -= 1
                     self._broken_until = time.monotonic() + 1

@@ -12,18 +12,19 @@ from timing import time_rounds
 
 
 def server_megabytes(field: str) -> float:
-    """Of the process that runs the ServerApp and Flower's simulation. Linux only."""
+    """Return a memory figure of the process that hosts the simulation. Linux only."""
     [server] = (p for p in psutil.Process().children() if "ray_child" in " ".join(p.cmdline()))
     lines = Path(f"/proc/{server.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def all_megabytes() -> float:
-    """Of the whole simulation, with shared pages counted once."""
+    """Return the memory of the whole simulation, with shared pages counted once."""
     return sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True)) / 1e6
 
 
 def main() -> None:
+    """Print the time by the number of clients, and the memory by updates and by rounds."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")
     parser.add_argument("--workers", type=int, default=joblib.cpu_count())
@@ -40,8 +41,8 @@ def main() -> None:
                 )
 
         with tempfile.TemporaryDirectory() as out:
-            own = {"data.source": args.source} | settings
-            return time_rounds("device", own, rounds, Path(out), args.workers, watch)
+            changes = {"data.source": args.source} | settings
+            return time_rounds("device", changes, rounds, Path(out), args.workers, watch)
 
     def population(clients: int, cohort: int, each: int) -> dict[str, Any]:
         sizes = {"partition.clients": clients, "data.limit": each * clients}
@@ -63,7 +64,8 @@ def main() -> None:
 
     run(population(1000, 10, 10), 300, (30, 300))
     for name, place in (("server", 0), ("whole simulation", 2)):
-        early, late = memory[30][place], memory[300][place]
+        early = memory[30][place]
+        late = memory[300][place]
         print(f"The {name}: {early:,.0f} MB at round 30, {late:,.0f} MB at round 300")
 
 

@@ -18,7 +18,8 @@ from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 
-VICTIM, FATAL_ROUND = "client-1", 3
+VICTIM = "client-1"
+FATAL_ROUND = 3
 SETTINGS = {
     "method": "fedavg+ccvr",
     "rounds": 4,
@@ -35,8 +36,9 @@ SETTINGS = {
 def run_with_a_death(
     root: Path, mode: str, changes: dict[str, Any]
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The run's summary, and its lines of metrics."""
-    write_sites(experiment := make_experiment(read_tables(None, SETTINGS | changes)), root)
+    """Kill a site in mid-round, and return the run's summary and its lines of metrics."""
+    experiment = make_experiment(read_tables(None, SETTINGS | changes))
+    write_sites(experiment, root)
     deployment = MODES[mode](root, Network())
 
     def has_shared_its_keys() -> bool:
@@ -59,6 +61,7 @@ def run_with_a_death(
 
 
 def main() -> None:
+    """Print a line for the plain run, and one for the secure run."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mode", choices=["direct", "superlink"], default="direct")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

@@ -40,8 +40,10 @@ _TESTS = 1000
 def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Tensor, Array]:
     """Write the workload for the other entrants, and return test images with their labels."""
     experiment = make_experiment(read_tables(WORKLOADS / f"{name}.toml", {"data.source": source}))
-    federation, train = build_federation(experiment), experiment.train
-    pool, hands = federation.pool, [holding.train for holding in federation.holdings.values()]
+    federation = build_federation(experiment)
+    train = experiment.train
+    pool = federation.pool
+    hands = [holding.train for holding in federation.holdings.values()]
 
     def normalised(rows: Array) -> Array:
         return np.ascontiguousarray(pool.inputs(rows).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1
@@ -71,9 +73,10 @@ def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Te
 
 
 def pfl_python() -> Path:
-    """An environment of its own, which borrows this one's PyTorch so that both run one build."""
+    """Return the Python of pfl's own environment, which borrows this one's PyTorch."""
     home = cache_folder() / PFL.replace("==", "-")
-    python, ready = home / "bin" / "python", home / "ready"
+    python = home / "bin" / "python"
+    ready = home / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", PFL], check=True)
@@ -84,34 +87,38 @@ def pfl_python() -> Path:
 
 
 def run_peer(folder: Path, command: list[object], environments: list[dict[str, str]]) -> None:
-    """One process for each environment."""
+    """Run the command once for each environment, side by side."""
     with (folder / "log").open("w+") as log:
         processes = [
             subprocess.Popen(
                 list(map(str, command)),
-                env=offline_environment(folder) | own,
+                env=offline_environment(folder) | variables,
                 stdout=log,
                 stderr=log,
             )
-            for own in environments
+            for variables in environments
         ]
         if any([process.wait() for process in processes]):  # noqa: C419  (wait for all)
             sys.exit((folder / "log").read_text())
 
 
 def run_pfl(folder: Path, processes: int, threads: int, precision: str, step: str) -> None:
+    """Run pfl on the folder's workload."""
     addresses = ",".join([f"127.0.0.1:{free_port()}"] * processes)
     shared = {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
     team = {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     ranks = [team | {"PFL_WORKER_RANK": str(rank)} for rank in range(processes)]
     command: list[object] = [pfl_python(), HERE / "plain_pfl.py", folder, precision, step]
     shared |= KEEP_MEMORY if step == "tuned" else {}
-    run_peer(folder, command, [shared | own for own in (ranks if processes > 1 else [{}])])
+    run_peer(
+        folder, command, [shared | variables for variables in (ranks if processes > 1 else [{}])]
+    )
 
 
 def run_fedmeadow(
     name: str, source: str, folder: Path, workers: int, precision: str, winograd: bool = False
 ) -> None:
+    """Run FedMeadow on a workload, and hand in its result as the others do."""
     settings = {"data.source": source, "train.precision": precision, "train.winograd": winograd}
     with tempfile.TemporaryDirectory() as out:
         seconds = time_rounds(name, settings, ROUNDS[name], Path(out), workers)
@@ -122,8 +129,10 @@ def run_fedmeadow(
 
 
 def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Callable[[], None]]:
+    """Return a function that runs each entrant, by its title."""
     plain: list[object] = [sys.executable, HERE / "plain_flower.py", folder]
-    best, pfl = pick_precision("auto", CPU), f"pfl, {workers} processes"
+    best = pick_precision("auto", CPU)
+    pfl = f"pfl, {workers} processes"
     found: dict[str, Callable[[], None]] = {
         "plain Flower, fp32": partial(run_peer, folder, plain, [{}]),
         "pfl, one process, fp32": partial(run_pfl, folder, 1, workers, "fp32", "plain"),
@@ -143,6 +152,7 @@ def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Ca
 
 @torch.no_grad()
 def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
+    """Run the entrants in turns on one workload, and print their table."""
     seconds: dict[str, list[float]] = {}
     accuracies: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as temp:
@@ -171,6 +181,7 @@ def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
 
 
 def main() -> None:
+    """Race the entrants on each workload."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")

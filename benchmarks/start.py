@@ -15,6 +15,7 @@ from fedmeadow.server.events import Event
 
 
 def one_round(engine: str) -> float:
+    """Return the seconds from the start of a one-round command to its exit."""
     with tempfile.TemporaryDirectory() as out:
         settings = ["--set", "rounds=1", "--set", "method=fedavg"]  # a finish would hide the start
         command = [sys.executable, "-m", "fedmeadow", "run", *settings, "--out", out]
@@ -24,7 +25,7 @@ def one_round(engine: str) -> float:
 
 
 def rounds_and_end(source: str, rounds: int) -> tuple[float, float]:
-    """The end is all that follows the last round but one, so the last evaluation too."""
+    """Return the seconds of all rounds but the last, and those of all that follows them."""
     moments = {}
 
     def clock(event: Event) -> None:
@@ -38,6 +39,7 @@ def rounds_and_end(source: str, rounds: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Print the time of one round on each engine, and that of a large run's end."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")

@@ -23,10 +23,10 @@ CASES = [("cnn", 10), ("cnn", 50), ("resnet18", 50)]
 
 
 def bare(name: str, examples: Examples, size: int, precision: str) -> Callable[[], object]:
+    """Return a function that trains one epoch in plain PyTorch."""
     model = peer.make_model(name, pool_first=True).to(examples.device)
     model.to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
-    assert isinstance(examples.inputs, torch.Tensor)
     images = (examples.inputs / 127.5 - 1).permute(0, 3, 1, 2)
 
     def epoch() -> None:
@@ -39,6 +39,7 @@ def bare(name: str, examples: Examples, size: int, precision: str) -> Callable[[
 def ours(
     name: str, examples: Examples, size: int, precision: Precision, graphs: bool
 ) -> Callable[[], object]:
+    """Return a function that trains one epoch in FedMeadow's loop."""
     spec = ModelSpec(
         architecture=name, classes=tuple("0123456789"), inputs=ImageSpec(channels=3, image_size=32)
     )
@@ -49,6 +50,7 @@ def ours(
 
 
 def main() -> None:
+    """Print a row for each model, batch size and entrant."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=40, help="a client")
     parser.add_argument("--turns", type=int, default=5)
@@ -63,9 +65,10 @@ def main() -> None:
         precisions: list[Precision] = ["fp32", pick_precision("auto", device)]
         for precision in dict.fromkeys(precisions):
             entrants[f"bare loop, {precision}"] = bare(name, examples, size, precision)
-            for graphs in (False, True)[: 1 + (device.type == "cuda")]:
-                title = f"FedMeadow, {precision}{', graphs' * graphs}"
-                entrants[title] = ours(name, examples, size, precision, graphs)
+            title = f"FedMeadow, {precision}"
+            entrants[title] = ours(name, examples, size, precision, graphs=False)
+            if device.type == "cuda":
+                entrants[f"{title}, graphs"] = ours(name, examples, size, precision, graphs=True)
         times: dict[str, list[float]] = {title: [] for title in entrants}
         for title, epoch in [*entrants.items()] * (args.turns + 1):
             start = time.perf_counter()
@@ -73,9 +76,9 @@ def main() -> None:
             if device.type != "cpu":
                 torch.accelerator.synchronize()
             times[title].append(1e3 * (time.perf_counter() - start) / args.steps)
-        for title, (_warming, *own) in times.items():
-            spread = f"{min(own):.2f}-{max(own):.2f}"
-            print(f"{name:9} batch {size:3} {title:26}{median(own):9.2f}{spread:>16}", flush=True)
+        for title, (_warming, *timed) in times.items():
+            spread = f"{min(timed):.2f}-{max(timed):.2f}"
+            print(f"{name:9} batch {size:3} {title:26}{median(timed):9.2f}{spread:>16}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,19 +16,20 @@ from fedmeadow.strategies.experiment import make_experiment
 
 
 def write_table(file: Path, count: int) -> Path:
-    """Twelve numbers, some missing, and eight categories. Two of the numbers interact."""
+    """Write twelve numbers, some missing, and eight categories. Two numbers interact."""
     rng = np.random.default_rng(0)
-    numbers, codes = rng.normal(size=(12, count)).round(4), rng.integers(6, size=(8, count))
+    numbers = rng.normal(size=(12, count)).round(4)
+    codes = rng.integers(6, size=(8, count))
     risk = numbers[0] + 2 * numbers[1] * numbers[2] + (codes[0] == 1) + rng.logistic(size=count)
     columns = {f"x{n}": pa.array(x, mask=rng.random(count) < 0.02) for n, x in enumerate(numbers)}
-    columns |= {f"c{n}": np.array(list("abcdef"))[own] for n, own in enumerate(codes)}
+    columns |= {f"c{n}": np.array(list("abcdef"))[code] for n, code in enumerate(codes)}
     columns |= {"label": (risk > 0).astype(int), "site": rng.choice(list("ABCD"), count)}
     pyarrow.csv.write_csv(pa.table(columns), file)
     return file
 
 
 def measure(file: Path) -> tuple[float, float, float]:
-    """The seconds to read it, those of the rest of a run at the defaults, and its AUROC."""
+    """Return the seconds to read the table, those of the rest of a run, and its AUROC."""
     settings = {"data.source": str(file), "partition.scheme": "column", "train.device": "cpu"}
     start = time.process_time()
     build_federation(make_experiment(read_tables(None, settings)))
@@ -38,6 +39,7 @@ def measure(file: Path) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    """Print the seconds and the AUROC at both sizes."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000)
     rows = parser.parse_args().rows

@@ -21,7 +21,7 @@ def time_rounds(
     workers: int,
     after: Callable[[int], None] = lambda _number: None,
 ) -> list[float]:
-    """From one round's end to the next, so checkpoints count. It stops before any evaluation."""
+    """Return the seconds between rounds' ends, checkpoints included. Nothing is evaluated."""
     ends = []
 
     def clock(event: Event) -> None:

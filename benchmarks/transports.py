@@ -39,11 +39,13 @@ MODELS: dict[str, dict[str, object]] = {
 
 
 def train_alone(experiment: Experiment, folder: Path) -> list[float]:
-    """The training loop on one site's data, with nothing around it."""
+    """Return the seconds of each round of the bare training loop, on one site's data."""
     torch.set_num_threads(experiment.train.threads)
     site = SiteSettings(name=folder.name, data=str(folder))
     worker = Worker(RunSetup(start="alone", experiment=experiment), site)
-    model, examples, seconds = worker.model(None, {}), worker.examples(site.name, "train"), []
+    model = worker.model(None, {})
+    examples = worker.examples(site.name, "train")
+    seconds = []
     for number in range(experiment.rounds):
         start = time.perf_counter()
         train(model, examples, Plan(experiment.train, number))
@@ -52,13 +54,14 @@ def train_alone(experiment: Experiment, folder: Path) -> list[float]:
 
 
 def both_alone(experiment: Experiment, root: Path) -> list[float]:
+    """Return the slower site's seconds in each timed round."""
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         sites = pool.map(partial(train_alone, experiment), sorted((root / "sites").iterdir()))
     return list(map(max, *sites))[1:-1]
 
 
 def deployed(kind: type[Deployment], experiment: Experiment, root: Path) -> list[float]:
-    """From one round's line to the next, so the checkpoint counts too."""
+    """Return the seconds from one round's line to the next, checkpoints included."""
     with kind(root, Network()) as deployment:
         deployment.submit()
         ends = []
@@ -69,10 +72,12 @@ def deployed(kind: type[Deployment], experiment: Experiment, root: Path) -> list
 
 
 def has_rounds(deployment: Deployment, count: int) -> bool:
+    """Return whether the run has logged so many rounds."""
     return len(deployment.rounds()) >= count
 
 
 def main() -> None:
+    """Print a row for training alone, and one for each kind of deployment."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds")
     parser.add_argument("--model", choices=MODELS, default="resnet18")

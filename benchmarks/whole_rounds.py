@@ -25,10 +25,13 @@ OURS: dict[str, dict[str, Any]] = {
 
 
 def race(name: str, rounds: int, source: str, device: str) -> None:
+    """Run each entrant on one workload, and print their table."""
     seconds: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as temp:
-        export(name, source, folder := Path(temp), _WORKERS)
-        workload = json.loads((file := folder / "workload.json").read_text())
+        folder = Path(temp)
+        export(name, source, folder, _WORKERS)
+        file = folder / "workload.json"
+        workload = json.loads(file.read_text())
         peers: dict[str, tuple[list[object], int]] = {
             "pfl": ([pfl_python(), HERE / "plain_pfl.py", folder, "fp32", "plain"], rounds),
             "plain Flower": ([sys.executable, HERE / "plain_flower.py", folder], _FLOWERS_ROUNDS),
@@ -37,8 +40,8 @@ def race(name: str, rounds: int, source: str, device: str) -> None:
             file.write_text(json.dumps(workload | {"device": device, "rounds": min(rounds, most)}))
             run_peer(folder, command, [{"PFL_PYTORCH_DEVICE": device}])
             seconds[title] = json.loads((folder / "seconds.json").read_text())
-        for number, (title, own) in enumerate(OURS.items(), start=1):
-            settings = {"data.source": source, "train.device": device, **own}
+        for number, (title, changes) in enumerate(OURS.items(), start=1):
+            settings = {"data.source": source, "train.device": device, **changes}
             count = rounds if number == len(OURS) else min(rounds, _SIDE_ROUNDS)
             seconds[title] = time_rounds(name, settings, count, folder / title, _WORKERS)
     print(f"{name:26}{'rounds':>8}{'s a round':>12}{'times pfl':>12}")
@@ -49,6 +52,7 @@ def race(name: str, rounds: int, source: str, device: str) -> None:
 
 
 def main() -> None:
+    """Race the entrants on each workload."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
     parser.add_argument("--source", default="cifar10", help="CIFAR-10, by name or on disk")

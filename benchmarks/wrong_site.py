@@ -16,19 +16,25 @@ from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.strategies.experiment import make_experiment
 
-SITES, TIMES, WRONG = 5, 8, "site-4"
+SITES = 5
+TIMES = 8
+WRONG = "site-4"
 
 
 def write_sites(file: Path, source: str, each: int, seed: int, wrong: bool) -> Path:
+    """Write the five sites as one .npz file, and return its path."""
     settings = {"data.source": source, "partition.scheme": "iid", "partition.clients": 1}
     whole = build_federation(make_experiment(read_tables(None, settings)))
-    [holding], rng = whole.holdings.values(), np.random.default_rng(seed)
+    [holding] = whole.holdings.values()
+    rng = np.random.default_rng(seed)
     size = each * (SITES - 1 + (TIMES if wrong else 1))
-    train, test = rng.permutation(holding.train)[:size], whole.test
+    train = rng.permutation(holding.train)[:size]
+    test = whole.test
     if len(train) < size:
         raise SystemExit(f"{source} has fewer than {size:,} training examples.")
     homes = np.minimum(np.arange(size) // each, SITES - 1)
-    pool, names = whole.pool, np.array([f"site-{number}" for number in range(SITES)])
+    pool = whole.pool
+    names = np.array([f"site-{number}" for number in range(SITES)])
     shifted = wrong & (names[homes] == WRONG)
     np.savez(
         file,
@@ -43,6 +49,7 @@ def write_sites(file: Path, source: str, each: int, seed: int, wrong: bool) -> P
 
 
 def main() -> None:
+    """Print each method's accuracy with a clean fifth site, and with a wrong one."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default="digits")
     parser.add_argument("--each", type=int, default=115, help="examples at an honest site")
@@ -57,10 +64,10 @@ def main() -> None:
             for seed in range(args.seeds):
                 with tempfile.TemporaryDirectory() as scratch:
                     file = write_sites(Path(scratch, "x.npz"), args.source, args.each, seed, wrong)
-                    own = settings | {"method": method, "seed": seed, "data.source": str(file)}
-                    summaries.append(api.run(None, own, out=Path(scratch, "run"), engine="inline"))
-            scores = [100 * one["accuracy"] for one in summaries]
-            named = [[far["name"] for far in one["outliers"]] for one in summaries]
+                    run = settings | {"method": method, "seed": seed, "data.source": str(file)}
+                    summaries.append(api.run(None, run, out=Path(scratch, "run"), engine="inline"))
+            scores = [100 * summary["accuracy"] for summary in summaries]
+            named = [[far["name"] for far in summary["outliers"]] for summary in summaries]
             print(
                 f"{method}, {'wrong' if wrong else 'clean'}: {fmean(scores):.1f} "
                 f"{np.round(scores, 1)}, named {named}",

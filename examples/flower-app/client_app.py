@@ -10,11 +10,12 @@ app = ClientApp()
 
 
 def make_model() -> nn.Module:
+    """Return a small network for the 8 by 8 digits."""
     return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
 
 
 def receive(message: Message, context: Context, test: bool) -> tuple[nn.Module, Tensor, Tensor]:
-    """The model in the message, and this node's digits. The first node's scanner is noisy."""
+    """Return the message's model, and this node's digits. The first node's scanner is noisy."""
     model = make_model()
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     node, nodes = (int(context.node_config[key]) for key in ("partition-id", "num-partitions"))
@@ -27,8 +28,10 @@ def receive(message: Message, context: Context, test: bool) -> tuple[nn.Module, 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    """Train for one epoch, and reply with the weights and the loss."""
     model, images, labels = receive(message, context, test=False)
-    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), []
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    losses = []
     for batch in torch.randperm(len(labels)).tensor_split(max(len(labels) // 16, 1)):
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
         optimiser.zero_grad()
@@ -42,6 +45,7 @@ def train(message: Message, context: Context) -> Message:
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
+    """Reply with the accuracy on this node's test digits."""
     model, images, labels = receive(message, context, test=True)
     accuracy = (model.eval()(images).argmax(1) == labels).float().mean().item()
     metrics = MetricRecord({"num-examples": len(labels), "accuracy": accuracy})

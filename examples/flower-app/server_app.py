@@ -1,3 +1,5 @@
+"""An ordinary ServerApp, with FedPW as its Strategy."""
+
 from client_app import make_model
 from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
@@ -9,6 +11,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run FedPW for the rounds of the run config."""
     rounds = int(context.run_config["rounds"])
     result = FedPW().start(grid, ArrayRecord(make_model().state_dict()), num_rounds=rounds)
     print(f"Final accuracy: {result.evaluate_metrics_clientapp[rounds]['accuracy']}")
