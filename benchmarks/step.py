@@ -27,6 +27,7 @@ def bare(name: str, examples: Examples, size: int, precision: str) -> Callable[[
     model = peer.make_model(name, pool_first=True).to(examples.device)
     model.to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
+    assert isinstance(examples.inputs, torch.Tensor)
     images = (examples.inputs / 127.5 - 1).permute(0, 3, 1, 2)
 
     def epoch() -> None:

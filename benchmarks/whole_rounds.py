@@ -15,7 +15,9 @@ from speed import HERE, export, pfl_python, run_peer
 from timing import time_rounds
 
 ROUNDS = {"pfl": 1500, "silo": 4, "resnet": 4}
-_FLOWERS_ROUNDS, _SIDE_ROUNDS = 11, 101  # for those that would not fit into ten minutes
+# For the entrants that would not fit into ten minutes.
+_FLOWERS_ROUNDS = 11
+_SIDE_ROUNDS = 101
 _WORKERS = 2
 OURS: dict[str, dict[str, Any]] = {
     "FedMeadow, eager": {},

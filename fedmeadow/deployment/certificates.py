@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.privacy.identity import site_subject
+from fedmeadow.common.privacy.identity import read_key_pair, site_subject
 from fedmeadow.common.storage import write_bytes
-from fedmeadow.common.text_file import read_text
 
 AUTHORITY_DAYS = 20 * 365
 VALID_DAYS = 5 * 365
@@ -36,18 +34,7 @@ class Pair:
     @classmethod
     def read(cls, certificate: Path, key: Path) -> Self:
         """Read the two PEM files, or raise InputError unless they are whole and belong together."""
-        try:
-            file = certificate
-            public = x509.load_pem_x509_certificate(read_text(file).encode())
-            file = key
-            private = serialization.load_pem_private_key(read_text(file).encode(), None)
-        except InputError:
-            raise
-        except (TypeError, UnsupportedAlgorithm, ValueError):
-            raise InputError(f"{file} is damaged.") from None
-        if private.public_key() != public.public_key():
-            raise InputError(f"{key} is not the key of the certificate {certificate}.")
-        return cls(public, cast(ec.EllipticCurvePrivateKey, private))
+        return cls(*read_key_pair(certificate, key))
 
     def write(self, certificate: Path, key: Path) -> None:
         """Write the two PEM files. Only this user can read the key."""

@@ -1,10 +1,11 @@
 """A site signs what it says in a secure sum, and knows its peers by the federation's authority."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -15,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
+T = TypeVar("T")
 AUTHORITY = "ca.crt"
 SITE_CERTIFICATE = "site.pem"
 SITE_KEY = "site.key"
@@ -42,20 +44,9 @@ class Identity:
             raise InputError(f"The bundle {bundle} is not a folder.")
         if not ((bundle / SITE_CERTIFICATE).exists() or (bundle / SITE_KEY).exists()):
             return None
-        pems = {n: read_text(bundle / n).encode() for n in (SITE_CERTIFICATE, SITE_KEY, AUTHORITY)}
-        try:
-            file = SITE_CERTIFICATE
-            public = x509.load_pem_x509_certificate(pems[file])
-            file = SITE_KEY
-            key = serialization.load_pem_private_key(pems[file], None)
-            file = AUTHORITY
-            authorities = x509.load_pem_x509_certificates(pems[file])
-        except _UNSOUND:
-            raise InputError(f"{bundle / file} is damaged.") from None
-        if key.public_key() != public.public_key():
-            raise InputError(f"{bundle / SITE_KEY} is not the key of {bundle / SITE_CERTIFICATE}.")
-        certificate = public.public_bytes(serialization.Encoding.DER)
-        return cls(certificate, cast(ec.EllipticCurvePrivateKey, key), authorities)
+        certificate, key = read_key_pair(bundle / SITE_CERTIFICATE, bundle / SITE_KEY)
+        in_der = certificate.public_bytes(serialization.Encoding.DER)
+        return cls(in_der, key, _read_pem(bundle / AUTHORITY, x509.load_pem_x509_certificates))
 
     def sign(self, statement: bytes) -> bytes:
         """Return this site's signature of a statement."""
@@ -92,3 +83,22 @@ def is_signed(certificate: bytes, statement: bytes, signature: bytes) -> bool:
     except InvalidSignature:
         return False
     return True
+
+
+def read_key_pair(
+    certificate_file: Path, key_file: Path
+) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
+    """Read a certificate and its key, or raise InputError unless they are whole and a pair."""
+    certificate = _read_pem(certificate_file, x509.load_pem_x509_certificate)
+    key = _read_pem(key_file, lambda pem: serialization.load_pem_private_key(pem, None))
+    if key.public_key() != certificate.public_key():
+        raise InputError(f"{key_file} is not the key of the certificate {certificate_file}.")
+    return certificate, cast(ec.EllipticCurvePrivateKey, key)
+
+
+def _read_pem(file: Path, parse: Callable[[bytes], T]) -> T:
+    pem = read_text(file).encode()
+    try:
+        return parse(pem)
+    except _UNSOUND:
+        raise InputError(f"{file} is damaged.") from None

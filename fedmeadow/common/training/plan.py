@@ -38,7 +38,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Term:
-    """A loss term: `function(parameters, batch, tensors)`."""
+    """A loss term, which is computed as `function(parameters, batch, tensors)`."""
 
     function: Callable[[Tensors, Batch, Tensors], Tensor]
     tensors: Tensors = field(default_factory=dict)
@@ -62,13 +62,15 @@ class GradientTerm:
     _parameters: Tensors = field(default_factory=dict, init=False, repr=False)
 
     def bind(self, parameters: Tensors) -> None:
+        """Take the parameters, by name, whose gradients this term corrects."""
         self._parameters = parameters
 
     @torch.no_grad()
     def __call__(self) -> None:
-        if not self.reached and (unknown := sorted(self.tensors.keys() - self._parameters.keys())):
+        if not self.reached and not self.tensors.keys() <= self._parameters.keys():
+            unknown = min(self.tensors.keys() - self._parameters.keys())
             raise ExperimentError(
-                f"A GradientTerm names '{unknown[0]}', which is no parameter. Use the names of "
+                f"A GradientTerm names '{unknown}', which is no parameter. Use the names of "
                 "`local.model.named_parameters()`."
             )
         for name, parameter in self._parameters.items():
@@ -124,6 +126,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Trained:
+    """What one call of the training loop reports."""
+
     loss: Tensor  # the mean task loss of all steps, still on the device
     steps: int
     momentum: float
@@ -131,7 +135,7 @@ class Trained:
 
     @property
     def effective_steps(self) -> float:
-        """How many steps of plain SGD a constant gradient would need to move as far."""
+        """The steps of plain SGD that a constant gradient would need to move as far."""
         if self.optimiser != "sgd":
             raise ExperimentError(
                 f"Effective steps are defined for SGD, and not for {self.optimiser}."
@@ -141,10 +145,10 @@ class Trained:
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the trainable parameters."""
+    """Return copies of the model's trainable parameters, by name."""
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 def pull_towards(anchors: Tensors, strength: float) -> GradientTerm:
-    """The gradient of (strength / 2) * ||parameters - anchors||^2."""
+    """Return the correction that adds (strength / 2) * |parameters - anchors|^2 to the loss."""
     return GradientTerm(torch.sub, anchors, strength)
