@@ -83,7 +83,7 @@ def drill(deployment: Deployment, network: Namespaces, relay: Relay) -> list[str
     before = deployment.rounds()[:done]
 
     wait_for(lambda: run.status == 0, "its end")
-    rounds, summary = deployment.rounds(), folder.completed_summary() or {}
+    rounds, summary = deployment.rounds(), folder.summary_json()
     for line in rounds:
         print(f"  {line['round']}: {line['seconds']:.0f} s, left out {line['failures'] or 'none'}")
     print(f"  accuracy by width: {[(m['width'], m['accuracy']) for m in summary['models']]}")

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.errors import InputError, RunError, suggest
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.storage import write_text
+from fedmeadow.common.tasks.summary import ExternalScores, Summary
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
 from fedmeadow.experiments import probes, ranking
 from fedmeadow.inference.find_model import check_released, find_model
@@ -70,7 +71,9 @@ def run(
     with launcher(engine, workers, ray_address, report or _ignore, not superlink) as launch:
         if superlink is None:
             with named_objects(overrides or {}, engine == "inline") as named:
-                return _complete(plan_job(_path(experiment), named, _path(out), resume), launch)
+                job = plan_job(_path(experiment), named, _path(out), resume)
+                _complete(job, launch)
+                return job.folder.summary_json()
     if engine != "ray" or workers or ray_address:
         raise InputError(
             "A SuperLink has its own nodes. Leave out --engine, --workers and --ray-address."
@@ -99,7 +102,8 @@ def serve(
     sites = Sites(None, _path(federation), address, insecure)
     sites.check(simulated=False)
     job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
-    return _complete(job, partial(sites.launch, report=report or _ignore))
+    _complete(job, partial(sites.launch, report=report or _ignore))
+    return job.folder.summary_json()
 
 
 def status(folder: str | Path) -> dict[str, Any]:
@@ -134,11 +138,9 @@ def compare(
     `out`/comparison.json names the winner by `score`, which by default is one that fits the data.
     Where `vary` names a setting, validation data is held out, and the choice is made on that.
     """
-    from fedmeadow.analysis.ranking import RANKABLE
     from fedmeadow.experiments.comparison import plan_comparison, run_comparison
+    from fedmeadow.experiments.comparison_table import check_rankable, write_comparison
 
-    if score not in (None, *RANKABLE):
-        raise InputError(f"Rows cannot be ranked by '{score}'. {suggest(str(score), RANKABLE)}")
     folder = choose_folder(_path(out))
     file = _path(experiment)
     sites = Sites(superlink, _path(federation), address, insecure)
@@ -147,10 +149,9 @@ def compare(
         rows = plan_comparison(
             file, overrides or {}, methods, seeds, vary or {}, folder, sites.real
         )
+        check_rankable(score, rows[0].jobs[0].experiment.data.task)
         launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
         run_comparison(rows, folder, launch, report or _ignore, sites.real)
-    from fedmeadow.experiments.comparison_table import write_comparison  # loads Flower
-
     return write_comparison(folder, rows, report or _ignore, sites.real, score)
 
 
@@ -396,7 +397,7 @@ def evaluate(
         )
     result = scoring.evaluate(loaded, settings, site, split, training)
     if report_to is not None:
-        write_text(Path(report_to), evaluation_report(result))
+        write_text(Path(report_to), evaluation_report(ExternalScores.model_validate(result)))
     return result
 
 
@@ -430,11 +431,11 @@ def _loaded(model: "Classifier | str | Path") -> "Classifier":
     return check_predicts(load_model(model) if isinstance(model, str | Path) else model)
 
 
-def _complete(job: Job, launch: Callable[[Job], None]) -> dict[str, Any]:
+def _complete(job: Job, launch: Callable[[Job], None]) -> Summary:
     summary = job.completed_summary() if job.resume else None
     if summary:
         check_released(job.folder, summary)
-    if not summary or summary.get("undelivered"):
+    if not summary or summary.undelivered:
         launch(job)
     summary = job.completed_summary()
     if summary is None:

@@ -69,7 +69,7 @@ def advise(
     # A tail that the data has of itself is in its test set too, and its rare classes matter.
     if skewed and tailed and experiment.partition.imbalance == 1:
         advice.reasons.append(
-            "Not prior, despite the label skew: it gains accuracy by missing the rare classes."
+            "Not prior, despite the label skew: it scores higher by missing the rare classes."
         )
     elif skewed:
         advice.add("prior", "it gives each client a model for its own classes, without training.")

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-# Of a line chart's plotting area.
+from fedmeadow.common.tasks.figures import Counts
+from fedmeadow.common.tasks.scoring import Score
+
+# The size of a line chart's plotting area.
 WIDTH = 400
 HEIGHT = 170
 MOST_CELLS = 100  # a side of a heat map
@@ -13,18 +16,25 @@ _MOST_POINTS = 400
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _GREY = "#9aa5ab"
 
+Point = tuple[float, float]
+Points = Mapping[int, float] | Sequence[Point]
+
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a chart, in the coordinates of its plotting area."""
+
     label: str
     colour: str
     dashed: bool
-    points: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # the outline of its range over seeds, if any
+    points: list[Point]
+    band: list[Point]  # the outline of its range over seeds, if any
 
 
 @dataclass(frozen=True)
 class LineChart:
+    """Lines or dots with their axes. A tick is a position and its label."""
+
     title: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
@@ -32,17 +42,6 @@ class LineChart:
     x_label: str
     joined: bool
     bands: list[tuple[float, float]]  # shaded stripes, each by its left edge and its width
-
-
-@dataclass(frozen=True)
-class HeatMap:
-    rows: list[str]
-    columns: list[str]
-    cells: list[list[tuple[int, float]]]  # a count, and its shade from 0 to 1
-    cut: bool  # whether rows or columns were left out
-
-
-Points = Mapping[int, float] | Sequence[tuple[float, float]]
 
 
 def line_chart(
@@ -55,66 +54,86 @@ def line_chart(
     guides: Mapping[str, Points] | None = None,
     ranges: Mapping[str, Mapping[int, tuple[float, float]]] | None = None,
 ) -> LineChart | None:
-    """Values from 0 up, as lines or as dots. None if there are none.
+    """Return a chart whose axes both include 0, or None if there is no point.
 
-    Points are joined by their x, or `in_order`. `guides` are drawn grey, and `ranges` as bands.
+    Args:
+        title: What the values are.
+        series: Each line's points, by its label.
+        x_label: What the horizontal axis counts.
+        joined: Whether the points are joined, or drawn as dots.
+        shaded: The places on the horizontal axis that get a grey stripe.
+        in_order: Whether the points are joined as they are listed, and not from left to right.
+        guides: More lines, which are drawn grey.
+        ranges: By a line's label, the low and the high end of a band around each point.
     """
-    guides = guides or {}
     ranges = ranges or {}
-    pairs = [
-        (label, list(own.items() if isinstance(own, Mapping) else own)[::-1])
-        for label, own in (*series.items(), *guides.items())
-        if own
+    listed = [
+        (label, list(points.items() if isinstance(points, Mapping) else points), is_guide)
+        for is_guide, lines in ((False, series), (True, guides or {}))
+        for label, points in lines.items()
+        if points
     ]
-    if not pairs:
+    if not listed:
         return None
-    across, up = zip(*(pair for _, own in pairs for pair in own), strict=True)
-    highs = [high for own in ranges.values() for _, high in own.values()]
-    xs = _ticks(max(across), least_step=1 if all(x == int(x) for x in across) else 1e-9)
-    ys = _ticks(max([*up, *highs]), least_step=1e-9)
+    across = [x for _, points, _ in listed for x, _ in points]
+    up = [y for _, points, _ in listed for _, y in points]
+    up += [end for band in ranges.values() for ends in band.values() for end in ends]
+    xs = _ticks(across, least_step=1 if all(x == int(x) for x in across) else 1e-9)
+    ys = _ticks(up, least_step=1e-9)
     step = WIDTH / xs[-1]
-    lines = []
 
-    def placed(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    def height(y: float) -> float:
+        return HEIGHT * (ys[-1] - y) / (ys[-1] - ys[0])
+
+    def placed(points: list[Point]) -> list[Point]:
         kept = points[:: math.ceil(len(points) / _MOST_POINTS) or 1]
-        return [(round(step * x, 1), round(HEIGHT * (1 - max(y, 0) / ys[-1]), 1)) for x, y in kept]
+        return [(round(step * x, 1), round(height(y), 1)) for x, y in kept]
 
-    for number, (label, own) in enumerate(pairs):
+    lines = []
+    for number, (label, points, is_guide) in enumerate(listed):
         ends = sorted(ranges.get(label, {}).items())
-        band = placed([(x, y[0]) for x, y in ends]) + placed([(x, y[1]) for x, y in ends])[::-1]
+        lows = placed([(x, low) for x, (low, _) in ends])
+        highs = placed([(x, high) for x, (_, high) in ends])
         lap, place = divmod(number, len(_COLOURS))
-        is_guide = number >= len(pairs) - len(guides)
-        colour, dashed = (_GREY, True) if is_guide else (_COLOURS[place], lap % 2 == 1)
-        points = placed(own if in_order else sorted(own, reverse=True))
-        lines.append(Line(label, colour, dashed, points, band))
+        colour = _GREY if is_guide else _COLOURS[place]
+        # A line is drawn from its end, so that thinning its points keeps the last one.
+        backwards = (points if in_order else sorted(points))[::-1]
+        dashed = is_guide or lap % 2 == 1
+        lines.append(Line(label, colour, dashed, placed(backwards), lows + highs[::-1]))
     return LineChart(
         title,
         lines,
         [(step * x, f"{x:g}") for x in xs],
-        [(HEIGHT * (1 - y / ys[-1]), f"{y:g}") for y in ys],
+        [(height(y), f"{y:g}") for y in ys],
         x_label,
         joined,
         [(round(step * (x - 0.5), 2), round(step, 2)) for x in shaded],
     )
 
 
-def heat_map(
-    rows: Sequence[str], columns: Sequence[str], counts: Mapping[tuple[int, int], int]
-) -> HeatMap:
-    """Each cell is shaded by its share of its row's largest."""
-    shown = range(min(len(columns), MOST_CELLS))
+def axis_of(score: Score) -> tuple[float, str]:
+    """Return the factor by which a chart scales a score, and the unit to put after its title."""
+    return (100, ", %") if score.is_share else (1, "")
+
+
+def shaded_cells(counts: Counts) -> list[list[tuple[int, float]]]:
+    """Return each count of a heat map with its shade from 0 to 1, against its row's largest."""
+    columns = range(min(len(counts.columns), MOST_CELLS))
     cells = []
-    for row in range(min(len(rows), MOST_CELLS)):
-        own = [counts.get((row, column), 0) for column in shown]
-        largest = max(*own, 1)
-        cells.append([(count, round(math.sqrt(count / largest), 2)) for count in own])
-    cut = max(len(rows), len(columns)) > MOST_CELLS
-    return HeatMap(list(rows[:MOST_CELLS]), list(columns[:MOST_CELLS]), cells, cut)
+    for row in range(min(len(counts.rows), MOST_CELLS)):
+        in_row = [counts.counts.get((row, column), 0) for column in columns]
+        largest = max(*in_row, 1)
+        cells.append([(count, round(math.sqrt(count / largest), 2)) for count in in_row])
+    return cells
 
 
-def _ticks(largest: float, least_step: float) -> list[float]:
-    """Round numbers from 0 to just beyond `largest`."""
-    rough = max(largest / 5, least_step) if largest > 0 else 1
+def _ticks(values: Sequence[float], least_step: float) -> list[float]:
+    """Return round numbers that span these values and 0."""
+    lowest = min(*values, 0)
+    largest = max(*values, 0)
+    rough = max((largest - lowest) / 5, least_step) if largest > lowest else 1
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [step * number for number in range(max(math.ceil(largest / step - 1e-9), 1) + 1)]
+    first = math.floor(lowest / step + 1e-9)
+    last = max(math.ceil(largest / step - 1e-9), first + 1)
+    return [step * number for number in range(first, last + 1)]

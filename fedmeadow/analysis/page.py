@@ -1,15 +1,22 @@
-"""The frame and the parts that the reports share. In Python, since a Flower bundle drops HTML."""
+"""Draws a report as one HTML page, and a chart as an SVG file.
 
+The templates stand in Python, since a Flower bundle drops HTML files.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from jinja2 import DictLoader, Environment, StrictUndefined, Template
+from jinja2 import DictLoader, Environment, StrictUndefined
 
-from fedmeadow.analysis.charts import HEIGHT, MOST_CELLS, WIDTH
+from fedmeadow.analysis.charts import HEIGHT, MOST_CELLS, WIDTH, LineChart, shaded_cells
+from fedmeadow.common.tasks.figures import Counts, Table
+from fedmeadow.common.text import escape_controls
 
 REPORT_FILE = "report.html"
 
-_FRAME = """<!doctype html>
+_PAGE = """<!doctype html>
+{% import "parts" as parts %}
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -51,33 +58,29 @@ pre { background: #f5f7f8; padding: 1em; overflow: auto; max-height: 30em }
 <div class="conclusion{{ ' stopped' if stopped }}">
 {% for sentence in conclusion %}<p>{{ sentence }}</p>{% endfor %}
 </div>
-{% block body %}{% endblock %}
+{% for section in sections %}
+{% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
+{% if section.aside %}<p class="aside">{{ section.aside }}</p>{% endif %}
+{{ parts[section.__class__.__name__|lower](section) }}
+{% endfor %}
 </html>
 """
 
 _PARTS = """
-{% macro bar(score, spread=none) %}
-{% if score is none %}<td>n/a</td>{% else %}
-<td class="bar" style="--v:{{ score|round(3) }}">{{ '%.1f' % (100 * score) }}
-{{- ' ± %.1f' % (100 * spread) if spread is not none }}</td>
-{% endif %}
-{% endmacro %}
-
 {% macro table(table) %}
-<h2>{{ table.title }}</h2>
-{% if table.aside %}<p class="aside">{{ table.aside }}</p>{% endif %}
 <div class="scroll long"><table class="scores{{ ' wide' if table.columns|length > 7 }}">
 <thead><tr><th class="name">{{ table.columns[0] }}
 {% for name in table.columns[1:] %}<th>{{ name }}{% endfor %}</thead>
 {% for row in table.rows %}
 <tr><td class="name">{{ row[0] }}
 {% for cell in row[1:] %}
-{% if cell.number is defined %}<td>{{ cell.number }} <small>{{ cell.range }}</small>
-{% else %}<td>{{ cell }}{% endif %}
+{% if cell.number is not defined %}<td>{{ cell }}
+{% elif table.has_bars %}<td class="bar" style="--v:{{ cell.bar }}">{{ cell }}
+{% else %}<td>{{ cell.number }} <small>{{ cell.range }}</small>{% endif %}
 {% endfor %}
 {% endfor %}
 </table></div>
-{% if table.reasons %}<p class="aside">Undefined. {{ table.reasons[:20]|join(" ") }}</p>{% endif %}
+{% if table.reasons %}<p class="aside">Undefined. {{ table.reasons|join(" ") }}</p>{% endif %}
 {% endmacro %}
 
 {% macro plot(chart) %}
@@ -107,9 +110,9 @@ _PARTS = """
 {% endfor %}
 {% endmacro %}
 
-{% macro charts(all) %}
+{% macro gallery(gallery) %}
 <div class="charts">
-{% for chart in all if chart %}
+{% for chart in gallery.charts if chart %}
 <figure><b>{{ chart.title }}</b><br>
 <svg role="img" aria-label="{{ chart.title }}" width="470"
   viewBox="-50 -12 {{ WIDTH + 70 }} {{ HEIGHT + 44 }}">
@@ -122,12 +125,15 @@ _PARTS = """
 </div>
 {% endmacro %}
 
-{% macro heat(map) %}
+{% macro counts(map) %}
 {% set dense = map.columns|length > 20 or map.rows|length > 40 %}
-{% if map.cut %}<p class="aside">Only the first {{ MOST_CELLS }} of a side are shown.</p>{% endif %}
+{% if map.columns|length > MOST_CELLS or map.rows|length > MOST_CELLS %}
+<p class="aside">Only the first {{ MOST_CELLS }} of a side are shown.</p>
+{% endif %}
 <div class="scroll"><table class="heat{{ ' dense' if dense }}">
-<thead><tr><th></th>{% for name in map.columns %}<th><div>{{ name }}</div></th>{% endfor %}</thead>
-{% for cells in map.cells %}
+<thead><tr><th></th>
+{% for name in map.columns[:MOST_CELLS] %}<th><div>{{ name }}</div></th>{% endfor %}</thead>
+{% for cells in shaded_cells(map) %}
 {% set row = map.rows[loop.index0] %}
 <tr><th><div>{{ row }}</div></th>
 {%- for count, shade in cells %}
@@ -139,33 +145,104 @@ _PARTS = """
 </table></div>
 {% endmacro %}
 
-{% macro listing(heading, lines, otherwise) %}
-<h2>{{ heading }}</h2>
-{% if lines %}<ul class="scroll long">{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>
-{% else %}<p>{{ otherwise }}</p>{% endif %}
+{% macro prose(prose) %}
+{% for text in prose.paragraphs %}<p>{{ text }}</p>{% endfor %}
+{% if prose.bullets %}
+<ul class="scroll long">{% for text in prose.bullets %}<li>{{ text }}</li>{% endfor %}</ul>
+{% endif %}
+{% endmacro %}
+
+{% macro sources(sources) %}
+{% for label, text in sources.texts.items() %}
+<details{{ ' open' if sources.texts|length == 1 }}><summary>{{ label }}</summary>
+<pre>{{ text }}</pre></details>
+{% endfor %}
 {% endmacro %}
 """
 
+_FIGURE = """{% import "parts" as parts %}
+{% set tall = HEIGHT + 78 + 16 * chart.lines|length %}
+<svg xmlns="http://www.w3.org/2000/svg" width="{{ WIDTH + 70 }}" height="{{ tall }}"
+  viewBox="-50 -34 {{ WIDTH + 70 }} {{ tall }}" font-family="sans-serif" font-size="11">
+<rect x="-50" y="-34" width="{{ WIDTH + 70 }}" height="{{ tall }}" fill="#fff"/>
+<text y="-16" font-size="13" font-weight="bold">{{ chart.title }}</text>
+{{ parts.plot(chart) }}
+{% for line in chart.lines %}
+{% set y = HEIGHT + 30 + 16 * loop.index %}
+<path d="M0 {{ y - 4 }}h20" stroke="{{ line.colour }}" stroke-width="2"
+  stroke-dasharray="{{ '5 3' if line.dashed else 'none' }}"/>
+<text x="26" y="{{ y }}">{{ plain(line.label) }}</text>
+{% endfor %}
+</svg>
+"""
 
-def render(body: str, **values: Any) -> str:
-    return _compile(body).render(values)
+
+@dataclass(frozen=True)
+class Gallery:
+    """A section of charts side by side. Those that are None are left out."""
+
+    title: str
+    charts: Sequence[LineChart | None]
+    aside: str = ""
+
+
+@dataclass(frozen=True)
+class Prose:
+    """A section of paragraphs, and then of points in a list."""
+
+    title: str
+    paragraphs: Sequence[str] = ()
+    bullets: Sequence[str] = ()
+    aside: str = ""
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A section of files that are shown as they are, by a label for each."""
+
+    title: str
+    texts: Mapping[str, str]
+    aside: str = ""
+
+
+Section = Table | Counts | Gallery | Prose | Sources  # each is drawn by the macro of its name
+
+
+def listing(title: str, lines: Sequence[str], otherwise: str = "None.") -> Prose:
+    """Return a section that lists these lines, or says `otherwise` if there are none."""
+    return Prose(title, bullets=lines) if lines else Prose(title, [otherwise])
+
+
+def render_page(
+    title: str, subtitle: str, conclusion: Sequence[str], sections: Iterable[Section], alarm: bool
+) -> str:
+    """Return a report that opens with its `conclusion`, in red if there is cause for `alarm`."""
+    shown = [
+        section for section in sections if not isinstance(section, Gallery) or any(section.charts)
+    ]
+    page = _templates().get_template("page")
+    return page.render(
+        title=title, subtitle=subtitle, conclusion=conclusion, sections=shown, stopped=alarm
+    )
+
+
+def render_figure(chart: LineChart) -> str:
+    """Return a chart as an SVG file, with its title and its legend inside."""
+    figure = _templates().get_template("figure")
+    return figure.render(chart=chart, plain=escape_controls)  # XML has no control characters
 
 
 @cache
-def environment() -> Environment:
-    made = Environment(
-        loader=DictLoader({"frame": _FRAME, "parts": _PARTS}),
+def _templates() -> Environment:
+    templates = Environment(
+        loader=DictLoader({"page": _PAGE, "parts": _PARTS, "figure": _FIGURE}),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         # A file name that is not valid Unicode must not stop the page from being written.
         finalize=lambda v: v.encode(errors="replace").decode() if type(v) is str else v,
     )
-    made.globals.update(WIDTH=WIDTH, HEIGHT=HEIGHT, MOST_CELLS=MOST_CELLS)
-    return made
-
-
-@cache
-def _compile(body: str) -> Template:
-    head = '{% extends "frame" %}{% block body %}{% import "parts" as parts %}'
-    return environment().from_string(head + body + "{% endblock %}")
+    templates.globals.update(
+        WIDTH=WIDTH, HEIGHT=HEIGHT, MOST_CELLS=MOST_CELLS, shaded_cells=shaded_cells
+    )
+    return templates

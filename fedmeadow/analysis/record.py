@@ -3,33 +3,40 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedmeadow.common.tasks.summary import Details, Summary
 from fedmeadow.common.text import some
 
 
 @dataclass(frozen=True)
 class Record:
-    summary: dict[str, Any]
-    details: dict[str, Any] | None  # None unless it was completed
+    """A run's summary, its details, its lines of metrics and the text of its config.toml."""
+
+    summary: Summary
+    details: Details | None  # None unless it was completed
     rounds: list[dict[str, Any]]
     config: str
     damage: list[str] = field(default_factory=list)  # to the files that it was read from
 
     @property
     def caveats(self) -> list[str]:
-        return list(dict.fromkeys([*self.summary.get("caveats", ()), *self.damage]))
+        """The run's caveats, and then those on its files."""
+        return list(dict.fromkeys([*self.summary.caveats, *self.damage]))
 
     def curve(self, key: str, factor: float = 1.0) -> dict[int, float]:
-        return {r["round"]: factor * r[key] for r in self.rounds if r.get(key) is not None}
+        """Return one value of the metrics, times `factor`, for each round that has it."""
+        logged = [line for line in self.rounds if line.get(key) is not None]
+        return {line["round"]: factor * line[key] for line in logged}
 
     def partial_curves(self, key: str, factor: float) -> dict[str, dict[int, float]]:
-        """A test score of rounds that lack some clients, a curve for each set of those."""
+        """Return a test score of the rounds that lack some clients, by a label that names those."""
         curves: dict[str, dict[int, float]] = {}
         for line in self.rounds:
-            accuracy = line.get("partial", {}).get(key)
-            if accuracy is not None:
+            score = line.get("partial", {}).get(key)
+            if score is not None:
                 label = f"test, without {some(line['unscored'], 50)}"
-                curves.setdefault(label, {})[line["round"]] = factor * accuracy
+                curves.setdefault(label, {})[line["round"]] = factor * score
         return curves
 
     def total(self, key: str) -> float:
+        """Return the sum of one value of the metrics over all rounds."""
         return sum(self.curve(key).values())

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.text import some
 from fedmeadow.experiments.comparison import Row, fail
 from fedmeadow.server.events import Report
-from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.store.checkpoint import Checkpoint
 
 
 def leave_out_other_data(rows: Sequence[Row], report: Report) -> None:
     """Between runs, a site may change its data or another may come. The latest run's counts."""
+    from fedmeadow.server.sites.register import Membership  # loads Flower
+
     alike: dict[int, list[tuple[float, Row, int, set[tuple[str, str]]]]] = {}
     for row in rows:
         for seed, (folder, _) in list(row.runs.items()):
@@ -42,9 +44,8 @@ def leave_out_other_coverage(rows: Sequence[Row], report: Report) -> None:
     for row in rows:
         limits = str(row.jobs[0].experiment.model.limits)  # these leave clients out on purpose
         for seed, (_, summary) in row.runs.items():
-            if summary["accuracy"] is not None:
-                unscored = set(summary.get("unscored", ()))
-                alike.setdefault((seed, limits), []).append((row, unscored))
+            if summary.value(presenter_of(summary.task).basic.key) is not None:
+                alike.setdefault((seed, limits), []).append((row, set(summary.unscored)))
     for (seed, _), runs in sorted(alike.items()):
         for row, own in runs:
             lacking = own - set.intersection(*(other for _, other in runs))

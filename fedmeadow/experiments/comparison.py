@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import spell
 from fedmeadow.experiments.holding_out import default_validation
 from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
@@ -38,12 +39,18 @@ class Row:
     varied: dict[str, Any]  # only the keys that this method reads
     folder: Path | None = None
     jobs: list[Job] = field(default_factory=list)  # the runs that are asked for
-    runs: dict[int, tuple[RunFolder, dict[str, Any]]] = field(default_factory=dict)  # by seed
+    runs: dict[int, tuple[RunFolder, Summary]] = field(default_factory=dict)  # by seed
     failures: list[str] = field(default_factory=list)
 
     @property
-    def completed(self) -> list[tuple[RunFolder, dict[str, Any]]]:
+    def completed(self) -> list[tuple[RunFolder, Summary]]:
+        """The completed runs, in the order of their seeds."""
         return [self.runs[seed] for seed in sorted(self.runs)]
+
+    @property
+    def summaries(self) -> list[Summary]:
+        """The summaries of the completed runs."""
+        return [summary for _, summary in self.completed]
 
     @property
     def label(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notices
 from fedmeadow.experiments.comparison import Row, check_current, check_on_sites, reads, stored_runs
 from fedmeadow.server.job import Job, stored_experiment
 
@@ -15,10 +16,9 @@ _NO_SETTING = (
 )
 
 
-def earlier_rows(named: Sequence[Row], out: Path, real: bool) -> tuple[list[Row], list[str]]:
-    """Those that today's data and code would give again, and why each other one is set apart."""
+def earlier_rows(named: Sequence[Row], out: Path, real: bool, notices: Notices) -> list[Row]:
+    """Return those that today's data and code would give again. Each other one gets a caveat."""
     kept = []
-    apart = []
     folders = {path.parent for path in out.glob("*/seed-*")} - {row.folder for row in named}
     for folder in sorted(folders):
         try:
@@ -28,10 +28,10 @@ def earlier_rows(named: Sequence[Row], out: Path, real: bool) -> tuple[list[Row]
                 _require_same_source(row, named)
                 kept.append(row)
         except InputError as error:
-            apart.append(f"{folder.name} is set apart. {error}")
+            notices.caveat(f"{folder.name} is set apart. {error}")
     if kept:
         _show_other_settings(named, kept)
-    return kept, apart
+    return kept
 
 
 def _read_row(folder: Path, first: Experiment, real: bool) -> Row:
@@ -42,12 +42,12 @@ def _read_row(folder: Path, first: Experiment, real: bool) -> Row:
     for seed, run in stored_runs(folder):
         job = Job(experiment=stored_experiment(run), out=run.path, resume=True)
         row.jobs.append(job)
-        summary = run.completed_summary()
-        if summary:
+        summary = run.read_summary()
+        if summary and summary.status == "completed":
             (check_on_sites if real else check_current)(job)
             row.runs[seed] = run, summary
-        elif (summary := run.read_summary()) and summary["status"] == "failed":
-            row.failures.append(f"{row.label}, seed {seed}: {summary['error']}")
+        elif summary and summary.status == "failed":
+            row.failures.append(f"{row.label}, seed {seed}: {summary.error}")
     return row
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.analysis.tuning import is_tuning_key
+from fedmeadow.analysis.ranking import is_tuning_key
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError

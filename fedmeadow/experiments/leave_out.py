@@ -7,11 +7,13 @@ from typing import Any
 
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.evaluation_report import leave_out_report, leave_out_table
+from fedmeadow.analysis.table_files import table_files
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.common.storage import Format, write_text
+from fedmeadow.common.tasks.summary import ExternalScores
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment
@@ -46,7 +48,8 @@ def plan_leaving_out(
 
 
 def write_leaving_out(out: Path, results: Sequence[Mapping[str, Any]]) -> None:
-    files = leave_out_table(results).files() | {REPORT_FILE: leave_out_report(results)}
+    scores = list(map(ExternalScores.model_validate, results))
+    files = table_files(leave_out_table(scores)) | {REPORT_FILE: leave_out_report(scores)}
     files["leave-out.json"] = json.dumps({"format": _FORMAT.version, "sites": results}) + "\n"
     for name, text in files.items():
         write_text(out / name, text)

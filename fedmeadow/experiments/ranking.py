@@ -8,7 +8,9 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.settings import library_of
-from fedmeadow.experiments.probes import PROBE, Summary, short_run
+from fedmeadow.common.tasks.registry import presenter_of
+from fedmeadow.common.tasks.summary import Summary
+from fedmeadow.experiments.probes import PROBE, short_run
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
@@ -59,13 +61,21 @@ def family_of(experiment: Experiment) -> str:
 
 def rank(probes: Sequence[tuple[str, Job, Summary]]) -> list[dict[str, Any]]:
     """Channels of different architectures do not compare, so each has its own ranks."""
-    rows: list[dict[str, Any]] = [
-        {"architecture": family_of(job.experiment), "rank": 0, "candidate": name}
-        | {key: start[key] for key in ("misaligned", "agreement", "movement")}
-        | {"validation_accuracy": summary["validation_accuracy"], "run": job.out.name}
-        for name, job, summary in probes
-        for start in summary["findings"]["alignment"]["rounds"][:1]
-    ]
+    rows: list[dict[str, Any]] = []
+    for name, job, summary in probes:
+        validated = f"validation_{presenter_of(summary.task).basic.key}"
+        start = summary.findings["alignment"]["rounds"][0]
+        rows.append(
+            {
+                "architecture": family_of(job.experiment),
+                "rank": 0,
+                "candidate": name,
+                **{key: start[key] for key in ("misaligned", "agreement", "movement")},
+                validated: summary.value(validated),
+                "run": job.out.name,
+                "task": summary.task,
+            }
+        )
     rows.sort(key=lambda row: (row["architecture"], row["misaligned"], -row["agreement"]))
     for place, row in enumerate(rows):
         row["rank"] = sum(

@@ -17,9 +17,9 @@ from fedmeadow.strategies.experiment import training_settings
 
 def stored_provenance(folder: RunFolder) -> Provenance | None:
     """What a run was made from, as far as its files say."""
-    inputs = (folder.completed_summary() or {}).get("inputs")
-    if inputs:
-        return Provenance.model_validate(inputs)
+    summary = folder.completed_summary()
+    if summary and summary.inputs:
+        return Provenance.model_validate(summary.inputs)
     return (
         _provenance_of(Checkpoint.load(folder.checkpoint)) if folder.checkpoint.exists() else None
     )

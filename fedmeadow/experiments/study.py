@@ -8,39 +8,19 @@ from statistics import fmean
 from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, line_chart
-from fedmeadow.analysis.page import REPORT_FILE, render
+from fedmeadow.analysis.page import REPORT_FILE, Gallery, Section, render_page
+from fedmeadow.analysis.reports.findings import SHARE
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import Format, check_empty, write_text
 from fedmeadow.common.tasks.fairness import mean_of
+from fedmeadow.common.tasks.figures import Cell, Figure, Table, decimal_cell
 from fedmeadow.common.text import percent
 from fedmeadow.experiments.two_layer import Network, Setting
 
 _FORMAT = Format("study", 1)
 _KINDS = ("aligned", "misaligned")
 Row = dict[str, Any]
-
-_BODY = """
-<h2>Test error at equal training loss</h2>
-<p class="aside">h = 0.5 is IID, and h = 0 gives each client one class.</p>
-{{ parts.charts(errors) }}
-<h2>Signal learning and noise memorisation in the first round</h2>
-<p class="aside">Means over the filters of each kind. Under skew, a misaligned filter stops learning
-the signal after a few steps, while it goes on memorising noise.</p>
-{{ parts.charts(learning) }}
-<h2>Every setting</h2>
-<div class="scroll long"><table class="scores">
-<thead><tr><th>Misaligned<th>h<th>Steps<th>Rounds<th>Loss<th>Test error, %<th>Lowest<th>Highest
-<th>Signal over noise, aligned<th>Misaligned</thead>
-{% for row in rows %}
-<tr><td>{{ row.misaligned }}<td>{{ row.balance }}<td>{{ row.steps }}<td>{{ row.rounds|round(1) }}
-<td>{{ row.loss|round(3) }}
-{% for error in (row.error, row.errors|min, row.errors|max) %}{{ parts.bar(error) }}{% endfor %}
-{% for one in row.last.values() %}<td>{{ "n/a" if one.ratio is none else "%.2f" % one.ratio }}
-{% endfor %}
-{% endfor %}
-</table></div>
-"""
 
 
 def measure(setting: Setting, draws: int) -> Row:
@@ -164,18 +144,36 @@ def _report(rows: list[Row], draws: int) -> str:
         }
         return line_chart(key.capitalize(), series, "local steps")
 
+    sections: list[Section] = [
+        Gallery(
+            "Test error at equal training loss",
+            list(map(errors, steps)),
+            "h = 0.5 is IID, and h = 0 gives each client one class.",
+        ),
+        Gallery(
+            "Signal learning and noise memorisation in the first round",
+            [learning("signal"), learning("noise")],
+            "Means over the filters of each kind. Under skew, a misaligned filter stops learning "
+            "the signal after a few steps, while it goes on memorising noise.",
+        ),
+        _table(rows),
+    ]
     ranked = sorted(rows, key=lambda row: row["error"])
-    return render(
-        _BODY,
-        title="The two-layer study",
-        subtitle=f"{len(rows)} settings, {draws} draws each",
-        stopped=False,
-        conclusion=[
-            f"Worst: {describe(ranked[-1])}.",
-            f"Best: {describe(ranked[0])}.",
-            *_unfinished(rows),
-        ],
-        errors=list(map(errors, steps)),
-        learning=[learning("signal"), learning("noise")],
-        rows=rows,
-    )
+    conclusion = [f"Worst: {describe(ranked[-1])}.", f"Best: {describe(ranked[0])}."]
+    conclusion += _unfinished(rows)
+    subtitle = f"{len(rows)} settings, {draws} draws each"
+    return render_page("The two-layer study", subtitle, conclusion, sections, alarm=False)
+
+
+def _table(rows: list[Row]) -> Table:
+    lines = []
+    for row in rows:
+        line: list[Cell] = [row["misaligned"], f"{row['balance']:g}", row["steps"]]
+        line += [f"{row['rounds']:.1f}", f"{row['loss']:.3f}"]
+        errors = (row["error"], min(row["errors"]), max(row["errors"]))
+        line += [Figure(SHARE, error) for error in errors]
+        line += [decimal_cell(row["last"][kind]["ratio"]) for kind in _KINDS]
+        lines.append(line)
+    columns = ["Misaligned", "h", "Steps", "Rounds", "Loss", "Test error, %", "Lowest", "Highest"]
+    columns += ["Signal over noise, aligned", "Misaligned"]
+    return Table("Every setting", columns, lines, has_bars=True)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.analysis.verdict import score_warnings
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
@@ -27,7 +26,9 @@ from fedmeadow.common.models.truncation import note_truncated
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.storage import Format
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import Outputs
+from fedmeadow.common.tasks.summary import ClientScores, Scores
 from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import find_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
@@ -92,6 +93,9 @@ def evaluate(
         {"name": pool.sites[home]} | scoring.assess_here(outputs[homes == home]).describe(decision)
         for home in (np.unique(homes) if pool.sites and site is None else ())
     ]
+    score_warnings = presenter_of(model.task.name).warnings(
+        Scores.model_validate(scores), list(map(ClientScores.model_validate, sites))
+    )
     return {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
@@ -102,7 +106,7 @@ def evaluate(
             *scoring.external_caveats(scores),
             *unfamiliar(pool, rows),
         ],
-        "warnings": [*masked_classes(model), *score_warnings(scores, sites)],
+        "warnings": [*masked_classes(model), *score_warnings],
         **scores,
         "sites": sites,
         "notes": notes + note_truncated(model, examples.inputs),
@@ -197,14 +201,14 @@ def open_model(
     folder = RunFolder(path)
     with warnings.catch_warnings(action="ignore"):  # the error says the same
         model = check_predicts(read_model(file, factory)).to(pick_device("auto"))
-    summary = folder.config.is_file() and folder.completed_summary()
+    summary = folder.completed_summary() if folder.config.is_file() else None
     if not summary:
         return model, Training(file_digest(file))
-    counts = tuple(one["samples"] for one in summary["classes"])
+    counts = tuple(entry.samples or 0 for entry in summary.classes)
     tables = read_tables(folder.config, {})
     left_out = tables.get("partition", {}).get("leave-out", "")
     rename = Data.model_validate({"rename": tables.get("data", {}).get("rename", {})}).rename
-    data = (summary.get("inputs") or {}).get("data", "")
+    data = (summary.inputs or {}).get("data", "")
     return model, Training(file_digest(file), data, counts, left_out, rename)
 
 
@@ -214,7 +218,8 @@ def evaluate_left_out(folder: RunFolder) -> dict[str, Any]:
     name = experiment.model.names[0]
     model, training = open_model(folder.path, None, None, name if is_factory(name) else None)
     result = evaluate(model, experiment, experiment.partition.leave_out, "all", training)
-    caveats = (folder.completed_summary() or {}).get("caveats", [])
+    summary = folder.completed_summary()
+    caveats = summary.caveats if summary else []
     return result | {"caveats": [*caveats, *result["caveats"]]}
 
 

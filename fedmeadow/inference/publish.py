@@ -8,20 +8,25 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.analysis.figure_file import figure_file
+from pydantic import ValidationError
+
+from fedmeadow.analysis.page import render_figure
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.reports.model_card import model_card
 from fedmeadow.analysis.reports.run_report import learning_charts
 from fedmeadow.analysis.score_tables import curve_charts, score_tables
+from fedmeadow.analysis.table_files import table_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import check_empty, write_bytes
+from fedmeadow.common.tasks.summary import ExternalScores, Summary
 from fedmeadow.common.text_file import read_text
 from fedmeadow.inference.evaluate import FORMAT, file_digest
 from fedmeadow.server.store.run_folder import RunFolder
 
 
 def publish(folder: RunFolder, to: Path, external: Sequence[Path], anonymous: bool) -> list[Path]:
-    summary = folder.config.is_file() and folder.completed_summary()
+    """Write a completed run's files for a paper to the folder `to`, and return their paths."""
+    summary = folder.completed_summary() if folder.config.is_file() else None
     if not summary:
         raise InputError(f"{folder.path} holds no completed run. A comparison has its own files.")
     if not folder.model.is_file():
@@ -30,49 +35,52 @@ def publish(folder: RunFolder, to: Path, external: Sequence[Path], anonymous: bo
     record = folder.record(summary)
     digest = file_digest(folder.model)
     tests = {f"external-{n}": _read_external(path, digest) for n, path in enumerate(external, 1)}
-    stems = [path.stem for path in external]
-    titles = [
-        key if anonymous else stem + f" ({key})" * (stems.count(stem) > 1)
-        for key, stem in zip(tests, stems, strict=True)
-    ]
     if anonymous:
-        record, tests = _without_names(record, tests)
-    files = {
-        "model-card.md": model_card(record, digest, dict(zip(titles, tests.values(), strict=True)))
-    }
-    files |= {f"figures/{k}.svg": figure_file(one) for k, one in learning_charts(record).items()}
-    own = record.summary | {"sites": record.summary["clients"]}
-    own["curves"] = (record.details or {}).get("curves", {})
-    for prefix, scores in {"": own, **{f"{key}-": one for key, one in tests.items()}}.items():
-        for table in score_tables(scores, scores["sites"]):
-            files |= {f"tables/{prefix}{name}": text for name, text in table.files().items()}
-        for name, chart in curve_charts(scores["curves"]).items():
-            files[f"figures/{prefix}{name}.svg"] = figure_file(chart)
+        _hide_names(summary, list(tests.values()))
+        record = _without_sources(record)
+    titled = {}
+    stems = [path.stem for path in external]
+    for (key, test), stem in zip(tests.items(), stems, strict=True):
+        title = stem if stems.count(stem) == 1 else f"{stem} ({key})"
+        titled[key if anonymous else title] = test
+    files = {"model-card.md": model_card(record, digest, titled)}
+    for name, chart in learning_charts(record).items():
+        files[f"figures/{name}.svg"] = render_figure(chart)
+    files |= _score_files(summary, record.details.curves if record.details else {}, "")
+    for key, test in tests.items():
+        files |= _score_files(test, test.curves, f"{key}-")
     for name, text in files.items():
         write_bytes(to / name, text.encode(errors="replace"))
     return [to / name for name in files]
 
 
-def _read_external(path: Path, digest: str) -> dict[str, Any]:
+def _score_files(
+    result: Summary | ExternalScores, curves: Mapping[str, Any], prefix: str
+) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for table in score_tables(result):
+        files |= {f"tables/{prefix}{name}": text for name, text in table_files(table).items()}
+    for name, chart in curve_charts(result.task, curves).items():
+        files[f"figures/{prefix}{name}.svg"] = render_figure(chart)
+    return files
+
+
+def _read_external(path: Path, digest: str) -> ExternalScores:
     try:
-        result = json.loads(read_text(path))
-        version = result["format"]
-        model = result["model_sha256"]
-        _ = result["intervals"]
-    except (KeyError, RecursionError, TypeError, json.JSONDecodeError):
+        document = json.loads(read_text(path))
+        FORMAT.check_version(path, document["format"])
+        result = ExternalScores.model_validate(document)
+    except (KeyError, RecursionError, TypeError, ValidationError, json.JSONDecodeError):
         raise InputError(f"{path} is not what `fedmeadow evaluate --json` prints.") from None
-    FORMAT.check_version(path, version)
-    if model != digest:
+    if result.model_sha256 != digest:
         raise InputError(f"{path} has the scores of another model than this run's global one.")
-    return dict(result)
+    return result
 
 
-def _without_names(
-    record: Record, tests: Mapping[str, dict[str, Any]]
-) -> tuple[Record, dict[str, dict[str, Any]]]:
-    """Sites get numbers, in sentences too. The settings that could name one are dropped."""
-    sites = [*record.summary["clients"], *(site for one in tests.values() for site in one["sites"])]
-    listed = dict.fromkeys(site["name"] for site in sites)
+def _hide_names(summary: Summary, tests: Sequence[ExternalScores]) -> None:
+    """Give the sites numbers for names, in the caveats and warnings too."""
+    sites = [*summary.clients, *(site for test in tests for site in test.sites)]
+    listed = dict.fromkeys(site.name for site in sites)
     # In a sentence, a small number cannot be told from a count, so a site of that name keeps it.
     kept = {name: f"site {name}" for name in listed if re.fullmatch(r"\d{1,2}", name)}
     unused = (f"site {n}" for n in count(1) if str(n) not in kept)
@@ -80,16 +88,19 @@ def _without_names(
     names = "|".join(map(re.escape, sorted(aliases.keys() - kept, key=len, reverse=True)))
     named = re.compile(rf"(?<!\w)(?:{names or '(?!)'})(?!\w)")
 
-    def hidden(scores: dict[str, Any], sites: str) -> dict[str, Any]:
-        said = {
-            key: [named.sub(lambda name: aliases[name[0]], text) for text in scores.get(key, ())]
-            for key in ("caveats", "warnings")
-        }
-        return scores | said | {sites: [s | {"name": aliases[s["name"]]} for s in scores[sites]]}
+    def hidden(texts: list[str]) -> list[str]:
+        return [named.sub(lambda name: aliases[name[0]], text) for text in texts]
 
+    for site in sites:
+        site.name = aliases[site.name]
+    results: list[Summary | ExternalScores] = [summary, *tests]
+    for result in results:
+        result.caveats = hidden(result.caveats)
+        result.warnings = hidden(result.warnings)
+
+
+def _without_sources(record: Record) -> Record:
+    """Return it without the settings and the curves that could name a site."""
     config = re.sub(r"(?ms)^(source|leave-out) = (\[\n.*?^\]|[^\n]*)$", "", record.config)
-    rounds = [{k: v for k, v in line.items() if k != "partial"} for line in record.rounds]
-    record = replace(
-        record, summary=hidden(record.summary, "clients"), config=config, rounds=rounds
-    )
-    return record, {key: hidden(one, "sites") for key, one in tests.items()}
+    rounds = [{key: line[key] for key in line if key != "partial"} for line in record.rounds]
+    return replace(record, config=config, rounds=rounds)

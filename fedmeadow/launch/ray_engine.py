@@ -19,11 +19,12 @@ import psutil
 from pydantic import BaseModel
 
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError
+from fedmeadow.common.tasks.summary import Status
 from fedmeadow.launch.environment import simulation_environment
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, Report, raise_failure
 from fedmeadow.server.job import Job, plan_job
-from fedmeadow.server.summary.summary_file import Status, record_stop
+from fedmeadow.server.summary.summary_file import record_stop
 
 # Ray puts Unix sockets some 70 characters deep in its folder, and their paths may have about 104.
 _LONGEST_TEMP = 16

@@ -41,7 +41,7 @@ def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
     except Exception as error:
         report(ending(error))
         raise
-    report({"event": "end", "summary": job.folder.completed_summary()})
+    report({"event": "end", "summary": job.folder.summary_json()})
 
 
 def _job_from(context: Context) -> Job:

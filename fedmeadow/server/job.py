@@ -13,6 +13,7 @@ from fedmeadow.common.config.settings import AUTO, Experiment, flatten
 from fedmeadow.common.config.table import Tables, beneath
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.earlier_release import can_restore
@@ -76,10 +77,10 @@ class Job(BaseModel, frozen=True):
         """The folder whose checkpoint the run goes on from."""
         return self.folder.earlier_release if self.rewinds else self.folder
 
-    def completed_summary(self) -> dict[str, Any] | None:
+    def completed_summary(self) -> Summary | None:
         """Return the summary if the run is completed, and is not to be extended."""
         summary = self.folder.completed_summary()
-        shorter = summary and self.extends and summary["rounds"] < self.experiment.rounds
+        shorter = summary and self.extends and summary.rounds < self.experiment.rounds
         return None if shorter else summary
 
 

@@ -13,11 +13,13 @@ from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.federation.proxy import check_proxy, proxy_digest
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.pretrained import with_preprocessing
+from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.common.site_names import folder_name
+from fedmeadow.common.tasks.summary import Selected, Summary
 from fedmeadow.server.auto import decide
-from fedmeadow.server.events import Report
+from fedmeadow.server.events import Report, note_event, notice_event
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, planned_rounds, stored_experiment
 from fedmeadow.server.private_run import private_caveats, private_notes
@@ -41,11 +43,11 @@ from fedmeadow.server.store.provenance import (
 from fedmeadow.server.store.status_file import StatusBoard, Watch
 from fedmeadow.server.summary.caveats import EARLIER_ENCODING, missed_rounds, never_trained
 from fedmeadow.server.summary.release import store_release
-from fedmeadow.server.summary.score_warnings import first_caveats
-from fedmeadow.server.summary.summary_file import blank_summary, disclosures, record_stop
+from fedmeadow.server.summary.score_warnings import first_caveats, run_warnings
+from fedmeadow.server.summary.summary_file import blank_summary, record_stop
 from fedmeadow.server.summary.undelivered import deliver_late
 from fedmeadow.server.tracking.mlflow_log import also_to_mlflow
-from fedmeadow.server.tracking.round_lines import logged_scores, metrics_line, shown_scores
+from fedmeadow.server.tracking.round_lines import ScoreEvents, logged_scores, metrics_line
 from fedmeadow.server.tracking.tensorboard import also_to_tensorboard
 from fedmeadow.strategies.aggregation import outliers
 from fedmeadow.strategies.aggregation.aggregator import can_sum_on_node
@@ -71,7 +73,7 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
             job = job.model_copy(update={"rewinds": False})
         if not job.resume:
             folder.check_unused()  # again: another run may have come first
-        elif (summary := job.completed_summary()) and not summary.get("undelivered"):
+        elif (summary := job.completed_summary()) and not summary.undelivered:
             return
         with StatusBoard(folder.status, job.experiment, report).beating() as board:
             run = _deliver(grid, job, board, summary) if summary else _complete(grid, job, board)
@@ -80,27 +82,29 @@ def execute(grid: Grid, job: Job, report: Report) -> None:
 
 
 def _complete(grid: Grid, job: Job, board: StatusBoard) -> "_Run":
+    task = ""
     try:
         with also_to_tensorboard(job, board.report) as first, also_to_mlflow(job, first) as logged:
             run = _Run(grid, job, logged, board.watch)
+            task = run.federation.task.name
             run.complete()
     except KeyboardInterrupt:
-        record_stop(job, "interrupted")
+        record_stop(job, "interrupted", task=task)
         raise
     except Exception as error:
-        record_stop(job, "failed", explain(error))
+        record_stop(job, "failed", explain(error), task)
         raise
     return run
 
 
-def _deliver(grid: Grid, job: Job, board: StatusBoard, summary: dict[str, Any]) -> "_Run | None":
+def _deliver(grid: Grid, job: Job, board: StatusBoard, summary: Summary) -> "_Run | None":
     """The run stays completed whoever comes, so one site is quorum enough."""
     if not job.folder.checkpoint.exists():
         raise InputError(f"The models cannot be delivered without {job.folder.checkpoint}.")
     alone = job.experiment.changed(faults=job.experiment.faults.changed(quorum=0.0))
     job = job.model_copy(update={"experiment": alone})
     try:
-        run = _Run(grid, job, board.report, board.watch, summary["undelivered"])
+        run = _Run(grid, job, board.report, board.watch, summary.undelivered)
     except TooFewRepliesError as error:
         board.report({"event": "note", "text": str(error)})
         return None
@@ -124,6 +128,7 @@ class _Run:
         self.report = report
         self.resumed = resumed = load_checkpoint(job)
         self.ledger = resumed.ledger if resumed and resumed.ledger else Ledger()
+        self.notices = self.ledger.notices(self._keep)
         self.log: list[int] = []  # the checksums of the lines of metrics
         asked = job.experiment if resumed else with_preprocessing(job.experiment)
         check_proxy(asked.distill.proxy)  # now, not after every site has joined
@@ -180,7 +185,7 @@ class _Run:
         self.engine = Engine(context, self.note, self.caveat)
         check_evaluation(self.federation, self.parts)
         self.selection = Selection(asked.evaluate.select, resumed.best if resumed else None)
-        self.shown = shown_scores(self.federation)
+        self.events = ScoreEvents(self.federation)
         proxy = proxy_digest(asked.distill.proxy, self.roster.model, asked.data)
         digest = self.roster.data_digest + proxy
         check_data(job, resumed, digest, self.roster.arrangement)
@@ -228,49 +233,50 @@ class _Run:
             assess=self.federation.shares_scores,
             on_stage=self._report_stage,
         )
-        scores, details = store_release(
-            self.engine, ending, self.roster, self.folder, self.ledger.outliers()
-        )
+        summary = blank_summary(experiment, self.federation.task.name, "completed", self.folder)
+        details = store_release(self.engine, ending, self.roster, self.folder, summary)
         earlier_release.remove_superseded(
             self.folder,
-            models=[self.folder.path / model["file"] for model in scores["models"]],
+            models=[self.folder.path / model.file for model in summary.models],
             served={self.folder.clients / folder_name(name) for name in ending.delivery.reported},
             personalised=any(part.personalises for part in self.parts),
         )
         self.folder.write_details(details, self.log)
-        accepted = state.accepted
-        ledger = self.ledger
-        caveats = [
-            *first_caveats(scores, self.federation),
-            *never_trained(self.federation, self.parts, accepted, ledger.missed),
-            *ledger.caveats,
-            *missed_rounds(accepted, ledger.missed),
-        ]
-        self.folder.write_summary(
-            blank_summary(experiment, "completed", experiment.rounds, self.folder)
-            | scores
-            | {
-                "selected": best
-                and {"round": best.round, "score": self.selection.key, "value": best.score}
-            }
-            | disclosures(caveats, [*standing, *ledger.notes])
-            | {"inputs": self.inputs.model_dump()}
-        )
+        summary.outliers = self.ledger.outliers()
+        summary.inputs = self.inputs.model_dump()
+        summary.selected = None
+        if best:
+            summary.selected = Selected(
+                round=best.round, score=self.selection.key, value=best.score
+            )
+        disclosed = Notices()
+        for text in first_caveats(summary, self.federation):
+            disclosed.caveat(text)
+        for text in never_trained(self.federation, self.parts, state.accepted, self.ledger.missed):
+            disclosed.caveat(text)
+        disclosed.extend(map(Notice, standing))
+        disclosed.extend(self.notices)
+        for text in missed_rounds(state.accepted, self.ledger.missed):
+            disclosed.caveat(text)
+        for text in run_warnings(summary, self.federation):
+            disclosed.warning(text)
+        summary.disclose(disclosed)
+        self.folder.write_summary(summary)
         earlier_release.forget_release(self.folder)
         self.tell(f"The report is {self.folder.report}")
 
     def note(self, text: str) -> None:
-        if text not in self.ledger.notes:
-            self.ledger.notes.append(text)
-            self.tell(text)
+        self.notices.note(text)
 
     def caveat(self, text: str) -> None:
-        if text not in self.ledger.caveats:
-            self.ledger.caveats.append(text)
-            self.tell(text)
+        self.notices.caveat(text)
+
+    def _keep(self, notice: Notice) -> None:
+        self.ledger.keep(notice)
+        self.report(notice_event(notice))
 
     def tell(self, text: str) -> None:
-        self.report({"event": "note", "text": text})
+        self.report(note_event(text))
 
     def _train(self, start: ServerState) -> tuple[ServerState, Evaluation | None]:
         """The state after the last round, and its evaluation if this process made one."""
@@ -302,8 +308,7 @@ class _Run:
         earlier = logged_scores(result.previous)
         if earlier:
             self.folder.metrics.amend(self.log, earlier)
-            event = {"event": "scored", "round": state.round - 1, "accuracy": None}
-            self.report(event | earlier | self.shown)
+            self.report(self.events.scored(state.round - 1, earlier))
         self.folder.metrics.append(line)
         self.log.append(line_checksum(line))
         attendance = result.training.attendance
@@ -311,15 +316,13 @@ class _Run:
         far = result.training.logs.get(outliers.LOG, {}).get("far")
         if far is not None:
             self.ledger.count_distances(attendance.used, far)
-            for one in self.ledger.outliers():
-                self.note(f"The updates of {one['name']} stay far from the other clients'.")
+            for client in self.ledger.outliers():
+                self.note(f"The updates of {client.name} stay far from the other clients'.")
         self._save(state, best)
-        self.report({"event": "round", "rounds": self.experiment.rounds, **line, **self.shown})
+        self.report(self.events.round(line))
 
     def _report_stage(self, name: str, evaluation: Evaluation) -> None:
-        event = {"event": "stage", "name": name, "accuracy": None, **evaluation.scores()}
-        unscored = {"unscored": sorted(evaluation.missing)} if evaluation.missing else {}
-        self.report(event | unscored | self.shown)
+        self.report(self.events.stage(name, evaluation))
 
     def _resize(self, resumed: Checkpoint) -> None:
         """Say what it means that the run now has another length than its checkpoint planned."""
@@ -363,6 +366,7 @@ class _Run:
         self.report(
             {
                 "event": "start",
+                "task": self.federation.task.name,
                 "method": self.experiment.method,
                 "rounds": self.experiment.rounds,
                 "done": done,

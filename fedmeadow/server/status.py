@@ -1,11 +1,11 @@
 """`fedmeadow status`: what a run's folder says of it, from outside the run."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.store.status_file import BEAT_SECONDS, SiteState, Status, read_status
 
@@ -17,10 +17,10 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     state, status = _observe(folder)
     summary = None if state in ("running", "frozen") else folder.read_summary()
     status = status or _without_status_file(folder, summary)
-    done = summary["rounds"] if summary else status.round
+    done = summary.rounds if summary else status.round
     now = time.time()
     if summary:
-        state = summary["status"]
+        state = summary.status
     sites = [_site(name, site, state, now) for name, site in sorted(status.sites.items())]
     seconds_left = None
     if state == "running" and status.phase == "training" and status.round_seconds:
@@ -30,13 +30,13 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "format": 1,
         "state": state,
         "phase": None if state == "completed" else status.phase,
-        "method": summary["method"] if summary else status.method,
+        "method": summary.method if summary else status.method,
         "round": done,
         "rounds": status.rounds,
         "seconds_in_phase": round(now - status.phase_since) if state == "running" else None,
         "seconds_left": seconds_left,
         "updated": status.updated or None,
-        "error": summary.get("error") if summary else None,
+        "error": summary.error if summary else None,
         "sites_wanted": status.sites_wanted,
         "sites": sites,
         "waiting_for": [site["name"] for site in sites if site["awaited_seconds"] is not None],
@@ -67,7 +67,7 @@ def _observe(folder: RunFolder) -> tuple[str, Status | None]:
     return ("frozen" if held else "dead"), first
 
 
-def _without_status_file(folder: RunFolder, summary: Mapping[str, Any] | None) -> Status:
+def _without_status_file(folder: RunFolder, summary: Summary | None) -> Status:
     """Return the status that the run's other files imply."""
     if not folder.config.is_file():
         raise InputError(f"{folder.path} holds no run.")
@@ -77,7 +77,7 @@ def _without_status_file(folder: RunFolder, summary: Mapping[str, Any] | None) -
     if not (isinstance(rounds, int) and isinstance(method, str)):
         raise InputError(f"{folder.config} is not a run's: it lacks `rounds` or `method`.")
     done = max((line["round"] for line in folder.metrics.read(rounds, None)), default=0)
-    phase: Any = "training" if (summary["rounds"] if summary else done) < rounds else "finishing"
+    phase: Any = "training" if (summary.rounds if summary else done) < rounds else "finishing"
     since = max(
         file.stat().st_mtime for file in (folder.config, folder.metrics.path) if file.exists()
     )

@@ -96,7 +96,8 @@ def test_a_table_keeps_its_lines_and_columns():
     ]
     table = [row | {"few_std": None, "balanced_accuracy_mean": None} for row in rows]
     table = [row | {"balanced_accuracy_std": None} for row in table]
-    lines = format_comparison(table, {"score": "accuracy", "conclusion": []}).splitlines()
+    verdict = {"task": "single-label", "score": "accuracy", "conclusion": []}
+    lines = format_comparison(table, verdict).splitlines()
     assert lines == ["method   seeds", r"a\n\x1b      1", "b            1"]
 
 

@@ -47,11 +47,12 @@ def test_test_scores_have_no_say_in_the_choice(tmp_path):
         folder = RunFolder(tmp_path / f"fedavg,train.lr={rate}" / "seed-0")
         summary = folder.completed_summary()
         tested = 0.0 if {"train.lr": rate} == verdict["chosen"][0]["varied"] else 1.0
-        summary |= {"accuracy": tested, "balanced_accuracy": tested}
-        summary["classes"] = [entry | {"accuracy": tested} for entry in summary["classes"]]
+        summary.update({"accuracy": tested, "balanced_accuracy": tested})
+        for entry in summary.classes:
+            entry.update({"accuracy": tested, "sensitivity": tested})
         label = f"fedavg train.lr={rate}"
-        rows.append(Contender(label, "fedavg", {"train.lr": rate}, [folder.record(summary)]))
-    reversed_tests = judge(rows, verdict["score"])
+        rows.append(Contender(label, "fedavg", {"train.lr": rate}, [summary]))
+    reversed_tests = judge(rows, verdict["task"], verdict["score"])
     assert reversed_tests["conclusion"][:-1] == verdict["conclusion"][:-1]
     assert reversed_tests["chosen"] == [verdict["chosen"][0] | {"test": 0.0}]
 

@@ -8,7 +8,7 @@ from rare_data import read_rows, study, write_rare_finding
 
 from fedmeadow import api
 from fedmeadow.analysis.ranking import Contender, judge
-from fedmeadow.analysis.record import Record
+from fedmeadow.common.tasks.summary import Summary
 
 
 def row(method, scores, width=0.02, found=0.7, varied=None, validated=None):
@@ -20,15 +20,21 @@ def row(method, scores, width=0.02, found=0.7, varied=None, validated=None):
         classes = [entry | {"sensitivity": entry["accuracy"]} for entry in classes]
         keys = ("accuracy", "balanced_accuracy", "auroc")
         intervals = dict.fromkeys(keys, (score - width, score + width))
-        return dict.fromkeys(keys, score) | {"classes": classes, "intervals": intervals}
+        counts = {"classes": classes, "tested": 1000, "positive": "cancer"}
+        return dict.fromkeys(keys, score) | counts | {"intervals": intervals}
 
-    def record(test, validation):
-        summary = described(test) | {"tested": 1000, "positive": "cancer"}
-        summary["validation_accuracy"] = validation
-        return Record(summary | {"validation": validation and described(validation)}, None, [], "")
+    def summary(test, validation):
+        return Summary(
+            status="completed",
+            method=method,
+            rounds=1,
+            validation=validation and described(validation),
+            validation_accuracy=validation,
+            **described(test),
+        )
 
-    records = list(map(record, scores, validated or [None] * len(scores)))
-    return Contender(method, method, varied or {}, records)
+    summaries = list(map(summary, scores, validated or [None] * len(scores)))
+    return Contender(method, method, varied or {}, summaries)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +51,14 @@ def row(method, scores, width=0.02, found=0.7, varied=None, validated=None):
     ],
 )
 def test_a_winner_is_beyond_both_noises_in_one_setting_and_finds_the_class(first, winner):
-    assert judge([first, row("b", [0.70, 0.71, 0.69])], "auroc")["winner"] == winner
+    verdict = judge([first, row("b", [0.70, 0.71, 0.69])], "single-label", "auroc")
+    assert verdict["winner"] == winner
 
 
 def test_validation_data_decides_where_there_is_any():
     high, low = [0.80, 0.81, 0.79], [0.70, 0.71, 0.69]
-    verdict = judge([row("a", high, validated=low), row("b", low, validated=high)], None)
+    rows = [row("a", high, validated=low), row("b", low, validated=high)]
+    verdict = judge(rows, "single-label", None)
     assert (verdict["winner"], verdict["split"]) == ("b", "validation")
 
 

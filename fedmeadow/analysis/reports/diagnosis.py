@@ -1,113 +1,95 @@
-"""diagnosis.json and its report, from the summary of a probe."""
+"""diagnosis.json and its report, from the summary of a probe with one class an example."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedmeadow.analysis.advice import NO_PROBLEM, THRESHOLDS, advise
-from fedmeadow.analysis.page import render
-from fedmeadow.analysis.reports.findings import FINDINGS, show_findings
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.analysis.advice import NO_PROBLEM, THRESHOLDS, Advice
+from fedmeadow.analysis.page import Prose, Section, listing, render_page
+from fedmeadow.analysis.reports.findings import finding_sections
 from fedmeadow.common.storage import Format
-from fedmeadow.common.tasks.classification.lead import TITLES
-from fedmeadow.common.text import percent, some
-from fedmeadow.strategies.components.heads.class_statistics import large_upload
+from fedmeadow.common.tasks.figures import Cell, Figure, Table, decimal_cell, heading, stage_titles
+from fedmeadow.common.tasks.registry import presenter_of
+from fedmeadow.common.tasks.summary import Scores, Summary
+from fedmeadow.common.text import some
 
 _FORMAT = Format("diagnosis", 1)
 
-_ADVICE = """
-{{ parts.listing("Why", diagnosis.reasons, "") }}
-<p>experiment.toml, beside this page, is your experiment with that method.</p>
-<h2>Measures</h2>
-<table class="scores">
-<thead><tr><th class="name">Measure<th>Here<th>It counts from</thead>
-{% for key, threshold in thresholds.items() %}
-<tr><td class="name">{{ key|replace("_", " ")|capitalize }}
-<td>{{ "%.2f" % diagnosis.measures[key] }}<td>{{ "%g" % threshold }}
-{% endfor %}
-</table>
-<h2>The probe</h2>
-<p class="aside">{{ score|capitalize }} in percent on held-out training data, after
-{{ diagnosis.probe.rounds }} rounds. The recommendation reads no score.</p>
-<table class="scores">
-{% for stage, score in diagnosis.probe.scores.items() %}
-<tr><td class="name">{{ stage if loop.first else "after " ~ stage }}{{ parts.bar(score) }}
-{% endfor %}
-<tr><td class="name">always the largest class{{ parts.bar(diagnosis.probe.baseline) }}
-</table>
-"""
-_NOTES = """{{ parts.listing("Notes", diagnosis.probe.notes, "None.") }}"""
 
-
-def make_diagnosis(
-    probe: dict[str, Any], experiment: Experiment, open_keys: list[str]
-) -> dict[str, Any]:
-    found = probe["findings"]["diagnostics"]
-    measures = {key: found[key] for key in THRESHOLDS}
-    upload = large_upload(len(probe["classes"]), found["feature_count"])
-    advice = advise(measures, experiment, upload, open_keys)
-    validated = probe["validation"] or {"score": "accuracy", "baseline": {}, "classes": []}
-    key = validated["score"]
-    stages = probe["validation_stages" if key == "accuracy" else "validation_balanced_stages"]
+def make_diagnosis(probe: Summary, advice: Advice) -> dict[str, Any]:
+    """Return the content of diagnosis.json."""
+    presenter = presenter_of(probe.task)
+    validated = probe.validation or Scores()
+    score = presenter.lead(validated)
+    silent = [entry.name for entry in validated.classes if entry.tested and not entry.predicted]
     return {
         "format": _FORMAT.version,
-        "caveats": probe.get("caveats", []),
+        "caveats": probe.caveats,
         "recommended": advice.recommended,
         "settings": advice.settings,
         "problems": advice.problems,
         "reasons": advice.reasons,
-        "measures": measures,
+        "measures": {key: probe.findings["diagnostics"][key] for key in THRESHOLDS},
         "probe": {
-            "method": probe["method"],
-            "rounds": probe["rounds"],
-            "clients": len(probe["clients"]),
-            "validation": probe["validation_stages"],
-            "score": key,
-            "scores": stages,
-            "baseline": validated["baseline"].get(key),
-            "never_predicted": [
-                one["name"]
-                for one in validated["classes"]
-                if one["tested"] and not one["predicted"]
-            ],
-            "notes": probe["notes"],
+            "task": probe.task,
+            "method": probe.method,
+            "rounds": probe.rounds,
+            "clients": len(probe.clients),
+            "validation": probe.validation_stages,
+            "score": score.key,
+            "scores": presenter.stages(probe, score, "validation"),
+            "baseline": presenter.baseline(validated, score.key).value,
+            "never_predicted": silent,
+            "notes": probe.notes,
         },
-        "findings": probe["findings"],
+        "findings": probe.findings,
     }
 
 
-def conclude(diagnosis: dict[str, Any]) -> list[str]:
-    problems = diagnosis["problems"] or [NO_PROBLEM]
-    return [
-        *diagnosis["caveats"],
-        f"Use {diagnosis['recommended']}.",
-        *problems,
-        *probe_in_words(diagnosis["probe"]),
+def diagnosis_in_words(diagnosis: Mapping[str, Any]) -> Iterator[str]:
+    """Yield what hurts the federation, and how the probe's model did."""
+    yield from diagnosis["problems"] or [NO_PROBLEM]
+    probe = diagnosis["probe"]
+    presenter = presenter_of(probe["task"])
+    score = presenter.scores[probe["score"]]
+    stages = " and ".join(
+        f"{Figure(score, value).in_words()} {'as' if stage == 'trained' else 'after'} {stage}"
+        for stage, value in probe["scores"].items()
+    )
+    guess = presenter.guess_in_words(Figure(score, probe["baseline"]))
+    yield f"The probe's validation {score.title} is {stages}. {guess}"
+    if probe["never_predicted"]:
+        yield f"The probe's model never predicts {some(probe['never_predicted'], 10)}."
+
+
+def diagnosis_report(diagnosis: Mapping[str, Any]) -> str:
+    """Return the HTML page of a diagnosis."""
+    probe = diagnosis["probe"]
+    measures = [
+        [key.replace("_", " ").capitalize(), decimal_cell(diagnosis["measures"][key]), f"{least:g}"]
+        for key, least in THRESHOLDS.items()
     ]
+    sections: list[Section] = [
+        Prose("Why", bullets=diagnosis["reasons"]),
+        Prose("", ["experiment.toml, beside this page, is your experiment with that method."]),
+        Table("Measures", ["Measure", "Here", "It counts from"], measures),
+        _probe_table(probe),
+        *finding_sections(diagnosis["findings"]),
+        listing("Notes", probe["notes"]),
+    ]
+    caveats = diagnosis["caveats"]
+    conclusion = [*caveats, f"Use {diagnosis['recommended']}.", *diagnosis_in_words(diagnosis)]
+    subtitle = f"{probe['clients']:,} clients"
+    return render_page("Diagnosis", subtitle, conclusion, sections, alarm=bool(caveats))
 
 
-def probe_in_words(probe: Mapping[str, Any]) -> Iterator[str]:
-    stages = (
-        f"{percent(score, 1)} {'as trained' if stage == 'trained' else f'after {stage}'}"
-        for stage, score in probe["scores"].items()
+def _probe_table(probe: Mapping[str, Any]) -> Table:
+    presenter = presenter_of(probe["task"])
+    score = presenter.scores[probe["score"]]
+    values = dict(zip(stage_titles(probe["scores"]), probe["scores"].values(), strict=True))
+    values[f"always {presenter.guess}"] = probe["baseline"]
+    rows: list[list[Cell]] = [[label, Figure(score, value)] for label, value in values.items()]
+    aside = (
+        f"In percent on held-out training data, after {probe['rounds']} rounds. The "
+        "recommendation reads no score."
     )
-    yield (
-        f"The probe's validation {TITLES[probe['score']]} is {' and '.join(stages)}. Always "
-        f"answering the largest class would get {percent(probe['baseline'], 1)}."
-    )
-    silent = probe["never_predicted"]
-    if silent:
-        yield f"The probe's model never predicts {some(silent, 10)}."
-
-
-def diagnosis_report(diagnosis: dict[str, Any]) -> str:
-    return render(
-        _ADVICE + FINDINGS + _NOTES,
-        title="Diagnosis",
-        subtitle=f"{diagnosis['probe']['clients']:,} clients",
-        stopped=bool(diagnosis["caveats"]),
-        conclusion=conclude(diagnosis),
-        diagnosis=diagnosis,
-        score=TITLES[diagnosis["probe"]["score"]],
-        thresholds=THRESHOLDS,
-        **show_findings(diagnosis["findings"]),
-    )
+    return Table("The probe", ["Model", heading(score)], rows, aside, has_bars=True)

@@ -1,72 +1,71 @@
 """The reports of `evaluate` and of `leave-out`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from fedmeadow.analysis.page import render
-from fedmeadow.analysis.score_tables import curve_charts, score_tables, site_table
-from fedmeadow.analysis.tables import Figure, Table
-from fedmeadow.analysis.verdict import headline, whose_scores
-from fedmeadow.common.tasks.classification.lead import TITLES
-
-_BODY = """
-{% for table in tables %}{{ parts.table(table) }}{% endfor %}
-{% if curves %}<h2>Curves</h2>{{ parts.charts(curves) }}{% endif %}
-{{ parts.listing("Notes", notes, "None.") }}
-"""
+from fedmeadow.analysis.page import Gallery, Section, listing, render_page
+from fedmeadow.analysis.score_tables import curve_charts, score_tables
+from fedmeadow.common.tasks.figures import Figure, Table
+from fedmeadow.common.tasks.registry import presenter_of
+from fedmeadow.common.tasks.summary import ExternalScores, Scores
 
 
-def evaluation_report(result: Mapping[str, Any]) -> str:
-    return render(
-        _BODY,
-        title="Evaluation",
-        subtitle=f"{result['tested']:,} examples in {result['tested_groups']:,} groups",
-        stopped=bool(result["caveats"] or result["warnings"]),
-        conclusion=[*result["caveats"], *headline(result), *result["warnings"]],
-        tables=score_tables(result, result["sites"]),
-        curves=list(curve_charts(result["curves"]).values()),
-        notes=result["notes"],
+def evaluation_report(result: ExternalScores) -> str:
+    """Return the HTML page of a model's scores on new data."""
+    conclusion = [*result.caveats, *presenter_of(result.task).headline(result), *result.warnings]
+    sections: list[Section] = [
+        *score_tables(result),
+        Gallery("Curves", list(curve_charts(result.task, result.curves).values())),
+        listing("Notes", result.notes),
+    ]
+    subtitle = f"{result.tested:,} examples in {result.tested_groups:,} groups"
+    alarm = bool(result.caveats or result.warnings)
+    return render_page("Evaluation", subtitle, conclusion, sections, alarm)
+
+
+def leave_out_table(results: Sequence[ExternalScores]) -> Table:
+    """Return a row for each site, with the scores of the model that was trained without it."""
+    presenter = presenter_of(results[0].task)
+    # The basic score leads only if it does so at every site.
+    leads = [result.score for result in results if result.score != presenter.basic.key]
+    # The rarer class may differ without one site, and then no column can count it.
+    positives = {result.positive for result in results}
+    together = Scores(
+        score=leads[0] if leads else presenter.basic.key,
+        positive=results[0].positive if len(positives) == 1 else None,
     )
-
-
-def leave_out_table(results: Sequence[Mapping[str, Any]]) -> Table:
-    scores = {
-        "score": next((one["score"] for one in results if one["score"] != "accuracy"), "accuracy"),
-        # The rarer class may differ without one site, and then no column can count it.
-        "positive": results[0]["positive"] if len({r["positive"] for r in results}) == 1 else None,
-    }
-    table = site_table(scores, results)
+    table = presenter.site_table(together, {result.name: result for result in results})
     aside = "Each row is a model that never saw that site, scored on all of the site's examples."
-    aside = " ".join([aside, *whose_scores(results)])
-    return Table("leave-out", "On a site that was left out", table.columns, table.rows, aside)
+    aside = " ".join([aside, *presenter.whose_scores(results)])
+    return replace(table, name="leave-out", title="On a site that was left out", aside=aside)
 
 
-def leave_out_conclusion(results: Sequence[Mapping[str, Any]]) -> list[str]:
+def leave_out_conclusion(results: Sequence[ExternalScores]) -> list[str]:
+    """Return each site's leading score in a sentence, and then all caveats and warnings."""
+    presenter = presenter_of(results[0].task)
     said = []
-    for one in results:
-        score = Figure.of(one, one["score"])
-        guess = Figure.of(one["baseline"], one["score"])
+    for result in results:
+        lead = presenter.lead(result)
         said.append(
-            f"On {one['name']}, the {TITLES[one['score']]} is {score.in_words()}, against "
-            f"{guess.in_words()} for the largest class."
+            f"On {result.name}, the {lead.title} is {Figure.of(lead, result).in_words()}, against "
+            f"{presenter.baseline(result, lead.key).in_words()} for always answering "
+            f"{presenter.guess}."
         )
-    remarks = (f"{r['name']}: {text}" for r in results for text in (*r["caveats"], *r["warnings"]))
-    return [*said, *whose_scores(results), *remarks]
+    said += presenter.whose_scores(results)
+    for result in results:
+        said += [f"{result.name}: {text}" for text in (*result.caveats, *result.warnings)]
+    return said
 
 
-def leave_out_report(results: Sequence[Mapping[str, Any]]) -> str:
+def leave_out_report(results: Sequence[ExternalScores]) -> str:
+    """Return the HTML page of leaving out each site."""
     curves = {
-        one["name"]: one["curves"][one["positive"]]
-        for one in results
-        if one["positive"] in one["curves"]
+        result.name: result.curves[result.positive]
+        for result in results
+        if result.positive in result.curves
     }
-    return render(
-        _BODY,
-        title="Leaving out each site",
-        subtitle=f"{len(results)} runs",
-        stopped=any(one["caveats"] for one in results),
-        conclusion=leave_out_conclusion(results),
-        tables=[leave_out_table(results)],
-        curves=list(curve_charts(curves).values()),
-        notes=[],
-    )
+    charts = curve_charts(results[0].task, curves)
+    sections: list[Section] = [leave_out_table(results), Gallery("Curves", list(charts.values()))]
+    conclusion = leave_out_conclusion(results)
+    alarm = any(result.caveats for result in results)
+    return render_page("Leaving out each site", f"{len(results)} runs", conclusion, sections, alarm)

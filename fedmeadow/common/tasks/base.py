@@ -11,6 +11,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.scoring import Outcomes, Score, Scoring
 
 
@@ -29,6 +30,7 @@ class Task(ABC):
         scores: All scores that it reports, with intervals. The first is its basic one, which is
             also given for each stage, client and domain.
         running: The keys of the scores that every evaluation of a round gives.
+        presenter_type: What the terminal and the reports say of its scores.
         criterion: The mean training loss of a batch's logits and targets.
         scoring: How its scores are counted, added up and described.
         cells: What examples are counted by, when clients announce their data.
@@ -39,6 +41,7 @@ class Task(ABC):
     gist: ClassVar[str]
     scores: ClassVar[tuple[Score, ...]]
     running: ClassVar[tuple[str, ...]]
+    presenter_type: ClassVar[type[Presenter]] = Presenter
     criterion: Callable[[Tensor, Tensor], Tensor]
     scoring: Scoring
     cells: tuple[str, ...] = ("examples",)

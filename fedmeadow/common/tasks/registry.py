@@ -4,8 +4,11 @@ from functools import lru_cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
+from fedmeadow.common.errors import InputError
+
 if TYPE_CHECKING:  # a task needs PyTorch, which checking the settings does not
     from fedmeadow.common.tasks.base import Task
+    from fedmeadow.common.tasks.presenting import Presenter
 
 DEFAULT_TASK = "single-label"
 TASKS = {
@@ -23,3 +26,12 @@ def task_type(name: str) -> type["Task"]:
 def make_task(name: str, classes: tuple[str, ...], units: tuple[float, float]) -> "Task":
     """Return the task of a model. Equal arguments give the same object."""
     return task_type(name)(classes, units)
+
+
+@lru_cache(16)
+def presenter_of(name: str) -> "Presenter":
+    """Return what presents the scores of the task that a summary or another result names."""
+    if name not in TASKS:
+        raise InputError(f"This release does not know the task '{name}'. Upgrade FedMeadow.")
+    task = task_type(name)
+    return task.presenter_type(task.scores, task.running)

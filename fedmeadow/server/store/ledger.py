@@ -1,9 +1,11 @@
 """What a run must disclose at its end. It is part of the checkpoint, so it survives a resume."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 from pydantic import BaseModel
+
+from fedmeadow.common.notices import Notice, Notices, Severity
+from fedmeadow.common.tasks.summary import Outlier
 
 ABSENT = "it was absent when the cohort was drawn"
 _FEWEST_FAR = 3  # rounds
@@ -32,6 +34,16 @@ class Ledger(BaseModel):
     missed: dict[str, Missed] = {}
     distant: dict[str, Distant] = {}
 
+    def notices(self, listener: Callable[[Notice], None] | None = None) -> Notices:
+        """Return a collector that begins with the caveats and the notes so far."""
+        caveats = [Notice(text, Severity.CAVEAT) for text in self.caveats]
+        return Notices([*caveats, *map(Notice, self.notes)], listener)
+
+    def keep(self, notice: Notice) -> None:
+        """Store a notice, as a caveat or else as a note."""
+        texts = self.caveats if notice.severity is Severity.CAVEAT else self.notes
+        texts.append(notice.text)
+
     def count_round(self, failures: Mapping[str, str], passed_over: Iterable[str] = ()) -> None:
         """Count a missed round for each client that failed in it or was passed over."""
         for name, reason in (dict.fromkeys(passed_over, ABSENT) | dict(failures)).items():
@@ -47,10 +59,10 @@ class Ledger(BaseModel):
                 seen.far += 1
                 seen.ratio += far[name]
 
-    def outliers(self) -> list[dict[str, Any]]:
+    def outliers(self) -> list[Outlier]:
         """Return the clients whose updates lay far from the rest in most of their rounds."""
         return [
-            {"name": name, "far": seen.far, "rounds": seen.rounds, "ratio": seen.ratio / seen.far}
+            Outlier(name=name, far=seen.far, rounds=seen.rounds, ratio=seen.ratio / seen.far)
             for name, seen in sorted(self.distant.items())
             if seen.far >= _FEWEST_FAR and 2 * seen.far > seen.rounds
         ]

@@ -10,18 +10,16 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.storage import checksum_of, write_bytes, write_text
+from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.text import some
 
 Line = dict[str, Any]
-_SCORES = (
-    *("accuracy", "balanced_accuracy", "validation_accuracy", "validation_balanced_accuracy"),
-    *("unscored", "partial"),
-)
 
 
-class _Readable(BaseModel, strict=True, allow_inf_nan=False):
-    """What a report reads of a line."""
+class _Readable(BaseModel, strict=True, allow_inf_nan=False, extra="allow"):
+    """What a report reads of a line. Its other keys are the task's scores, and lists and tables."""
 
+    __pydantic_extra__: dict[str, float | list[Any] | dict[str, Any] | None]
     round: int
     seconds: float
     failed: int
@@ -29,10 +27,14 @@ class _Readable(BaseModel, strict=True, allow_inf_nan=False):
     train_loss: float | None
     bytes_up: int
     bytes_down: int
-    accuracy: float | None = None
-    validation_accuracy: float | None = None
-    balanced_accuracy: float | None = None
-    validation_balanced_accuracy: float | None = None
+
+
+def scalars(task: str) -> list[str]:
+    """Return the keys of the numbers that a line can have, as they are plotted and exported."""
+    presenter = presenter_of(task)
+    selectable = [key for key, score in presenter.scores.items() if score.selectable]
+    validated = [f"validation_{key}" for key in dict.fromkeys([*presenter.running, *selectable])]
+    return ["train_loss", "seconds", "bytes_up", "bytes_down", *presenter.running, *validated]
 
 
 def line_checksum(line: Mapping[str, Any]) -> int:
@@ -94,7 +96,7 @@ class MetricsLog:
             forms = [line]
             if number == rounds:
                 # A kill can also fall between a line's amendment and the next checkpoint.
-                forms.append({key: value for key, value in line.items() if key not in _SCORES})
+                forms.append(_without_scores(line))
             for form in forms:
                 if checksums is None or checksums[number - 1] == line_checksum(form):
                     found.setdefault(number, form)
@@ -105,3 +107,13 @@ class MetricsLog:
 
     def _write(self, lines: Sequence[Line]) -> None:
         write_text(self.path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _without_scores(line: Line) -> Line:
+    """Return a line as it was before `amend`. The scores are its only fractions of other names."""
+    return {
+        key: value
+        for key, value in line.items()
+        if key in _Readable.model_fields
+        or not (isinstance(value, float) or key in ("unscored", "partial"))
+    }

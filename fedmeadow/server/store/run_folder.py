@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
-from jinja2 import UndefinedError
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.record import Record
@@ -21,26 +20,16 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.weights_file import MODEL_FILE
 from fedmeadow.common.privacy.split_key import SPLIT_KEY_FILE
 from fedmeadow.common.storage import CHECKSUM, Format, check_empty, checksum_of, write_text
+from fedmeadow.common.tasks.summary import Details, Summary, upgrade_summary
 from fedmeadow.common.text_file import read_text
 from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
 
-SUMMARY_FORMAT = Format("summary", 1)
+_SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
+_IN_EVERY_SUMMARY = {"stages", "models", "clients", "notes"}
 _LOCK = ".lock"
 _STATUS = "status.json"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
-
-
-class _Summary(BaseModel):
-    """What every summary has had, for those that were written without a checksum."""
-
-    status: Literal["completed", "failed", "interrupted"]
-    method: str
-    rounds: int
-    stages: dict[str, float | None]
-    models: list[dict[str, Any]]
-    clients: list[dict[str, Any]]
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -154,14 +143,15 @@ class RunFolder:
         stored = {"format": _DETAILS_FORMAT.version, **details, **checksums}
         write_text(self.details, json.dumps(_sealed(stored)))
 
-    def write_summary(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> None:
+    def write_summary(self, summary: Summary, log: Sequence[int] | None = None) -> None:
         """Write the report, and then summary.json, which says that the run has ended."""
         write_text(self.report, run_report(self.record(summary, log)))
-        write_text(self.summary, json.dumps(_sealed(summary), indent=2, allow_nan=False) + "\n")
+        stored = _sealed({"format": _SUMMARY_FORMAT.version, **summary.to_json()})
+        write_text(self.summary, json.dumps(stored, indent=2, allow_nan=False) + "\n")
 
     def rewrite_report(self) -> Path:
         """Make the report anew from the stored files, and return its path."""
-        summary = self.config.is_file() and self.read_summary()
+        summary = self.read_summary() if self.config.is_file() else None
         if not summary:
             raise InputError(
                 f"{self.path} holds no run that has ended. For a comparison, run `compare` again."
@@ -169,47 +159,62 @@ class RunFolder:
         record = self.record(summary)
         try:
             page = run_report(record)
-        except (LookupError, TypeError, UndefinedError, ValueError):
-            if CHECKSUM in summary:
+        except (LookupError, TypeError, ValueError):
+            if summary.checksum is not None:
                 raise
             raise InputError(f"{self.summary} or {self.details} is damaged.") from None
         write_text(self.report, page)
         return self.report
 
-    def record(self, summary: dict[str, Any], log: Sequence[int] | None = None) -> Record:
+    def record(self, summary: Summary, log: Sequence[int] | None = None) -> Record:
         """Return all that a report shows, with a caveat for each file that is not whole."""
-        details = None
+        is_completed = summary.status == "completed"
+        is_sealed = summary.checksum is not None
+        details = self._read_details() if is_completed else None
         config = read_text(self.config)
         damage = []
-        if summary["status"] == "completed":
-            details = _read_json(self.details, _DETAILS_FORMAT, "log")
-        if details is not None and CHECKSUM in summary and CHECKSUM not in details:
-            raise _damaged(self.details)
-        if details and CHECKSUM in details:
-            log = details["log"]
-            if details["config"] != checksum_of(config):
+        if details and details.checksum is not None:
+            log = details.log
+            if details.config != checksum_of(config):
                 damage.append("config.toml was changed after this run, so it may not describe it.")
-        elif summary["status"] == "completed" and CHECKSUM in summary:
+        elif details and is_sealed:
+            raise _damaged(self.details)
+        elif is_completed and is_sealed:
             damage.append("details.json is missing, so this page has no tables by class or client.")
-        rounds = self.metrics.read(summary["rounds"], log)
-        return Record(
-            summary, details, rounds, config, damage + describe_lost(rounds, summary["rounds"])
-        )
+        rounds = self.metrics.read(summary.rounds, log)
+        damage += describe_lost(rounds, summary.rounds)
+        return Record(summary, details, rounds, config, damage)
 
-    def read_summary(self) -> dict[str, Any] | None:
-        """Return the summary, or None while the run is going and after it was killed."""
-        summary = _read_json(self.summary, SUMMARY_FORMAT, "caveats")
-        if summary is not None:
-            try:
-                _Summary.model_validate(summary)
-            except ValidationError:
-                raise _damaged(self.summary) from None
+    def summary_json(self) -> dict[str, Any]:
+        """Return summary.json as it is stored, or nothing if there is none."""
+        return _read_json(self.summary, _SUMMARY_FORMAT, "caveats") or {}
+
+    def read_summary(self) -> Summary | None:
+        """Return the summary of any release, or None while the run goes and after it was killed."""
+        stored = self.summary_json()
+        if not stored:
+            return None
+        if not stored.keys() >= _IN_EVERY_SUMMARY:
+            raise _damaged(self.summary)
+        try:
+            summary = Summary.model_validate(stored)
+            if summary.status == "completed" and summary.baseline is None:
+                upgrade_summary(summary, self._read_details())
+        except ValueError:
+            raise _damaged(self.summary) from None
         return summary
 
-    def completed_summary(self) -> dict[str, Any] | None:
+    def completed_summary(self) -> Summary | None:
         """Return the summary if the run has completed, and otherwise None."""
         summary = self.read_summary()
-        return summary if summary and summary["status"] == "completed" else None
+        return summary if summary and summary.status == "completed" else None
+
+    def _read_details(self) -> Details | None:
+        stored = _read_json(self.details, _DETAILS_FORMAT, "log")
+        try:
+            return Details.model_validate(stored) if stored else None
+        except ValidationError:
+            raise _damaged(self.details) from None
 
 
 def _sealed(document: Mapping[str, Any]) -> dict[str, Any]:

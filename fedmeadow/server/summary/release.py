@@ -10,9 +10,9 @@ from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
 from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.models.truncation import TRUNCATED, column_effects, truncated_in_words
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.tasks.summary import ModelScores, Summary
 from fedmeadow.common.text import some
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.server.summary.score_warnings import run_warnings
 from fedmeadow.server.summary.scores import (
     client_scores,
     domain_scores,
@@ -27,13 +27,12 @@ from fedmeadow.strategies.rounds.engine import Engine
 
 
 def store_release(
-    engine: Engine,
-    ending: Ending,
-    roster: Roster,
-    folder: RunFolder,
-    outliers: list[dict[str, Any]],
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the scores, and details.json. A run that fails earlier leaves no model file."""
+    engine: Engine, ending: Ending, roster: Roster, folder: RunFolder, summary: Summary
+) -> dict[str, Any]:
+    """Write the model files, put their scores into `summary`, and return details.json.
+
+    A run that fails earlier leaves no model file.
+    """
     federation = engine.context.federation
     assert federation is not None
     has_global = has_global_head(engine.context.parts, finished=True)
@@ -46,9 +45,9 @@ def store_release(
     if untested and not federation.hidden:
         engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
     main = ending.models[0]
-    models = [
-        _save(one, one is main, has_global, roster, folder)
-        for one in (ending.models if has_global else [main])
+    summary.models = [
+        _save(released, released is main, has_global, roster, folder)
+        for released in (ending.models if has_global else [main])
     ]
     folder.undelivered.unlink(missing_ok=True)
     if delivery.missed:
@@ -61,18 +60,16 @@ def store_release(
         main.decision,
         federation.has_sites,
     )
-    scores = (
-        global_scores(main, ending.assessments, federation)
-        | by_client
-        | domain_scores(roster, main.evaluation, delivery.reported, has_global)
-        | {"alternatives": {name: one.test.basic for name, one in ending.alternatives.items()}}
-        | {"models": models, "findings": ending.findings}
-        | {"outliers": outliers}
-        | {"unscored": ending.unscored, "undelivered": delivery.missed}
-    )
+    summary.update(global_scores(main, ending.assessments, federation))
+    summary.update(by_client)
+    summary.update(domain_scores(roster, main.evaluation, delivery.reported, has_global))
+    summary.alternatives = {name: other.test.basic for name, other in ending.alternatives.items()}
+    summary.findings = ending.findings
+    summary.unscored = ending.unscored
+    summary.undelivered = delivery.missed
     if roster.model.kind == "text" and not federation.hidden:
-        cut = round(sum(own.get(TRUNCATED, 0) for own in delivery.reported.values()))
-        scores[TRUNCATED] = cut
+        cut = round(sum(sent.get(TRUNCATED, 0) for sent in delivery.reported.values()))
+        summary.update({TRUNCATED: cut})
         for text in truncated_in_words(cut, roster.model):
             engine.note(text)
     if roster.model.columns and has_global:
@@ -80,30 +77,30 @@ def store_release(
         model.decision = main.decision
         effects = column_effects(model)
         if effects:
-            scores["columns"] = effects
-    scores["warnings"] = run_warnings(scores, federation)
+            summary.update({"columns": effects})
     details = gather_details(main.stages, roster, ending.census)
     curves = ending.assessments["test"].curves() if "test" in ending.assessments else {}
-    return scores, details | {"curves": curves}
+    return details | {"curves": curves}
 
 
 def _save(
-    one: ReleasedModel, is_main: bool, has_global: bool, roster: Roster, folder: RunFolder
-) -> dict[str, Any]:
-    spec = one.variant or roster.model
-    evaluation = one.evaluation
-    basic = task_of(spec).scores[0].key
+    released: ReleasedModel, is_main: bool, has_global: bool, roster: Roster, folder: RunFolder
+) -> ModelScores:
+    """Write one model's file, and return its entry in the summary."""
+    spec = released.variant or roster.model
+    evaluation = released.evaluation
     file = folder.model if is_main else folder.variant(spec)
-    save_model(file, spec, one.model, has_global, one.decision)
-    layout = build_model(spec).layout(one.model)
-    weights = layout.select(one.model, Role.TRAINABLE, Role.FROZEN)
-    return {
-        "architecture": spec.architecture,
-        "width": spec.width,
+    save_model(file, spec, released.model, has_global, released.decision)
+    layout = build_model(spec).layout(released.model)
+    weights = layout.select(released.model, Role.TRAINABLE, Role.FROZEN)
+    entry = ModelScores(
+        architecture=spec.architecture,
+        width=spec.width,
         # Bytes are a tokenizer's.
-        "parameters": sum(array.size for array in weights.values() if array.dtype != np.uint8),
-        basic: evaluation.test.basic,
-        f"validation_{basic}": evaluation.validation.basic,
-        "unscored": sorted(roster.active - evaluation.by_client.keys()) if has_global else [],
-        "file": file.relative_to(folder.path).as_posix(),
-    }
+        parameters=sum(array.size for array in weights.values() if array.dtype != np.uint8),
+        unscored=sorted(roster.active - evaluation.by_client.keys()) if has_global else [],
+        file=file.relative_to(folder.path).as_posix(),
+    )
+    basic = task_of(spec).scores[0].key
+    entry.update({basic: evaluation.test.basic, f"validation_{basic}": evaluation.validation.basic})
+    return entry

@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.storage import Format
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.server.summary.score_warnings import first_caveats, run_warnings
 from fedmeadow.server.summary.scores import client_scores, domain_scores
@@ -60,12 +62,10 @@ class Undelivered:
         return cls(models, details["reported"], details.get("assessed", {}))
 
 
-def deliver_late(
-    queries: Queries, roster: Roster, folder: RunFolder, summary: dict[str, Any]
-) -> None:
+def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: Summary) -> None:
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
     kept = Undelivered.load(folder.undelivered)
-    waiting = summary["undelivered"]
+    waiting = summary.undelivered
     delivery = deliver(queries, kept.models, waiting.keys() - absent_clients(queries.context.grid))
     reported = kept.reported | delivery.reported
     assessed = kept.assessed | delivery.assessed
@@ -75,22 +75,27 @@ def deliver_late(
     federation = queries.context.federation
     assert federation is not None
     decision = kept.models[0].decision
-    changes = client_scores(roster, reported, has_global, assessed, decision, federation.has_sites)
-    changes["undelivered"] = missed
+    outdated = list(first_caveats(summary, federation))
+    summary.update(
+        client_scores(roster, reported, has_global, assessed, decision, federation.has_sites)
+    )
     if not has_global:
-        changes |= domain_scores(roster, Evaluation(federation), reported, has_global)
-    outdated = describe_undelivered(waiting)
-    now = [describe_undelivered(missed)] if missed else []
-    for key in ("caveats", "notes"):
-        changes[key] = [new for old in summary[key] for new in (now if old == outdated else [old])]
+        summary.update(domain_scores(roster, Evaluation(federation), reported, has_global))
+    summary.undelivered = missed
+    notices = Notices()
+    for text in first_caveats(summary, federation):
+        notices.caveat(text)
+    for text in summary.caveats:
+        if text == describe_undelivered(waiting):
+            if missed:
+                notices.caveat(describe_undelivered(missed))
+        elif text not in outdated:
+            notices.caveat(text)
+    notices.extend(Notice(text) for text in summary.notes if text not in summary.caveats)
+    for text in run_warnings(summary, federation):
+        notices.warning(text)
+    summary.disclose(notices)
     Undelivered(kept.models, reported, assessed).save(folder.undelivered)
-    earlier = list(first_caveats(summary, federation))
-    summary |= changes
-    first = list(first_caveats(summary, federation))
-    for key in ("caveats", "notes"):
-        summary[key] = first + [text for text in summary[key] if text not in earlier]
-    if "warnings" in summary:  # earlier releases have none, nor the scores that they read
-        summary["warnings"] = run_warnings(summary, federation)
     folder.write_summary(summary)
     if not missed:
         folder.undelivered.unlink()

@@ -16,11 +16,13 @@ from sklearn import metrics
 from typer.testing import CliRunner
 
 from fedmeadow import api
-from fedmeadow.analysis.tables import Figure, Table
+from fedmeadow.analysis.table_files import as_csv, as_latex, as_markdown
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.heads import FrameHead
 from fedmeadow.common.storage import read_header
+from fedmeadow.common.tasks.figures import Figure, Table
+from fedmeadow.common.tasks.scoring import Score
 
 OURS = {"factory": "helpers:mlp"}
 CHOICES = {"evaluate.calibrate": True, "evaluate.sensitivity": 0.9, "evaluate.alone": True}
@@ -244,7 +246,9 @@ def test_a_card_has_each_external_test_and_true_counts_whatever_the_names(root, 
 
 
 def test_names_stay_text_in_a_papers_tables():
-    table = Table("t", "T", ["Site", "AUROC"], [["=a|<b>\n\\input{x}_%", Figure("auroc", 0.5)]])
-    assert r"| =a\|\<b\>\\n\\input{x}\_% | 0.500 |" in table.markdown()
-    assert r"\textbackslash{}input\{x\}\_\% & 0.500" in table.latex()
-    assert table.csv().splitlines()[1].startswith("\"'=a|")
+    figure = Figure(Score("auroc", "AUROC", is_share=False), 0.5)
+    table = Table("T", ["Site", "AUROC"], [["=a|<b>\n\\input{x}_%", figure], ["[1]*", figure]])
+    assert "\n{[}1{]}{*} & 0.500" in as_latex(table)
+    assert r"| =a\|\<b\>\\n\\input{x}\_% | 0.500 |" in as_markdown(table)
+    assert r"\textbackslash{}input\{x\}\_\% & 0.500" in as_latex(table)
+    assert as_csv(table).splitlines()[1].startswith("\"'=a|")

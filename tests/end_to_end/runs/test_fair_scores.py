@@ -13,6 +13,7 @@ from fedmeadow.analysis.verdict import gains
 from fedmeadow.cli.results import format_summary
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.tasks.classification.below_chance import below_chance
+from fedmeadow.common.tasks.summary import Summary
 
 
 def hospitals(file, sites, reversed_at=""):
@@ -76,7 +77,7 @@ def test_an_unbalanced_joint_model_does_not_lose_to_a_rebalanced_lone_one(tmp_pa
     summary = run(source, tmp_path / "run", ALONE | {"method": "fedavg"})
     assert summary["score"] == "balanced_accuracy"
     assert abs(summary["clients"][0]["gain"]["balanced_accuracy"]) < 0.04
-    assert not any("loss at" in text for text in gains(summary, summary["clients"]))
+    assert not any("loss at" in text for text in gains(Summary(**summary)))
 
 
 def test_a_lone_model_that_is_judged_on_accuracy_is_not_rebalanced(tmp_path):

@@ -22,7 +22,7 @@ SCORES = (
     Score("balanced_accuracy", "balanced accuracy", selectable=True),
     Score("auroc", "AUROC", is_share=False, selectable=True),
     Score("auprc", "average precision", is_share=False, selectable=True),
-    Score("ece", "calibration error", higher_is_better=False, is_share=False),
+    Score("ece", "calibration error", higher_is_better=False),
     Score("brier", "Brier score", higher_is_better=False, is_share=False, highest=2.0),
     Score("sensitivity", "sensitivity"),
     Score("specificity", "specificity"),

@@ -4,19 +4,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 UNEQUAL = 2.0  # the largest class over the smallest, from which accuracy misleads
-MULTI_LABEL = "multi-label"  # as `task` among the scores; with one label there is no such key
-TITLES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "auroc": "AUROC",
-    "auprc": "average precision",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "ppv": "positive predictive value",
-    "npv": "negative predictive value",
-    "ece": "calibration error",
-    "brier": "Brier score",
-}
 GROUPS = ("many", "medium", "few")
 
 

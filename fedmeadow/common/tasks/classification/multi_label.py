@@ -15,6 +15,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.classification.confusion import as_cells
 from fedmeadow.common.tasks.classification.estimates import SCORES
+from fedmeadow.common.tasks.classification.presenting.cases import MultiLabelPresenter
 from fedmeadow.common.tasks.classification.scoring import ClassScoring, require_validation
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import LARGEST_LOSS, Outcomes
@@ -31,6 +32,7 @@ class MultiLabel(Task):
     name = "multi-label"
     gist = "have several labels"
     scores = SCORES
+    presenter_type = MultiLabelPresenter
     running = ("accuracy", "balanced_accuracy")
 
     def __init__(self, classes: Sequence[str], units: tuple[float, float] = (0.0, 1.0)) -> None:

@@ -16,6 +16,7 @@ from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.classification.estimates import SCORES
 from fedmeadow.common.tasks.classification.lead import lead_score
 from fedmeadow.common.tasks.classification.positive_class import evident_positive, positive_class
+from fedmeadow.common.tasks.classification.presenting.cases import SingleLabelPresenter
 from fedmeadow.common.tasks.classification.scoring import ClassScoring, require_validation
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import LARGEST_LOSS, Outcomes
@@ -28,6 +29,7 @@ class SingleLabel(Task):
     name = "single-label"
     gist = "are each of one class"
     scores = SCORES
+    presenter_type = SingleLabelPresenter
     running = ("accuracy", "balanced_accuracy")
 
     def __init__(self, classes: Sequence[str], units: tuple[float, float] = (0.0, 1.0)) -> None:

@@ -1,0 +1,92 @@
+"""A table as text for a terminal, CSV, Markdown and LaTeX. Names stay text in each."""
+
+import re
+
+from fedmeadow.common.tasks.figures import Cell, Figure, Table
+from fedmeadow.common.text import csv_line, escape_controls
+
+
+def table_files(table: Table) -> dict[str, str]:
+    """Return the table as CSV, Markdown and LaTeX, by the names of those files."""
+    return {
+        f"{table.name}.csv": as_csv(table),
+        f"{table.name}.md": as_markdown(table),
+        f"{table.name}.tex": as_latex(table),
+    }
+
+
+def as_text(table: Table) -> list[list[str]]:
+    """Return the headings and then each row, as cells that are safe for a terminal."""
+    return [[escape_controls(str(cell)) for cell in row] for row in (table.columns, *table.rows)]
+
+
+def as_csv(table: Table) -> str:
+    """Return CSV. Scores are unrounded, with the ends of their intervals in two more columns."""
+    header: list[str] = []
+    for name, *cells in zip(table.columns, *table.rows, strict=True):
+        header.append(name)
+        if any(isinstance(cell, Figure) for cell in cells):
+            header += [f"{name}, low", f"{name}, high"]
+    rows = [[value for cell in row for value in _values(cell)] for row in table.rows]
+    return "\n".join([csv_line(header), *map(csv_line, rows)]) + "\n"
+
+
+def as_markdown(table: Table) -> str:
+    """Return a Markdown table, with its caption below."""
+    header, *rows = (
+        [str(cell) if isinstance(cell, Figure) else markdown_text(str(cell)) for cell in row]
+        for row in (table.columns, *table.rows)
+    )
+    rule = ["---", *("--:" for _ in header[1:])]
+    text = "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+    caption = _caption(table)
+    return f"{text}\n{markdown_text(caption)}\n" if caption else text
+
+
+def as_latex(table: Table) -> str:
+    """Return a LaTeX table with a caption."""
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in as_text(table))
+    caption = _latex_text(f"{table.title}. {_caption(table)}".strip())
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{caption}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def markdown_text(text: str) -> str:
+    """Return a text in which Markdown finds no markup and no link."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=/)|(?<=www)\.", r"\\\g<0>", escape_controls(text))
+
+
+def _latex_text(text: str) -> str:
+    from pylatexenc.latexencode import unicode_to_latex  # its tables would slow down `--help`
+
+    escaped: str = unicode_to_latex(
+        escape_controls(text),
+        replacement_latex_protection="braces-after-macro",
+        unknown_char_warning=False,
+    )
+    # After a row's end these would be its options, and the default font has a dash for a bar.
+    return re.sub(r"[\[\]*]", r"{\g<0>}", escaped).replace("|", r"\textbar{}")
+
+
+def _caption(table: Table) -> str:
+    return " ".join([table.aside, *table.reasons]).strip()
+
+
+def _values(cell: Cell) -> list[object]:
+    if not isinstance(cell, Figure):
+        return [cell]
+    low, high = cell.interval or (None, None)
+    return [cell.value, low, high]

@@ -1,0 +1,1 @@
+"""What the terminal and the reports say of classes and of findings."""

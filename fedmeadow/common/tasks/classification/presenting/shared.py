@@ -1,0 +1,315 @@
+"""The presentation that one class an example and several findings have in common."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from fedmeadow.common.config.settings import Evaluate
+from fedmeadow.common.tasks.classification.lead import lead_score
+from fedmeadow.common.tasks.figures import (
+    MOST_ROWS,
+    Cell,
+    Counts,
+    Curves,
+    Figure,
+    Table,
+    count_cell,
+    heading,
+    stage_titles,
+)
+from fedmeadow.common.tasks.presenting import Breakdown, Presenter
+from fedmeadow.common.tasks.scoring import Score
+from fedmeadow.common.tasks.summary import (
+    ClassScores,
+    ClientScores,
+    Details,
+    Scores,
+    Stages,
+    Summary,
+)
+from fedmeadow.common.text import some
+
+ACCURACY = "accuracy"
+BALANCED = "balanced_accuracy"
+_RANKS = ("auroc", "auprc")
+_RATES = ("sensitivity", "specificity", "ppv", "npv")
+LISTED = (ACCURACY, BALANCED, *_RANKS, *_RATES, "ece", "brier")  # in the order of their table
+_ABBREVIATED = ("ppv", "npv", "ece")
+_FEW_CASES = 10
+_IF_UNEQUAL = (BALANCED, "auroc", "sensitivity", "specificity", ACCURACY, "few")
+
+
+class ClassPresenter(Presenter):
+    """Adds the scores by class. Where the classes are unequal, plain accuracy stands back."""
+
+    guess = "the largest class"
+    sent = (
+        "Each site sent its counts of classes, what its methods need of its training, and counts "
+        "and histograms for the scores."
+    )
+
+    def __init__(self, scores: Sequence[Score], running: Sequence[str]) -> None:
+        super().__init__(scores, running)
+        self.rankable = (ACCURACY, BALANCED, *_RANKS)
+
+    def lead(self, scores: Scores) -> Score:
+        return self.scores[scores.score or lead_score(tested_by_class(scores))]
+
+    def followed(self, lead: str) -> Score:
+        return self.scores[ACCURACY if lead == ACCURACY else BALANCED]
+
+    def in_brief(self, lead: str) -> list[Score]:
+        return [self.scores[BALANCED], self.basic] if lead == BALANCED else [self.basic]
+
+    def stages(self, summary: Summary, score: Score, split: str = "test") -> Stages:
+        if score == self.basic:
+            return super().stages(summary, score, split)
+        return summary.balanced_stages if split == "test" else summary.validation_balanced_stages
+
+    def gain_scores(self, scores: Scores) -> list[Score]:
+        """Only the ranks compare, since one model's answers could win by its threshold alone."""
+        return [self.scores[key] for key in _RANKS]
+
+    def warnings(self, scores: Scores, sites: Sequence[ClientScores]) -> Iterator[str]:
+        tested = [entry for entry in scores.classes if entry.tested]
+        silent = [
+            f"{entry.name} (0 of {entry.tested:,})" for entry in tested if not entry.predicted
+        ]
+        if silent:
+            yield f"The model never predicts {some(silent, 10)}."
+        missed = [entry.name for entry in tested if entry.predicted and not entry.found]
+        if missed:
+            yield f"The model finds no example of {some(missed, 10)}."
+        if len(tested) > 1:
+            yield from super().warnings(scores, sites)
+        few = []
+        for site in sites:
+            cases = class_named(site, scores.positive)
+            if cases and cases.tested_groups < _FEW_CASES:
+                few.append(f"{site.name} ({cases.tested_groups})")
+        if few:
+            yield (
+                f"These sites have fewer than {_FEW_CASES} independent test cases of "
+                f"{scores.positive}, so their scores are rough: {some(few)}."
+            )
+
+    def run_warnings(self, summary: Summary, asked: Evaluate, personalises: bool) -> Iterator[str]:
+        if asked.sensitivity and summary.validation:
+            classes = summary.validation.classes
+            served = [entry for entry in classes if summary.positive in (entry.name, None)]
+            rarest = min(served, key=lambda entry: entry.tested_groups)
+            if rarest.tested_groups * (1 - asked.sensitivity) < 3:
+                yield (
+                    f"The threshold rests on {rarest.tested_groups:,} validation cases of "
+                    f"{rarest.name}, so the sensitivity on new data may be well below the one "
+                    "that was asked for."
+                )
+        if asked.calibrate and not asked.sensitivity and summary.score != ACCURACY:
+            yield (
+                "A calibrated model seldom finds a rare class the likeliest. To find more of one, "
+                "set evaluate.sensitivity."
+            )
+        if personalises:
+            yield from _personal_misses(summary)
+        if personalises and asked.sensitivity:
+            yield "The personal models have no threshold. Only the global one has."
+
+    def whose_scores(self, results: Sequence[Scores]) -> list[str]:
+        of_two = [result for result in results if len(result.classes) == 2]
+        positives = {result.positive for result in of_two if result.positive}
+        if len(positives) > 1:
+            return [
+                "The positive class differs between the rows, so their sensitivity, specificity "
+                "and average precision do not compare. Set evaluate.positive."
+            ]
+        return [
+            f"Sensitivity, specificity and average precision are for the class {name}."
+            for name in positives
+        ]
+
+    def limits(self, summary: Summary) -> Iterator[str]:
+        if not summary.temperature:
+            yield "The probabilities were not calibrated on validation data."
+        yield "The probabilities do not fit a place where the classes have other rates."
+
+    def site_table(self, overall: Scores, sites: Mapping[str, Scores]) -> Table:
+        keys = list(dict.fromkeys([self.lead(overall).key, *_RANKS, *_RATES, "ece"]))
+        rows = []
+        for name, site in sites.items():
+            cases = class_named(site, overall.positive)
+            row: list[Cell] = [name, site.tested]
+            if cases:
+                row.append(cases.tested)
+            for key in keys:
+                row.append(self.figure(cases if cases and key in cases.intervals else site, key))
+            rows.append(row)
+        columns = ["Site", "Examples"]
+        aside = ""
+        if overall.positive:
+            columns.append(f"Of {overall.positive}")
+            aside = f"From AUROC on, the scores are those of {overall.positive}."
+        return Table("By site", [*columns, *map(self._column_title, keys)], rows, aside, "sites")
+
+    def by_frequency(self, summary: Summary) -> dict[str, float | None]:
+        if not summary.groups or summary.groups["few"] is None:  # without a tail they say nothing
+            return {}
+        return {f"{name}-shot classes": score for name, score in summary.groups.items()}
+
+    def effect_words(self, summary: Summary) -> tuple[str, str]:
+        return "log odds", f"What makes {summary.positive} likelier"
+
+    def data_tables(self, summary: Summary) -> list[Table]:
+        rows: list[list[Cell]] = [
+            [entry.name, count_cell(entry.samples)] for entry in summary.classes
+        ]
+        return [Table("", ["Class", "Training examples"], rows)]
+
+    def holdings(self, summary: Summary, details: Details) -> list[Counts]:
+        held = {
+            (row, label): count
+            for row, client in enumerate(details.clients)
+            for label, count in client.classes
+        }
+        aside = "Training examples. A row is shaded against its own largest class."
+        clients = [client.name for client in summary.clients]
+        classes = [entry.name for entry in summary.classes]
+        return [Counts("Who holds which classes", aside, clients, classes, held)]
+
+    def mistakes(self, summary: Summary, details: Details) -> list[Table | Counts]:
+        pairs = zip(summary.classes, details.classes, strict=True)
+        rows = []
+        for entry, counted in sorted(pairs, key=lambda pair: worst_first(pair[0]))[:MOST_ROWS]:
+            row: list[Cell] = [entry.name, count_cell(entry.samples), count_cell(counted.tested)]
+            row += [Figure(self.basic, counted.stages.get(stage)) for stage in summary.stages]
+            row.append(Figure(self.scores["specificity"], entry.value("specificity")))
+            rows.append(row)
+        stages = [f"Sensitivity, {stage}" for stage in stage_titles(summary.stages)]
+        columns = ["Class", "Training examples", "Test examples", *stages, "Specificity"]
+        aside = (
+            "Percent, worst first. Sensitivity is the share of a class that is found. Specificity "
+            "is the share of the other classes that the released model does not take for it."
+        )
+        table = Table("By class and stage", columns, rows, aside, has_bars=True)
+        if not details.confusion:
+            return [table]
+        names = [entry.name for entry in summary.classes]
+        counts = {(true, predicted): count for true, predicted, count in details.confusion}
+        aside = "Rows are true classes, and columns the released model's answers."
+        return [table, Counts("Confusion", aside, names, names, counts)]
+
+    def curves(self, points: Mapping[str, Any]) -> dict[str, Curves]:
+        def lines(kind: str) -> dict[str, list[tuple[float, float]]]:
+            return {
+                name: [(100 * x, 100 * y) for x, y, *_ in curves[kind]]
+                for name, curves in points.items()
+            }
+
+        if not points:
+            return {}
+        return {
+            "roc": Curves("ROC: sensitivity, %", "100 - specificity, %", lines("roc"), "chance"),
+            "precision-recall": Curves("Precision, %", "recall, %", lines("precision_recall")),
+            "reliability": Curves(
+                "Reliability: true rate, %",
+                "predicted probability, %",
+                lines("reliability"),
+                "calibrated",
+            ),
+        }
+
+    def comparison_columns(self) -> dict[str, str]:
+        return {
+            ACCURACY: ACCURACY,
+            **{group: f"groups.{group}" for group in ("many", "medium", "few")},
+            **self._fairness_columns(),
+            "validation": "validation_accuracy",
+            "validation_balanced": "validation_balanced_accuracy",
+            **self._validation_columns(),
+            **{key: key for key in (BALANCED, *_RANKS, "sensitivity", "specificity")},
+            "personal_balanced": "personal.balanced_accuracy",
+            "personal_sensitivity": "personal.sensitivity",
+            **{f"validation_{key}": f"validation.{key}" for key in _RANKS},
+        }
+
+    def printed_columns(self, key: str, filled: Collection[str]) -> list[str]:
+        if key != ACCURACY:
+            ranked = "validation_balanced" if key == BALANCED else f"validation_{key}"
+            return [ranked, key, *_IF_UNEQUAL, "personal_balanced", "personal", "worst_domain"]
+        names = list(self.comparison_columns())
+        idle = () if "few" in filled else ("many", "medium")
+        return [name for name in names[: names.index(BALANCED)] if name not in idle]
+
+    def breakdowns(self, summary: Summary, key: str) -> list[Breakdown]:
+        by_client, by_domain = super().breakdowns(summary, key)
+        if key == BALANCED:
+            by_site = self._by_client(summary, BALANCED)
+            by_client = ("By site: balanced accuracy", self.scores[BALANCED], by_site)
+        by_class = {entry.name: entry.value(ACCURACY) for entry in summary.classes}
+        if summary.value(ACCURACY) is None and summary.personal:
+            by_class = {
+                entry.name: entry.value("sensitivity") for entry in summary.personal.classes
+            }
+        return [
+            ("By class: sensitivity", self.scores["sensitivity"], by_class),
+            by_client,
+            ("By site: AUROC", self.scores["auroc"], self._by_client(summary, "auroc")),
+            by_domain,
+        ]
+
+    def sampling_variance(self, summary: Summary, split: str, key: str) -> float:
+        """Without an interval, it is the most that independent examples can give."""
+        if summary.intervals:
+            return super().sampling_variance(summary, split, key)
+        counts = [count for count in tested_by_class(summary) if count] or [1]
+        if key == ACCURACY:
+            return 1 / sum(counts) / 4
+        return fmean(1 / count for count in counts) / len(counts) / 4
+
+    def _class_table(self, scores: Scores) -> Table:
+        keys = (*_RATES, *_RANKS, "ece")
+        rows: list[list[Cell]] = [
+            [entry.name, entry.tested, entry.found, *(self.figure(entry, key) for key in keys)]
+            for entry in scores.classes[:MOST_ROWS]
+        ]
+        columns = ["Class", "Examples", "Found", *map(self._column_title, keys)]
+        return Table("Each class against the others", columns, rows, name="classes")
+
+    def _row_title(self, key: str) -> str:
+        title = heading(self.scores[key])
+        return f"{title} ({key.upper()})" if key in _ABBREVIATED else title
+
+    def _column_title(self, key: str) -> str:
+        """Return a short title, since there are many columns. The first table spells it out."""
+        return key.upper() if key in _ABBREVIATED else heading(self.scores[key])
+
+
+def tested_by_class(scores: Scores) -> list[int]:
+    """Return the number of examples of each class on which a model was scored."""
+    return [entry.tested for entry in scores.classes]
+
+
+def class_named(scores: Scores, name: str | None) -> ClassScores | None:
+    """Return the scores of the class that has this name, if any has."""
+    return next((entry for entry in scores.classes if entry.name == name), None)
+
+
+def worst_first(entry: ClassScores) -> float:
+    """Return the key that sorts classes by the share that is found, with the untested ones last."""
+    found = entry.value(ACCURACY)
+    return 2.0 if found is None else found
+
+
+def _personal_misses(summary: Summary) -> Iterator[str]:
+    """Yield a warning if the personal models gain accuracy by giving up on a rare class."""
+    if not summary.personal:
+        return
+    misses = []
+    for personal, shared in zip(summary.personal.classes, summary.classes, strict=False):
+        found = f"{personal.found:,} of {personal.tested:,} {personal.name}"
+        is_comparable = personal.tested == shared.tested >= _FEW_CASES
+        if personal.tested and not personal.found and not shared.tested:
+            misses.append(found)
+        elif is_comparable and personal.found < 0.8 * shared.found:
+            misses.append(f"{found} (the global model {shared.found:,})")
+    if misses:
+        yield f"The personal models find only {some(misses)}."

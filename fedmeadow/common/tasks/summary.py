@@ -1,0 +1,241 @@
+"""What summary.json, details.json and the result of `evaluate` hold.
+
+A task names its own scores, so they are no fields. `Scored.value` reads one by its key. The fields
+about classes stay empty for a task that has none.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from fedmeadow.common.notices import Notices, Severity
+from fedmeadow.common.tasks.fairness import mean_of
+
+Status = Literal["completed", "failed", "interrupted"]
+Stages = dict[str, float | None]  # a score as trained, and after each finish
+
+
+class Scored(BaseModel, extra="allow", validate_assignment=True, defer_build=True):
+    """Anything that has scores: a model, a client, a domain or a class."""
+
+    name: str = ""
+    intervals: dict[str, list[float] | None] = {}
+    undefined: dict[str, str] = {}  # why each score that is None is so
+    tested: int = 0
+    tested_groups: int = 0
+
+    def value(self, key: str) -> float | None:
+        """Return the score that has this key, or None if it is undefined or absent."""
+        found = (self.model_extra or {}).get(key)
+        return found if isinstance(found, int | float) else None
+
+    def update(self, described: Mapping[str, Any]) -> None:
+        """Take over scores that are given as plain JSON."""
+        for key, value in described.items():
+            setattr(self, key, value)
+
+
+class ClassScores(Scored):
+    """One class against all others."""
+
+    samples: int | None = None  # its training examples, unless privacy withholds them
+    predicted: int = 0
+    found: int = 0
+
+
+class Scores(Scored):
+    """One model on one set of examples."""
+
+    score: str | None = None  # the key to read first
+    baseline: dict[str, float | None] | None = None  # None unless the model was assessed
+    gain: Scored | None = None  # over the model that a site trained alone
+    classes: list[ClassScores] = []
+    positive: str | None = None
+    threshold: float | None = None
+    balanced: bool = False
+
+
+class ClientScores(Scores):
+    """The global model at one client, with that client's own models."""
+
+    samples: int | None = None
+    personal: Scores | None = None
+    alone: Scores | None = None
+
+
+class ModelScores(Scored):
+    """One of the models that a run released."""
+
+    architecture: str
+    width: float
+    parameters: int
+    file: str
+    unscored: list[str] = []
+
+
+class Fairness(BaseModel, extra="allow", defer_build=True):
+    """How the basic score is spread over clients or domains."""
+
+    mean: float
+    std: float
+    min: float
+
+
+class Privacy(BaseModel, defer_build=True):
+    """What protected a run. Without a budget `epsilon` is None, since 0 would mean the most."""
+
+    secure: bool = False
+    epsilon: float | None = None
+    delta: float | None = None
+    unit: str | None = None
+
+
+class Selected(BaseModel, defer_build=True):
+    """The round that `evaluate.select` chose, and the validation score that decided."""
+
+    round: int
+    score: str
+    value: float
+
+
+class Outlier(BaseModel, defer_build=True):
+    """A client whose updates were `far` from the others' in most of its `rounds`."""
+
+    name: str
+    far: int
+    rounds: int
+    ratio: float  # its mean distance over the median client's
+
+
+class ColumnEffect(BaseModel, defer_build=True):
+    """How far one column of a table moves the model's answer."""
+
+    name: str
+    effect: float
+    raised_by: str
+
+
+class _Disclosed(BaseModel, defer_build=True):
+    """The task of a result, and its notices by severity."""
+
+    task: str = "single-label"  # up to 0.3, only several labels were named
+    caveats: list[str] = []
+    warnings: list[str] = []
+    notes: list[str] = []
+
+
+class _EveryRun(_Disclosed):
+    """The keys that a summary has however its run ended."""
+
+    status: Status
+    error: str | None = None
+    method: str
+    rounds: int  # those that were completed
+    unscored: list[str] = []
+    undelivered: dict[str, str] = {}
+    privacy: Privacy = Privacy()
+    outliers: list[Outlier] = []
+    stages: Stages = {}
+    validation_stages: Stages = {}
+    alternatives: dict[str, float | None] = {}
+    models: list[ModelScores] = []
+    groups: dict[str, float | None] | None = None
+    fairness: Fairness | None = None
+    clients: list[ClientScores] = []
+    domains: list[Scored] = []
+    domain_fairness: Fairness | None = None
+    validation_domain_fairness: Fairness | None = None
+    findings: dict[str, Any] = {}
+    inputs: dict[str, Any] | None = None
+    versions: dict[str, str] = {}
+
+
+class Summary(Scores, _EveryRun):
+    """summary.json: how a run ended, and the released model's scores on the test examples."""
+
+    validation: Scores | None = None
+    personal: Scores | None = None
+    personal_validation: Scores | None = None
+    balanced_stages: Stages = {}
+    validation_balanced_stages: Stages = {}
+    temperature: float | None = None
+    selected: Selected | None = None
+    columns: list[ColumnEffect] = []
+    checksum: int | None = None
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server never learnt the counts and scores of single clients."""
+        return any(client.samples is None for client in self.clients)
+
+    def on_split(self, split: str) -> Scores | None:
+        """Return the scores on the "test" or the "validation" examples, if there are any."""
+        return self if split == "test" else self.validation
+
+    def disclose(self, notices: Notices) -> None:
+        """Take over these notices. The caveats also lead the notes, as some read only those."""
+        self.caveats = notices.texts(Severity.CAVEAT)
+        self.warnings = notices.texts(Severity.WARNING)
+        others = notices.texts(Severity.NOTE, Severity.DOUBT)
+        self.notes = list(dict.fromkeys([*self.caveats, *others]))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return it as plain JSON, with the single values ahead of the long lists."""
+        unset = _EveryRun.model_fields.keys() - self.model_fields_set
+        document = self.model_dump(exclude_unset=True) | self.model_dump(include=unset)
+        return dict(sorted(document.items(), key=lambda item: isinstance(item[1], dict | list)))
+
+
+class ExternalScores(Scores, _Disclosed):
+    """What `evaluate` returns: a released model's scores on new data."""
+
+    format: int
+    model_sha256: str | None
+    sites: list[ClientScores]
+    curves: dict[str, Any]
+
+
+class Counted(BaseModel, defer_build=True):
+    """The examples behind the scores of one class or one client."""
+
+    tested: int | None
+    stages: Stages
+    classes: list[tuple[int, int]] = []  # a client's training examples, by the class's number
+
+
+class Details(BaseModel, defer_build=True):
+    """details.json. Its classes and clients are in the order of the summary's."""
+
+    classes: list[Counted]
+    clients: list[Counted]
+    confusion: list[tuple[int, int, int]]  # true, predicted and count
+    curves: dict[str, Any] = {}
+    log: list[int] | None = None  # like `config`, the checksums of the files that a report shows
+    config: int | None = None
+    checksum: int | None = None
+
+
+def upgrade_summary(summary: Summary, details: Details | None) -> None:
+    """Give a completed summary of release 0.1 or 0.2 what later ones have, as far as it is known.
+
+    Those releases knew one label an example, and no score but the accuracies.
+    """
+    for entry in summary.classes:
+        entry.update({"sensitivity": entry.value("accuracy")})
+    if summary.value("validation_accuracy") is not None:
+        # Of these counts only the mix is read, so those of training stand in.
+        mix = [{"name": entry.name, "tested": entry.samples} for entry in summary.classes]
+        keys = ("accuracy", "balanced_accuracy")
+        scores = {key: summary.value(f"validation_{key}") for key in keys}
+        summary.validation = Scores.model_validate(scores | {"classes": mix})
+    if details is None:
+        return
+    for entry, counted in zip(summary.classes, details.classes, strict=True):
+        entry.tested = counted.tested or 0
+    summary.tested = sum(entry.tested for entry in summary.classes)
+    summary.tested_groups = summary.tested
+    summary.balanced_stages = {
+        stage: mean_of(counted.stages.get(stage) for counted in details.classes)
+        for stage in summary.stages
+    }
