@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run demo demo-down test test-all lint programs
+.PHONY: install run demo demo-down docs reference test test-all lint programs
 
 install: $(VENV)/.installed
 
@@ -26,6 +26,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+reference: install
+	$(BIN)/python docs/tools/write_reference.py
+
 # The tests put the shipped proxy in front of a SuperLink, and open a report in a browser.
 programs:
 	@PATH="$$PATH:/usr/sbin"; command -v nginx >/dev/null && command -v chromium >/dev/null || { \
@@ -35,8 +41,8 @@ programs:
 # More processes than cores: the tests of deployments mostly wait.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-test: lint programs
+test: lint docs programs
 	$(PYTEST) -m "not exhaustive" $(ARGS)
 
-test-all: lint programs
+test-all: lint docs programs
 	$(PYTEST) $(ARGS)

@@ -1,4 +1,4 @@
-# Gives the sites the CUDA image and this machine's NVIDIA GPUs. See docs/guides/containers.md.
+# Gives the sites the CUDA image and this machine's NVIDIA GPUs. See docs/guides/deploying.md.
 x-gpu: &gpu
   image: fedmeadow:cuda
   deploy:

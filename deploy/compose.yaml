@@ -1,4 +1,4 @@
-# A SuperLink behind its proxy, and three sites. See docs/guides/containers.md.
+# A SuperLink behind its proxy, and three sites. See docs/guides/deploying.md.
 name: fedmeadow
 
 x-service: &service

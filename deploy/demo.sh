@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# demo.sh up | down: a run on three site containers behind the proxy. See docs/guides/containers.md.
+# demo.sh up | down: a run on three site containers behind the proxy. See docs/guides/deploying.md.
 set -euo pipefail
 cd "$(dirname "$0")"
 

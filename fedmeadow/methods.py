@@ -1,4 +1,4 @@
-"""What a method in another package is written with. See docs/extending.md."""
+"""What a method in another package is written with. See docs/guides/extending.md."""
 
 from fedmeadow.common.arrays import Arrays, Layout, Role, Shapes
 from fedmeadow.common.config.table import Table

@@ -1,0 +1,167 @@
+"""Writes the reference pages on keys, commands and methods from the code.
+
+The pages are committed, so that they can be read without the built manual. Each keeps its text
+down to the marker. `make reference` runs this file, and a test fails while a page is out of date.
+"""
+
+import inspect
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import BaseModel
+from typer.main import get_command
+
+from fedmeadow.cli.main import app
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS
+from fedmeadow.strategies.registry import make_part, method_names, method_table
+
+REFERENCE = Path(__file__).resolve().parents[1] / "reference"
+MARKER = "<!-- `make reference` writes the rest of this page from the code. -->\n"
+
+_KEY_HEADINGS = ("Key", "Default", "Values", "Meaning")
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+_TYPES = {
+    "boolean": "`true`, `false`",
+    "integer": "integer",
+    "number": "number",
+    "string": "text",
+    "array": "list",
+    "object": "table",
+}
+
+
+def current_pages() -> dict[Path, str]:
+    """Return the text that each generated page should have."""
+    generated = {"keys.md": _keys(), "commands.md": _commands(), "methods.md": _methods()}
+    pages = {}
+    for name, sections in generated.items():
+        page = REFERENCE / name
+        written = page.read_text(encoding="utf-8").partition(MARKER)[0]
+        pages[page] = written + MARKER + "\n" + "\n\n".join(sections) + "\n"
+    return pages
+
+
+def _keys() -> list[str]:
+    experiment = Experiment()
+    sections = ["## The top level", _table(_KEY_HEADINGS, _key_rows(experiment, ""))]
+    for name, table in experiment:
+        if isinstance(table, BaseModel):
+            sections.append(f"## `[{name}]`")
+            sections.append(_table(_KEY_HEADINGS, _key_rows(table, f"{name}.")))
+    method_rows = []
+    for name in method_names():
+        method_rows += _key_rows(make_part(name, {}).options, f"{name}.")
+    return [
+        *sections,
+        "## The methods' tables",
+        "[Methods](methods.md) has the equations. The table of a method that is not in use is "
+        "checked and then ignored, so one file can serve a whole comparison.",
+        _table(_KEY_HEADINGS, method_rows),
+    ]
+
+
+def _key_rows(table: BaseModel, prefix: str) -> list[list[str]]:
+    schema = table.model_json_schema()
+    defaults = table.model_dump(mode="json")
+    rows = []
+    for name, field in type(table).model_fields.items():
+        is_table = isinstance(getattr(table, name), BaseModel)
+        if is_table or (isinstance(table, Experiment) and name == "options"):
+            continue
+        key = field.alias or name
+        default = json.dumps(defaults[key])
+        values = _values(schema["properties"][key])
+        rows.append([f"`{prefix}{key}`", f"`{default}`", values, field.description or ""])
+    return rows
+
+
+def _values(schema: Mapping[str, Any]) -> str:
+    """Say in a few words which values a key's JSON schema allows."""
+    if "anyOf" in schema:
+        return ", ".join(map(_values, schema["anyOf"]))
+    if "const" in schema:
+        return f"`{json.dumps(schema['const'])}`"
+    if "enum" in schema:
+        return ", ".join(f"`{json.dumps(value)}`" for value in schema["enum"])
+    bounds = [f"{sign} {schema[bound]:,.10g}" for bound, sign in _BOUNDS.items() if bound in schema]
+    return f"{_TYPES[schema['type']]} {' and '.join(bounds)}".strip()
+
+
+def _commands() -> list[str]:
+    commands = dict(sorted(_leaves(get_command(app), "fedmeadow")))
+    overview = []
+    sections = []
+    for name, command in commands.items():
+        description = inspect.cleandoc(command.help or "")
+        link = f"[`{name.removeprefix('fedmeadow ')}`](#{name.replace(' ', '-')})"
+        overview.append([link, description.partition("\n")[0]])
+        context = click.Context(command)
+        usage = " ".join([name, *command.collect_usage_pieces(context)])
+        sections += [f"## {name}", description, f"```text\n{usage}\n```"]
+        rows = [_option_row(option, context) for option in command.params]
+        if rows:
+            sections.append(_table(("Argument or option", "Default", "Meaning"), rows))
+    return [_table(("Command", "What it does"), overview), *sections]
+
+
+def _leaves(command: click.Command, name: str) -> Iterable[tuple[str, click.Command]]:
+    """Yield each command below a group, with the words that call it."""
+    if not isinstance(command, click.Group):
+        yield name, command
+        return
+    for word, inner in command.commands.items():
+        yield from _leaves(inner, f"{name} {word}")
+
+
+def _option_row(option: click.Parameter, context: click.Context) -> list[str]:
+    placeholder = option.make_metavar(context).replace("|", ",").removesuffix(" RANGE")
+    meaning = getattr(option, "help", None) or ""
+    if not isinstance(option, click.Option):
+        return [f"`{placeholder}`", "Required" if option.required else "", meaning]
+    if option.is_flag:
+        return [f"`{option.opts[0]}`", "", meaning]
+    default = ""
+    if option.required:
+        default = "Required"
+    elif isinstance(option.show_default, str):
+        default = option.show_default
+    elif option.show_default and option.default not in (None, ""):
+        default = f"`{option.default}`"
+    return [f"`{option.opts[0]} {placeholder}`", default, meaning]
+
+
+def _methods() -> list[str]:
+    declarations = {f"`{name}`": make_part(name, {}).declares for name in method_names()}
+    rows = []
+    for task in TASKS:
+        if task != DEFAULT_TASK:
+            names = [name for name, declared in declarations.items() if task in declared.tasks]
+            rows.append([f'`data.task = "{task}"`', ", ".join(names)])
+    for unit in ("example", "client"):
+        names = [name for name, declared in declarations.items() if unit in declared.private_under]
+        rows.append([f'A privacy budget with `privacy.unit = "{unit}"`', ", ".join(names)])
+    return [
+        method_table(),
+        "## Tasks and privacy budgets",
+        "Every method supports one label for each example, without a privacy budget.",
+        _table(("With", "Only these methods run"), rows),
+    ]
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [_line(headings), "|---" * len(headings) + "|"]
+    return "\n".join(lines + [_line(row) for row in rows])
+
+
+def _line(cells: Sequence[str]) -> str:
+    escaped = [" ".join(cell.split()).replace("|", "\\|") for cell in cells]
+    return f"| {' | '.join(escaped)} |"
+
+
+if __name__ == "__main__":
+    for page, text in current_pages().items():
+        page.write_text(text, encoding="utf-8")
