@@ -77,7 +77,7 @@ def describe_site(
         arrangement=pool.arrangement,
         counts=count_holding(federation, site.name),
         grouped=pool.is_grouped,
-        multi_label=pool.spec.multi_label,
+        task=pool.spec.task,
         checks_peers=site.identity is not None,
     )
     if run and experiment.privacy.epsilon:

@@ -10,9 +10,9 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.pool import Pool
-from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.storage import PARTIAL, write_text
+from fedmeadow.common.tasks.registry import DEFAULT_TASK
 
 
 def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
@@ -40,13 +40,8 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
                 # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
                 groups = pool.groups[rows] + place * len(pool.groups)
                 file_of_split = staging / name / f"{split}.parquet"
-                pool.pooled.write(
-                    file_of_split,
-                    rows,
-                    pool.labels[rows],
-                    groups if grouped else None,
-                    task_of(pool.spec),
-                )
+                targets = pool.targets[rows]
+                pool.pooled.write(file_of_split, rows, targets, groups if grouped else None)
             sizes[name] = len(holding.train)
     staging.rename(final)
     deployed = experiment.changed(
@@ -62,7 +57,7 @@ def _as_written(data: Data, pool: Pool) -> Data:
     data = data.changed(category_columns=[], number_columns=[])
     return pool.pooled.reading_written(data, pool.spec.classes).changed(
         **dict.fromkeys(COLUMN_KEYS, ""),
-        task="multi-label" if pool.spec.multi_label else data.task,
+        task=data.task if pool.spec.task == DEFAULT_TASK else pool.spec.task,
         label_separator="",
         rename={},
         drop_columns=[],

@@ -14,7 +14,6 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import anchor_source, read_tables
 from fedmeadow.common.config.settings import Personal, Train, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.data.labels.packed import unpacked
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.device import pick_device, using_threads
 from fedmeadow.common.errors import InputError, RunError, suggest
@@ -24,7 +23,7 @@ from fedmeadow.common.models.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.names.spelling import class_key
-from fedmeadow.common.notices import Notices
+from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
@@ -104,12 +103,12 @@ def _load(
     name: str, spec: ModelSpec, device: torch.device, data: Data
 ) -> tuple[Examples, Examples, list[str]]:
     """The site's training and test examples. Labels follow the model's class names."""
-    source = open_source(name, Reading(data), spec)
-    survey = source.survey
-    labels = {class_key(name): c for c, name in enumerate(spec.classes)}
-    for label in range(len(survey.classes)) if survey.several else sorted(set(survey.labels)):
-        held = survey.classes[label]
-        if class_key(held) not in labels:
+    source = open_source(name, Reading(data, keeps_classes=True), spec)
+    index = source.index
+    targets = index.targets[index.part()]
+    known = set(map(class_key, spec.classes))
+    for held, count in zip(targets.names, targets.counts(), strict=True):
+        if count and class_key(held) not in known:
             raise InputError(
                 f"{name} has the class '{held}', which the model does not know. "
                 + suggest(held, spec.classes)
@@ -119,11 +118,10 @@ def _load(
     def read(rows: Array) -> Array:
         return decoded.take(rows, spec.inputs)
 
-    places = [labels.get(class_key(held), 0) for held in survey.classes]
-    own = unpacked(survey.labels, survey.several, places, len(spec.classes))
-    splits = np.split(np.arange(len(own)), [survey.train_count])
-    train, test = (load_examples(read, rows, own[rows], device) for rows in splits)
-    notices = Notices()
+    labels = targets.among(spec.classes).values
+    splits = np.split(np.arange(len(labels)), [index.train_count])
+    train, test = (load_examples(read, rows, labels[rows], device) for rows in splits)
+    notices = Notices([*index.notices, *map(Notice, decoded.notes)])
     decoded.note_unfamiliar(name, splits[0], spec.inputs, notices)
     spec.inputs.note_losses([source.form], notices)
-    return train, test, [*survey.notes, *decoded.notes, *notices.texts()]
+    return train, test, notices.texts()

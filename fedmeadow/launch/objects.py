@@ -20,9 +20,8 @@ def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[s
     named = {key: v.item() if isinstance(v, np.generic) else v for key, v in overrides.items()}
     source = named.get("data.source")
     if _is_data(source):
-        from fedmeadow.common.data.readers.stored_object import (
-            store_object,  # Arrow is slow to import
-        )
+        # Arrow is slow to import.
+        from fedmeadow.common.data.readers.stored_object import store_object
 
         named["data.source"] = store_object(source)
     model = named.get("model.name")

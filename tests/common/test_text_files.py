@@ -26,8 +26,8 @@ def manifest(root, labels, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_western_manifests_keep_their_names(tmp_path, encoding):
     for number, names in enumerate([*combinations(WESTERN, 1), *combinations(WESTERN, 2)]):
-        survey = CachedSource(manifest(tmp_path / str(number), names, encoding)).survey
-        assert tuple(survey.classes[label] for label in survey.labels) == names
+        index = CachedSource(manifest(tmp_path / str(number), names, encoding)).index
+        assert tuple(index.targets.names[label] for label in index.targets.values.tolist()) == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

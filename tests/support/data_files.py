@@ -10,6 +10,10 @@ import pyarrow.parquet as pq
 from helpers import federation_of
 from PIL import Image
 
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.federation.federation import build_federation
+from fedmeadow.strategies.experiment import make_experiment
+
 FORMATS = ("folders", "manifest", "npz", "parquet", "hub")
 
 
@@ -63,6 +67,12 @@ def write_source(root, kind, labels, images=None, **columns):
 
 def load(source, changes=None):
     return federation_of({"data.source": source, "partition.clients": 1} | (changes or {}))
+
+
+def load_any(source, changes=None):
+    """As `load`, with no key that is only for images."""
+    keys = {"data.source": source, "partition.clients": 1} | (changes or {})
+    return build_federation(make_experiment(read_tables(None, keys)))
 
 
 def notes_of(source, changes=None):

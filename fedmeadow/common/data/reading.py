@@ -7,7 +7,8 @@ from functools import cached_property
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import find_column, heading_key
-from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.tasks.choice import asked_targets, asked_task
+from fedmeadow.common.tasks.labels import known_labels
 from fedmeadow.common.text import some
 
 NONE = "none"  # as a column's name: there is no such column, whatever the headings say
@@ -16,76 +17,87 @@ MEANINGS = ("path", "label", "site", "split", "group")
 
 @dataclass(frozen=True)
 class Reading:
+    """The keys of `[data]`, as readers ask about them.
+
+    Attributes:
+        data: The keys.
+        first_format: Whether the experiment has format 1. It then keeps its examples, also where
+            more of a folder could be read.
+        keeps_classes: Whether it has a format in which any whole numbers were taken for classes.
+    """
+
     data: Data = field(default_factory=Data)
-    # An experiment of format 1 keeps its examples, also where we can now read more of a folder.
     first_format: bool = False
+    keeps_classes: bool = False
 
     def column(self, meaning: str) -> str:
+        """Return the heading that the user has given for a meaning, which may be NONE or empty."""
         heading = getattr(self.data, f"{'path' if meaning == 'image' else meaning}_column")
         return heading if isinstance(heading, str) else ""
 
     @property
     def finding_columns(self) -> list[str]:
+        """Return the headings of the label's columns, if the user has listed several."""
         return self.data.label_column if isinstance(self.data.label_column, list) else []
-
-    @property
-    def several(self) -> bool:
-        """Whether the user says that an example may have several labels."""
-        data = self.data
-        return bool(data.task == "multi-label" or data.label_separator or self.finding_columns)
 
     @cached_property
     def named(self) -> dict[str, str]:
+        """Return the headings that the user has given, by meaning."""
         return {m: self.column(m) for m in MEANINGS if self.column(m) not in ("", NONE)}
 
     @cached_property
-    def known_labels(self) -> frozenset[str]:
-        """Names that the user has written out, and so means, however odd they look."""
-        return frozenset(map(class_key, (*self.data.classes, *self.data.rename)))
+    def joins_cells(self) -> bool:
+        """Say whether the user's task lets several rows or columns add to one example's target."""
+        return asked_targets(self.data).joins_cells
+
+    @property
+    def leaves_task_open(self) -> bool:
+        """Say whether nothing shows what the user takes the labels for."""
+        return not (asked_task(self.data) or known_labels(self.data) or self.keeps_classes)
 
     @property
     def stamp(self) -> list[object]:
-        """All that changes what a reader returns."""
+        """Return all that changes a source's index before it is settled, as a key for a cache."""
         data = self.data
-        joined = sorted(name for name in self.known_labels if set(name) & set("|;,"))
-        findings = [data.task, data.label_separator, data.uncertain, self.finding_columns, joined]
-        return [*map(self.column, MEANINGS), self.first_format, *findings]
+        joined = sorted(name for name in known_labels(data) if set(name) & set("|;,"))
+        stamp: list[object] = [*map(self.column, MEANINGS), self.first_format]
+        stamp += [data.task, data.label_separator, data.uncertain, self.finding_columns, joined]
+        if not asked_targets(data).has_classes:
+            stamp += [data.decimal, sorted(set(data.missing))]
+        return stamp
 
     def find(self, origin: object, headings: Sequence[str], meaning: str) -> int | None:
+        """Return the place of the column that has a meaning, by the user's heading or the usual."""
         wanted = self.column(meaning)
         if wanted == NONE:
             return None
         if wanted and headings.count(wanted) == 1:
             return headings.index(wanted)
         place = find_column(origin, headings, meaning, wanted)
-        taken = map(heading_key, self.named.values())
-        return (
-            None
-            if place is None or (not wanted and heading_key(headings[place]) in taken)
-            else place
-        )
+        if place is None or wanted:
+            return place
+        is_taken = heading_key(headings[place]) in map(heading_key, self.named.values())
+        return None if is_taken else place
 
     def find_findings(self, origin: object, headings: Sequence[str]) -> list[int | None]:
+        """Return the place of each of the `finding_columns`."""
         return [
-            headings.index(one)
-            if headings.count(one) == 1
-            else find_column(origin, headings, "label", one)
-            for one in self.finding_columns
+            headings.index(wanted)
+            if headings.count(wanted) == 1
+            else find_column(origin, headings, "label", wanted)
+            for wanted in self.finding_columns
         ]
 
     def check_has_named(self, origin: object, headings: Sequence[str]) -> None:
-        has = f"It has: {some(filter(None, headings), 20)}." if headings else ""
+        """Refuse a source that lacks a column which the user has named."""
+        has = f" It has: {some(filter(None, headings), 20)}." if headings else ""
         places = self.find_findings(origin, headings)
         if None in places:
             lacking = self.finding_columns[places.index(None)]
-            raise InputError(
-                f"data.label-column: {origin} has no column '{lacking}'. {has}".strip()
-            )
+            raise InputError(f"data.label-column: {origin} has no column '{lacking}'.{has}")
         for meaning, heading in self.named.items():
             if self.find(origin, headings, meaning) is None:
-                raise InputError(
-                    f"data.{meaning}-column: {origin} has no column '{heading}'. {has}".strip()
-                )
+                raise InputError(f"data.{meaning}-column: {origin} has no column '{heading}'.{has}")
 
 
 USUAL = Reading()

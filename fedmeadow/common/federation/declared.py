@@ -7,13 +7,14 @@ so no example may have a say in them.
 import json
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.labels.groups import LOOKS_LIKE_A_GROUP
-from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.checks.groups import LOOKS_LIKE_A_GROUP
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices, Severity
+from fedmeadow.common.tasks.choice import asked_targets, asked_task
+from fedmeadow.common.tasks.registry import DEFAULT_TASK
 
 _DEALT_BLINDLY = ("iid", "dirichlet", "domains", "column")
 
@@ -21,7 +22,7 @@ _DEALT_BLINDLY = ("iid", "dirichlet", "domains", "column")
 def missing_keys(experiment: Experiment) -> list[str]:
     """Return the keys that a budget needs and the experiment has not set."""
     data = experiment.data
-    missing = [] if data.classes else ["data.classes"]
+    missing = ["data.classes"] if asked_targets(data).has_classes and not data.classes else []
     return missing + modality_named(data.kind).settings.undeclared(data)
 
 
@@ -37,9 +38,11 @@ def values_to_paste(experiment: Experiment, pool: Pool) -> str:
     """Return the keys as the data has them. They are for its owner's eyes alone."""
     data = experiment.data
     spec = pool.spec
-    values: dict[str, object] = {"data.classes": list(spec.classes)}
-    if spec.multi_label and not Reading(data).several:
-        values["data.task"] = "multi-label"
+    values: dict[str, object] = {}
+    if pool.targets.has_classes:
+        values["data.classes"] = list(spec.classes)
+    if spec.task != asked_targets(data).task:
+        values["data.task"] = spec.task
     values |= pool.pooled.declarations(experiment)
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
     return "\n".join(["If what this data has is no secret, set:", *lines])
@@ -51,9 +54,7 @@ def load_declared_pool(
     """Load the pool as `load_pool` does, with a spec that follows from the experiment alone."""
     if missing_keys(experiment):
         raise PrivacyError(ask_for_keys(experiment))
-    data = experiment.data
-    if not Reading(data).several:
-        data = data.changed(task="single-label")
+    data = experiment.data.changed(task=asked_task(experiment.data) or DEFAULT_TASK)
     declared = modality_named(data.kind).settings.as_declared(experiment.changed(data=data))
     pool = load_pool(declared, spec, whole)
     pool.pooled.check_budget(data)
@@ -73,7 +74,7 @@ def load_simulated_pool(experiment: Experiment) -> Pool:
 
 def _check_groups_are_settled(pool: Pool) -> None:
     """Refuse whatever `data.strict` says, since at a real site that is the server's choice."""
-    doubts = [note for note in pool.notes if LOOKS_LIKE_A_GROUP in note]
+    doubts = [note for note in pool.notices.texts() if LOOKS_LIKE_A_GROUP in note]
     found = Notices()
     pool.pooled.check_groups(False, found)
     doubts += found.texts(Severity.CAVEAT)

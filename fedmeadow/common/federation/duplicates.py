@@ -14,8 +14,8 @@ def without_copies(
     pool: Pool, train: Array, test: Array, data: Data
 ) -> tuple[Array, Array, list[str], list[str]]:
     """The test and validation rows to score, notes and caveats."""
-    spans = pool.spans + pool.validation_spans
-    prints = np.concatenate([span.decoded.fingerprints for span in spans])
+    portions = pool.portions + pool.validation_portions
+    prints = np.concatenate([portion.stored.fingerprints for portion in portions])
 
     def copied(rows: Array, among: Array) -> Array:
         own: Array = rows[np.isin(prints[rows], prints[among]) & (prints[rows] != 0)]
@@ -24,12 +24,12 @@ def without_copies(
     noun = pool.spec.modality.noun
     are_faults = pool.spec.modality.copies_are_faults
     refuses = data.strict and not data.drop_duplicates and are_faults
-    for span in pool.spans if refuses else ():
+    for span, namer in zip(pool.portions, pool.namers, strict=False) if refuses else ():
         own_train, own_test = (r[(span.start <= r) & (r < span.stop)] for r in (train, test))
         copies = copied(own_test, own_train)
         if len(copies) > _TOLERATED * len(own_test):
             twin = own_train[prints[own_train] == prints[copies[0]]][0]
-            names = span.names()
+            names = namer()
             first, second = (names[row - span.start] for row in (copies[0], twin))
             raise InputError(
                 f"{len(copies):,} of the {len(own_test):,} test {noun} are also training {noun}: "

@@ -7,7 +7,8 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import Experiment, Partition
-from fedmeadow.common.data.labels.groups import WHAT_GROUPS_ARE
+from fedmeadow.common.data.checks.groups import WHAT_GROUPS_ARE
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.federation import partition
 from fedmeadow.common.federation.declared import load_declared_pool, load_simulated_pool
@@ -19,7 +20,6 @@ from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.seeds import derive_rng
-from fedmeadow.common.tasks.classification.confusion import classes_in
 from fedmeadow.common.text import some
 
 TEST_SHARE = 0.2
@@ -52,29 +52,32 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
     check_kind(experiment, {some(experiment.data.sources): pool.spec.kind})
     pool.pooled.check_named(experiment.data)
-    if len(pool.spec.classes) < 2:
-        sources = some(experiment.data.sources)
-        raise InputError(f"{sources} has one class; a classifier needs two or more.")
+    pool.targets.check_names(some(experiment.data.sources), pool.spec.classes)
     on_patients, doubts = _check_groups(pool, experiment.data.strict and not as_0_3)
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     rng = derive_rng(experiment.seed, "tail")
     train = train[partition.long_tail(pool.strata[train], experiment.partition.imbalance, rng)]
     named, moved = (_by_site if pool.sites else _deal)(pool, train, given, test, experiment, secret)
-    notes = [*pool.notes, *on_patients, *copies, *_disclose(moved, named, experiment, secret)]
+    notes = [
+        *pool.notices.texts(),
+        *on_patients,
+        *copies,
+        *_disclose(moved, named, experiment, secret),
+    ]
     if secret and experiment.privacy.unit == "example":
         caveats += _groups_at_several_sites(pool, train)
     classes = pool.spec.classes
     held = named.values()
     trained = np.concatenate([holding.train for holding in held])
-    held_out = sum(int((own.validation < pool.spans[-1].stop).sum()) for own in held)
+    held_out = sum(int((own.validation < pool.portions[-1].stop).sum()) for own in held)
     undealt = len(train) - len(trained) - held_out
     if undealt > 0:
         notes.append(
             f"The partitioner left out {undealt:,} of the {len(train):,} training examples."
         )
-    absent = sorted(set(range(len(classes))) - set(classes_in(pool.labels[trained]).tolist()))
-    if absent:
+    absent = np.flatnonzero(pool.targets[trained].counts() == 0)
+    if len(absent):
         notes.append(f"No training examples of: {some(classes[label] for label in absent)}.")
     reporting = {
         name: holding.train
@@ -110,7 +113,7 @@ def build_site(
     train, test = _train_and_test(pool, experiment, secret)
     test, given, copies, caveats = without_copies(pool, train, test, experiment.data)
     holding = _holding(pool, name, train, given, test, None, experiment, secret)
-    notes = [*pool.notes, *on_patients, *copies]
+    notes = [*pool.notices.texts(), *on_patients, *copies]
     federation = Federation(pool, {name: holding}, test, notes, doubts + caveats)
     return _encoded(federation, experiment, as_0_3)
 
@@ -192,7 +195,7 @@ def _deal(
             shares = partition.class_shares(len(pool.spec.classes), settings, deal_rng)
             coins = derive_rng(secret, "deal", experiment.seed, domain or "")
             dealt = partition.deal_blindly(
-                pool.labels[own_train], pool.groups[own_train], shares, coins
+                pool.targets[own_train].blind_strata(), pool.groups[own_train], shares, coins
             )
         else:
             dealt = partition.deal(pool.strata[own_train], settings, deal_rng)
@@ -230,15 +233,15 @@ def _holding(
 def _train_and_test(pool: Pool, experiment: Experiment, secret: int = 0) -> tuple[Array, Array]:
     trains = []
     tests = []
-    for number, span in enumerate(pool.spans):
-        rows = np.arange(span.start, span.stop)
-        if not span.train_count:
+    for number, (portion, index) in enumerate(zip(pool.portions, pool.indexes, strict=True)):
+        rows = np.arange(portion.start, portion.stop)
+        if not index.train_count:
             raise InputError(_lacks_training(experiment, number))
-        train, test = np.split(rows, [span.train_count])
-        if secret and not span.tested:
+        train, test = np.split(rows, [index.train_count])
+        if secret and not index.has_test:
             rng = derive_rng(secret, "test", number)
             train, test = partition.hold_out_blindly(rows, TEST_SHARE, rng, pool.groups[rows])
-        elif not span.tested:
+        elif not index.has_test:
             train, test = _draw_test(pool, rows)
         if 0 < experiment.data.limit < len(train):
             rng = derive_rng(experiment.seed, "limit", number)
@@ -250,7 +253,7 @@ def _train_and_test(pool: Pool, experiment: Experiment, secret: int = 0) -> tupl
 
 def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
     """Not by the experiment's seed: runs that are compared must be scored on the same examples."""
-    cells = pool.homes[rows] * len(pool.spec.cells) + pool.strata[rows]
+    cells = pool.homes[rows] * (pool.strata.max() + 1) + pool.strata[rows]
     parts = [np.arange(len(rows))]
     pairs = np.unique(np.stack([pool.groups[rows], pool.homes[rows]]), axis=1).shape[1]
     if pool.spec.modality.sites_draw_apart and pairs == len(np.unique(pool.groups[rows])):
@@ -269,13 +272,13 @@ def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
 def _lacks_training(experiment: Experiment, number: int) -> str:
     names = experiment.data.sources
     if experiment.partition.scheme == "column":
-        names = list_sites(names)[0]
+        names = list_sites(names, Reading(experiment.data), Notices())
     return f"{names[number]} holds no training examples. `fedmeadow evaluate` can score it."
 
 
 def _check_groups_leave_classes(pool: Pool, train: Array, test: Array, strata: int) -> None:
     count = len(np.unique(pool.groups[np.concatenate([train, test])]))
-    lost = np.setdiff1d(classes_in(pool.labels[test]), classes_in(pool.labels[train]))
+    lost = np.flatnonzero((pool.targets[test].counts() > 0) & (pool.targets[train].counts() == 0))
     if len(lost) and count <= strata:
         raise InputError(
             f"The data has only {count} groups, so all examples of "

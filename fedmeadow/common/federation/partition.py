@@ -47,11 +47,8 @@ def deal(labels: Array, settings: Partition, rng: Generator) -> Dealt:
 def deal_blindly(labels: Array, groups: Array, shares: Array, rng: Generator) -> Dealt:
     """Deal each group whole, by a draw of its own, so that no example decides where others go.
 
-    `shares` has a row for each class, with each client's chance. A group's first label counts,
-    and of several findings the first that is present.
+    `shares` has a row for each class, with each client's chance. A group's first label counts.
     """
-    if labels.ndim > 1:
-        labels = labels.argmax(1)
     _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
     draws = rng.random(len(firsts))
     owners = np.empty(len(firsts), dtype=int)

@@ -2,26 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.labels.packed import unpacked
+from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.survey import Survey
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.classes import (
-    agree_on_classes,
-    agree_on_task,
-    check_sites_spelling,
-)
-from fedmeadow.common.federation.sites import classes_by_site, list_sites, number_sites
+from fedmeadow.common.federation.sites import list_sites, number_sites
 from fedmeadow.common.modalities.kinds import kind_of, one_kind
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.modalities.sources import (
@@ -34,67 +29,109 @@ from fedmeadow.common.modalities.sources import (
 from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.renaming import unmatched
-from fedmeadow.common.names.spelling import class_key
-from fedmeadow.common.notices import Notices
+from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.tasks.choice import agree_on_task, targets_type
+from fedmeadow.common.tasks.registry import DEFAULT_TASK
+from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import some
 
-
-@dataclass(frozen=True)
-class Span:
-    """One source's rows: its training examples, then its test split."""
-
-    start: int
-    stop: int
-    train_count: int
-    tested: bool  # whether it has a test split of its own
-    decoded: StoredInputs
-    names: Callable[[], list[str]] = list  # of its examples; it reads the source again
+SITES_UNUSED = 'The sites in the data are used only with partition.scheme = "column".'
 
 
 @dataclass(frozen=True)
 class Pool:
+    """The indexes of all sources as one table, with their stored inputs.
+
+    Its rows are each source's training and test examples, and then each one's validation split.
+
+    Attributes:
+        spec: The model that its inputs and targets are for.
+        domains: The sources' titles, or "all" if it has sites.
+        sites: The sites' names under the scheme `column`, and otherwise none.
+        indexes: Each source's own index.
+        forms: What each source says of its inputs.
+        portions: Each source's training and test inputs.
+        validation_portions: The inputs of the sources' own validation splits.
+        namers: For each of both kinds of portion, what names its examples.
+        labels: By row, its target.
+        origins: By row, the number of its domain.
+        homes: By row, the number of its site.
+        groups: By row, the number of its group. A row without a group is its own.
+        digest: One of the inputs and targets, but for validation. Runs resume against its value.
+        arrangement: A digest of the splits, and of the names of the classes and the sites.
+        notices: What showed while the sources were read.
+    """
+
     spec: ModelSpec
     domains: list[str]
-    sites: list[str]  # under the scheme `column`; otherwise none
-    spans: list[Span]
-    forms: list[InputReport]  # by source
+    sites: list[str]
+    indexes: list[Index]
+    forms: list[InputReport]
+    portions: list[Portion]
+    validation_portions: list[Portion]
+    namers: list[Callable[[], list[str]]]
     labels: Array
-    # By row, as numbers: its domain, its site, and its group. A row without a group is its own.
     origins: Array
     homes: Array
     groups: Array
-    digest: str  # of the pixels and the labels; stored runs resume against its value
-    arrangement: str  # a digest of the splits, the class names and the sites
-    notes: list[str]
-    # The sources' own validation splits. Their rows follow all others, and are in neither digest.
-    validation_spans: list[Span] = field(default_factory=list)
-    bases: list[str] = field(default_factory=list)  # where the labels came from
+    digest: str
+    arrangement: str
+    notices: Notices
+
+    @property
+    def targets(self) -> Targets:
+        """The `labels`, with what their task says of them."""
+        return targets_type(self.spec.task)(list(self.spec.classes), self.labels)
 
     @property
     def is_grouped(self) -> bool:
+        """Whether any two examples share a group."""
         return len(np.unique(self.groups)) < len(self.groups)
 
     @property
+    def test(self) -> Array:
+        """The rows of the sources' own test splits."""
+        pairs = zip(self.portions, self.indexes, strict=True)
+        return np.concatenate([np.arange(p.start + i.train_count, p.stop) for p, i in pairs])
+
+    @property
     def validation(self) -> Array:
-        return np.arange(self.spans[-1].stop, len(self.labels))
+        """The rows of the sources' own validation splits."""
+        return np.arange(self.portions[-1].stop, len(self.labels))
+
+    @property
+    def notes(self) -> list[str]:
+        """The texts of its notices."""
+        return self.notices.texts()
+
+    @property
+    def spans(self) -> list[Any]:
+        """Where each source's training and test rows are."""
+        pairs = zip(self.portions, self.indexes, strict=True)
+        return [SimpleNamespace(**vars(p), train_count=i.train_count) for p, i in pairs]
+
+    @property
+    def validation_spans(self) -> list[Portion]:
+        """Where the sources' own validation splits are."""
+        return self.validation_portions
 
     def example_names(self) -> list[str]:
-        """By row. Empty if the sources have changed since they were read."""
-        names = [name for span in self.spans + self.validation_spans for name in span.names()]
+        """Return each row's name, or none if the sources have changed since they were read."""
+        names = [name for namer in self.namers for name in namer()]
         return names if len(names) == len(self.labels) else []
 
     def inputs(self, rows: Array) -> Array:
-        """As the spec's kind stores them. Only texts differ in width, and are padded."""
-        spans = self.spans + self.validation_spans
-        blanks = (span.decoded.take(rows[:0], self.spec.inputs) for span in self.spans)
+        """Return these rows' inputs as their modality stores them. Narrower ones are padded."""
+        portions = self.portions + self.validation_portions
+        blanks = (portion.stored.take(rows[:0], self.spec.inputs) for portion in self.portions)
         widest = max(blanks, key=lambda blank: blank.shape)
         inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
-        places = np.searchsorted([span.stop for span in spans], rows, side="right")
+        places = np.searchsorted([portion.stop for portion in portions], rows, side="right")
         for place in np.unique(places):
-            span = spans[place]
-            own = places == place
-            taken = span.decoded.take(rows[own] - span.start, self.spec.inputs)
-            inputs[own, : taken.shape[1]] = taken
+            portion = portions[place]
+            chosen = places == place
+            taken = portion.stored.take(rows[chosen] - portion.start, self.spec.inputs)
+            inputs[chosen, : taken.shape[1]] = taken
         return inputs
 
     @property
@@ -103,10 +140,8 @@ class Pool:
         return self.spec.modality.pooled_type()(
             spec=self.spec.inputs,
             forms=self.forms,
-            portions=[Portion(span.decoded, span.start, span.stop) for span in self.spans],
-            validation=[
-                Portion(span.decoded, span.start, span.stop) for span in self.validation_spans
-            ],
+            portions=self.portions,
+            validation=self.validation_portions,
             read=self.inputs,
             groups=self.groups,
             homes=self.homes,
@@ -123,97 +158,52 @@ class Pool:
         return strata
 
     def cells(self, rows: Array) -> Array:
-        """One number for each pair of domain and class."""
-        cells: Array = self.origins[rows] * len(self.spec.cells) + self.strata[rows]
+        """Return one number for each pair of a domain and a stratum that these rows have."""
+        cells: Array = self.origins[rows] * (self.strata.max() + 1) + self.strata[rows]
         return cells
 
     def within(self, rows: Array, domain: str | None) -> Array:
+        """Return those of the rows that belong to a domain, or all for None."""
         return rows if domain is None else rows[self.origins[rows] == self.domains.index(domain)]
 
 
 def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool = True) -> Pool:
-    """With `spec`, in the classes and the form of the inputs that were agreed.
+    """Read the experiment's sources.
 
-    Unless it is the `whole` federation's data, it may lack a class that is to be renamed.
+    Args:
+        experiment: The run's settings.
+        spec: The model that was agreed on, if there is one yet.
+        whole: Whether this is all of a federation's data. A part may lack a class to be renamed.
     """
-    data = experiment.data
-    names = experiment.data.sources
-    listed = spec.classes if spec else data.classes
-    reading = Reading(data.changed(classes=list(listed)), experiment.format == 1)
+    data = experiment.data.changed(classes=list(spec.classes)) if spec else experiment.data
+    reading = Reading(data, experiment.format == 1, keeps_classes=experiment.format < 3)
     by_site = experiment.partition.scheme == "column"
-    notes = list[str]()
-    if by_site:
-        names, notes = list_sites(names, reading)
+    notices = Notices()
+    names = list_sites(data.sources, reading, notices) if by_site else data.sources
     opened = [open_source(name, reading, spec) for name in names]
     kind = one_kind({name: source.kind for name, source in zip(names, opened, strict=True)})
     stems = [source.title for source in opened]
     titles = _name_sources(stems if len(set(stems)) == len(names) > 1 else names)
     sources = dict(zip(titles, opened, strict=True))
-    surveys = {title: source.survey for title, source in sources.items()}
-    several = agree_on_task({title: survey.several for title, survey in surveys.items()})
-    found = [name for source in sources.values() for name in source.as_found.classes]
+    indexes = {title: source.index for title, source in sources.items()}
+    task = agree_on_task({title: index.targets.task for title, index in indexes.items()})
+    found = [name for source in opened for name in source.as_found.targets.names]
     for sentence in unmatched(found, data.rename):
         if whole and not spec:
             raise InputError(sentence)
-        notes.append(sentence)
-    if not listed:
-        _check_holds_classes(surveys)
-        check_sites_spelling(classes_by_site(surveys) if by_site else {})
-    held = {title: survey.classes for title, survey in surveys.items()}
-    classes, lacks = agree_on_classes(held, listed, natural=by_site)
-    index = {class_key(name): label for label, name in enumerate(classes)}
-
-    def agreed(survey: Survey, labels: list[int]) -> Array:
-        return unpacked(
-            labels, several, [index[class_key(n)] for n in survey.classes], len(classes)
-        )
-
-    labels = np.concatenate([agreed(survey, survey.labels) for survey in surveys.values()])
+        notices.note(sentence)
+    if not data.classes:
+        _check_holds_classes(indexes)
+    on_names = Notices()
+    held = {title: index.targets.names for title, index in indexes.items()}
+    classes = task.agree(held, data.classes, by_site, on_names)
     forms = {title: source.form for title, source in sources.items()}
-    spec = spec or choose_spec(experiment, classes, kind, forms, several)
-    losses = Notices()
-    spec.inputs.note_losses(forms.values(), losses)
-    notes += losses.texts()
-    spans = list[Span]()
-    groups = []
-    digest = hashlib.sha256()
-    for source in sources.values():
-        survey = source.survey
-        decoded = source.stored(spec.inputs)
-        start = spans[-1].stop if spans else 0
-        size = len(survey.labels)
-        spans.append(
-            Span(start, start + size, survey.train_count, survey.has_test, decoded, source.namer())
-        )
-        groups.append(start + (np.array(survey.groups) if survey.groups else np.arange(size)))
-        digest.update(decoded.digest.encode())
-        if survey.sites or survey.groups:
-            digest.update(repr((survey.sites, survey.groups, survey.train_count)).encode())
-        notes += survey.notes + decoded.notes
-        if survey.sites and not by_site and len(set(survey.sites)) > 1:
-            notes.append('The sites in the data are used only with partition.scheme = "column".')
-    digest.update(labels.tobytes())
-    origins = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
-    sites, homes, doubts = number_sites(surveys) if by_site else ([], np.zeros_like(origins), [])
-    pool = Pool(
-        spec=spec,
-        domains=["all"] if by_site else list(surveys),
-        sites=sites,
-        spans=spans,
-        forms=list(forms.values()),
-        labels=labels,
-        origins=np.zeros_like(origins) if by_site else origins,
-        homes=homes,
-        groups=np.concatenate(groups),
-        digest=digest.hexdigest(),
-        arrangement=_digest_arrangement(spans, classes, sites, homes),
-        notes=notes + doubts + lacks,
-        bases=list(dict.fromkeys(survey.basis for survey in surveys.values() if survey.basis)),
-    )
-    for number, (title, source) in enumerate(sources.items()):
-        if source.survey.validation.labels:
-            own = agreed(source.survey, source.survey.validation.labels)
-            pool = _with_validation(pool, title, source, own, 0 if by_site else number)
+    spec = spec or choose_spec(experiment, classes, kind, forms, task.task)
+    spec.inputs.note_losses(forms.values(), notices)
+    pool = _join(sources, spec, by_site, notices)
+    if by_site and not data.classes:
+        _check_sites(pool)
+    notices.extend(on_names)
     return pool
 
 
@@ -222,62 +212,130 @@ def open_source(name: str, reading: Reading, spec: ModelSpec | None) -> InputSou
     if spec is None:
         return modality_named(kind_of(name, reading)).open(name, reading)
     reading = replace(reading, data=spec.inputs.reading(reading.data))
-    source = spec.modality.open(name, reading)
-    if source.as_found.several == spec.multi_label:
-        return source
-    if not spec.multi_label:
-        raise InputError(f"{name} has several labels an example, and the model answers with one.")
-    return spec.modality.open(name, replace(reading, data=reading.data.changed(task="multi-label")))
+    if targets_type(spec.task).has_classes:  # then it is read as it was for training, if possible
+        source = spec.modality.open(name, reading)
+        found = source.as_found.targets
+        if found.task == spec.task:
+            return source
+        if spec.task == DEFAULT_TASK:
+            raise InputError(
+                f"{name} has {found.described} an example, and the model answers with one class."
+            )
+    return spec.modality.open(name, replace(reading, data=reading.data.changed(task=spec.task)))
 
 
-def _with_validation(
-    pool: Pool, title: str, source: InputSource, labels: Array, origin: int
+def _join(
+    sources: Mapping[str, InputSource], spec: ModelSpec, by_site: bool, notices: Notices
 ) -> Pool:
-    """`labels` are those of the source's validation examples, in the pool's numbering."""
-    held = source.survey.validation
-    start = len(pool.labels)
-    try:
-        decoded = source.stored(pool.spec.inputs, validation=True)
-    except DiskFullError:
-        raise
-    except InputError as error:
-        return replace(pool, notes=[*pool.notes, f"The validation split is left out. {error}"])
-    count = len(held.labels)
-    sites = {class_key(site): n for n, site in enumerate(pool.sites)}
-    homes = [sites[class_key(site)] if sites else 0 for site in held.sites or [title] * count]
-    return replace(
-        pool,
-        validation_spans=[
-            *pool.validation_spans,
-            Span(start, start + count, 0, False, decoded, source.namer(True)),
-        ],
-        labels=np.concatenate([pool.labels, labels]),
-        origins=np.concatenate([pool.origins, np.full(count, origin)]),
-        homes=np.concatenate([pool.homes, homes]),
-        groups=np.concatenate([pool.groups, start + np.array(held.groups)]),
-        notes=pool.notes + decoded.notes,
+    """Store the sources' inputs for the spec, and put their rows one after another."""
+    indexes = {title: source.index for title, source in sources.items()}
+    parts = _store(list(sources.values()), spec, by_site, notices)
+    sites, site_numbers = number_sites(indexes, notices) if by_site else ([], [])
+    portions = []
+    labels: list[Array] = []
+    origins = []
+    homes = []
+    groups = []
+    for part in parts:
+        index = part.source.index
+        rows = index.part(part.is_validation)
+        start = sum(map(len, labels))
+        count = len(index.inputs[rows])
+        portions.append(Portion(part.stored, start, start + count))
+        labels.append(index.targets[rows].among(spec.classes).values)
+        origins.append(np.full(count, 0 if by_site else part.number))
+        homes.append(site_numbers[part.number][rows] if by_site else np.zeros(count, int))
+        groups.append(np.array(index.groups[rows]) + start - (rows.start or 0))
+    main = slice(len(sources))
+    splits = [(i.train_count + i.test_count, i.train_count, i.has_test) for i in indexes.values()]
+    arrangement = [splits, spec.classes, sites, np.concatenate(homes[main]).tolist()]
+    return Pool(
+        spec=spec,
+        domains=["all"] if by_site else list(sources),
+        sites=sites,
+        indexes=list(indexes.values()),
+        forms=[source.form for source in sources.values()],
+        portions=portions[main],
+        validation_portions=portions[main.stop :],
+        namers=[part.source.namer(part.is_validation) for part in parts],
+        labels=np.concatenate(labels),
+        origins=np.concatenate(origins),
+        homes=np.concatenate(homes),
+        groups=np.concatenate(groups),
+        digest=_digest(parts[main], np.concatenate(labels[main])),
+        arrangement=hashlib.sha256(json.dumps(arrangement).encode()).hexdigest(),
+        notices=notices,
     )
 
 
-def _digest_arrangement(
-    spans: list[Span], classes: list[str], sites: list[str], homes: Array
-) -> str:
-    splits = [(span.stop - span.start, span.train_count, span.tested) for span in spans]
-    return hashlib.sha256(json.dumps([splits, classes, sites, homes.tolist()]).encode()).hexdigest()
+class _Part(NamedTuple):
+    """The training and test inputs of a source, or those of its validation split."""
+
+    number: int
+    source: InputSource
+    stored: StoredInputs
+    is_validation: bool = False
 
 
-def _check_holds_classes(surveys: dict[str, Survey]) -> None:
-    for title, survey in surveys.items():
-        if survey.inner_names:
+def _store(
+    sources: Sequence[InputSource], spec: ModelSpec, by_site: bool, notices: Notices
+) -> list[_Part]:
+    """Return each source's main part, and then each validation split that can be stored."""
+    parts = []
+    for number, source in enumerate(sources):
+        index = source.index
+        parts.append(_Part(number, source, source.stored(spec.inputs)))
+        notices.extend([*index.notices, *map(Notice, parts[-1].stored.notes)])
+        if not by_site and len(set(index.sites[index.part()])) > 1:
+            notices.note(SITES_UNUSED)
+    for number, source in enumerate(sources):
+        if not source.index.inputs[source.index.part(validation=True)]:
+            continue
+        try:
+            stored = source.stored(spec.inputs, validation=True)
+        except DiskFullError:
+            raise
+        except InputError as error:
+            notices.note(f"The validation split is left out. {error}")
+        else:
+            parts.append(_Part(number, source, stored, is_validation=True))
+            notices.extend(map(Notice, stored.notes))
+    return parts
+
+
+def _digest(parts: Sequence[_Part], labels: Array) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        index = part.source.index
+        sites = index.sites[index.part()]
+        groups = index.groups[index.part()] if index.has_groups else []
+        digest.update(part.stored.digest.encode())
+        if sites or groups:
+            digest.update(repr((sites, groups, index.train_count)).encode())
+    digest.update(labels.tobytes())
+    return digest.hexdigest()
+
+
+def _check_holds_classes(indexes: Mapping[str, Index]) -> None:
+    for title, index in indexes.items():
+        if index.inner_names:
             raise InputError(
                 f"The folders in {title} look like sites, since several hold "
-                f'{some(survey.inner_names)}. If so, set partition.scheme = "column". If '
-                f"{some(survey.classes)} are the classes, list them in data.classes."
+                f'{some(index.inner_names)}. If so, set partition.scheme = "column". If '
+                f"{some(index.targets.names)} are the classes, list them in data.classes."
             )
 
 
+def _check_sites(pool: Pool) -> None:
+    """Compare the sites that a column names. Whole sources are compared by their names."""
+    rows = np.zeros(len(pool.labels), bool)
+    for portion, index in zip(pool.portions, pool.indexes, strict=True):
+        rows[portion.start : portion.stop] = bool(index.sites)
+    pool.targets[rows].check_sites([pool.sites[home] for home in pool.homes[rows]])
+
+
 def _name_sources(sources: list[str]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+    """Return the shortest ends of the paths that tell them apart."""
     paths = [Path(source).parts for source in sources]
     for depth in range(1, max(map(len, paths))):
         names = ["/".join(path[-depth:]) for path in paths]

@@ -6,18 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS, Data, Kind
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.survey import Survey
+from fedmeadow.common.data.index import Index
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
-
-if TYPE_CHECKING:
-    from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.targets import Targets
 
 Spec = TypeVar("Spec", bound=InputSpec)
 
@@ -63,12 +61,12 @@ class InputSource(ABC):
 
     @property
     @abstractmethod
-    def as_found(self) -> Survey:
+    def as_found(self) -> Index:
         """Its examples, before any class is renamed and any doubt is settled."""
 
     @property
     @abstractmethod
-    def survey(self) -> Survey:
+    def index(self) -> Index:
         """Its examples, as the settings have them read."""
 
     @property
@@ -180,9 +178,7 @@ class PooledInputs(ABC, Generic[Spec]):
     # A simulated client as a site's folder
 
     @abstractmethod
-    def write(
-        self, file: Path, rows: Array, targets: Array, groups: Array | None, task: "Task"
-    ) -> None:
+    def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
         """Write these rows, which are in order, with their targets and groups as Parquet."""
 
     @abstractmethod

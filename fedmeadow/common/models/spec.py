@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from fedmeadow.common.config.data_table import Kind
 from fedmeadow.common.config.settings import Experiment, Model, Norm
@@ -23,7 +23,27 @@ if TYPE_CHECKING:
     from fedmeadow.common.tasks.base import Task
 
 
-class ModelSpec(HasInputs, frozen=True):
+class HasTask(BaseModel, frozen=True):
+    """A stored record that names a value of `data.task`."""
+
+    task: str = DEFAULT_TASK
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_its_task(cls, stored: Any) -> Any:
+        """Releases up to 0.3 stored only whether an example has several labels."""
+        is_earlier = isinstance(stored, dict) and stored.get("multi_label")
+        return stored | {"task": "multi-label"} if is_earlier else stored
+
+    @field_validator("task")
+    @classmethod
+    def _is_known(cls, task: str) -> str:
+        if task not in TASKS:
+            raise ValueError(f"the task {task[:40]!r} is not known")
+        return task
+
+
+class ModelSpec(HasInputs, HasTask, frozen=True):
     """A model without its weights.
 
     Attributes:
@@ -38,25 +58,10 @@ class ModelSpec(HasInputs, frozen=True):
 
     architecture: str
     inputs: InputSpec
-    task: str = DEFAULT_TASK
     classes: tuple[str, ...]
     units: tuple[float, float] = (0.0, 1.0)
     width: float = Field(1.0, gt=0, le=1)
     norm: Norm = "batch"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_its_task(cls, stored: Any) -> Any:
-        """Releases up to 0.3 stored only whether a model has several labels."""
-        is_earlier = isinstance(stored, dict) and stored.get("multi_label")
-        return stored | {"task": "multi-label"} if is_earlier else stored
-
-    @field_validator("task")
-    @classmethod
-    def _is_known(cls, task: str) -> str:
-        if task not in TASKS:
-            raise ValueError(f"the task '{task}' is not known")
-        return task
 
     @property
     def multi_label(self) -> bool:
@@ -159,13 +164,13 @@ def choose_spec(
     classes: Sequence[str],
     kind: Kind,
     forms: Mapping[str, InputReport],
-    multi_label: bool = False,
+    task: str = DEFAULT_TASK,
 ) -> ModelSpec:
     """Return the experiment's first model, for sources or sites whose inputs have these forms."""
     return ModelSpec(
         architecture=experiment.model.names[0],
         inputs=modality_named(kind).choose_spec(experiment, forms),
-        task="multi-label" if multi_label else DEFAULT_TASK,
+        task=task,
         classes=tuple(classes),
         norm=experiment.model.norm,
     )

@@ -8,12 +8,13 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment, Precision
-from fedmeadow.common.data.source import MOST_CLASSES
 from fedmeadow.common.modalities.registry import HasInputs
 from fedmeadow.common.modalities.spec import InputReport
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.spec import HasTask, ModelSpec
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.registry import task_type
+from fedmeadow.common.tasks.targets import MOST_OUTPUTS
 
 SETUP = "setup"
 ROSTER = "roster"
@@ -41,18 +42,6 @@ class ClassCounts(BaseModel, frozen=True):
         dense = np.zeros(classes, np.float32)
         dense[list(self.train)] = list(self.train.values())
         return dense
-
-    def renumbered(self, labels: list[int]) -> Self:
-        return type(self)(**{split: {labels[c]: n for c, n in own.items()} for split, own in self})
-
-    def among_findings(self, places: list[int], findings: int) -> Self:
-        """As `renumbered`. A finding that it does not name is absent from all its examples."""
-        moved = self.renumbered([2 * place + present for place in places for present in (0, 1)])
-        lacking = [2 * place for place in range(findings) if place not in places]
-        sizes = {split: sum(own.values()) // len(places) for split, own in self}
-        return type(self)(
-            **{k: own | dict.fromkeys(lacking * bool(own), sizes[k]) for k, own in moved}
-        )
 
 
 class RunSetup(BaseModel, frozen=True):
@@ -92,12 +81,12 @@ class Roster(BaseModel, frozen=True):
         return [name for name, samples in self.samples.items() if samples != 0]
 
 
-class SiteInfo(HasInputs, frozen=True):
+class SiteInfo(HasInputs, HasTask, frozen=True):
     """A real site's description of itself. The server makes the roster from these."""
 
     name: Name
     version: str = Field(max_length=40)
-    classes: list[Annotated[str, Field(max_length=255)]] = Field(max_length=MOST_CLASSES)
+    classes: list[Annotated[str, Field(max_length=255)]] = Field(max_length=MOST_OUTPUTS)
     samples: int | None = Field(ge=0, lt=2**40)  # as in `Roster`
     inputs: InputReport
     limit: float = Field(gt=0, le=1)
@@ -108,20 +97,18 @@ class SiteInfo(HasInputs, frozen=True):
     arrangement: str = Field("", max_length=64)
     counts: ClassCounts | None = None
     grouped: bool = False  # whether its splits keep groups, such as patients, whole
-    multi_label: bool = False
     checks_peers: bool = False  # whether it knows their keys in a secure sum by their certificates
     declared: bool = False  # whether a budget keeps its data from shaping any of this
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
-        if self.counts is not None:
-            if any(
-                label >= len(self.classes) * (1 + self.multi_label)
-                for _, own in self.counts
-                for label in own
-            ):
-                raise ValueError("it counts a class that it does not name")
-            each = len(self.classes) if self.multi_label else 1
-            if not each or sum(self.counts.train.values()) != (self.samples or 0) * each:
-                raise ValueError("its counts by class do not add up to its examples")
+        if self.counts is None:
+            return self
+        if not self.classes:
+            raise ValueError("it counts a class that it does not name")
+        task = task_type(self.task)(self.classes)
+        if any(cell >= len(task.cells) for _, counts in self.counts for cell in counts):
+            raise ValueError("it counts a class that it does not name")
+        if sum(self.counts.train.values()) != (self.samples or 0) * task.answers_each:
+            raise ValueError("its counts by class do not add up to its examples")
         return self

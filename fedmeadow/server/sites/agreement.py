@@ -6,26 +6,25 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.classes import agree_on_classes, agree_on_task
 from fedmeadow.common.modalities.kinds import check_kind
 from fedmeadow.common.models.spec import choose_spec
-from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
+from fedmeadow.common.tasks.choice import agree_on_task
 from fedmeadow.common.text import some
 
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     infos = dict(sorted(infos.items()))
     kind = check_kind(experiment, {name: info.kind for name, info in infos.items()})
-    several = agree_on_task({name: info.multi_label for name, info in infos.items()})
+    task = agree_on_task({name: info.task for name, info in infos.items()})
     held = {name: info.classes for name, info in infos.items()}
-    classes, notes = agree_on_classes(held, experiment.data.classes, natural=True)
-    if len(classes) < 2:
-        raise InputError("The sites have one class between them; a classifier needs two or more.")
+    on_names = Notices()
+    classes = task.agree(held, experiment.data.classes, True, on_names)
+    task.check_names("The federation", classes)
+    notes = on_names.texts()
     forms = {name: info.inputs for name, info in infos.items()}
-    spec = choose_spec(experiment, classes, kind, forms, several)
+    spec = choose_spec(experiment, classes, kind, forms, task.task)
     reports = {name: info.inputs for name, info in infos.items() if info.samples != 0}
     said = Notices()
     spec = spec.with_inputs(spec.modality.agree(spec.inputs, experiment, reports, True, said))
@@ -48,17 +47,17 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
             "sums hide them only from a server that follows the protocol."
         )
     declared = all(info.declared for info in infos.values())
-    if experiment.privacy.hides_clients and not (declared or experiment.data.classes):
+    names_classes = task.has_classes and not (declared or experiment.data.classes)
+    if experiment.privacy.hides_clients and names_classes:
         notes.append("Each site has named the classes that it holds. data.classes avoids that.")
-    labels = {class_key(name): label for label, name in enumerate(classes)}
     counts = {}
     for name, info in infos.items():
-        places = [labels[class_key(held)] for held in info.classes]
-        own = info.counts
-        if own is not None:
-            counts[name] = (
-                own.among_findings(places, len(classes)) if several else own.renumbered(places)
-            )
+        if info.counts is not None:
+            moved = {
+                split: task.counts_among(cells, info.classes, classes)
+                for split, cells in info.counts
+            }
+            counts[name] = info.counts.model_copy(update=moved)
     precisions = {info.precision for info in infos.values()}
     digests = json.dumps({name: info.data_digest for name, info in infos.items()})
     return Roster(

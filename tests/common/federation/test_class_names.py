@@ -5,16 +5,17 @@ import pytest
 from data_files import FORMATS, load, notes_of, pictures, write_idx, write_parquet, write_source
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.classes import agree_on_classes
 from fedmeadow.common.modalities.images.source import CachedSource
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.classification.targets.classes import Classes
 
 COLUMN = {"partition.scheme": "column"}
 TABLES = FORMATS[1:]
 
 
 def named_labels(source):
-    survey = CachedSource(str(source)).survey
-    return [survey.classes[label] for label in survey.labels]
+    index = CachedSource(str(source)).index
+    return [index.targets.names[label] for label in index.targets.values.tolist()]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -29,7 +30,7 @@ def test_one_number_in_two_spellings_is_refused_unless_both_are_listed(tmp_path,
 @pytest.mark.parametrize("other", ["07", "7.0"])
 def test_real_sites_cannot_spell_one_number_in_two_ways(other):
     with pytest.raises(InputError, match=f"a has the class '7', and b has '{other}'"):
-        agree_on_classes({"a": ["1", "7"], "b": ["1", other]}, [], natural=True)
+        Classes.agree({"a": ["1", "7"], "b": ["1", other]}, [], True, Notices())
 
 
 def test_names_that_differ_on_purpose_pass_without_a_word(tmp_path):
@@ -50,7 +51,9 @@ def test_a_merge_by_case_is_said(tmp_path, kind, pair):
 
 
 def test_a_merge_by_case_between_real_sites_is_said():
-    _, [note] = agree_on_classes({"x": ["a", "b"], "y": ["A", "b"]}, [], natural=True)
+    notices = Notices()
+    Classes.agree({"x": ["a", "b"], "y": ["A", "b"]}, [], True, notices)
+    [note] = notices.texts()
     assert "'A' and 'a'" in note
 
 
@@ -154,7 +157,7 @@ def write_shards(root, **files):
 def test_parquet_files_are_matched_by_their_names(tmp_path):
     write_shards(tmp_path, train_0="abc", train_1="db", test="cba")
     assert named_labels(tmp_path) == [*"abc", *"db", *"cba"]
-    assert CachedSource(str(tmp_path)).survey.classes == [*"abcd"]
+    assert CachedSource(str(tmp_path)).index.targets.names == [*"abcd"]
 
 
 def test_numbered_sites_of_parquet_files_are_matched_by_their_names(tmp_path):
@@ -162,7 +165,7 @@ def test_numbered_sites_of_parquet_files_are_matched_by_their_names(tmp_path):
         write_parquet(
             tmp_path / f"{file}.parquet", pictures(2), [0, 1], {"site": names}, site=[0, 1]
         )
-    assert CachedSource(str(tmp_path)).survey.sites == [*"0110"]
+    assert CachedSource(str(tmp_path)).index.sites == [*"0110"]
 
 
 @pytest.mark.parametrize(

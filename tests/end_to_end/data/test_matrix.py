@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from PIL import Image
 from row_files import BAD, GOOD, OTHER, SITES, tiny_encoder, write_csv
@@ -37,7 +38,7 @@ class Cohort:
 
     def label_cells(self):
         if self.task == "multi-label":
-            return ["|".join(np.array(["a", "b"])[row > 0]) or "No Finding" for row in self.marks]
+            return ["|".join(np.array(["0", "1"])[row > 0]) or "No Finding" for row in self.marks]
         return self.marks[:, 0].tolist()
 
     def as_file(self, folder):
@@ -56,7 +57,12 @@ class Cohort:
         return write_csv(folder / "rows.csv", rows)
 
     def as_object(self):
-        return self.images, self.marks[:, 0]
+        targets = self.marks if self.task == "multi-label" else self.marks[:, 0]
+        if self.kind == "images":
+            return self.images, targets
+        if self.kind == "text":
+            return self.texts, targets
+        return pd.DataFrame(self.numbers, columns=["x", "y"]), targets
 
     def onnx_inputs(self, session):
         if self.kind == "images":
@@ -86,8 +92,6 @@ def cases():
     """An export takes seconds, so `make test` runs half the cases, with every pair of choices."""
     for choices in product(*map(enumerate, (FORMS, KINDS, TASKS, (False, True)))):
         places, values = zip(*choices, strict=True)
-        if values[0] == "object" and values[1:3] != ("images", "single-label"):
-            continue
         yield pytest.param(*values, marks=[pytest.mark.exhaustive] if sum(places) % 2 else [])
 
 

@@ -11,11 +11,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedmeadow.common.data.labels.finding_columns import read_marks
+from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.data.reading import USUAL, Reading
-from fedmeadow.common.data.source import RawImage
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.labels import read_marks
 from fedmeadow.common.text import some
+
+# In a file's metadata: its groups are numbered already, in the order in which to draw them.
+RANKED = b"fedmeadow.ranked-groups"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,15 +66,14 @@ class ParquetFile:
             raise InputError(f"{self.path}, row {values.index(None)}: the {meaning} is missing.")
         return values
 
-    def marks(self) -> tuple[list[list[int]], list[str]]:
-        """From the columns that the user has named as findings; and notes."""
+    def marks(self, notices: Notices) -> list[list[int]]:
+        """Return a row of 0 and 1 an example, from the columns that the user named as findings."""
         places = self.reading.find_findings(self.path, self.schema.names)
         headings = (self.schema.names[place] for place in places if place is not None)
         cells = {h: ["" if v is None else str(v) for v in self.column(h)] for h in headings}
-        marks, notes = read_marks(
-            cells, self.reading.data.uncertain, lambda n: f"{self.path}, row {n}"
-        )
-        return marks.tolist(), notes
+        uncertain = self.reading.data.uncertain
+        marks = read_marks(cells, uncertain, lambda row: f"{self.path}, row {row}", notices)
+        return list(marks.tolist())
 
     def free_headings(self) -> list[str]:
         """Of text and whole numbers, with no meaning for us."""

@@ -23,8 +23,7 @@ from fedmeadow.common.data.files.frame import (
     tidy_cell,
 )
 from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
-from fedmeadow.common.data.files.parquet_file import ParquetFile
-from fedmeadow.common.data.labels.groups import RANKED
+from fedmeadow.common.data.files.parquet_file import RANKED, ParquetFile
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some

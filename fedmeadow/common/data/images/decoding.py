@@ -17,7 +17,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.dark_images import Tone, tone_of
 from fedmeadow.common.data.images.rendering import PLAIN, WHITES, Rendering
-from fedmeadow.common.data.source import RawImage
+from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.errors import InputError
 
 SUFFIXES = {

@@ -8,9 +8,10 @@ from pathlib import Path
 from fedmeadow.common.config.data_table import BUILT_IN, DATASET, DOWNLOADS, HUB
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
+from fedmeadow.common.data.folders import list_files
 from fedmeadow.common.data.images.decoding import is_image
+from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.data.readers import image_table
-from fedmeadow.common.data.readers.entries import make_source
 from fedmeadow.common.data.readers.folder_tables import tables_in
 from fedmeadow.common.data.readers.read_dataset import read_factory
 from fedmeadow.common.data.readers.read_folders import read_loose_images
@@ -22,7 +23,6 @@ from fedmeadow.common.data.readers.read_named import read_digits, read_download
 from fedmeadow.common.data.readers.read_npz import read_npz
 from fedmeadow.common.data.readers.read_parquet import read_parquet
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.source import Source, list_files
 from fedmeadow.common.errors import InputError, suggest
 
 _TABLES = (*image_table.SUFFIXES, *EXCEL, PARQUET)
@@ -30,12 +30,21 @@ _TABLES = (*image_table.SUFFIXES, *EXCEL, PARQUET)
 
 @dataclass(frozen=True)
 class Located:
-    read: Callable[[], Source]
+    """A source that has been found, and need not be read if the cache knows its files.
+
+    Attributes:
+        read: Lists its examples.
+        files: Those on which it depends.
+        digest: One of its content, where no files stand for that.
+    """
+
+    read: Callable[[], Listing]
     files: list[Path] = field(default_factory=list)
-    digest: str = ""  # of its content, where no files stand for that
+    digest: str = ""
 
 
 def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Located:
+    """Find a source of images. Unless it is `labelled`, only its training images are needed."""
     if name == "digits" or name in DOWNLOADS:
         reading.check_has_named(name, [])
         download = partial(read_download, name, downloads / name)
@@ -43,8 +52,8 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     if name.startswith(DATASET):
         if not labelled:  # sites read the proxy that the server names
             raise InputError(f"{name} is code, which only data.source may name.")
-        source, digest = read_factory(name, reading)
-        return Located(lambda: source, digest=digest)
+        examples, digest = read_factory(name, reading)
+        return Located(lambda: examples, digest=digest)
     if name.startswith(HUB):
         local = Path(name.removeprefix(HUB))
         files = list_files(local) if local.is_absolute() else []
@@ -66,7 +75,7 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     else:
         return Located(partial(_read_files, root, files, labelled, reading), files)
     named = [entry.file for entry in listing.entries]
-    return Located(partial(make_source, root, listing, reading), [*dict.fromkeys(files + named)])
+    return Located(partial(listing.finished, reading), [*dict.fromkeys(files + named)])
 
 
 def _is_manifest(file: Path) -> bool:
@@ -80,7 +89,7 @@ def _packs_images(file: Path) -> bool:
 
 
 def _images_in(root: Path, files: list[Path]) -> list[Path]:
-    """None if the folder's examples are packed in other files."""
+    """Return the image files, unless the folder's examples are packed in other files."""
     manifest = sum(f.parent == root and f.suffix.lower() == ".csv" for f in files) == 1
     images = list(filter(is_image, files)) if root.is_dir() else []
     if not images or (manifest and len(images) > len(files) / 2):
@@ -88,7 +97,7 @@ def _images_in(root: Path, files: list[Path]) -> list[Path]:
     return [] if any(map(_packs_images, files)) else images
 
 
-def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading) -> Source:
+def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading) -> Listing:
     suffixes = [file.suffix.lower() for file in files]
     if ".parquet" in suffixes:
         return read_parquet(root, files, labelled, reading)
@@ -99,7 +108,7 @@ def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading)
     if images:
         if not labelled:
             return read_loose_images(root, files)
-        return make_source(root, read_layout(root, files, images, reading), reading)
+        return read_layout(root, files, images, reading).finished(reading)
     if suffixes.count(".npz") == 1:
         return read_npz(files[suffixes.index(".npz")], reading)
     if root.suffix.lower() in (".xls", ".ods"):

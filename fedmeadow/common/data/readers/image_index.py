@@ -5,8 +5,8 @@ from collections import defaultdict
 from functools import cache, cached_property
 from pathlib import Path
 
+from fedmeadow.common.data.folders import list_files
 from fedmeadow.common.data.images.decoding import is_image
-from fedmeadow.common.data.source import list_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import file_key

@@ -1,7 +1,5 @@
 """A table with a row an image, and which of its columns holds what."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,22 +10,16 @@ from fedmeadow.common.data.files.csv_frame import OpenQuoteError, RowError
 from fedmeadow.common.data.files.frame import Frame, tidy_cell
 from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
 from fedmeadow.common.data.files.read_frame import read_cells
-from fedmeadow.common.data.labels.finding_columns import is_digit_mark, read_marks
-from fedmeadow.common.data.labels.several import separator_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, looks_like_id, split_in
-from fedmeadow.common.names.spelling import class_key, is_missing, means_missing
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.labels import is_digit_mark, read_marks
 from fedmeadow.common.text import some
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _SAMPLE = 200  # rows that show whether a column names images
-_WAYS_OUT = {
-    "label": " If it is a class, list the classes in data.classes.",
-    "site": " If it is a site, name its column with data.site-column.",
-    "group": " If not all images have one, name its column with data.group-column.",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,23 +102,21 @@ class ImageTable:
         return self.place("label") is not None or bool(self.flags)
 
     @cached_property
-    def marks(self) -> tuple[Array, list[str]]:
+    def marks(self) -> tuple[Array, Notices]:
         """A row of 0 and 1 for each row's `flags`, and notes on how they were read."""
         columns = {self.headings[place]: self.values(place) for place in self.flags}
-        return read_marks(columns, self.reading.data.uncertain, self.frame.where)
+        notices = Notices()
+        return read_marks(columns, self.reading.data.uncertain, self.frame.where, notices), notices
 
     @cached_property
-    def several(self) -> bool:
-        """Whether an image may have several labels, or none."""
-        if self.reading.several:
-            return True
-        if self.flags:
-            return bool((self.marks[0].sum(1) != 1).any())
-        place = self.place("label")
-        return place is not None and bool(separator_in(set(self.values(place)), self.reading))
+    def is_one_hot(self) -> bool:
+        """Whether its `flags` stand for classes, of which each row marks exactly one."""
+        if self.reading.joins_cells or not self.flags:
+            return False
+        return bool((self.marks[0].sum(1) == 1).all())
 
     def flagged(self, row: int) -> str:
-        """Return the class whose column is marked, in a table that does not have `several`."""
+        """Return the class whose column is marked, in a table that `is_one_hot`."""
         return self.headings[self.flags[int(self.marks[0][row].argmax())]]
 
     def how_to_label(self) -> str:
@@ -190,33 +180,3 @@ def _check_no_row_in_a_cell(table: ImageTable) -> None:
         later_lines = (text for cell in cells if "\n" in cell for text in cell.split("\n")[1:])
         if any(text.count(table.frame.separator) >= enough for text in later_lines):
             raise OpenQuoteError.at(table.file, line)
-
-
-def cell_value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
-    """Return the label, site, split or group that a cell means.
-
-    A spreadsheet may have reformatted a name that looks like a number. That is undone where it is
-    certain, and refused where it is not. A gap is refused too, unless the user vouches for it.
-    """
-    has_thousands = re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", cell)
-    is_rounded = re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", cell)
-    is_gap = is_missing(cell)
-    may_be_a_name = is_gap and not means_missing(cell)  # such as NA, for North America
-    is_listed = meaning == "label" and class_key(cell) in reading.known_labels
-    if is_listed and cell and (has_thousands or is_rounded or is_gap):
-        return cell
-    if meaning == "site" and may_be_a_name and "site" in reading.named:
-        return cell
-    if is_gap or re.search(r"[\0-\x08\n-\x1f]", cell):
-        way_out = _WAYS_OUT.get(meaning, "") if meaning == "group" or may_be_a_name else ""
-        raise InputError(
-            f"{origin}: {cell[:40]!r} is no {meaning}. Mend or remove the row.{way_out}"
-        )
-    if is_rounded or (has_thousands and meaning == "label"):
-        way_out = _WAYS_OUT["label"] if meaning == "label" else ""
-        raise InputError(
-            f"{origin}: the {meaning} '{cell}' is a number that may have been rounded or "
-            f"reformatted. Write it in plain digits, in a column formatted as text.{way_out}"
-        )
-    digits = re.sub(r"\D", "", cell) if has_thousands else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
-    return unicodedata.normalize("NFKC", digits) if digits.isdecimal() else cell

@@ -4,9 +4,9 @@ import hashlib
 import io
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -17,9 +17,8 @@ from PIL import Image
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import DATASET
-from fedmeadow.common.data.labels.several import read_targets
+from fedmeadow.common.data.listing import Listing, RawImage
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.source import Source, Split
 from fedmeadow.common.errors import InputError, explain, raised_at
 from fedmeadow.common.names.column_roles import usual_split
 
@@ -32,7 +31,8 @@ class _Example(NamedTuple):
     cells: dict[str, Any]
 
 
-def read_factory(name: str, reading: Reading) -> tuple[Source, str]:
+def read_factory(name: str, reading: Reading) -> tuple[Listing, str]:
+    """Call the factory that `name` names, and return what `read_dataset` does."""
     found = re.fullmatch(rf"{DATASET}(\w+(?:\.\w+)*):(\w+)", name)
     if not found:
         raise InputError(f"data.source = '{name}' must read '{DATASET}package.module:factory'.")
@@ -41,63 +41,70 @@ def read_factory(name: str, reading: Reading) -> tuple[Source, str]:
     return read_dataset(name, made, reading)
 
 
-def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Source, str]:
-    """The source, and a digest of all its examples: nothing else tells whether they changed."""
-    parts = _parts(name, made)
+def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
+    """Return the listing, and a digest of all examples: nothing else tells whether they changed."""
+    parts = splits_of(name, made)
+    names = _class_names(parts["train"])
+    if any(_class_names(part) not in (None, names) for part in parts.values()):
+        raise InputError(f"The splits of {name} number their classes differently: see `classes`.")
+    listing = Listing(name, label_names=reading.finding_columns or names or ())
     digest = hashlib.sha256()
-    columns: dict[str, list[dict[str, Any]]] = {}
     for split, part in parts.items():
+        examples = partial(_examples, name, split, part, reading)
         marks = []
-        columns[split] = []
-        for example in _examples(name, split, part, reading):
+        rows = []
+        for example in examples():
             marks.append(_mark(example))
-            columns[split].append(example.cells)
-        again = islice(_examples(name, split, part, reading), _REPEATED)
-        if list(map(_mark, again)) != marks[:_REPEATED]:
+            rows.append(example.cells)
+        if list(map(_mark, islice(examples(), _REPEATED))) != marks[:_REPEATED]:
             raise InputError(
                 f"{name} gives other examples each time that it is read. Remove its random "
                 "transforms and its shuffling, and set data.augment instead."
             )
         digest.update(split.encode() + b"".join(marks))
-    values = {split: [cells["label"] for cells in own] for split, own in columns.items()}
-    main = [split for split in parts if split != "val" or "test" not in parts]
-    names = _class_names(parts["train"])
-    if any(_class_names(part) not in (None, names) for part in parts.values()):
-        raise InputError(f"The splits of {name} number their classes differently: see `classes`.")
-    names = reading.finding_columns or names
-    validation = values["val"] if len(parts) == 3 else None
-    targets = read_targets(name, [values[split] for split in main], names, reading, validation)
-    classes = targets.classes
-    labels = targets.labels
-    notes = targets.notes
-    digest.update(repr(classes).encode())
-
-    def make(split: str, numbers: Array) -> Split:
-        own = Split(
-            numbers, lambda: (one[:2] for one in _examples(name, split, parts[split], reading))
+        sites, groups = (
+            [str(cells[meaning]) if meaning in cells else None for cells in rows]
+            for meaning in ("site", "group")
         )
-        sites, groups = ([str(c[m]) for c in columns[split] if m in c] for m in ("site", "group"))
-        return replace(own, sites=sites, groups=groups)
-
-    train, *test = map(make, main, labels)
-    held = make("val", labels[-1]) if len(parts) == 3 else None
-    source = Source(classes, train, test[0] if test else None, tuple(notes), validation=held)
-    return source, digest.hexdigest()
+        labels = [cells["label"] for cells in rows]
+        listing.add(f"{name}, {split}", labels, split, partial(_images, examples), sites, groups)
+    digest.update(repr(list(listing.label_names)).encode())
+    return listing, digest.hexdigest()
 
 
-def _parts(name: str, made: Any) -> dict[str, Any]:
+def splits_of(name: str, made: Any) -> dict[str, Any]:
+    """Return the examples by split, from one set of them, a pair of sets, or a dict of sets."""
     if isinstance(made, Mapping):
         parts = {usual_split(str(key)): part for key, part in made.items()}
         if "train" not in parts or "" in parts or len(parts) < len(made):
             raise InputError(f"{name}: its splits must be 'train', 'validation' and 'test'.")
         return {split: parts[split] for split in ("train", "test", "val") if split in parts}
-    if isinstance(made, tuple) and len(made) == 2 and not _are_arrays(made):
+    if isinstance(made, tuple) and len(made) == 2 and not is_pair(made):
         return {"train": made[0], "test": made[1]}
     return {"train": made}
 
 
-def _are_arrays(part: Any) -> bool:
-    return isinstance(part, tuple) and len(part) == 2 and hasattr(part[0], "dtype")
+def is_frame(part: Any) -> bool:
+    """Say whether it is a DataFrame, without importing a library that has them."""
+    return hasattr(part, "columns") and hasattr(part, "dtypes")
+
+
+def is_pair(part: Any) -> bool:
+    """Say whether it is `(inputs, labels)`, as opposed to examples or `(train, test)`."""
+    if not isinstance(part, tuple) or len(part) != 2:
+        return False
+    inputs, labels = part
+    if is_frame(inputs):
+        return not is_frame(labels) or set(inputs.columns).isdisjoint(labels.columns)
+    if isinstance(inputs, list) and inputs:
+        first = inputs[0]
+        is_row = isinstance(first, list) and all(isinstance(cell, int | float) for cell in first)
+        return is_row or not isinstance(first, tuple | list | Mapping)
+    return hasattr(inputs, "dtype")
+
+
+def _images(examples: Callable[[], Iterator[_Example]]) -> Iterator[RawImage]:
+    return ((example.origin, example.image) for example in examples())
 
 
 def _class_names(part: Any) -> list[str] | None:
@@ -108,32 +115,38 @@ def _class_names(part: Any) -> list[str] | None:
 
 def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_Example]:
     with _users_code(name):
-        if _are_arrays(part):
-            items: Any = zip(*part, strict=True)
+        if is_pair(part):
+            labels = np.asarray(part[1]) if is_frame(part[1]) else part[1]
+            items: Any = zip(part[0], labels, strict=True)
         elif hasattr(part, "__len__") and not hasattr(part, "__iter__"):
             items = (part[number] for number in range(len(part)))
         else:
             items = part
         for number, item in enumerate(items):
             origin = f"{name}, {split} example {number}"
-            if isinstance(item, Mapping):
-                keys = list(map(str, item))
-                reading.check_has_named(origin, keys)
-                found = {
-                    m: reading.find(origin, keys, m) for m in ("image", "label", "site", "group")
-                }
-                cells = {m: item[keys[place]] for m, place in found.items() if place is not None}
-                places = reading.find_findings(origin, keys)
-                if places:
-                    cells["label"] = [item[keys[place]] for place in places if place is not None]
-            else:
-                reading.check_has_named(origin, [])
-                is_pair = isinstance(item, tuple | list) and len(item) == 2
-                cells = {"image": item[0], "label": item[1]} if is_pair else {}
+            cells = _cells(origin, item, reading)
             if not {"image", "label"} <= cells.keys():
                 raise InputError(f"{origin} is no (image, label), and no dict with those keys.")
             image = _image(origin, cells.pop("image"))
-            yield _Example(origin, image, {m: _plain(origin, m, v) for m, v in cells.items()})
+            plain = {meaning: _plain(origin, meaning, cell) for meaning, cell in cells.items()}
+            yield _Example(origin, image, plain)
+
+
+def _cells(origin: str, item: Any, reading: Reading) -> dict[str, Any]:
+    """Return an example's parts by meaning."""
+    keys = list(map(str, item)) if isinstance(item, Mapping) else []
+    reading.check_has_named(origin, keys)
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return {"image": item[0], "label": item[1]}
+    cells = {}
+    for meaning in ("image", "label", "site", "group"):
+        place = reading.find(origin, keys, meaning)
+        if place is not None:
+            cells[meaning] = item[keys[place]]
+    places = reading.find_findings(origin, keys)
+    if places:
+        cells["label"] = [item[keys[place]] for place in places if place is not None]
+    return cells
 
 
 def _plain(origin: str, meaning: str, value: Any) -> Any:

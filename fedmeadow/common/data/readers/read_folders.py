@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from fedmeadow.common.data.images.decoding import is_image
-from fedmeadow.common.data.readers.entries import Entry, Listing
-from fedmeadow.common.data.source import Source, Split, index_classes
+from fedmeadow.common.data.listing import Listing
+from fedmeadow.common.data.readers.entries import FileListing, ImageFile
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.cells import index_classes
 from fedmeadow.common.names.column_roles import (
     TEST,
     TRAIN,
@@ -21,6 +20,7 @@ from fedmeadow.common.names.column_roles import (
     usual_split,
 )
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.tasks.labels import Form
 from fedmeadow.common.text import some
 
 _HOLDER = re.compile(r"images?|imgs?|jpe?gs?|pngs?|dicoms?|files|unlabell?ed")  # of no one class
@@ -37,10 +37,10 @@ Paths = dict[Path, tuple[str, ...]]  # each image's folders, below some root
 LookUp = Callable[[list[Path], set[str]], tuple[Path, dict[Path, str]] | None]
 
 
-def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> Listing:
+def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> FileListing:
     """Without `look_up`, a test folder without class folders stands for no test split at all."""
     paths = {image: image.parts[len(root.parts) : -1] for image in images}
-    listing = Listing([], "labels from the class folders")
+    listing = FileListing(root, Form.CLASSES, basis="labels from the class folders")
     splits = _split_folders(paths) or _splits_within_classes(paths) or {"train": paths}
     train = {file: folders for file, folders in splits.pop("train").items() if folders}
     labelled = {"train": {file: folders[0] for file, folders in train.items()}}
@@ -56,7 +56,7 @@ def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> List
             break
     order = index_classes(name for own in labelled.values() for name in own.values())[1]
     listing.entries = [
-        Entry(str(file), file, {"label": label, "split": split})
+        ImageFile(file, label, {"split": split})
         for split, own in labelled.items()
         for file, label in sorted(own.items(), key=lambda pair: order[pair[1]])
     ]
@@ -65,11 +65,13 @@ def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> List
     return listing
 
 
-def read_loose_images(root: Path, files: list[Path]) -> Source:
+def read_loose_images(root: Path, files: list[Path]) -> Listing:
     """Every image at any depth, as one class, except those of a test split."""
     images = filter(is_image, files)
     kept = [file for file in images if file.relative_to(root).parts[0].lower() not in TEST]
-    return Source([""], Split(np.zeros(len(kept), int), lambda: ((str(f), f) for f in kept)))
+    listing = Listing(root)
+    listing.add(str(root), [0] * len(kept), images=lambda: ((str(file), file) for file in kept))
+    return listing
 
 
 def _split_folders(paths: Paths) -> dict[str, Paths]:
@@ -116,7 +118,7 @@ def _label_split(
     paths: Paths,
     classes: set[str],
     look_up: LookUp | None,
-    listing: Listing,
+    listing: FileListing,
 ) -> dict[Path, str]:
     labels = {file: folders[0] for file, folders in paths.items() if folders}
     names = set(labels.values())
@@ -128,7 +130,7 @@ def _label_split(
         listing.tables.append(found[0])
         return found[1]
     if set(map(class_key, names)) <= {"unknown"}:
-        listing.notes.append(f"Left out, since its {len(paths):,} images have no labels: {folder}.")
+        listing.notices.note(f"Left out, since its {len(paths):,} images have no labels: {folder}.")
         return {}
     if split == "test":
         listing.class_doubts.append(

@@ -2,22 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config.data_table import HUB
-from fedmeadow.common.data.labels.groups import judge_column
-from fedmeadow.common.data.labels.several import read_targets
+from fedmeadow.common.data.files.parquet_file import ParquetFile
+from fedmeadow.common.data.listing import Listing, RawImage, SpareColumn
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.source import RawImage, Source, Split
 from fedmeadow.common.errors import InputError, explain, import_extra
-from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION, names_split
+from fedmeadow.common.names.column_roles import TEST, TRAIN, names_split, usual_split
 from fedmeadow.common.names.numbering import check_same_numbers
 from fedmeadow.common.text import some
 
 
 def load_hub(name: str) -> Any:
-    """Its splits, by name."""
+    """Return the data set's splits, by name."""
     datasets = import_extra("datasets", "flwr-datasets", name)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a call that the user did not ask for
     try:
@@ -26,82 +26,68 @@ def load_hub(name: str) -> Any:
         raise InputError(f"Could not load '{name}': {explain(error)}") from None
 
 
-def read_hub(name: str, files: list[Path], reading: Reading) -> Source:
-    """`files` are those of a data set on this machine."""
+def read_hub(name: str, files: list[Path], reading: Reading) -> Listing:
+    """List a data set of images. `files` are its own, if it is on this machine."""
     loaded = load_hub(name)
     datasets = import_extra("datasets", "flwr-datasets", name)
-    train = next((split for split in TRAIN if split in loaded), None)
-    if train is None:
+    titles: dict[str, str] = {}
+    for title in (*TRAIN, *TEST):
+        if title in loaded:
+            titles.setdefault(usual_split(title), title)
+    if "train" not in titles:
         raise InputError(f"{name} has no split 'train'. It has: {some(loaded)}.")
-    headings = loaded[train].column_names
+    features = loaded[titles["train"]].features
+    columns = _find_columns(name, list(features), reading)
+    _check_stored_names(files, reading)
+    label = features[columns["label"]]
+    listing = Listing(name, label_heading=columns["label"])
+    # A list has the names of its items.
+    listing.label_names = getattr(getattr(label, "feature", label), "names", ())
+    for split, title in titles.items():
+        table = loaded[title].cast_column(columns["image"], datasets.Image(decode=False))
+        sites, groups = (
+            list(map(str, table[columns[meaning]])) if meaning in columns else []
+            for meaning in ("site", "group")
+        )
+        origin = f"{name}, {title}"
+        images = partial(_images, origin, table.select_columns(columns["image"]))
+        listing.add(origin, list(table[columns["label"]]), split, images, sites, groups)
+
+    def spare_columns() -> Iterator[SpareColumn]:
+        for heading, kind in features.items():
+            is_plain = isinstance(kind, datasets.Value) and "binary" not in kind.dtype
+            if is_plain and heading not in columns.values():
+                values = (value for title in titles.values() for value in loaded[title][heading])
+                yield SpareColumn(name, heading, ["" if v is None else str(v) for v in values])
+
+    listing.spare_columns = spare_columns
+    return listing
+
+
+def _find_columns(name: str, headings: list[str], reading: Reading) -> dict[str, str]:
+    """Return the headings by meaning."""
     reading.check_has_named(name, headings)
     if reading.finding_columns:
         raise InputError(f"data.label-column: download {name}, to take a column for each finding.")
     if reading.column("split"):
         raise InputError(f"data.split-column: {name} is read in the splits that it declares.")
-    found = {m: reading.find(name, headings, m) for m in ("image", "label", "site", "group")}
-    columns = {meaning: headings[place] for meaning, place in found.items() if place is not None}
-    missing = sorted({"image", "label"} - columns.keys())
-    if missing:
-        raise InputError(f"{name} has no column '{missing[0]}'. It has: {some(headings, 10)}.")
-    _check_stored_names(files, reading)
-    hidden = [
-        n for n in TEST if n in loaded and all(v in (-1, None) for v in loaded[n][columns["label"]])
-    ]
-    test, *others = [n for n in TEST if n in loaded and n not in hidden] or [""]
-    tables = {split: loaded[split] for split in (train, test) if split}
-    kind = loaded[train].features[columns["label"]]
-    names = getattr(getattr(kind, "feature", kind), "names", None)  # a list has its items' names
-    values = [list(table[columns["label"]]) for table in tables.values()]
-    third = next((split for split in others if split in VALIDATION), None)
-    validation = list(loaded[third][columns["label"]]) if third else None
-    targets = read_targets(name, values, names, reading, validation)
-    classes = targets.classes
-    labels = targets.labels
-    notes = targets.notes
-
-    def make(split: str, numbers: Any) -> Split:
-        table = loaded[split].cast_column(columns["image"], datasets.Image(decode=False))
-        sites, groups = (
-            list(map(str, table[columns[m]])) if m in columns else [] for m in ("site", "group")
-        )
-        cells = table.select_columns(columns["image"])
-        return Split(numbers, lambda: _images(f"{name}, {split}", cells), sites, groups)
-
-    first, *second = map(make, tables, labels)
-    held = make(third, labels[-1]) if third else None
-    notes += [f"Left out of {name}, since it has no labels: the split '{n}'." for n in hidden]
-    splits = [
-        usual
-        for usual, table in zip(("train", "test"), tables.values(), strict=False)
-        for _ in range(len(table))
-    ]
-    doubts = [
-        doubt
-        for heading, kind in loaded[train].features.items()
-        if not (reading.column("group") or "group" in columns or heading in columns.values())
-        if isinstance(kind, datasets.Value) and "binary" not in kind.dtype
-        for cells in [[str(v) * (v is not None) for t in tables.values() for v in t[heading]]]
-        for doubt in judge_column(name, heading, cells, splits, notes)
-    ]
-    return Source(
-        classes,
-        first,
-        second[0] if second else None,
-        tuple(notes),
-        validation=held,
-        doubts=tuple(doubts),
-    )
+    columns = {}
+    for meaning in ("image", "label", "site", "group"):
+        place = reading.find(name, headings, meaning)
+        if place is not None:
+            columns[meaning] = headings[place]
+        elif meaning in ("image", "label"):
+            raise InputError(f"{name} has no column '{meaning}'. It has: {some(headings, 10)}.")
+    return columns
 
 
 def _check_stored_names(files: list[Path], reading: Reading) -> None:
     """The library takes the first Parquet file's names for all the files of a subset."""
-    from fedmeadow.common.data.files.parquet_file import ParquetFile  # Arrow is slow to import
-
     subsets: dict[tuple[str, ...], dict[Path, list[str]]] = {}
-    for file in (file for file in files if file.suffix == ".parquet"):
-        folders = tuple(part for part in file.parent.parts if not names_split(part))
-        subsets.setdefault(folders, {})[file] = ParquetFile(file, reading).stored_names("label")
+    for file in files:
+        if file.suffix == ".parquet":
+            folders = tuple(part for part in file.parent.parts if not names_split(part))
+            subsets.setdefault(folders, {})[file] = ParquetFile(file, reading).stored_names("label")
     for stored in subsets.values():
         check_same_numbers(stored, f"Name the folder without '{HUB}' to match them by name.")
 

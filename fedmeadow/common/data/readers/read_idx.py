@@ -10,20 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.source import (
-    Source,
-    Split,
-    array_split,
-    listed_classes,
-    name_numbered_classes,
-)
+from fedmeadow.common.data.folders import listed_classes
+from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.labels import Form
 
 IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?$", re.IGNORECASE)
 LARGEST_FILE = 1 << 32
 
 
-def read_idx(root: Path, files: list[Path]) -> Source:
+def read_idx(root: Path, files: list[Path]) -> Listing:
+    """List the training images among `files`, and the test images if there are any."""
     found: dict[tuple[bool, str], Path] = {}
     for file in files:
         match = IDX_NAME.search(file.name)
@@ -31,20 +28,22 @@ def read_idx(root: Path, files: list[Path]) -> Source:
             first = found.setdefault((match[1].lower() == "train", match[2].lower()), file)
             if file not in (first, first.with_name(first.name + ".gz")):
                 raise InputError(f"{root} holds more than one IDX set: {first} and {file}.")
-    train = _split(root, found, train=True)
-    test = _split(root, found, train=False) if any(not key[0] for key in found) else None
-    labels = [split.labels for split in (train, test) if split]
-    names, notes = listed_classes(root)
-    return Source(name_numbered_classes(root, labels, names), train, test, tuple(notes))
+    listing = Listing(root, Form.CLASSES)
+    _add_split(listing, found, train=True)
+    if not all(is_train for is_train, _ in found):
+        _add_split(listing, found, train=False)
+    listing.label_names = listed_classes(root, listing.notices)
+    return listing
 
 
-def _split(root: Path, found: dict[tuple[bool, str], Path], train: bool) -> Split:
+def _add_split(listing: Listing, found: dict[tuple[bool, str], Path], train: bool) -> None:
     for kind, rank in (("images", 3), ("labels", 1)):
         if (train, kind) not in found:
-            raise InputError(f"{root} lacks {'train' if train else 't10k'}-{kind}-idx{rank}-ubyte.")
+            prefix = "train" if train else "t10k"
+            raise InputError(f"{listing.name} lacks {prefix}-{kind}-idx{rank}-ubyte.")
     images = found[train, "images"]
-    labels = found[train, "labels"]
-    return array_split(str(images), _parse(images, 3), _parse(labels, 1))
+    labels = _parse(found[train, "labels"], 1)
+    listing.add_array(str(images), _parse(images, 3), labels, "train" if train else "test")
 
 
 def _parse(path: Path, rank: int) -> Array:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.segmentation_masks import find_masks
-from fedmeadow.common.data.readers.entries import Listing
+from fedmeadow.common.data.readers.entries import FileListing
 from fedmeadow.common.data.readers.folder_tables import FolderTables, labels_from_lists, tables_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import ImageTable
@@ -25,7 +25,7 @@ from fedmeadow.common.text import some
 _PLACE = re.compile(r"site|hospital|cent(er|re)|clinic|source|folder|dir|batch|part|patient|domain")
 
 
-def read_layout(root: Path, files: list[Path], images: list[Path], reading: Reading) -> Listing:
+def read_layout(root: Path, files: list[Path], images: list[Path], reading: Reading) -> FileListing:
     """List the `images` among a folder's `files`, labelled by their folders or by its tables."""
     if reading.first_format:
         images = [image for image in images if not dicom.is_dicom(image)] or images
@@ -56,17 +56,19 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
         _weigh_tables(listing, tables, reading)
     else:
         chosen = tables.choose()
-        listing = read_tables(chosen, [t for t in tables.listed if t not in chosen], reading)
-        listing.notes.insert(0, f"Read the manifest {some(str(table.file) for table in chosen)}.")
+        listing = FileListing(root)
+        listing.notices.note(f"Read the manifest {some(str(table.file) for table in chosen)}.")
+        others = [table for table in tables.listed if table not in chosen]
+        read_tables(listing, chosen, others, reading)
     _note_left_out(root, set(files), masks, listing)
     return listing
 
 
-def _labels(listing: Listing) -> dict[Path, str]:
-    return {entry.file: entry.cells["label"] for entry in listing.entries}
+def _labels(listing: FileListing) -> dict[Path, str]:
+    return {entry.file: str(entry.label) for entry in listing.entries}
 
 
-def _prefers_tables(tables: FolderTables, by_folders: Listing, reading: Reading) -> bool:
+def _prefers_tables(tables: FolderTables, by_folders: FileListing, reading: Reading) -> bool:
     if reading.column("label") == NONE or not tables.labelled:
         return False
     labels = _labels(by_folders)
@@ -77,7 +79,7 @@ def _prefers_tables(tables: FolderTables, by_folders: Listing, reading: Reading)
     return bool(by_folders.class_doubts or (manifest and manifest.split in ("", "train")))
 
 
-def _weigh_tables(listing: Listing, tables: FolderTables, reading: Reading) -> None:
+def _weigh_tables(listing: FileListing, tables: FolderTables, reading: Reading) -> None:
     """Add what the tables say to a listing by folders: named columns, and doubts on its classes."""
     labels = _labels(listing)
     if "split" in reading.named:
@@ -98,7 +100,7 @@ def _weigh_tables(listing: Listing, tables: FolderTables, reading: Reading) -> N
     twins = (file for file in labels if stems[file.with_suffix("")] > 1)
     twin = next(filter(dicom.is_dicom, twins), None)
     if twin:
-        listing.doubts.append(f"{twin} lies beside an image of the same name. Keep one kind.")
+        listing.notices.doubt(f"{twin} lies beside an image of the same name. Keep one kind.")
 
 
 def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
@@ -118,7 +120,7 @@ def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
                 (labels.get(file), table.flagged(n)) for n, file in enumerate(table.files) if file
             )
             pairs = {(class_key(folder), class_key(name)) for folder, name in marked if folder}
-            return table.several or not _same_classes(pairs)
+            return not table.is_one_hot or not _same_classes(pairs)
         return True
     could_be = False
     for place in places:
@@ -137,19 +139,19 @@ def _same_classes(pairs: set[tuple[str, str]]) -> bool:
     return len(folders) == len(values) == len(pairs) and not swapped
 
 
-def _note_left_out(root: Path, files: set[Path], masks: set[Path], listing: Listing) -> None:
+def _note_left_out(root: Path, files: set[Path], masks: set[Path], listing: FileListing) -> None:
     def names(chosen: set[Path], limit: int) -> str:
         return some((str(file.relative_to(root)) for file in sorted(chosen)), limit)
 
     used = {entry.file for entry in listing.entries}
     left_masks = masks - used
     if left_masks:
-        listing.notes.append(
+        listing.notices.note(
             f"Left out of {root}, as masks of other images: {len(left_masks):,} files, "
             f"{names(left_masks, 3)}."
         )
     others = files - masks - used - set(listing.tables)
     if others:
-        listing.notes.append(
+        listing.notices.note(
             f"Left out of {root}, as no labelled image of a split in use: {names(others, 5)}."
         )

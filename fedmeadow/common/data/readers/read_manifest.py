@@ -1,23 +1,37 @@
 """Tables of labels: each image's path or id, its label, and perhaps a site, split and group."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fedmeadow.common.data.labels.groups import judge_column
-from fedmeadow.common.data.readers.entries import Entry, Listing
+from fedmeadow.common.data.listing import SpareColumn, withholds_labels
+from fedmeadow.common.data.readers.entries import FileListing, ImageFile
 from fedmeadow.common.data.readers.image_index import ImageIndex
-from fedmeadow.common.data.readers.image_table import ImageTable, cell_value, open_table
-from fedmeadow.common.data.reading import MEANINGS, NONE, Reading
-from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.names.column_roles import TEST, TRAIN, heading_key, usual_split
+from fedmeadow.common.data.readers.image_table import ImageTable, open_table
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.cells import name_in_cell, split_in_cell
+from fedmeadow.common.names.column_roles import heading_key
 from fedmeadow.common.names.spelling import is_missing
+from fedmeadow.common.tasks.labels import Form
 from fedmeadow.common.text import some
 
-_Lines = dict[Path, tuple[Entry, Path, int, Sequence[str]]]  # by file: its table, line and cells
+_MEANINGS = ("site", "split", "group")
 
 
-def read_manifest(file: Path, reading: Reading) -> Listing:
+class _Mention(NamedTuple):
+    """A row of a table, and the image that it names."""
+
+    entry: ImageFile
+    table: ImageTable
+    line: int
+    cells: Sequence[str]
+    path: str  # as it is written
+
+
+def read_manifest(file: Path, reading: Reading) -> FileListing:
+    """List the images that one table names."""
     table = open_table(file, ImageIndex(file.parent), reading)
     if table:
         reading.check_has_named(file, table.headings)
@@ -29,175 +43,202 @@ def read_manifest(file: Path, reading: Reading) -> Listing:
         )
     if not table.has_labels:
         raise InputError(f"{file} has no column 'label'. {table.how_to_label()}")
-    return read_tables([table], [], reading)
-
-
-def read_tables(
-    tables: Sequence[ImageTable], others: Sequence[ImageTable], reading: Reading
-) -> Listing:
-    """`tables` hold the labels, and `others` may say more of the same images."""
-    first = tables[0]
-    place = first.place("label")
-    several = any(table.several for table in tables)
-    each = f"a column for each {'finding' if several else 'class'}"
-    columns = each if place is None else f"the column '{first.headings[place]}'"
-    listing = Listing([], f"labels from {columns} of {some(t.file.name for t in tables)}")
-    listing.tables += [table.file for table in tables]
-    listing.findings += [first.headings[place] for place in first.flags] if several else []
-    lines: _Lines = {}
-    for table in tables:
-        _read_rows(table, listing, lines, table.split if len(tables) > 1 else "", several)
-    if not any("split" in entry.cells for entry in listing.entries):
-        _split_by_paths(listing, first.index, reading)
-    for entry in listing.entries if len(tables) > 1 else ():
-        entry.cells.setdefault("split", "train")
-    listing.notes += _note_links(first.file, lines)
-    add_columns(listing, [*tables, *others], reading)
+    listing = FileListing(file)
+    read_tables(listing, [table], [], reading)
     return listing
 
 
-def add_columns(listing: Listing, tables: Sequence[ImageTable], reading: Reading) -> None:
-    """The columns that the user has named, from any table; and doubts about the other columns."""
-    entries = {entry.file: entry for entry in listing.entries}
-    for meaning in (m for m in ("site", "split", "group") if m in reading.named):
-        having = [(t, place) for t in tables if (place := t.place(meaning)) is not None]
-        if not having:
-            raise InputError(
-                f"data.{meaning}-column: no table of these images has a column "
-                f"'{reading.column(meaning)}'. They have: "
-                f"{some({h: 0 for t in tables for h in t.headings if h}, 20) or 'none'}."
-            )
-        lacking = {file: e for file, e in entries.items() if meaning not in e.cells}
-        for table, place in having if lacking else ():
-            listing.tables.append(table.file)
-            for number, ((_, row), file) in enumerate(zip(table.rows, table.files, strict=True)):
-                if file in lacking and not (meaning == "group" and is_missing(row[place])):
-                    origin = table.frame.where(number)
-                    lacking[file].cells[meaning] = _value(origin, meaning, row[place], reading)
-        rest = [entry for entry in lacking.values() if meaning not in entry.cells]
-        if rest:
-            if meaning != "group":
-                raise InputError(f"data.{meaning}-column: no table has a row for {rest[0].file}.")
-            listing.notes.append(
-                f"{len(rest):,} images have no group, so each is split on its own."
-            )
-            for number, entry in enumerate(rest):
-                entry.cells["group"] = f"(no group, {number})"
-    if reading.column("group") != NONE and not any("group" in e.cells for e in listing.entries):
-        for table in tables:
-            _doubt_columns(table, listing, entries)
+def read_tables(
+    listing: FileListing,
+    tables: Sequence[ImageTable],
+    others: Sequence[ImageTable],
+    reading: Reading,
+) -> None:
+    """Fill an empty listing from the `tables` of labels. `others` may say more of its images."""
+    first = tables[0]
+    place = first.place("label")
+    if place is not None:
+        listing.label_heading = first.headings[place]
+        columns = f"the column '{listing.label_heading}'"
+    elif all(table.is_one_hot for table in tables):
+        columns = "a column for each class"
+    else:
+        listing.label_names = [first.headings[flag] for flag in first.flags]
+        columns = "a column for each finding"
+    listing.label_form = Form.CLASSES if place is None else Form.MANIFEST
+    listing.stores_numbers = not any(table.frame.separator for table in tables)
+    listing.basis = f"labels from {columns} of {some(table.file.name for table in tables)}"
+    listing.tables += [table.file for table in tables]
+    mentions: dict[Path, _Mention] = {}
+    for table in tables:
+        _read_rows(table, listing, mentions, table.split if len(tables) > 1 else "")
+    if not listing.has("split"):
+        _split_by_paths(listing, first.index, reading)
+    if len(tables) > 1:
+        for entry in listing.entries:
+            entry.cells.setdefault("split", "train")
+    _note_links(listing, first.file, mentions)
+    add_columns(listing, [*tables, *others], reading)
 
 
-def _doubt_columns(table: ImageTable, listing: Listing, entries: dict[Path, Entry]) -> None:
-    used = {table.path, *table.flags, *map(table.place, ("label", "site", "split"))}
-    free = [n for n, heading in enumerate(table.headings) if heading and n not in used]
-    if not free:
-        return
-    rows = {f: row for f, (_, row) in zip(table.files, table.rows, strict=True) if f in entries}
-    splits = [entries[file].split for file in rows if file]
-    for place in free:
-        values = ["" if is_missing(row[place]) else row[place] for row in rows.values()]
-        listing.doubts += judge_column(
-            table.file, table.headings[place], values, splits, listing.notes
+def add_columns(listing: FileListing, tables: Sequence[ImageTable], reading: Reading) -> None:
+    """Add the columns that the user has named, from any of the tables, and offer the rest."""
+    listing.spare_columns = partial(_spare_columns, tables, listing.entries)
+    for meaning in _MEANINGS:
+        if meaning in reading.named:
+            _add_column(listing, tables, meaning, reading.named[meaning])
+
+
+def _add_column(
+    listing: FileListing, tables: Sequence[ImageTable], meaning: str, heading: str
+) -> None:
+    having = [table for table in tables if table.place(meaning) is not None]
+    if not having:
+        headings = dict.fromkeys(other for table in tables for other in table.headings if other)
+        raise InputError(
+            f"data.{meaning}-column: no table of these images has a column '{heading}'. They "
+            f"have: {some(headings, 20) or 'none'}."
         )
+    lacking = {entry.file: entry for entry in listing.entries if meaning not in entry.cells}
+    if not lacking:
+        return
+    for table in having:
+        listing.tables.append(table.file)
+        columns = _places(table, [meaning])
+        for row, file in enumerate(table.files):
+            if file in lacking:
+                lacking[file].cells |= _cells(table, row, columns)
+    rest = [entry for entry in lacking.values() if meaning not in entry.cells]
+    if not rest:
+        return
+    if meaning != "group":
+        raise InputError(f"data.{meaning}-column: no table has a row for {rest[0].file}.")
+    listing.notices.note(f"{len(rest):,} images have no group, so each is split on its own.")
+    for number, entry in enumerate(rest):
+        entry.cells["group"] = f"(no group, {number})"
+
+
+def _spare_columns(tables: Sequence[ImageTable], entries: list[ImageFile]) -> Iterator[SpareColumn]:
+    for table in tables:
+        used = {table.path, *table.flags, *map(table.place, ("label", "site", "split"))}
+        for place, heading in enumerate(table.headings):
+            if heading and place not in used:
+                cells = zip(table.files, table.values(place), strict=True)
+                known = {file: cell for file, cell in cells if not is_missing(cell)}
+                by_row = [known.get(entry.file, "") for entry in entries]
+                yield SpareColumn(table.file, heading, by_row)
+
+
+def _places(table: ImageTable, meanings: Sequence[str]) -> dict[str, int]:
+    places = {meaning: table.place(meaning) for meaning in meanings}
+    return {meaning: place for meaning, place in places.items() if place is not None}
+
+
+def _cells(table: ImageTable, row: int, places: dict[str, int]) -> dict[str, str]:
+    """Return a row's site, split or group. In a column that the user named, a group may lack."""
+    where = table.frame.where(row)
+    cells = {}
+    for meaning, place in places.items():
+        cell = table.rows[row][1][place]
+        is_named = meaning in table.reading.named
+        if meaning == "split":
+            cells[meaning] = split_in_cell(where, cell)
+        elif not (meaning == "group" and is_named and is_missing(cell)):
+            cells[meaning] = name_in_cell(where, meaning, cell, is_named)
+    return cells
 
 
 def _read_rows(
-    table: ImageTable, listing: Listing, lines: _Lines, split: str, several: bool
+    table: ImageTable, listing: FileListing, mentions: dict[Path, _Mention], split: str
 ) -> None:
-    reading = table.reading
-    real = cache(Path.resolve)
+    """Add a table's images to the listing. `split` is theirs, unless it has a column for that."""
+    assert table.path is not None
+    resolved = cache(Path.resolve)
+    places = _places(table, _MEANINGS)
+    labels = _labels(table, listing.label_names)
+    split_place = _places(table, ["split"])
+    splits = [_cells(table, row, split_place).get("split", split) for row in range(len(labels))]
+    # The images of a test without labels are often not there, so they are not looked for.
+    is_withheld = withholds_labels(
+        (label for label, name in zip(labels, splits, strict=True) if name == "test"),
+        (label for label, name in zip(labels, splits, strict=True) if name != "test"),
+    )
     repeats = 0
-    found = {meaning: table.place(meaning) for meaning in MEANINGS} | {"path": table.path}
-    columns = {meaning: place for meaning, place in found.items() if place is not None}
-    unlabelled = _test_is_unlabelled(table, columns, split)
-    marks = _marks(table, listing.findings)
-    for number, (line, row) in enumerate(table.rows):
-        origin = table.frame.where(number)
-        own = split
-        if "split" in columns:
-            own = _value(origin, "split", row[columns["split"]], reading)
-        if unlabelled and own == "test":
+    for row, (line, cells) in enumerate(table.rows):
+        if is_withheld and splits[row] == "test":
             continue
-        cells = {
-            meaning: row[at]
-            if several and meaning == "label"
-            else _value(origin, meaning, row[at], reading)
-            for meaning, at in columns.items()
-            if not (meaning == "group" and "group" in reading.named and is_missing(row[at]))
-        }
-        cells |= {"split": own} if own else {}
-        cells |= {"label": table.flagged(number)} if table.flags and not several else {}
-        path = cells.pop("path")
-        file = table.index.find(origin, table.file.parent, path, own or table.split)
-        entry = Entry(f"{file} ({origin})", file, cells, marks[number] if marks else [])
-        first = lines.setdefault(real(file.parent) / file.name, (entry, table.file, line, row))
-        if first[0] is entry:
+        where = table.frame.where(row)
+        named = _cells(table, row, places)
+        if splits[row]:
+            named["split"] = splits[row]
+        path = name_in_cell(where, "path", cells[table.path])
+        file = table.index.find(where, table.file.parent, path, splits[row] or table.split)
+        entry = ImageFile(file, labels[row], named, where)
+        mention = _Mention(entry, table, line, cells, cells[table.path])
+        first = mentions.setdefault(resolved(file.parent) / file.name, mention)
+        if first is mention:
             listing.entries.append(entry)
-            continue
-        same_image = (
-            first[0].cells | {"label": ""} == cells | {"label": ""}
-            and first[3] != row
-            and file == first[0].file
-            and first[3][columns["path"]] == row[columns["path"]]
-        )
-        differs = (first[0].cells.get("label"), first[0].marks) != (cells.get("label"), entry.marks)
-        if not same_image or (differs and not reading.several):
-            where = f"{table.frame.unit} {first[2]}"
-            if first[1] != table.file:
-                where += f" of {first[1]}"
-            hint = (
-                ' If each row adds a finding, set data.task = "multi-label".' if same_image else ""
-            )
-            raise InputError(f"{origin}: '{path}' stands on {where} already.{hint}")
-        repeats += 1  # a row for each box, remark or finding
-        first[0].marks[:] = map(max, first[0].marks, entry.marks)
-        if differs and "label" in cells:
-            first[0].more_labels.append(cells["label"])
-    used = {*columns.values(), *table.flags}
+        else:
+            _add_repeat(first, mention)
+            repeats += 1
+    notices = listing.notices
+    if table.flags:
+        notices.extend(table.marks[1])
+    for note in table.frame.notes:
+        notices.note(note)
+    used = {table.path, table.place("label"), *places.values(), *table.flags}
     unused = [name for place, name in enumerate(table.headings) if name and place not in used]
-    notes = {
-        f"Columns of {table.file} that are not used: {some(unused)}.": unused,
-        f"{repeats:,} rows of {table.file} repeat an image, which counts once.": repeats,
-        f"Left out of {table.file}, since they have no labels: its test rows.": unlabelled,
-    }
-    listing.notes += table.marks[1] if table.flags else []
-    listing.notes += [*table.frame.notes, *(note for note, applies in notes.items() if applies)]
+    if unused:
+        notices.note(f"Columns of {table.file} that are not used: {some(unused)}.")
+    if repeats:
+        notices.note(f"{repeats:,} rows of {table.file} repeat an image, which counts once.")
+    if is_withheld:
+        listing.note_unlabelled(f"the test split of {table.file}")
 
 
-def _marks(table: ImageTable, findings: list[str]) -> list[list[int]]:
-    """By row, in the order of the first table's `findings`."""
-    if not findings:
-        return []
-    own = [heading_key(table.headings[place]) for place in table.flags]
-    if sorted(own) != sorted(wanted := list(map(heading_key, findings))):
-        raise InputError(f"{table.file} must have the same findings as columns: {some(findings)}.")
-    return list(table.marks[0][:, list(map(own.index, wanted))].tolist())
+def _labels(table: ImageTable, findings: Sequence[str]) -> Sequence[object]:
+    """Return each row's label, or its marks in the order of the first table's `findings`."""
+    if findings:
+        keys = [heading_key(table.headings[place]) for place in table.flags]
+        wanted = list(map(heading_key, findings))
+        if sorted(keys) != sorted(wanted):
+            raise InputError(
+                f"{table.file} must have the same findings as columns: {some(findings)}."
+            )
+        return list(table.marks[0][:, list(map(keys.index, wanted))].tolist())
+    place = table.place("label")
+    if place is not None:
+        return table.values(place)
+    if not table.is_one_hot:
+        raise InputError(f"{table.file} has findings as columns, and another table has not.")
+    return list(map(table.flagged, range(len(table.rows))))
 
 
-def _test_is_unlabelled(table: ImageTable, columns: dict[str, int], split: str) -> bool:
-    """As in a competition, which keeps those labels to itself."""
-    if "label" not in columns:
-        return False
-    tested = set[str]()
-    others = set[str]()
-    for _, row in table.rows:
-        own = usual_split(row[columns["split"]]) if "split" in columns else split
-        (tested if own == "test" else others).add(row[columns["label"]])
-    return bool(tested) and tested <= {"", "-1"} - others
+def _add_repeat(first: _Mention, again: _Mention) -> None:
+    """Merge a further row of an image, for another box, remark or finding; or refuse it."""
+    entry = first.entry
+    label = again.entry.label
+    is_same_image = (entry.file, entry.cells, first.path) == (
+        again.entry.file,
+        again.entry.cells,
+        again.path,
+    ) and first.cells != again.cells
+    if not is_same_image or (label != entry.label and not again.table.reading.joins_cells):
+        place = f"{again.table.frame.unit} {first.line}"
+        if first.table is not again.table:
+            place += f" of {first.table.file}"
+        hint = (
+            ' If each row adds a finding, set data.task = "multi-label".' if is_same_image else ""
+        )
+        raise InputError(f"{again.entry.line}: '{again.path}' stands on {place} already.{hint}")
+    if isinstance(entry.label, list) and isinstance(label, list):
+        entry.label = list(map(max, entry.label, label))
+    elif label != entry.label:
+        earlier = entry.label if isinstance(entry.label, tuple) else (entry.label,)
+        entry.label = (*earlier, label)
 
 
-def _value(origin: str, meaning: str, cell: str, reading: Reading) -> str:
-    value = cell_value(origin, meaning, cell, reading)
-    if meaning != "split":
-        return value
-    split = usual_split(value)
-    if not split:
-        raise InputError(f"{origin}: no split '{value}'. {suggest(value, TRAIN + TEST)}")
-    return split
-
-
-def _split_by_paths(listing: Listing, index: ImageIndex, reading: Reading) -> None:
+def _split_by_paths(listing: FileListing, index: ImageIndex, reading: Reading) -> None:
     splits = [index.split_of(entry.file) for entry in listing.entries]
     if reading.column("split") or "train" not in splits or not {"test", "val"} & set(splits):
         return
@@ -206,27 +247,24 @@ def _split_by_paths(listing: Listing, index: ImageIndex, reading: Reading) -> No
         for entry, split in zip(listing.entries, splits, strict=True):
             entry.cells["split"] = split
     else:
-        listing.doubts.append(
+        listing.notices.doubt(
             "Some images lie in folders named for a split, and "
-            f"{listing.entries[splits.index('')].file} "
-            'does not. Name a column of splits with data.split-column, or set that to "none" to '
-            "split all images anew."
+            f"{listing.entries[splits.index('')].file} does not. Name a column of splits with "
+            'data.split-column, or set that to "none" to split all images anew.'
         )
 
 
-def _note_links(manifest: Path, lines: _Lines) -> list[str]:
-    """Not refused: tools such as DVC link equal images to one file by themselves."""
-    firsts = dict[tuple[int, int], int]()
+def _note_links(listing: FileListing, manifest: Path, mentions: dict[Path, _Mention]) -> None:
+    """Links are not refused, since tools such as DVC link equal images to one file themselves."""
+    first_lines: dict[tuple[int, int], int] = {}
     pairs = []
-    for file, (_, _, line, _) in lines.items():
-        status = file.stat()  # some file systems give no inode numbers
-        if (
-            status.st_ino
-            and (first := firsts.setdefault((status.st_dev, status.st_ino), line)) < line
-        ):
-            pairs.append(f"{first} and {line}")
-    note = (
-        f"In {manifest}, these lines name one file in two ways: {some(pairs, separator='; ')}. "
-        "If it is both trained and tested on, the scores are too high."
-    )
-    return [note] if pairs else []
+    for file, mention in mentions.items():
+        status = file.stat()
+        first = first_lines.setdefault((status.st_dev, status.st_ino), mention.line)
+        if status.st_ino and first < mention.line:  # some file systems give no inode numbers
+            pairs.append(f"{first} and {mention.line}")
+    if pairs:
+        listing.notices.note(
+            f"In {manifest}, these lines name one file in two ways: {some(pairs, separator='; ')}. "
+            "If it is both trained and tested on, the scores are too high."
+        )

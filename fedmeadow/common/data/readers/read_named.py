@@ -10,21 +10,26 @@ from filelock import FileLock
 
 from fedmeadow.common.cache_folder import LOCK
 from fedmeadow.common.config.data_table import DOWNLOADS
-from fedmeadow.common.data.source import Source, Split, array_split
+from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.labels import Form
 
 _DIGITS = [str(digit) for digit in range(10)]
 
 
-def read_digits() -> Source:
+def read_digits() -> Listing:
+    """List scikit-learn's 1,797 digits of 8 pixels."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = np.rint(digits.images * 255 / 16).astype(np.uint8)
-    return Source(_DIGITS, array_split("digits", images, digits.target))
+    listing = Listing("digits", Form.CLASSES, _DIGITS)
+    listing.add_array("digits", images, digits.target)
+    return listing
 
 
-def read_download(name: str, folder: Path) -> Source:
+def read_download(name: str, folder: Path) -> Listing:
+    """List one of torchvision's data sets, which is downloaded to `folder` if need be."""
     from torchvision import datasets
 
     def fetch(train: bool) -> Any:
@@ -43,7 +48,14 @@ def read_download(name: str, folder: Path) -> Source:
             "data.source to a copy on disk."
         ) from None
     classes = _DIGITS if name in ("mnist", "svhn", "usps") else list(train.classes)
-    return Source(classes, _split(name, train), _split(name, test))
+    listing = Listing(name, Form.CLASSES, classes)
+    for split, dataset in (("train", train), ("test", test)):
+        images = np.asarray(dataset.data)
+        if name == "svhn":
+            listing.add_array(name, images.transpose(0, 2, 3, 1), np.asarray(dataset.labels), split)
+        else:
+            listing.add_array(name, images, np.asarray(dataset.targets), split)
+    return listing
 
 
 def _discard_unchecked(folder: Path) -> None:
@@ -57,10 +69,3 @@ def _discard_unchecked(folder: Path) -> None:
     # MNIST has checksums only for its archives, which are checked when they are unpacked again.
     for archive in folder.rglob("*-ubyte.gz"):
         archive.with_suffix("").unlink(missing_ok=True)
-
-
-def _split(name: str, dataset: Any) -> Split:
-    images = np.asarray(dataset.data)
-    if name == "svhn":
-        return array_split(name, images.transpose(0, 2, 3, 1), np.asarray(dataset.labels))
-    return array_split(name, images, np.asarray(dataset.targets))

@@ -2,104 +2,115 @@
 
 import zipfile
 import zlib
-from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.labels.several import read_targets
+from fedmeadow.common.data.folders import listed_classes
+from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.data.reading import NONE, USUAL, Reading
-from fedmeadow.common.data.source import (
-    Source,
-    Split,
-    array_split,
-    as_text,
-    listed_classes,
-)
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.cells import as_text
 from fedmeadow.common.names.column_roles import TEST, VALIDATION, heading_key
 from fedmeadow.common.text import some
 
 LARGEST_NPZ = 4 << 30
-_WORDS = {
-    "images": ("images", "image", "x", "data"),
-    "labels": ("labels", "label", "y", "targets", "target"),
-    "sites": ("sites", "site"),
-    "groups": ("groups", "group"),
+_USUAL_NAMES = {
+    "image": ("images", "image", "x", "data"),
+    "label": ("labels", "label", "y", "targets", "target"),
+    "site": ("sites", "site"),
+    "group": ("groups", "group"),
     "classes": ("classes", "classnames"),
 }
 
 
-def read_npz(file: Path, reading: Reading = USUAL) -> Source:
-    arrays = _load(file)
-    keys = {heading_key(name): name for name in arrays}
-    words: dict[str, tuple[str, ...]] = dict(_WORDS)
-    for meaning in ("image", "label", "site", "group"):
-        named = heading_key(reading.column(meaning))
-        if named:
-            words[f"{meaning}s"] = () if named == NONE else (named,)
-            if named != NONE and not {named, f"train{named}", f"{named}train"} & keys.keys():
+class _Split(NamedTuple):
+    name: str  # as in the names of its arrays
+    images: Array
+    labels: Array
+
+
+def read_npz(file: Path, reading: Reading = USUAL) -> Listing:
+    """List the images and labels of an .npz file, in the splits that their names give."""
+    archive = _Archive(file, reading)
+    listing = Listing(file)
+    train = archive.take_split("train", "")
+    if not train:
+        raise InputError(
+            f"{file} has no array 'images', 'x' or 'x_train'. It has: {some(archive.arrays)}."
+        )
+    test = archive.take_split(*TEST)
+    splits = {"train": train, "test": test} if test else {"train": train}
+    if test and test.labels.shape[1:] != train.labels.shape[1:]:
+        raise InputError(f"{file}: its splits have different numbers of labels an image.")
+    stored_names = _text(archive.take("classes", ""))
+    listing.label_names = stored_names or listed_classes(file.parent, listing.notices)
+    white = _white(file, [split.images for split in splits.values()])
+    try:
+        validation = archive.take_split(*VALIDATION)
+        if validation:
+            if _white(file, [train.images, validation.images]) != white:
+                raise InputError(f"{file}: its splits have different scales.")
+            if validation.labels.shape != (len(validation.images), *train.labels.shape[1:]):
+                raise InputError(f"{file}: its labels have the shape {validation.labels.shape}.")
+            splits["val"] = validation
+    except InputError as error:
+        listing.notices.note(f"The validation split is left out. {error}")
+    for split, (name, images, labels) in splits.items():
+        sites, groups = (_text(archive.take(meaning, name)) for meaning in ("site", "group"))
+        listing.add_array(str(file), _scaled(images, white), labels, split, sites, groups)
+    if archive.arrays:
+        listing.notices.note(f"Arrays of {file} that are not used: {some(archive.arrays)}.")
+    return listing
+
+
+class _Archive:
+    """The arrays of a file that have not been taken yet."""
+
+    def __init__(self, file: Path, reading: Reading) -> None:
+        self.arrays = _load(file)
+        self._file = file
+        self._by_key = {heading_key(name): name for name in self.arrays}
+        self._names: dict[str, tuple[str, ...]] = dict(_USUAL_NAMES)
+        for meaning in ("image", "label", "site", "group"):
+            key = heading_key(reading.column(meaning))
+            if key:
+                self._names[meaning] = () if key == NONE else (key,)
+            is_there = {key, f"train{key}", f"{key}train"} & self._by_key.keys()
+            if key not in ("", NONE) and not is_there:
                 raise InputError(
-                    f"{file} has no array '{reading.column(meaning)}'. It has: {some(arrays)}."
+                    f"{file} has no array '{reading.column(meaning)}'. It has: {some(self.arrays)}."
                 )
-    if reading.finding_columns:
-        raise InputError(f"data.label-column: {file} has its findings in one array. Name that.")
-    if reading.column("split"):
-        raise InputError(f"data.split-column: {file} has its splits in the names of its arrays.")
+        if reading.finding_columns:
+            raise InputError(f"data.label-column: {file} has its findings in one array. Name that.")
+        if reading.column("split"):
+            raise InputError(
+                f"data.split-column: {file} has its splits in the names of its arrays."
+            )
 
-    def take(meaning: str, split: str) -> Array | None:
-        names = (key for word in words[meaning] for key in (split + word, word + split))
-        return next((arrays.pop(keys.pop(name)) for name in names if name in keys), None)
-
-    def first_split(*names: str) -> tuple[Array, Array, str] | None:
-        for name in names:
-            images = take("images", name)
-            if images is not None:
-                labels = take("labels", name)
-                if labels is not None and labels.ndim == 2 and labels.shape[1] > 1:
-                    return _channels_last(file, images), labels, name
-                if labels is None or not labels.ndim or labels.size != len(labels):
-                    raise InputError(f"{file} needs one label an image, as in 'y' or 'y_{name}'.")
-                return _channels_last(file, images), labels.reshape(-1), name
+    def take(self, meaning: str, split: str) -> Array | None:
+        """Return a split's images, labels, sites or groups, if there are any."""
+        for name in self._names[meaning]:
+            for key in (split + name, name + split):
+                if key in self._by_key:
+                    return self.arrays.pop(self._by_key.pop(key))
         return None
 
-    train = first_split("train", "")
-    if not train:
-        raise InputError(f"{file} has no array 'images', 'x' or 'x_train'. It has: {some(arrays)}.")
-    found = [split for split in (train, first_split(*TEST)) if split]
-    stored = _text(take("classes", ""))
-    names, notes = (stored, []) if stored else listed_classes(file.parent)
-    white = _white(file, [images for images, _, _ in found])
-    try:
-        third = first_split(*VALIDATION)
-        if third and _white(file, [train[0], third[0]]) != white:
-            raise InputError(f"{file}: its splits have different scales.")
-        if third and (len(third[0]), *train[1].shape[1:]) != third[1].shape:
-            raise InputError(f"{file}: its labels have the shape {third[1].shape}.")
-    except InputError as error:
-        third = None
-        notes.append(f"The validation split is left out. {error}")
-    if len({own.shape[1:] for _, own, _ in found}) > 1:
-        raise InputError(f"{file}: its splits have different numbers of labels an image.")
-    values = [own.tolist() for _, own, _ in found]
-    targets = read_targets(file, values, names, reading, third[1].tolist() if third else None)
-    notes += targets.notes
-
-    def make(images: Array, labels: Array, name: str) -> Split:
-        sites, groups = (_text(take(meaning, name)) for meaning in ("sites", "groups"))
-        split = array_split(str(file), _scaled(images, white), labels)
-        return replace(split, sites=sites, groups=groups)
-
-    first, *test = (
-        make(one[0], own, one[2]) for one, own in zip(found, targets.labels, strict=False)
-    )
-    validation = make(third[0], targets.labels[-1], third[2]) if third else None
-    if arrays:
-        notes.append(f"Arrays of {file} that are not used: {some(arrays)}.")
-    return Source(
-        targets.classes, first, test[0] if test else None, tuple(notes), validation=validation
-    )
+    def take_split(self, *names: str) -> _Split | None:
+        """Return the first of these splits that has images."""
+        for name in names:
+            images = self.take("image", name)
+            if images is None:
+                continue
+            labels = self.take("label", name)
+            if labels is not None and labels.ndim and labels.size == len(labels):
+                labels = labels.reshape(-1)
+            elif labels is None or labels.ndim != 2 or not labels.size:
+                raise InputError(f"{self._file} needs one label an image, as in 'y' or 'y_{name}'.")
+            return _Split(name, _channels_last(self._file, images), labels)
+        return None
 
 
 def _load(file: Path) -> dict[str, Array]:

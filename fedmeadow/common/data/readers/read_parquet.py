@@ -1,196 +1,179 @@
 """Parquet in Hugging Face's layout: an image column of {bytes, path} and a label column."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.parquet_file import ParquetFile
-from fedmeadow.common.data.labels.groups import RANKED, judge_column
-from fedmeadow.common.data.labels.packed import packed, unpacked
-from fedmeadow.common.data.labels.several import only_labels, read_targets
-from fedmeadow.common.data.labels.validation import labels_among
-from fedmeadow.common.data.reading import NONE, USUAL, Reading
-from fedmeadow.common.data.source import Source, Split, listed_classes
+from fedmeadow.common.data.files.parquet_file import RANKED, ParquetFile
+from fedmeadow.common.data.folders import listed_classes
+from fedmeadow.common.data.listing import Listing, SpareColumn, tested_split, withholds_labels
+from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION, usual_split
+from fedmeadow.common.names.cells import split_in_cell
+from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION
 from fedmeadow.common.names.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.text import some
 
 Files = list[ParquetFile]
+Cells = dict[ParquetFile, list[Any]]  # one column of several files
 
 
 def read_parquet(
     root: Path, paths: list[Path], labelled: bool = True, reading: Reading = USUAL
-) -> Source:
-    every = [ParquetFile(path, reading) for path in paths if path.suffix.lower() == ".parquet"]
-    hidden = [file for file in _named(root, every, TEST) if labelled and _has_no_labels(file)]
-    tables = [file for file in every if file not in hidden]
-    splits = [tables] if reading.column("split") else _group(root, tables)
+) -> Listing:
+    """List the Parquet files among `paths`, in the splits that their names or a column give."""
+    listing = Listing(root)
+    files = [ParquetFile(path, reading) for path in paths if path.suffix.lower() == ".parquet"]
     if not labelled:
-        return Source([""], _split(splits[0], np.zeros(sum(f.rows for f in splits[0]), int)))
-    files = [file for split in splits for file in split]
-    for file in files:
-        reading.check_has_named(file.path, file.schema.names)
-    listed, notes = listed_classes(root if root.is_dir() else root.parent)
-    held = [f for f in _named(root, tables, VALIDATION) if f not in files]
-    validation = None
-    names, values = _labels(files, listed, notes)
-    by_split = [[value for file in split for value in values[file]] for split in splits]
-    targets = read_targets(root, by_split, names or None, reading)
-    classes = targets.classes
-    labels = targets.labels
-    merged = targets.notes
-    sites, groups = (_text(splits, meaning) for meaning in ("site", "group"))
-    made = [
-        replace(_split(own, labels[n]), sites=sites[n], groups=groups[n])
-        for n, own in enumerate(splits)
-    ]
-    owners = [name for name, own in zip(("train", "test"), labels, strict=False) for _ in own]
-    column = _text([files], "split")[0]
-    if len(set(column)) > len(splits):
-        owners = _splits_in_column(root, column, len(splits) == 1 and len(column) == len(owners))
-        parts = (made[0].only([own == name for own in owners]) for name in ("train", "test", "val"))
-        made = [part for n, part in enumerate(parts) if len(part.labels) or not n]
-        validation = made.pop() if len(made) == 3 else None
-    elif held:
+        for file in _by_split(root, files)["train"]:
+            listing.add(str(file.path), [0] * file.rows, images=file.images)
+        return listing
+    # A hidden test set must not have a say in the names of the labels' numbers.
+    for file in filter(_has_no_labels, _named(root, files, TEST)):
+        listing.note_unlabelled(str(file.path))
+        files.remove(file)
+    splits = {"train": files} if reading.column("split") else _by_split(root, files)
+    unused = [file for file in files if not any(file in chosen for chosen in splits.values())]
+    if unused:
+        names = some(str(file.path) for file in unused)
+        listing.notices.note(f"Left out, as neither train nor test: {names}.")
+    validation = splits.pop("val", []) if tested_split(splits) == "test" else []
+    listed = listed_classes(root if root.is_dir() else root.parent, listing.notices)
+    has_split_column = _add_files(listing, splits, listed)
+    main = [file for chosen in splits.values() for file in chosen]
+    if validation and not has_split_column:
         try:
-            several = labels[0].ndim > 1
-            own = (
-                _findings_among(held, classes, listed, reading)
-                if several
-                else _among(held, classes, listed)
-            )
-            held_sites, held_groups = (_text([held], meaning)[0] for meaning in ("site", "group"))
-            validation = replace(_split(held, own), sites=held_sites, groups=held_groups)
+            _add_validation(listing, validation, listed)
+            main += validation
         except InputError as error:
-            notes.append(f"The validation split is left out. {error}")
-    unused = [file for file in tables if file not in files + held]
-    for left, why in ((hidden, "since they have no labels"), (unused, "as neither train nor test")):
-        notes += [f"Left out, {why}: {some(str(file.path) for file in left)}."] * bool(left)
-    is_settled = groups[0] or reading.column("group") == NONE
-    doubts = () if is_settled else _doubts(root, files, owners, notes)
-    return Source(
-        classes,
-        made[0],
-        made[1] if made[1:] else None,
-        (*notes, *merged),
-        ranked_groups=all(RANKED in (file.schema.metadata or {}) for file in files),
-        validation=validation,
-        doubts=doubts,
-    )
+            listing.notices.note(f"The validation split is left out. {error}")
+    listing.spare_columns = partial(_spare_columns, root, main)
+    return listing
 
 
 def _has_no_labels(file: ParquetFile) -> bool:
-    """Hugging Face gives a hidden test set the label -1."""
     if file.reading.finding_columns:
         return None in file.reading.find_findings(file.path, file.schema.names)
-    labels = file.column(file.heading("label")) if file.has("label") else [None]
-    return bool(labels) and all(label in (-1, None) for label in labels)
+    return not file.has("label") or withholds_labels(file.column(file.heading("label")))
 
 
-def _splits_in_column(root: Path, column: list[str], alone: bool) -> list[str]:
-    if not alone:
-        raise InputError(
-            f"{root} has its splits in a column, and also in the names of its files. To go by the "
-            "column, name it with data.split-column."
-        )
-    usual = {name: usual_split(name) for name in sorted(set(column))}
-    for name in (name for name, split in usual.items() if not split):
-        raise InputError(f"{root}: no split '{name}'. Choose from: train, validation, test.")
-    return [usual[name] for name in column]
-
-
-def _doubts(root: Path, files: Files, splits: list[str], notes: list[str]) -> tuple[str, ...]:
-    doubts = []
-    for heading in files[0].free_headings():
-        if all(heading in file.schema.names for file in files):
-            values = [str(v) * (v is not None) for file in files for v in file.column(heading)]
-            doubts += judge_column(root, heading, values, splits, notes)
-    return tuple(doubts)
-
-
-def _labels(
-    files: Files, listed: list[str] | None, notes: list[str]
-) -> tuple[list[str], dict[ParquetFile, list[Any]]]:
-    findings = files[0].reading.finding_columns
-    if not findings:
-        return _matched(files, "label", listed)
-    read = {file: file.marks() for file in files}
-    notes += dict.fromkeys(note for _, own in read.values() for note in own)
-    return findings, {file: marks for file, (marks, _) in read.items()}
-
-
-def _among(files: Files, classes: list[str], listed: list[str] | None) -> Array:
-    values = []
-    for file in files:
-        names: dict[object, str] = {} if listed else dict(enumerate(file.stored_names("label")))
-        values += [names.get(value, value) for value in only_labels(file.values("label"))]
-    return labels_among(classes, values)
-
-
-def _findings_among(
-    files: Files, classes: list[str], listed: list[str] | None, reading: Reading
-) -> Array:
-    names, values = _labels(files, listed, [])
-    several = replace(reading, data=reading.data.changed(task="multi-label"))
-    own = read_targets(
-        files[0].path, [[v for f in files for v in values[f]]], names or None, several
-    )
-    unknown = [name for name in own.classes if name not in classes]
-    if unknown:
-        raise InputError(f"No other split has the findings {some(unknown)}.")
-    return unpacked(
-        packed(own.labels[0]), True, list(map(classes.index, own.classes)), len(classes)
-    )
-
-
-def _named(root: Path, tables: Files, words: Sequence[str]) -> Files:
+def _named(root: Path, files: Files, words: Sequence[str]) -> Files:
     pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
-    return [file for file in tables if pattern.search(str(file.path.relative_to(root)).lower())]
+    return [file for file in files if pattern.search(str(file.path.relative_to(root)).lower())]
 
 
-def _group(root: Path, tables: Files) -> list[Files]:
-    """The training files, then the test files if there are any."""
-    test = _named(root, tables, ("test", "testing")) or _named(root, tables, TEST)
-    train = [file for file in _named(root, tables, TRAIN) or tables if file not in test]
+def _by_split(root: Path, files: Files) -> dict[str, Files]:
+    """Return the files of each split that has any. If none is named for training, the rest is."""
+    splits = {"test": _named(root, files, ("test", "testing"))}
+    splits["val"] = [file for file in _named(root, files, VALIDATION) if file not in splits["test"]]
+    tested = splits[tested_split([split for split in splits if splits[split]])]
+    train = [file for file in _named(root, files, TRAIN) or files if file not in tested]
     if not train:
         raise InputError(f"{root} holds test files but no train-*.parquet.")
-    return [split for split in (train, test) if split]
+    splits["val"] = [file for file in splits["val"] if file not in train]
+    return {"train": train} | {split: chosen for split, chosen in splits.items() if chosen}
 
 
-def _split(files: Files, labels: Array) -> Split:
-    return Split(labels, lambda: (image for file in files for image in file.images()))
+def _add_files(listing: Listing, splits: dict[str, Files], listed: list[str]) -> bool:
+    """List the training and test files, and return whether a column has given the splits."""
+    files = [file for chosen in splits.values() for file in chosen]
+    reading = files[0].reading
+    for file in files:
+        reading.check_has_named(file.path, file.schema.names)
+    if reading.finding_columns:
+        listing.label_names = reading.finding_columns
+        labels = {file: file.marks(listing.notices) for file in files}
+    else:
+        listing.label_heading = files[0].heading("label")
+        listing.label_names, labels = _matched(files, "label", listed)
+    listing.ranked_groups = all(RANKED in (file.schema.metadata or {}) for file in files)
+    sites, groups, column = (_texts(files, meaning) for meaning in ("site", "group", "split"))
+    by_column = len({cell for cells in column.values() for cell in cells}) > len(splits)
+    if by_column and (len(splits) > 1 or len(column) < len(files)):
+        raise InputError(
+            f"{listing.name} has its splits in a column, and also in the names of its files. To "
+            "go by the column, name it with data.split-column."
+        )
+    for split, chosen in splits.items():
+        for file in chosen:
+            title = str(file.path)
+            listing.add(
+                title,
+                labels[file],
+                _splits_in(title, column[file]) if by_column else split,
+                file.images,
+                sites.get(file, ()),
+                groups.get(file, ()),
+            )
+    return by_column
 
 
-def _matched(
-    files: Files, meaning: str, listed: list[str] | None = None
-) -> tuple[list[str], dict[ParquetFile, list[Any]]]:
-    """The names of a column's numbers, and each file's values in that one numbering."""
-    values = {file: file.values(meaning) for file in files}
+def _splits_in(title: str, cells: list[str]) -> list[str]:
+    splits = {cell: split_in_cell(title, cell) for cell in sorted(set(cells))}
+    return [splits[cell] for cell in cells]
+
+
+def _add_validation(listing: Listing, files: Files, listed: list[str]) -> None:
+    """List all of the files or none. Their numbers go by their own names, and add no class."""
+    labels: Cells = {}
+    for file in files:
+        file.reading.check_has_named(file.path, file.schema.names)
+        if file.reading.finding_columns:
+            labels[file] = file.marks(listing.notices)
+            continue
+        cells = file.values("label")
+        names = [] if listed else file.stored_names("label")
+        if names and names != listing.label_names:
+            if any(isinstance(cell, list) for cell in cells):
+                raise InputError(f"{file.path} numbers its findings unlike the other files.")
+            by_number = dict(enumerate(names))
+            cells = [by_number.get(cell, cell) for cell in cells]
+        labels[file] = cells
+    sites, groups = (_texts(files, meaning) for meaning in ("site", "group"))
+    for file, cells in labels.items():
+        title = str(file.path)
+        listing.add(title, cells, "val", file.images, sites.get(file, ()), groups.get(file, ()))
+
+
+def _spare_columns(root: Path, files: Files) -> Iterator[SpareColumn]:
+    for heading in files[0].free_headings():
+        cells: list[str] = []
+        for file in files:
+            values = file.column(heading) if heading in file.schema.names else [None] * file.rows
+            cells += ("" if value is None else str(value) for value in values)
+        yield SpareColumn(root, heading, cells)
+
+
+def _matched(files: Files, meaning: str, listed: list[str]) -> tuple[list[str], Cells]:
+    """Return the names of a column's numbers, and each file's cells in that one numbering."""
+    cells = {file: file.values(meaning) for file in files}
     stored = {file.path: file.stored_names(meaning) for file in files}
     if listed:
         check_same_numbers(stored, "Remove classes.txt to match them by name.")
-        return listed, values
+        return listed, cells
     names, renumbered = match_by_name(stored)
-    for file in (file for file in files if file.path in renumbered):
-        new = dict(enumerate(renumbered[file.path]))
-        if any(isinstance(value, list) for value in values[file]):
-            if list(new) != list(new.values()):
-                raise InputError(f"{file.path} numbers its findings unlike the other files.")
-            continue
-        for value in (v for v in set(values[file]) if v not in new and not isinstance(v, str)):
-            raise InputError(f"{file.path} holds the {meaning} {value}, and has no name for it.")
-        values[file] = [new.get(value, value) for value in values[file]]
-    return names, values
+    for file in files:
+        if file.path in renumbered:
+            cells[file] = _renumbered(file, meaning, cells[file], renumbered[file.path])
+    return names, cells
 
 
-def _text(splits: list[Files], meaning: str) -> list[list[str]]:
-    """By split, a column that need not be there."""
-    files = [file for split in splits for file in split if file.has(meaning)]
-    values = _matched(files, meaning)[1] if files else {}
-    return [[str(value) for file in split for value in values.get(file, ())] for split in splits]
+def _renumbered(file: ParquetFile, meaning: str, cells: list[Any], places: list[int]) -> list[Any]:
+    if any(isinstance(cell, list) for cell in cells):
+        if places != list(range(len(places))):
+            raise InputError(f"{file.path} numbers its findings unlike the other files.")
+        return cells
+    new = dict(enumerate(places))
+    for cell in set(cells):
+        if cell not in new and not isinstance(cell, str):
+            raise InputError(f"{file.path} holds the {meaning} {cell}, and has no name for it.")
+    return [new.get(cell, cell) for cell in cells]
+
+
+def _texts(files: Files, meaning: str) -> dict[ParquetFile, list[str]]:
+    """Return a column as text, for each file that has it."""
+    having = [file for file in files if file.has(meaning)]
+    cells = _matched(having, meaning, [])[1] if having else {}
+    return {file: list(map(str, values)) for file, values in cells.items()}

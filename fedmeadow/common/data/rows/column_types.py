@@ -29,8 +29,8 @@ class Nature:
     remarks: tuple[Remark, ...] = ()
 
 
-def nature_of(values: Values, heading: str, rows: Array, labels: Array) -> Nature:
-    """`labels` are those of the training `rows`."""
+def nature_of(values: Values, heading: str, rows: Array, groupings: list[Array]) -> Nature:
+    """Return what a column holds. `groupings` class the training `rows` by their targets."""
     cells = values.cells(heading)
     listed = column_key(heading) in map(column_key, values.data.category_columns)
     measures = column_key(heading) in map(column_key, values.data.number_columns)
@@ -43,7 +43,7 @@ def nature_of(values: Values, heading: str, rows: Array, labels: Array) -> Natur
         remarks += _of_numbers(cells, numbers)
     if holds in ("numbers", "yes-no", "categories"):
         by_row = cells.categories[1] if holds == "categories" else values.numbers(heading)
-        if _gives_away(by_row[rows], labels, ordered=holds != "categories"):
+        if any(_gives_away(by_row[rows], labels, holds != "categories") for labels in groupings):
             remarks.append("gives the label away")
     return Nature(holds, tuple(remarks))
 
@@ -135,8 +135,6 @@ def _of_numbers(cells: Cells, numbers: Array) -> list[Remark]:
 
 def _gives_away(column: Array, labels: Array, ordered: bool) -> bool:
     """Whether this column alone tells the labels, by its value or by a threshold for each."""
-    if labels.ndim > 1:
-        return any(_gives_away(column, finding, ordered) for finding in labels.T[:50])
     step = len(labels) // _SAMPLE + 1
     column = column[::step]
     labels = labels[::step].astype(np.int64)

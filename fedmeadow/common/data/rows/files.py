@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
+from fedmeadow.common.data.folders import list_files
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.readers.read_idx import IDX_NAME
-from fedmeadow.common.data.source import list_files
 from fedmeadow.common.names.column_roles import split_in
 
 _SURE = (".csv", ".tsv", ".jsonl", PARQUET, *EXCEL)

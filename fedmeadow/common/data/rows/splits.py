@@ -1,12 +1,13 @@
 """The frames of a source, each with the split that its name gives it."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from fedmeadow.common.config.data_table import BUILT_IN, HUB, TABLES
-from fedmeadow.common.data.files.frame import Frame
+from fedmeadow.common.data.files.frame import Frame, Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame
 from fedmeadow.common.data.readers.read_hub import load_hub
@@ -15,6 +16,8 @@ from fedmeadow.common.data.rows.files import row_files, split_of
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_roles import usual_split
 from fedmeadow.common.text import some
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
 
 
 def read_splits(
@@ -45,6 +48,18 @@ def read_splits(
         f"{one if isinstance(one, Path) else one.file}, {why}" for one, why in reasons.items()
     )
     return frames, [f"Left out: {some(left_out, separator='; ')}."] * bool(reasons)
+
+
+def check_no_totals(table: Joined) -> None:
+    """Refuse a last row that adds up the others, as a spreadsheet's may."""
+    for frame in table.frames:
+        if len(frame.columns) <= 2:
+            continue
+        for row in range(max(len(frame) - 3, 0), len(frame)):
+            column = next(cells for cells in frame.columns if cells[row].as_py())
+            cell = column[row].as_py()
+            if _TOTAL.fullmatch(cell) and column.index(cell).as_py() == row > 0:
+                raise InputError(f"{frame.where(row)}: '{cell}' is no example. Remove that row.")
 
 
 def _files(name: str) -> list[Path]:

@@ -39,7 +39,7 @@ class Decoded(StoredInputs):
 
     @property
     def images(self) -> Array:
-        """(N, size, size, channels), in the order of the survey's labels.
+        """(N, size, size, channels), in the order of the source's index.
 
         Ask anew for each use: a mapped array follows whatever is written to its file.
         """

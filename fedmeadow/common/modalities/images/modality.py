@@ -168,7 +168,7 @@ class Images(Modality[ImageSpec, ImageReport]):
         return Unlabelled(lambda: decoded.images, decoded.digest)
 
     def check_unlabelled(self, name: str, notices: Notices) -> None:
-        for note in CachedSource(name, labelled=False).survey.notes:
+        for note in Notices(CachedSource(name, labelled=False).index.notices).texts():
             notices.note(note)
 
     def predict(

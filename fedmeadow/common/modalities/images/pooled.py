@@ -3,22 +3,19 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.files.parquet_file import RANKED
 from fedmeadow.common.data.images.rendering import PLAIN
-from fedmeadow.common.data.labels.groups import RANKED
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
 from fedmeadow.common.modalities.sources import PooledInputs
 from fedmeadow.common.storage import write_text
-
-if TYPE_CHECKING:
-    from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.targets import Targets
 
 _ROWS = 1024  # in memory at a time
 
@@ -68,14 +65,14 @@ class PooledImages(PooledInputs[ImageSpec]):
         low, high = rendering.window or (0, rendering.white)
         return [f"In 16-bit images, {low:g} is black and {high:g} is white."]
 
-    def write(
-        self, file: Path, rows: Array, targets: Array, groups: Array | None, task: "Task"
-    ) -> None:
+    def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
         import pyarrow as pa  # slow to import, and images seldom need it
         import pyarrow.parquet as pq
 
-        write_text(file.with_name("classes.txt"), "\n".join(task.classes) + "\n")
-        label = pa.list_(pa.uint8()) if targets.ndim > 1 else pa.from_numpy_dtype(targets.dtype)
+        write_text(file.with_name("classes.txt"), "\n".join(targets.names) + "\n")
+        label = pa.from_numpy_dtype(targets.values.dtype)
+        for _ in targets.values.shape[1:]:
+            label = pa.list_(label)
         schema = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": label})
         if groups is not None:
             schema = schema.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
@@ -83,7 +80,7 @@ class PooledImages(PooledInputs[ImageSpec]):
             for start in range(0, len(rows), _ROWS):
                 chunk = slice(start, start + _ROWS)
                 images = [{"bytes": _png(pixels)} for pixels in self.read(rows[chunk])]
-                columns = {"image": images, "label": targets[chunk].tolist()}
+                columns = {"image": images, "label": targets.values[chunk].tolist()}
                 if groups is not None:
                     columns["group"] = groups[chunk]
                 writer.write_table(pa.table(columns, schema))

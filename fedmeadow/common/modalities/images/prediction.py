@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmeadow.common.data.folders import list_files
 from fedmeadow.common.data.images.dark_images import (
     MISREAD,
     NEARLY_BLACK,
@@ -14,7 +15,6 @@ from fedmeadow.common.data.images.dark_images import (
     judge,
 )
 from fedmeadow.common.data.images.decoding import decode_picture, is_image
-from fedmeadow.common.data.source import list_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.base import Answer, Answering
 from fedmeadow.common.modalities.images.spec import ImageSpec

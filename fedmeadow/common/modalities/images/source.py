@@ -6,6 +6,7 @@ import json
 import math
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -28,11 +29,11 @@ from fedmeadow.common.data.cached.records import checksum_of, read_sealed, write
 from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.data.images.dark_images import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
 from fedmeadow.common.data.images.rendering import PLAIN, Rendering
-from fedmeadow.common.data.labels.validation import kept_images
+from fedmeadow.common.data.index import Index
+from fedmeadow.common.data.listing import Listing, RawImage
+from fedmeadow.common.data.pipeline import make_index, without_labels
 from fedmeadow.common.data.readers.choose import locate
 from fedmeadow.common.data.reading import USUAL, Reading
-from fedmeadow.common.data.source import RawImage, Source
-from fedmeadow.common.data.survey import Survey, settled, splits_of, take_survey
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.images.decoded import Decoded
 from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
@@ -42,6 +43,13 @@ from fedmeadow.common.text import printable, size_in_words
 
 _VERSION = 9  # part of every key: raise it when decoding changes
 T = TypeVar("T")
+
+
+class _Found(BaseModel, frozen=True):
+    """What a source holds, as far as that shows without decoding it."""
+
+    index: Index
+    form: ImageReport
 
 
 class _Receipt(BaseModel, frozen=True):
@@ -76,28 +84,18 @@ class CachedSource(InputSource):
         with suppress(OSError):  # named below, if it matters
             make_private(self._folder.parent)
 
-    @cached_property
-    def as_found(self) -> Survey:
-        """Before any class is renamed, and any doubt is settled."""
-        file = self._folder / "survey.json"
-        survey = self._cached(
-            lambda: read_sealed(file, Survey),
-            lambda: write_sealed(file, take_survey(self._name, self._source, self._labelled)),
-        )
-        mark_used(self._folder, self._name)
-        return survey
+    @property
+    def as_found(self) -> Index:
+        return self._found.index
 
     @cached_property
-    def survey(self) -> Survey:
+    def index(self) -> Index:
         found = self.as_found
-        return settled(self._name, found, self._reading) if self._labelled else found
+        return found.settled(self._name, self._reading) if self._labelled else found
 
     @property
     def form(self) -> ImageReport:
-        found = self.as_found
-        return ImageReport(
-            native_size=found.native_size, channels=found.channels, white=found.white
-        )
+        return self._found.form
 
     def stored(self, spec: ImageSpec, validation: bool = False) -> Decoded:
         return self.decoded(spec.image_size, spec.channels, spec.rendering, validation)
@@ -108,7 +106,7 @@ class CachedSource(InputSource):
         """The training and test images, or those of the validation split."""
         kind = f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}" * (rendering != PLAIN)
         file = self._folder / f"{'validation-' * validation}{size}x{channels}{kind}.npy"
-        count = len((self.survey.validation if validation else self.survey).labels)
+        count = len(self.index.inputs[self.index.part(validation)])
         beside = file.with_suffix(".json")
         shape = (count, size, size, channels)
         same = self._name, self._labelled, self._reading
@@ -164,27 +162,40 @@ class CachedSource(InputSource):
             fingerprints=fingerprints,
         )
 
+    @cached_property
+    def _found(self) -> _Found:
+        file = self._folder / "survey.json"
+        found = self._cached(
+            lambda: read_sealed(file, _Found), lambda: write_sealed(file, self._inspect())
+        )
+        mark_used(self._folder, self._name)
+        return found
+
+    def _inspect(self) -> _Found:
+        index = make_index(self._listing, self._reading)
+        forms = Counter(map(images.inspect, self._listing.images(index.inputs[index.part()])))
+        form = ImageReport(
+            native_size=int(np.median([form.size for form in forms.elements()])),
+            channels=3 if any(form.coloured for form in forms) else 1,
+            white=max(form.white for form in forms),
+        )
+        return _Found(index=index, form=form)
+
     def _images(self, validation: bool) -> Iterator[RawImage]:
-        if validation and self._source.validation:
-            return kept_images(self._source.validation, self.as_found.validation)
-        return (raw for split in splits_of(self._source, self._labelled) for raw in split.images())
+        index = self.as_found
+        return self._listing.images(index.inputs[index.part(validation)])
 
     def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
         if validation:
             return judge(f"the validation split of {self._name}", origins, tones, [])
-        survey = self.as_found
-        parts = []
-        classes = []
-        if self._labelled:
-            tested = len(survey.labels) - survey.train_count
-            parts = [
-                ["the training split" * bool(tested)] * survey.train_count
-                + ["the test split"] * tested,
-                [f"the site '{site}'" for site in survey.sites],
-            ]
-            single = () if survey.several else survey.labels
-            classes = [f"the class '{survey.classes[label]}'" for label in single]
-        return judge(self._name, origins, tones, parts, classes)
+        if not self._labelled:
+            return judge(self._name, origins, tones, [])
+        index = self.as_found
+        training = "the training split" if index.test_count else ""
+        splits = [training] * index.train_count + ["the test split"] * index.test_count
+        sites = [f"the site '{site}'" for site in index.sites[index.part()]]
+        classes = [f"the class '{name}'" for name in index.targets[index.part()].sole_classes()]
+        return judge(self._name, origins, tones, [splits, sites], classes)
 
     def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:
         """Workers that start together take turns, so only the first one writes."""
@@ -213,5 +224,5 @@ class CachedSource(InputSource):
         )
 
     @cached_property
-    def _source(self) -> Source:
-        return self._read()
+    def _listing(self) -> Listing:
+        return self._read() if self._labelled else without_labels(self._read())

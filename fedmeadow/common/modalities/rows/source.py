@@ -1,7 +1,7 @@
 """A labelled source of rows: its files, splits, labels and columns."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,24 +12,22 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined, distinct
 from fedmeadow.common.data.files.headings import Wanted
-from fedmeadow.common.data.labels.groups import judge_column
-from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.index import Index
+from fedmeadow.common.data.listing import Listing, SpareColumn
+from fedmeadow.common.data.pipeline import make_index
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.labels import check_no_totals, named_cells, read_labels
 from fedmeadow.common.data.rows.roles import label_headings, roles_in
-from fedmeadow.common.data.rows.splits import read_splits
-from fedmeadow.common.data.source import Source, Split
-from fedmeadow.common.data.survey import Survey, settled, take_survey
+from fedmeadow.common.data.rows.splits import check_no_totals, read_splits
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.stored import Contents, StoredRows
 from fedmeadow.common.modalities.sources import InputSource
 from fedmeadow.common.modalities.spec import InputSpec
-from fedmeadow.common.names.column_roles import usual_split
+from fedmeadow.common.names.cells import split_in_cell
 from fedmeadow.common.names.spelling import column_key
-from fedmeadow.common.notices import Notices
+from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.tasks.labels import Form, read_marks
 from fedmeadow.common.text import some
-
-_SPLITS = ("train", "test", "val")
 
 
 class RowSource(InputSource):
@@ -42,8 +40,9 @@ class RowSource(InputSource):
         self._name = name
         self._reading = reading
         frames, self._notes = read_splits(name, label_headings(reading), reading, labelled=True)
-        self._by_file = [split for split, _ in frames]
-        self._table = table = Joined(name, [frame for _, frame in frames])
+        self._split_of_file = [split for split, _ in frames]
+        table = Joined(name, [frame for _, frame in frames])
+        self._table = table
         self._notes += [note for frame in table.frames for note in frame.notes]
         self._roles = roles_in(table, reading)
         if not self._roles.labels:
@@ -98,115 +97,85 @@ class RowSource(InputSource):
         return table, inputs
 
     @cached_property
-    def as_found(self) -> Survey:
-        return take_survey(self._name, self._source, labelled=True)
+    def as_found(self) -> Index:
+        return make_index(self._listing(), self._reading)
 
     @cached_property
-    def survey(self) -> Survey:
-        return settled(self._name, self.as_found, self._reading)
+    def index(self) -> Index:
+        return self.as_found.settled(self._name, self._reading)
 
     def stored(self, spec: object, validation: bool = False) -> StoredRows:
-        train, test, held = self._splits
-        rows = held[self.as_found.validation.rows] if validation else np.concatenate([train, test])
-        return StoredRows(self._contents, rows)
+        index = self.as_found
+        return StoredRows(self._contents, np.array(index.inputs[index.part(validation)], int))
 
     def namer(self, validation: bool = False) -> Callable[[], list[str]]:
         return lambda: list(map(self._table.where, self.stored(None, validation).rows))
 
     @cached_property
     def _contents(self) -> Contents:
-        labels = self._source.train.labels
-        return self.contents_type(self._values, self._roles, self._splits[0], labels)
+        index = self.as_found
+        training = slice(index.train_count)
+        rows = np.array(index.inputs[training], int)
+        return self.contents_type(self._values, self._roles, rows, index.targets[training])
 
-    @cached_property
-    def _splits(self) -> list[Array]:
-        """The rows for training, test and validation."""
+    def _listing(self) -> Listing:
         table = self._table
-        rows = np.arange(len(self._table))
-        owners = np.repeat(np.array(self._by_file, object), np.diff(table.starts))
-        heading = self._roles.named.get("split")
-        if heading:
-            cells = named_cells(table, heading, "split", rows, self._reading)
-            usual = {cell: usual_split(cell) for cell in set(cells)}
-            named = owners
-            owners = np.array([usual[cell] for cell in cells], object)
-            if (
-                len(set(named)) > 1
-                and (named != owners).any()
-                and not self._reading.column("split")
-            ):
-                raise InputError(
-                    f"{self._name} has its splits in a column, and others in the names of its "
-                    "files. To go by the column, name it with data.split-column."
-                )
-        train, test, held = (rows[owners == split] for split in _SPLITS)
-        if len(test) and self._is_unlabelled(test, train):
-            self._notes.append(f"Left out of {self._name}, as they have no labels: its test rows.")
-            test = test[:0]
-        return [train, test, held] if len(test) or self._has_empty_test else [train, held, test]
-
-    @property
-    def _has_empty_test(self) -> bool:
-        """A test file without rows says that nothing is to be held out."""
-        files = zip(self._by_file, self._table.frames, strict=True)
-        return any(split == "test" and not len(frame) for split, frame in files)
-
-    def _is_unlabelled(self, test: Array, train: Array) -> bool:
-        """As in a competition, which keeps those labels to itself."""
-        labels = self._table.column(self._roles.labels[0])
-        tested, trained = (set(distinct(labels.take(own))[0].to_pylist()) for own in (test, train))
-        return bool(trained) and not self._reading.several and tested <= {"", "-1", "?"} - trained
-
-    @cached_property
-    def _source(self) -> Source:
-        table = self._table
-        splits = self._splits
-        named = self._roles.named
-        targets = read_labels(table, self._roles.labels, splits, self._reading)
-
-        def split(rows: Array, labels: Array) -> Split:
-            def cells(meaning: str) -> list[str]:
-                if meaning not in named:
-                    return []
-                return list(named_cells(table, named[meaning], meaning, rows, self._reading))
-
-            return Split(labels, lambda: iter(()), cells("site"), cells("group"))
-
-        train, test, held = map(split, splits, targets.labels)
-        doubts = self._doubts()  # first, since it may add notes
-        return Source(
-            targets.classes,
-            train,
-            test if len(splits[1]) or self._has_empty_test else None,
-            (*self._notes, *targets.notes),
-            ranked_groups=all(frame.ranked_groups for frame in table.frames),
-            validation=held if len(splits[2]) else None,
+        headings = self._roles.labels
+        listing = Listing(
+            self._name,
+            Form.TABLE,
+            stores_numbers=not any(frame.separator for frame in table.frames),
             basis=self._basis(),
-            doubts=tuple(doubts),
+            ranked_groups=all(frame.ranked_groups for frame in table.frames),
+            spare_columns=self._spare_columns,
+            notices=Notices(map(Notice, self._notes)),
         )
+        columns = {heading: table.column(heading).to_pylist() for heading in headings}
+        if len(headings) > 1:
+            listing.label_names = headings
+            uncertain = self._reading.data.uncertain
+            labels = read_marks(columns, uncertain, table.where, listing.notices).tolist()
+        else:
+            listing.label_heading = headings[0]
+            labels = columns[headings[0]]
+        named = self._roles.named
+        sites = table.column(named["site"]).to_pylist() if "site" in named else []
+        groups = table.column(named["group"]).to_pylist() if "group" in named else []
+        listing.add(self._name, labels, self._splits(), tuple, sites, groups, table.where)
+        # A test file without rows says that nothing is to be held out.
+        for split, frame in zip(self._split_of_file, table.frames, strict=True):
+            if split == "test" and not len(frame):
+                listing.empty_splits.add(split)
+        return listing
+
+    def _splits(self) -> list[str]:
+        """Return each row's split, from its column or else from the name of its file."""
+        table = self._table
+        by_file: list[str] = np.repeat(self._split_of_file, np.diff(table.starts)).tolist()
+        if "split" not in self._roles.named:
+            return by_file
+        cells, codes = distinct(table.column(self._roles.named["split"]))
+        places = map(table.where, np.unique(codes, return_index=True)[1])
+        splits = list(map(split_in_cell, places, cells.to_pylist()))
+        by_column = [splits[code] for code in codes.tolist()]
+        if len(set(by_file)) > 1 and by_file != by_column and not self._reading.column("split"):
+            raise InputError(
+                f"{self._name} has its splits in a column, and others in the names of its "
+                "files. To go by the column, name it with data.split-column."
+            )
+        return by_column
 
     def _basis(self) -> str:
         features = self.named_features(self._values.headings)
         named = {"label": "', '".join(self._roles.labels)} | features | self._roles.named
         return some((f"{meaning}s from '{heading}'" for meaning, heading in named.items()), 9)
 
-    def _doubts(self) -> list[str]:
-        """On columns that look like a patient's number."""
-        if "group" in self._roles.named or self._reading.column("group") == NONE:
-            return []
-        splits = np.full(len(self._table), "test", object)
-        doubts = []
-        splits[self._splits[0]] = "train"
+    def _spare_columns(self) -> Iterator[SpareColumn]:
+        """Yield the columns that have as many values as patients' numbers would."""
+        taken = (*self._roles.labels, *self._roles.named.values())
+        categories = set(map(column_key, self._reading.data.category_columns))
         for heading in self._table.headings:
-            if heading in (*self._roles.labels, *self._roles.named.values()):
-                continue
-            cells = self._table.column(heading, everywhere=False)
-            kinds = len(distinct(cells)[0])
-            if max(10, len(cells) / 20) <= kinds < len(cells) and not self._is_listed(heading):
-                doubts += judge_column(
-                    self._name, heading, cells.to_pylist(), splits.tolist(), self._notes
-                )
-        return doubts
-
-    def _is_listed(self, heading: str) -> bool:
-        return column_key(heading) in map(column_key, self._reading.data.category_columns)
+            if heading not in taken and column_key(heading) not in categories:
+                cells = self._table.column(heading, everywhere=False)
+                if max(10, len(cells) / 20) <= len(distinct(cells)[0]) < len(cells):
+                    yield SpareColumn(self._name, heading, cells.to_pylist())

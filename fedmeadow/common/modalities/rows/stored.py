@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import distinct
-from fedmeadow.common.data.labels.groups import RANKED
+from fedmeadow.common.data.files.parquet_file import RANKED
 from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.data.rows.roles import Roles
 from fedmeadow.common.errors import InputError, suggest
@@ -27,9 +27,7 @@ from fedmeadow.common.modalities.sources import PooledInputs, Spec, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
-
-if TYPE_CHECKING:
-    from fedmeadow.common.tasks.base import Task
+from fedmeadow.common.tasks.targets import Targets
 
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
 
@@ -42,13 +40,13 @@ class Contents(ABC):
         values: The cells of the columns that a model may read.
         roles: Which columns hold the label, the site and the like.
         training: The training rows.
-        labels: Their labels.
+        targets: Their targets.
     """
 
     values: Values
     roles: Roles
     training: Array
-    labels: Array
+    targets: Targets
     _encoded: tuple[InputSpec, Array] | None = None
 
     @staticmethod
@@ -144,14 +142,12 @@ class PooledRows(PooledInputs[Spec]):
                         f"data.{key}: there is no column '{name}'. {suggest(name, headings[:50])}"
                     )
 
-    def write(
-        self, file: Path, rows: Array, targets: Array, groups: Array | None, task: "Task"
-    ) -> None:
+    def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
         parts = []
         for portion in (*self.portions, *self.validation):
             source_rows = portion.stored.rows[portion.places_of(rows)]
             parts.append(pa.table(self.cells(portion.stored.contents.values, source_rows)))
-        labels = pa.array([task.in_words(target) for target in targets], pa.string())
+        labels = pa.array(targets.as_text(), pa.string())
         table = pa.concat_tables(parts).append_column("label", labels)
         if groups is not None:
             table = table.append_column("group", pa.array(groups))

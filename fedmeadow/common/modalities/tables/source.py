@@ -116,7 +116,7 @@ class TableContents(Contents):
     @cached_property
     def _natures(self) -> dict[str, Nature]:
         return {
-            heading: nature_of(self.values, heading, self.training, self.labels)
+            heading: nature_of(self.values, heading, self.training, self.targets.groupings())
             for heading in self.values.headings
         }
 

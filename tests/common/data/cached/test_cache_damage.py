@@ -23,7 +23,7 @@ def cache(tmp_path, monkeypatch):
 def read(name):
     source = CachedSource(name)
     decoded = source.decoded(2, 1)
-    return source.survey, decoded.digest, decoded.images.shape, decoded.images.tolist()
+    return source.index, decoded.digest, decoded.images.shape, decoded.images.tolist()
 
 
 def test_any_changed_byte_cut_or_loss_rebuilds_the_cache(tmp_path, cache):

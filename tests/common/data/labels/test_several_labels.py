@@ -5,10 +5,7 @@ import json
 import numpy as np
 import pytest
 from data_files import load, pictures, write_image, write_parquet, write_rows, write_source
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fedmeadow.common.data.labels.packed import packed, unpacked
 from fedmeadow.common.errors import InputError
 
 NAMES = ["edema", "mass", "nodule"]
@@ -18,9 +15,9 @@ SETS = [[NAMES[k] for k in np.flatnonzero(row)] for row in MARKS]
 
 def check(source, keys=None, marks=MARKS, names=NAMES):
     pool = load(source, keys).pool
-    assert (pool.spec.multi_label, list(pool.spec.classes)) == (True, names)
+    assert (pool.spec.task, list(pool.spec.classes)) == ("multi-label", names)
     assert pool.labels.tolist() == np.asarray(marks).tolist()
-    return "\n".join(pool.notes)
+    return "\n".join(pool.notices.texts())
 
 
 def table(root, headings, rows):
@@ -127,9 +124,3 @@ def test_sources_must_agree_on_the_task(tmp_path):
     with pytest.raises(InputError, match=r"of a have several labels, and those of b one each"):
         load([str(several), single])
     assert load([str(several), single], {"data.task": "multi-label"}).pool.labels.shape == (18, 3)
-
-
-@given(st.integers(1, 200), st.integers(0, 5))
-def test_packing_loses_nothing(findings, rows):
-    marks = np.random.default_rng(findings).integers(2, size=(rows, findings), dtype=np.uint8)
-    assert np.array_equal(unpacked(packed(marks), True, range(findings), findings), marks)

@@ -41,8 +41,13 @@ def manifest(root, content):
 
 def read(source):
     cached = CachedSource(str(source))
-    survey = cached.survey
-    return survey.classes, survey.labels, survey.sites, cached.decoded(8, 1).digest
+    index = cached.index
+    return (
+        index.targets.names,
+        index.targets.values.tolist(),
+        index.sites,
+        cached.decoded(8, 1).digest,
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,7 +192,10 @@ LABELS = np.array([0, 1, 1, 0, 1, 0])
 def test_npz(tmp_path, arrays):
     np.savez(tmp_path / "a.npz", **arrays)
     source = CachedSource(str(tmp_path / "a.npz"))
-    assert (source.survey.labels, source.survey.has_test) == (list(LABELS), "x_test" in arrays)
+    assert (source.index.targets.values.tolist(), source.index.has_test) == (
+        list(LABELS),
+        "x_test" in arrays,
+    )
     np.testing.assert_array_equal(source.decoded(8, 3).images, PIXELS)
 
 

@@ -215,7 +215,7 @@ def test_a_column_for_each_class_and_groups_from_a_second_table(tmp_path):
     assert len(set(federation.pool.groups)) == 14 + 2
     assert kinds_of(federation, np.arange(30)) == RIGHT
     write_rows(tmp_path / "Truth.csv", [*truth[:-1], ("I29", 1, 1, 0)])
-    assert load(tmp_path, {"data.group-column": "lesion"}).pool.spec.multi_label
+    assert load(tmp_path, {"data.group-column": "lesion"}).pool.spec.task == "multi-label"
 
 
 def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):

@@ -24,7 +24,7 @@ LABELS = [2, 0, 1, 1, 0, 2]
 
 def read(path, channels=1):
     source = CachedSource(str(path))
-    return source.survey, source.decoded(8, channels).images
+    return source.index, source.decoded(8, channels).images
 
 
 def encode(image, kind="PNG", **options):
@@ -52,9 +52,14 @@ def test_parquet_shards_are_read_in_order_with_their_class_names(tmp_path):
     write_parquet(tmp_path / "train-00001-of-00002.parquet", [2, 3])
     write_parquet(tmp_path / "test-00000-of-00001.parquet", [4, 5])
     (tmp_path / "classes.txt").write_bytes(b"\xef\xbb\xbfcat\r\ndog \r\nemu\r\n\r\n")
-    survey, pixels = read(tmp_path)
-    assert (survey.classes, survey.labels, survey.train_count) == (["cat", "dog", "emu"], LABELS, 4)
-    assert (survey.channels, survey.native_size) == (1, 8)
+    index, pixels = read(tmp_path)
+    assert (index.targets.names, index.targets.values.tolist(), index.train_count) == (
+        ["cat", "dog", "emu"],
+        LABELS,
+        4,
+    )
+    form = CachedSource(str(tmp_path)).form
+    assert (form.channels, form.native_size) == (1, 8)
     assert isinstance(pixels, np.memmap)
     np.testing.assert_array_equal(pixels[..., 0], PIXELS)
 
@@ -62,12 +67,12 @@ def test_parquet_shards_are_read_in_order_with_their_class_names(tmp_path):
 def test_parquet_as_the_hub_writes_it(tmp_path):
     stored = {"huggingface": json.dumps({"info": {"features": {"label": {"names": list("xyz")}}}})}
     write_parquet(tmp_path / "data/train-0.parquet", range(6), LABELS, stored, ("img", "label"))
-    assert read(tmp_path)[0].classes == ["x", "y", "z"]
+    assert read(tmp_path)[0].targets.names == ["x", "y", "z"]
 
 
 def test_one_parquet_file_with_text_labels(tmp_path):
     write_parquet(tmp_path / "all.parquet", range(6), ["c10", "c1", "c2", "C2 ", "c1", "c10"])
-    assert read(tmp_path / "all.parquet")[0].labels == LABELS
+    assert read(tmp_path / "all.parquet")[0].targets.values.tolist() == LABELS
 
 
 @pytest.mark.parametrize(
@@ -91,8 +96,8 @@ def test_idx_folders(tmp_path, suffix, pack):
     for split, rows in (("train", slice(4)), ("t10k", slice(4, 6))):
         (tmp_path / f"{split}-images-idx3-ubyte{suffix}").write_bytes(pack(idx_bytes(PIXELS[rows])))
         (tmp_path / f"{split}-labels-idx1-ubyte{suffix}").write_bytes(pack(idx_bytes(LABELS[rows])))
-    survey, pixels = read(tmp_path)
-    assert (survey.labels, survey.train_count) == (LABELS, 4)
+    index, pixels = read(tmp_path)
+    assert (index.targets.values.tolist(), index.train_count) == (LABELS, 4)
     np.testing.assert_array_equal(pixels[..., 0], PIXELS)
 
 
@@ -108,9 +113,9 @@ def test_an_incomplete_idx_folder_is_explained(tmp_path):
 def test_labels_follow_class_names_where_a_folder_lacks_a_class(tmp_path):
     write_class_folders(tmp_path / "train", {"ant": 2, "bee": 1, "café": 1})
     write_class_folders(tmp_path / "Test", {unicodedata.normalize("NFD", "Café"): 1, "ant": 1})
-    survey, _ = read(tmp_path)
-    assert survey.classes == ["ant", "bee", "café"]
-    assert (survey.labels, survey.train_count) == ([0, 0, 1, 2, 0, 2], 4)
+    index, _ = read(tmp_path)
+    assert index.targets.names == ["ant", "bee", "café"]
+    assert (index.targets.values.tolist(), index.train_count) == ([0, 0, 1, 2, 0, 2], 4)
 
 
 def test_stray_files_are_named_and_hidden_ones_ignored(tmp_path):
@@ -118,9 +123,9 @@ def test_stray_files_are_named_and_hidden_ones_ignored(tmp_path):
     (tmp_path / "bus" / "0.png").rename(tmp_path / "bus" / "0.PNG")
     for name in ("bus/.DS_Store", "bus/._1.png", "bus/Thumbs.db", "bus/photo.heic"):
         (tmp_path / name).write_bytes(b"x")
-    survey, _ = read(tmp_path)
-    assert (survey.classes, survey.labels) == (["bus", "train"], [0, 0, 1, 1])
-    assert survey.notes[0].endswith(": bus/photo.heic.")
+    index, _ = read(tmp_path)
+    assert (index.targets.names, index.targets.values.tolist()) == (["bus", "train"], [0, 0, 1, 1])
+    assert index.notices[0].text.endswith(": bus/photo.heic.")
 
 
 @pytest.mark.parametrize("length", [0, 60])
@@ -182,8 +187,8 @@ def test_torchvision_reads_a_download_that_is_already_there(tmp_path, monkeypatc
     for split in ("train", "t10k"):
         (raw / f"{split}-images-idx3-ubyte").write_bytes(idx_bytes(PIXELS))
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(idx_bytes(LABELS))
-    survey, pixels = read("fashion-mnist")
-    assert (survey.classes[1], survey.labels) == ("Trouser", LABELS * 2)
+    index, pixels = read("fashion-mnist")
+    assert (index.targets.names[1], index.targets.values.tolist()) == ("Trouser", LABELS * 2)
     np.testing.assert_array_equal(pixels[:6, ..., 0], PIXELS)
 
 
@@ -201,8 +206,8 @@ def test_each_download_is_read_in_torchvisions_layout(tmp_path, monkeypatch, nam
 
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(f"torchvision.datasets.{DOWNLOADS[name]}", stand_in)
-    survey, pixels = read(name, expected.shape[-1])
-    assert survey.channels == expected.shape[-1]
+    _, pixels = read(name, expected.shape[-1])
+    assert CachedSource(name).form.channels == expected.shape[-1]
     np.testing.assert_array_equal(pixels[:6], expected)
 
 

@@ -1,0 +1,1 @@
+"""What the pipeline checks in every source, whichever reader has listed it."""

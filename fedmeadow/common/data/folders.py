@@ -1,0 +1,55 @@
+"""The files in a source's folder, and the list of classes that may lie beside them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import tidy_name
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.text_file import read_text_file
+
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+def list_files(path: Path) -> list[Path]:
+    """Return each file at or below `path` that is not hidden, in one order on every machine."""
+    return sorted(_walk(path, ()), key=lambda file: file.parts) if path.is_dir() else [path]
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        raise InputError(f"{folder} is a link to a folder that contains it.")
+    for entry in os.scandir(folder):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), (*above, real))
+        else:
+            yield Path(entry.path)
+
+
+def listed_classes(folder: Path, notices: Notices) -> list[str]:
+    """Return the names in the folder's classes.txt, where line N names label N, if it has one."""
+    file = folder / "classes.txt"
+    if not file.is_file():
+        return []
+    saved = read_text_file(file)
+    names = [tidy_name(line) for line in saved.text.rstrip("\x1a").rstrip().split("\n")]
+    for line, name in enumerate(names, start=1):
+        if not name:
+            raise InputError(f"{file}, line {line}: the class has no name.")
+        if "\0" in name:
+            raise InputError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
+    for note in saved.notes:
+        notices.note(note)
+    return names
+
+
+def check_names(origin: Path | str, names: Iterable[str]) -> None:
+    """Refuse a folder's name that is not UTF-8, as in some zip files. It could not be sent."""
+    for name in names:
+        if re.search("[\ud800-\udfff]", name):
+            raise InputError(f"{origin}: the name {name!a} is not UTF-8. Rename that folder.")

@@ -1,0 +1,88 @@
+"""A source's examples as one table, which is all that is known of them without their inputs."""
+
+import base64
+import zlib
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, PlainSerializer, PlainValidator
+
+from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notice, Severity
+from fedmeadow.common.tasks.choice import targets_type
+from fedmeadow.common.tasks.targets import Targets
+
+
+def _as_json(targets: Targets) -> dict[str, Any]:
+    """A thousand findings an example would be too long as a list of numbers."""
+    values = targets.values
+    return {
+        "task": targets.task,
+        "names": targets.names,
+        "doubt": targets.doubt,
+        "array": [values.dtype.str, values.shape],
+        "values": base64.b64encode(zlib.compress(values.tobytes(), 1)).decode(),
+    }
+
+
+def _from_json(stored: Any) -> Targets:
+    if isinstance(stored, Targets):
+        return stored
+    dtype, shape = stored["array"]
+    values = np.frombuffer(zlib.decompress(base64.b64decode(stored["values"])), dtype)
+    return targets_type(stored["task"])(stored["names"], values.reshape(shape), stored["doubt"])
+
+
+class Index(BaseModel, frozen=True):
+    """A row for each example that is used: those for training, then test, then validation.
+
+    Attributes:
+        inputs: Each example's row in the source's listing, which has its input and its origin.
+        targets: What a model is to answer for each.
+        sites: Each example's site, or nothing if the source names none.
+        groups: A number for each example's group. One without a group is its own.
+        train_count: The number of training examples.
+        test_count: The number of test examples.
+        has_test: Whether the source has a test split, even an empty one.
+        has_groups: Whether the source names the groups of its training and test examples.
+        basis: Where the labels came from, if there was a choice.
+        inner_names: Those of folders that recur inside the class folders.
+        notices: Notes on the reading, and doubts until it is `settled`.
+    """
+
+    inputs: list[int]
+    targets: Annotated[Targets, PlainValidator(_from_json), PlainSerializer(_as_json)]
+    sites: list[str]
+    groups: list[int]
+    train_count: int
+    test_count: int
+    has_test: bool
+    has_groups: bool
+    basis: str
+    inner_names: list[str]
+    notices: list[Notice]
+
+    def part(self, validation: bool = False) -> slice:
+        """Return the training and test rows, or the validation rows, which are stored apart."""
+        end = self.train_count + self.test_count
+        return slice(end, None) if validation else slice(end)
+
+    def settled(self, name: str, reading: Reading) -> Self:
+        """Return the index under the keys that no cache depends on.
+
+        Its classes are renamed. A doubt refuses a strict reading, and is a note otherwise.
+        """
+        data = reading.data
+        doubts = [notice for notice in self.notices if notice.severity is Severity.DOUBT]
+        doubts.sort(key=lambda doubt: not doubt.settled_by)  # those about the classes come first
+        if data.classes:
+            doubts = [doubt for doubt in doubts if doubt.settled_by != "data.classes"]
+        if doubts and data.strict:
+            raise InputError(doubts[0].text)
+        if self.targets.doubt and reading.leaves_task_open:
+            raise InputError(self.targets.doubt)
+        notices = [Notice(doubt.text) for doubt in doubts]
+        notices += [notice for notice in self.notices if notice.severity is not Severity.DOUBT]
+        targets = self.targets.settled(name, data)
+        return self.model_copy(update={"targets": targets, "notices": notices})

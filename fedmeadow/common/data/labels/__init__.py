@@ -1,1 +1,0 @@
-"""The targets and groups of a source, as it states them."""

@@ -1,0 +1,164 @@
+"""What every reader returns: a source's rows, with their cells as it found them."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.labels import Form
+
+# Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
+RawImage = tuple[str, Path | bytes | Array]
+Images = Callable[[], Iterable[RawImage]]
+
+
+class SpareColumn(NamedTuple):
+    """A column that was given no meaning, and may yet name patients."""
+
+    origin: Path | str
+    heading: str
+    cells: Sequence[str]  # by row of the listing, and empty where missing
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of a listing that are stored together, such as those of one file."""
+
+    title: str
+    rows: range
+    where: Callable[[int], str]  # names one of them, counted from the batch's start
+    images: Images
+
+
+@dataclass
+class Listing:
+    """A source's examples in the order in which they are stored, with a list for each column.
+
+    A reader calls `add` for each file or array, and decides nothing that `make_index` can.
+
+    Attributes:
+        name: The source, for messages.
+        label_form: How it holds its labels.
+        label_names: What it calls its labels' numbers, or the places in their lists.
+        label_heading: That of the labels' column, if it has one.
+        stores_numbers: Whether its files store numbers as such, and not as typed text.
+        basis: Where the labels came from, if there was a choice.
+        ranked_groups: Whether the groups are numbers whose order is to be kept.
+        inner_names: Those of folders that recur inside the class folders.
+        spare_columns: Reads the columns that may name patients, if no column of groups is known.
+        notices: Notes on the reading, and doubts, which refuse a strict one.
+    """
+
+    name: Path | str
+    label_form: Form = Form.ARRAY
+    label_names: Sequence[str] = ()
+    label_heading: str = ""
+    stores_numbers: bool = False
+    basis: str = ""
+    ranked_groups: bool = False
+    inner_names: Sequence[str] = ()
+    spare_columns: Callable[[], Iterable[SpareColumn]] = tuple
+    notices: Notices = field(default_factory=Notices)
+
+    labels: list[object] = field(default_factory=list)
+    splits: list[str] = field(default_factory=list)  # "train", "test" or "val"
+    sites: list[str | None] = field(default_factory=list)
+    groups: list[str | None] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    empty_splits: set[str] = field(default_factory=set)  # that the source names, with no rows
+
+    def add(
+        self,
+        title: str,
+        labels: Sequence[object],
+        split: str | Sequence[str] = "train",
+        images: Images = tuple,
+        sites: Sequence[str | None] = (),
+        groups: Sequence[str | None] = (),
+        where: Callable[[int], str] | None = None,
+    ) -> None:
+        """List the rows of one file or array.
+
+        Args:
+            title: Its name in messages.
+            labels: One cell a row, as `Labels` describes them.
+            split: That of all its rows, or of each.
+            images: Reads its images in order. A table has none.
+            sites: One a row, if it names any.
+            groups: One a row, if it names any.
+            where: Names a row in messages, if its number after the title does not.
+        """
+        count = len(labels)
+        rows = range(len(self.labels), len(self.labels) + count)
+        self.batches.append(Batch(title, rows, where or (lambda n: f"{title}, row {n}"), images))
+        self.labels += labels
+        self.splits += [split] * count if isinstance(split, str) else split
+        if isinstance(split, str) and not count:
+            self.empty_splits.add(split)
+        for noun, column, cells in (("sites", self.sites, sites), ("groups", self.groups, groups)):
+            if len(cells) not in (0, count) and split != "val":
+                raise InputError(f"{self.name} gives {noun} for only some of its examples.")
+            column += cells if len(cells) == count else [None] * count
+
+    def add_array(
+        self,
+        title: str,
+        images: Array,
+        labels: Array,
+        split: str = "train",
+        sites: Sequence[str] = (),
+        groups: Sequence[str] = (),
+    ) -> None:
+        """List images that are one array in memory."""
+        if len(images) != len(labels):
+            raise InputError(f"{title} has {len(images)} images but {len(labels)} labels.")
+
+        def where(row: int) -> str:
+            return f"{title}, image {row}"
+
+        def read() -> Iterator[RawImage]:
+            return ((where(row), image) for row, image in enumerate(images))
+
+        self.add(title, labels.tolist(), split, read, sites, groups, where)
+
+    def note_unlabelled(self, what: str) -> None:
+        """Say that examples are left out because `withholds_labels` holds for them."""
+        self.notices.note(f"Left out: {what}, since it has no labels.")
+
+    def where(self, row: int) -> str:
+        """Name a row in a message."""
+        batch = self.batches[bisect_right(self.batches, row, key=lambda b: b.rows.start) - 1]
+        return batch.where(row - batch.rows.start)
+
+    def images(self, rows: Sequence[int]) -> Iterator[RawImage]:
+        """Yield the images of these rows. A batch is read once for each ascending run of them."""
+        turns = [place for place in range(1, len(rows)) if rows[place] < rows[place - 1]]
+        for start, stop in pairwise([0, *turns, len(rows)]):
+            wanted = set(rows[start:stop])
+            for batch in self.batches:
+                if not wanted.isdisjoint(batch.rows):
+                    numbered = enumerate(batch.images(), batch.rows.start)
+                    yield from (image for row, image in numbered if row in wanted)
+
+
+def withholds_labels(scored: Iterable[object], trained: Iterable[object] = ()) -> bool:
+    """Say whether a split's labels are all placeholders, as a competition's test labels are.
+
+    A placeholder is a label like any other if the training examples have it too.
+    """
+    placeholders = set()
+    for cell in scored:
+        if cell not in (None, "", "?", "-1", -1):
+            return False
+        placeholders.add(cell)
+    return bool(placeholders) and not any(cell in tuple(placeholders) for cell in trained)
+
+
+def tested_split(splits: Collection[str]) -> str:
+    """Return the split that is the test: a source without one is tested on its validation split."""
+    return "val" if "val" in splits and "test" not in splits else "test"

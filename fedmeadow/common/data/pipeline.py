@@ -1,0 +1,128 @@
+"""From a reader's listing to the index: the same steps for every source."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedmeadow.common.data.checks.groups import check_spare_columns, number_groups
+from fedmeadow.common.data.checks.validation import number_validation_groups, usable_validation
+from fedmeadow.common.data.folders import check_names
+from fedmeadow.common.data.index import Index
+from fedmeadow.common.data.listing import Listing, tested_split, withholds_labels
+from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.cells import name_in_cell
+from fedmeadow.common.names.spelling import is_missing
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.choice import read_targets
+from fedmeadow.common.tasks.labels import Form, Labels
+from fedmeadow.common.tasks.targets import Targets
+from fedmeadow.common.text import printable
+
+
+def make_index(listing: Listing, reading: Reading) -> Index:
+    """Settle the listing's splits, read its targets, and check its sites and groups.
+
+    Raises:
+        InputError: If an example cannot be used, unless it is only for validation.
+    """
+    listing = replace(listing, notices=Notices(listing.notices))  # a listing can be read again
+    train, test, validation = _settle_splits(listing)
+    main = train + (test or [])
+    if not main:  # `evaluate` needs only a test split
+        raise InputError(f"{listing.name} holds no training examples.")
+    rows = main + validation
+    sites = _column(listing, "site", rows, len(main), reading)
+    groups = _column(listing, "group", rows, len(main), reading)
+    if groups[0] is None and reading.column("group") != NONE:
+        check_spare_columns(listing, rows, len(train))
+    targets = _targets(listing, rows, len(main), reading)
+    numbers = number_groups(listing, groups[: len(main)], sites, len(train))
+    kept = usable_validation(listing, targets, sites, groups, len(main))
+    numbers += number_validation_groups(sites, groups, kept, len(main))
+    used = [*range(len(main)), *kept]
+    return Index(
+        inputs=[rows[place] for place in used],
+        targets=targets[np.array(used)],
+        sites=[] if sites[0] is None else [str(sites[place]) for place in used],
+        groups=numbers,
+        train_count=len(train),
+        test_count=len(main) - len(train),
+        has_test=test is not None,
+        has_groups=groups[0] is not None,
+        basis=printable(listing.basis),
+        inner_names=list(map(printable, listing.inner_names)),
+        notices=[replace(notice, text=printable(notice.text, 2000)) for notice in listing.notices],
+    )
+
+
+def without_labels(listing: Listing) -> Listing:
+    """Return the training examples alone, as one class, for a use that needs only their inputs."""
+    return replace(
+        listing,
+        label_form=Form.CLASSES,
+        label_names=(),
+        labels=[0] * len(listing.labels),
+        splits=[split if split == "train" else "" for split in listing.splits],
+        empty_splits=set(),
+    )
+
+
+def _settle_splits(listing: Listing) -> tuple[list[int], list[int] | None, list[int]]:
+    """Return the rows for training, for the test if the source has one, and for validation."""
+    splits = np.array(listing.splits, str)
+    train = np.flatnonzero(splits == "train").tolist()
+    scored: dict[str, list[int]] = {split: [] for split in listing.empty_splits}
+    for split, noun in (("test", "test"), ("val", "validation")):
+        for batch in listing.batches:
+            start = batch.rows.start
+            rows = (start + np.flatnonzero(splits[start : batch.rows.stop] == split)).tolist()
+            cells = (listing.labels[row] for row in rows)
+            if train and withholds_labels(cells, (listing.labels[row] for row in train)):
+                listing.note_unlabelled(f"the {noun} split of {batch.title}")
+            elif rows:
+                scored.setdefault(split, []).extend(rows)
+    test = scored.pop(tested_split(scored), None)
+    return train, test, scored.get("val", [])
+
+
+def _targets(listing: Listing, rows: list[int], deciding: int, reading: Reading) -> Targets:
+    labels = Labels(
+        origin=listing.name,
+        cells=[listing.labels[row] for row in rows],
+        where=lambda place: listing.where(rows[place]),
+        deciding=deciding,
+        form=listing.label_form,
+        names=listing.label_names,
+        heading=listing.label_heading,
+        stores_numbers=listing.stores_numbers,
+    )
+    if None in labels.cells:
+        raise InputError(f"{labels.where(labels.cells.index(None))}: the label is missing.")
+    targets = read_targets(labels, reading.data, listing.notices)
+    check_names(listing.name, targets.names)
+    return targets
+
+
+def _column(
+    listing: Listing, meaning: str, rows: list[int], deciding: int, reading: Reading
+) -> list[str | None]:
+    """Return the site or the group of each row. The `deciding` ones all have one, or none has."""
+    column = listing.sites if meaning == "site" else listing.groups
+    cells = [column[row] for row in rows]
+    if cells[:deciding].count(None) not in (0, deciding):
+        raise InputError(f"{listing.name} gives {meaning}s for only some of its examples.")
+    if listing.label_form is not Form.TABLE:
+        return cells
+    is_named = meaning in reading.named
+    names: dict[str | None, str] = {}
+    for place, cell in enumerate(cells):
+        if cell is None:
+            continue
+        if meaning == "group" and is_named and is_missing(cell):
+            cells[place] = f"(no group, {rows[place]})"
+            continue
+        if cell not in names:
+            names[cell] = name_in_cell(listing.where(rows[place]), meaning, cell, is_named)
+        cells[place] = names[cell]
+    return cells

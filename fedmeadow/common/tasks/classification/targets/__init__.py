@@ -1,0 +1,1 @@
+"""Reading labels as classes or as findings. Nothing here needs PyTorch."""

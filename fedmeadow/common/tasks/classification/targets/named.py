@@ -1,0 +1,175 @@
+"""What classes and findings share: names, which are renamed and matched across their holders."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Self
+
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.names.cells import index_classes
+from fedmeadow.common.names.renaming import new_names
+from fedmeadow.common.names.spelling import (
+    bare_key,
+    class_key,
+    misspellings,
+    note_merged,
+    note_missing,
+    number_key,
+    spellings,
+)
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.targets import MOST_OUTPUTS, Targets
+from fedmeadow.common.text import some
+
+_MOST_COMPARED = 200  # of each holder's unshared names, against those it lacks
+_MEND = "Classes are matched by name. Rename them, or list all of them in data.classes."
+
+Held = Mapping[str, Sequence[str]]  # the names at each source or site
+
+
+class NamedTargets(Targets):
+    """Targets whose names come from the data, and are matched whatever their case or order."""
+
+    has_classes = True
+    plural: ClassVar[str]
+
+    @abstractmethod
+    def renumbered(self, places: Sequence[int], names: list[str]) -> Self:
+        """Return the targets with each name moved to its place among `names`. Some may merge."""
+
+    def settled(self, origin: str, data: Data) -> Self:
+        renamed = new_names(self.names, data.rename)
+        if renamed == self.names:
+            return self
+        names, places = index_classes(renamed)
+        return self.renumbered([places[name] for name in renamed], names)
+
+    @classmethod
+    def agree(cls, held: Held, listed: Sequence[str], sort: bool, notices: Notices) -> list[str]:
+        """Unless they are listed, they are all that occur, in the order of their appearance."""
+        keys = {holder: list(map(class_key, names)) for holder, names in held.items()}
+        shown: dict[str, str] = {}
+        for name in listed or (name for names in held.values() for name in names):
+            shown.setdefault(class_key(name), name)
+        check_class_count("The federation", len(shown))
+        if not listed:
+            _check_numbers(held)
+            if sort and len(set(map(tuple, keys.values()))) > 1:
+                shown = {class_key(name): name for name in index_classes(shown.values())[0]}
+        holders = Counter(key for holder_keys in keys.values() for key in set(holder_keys))
+        for holder, holder_keys in keys.items():
+            _check_known(holder, held[holder], shown)
+            present = set(holder_keys)
+            lacking = [key for key in shown if key not in present]
+            if len(keys) > 1 and not listed:
+                alone = [key for key in holder_keys if holders[key] == 1]
+                if alone == holder_keys:
+                    raise InputError(
+                        f"{holder} shares no class name with the others: it has "
+                        f"{some(shown[key] for key in alone)}, and they have "
+                        f"{some(shown[key] for key in lacking)}. {_MEND}"
+                    )
+                _check_spelling(holder, alone, lacking, shown)
+            if lacking:
+                notices.note(f"{holder} lacks the classes {some(shown[key] for key in lacking)}.")
+        if not listed:
+            _note_odd_names(held, shown, notices)
+        return list(shown.values())
+
+    @classmethod
+    def check_names(cls, holder: str, names: Sequence[str]) -> None:
+        if len(names) < 2:
+            raise InputError(f"{holder} has one class; a classifier needs two or more.")
+
+    def among(self, names: Sequence[str]) -> Self:
+        return self.renumbered(places_among(self.names, names), list(names))
+
+    def in_words(self) -> str:
+        return f"{len(self.names)} {self.plural} ({some(self.names, 10)})"
+
+    def overview(self, tested: Self) -> list[str]:
+        counts = zip(self.names, self.counts(), tested.counts(), strict=True)
+        by_name = (f"{name} {train:,}/{test:,}" for name, train, test in counts)
+        return [f"Training/test by {self.stratum}: {some(by_name, 20)}."]
+
+
+def places_among(held: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Return the place of each name that is `held` among the agreed `names`."""
+    places = {class_key(name): place for place, name in enumerate(names)}
+    # A name that is not among them is refused beforehand, unless no example has it.
+    return [places.get(class_key(name), 0) for name in held]
+
+
+def check_class_count(holder: Path | str, count: int) -> None:
+    """Refuse more classes than a model may have."""
+    if count > MOST_OUTPUTS:
+        raise InputError(f"{holder} has {count:,} classes. The limit is {MOST_OUTPUTS:,}.")
+
+
+def check_sites_spelling(held: Held) -> None:
+    """Refuse a misspelt class at a site within a source. Such sites need share no class."""
+    shown = {class_key(name): name for names in held.values() for name in names}
+    keys = {site: set(map(class_key, names)) for site, names in held.items()}
+    holders = Counter(key for site_keys in keys.values() for key in site_keys)
+    for site, site_keys in keys.items():
+        alone = sorted(key for key in site_keys if holders[key] == 1)
+        if alone:
+            _check_spelling(site, alone, [key for key in shown if key not in site_keys], shown)
+
+
+def _check_known(holder: str, names: Sequence[str], shown: Mapping[str, str]) -> None:
+    twice = [key for key, count in Counter(map(class_key, names)).items() if count > 1]
+    if twice:
+        raise InputError(f"{holder} gives two labels the same name, '{twice[0]}'.")
+    unknown = [name for name in names if class_key(name) not in shown]
+    if unknown:
+        raise InputError(
+            f"{holder} has the class '{unknown[0]}', which is not among the agreed classes. "
+            + suggest(unknown[0], shown.values())
+        )
+
+
+def _check_numbers(held: Held) -> None:
+    firsts: dict[str, tuple[str, str]] = {}
+    for holder, names in held.items():
+        for name in names:
+            first_holder, first = firsts.setdefault(number_key(name), (holder, name))
+            if class_key(first) != class_key(name):
+                also = "also" if first_holder == holder else f"{holder} has"
+                raise InputError(
+                    f"{first_holder} has the class '{first}', and {also} '{name}': one number, "
+                    f"written in two ways. {_MEND}"
+                )
+
+
+def _check_spelling(
+    holder: str, alone: list[str], lacking: list[str], shown: Mapping[str, str]
+) -> None:
+    """Refuse a class that the holder has `alone`, if it is spelt nearly as one that it lacks."""
+    for key in alone[:_MOST_COMPARED]:
+        near = misspellings(key, lacking[:_MOST_COMPARED])
+        if near:
+            raise InputError(
+                f"{holder} alone has the class '{shown[key]}', and lacks the others' "
+                f"'{shown[near[0]]}'. {_MEND}"
+            )
+
+
+def _note_odd_names(held: Held, shown: Mapping[str, str], notices: Notices) -> None:
+    notes = note_merged("the data", "class", (name for names in held.values() for name in names))
+    keys = list(shown)[:_MOST_COMPARED]
+    alike = spellings(shown.values(), bare_key) + [
+        f"'{shown[near]}' and '{shown[key]}'"
+        for place, key in enumerate(keys)
+        for near in misspellings(key, keys[:place])
+        if bare_key(near) != bare_key(key)
+    ]
+    if alike:
+        notes.append(
+            f"These classes have nearly the same name: {some(alike, separator='; ')}. If that is "
+            "a slip, rename one."
+        )
+    for note in notes + note_missing("the data", "class", shown.values()):
+        notices.note(note)

@@ -1,0 +1,170 @@
+"""A source's labels as its reader found them, before a task has given them a meaning."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.names.words import NO, YES
+from fedmeadow.common.notices import Notices
+from fedmeadow.common.text import some
+
+NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}[.,]\d{3}")
+_MARKS = re.compile(r"([01]|true|false)(\.0)?(\|([01]|true|false)(\.0)?)+", re.I)
+_PRESENT = re.compile("|".join((r"1([.,]0*)?", "x", *YES)), re.I)
+_ABSENT = re.compile("|".join((r"0([.,]0*)?", *NO)), re.I)
+_MINUS_ONE = re.compile(r"[-\N{MINUS SIGN}]1([.,]0*)?")
+
+
+class Form(Enum):
+    """How a source holds its labels, which decides what they can mean and how they can be wrong."""
+
+    CLASSES = auto()  # class folders, or a published set of classes
+    ARRAY = auto()  # values that a program stored
+    MANIFEST = auto()  # cells that people typed, beside the names of files
+    TABLE = auto()  # cells that people typed, in one column among those of the inputs
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One label an example.
+
+    Attributes:
+        origin: The source, for messages.
+        cells: Each is a text, a number, a list of either, or a tuple of several rows' cells.
+        where: Names the example at a place among the cells, for messages.
+        deciding: How many of the first cells may decide a class. The rest are for validation.
+        form: How the source holds them.
+        names: What the source calls its numbers, or the places in its lists.
+        heading: That of their column, if they have one.
+        stores_numbers: Whether their file stores numbers as such, whatever `data.decimal` says.
+    """
+
+    origin: Path | str
+    cells: Sequence[object]
+    where: Callable[[int], str]
+    deciding: int
+    form: Form = Form.ARRAY
+    names: Sequence[str] = ()
+    heading: str = ""
+    stores_numbers: bool = False
+
+    @property
+    def are_typed(self) -> bool:
+        """Say whether a spreadsheet may have reformatted them."""
+        return self.form in (Form.MANIFEST, Form.TABLE)
+
+    @property
+    def title(self) -> str:
+        """Return their name at the start of a sentence."""
+        if self.heading:
+            return f"The column '{self.heading}' of {self.origin}"
+        return f"The label of {self.origin}"
+
+    def with_marks_as_lists(self) -> Self:
+        """Return them with rows of 0 and 1 as lists again, which a table's reader joins by bars."""
+        if not all(isinstance(cell, str) and _MARKS.fullmatch(cell) for cell in self.cells):
+            return self
+        rows = [str(cell).split("|") for cell in self.cells]
+        if len(set(map(len, rows))) > 1:
+            return self
+        marks = [[int(bool(_PRESENT.fullmatch(mark))) for mark in row] for row in rows]
+        return replace(self, cells=marks)
+
+    def as_numbers(self, data: Data) -> Array:
+        """Return one finite float32 an example, and refuse any other cell by its place."""
+        texts = {cell for cell in self.cells if isinstance(cell, str)}
+        is_open = data.decimal == "auto" or self.stores_numbers
+        decimal = self._decimal_mark(texts) if is_open else data.decimal
+        missing = {_number(cell, ".") for cell in data.missing}
+        numbers = np.empty(len(self.cells), np.float32)
+        for row, cell in enumerate(self.cells):
+            number = _number(cell, decimal)
+            if number in missing or not abs(number) <= float(np.finfo(np.float32).max):
+                raise InputError(
+                    f"{self.where(row)}: the label {cell!r:.40} is no measurement, which data.task "
+                    f'= "{data.task}" needs. Mend or remove that example.'
+                )
+            numbers[row] = number
+        return numbers
+
+    def _decimal_mark(self, texts: set[str]) -> str:
+        """Return a comma only if some number shows that commas separate no thousands."""
+        with_comma = {text for text in texts if "," in text and NUMBER.fullmatch(text)}
+        decimal = "." if all(map(_THOUSANDS.fullmatch, with_comma)) else ","
+        doubtful = [text for text in texts if _THOUSANDS.fullmatch(text) and decimal not in text]
+        if doubtful:
+            raise InputError(
+                f"{self.title} holds '{min(doubtful)}', whose mark may stand before decimals or "
+                'between thousands. Set data.decimal to "," or ".".'
+            )
+        return decimal
+
+
+def _number(cell: object, decimal: str) -> float:
+    """Return the number in a cell, or NaN."""
+    if isinstance(cell, list) and len(cell) == 1:
+        return _number(cell[0], decimal)
+    if not isinstance(cell, str):
+        return float(cell) if isinstance(cell, int | float) else float("nan")
+    thousands = "," if decimal == "." else "."
+    if not (_THOUSANDS if thousands in cell else NUMBER).fullmatch(cell):
+        return float("nan")
+    return float(cell.replace(thousands, "").replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+
+def known_labels(data: Data) -> frozenset[str]:
+    """Return the keys of the names that the user has written out, and so means, however odd."""
+    return frozenset(map(class_key, (*data.classes, *data.rename)))
+
+
+def is_digit_mark(cell: str) -> bool:
+    """Say whether a cell shows by itself that it marks a finding. Yes may answer anything."""
+    return re.fullmatch(r"(-?1|0)([.,]0*)?|true|false", cell, re.I) is not None
+
+
+def read_marks(
+    columns: Mapping[str, Sequence[str]],
+    uncertain: str,
+    where: Callable[[int], str],
+    notices: Notices,
+) -> Array:
+    """Return a row of 0 and 1 for each row of a table that has a column for each finding.
+
+    Args:
+        columns: Each finding's cells, by its heading.
+        uncertain: The value of `data.uncertain`.
+        where: Names a row in an error.
+        notices: Takes notes on empty cells and on -1.
+    """
+    held = {cell for cells in columns.values() for cell in cells}
+    negative = set(filter(_MINUS_ONE.fullmatch, held))
+    # Where nothing else says "absent", -1 does. Beside 0 or empty cells it means "uncertain".
+    signed = all(_PRESENT.fullmatch(cell) for cell in held - negative)
+    values = dict.fromkeys(["", *filter(_ABSENT.fullmatch, held)], False)
+    values |= dict.fromkeys(filter(_PRESENT.fullmatch, held), True)
+    if signed or uncertain != "refuse":
+        values |= dict.fromkeys(negative, uncertain == "present" and not signed)
+    for heading, cells in columns.items():
+        unknown = [row for row, cell in enumerate(cells) if cell not in values]
+        if unknown:
+            cell = cells[unknown[0]]
+            advice = "A finding's column takes 1 and 0, yes and no, or true and false."
+            if cell in negative:
+                advice = 'If that means "uncertain", set data.uncertain to "absent" or "present".'
+            raise InputError(f"{where(unknown[0])}: '{heading}' holds {cell[:40]!r}. {advice}")
+    gaps = [heading for heading, cells in columns.items() if "" in cells]
+    if gaps:
+        notices.note(f"An empty cell counts as absent in: {some(gaps)}.")
+    if negative:
+        notices.note(f"-1 counts as {'present' if values[min(negative)] else 'absent'}.")
+    return np.array([[values[cell] for cell in cells] for cells in columns.values()], np.uint8).T
