@@ -25,7 +25,7 @@ _OTHERWISE = "api.load_into adds that to an object of your class."
 
 
 def export_state(model: Classifier, to: Path) -> None:
-    """A plain state dict. Its metadata describes the model's input and classes."""
+    """Write the new file `to` as a plain state dict, whose metadata describes the model."""
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
     spec = model.spec
@@ -54,7 +54,7 @@ def export_state(model: Classifier, to: Path) -> None:
 
 
 def _thresholds(model: Classifier) -> dict[str, object]:
-    """Under the names that they have in an ONNX file."""
+    """Return the model's thresholds, under the names that they have in an ONNX file."""
     decision = model.decision
     if decision.cutoffs:
         return {"thresholds": decision.thresholds}
@@ -64,7 +64,7 @@ def _thresholds(model: Classifier) -> dict[str, object]:
 
 
 def load_into(module: nn.Module, model: Classifier) -> None:
-    """`model` was built from a copy of `module`."""
+    """Put the model's weights into `module`, of which it was built from a copy."""
     name, trained = _trained_state(model)
     head = module.get_submodule(name)
     assert isinstance(head, nn.Linear)
@@ -86,7 +86,7 @@ class _Transform:
 
 
 def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
-    """The name of its head, and its tensors under the names that its class gives them."""
+    """Return the name of its head, and its tensors under the names that its class gives them."""
     arrays = model.arrays()
     shifted = model.offset is not None and len(model.offset[model.offset.isfinite()].unique()) > 1
     if isinstance(model.head, FrameHead) and (shifted or model.decision.has_threshold):

@@ -28,7 +28,7 @@ def modality_named(kind: str) -> Modality[Any, Any]:
 
 
 def modalities() -> list[Modality[Any, Any]]:
-    """Return all modalities."""
+    """Return every modality, in the order in which they are asked."""
     return [modality_named(kind) for kind in _MODALITIES]
 
 

@@ -91,14 +91,14 @@ class Settings(ABC):
         return None
 
     def for_weights(
-        self, experiment: Experiment, stored: InputSpec | None, own: Normalisation
+        self, experiment: Experiment, stored: InputSpec | None, named: Normalisation
     ) -> Experiment:
         """Return the experiment with the preprocessing that its pre-trained weights expect.
 
         Args:
             experiment: One that sets `model.pretrained`.
             stored: The inputs of the earlier run that the weights are from, if they are.
-            own: The normalisation that a user's own module names, or two empty lists.
+            named: The normalisation that a user's own module names, or two empty lists.
         """
         return experiment
 

@@ -9,26 +9,25 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
 from fedmeadow.common.modalities.inputs import Features, Inputs
-from fedmeadow.common.models import heads
 from fedmeadow.common.models.examples import Stream
-from fedmeadow.common.models.layouts import model_layout, module_layout
+from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import LIKELIEST
 
 BACKBONE = "backbone."
-HEAD = heads.HEAD
+HEAD = "head."
 POWER = "power"
 OFFSET = "offset"
 
 
 def tukey(features: Tensor, power: Tensor | float) -> Tensor:
-    """ReLU, then Tukey's power transform."""
+    """Return the features after a ReLU and Tukey's power transform."""
     return features.relu().pow(power)
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
-    """Copies, so that further training does not change them."""
+    """Return copies of the tensors as arrays, which further training does not change."""
     dense = torch.contiguous_format
     copies = {
         name: tensor.detach().to("cpu", copy=True, memory_format=dense, non_blocking=tensor.is_cuda)
@@ -43,15 +42,39 @@ def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 def to_tensors(
     arrays: Mapping[str, Array], device: torch.device | str = "cpu"
 ) -> dict[str, Tensor]:
+    """Return copies of the arrays as tensors on the device."""
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters of a module that are not frozen."""
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def module_layout(module: nn.Module, prefix: str = "") -> Layout:
+    """Return the role of each of a module's arrays, under its name with `prefix` before it."""
+
+    def role(tensor: Tensor) -> Role:
+        if isinstance(tensor, nn.Parameter):
+            return Role.TRAINABLE if tensor.requires_grad else Role.FROZEN
+        return Role.STATISTIC if tensor.is_floating_point() else Role.COUNTER
+
+    tensors = module.state_dict(prefix=prefix, keep_vars=True)
+    return Layout({name: role(tensor) for name, tensor in tensors.items()})
+
+
+def model_layout(backbone: Layout, arrays: Mapping[str, Array]) -> Layout:
+    """Return the roles of a model's arrays. A method may replace the head, so they decide its."""
+    head = unnest(HEAD, arrays)
+    if "frame" in head:
+        known = backbone | module_layout(head_for(head), HEAD)
+    else:
+        known = backbone | {HEAD + name: Role.TRAINABLE for name in head}
+    return Layout({name: known.get(name, Role.STATISTIC) for name in arrays})
+
+
 class Classifier(nn.Module):
-    """logits = head(T(backbone(inputs))) + offset.
+    """A model of any modality and task: logits = head(T(backbone(inputs))) + offset.
 
     The arrays describe the model fully: T applies if they hold a `power`, the offset if they hold
     an `offset`, and the head's kind follows from its arrays' names.
@@ -83,7 +106,7 @@ class Classifier(nn.Module):
 
     @classmethod
     def on_features(cls, head: nn.Module) -> Self:
-        """A head alone, to train on feature vectors."""
+        """Return a model that is a head alone, to train on feature vectors."""
         return cls(Features(), nn.Identity(), head)
 
     def tune(self, what: str, may_thaw: bool = False) -> Self:
@@ -102,21 +125,25 @@ class Classifier(nn.Module):
         return self
 
     def layout(self, arrays: Mapping[str, Array]) -> Layout:
-        """Of `arrays`, which describe this backbone with any head."""
+        """Return the roles of `arrays`, which describe this backbone with any head."""
         return model_layout(self.backbone_layout, arrays)
 
     def own_layout(self) -> Layout:
+        """Return the roles of the arrays of its backbone and its present head."""
         return Layout(self.backbone_layout | module_layout(self.head, HEAD))
 
     def features(self, inputs: Tensor) -> Tensor:
+        """Return the backbone's features of a batch of stored inputs."""
         features: Tensor = self.backbone(self.preprocessing(inputs))
         return features
 
     def head_logits(self, features: Tensor) -> Tensor:
+        """Return the head's outputs for these features, without the offset."""
         logits: Tensor = self.head(features if self.power is None else tukey(features, self.power))
         return logits
 
     def classify(self, features: Tensor) -> Tensor:
+        """Return the logits of these features."""
         logits = self.head_logits(features)
         return logits if self.offset is None else logits + self.offset
 
@@ -130,7 +157,7 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def extract(self, inputs: Tensor | Stream) -> Tensor:
-        """Features in evaluation mode and fp32, as the released model computes them."""
+        """Return the features in evaluation mode and fp32, as the released model makes them."""
         self.eval()
         return torch.cat([self.features(batch) for batch in inputs.split(self.inputs.chunk)])
 
@@ -139,9 +166,11 @@ class Classifier(nn.Module):
         self.shift(present.float().log())
 
     def shift(self, offset: Tensor) -> None:
+        """Add this to the offset of the logits."""
         self.offset = offset if self.offset is None else self.offset + offset
 
     def arrays(self) -> Arrays:
+        """Return copies of all that describes the model's state."""
         return to_arrays(self.state_dict())
 
     def adopt(self, arrays: Mapping[str, Array]) -> Self:
@@ -150,7 +179,7 @@ class Classifier(nn.Module):
         head = unnest(HEAD, arrays)
         # A linear head that was made here stays, so that recorded steps stay valid.
         if not (self._linear_shape and self._linear_shape == shapes_of(head).get("weight")):
-            self.head = heads.head_for(head).to(device)
+            self.head = head_for(head).to(device)
             self._linear_shape = shapes_of(head).get("weight")
         for name in (POWER, OFFSET):
             present = name in arrays

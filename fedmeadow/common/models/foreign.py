@@ -19,8 +19,9 @@ Place = tuple[Any, ...]  # the keys that lead to a tensor in what a module retur
 
 
 def last_linear(module: nn.Module) -> str:
+    """Return the name of a module's last `nn.Linear`, or raise ValueError."""
     found: list[str] = [
-        name for name, m in module.named_modules() if isinstance(m, nn.Linear) and name
+        name for name, layer in module.named_modules() if isinstance(layer, nn.Linear) and name
     ]
     if not found:
         raise ValueError("it holds no nn.Linear to serve as the head")
@@ -60,10 +61,11 @@ def adopt_module(spec: ModelSpec) -> tuple[nn.Module, str]:
     return module, head
 
 
-def _find_head(module: nn.Module, inputs: Tensor, classes: int) -> tuple[str, Place]:
+def _find_head(module: nn.Module, inputs: Tensor, outputs: int) -> tuple[str, Place]:
     last = last_linear(module)
     found = _returned_layers(module, inputs)
-    heads = {name: own[0] for name, own in found.items() if own[1] == (len(inputs), classes)}
+    wanted = (len(inputs), outputs)
+    heads = {name: place for name, (place, shape) in found.items() if shape == wanted}
     if heads.get(last) == ():
         return last, ()
     if len(heads) != 1:
@@ -72,7 +74,10 @@ def _find_head(module: nn.Module, inputs: Tensor, classes: int) -> tuple[str, Pl
 
 
 def _try_training_mode(module: nn.Module, inputs: Tensor, head: str) -> Place:
-    """Leaves the module as it was, but that its infinite constants no longer travel."""
+    """Return where the logits are in training mode.
+
+    The module is left as it was, except that its infinite constants are made local.
+    """
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     returned: list[Any] = []
     with module.register_forward_hook(lambda _module, _input, output: returned.append(output)):
@@ -96,15 +101,15 @@ def _keep_infinities_local(module: nn.Module, changing: set[str]) -> None:
         if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and tensor.isinf().any():
             if tensor.requires_grad or name in changing:
                 raise ValueError(f"'{name}' holds infinity, and is no constant. Make it finite")
-            owner, _, own = name.rpartition(".")
+            owner, _, attribute = name.rpartition(".")
             holder = module.get_submodule(owner)
-            delattr(holder, own)
-            holder.register_buffer(own, tensor.detach(), persistent=False)
+            delattr(holder, attribute)
+            holder.register_buffer(attribute, tensor.detach(), persistent=False)
 
 
 @torch.no_grad()
 def _returned_layers(module: nn.Module, inputs: Tensor) -> dict[str, tuple[Place, torch.Size]]:
-    """The linear layers whose output the module returns as it is: where, and in what shape."""
+    """Return the linear layers whose output the module gives as it is, with its place and shape."""
     outputs: dict[str, Tensor] = {}
 
     def keep(name: str, _layer: nn.Module, _input: object, output: Tensor) -> None:
@@ -130,7 +135,8 @@ def _tensors(output: Any, place: Place) -> Iterator[tuple[Place, Tensor]]:
     if isinstance(output, Tensor):
         yield place, output
     elif isinstance(output, Mapping | tuple | list):
-        for key, inner in output.items() if isinstance(output, Mapping) else enumerate(output):
+        entries = output.items() if isinstance(output, Mapping) else enumerate(output)
+        for key, inner in entries:
             yield from _tensors(inner, (*place, key))
 
 

@@ -9,12 +9,14 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays
 
-HEAD = "head."
 _NORM_EPSILON = 1e-5
 
 
 class FrameHead(nn.Module):
-    """temperature * cosines between a frame's rows and the features, projected or normalised."""
+    """A head whose logits are scaled cosines between a frame's rows and the features.
+
+    The features are first projected to the frame's width, or else normalised.
+    """
 
     def __init__(self, classes: int, features: int, projected: bool) -> None:
         super().__init__()
@@ -31,7 +33,7 @@ class FrameHead(nn.Module):
 
 
 def head_for(arrays: Mapping[str, Array]) -> nn.Module:
-    """The head that these arrays describe, holding them."""
+    """Return the head that these arrays describe, holding them."""
     head: nn.Module
     with torch.device("meta"):  # no memory, and no draw from the caller's random numbers
         if "frame" in arrays:
@@ -45,7 +47,7 @@ def head_for(arrays: Mapping[str, Array]) -> nn.Module:
 
 
 def as_linear(arrays: Mapping[str, Array]) -> Arrays:
-    """The weight and bias of a linear head that predicts the same classes."""
+    """Return the weight and bias of a linear head that predicts the same classes."""
     if "frame" not in arrays:
         return dict(arrays)
     frame = arrays["temperature"] * arrays["frame"]

@@ -28,6 +28,7 @@ def save_model(
     head_trained: bool = True,
     decision: Decision = LIKELIEST,
 ) -> None:
+    """Write a model file. `head_trained` is false if the method makes only personal heads."""
     details = {"spec": spec.model_dump(), "head_trained": head_trained}
     if decision != LIKELIEST:
         details["decision"] = decision.model_dump()
@@ -35,6 +36,7 @@ def save_model(
 
 
 def check_predicts(model: Classifier) -> Classifier:
+    """Return the model, or raise InputError if its head was never trained."""
     if not model.head_trained:
         raise InputError("This run's method has no global model. Choose a personal one: --client.")
     return model
@@ -68,7 +70,10 @@ def _differ_by_a_mask_at_most(personal_file: Path, shared_file: Path) -> bool:
 
 
 def read_model(path: Path, factory: str | None = None) -> Classifier:
-    """A model in evaluation mode. A file never chooses code to run: see `factory`."""
+    """Return the model of a file or a folder, in evaluation mode.
+
+    A file never chooses code to run: one that a user's own code built needs that as `factory`.
+    """
     path = model_file_in(path)
     arrays, details = MODEL_FORMAT.read(path)
     try:

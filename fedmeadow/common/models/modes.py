@@ -11,16 +11,19 @@ from fedmeadow.common.models.classifier import Classifier
 
 
 def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
+    """Return a model's BatchNorm layers by name."""
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
 
 
 def is_normalised(model: nn.Module) -> bool:
-    return any(isinstance(one, _BatchNorm | nn.GroupNorm | nn.LayerNorm) for one in model.modules())
+    """Say whether a model has any normalisation layer."""
+    norms = _BatchNorm | nn.GroupNorm | nn.LayerNorm
+    return any(isinstance(layer, norms) for layer in model.modules())
 
 
 @contextmanager
 def batch_statistics(model: Classifier) -> Iterator[None]:
-    """No dropout. Each BatchNorm uses its batch's statistics, and leaves them in its buffers."""
+    """Run without dropout, with each BatchNorm using its batch's statistics and storing them."""
     momenta = {norm: norm.momentum for norm in batch_norms(model.eval()).values()}
     for norm in momenta:
         norm.train().momentum = 1.0
@@ -42,6 +45,7 @@ class Scale:
 
 
 def forward_hooks(model: nn.Module) -> list[tuple[str, object]]:
+    """Return the forward hooks of all a model's layers, each with its layer's name."""
     return [
         (name, hook)
         for name, module in model.named_modules()

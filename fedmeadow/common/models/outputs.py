@@ -1,4 +1,4 @@
-"""Whether a model gives usable outputs. Finite weights can still overflow."""
+"""What a model makes of its inputs: whether its outputs are usable, and what moves them."""
 
 from functools import cache
 from typing import Any
@@ -18,11 +18,12 @@ NOT_FINITE = "the model's outputs are not finite"
 
 
 def are_finite(logits: Tensor) -> bool:
-    """Whether every row has a softmax. A masked class has minus infinity, and that is fine."""
+    """Say whether every row has a softmax. A masked class's minus infinity is fine."""
     return bool(logits.logsumexp(1).isfinite().all())
 
 
 def require_finite(logits: Tensor) -> Tensor:
+    """Return the logits, or raise NotFiniteError."""
     if not are_finite(logits):
         raise NotFiniteError(NOT_FINITE)
     return logits
@@ -30,12 +31,13 @@ def require_finite(logits: Tensor) -> Tensor:
 
 @torch.no_grad()
 def probe(model: Classifier) -> Tensor:
-    """The logits of made-up examples, for whoever has no data."""
+    """Return the logits of made-up examples, for whoever has no data."""
     device = next(model.parameters()).device
     return model.classify(model.extract(model.inputs.probes().to(device)))
 
 
 def gives_finite_outputs(spec: ModelSpec, arrays: Arrays) -> bool:
+    """Say whether these arrays give usable outputs. Finite weights can still overflow."""
     return are_finite(probe(build_model(spec).adopt(arrays)))
 
 

@@ -25,6 +25,8 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 @dataclass(frozen=True)
 class OwnWeights:
+    """What is known of the weights that a user's own module comes with."""
+
     trained: bool
     # The normalisation that the module names for its weights, as timm's do. Otherwise empty.
     mean: tuple[float, ...] = ()

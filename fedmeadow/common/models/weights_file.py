@@ -14,6 +14,7 @@ MODEL_FORMAT = Format("model", 4)
 
 
 def locate_weights(source: str) -> Path:
+    """Return the file that a value of `model.pretrained` names."""
     file = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
     if not file.is_file():
         raise InputError(
@@ -24,7 +25,7 @@ def locate_weights(source: str) -> Path:
 
 
 def stored_spec(source: str) -> ModelSpec | None:
-    """None for a plain state dict."""
+    """Return the spec in that file, or None if it is a plain state dict."""
     file = locate_weights(source)
     try:
         header = read_header(file)

@@ -10,7 +10,7 @@ from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.layouts import model_layout
+from fedmeadow.common.models.classifier import model_layout
 from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.protocol.handshake import ClassCounts
 from fedmeadow.common.tasks.base import Task

@@ -30,37 +30,43 @@ class Cells:
 
     @cached_property
     def counts(self) -> Array:
+        """How many rows hold each value."""
         return np.bincount(self.codes, minlength=len(self.values))
 
     @cached_property
     def numerals(self) -> Numerals:
+        """The values, ready to be read as numbers."""
         return Numerals(pc.if_else(self.missing, "", self.values))
 
     @cached_property
     def missing(self) -> Array:
+        """Which values mean that the cell is missing."""
         listed = [word.lower() + end for word in self.data.missing for end in ("", ".0", ",0")]
         return self.matches(MISSING_FEATURE) | self._among(listed)
 
     @cached_property
     def known(self) -> Array:
-        """If it is a column of numbers."""
+        """Which values are not missing, if it is a column of numbers."""
         return ~self.missing & ~self.matches(MISSING_NUMBER)
 
     @cached_property
     def yes(self) -> Array:
+        """Which values are words for yes."""
         return self._among(YES) & ~self.missing
 
     @cached_property
     def yes_or_no(self) -> Array:
+        """Which values are words for yes or for no."""
         return self._among(YES + NO) & ~self.missing
 
     @cached_property
     def is_yes_no(self) -> bool:
+        """Whether every known value is such a word, or 0 or 1."""
         return bool((self.yes_or_no | self.matches(r"^[01]([.,]0+)?$"))[self.known].all())
 
     @cached_property
     def categories(self) -> tuple[list[str], Array]:
-        """Their names, and each row's place among them, or -1 if it is missing."""
+        """The categories' names, and each row's place among them, or -1 if it is missing."""
         names = list[str]()
         places = dict[str, int]()
         by_value = np.full(len(self.values), -1)
@@ -72,6 +78,7 @@ class Cells:
         return names, by_value[self.codes]
 
     def matches(self, pattern: str) -> Array:
+        """Return which values match a regular expression, in lower case."""
         return as_mask(pc.match_substring_regex(self._lower, pattern))
 
     def _among(self, words: list[str] | tuple[str, ...]) -> Array:
@@ -94,13 +101,14 @@ class Values:
         self._numbers: dict[str, Array] = {}
 
     def cells(self, heading: str) -> Cells:
+        """Return the cells of the column with this heading."""
         key = column_key(heading)
         if key not in self._cells:
             self._cells[key] = Cells(heading, *distinct(self.table.column(heading)), self.data)
         return self._cells[key]
 
     def numbers(self, heading: str) -> Array:
-        """By row, with NaN for a missing one."""
+        """Return a column's number in each row, with NaN for a missing one."""
         key = column_key(heading)
         if key not in self._numbers:
             cells = self.cells(heading)
@@ -114,7 +122,7 @@ class Values:
         return self._numbers[key]
 
     def _mark(self, cells: Cells) -> str:
-        """The decimal mark, for the cells that could have either."""
+        """Return the decimal mark for the cells that could have either."""
         numerals = cells.numerals
         if not numerals.ambiguous.any():
             return "."
@@ -124,9 +132,10 @@ class Values:
         if self.data.decimal != "auto" and (separator or cells.matches(",").any()):
             return self.data.decimal
         marks = numerals.marks or (self._marks if separator else set())
-        mark = min(marks) * (len(marks) == 1) if marks else numerals.usual_mark(separator)
-        if mark:
-            return mark
+        if len(marks) == 1:
+            return min(marks)
+        if not marks and numerals.usual_mark(separator):
+            return numerals.usual_mark(separator)
         raise CellError(
             f"{self._cell(cells, row)}, and nothing shows whether that has decimals or thousands. "
             'Set data.decimal to "." or ",", whichever stands before the decimals.'
@@ -134,16 +143,17 @@ class Values:
 
     @cached_property
     def _marks(self) -> set[str]:
-        """Those of the table's columns of numbers."""
+        """The decimal marks that the table's columns of numbers show."""
         columns = map(self.cells, self.headings)
-        numeric = (c for c in columns if c.numerals.are_numbers[c.known].all())
+        numeric = (cells for cells in columns if cells.numerals.are_numbers[cells.known].all())
         return set[str]().union(*(cells.numerals.marks for cells in numeric))
 
     def _name_strays(self, cells: Cells, strays: Array) -> None:
         first, *others = np.flatnonzero(strays[cells.codes]).tolist()
         words = some(repr(word[:40]) for word in cells.values.filter(strays)[:6].to_pylist())
         fault = f"{self._cell(cells, first)}, which is no number."
-        fault += f" {len(others) + 1:,} of its cells are none: {words}." * bool(others)
+        if others:
+            fault += f" {len(others) + 1:,} of its cells are none: {words}."
         if self.data.strict:
             raise CellError(
                 f"{fault} Mend it, or list it in data.missing if it means that the value is not "

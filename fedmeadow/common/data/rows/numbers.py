@@ -33,11 +33,12 @@ class Numerals:
 
     @cached_property
     def are_numbers(self) -> Array:
+        """Which cells are numbers with either mark."""
         return self.fits["."] | self.fits[","]
 
     @cached_property
     def ambiguous(self) -> Array:
-        """Such as 1,234 and 1.234."""
+        """Which cells are another number with each mark, such as 1,234 and 1.234."""
         return self.fits["."] & self.fits[","] & _matches(self._bare[0], "[.,]")
 
     @cached_property
@@ -46,7 +47,7 @@ class Numerals:
         return {m for m, other in _OTHER_MARK.items() if (self.fits[m] & ~self.fits[other]).any()}
 
     def usual_mark(self, separator: str) -> str:
-        """Where nothing shows the mark: the point, unless it may well group thousands."""
+        """Return the point where nothing shows the mark, or nothing if it may group thousands."""
         doubtful = self._bare[0].filter(self.ambiguous)
         whole = (self.fits["."] & self.fits[","] & ~self.ambiguous).any()
         # A program that writes 1.200 for 1.2 also writes 950.000.
@@ -54,19 +55,20 @@ class Numerals:
         return "" if separator == ";" or grouped or _matches(doubtful, ",").any() else "."
 
     def values(self, mark: str) -> Array:
-        """NaN for a cell that is no number. `mark` settles the ambiguous ones."""
-        (bare, factor) = self._bare
+        """Return the numbers, with NaN for a cell that is none. `mark` settles the ambiguous."""
+        bare, factor = self._bare
         values = np.full(len(self.cells), np.nan)
         other = _OTHER_MARK[mark]
-        for own, rows in ((other, self.fits[other] & ~self.fits[mark]), (mark, self.fits[mark])):
-            digits = pc.replace_substring_regex(bare.filter(rows), f"[{_OTHER_MARK[own]} ']", "")
-            values[rows] = pc.replace_substring(digits, own, ".").cast(pa.float64()).to_numpy()
+        rows_by_mark = {other: self.fits[other] & ~self.fits[mark], mark: self.fits[mark]}
+        for used, rows in rows_by_mark.items():
+            digits = pc.replace_substring_regex(bare.filter(rows), f"[{_OTHER_MARK[used]} ']", "")
+            values[rows] = pc.replace_substring(digits, used, ".").cast(pa.float64()).to_numpy()
         scaled: Array = values / factor
         return scaled
 
     @cached_property
     def _bare(self) -> tuple[pa.StringArray, int]:
-        """Without the one unit that its numbers share, and what that divides them by."""
+        """The cells without the one unit that they share, and what that unit divides them by."""
         if _matches(self.cells, r"^[-+\d.,eE]*$").all():
             return self.cells, 1
         cells = pc.utf8_normalize(self.cells, "NFKC")  # full-width digits, and narrow spaces

@@ -13,6 +13,7 @@ SMALL_IMAGE = 64
 
 
 def cnn(spec: ImageSpec, outputs: int) -> nn.Module:
+    """Return the network of the FedAvg paper: two convolutions and a hidden layer."""
     side = ((spec.image_size - 4) // 2 - 4) // 2
     # Pooling before the ReLU gives the same values for a quarter of the work.
     layers = OrderedDict[str, nn.Module](
@@ -31,6 +32,7 @@ def cnn(spec: ImageSpec, outputs: int) -> nn.Module:
 
 
 def convnet(spec: ImageSpec, outputs: int) -> nn.Module:
+    """Return three convolutions with BatchNorm, averaged over the image."""
     layers = OrderedDict[str, nn.Module]()
     for block, (narrow, wide) in enumerate([(spec.channels, 32), (32, 64), (64, 128)], start=1):
         layers[f"conv{block}"] = nn.Conv2d(narrow, wide, 3, padding=1)
@@ -44,6 +46,7 @@ def convnet(spec: ImageSpec, outputs: int) -> nn.Module:
 
 
 def vgg11(spec: ImageSpec, outputs: int) -> nn.Module:
+    """Return VGG-11 with BatchNorm, averaged over the image."""
     from torchvision.models.vgg import cfgs, make_layers  # seconds to import
 
     features = make_layers(cfgs["A"], batch_norm=True)
@@ -54,6 +57,7 @@ def vgg11(spec: ImageSpec, outputs: int) -> nn.Module:
 
 
 def resnet(blocks: list[int], spec: ImageSpec, outputs: int, bottleneck: bool = False) -> nn.Module:
+    """Return a ResNet with this many blocks a stage. On small images its stem keeps the size."""
     from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet  # seconds to import
 
     block = Bottleneck if bottleneck else BasicBlock
@@ -67,7 +71,7 @@ def resnet(blocks: list[int], spec: ImageSpec, outputs: int, bottleneck: bool = 
 
 
 def resnet8(spec: ImageSpec, outputs: int) -> nn.Module:
-    """Three stages of one block, as in the code of CReFF."""
+    """Return a ResNet of three stages with one block each, as in the code of CReFF."""
     model = resnet([1, 1, 1, 1], spec, outputs)
     model.layer4 = nn.Identity()
     model.fc = nn.Linear(256, outputs)
@@ -75,6 +79,7 @@ def resnet8(spec: ImageSpec, outputs: int) -> nn.Module:
 
 
 def mobilenetv2(spec: ImageSpec, outputs: int) -> nn.Module:
+    """Return MobileNetV2. On small images its first two strides are left out."""
     from torchvision.models import MobileNetV2
 
     model: nn.Module = MobileNetV2(num_classes=outputs)

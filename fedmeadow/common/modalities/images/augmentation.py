@@ -20,9 +20,10 @@ _STEPS = 1000
 
 
 def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor:
-    """For each image a row offset, a column offset, whether to mirror it, and perhaps a seed.
+    """Return a row of random choices for each image.
 
-    Or, for a policy that works in place: three flips, and then six changes of colour.
+    A row has two offsets, whether to mirror, and perhaps a seed. For a policy that works in place,
+    it has three flips and then six changes of colour.
     """
     if policy in _IN_PLACE:
         flips = torch.randint(2, (count, 3), generator=generator)
@@ -39,6 +40,7 @@ def draw(policy: Augmentation, count: int, generator: torch.Generator) -> Tensor
 
 
 def augment(policy: Augmentation, images: Tensor, draws: Tensor) -> Tensor:
+    """Return the images, each changed as its row of `draws` says."""
     if policy in _IN_PLACE:
         images = _turn(images, draws[:, :3]) if "turn" in policy else images
         return _recolour(images, draws[:, 3:] / _STEPS) if "colour" in policy else images
@@ -53,7 +55,7 @@ def augment(policy: Augmentation, images: Tensor, draws: Tensor) -> Tensor:
 
 
 def shift(images: Tensor, most: int, generator: torch.Generator) -> Tensor:
-    """Each image by up to `most` pixels along each axis."""
+    """Return the images, each moved by up to `most` pixels along each axis."""
     draws = torch.randint(
         _PADDING - most, _PADDING + most + 1, (len(images), 2), generator=generator
     )
@@ -72,7 +74,7 @@ def crop_flip(images: Tensor, draws: Tensor) -> Tensor:
 
 
 def _turn(images: Tensor, flips: Tensor) -> Tensor:
-    """One of a square's eight turns and mirror images."""
+    """Return each image in one of a square's eight turns and mirror images."""
     down, across, diagonal = flips.bool().T[..., None, None, None]
     images = torch.where(down, images.flip(1), images)
     images = torch.where(across, images.flip(2), images)

@@ -16,13 +16,16 @@ _FIXED_SIZE = 224  # of torchvision's transformers
 
 
 class Library(Protocol):
+    """A library of models with published weights."""
+
     def module(self, name: str, spec: ImageSpec, outputs: int) -> nn.Module:
-        """With random weights, ending in a linear head."""
+        """Return a model with random weights, which ends in a linear head."""
 
     def normalisation(self, name: str) -> Normalisation:
-        """What the published weights expect. Nothing is downloaded."""
+        """Return what the published weights expect. Nothing is downloaded."""
 
-    def download(self, name: str, spec: ImageSpec) -> Mapping[str, Tensor]: ...
+    def download(self, name: str, spec: ImageSpec) -> Mapping[str, Tensor]:
+        """Return the published weights."""
 
 
 class _Timm:

@@ -43,7 +43,8 @@ def column_effects(
             raised_by = column.categories[int(torch.stack(gains).nan_to_num(-torch.inf).argmax())]
         else:
             rises = bool((moved * (now - was)).sum() > 0)
-            raised_by = (("lower", "higher"), ("no", "yes"))[column.yes_no][rises]
+            low, high = ("no", "yes") if column.yes_no else ("lower", "higher")
+            raised_by = high if rises else low
         effect = float((moved.square().mean() / 2).sqrt())
         effects.append({"name": column.name, "effect": effect, "raised_by": raised_by})
     return sorted(effects, key=lambda entry: -entry["effect"])

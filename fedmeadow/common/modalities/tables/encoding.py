@@ -59,7 +59,7 @@ def agree_on_columns(
     left_out = dict[str, list[str]]()
     for key, holders in sorted(by_key.items()):
         name = next(iter(holders.values())).name
-        held = {s.holds for s in holders.values()}
+        held = {summary.holds for summary in holders.values()}
         _check_one_type(name, holders)
         if _names_patients(holders):
             held.add("patients")
@@ -69,7 +69,7 @@ def agree_on_columns(
             continue
         lacking = sorted(summaries.keys() - holders.keys())
         if lacking:
-            others = [other for other, own in by_key.items() if lacking[0] in own]
+            others = [other for other, held_by in by_key.items() if lacking[0] in held_by]
             said.caveat(_lacked(name, lacking, misspellings(key, others), strict))
         flagged = bool(lacking) or any(map(_has_gaps, holders.values()))
         column = (_of_categories if "categories" in held else _of_numbers)(name, holders, flagged)
@@ -107,7 +107,7 @@ def _has_gaps(summary: ColumnSummary) -> bool:
 
 def _check_one_type(name: str, holders: Holders) -> None:
     words, numbers = (
-        [client for client, own in holders.items() if own.holds in kinds]
+        [client for client, summary in holders.items() if summary.holds in kinds]
         for kinds in (("categories", "many categories", "prose", "dates"), ("numbers",))
     )
     if words and numbers:
@@ -131,9 +131,9 @@ def _lacked(name: str, lacking: list[str], near: list[str], strict: bool) -> str
 def _remarks(name: str, holders: Holders) -> list[str]:
     said = []
     for remark, text in _REMARKS.items():
-        at = [client for client, own in holders.items() if remark in own.remarks]
+        at = [client for client, summary in holders.items() if remark in summary.remarks]
         if at:
-            where = f" at {some(at)}" * (len(at) < len(holders))
+            where = f" at {some(at)}" if len(at) < len(holders) else ""
             said.append(f"The column '{name}'{where} {text}")
     return said
 

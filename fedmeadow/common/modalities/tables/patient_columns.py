@@ -47,6 +47,8 @@ class _Identity:
 
 @dataclass(frozen=True, eq=False)
 class PatientColumns:
+    """The columns of one table that name its patients, or may."""
+
     values: Values
     roles: Roles
     natures: Mapping[str, Nature]  # by heading
@@ -91,11 +93,13 @@ class PatientColumns:
                 )
         return notes
 
-    def tells_patients_apart(self, heading: str, rows: Array, groups: Array, is_text: bool) -> bool:
+    def tells_patients_apart(
+        self, heading: str, rows: Array, groups: Array, holds_words: bool
+    ) -> bool:
         """Say whether each of a site's patients has a value of their own in this column."""
         if self._is_listed(heading):
             return False
-        if not is_text:
+        if not holds_words:
             numbers = self._number_of_each_patient(heading, rows, groups)
             return len(numbers) >= _ENOUGH_IN_ORDER and _is_in_order(numbers)
         cells = self.values.cells(heading).categories[1][rows]
@@ -147,7 +151,7 @@ class PatientColumns:
     def _identities(self) -> list[_Identity]:
         """Dropped columns count too, since dropping one does not keep its patients together."""
         taken = set(map(column_key, (*self.roles.labels, *self.roles.named.values())))
-        headings = [h for h in self.values.table.headings if column_key(h) not in taken]
+        headings = [name for name in self.values.table.headings if column_key(name) not in taken]
         namings = {heading: self._naming(heading) for heading in headings}
         names = [heading for heading, naming in namings.items() if naming == "name"]
         sets = [[heading] for heading, naming in namings.items() if naming in ("number", "word")]
@@ -157,7 +161,10 @@ class PatientColumns:
 
     @cached_property
     def _unsettled(self) -> list[_Identity]:
-        """Such as drug_name. Once the patients are known, the floor protects them anyway."""
+        """The columns that may name patients, such as drug_name.
+
+        There are none once the patients are known, since the floor then protects them anyway.
+        """
         if self._has_groups or self._names_each_row:
             return []
         unsettled = []

@@ -31,7 +31,7 @@ class _Scale:
         return math.hypot(self.mean, self.deviation)
 
     def is_far_from(self, other: "_Scale") -> bool:
-        """As pounds are from kilograms, or cents from euros."""
+        """Say whether the two differ as pounds do from kilograms, or cents from euros."""
         small, large = sorted((self.size, other.size))
         spread = max(self.deviation, other.deviation)
         apart = abs(self.mean - other.mean) > _DEVIATIONS * spread + 1e-6 * large
@@ -41,26 +41,34 @@ class _Scale:
         return f"{self.mean:.4g} ± {self.deviation:.2g}"
 
 
-def differences(name: str, holders: Holders) -> list[str]:
-    """A sentence on each way in which some sites differ from the others."""
-    large = {site: own for site, own in holders.items() if own.known + own.missing >= _ENOUGH}
-    empty = [site for site, own in large.items() if not own.known]
-    said = [f"The column '{name}' is empty at {some(empty)}."] * bool(empty)
-    return [*said, *_other_scales(name, large), *_other_words(name, large)]
+def differences(name: str, holders: Holders) -> Iterator[str]:
+    """Yield a sentence on each way in which some sites differ from the others."""
+    large = {
+        site: summary
+        for site, summary in holders.items()
+        if summary.known + summary.missing >= _ENOUGH
+    }
+    empty = [site for site, summary in large.items() if not summary.known]
+    if empty:
+        yield f"The column '{name}' is empty at {some(empty)}."
+    yield from _other_scales(name, large)
+    yield from _other_words(name, large)
 
 
 def _other_scales(name: str, holders: Holders) -> Iterator[str]:
     scales = {}
-    for site, own in holders.items():
-        if own.holds != "categories" and own.sums and own.known >= _ENOUGH:
-            mean, square = (total / own.known for total in own.sums)
+    for site, summary in holders.items():
+        if summary.holds != "categories" and summary.sums and summary.known >= _ENOUGH:
+            mean, square = (total / summary.known for total in summary.sums)
             scales[site] = _Scale(mean, math.sqrt(max(square - mean**2, 0)))
     if len(scales) < 2 or all(holders[site].holds == "yes-no" for site in scales):
         return
     ranked = sorted(scales, key=lambda site: scales[site].size)
     rows = np.cumsum([holders[site].known for site in ranked])
     usual = ranked[int(np.searchsorted(rows, rows[-1] / 2))]
-    odd = [f"{own} at {site}" for site, own in scales.items() if own.is_far_from(scales[usual])]
+    odd = [
+        f"{scales[site]} at {site}" for site in scales if scales[site].is_far_from(scales[usual])
+    ]
     if odd:
         yield (
             f"The column '{name}' is on another scale at some sites: {some(odd)}, against "
@@ -69,16 +77,16 @@ def _other_scales(name: str, holders: Holders) -> Iterator[str]:
 
 
 def _other_words(name: str, holders: Holders) -> Iterator[str]:
-    keys = {
-        site: {"0", "1"} if own.holds == "yes-no" else set(map(category_key, own.categories))
-        for site, own in holders.items()
-    }
-    shared = Counter(key for own in keys.values() for key in own)
-    alone = [
-        f"{site} ({some(holders[site].categories, 3)})"
-        for site, own in keys.items()
-        if holders[site].categories and len(own) < len(shared) and all(shared[k] == 1 for k in own)
-    ]
+    keys = {}
+    for site, summary in holders.items():
+        names = ("0", "1") if summary.holds == "yes-no" else summary.categories
+        keys[site] = set(map(category_key, names))
+    sites_with = Counter(key for held in keys.values() for key in held)
+    alone = []
+    for site, held in keys.items():
+        shares_none = len(held) < len(sites_with) and all(sites_with[key] == 1 for key in held)
+        if holders[site].categories and shares_none:
+            alone.append(f"{site} ({some(holders[site].categories, 3)})")
     if alone:
         yield (
             f"In the column '{name}', no other site has any category of {some(alone)}. If they "
@@ -87,8 +95,8 @@ def _other_words(name: str, holders: Holders) -> Iterator[str]:
 
 
 def unlike_training(origin: str, rows: Array, columns: Sequence[Column]) -> Iterator[str]:
-    """Warnings on encoded `rows` that a finished model is to read."""
-    for column, cells in zip(columns, rows.T, strict=bool(columns)):
+    """Yield warnings on encoded `rows` that a finished model is to read."""
+    for column, cells in zip(columns, rows.T, strict=True):
         known = cells[~np.isnan(cells)].astype(float)
         about = f"In {origin}, the column '{column.name}'"
         if not len(known):
@@ -103,14 +111,14 @@ def unlike_training(origin: str, rows: Array, columns: Sequence[Column]) -> Iter
                     f"{len(cells):,} rows. It knows {some(column.categories, 10)}."
                 )
         else:
-            own = _Scale(known.mean(), known.std())
+            found = _Scale(known.mean(), known.std())
             usual = _Scale(column.mean, column.scale)
             enough = len(known) >= _ENOUGH and not column.yes_no
             far = abs(np.median(known) - usual.mean) > (4 * usual.deviation + column.yes_no)
             # Where training saw only rare departures from one value, its scale was a guess.
             is_guessed = np.median(known) == np.float32(usual.mean)
-            if far or (enough and not is_guessed and own.is_far_from(usual)):
-                yield f"{about} is {own}, and in training it was {usual}. Check its unit."
+            if far or (enough and not is_guessed and found.is_far_from(usual)):
+                yield f"{about} is {found}, and in training it was {usual}. Check its unit."
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import inspect
 import json
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -55,34 +56,37 @@ class TextBackbone(nn.Module):
         texts = unpack_texts(packed.cpu().numpy())
         if self.remembers:
             self._identity = self._identity or self._identify()
-            own = remembered(self._identity, texts, self.features, self._frozen_features)
-            return torch.from_numpy(own).to(packed.device)
+            features = remembered(self._identity, texts, self.features, self._frozen_features)
+            return torch.from_numpy(features).to(packed.device)
         if not torch.is_grad_enabled():
             return self._each_alike(texts)
         tokens = self.tokens(texts)
         return self.pooled(*self.padded(tokens, max(map(len, tokens))))
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        return [one.ids or [self._padding] for one in self._encode(texts)]
+        """Return the numbers of each text's tokens. An empty text has one for padding."""
+        return [encoded.ids or [self._padding] for encoded in self._encode(texts)]
 
     def count_truncated(self, packed: Tensor) -> int:
+        """Return how many of these stored texts are longer than it reads."""
         filled = packed[:, MOST_BYTES - 1 :].any(1).tolist()
         encoded = self._encode(unpack_texts(packed.cpu().numpy()))
-        return sum(bool(cut or one.overflowing) for cut, one in zip(filled, encoded, strict=True))
+        return sum(bool(cut or text.overflowing) for cut, text in zip(filled, encoded, strict=True))
 
     def padding_tokenizer(self) -> str:
-        """As JSON for the tokenizers library, set to truncate and to pad a batch as we do."""
-        own = copy.deepcopy(self._tokenizer())
-        own.enable_padding(pad_id=self._padding)
-        return str(own.to_str())
+        """Return its tokenizer's JSON, set to truncate and to pad a batch as the model does."""
+        tokenizer = copy.deepcopy(self._tokenizer())
+        tokenizer.enable_padding(pad_id=self._padding)
+        return str(tokenizer.to_str())
 
     def padded(self, tokens: Sequence[list[int]], length: int) -> tuple[Tensor, Tensor]:
-        """The tokens' numbers, and the attention mask."""
-        ids = torch.tensor([own + [self._padding] * (length - len(own)) for own in tokens])
+        """Return the tokens' numbers at this length, and the attention mask."""
+        ids = torch.tensor([text + [self._padding] * (length - len(text)) for text in tokens])
         mask = torch.arange(length) < torch.tensor(list(map(len, tokens)))[:, None]
         return ids.to(self.tokenizer.device), mask.long().to(self.tokenizer.device)
 
     def pooled(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Return the features of padded tokens."""
         states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state.float()
         if self.encoder.pooling == "last":
             mask = mask - F.pad(mask[:, 1:], (0, 1))  # padding is on the right
@@ -95,8 +99,8 @@ class TextBackbone(nn.Module):
         """A text's length alone decides the shape of its batch, so no neighbour changes a bit."""
         by_length: dict[int, list[int]] = {}
         tokens = self.tokens(texts)
-        for row, own in enumerate(tokens):
-            length = min(len(own) + -len(own) % _STEP, self.encoder.max_tokens)
+        for row, text in enumerate(tokens):
+            length = min(math.ceil(len(text) / _STEP) * _STEP, self.encoder.max_tokens)
             by_length.setdefault(length, []).append(row)
         features = torch.empty(len(texts), self.features, device=self.tokenizer.device)
         for length, rows in by_length.items():
@@ -119,7 +123,7 @@ class TextBackbone(nn.Module):
         return _read_tokenizer(self.tokenizer.cpu().numpy().tobytes(), self.encoder)
 
     def _identify(self) -> str:
-        """A digest of all that decides the bits of its features."""
+        """Return a digest of all that decides the bits of its features."""
         library = import_extra("transformers", "text", _USER).__version__
         machine = self.tokenizer.device.type, torch.backends.cpu.get_cpu_capability()
         about = self.encoder, library, torch.__version__, machine, torch.get_num_threads()
@@ -130,7 +134,10 @@ class TextBackbone(nn.Module):
 
 
 def encoder_config(settings: Mapping[str, Any]) -> Any:
-    """Only for an architecture that transformers itself holds. A peer may have written these."""
+    """Return the configuration of an architecture that transformers itself holds.
+
+    A peer may have written the settings, so those that can name code are left out.
+    """
     transformers = import_extra("transformers", "text", _USER)
     known = transformers.models.auto.modeling_auto
     family = settings.get("model_type") if isinstance(settings, dict) else None
@@ -174,7 +181,7 @@ def check_prompt(encoder: TextEncoder, stored: bytes) -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """It would list each unused head, and draw bars over a run's own."""
+    """Keep transformers from listing each unused head, and from drawing bars over a run's own."""
     logging = import_extra("transformers", "text", _USER).utils.logging
     level = logging.get_verbosity()
     bars = logging.is_progress_bar_enabled()

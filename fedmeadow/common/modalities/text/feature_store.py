@@ -23,16 +23,21 @@ _TABLE = "CREATE TABLE IF NOT EXISTS features (text BLOB PRIMARY KEY, checksum I
 def remembered(
     encoder: str, texts: Sequence[str], width: int, compute: Callable[[list[str]], Array]
 ) -> Array:
-    """`encoder` is a digest of all that decides the features. Only a text's digest is stored."""
+    """Return the texts' features, and compute only those that are not stored.
+
+    `encoder` is a digest of all that decides the features. Of a text, only its digest is stored.
+    """
     keys = {text: hashlib.sha256(text.encode()).digest() for text in texts}
     known: dict[str, bytes] = {}
     with _unless_broken(), _opened(encoder) as store:
         for text, key in keys.items():
             row = store.execute("SELECT checksum, vector FROM features WHERE text = ?", [key])
-            known.update((text, own) for checksum, own in row if zlib.crc32(key + own) == checksum)
+            for checksum, vector in row:
+                if zlib.crc32(key + vector) == checksum:
+                    known[text] = vector
     new = [text for text in keys if text not in known]
     if new:
-        known |= {text: own.tobytes() for text, own in zip(new, compute(new), strict=True)}
+        known |= {text: vector.tobytes() for text, vector in zip(new, compute(new), strict=True)}
         rows = ((keys[text], zlib.crc32(keys[text] + known[text]), known[text]) for text in new)
         with _unless_broken(), _opened(encoder) as store:
             store.executemany("REPLACE INTO features VALUES (?, ?, ?)", rows)

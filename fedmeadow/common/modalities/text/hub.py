@@ -92,7 +92,7 @@ def encoder_digest(name: str) -> str | None:
 
 
 def encoder_arrays(name: str, fresh: Arrays) -> Arrays:
-    """The published ones among a backbone's `fresh` arrays: all but the adapters."""
+    """Return the published values of a backbone's `fresh` arrays: all but the adapters'."""
     transformers = import_extra("transformers", "text", name)
     folder = _folder(name)
     try:
@@ -110,11 +110,13 @@ def encoder_arrays(name: str, fresh: Arrays) -> Arrays:
         raise InputError(f"The weights of '{name}' cannot be read: {_short(error)}") from None
     state = published.state_dict()
     arrays = {TOKENIZER: np.frombuffer(_tokenizer(folder)[0], np.uint8).copy()}
-    for key in (key for key in fresh if key != TOKENIZER and ".lora_" not in key):
-        own = key.removeprefix("transformer.").replace(_ADAPTED, ".")
-        if own in report["missing_keys"] or not state[own].isfinite().all():
-            raise InputError(f"The weights of '{name}' lack '{own}', or it is not finite.")
-        arrays[key] = state[own].numpy().copy()
+    for key in fresh:
+        if key == TOKENIZER or ".lora_" in key:
+            continue
+        weight = key.removeprefix("transformer.").replace(_ADAPTED, ".")
+        if weight in report["missing_keys"] or not state[weight].isfinite().all():
+            raise InputError(f"The weights of '{name}' lack '{weight}', or it is not finite.")
+        arrays[key] = state[weight].numpy().copy()
     return arrays
 
 
@@ -203,7 +205,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _tokenizer(folder: Path) -> tuple[bytes, int, int]:
-    """As the JSON of the tokenizers library; the most tokens that it is for; and its words."""
+    """Return the tokenizer's JSON, the most tokens that it is for, and its number of words."""
     stamps = tuple((file.name, file.stat().st_mtime_ns) for file in sorted(folder.iterdir()))
     return _read_tokenizer(folder, stamps)
 
