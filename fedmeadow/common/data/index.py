@@ -10,7 +10,7 @@ from pydantic import BaseModel, PlainSerializer, PlainValidator
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notice, Severity
-from fedmeadow.common.tasks.choice import targets_type
+from fedmeadow.common.tasks.registry import targets_type
 from fedmeadow.common.tasks.targets import Targets
 
 

@@ -64,10 +64,6 @@ class ModelSpec(HasInputs, HasTask, frozen=True):
     norm: Norm = "batch"
 
     @property
-    def multi_label(self) -> bool:
-        return self.task == "multi-label"
-
-    @property
     def columns(self) -> Any:
         return getattr(self.inputs, "columns", ())
 

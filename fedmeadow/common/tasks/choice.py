@@ -2,26 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from pkgutil import resolve_name
-from typing import cast
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import Form, Labels
-from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, targets_type
 from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import some
-
-_TARGETS = {
-    DEFAULT_TASK: "classification.targets.classes:Classes",
-    "multi-label": "classification.targets.findings:Findings",
-}
-
-
-def targets_type(name: str) -> type[Targets]:
-    """Return the half of a task that reads a source's labels."""
-    return cast(type[Targets], resolve_name(f"{__package__}.{_TARGETS[name]}"))
 
 
 def asked_task(data: Data) -> str:

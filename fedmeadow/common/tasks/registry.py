@@ -5,21 +5,34 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.tasks.targets import Targets
 
 if TYPE_CHECKING:  # a task needs PyTorch, which checking the settings does not
     from fedmeadow.common.tasks.base import Task
     from fedmeadow.common.tasks.presenting import Presenter
 
 DEFAULT_TASK = "single-label"
+# For each task: its `Task`, and the `Targets` that read its labels without PyTorch.
 TASKS = {
-    DEFAULT_TASK: "classification.single_label:SingleLabel",
-    "multi-label": "classification.multi_label:MultiLabel",
+    DEFAULT_TASK: (
+        "classification.single_label:SingleLabel",
+        "classification.targets.classes:Classes",
+    ),
+    "multi-label": (
+        "classification.multi_label:MultiLabel",
+        "classification.targets.findings:Findings",
+    ),
 }
 
 
 def task_type(name: str) -> type["Task"]:
     """Return the class of the task that `data.task`, a spec or a summary names."""
-    return cast(type["Task"], resolve_name(f"{__package__}.{TASKS[name]}"))
+    return cast(type["Task"], resolve_name(f"{__package__}.{TASKS[name][0]}"))
+
+
+def targets_type(name: str) -> type[Targets]:
+    """Return the half of that task which reads a source's labels."""
+    return cast(type[Targets], resolve_name(f"{__package__}.{TASKS[name][1]}"))
 
 
 @lru_cache(16)
