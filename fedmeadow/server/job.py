@@ -10,15 +10,16 @@ from pydantic import BaseModel
 
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import AUTO, Experiment, flatten
-from fedmeadow.common.config.table import Tables, beneath
+from fedmeadow.common.config.table import Tables, beneath, nested
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.tasks.registry import TASKS
 from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.earlier_release import can_restore
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.defaults import FALLBACKS
+from fedmeadow.strategies.defaults import task_choices
 from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
@@ -208,8 +209,10 @@ def _resumed(
 def _with_earlier_choices(tables: Tables, before: Experiment) -> Experiment:
     """Return what `tables` ask for, with each choice that they leave open as the run made it."""
     stored = before.to_flat()
-    by_task = {key: value for key, value in FALLBACKS.items() if stored[key] == value}
-    wish = make_experiment(beneath(tables, read_tables(None, by_task | {"format": before.format})))
+    chosen: Tables = {"format": before.format}
+    for task in TASKS:  # only the data says which is the run's
+        chosen |= {key: value for key, value in task_choices(task).items() if stored[key] == value}
+    wish = make_experiment(beneath(tables, nested(chosen)))
     if wish.method == AUTO:
         wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
     asked = wish.to_flat()

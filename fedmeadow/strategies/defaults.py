@@ -1,13 +1,14 @@
 """Every default that depends on another setting, decided in one ordered list.
 
-A key that the user has set always stays. Among the defaults, that of the earlier step wins.
+The order is: format, kind of data, own weights, privacy, pre-trained start, careful options, task.
+A key that the user has set stays, and among the defaults that of the earlier step wins. Only a
+method or a head that the task does not support gives way.
 """
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.formats import with_format_defaults
 from fedmeadow.common.config.settings import (
     ADAMW_LR,
     CLOSED_FORM,
@@ -17,19 +18,20 @@ from fedmeadow.common.config.settings import (
     unknown_key,
     validate,
 )
-from fedmeadow.common.config.table import Tables, beneath
+from fedmeadow.common.config.table import Tables, beneath, nested
+from fedmeadow.common.config.upgrade import with_earlier_floor, with_format_defaults
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import choose_kind
 from fedmeadow.common.modalities.registry import DEFAULT_KIND, modality_named
 from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.models.spec import ModelSpec, has_batch_norm, is_factory
 from fedmeadow.common.models.weights_file import stored_spec
-from fedmeadow.common.tasks.registry import TASKS
+from fedmeadow.common.tasks.registry import TASKS, targets_type
 from fedmeadow.strategies.registry import is_method, make_parts, method_names
 from fedmeadow.strategies.support import supports
 
 # What takes the place of a default that the task does not support, by dotted key.
-FALLBACKS = {"method": PLAIN, "model.head": "random"}
+_FALLBACKS = {"method": PLAIN, "model.head": "random"}
 # Under label skew, ordinary fine-tuning ruins good features.
 _GENTLE_TRAINING = {"lr": 0.003, "clip": 10.0, "freeze-norm": True}
 _GENTLE_ADAMW_LR = 1e-4
@@ -64,12 +66,17 @@ def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
         with_open_rounds = {key: value for key, value in given.items() if key != "rounds"}
         if not asked.rounds and _through_steps(with_open_rounds, asked).get("rounds") == 0:
             del fitting["rounds"]
-        fitting["method"] = FALLBACKS["method"]
+        fitting["method"] = _FALLBACKS["method"]
     if tables.get("model", {}).get("head") == CLOSED_FORM and not supports(CLOSED_FORM, task):
-        fitting = beneath(fitting, {"model": {"head": FALLBACKS["model.head"]}})
+        fitting = beneath(fitting, {"model": {"head": _FALLBACKS["model.head"]}})
     if fitting != given:
         tables = _through_steps(fitting, asked)
-    return tables
+    return beneath(tables, nested(targets_type(task).defaults))
+
+
+def task_choices(task: str) -> dict[str, object]:
+    """Return the values that this task may give to keys that the user left open, by dotted key."""
+    return {**_FALLBACKS, **targets_type(task).defaults}
 
 
 def without_methods(tables: Mapping[str, Any]) -> Experiment:
@@ -103,6 +110,7 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
         _for_privacy,
         _for_pretrained_start,
         _for_closed_form_start,
+        with_earlier_floor,
     ]
     tables = dict(given)
     for step in steps:

@@ -3,14 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import AUTO, PLAIN, Auto, Experiment, flatten, validate
-from fedmeadow.common.config.table import Tables, beneath
+from fedmeadow.common.config.table import Tables, nested
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import check_fits_kind
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.privacy.budget import Budget
-from fedmeadow.strategies.defaults import FALLBACKS, careful_options, with_defaults, without_methods
+from fedmeadow.strategies.defaults import (
+    careful_options,
+    task_choices,
+    with_defaults,
+    without_methods,
+)
 from fedmeadow.strategies.registry import (
     USUAL_POLICY,
     is_method,
@@ -57,7 +61,6 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
     options = {name: table for name, table in tables.items() if is_method(name)}
     for name, table in options.items():
         make_part(name, table)
-    options = _with_earlier_floor(options, experiment)
     if method:
         return _with_methods(experiment, method, options)
     if experiment.privacy.hides_clients:
@@ -67,13 +70,6 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
         )
     auto = validate(Auto, {"open": open_keys(given)})
     return experiment.changed(method=AUTO, auto=auto, options=options)  # any may yet be needed
-
-
-def _with_earlier_floor(options: Tables, experiment: Experiment) -> Tables:
-    """Add the `min-count` that the config.toml of a table's run of format 2 holds."""
-    if experiment.data.kind != "table" or experiment.format > 2 or experiment.privacy.hides_clients:
-        return options
-    return beneath(options, {"lda": {"min-count": FLOOR}, "ccvr": {"min-count": FLOOR}})
 
 
 def _checked_settings(tables: Tables) -> Experiment:
@@ -113,7 +109,7 @@ def for_task(experiment: Experiment, task: str, unset: Collection[str]) -> Exper
 
     `unset` has the dotted keys that the user left to their defaults.
     """
-    open_to_task = FALLBACKS.keys() & unset
+    open_to_task = task_choices(task).keys() & unset
     if not open_to_task:
         return experiment
     tables = experiment.to_tables()
@@ -141,9 +137,8 @@ def with_choice(tables: Mapping[str, Any], method: str, settings: Mapping[str, A
     """
     chosen: Tables = {"method": method}
     chosen |= {key: value for key, value in tables.items() if key not in ("method", "auto")}
-    for key, value in settings.items():
-        table, name = key.split(".")
-        chosen[table] = chosen.get(table, {}) | {name: value}
+    for name, table in nested(settings).items():
+        chosen[name] = chosen.get(name, {}) | table
     careful = careful_options(tables)
     for name in sorted(split_method(method)):
         declared = part_class(name).declares

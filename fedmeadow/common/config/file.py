@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedmeadow.common.config.data_table import BUILT_IN, DATASET, HUB, TABLES
-from fedmeadow.common.config.formats import check_overrides
 from fedmeadow.common.config.settings import GENERATOR
+from fedmeadow.common.config.table import assign
+from fedmeadow.common.config.upgrade import check_overrides
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.text_file import read_text
 
@@ -36,7 +37,7 @@ def read_tables(file: Path | None, overrides: Mapping[str, Any]) -> dict[str, An
         _anchor_paths(tables, file.parent)
         check_overrides(file, tables.get("format"), overrides)
     for key, value in overrides.items():
-        _assign(tables, usual_spelling(key), value)
+        assign(tables, usual_spelling(key), value)
     _check_depth("The experiment", tables)
     _anchor_paths(tables, Path.cwd())
     return tables
@@ -122,15 +123,6 @@ def _too_deep(origin: Path | str) -> InputError:
     return InputError(
         f"{origin} nests lists or tables {_DEEPEST} or more deep. Check its brackets and keys."
     )
-
-
-def _assign(tables: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for parent in parents:
-        tables = tables.setdefault(parent, {})
-        if not isinstance(tables, dict):
-            raise InputError(f"Cannot set '{key}': '{parent}' is a value, not a table.")
-    tables[last] = value
 
 
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from fedmeadow.common.errors import InputError
+
 Tables = dict[str, Any]  # settings as a TOML file nests them, not yet checked
 
 
@@ -38,3 +40,21 @@ def beneath(tables: Mapping[str, Any], defaults: Mapping[str, Any]) -> Tables:
         if isinstance(value, dict) and isinstance(default, dict):  # any other is refused later
             merged[key] = default | value
     return merged
+
+
+def nested(settings: Mapping[str, Any]) -> Tables:
+    """Return settings that are given by dotted key as nested tables."""
+    tables: Tables = {}
+    for key, value in settings.items():
+        assign(tables, key, value)
+    return tables
+
+
+def assign(tables: Tables, key: str, value: Any) -> None:
+    """Set one dotted key in nested tables."""
+    *parents, last = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"Cannot set '{key}': '{parent}' is a value, not a table.")
+    tables[last] = value

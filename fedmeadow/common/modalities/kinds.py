@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedmeadow.common.config.data_table import HUB, KINDS, TABLES, Kind
-from fedmeadow.common.config.formats import with_format_defaults
 from fedmeadow.common.config.settings import Experiment, flatten
+from fedmeadow.common.config.upgrade import with_format_defaults
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.errors import InputError

@@ -7,13 +7,11 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.config.formats import upgraded_settings
+from fedmeadow.common.config.upgrade import upgraded_settings
 from fedmeadow.common.storage import Format
 from fedmeadow.server.store.ledger import Ledger
 
 _FORMAT = Format("checkpoint", 4)
-_BEST_FORMAT = Format("checkpoint", 3)  # without a table's mark
-_PLAIN_FORMAT = Format("checkpoint", 2)  # without a best round either
 
 
 class _Header(BaseModel):
@@ -61,24 +59,19 @@ class Checkpoint:
     ledger: Ledger | None = None
     log: list[int] | None = None  # the checksum of each round's line of metrics
     best: Best | None = None
-    # Marks a table whose encoding was made with a floor on patients. That of 0.3 was on rows.
+    # Whether a table's encoding has its floor on patients. Before format 4 that was on rows.
     counts_patients: bool = False
 
     def save(self, path: Path) -> None:
-        """Write the file in the lowest format that holds it, so that earlier releases read it."""
+        """Write the file, in place of any earlier one."""
         arrays = nest("model/", self.model) | nest("methods/", self.methods)
         details = {k: v for k, v in vars(self).items() if k not in ("model", "methods", "best")}
-        header = _Header(**details, order=list(self.model)).model_dump(
-            exclude={"best", "counts_patients"}
-        )
+        header = _Header(**details, order=list(self.model))
         best = self.best
         if best:
             arrays |= nest("best/model/", best.model) | nest("best/methods/", best.methods)
-            header["best"] = [best.round, best.score]
-        if self.counts_patients:
-            _FORMAT.write(path, arrays, header | {"counts_patients": True})
-        else:
-            (_BEST_FORMAT if best else _PLAIN_FORMAT).write(path, arrays, header)
+            header.best = (best.round, best.score)
+        _FORMAT.write(path, arrays, header.model_dump())
 
     @property
     def encodes_as_0_3(self) -> bool:

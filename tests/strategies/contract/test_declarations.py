@@ -8,6 +8,7 @@ from outside import install
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.tasks.registry import targets_type
 from fedmeadow.methods import ANY_TASK, Declaration, Part
 from fedmeadow.strategies.experiment import for_task, make_experiment
 from fedmeadow.strategies.registry import METHODS, make_part
@@ -106,3 +107,14 @@ def test_the_command_of_a_run_that_fell_back_resumes_it(findings, tmp_path):
     assert first["method"] == "fedavg"
     longer = settings | {"rounds": 2}
     assert api.run(None, longer, out=tmp_path / "run", resume=True, engine="inline")["rounds"] == 2
+
+
+def test_a_task_has_defaults_of_its_own(findings, tmp_path, monkeypatch):
+    monkeypatch.setattr(targets_type("multi-label"), "defaults", {"train.clip": 2.0})
+    named = {"data.task": "multi-label"}
+    for given, clip in (({}, 0), (named, 2), (named | {"train.clip": 3.0}, 3)):
+        assert make_experiment(read_tables(None, given)).train.clip == clip
+    for rounds in (1, 2):  # the second time, the same command resumes the run
+        asked = findings | {"rounds": rounds}
+        api.run(None, asked, out=tmp_path / "run", resume=True, engine="inline")
+        assert read_tables(tmp_path / "run" / "config.toml", {})["train"]["clip"] == 2

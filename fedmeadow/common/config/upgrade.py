@@ -1,10 +1,15 @@
-"""An experiment's `format` chooses its defaults, so that a stored file gives the same model."""
+"""What earlier releases stored, brought to today's form as it is opened.
+
+An experiment's `format` chooses its defaults, so that a stored file gives the same model.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.common.config.table import beneath
+from fedmeadow.common.config.privacy_table import FLOOR
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.table import Tables, beneath
 from fedmeadow.common.errors import InputError
 
 # What a key meant before it had another default, or before it existed.
@@ -33,7 +38,7 @@ _UNCHOSEN: dict[str, tuple[object, object]] = {
 }
 
 
-def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
+def with_format_defaults(tables: Mapping[str, Any]) -> Tables:
     """Fill in the defaults of an earlier format, and give its values today's spelling."""
     filled = dict(tables)
     for version, defaults in ((1, _OF_FORMAT_1), (2, _OF_FORMAT_2)):
@@ -45,6 +50,14 @@ def with_format_defaults(tables: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(table, dict) and key in table:
             filled[name] = table | {key: _upgraded(dotted, table[key], tables.get("format"))}
     return filled
+
+
+def with_earlier_floor(tables: Tables, asked: Experiment) -> Tables:
+    """Add the `min-count` that a table had by default before format 3, once its kind is known."""
+    is_table = tables.get("data", {}).get("kind") == "table"
+    if not is_table or asked.format not in (1, 2) or asked.privacy.hides_clients:
+        return tables
+    return beneath(tables, {"lda": {"min-count": FLOOR}, "ccvr": {"min-count": FLOOR}})
 
 
 def check_overrides(file: Path, version: object, overrides: Mapping[str, Any]) -> None:
