@@ -1,8 +1,12 @@
 """A federation over real gRPC and TLS, with the sites as threads."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from flwr.app import Context, RecordDict
 from helpers import QUICK, metrics
@@ -28,6 +32,14 @@ class Crash(BaseException):
     """The site's process dies."""
 
 
+@cache
+def _rehearsal():
+    """The sites' files, written once. Each test gets a copy, which it may change."""
+    folder = TemporaryDirectory()
+    write_sites(make_experiment(read_tables(None, SETTINGS)), Path(folder.name))
+    return folder
+
+
 class Sites:
     def __init__(self, root):
         self.root, self.address = root, f"127.0.0.1:{free_port()}"
@@ -36,7 +48,7 @@ class Sites:
         self.admitted, self.data = set(), {name: root / "sites" / name for name in NAMES}
         self.configs = {}
         self.routes = {}  # another address, for some sites
-        write_sites(make_experiment(read_tables(None, SETTINGS)), root)
+        shutil.copytree(_rehearsal().name, root, dirs_exist_ok=True)
         create_federation(self.federation, ["127.0.0.1"], NAMES)
 
     def connection(self, name):

@@ -103,7 +103,8 @@ class SiteGrid(PackingGrid):
                 f"Waiting for {some(sorted(self._awaited))}, for {now - self._began:.0f} s now."
             )
         if not replies:
-            time.sleep(_PAUSE)
+            # A quick reply is not kept waiting for a whole pause.
+            time.sleep(min(abs(now - self._began) / 4, _PAUSE))
         return replies
 
     def absent(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -88,6 +89,25 @@ OF_A_STOPPED_RUN = [
 OF_A_COMPLETED_RUN = ["details.json", "model.safetensors", PERSONAL, *OF_A_STOPPED_RUN[2:]]
 
 
+# A refusal names the damaged file. Without the file, it may say what the folder lacks instead.
+IF_DELETED = {
+    "config.toml": "no run to resume|holds no run that has ended|must be a completed run",
+    "summary.json": "holds no run that has ended|must be a completed run",
+    PERSONAL: "holds no personal model of client-1",
+}
+# A setting that was changed into another valid one shows against the checkpoint.
+CHANGED_SETTING = r"differs from the one in .*: [\w.-]+ was .+ and is now "
+
+
+def assert_names_the_cause(refusal, name, deleted):
+    causes = [re.escape(name.rpartition("/")[2])]
+    if deleted and name in IF_DELETED:
+        causes.append(IF_DELETED[name])
+    if not deleted and name == "config.toml":
+        causes.append(CHANGED_SETTING)
+    assert re.search("|".join(causes), refusal), refusal
+
+
 def test_no_kind_of_file_is_left_out(completed):
     stored = {file.name for file in completed[0].rglob("*") if file.is_file()}
     tried = {name.rpartition("/")[2] for name in OF_A_STOPPED_RUN + OF_A_COMPLETED_RUN}
@@ -96,7 +116,7 @@ def test_no_kind_of_file_is_left_out(completed):
 
 @pytest.mark.parametrize("name", OF_A_STOPPED_RUN)
 def test_a_damaged_run_resumes_to_the_same_model_or_is_refused(tmp_path, stopped, completed, name):
-    for run, _ in damaged_copies(stopped, name, tmp_path / "run"):
+    for run, deleted in damaged_copies(stopped, name, tmp_path / "run"):
         try:
             summary = api.run(out=run, resume=True, engine="inline")
         except InputError as error:
@@ -109,8 +129,7 @@ def test_a_damaged_run_resumes_to_the_same_model_or_is_refused(tmp_path, stopped
             assert len(metrics(run)) == 3 or "metrics.jsonl is damaged" in str(summary["notes"])
             continue
         assert name != "metrics.jsonl"  # no model depends on it
-        # A changed setting shows against the checkpoint, or is refused as any bad setting is.
-        assert name.rpartition("/")[2] in refusal or name == "config.toml"
+        assert_names_the_cause(refusal, name, deleted)
 
 
 @pytest.mark.parametrize("name", OF_A_COMPLETED_RUN)
@@ -132,8 +151,7 @@ def test_a_damaged_result_is_used_unchanged_or_is_refused(tmp_path, completed, n
         for words, expected, (result, shown) in zip(commands, true, results(), strict=True):
             if result.exit_code:
                 assert result.exit_code == 2, result.stderr
-                unnamed = deleted or name == "config.toml"
-                assert unnamed or name.rpartition("/")[2] in result.stderr
+                assert_names_the_cause(result.stderr, name, deleted)
             elif words[0] == "report" and shown != expected:
                 # Only the seconds of a round are not checked.
                 same_scores = shown.split("<h2>Cost")[0] == expected.split("<h2>Cost")[0]

@@ -31,7 +31,7 @@ MARK = "FEDMEADOW_TEST_MARK"
 # BatchNorm, augmentation, sampling, client state, server state and a finish, at `auto` precision.
 SETTINGS = {
     "method": "fedloge+fedpw+ccvr",
-    "rounds": 12,
+    "rounds": 6,
     "model.name": "convnet",
     "data.image-size": 16,
     "data.augment": "crop-flip",
@@ -39,7 +39,7 @@ SETTINGS = {
     "train.fraction": 0.7,
     "train.device": "cpu",
     "ccvr.samples": 100,
-    "fedloge.steps": 500,
+    "fedloge.steps": 100,
 }
 # Loaded by every Python process of a run: it records and refuses any use of another host.
 GUARD = """

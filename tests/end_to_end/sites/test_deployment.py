@@ -28,6 +28,7 @@ SETTINGS = {
     "method": "fedloge+fedpw+ccvr",
     "rounds": 2,
     "model.name": "convnet",
+    "data.image-size": 16,
     "data.validation": 0.1,
     "personal.mask": True,  # by default, dealt clients are masked and real sites are not
     "partition.clients": 3,
