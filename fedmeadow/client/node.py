@@ -1,5 +1,6 @@
 """Serves the clients that one message names: a site's one, or a pack of simulated ones."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from fedmeadow.client.worker import ClientData
     from fedmeadow.common.training.loop import Trainer
 
-_FEWEST_TO_SUM = 2  # a sum is twice the size of a model
 _FEWEST_TO_SHARE = 3  # a start that is kept for later clients is a copy more
 
 
@@ -101,35 +101,41 @@ class Node:
             return share.take_step(content)
         request = self._decoder.decode(kind, content, frozen)
         if wire.SECURE in content:
-            summands = partial(self._summands, name, request, slot, trainer)
-            return share.mask(kind, content, frozen, summands)
+            answer = partial(self._dense_reply, name, request, slot, trainer)
+            return share.mask(kind, content, frozen, answer)
         self._check_may_go_unmasked(request)
-        with self._client(self._data(name, request), slot, trainer is not None) as client:
-            if not isinstance(request, TrainRequest):
-                reply = self._kept(name, client.respond(request))
-                stays = isinstance(reply, ReleaseReply) and self._privacy.hides_clients
-                return encode_reply(ReleaseReply({}) if stays else reply)
-            if not (request.sum_on_node and self._clients >= _FEWEST_TO_SUM):
-                return encode_reply(client.train(request, trainer))
-
+        data = self._data(name, request)
+        # A sum is twice the size of a model, so it saves nothing for one client.
+        if isinstance(request, TrainRequest) and request.sum_on_node and self._clients > 1:
             from fedmeadow.client.training.node_sum import NodeSum
 
             self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
-            return self._sum.cover(name, encode_reply(client.train(request, trainer, self._sum)))
+            with self._client(data, slot, trainer is not None) as client:
+                reply: Reply = client.train(request, trainer, self._sum)
+            return self._sum.cover(name, encode_reply(reply))
+        reply = self._reply(data, request, slot, trainer)
+        stays = isinstance(reply, ReleaseReply) and self._privacy.hides_clients
+        return encode_reply(ReleaseReply({}) if stays else reply)
 
-    def _summands(
+    def _dense_reply(
         self, name: str, request: Request, slot: int, trainer: "Trainer | None", least_summed: int
     ) -> Arrays:
-        from fedmeadow.client.privacy.summands import census_summands, reply_summands
-        from fedmeadow.strategies.aggregation.summands import CENSUS
+        from fedmeadow.client.privacy.dense_reply import to_dense
 
         data = self._data(name, request, least_summed)
-        if isinstance(request, QueryRequest) and request.question == CENSUS:
-            return census_summands(data)
+        return to_dense(data, request, self._reply(data, request, slot, trainer))
+
+    def _reply(
+        self, data: "ClientData", request: Request, slot: int, trainer: "Trainer | None"
+    ) -> Reply:
+        if isinstance(request, QueryRequest) and not json.loads(request.parts):
+            from fedmeadow.client.privacy.dense_reply import answer_census
+
+            return answer_census(data, request)
         with self._client(data, slot, trainer is not None) as client:
             if isinstance(request, TrainRequest):
-                return reply_summands(data, request, client.train(request, trainer))
-            return reply_summands(data, request, self._kept(name, client.respond(request)))
+                return client.train(request, trainer)
+            return self._kept(data.name, client.respond(request))
 
     def _check_may_go_unmasked(self, request: Request) -> None:
         """A release's reply is then empty. A dealt client's answer `for_all` is a total already."""

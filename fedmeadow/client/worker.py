@@ -62,6 +62,12 @@ class Worker:
         # By client and model, between the two questions of the private head.
         self.kept_features: dict[tuple[str, str], Array] = {}
 
+    def set_units(self, units: tuple[float, float]) -> None:
+        """Give its models the target's centre and scale, which are known only after the census."""
+        if units != self.spec.units:
+            self.spec = self.spec.model_copy(update={"units": units})
+            self._models.clear()
+
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
         spec = self.spec
@@ -159,6 +165,12 @@ class ClientData:
     def examples(self, split: str) -> Examples:
         return self.worker.examples(self.name, split)
 
+    def counts(self) -> Arrays:
+        """Return its examples in each of the task's cells, by split."""
+        cells = range(len(self.worker.spec.cells))
+        counts = count_holding(self.worker.federation, self.name)
+        return {split: np.array([held.get(cell, 0) for cell in cells]) for split, held in counts}
+
     def origins(self, split: str) -> Array:
         """The number of each example's domain."""
         return self.worker.pool.origins[self.rows(split)]
@@ -188,10 +200,12 @@ _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
     """A site checks each message's experiment, so its worker must be running no other."""
-    key = (setup.model_dump_json() if site else setup.start, site)
+    key = (setup.model_dump_json(exclude={"units"}) if site else setup.start, site)
     if key not in _warm:
         _warm.clear()
         _warm[key] = Worker(setup, site)
+    if setup.units:
+        _warm[key].set_units(setup.units)
     return _warm[key]
 
 

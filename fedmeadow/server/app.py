@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedmeadow.server.events import Event, Report, describe, ending
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run import execute
-from fedmeadow.strategies.rounds.exchange import log_note
+from fedmeadow.strategies.channel.clients import log_note
 
 
 def make_server_app(job: Job | None = None, report: Report | None = None) -> ServerApp:

@@ -1,34 +1,30 @@
-"""Under `privacy.secure`, the clients' counts of classes reach the server as one total."""
+"""The totals that the server takes before round 1. A resumed run brings them along."""
 
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.protocol.handshake import ClassCounts
-from fedmeadow.common.protocol.messages import QueryRequest
-from fedmeadow.common.tasks.scoring import whole_counts
-from fedmeadow.common.text import list_failures
 from fedmeadow.server.grids.packing import PackingGrid
-from fedmeadow.strategies.aggregation.summands import CENSUS
+from fedmeadow.strategies.rounds.census import agree_on_units, count_unit_sums, pool_counts
 from fedmeadow.strategies.rounds.context import RoundContext
-from fedmeadow.strategies.rounds.exchange import MissingAnswersError, TooFewRepliesError
-from fedmeadow.strategies.rounds.secure_sum import impossible, secure_sum
-
-_TASK = "the counts of classes"
 
 
-def take_census(clients: PackingGrid) -> ClassCounts:
-    """Of everyone. Later totals are held against it, to tell which classes they lack."""
+def take_census(
+    clients: PackingGrid, pooled: ClassCounts | None, units: tuple[float, float] | None
+) -> None:
+    """Give the clients' Grid their `pooled` counts and the target's `units`, where it needs them.
+
+    They are asked for only if they are not given: a second total without some site would give that
+    site's own away.
+    """
+    federation = clients.federation()
+    privacy = federation.experiment.privacy
     context = RoundContext([], clients, timeout=clients.deadline)
-    names = clients.client_names()
-    shapes = dict.fromkeys(ClassCounts.model_fields, (len(clients.roster.model.cells),))
-    requests = dict.fromkeys(names.values(), QueryRequest(model={}, question=CENSUS))
-    try:
-        total, _ = secure_sum(context, _TASK, names, requests, {**shapes}, of_all=True)
-    except MissingAnswersError as error:
-        raise TooFewRepliesError(
-            f"The secure sum for {_TASK} needs every client. {list_failures(error.failures)}."
-        ) from None
-    try:
-        dense = {split: whole_counts(own).tolist() for split, own in total.items()}
-        return ClassCounts(
-            **{k: {c: n for c, n in enumerate(own) if n} for k, own in dense.items()}
+    if privacy.pools_counts:
+        clients.pool_counts(pooled or pool_counts(context))
+    if not count_unit_sums(federation.task):
+        return
+    if privacy.epsilon:
+        raise PrivacyError(
+            f'data.task = "{federation.task.name}" cannot be used with privacy.epsilon: the centre '
+            "and the scale of its target would leave the clients with no noise."
         )
-    except ValueError as error:
-        raise impossible(_TASK, error) from None
+    clients.set_units(units or agree_on_units(context))

@@ -27,13 +27,9 @@ from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store.status_file import Watch
 from fedmeadow.server.strategy_config import translate_config
+from fedmeadow.strategies.channel.clients import log_note, logged_warnings
+from fedmeadow.strategies.channel.participation import TooFewRepliesError, quorum_of
 from fedmeadow.strategies.experiment import make_settings
-from fedmeadow.strategies.rounds.exchange import (
-    TooFewRepliesError,
-    log_note,
-    log_warning,
-    quorum_of,
-)
 
 
 def connect(
@@ -58,7 +54,7 @@ def connect(
     settings = with_preprocessing(settings)
     folder = Path(state_folder).resolve()
     clients = roll_call(grid, settings, folder, folder.name, log_note)
-    clients.initial_arrays = lambda: to_record(starting_model(clients, log_warning, log_warning))
+    clients.initial_arrays = lambda: to_record(starting_model(clients, logged_warnings()))
     clients.translate = partial(translate_config, settings)
     return clients
 
@@ -76,12 +72,13 @@ def roll_call(
     watch: Watch = lambda _: None,
     run: str = "",
     as_0_3: bool = False,
+    units: tuple[float, float] | None = None,
 ) -> PackingGrid:
     """Every node is asked, so that all of them load their data before round 1.
 
     Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
     gives the experiment that the clients then run. `members` are the sites that might come.
-    `run` is its name at the sites, if it has one already. `as_0_3` is as in `RunSetup`.
+    `run` is its name at the sites, if it has one already. `RunSetup` explains the rest.
     """
     grid = without_blocking(grid)
     start = uuid4().hex
@@ -112,7 +109,9 @@ def roll_call(
             note(f"The workers compute in {' and '.join(precisions)}. train.precision sets one.")
             roster = roster.model_copy(update={"precision": "auto"})
         setup = _with_experiment(setup, decide(experiment, roster))
-        return _counted(SimulatedGrid(grid, setup, roster, note), None)
+        simulated = SimulatedGrid(grid, setup, roster, note)
+        take_census(simulated, None, units)
+        return simulated
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
@@ -121,14 +120,8 @@ def roll_call(
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     sites = SiteGrid(grid, agreed, roster, register, note)
     watch(sites.states)
-    return _counted(sites, earlier)
-
-
-def _counted(clients: PackingGrid, earlier: Membership | None) -> PackingGrid:
-    """Never twice: a second total without some site would give that site's counts away."""
-    if clients.federation().experiment.privacy.pools_counts:
-        clients.pool_counts((earlier and earlier.pooled) or take_census(clients))
-    return clients
+    take_census(sites, earlier.pooled if earlier else None, units)
+    return sites
 
 
 def _with_experiment(setup: RunSetup, experiment: Experiment) -> RunSetup:

@@ -51,15 +51,14 @@ from fedmeadow.server.tracking.round_lines import ScoreEvents, logged_scores, me
 from fedmeadow.server.tracking.tensorboard import also_to_tensorboard
 from fedmeadow.strategies.aggregation import outliers
 from fedmeadow.strategies.aggregation.aggregator import can_sum_on_node
+from fedmeadow.strategies.channel.participation import TooFewRepliesError
+from fedmeadow.strategies.privacy.server_budget import ServerBudget, server_budget
 from fedmeadow.strategies.registry import make_parts
 from fedmeadow.strategies.release.ending import end_run
-from fedmeadow.strategies.rounds.context import RoundContext, compose
+from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.evaluation import Evaluation
-from fedmeadow.strategies.rounds.exchange import TooFewRepliesError
 from fedmeadow.strategies.rounds.sampling import Sampling
-from fedmeadow.strategies.rounds.spending import Spending
-from fedmeadow.strategies.rounds.state import ServerState
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:
@@ -155,13 +154,14 @@ class _Run:
             watch,
             run_in(job.folder.checkpoint.parent),
             self.as_0_3,
+            resumed.units if resumed else None,
         )
         self.roster = self.clients.roster
         self.federation = self.clients.federation()
         asked = self.federation.experiment
         self.experiment = asked.settled(self.roster.model.image_size, self.roster.precision)
         self.parts = compose(make_parts(asked.method, asked.options), asked.seed)
-        self.spending = self._spending()
+        self.budget = self._budget()
         self.released_round = _released_round(job) if resumed else 0
         context = RoundContext(
             self.parts,
@@ -170,19 +170,18 @@ class _Run:
                 fraction_train=asked.train.fraction,
                 fraction_evaluate=float(self.federation.shares_scores),
                 seed=asked.seed,
-                takes_turns=bool(self.spending),
+                takes_turns=self.budget.is_limited,
             ),
             timeout=self.clients.deadline,
             quorum=asked.faults.quorum,
             scratch=job.folder.checkpoint.parent,
             omit_frozen=True,
             # With a deadline each client travels alone, as every real site does.
-            sum_on_node=can_sum_on_node(self.parts)
-            and not (self.clients.deadline or self.spending),
-            spending=self.spending,
+            sum_on_node=can_sum_on_node(self.parts) and not self.clients.deadline,
+            budget=self.budget,
             released_round=self.released_round,
         )
-        self.engine = Engine(context, self.note, self.caveat)
+        self.engine = Engine(context, self.notices)
         check_evaluation(self.federation, self.parts)
         self.selection = Selection(asked.evaluate.select, resumed.best if resumed else None)
         self.events = ScoreEvents(self.federation)
@@ -195,7 +194,7 @@ class _Run:
 
     def complete(self) -> None:
         experiment = self.experiment
-        private = self._open_budget(self.spending) if self.spending else []
+        private = self._open_budget() if self.budget.is_limited else []
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         state = self.restore() if self.resumed else self._begin()
         earlier_release.keep_release(self.folder)
@@ -285,7 +284,7 @@ class _Run:
         scored = None
         due = partial(self.experiment.evaluate.is_due, rounds=last)
         # A client drops its older state as it trains, which the last checkpoint would still need.
-        stateless = not (self.spending or any(part.keeps_state for part in self.parts))
+        stateless = not (self.budget.is_limited or any(part.keeps_state for part in self.parts))
         # A message to a real site is dear, so it scores a model when it gets it for the next round.
         selects = self.experiment.evaluate.selects  # which needs a round's score at once
         defer = self.federation.real and self.federation.shares_scores and not selects
@@ -311,11 +310,11 @@ class _Run:
             self.report(self.events.scored(state.round - 1, earlier))
         self.folder.metrics.append(line)
         self.log.append(line_checksum(line))
-        attendance = result.training.attendance
-        self.ledger.count_round(attendance.failures, attendance.passed_over)
+        participation = result.training.participation
+        self.ledger.count_round(participation.failures, participation.passed_over)
         far = result.training.logs.get(outliers.LOG, {}).get("far")
         if far is not None:
-            self.ledger.count_distances(attendance.used, far)
+            self.ledger.count_distances(participation.used, far)
             for client in self.ledger.outliers():
                 self.note(f"The updates of {client.name} stay far from the other clients'.")
         self._save(state, best)
@@ -378,23 +377,23 @@ class _Run:
             }
         )
 
-    def _spending(self) -> Spending | None:
+    def _budget(self) -> ServerBudget:
         run = self.clients.membership.run if isinstance(self.clients, SiteGrid) else SIMULATION
-        return Spending.of(self.experiment, self.folder.checkpoint.parent, run)
+        return server_budget(self.experiment, self.folder.checkpoint.parent, run)
 
-    def _open_budget(self, spending: Spending) -> list[str]:
+    def _open_budget(self) -> list[str]:
         """From here on the run is only ever resumed, under its name, so that no site forgets it."""
         notes = list(private_notes(self.federation, self.roster))
         for text in private_caveats(self.federation, self.roster):
             self.caveat(text)
-        spending.ledger.open()
+        self.budget.open()
         if not self.resumed:
             self.folder.write_config(self.experiment)
         return notes
 
     def _begin(self) -> ServerState:
         try:
-            model = starting_model(self.clients, self.note, self.caveat, self.spending)
+            model = starting_model(self.clients, self.notices, self.budget)
             return self.engine.begin(model)
         except RunError:  # the input is good, so leave a run to resume
             self.folder.write_config(self.experiment)
@@ -417,6 +416,7 @@ class _Run:
             log=self.log,
             best=best,
             counts_patients=self.roster.model.kind == "table" and not self.as_0_3,
+            units=clients.setup.units,
         ).save(self.folder.checkpoint)
 
     def restore(self) -> ServerState:

@@ -8,14 +8,14 @@ from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.tasks.scoring import VALIDATION
 from fedmeadow.server.store.checkpoint import Best
+from fedmeadow.strategies.channel.participation import MissingAnswersError
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Instrument
-from fedmeadow.strategies.release.score_queries import Panel
+from fedmeadow.strategies.release.score_queries import ScoreQueries
+from fedmeadow.strategies.rounds.context import ServerState
 from fedmeadow.strategies.rounds.engine import Engine, RoundResult
-from fedmeadow.strategies.rounds.exchange import MissingAnswersError
-from fedmeadow.strategies.rounds.state import ServerState
 from fedmeadow.strategies.support import check_task
 
 
@@ -85,16 +85,16 @@ class Selection:
         """Return the round's score if it covers everyone, as it must to compare with the others."""
         evaluation = result.evaluation
         federation = engine.context.federation
-        if evaluation is None or evaluation.missing or federation is None:
+        if evaluation is None or evaluation.missing:
             return None
         if self.key in federation.task.running:
             return evaluation.scores().get(f"validation_{self.key}")
         variant = engine.context.variants[0]
-        panel = Panel(
+        about = ScoreQueries(
             engine.queries(state), result.scored, variant, federation.decision, evaluation
         )
         try:
             scoring = federation.task.scoring
-            return scoring.estimate(panel.ask, VALIDATION, federation.decision, self.key)
+            return scoring.estimate(about.ask, VALIDATION, federation.decision, self.key)
         except MissingAnswersError:
             return None

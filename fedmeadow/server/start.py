@@ -1,7 +1,5 @@
 """The model of round 0."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, unnest, without
@@ -9,13 +7,15 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
+from fedmeadow.common.notices import Notices
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.components.heads.head_tools import with_head
+from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
 from fedmeadow.strategies.registry import make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
+from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
-from fedmeadow.strategies.rounds.spending import Spending
 
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody trains on
@@ -23,23 +23,24 @@ _UNLIKELY = -20.0  # the logit of a class that nobody trains on
 
 def starting_model(
     clients: PackingGrid,
-    note: Callable[[str], None],
-    caveat: Callable[[str], None],
-    spending: Spending | None = None,
+    notices: Notices,
+    budget: ServerBudget = NO_BUDGET,
 ) -> Arrays:
     federation = clients.federation()
     experiment = federation.experiment
     asked = federation.experiment.model
     model = initial_model(experiment, federation.spec)
     if has_own_weights(asked):
-        note(
+        notices.note(
             "The model's own weights are taken as trained, so it has the defaults of a pre-trained "
             "start. For those of a random start, set model.pretrained = false."
         )
     for text in federation.spec.modality.settings.start_notes(asked):
-        note(text)
+        notices.note(text)
     if asked.tune == "head" and not asked.is_pretrained:
-        note('model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?')
+        notices.note(
+            'model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?'
+        )
     if asked.head == "random" or _fitted_at_once(experiment):
         return model
     able = {n: name for n, name in clients.client_names().items() if federation.limits[name] == 1}
@@ -54,16 +55,16 @@ def starting_model(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
         )
-    coverage = Coverage(
-        federation, experiment.faults.quorum, lambda text: caveat(f"At the start: {text}")
-    )
-    context = RoundContext([], clients, timeout=clients.deadline, spending=spending)
+    coverage = Coverage(federation, experiment.faults.quorum, notices, prefix="At the start: ")
+    context = RoundContext([], clients, timeout=clients.deadline, budget=budget)
     lda.meet(federation)
-    queries = Queries(context, able, note, coverage)
-    fitted = lda.finish(model, queries.clients_of(lda))
+    queries = Queries(context, able, notices, coverage)
+    fitted = lda.finish(model, MethodClients(queries, lda))
     assert fitted is not None
     if fitted is model:
-        caveat('model.head = "lda" could not fit a head, so training began from a random one.')
+        notices.caveat(
+            'model.head = "lda" could not fit a head, so training began from a random one.'
+        )
     head = _trainable_head(fitted, trained_on=federation.class_counts("train") > 0)
     return with_head(without((OFFSET,), fitted), head)
 

@@ -1,8 +1,9 @@
 """Any composition of parts as a Flower Strategy. It only adapts the round engine to Flower."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from logging import INFO
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common.logger import log
@@ -11,30 +12,40 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.channel.base import Steps, resume
+from fedmeadow.strategies.channel.clients import log_warning, logged_warnings, send
+from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.release.ending import end_run
-from fedmeadow.strategies.rounds.context import RoundContext, compose
+from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.engine import Engine
-from fedmeadow.strategies.rounds.evaluation import Evaluation, evaluation_round
-from fedmeadow.strategies.rounds.exchange import Attendance, Exchange, complete, log_warning
+from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.sampling import Sampling
-from fedmeadow.strategies.rounds.state import ServerState
-from fedmeadow.strategies.rounds.through_strategy import ThroughStrategy
-from fedmeadow.strategies.rounds.training import TrainResult, training_round
+from fedmeadow.strategies.rounds.training import TrainingRound, TrainResult
 
 _FLOWER_METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
 class ComposedStrategy(Strategy):
-    """`trainer` is a foreign Strategy that runs the rounds; then the parts can only finish."""
+    """A Flower Strategy that runs the given methods together.
+
+    Args:
+        parts: The methods.
+        fraction_train: The share of the clients that train in each round.
+        fraction_evaluate: The share that scores each round's model.
+        min_available_nodes: How many nodes of other people's ClientApp are waited for.
+        seed: It draws the clients, and seeds the methods.
+        trainer: Someone else's Strategy that runs the rounds. The parts can then only finish.
+    """
 
     # Flower splits an exchange into two calls. These wait for the second.
-    _training: Exchange[tuple[ServerState, TrainResult]]
-    _evaluating: Exchange[Evaluation]
+    _training: Steps[tuple[ServerState, TrainResult]]
+    _evaluating: Steps[Evaluation]
 
     def __init__(
         self,
@@ -58,6 +69,7 @@ class ComposedStrategy(Strategy):
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
 
     def add(self, part: Part) -> None:
+        """Add a method, or raise InputError if it does not go with the others."""
         if self.trainer and not part.declares.finish_only:
             wrapped = type(self.trainer).__name__
             raise InputError(f"'{part.name}' changes training, so it cannot wrap {wrapped}.")
@@ -75,7 +87,7 @@ class ComposedStrategy(Strategy):
         context = RoundContext(self.parts, grid, self._sampling(), train_config=config)
         model = wire.view_record(arrays)
         state = ServerState.of(server_round - 1, model, self.parts, self.accepted)
-        self._training = training_round(context, state)
+        self._training = context.channels.plain.steps(TrainingRound(context, state))
         return next(self._training)
 
     def aggregate_train(
@@ -83,7 +95,7 @@ class ComposedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self.trainer:
             return self.trainer.aggregate_train(server_round, list(replies))
-        state, result = complete(self._training, replies)
+        state, result = resume(self._training, replies)
         self.accepted = dict(state.accepted)
         return wire.to_record(state.model), _training_metrics(result)
 
@@ -93,9 +105,10 @@ class ComposedStrategy(Strategy):
         if self.trainer:
             return self.trainer.configure_evaluate(server_round, arrays, config, grid)
         context = RoundContext(self.parts, grid, self._sampling(), evaluate_config=config)
-        named = (one for one in context.variants if one and one.label == config.get(wire.VARIANT))
-        model = wire.view_record(arrays)
-        self._evaluating = evaluation_round(context, server_round, model, next(named, None))
+        variants = {variant.label: variant for variant in context.variants if variant}
+        variant = variants.get(str(config.get(wire.VARIANT)))
+        exchange = EvaluationRound(context, server_round, wire.view_record(arrays), variant)
+        self._evaluating = context.channels.plain.steps(exchange)
         return next(self._evaluating)
 
     def aggregate_evaluate(
@@ -103,8 +116,8 @@ class ComposedStrategy(Strategy):
     ) -> MetricRecord | None:
         if self.trainer:
             return self.trainer.aggregate_evaluate(server_round, list(replies))
-        evaluation = complete(self._evaluating, replies)
-        _warn_of_failures(evaluation.attendance)
+        evaluation = resume(self._evaluating, replies)
+        _warn_of_failures(evaluation.participation)
         return evaluation.to_record()
 
     def start(
@@ -117,7 +130,7 @@ class ComposedStrategy(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """As Flower's, then the finishes and the personal models.
+        """Run the rounds as Flower does, and then the finishes and the personal models.
 
         The scores after the last finish stand under round `num_rounds + 1`.
         """
@@ -127,7 +140,10 @@ class ComposedStrategy(Strategy):
         result = Result()
         engine = self._engine(
             RoundContext(
-                *(self.parts, grid, self._sampling(), timeout),
+                self.parts,
+                grid,
+                self._sampling(),
+                timeout,
                 omit_frozen=True,
                 train_config=train_config or {},
                 evaluate_config=evaluate_config or {},
@@ -139,7 +155,8 @@ class ComposedStrategy(Strategy):
             scores = evaluation and evaluation.to_record()
             if scores:
                 result.evaluate_metrics_clientapp[number] = scores
-            if evaluate_fn and (central := evaluate_fn(number, result.arrays)) is not None:
+            central = evaluate_fn(number, result.arrays) if evaluate_fn else None
+            if central is not None:
                 result.evaluate_metrics_serverapp[number] = central
 
         start = state = engine.begin(wire.from_record(initial_arrays))
@@ -148,7 +165,8 @@ class ComposedStrategy(Strategy):
         scored = None
         keep(0, start.model, scored)
         for state, done in engine.rounds(start, num_rounds, due=lambda _number: True):
-            metrics = result.train_metrics_clientapp[state.round] = _training_metrics(done.training)
+            metrics = _training_metrics(done.training)
+            result.train_metrics_clientapp[state.round] = metrics
             self.accepted = dict(state.accepted)
             scored = done.evaluation
             keep(state.round, done.scored, scored)
@@ -161,24 +179,60 @@ class ComposedStrategy(Strategy):
         return result
 
     def _sampling(self) -> Sampling:
-        fractions = self.fraction_train, self.fraction_evaluate
-        return Sampling(*fractions, self.min_available_nodes, self.seed)
+        return Sampling(
+            self.fraction_train, self.fraction_evaluate, self.min_available_nodes, self.seed
+        )
 
     def _engine(self, context: RoundContext) -> Engine:
         def is_ours(name: str) -> bool:
             return getattr(getattr(self, name), "__func__", None) is getattr(ComposedStrategy, name)
 
         if self.trainer is None and all(map(is_ours, _FLOWER_METHODS)):
-            return Engine(context, log_warning, log_warning)
-        return ThroughStrategy(context, log_warning, log_warning, self, lambda: self.accepted)
+            return Engine(context, logged_warnings())
+        return _ThroughStrategy(context, logged_warnings(), self)
+
+
+@dataclass(frozen=True)
+class _ThroughStrategy(Engine):
+    """The engine, with a Strategy's four methods doing the training and the evaluation.
+
+    That is for someone else's Strategy, and for a subclass of ours that overrides those methods.
+    """
+
+    strategy: ComposedStrategy
+
+    def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
+        context = self.context
+        number = state.round + 1
+        arrays = wire.to_record(state.model)
+        config = ConfigRecord({**context.train_config})
+        messages = self.strategy.configure_train(number, arrays, config, context.grid)
+        replies = send(context.grid, messages, context.timeout)
+        trained, metrics = self.strategy.aggregate_train(number, replies)
+        if trained is None:
+            raise RunError(f"No usable reply to round {number}.")
+        model = wire.view_record(trained)
+        state = ServerState.of(number, model, context.parts, self.strategy.accepted)
+        return state, TrainResult(cast(dict[str, float], dict(metrics or {})))
+
+    def evaluate(self, number: int, model: Arrays, variant: ModelSpec | None) -> Evaluation:
+        context = self.context
+        config = ConfigRecord({**context.evaluate_config})
+        if variant:
+            config[wire.VARIANT] = variant.label
+        arrays = wire.to_record(model)
+        messages = self.strategy.configure_evaluate(number, arrays, config, context.grid)
+        replies = send(context.grid, messages, context.timeout)
+        metrics = self.strategy.aggregate_evaluate(number, replies)
+        return Evaluation(context.federation, metrics=metrics)
 
 
 def _training_metrics(result: TrainResult) -> MetricRecord:
-    _warn_of_failures(result.attendance)
+    _warn_of_failures(result.participation)
     numbers: dict[str, Any] = {**result.metrics, **flatten(result.logs)}
     return MetricRecord(numbers)
 
 
-def _warn_of_failures(attendance: Attendance) -> None:
-    if attendance.failures:
-        log_warning(f"Left out: {list_failures(attendance.failures)}")
+def _warn_of_failures(participation: Participation) -> None:
+    if participation.failures:
+        log_warning(f"Left out: {list_failures(participation.failures)}")

@@ -31,8 +31,8 @@ from fedmeadow.common.training.loop import train
 from fedmeadow.server import connect
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies import CCVR, FedAvg
+from fedmeadow.strategies.channel.clients import send, wait_for_nodes
 from fedmeadow.strategies.composed import ComposedStrategy
-from fedmeadow.strategies.rounds.exchange import exchange, wait_for_nodes
 
 ZERO = {"w": np.zeros(2, np.float32)}
 
@@ -75,7 +75,7 @@ def test_a_bad_reply_is_dropped_and_named(reply, reason):
     messages = strategy.configure_train(1, wire.to_record(ZERO), ConfigRecord(), grid)
     arrays, _ = strategy.aggregate_train(1, grid.send_and_receive(messages))
     assert wire.from_record(arrays)["w"].tolist() == [1, 1]
-    [(name, why)] = first_round([], grid, ZERO)[1].attendance.failures.items()
+    [(name, why)] = first_round([], grid, ZERO)[1].participation.failures.items()
     assert name == str(grid.get_node_ids()[1])
     assert reason in why
 
@@ -167,7 +167,7 @@ def test_a_late_reply_never_enters_a_later_round():
 def test_the_wait_for_nodes_is_bounded():
     with pytest.raises(RunError, match="Only 1 of 2 nodes"):
         wait_for_nodes(scripted_grid(noisy, 1), 2, seconds=0.01)
-    assert list(exchange(scripted_grid(noisy, 1), [], None)) == []
+    assert list(send(scripted_grid(noisy, 1), [], None)) == []
 
 
 def our_clients(tmp_path, nodes=1):

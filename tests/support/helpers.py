@@ -32,10 +32,8 @@ from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.views import Local
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part
-from fedmeadow.strategies.rounds.context import RoundContext, compose
-from fedmeadow.strategies.rounds.exchange import carry_out
-from fedmeadow.strategies.rounds.state import ServerState
-from fedmeadow.strategies.rounds.training import training_round
+from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
+from fedmeadow.strategies.rounds.training import TrainingRound
 
 QUICK = {
     "rounds": 3,
@@ -223,7 +221,7 @@ def contribution(client, trained, origin, samples=1, metrics=None, statistics=No
 def first_round(parts, grid, model):
     """The new model, and the round's `TrainResult`."""
     context = RoundContext(compose(parts, 0), grid)
-    state, result = carry_out(training_round(context, ServerState(0, model)), grid, None)
+    state, result = context.channels.run.carry(TrainingRound(context, ServerState(0, model)))
     return state.model, result
 
 

@@ -13,7 +13,7 @@ from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.app import make_server_app
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.job import plan_job
-from fedmeadow.strategies.rounds import secure_sum
+from fedmeadow.strategies.privacy import secure_sum
 
 
 class InlineSites(InlineGrid):

@@ -29,7 +29,7 @@ def record_messages():
 
 def record_totals():
     """A masked message shows nothing, but the total of a secure sum may."""
-    from fedmeadow.strategies.rounds import secure_sum
+    from fedmeadow.strategies.privacy import secure_sum
 
     open_total = secure_sum.from_words
 

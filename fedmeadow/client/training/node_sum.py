@@ -32,11 +32,11 @@ class NodeSum:
         delta = contribution.delta
         if self._check is None:
             self._origin = delta.layout.unfrozen(delta.origin)
-            self._check = DeltaCheck(self._origin, delta.layout, ours=True)
+            self._check = DeltaCheck(self._origin, delta.layout, knows_roles=True)
         try:
             check_training_metrics(contribution.metrics)
             if trained is None:
-                self._check(contribution)
+                self._check(delta, contribution.samples)
                 trained = to_tensors(delta.trained)
             ranges = self._sum.ranges(trained)
             shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}

@@ -8,6 +8,8 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role
 
+TOGETHER = ""  # in place of a client's name: all clients of a secure sum
+
 
 @dataclass(frozen=True, eq=False)
 class Delta(Mapping[str, Array]):

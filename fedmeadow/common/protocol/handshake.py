@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, model_validator
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment, Precision
@@ -54,6 +54,8 @@ class RunSetup(BaseModel, frozen=True):
     run: Name = "unnamed"
     model: ModelSpec | None = None
     as_0_3: bool = False  # whether it resumes a table's run of that release, with its encoding
+    # The target's centre and scale, once the census has given them.
+    units: tuple[FiniteFloat, Annotated[FiniteFloat, Field(gt=0)]] | None = None
 
 
 class Roster(BaseModel, frozen=True):

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedmeadow.strategies.rounds.exchange import exchange
+from fedmeadow.strategies.channel.clients import send
 
 
 def new_run() -> Run:
@@ -53,4 +53,4 @@ class BaseGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return list(exchange(self, messages, timeout))
+        return list(send(self, messages, timeout))

@@ -16,6 +16,7 @@ from fedmeadow.common.protocol.handshake import SETUP, ClassCounts, Roster, RunS
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
+from fedmeadow.strategies.channel.clients import Directory
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import has_outside_part
 
@@ -25,7 +26,7 @@ _HEADERS = 1 << 20
 Pack = dict[str, Message]  # by client name
 
 
-class PackingGrid(BaseGrid):
+class PackingGrid(BaseGrid, Directory):
     """A Grid on which each client looks like a node, while real nodes get packs of requests.
 
     A subclass groups the requests in `_packs`, and gives the queued packs to nodes in `_dispatch`.
@@ -42,6 +43,7 @@ class PackingGrid(BaseGrid):
         super().__init__(grid.run)
         self._grid = grid
         self.roster = roster
+        self.setup = setup
         self._setup = ConfigRecord({SETUP: setup.model_dump_json()})
         active = roster.active
         if not active:
@@ -71,18 +73,19 @@ class PackingGrid(BaseGrid):
         """Record the counts of all clients together, for those that announce none."""
         self._federation = replace(self._federation, pooled=pooled)
 
+    def set_units(self, units: tuple[float, float]) -> None:
+        """Give the model its target's centre and scale, here and with every later message."""
+        spec = self.roster.model.model_copy(update={"units": units})
+        self.roster = self.roster.model_copy(update={"model": spec})
+        self._federation = replace(self._federation, spec=spec)
+        self.setup = self.setup.model_copy(update={"units": units})
+        self._setup = ConfigRecord({SETUP: self.setup.model_dump_json()})
+
     def frozen(self) -> FrozenArrays:
         """Return the keeper of the frozen arrays, which travel to a node only once."""
         if self._frozen is None:
             self._frozen = FrozenArrays(self._federation.frozen_backbone)
         return self._frozen
-
-    def absent(self) -> set[str]:
-        """Return the clients that are not waited for."""
-        return set()
-
-    def await_absent(self) -> None:
-        """Give the absent clients another grace period to come back."""
 
     @contextmanager
     def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:

@@ -15,7 +15,7 @@ from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.server.grids.superlink import SuperLinkGrid
 from fedmeadow.server.sites.register import Membership, Register
 from fedmeadow.server.store.status_file import SiteState
-from fedmeadow.strategies.rounds.exchange import quorum_of
+from fedmeadow.strategies.channel.participation import quorum_of
 
 _PAUSE = 0.05
 _TELL_EVERY = 60.0

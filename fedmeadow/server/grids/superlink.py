@@ -25,7 +25,7 @@ from flwr.superlink.grid.http_grid import HttpGrid
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.pulling import pull_message, release_message
 from fedmeadow.server.grids.base import BaseGrid
-from fedmeadow.strategies.rounds.exchange import exchange
+from fedmeadow.strategies.channel.clients import send
 
 # All in seconds. A SuperLink spends tens of milliseconds on each request, so a long wait is polled
 # less often.
@@ -122,7 +122,7 @@ class SuperLinkGrid(BaseGrid):
         """Tell the sites that the run is over. A SuperLink delivers that only while it runs."""
         nodes = self.get_node_ids()
         endings = [Message(RecordDict(), node, wire.END, ttl=10 * _FAREWELL) for node in nodes]
-        for _ in exchange(self, endings, _FAREWELL):
+        for _ in send(self, endings, _FAREWELL):
             pass
 
     def _look(self) -> None:

@@ -29,6 +29,7 @@ class _Header(BaseModel):
     log: list[int] | None = None
     best: tuple[int, float] | None = None
     counts_patients: bool = False
+    units: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Checkpoint:
     best: Best | None = None
     # Whether a table's encoding has its floor on patients. Before format 4 that was on rows.
     counts_patients: bool = False
+    units: tuple[float, float] | None = None  # of the target, if the clients were asked for them
 
     def save(self, path: Path) -> None:
         """Write the file, in place of any earlier one."""

@@ -6,7 +6,6 @@ from fedmeadow.common.text import list_failures, some
 from fedmeadow.server.store.ledger import Missed
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.rounds.coverage import lost_classes
 
 EARLIER_ENCODING = (
     "This run keeps the encoding with which FedMeadow 0.3 began it. That may name a category of "
@@ -23,7 +22,7 @@ def never_trained(
     if not federation.experiment.rounds or any(part.declares.pools_data for part in parts):
         return
     idle = [name for name in federation.limits if name not in accepted]
-    lost = lost_classes(federation, accepted, idle, "train")
+    lost = federation.census.lost_cells(accepted, idle, "train")
     # That a small share of many made-up clients is drawn is the experiment, not a fault.
     reasons = {
         name: missed[name].reason if name in missed else "it was never drawn"

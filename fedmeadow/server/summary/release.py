@@ -34,16 +34,17 @@ def store_release(
     A run that fails earlier leaves no model file.
     """
     federation = engine.context.federation
-    assert federation is not None
     has_global = has_global_head(engine.context.parts, finished=True)
     delivery = ending.delivery
     if not has_global:
-        engine.note(NO_GLOBAL_HEAD)
+        engine.notices.note(NO_GLOBAL_HEAD)
     untested = sorted(
         name for name, scores in delivery.reported.items() if scores.keys() <= {TRUNCATED}
     )
     if untested and not federation.hidden:
-        engine.note(f"Not scored, for lack of test examples of their classes: {some(untested)}.")
+        engine.notices.note(
+            f"Not scored, for lack of test examples of their classes: {some(untested)}."
+        )
     main = ending.models[0]
     summary.models = [
         _save(released, released is main, has_global, roster, folder)
@@ -71,7 +72,7 @@ def store_release(
         cut = round(sum(sent.get(TRUNCATED, 0) for sent in delivery.reported.values()))
         summary.update({TRUNCATED: cut})
         for text in truncated_in_words(cut, roster.model):
-            engine.note(text)
+            engine.notices.note(text)
     if roster.model.columns and has_global:
         model = build_model(main.variant or roster.model).adopt(main.model)
         model.decision = main.decision

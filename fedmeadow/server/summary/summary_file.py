@@ -13,7 +13,7 @@ from fedmeadow.common.tasks.summary import Privacy, Status, Summary
 from fedmeadow.server.job import Job
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.rounds.spending import Spending
+from fedmeadow.strategies.privacy.server_budget import server_budget
 
 
 def blank_summary(experiment: Experiment, task: str, status: Status, folder: RunFolder) -> Summary:
@@ -68,7 +68,5 @@ def _privacy(experiment: Experiment, folder: RunFolder) -> Privacy:
     spent = asked.epsilon
     kept = folder.checkpoint.parent
     with suppress(InputError):  # a damaged ledger leaves the budget as the bound
-        spending = Spending.of(experiment, kept, run_in(kept))
-        if spending:
-            spent = spending.epsilon()
+        spent = server_budget(experiment, kept, run_in(kept)).epsilon()
     return Privacy(secure=asked.secure, epsilon=spent, delta=asked.delta, unit=asked.unit)

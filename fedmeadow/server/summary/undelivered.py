@@ -20,7 +20,6 @@ from fedmeadow.server.summary.scores import client_scores, domain_scores
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.release.delivery import ReleasedModel, deliver, describe_undelivered
 from fedmeadow.strategies.rounds.evaluation import Evaluation
-from fedmeadow.strategies.rounds.exchange import absent_clients
 from fedmeadow.strategies.rounds.queries import Queries
 
 _FORMAT = Format("undelivered release", 3)
@@ -66,14 +65,13 @@ def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: S
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
     kept = Undelivered.load(folder.undelivered)
     waiting = summary.undelivered
-    delivery = deliver(queries, kept.models, waiting.keys() - absent_clients(queries.context.grid))
+    delivery = deliver(queries, kept.models, waiting.keys() - queries.context.directory.absent())
     reported = kept.reported | delivery.reported
     assessed = kept.assessed | delivery.assessed
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}
     missed = {name: why for name, why in missed.items() if name not in delivery.reported}
     has_global = has_global_head(queries.context.parts, finished=True)
     federation = queries.context.federation
-    assert federation is not None
     decision = kept.models[0].decision
     outdated = list(first_caveats(summary, federation))
     summary.update(

@@ -15,19 +15,19 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 def metrics_line(number: int, result: RoundResult) -> dict[str, Any]:
     """Return a round's line of metrics.jsonl."""
-    attendance = result.training.attendance
+    participation = result.training.participation
     return {
         "round": number,
         "seconds": round(result.seconds, 4),
-        "clients": len(attendance.used),
-        "failed": len(attendance.failures),
+        "clients": len(participation.used),
+        "failed": len(participation.failures),
         "train_loss": result.training.metrics.get(TRAIN_LOSS),
-        "bytes_up": attendance.bytes_up,
-        "bytes_down": attendance.bytes_down,
+        "bytes_up": participation.bytes_up,
+        "bytes_down": participation.bytes_down,
         **logged_scores(result.evaluation),
         **result.training.logs,
-        "cohort": sorted(attendance.asked.values()),
-        "failures": dict(sorted(attendance.failures.items())),
+        "cohort": sorted(participation.asked.values()),
+        "failures": dict(sorted(participation.failures.items())),
     }
 
 

@@ -17,13 +17,12 @@ from fedmeadow.common.arrays import (
     without,
 )
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.protocol.contribution import Contribution, Delta, moved
+from fedmeadow.common.protocol.contribution import TOGETHER, Contribution, Delta, moved
 from fedmeadow.common.protocol.messages import PartialSum
 from fedmeadow.common.text import some
 from fedmeadow.strategies.aggregation import outliers
-from fedmeadow.strategies.aggregation.bound import bounded
 from fedmeadow.strategies.aggregation.by_cohort import ByCohort
-from fedmeadow.strategies.aggregation.checks import DeltaCheck, check_training_metrics
+from fedmeadow.strategies.aggregation.checks import DeltaCheck, bounded, check_training_metrics
 from fedmeadow.strategies.aggregation.mean import Mean
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.composition import in_order, shared_arrays
@@ -44,7 +43,7 @@ _DEFAULTS = Part()
 
 
 def can_sum_on_node(parts: Sequence[Part]) -> bool:
-    """Whether the server needs only the deltas' sum, weighted by examples."""
+    """Say whether the server needs only the deltas' sum, weighted by examples."""
     hooks = ("weight", "check", "expects", "make_reducer")
     return not policy_of(parts) and not any(
         part.needs_cohort
@@ -56,18 +55,28 @@ def can_sum_on_node(parts: Sequence[Part]) -> bool:
 
 
 def weigher_of(parts: Sequence[Part]) -> Part:
+    """Return the part that sets the weights: that with the slot, or the first with a say."""
     opinions = (part for part in parts if overrides(part, "weight"))
     return next((part for part in parts if Slot.WEIGHTS in part.slots), next(opinions, _DEFAULTS))
 
 
 def update_of(contribution: Contribution) -> Update:
+    """Return what methods see of a contribution."""
     return Update(contribution.client, contribution.samples, contribution.metrics)
 
 
 class Aggregation:
-    """A client that trains a sub-model counts as not having moved the rest, and has no say on it.
+    """One round's way from the contributions to the next global model.
 
-    Without a `layout` the clients are other people's, and it is guessed from the arrays' names.
+    Args:
+        parts: The methods at work.
+        model: The global model that the clients were sent.
+        number: That of the round.
+        population: All clients, whether or not they take part.
+        layout: The role of each array. For other people's clients it is guessed from their names.
+        sub_models: By client. One counts as not having moved the rest, and has no say on that.
+        scratch: Where updates spill, or None for the system's temporary folder.
+        bound: The longest update, or 0 for any.
     """
 
     def __init__(
@@ -87,7 +96,7 @@ class Aggregation:
         self._sub_models = dict(sub_models or {})
         self._number = number
         self._population = population
-        self._ours = layout is not None
+        self._knows_roles = layout is not None
         self.layout = Layout.guess(model) if layout is None else layout
         expected = self.layout.unfrozen(shared_arrays(parts, model))
         self.shapes = shapes_of(expected)
@@ -96,77 +105,59 @@ class Aggregation:
             for part in parts
             for name, shape in part.expects(model).items()
         }
-        self._check = DeltaCheck(expected, self.layout, self._ours)
+        self.check_delta = DeltaCheck(expected, self.layout, self._knows_roles)
         self._policy = policy_of(parts)
         self._weigher = weigher_of(parts)
         self._bound = bound
         self._norms: dict[str, float] = {}
         self._sent: dict[Part, dict[str, Arrays]] = {
-            p: {} for p in parts if p.declares.reads_models
+            part: {} for part in parts if part.declares.reads_models
         }
         spills = self._sent or any(part.needs_cohort for part in parts)
         self._spill = Spill(expected, self.layout, scratch) if spills else None
         self._reducer = self._choose_reducer(scratch)
         self._updates: list[Update] = []
         self._views: dict[Part, Round] = {}
-        self._in_sums: set[str] = set()  # the clients that the nodes' sums cover
-        self._summed: set[str] = set()  # those of them whose replies were taken
-        self._secure: tuple[Reduction, Summed] | None = None
+        self._in_sums: set[str] = set()  # the clients that the partial sums cover
+        self._summed: Summed | None = None
 
-    def add(self, contribution: Contribution) -> None:
-        """Take one contribution, or raise ValueError and leave no trace of it."""
-        if self._ours:
-            check_training_metrics(contribution.metrics)
-        if self._policy:
-            contribution = self._widened(self._policy, contribution)
-        check_arrays(contribution.statistics, self.statistics_shapes)
-        update = update_of(contribution)
-        for part in self._parts:
-            part.check(update)
-        contribution = replace(contribution, weight=self._weigher.weight(update))
-        self._check(contribution)
-        if self._bound:
-            contribution, norm = bounded(contribution, self._bound)
-        self._reducer.add(contribution)
+    def add(self, contribution: Contribution, partial_sum: PartialSum | None = None) -> None:
+        """Take one contribution, or raise ValueError and leave no trace of it.
 
-        self._norms |= {update.name: norm} if self._bound else {}
-        self._updates.append(update)
-        for part, sent in self._sent.items():
-            sent[update.name] = unnest(f"{part.name}/", contribution.statistics)
-        if self._spill:
-            self._spill.add(update.name, contribution.delta.trained)
-
-    def add_summed(self, contribution: Contribution, partial_sum: PartialSum) -> None:
-        """A contribution whose delta its node has checked, and added to `partial_sum`."""
-        assert isinstance(self._reducer, Mean)
-        check_arrays(contribution.statistics, self.statistics_shapes)
-        if contribution.client not in self._in_sums:
-            self._reducer.merge(partial_sum.read())
-            self._in_sums.update(partial_sum.clients)
-        self._reducer.add(contribution)
-        self._summed.add(contribution.client)
-        self._updates.append(update_of(contribution))
-
-    def take_secure_sum(self, clients: Sequence[str], mean: Reduction, summed: Summed) -> None:
-        """In place of any `add`. Raises ValueError for a mean that honest clients cannot have."""
-        delta = Delta(moved(self._model, mean.delta), self._model, self.layout)
-        self._check(Contribution("", delta, 1, 1))
-        self._updates = list(map(HiddenUpdate, clients))
-        self._secure = (mean, summed)
+        With a `partial_sum`, its delta was checked, weighed and added to that before it arrived: by
+        its node, or in a secure sum, whose one contribution is that of all clients `TOGETHER`.
+        """
+        if partial_sum is None:
+            self._add_delta(contribution)
+        else:
+            assert isinstance(self._reducer, Mean)
+            check_arrays(contribution.statistics, self.statistics_shapes)
+            if contribution.client not in self._in_sums:
+                self._reducer.merge(partial_sum.read())
+                self._in_sums.update(partial_sum.clients)
+            self._reducer.add(contribution)
+        if contribution.client == TOGETHER:
+            self._updates = list(map(HiddenUpdate, self._in_sums))
+            self._summed = Summed(contribution.samples, contribution.weight, contribution.metrics)
+        else:
+            self._updates.append(update_of(contribution))
 
     def result(
-        self, blur: Callable[[int, Arrays, int], Arrays] | None = None
+        self, add_noise: Callable[[int, Arrays, int], Arrays] | None = None
     ) -> tuple[Arrays, Logs]:
-        """The next global model. `blur` adds noise to the mean, before any method sees that."""
-        refused = sorted(self._in_sums - self._summed)
+        """Return the next global model, and what each part said of the round.
+
+        `add_noise` gets the round's number, the mean and its clients, before any method sees it.
+        """
+        refused = sorted(self._in_sums - {update.name for update in self._updates})
         if refused:
             raise RunError(f"A node's sum includes {some(refused)}, whose reply was refused.")
         self._updates.sort(key=attrgetter("name"))
-        reduction = self._secure[0] if self._secure else self._reduce()
+        reduction = self._reduce()
         views = {part: self._view(part, reduction.statistics) for part in self._parts}
         delta = self.layout.select(reduction.delta, Role.TRAINABLE)
-        if blur:
-            delta = blur(self._number, delta, len(self._updates))
+        if add_noise:
+            delta = add_noise(self._number, delta, len(self._updates))
         for part, view in views.items():
             delta = part.correct(delta, view)
         # Only trainable arrays take the server's step, which could drive a variance below zero.
@@ -182,15 +173,38 @@ class Aggregation:
         return model, {name: log for name, log in logs.items() if log}
 
     def close(self) -> None:
+        """Delete what was spilled to disk."""
         self._reducer.close()
         if self._spill:
             self._spill.close()
 
+    def _add_delta(self, contribution: Contribution) -> None:
+        if self._knows_roles:
+            check_training_metrics(contribution.metrics)
+        if self._policy:
+            contribution = self._widened(self._policy, contribution)
+        check_arrays(contribution.statistics, self.statistics_shapes)
+        update = update_of(contribution)
+        for part in self._parts:
+            part.check(update)
+        contribution = replace(contribution, weight=self._weigher.weight(update))
+        self.check_delta(contribution.delta, max(contribution.weight, contribution.samples))
+        norms = {}
+        if self._bound:
+            contribution, norms[update.name] = bounded(contribution, self._bound)
+        self._reducer.add(contribution)
+
+        self._norms |= norms
+        for part, sent in self._sent.items():
+            sent[update.name] = unnest(f"{part.name}/", contribution.statistics)
+        if self._spill:
+            self._spill.add(update.name, contribution.delta.trained)
+
     def _choose_reducer(self, scratch: Path | None) -> Reducer:
         combiner = self._holder_of(Slot.COMBINE)
-        own = combiner.make_reducer(scratch)
-        if own is not None:
-            return own
+        reducer = combiner.make_reducer(scratch)
+        if reducer is not None:
+            return reducer
         if self._spill and any(part.needs_cohort for part in self._parts):
             return ByCohort(self._spill, self._weigher, combiner, self._view, self._sub_models)
         return Mean(self.layout, self._sub_models)
@@ -210,26 +224,31 @@ class Aggregation:
 
     def _view(self, part: Part, totals: Arrays) -> Round:
         if part not in self._views:
-            own = unnest(f"{part.name}/", totals)
-            sent = self._sent.get(part, {})
-            fixed = self._number, self._population, self._updates
-            summed = self._secure[1] if self._secure else None
-            self._views[part] = Round(*fixed, own, {}, self._sub_models, self._spill, sent, summed)
+            self._views[part] = Round(
+                self._number,
+                self._population,
+                self._updates,
+                unnest(f"{part.name}/", totals),
+                sub_models=self._sub_models,
+                cohort=self._spill,
+                sent=self._sent.get(part, {}),
+                summed=self._summed,
+            )
         return self._views[part]
 
     def _widened(self, policy: SubModelPolicy, contribution: Contribution) -> Contribution:
-        """As if the client held the whole model."""
+        """Return the contribution as if the client held the whole model."""
         delta = contribution.delta
         statistics = contribution.statistics
         sub_model = self._sub_models[contribution.client]
         expected = delta.layout.unfrozen(shared_arrays(self._parts, sub_model.shapes))
         check_arrays(delta.trained, expected)
         for part in self._parts:
-            own = f"{part.name}/"
-            widened = unnest(own, statistics)
+            prefix = f"{part.name}/"
+            widened = unnest(prefix, statistics)
             if isinstance(part, FitsSubModels):
                 widened = part.widen(widened, sub_model, self._model)
-            statistics = without((own,), statistics) | nest(own, widened)
+            statistics = without((prefix,), statistics) | nest(prefix, widened)
         check_arrays(statistics, self.statistics_shapes)
         held = policy.held(sub_model, unnest(f"{policy.name}/", statistics))
         self._sub_models[contribution.client] = held

@@ -7,8 +7,7 @@ import numpy as np
 from fedmeadow.common.arrays import Arrays, Role
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
-from fedmeadow.strategies.aggregation.holders import among_holders
-from fedmeadow.strategies.aggregation.mean import raise_counter
+from fedmeadow.strategies.aggregation.mean import among_holders, raise_counter
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.part import Part, weighted_sum
 from fedmeadow.strategies.contract.sub_model import SubModel

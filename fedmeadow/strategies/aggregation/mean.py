@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
+from fedmeadow.common.arrays import Array, Arrays, Layout, Role, nest, unnest
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.sums import ExactSum
-from fedmeadow.strategies.aggregation.holders import among_holders
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.contract.views import Reducer, Reduction
 
@@ -46,15 +45,14 @@ class Mean(Reducer):
                 self._deltas.add_difference(name, array, delta.origin[name], factor)
 
     def merge(self, exported: Arrays) -> None:
-        """A node's sum. Each of its clients must also be added, with an empty delta."""
+        """Include a partial sum. Its weights come from contributions with empty deltas."""
         self._deltas.merge(exported)
         for name, delta in unnest(COUNTERS, exported).items():
             raise_counter(self._counters, name, delta)
 
     def result(self) -> Reduction:
-        # Which frees the words.
         totals = self._deltas.total()
-        self._deltas = ExactSum()
+        self._deltas = ExactSum()  # which frees the words
         delta = dict(self._counters)
         for role, weights in ((Role.TRAINABLE, self._weights), (Role.STATISTIC, self._samples)):
             whole = math.fsum(weights.values())
@@ -64,5 +62,33 @@ class Mean(Reducer):
         return Reduction(delta, self._statistics.total())
 
 
+def to_words(sums: Arrays, counters: Arrays) -> Arrays:
+    """Return what `Mean.merge` takes, from weighted sums of deltas and the counters' own deltas."""
+    exact = ExactSum()
+    exact.add({name: total for name, total in sums.items() if name not in counters})
+    return exact.words() | nest(COUNTERS, counters)
+
+
 def raise_counter(counters: Arrays, name: str, delta: Array) -> None:
+    """Keep the largest delta of a counter."""
     counters[name] = np.asarray(np.maximum(counters.get(name, delta), delta))
+
+
+def among_holders(
+    delta: Arrays, sub_models: Mapping[str, SubModel], weights: Mapping[str, float]
+) -> Arrays:
+    """Return each entry's mean over the clients whose sub-models hold it.
+
+    `delta` is the mean over all clients, to which the others have added 0.
+    """
+    if not sub_models:
+        return delta
+    coverage = {name: np.zeros(array.shape) for name, array in delta.items()}
+    total = 0.0
+    for client in sorted(weights):
+        sub_models[client].cover(coverage, weights[client])
+        total += weights[client]
+    return {
+        name: delta[name] * np.divide(total, held, out=np.zeros_like(held), where=held > 0)
+        for name, held in coverage.items()
+    }

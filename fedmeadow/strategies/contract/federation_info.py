@@ -1,17 +1,18 @@
 """What the server knows of FedMeadow's own clients: the experiment, and who may run what."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-
-import numpy as np
+from typing import ClassVar
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import model_layout
+from fedmeadow.common.models.outputs import gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec, task_of
+from fedmeadow.common.privacy.census import Census, census_type
 from fedmeadow.common.protocol.handshake import ClassCounts
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import Decision
@@ -31,6 +32,8 @@ class FederationInfo:
     pooled: ClassCounts | None = None  # all clients' counts together, from a secure sum
     # A site with a certificate joins no secure sum with a site that has none.
     can_mask: bool = True
+    # Whether their evaluations give the task's statistics, and not only numbers of their own.
+    counts_scores: ClassVar[bool] = True
 
     @property
     def hidden(self) -> bool:
@@ -42,19 +45,15 @@ class FederationInfo:
         """Under a privacy budget, only a simulation's test examples are public."""
         return not (self.real and self.experiment.privacy.epsilon)
 
-    def training_counts(self, client: str) -> Array:
-        return self.counts[client].dense_train(len(self.spec.cells))
+    @cached_property
+    def census(self) -> Census:
+        """What is known of the clients' counts of examples."""
+        kind = census_type(self.experiment.privacy)
+        return kind(self.task.cells, self.limits, self.idle, self.counts, self.pooled)
 
-    def class_counts(self, split: str, clients: Iterable[str] | None = None) -> Array:
-        """These clients' examples of each class in a split, as announced. By default everyone's."""
-        totals = [0] * len(self.spec.cells)
-        if self.pooled and clients is None:
-            return np.array([getattr(self.pooled, split).get(c, 0) for c in range(len(totals))])
-        for client in self.limits if clients is None else clients:
-            if client in self.counts:
-                for label, count in getattr(self.counts[client], split).items():
-                    totals[label] += count
-        return np.array(totals)
+    def class_counts(self, split: str) -> Array:
+        """Return all clients' examples of a split in each of the task's cells, as far as known."""
+        return self.census.total(split)
 
     @property
     def has_sites(self) -> bool:
@@ -92,12 +91,6 @@ class FederationInfo:
     def task(self) -> Task:
         return task_of(self.spec)
 
-    @cached_property
-    def most_scored(self) -> int:
-        """The most answers that one client gives on its test and validation examples."""
-        splits = ([*own.test.values(), *own.validation.values()] for own in self.counts.values())
-        return max(map(sum, splits), default=0)
-
     @property
     def frozen_backbone(self) -> list[str]:
         backbone = self._backbones[self.spec.architecture]
@@ -111,6 +104,14 @@ class FederationInfo:
             own = model_layout(backbone, unnest(prefix, model))
             layout.update({prefix + name: role for name, role in own.items()})
         return layout
+
+    def known_layout(self, model: Arrays) -> Layout | None:
+        """Return `layout`, or None if it can only be guessed."""
+        return self.layout(model)
+
+    def gives_finite_outputs(self, model: Arrays, variant: ModelSpec | None) -> bool:
+        """Say whether the global model, or that variant of it, is fit to be released."""
+        return gives_finite_outputs(variant or self.spec, model)
 
     def prefix_of(self, architecture: str) -> str:
         """Where that architecture's arrays stand in the global model."""

@@ -4,57 +4,83 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.arrays import Arrays, Shapes
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_release_reply
-from fedmeadow.common.protocol.messages import ReleaseRequest
+from fedmeadow.common.protocol.contribution import TOGETHER
+from fedmeadow.common.protocol.messages import ReleaseReply, ReleaseRequest
+from fedmeadow.common.protocol.wire import SPLITS
+from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
-from fedmeadow.common.tasks.site_scores import read_site_scores, site_score_bytes
+from fedmeadow.common.tasks.site_scores import (
+    personal_statistics,
+    read_site_scores,
+    site_score_bytes,
+    write_site_scores,
+)
 from fedmeadow.common.text import list_failures
-from fedmeadow.strategies.aggregation import summands
-from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.channel.base import Exchange
+from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.registry import parts_to_json
-from fedmeadow.strategies.rounds.evaluation import Evaluation, check_scores, score_bytes
-from fedmeadow.strategies.rounds.exchange import Attendance
+from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.queries import Queries
-from fedmeadow.strategies.rounds.secure_sum import impossible
+from fedmeadow.strategies.rounds.reported import DenseMeans, check_scores, score_bytes
 
-TOGETHER = ""  # in a `Delivery`, it stands for all clients of a secure sum
+_TITLE = "the release"
 
 
 @dataclass(frozen=True)
 class ReleasedModel:
+    """One finished model.
+
+    Attributes:
+        variant: Its architecture and width, or None for the whole global model.
+        trained: The model before the finishes.
+        stages: Its scores as trained, and after each finish.
+        temperature: That of its calibration, if it had one.
+    """
+
     variant: ModelSpec | None
     model: Arrays
-    trained: Arrays  # before the finishes
-    stages: dict[str, Evaluation] = field(default_factory=dict)  # as trained, and by finish
+    trained: Arrays
+    stages: dict[str, Evaluation] = field(default_factory=dict)
     decision: Decision = LIKELIEST
-    temperature: float | None = None  # if it was calibrated
+    temperature: float | None = None
 
     @property
     def replaced(self) -> Arrays:
         """The trained arrays that the finishes replaced or removed."""
-        return {k: array for k, array in self.trained.items() if self.model.get(k) is not array}
+        trained = self.trained.items()
+        return {name: array for name, array in trained if self.model.get(name) is not array}
 
     @property
     def evaluation(self) -> Evaluation:
+        """The scores of its last stage."""
         return next(reversed(self.stages.values()))
 
 
 @dataclass(frozen=True)
 class Delivery:
-    reported: dict[str, dict[str, float]] = field(default_factory=dict)  # each client's scores
-    missed: dict[str, str] = field(default_factory=dict)  # those that got no models, and why
-    assessed: dict[str, dict[str, Any]] = field(default_factory=dict)  # by `read_site_scores`
+    """What the clients said of the release. Those of a secure sum said it `TOGETHER`.
+
+    Attributes:
+        reported: Each client's numbers.
+        missed: The clients that got no models, and why.
+        assessed: Each client's scores, as `read_site_scores` gives them.
+    """
+
+    reported: dict[str, dict[str, float]] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    assessed: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def describe_undelivered(missed: Mapping[str, str]) -> str:
+    """Return the caveat on the clients that the release did not reach."""
     return (
         f"The release did not reach {list_failures(missed)}. The scores by client leave that "
         "out. Resume the run to deliver the models."
@@ -62,90 +88,120 @@ def describe_undelivered(missed: Mapping[str, str]) -> str:
 
 
 def deliver(
-    queries: Queries, models: Sequence[ReleasedModel], only: Container[str] | None = None
+    queries: Queries, models: Sequence[ReleasedModel], late: Container[str] | None = None
 ) -> Delivery:
-    """Each client makes its personal model, and says how that and the global one serve it."""
-    parts = queries.context.parts
-    federation = queries.context.federation
-    reported: dict[str, dict[str, float]] = {}
-    assessed = {}
-    everyone = Attendance()
+    """Give each client its model, from which it makes its personal one, and return their scores.
 
-    def use(client: str, content: RecordDict) -> None:
-        reply = decode_release_reply(content)
-        if federation:
-            check_scores(federation.task, reply.metrics)
-        if federation and not federation.hidden:
-            known = federation.counts.get(client)
-            announced = dict(known) if known else None
-            decision = models[0].decision
-            assessed[client] = read_site_scores(federation.task, reply.scores, decision, announced)
-        reported[client] = reply.metrics
-
-    policy = policy_of(parts)
-    clients = [name for name in queries.names.values() if only is None or name in only]
+    With `late`, only those clients are served. They have no secure sum to join, and no quorum.
+    """
+    context = queries.context
+    channel = context.channels.release if late is None else context.channels.plain
+    policy = policy_of(context.parts)
+    clients = [name for name in queries.clients.values() if late is None or name in late]
     variants = {name: policy and policy.final_variant(name) for name in clients}
-    for one in (one for one in models if one.variant in variants.values()):
-        request = ReleaseRequest(
-            model=one.model,
-            round=max(queries.versions.values(), default=0),
-            parts=parts_to_json(parts),
-            added=[name for name in one.model if name not in one.trained],
-            replaced=one.replaced,
-            pooled={"counts": queries.class_counts, "tested": _tested(federation)},
-            decision=one.decision.model_dump_json(),
-            start=_start(federation, one.variant),
-            reply_bytes=_reply_bytes(federation),
-        )
-        takers = {name for name in clients if variants[name] == one.variant}
-        asked = queries.about(one.variant, takers)
-        if federation and queries.context.privacy.pools_counts and only is None:
-            attendance, means, together = _release_securely(
-                asked, federation, request, one.decision
-            )
-            reported |= {name: {} for name in attendance.used} | {TOGETHER: means}
-            assessed[TOGETHER] = together
-        else:
-            attendance = asked.ask(request, use)
-        everyone.asked |= attendance.asked
-        everyone.used += attendance.used
-        everyone.failures |= attendance.failures
-    if only is None:
-        everyone.require("the release", queries.context.quorum)
+    everyone = Participation()
+    reported: dict[str, dict[str, float]] = {}
+    assessed: dict[str, dict[str, Any]] = {}
+    for released in models:
+        takers = {name for name in clients if variants[name] == released.variant}
+        if not takers:
+            continue
+        handover = Handover(queries, takers, released, models[0].decision)
+        participation = channel.carry(handover)
+        reported |= handover.reported
+        assessed |= handover.assessed
+        everyone.asked |= participation.asked
+        everyone.used += participation.used
+        everyone.failures |= participation.failures
+    if late is None:
+        everyone.require(_TITLE, context.quorum)
     return Delivery(reported, dict(sorted(everyone.failures.items())), assessed)
 
 
-def _release_securely(
-    queries: Queries, federation: FederationInfo, request: ReleaseRequest, decision: Decision
-) -> tuple[Attendance, dict[str, float], dict[str, Any]]:
-    """Also the personal models' mean scores, and their answers counted together."""
-    shapes = summands.release_shapes(federation.task)
-    task = "the release"
-    total, attendance = queries.ask_securely(task, request, shapes)
-    try:
-        reply = summands.read_release(federation.task, total)
-        together = read_site_scores(federation.task, reply.scores, decision)
-    except ValueError as error:
-        raise impossible(task, error) from None
-    return attendance, reply.metrics, together
+class Handover(Exchange[Participation]):
+    """The release of one model to its `takers`, whose scores are read under `decision`."""
+
+    title = _TITLE
+
+    def __init__(
+        self, queries: Queries, takers: set[str], released: ReleasedModel, decision: Decision
+    ) -> None:
+        self._federation = queries.context.federation
+        self._queries = queries.about(released.variant, takers)
+        self._decision = decision
+        self.clients = self._queries.clients
+        self.reported: dict[str, dict[str, float]] = {}
+        self.assessed: dict[str, dict[str, Any]] = {}
+        pooled = {
+            "counts": queries.training_counts("personalise"),
+            "tested": self._federation.census.total("test"),
+        }
+        self._request = ReleaseRequest(
+            model=released.model,
+            round=max(queries.versions.values(), default=0),
+            parts=parts_to_json(queries.context.parts),
+            added=[name for name in released.model if name not in released.trained],
+            replaced=released.replaced,
+            pooled=pooled,
+            decision=released.decision.model_dump_json(),
+            start=self._start(released.variant),
+            reply_bytes=self._reply_bytes(),
+        )
+
+    def request(self, client: str) -> ReleaseRequest:
+        return self._queries.addressed(self._request, client)
+
+    def add_reply(self, client: str, content: RecordDict) -> None:
+        reply = decode_release_reply(content)
+        task = self._federation.task
+        check_scores(task, reply.metrics)
+        if not self._federation.hidden:  # otherwise the client keeps its scores
+            known = self._federation.census.counts.get(client)
+            announced = dict(known) if known else None
+            self.assessed[client] = read_site_scores(task, reply.scores, self._decision, announced)
+        self.reported[client] = reply.metrics
+
+    @staticmethod
+    def to_dense(reply: ReleaseReply, task: Task) -> Arrays:
+        """Return the personal model's scores as they go into a secure sum."""
+        statistics = personal_statistics(task, reply.scores)
+        dense = {split: statistics[split].to_dense(brief=False) for split in SPLITS}
+        return dense | _personal_means(task).to_dense(reply.metrics, 1)
+
+    def dense_shapes(self) -> Shapes:
+        task = self._federation.task
+        shape = task.scoring.statistic().to_dense(brief=False).shape
+        return dict.fromkeys(SPLITS, shape) | _personal_means(task).shapes()
+
+    def add_total(self, total: Arrays, participation: Participation) -> None:
+        task = self._federation.task
+        means = _personal_means(task).from_dense(total)
+        if not all(map(task.scores[0].allows, means.values())):
+            raise ValueError(f"the {task.scores[0].title} is out of range")
+        pooled = {split: task.scoring.from_dense(total[split], brief=False) for split in SPLITS}
+        scores = write_site_scores(task, pooled, {})
+        self.assessed[TOGETHER] = read_site_scores(task, scores, self._decision)
+        self.reported = {name: {} for name in participation.used} | {TOGETHER: means}
+
+    def result(self, participation: Participation) -> Participation:
+        return participation
+
+    def _start(self, variant: ModelSpec | None) -> Arrays:
+        """Return what a client trains alone from. Pre-trained weights fit only a whole model."""
+        experiment = self._federation.experiment
+        if not experiment.evaluate.alone:
+            return {}
+        spec = variant or self._federation.spec
+        if spec.width < 1:
+            return build_model(spec, experiment.seed).arrays()
+        return initial_model(experiment, spec)
+
+    def _reply_bytes(self) -> int:
+        federation = self._federation
+        is_assessed = federation.has_sites or federation.experiment.evaluate.alone
+        return score_bytes(federation) + (site_score_bytes(federation.task) if is_assessed else 0)
 
 
-def _start(federation: FederationInfo | None, variant: ModelSpec | None) -> Arrays:
-    """What a client trains alone from. Pre-trained weights fit only a whole model."""
-    if not (federation and federation.experiment.evaluate.alone):
-        return {}
-    experiment = federation.experiment
-    spec = variant or federation.spec
-    if spec.width < 1:
-        return build_model(spec, experiment.seed).arrays()
-    return initial_model(experiment, spec)
-
-
-def _tested(federation: FederationInfo | None) -> Array:
-    return federation.class_counts("test") if federation else np.zeros(0)
-
-
-def _reply_bytes(federation: FederationInfo | None) -> int:
-    if not (federation and (federation.has_sites or federation.experiment.evaluate.alone)):
-        return score_bytes(federation)
-    return score_bytes(federation) + site_score_bytes(federation.task)
+def _personal_means(task: Task) -> DenseMeans:
+    key = task.scores[0].key
+    return DenseMeans((f"personal_{key}", f"personal_validation_{key}", f"personal_{key}_on_all"))

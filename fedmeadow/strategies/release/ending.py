@@ -1,6 +1,6 @@
 """The one ending: finish every model, score it, measure it, and hand it out."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,50 +10,59 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.models.outputs import NOT_FINITE, gives_finite_outputs
+from fedmeadow.common.models.classifier import OFFSET
+from fedmeadow.common.models.outputs import NOT_FINITE
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.protocol.contribution import TOGETHER
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.scoring import Assessment
-from fedmeadow.common.text import some
+from fedmeadow.common.text import list_failures, some
+from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Instrument, OffersAlternatives
 from fedmeadow.strategies.contract.views import Outcome
-from fedmeadow.strategies.release.calibration import Calibrator
+from fedmeadow.strategies.release.calibration import Calibrator, decision_for
 from fedmeadow.strategies.release.delivery import (
     Delivery,
     ReleasedModel,
     deliver,
     describe_undelivered,
 )
-from fedmeadow.strategies.release.score_queries import Panel
-from fedmeadow.strategies.release.true_rates import decision_for
-from fedmeadow.strategies.rounds.coverage import (
-    GO_ON,
-    never_predicted,
-    require_classes,
-    uncounted,
-    unscored_clients,
-)
+from fedmeadow.strategies.release.score_queries import ScoreQueries
+from fedmeadow.strategies.rounds.context import ServerState
+from fedmeadow.strategies.rounds.coverage import GO_ON, require_cells
 from fedmeadow.strategies.rounds.engine import Engine
-from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
-from fedmeadow.strategies.rounds.exchange import Attendance, NamedGrid
-from fedmeadow.strategies.rounds.state import ServerState
+from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
+from fedmeadow.strategies.rounds.method_clients import MethodClients
 
 OnStage = Callable[[str, Evaluation], None]
 
 
 @dataclass(frozen=True)
 class Ending:
-    """All of its evaluations cover the same clients."""
+    """What a run ends with. All of its evaluations cover the same clients.
 
-    models: list[ReleasedModel]  # the first is the run's own
+    Attributes:
+        models: The released models. The first is the run's own.
+        alternatives: The scores of other predictors that the methods made, by name.
+        unscored: The clients that the first model's scores leave out.
+        findings: Those of the parts that measure, by name.
+        census: Each client's training examples in each cell, if it has announced them.
+        assessments: The first model's scores with their intervals, by split.
+    """
+
+    models: list[ReleasedModel]
     alternatives: dict[str, Evaluation]
-    unscored: list[str]  # the clients that the first model's scores leave out
-    findings: dict[str, dict[str, Any]]  # of the parts that measure, by name
+    unscored: list[str]
+    findings: dict[str, dict[str, Any]]
     delivery: Delivery
-    census: dict[str, Array]  # each of our clients' training examples of each class
-    assessments: dict[str, Assessment]  # of the first model, by split
+    census: dict[str, Array]
+    assessments: dict[str, Assessment]
+
+
+def _tell_nobody(_name: str, _evaluation: Evaluation) -> None:
+    pass
 
 
 def end_run(
@@ -63,90 +72,87 @@ def end_run(
     *,
     release: bool = True,
     assess: bool = False,
-    on_stage: OnStage = lambda _name, _evaluation: None,
+    on_stage: OnStage = _tell_nobody,
 ) -> Ending:
-    """`scored` is the last round's evaluation, if it had one.
+    """Finish, score and deliver the models of a run whose rounds are done.
 
-    Without `release`, only the first variant is finished, and the clients get nothing. With
-    `assess`, that variant also gets the scores that take more than a confusion matrix.
+    Args:
+        engine: That of the rounds.
+        state: The one after the last round.
+        scored: The last round's evaluation, if it had one.
+        release: If false, only the first variant is finished, and the clients get nothing.
+        assess: Whether the first variant also gets the scores that take further questions.
+        on_stage: Is called with the name and the scores of each of the first variant's stages.
     """
     context = engine.context
-    federation = engine.context.federation
-    if isinstance(context.grid, NamedGrid):
-        context.grid.await_absent()  # the finishes and the final scores are worth a second wait
+    context.directory.await_absent()  # the finishes and the final scores are worth a second wait
     state.lend_to(context.parts)
     finisher = _Finisher(engine, state)
-    queries = finisher.queries
-    (main, *others) = context.variants
-    for caveat in uncounted(federation) if federation else ():
-        engine.caveat(caveat)
+    uncounted = some(context.federation.census.uncounted())
+    if uncounted:
+        engine.notices.caveat(
+            f"The counts of classes leave out {uncounted}, absent when the run resumed."
+        )
 
-    models = [finisher.finish(main, scored, on_stage)]
-    models += [finisher.finish(variant, None, None) for variant in others if release]
-    alternatives = dict(finisher.alternatives(main)) if release else {}
-    evaluations = [*alternatives.values(), *(e for one in models for e in one.stages.values())]
-    if context.privacy.secure:  # the last scores stand, and earlier ones of other clients go
-        evaluations = [models[0].evaluation]
-    missing = {name: why for one in evaluations for name, why in one.missing.items()}
+    models = [finisher.finish(context.variants[0], scored, on_stage)]
+    alternatives = {}
+    if release:
+        models += [finisher.finish(variant) for variant in context.variants[1:]]
+        alternatives = finisher.alternatives(context.variants[0])
+    stages = [stage for released in models for stage in released.stages.values()]
+    missing = models[0].evaluation.missing_among([*alternatives.values(), *stages])
     assessments: dict[str, Assessment] = {}
     if assess:
         models[0], assessments, lost = finisher.assess(models[0], missing)
         missing |= lost
-    stages = models[0].stages.items()
-    gone = some(k for k, one in stages if one.summed and not one.without(missing).summed)
-    if gone:
-        engine.note(f"These stages were scored on other clients, and are not shown: {gone}.")
-    models = [replace(one, stages=_without(one.stages, missing)) for one in models]
-
-    unscored: list[str] = []
-    has_global = has_global_head(context.parts, finished=True)
-    if federation and has_global:
-        tested = models[0].evaluation.attendance.held
-        unscored, caveats = unscored_clients(federation, main, missing, tested)
-        for caveat in [*caveats, *never_predicted(federation, models[0].model)]:
-            engine.caveat(caveat)
-    findings = finisher.measure(models[0]) if release else {}
-    delivery = deliver(queries, models) if release else Delivery()
-    if delivery.missed:
-        if not has_global:  # then the release gives the only scores that there are
-            served = Attendance(used=list(delivery.reported), failures=delivery.missed)
-            require_classes(federation, "the release", served, "train")
-        engine.caveat(describe_undelivered(delivery.missed))
-        if context.privacy.pools_counts:  # a late delivery has no sum to join
-            engine.caveat(f"The personal scores leave out {some(delivery.missed)}.")
-    census = queries.census if federation else {}
+    finisher.name_dropped_stages(models[0], missing)
+    models = [replace(released, stages=_without(released.stages, missing)) for released in models]
     alternatives = _without(alternatives, missing)
-    return Ending(models, alternatives, unscored, findings, delivery, census, assessments)
+
+    unscored = []
+    if has_global_head(context.parts, finished=True):
+        unscored = finisher.name_unscored(models[0], missing)
+        finisher.name_never_predicted(models[0].model)
+    findings = finisher.measure(models[0]) if release else {}
+    delivery = finisher.deliver(models) if release else Delivery()
+    return Ending(models, alternatives, unscored, findings, delivery, finisher.census, assessments)
 
 
 def _without(named: dict[str, Evaluation], clients: dict[str, str]) -> dict[str, Evaluation]:
-    return {name: one.without(clients) for name, one in named.items()}
+    return {name: evaluation.without(clients) for name, evaluation in named.items()}
 
 
 class _Finisher:
+    """The steps of `end_run`."""
+
     def __init__(self, engine: Engine, state: ServerState) -> None:
         self._engine = engine
         self._state = state
         self._context = engine.context
-        self.queries = engine.queries(state)
+        self._federation = engine.context.federation
+        self._notices = engine.notices
+        self._queries = engine.queries(state)
         self._scorable = has_global_head(engine.context.parts, finished=False)
+        self.census = self._federation.census.announced(self._queries.clients.values())
 
     def finish(
-        self, variant: ModelSpec | None, scored: Evaluation | None, on_stage: OnStage | None
+        self,
+        variant: ModelSpec | None,
+        scored: Evaluation | None = None,
+        on_stage: OnStage = _tell_nobody,
     ) -> ReleasedModel:
-        model = trained = self._engine.extract(self._state.model, variant, self.queries)
-        if not self._is_finite(trained, variant):
+        """Return one variant after the methods' finishes and `[evaluate]`, with each stage."""
+        trained = self._engine.extract(self._state.model, variant, self._queries)
+        if not self._federation.gives_finite_outputs(trained, variant):
             raise RunError(
                 "Training diverged: the outputs of the global model are not finite, so it is not "
                 "released. Start a new run with a lower learning rate at the clients or the server."
             )
-        latest = scored or Evaluation(self._context.federation)
-        if (
-            self._scorable
-            and self._context.federation
-            and (scored is None or scored.missing or scored.sealed)
-        ):
+        latest = scored or Evaluation(self._federation)
+        is_final = scored and not (scored.missing or scored.sealed)
+        if self._scorable and self._federation.counts_scores and not is_final:
             latest = self._evaluate(trained, variant)
+        model = trained
         stages = {"trained": latest}
         balancers = [part for part in self._context.parts if part.declares.balances]
         for part, finished in self._finishes(trained, variant):
@@ -156,76 +162,117 @@ class _Finisher:
             elif part.declares.fits_head and part in balancers:
                 balancers.remove(part)  # the head is as it was
             stages[part.name] = latest
-            if on_stage:
-                on_stage(part.name, latest)
-        federation = self._context.federation
-        if federation is None:
-            return ReleasedModel(variant, model, trained, stages)
-        decision = decision_for(federation, balancers, self._engine.caveat)
-        one = ReleasedModel(variant, model, trained, stages, decision)
-        asked = federation.experiment.evaluate
-        if asked.calibrate:
-            model, temperature = self._calibrator(one).calibrated()
-            one = self._stage(
-                "calibration", replace(one, model=model, temperature=temperature), on_stage
-            )
-        if asked.sensitivity:
-            decision = self._calibrator(one).decision(asked.sensitivity)
-            one = self._stage("threshold", replace(one, decision=decision), on_stage)
-        return one
+            on_stage(part.name, latest)
+        decision = decision_for(self._federation, balancers, self._notices)
+        return self._calibrate(ReleasedModel(variant, model, trained, stages, decision), on_stage)
 
-    def assess(
-        self, one: ReleasedModel, missing: Collection[str]
-    ) -> tuple[ReleasedModel, dict[str, Assessment], dict[str, str]]:
-        """It, its scores by split, and the clients that were lost on the way."""
-
-        def work(panel: Panel) -> tuple[Evaluation, dict[str, Assessment]]:
-            scoring = panel.federation.task.scoring
-            return panel.scored, scoring.assess(panel.ask, panel.splits, one.decision)
-
-        panel = self._panel(one, one.evaluation.without(missing))
-        (scored, assessments), lost = panel.consult("the final score", "test", work)
-        if scored.summed:  # it was taken anew, if any were lost
-            one = replace(one, stages=one.stages | {next(reversed(one.stages)): scored})
-        return one, assessments, lost
-
-    def alternatives(self, variant: ModelSpec | None) -> Iterator[tuple[str, Evaluation]]:
-        for part in self._context.parts if self._scorable else ():
+    def alternatives(self, variant: ModelSpec | None) -> dict[str, Evaluation]:
+        """Return the scores of the other predictors that the methods make of the global model."""
+        if not self._scorable:
+            return {}
+        scores = {}
+        for part in self._context.parts:
             if not isinstance(part, OffersAlternatives):
                 continue
             for name, other in part.alternatives(self._state.model).items():
-                model = self._engine.extract(other, variant, self.queries)
-                yield name, self._evaluate(model, variant)
+                model = self._engine.extract(other, variant, self._queries)
+                scores[name] = self._evaluate(model, variant)
+        return scores
 
-    def measure(self, one: ReleasedModel) -> dict[str, dict[str, Any]]:
-        extract = partial(self._engine.extract, variant=one.variant, queries=self.queries)
-        outcome = Outcome(one.trained, one.model, extract, self.queries.census)
+    def assess(
+        self, released: ReleasedModel, missing: dict[str, str]
+    ) -> tuple[ReleasedModel, dict[str, Assessment], dict[str, str]]:
+        """Return the model, its scores by split, and the clients that were lost on the way."""
+
+        def work(about: ScoreQueries) -> tuple[Evaluation, dict[str, Assessment]]:
+            return about.scored, about.scoring.assess(about.ask, about.splits, released.decision)
+
+        about = self._about(released, released.evaluation.without(missing))
+        (scored, assessments), lost = about.with_retries("the final score", "test", work)
+        last = next(reversed(released.stages))
+        return replace(released, stages=released.stages | {last: scored}), assessments, lost
+
+    def name_dropped_stages(self, released: ReleasedModel, missing: dict[str, str]) -> None:
+        """Say which stages have no scores without these clients, as happens to a secure sum."""
+        dropped = some(
+            name
+            for name, stage in released.stages.items()
+            if stage.by_client and not stage.without(missing).by_client
+        )
+        if dropped:
+            self._notices.note(
+                f"These stages were scored on other clients, and are not shown: {dropped}."
+            )
+
+    def name_unscored(self, released: ReleasedModel, missing: Mapping[str, str]) -> list[str]:
+        """Return whom the model's final scores leave out, and say so in a caveat."""
+        federation = self._federation
+        clients = self._queries.clients.values()
+        reasons = {
+            name: "it does not run a model so wide"
+            for name in clients
+            if released.variant and not federation.can_run(name, released.variant)
+        }
+        reasons |= federation.census.never_scored() | dict(missing)
+        if not reasons:
+            return []
+        scored = set(clients) - reasons.keys()
+        text = (
+            f"The scores cover {len(scored)} of {len(scored) + len(reasons)} clients, and leave "
+            f"out {list_failures(reasons)}."
+        )
+        tested = released.evaluation.participation.held
+        lost = federation.census.lost_cells(scored, reasons, "test", reported=tested)
+        if lost:
+            text += f" The classes {some(lost, 10)} are not tested."
+        self._notices.caveat(text)
+        return sorted(reasons)
+
+    def name_never_predicted(self, model: Arrays) -> None:
+        """Say which outputs a finish has masked, although some clients train on them."""
+        masked = np.flatnonzero(np.isinf(model.get(OFFSET, ())))
+        trained_on = np.flatnonzero(self._federation.census.total("train"))
+        outputs = np.intersect1d(masked, trained_on)
+        if len(outputs):
+            names = some((self._federation.spec.classes[output] for output in outputs), 10)
+            self._notices.caveat(
+                f"The model never predicts {names}: the clients that hold them did not report "
+                "them to the finish."
+            )
+
+    def measure(self, released: ReleasedModel) -> dict[str, dict[str, Any]]:
+        """Return the findings of the parts that measure, by name."""
+        extract = partial(self._engine.extract, variant=released.variant, queries=self._queries)
+        outcome = Outcome(released.trained, released.model, extract, self.census)
         return {
-            part.name: part.measure(outcome, self.queries.clients_of(part, one.variant))
+            part.name: part.measure(outcome, MethodClients(self._queries, part, released.variant))
             for part in self._context.parts
             if isinstance(part, Instrument)
         }
 
-    def _panel(self, one: ReleasedModel, scored: Evaluation) -> Panel:
-        return Panel(self.queries, one.model, one.variant, one.decision, scored)
-
-    def _calibrator(self, one: ReleasedModel) -> Calibrator:
-        return Calibrator(self._panel(one, one.evaluation), self._engine.caveat)
-
-    def _stage(self, name: str, one: ReleasedModel, on_stage: OnStage | None) -> ReleasedModel:
-        evaluation = self._evaluate(one.model, one.variant, one.decision)
-        if on_stage:
-            on_stage(name, evaluation)
-        return replace(one, stages=one.stages | {name: evaluation})
+    def deliver(self, models: list[ReleasedModel]) -> Delivery:
+        """Hand the models out, and say whom they did not reach."""
+        delivery = deliver(self._queries, models)
+        if not delivery.missed:
+            return delivery
+        if not has_global_head(self._context.parts, finished=True):
+            # Then the release gives the only scores that there are.
+            served = Participation(used=list(delivery.reported), failures=delivery.missed)
+            require_cells(self._federation, "the release", served, "train")
+        self._notices.caveat(describe_undelivered(delivery.missed))
+        if TOGETHER in delivery.reported:  # a late delivery has no sum to join
+            self._notices.caveat(f"The personal scores leave out {some(delivery.missed)}.")
+        return delivery
 
     def _finishes(self, model: Arrays, variant: ModelSpec | None) -> Iterator[tuple[Part, Arrays]]:
         """Yield each finish and the model after it. Those that belong to training go first."""
+        is_finite = partial(self._federation.gives_finite_outputs, variant=variant)
         for part in sorted(self._context.parts, key=lambda part: part.declares.finish_only):
             try:
-                finished = part.finish(model, self.queries.clients_of(part, variant))
+                finished = part.finish(model, MethodClients(self._queries, part, variant))
                 if finished is None:
                     continue
-                if finished is not model and not self._is_finite(finished, variant):
+                if finished is not model and not is_finite(finished):
                     raise FloatingPointError("its model's outputs are not finite")
             except (ArithmeticError, np.linalg.LinAlgError, LinAlgError) as error:
                 raise RunError(
@@ -234,34 +281,57 @@ class _Finisher:
                     "with another finish."
                 ) from error
             if finished is model and part.declares.fits_head:
-                self._engine.caveat(f"'{part.name}' could not fit a head, so it is as it was.")
+                self._notices.caveat(f"'{part.name}' could not fit a head, so it is as it was.")
             model = finished
             yield part, model
+
+    def _calibrate(self, released: ReleasedModel, on_stage: OnStage) -> ReleasedModel:
+        """Return the model after `evaluate.calibrate` and `evaluate.sensitivity`."""
+
+        def scored_as(stage: str, changed: ReleasedModel) -> ReleasedModel:
+            evaluation = self._evaluate(changed.model, changed.variant, changed.decision)
+            on_stage(stage, evaluation)
+            return replace(changed, stages=changed.stages | {stage: evaluation})
+
+        asked = self._federation.experiment.evaluate
+        if asked.calibrate:
+            model, temperature = self._calibrator(released).calibrated()
+            calibrated = replace(released, model=model, temperature=temperature)
+            released = scored_as("calibration", calibrated)
+        if asked.sensitivity:
+            decision = self._calibrator(released).decision(asked.sensitivity)
+            released = scored_as("threshold", replace(released, decision=decision))
+        return released
+
+    def _about(self, released: ReleasedModel, scored: Evaluation) -> ScoreQueries:
+        queries = self._queries
+        return ScoreQueries(queries, released.model, released.variant, released.decision, scored)
+
+    def _calibrator(self, released: ReleasedModel) -> Calibrator:
+        return Calibrator(self._about(released, released.evaluation), self._notices)
 
     def _evaluate(
         self, model: Arrays, variant: ModelSpec | None, decision: Decision = LIKELIEST
     ) -> Evaluation:
-        """A final score. Unlike a round's, it fails the run if too much is missing from it."""
+        """Return a final score. Unlike a round's, it fails the run if too much is missing."""
         context = self._context
-        federation = self._context.federation
+        federation = self._federation
         number = self._state.round + 1
-        if federation and (federation.experiment.evaluate.sealed or decision.has_threshold):
-            evaluation = score_model(context, number, model, variant, final=decision)
+        if federation.experiment.evaluate.sealed or decision.has_threshold:
+            exchange = EvaluationRound(context, number, model, variant, final=decision)
+            evaluation = context.channels.run.carry(exchange)
         else:  # through the user's own Strategy, if there is one
             evaluation = self._engine.evaluate(number, model, variant)
-        attendance = evaluation.attendance
-        if not (federation and attendance.asked):
+        participation = evaluation.participation
+        if not (federation.counts_scores and participation.asked):
             return evaluation
-        broken = some(sorted(k for k, why in attendance.failures.items() if why == NOT_FINITE))
+        failures = participation.failures
+        broken = some(sorted(name for name in failures if failures[name] == NOT_FINITE))
         if broken and not federation.experiment.faults.allow_missing:
             raise RunError(
                 f"The model's outputs are not finite on the data of {broken}, so it is not "
                 f"released. {GO_ON.format(broken)}"
             )
-        attendance.require("the final evaluation", self._context.quorum)
-        require_classes(federation, "the final score", attendance, "test")
+        participation.require("the final evaluation", context.quorum)
+        require_cells(federation, "the final score", participation, "test")
         return evaluation
-
-    def _is_finite(self, model: Arrays, variant: ModelSpec | None) -> bool:
-        federation = self._context.federation
-        return federation is None or gives_finite_outputs(variant or federation.spec, model)

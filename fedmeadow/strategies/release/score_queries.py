@@ -1,4 +1,4 @@
-"""Questions about one model's outputs, put to the same clients until the last is answered."""
+"""The task's questions about one model's outputs, put to the same clients until the last."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,123 +8,136 @@ from typing import TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
-from fedmeadow.common.protocol.messages import EvaluateRequest
-from fedmeadow.common.sums import ExactSum
+from fedmeadow.common.protocol.messages import EvaluateRequest, Request
+from fedmeadow.common.protocol.wire import SPLITS
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.strategies.aggregation.summands import step_name
-from fedmeadow.strategies.contract.federation_info import FederationInfo
-from fedmeadow.strategies.rounds.coverage import require_classes
-from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
-from fedmeadow.strategies.rounds.exchange import Attendance, MissingAnswersError
+from fedmeadow.common.tasks.scoring import Scoring
+from fedmeadow.strategies.channel.base import ArraySum
+from fedmeadow.strategies.channel.participation import MissingAnswersError, Participation
+from fedmeadow.strategies.rounds.coverage import require_cells
+from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.queries import Queries
-from fedmeadow.strategies.rounds.secure_sum import impossible
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Panel:
+class ScoreQueries:
+    """A model, and the clients that its evaluation `scored` covers, ready for further questions."""
+
     queries: Queries
     model: Arrays
     variant: ModelSpec | None
     decision: Decision
-    scored: Evaluation  # of that model; the clients that it covers are the members
+    scored: Evaluation
 
     @property
-    def federation(self) -> FederationInfo:
-        assert self.queries.context.federation is not None
-        return self.queries.context.federation
+    def scoring(self) -> Scoring:
+        """That of the model's task."""
+        return self.queries.context.federation.task.scoring
+
+    @property
+    def members(self) -> list[str]:
+        """The clients that are asked."""
+        return sorted(self.scored.by_client)
 
     @property
     def splits(self) -> list[str]:
         """Those in which the members have examples."""
-        return [split for split in wire.SPLITS if self.counts(split).any()]
-
-    @property
-    def members(self) -> list[str]:
-        return sorted(self.scored.by_client)
+        return [split for split in SPLITS if self.counts(split).any()]
 
     def counts(self, split: str) -> Array:
+        """Return the members' examples in each cell of a split."""
         return self.scored.counts(split) if self.members else np.zeros(0)
 
     def ask(self, question: str, given: Mapping[str, Arrays]) -> dict[str, Arrays]:
-        """Dealt clients share their groups and their node's data, so one answers for them all."""
-        federation = self.federation
-        scoring = federation.task.scoring
-        total = ExactSum()
-        payloads = Arrays()
-        expected = Shapes()
-        for split, own in given.items():
-            payloads |= nest(f"{split}/", own)
-            expected |= nest(f"{split}/", scoring.answer_shapes(question, own))
-        for_all = not federation.has_sites
-        everyone = {*federation.limits, *federation.idle}
-        request = EvaluateRequest(
-            model=self.model,
-            payloads=payloads,
-            reply_bytes=8 * sum(map(math.prod, expected.values())),
-            decision=self.decision.model_dump_json(),
-            step=question,
-            for_all=for_all,
-            left_out=sorted(everyone - set(self.members)) if for_all else [],
-        )
+        """Return the members' summed answers by split, or raise MissingAnswersError."""
+        exchange = ScoreQuestion(self, question, given)
+        channels = self.queries.context.channels
+        # An answer for all is a total already.
+        total, _ = (channels.plain if exchange.for_all else channels.run).carry(exchange)
+        return {split: unnest(f"{split}/", total) for split in given}
 
-        def add(sums: Arrays, client: str | None) -> None:
-            check_arrays(sums, expected)
-            for split in given:
-                counts = self.scored.counts(split, client)
-                scoring.check_answer(question, unnest(f"{split}/", sums), counts)
-            total.add(sums)
-
-        def use(client: str, content: RecordDict) -> None:
-            add(decode_evaluate_reply(content).scores, None if for_all else client)
-
-        queries = self.queries.about(
-            self.variant, {min(self.members)} if for_all else set(self.members)
-        )
-        if self.scored.summed and not for_all:
-            shapes = {step_name(name): shape for name, shape in expected.items()}
-            task = "the scores"
-            sums, _ = queries.ask_securely(task, request, shapes, of_all=True)
-            try:
-                add({name: sums[step_name(name)] for name in expected}, None)
-            except ValueError as error:
-                raise impossible(task, error) from None
-        elif failures := queries.ask(request, use).failures:
-            raise MissingAnswersError(failures)
-        summed = total.total()
-        return {split: unnest(f"{split}/", summed) for split in given}
-
-    def consult(
-        self, task: str, split: str, work: Callable[["Panel"], T]
+    def with_retries(
+        self, title: str, split: str, work: Callable[["ScoreQueries"], T]
     ) -> tuple[T, dict[str, str]]:
-        """The result of `work`, and who is missing from it. It starts again without those."""
-        panel = self
-        missing = dict[str, str]()
+        """Return the result of `work`, and who is missing from it, with the reasons.
+
+        Whenever a member is lost, the work starts again without it.
+        """
+        context = self.queries.context
+        left = self
+        missing: dict[str, str] = {}
         while True:
             try:
-                return work(panel), missing
+                return work(left), missing
             except MissingAnswersError as error:
-                panel = panel._without(error.failures)
-                causes = missing | panel.scored.missing | error.failures
-            missing = {
-                name: causes[name] for name in self.members if name not in panel.scored.by_client
-            }
-            attendance = Attendance(dict(enumerate(self.members)), panel.members, missing)
-            attendance.require(task, self.queries.context.quorum)
-            attendance.held = panel.counts(split)
-            require_classes(self.federation, task, attendance, split)
+                left = replace(left, scored=left.scored.after_losing(error.failures, self._retake))
+                reasons = missing | left.scored.missing | error.failures
+            gone = (name for name in self.members if name not in left.scored.by_client)
+            missing = {name: reasons[name] for name in gone}
+            participation = Participation(dict(enumerate(self.members)), left.members, missing)
+            participation.require(title, context.quorum)
+            participation.held = left.counts(split)
+            require_cells(context.federation, title, participation, split)
 
-    def _without(self, lost: Mapping[str, str]) -> "Panel":
-        if not self.scored.summed:
-            return replace(self, scored=self.scored.without(lost))
+    def _retake(self, left_out: Mapping[str, str]) -> Evaluation:
         context = self.queries.context
-        left_out = self.scored.missing | dict(lost)
         final = self.decision if self.scored.final else None
-        return replace(
-            self, scored=score_model(context, 0, self.model, self.variant, final, left_out)
+        exchange = EvaluationRound(context, 0, self.model, self.variant, final, left_out)
+        return context.channels.run.carry(exchange)
+
+
+class ScoreQuestion(ArraySum):
+    """One of the task's questions, which the task answers at each client and checks here.
+
+    Attributes:
+        for_all: Whether one client answers for all. Dealt ones share their groups and their data.
+    """
+
+    needs_everyone = True
+
+    def __init__(self, about: ScoreQueries, question: str, given: Mapping[str, Arrays]) -> None:
+        federation = about.queries.context.federation
+        payloads: Arrays = {}
+        expected: Shapes = {}
+        for split, arrays in given.items():
+            payloads |= nest(f"{split}/", arrays)
+            expected |= nest(f"{split}/", about.scoring.answer_shapes(question, arrays))
+        self.for_all = not federation.has_sites
+        members = set(about.members)
+        others = {*federation.limits, *federation.idle} - members
+        request = EvaluateRequest(
+            model=about.model,
+            payloads=payloads,
+            reply_bytes=8 * sum(map(math.prod, expected.values())),
+            decision=about.decision.model_dump_json(),
+            step=question,
+            for_all=self.for_all,
+            left_out=sorted(others) if self.for_all else [],
         )
+        asked = {min(members)} if self.for_all else members
+        self._queries = about.queries.about(about.variant, asked)
+        super().__init__("the scores", self._queries.clients, request, expected)
+        self._about = about
+        self._question = question
+        self._splits = list(given)
+
+    @classmethod
+    def dense_name(cls, name: str) -> str:
+        """Return an array's name in a secure sum. Histograms are many and small, so not wide."""
+        return name if name.endswith("histograms") else super().dense_name(name)
+
+    def request(self, client: str) -> Request:
+        return self._queries.addressed(super().request(client), client)
+
+    def read(self, content: RecordDict) -> Arrays:
+        return decode_evaluate_reply(content).scores
+
+    def check(self, answer: Arrays, client: str | None) -> None:
+        for split in self._splits:
+            counts = self._about.scored.counts(split, None if self.for_all else client)
+            self._about.scoring.check_answer(self._question, unnest(f"{split}/", answer), counts)

@@ -1,27 +1,29 @@
-"""What stays the same through all rounds of a run."""
+"""What stays the same through all rounds of a run, and the state that each round hands on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from flwr.app import MessageType
 from flwr.serverapp import Grid
 
-from fedmeadow.common.config.privacy_table import Privacy
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.seeds import derive_seed
-from fedmeadow.strategies.contract.composition import check_composition, check_needs
+from fedmeadow.strategies.channel.base import Channel
+from fedmeadow.strategies.channel.clients import Directory, Names, directory_of
+from fedmeadow.strategies.contract.composition import check_composition
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import policy_of
-from fedmeadow.strategies.rounds.exchange import NamedGrid, client_names, federation_info
-from fedmeadow.strategies.rounds.sampling import Names, Sampling
-from fedmeadow.strategies.rounds.spending import Spending
+from fedmeadow.strategies.privacy.secure_sum import Channels
+from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
+from fedmeadow.strategies.rounds.sampling import Sampling
 
 
 def compose(parts: Sequence[Part], seed: int) -> list[Part]:
@@ -36,41 +38,54 @@ def compose(parts: Sequence[Part], seed: int) -> list[Part]:
 
 @dataclass(frozen=True)
 class RoundContext:
-    """Making one tells the parts about the clients, if these are FedMeadow's own."""
+    """The methods, the clients and the rules of a run. Making one introduces them to each other.
+
+    Attributes:
+        timeout: How long the replies of one exchange are waited for, in seconds.
+        quorum: The share of those asked that must reply. At least one must.
+        scratch: Where updates spill. None is the system's temporary folder.
+        omit_frozen: Whether replies may lack the frozen arrays.
+        sum_on_node: Whether a node may add up its clients' deltas.
+        released_round: That of an earlier release, whose private state the clients must keep.
+        train_config: What a user's ServerApp adds to the config of each training message.
+        evaluate_config: The same for each evaluation.
+    """
 
     parts: Sequence[Part]
     grid: Grid
     sampling: Sampling = field(default_factory=Sampling)
-    timeout: float | None = None  # of one exchange
-    quorum: float = 0.0  # the share of those asked that must reply; at least one must
-    scratch: Path | None = None  # where updates spill; None is the system's temporary folder
-    omit_frozen: bool = False  # whether replies may lack the frozen arrays
-    sum_on_node: bool = False  # whether a node may add up its clients' deltas
-    spending: Spending | None = None  # with `privacy.epsilon`
-    released_round: int = 0  # of an earlier release, whose private state the clients must keep
-    # What a user's ServerApp adds to each message's config.
+    timeout: float | None = None
+    quorum: float = 0.0
+    scratch: Path | None = None
+    omit_frozen: bool = False
+    sum_on_node: bool = False
+    budget: ServerBudget = NO_BUDGET
+    released_round: int = 0
     train_config: Mapping[str, Any] = field(default_factory=dict)
     evaluate_config: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.parts and (federation := self.federation):
-            check_needs(self.parts, federation.experiment, federation.real)
-            if not policy_of(self.parts):
-                federation.require_whole_models()
-            if self.privacy.secure and federation.experiment.rounds:
-                cohort, _ = self.sampling.cohort(1, self.clients(), ())
-                check_cohort("A round under privacy.secure", len(cohort), self.privacy.threshold)
-            for part in self.parts:
-                part.meet(federation)
+        if not self.parts:
+            return
+        self.directory.introduce(self.parts)
+        if self.federation.experiment.rounds:
+            self.channels.run.check_cohort(self.sampling.cohort_size(len(self.federation.limits)))
 
     @cached_property
-    def federation(self) -> FederationInfo | None:
-        """None if the clients are other people's."""
-        return federation_info(self.grid)
+    def directory(self) -> Directory:
+        """Who is on the Grid."""
+        return directory_of(self.grid, self.sampling.min_available_nodes)
 
-    @property
-    def privacy(self) -> Privacy:
-        return self.federation.experiment.privacy if self.federation else Privacy()
+    @cached_property
+    def federation(self) -> FederationInfo:
+        """What is known of the clients."""
+        return self.directory.federation()
+
+    @cached_property
+    def channels(self) -> Channels:
+        """The ways to the clients."""
+        plain = Channel(self.grid, self._encoder, self.timeout)
+        return Channels.of(plain, self.federation, self.quorum)
 
     @property
     def variants(self) -> Sequence[ModelSpec | None]:
@@ -80,14 +95,56 @@ class RoundContext:
 
     @cached_property
     def frozen(self) -> FrozenArrays:
-        """A sub-model is cut anew for each round, so it travels whole."""
-        if not isinstance(self.grid, NamedGrid) or policy_of(self.parts):
-            return FrozenArrays()
-        return self.grid.frozen()
+        """The arrays that travel once. A sub-model is cut anew for each round, so it has none."""
+        return FrozenArrays() if policy_of(self.parts) else self.directory.frozen()
 
     def clients(self) -> Names:
-        return client_names(self.grid, self.sampling.min_available_nodes)
+        """Return the clients that can be asked."""
+        return self.directory.client_names()
 
-    def encoder(self) -> RequestEncoder:
+    def _encoder(self) -> RequestEncoder:
         configs = {MessageType.TRAIN: self.train_config, MessageType.EVALUATE: self.evaluate_config}
         return RequestEncoder(self.frozen, configs)
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """All that the server carries from one round to the next.
+
+    Attributes:
+        round: The last one that was completed.
+        model: The global model. Its arrays are read-only.
+        methods: Each part's `state`, by its name.
+        accepted: Each client's last round whose reply was used, which names the version of its
+            private state.
+    """
+
+    round: int
+    model: Arrays
+    methods: Mapping[str, Arrays] = field(default_factory=dict)
+    accepted: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A hook that edited an array in place would change an earlier state too.
+        model = {name: _read_only(array) for name, array in self.model.items()}
+        object.__setattr__(self, "model", model)
+
+    @classmethod
+    def of(
+        cls, number: int, model: Arrays, parts: Sequence[Part], accepted: Mapping[str, int]
+    ) -> Self:
+        """Return the state after a round, with what the parts hold at this moment."""
+        return cls(number, model, {part.name: dict(part.state) for part in parts}, accepted)
+
+    def lend_to(self, parts: Sequence[Part]) -> None:
+        """Give each part a copy of its dictionary, since hooks find their state in `self.state`."""
+        for part in parts:
+            part.state = dict(self.methods.get(part.name, {}))
+
+
+def _read_only(array: Array) -> Array:
+    array = np.asarray(array)
+    if array.flags.writeable:
+        array = array.view()
+        array.flags.writeable = False
+    return array

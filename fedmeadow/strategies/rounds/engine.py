@@ -6,25 +6,33 @@ from dataclasses import dataclass, replace
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.contract.composition import has_global_head, in_order
 from fedmeadow.strategies.contract.roles import Adviser, policy_of
-from fedmeadow.strategies.rounds.context import RoundContext
+from fedmeadow.strategies.rounds.context import RoundContext, ServerState
 from fedmeadow.strategies.rounds.coverage import Coverage
-from fedmeadow.strategies.rounds.evaluation import Evaluation, score_model
-from fedmeadow.strategies.rounds.exchange import TooFewRepliesError, absent_clients, carry_out
+from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
+from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
-from fedmeadow.strategies.rounds.secure_training import secure_round
-from fedmeadow.strategies.rounds.state import ServerState
-from fedmeadow.strategies.rounds.training import TrainResult, training_round
+from fedmeadow.strategies.rounds.training import TrainingRound, TrainResult
 
 
 @dataclass(frozen=True)
 class RoundResult:
+    """What one round reports.
+
+    Attributes:
+        scored: The model that was evaluated: the global one, or its widest variant.
+        evaluation: Its scores, if it was evaluated.
+        previous: The scores of the round before, if they were left to this one.
+    """
+
     training: TrainResult
-    scored: Arrays  # the model that was evaluated: the global one, or its widest variant
+    scored: Arrays
     evaluation: Evaluation | None
-    previous: Evaluation | None  # of the round before, if that was left to this one
+    previous: Evaluation | None
     seconds: float
 
 
@@ -33,16 +41,17 @@ class Engine:
     """It holds no state of a run. Each method takes a `ServerState`, and returns what it made."""
 
     context: RoundContext
-    note: Callable[[str], None]
-    caveat: Callable[[str], None]  # for what changes the model, or the meaning of a score
+    notices: Notices
 
     def begin(self, model: Arrays) -> ServerState:
+        """Return the state of round 0, once each method has prepared the model."""
         for part in in_order(self.context.parts):
             part.state = {}
             model = part.begin(model)
         return ServerState.of(0, model, self.context.parts, {})
 
     def advice(self, state: ServerState) -> list[str]:
+        """Return what the methods have to say before training starts."""
         parts = self.context.parts
         state.lend_to(parts)
         advisers = [part for part in parts if isinstance(part, Adviser)]
@@ -51,105 +60,100 @@ class Engine:
     def rounds(
         self, state: ServerState, last: int, due: Callable[[int], bool], defer: bool = False
     ) -> Iterator[tuple[ServerState, RoundResult]]:
-        """The rounds that are `due` are evaluated, if there is a global model.
+        """Yield the state and the result of each round up to the `last`.
 
-        With `defer`, a model that the next round sends to everyone anyway is evaluated with that
-        round's message, which saves an exchange.
+        The rounds that are `due` are evaluated, if there is a global model. With `defer`, a model
+        that the next round sends to everyone anyway is evaluated with that round's message.
         """
         context = self.context
         scorable = has_global_head(context.parts, finished=False)
         defer = defer and context.sampling.fraction_train == 1 and not context.variants[0]
         for number in range(state.round + 1, last + 1):
-            previous = scorable and defer and number > 1 and due(number - 1)
-            own = scorable and due(number) and not (defer and number < last)
-            state, result = self.round(state, evaluate=own, evaluate_previous=previous)
+            evaluate_previous = scorable and defer and number > 1 and due(number - 1)
+            evaluate = scorable and due(number) and not (defer and number < last)
+            state, result = self.round(state, evaluate, evaluate_previous)
             yield state, result
 
     def round(
         self, before: ServerState, evaluate: bool = False, evaluate_previous: bool = False
     ) -> tuple[ServerState, RoundResult]:
+        """Return the state after one more round, and its result."""
         start = time.perf_counter()
         state, training = self._train_a_cohort(before, evaluate_previous)
         previous = training.scores_before
-        if previous is not None:
-            # A site whose training failed sent no scores with it, but can still give them.
-            # Not to a second secure sum, which would differ from the first by just those.
-            able = previous.missing.keys() - absent_clients(self.context.grid)
-            if able and not previous.summed:
-                previous = self._score(before)[1]
-            else:
-                self._name_unscored(before.round, previous.missing)
+        # A site whose training failed sent no scores with it, but may still give them.
+        if previous and previous.can_be_asked_again(self.context.directory.absent()):
+            _, previous = self._score(before)
+        elif previous:
+            self._name_unscored(before.round, previous.missing)
         scored, evaluation = self._score(state) if evaluate else (state.model, None)
         seconds = time.perf_counter() - start
         return state, RoundResult(training, scored, evaluation, previous, seconds)
 
     def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
-        context = self.context
-        if context.spending and not context.spending.begin_round(number := state.round + 1):
-            self.caveat(
+        """Train one cohort, and return the next state."""
+        number = state.round + 1
+        if not self.context.budget.begin_round(number):
+            self.notices.caveat(
                 f"Round {number} left the model as it was. An earlier try had spent that round's "
                 "share of the privacy budget, and its result was lost."
             )
             return replace(state, round=number), TrainResult({})
-        if context.privacy.secure:
-            return secure_round(context, state, evaluate_first)
-        steps = training_round(context, state, evaluate_first)
-        return carry_out(steps, context.grid, context.timeout)
+        return self.context.channels.run.carry(TrainingRound(self.context, state, evaluate_first))
 
     def evaluate(self, number: int, model: Arrays, variant: ModelSpec | None) -> Evaluation:
-        return score_model(self.context, number, model, variant)
-
-    def queries(self, state: ServerState) -> Queries:
+        """Return the clients' scores of the global model, or of that `variant` of it."""
         context = self.context
-        coverage = Coverage(context.federation, context.quorum, self.caveat)
-        return Queries(context, context.clients(), self.note, coverage, state.accepted)
+        return context.channels.run.carry(EvaluationRound(context, number, model, variant))
+
+    def queries(self, state: ServerState, decisive: bool = True) -> Queries:
+        """Return all clients, ready for questions that are `decisive` for the released model."""
+        context = self.context
+        coverage = Coverage(context.federation, context.quorum, self.notices, decisive)
+        return Queries(context, context.clients(), self.notices, coverage, state.accepted)
 
     def extract(self, model: Arrays, variant: ModelSpec | None, queries: Queries) -> Arrays:
-        """One of the context's variants from the global model, ready to predict."""
+        """Return one of the context's variants from the global model, ready to predict."""
         policy = policy_of(self.context.parts)
         if not (policy and variant):
             return model
-        return policy.extract(model, variant, queries.clients_of(policy, variant))
+        return policy.extract(model, variant, MethodClients(queries, policy, variant))
 
     def _train_a_cohort(
         self, state: ServerState, evaluate_first: bool
     ) -> tuple[ServerState, TrainResult]:
         """A cohort that falls short because sites went away is drawn again without them."""
-        grid = self.context.grid
-        gone = absent_clients(grid)
+        sampling = self.context.sampling
+        can_redraw = sampling.fraction_train < 1 and not sampling.takes_turns
+        gone = self.context.directory.absent()
         while True:
             try:
                 return self.train(state, evaluate_first)
             except TooFewRepliesError as error:
-                sampling = self.context.sampling
-                if (
-                    sampling.fraction_train == 1
-                    or sampling.takes_turns
-                    or absent_clients(grid) <= gone
-                ):
+                newly_gone = self.context.directory.absent() - gone
+                if not (can_redraw and newly_gone):
                     raise
-                gone |= absent_clients(grid)
-                self.note(f"Round {state.round + 1} was drawn again. {error}")
+                gone |= newly_gone
+                self.notices.note(f"Round {state.round + 1} was drawn again. {error}")
 
     def _score(self, state: ServerState) -> tuple[Arrays, Evaluation | None]:
-        """The model that was scored, and its scores. Too few replies cost only those."""
+        """Return the model that was scored, and its scores. Too few replies cost only those."""
         model = state.model
-        number = state.round
+        variant = self.context.variants[0]
         try:
-            variant = self.context.variants[0]
             if variant:
-                queries = self.queries(state)
-                coverage = replace(queries.coverage, disclose=self.note, decisive=False)
-                model = self.extract(model, variant, replace(queries, coverage=coverage))
-            evaluation = self.evaluate(number, model, variant)
-            if evaluation.attendance.asked:
-                evaluation.attendance.require("its evaluation", self.context.quorum)
+                model = self.extract(model, variant, self.queries(state, decisive=False))
+            evaluation = self.evaluate(state.round, model, variant)
+            if evaluation.participation.asked:
+                evaluation.participation.require("its evaluation", self.context.quorum)
         except TooFewRepliesError as error:
-            self.note(f"Round {number} is not scored. {error}")
+            self.notices.note(f"Round {state.round} is not scored. {error}")
             return model, None
-        self._name_unscored(number, evaluation.missing)
+        self._name_unscored(state.round, evaluation.missing)
         return model, evaluation
 
     def _name_unscored(self, number: int, missing: Mapping[str, str]) -> None:
         if missing:
-            self.note(f"The scores after round {number} leave out {list_failures(missing)}.")
+            self.notices.note(
+                f"The scores after round {number} leave out {list_failures(missing)}."
+            )

@@ -21,12 +21,12 @@ from fedmeadow.common.protocol.messages import EvaluateRequest, QueryRequest, Tr
 from fedmeadow.common.protocol.packing import pack, unpack
 from fedmeadow.deployment.issuing import create_federation
 from fedmeadow.server.grids.base import new_run
-from fedmeadow.strategies.aggregation.summands import CENSUS
 from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.strategies.rounds.census import COUNTS
 
 NAMES = list("abcde")
 MODEL = tiny_model()
-COUNT = QueryRequest(model={}, question=CENSUS)
+COUNT = QueryRequest(model={}, question=COUNTS)
 REVERSED = MODEL.spec.model_copy(update={"classes": MODEL.spec.classes[::-1]})
 
 

@@ -9,7 +9,7 @@ from tampering import edit_arrays, tamper
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.privacy import secure_encoding
 from fedmeadow.common.protocol import wire
-from fedmeadow.strategies.rounds import secure_sum
+from fedmeadow.strategies.privacy import secure_sum
 
 EVEN = {"method": "fedavg+lda+prior", "partition.scheme": "iid", "rounds": 1}
 NORMED = {"model.name": "convnet", "data.limit": 200}

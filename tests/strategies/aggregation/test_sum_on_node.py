@@ -16,7 +16,7 @@ SETTINGS = {"model.name": "convnet", "data.limit": 300, "partition.clients": 7}
 
 @pytest.mark.parametrize("method", ["fedavg", "fedloge+fedavgm"])
 def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method):
-    train, add, summed = MeadowClient.train, Aggregation.add_summed, []
+    train, add, summed = MeadowClient.train, Aggregation.add, []
 
     def spoiling(model, examples, plan):
         trained = loop.train(model, examples, plan)
@@ -26,8 +26,13 @@ def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method
     def diverging(client, request, _trainer, *total):
         return train(client, request, spoiling if client._data.name == "client-3" else None, *total)
 
+    def counting(aggregation, contribution, partial_sum):
+        add(aggregation, contribution, partial_sum)
+        if partial_sum:
+            summed.append(contribution.client)
+
     monkeypatch.setattr(MeadowClient, "train", diverging)
-    monkeypatch.setattr(Aggregation, "add_summed", lambda *args: summed.append(add(*args)))
+    monkeypatch.setattr(Aggregation, "add", counting)
     runs = {"summed": {}, "whole": {"faults.deadline": 600}}  # a deadline sends each alone
     for name, changes in runs.items():
         quick_run(tmp_path / name, SETTINGS | changes | {"method": method})

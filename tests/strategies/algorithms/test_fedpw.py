@@ -268,7 +268,7 @@ def test_a_stock_client_without_a_usable_loss_is_dropped_and_named(bad):
     messages = strategy.configure_train(1, wire.to_record({"w": np.zeros(2)}), ConfigRecord(), grid)
     _, record = strategy.aggregate_train(1, grid.send_and_receive(messages))
     _, result = first_round([part("fedpw")], grid, {"w": np.zeros(2)})
-    [reason] = result.attendance.failures.values()
+    [reason] = result.participation.failures.values()
     assert "train_loss" in reason
     assert 0 <= record["fedpw.balance"] <= 1
 

@@ -6,6 +6,7 @@ import pytest
 from helpers import QUICK, assert_same, part
 
 from fedmeadow.client.app import app as client_app
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol import wire
 from fedmeadow.server import connect
 from fedmeadow.server.grids.inline import InlineGrid
@@ -16,7 +17,7 @@ from fedmeadow.strategies.rounds.engine import Engine
 def test_a_round_leaves_its_state_as_it_was_and_gives_the_same_from_it_again(tmp_path):
     grid = connect(InlineGrid(client_app), None, QUICK, state_folder=tmp_path)
     parts = compose([part(name) for name in ("fedpw", "fedadam", "scaffold")], seed=0)
-    engine = Engine(RoundContext(parts, grid), pytest.fail, pytest.fail)
+    engine = Engine(RoundContext(parts, grid), Notices(listener=pytest.fail))
     first, _ = engine.round(engine.begin(wire.from_record(grid.initial_arrays())))
     kept = deepcopy(first)
 
@@ -29,4 +30,4 @@ def test_a_round_leaves_its_state_as_it_was_and_gives_the_same_from_it_again(tmp
     assert (one.round, set(one.accepted.values())) == (2, {2})
     assert (one.model["head.weight"] != first.model["head.weight"]).any()
     assert result.training.logs == again.training.logs != {}
-    assert result.evaluation.test.accuracy == again.evaluation.test.accuracy > 0
+    assert result.evaluation.test.basic == again.evaluation.test.basic > 0

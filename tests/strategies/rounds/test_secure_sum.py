@@ -29,7 +29,7 @@ from fedmeadow.common.protocol.packing import pack, unpack
 from fedmeadow.server import connect
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies import FedAvg
-from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.queries import MethodQuery
 
 SECURE = {"privacy.secure": True}
 STEPS = ("setup", "share", "mask", "unmask")
@@ -84,12 +84,12 @@ def answers(monkeypatch):
         given[client._data.name] = {key: rng.normal(1e4, 10, a.shape) for key, a in own.items()}
         return QueryReply(given[client._data.name])
 
-    def stop_at_the_total(_queries, _question, total, *_):
+    def stop_at_the_total(_query, total, _client):
         totals.append(total)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(MeadowClient, "answer", answer)
-    monkeypatch.setattr(Queries, "_check", stop_at_the_total)
+    monkeypatch.setattr(MethodQuery, "check", stop_at_the_total)
     return given, totals
 
 
@@ -292,7 +292,7 @@ def test_a_client_whose_training_diverged_keeps_out_of_the_sum(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("question", "cause"),
     [
-        ("class counts", "the counts of classes needs every client. client-2"),
+        ("class counts", "the counts of examples needs every client. client-2"),
         ("statistics", "Without client-2, lda's query .* would lose the classes 7, 8, 9"),
         (None, "Without client-2, the final score would lose the classes 7, 8, 9"),
     ],

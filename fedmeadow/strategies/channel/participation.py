@@ -1,0 +1,83 @@
+"""Who took part in an exchange, and whether they are enough."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from flwr.app import Message, RecordDict
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.errors import RunError
+from fedmeadow.common.protocol import wire
+from fedmeadow.common.protocol.codec import MALFORMED
+from fedmeadow.common.text import list_failures, printable
+
+
+class TooFewRepliesError(RunError):
+    """An exchange ended below its quorum. Unlike a dead worker, a caller may get by without it."""
+
+
+class MissingAnswersError(Exception):
+    """A total that is of no use without everyone's answer lacks some. `failures` says why."""
+
+    def __init__(self, failures: Mapping[str, str]) -> None:
+        self.failures = dict(failures)
+
+
+def quorum_of(asked: int, share: float) -> int:
+    """Return how many of those that are asked must reply. That is at least one."""
+    return max(math.ceil(share * asked - 1e-9), 1)
+
+
+@dataclass
+class Participation:
+    """Who was asked, whose reply was used, and why the others' were not.
+
+    Attributes:
+        asked: The clients' names, by node id.
+        used: Those whose replies are in the total.
+        failures: The reason for each of the others.
+        passed_over: Those that were drawn for a round, but known to be absent.
+        held: The used clients' examples in each cell, if a secure sum has reported them.
+    """
+
+    asked: dict[int, str] = field(default_factory=dict)
+    used: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)
+    bytes_down: int = 0
+    bytes_up: int = 0
+    held: Array | None = None
+
+    def collect(self, replies: Iterable[Message], use: Callable[[str, RecordDict], None]) -> None:
+        """Pass each reply and its client's name to `use`, which refuses it by raising."""
+        silent = dict(self.asked)
+        for reply in replies:
+            name = silent.pop(reply.metadata.src_node_id, None)
+            if name is None:
+                continue
+            if reply.has_error():
+                self.failures[name] = reply.error.reason or f"error {reply.error.code}"
+                continue
+            self.bytes_up += wire.reply_size(reply.content)
+            try:
+                use(name, reply.content)
+            except MALFORMED as error:
+                self.failures[name] = printable(str(error))
+            except KeyError as error:
+                self.failures[name] = f"its reply lacks {error}"
+            else:
+                self.used.append(name)
+        self.failures |= dict.fromkeys(silent.values(), "no reply")
+        self.used.sort()
+
+    def require(self, title: str, quorum: float = 0.0) -> None:
+        """Raise TooFewRepliesError unless this share of the replies, and at least one, is used."""
+        if not self.used:
+            raise TooFewRepliesError(f"No usable reply to {title}. {list_failures(self.failures)}.")
+        needed = quorum_of(len(self.asked), quorum)
+        if len(self.used) < needed:
+            raise TooFewRepliesError(
+                f"{len(self.used)} of {len(self.asked)} replies to {title} are usable, and "
+                f"faults.quorum asks for {needed}. {list_failures(self.failures)}."
+            )

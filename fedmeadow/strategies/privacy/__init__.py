@@ -1,0 +1,1 @@
+"""The server's side of `[privacy]`: secure sums, and a budget."""
