@@ -20,12 +20,9 @@ def without_site(federation: Federation, site: str) -> Federation:
     kept = {name: holding for name, holding in federation.holdings.items() if name != site}
     if not kept:
         raise InputError(f"partition.leave-out = '{site}' leaves no site to train on.")
-    return replace(
-        federation,
-        holdings=kept,
-        test=np.setdiff1d(federation.test, federation.holdings[site].test),
-        notes=[*federation.notes, f"{site} is left out of the training and of the scores."],
-    )
+    test = np.setdiff1d(federation.test, federation.holdings[site].test)
+    without = replace(federation, holdings=kept, test=test)
+    return without.noting(f"{site} is left out of the training and of the scores.")
 
 
 def without_sealed(federation: Federation, experiment: Experiment) -> Federation:
@@ -33,9 +30,6 @@ def without_sealed(federation: Federation, experiment: Experiment) -> Federation
     if experiment.evaluate.sealed != "always":
         return federation
     none = federation.test[:0]
-    return replace(
-        federation,
-        holdings={name: replace(own, test=none) for name, own in federation.holdings.items()},
-        test=none,
-        notes=[*federation.notes, "The test set stays sealed, so this run has no test examples."],
-    )
+    clients = {name: replace(rows, test=none) for name, rows in federation.holdings.items()}
+    sealed = replace(federation, holdings=clients, test=none)
+    return sealed.noting("The test set stays sealed, so this run has no test examples.")

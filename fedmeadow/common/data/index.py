@@ -38,6 +38,7 @@ class Index(BaseModel, frozen=True):
     """A row for each example that is used: those for training, then test, then validation.
 
     Attributes:
+        name: The source, for messages.
         inputs: Each example's row in the source's listing, which has its input and its origin.
         targets: What a model is to answer for each.
         sites: Each example's site, or nothing if the source names none.
@@ -51,6 +52,7 @@ class Index(BaseModel, frozen=True):
         notices: Notes on the reading, and doubts until it is `settled`.
     """
 
+    name: str
     inputs: list[int]
     targets: Annotated[Targets, PlainValidator(_from_json), PlainSerializer(_as_json)]
     sites: list[str]
@@ -68,7 +70,7 @@ class Index(BaseModel, frozen=True):
         end = self.train_count + self.test_count
         return slice(end, None) if validation else slice(end)
 
-    def settled(self, name: str, reading: Reading) -> Self:
+    def settled(self, reading: Reading) -> Self:
         """Return the index under the keys that no cache depends on.
 
         Its classes are renamed. A doubt refuses a strict reading, and is a note otherwise.
@@ -84,5 +86,5 @@ class Index(BaseModel, frozen=True):
             raise InputError(self.targets.doubt)
         notices = [Notice(doubt.text) for doubt in doubts]
         notices += [notice for notice in self.notices if notice.severity is not Severity.DOUBT]
-        targets = self.targets.settled(name, data)
+        targets = self.targets.settled(self.name, data)
         return self.model_copy(update={"targets": targets, "notices": notices})

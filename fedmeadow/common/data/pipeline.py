@@ -42,6 +42,7 @@ def make_index(listing: Listing, reading: Reading) -> Index:
     numbers += number_validation_groups(sites, groups, kept, len(main))
     used = [*range(len(main)), *kept]
     return Index(
+        name=printable(str(listing.name), 2000),
         inputs=[rows[place] for place in used],
         targets=targets[np.array(used)],
         sites=[] if sites[0] is None else [str(sites[place]) for place in used],

@@ -162,6 +162,11 @@ class Pool:
         cells: Array = self.origins[rows] * (self.strata.max() + 1) + self.strata[rows]
         return cells
 
+    def groups_at_several_sites(self, rows: Array) -> int:
+        """Return how many groups have some of these rows at one site, and some at another."""
+        pairs = np.unique(np.stack([self.groups[rows], self.homes[rows]]), axis=1)
+        return int((np.unique(pairs[0], return_counts=True)[1] > 1).sum())
+
     def within(self, rows: Array, domain: str | None) -> Array:
         """Return those of the rows that belong to a domain, or all for None."""
         return rows if domain is None else rows[self.origins[rows] == self.domains.index(domain)]

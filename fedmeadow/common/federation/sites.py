@@ -30,7 +30,8 @@ from fedmeadow.common.text import some
 
 def list_sites(sources: list[str], reading: Reading, notices: Notices) -> list[str]:
     """Return the sources, of which a single folder may stand for the folders or files in it."""
-    if len(sources) > 1 or not (root := Path(sources[0])).is_absolute() or not root.is_dir():
+    root = Path(sources[0])
+    if len(sources) > 1 or not root.is_absolute() or not root.is_dir():
         return sources
     rows = row_files(root)
     if rows and kind_of(str(root), reading) != "images":
@@ -40,17 +41,8 @@ def list_sites(sources: list[str], reading: Reading, notices: Notices) -> list[s
     loose = [file for file in files if len(file.parts) == 1]
     if not folders or any(file.suffix.lower() == ".parquet" for file in loose):
         return sources
-    shared = [file for file in files if len(file.parts) == 1 or names_split(file.parts[0])]
-    tables = FolderTables(tables_in(root, [root / f for f in shared]), ImageIndex(root), reading)
-    named = reading.named.keys() & {"label", "site"} or reading.finding_columns
-    if (
-        tables.manifest
-        or (tables.labelled and named)
-        or any(
-            table.place("site") is not None
-            for table in (tables.listed if named else tables.labelled)
-        )
-    ):
+    shared = [root / file for file in files if len(file.parts) == 1 or names_split(file.parts[0])]
+    if _has_shared_table(root, shared, reading):
         return sources
     check_names(root, folders)
     splits = list(filter(names_split, folders))
@@ -62,6 +54,16 @@ def list_sites(sources: list[str], reading: Reading, notices: Notices) -> list[s
     if loose:
         notices.note(f"Left out of {root}, as in no site's folder: {some(map(str, loose))}.")
     return [str(root / folder) for folder in folders]
+
+
+def _has_shared_table(root: Path, files: list[Path], reading: Reading) -> bool:
+    """Say whether a table among the `files` gives the labels or the sites of all the folders."""
+    tables = FolderTables(tables_in(root, files), ImageIndex(root), reading)
+    is_named = bool(reading.named.keys() & {"label", "site"} or reading.finding_columns)
+    if tables.manifest or (tables.labelled and is_named):
+        return True
+    candidates = tables.listed if is_named else tables.labelled
+    return any(table.place("site") is not None for table in candidates)
 
 
 def _sites_of_rows(root: Path, files: list[Path]) -> list[str]:

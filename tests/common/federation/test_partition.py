@@ -16,18 +16,18 @@ def rng(seed=0):
     return np.random.default_rng(seed)
 
 
-def histograms(labels, hands):
-    return np.array([np.bincount(labels[hand], minlength=labels.max() + 1) for hand in hands])
+def histograms(labels, parts):
+    return np.array([np.bincount(labels[part], minlength=labels.max() + 1) for part in parts])
 
 
 @given(st.sampled_from(SCHEMES), st.integers(1, 50), st.integers(0, 20), st.integers(0, 99))
 def test_every_example_goes_to_exactly_one_client(scheme, clients, minimum, seed):
     labels = rng(seed).integers(7, size=1000)
     settings = Partition(scheme=scheme, clients=clients, min_samples=minimum)
-    hands = partition.deal(labels, settings, rng(seed)).hands
-    assert len(hands) == clients
-    assert min(map(len, hands)) >= minimum
-    assert sorted(np.concatenate(hands)) == list(range(1000))
+    parts = partition.divide(labels, settings, rng(seed))[0]
+    assert len(parts) == clients
+    assert min(map(len, parts)) >= minimum
+    assert sorted(np.concatenate(parts)) == list(range(1000))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -49,13 +49,15 @@ def test_splits_are_disjoint_and_only_a_requested_cut_loses_examples(scheme):
 
 def test_a_thousand_skewed_clients_get_their_minimum_and_stay_skewed():
     labels = np.arange(60_000) % 10
-    dealt = partition.deal(labels, Partition(clients=1000, alpha=0.1, min_samples=40), rng())
-    counts = histograms(labels, dealt.hands)
+    parts, moved = partition.divide(
+        labels, Partition(clients=1000, alpha=0.1, min_samples=40), rng()
+    )
+    counts = histograms(labels, parts)
     assert counts.sum(1).min() == 40
-    assert dealt.moved > 0
+    assert moved > 0
     assert (counts.max(1) / counts.sum(1)).mean() > 0.6
     with pytest.raises(InputError, match=r"partition\.min-samples = 61 cannot be met"):
-        partition.deal(labels, Partition(clients=1000, min_samples=61), rng())
+        partition.divide(labels, Partition(clients=1000, min_samples=61), rng())
 
 
 def test_a_repair_is_disclosed():
@@ -66,15 +68,15 @@ def test_a_repair_is_disclosed():
 @pytest.mark.parametrize("alpha", [0.1, 1.0, 10.0])
 def test_dirichlet_shares_have_the_distributions_variance(alpha):
     labels, clients = np.arange(400_000) % 200, 10
-    hands = partition.deal(labels, Partition(clients=clients, alpha=alpha), rng()).hands
+    parts = partition.divide(labels, Partition(clients=clients, alpha=alpha), rng())[0]
     expected = (1 / clients) * (1 - 1 / clients) / (clients * alpha + 1)
-    assert (histograms(labels, hands) / 2000).var() == pytest.approx(expected, rel=0.15)
+    assert (histograms(labels, parts) / 2000).var() == pytest.approx(expected, rel=0.15)
 
 
 def test_shards_give_each_client_that_many_classes_at_most():
     labels = np.arange(1000) % 10
-    hands = partition.deal(labels, Partition(scheme="shards", shards=2), rng()).hands
-    assert (histograms(labels, hands) > 0).sum(1).max() == 2
+    parts = partition.divide(labels, Partition(scheme="shards", shards=2), rng())[0]
+    assert (histograms(labels, parts) > 0).sum(1).max() == 2
 
 
 @pytest.mark.parametrize(("classes", "total", "ends"), [(10, 12_406, 5000), (100, 10_847, 500)])
@@ -87,14 +89,14 @@ def test_the_long_tail_has_the_published_cifar_sizes(classes, total, ends):
 def test_test_examples_follow_each_clients_label_mix():
     labels = np.repeat([0, 1, 2], 40)
     models = [np.array([0] * 30), np.array([0] * 10 + [1] * 20), np.array([], dtype=int)]
-    counts = histograms(labels, partition.deal_like(labels, models, rng()))
+    counts = histograms(labels, partition.divide_like(labels, models, rng()))
     assert counts.tolist() == [[30, 0, 20], [10, 40, 20], [0, 0, 0]]
 
 
 @pytest.mark.parametrize("alpha", [1e-6, 0.1, 1.0, 1000.0])
 def test_equal_dirichlet_has_equal_sizes_and_the_concentration_of_its_alpha(alpha):
     labels, settings = np.arange(50_003) % 10, Partition(scheme="equal-dirichlet", clients=200)
-    counts = histograms(labels, partition.deal(labels, settings.changed(alpha=alpha), rng()).hands)
+    counts = histograms(labels, partition.divide(labels, settings.changed(alpha=alpha), rng())[0])
     assert set(counts.sum(1)) == {250, 251}
     # The expected sum of a mix's squared shares. A class that runs out dilutes its clients' mixes.
     expected = (alpha + 1) / (10 * alpha + 1)

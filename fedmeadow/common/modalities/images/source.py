@@ -91,7 +91,7 @@ class CachedSource(InputSource):
     @cached_property
     def index(self) -> Index:
         found = self.as_found
-        return found.settled(self._name, self._reading) if self._labelled else found
+        return found.settled(self._reading) if self._labelled else found
 
     @property
     def form(self) -> ImageReport:

@@ -102,7 +102,7 @@ class RowSource(InputSource):
 
     @cached_property
     def index(self) -> Index:
-        return self.as_found.settled(self._name, self._reading)
+        return self.as_found.settled(self._reading)
 
     def stored(self, spec: object, validation: bool = False) -> StoredRows:
         index = self.as_found
