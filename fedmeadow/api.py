@@ -1,24 +1,22 @@
-"""The Python API."""
+"""The Python API. Each function does what the command of its name does, and returns its result.
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+Bad input raises `InputError` before any training. A run that has started and cannot finish raises
+`RunError`.
+"""
+
+# Whatever needs PyTorch or Flower is imported where it is called, so that `--help` stays quick.
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.storage import write_text
-from fedmeadow.common.tasks.summary import ExternalScores, Summary
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
-from fedmeadow.experiments import probes, ranking
-from fedmeadow.inference.find_model import check_released, find_model
-from fedmeadow.launch.engines import launcher
-from fedmeadow.launch.objects import named_objects
+from fedmeadow.experiments import comparison, probes
+from fedmeadow.experiments.runner import Engine, Runner
 from fedmeadow.server.events import Report
-from fedmeadow.server.job import Job, choose_folder, plan_job
+from fedmeadow.server.status import run_status
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.experiment import make_experiment, make_settings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,8 +43,6 @@ __all__ = [
     "study",
 ]
 
-Engine = Literal["ray", "inline"]
-
 
 def run(
     experiment: str | Path | None = None,
@@ -60,31 +56,37 @@ def run(
     superlink: str | None = None,
     report: Report | None = None,
 ) -> dict[str, Any]:
-    """Run an experiment file, changed by `overrides` (dotted keys), and return its summary.
+    """Train one experiment, in simulation or on a SuperLink.
 
-    Raises InputError before any training, and RunError if a run that started cannot finish.
-    `report` is called with each progress event. With `superlink`, a connection in your Flower
-    config, the run goes there, and `out` is a folder on that machine.
+    Args:
+        experiment: A TOML file of settings. Without one, every key has its default.
+        overrides: Settings by dotted key, which win over the file. `data.source` may be arrays
+            or a dataset, and `model.name` a function that builds your model.
+        out: The run folder. By default it is runs/TIME.
+        resume: Whether to go on with the run in `out`.
+        engine: "ray" for Flower's simulation on Ray, or "inline" for this process.
+        workers: The number of Ray workers. By default, what the cores and GPUs allow.
+        ray_address: The HOST:PORT of a Ray cluster to use instead of a new one.
+        superlink: A connection in your Flower config. The run goes there, and `out` is a folder
+            on that machine.
+        report: Is called with each event of progress. That is a dict whose "event" is "start",
+            "round", "scored", "stage" or "note".
+
+    Returns:
+        The content of summary.json.
+
+    Raises:
+        InputError: The settings or the data are wrong. Nothing was trained.
+        RunError: The run started and cannot finish. Its completed rounds are saved.
+
+    Example:
+        ```python
+        summary = api.run(None, {"method": "fedavg+ccvr", "rounds": 5}, out="runs/first")
+        print(summary["caveats"], summary[summary["score"]])
+        ```
     """
-    if isinstance(experiment, Mapping):
-        raise InputError("The first argument is a file. Give settings as run(None, {...}).")
-    with launcher(engine, workers, ray_address, report or _ignore, not superlink) as launch:
-        if superlink is None:
-            with named_objects(overrides or {}, engine == "inline") as named:
-                job = plan_job(_path(experiment), named, _path(out), resume)
-                _complete(job, launch)
-                return job.folder.summary_json()
-    if engine != "ray" or workers or ray_address:
-        raise InputError(
-            "A SuperLink has its own nodes. Leave out --engine, --workers and --ray-address."
-        )
-    tables = read_tables(_path(experiment), overrides or {})
-    wait = (make_settings if resume else make_experiment)(tables).faults.wait
-    from fedmeadow.deployment.superlink.control import run_on_superlink
-
-    return run_on_superlink(
-        superlink, flatten(tables), str(out or ""), resume, wait, report or _ignore
-    )
+    runner = Runner(report, engine, workers, ray_address, Sites(superlink))
+    return runner.run(_path(experiment), overrides or {}, _path(out), resume)
 
 
 def serve(
@@ -98,18 +100,45 @@ def serve(
     insecure: bool = False,
     report: Report | None = None,
 ) -> dict[str, Any]:
-    """As `run`, with real sites that join at `address`. `federation` holds the credentials."""
-    sites = Sites(None, _path(federation), address, insecure)
-    sites.check(simulated=False)
-    job = plan_job(_path(experiment), overrides or {}, _path(out), resume)
-    _complete(job, partial(sites.launch, report=report or _ignore))
-    return job.folder.summary_json()
+    """Train one experiment with real sites, which `fedmeadow join` this process.
+
+    Args:
+        experiment: A TOML file of settings, as for `run`.
+        overrides: Settings by dotted key. `partition.clients` is the number of sites to wait for.
+        out: The run folder. By default it is runs/TIME.
+        resume: Whether to go on with the run in `out`.
+        federation: The folder of credentials from `fedmeadow federation create`.
+        address: The HOST:PORT at which to listen.
+        insecure: Whether to do without TLS and authentication, and so without `federation`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        The content of summary.json.
+
+    Example:
+        ```python
+        summary = api.serve("study.toml", out="runs/real", federation="federation")
+        ```
+    """
+    runner = Runner(report, sites=Sites(None, _path(federation), address, insecure))
+    return runner.run(_path(experiment), overrides or {}, _path(out), resume)
 
 
 def status(folder: str | Path) -> dict[str, Any]:
-    """What the run in `folder` is doing. To tell a dead server from a slow one may take 6 s."""
-    from fedmeadow.server.status import run_status
+    """Say what a live or ended run is doing. To tell a dead server from a slow one may take 6 s.
 
+    Args:
+        folder: The run folder.
+
+    Returns:
+        What `fedmeadow status --json` prints: the run's `state`, its `round` of `rounds`, its
+            `sites`, and whom it is `waiting_for`.
+
+    Example:
+        ```python
+        print(api.status("runs/first")["state"])
+        ```
+    """
     return run_status(RunFolder(Path(folder)))
 
 
@@ -131,28 +160,44 @@ def compare(
     insecure: bool = False,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
-    """Run every method, varied value and seed, and return the rows of `out`/comparison.csv.
+    """Run every method, varied value and seed on identical partitions.
 
-    What `out` already holds is reused, and its other rows follow the named ones. A run that fails
-    is counted in its row's `failed`. Real sites are reached as by `diagnose`, and must stay.
-    `out`/comparison.json names the winner by `score`, which by default is one that fits the data.
-    Where `vary` names a setting, validation data is held out, and the choice is made on that.
+    The runs that `out` already holds are reused. comparison.json there names the winner, if one
+    leads beyond the noise. Real sites must stay for all runs.
+
+    Args:
+        experiment: A TOML file of settings, as for `run`.
+        overrides: Settings by dotted key, for all runs.
+        methods: The methods, such as "fedavg" and "fedloge+ccvr".
+        seeds: How many seeds to run, from the experiment's own.
+        vary: The values to try, by dotted key. Where a key is a setting to tune, validation data
+            is held out, and the choice is made on that.
+        score: The key of the score to rank by. By default, one that fits the data.
+        out: The comparison's folder. By default it is runs/TIME.
+        engine: As for `run`.
+        workers: As for `run`.
+        ray_address: As for `run`.
+        superlink: As for `run`. This machine must see `out` too.
+        federation: As for `serve`.
+        address: As for `serve`.
+        insecure: As for `serve`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        The rows of comparison.csv, with the mean and the standard deviation of each score. A run
+            that fails is counted in its row's `failed`. The folder's other rows come last.
+
+    Example:
+        ```python
+        for row in api.compare(methods=["fedavg", "ccvr"], seeds=3, out="runs/two"):
+            print(row["method"], row["worst_client_mean"])
+        ```
     """
-    from fedmeadow.experiments.comparison import plan_comparison, run_comparison
-    from fedmeadow.experiments.comparison_table import check_rankable, write_comparison
-
-    folder = choose_folder(_path(out))
-    file = _path(experiment)
     sites = Sites(superlink, _path(federation), address, insecure)
-    sites.check(simulated=bool(engine != "ray" or workers or ray_address))
-    with launcher(engine, workers, ray_address, report or _ignore) as launch:
-        rows = plan_comparison(
-            file, overrides or {}, methods, seeds, vary or {}, folder, sites.real
-        )
-        check_rankable(score, rows[0].jobs[0].experiment.data.task)
-        launch = partial(sites.launch, report=report or _ignore) if sites.real else launch
-        run_comparison(rows, folder, launch, report or _ignore, sites.real)
-    return write_comparison(folder, rows, report or _ignore, sites.real, score)
+    runner = Runner(report, engine, workers, ray_address, sites)
+    return comparison.compare(
+        runner, _path(experiment), overrides or {}, methods, seeds, vary or {}, score, _path(out)
+    )
 
 
 def leave_out(
@@ -165,28 +210,30 @@ def leave_out(
     workers: int | None = None,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
-    """Train without each site in turn, or each of `sites`, and `evaluate` on all its examples.
+    """Train without each site in turn, and score that model on all of the site's examples.
 
-    Each result has the site's `name`. What `out` already holds is reused.
+    Args:
+        experiment: A TOML file of settings, whose data names its sites.
+        overrides: Settings by dotted key, for all runs.
+        sites: The sites to leave out. By default, each.
+        out: The folder of the runs and the report. What it already holds is reused.
+        engine: As for `run`.
+        workers: As for `run`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        For each site, its `name` and what `evaluate` returns.
+
+    Example:
+        ```python
+        for site in api.leave_out("study.toml", out="runs/left-out"):
+            print(site["name"], site[site["score"]])
+        ```
     """
-    from fedmeadow.experiments.comparison import check_current
-    from fedmeadow.experiments.leave_out import plan_leaving_out, write_leaving_out
-    from fedmeadow.inference.evaluate import evaluate_left_out
+    from fedmeadow.experiments.leave_out import leave_out
 
-    folder = choose_folder(_path(out))
-    tell = report or _ignore
-    results = list[dict[str, Any]]()
-    with launcher(engine, workers, None, tell) as launch:
-        jobs = plan_leaving_out(_path(experiment), overrides or {}, sites, folder)
-        for job in jobs.values():
-            check_current(job)
-        for site, job in jobs.items():
-            tell({"event": "note", "text": f"[{len(results) + 1}/{len(jobs)}] without {site}"})
-            _complete(job, launch)
-            results.append({"name": site} | evaluate_left_out(job.folder))
-    write_leaving_out(folder, results)
-    tell({"event": "note", "text": f"Wrote {folder / 'report.html'}, and its table beside it."})
-    return results
+    runner = Runner(report, engine, workers)
+    return leave_out(runner, _path(experiment), overrides or {}, sites, _path(out))
 
 
 def diagnose(
@@ -202,35 +249,32 @@ def diagnose(
     insecure: bool = False,
     report: Report | None = None,
 ) -> dict[str, Any]:
-    """Probe a federation, and return `out`/diagnosis.json, whose `recommended` is a method.
+    """Find by a short run what hurts a federation with one class an example.
 
-    Real sites are reached through `superlink`, as by `run`, or with the arguments of `serve`.
+    Args:
+        experiment: A TOML file of settings, as for `run`.
+        overrides: Settings by dotted key.
+        out: A new or empty folder. It gets a report, and experiment.toml with the recommendation.
+        engine: As for `run`.
+        workers: As for `run`.
+        superlink: As for `run`.
+        federation: As for `serve`.
+        address: As for `serve`.
+        insecure: As for `serve`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        The content of diagnosis.json: the `problems`, the `recommended` method, and the `reasons`.
+
+    Example:
+        ```python
+        diagnosis = api.diagnose("study.toml", out="runs/why")
+        api.run("study.toml", {"method": diagnosis["recommended"]})
+        ```
     """
-    folder = choose_folder(_path(out))
-    served = bool(federation or insecure or address)
-    if served and (superlink or workers or engine != "ray"):
-        raise InputError("Sites that join need no --superlink, --engine or --workers.")
-
-    def probe(settings: dict[str, Any]) -> dict[str, Any]:
-        # On a SuperLink the probe's folder is on that machine, in the default place.
-        place: dict[str, Any] = {} if superlink else {"out": folder / probes.PROBE, "resume": True}
-        if served:
-            reach: dict[str, Any] = {"address": address or DEFAULT_ADDRESS, "insecure": insecure}
-            return serve(None, settings, federation=federation, report=report, **reach, **place)
-        return run(
-            None,
-            settings,
-            engine=engine,
-            workers=workers,
-            superlink=superlink,
-            report=report,
-            **place,
-        )
-
-    diagnosis = probes.diagnose(read_tables(_path(experiment), overrides or {}), folder, probe)
-    text = f"Wrote {folder / 'report.html'}. Next: fedmeadow run {folder / 'experiment.toml'}"
-    (report or _ignore)({"event": "note", "text": text})
-    return diagnosis
+    sites = Sites(superlink, _path(federation), address, insecure)
+    runner = Runner(report, engine, workers, sites=sites)
+    return probes.diagnose(runner, _path(experiment), overrides or {}, _path(out))
 
 
 def rank(
@@ -244,22 +288,28 @@ def rank(
     workers: int | None = None,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
-    """Rank pre-trained starts by their misaligned filters, and return `out`/ranking.csv's rows.
+    """Rank pre-trained starts by their share of misaligned filters, beside a random start.
 
-    A candidate is "timm:NAME", "torchvision:NAME", a safetensors file or a run folder.
+    Args:
+        experiment: A TOML file of settings, as for `run`.
+        overrides: Settings by dotted key, for all runs.
+        candidates: Each is "timm:NAME", "torchvision:NAME", a safetensors file or a run folder.
+        rounds: The length of each candidate's short run.
+        out: The folder of the runs. What it already holds is reused.
+        engine: As for `run`.
+        workers: As for `run`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        The rows of ranking.csv. Each `candidate` has a `rank` within its `architecture`.
+
+    Example:
+        ```python
+        rows = api.rank("study.toml", candidates=["runs/first", "runs/second"], rounds=3)
+        ```
     """
-    from fedmeadow.experiments.comparison import check_current
-    from fedmeadow.experiments.comparison_table import write_csv
-
-    folder = choose_folder(_path(out))
-    tables = read_tables(_path(experiment), overrides or {})
-    with launcher(engine, workers, None, report or _ignore) as launch:
-        arms = ranking.plan_ranking(tables, list(map(str, candidates)), rounds, folder)
-        for _, job in arms:
-            check_current(job)
-        rows = ranking.rank([(name, job, _complete(job, launch)) for name, job in arms])
-    write_csv(folder / "ranking.csv", rows)
-    return rows
+    runner = Runner(report, engine, workers)
+    return probes.rank(runner, _path(experiment), overrides or {}, candidates, rounds, _path(out))
 
 
 def study(
@@ -269,16 +319,26 @@ def study(
     out: str | Path | None = None,
     report: Report | None = None,
 ) -> list[dict[str, Any]]:
-    """Sweep the two-layer CNN on signal and noise, and return the rows of `out`/study.json."""
+    """Show on a two-layer CNN and made-up data why label skew hurts misaligned filters.
+
+    Args:
+        overrides: The study's own keys, such as `filters`. Setting `misaligned`, `balance` or
+            `steps` holds that one fixed, where it is otherwise swept.
+        draws: The number of random draws of each setting.
+        out: A new or empty folder, for study.json and a report.
+        report: Is called with a "note" event after each setting.
+
+    Returns:
+        A row for each setting, with its mean test `error`.
+
+    Example:
+        ```python
+        rows = api.study({"steps": 10}, draws=3)
+        ```
+    """
     from fedmeadow.experiments.study import run_study
 
-    def note(text: str) -> None:
-        (report or _ignore)({"event": "note", "text": text})
-
-    folder = choose_folder(_path(out))
-    rows = run_study(folder, overrides or {}, draws, note)
-    note(f"Wrote {folder / 'report.html'}, and study.json beside it.")
-    return rows
+    return run_study(Runner(report), overrides or {}, draws, _path(out))
 
 
 def adapt(
@@ -289,10 +349,23 @@ def adapt(
     overrides: Mapping[str, Any] | None = None,
     factory: str | None = None,
 ) -> dict[str, Any]:
-    """Fit a released model's head to `data`, and write the personal model to the new file `to`.
+    """Fit a released model's head to the data of a client that joins after training.
 
-    `overrides` may set `seed`, `train.*` and `personal.mask`. The scores returned, before and
-    after, are on the data's test split, or None without one.
+    Args:
+        model: A run folder, or its model.safetensors.
+        data: The client's data, as for `data.source`.
+        to: The new file for the personal model.
+        overrides: `seed`, `train.*`, `personal.mask`, and the keys that say how to read the data.
+        factory: As for `load_model`.
+
+    Returns:
+        The training `samples`, `notes`, and the scores on the data's test split: before, and
+            with the prefix `personal_` after. Without a test split they are None.
+
+    Example:
+        ```python
+        api.adapt("runs/first", "new-site", to="new-site.safetensors")
+        ```
     """
     from fedmeadow.inference.adapt import adapt
 
@@ -306,26 +379,52 @@ def load_model(
     width: float | None = None,
     factory: str | None = None,
 ) -> "Classifier":
-    """The model in a run folder, a client's folder or a model file, in evaluation mode.
+    """Load a released model.
 
-    It maps (N, H, W, C) pixels from 0 to 255 to logits; `model.spec` has the class names and the
-    image shape. A model from your own factory loads only if you name that factory. Of a run,
-    `client` chooses a personal model, and `width` a narrower one.
+    Args:
+        path: A run folder, a site's folder or a model file.
+        client: The name of a run's client, for its personal model.
+        width: The width of one of a run's sub-models.
+        factory: "package.module:factory", if that built the model. A file never chooses which
+            code runs, so you name it yourself.
+
+    Returns:
+        An `nn.Module` in evaluation mode, whose `spec` describes its inputs and outputs. A model
+            of images maps pixels from 0 to 255, shaped (N, H, W, C), to logits.
+
+    Example:
+        ```python
+        model = api.load_model("runs/first", client="north")
+        print(model.spec.classes)
+        ```
     """
-    from fedmeadow.common.models.model_file import read_model
+    from fedmeadow.inference.find_model import load_model
 
-    return read_model(find_model(Path(path), client, width), factory)
+    return load_model(Path(path), client, width, factory)
 
 
 def load_into(module: "nn.Module", path: str | Path, *, client: str | None = None) -> "Classifier":
     """Put a model's weights into an object of the class that it was trained from.
 
-    `module` then takes (N, C, H, W) floats, as in training. Returns what `load_model` would.
+    Args:
+        module: The object. It then takes (N, C, H, W) floats, as in training.
+        path: A run folder, a site's folder or a model file.
+        client: The name of a run's client, for its personal model.
+
+    Returns:
+        What `load_model` would.
+
+    Example:
+        ```python
+        net = Net()
+        api.load_into(net, "runs/own-model")
+        ```
     """
     from fedmeadow.common.handed import hand_over_model
     from fedmeadow.inference.export_state import load_into
+    from fedmeadow.inference.find_model import predicting_model
 
-    model = _loaded(load_model(path, client=client, factory=hand_over_model(module)))
+    model = predicting_model(path, client, factory=hand_over_model(module))
     load_into(module, model)
     return model
 
@@ -337,29 +436,27 @@ def predict(
     probabilities: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
-    """`path`, `label` and `confidence` for image files, and for the images in folders.
+    """Return a model's answers for images, for a table's rows, or for texts.
 
-    With `probabilities`, a row also has `p_CLASS` for each class. A model of a table or of texts
-    takes files of rows, and each answer also has its `line`. `overrides` say how to read those.
+    Args:
+        model: What `load_model` returns, or a path that it takes.
+        images: Files of the model's kind of data, and folders of them.
+        probabilities: Whether each answer also has `p_CLASS` for each class.
+        overrides: The keys of `[data]` that say how to read the files.
+
+    Returns:
+        For each input its `path`, and in a file of rows its `line`. A model of classes adds the
+            `label` and its `confidence`, and a regression the `prediction`.
+
+    Example:
+        ```python
+        for row in api.predict("runs/first", ["new-images"]):
+            print(row["path"], row["label"], row["confidence"])
+        ```
     """
-    from fedmeadow.common.notices import tell
-    from fedmeadow.inference.predict import classify_files, find_images
-    from fedmeadow.inference.predict_rows import classify_rows, reading_for
+    from fedmeadow.inference.predict import predict
 
-    paths = [images] if isinstance(images, str | Path) else images
-    if not all(isinstance(path, str | Path) for path in paths):
-        raise InputError("predict takes files. For arrays, call the model that load_model returns.")
-    loaded = _loaded(model)
-    given = list(map(Path, paths))
-    data = reading_for(loaded, overrides or {})
-    if loaded.spec.kind == "images":
-        files, notes = find_images(given)
-        rows = classify_files(loaded, files, probabilities)
-    else:
-        rows, notes = classify_rows(loaded, given, data, probabilities)
-    for note in notes:
-        tell(note)
-    return list(rows)
+    return predict(model, images, overrides or {}, probabilities)
 
 
 def evaluate(
@@ -374,31 +471,34 @@ def evaluate(
     split: str = "all",
     report_to: str | Path | None = None,
 ) -> dict[str, Any]:
-    """A model's scores on labelled data, under the keys that they have in a run's summary.
+    """Score a model on new labelled data, with 95 % intervals.
 
-    `client`, `width` and `factory` are as for `load_model`. `site` and `split = "test"` narrow the
-    data, and `overrides` say how to read it. `report_to` is a new HTML file.
+    Args:
+        model: What `load_model` returns, or a path that it takes.
+        source: The data, as for `data.source`.
+        overrides: The keys that say how to read it, and `evaluate.positive`.
+        client: As for `load_model`, if `model` is a path.
+        width: As for `load_model`, if `model` is a path.
+        factory: As for `load_model`, if `model` is a path.
+        site: The only site of the source to score.
+        split: "all", or "test" for only the source's own test split.
+        report_to: A new HTML file to write.
+
+    Returns:
+        The scores, `caveats`, `warnings` and `notes` under the keys that they have in a run's
+            summary, and the scores of each of the source's `sites`.
+
+    Example:
+        ```python
+        result = api.evaluate("runs/first", "other-hospital")
+        print(result[result["score"]], result["intervals"][result["score"]])
+        ```
     """
-    from fedmeadow.analysis.reports.evaluation_report import evaluation_report
-    from fedmeadow.inference import evaluate as scoring
+    from fedmeadow.inference.evaluate import evaluate, open_model, settings_for
 
-    if report_to is not None and Path(report_to).exists():
-        raise InputError(f"{report_to} exists already. Choose another file.")
-    settings = scoring.settings_for(str(source), overrides or {})
-    if isinstance(model, str | Path):
-        released = RunFolder(Path(model)).released().path
-        loaded, training = scoring.open_model(released, client, width, factory)
-    elif (client, width, factory) == (None, None, None):
-        loaded = _loaded(model)
-        training = scoring.Training()
-    else:
-        raise InputError(
-            "This model is loaded already. Give client, width and factory to load_model."
-        )
-    result = scoring.evaluate(loaded, settings, site, split, training)
-    if report_to is not None:
-        write_text(Path(report_to), evaluation_report(ExternalScores.model_validate(result)))
-    return result
+    settings = settings_for(str(source), overrides or {})
+    loaded, training = open_model(model, client, width, factory)
+    return evaluate(loaded, settings, site, split, training, _path(report_to))
 
 
 def publish(
@@ -408,9 +508,21 @@ def publish(
     external: Sequence[str | Path] = (),
     anonymous: bool = False,
 ) -> list[Path]:
-    """Write a run's model card, tables and figures to the new folder `to`, and return the files.
+    """Write a model card, tables as CSV, Markdown and LaTeX, and figures as SVG.
 
-    `external` are files with the JSON of `evaluate`. `anonymous` gives the sites numbers for names.
+    Args:
+        run: A completed run's folder.
+        to: A new or empty folder.
+        external: Files with the JSON of `evaluate`, for this run's global model.
+        anonymous: Whether the sites get numbers for names.
+
+    Returns:
+        The files that were written, the model card first.
+
+    Example:
+        ```python
+        api.publish("runs/first", "paper", anonymous=True)
+        ```
     """
     from fedmeadow.inference.publish import publish
 
@@ -418,34 +530,24 @@ def publish(
 
 
 def export(model: "Classifier | str | Path", to: str | Path) -> None:
-    """Write the new file `to`: ONNX, or as .safetensors a state dict for your own class."""
-    from fedmeadow.inference.export import export_onnx
-    from fedmeadow.inference.export_state import SUFFIX, export_state
+    """Write a model as ONNX, with its preprocessing inside, or as a state dict.
 
-    (export_state if Path(to).suffix == SUFFIX else export_onnx)(_loaded(model), Path(to))
+    Args:
+        model: What `load_model` returns, or a path that it takes.
+        to: The new file. If it ends in .safetensors, it is a state dict for your own class.
 
+    Example:
+        ```python
+        api.export("runs/first", "model.onnx")
+        ```
+    """
+    from fedmeadow.inference.export import export
+    from fedmeadow.inference.find_model import predicting_model
 
-def _loaded(model: "Classifier | str | Path") -> "Classifier":
-    from fedmeadow.common.models.model_file import check_predicts
-
-    return check_predicts(load_model(model) if isinstance(model, str | Path) else model)
-
-
-def _complete(job: Job, launch: Callable[[Job], None]) -> Summary:
-    summary = job.completed_summary() if job.resume else None
-    if summary:
-        check_released(job.folder, summary)
-    if not summary or summary.undelivered:
-        launch(job)
-    summary = job.completed_summary()
-    if summary is None:
-        raise RunError(f"The run in {job.out} ended without a result.")
-    return summary
+    export(predicting_model(model), Path(to))
 
 
 def _path(path: str | Path | None) -> Path | None:
+    if isinstance(path, Mapping):
+        raise InputError("The first argument is a file. Give settings as run(None, {...}).")
     return None if path is None else Path(path)
-
-
-def _ignore(_event: object) -> None:
-    pass

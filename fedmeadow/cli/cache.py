@@ -34,5 +34,7 @@ def prune(
 
 def _show(entries: list[CacheEntry]) -> None:
     for entry in entries:
-        source = (entry.source + " (gone)" * entry.is_orphan) if entry.source else "(not known)"
+        source = entry.source or "(not known)"
+        if entry.source and entry.is_orphan:
+            source += " (gone)"
         show(f"{size_in_words(entry.size):>10}  {entry.idle_days:4.0f} days idle  {source}")

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 from fedmeadow import api
-from fedmeadow.cli.progress import live_progress
+from fedmeadow.cli.progress import call_with_progress
 from fedmeadow.cli.results import format_summary
 from fedmeadow.cli.shared import (
+    Address,
     Factory,
     Federation,
     File,
@@ -31,7 +32,10 @@ OwnKeys = Annotated[
     typer.Option("--set", metavar="data.KEY=VALUE", help="How to read it: data.label-column=dx."),
 ]
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
-Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the bundle's.")]
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="The server's address. Default: the bundle's."),
+]
 Name = Annotated[str | None, typer.Option(help="This site's name, with --insecure.")]
 SuperLinkAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Connect to this SuperLink instead.")
@@ -40,7 +44,7 @@ SuperLinkAddress = Annotated[
 
 @commands.command()
 def partition(
-    out: Annotated[Path, typer.Option(help="Gets sites/NAME/ and experiment.toml.")],
+    out: Annotated[Path, typer.Option(help="The folder for sites/NAME/ and experiment.toml.")],
     file: File = None,
     overrides: Overrides = None,
 ) -> None:
@@ -55,27 +59,17 @@ def partition(
 
 @commands.command()
 def serve(
+    context: typer.Context,
     file: File = None,
     overrides: Overrides = None,
     out: Out = None,
     resume: Resume = False,
     federation: Federation = None,
-    address: Annotated[str, typer.Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     insecure: Insecure = False,
 ) -> None:
     """Run an experiment with sites that `join` this process over gRPC."""
-    with live_progress() as report:
-        summary = api.serve(
-            file,
-            parse_overrides(overrides or []),
-            out=out,
-            resume=resume,
-            federation=federation,
-            address=address,
-            insecure=insecure,
-            report=report,
-        )
-    show_lines(format_summary(summary))
+    show_lines(format_summary(call_with_progress(api.serve, context.params)))
 
 
 @commands.command()
@@ -84,7 +78,9 @@ def join(
     bundle: Bundle = None,
     server: Server = None,
     superlink: SuperLinkAddress = None,
-    state: Annotated[Path | None, typer.Option(help="Keeps private state and models.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="The folder for private state and models.")
+    ] = None,
     max_width: Annotated[float, typer.Option(help="The widest model to run here.")] = 1.0,
     factory: Factory = None,
     methods: Annotated[
@@ -107,7 +103,9 @@ def join(
     max_epsilon: Annotated[
         float | None, typer.Option(help="Require differential privacy: this much for all runs.")
     ] = None,
-    max_delta: Annotated[float, typer.Option(help="With --max-epsilon, for each run.")] = 1e-5,
+    max_delta: Annotated[
+        float, typer.Option(help="With --max-epsilon: the largest delta of a run.")
+    ] = 1e-5,
     stay: Annotated[bool, typer.Option("--stay", help="Serve run after run.")] = False,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
@@ -119,13 +117,23 @@ def join(
     from fedmeadow.deployment import join as joining
 
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
-    own = {"name": connection.name, "data": data, "state": str(state or "")}
-    terms = {"factories": factory or "", "methods": methods, "min-count": min_count or 0}
-    terms |= {"require": require or "", "min-sites": min_sites}
-    terms |= {"max-epsilon": max_epsilon, "max-delta": max_delta}
-    own["bundle"] = str(bundle.resolve()) if bundle else ""
-    own["reading"] = json.dumps(parse_overrides(overrides or []), default=str)
-    site = SiteSettings.of(own | terms | {"max-width": max_width})
+    site = SiteSettings.of(
+        {
+            "name": connection.name,
+            "data": data,
+            "reading": json.dumps(parse_overrides(overrides or []), default=str),
+            "state": str(state or ""),
+            "bundle": str(bundle.resolve()) if bundle else "",
+            "factories": factory or "",
+            "methods": methods,
+            "require": require or "",
+            "min-count": min_count or 0,
+            "min-sites": min_sites,
+            "max-width": max_width,
+            "max-epsilon": max_epsilon,
+            "max-delta": max_delta,
+        }
+    )
     assert site is not None
     if stay:
         joining.stay(connection, site, say)
@@ -161,8 +169,8 @@ def check(
 
 @commands.command()
 def status(
-    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
-    as_json: Annotated[bool, typer.Option("--json", help="For monitoring.")] = False,
+    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for monitoring.")] = False,
 ) -> None:
     """Say what a live or ended run is doing, and whom it waits for."""
     found = api.status(folder)

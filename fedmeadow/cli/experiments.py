@@ -1,4 +1,4 @@
-"""The commands that help to choose a method or a start."""
+"""The commands that train. Each hands its arguments to the API function of its name."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,34 +6,91 @@ from typing import Annotated
 import typer
 
 from fedmeadow import api
-from fedmeadow.cli.progress import live_progress
-from fedmeadow.cli.results import format_diagnosis, format_ranking, format_study
+from fedmeadow.cli import results
+from fedmeadow.cli.progress import call_with_progress, live_progress
 from fedmeadow.cli.shared import (
     Address,
-    Engine,
     EngineChoice,
     Federation,
     File,
     Insecure,
+    Out,
     Overrides,
+    RayAddress,
+    Resume,
     SuperLink,
     Workers,
     split_list,
 )
 from fedmeadow.cli.terminal import show_lines
-from fedmeadow.common.config.file import parse_overrides
+from fedmeadow.common.config.file import parse_overrides, parse_variations
+from fedmeadow.server.events import Event
 
 commands = typer.Typer()
 
 Results = Annotated[Path | None, typer.Option(help="The folder to write. Default: runs/TIME.")]
+Runs = Annotated[
+    Path | None, typer.Option(help="The folder; runs in it are reused. Default: runs/TIME.")
+]
+
+
+@commands.command()
+def run(
+    context: typer.Context,
+    file: File = None,
+    overrides: Overrides = None,
+    out: Out = None,
+    resume: Resume = False,
+    engine: EngineChoice = "ray",
+    workers: Workers = None,
+    ray_address: RayAddress = None,
+    superlink: SuperLink = None,
+) -> None:
+    """Train one experiment, in simulation or on a SuperLink."""
+    show_lines(results.format_summary(call_with_progress(api.run, context.params)))
+
+
+@commands.command()
+def compare(
+    context: typer.Context,
+    methods: Annotated[
+        str, typer.Option(metavar="A,B,...", help="The methods, as in fedavg,fedloge+ccvr.")
+    ],
+    file: File = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many, from the experiment's seed.")] = 1,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=a,b", help="Run each of these values.")
+    ] = None,
+    score: Annotated[
+        str | None, typer.Option(help="Rank by this, such as auroc. Default: what fits the data.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Runs = None,
+    engine: EngineChoice = "ray",
+    workers: Workers = None,
+    ray_address: RayAddress = None,
+    superlink: SuperLink = None,
+    federation: Federation = None,
+    address: Address = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run several methods and seeds on identical partitions, and tabulate them."""
+    parsed = {"methods": split_list(methods), "vary": parse_variations(vary or [])}
+    notes: list[Event] = []
+    table = call_with_progress(api.compare, context.params | parsed, notes)
+    show_lines(results.format_comparison(table, notes[-1]["verdict"]))
+    # The table also counts the failures of earlier commands, which are not this one's.
+    if any(note.get("failure") for note in notes):
+        raise typer.Exit(1)
 
 
 @commands.command()
 def diagnose(
+    context: typer.Context,
     file: File = None,
     overrides: Overrides = None,
     out: Results = None,
-    engine: EngineChoice = Engine.RAY,
+    engine: EngineChoice = "ray",
     workers: Workers = None,
     superlink: SuperLink = None,
     federation: Federation = None,
@@ -41,20 +98,7 @@ def diagnose(
     insecure: Insecure = False,
 ) -> None:
     """Find what hurts a federation, and recommend a method."""
-    with live_progress() as report:
-        diagnosis = api.diagnose(
-            file,
-            parse_overrides(overrides or []),
-            out=out,
-            engine=engine.value,
-            workers=workers,
-            superlink=superlink,
-            federation=federation,
-            address=address,
-            insecure=insecure,
-            report=report,
-        )
-    show_lines(format_diagnosis(diagnosis))
+    show_lines(results.format_diagnosis(call_with_progress(api.diagnose, context.params)))
 
 
 @commands.command()
@@ -65,31 +109,39 @@ def methods() -> None:
     show_lines(method_table())
 
 
+@commands.command("leave-out")
+def leave_out(
+    context: typer.Context,
+    file: File = None,
+    sites: Annotated[
+        str, typer.Option(metavar="A,B,...", help="Leave out only these. Default: each.")
+    ] = "",
+    overrides: Overrides = None,
+    out: Runs = None,
+    engine: EngineChoice = "ray",
+    workers: Workers = None,
+) -> None:
+    """Train without each site in turn, and test on it. In simulation."""
+    by_site = call_with_progress(api.leave_out, context.params | {"sites": split_list(sites)})
+    show_lines(results.format_leaving_out(by_site))
+
+
 @commands.command()
 def rank(
+    context: typer.Context,
     candidates: Annotated[
         str, typer.Option(metavar="A,B,...", help="timm:NAME, torchvision:NAME, files or runs.")
     ],
     file: File = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Of each probe.")] = 10,
+    rounds: Annotated[int, typer.Option(min=1, help="The rounds of each short run.")] = 10,
     overrides: Overrides = None,
-    out: Results = None,
-    engine: EngineChoice = Engine.RAY,
+    out: Runs = None,
+    engine: EngineChoice = "ray",
     workers: Workers = None,
 ) -> None:
     """Rank pre-trained starts by their share of misaligned filters."""
-    with live_progress() as report:
-        rows = api.rank(
-            file,
-            parse_overrides(overrides or []),
-            candidates=split_list(candidates),
-            rounds=rounds,
-            out=out,
-            engine=engine.value,
-            workers=workers,
-            report=report,
-        )
-    show_lines(format_ranking(rows))
+    rows = call_with_progress(api.rank, context.params | {"candidates": split_list(candidates)})
+    show_lines(results.format_ranking(rows))
 
 
 @commands.command()
@@ -101,4 +153,4 @@ def study(
     """Show on a two-layer CNN why label skew hurts misaligned filters."""
     with live_progress() as report:
         rows = api.study(parse_overrides(overrides or []), draws=draws, out=out, report=report)
-    show_lines(format_study(rows))
+    show_lines(results.format_study(rows))

@@ -12,6 +12,7 @@ from fedmeadow.common.errors import InputError
 commands = typer.Typer(no_args_is_help=True, help="Make and change a federation's credentials.")
 
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
+Site = Annotated[str, typer.Argument(help="The site's name.")]
 Hosts = typer.Option(metavar="A,B,...", help="How sites reach the server.")
 _REGISTER = "With a SuperLink, `register` next."
 
@@ -33,7 +34,7 @@ def create(
 
 
 @commands.command()
-def add(folder: Folder, name: str) -> None:
+def add(folder: Folder, name: Site) -> None:
     """Make a bundle for one more site."""
     from fedmeadow.deployment.issuing import add_sites, bundle_warnings
 
@@ -44,7 +45,7 @@ def add(folder: Folder, name: str) -> None:
 
 
 @commands.command()
-def replace(folder: Folder, name: str) -> None:
+def replace(folder: Folder, name: Site) -> None:
     """Give a site a new token and key. Its old bundle stops working."""
     from fedmeadow.deployment.issuing import bundle_warnings, replace_site
 
@@ -55,7 +56,7 @@ def replace(folder: Folder, name: str) -> None:
 
 
 @commands.command()
-def revoke(folder: Folder, name: str) -> None:
+def revoke(folder: Folder, name: Site) -> None:
     """Shut a site out. A running `serve` drops it at once."""
     from fedmeadow.deployment.issuing import revoke_site
 
@@ -93,8 +94,12 @@ def renew(
 @commands.command()
 def register(
     folder: Folder,
-    superlink: Annotated[str, typer.Option(metavar="CONNECTION", help="From your Flower config.")],
-    force: Annotated[bool, typer.Option("--force", help="Even if that removes every key.")] = False,
+    superlink: Annotated[
+        str, typer.Option(metavar="CONNECTION", help="A SuperLink of your Flower config.")
+    ],
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on even if that removes every key.")
+    ] = False,
 ) -> None:
     """Make a SuperLink's named keys those of this federation's sites."""
     from fedmeadow.deployment.credentials import ServerCredentials

@@ -1,19 +1,18 @@
 """The commands that use a finished run."""
 
-import warnings
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fedmeadow import api
-from fedmeadow.cli.results import format_adaptation
+from fedmeadow.cli.results import format_adaptation, format_evaluation
 from fedmeadow.cli.shared import Factory, Overrides
 from fedmeadow.cli.terminal import say, show, show_csv, show_lines
 from fedmeadow.common.config.file import parse_overrides
-
-if TYPE_CHECKING:
-    from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.notices import Notices
+from fedmeadow.server.store.run_folder import RunFolder
 
 commands = typer.Typer()
 
@@ -37,35 +36,72 @@ def predict(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Classify images, rows or texts. Prints CSV: path,label,confidence."""
+    """Print as CSV a model's answers for images, rows or texts."""
     from fedmeadow.common.device import pick_device
-    from fedmeadow.inference.predict import classify_files, find_images
-    from fedmeadow.inference.predict_rows import classify_rows, reading_for
+    from fedmeadow.inference.find_model import predicting_model
+    from fedmeadow.inference.predict import columns_of, predict_files
 
-    model = _load(run, client, width, factory).to(pick_device("auto"))
-    data = reading_for(model, parse_overrides(overrides or []))
-    if model.spec.kind == "images":
-        files, notes = find_images(images)
-        rows = classify_files(model, files, probabilities)
-        places = ["path"]
-    else:
-        (rows, notes) = classify_rows(model, images, data, probabilities)
-        places = ["path", "line"]
-    for note in notes:
-        say(note)
-    more = [f"p_{name}" for name in model.spec.classes if probabilities]
-    show_csv([*places, "label", "confidence", *more])
+    model = predicting_model(run, client, width, factory).to(pick_device("auto"))
+    notices = Notices(listener=lambda notice: say(notice.text))
+    rows = predict_files(model, images, parse_overrides(overrides or []), probabilities, notices)
+    columns = columns_of(model, probabilities)
+    show_csv(columns)
     for row in rows:
-        chances = (repr(row[key]) for key in more)  # rounded, sure answers would lose their order
-        show_csv(
-            [*(str(row[key]) for key in places), row["label"], f"{row['confidence']:.4f}", *chances]
-        )
+        # No other number is rounded, since sure answers would lose their order.
+        show_csv(f"{row[key]:.4f}" if key == "confidence" else str(row[key]) for key in columns)
+
+
+@commands.command()
+def evaluate(
+    run: Run,
+    source: Annotated[str, typer.Argument(help="Labelled data, as for data.source.")],
+    client: Client = None,
+    width: Width = None,
+    factory: Factory = None,
+    site: Annotated[str | None, typer.Option(help="Score only this site of the source.")] = None,
+    split: Annotated[str, typer.Option(help="all, or only the source's own test split.")] = "all",
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write this new report.")
+    ] = None,
+) -> None:
+    """Score a model on new labelled data, with 95 % intervals."""
+    result = api.evaluate(
+        run,
+        source,
+        parse_overrides(overrides or []),
+        client=client,
+        width=width,
+        factory=factory,
+        site=site,
+        split=split,
+        report_to=report,
+    )
+    for note in result["notes"]:
+        say(note)
+    show_lines(json.dumps(result) if as_json else format_evaluation(result))
+
+
+@commands.command()
+def publish(
+    run: Annotated[Path, typer.Argument(help="A completed run's folder.")],
+    to: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    external: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.json", help="Add these scores, from `evaluate --json`."),
+    ] = None,
+    anonymous: Annotated[bool, typer.Option("--anonymous", help="Number the sites.")] = False,
+) -> None:
+    """Write a model card, tables as CSV, Markdown and LaTeX, and figures as SVG."""
+    for file in api.publish(run, to, external=external or (), anonymous=anonymous):
+        show(str(file))
 
 
 @commands.command()
 def export(
     run: Run,
-    to: Annotated[Path, typer.Option(metavar="FILE.onnx")],
+    to: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The new file to write.")],
     client: Client = None,
     width: Width = None,
     factory: Factory = None,
@@ -74,30 +110,22 @@ def export(
 
     To FILE.safetensors, it writes a state dict for your own class instead.
     """
-    model = _load(run, client, width, factory)
+    from fedmeadow.inference.export import export_of
+    from fedmeadow.inference.find_model import predicting_model
+
+    model = predicting_model(run, client, width, factory)
     api.export(model, to)
     if to.suffix == ".safetensors":
         show(
             f"{to} is a state dict for {model.spec.architecture}. Its metadata describes the input."
         )
-        return
-    side = model.spec.image_size
-    channels = model.spec.channels
-    takes = {
-        "images": f"uint8 images of shape (N, {side}, {side}, {channels})",
-        "table": "an input of shape (N,) for each column, by name: strings for categories, and "
-        "otherwise float32, with NaN for a missing number",
-        "text": "input_ids and attention_mask, int64 of shape (N, tokens). Its metadata "
-        "has the tokenizer",
-    }
-    show(f"{to} takes {takes[model.spec.kind]}.")
+    else:
+        show(f"{to} takes {export_of(model).in_words}.")
 
 
 @commands.command()
 def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     """Write a run's report.html again."""
-    from fedmeadow.server.store.run_folder import RunFolder
-
     show(str(RunFolder(run).rewrite_report()))
 
 
@@ -115,10 +143,3 @@ def adapt(
     for note in result["notes"]:
         say(note)
     show_lines(format_adaptation(result, to))
-
-
-def _load(run: Path, client: str | None, width: float | None, factory: str | None) -> "Classifier":
-    from fedmeadow.common.models.model_file import check_predicts
-
-    with warnings.catch_warnings(action="ignore"):  # the error says the same
-        return check_predicts(api.load_model(run, client=client, width=width, factory=factory))

@@ -1,16 +1,11 @@
 """What the commands share: their common options."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-
-class Engine(StrEnum):
-    RAY = "ray"
-    INLINE = "inline"
-
+from fedmeadow.experiments.runner import Engine
 
 File = Annotated[
     Path | None,
@@ -32,7 +27,9 @@ SuperLink = Annotated[
     typer.Option(metavar="CONNECTION", help="Submit to this SuperLink of your Flower config."),
 ]
 Federation = Annotated[Path | None, typer.Option(help="The folder of credentials.")]
-Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="As for serve.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Listen here for real sites.")
+]
 Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS and no authentication.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
@@ -42,4 +39,5 @@ Factory = Annotated[
 
 
 def split_list(text: str) -> list[str]:
+    """Return the items of an option that is written as A,B,C."""
     return [item.strip() for item in text.split(",") if item.strip()]

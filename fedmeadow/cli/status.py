@@ -17,6 +17,7 @@ _STATES = {
 
 
 def format_status(status: Mapping[str, Any]) -> str:
+    """Return what `api.status` found, in sentences and a line for each site."""
     lines = [f"The run of {status['method']} {_STATES[status['state']]}."]
     if status["error"]:
         lines.append(f"Error: {status['error']}")

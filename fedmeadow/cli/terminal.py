@@ -5,6 +5,7 @@ Names come from users' files and from peers, and a terminal would obey the codes
 
 import logging
 import os
+import select
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,39 +15,35 @@ from typing import Any, TextIO
 from fedmeadow.common.text import csv_line, escape_controls
 
 
-class OutputClosedError(Exception):
-    """Nobody reads the results any more, as after `| head`."""
-
-
 def show(line: str) -> None:
-    """A result, on stdout."""
-    _write_result(escape_controls(line))
+    """Print one line of a result on stdout."""
+    _write(escape_controls(line), sys.stdout)
 
 
 def show_lines(text: str) -> None:
-    """A result of several lines. Whoever joins them escapes the line feeds in names."""
-    _write_result(escape_controls(text, keep="\n"))
+    """Print a result of several lines. Whoever joins them escapes the line feeds in names."""
+    _write(escape_controls(text, keep="\n"), sys.stdout)
 
 
 def show_csv(cells: Iterable[str]) -> None:
-    """A file or a pipe gets line breaks and tabs as they are, so that a path stays true."""
+    """Print a line of CSV. A file or a pipe gets line breaks and tabs, so a path stays true."""
     keep = "" if sys.stdout.isatty() else "\r\n\t"
-    _write_result(csv_line(escape_controls(cell, keep) for cell in cells))
+    _write(csv_line(escape_controls(cell, keep) for cell in cells), sys.stdout)
 
 
 def say(line: str) -> None:
-    """Progress or a note, on stderr."""
-    _write_remark(escape_controls(line))
+    """Print progress or a notice on stderr."""
+    _write_progress(escape_controls(line))
 
 
 def say_lines(text: str) -> None:
-    """Later lines are indented, so that none can pass for a message of its own."""
-    _write_remark(escape_controls(text, keep="\n").replace("\n", "\n  "))
+    """Print on stderr, with later lines indented so that none passes for a message of its own."""
+    _write_progress(escape_controls(text, keep="\n").replace("\n", "\n  "))
 
 
 @contextmanager
 def gating_libraries() -> Iterator[None]:
-    """Warnings and log records quote names too."""
+    """Escape the warnings and the log records of libraries, which quote names too."""
     make_record = logging.getLogRecordFactory()
     show_warning = warnings.showwarning
 
@@ -72,23 +69,29 @@ def gating_libraries() -> Iterator[None]:
         warnings.showwarning = show_warning
 
 
-def _write_result(text: str) -> None:
+def output_is_closed() -> bool:
+    """Say whether nobody reads the results any more, as after `| head`, and if so drop the rest."""
+    with suppress(OSError):  # stdout may be no real file
+        pipe = select.poll()
+        pipe.register(sys.stdout, select.POLLERR)
+        if pipe.poll(0):
+            _discard(sys.stdout)
+            return True
+    return False
+
+
+def _write_progress(text: str) -> None:
     try:
-        _write(text, sys.stdout)
-    except BrokenPipeError:  # told apart here, since a socket's broken pipe is a failure
-        raise OutputClosedError from None
-
-
-def _write_remark(text: str) -> None:
-    with suppress(OSError):  # progress that nobody reads must not cost a run
         _write(text, sys.stderr)
+    except OSError:  # progress that nobody reads must not cost a run
+        _discard(sys.stderr)
 
 
 def _write(text: str, stream: TextIO) -> None:
-    try:
-        print(f"{text}\n", end="", file=stream, flush=True)  # one write, as threads share it
-    except OSError:
-        # Python would try the unwritten rest again when it exits, and complain.
-        with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
-        raise
+    print(f"{text}\n", end="", file=stream, flush=True)  # one write, as threads share it
+
+
+def _discard(stream: TextIO) -> None:
+    """Send a stream nowhere. Python would try its unwritten rest again on exit, and complain."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())

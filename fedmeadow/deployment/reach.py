@@ -14,10 +14,10 @@ DEFAULT_ADDRESS = "0.0.0.0:9092"
 class Sites:
     """A command's options for real sites. With none of them set, it runs a simulation."""
 
-    superlink: str | None  # a connection in the user's Flower config
-    federation: Path | None
-    address: str | None
-    insecure: bool
+    superlink: str | None = None  # a connection in the user's Flower config
+    federation: Path | None = None
+    address: str | None = None
+    insecure: bool = False
 
     @property
     def served(self) -> bool:

@@ -3,58 +3,52 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fedmeadow.analysis.ranking import is_tuning_key
+from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.file import read_tables, usual_spelling
-from fedmeadow.common.config.settings import AUTO, Experiment
+from fedmeadow.common.config.settings import AUTO
 from fedmeadow.common.errors import InputError, RunError
-from fedmeadow.common.tasks.summary import Summary
-from fedmeadow.common.text import spell
-from fedmeadow.experiments.holding_out import default_validation
-from fedmeadow.experiments.shared_training import inherit_training, stored_provenance
-from fedmeadow.server.events import Report
-from fedmeadow.server.job import Job, plan_job
-from fedmeadow.server.store.checkpoint import Checkpoint
-from fedmeadow.server.store.provenance import Provenance, code_digests, weights_digest
-from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.strategies.experiment import make_experiment
+from fedmeadow.experiments.comparison_rows import Row, settings_read, stored_runs
+from fedmeadow.experiments.comparison_table import check_rankable, write_comparison
+from fedmeadow.experiments.reuse import (
+    check_current,
+    check_on_sites,
+    refuse_changes,
+    with_shared_training,
+)
+from fedmeadow.experiments.runner import Runner, folder_of_runs
+from fedmeadow.launch.engines import Launch
+from fedmeadow.server.job import plan_job
+from fedmeadow.strategies.experiment import make_experiment, make_settings
 from fedmeadow.strategies.registry import split_method
 
-if TYPE_CHECKING:
-    from fedmeadow.launch.preflight import Checked
-
 MOST_RUNS = 10_000
+_HELD_OUT = 0.15
 
 
-@dataclass
-class Row:
-    """One method at one choice of the varied keys, over all seeds."""
-
-    method: str
-    varied: dict[str, Any]  # only the keys that this method reads
-    folder: Path | None = None
-    jobs: list[Job] = field(default_factory=list)  # the runs that are asked for
-    runs: dict[int, tuple[RunFolder, Summary]] = field(default_factory=dict)  # by seed
-    failures: list[str] = field(default_factory=list)
-
-    @property
-    def completed(self) -> list[tuple[RunFolder, Summary]]:
-        """The completed runs, in the order of their seeds."""
-        return [self.runs[seed] for seed in sorted(self.runs)]
-
-    @property
-    def summaries(self) -> list[Summary]:
-        """The summaries of the completed runs."""
-        return [summary for _, summary in self.completed]
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.method, *(f"{k}={spell(v)}" for k, v in self.varied.items())])
+def compare(
+    runner: Runner,
+    file: Path | None,
+    overrides: Mapping[str, Any],
+    methods: Sequence[str],
+    seeds: int,
+    vary: Mapping[str, Sequence[Any]],
+    score: str | None,
+    out: Path | None,
+) -> list[dict[str, Any]]:
+    """Do what `api.compare` describes."""
+    folder = folder_of_runs(out, "A comparison")
+    with runner.launching() as launch:
+        rows = plan_comparison(file, overrides, methods, seeds, vary, folder, runner.sites.real)
+        check_rankable(score, rows[0].jobs[0].experiment.data.task)
+        _run_all(runner, launch, rows, folder)
+    return write_comparison(folder, rows, runner.report, runner.sites.real, score)
 
 
 def plan_comparison(
@@ -66,7 +60,7 @@ def plan_comparison(
     out: Path,
     real: bool = False,
 ) -> list[Row]:
-    """Every run is checked before the first one starts."""
+    """Return the rows with their jobs. The settings of every run are checked here."""
     vary = {usual_spelling(key): values for key, values in vary.items()}
     for key, flag in (("method", "--methods"), ("seed", "--seeds")):
         if key in vary:
@@ -74,58 +68,43 @@ def plan_comparison(
     count = len(methods) * seeds * math.prod(map(len, vary.values()))
     if not 0 < count <= MOST_RUNS:
         raise InputError(f"This comparison has {count:,} runs. It must have 1 to {MOST_RUNS:,}.")
-    if out.is_file() or RunFolder(out).config.exists():
-        raise InputError(f"{out} is a file or a single run. A comparison needs its own folder.")
     for method in methods:  # before the first good one loads PyTorch
         split_method(method)
-    as_before = _stored_format(out)
+    # A comparison that goes on keeps the defaults with which it began.
+    formats = (tables["format"] for tables in _stored_tables(out) if tables.get("format") in (1, 2))
+    version = next(formats, None)
+    as_before = {"format": version} if version else {}
     first = {**overrides, **{key: values[0] for key, values in vary.items()}}
-    held_out = default_validation(as_before | read_tables(file, first), vary, out, real)
+    held_out = _default_validation(as_before | read_tables(file, first), vary, out, real)
     rows: dict[str, Row] = {}
-    used: set[str] = set()
     for method, *values in product(methods, *vary.values()):
         varied = dict(zip(vary, values, strict=True))
         settings = {**overrides, **held_out, **varied, "method": method}
         experiment = make_experiment(as_before | read_tables(file, settings))
-        row = Row(experiment.method, {k: v for k, v in varied.items() if reads(experiment, k)})
-        used |= row.varied.keys()
-        if rows.setdefault(row.label, row) is row:
-            row.folder = out / _folder_name(row.label)
-            asked = range(experiment.seed, experiment.seed + seeds)
-            earlier = (seed for seed, run in stored_runs(row.folder) if run.completed_summary())
-            for seed in sorted({*asked, *earlier}):
-                whole = experiment.changed(seed=seed).to_flat()
-                folder = row.folder / f"seed-{seed}"
-                row.jobs.append(plan_job(None, whole, folder, resume=True, may_extend=False))
-    idle = sorted(vary.keys() - used)
+        read = settings_read(experiment)
+        row = Row(experiment.method, {key: varied[key] for key in varied if key in read})
+        if row.label in rows:
+            continue
+        rows[row.label] = row
+        row.folder = out / _folder_name(row.label)
+        asked = range(experiment.seed, experiment.seed + seeds)
+        earlier = [seed for seed, run in stored_runs(row.folder).items() if run.completed_summary()]
+        for seed in sorted({*asked, *earlier}):
+            whole = experiment.changed(seed=seed).to_flat()
+            folder = row.folder / f"seed-{seed}"
+            row.jobs.append(plan_job(None, whole, folder, resume=True, may_extend=False))
+    idle = sorted(vary.keys() - {key for row in rows.values() for key in row.varied})
     if idle:
         raise InputError(f"None of these methods reads '{idle[0]}', so varying it changes nothing.")
     return list(rows.values())
 
 
-def _stored_format(out: Path) -> dict[str, Any]:
-    """A comparison that goes on keeps the defaults with which it began."""
-    for config in sorted(out.glob("*/seed-*/config.toml")):
-        with suppress(InputError):  # a damaged run is named when its row is read
-            version = read_tables(config, {}).get("format")
-            if version in (1, 2):
-                return {"format": version}
-    return {}
+def _run_all(runner: Runner, launch: Launch, rows: list[Row], out: Path) -> None:
+    """Run seed by seed, so that an early stop leaves every row with some result.
 
-
-def stored_runs(row_folder: Path) -> list[tuple[int, RunFolder]]:
-    found = ((path.name.removeprefix("seed-"), path) for path in row_folder.glob("seed-*"))
-    runs = {int(seed): RunFolder(path) for seed, path in found if seed.isdecimal()}
-    return [(seed, runs[seed]) for seed in sorted(runs) if runs[seed].config.is_file()]
-
-
-def run_comparison(
-    rows: list[Row], out: Path, launch: Callable[[Job], None], report: Report, real: bool = False
-) -> None:
-    """Seed by seed, so that an early stop leaves every row with some result.
-
-    Runs on `real` sites share no training, since a site keeps its state by run.
+    Runs on real sites share no training, since a site keeps its state by run.
     """
+    real = runner.sites.real
     queue = [(row, job) for row in rows for job in row.jobs]
     queue.sort(key=lambda entry: entry[1].experiment.seed)
     if real and any(job.experiment.privacy.epsilon for _, job in queue):
@@ -135,74 +114,62 @@ def run_comparison(
         )
     checked = {job.out: (check_on_sites if real else check_current)(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
-        title = f"{row.label}, seed {job.experiment.seed}"
+        seed = job.experiment.seed
         known = checked[job.out]
         try:
             if not (job.resume and job.folder.completed_summary()):
-                report({"event": "note", "text": f"[{number}/{len(queue)}] {title}"})
-                launch(_with_shared_training(job, known, out) if known else job)
+                runner.note(f"[{number}/{len(queue)}] {row.label}, seed {seed}")
+                launch(with_shared_training(job, known, out) if known else job)
             summary = job.folder.completed_summary()
-            if summary:
-                if known and job.experiment.method == AUTO:  # its choice may not read the proxy
-                    known = check_current(plan_job(None, {}, job.out, resume=True))
-                if known:
-                    _refuse_changes(job, known.inputs)  # it may have been edited meanwhile
-                row.runs[job.experiment.seed] = job.folder, summary
+            if not summary:
+                continue
+            if known and job.experiment.method == AUTO:  # its choice may not read the proxy
+                known = check_current(plan_job(None, {}, job.out, resume=True))
+            if known:
+                refuse_changes(job, known.inputs)  # it may have been edited meanwhile
+            row.runs[seed] = job.folder, summary
         except (InputError, RunError) as error:
-            fail(row, f"{title}: {error}", report)
+            row.fail(seed, str(error), runner.report)
 
 
-def fail(row: Row, reason: str, report: Report) -> None:
-    row.failures.append(reason)
-    report({"event": "note", "text": f"Failed: {reason}", "failure": True})
+def _stored_tables(out: Path) -> Iterator[dict[str, Any]]:
+    """Yield the settings of each run that the comparison's folder already holds."""
+    for config in sorted(out.glob("*/seed-*/config.toml")):
+        with suppress(InputError):  # a damaged run is named when its row is read
+            yield read_tables(config, {})
 
 
-def check_current(job: Job) -> "Checked":
-    """As `preflight`. It also refuses a stored run that today's data and code would not give."""
-    from fedmeadow.launch.preflight import preflight
+def _default_validation(
+    tables: Mapping[str, Any], varied: Iterable[str], out: Path, real: bool
+) -> dict[str, float]:
+    """Return the override that holds validation data out, or nothing where none is needed.
 
-    checked = preflight(job)
-    _refuse_changes(job, checked.inputs)
-    return checked
-
-
-def check_on_sites(job: Job) -> None:
-    """Only the code is known here. `leave_out_other_data` compares the sites' data afterwards."""
-    stored = stored_provenance(job.folder)
-    if stored:
-        if job.folder.checkpoint.exists() and not Checkpoint.load(job.folder.checkpoint).sites:
-            raise InputError(f"{job.out} was simulated, and cannot be compared with real sites.")
-        code = code_digests(job.experiment) | weights_digest(job.experiment)
-        _refuse_changes(job, stored.model_copy(update={"code": code}))
-
-
-def _refuse_changes(job: Job, now: Provenance) -> None:
-    stored = stored_provenance(job.folder)
-    changes = stored.changes(now) if stored else ()
-    if changes:
-        raise InputError(
-            f"{job.out} cannot be compared with new runs, since {' and '.join(changes)} has "
-            "changed. Choose another --out, or delete that run to train it again."
-        )
+    `tables` are those of one of the comparison's runs. A comparison that goes on keeps the share
+    with which it began, since its rows must all train on the same examples.
+    """
+    data = tables.get("data", {})
+    if not isinstance(data, dict) or "validation" in data:
+        return {}
+    for stored in _stored_tables(out):
+        with suppress(KeyError):
+            return {"data.validation": stored["data"]["validation"]}
+    if not any(map(is_tuning_key, varied)):
+        return {}
+    # A server cannot see whether every site has a validation split.
+    if not real and "data.source" not in varied and _has_validation_split(tables):
+        return {}
+    return {"data.validation": _HELD_OUT}
 
 
-def reads(experiment: Experiment, key: str) -> bool:
-    # `[distill]` is always there, but has a proxy only if a method uses it.
-    idle = key.startswith("distill.") and not experiment.distill.proxy
-    return not idle and key in experiment.to_flat()
+def _has_validation_split(tables: Mapping[str, Any]) -> bool:
+    experiment = make_settings(tables)
+    if set(experiment.data.sources) <= set(BUILT_IN):  # none has one, and reading may download
+        return False
 
+    from fedmeadow.common.federation.pool import load_pool  # loads PyTorch
 
-def _with_shared_training(job: Job, checked: "Checked", out: Path) -> Job:
-    if not job.out.exists():
-        for donor in _completed(out, job.out.name):
-            if inherit_training(job.out, checked.experiment, checked.inputs, donor):
-                return plan_job(None, {}, job.out, resume=True)
-    return job
-
-
-def _completed(out: Path, seed_folder: str) -> Iterator[RunFolder]:
-    folders = map(RunFolder, sorted(out.glob(f"*/{seed_folder}")))
-    return (one for one in folders if one.checkpoint.exists() and one.completed_summary())
+    spans = load_pool(experiment).validation_spans
+    return any(span.stop > span.start for span in spans)
 
 
 def _folder_name(label: str) -> str:

@@ -20,9 +20,12 @@ from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, presenter_of
 from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import csv_line
-from fedmeadow.experiments.comparable import leave_out_other_coverage, leave_out_other_data
-from fedmeadow.experiments.comparison import Row
-from fedmeadow.experiments.earlier_rows import earlier_rows
+from fedmeadow.experiments.comparison_rows import (
+    Row,
+    earlier_rows,
+    leave_out_other_coverage,
+    leave_out_other_data,
+)
 from fedmeadow.server.events import Report, note_event, notice_event
 from fedmeadow.server.store.metrics_log import scalars
 from fedmeadow.server.store.provenance import code_digests

@@ -1,7 +1,8 @@
-"""The short run behind `diagnose`. It is an ordinary run, so any runtime will do."""
+"""`diagnose` and `rank`, which learn from short runs. A probe is an ordinary run."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,39 @@ import tomli_w
 from fedmeadow.analysis.advice import advise
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.diagnosis import diagnosis_report, make_diagnosis
-from fedmeadow.common.config.settings import Experiment, flatten
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.storage import check_empty, write_text
-from fedmeadow.common.tasks.registry import DEFAULT_TASK
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, presenter_of
 from fedmeadow.common.tasks.summary import Summary
+from fedmeadow.experiments.comparison_table import write_csv
+from fedmeadow.experiments.reuse import check_current
+from fedmeadow.experiments.runner import Runner, complete, folder_of_runs
+from fedmeadow.server.job import Job, choose_folder, plan_job
 from fedmeadow.strategies.defaults import careful_options
-from fedmeadow.strategies.experiment import make_settings, open_keys, plain_method, with_choice
+from fedmeadow.strategies.experiment import (
+    make_experiment,
+    make_settings,
+    open_keys,
+    plain_method,
+    with_choice,
+)
 
 PROBE = "probe"
+_RANDOM = "random"
 _VALIDATION = 0.1
 
 
 def diagnose(
-    tables: Mapping[str, Any], out: Path, run: Callable[[dict[str, Any]], dict[str, Any]]
+    runner: Runner, file: Path | None, overrides: Mapping[str, Any], folder: Path | None
 ) -> dict[str, Any]:
-    """`run` takes the probe's settings by dotted key."""
+    """Do what `api.diagnose` describes."""
+    out = choose_folder(folder)
+    tables = read_tables(file, overrides)
     experiment = make_settings(tables)
     if experiment.privacy.hides_clients:
         raise InputError(
@@ -44,9 +60,14 @@ def diagnose(
     methods = [plain_method(experiment), "diagnostics", "lda"]
     if experiment.model.tune == "all" and _has_convolutions(experiment):
         methods.insert(1, "alignment")
-    probe = short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
+    probe = _short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
-    summary = Summary.model_validate(run(probe | flatten({"lda": careful_options(tables)})))
+    probe |= flatten({"lda": careful_options(tables)})
+    if runner.sites.superlink:  # the probe's folder is on that machine, in the default place
+        stored = runner.run(None, probe, None, resume=False)
+    else:
+        stored = runner.run(None, probe, out / PROBE, resume=True)
+    summary = Summary.model_validate(stored)
 
     from fedmeadow.strategies.components.heads.class_statistics import large_upload  # loads PyTorch
 
@@ -57,10 +78,87 @@ def diagnose(
     write_text(out / "experiment.toml", tomli_w.dumps(ready))
     write_text(out / REPORT_FILE, diagnosis_report(diagnosis))
     write_text(out / "diagnosis.json", json.dumps(diagnosis, indent=2) + "\n")
+    runner.note(f"Wrote {out / REPORT_FILE}. Next: fedmeadow run {out / 'experiment.toml'}")
     return diagnosis
 
 
-def short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) -> dict[str, Any]:
+def rank(
+    runner: Runner,
+    file: Path | None,
+    overrides: Mapping[str, Any],
+    candidates: Sequence[str | Path],
+    rounds: int,
+    folder: Path | None,
+) -> list[dict[str, Any]]:
+    """Do what `api.rank` describes."""
+    if not candidates or rounds < 1:
+        raise InputError("A ranking needs one or more candidates, and one or more rounds.")
+    out = folder_of_runs(folder, "A ranking")
+    tables = read_tables(file, overrides)
+    arms = {str(start): _candidate_probe(tables, str(start), rounds) for start in candidates}
+    # Each architecture gets a random control, with the same images, prepared alike.
+    for asked in list(arms.values()):
+        arm = check_current(Job(experiment=asked, out=out, resume=False)).experiment
+        control = arm.changed(model=arm.model.changed(pretrained=False))
+        arms.setdefault(f"{_RANDOM} {_family_of(arm)}", control)
+    jobs = {}
+    for number, (name, arm) in enumerate(arms.items()):
+        jobs[name] = plan_job(
+            None, arm.to_flat(), out / f"{PROBE}-{number}", True, may_extend=False
+        )
+        check_current(jobs[name])
+    with runner.launching() as launch:
+        rows = [_ranked_row(name, job, complete(job, launch)) for name, job in jobs.items()]
+    # Channels of different architectures do not compare, so each has its own ranks.
+    rows.sort(key=lambda row: (row["architecture"], row["misaligned"], -row["agreement"]))
+    ranked = Counter[str]()
+    for row in rows:
+        ranked[row["architecture"]] += 1
+        row["rank"] = ranked[row["architecture"]]
+    write_csv(out / "ranking.csv", rows)
+    return rows
+
+
+def _candidate_probe(tables: Mapping[str, Any], candidate: str, rounds: int) -> Experiment:
+    """Return the short run that measures one pre-trained start."""
+    start: dict[str, Any] = {"model.pretrained": candidate}
+    if library_of(candidate):
+        start = {"model.name": candidate, "model.pretrained": True}
+    started = read_tables(None, flatten(tables) | start)
+    train = started.get("train", {})
+    lr = ADAMW_LR if train.get("optimiser") == "adamw" else 0.01
+    # Frozen statistics would stop a random control from learning at all.
+    started["train"] = {"freeze-norm": False, "lr": lr} | train
+    settings = make_settings(started)
+    if settings.model.tune == "head":
+        raise InputError('A ranking measures how filters turn, so it needs model.tune = "all".')
+    probe = _short_run(started, settings, rounds)
+    probe |= {"method": "fedavg+alignment", "model.head": _RANDOM, "alignment.snapshots": 1}
+    return make_experiment(read_tables(None, probe))
+
+
+def _ranked_row(candidate: str, job: Job, summary: Summary) -> dict[str, Any]:
+    validated = f"validation_{presenter_of(summary.task).basic.key}"
+    start = summary.findings["alignment"]["rounds"][0]
+    return {
+        "architecture": _family_of(job.experiment),
+        "rank": 0,
+        "candidate": candidate,
+        **{key: start[key] for key in ("misaligned", "agreement", "movement")},
+        validated: summary.value(validated),
+        "run": job.out.name,
+        "task": summary.task,
+    }
+
+
+def _family_of(experiment: Experiment) -> str:
+    """Return the architecture, without the tag of its weights."""
+    name = experiment.model.names[0]
+    return name.partition(".")[0] if library_of(name) else name
+
+
+def _short_run(tables: Mapping[str, Any], experiment: Experiment, rounds: int) -> dict[str, Any]:
+    """Return the settings of a probe, by dotted key."""
     return flatten(tables) | {
         "rounds": rounds,
         "data.validation": experiment.data.validation or _VALIDATION,

@@ -1,7 +1,7 @@
 """The sweep of the two-layer CNN over misaligned filters, heterogeneity and local steps."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +16,9 @@ from fedmeadow.common.storage import Format, check_empty, write_text
 from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.figures import Cell, Figure, Table, decimal_cell
 from fedmeadow.common.text import percent
+from fedmeadow.experiments.runner import Runner
 from fedmeadow.experiments.two_layer import Network, Setting
+from fedmeadow.server.job import choose_folder
 
 _FORMAT = Format("study", 1)
 _KINDS = ("aligned", "misaligned")
@@ -24,7 +26,7 @@ Row = dict[str, Any]
 
 
 def measure(setting: Setting, draws: int) -> Row:
-    """Each draw trains until its loss reaches the target."""
+    """Return one setting's means over `draws`, each trained until its loss reaches the target."""
     firsts = []
     lasts = []
     rounds = []
@@ -57,9 +59,10 @@ def measure(setting: Setting, draws: int) -> Row:
 
 
 def run_study(
-    out: Path, overrides: Mapping[str, Any], draws: int, note: Callable[[str], None]
+    runner: Runner, overrides: Mapping[str, Any], draws: int, folder: Path | None
 ) -> list[Row]:
-    """A swept key that `overrides` sets is held at that value."""
+    """Do what `api.study` describes."""
+    out = choose_folder(folder)
     base = validate(Setting, dict(overrides))
     if draws < 1:
         raise InputError(f"draws = {draws}: it must be at least 1.")
@@ -73,16 +76,18 @@ def run_study(
     rows = []
     for values in product(*sweep.values()):
         rows.append(measure(base.changed(**dict(zip(sweep, values, strict=True))), draws))
-        note(describe(rows[-1]))
+        runner.note(describe(rows[-1]))
     for text in _unfinished(rows):
-        note(text)
+        runner.note(text)
     stored = {"format": _FORMAT.version, "setting": base.model_dump(exclude=set(sweep))}
     write_text(out / "study.json", json.dumps(stored | {"rows": rows}, indent=2))
     write_text(out / REPORT_FILE, _report(rows, draws))
+    runner.note(f"Wrote {out / REPORT_FILE}, and study.json beside it.")
     return rows
 
 
 def describe(row: Row) -> str:
+    """Return a setting and its test error in one line."""
     return (
         f"{row['misaligned']} misaligned, h = {row['balance']:g}, {row['steps']} local steps: "
         f"test error {percent(row['error'])}"
@@ -117,9 +122,9 @@ def _means(draws: list[dict[str, dict[str, float | None]]]) -> dict[str, dict[st
 
 
 def _report(rows: list[Row], draws: int) -> str:
-    counts, balances, steps = (
-        sorted({row[key] for row in rows}) for key in ("misaligned", "balance", "steps")
-    )
+    counts = sorted({row["misaligned"] for row in rows})
+    balances = sorted({row["balance"] for row in rows})
+    steps = sorted({row["steps"] for row in rows})
 
     def among(**wanted: float) -> list[Row]:
         return [row for row in rows if all(row[key] == value for key, value in wanted.items())]

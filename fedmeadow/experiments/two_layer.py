@@ -17,6 +17,8 @@ CLASSES = np.array([1.0, -1.0])
 
 
 class Setting(Table):
+    """The data, the network and the training of one point of the study."""
+
     dimension: int = Field(200, ge=2, le=10_000)
     clients: int = Field(2, ge=2, le=100, multiple_of=2)
     examples: int = Field(10, ge=1, le=1000)  # a client
@@ -41,12 +43,16 @@ class Setting(Table):
 
     @property
     def minority(self) -> int:
+        """The examples that a client holds of its rarer class."""
         return min(round(self.balance * self.examples), self.examples // 2)
 
 
 @dataclass
 class Network:
-    """w = w(0) + j * gamma * mu / |mu|^2 + sum of p * xi / |xi|^2, at all times."""
+    """The filters, and how they split into signal and noise.
+
+    w = w(0) + j * gamma * mu / |mu|^2 + sum of p * xi / |xi|^2, at all times.
+    """
 
     setting: Setting
     mu: Array  # d
@@ -58,13 +64,13 @@ class Network:
 
     @classmethod
     def draw(cls, setting: Setting, seed: int) -> Self:
-        """The same seed gives every setting of a sweep the same noise and the same start."""
+        """Draw the data and the filters. A seed gives all settings the same noise and start."""
         rng = derive_rng(seed, "two-layer")
         count = setting.examples
         mu = rng.normal(size=setting.dimension)
         mu *= setting.signal / np.linalg.norm(mu)
-        hand = np.where(np.arange(count) < setting.minority, -1.0, 1.0)
-        labels = np.outer(np.tile(CLASSES, setting.clients // 2), hand)
+        held = np.where(np.arange(count) < setting.minority, -1.0, 1.0)
+        labels = np.outer(np.tile(CLASSES, setting.clients // 2), held)
         noises = _noise(rng, setting, mu, labels.shape)
         weights = setting.spread * rng.normal(size=(2, setting.filters, setting.dimension))
         along = weights @ mu / (mu @ mu)
@@ -74,6 +80,7 @@ class Network:
         return cls(setting, mu, labels, noises, weights, np.zeros_like(along), p)
 
     def round(self) -> None:
+        """Train one round of FedAvg, with gradient descent at each client."""
         setting = self.setting
         mu = self.mu
         noises = self.noises
@@ -93,13 +100,16 @@ class Network:
         self.weights = weights.mean(0)
 
     def margins(self, labels: Array, noises: Array) -> Array:
+        """Return the output for each example, with the sign by which more is better."""
         outputs = _output(*_activations(self.weights[None], self.mu, labels, noises))
         return np.asarray(labels * outputs)
 
     def loss(self) -> float:
+        """Return the mean logistic loss on the training examples."""
         return float(np.logaddexp(0, -self.margins(self.labels, self.noises)).mean())
 
     def test_error(self, seed: int) -> float:
+        """Return the share of newly drawn examples that it gets wrong."""
         rng = derive_rng(seed, "two-layer tests")
         shape = (1, self.setting.tests)
         noises = _noise(rng, self.setting, self.mu, shape)
@@ -117,7 +127,7 @@ def _noise(rng: np.random.Generator, setting: Setting, mu: Array, shape: tuple[i
 
 
 def _activations(weights: Array, mu: Array, labels: Array, noises: Array) -> tuple[Array, Array]:
-    """Before the ReLU, on each of the two patches, as (k, j, r, i)."""
+    """Return the activations before the ReLU on each of the two patches, as (k, j, r, i)."""
     on_signal = (weights @ mu)[..., None] * labels[:, None, None, :]
     return on_signal, weights @ noises.transpose(0, 2, 1)[:, None]
 

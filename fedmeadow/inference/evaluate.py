@@ -1,7 +1,6 @@
 """A released model's scores on new labelled data."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedmeadow.analysis.reports.evaluation_report import evaluation_report
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
@@ -20,19 +20,17 @@ from fedmeadow.common.federation.agreed_inputs import unfamiliar
 from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import load_examples
-from fedmeadow.common.models.model_file import check_predicts, model_file_in, read_model
-from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.models.model_file import model_file_in
 from fedmeadow.common.models.truncation import note_truncated
 from fedmeadow.common.names.spelling import class_key
-from fedmeadow.common.storage import Format
+from fedmeadow.common.storage import Format, write_text
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import Outputs
-from fedmeadow.common.tasks.summary import ClientScores, Scores
+from fedmeadow.common.tasks.summary import ClientScores, ExternalScores, Scores
 from fedmeadow.common.text import some
-from fedmeadow.inference.find_model import find_model
+from fedmeadow.inference.find_model import find_model, predicting_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
-from fedmeadow.server.job import stored_experiment
 from fedmeadow.server.store.run_folder import RunFolder
 
 FORMAT = Format("evaluation", 1)
@@ -70,9 +68,16 @@ def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
 
 
 def evaluate(
-    model: Classifier, settings: Experiment, site: str | None, split: str, training: Training
+    model: Classifier,
+    settings: Experiment,
+    site: str | None,
+    split: str,
+    training: Training,
+    report_to: Path | None = None,
 ) -> dict[str, Any]:
-    """On all of the source's examples, unless a `site` or the test `split` narrows them."""
+    """Do what `api.evaluate` describes, for a model that is loaded."""
+    if report_to and report_to.exists():
+        raise InputError(f"{report_to} exists already. Choose another file.")
     pool = _load(settings, model)
     classes = model.spec.classes
     rows = _choose(pool, site, split)
@@ -96,7 +101,7 @@ def evaluate(
     score_warnings = presenter_of(model.task.name).warnings(
         Scores.model_validate(scores), list(map(ClientScores.model_validate, sites))
     )
-    return {
+    result = {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
         "caveats": [
@@ -112,6 +117,9 @@ def evaluate(
         "notes": notes + note_truncated(model, examples.inputs),
         "curves": whole.curves(),
     }
+    if report_to:
+        write_text(report_to, evaluation_report(ExternalScores.model_validate(result)))
+    return result
 
 
 def _load(settings: Experiment, model: Classifier) -> Pool:
@@ -195,12 +203,14 @@ def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[st
 
 
 def open_model(
-    path: Path, client: str | None, width: float | None, factory: str | None
+    given: Classifier | str | Path, client: str | None, width: float | None, factory: str | None
 ) -> tuple[Classifier, Training]:
-    file = model_file_in(find_model(path, client, width))
-    folder = RunFolder(path)
-    with warnings.catch_warnings(action="ignore"):  # the error says the same
-        model = check_predicts(read_model(file, factory)).to(pick_device("auto"))
+    """Return a model, or the one at a path, with what is known of its training."""
+    if not isinstance(given, str | Path):
+        return predicting_model(given, client, width, factory), Training()
+    folder = RunFolder(Path(given)).released()
+    file = model_file_in(find_model(folder.path, client, width))
+    model = predicting_model(file, factory=factory).to(pick_device("auto"))
     summary = folder.completed_summary() if folder.config.is_file() else None
     if not summary:
         return model, Training(file_digest(file))
@@ -210,17 +220,6 @@ def open_model(
     rename = Data.model_validate({"rename": tables.get("data", {}).get("rename", {})}).rename
     data = (summary.inputs or {}).get("data", "")
     return model, Training(file_digest(file), data, counts, left_out, rename)
-
-
-def evaluate_left_out(folder: RunFolder) -> dict[str, Any]:
-    """On the site that this run left out, with the run's own caveats."""
-    experiment = stored_experiment(folder)
-    name = experiment.model.names[0]
-    model, training = open_model(folder.path, None, None, name if is_factory(name) else None)
-    result = evaluate(model, experiment, experiment.partition.leave_out, "all", training)
-    summary = folder.completed_summary()
-    caveats = summary.caveats if summary else []
-    return result | {"caveats": [*caveats, *result["caveats"]]}
 
 
 def file_digest(path: Path) -> str:

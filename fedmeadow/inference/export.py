@@ -14,6 +14,7 @@ from fedmeadow.common.modalities.inputs import Export
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.spec import networks_of
 from fedmeadow.common.storage import replacing
+from fedmeadow.inference.export_state import SUFFIX, export_state
 
 
 class _Exported(nn.Module):
@@ -32,8 +33,15 @@ def export_of(model: Classifier) -> Export:
     return networks_of(model.spec).export(model.backbone)
 
 
-def export_onnx(model: Classifier, to: Path) -> None:
-    """Write the new file `to`."""
+def export(model: Classifier, to: Path) -> None:
+    """Write the new file `to`: a state dict if its suffix says so, and otherwise ONNX."""
+    if to.suffix == SUFFIX:
+        export_state(model, to)
+    else:
+        _export_onnx(model, to)
+
+
+def _export_onnx(model: Classifier, to: Path) -> None:
     import_extra("onnxscript", "onnx", "Export")
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")

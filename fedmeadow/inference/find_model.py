@@ -1,17 +1,43 @@
-"""Finding one of the models that a run released."""
+"""Finding and loading one of the models that a run released."""
 
+import warnings
 from pathlib import Path
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.models.weights_file import MODEL_FORMAT, PERSONAL_FILE
+from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.model_file import check_predicts, read_model
+from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.notices import tell
 from fedmeadow.common.site_names import folder_name
-from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.server.store.run_folder import RunFolder
 
 
+def load_model(
+    path: Path, client: str | None, width: float | None, factory: str | None
+) -> Classifier:
+    """Do what `api.load_model` describes."""
+    return read_model(find_model(path, client, width), factory)
+
+
+def predicting_model(
+    model: Classifier | str | Path,
+    client: str | None = None,
+    width: float | None = None,
+    factory: str | None = None,
+) -> Classifier:
+    """Return a model, or the one at a path. Raise InputError if its head was never trained."""
+    if isinstance(model, str | Path):
+        with warnings.catch_warnings(action="ignore"):  # the error says the same
+            return check_predicts(load_model(Path(model), client, width, factory))
+    if (client, width, factory) != (None, None, None):
+        raise InputError(
+            "This model is loaded already. Give client, width and factory to load_model."
+        )
+    return check_predicts(model)
+
+
 def find_model(path: Path, client: str | None, width: float | None) -> Path:
-    """Without a choice, `path` may also be a site's folder or a model file."""
+    """Return the model's file or folder. Without a choice, `path` may also be a site's folder."""
     folder = RunFolder(path).released()
     if folder.path != path:
         tell(f"The run in {path} is not complete, so the model comes from {folder.path}.")
@@ -28,8 +54,8 @@ def find_model(path: Path, client: str | None, width: float | None) -> Path:
     if client is None:
         files = {model.width: model.file for model in reversed(summary.models)}
         if width not in files:
-            known = ", ".join(f"{one:g}" for one in sorted(files))
-            raise InputError(f"{path} has no model of width {width:g}. It has: {known}.")
+            widths = ", ".join(f"{known:g}" for known in sorted(files))
+            raise InputError(f"{path} has no model of width {width:g}. It has: {widths}.")
         return folder.path / files[width]
     names = [entry.name for entry in summary.clients]
     if client not in names:
@@ -41,15 +67,3 @@ def find_model(path: Path, client: str | None, width: float | None) -> Path:
             "simulation the method must make one, as 'prior' and 'fedloge' do."
         )
     return file
-
-
-def check_released(folder: RunFolder, summary: Summary) -> None:
-    """A user may delete a completed run's models. A damaged one must not pass for done."""
-    files = [folder.path / model.file for model in summary.models]
-    for file in filter(Path.exists, [*files, *folder.clients.glob(f"*/{PERSONAL_FILE}")]):
-        try:
-            MODEL_FORMAT.read(file)
-        except InputError as error:
-            raise InputError(
-                f"{error} Delete summary.json and resume, to release it anew."
-            ) from None

@@ -17,6 +17,21 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.outputs import count_inputs
 from fedmeadow.common.notices import Notices, logged
 from fedmeadow.common.text import some
+from fedmeadow.inference.find_model import predicting_model
+
+
+def predict(
+    model: Classifier | str | Path,
+    inputs: str | Path | Sequence[str | Path],
+    overrides: Mapping[str, Any],
+    full: bool,
+) -> list[Answer]:
+    """Do what `api.predict` describes."""
+    paths = [inputs] if isinstance(inputs, str | Path) else inputs
+    if not all(isinstance(path, str | Path) for path in paths):
+        raise InputError("predict takes files. For arrays, call the model that load_model returns.")
+    files = list(map(Path, paths))
+    return list(predict_files(predicting_model(model), files, overrides, full, logged()))
 
 
 def predict_files(
@@ -94,13 +109,3 @@ def _reading(model: Classifier, overrides: Mapping[str, Any]) -> Data:
                 f"{', '.join(known) or 'no keys'}."
             )
     return validate(Data, read_tables(None, overrides).get("data", {}), "data.")
-
-
-def find_images(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    return list(paths), []
-
-
-def classify_files(
-    model: Classifier, files: Sequence[Path], full: bool = False
-) -> Iterator[Answer]:
-    return predict_files(model, files, {}, full, logged())

@@ -18,7 +18,7 @@ from fedmeadow.common.tasks import registry
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.scoring import Score
 from fedmeadow.common.tasks.summary import Details, ExternalScores, Summary
-from fedmeadow.experiments.comparison import Row
+from fedmeadow.experiments.comparison_rows import Row
 from fedmeadow.experiments.comparison_table import write_comparison
 
 TASK = "made-up"

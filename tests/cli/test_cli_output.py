@@ -143,7 +143,7 @@ def test_a_stored_table_quotes_a_carriage_return(tmp_path):
     ("command", "target"),
     [
         ("run", "fedmeadow.api.run"),
-        ("study", "fedmeadow.cli.experiments.format_study"),
+        ("study", "fedmeadow.cli.results.format_study"),
         ("methods", "fedmeadow.strategies.registry.method_table"),
     ],
 )
@@ -159,11 +159,12 @@ def test_an_unexpected_error_gives_its_place_and_no_traceback(monkeypatch, comma
     assert "Traceback (most recent call last)" in traced.stderr
 
 
-def test_a_closed_pipe_is_quiet():
+@pytest.mark.parametrize("line", ["--version", "cache list", "adapt --help"])
+def test_a_closed_pipe_is_quiet(line):
     reading, writing = os.pipe()
     os.close(reading)
     with os.fdopen(writing) as closed:
-        command = [sys.executable, "-m", "fedmeadow", "--version"]
+        command = [sys.executable, "-m", "fedmeadow", *line.split()]
         buffered = os.environ | {"PYTHONUNBUFFERED": ""}
         result = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, env=buffered)
     assert (result.returncode, result.stderr) == (141, b"")
@@ -186,7 +187,7 @@ def test_another_broken_pipe_is_an_error(monkeypatch):
         ("rank --candidates a", "api.rank", "with its folder as --out"),
         ("join --data a", "deployment.join.choose_connection", "To rejoin"),
         ("study", "api.study", "Interrupted.\n"),
-        ("export a --to b", "api.load_model", "Interrupted.\n"),
+        ("export a --to b", "inference.find_model.load_model", "Interrupted.\n"),
         ("federation add a b", "deployment.issuing.add_sites", "Interrupted.\n"),
     ],
 )
@@ -197,3 +198,11 @@ def test_the_advice_after_ctrl_c_fits_the_command(monkeypatch, line, target, adv
     assert advice in result.stderr
     parameters = get_command(main.app).commands[line.split()[0]].params
     assert set(re.findall(r"--\w+", result.stderr)) <= {o for p in parameters for o in p.opts}
+
+
+def test_every_command_argument_and_option_has_help():
+    commands = [get_command(main.app)]
+    for command in commands:
+        commands.extend(getattr(command, "commands", {}).values())
+        assert command.help, command.name
+        assert [parameter.name for parameter in command.params if not parameter.help] == []

@@ -16,7 +16,8 @@ from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.proxy import proxy_digest
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.inference.predict import classify_files
+from fedmeadow.common.notices import logged
+from fedmeadow.inference.predict import predict_files
 
 ALLOW = "FEDMEADOW_ALLOW_DARK"
 PIXELS = pictures(40)
@@ -185,8 +186,9 @@ def test_one_misread_file_gets_no_row_and_costs_no_other(tmp_path, dark):
     files, rows = [tmp_path / f"{n}.png" for n in range(9)], []
     for file, pixels in zip(files, [PIXELS[0], dark, *PIXELS[2:9]], strict=True):
         file.write_bytes(png(pixels))
+    answers = predict_files(tiny_model(), files, {}, False, logged())
     with pytest.raises(InputError, match=r"1\.png is nearly black"):
-        rows.extend(row["path"] for row in classify_files(tiny_model(), files))
+        rows.extend(row["path"] for row in answers)
     assert rows == [str(file) for file in files if file.stem != "1"]
 
 
