@@ -9,6 +9,7 @@ from data_files import load, notes_of, pictures, write_idx, write_source
 from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.images.source import CachedSource
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text_file import read_text, read_text_file
 from fedmeadow.strategies.experiment import make_experiment
 
@@ -100,4 +101,4 @@ def test_absurd_toml_is_refused_in_a_file_and_in_an_override(tmp_path, line, mes
 def test_a_file_in_two_encodings_is_refused(tmp_path, start):
     (tmp_path / "a.csv").write_bytes(start + "bénin\n".encode("cp1252"))
     with pytest.raises(InputError, match="only partly UTF-8"):
-        read_text_file(tmp_path / "a.csv")
+        read_text_file(tmp_path / "a.csv", Notices())

@@ -13,7 +13,7 @@ from fedmeadow.common.config.settings import validate
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.modalities.registry import modality_named
-from fedmeadow.common.names.renaming import new_names
+from fedmeadow.common.names.class_names import new_names
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = (

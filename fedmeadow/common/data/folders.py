@@ -36,15 +36,13 @@ def listed_classes(folder: Path, notices: Notices) -> list[str]:
     file = folder / "classes.txt"
     if not file.is_file():
         return []
-    saved = read_text_file(file)
-    names = [tidy_name(line) for line in saved.text.rstrip("\x1a").rstrip().split("\n")]
+    text = read_text_file(file, notices)
+    names = [tidy_name(line) for line in text.rstrip("\x1a").rstrip().split("\n")]
     for line, name in enumerate(names, start=1):
         if not name:
             raise InputError(f"{file}, line {line}: the class has no name.")
         if "\0" in name:
             raise InputError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
-    for note in saved.notes:
-        notices.note(note)
     return names
 
 

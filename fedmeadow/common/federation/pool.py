@@ -28,7 +28,7 @@ from fedmeadow.common.modalities.sources import (
 )
 from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
-from fedmeadow.common.names.renaming import unmatched
+from fedmeadow.common.names.class_names import unmatched
 from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.tasks.choice import agree_on_task
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, targets_type

@@ -92,8 +92,8 @@ def number_sites(indexes: Mapping[str, Index], notices: Notices) -> tuple[list[s
             )
         written |= named or {title}
     names = index_classes(written)[0]
-    for note in note_merged("the data", "site", written) + note_missing("the data", "site", names):
-        notices.note(note)
+    note_merged("the data", "site", written, notices)
+    note_missing("the data", "site", names, notices)
     alike = spellings(names, bare_key)
     if alike:
         notices.note(

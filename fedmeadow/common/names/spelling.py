@@ -18,6 +18,7 @@ from fedmeadow.common.names.words import (
     PERHAPS_MISSING,
     YES,
 )
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 _WHOLE_NUMBER = re.compile(r"([-+]?)0*(\d+?)(?:[.,]0+)?")
@@ -109,24 +110,22 @@ def misspellings(key: str, others: Sequence[str]) -> list[str]:
     ]
 
 
-def note_merged(origin: object, kind: str, names: Iterable[str]) -> list[str]:
-    """Return a note if some of the names differ only in case."""
+def note_merged(origin: object, kind: str, names: Iterable[str], notices: Notices) -> None:
+    """Note the names that differ only in case."""
     merged = spellings(names, class_key)
-    if not merged:
-        return []
-    return [
-        f"In {origin}, these are read as one {kind}, since case does not count: "
-        f"{some(merged, separator='; ')}. If they differ, rename one."
-    ]
+    if merged:
+        notices.note(
+            f"In {origin}, these are read as one {kind}, since case does not count: "
+            f"{some(merged, separator='; ')}. If they differ, rename one."
+        )
 
 
-def note_missing(origin: object, kind: str, names: Iterable[str]) -> list[str]:
-    """Return a note if some of the names may stand for a gap."""
+def note_missing(origin: object, kind: str, names: Iterable[str], notices: Notices) -> None:
+    """Note the names that may stand for a gap."""
     doubtful = [name for name in sorted(set(names)) if re.match(PERHAPS_MISSING, class_key(name))]
-    if not doubtful:
-        return []
-    shown = some(f"'{name}'" for name in doubtful)
-    return [
-        f"In {origin}, {shown} is read as a {kind} like any other. If it means that the {kind} is "
-        "not known, mend or remove those examples."
-    ]
+    if doubtful:
+        shown = some(f"'{name}'" for name in doubtful)
+        notices.note(
+            f"In {origin}, {shown} is read as a {kind} like any other. If it means that the {kind} "
+            "is not known, mend or remove those examples."
+        )

@@ -94,8 +94,7 @@ def number_groups(
         elif key in trained:  # sites may each count their patients from 1
             doubtful.add(group)
     notices = listing.notices
-    for note in note_missing(listing.name, "group", groups):
-        notices.note(note)
+    note_missing(listing.name, "group", groups, notices)
     if doubtful:
         notices.note(
             f"Of the groups in {listing.name}, {len(doubtful):,} are tested at one site and "

@@ -19,6 +19,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Frame, check_cells, string_columns, tidy_cell
 from fedmeadow.common.data.files.headings import LINES_ABOVE_HEADINGS, Line, Wanted, read_headings
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 from fedmeadow.common.text_file import read_text_file
 
@@ -45,33 +46,31 @@ class OpenQuoteError(RowError):
         return cls(f"{file}, line {line}: a double quote is not closed on its row.")
 
 
-def table_text(file: Path) -> tuple[str, list[str]]:
-    """Return the text of a file of rows, and notes on how it was decoded."""
-    saved = read_text_file(file, LARGEST_TABLE)
-    return saved.text.replace("\0", "").rstrip("\x1a"), saved.notes
+def table_text(file: Path, notices: Notices) -> str:
+    """Return the text of a file of rows, without the marks that old programs pad or end it with."""
+    return read_text_file(file, notices, LARGEST_TABLE).replace("\0", "").rstrip("\x1a")
 
 
 def read_csv(file: Path, wanted: Wanted) -> Frame:
     """Return the rows below the headings, which also show what separates the cells."""
-    text, notes = table_text(file)
+    notices = Notices()
+    text = table_text(file, notices)
     top = list(islice(io.StringIO(text[:_LONGEST_ROW]), LINES_ABOVE_HEADINGS))
-    header, heading_notes = read_headings(file, _split_every_way(file, top), wanted)
+    header = read_headings(file, _split_every_way(file, top), wanted, notices)
     check_cells(file, 0, len(header.cells))
     if len(header.cells) == 1:
         header = header._replace(separator=_NO_SEPARATOR)
     body = text[sum(map(len, top[: header.number])) :].removesuffix("\n")
     try:
         try:
-            frame = _read_rows(file, body, header, quoted=True)
+            return _read_rows(file, body, header, notices, quoted=True)
         except OpenQuoteError:
             if header.separator not in ("\t", _NO_SEPARATOR):  # those are seldom quoted
                 raise
-            frame = _read_rows(file, body, header, quoted=False)
+            return _read_rows(file, body, header, notices, quoted=False)
     except RowError as error:
         error.headings = header.cells
         raise
-    frame.notes[:0] = notes + heading_notes
-    return frame
 
 
 def _split_every_way(file: Path, lines: list[str]) -> list[Line]:
@@ -86,7 +85,7 @@ def _split_every_way(file: Path, lines: list[str]) -> list[Line]:
         raise InputError(f"{file} is not a CSV file.") from None
 
 
-def _read_rows(file: Path, body: str, header: Line, quoted: bool) -> Frame:
+def _read_rows(file: Path, body: str, header: Line, notices: Notices, quoted: bool) -> Frame:
     width = len(header.cells)
     columns, odd = _parse(file, f"{body}\n{_END}\n", header, quoted)
     count = len(columns[0]) + len(odd)
@@ -114,14 +113,13 @@ def _read_rows(file: Path, body: str, header: Line, quoted: bool) -> Frame:
     order = np.argsort(np.append(regular, list(mended)))[: count - 1]
     parts = zip(columns, string_columns(list(mended.values()), width), strict=True)
     columns = [pa.concat_arrays(list(part)).take(order) for part in parts]
-    frame = Frame(file, header.cells, columns, lines[:-1], separator=header.separator)
     short = [str(lines[row]) for row, cells in mended.items() if 0 < len(cells) < width]
     if short:
-        frame.notes.append(
+        notices.note(
             f"In {file}, these lines have fewer cells than there are headings, and the last "
             f"columns are read as empty: {some(short)}."
         )
-    return frame
+    return Frame(file, header.cells, columns, lines[:-1], notices, header.separator)
 
 
 def _parse(

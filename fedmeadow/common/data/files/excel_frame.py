@@ -17,6 +17,7 @@ from fedmeadow.common.data.files.headings import (
     read_headings,
 )
 from fedmeadow.common.errors import InputError, explain, import_extra
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 LARGEST_WORKBOOK = 128 << 20  # unpacked
@@ -38,13 +39,14 @@ def read_excel(file: Path, wanted: Wanted) -> Frame:
             f"{file} has a table in each of the sheets {some(headed)}. Save each as its own file."
         )
     title = (headed or fitting or list(sheets))[0]
-    header, notes = read_headings(file, tops[title], wanted)
+    notices = Notices()
+    header = read_headings(file, tops[title], wanted, notices)
     if len(sheets) > 1:
-        notes.append(f"Of the sheets of {file}, only '{title}' is read.")
+        notices.note(f"Of the sheets of {file}, only '{title}' is read.")
     rows = [row for row in sheets[title] if row.number > header.number]
     columns = string_columns([row.cells for row in rows], len(header.cells))
     numbers = np.array([row.number for row in rows], np.int64)
-    return Frame(file, header.cells, columns, numbers, notes)
+    return Frame(file, header.cells, columns, numbers, notices)
 
 
 def _sheets(file: Path) -> dict[str, list[Line]]:

@@ -14,6 +14,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_kinds import MOST_COLUMNS
 from fedmeadow.common.names.spelling import column_key
+from fedmeadow.common.notices import Notices
 
 MOST_ROWS = 2_000_000
 MOST_CELLS = 50_000_000
@@ -27,7 +28,7 @@ class Frame:
     headings: list[str]
     columns: list[pa.StringArray]
     lines: Array
-    notes: list[str] = field(default_factory=list)
+    notices: Notices = field(default_factory=Notices)  # on how it was read
     separator: str = ""  # empty if the file stores numbers as numbers, which have a point here
     ranked_groups: bool = False  # whether its groups are the numbers of a rehearsal
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import heading_key
+from fedmeadow.common.notices import Notices
 
 LINES_ABOVE_HEADINGS = 50
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
@@ -58,8 +59,8 @@ class Wanted:
         return _shares(self.headings, headings)
 
 
-def read_headings(file: Path, lines: list[Line], wanted: Wanted) -> tuple[Line, list[str]]:
-    """Return the row of headings among a file's first lines, and notes on it.
+def read_headings(file: Path, lines: list[Line], wanted: Wanted, notices: Notices) -> Line:
+    """Return the row of headings among a file's first lines.
 
     A file without one gets the headings 1, 2 and so on, as if they stood above its first row.
     """
@@ -70,24 +71,23 @@ def read_headings(file: Path, lines: list[Line], wanted: Wanted) -> tuple[Line, 
     is_named = found is not None and wanted.names(found)
     if wanted.alone and not is_named:
         if len(first.cells) == 1 and wanted.names(first):
-            return first, []
+            return first
         if file.suffix.lower() == ".txt":
-            return Line(0, first.separator, [wanted.headings[0]]), []
+            return Line(0, first.separator, [wanted.headings[0]])
     if found is None:
         if wanted.alone:
-            return first, []
+            return first
         raise NoHeadingsError(
             f"{file} has no row of headings. Its columns must be separated by commas, semicolons, "
             "tabs or bars."
         )
-    notes = []
     if first.number < found.number:
-        notes.append(f"The table of {file} begins on line {found.number}.")
+        notices.note(f"The table of {file} begins on line {found.number}.")
     if is_named or not wanted.may_lack or not _is_data(found.cells):
-        return found, notes
+        return found
     headings = [str(number) for number in range(1, len(found.cells) + 1)]
-    notes.append(f"{file} has no headings, so its columns are called 1 to {len(headings)}.")
-    return Line(found.number - 1, found.separator, headings), notes
+    notices.note(f"{file} has no headings, so its columns are called 1 to {len(headings)}.")
+    return Line(found.number - 1, found.separator, headings)
 
 
 def _named_line(lines: list[Line], wanted: Wanted) -> Line | None:

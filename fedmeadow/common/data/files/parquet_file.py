@@ -24,17 +24,21 @@ RANKED = b"fedmeadow.ranked-groups"
 
 @dataclass(frozen=True, eq=False)
 class ParquetFile:
+    """A Parquet file, whose columns are found by their meaning as `reading` names them."""
+
     path: Path
     reading: Reading = USUAL
 
     @cached_property
     def schema(self) -> pa.Schema:
-        with self._opened() as table:
+        """Its columns' names and types, and its metadata."""
+        with self.opened() as table:
             return table.schema_arrow
 
     @cached_property
     def rows(self) -> int:
-        with self._opened() as table:
+        """The number of its rows."""
+        with self.opened() as table:
             return int(table.metadata.num_rows)
 
     @property
@@ -43,9 +47,11 @@ class ParquetFile:
         return any("binary" in str(field.type) for field in self.schema)
 
     def has(self, meaning: str) -> bool:
+        """Return whether it has a column of images, labels, sites, splits or groups."""
         return self.reading.find(self.path, self.schema.names, meaning) is not None
 
     def heading(self, meaning: str) -> str:
+        """Return the heading of such a column, or refuse a file without one."""
         headings: list[str] = self.schema.names
         place = self.reading.find(self.path, headings, meaning)
         if place is None:
@@ -56,11 +62,13 @@ class ParquetFile:
         return headings[place]
 
     def column(self, heading: str) -> list[Any]:
-        with self._opened() as table:
+        """Return the values under a heading."""
+        with self.opened() as table:
             values: list[Any] = table.read([heading])[0].to_pylist()
         return values
 
     def values(self, meaning: str) -> list[Any]:
+        """Return the values of the column with this meaning, and refuse a missing one."""
         values = self.column(self.heading(meaning))
         if None in values:
             raise InputError(f"{self.path}, row {values.index(None)}: the {meaning} is missing.")
@@ -76,7 +84,7 @@ class ParquetFile:
         return list(marks.tolist())
 
     def free_headings(self) -> list[str]:
-        """Of text and whole numbers, with no meaning for us."""
+        """Return the headings of the texts and whole numbers that were given no meaning."""
         used = [self.heading(m) for m in ("image", "label", "site", "split") if self.has(m)]
         used += self.reading.finding_columns
         kinds = (
@@ -88,10 +96,11 @@ class ParquetFile:
         return [f.name for f in self.schema if f.name not in used and any(k(f.type) for k in kinds)]
 
     def stored_names(self, meaning: str) -> list[str]:
+        """Return the names of the numbers in the column with this meaning, if it has any."""
         return self.names_in(self.heading(meaning)) if self.has(meaning) else []
 
     def names_in(self, heading: str) -> list[str]:
-        """Of a column's numbers, as Hugging Face stores them."""
+        """Return the names of a column's numbers, as Hugging Face stores them."""
         try:
             features = json.loads(self.schema.metadata[b"huggingface"])["info"]["features"]
             kind = features[heading]
@@ -100,7 +109,8 @@ class ParquetFile:
             return []
 
     def images(self) -> Iterator[RawImage]:
-        with self._opened() as table:
+        """Yield each row's image, of which only a few are in memory at a time."""
+        with self.opened() as table:
             batches = table.iter_batches(256, columns=[self.heading("image")])
             for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
                 content = cell.get("bytes") if isinstance(cell, dict) else cell
@@ -111,7 +121,8 @@ class ParquetFile:
                 yield f"{self.path}, row {row}", content
 
     @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
+    def opened(self) -> Iterator[pq.ParquetFile]:
+        """Yield Arrow's reader of the file. Its errors become messages that name the file."""
         try:
             with pq.ParquetFile(self.path, pre_buffer=False) as table:  # or it is held whole
                 yield table

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.csv_frame import DRAWING, read_csv, table_text
@@ -26,6 +25,7 @@ from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
 from fedmeadow.common.data.files.parquet_file import RANKED, ParquetFile
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.spelling import column_key
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 PARQUET = ".parquet"
@@ -82,10 +82,8 @@ def _read_parquet(file: Path) -> Frame:
     described = ParquetFile(file)
     headings = described.schema.names
     check_size(file, described.rows, len(headings))
-    try:
-        table = pq.ParquetFile(file).read()
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{file} cannot be read as Parquet: {error}") from None
+    with described.opened() as reader:
+        table = reader.read()
     return _from_arrow(file, table, {heading: described.names_in(heading) for heading in headings})
 
 
@@ -118,9 +116,9 @@ def _as_text(file: Path, heading: str, column: pa.ChunkedArray) -> pa.StringArra
 
 def _read_json_lines(file: Path) -> Frame:
     # Arrow's reader would refuse "NA" among numbers, and take a text such as 2020-01-01 for a time.
-    text, notes = table_text(file)
+    notices = Notices()
     records = {}
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(table_text(file, notices).split("\n"), start=1):
         try:
             if line.strip():
                 records[number] = dict(json.loads(line).items())
@@ -132,7 +130,7 @@ def _read_json_lines(file: Path) -> Frame:
     check_cells(file, len(records), len(headings))
     rows = [[_json_cell(record.get(key)) for key in headings] for record in records.values()]
     lines = np.array(list(records), np.int64)
-    return Frame(file, headings, string_columns(rows, len(headings)), lines, notes)
+    return Frame(file, headings, string_columns(rows, len(headings)), lines, notices)
 
 
 def _json_cell(value: object) -> str:
@@ -170,7 +168,7 @@ def _without_remarks(frame: Frame) -> Frame:
     drawn = _rows_where(frame, lambda _, cells: pc.match_substring_regex(cells, _DRAWN_CELL))
     remarks = np.union1d(comments, drawn)
     if len(remarks):
-        frame.notes.append(
+        frame.notices.note(
             f"In {frame.file}, these {frame.unit}s are skipped as comments or drawn lines: "
             f"{some(map(str, frame.lines[remarks]))}."
         )

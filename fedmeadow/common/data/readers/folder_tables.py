@@ -12,6 +12,7 @@ from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 _MOST_TABLES = 50  # more are one to an image or a class
@@ -127,7 +128,7 @@ def labels_from_lists(
 def _cells_by_image(table: Path, index: ImageIndex, images: set[Path]) -> dict[Path, list[str]]:
     """Return the other cells of each line that names one of the images."""
     try:
-        text, _ = table_text(table)
+        text = table_text(table, Notices())
     except InputError:
         return {}
     rows = {}

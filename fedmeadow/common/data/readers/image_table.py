@@ -41,10 +41,9 @@ class ImageTable:
         return self.frame.headings
 
     @cached_property
-    def rows(self) -> list[tuple[int, Sequence[str]]]:
-        """Each row's line and cells."""
-        columns = (map(tidy_cell, cells.to_pylist()) for cells in self.frame.columns)
-        return list(zip(self.frame.lines.tolist(), zip(*columns, strict=True), strict=True))
+    def columns(self) -> list[list[str]]:
+        """The cells of each column."""
+        return [list(map(tidy_cell, cells.to_pylist())) for cells in self.frame.columns]
 
     def place(self, meaning: str) -> int | None:
         """Return the place of the column of paths, labels, sites, splits or groups, if any."""
@@ -52,9 +51,15 @@ class ImageTable:
             return None
         return self.reading.find(self.file, self.headings, meaning)
 
-    def values(self, place: int) -> list[str]:
-        """Return the cells of a column."""
-        return [cells[place] for _, cells in self.rows]
+    def places(self, *meanings: str) -> dict[str, int]:
+        """Return the place of each of these columns that the table has."""
+        places = {meaning: self.place(meaning) for meaning in meanings}
+        return {meaning: place for meaning, place in places.items() if place is not None}
+
+    def others(self, *meanings: str) -> list[int]:
+        """Return the places of the headed columns that hold neither paths nor any of these."""
+        known = {self.path, *self.places(*meanings).values()}
+        return [n for n, heading in enumerate(self.headings) if heading and n not in known]
 
     @cached_property
     def split(self) -> str:
@@ -80,7 +85,7 @@ class ImageTable:
         """Each row's image, or None where there is no such file."""
         if self.path is None:
             return []
-        found = (self.index.candidates(self.file.parent, cell) for cell in self.values(self.path))
+        found = (self.index.candidates(self.file.parent, cell) for cell in self.columns[self.path])
         return [self.index.in_split(files, self.split)[0] if files else None for files in found]
 
     @cached_property
@@ -91,9 +96,8 @@ class ImageTable:
             return [] if None in named else [place for place in named if place is not None]
         if self.reading.column("label") or self.place("label") is not None:
             return []
-        known = {self.path, *map(self.place, ("site", "split", "group"))}
-        rest = [n for n, heading in enumerate(self.headings) if heading and n not in known]
-        binary = all(is_digit_mark(value) for n in rest for value in set(self.values(n)))
+        rest = self.others("site", "split", "group")
+        binary = all(is_digit_mark(value) for n in rest for value in set(self.columns[n]))
         return rest if binary and len(rest) > 1 else []
 
     @property
@@ -104,7 +108,7 @@ class ImageTable:
     @cached_property
     def marks(self) -> tuple[Array, Notices]:
         """A row of 0 and 1 for each row's `flags`, and notes on how they were read."""
-        columns = {self.headings[place]: self.values(place) for place in self.flags}
+        columns = {self.headings[place]: self.columns[place] for place in self.flags}
         notices = Notices()
         return read_marks(columns, self.reading.data.uncertain, self.frame.where, notices), notices
 
@@ -115,13 +119,13 @@ class ImageTable:
             return False
         return bool((self.marks[0].sum(1) == 1).all())
 
-    def flagged(self, row: int) -> str:
-        """Return the class whose column is marked, in a table that `is_one_hot`."""
-        return self.headings[self.flags[int(self.marks[0][row].argmax())]]
+    def flagged(self) -> list[str]:
+        """Return the class whose column each row marks, in a table that `is_one_hot`."""
+        return [self.headings[self.flags[place]] for place in self.marks[0].argmax(1)]
 
     def how_to_label(self) -> str:
         """Return advice on the keys that would take the labels from this table."""
-        others = (h for place, h in enumerate(self.headings) if h and place != self.path)
+        others = (self.headings[place] for place in self.others())
         return (
             f"The images are listed in {self.file}, by '{self.headings[self.path or 0]}'. "
             f"To take their labels from it, set data.label-column to one of: {some(others, 20)}; "
@@ -130,7 +134,7 @@ class ImageTable:
         )
 
     def _holds_ids(self, place: int) -> bool:
-        cells = [cells[place] for _, cells in self.rows[:_SAMPLE]]
+        cells = self.columns[place][:_SAMPLE]
         if 3 * len(set(cells)) <= len(cells) or place == self.place("label"):
             return False
         # Ages and counts are numbers too, and files are often called 1.png, 2.png and so on.
@@ -176,7 +180,7 @@ def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | 
 def _check_no_row_in_a_cell(table: ImageTable) -> None:
     """Refuse a cell of several lines if one of them is a whole row, which a text's may be."""
     enough = max(len(table.headings) - 1, 2)
-    for line, cells in table.rows:
+    for line, *cells in zip(table.frame.lines, *table.columns, strict=True):
         later_lines = (text for cell in cells if "\n" in cell for text in cell.split("\n")[1:])
         if any(text.count(table.frame.separator) >= enough for text in later_lines):
             raise OpenQuoteError.at(table.file, line)

@@ -11,8 +11,8 @@ from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.listing import Listing, RawImage, SpareColumn
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, explain, import_extra
+from fedmeadow.common.names.class_names import check_same_numbers
 from fedmeadow.common.names.column_roles import TEST, TRAIN, names_split, usual_split
-from fedmeadow.common.names.numbering import check_same_numbers
 from fedmeadow.common.text import some
 
 

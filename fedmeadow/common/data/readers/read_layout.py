@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -90,12 +89,14 @@ def _weigh_tables(listing: FileListing, tables: FolderTables, reading: Reading) 
         listing.class_doubts.clear()
         return
     classes = some(sorted(set(labels.values())))
-    listing.class_doubts[:0] = [
+    doubts = [
         f"The folders {classes} would be the classes, but a table says otherwise. "
-        f"{table.how_to_label()} {IF_CLASSES}"
+        + table.how_to_label()
         for table in tables.listed
         if _disagrees(table, labels)
-    ] + [f"{fault} It may hold the labels. {IF_CLASSES}" for fault in tables.faults]
+    ]
+    doubts += [f"{fault} It may hold the labels." for fault in tables.faults]
+    listing.class_doubts[:0] = [f"{doubt} {IF_CLASSES}" for doubt in doubts]
     stems = Counter(file.with_suffix("") for file in labels)
     twins = (file for file in labels if stems[file.with_suffix("")] > 1)
     twin = next(filter(dicom.is_dicom, twins), None)
@@ -105,30 +106,26 @@ def _weigh_tables(listing: FileListing, tables: FolderTables, reading: Reading) 
 
 def _disagrees(table: ImageTable, labels: dict[Path, str]) -> bool:
     """Return whether a column could be the labels, and none says what the folders say."""
-    rows = [
-        (class_key(labels[file]), row)
-        for file, (_, row) in zip(table.files, table.rows, strict=True)
-        if file in labels
-    ]
-    folders = {folder for folder, _ in rows}
-    label = table.place("label")
-    used = {table.path, *map(table.place, ("site", "split", "group"))}
-    places = [n for n in range(len(table.headings)) if n not in used] if label is None else [label]
+    folders = {row: labels[file] for row, file in enumerate(table.files) if file in labels}
+
+    def pairs_with(cells: list[str]) -> set[tuple[str, str]]:
+        return {(class_key(folder), class_key(cells[row])) for row, folder in folders.items()}
+
     if table.flags:
-        with suppress(InputError):
-            marked = (
-                (labels.get(file), table.flagged(n)) for n, file in enumerate(table.files) if file
-            )
-            pairs = {(class_key(folder), class_key(name)) for folder, name in marked if folder}
-            return not table.is_one_hot or not _same_classes(pairs)
-        return True
+        try:
+            return not (table.is_one_hot and _same_classes(pairs_with(table.flagged())))
+        except InputError:
+            return True
+    label = table.place("label")
+    used = {table.path, *table.places("site", "split", "group").values()}
+    places = [n for n in range(len(table.headings)) if n not in used] if label is None else [label]
     could_be = False
     for place in places:
-        pairs = {(folder, class_key(row[place])) for folder, row in rows}
+        pairs = pairs_with(table.columns[place])
         if _same_classes(pairs) and not _PLACE.search(heading_key(table.headings[place])):
             return False
         values = {value for _, value in pairs}
-        could_be |= place == label or 1 < len(values) <= len(rows) / 2
+        could_be |= place == label or 1 < len(values) <= len(folders) / 2
     return could_be and bool(folders)
 
 

@@ -25,9 +25,16 @@ class _Mention(NamedTuple):
 
     entry: ImageFile
     table: ImageTable
-    line: int
-    cells: Sequence[str]
+    row: int
     path: str  # as it is written
+
+    @property
+    def line(self) -> int:
+        return int(self.table.frame.lines[self.row])
+
+    @property
+    def cells(self) -> list[str]:
+        return [column[self.row] for column in self.table.columns]
 
 
 def read_manifest(file: Path, reading: Reading) -> FileListing:
@@ -104,7 +111,7 @@ def _add_column(
         return
     for table in having:
         listing.tables.append(table.file)
-        columns = _places(table, [meaning])
+        columns = table.places(meaning)
         for row, file in enumerate(table.files):
             if file in lacking:
                 lacking[file].cells |= _cells(table, row, columns)
@@ -120,18 +127,12 @@ def _add_column(
 
 def _spare_columns(tables: Sequence[ImageTable], entries: list[ImageFile]) -> Iterator[SpareColumn]:
     for table in tables:
-        used = {table.path, *table.flags, *map(table.place, ("label", "site", "split"))}
-        for place, heading in enumerate(table.headings):
-            if heading and place not in used:
-                cells = zip(table.files, table.values(place), strict=True)
+        for place in table.others("label", "site", "split"):
+            if place not in table.flags:
+                cells = zip(table.files, table.columns[place], strict=True)
                 known = {file: cell for file, cell in cells if not is_missing(cell)}
                 by_row = [known.get(entry.file, "") for entry in entries]
-                yield SpareColumn(table.file, heading, by_row)
-
-
-def _places(table: ImageTable, meanings: Sequence[str]) -> dict[str, int]:
-    places = {meaning: table.place(meaning) for meaning in meanings}
-    return {meaning: place for meaning, place in places.items() if place is not None}
+                yield SpareColumn(table.file, table.headings[place], by_row)
 
 
 def _cells(table: ImageTable, row: int, places: dict[str, int]) -> dict[str, str]:
@@ -139,7 +140,7 @@ def _cells(table: ImageTable, row: int, places: dict[str, int]) -> dict[str, str
     where = table.frame.where(row)
     cells = {}
     for meaning, place in places.items():
-        cell = table.rows[row][1][place]
+        cell = table.columns[place][row]
         is_named = meaning in table.reading.named
         if meaning == "split":
             cells[meaning] = split_in_cell(where, cell)
@@ -154,9 +155,9 @@ def _read_rows(
     """Add a table's images to the listing. `split` is theirs, unless it has a column for that."""
     assert table.path is not None
     resolved = cache(Path.resolve)
-    places = _places(table, _MEANINGS)
+    places = table.places(*_MEANINGS)
     labels = _labels(table, listing.label_names)
-    split_place = _places(table, ["split"])
+    split_place = table.places("split")
     splits = [_cells(table, row, split_place).get("split", split) for row in range(len(labels))]
     # The images of a test without labels are often not there, so they are not looked for.
     is_withheld = withholds_labels(
@@ -164,17 +165,17 @@ def _read_rows(
         (label for label, name in zip(labels, splits, strict=True) if name != "test"),
     )
     repeats = 0
-    for row, (line, cells) in enumerate(table.rows):
+    for row, written in enumerate(table.columns[table.path]):
         if is_withheld and splits[row] == "test":
             continue
         where = table.frame.where(row)
         named = _cells(table, row, places)
         if splits[row]:
             named["split"] = splits[row]
-        path = name_in_cell(where, "path", cells[table.path])
+        path = name_in_cell(where, "path", written)
         file = table.index.find(where, table.file.parent, path, splits[row] or table.split)
         entry = ImageFile(file, labels[row], named, where)
-        mention = _Mention(entry, table, line, cells, cells[table.path])
+        mention = _Mention(entry, table, row, written)
         first = mentions.setdefault(resolved(file.parent) / file.name, mention)
         if first is mention:
             listing.entries.append(entry)
@@ -184,10 +185,8 @@ def _read_rows(
     notices = listing.notices
     if table.flags:
         notices.extend(table.marks[1])
-    for note in table.frame.notes:
-        notices.note(note)
-    used = {table.path, table.place("label"), *places.values(), *table.flags}
-    unused = [name for place, name in enumerate(table.headings) if name and place not in used]
+    notices.extend(table.frame.notices)
+    unused = [table.headings[n] for n in table.others("label", *_MEANINGS) if n not in table.flags]
     if unused:
         notices.note(f"Columns of {table.file} that are not used: {some(unused)}.")
     if repeats:
@@ -208,21 +207,20 @@ def _labels(table: ImageTable, findings: Sequence[str]) -> Sequence[object]:
         return list(table.marks[0][:, list(map(keys.index, wanted))].tolist())
     place = table.place("label")
     if place is not None:
-        return table.values(place)
+        return table.columns[place]
     if not table.is_one_hot:
         raise InputError(f"{table.file} has findings as columns, and another table has not.")
-    return list(map(table.flagged, range(len(table.rows))))
+    return table.flagged()
 
 
 def _add_repeat(first: _Mention, again: _Mention) -> None:
     """Merge a further row of an image, for another box, remark or finding; or refuse it."""
     entry = first.entry
     label = again.entry.label
-    is_same_image = (entry.file, entry.cells, first.path) == (
-        again.entry.file,
-        again.entry.cells,
-        again.path,
-    ) and first.cells != again.cells
+    is_same_place = entry.file == again.entry.file and first.path == again.path
+    is_same_image = (
+        is_same_place and entry.cells == again.entry.cells and first.cells != again.cells
+    )
     if not is_same_image or (label != entry.label and not again.table.reading.joins_cells):
         place = f"{again.table.frame.unit} {first.line}"
         if first.table is not again.table:
@@ -255,7 +253,7 @@ def _split_by_paths(listing: FileListing, index: ImageIndex, reading: Reading) -
 
 
 def _note_links(listing: FileListing, manifest: Path, mentions: dict[Path, _Mention]) -> None:
-    """Links are not refused, since tools such as DVC link equal images to one file themselves."""
+    """Note hard links. They are not refused, since tools such as DVC link equal images."""
     first_lines: dict[tuple[int, int], int] = {}
     pairs = []
     for file, mention in mentions.items():

@@ -12,8 +12,8 @@ from fedmeadow.common.data.listing import Listing, SpareColumn, tested_split, wi
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.cells import split_in_cell
+from fedmeadow.common.names.class_names import check_same_numbers, match_by_name
 from fedmeadow.common.names.column_roles import TEST, TRAIN, VALIDATION
-from fedmeadow.common.names.numbering import check_same_numbers, match_by_name
 from fedmeadow.common.text import some
 
 Files = list[ParquetFile]

@@ -43,7 +43,7 @@ class RowSource(InputSource):
         self._split_of_file = [split for split, _ in frames]
         table = Joined(name, [frame for _, frame in frames])
         self._table = table
-        self._notes += [note for frame in table.frames for note in frame.notes]
+        self._notes += [note for frame in table.frames for note in frame.notices.texts()]
         self._roles = roles_in(table, reading)
         if not self._roles.labels:
             raise InputError(
@@ -91,7 +91,7 @@ class RowSource(InputSource):
         check_no_totals(table)
         values = Values(table, cls.read_by(spec, table, reading), spec.reading(data))
         inputs = cls.contents_type.encode(values, spec)
-        for note in notes + [note for frame in table.frames for note in frame.notes]:
+        for note in notes + [note for frame in table.frames for note in frame.notices.texts()]:
             notices.note(note)
         cls.contents_type.note_unfamiliar(name, values, inputs, spec, notices)
         return table, inputs

@@ -68,7 +68,7 @@ def test_comments_and_drawn_lines_are_no_rows(root, kind, name, line):
 
 def test_a_skipped_line_that_could_have_been_a_row_is_named(tmp_path):
     file = save(tmp_path / "rows.csv", ROWS["table"], "# checked,")
-    [note] = read_frame(file, Wanted(("label",))).notes
+    [note] = read_frame(file, Wanted(("label",))).notices.texts()
     assert note.endswith("lines are skipped as comments or drawn lines: 2.")
 
 

@@ -157,8 +157,7 @@ def _written_names(labels: Labels, spellings: set[str], notices: Notices) -> lis
         raise InputError(
             f"{labels.origin}: '{missing[0]}' is no label. Mend or remove those examples."
         )
-    for note in note_merged(labels.origin, "class", spellings):
-        notices.note(note)
+    note_merged(labels.origin, "class", spellings, notices)
     return names
 
 

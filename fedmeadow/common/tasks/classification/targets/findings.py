@@ -242,8 +242,7 @@ def _marks_of_sets(
     marks = np.zeros((len(sets), len(names)), np.uint8)
     for row, found in enumerate(sets):
         marks[row, [places[name] for name in found if name in places]] = 1
-    for note in note_merged(labels.origin, "finding", places):
-        notices.note(note)
+    note_merged(labels.origin, "finding", places, notices)
     return names, marks
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.cells import index_classes
-from fedmeadow.common.names.renaming import new_names
+from fedmeadow.common.names.class_names import new_names
 from fedmeadow.common.names.spelling import (
     bare_key,
     class_key,
@@ -158,7 +158,8 @@ def _check_spelling(
 
 
 def _note_odd_names(held: Held, shown: Mapping[str, str], notices: Notices) -> None:
-    notes = note_merged("the data", "class", (name for names in held.values() for name in names))
+    written = (name for names in held.values() for name in names)
+    note_merged("the data", "class", written, notices)
     keys = list(shown)[:_MOST_COMPARED]
     alike = spellings(shown.values(), bare_key) + [
         f"'{shown[near]}' and '{shown[key]}'"
@@ -167,9 +168,8 @@ def _note_odd_names(held: Held, shown: Mapping[str, str], notices: Notices) -> N
         if bare_key(near) != bare_key(key)
     ]
     if alike:
-        notes.append(
+        notices.note(
             f"These classes have nearly the same name: {some(alike, separator='; ')}. If that is "
             "a slip, rename one."
         )
-    for note in notes + note_missing("the data", "class", shown.values()):
-        notices.note(note)
+    note_missing("the data", "class", shown.values(), notices)

@@ -1,13 +1,14 @@
-"""One numbering for files that each store their own names for a column's numbers."""
+"""Matching the names of classes: between files that each number them, and to `data.rename`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.text import some
 
 StoredNames = Mapping[Path, Sequence[str]]  # empty for a file that has none
+REST = "*"  # in `data.rename`, all classes that it does not name
 
 
 def check_same_numbers(stored: StoredNames, mend: str) -> None:
@@ -45,3 +46,20 @@ def match_by_name(stored: StoredNames) -> tuple[list[str], dict[Path, list[int]]
                 keys.append(class_key(name))
         renumbered[file] = [keys.index(class_key(name)) for name in given]
     return names, renumbered
+
+
+def new_names(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
+    """Return each class's new name. One that has a new name already is not among the rest."""
+    new = {class_key(name): name for name in rename.values()}
+    new |= {class_key(old): name for old, name in rename.items()}
+    return [new.get(class_key(name), rename.get(REST, name)) for name in classes]
+
+
+def unmatched(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
+    """Return a sentence on each old name that no class has, unless one has its new name."""
+    held = {class_key(name): name for name in classes}
+    return [
+        f"data.rename: the data has no class '{old}'. {suggest(old, list(held.values())[:100])}"
+        for old, new in rename.items()
+        if old != REST and class_key(old) not in held and class_key(new) not in held
+    ]
