@@ -13,14 +13,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, Layout, Role, dot, nest, unnest
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.common.models.examples import Examples
-from fedmeadow.strategies.components.instrument import some_examples, twin
-from fedmeadow.strategies.components.needs import require_trained_backbone
+from fedmeadow.strategies.components.heterogeneity import some_examples, twin
 from fedmeadow.strategies.components.static_norm import (
     STATISTICS,
     norm_sums,
@@ -96,7 +94,9 @@ class Alignment(Instrument):
 
     name = "alignment"
     declares = Declaration(
-        why_not_private="it measures each client's data without noise", finish_options=("examples",)
+        why_not_private="it measures each client's data without noise",
+        finish_options=("examples",),
+        needs_trained_backbone="frozen filters are aligned by definition",
     )
 
     class Options(Table):
@@ -107,9 +107,6 @@ class Alignment(Instrument):
         """Training images to measure on, shared evenly among the clients."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(self.name, experiment, "frozen filters are aligned by definition")
 
     def begin(self, model: Arrays) -> Arrays:
         spec = self.federation.spec

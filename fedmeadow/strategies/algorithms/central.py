@@ -1,7 +1,5 @@
 """The method `central`."""
 
-from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.roles import SubModelPolicy
@@ -22,7 +20,3 @@ class Central(Part):
 
     def objects_to(self, other: Part) -> str | None:
         return "one client trains the whole model" if isinstance(other, SubModelPolicy) else None
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        if real:
-            raise InputError("'central' pools all data, so it runs in simulation only.")

@@ -29,10 +29,9 @@ from fedmeadow.strategies.components.heads.class_floor import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.contract.declaration import Declaration
-from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
 from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.roles import SubModelPolicy
-from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Round
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Floor, Local, Proceed, Round
 
 _BATCHES = 10
 _BATCH_SIZE = 32

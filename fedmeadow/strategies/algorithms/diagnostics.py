@@ -32,13 +32,12 @@ from fedmeadow.strategies.components.heads.class_statistics import (
     statistics_shapes,
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
-from fedmeadow.strategies.components.instrument import some_examples, some_rows, twin
+from fedmeadow.strategies.components.heterogeneity import some_examples, some_rows, twin
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.declaration import Declaration
-from fedmeadow.strategies.contract.floor import CLASS_SIZES
 from fedmeadow.strategies.contract.roles import Instrument
 from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local, Outcome, Round
 
 _JUDGES = 16  # about this many clients compute CKA
 _CKA_IMAGES = 64

@@ -2,13 +2,11 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import trainable
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import plain_plan
-from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.declaration import ANY_TASK, EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
@@ -19,7 +17,11 @@ class FedBABU(Part):
 
     name = "fedbabu"
     declares = Declaration(
-        tasks=ANY_TASK, private_under=EITHER_UNIT, freezes_head=True, finish_options=("epochs",)
+        tasks=ANY_TASK,
+        private_under=EITHER_UNIT,
+        freezes_head=True,
+        finish_options=("epochs",),
+        needs_trained_backbone="it freezes the head, so nothing would train",
     )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
 
@@ -28,11 +30,6 @@ class FedBABU(Part):
         """Epochs of fine-tuning at the end."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(
-            self.name, experiment, "it freezes the head, so nothing would train"
-        )
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.plan.groups = [trainable(local.model.backbone)]

@@ -8,7 +8,6 @@ from pydantic import Field
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_arrays
@@ -24,7 +23,6 @@ from fedmeadow.strategies.components.heads.head_tools import (
     log_counts,
     with_head,
 )
-from fedmeadow.strategies.components.needs import require_one_architecture
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.roles import FitsSubModels
@@ -48,6 +46,7 @@ class FedETF(FitsSubModels):
     name = "fedetf"
     declares = Declaration(
         why_not_private="it needs counts of classes, which are withheld",
+        needs_one_architecture=True,
         balances=True,
         finish_options=("cycles",),
     )
@@ -76,9 +75,6 @@ class FedETF(FitsSubModels):
         if getattr(other.options, "masked_loss", False):
             return "the masked loss spares rows of a linear head, and a frame has none to train"
         return None
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_one_architecture(self.name, experiment)
 
     def window(self, indices: Indices) -> Indices:
         classes, features = indices[f"{HEAD}weight"]

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
@@ -22,7 +21,6 @@ from fedmeadow.strategies.components.distillation import (
     Term,
     soft_divergence,
 )
-from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.roles import policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -57,6 +55,7 @@ class FedFD(Distiller):
         why_not_private="sub-models need BatchNorm statistics, which are withheld",
         uses_proxy=True,
         reads_models=True,
+        needs_trained_backbone="it distils features, which are then fixed",
     )
 
     class Options(Table):
@@ -77,10 +76,6 @@ class FedFD(Distiller):
         """The projections learn at this multiple of `distill.lr`."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(self.name, experiment, "it distils features, which are then fixed")
-        super().require(experiment, real)
 
     def begin(self, model: Arrays) -> Arrays:
         for spec in set(self.federation.assigned.values()):

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Arrays, unnest
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
 from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term, Trained
@@ -25,7 +24,6 @@ from fedmeadow.strategies.components.heads.head_tools import (
     train_head,
     with_head,
 )
-from fedmeadow.strategies.components.needs import require_one_architecture, require_trained_backbone
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Slot
 from fedmeadow.strategies.contract.roles import Adviser, FitsSubModels, OffersAlternatives
@@ -110,14 +108,11 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
         super().__init__(options)
         self.keeps_state = self.options.local_heads
         self.declares = replace(
-            self.declares, balances=self.options.ga_fr, freezes_head=not self.options.global_head
+            self.declares, balances=self.options.ga_fr, needs_one_architecture=self.options.sse_c
         )
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        if self.options.sse_c:
-            require_one_architecture(self.name, experiment)
         if not self.options.global_head:
-            require_trained_backbone(self.name, experiment, "without global-head nothing is shared")
+            reason = "without global-head nothing is shared"
+            self.declares = replace(self.declares, freezes_head=True, needs_trained_backbone=reason)
 
     def begin(self, model: Arrays) -> Arrays:
         options = self.options

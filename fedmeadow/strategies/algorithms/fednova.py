@@ -1,9 +1,7 @@
 """The method `fednova`."""
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS
-from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Round, Update
@@ -21,11 +19,9 @@ class FedNova(Part):
         tasks=ANY_TASK,
         why_not_private="it weighs clients by their steps, which they do not report",
         weighs_at_client=True,
+        needs_sgd="it takes a delta for a sum of equal gradient steps",
     )
     slots = frozenset({Slot.WEIGHTS})
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_sgd(self.name, experiment, "it takes a delta for a sum of equal gradient steps")
 
     def weight(self, update: Update) -> float:
         return update.samples / _steps(update)

@@ -2,12 +2,10 @@
 
 from pydantic import Field
 
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, to_arrays, to_tensors, trainable
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.heads.head_tools import train_head
-from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed, Release
@@ -22,6 +20,7 @@ class FedRep(Part):
         why_not_private="its only scores are those of the clients' own models, which are withheld",
         predicts_locally=True,
         withholds=(HEAD,),
+        needs_trained_backbone="its heads are private, so nothing is shared",
     )
     slots = frozenset({Slot.HEAD, Slot.PERSONAL})
     keeps_state = True
@@ -31,11 +30,6 @@ class FedRep(Part):
         """The epochs in which a client trains its head, before the backbone."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(
-            self.name, experiment, "its heads are private, so nothing is shared"
-        )
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         self._fit_own_head(local)

@@ -7,14 +7,12 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays
 from fedmeadow.common.models.modes import scaled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training.plan import Trained
-from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.components.static_norm import (
     check_norm_sums,
     norm_sums,
@@ -38,7 +36,9 @@ class HeteroFL(SubModelPolicy, Adviser):
 
     name = "heterofl"
     declares = Declaration(
-        tasks=ANY_TASK, why_not_private="sub-models need BatchNorm statistics, which are withheld"
+        tasks=ANY_TASK,
+        why_not_private="sub-models need BatchNorm statistics, which are withheld",
+        needs_trained_backbone="a slice of a backbone must be trained",
     )
 
     class Options(Table):
@@ -55,9 +55,6 @@ class HeteroFL(SubModelPolicy, Adviser):
         super().__init__(options)
         if self.options.masked_loss:  # it masks the classes that a client lacks
             self.declares = replace(self.declares, tasks=Part.declares.tasks)
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(self.name, experiment, "a slice of a backbone must be trained")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         plan = local.plan

@@ -10,12 +10,10 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import nest, unnest
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
 from fedmeadow.common.models.modes import forward_hooks
 from fedmeadow.common.training.plan import Batch, Tensors, Term, Trained
-from fedmeadow.strategies.components.needs import require_trained_backbone
 from fedmeadow.strategies.contract.declaration import ANY_TASK, MIXES_EXAMPLES, Declaration
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Local, Proceed
@@ -55,6 +53,7 @@ class Moon(Part):
         private_under=("client",),
         why_not_private=MIXES_EXAMPLES,
         predicts_locally=True,
+        needs_trained_backbone="its loss acts on the features alone",
     )
     keeps_state = True
 
@@ -65,9 +64,6 @@ class Moon(Part):
         """The temperature of the contrastive loss."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_trained_backbone(self.name, experiment, "its loss acts on the features alone")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         reference = deepcopy(local.model).eval()

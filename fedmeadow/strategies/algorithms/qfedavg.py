@@ -4,11 +4,9 @@ import numpy as np
 from pydantic import Field
 
 from fedmeadow.common.arrays import Array, dot
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.adaptive_weighting import WeighsByLoss
-from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
 
@@ -23,6 +21,7 @@ class QFedAvg(WeighsByLoss):
         tasks=ANY_TASK,
         why_not_private="it weighs clients by losses that they would send without noise",
         predicts_locally=True,
+        needs_sgd="it takes a delta over the rate for a gradient",
     )
 
     class Options(Table):
@@ -30,9 +29,6 @@ class QFedAvg(WeighsByLoss):
         """The power of a client's loss in its weight."""
 
     options: Options
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_sgd(self.name, experiment, "it takes a delta over the rate for a gradient")
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.reported[LR] = local.plan.settings.lr

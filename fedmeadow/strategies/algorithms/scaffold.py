@@ -6,10 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays, Role, Shapes, check_arrays, shapes_of
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.training.plan import GradientTerm, Trained, snapshot
-from fedmeadow.strategies.components.needs import require_sgd
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.roles import FitsSubModels, policy_of, trains_alone
@@ -29,6 +27,7 @@ class Scaffold(FitsSubModels):
         tasks=ANY_TASK,
         why_not_private="it sends control variates without noise",
         weighs_at_client=True,
+        needs_sgd="it takes a delta over the rate for a mean gradient",
     )
     keeps_state = True
 
@@ -38,9 +37,6 @@ class Scaffold(FitsSubModels):
         if overrides(other, "make_reducer"):
             return "the server's control variate must stay the mean of the clients' own"
         return None
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        require_sgd(self.name, experiment, "it takes a delta over the rate for a mean gradient")
 
     def expects(self, model: Arrays) -> Shapes:
         return shapes_of(self.layout_of(model).select(model, Role.TRAINABLE))

@@ -1,6 +1,7 @@
-"""How unlike the clients are, from counts and from sums of features."""
+"""What the instruments measure with: how unlike the clients are, and samples of their data."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from itertools import combinations
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays, dot
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.seeds import derive_rng
+from fedmeadow.strategies.contract.views import Local
 
 _REDEALS = 5
 _LEAST_ROOM = 0.02  # above chance; with less, noise would read as skew
@@ -110,3 +113,19 @@ def _ranks(values: Array) -> Array:
     _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
     ranks: Array = (ties.cumsum() - (ties - 1) / 2)[places]
     return ranks
+
+
+def some_rows(local: Local, count: int) -> Tensor:
+    """Return the places of up to `count` training examples, the same in every query."""
+    generator = torch.Generator().manual_seed(local.plan.seed)
+    return torch.randperm(len(local.examples), generator=generator)[:count]
+
+
+def some_examples(local: Local, count: int) -> tuple[Tensor, Tensor]:
+    """Return the unaugmented inputs and the labels of `some_rows`."""
+    return local.examples.take(some_rows(local, count))
+
+
+def twin(model: Classifier, arrays: Arrays) -> Classifier:
+    """Return a copy of the model with these weights, in evaluation mode."""
+    return deepcopy(model).adopt(arrays).eval()

@@ -84,14 +84,35 @@ def check_needs(parts: Sequence[Part], experiment: Experiment, real: bool = Fals
             "'heterofl' or 'fedrolex' to the method."
         )
     for part in parts:
-        reason = needs_single_updates(part)
-        if reason and experiment.privacy.secure:
-            raise InputError(
-                f"'{part.name}' cannot be used with privacy.secure: {reason}, and the server gets "
-                "only sums."
-            )
-    for part in parts:
+        unmet = _unmet_need(part, experiment, real)
+        if unmet:
+            raise InputError(f"'{part.name}' {unmet}.")
         part.require(experiment, real)
+
+
+def _unmet_need(part: Part, experiment: Experiment, real: bool) -> str | None:
+    """Return what the part declares and the experiment denies, as the rest of a sentence."""
+    declared = part.declares
+    model = experiment.model
+    optimiser = experiment.train.optimiser
+    single = needs_single_updates(part)
+    if single and experiment.privacy.secure:
+        return f"cannot be used with privacy.secure: {single}, and the server gets only sums"
+    if declared.pools_data and real:
+        return "pools all data, so it runs in simulation only"
+    if declared.needs_sgd and optimiser != "sgd":
+        return (
+            f'cannot be used with train.optimiser = "{optimiser}": {declared.needs_sgd}, which '
+            "holds only for SGD"
+        )
+    if declared.needs_one_architecture and len(set(model.names)) > 1:
+        return "fixes one classifier for one architecture's features, and model.name lists several"
+    reason = declared.needs_trained_backbone
+    if reason and model.tune == "head":
+        return f'cannot be used with model.tune = "head": {reason}'
+    if reason and "linear" in model.names:
+        return f"cannot be used with 'linear', which has no backbone: {reason}"
+    return None
 
 
 def needs_single_updates(part: Part) -> str | None:

@@ -27,6 +27,9 @@ class Declaration:
             A real site takes this only from FedMeadow's own methods.
         why_not_private: Why it is refused under any other unit.
         options_not_private: The keys of its table whose present values no budget covers, and why.
+        needs_sgd: Why it cannot run with another optimiser, if it cannot.
+        needs_trained_backbone: Why it cannot run with a frozen backbone or none, if it cannot.
+        needs_one_architecture: It fixes one classifier for one architecture's features.
         uses_proxy: It needs the examples of `distill.proxy`.
         reads_models: It reads each client's model in `refine`, as `Round.cohort`.
         pools_data: One client trains on everyone's data, which only a simulation can do.
@@ -51,6 +54,9 @@ class Declaration:
     private_under: Collection[str] = ()
     why_not_private: str = "what it sends has not been accounted for"
     options_not_private: Mapping[str, str] = field(default_factory=dict)
+    needs_sgd: str = ""
+    needs_trained_backbone: str = ""
+    needs_one_architecture: bool = False
     # What it must see
     uses_proxy: bool = False
     reads_models: bool = False

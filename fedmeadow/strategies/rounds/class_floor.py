@@ -15,8 +15,7 @@ from fedmeadow.strategies.channel.participation import (
     Participation,
     TooFewRepliesError,
 )
-from fedmeadow.strategies.contract.floor import CLASS_SIZES, Floor
-from fedmeadow.strategies.contract.views import Combine
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Combine, Floor
 from fedmeadow.strategies.privacy.secure_sum import impossible
 from fedmeadow.strategies.rounds.coverage import GO_ON, require_cells
 from fedmeadow.strategies.rounds.queries import Queries, Question

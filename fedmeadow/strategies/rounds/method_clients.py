@@ -6,9 +6,8 @@ from functools import partial
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.strategies.contract.floor import Floor
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.views import Answers, Combine
+from fedmeadow.strategies.contract.views import Answers, Combine, Floor
 from fedmeadow.strategies.rounds.class_floor import FlooredQuery
 from fedmeadow.strategies.rounds.queries import Queries, Question
 

@@ -7,13 +7,13 @@ from pydantic import Field
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import Secure
+from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
-from fedmeadow.strategies.contract.floor import CLASSES, MIN_COUNT, MIN_GROUPS, Floor
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Instrument
-from fedmeadow.strategies.contract.views import Local
+from fedmeadow.strategies.contract.views import CLASSES, MIN_COUNT, MIN_GROUPS, Floor, Local
 
 
 class FloorOptions(Table):
@@ -42,7 +42,7 @@ class SumsByClass(Part):
         parts = [self, *self.companions] if shared else [self]
         tables = [part.options for part in parts if isinstance(part.options, FloorOptions)]
         totals = sum(isinstance(part, SumsByClass) for part in self.companions)
-        if federation and of_sites and federation.experiment.model.head == "lda":
+        if federation and of_sites and federation.experiment.model.head == CLOSED_FORM:
             model = federation.experiment.model
             tables.append(FloorOptions(min_count=model.head_min_count, secure=model.head_secure))
             keeps_features = model.tune == "head" or "linear" in model.names

@@ -28,10 +28,9 @@ from fedmeadow.strategies.components.heads.class_floor import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
-from fedmeadow.strategies.contract.floor import CLASS_SIZES
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Adviser, policy_of
-from fedmeadow.strategies.contract.views import Clients, Local
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
 Moments = Literal["full", "diagonal", "pooled"]
