@@ -1,6 +1,7 @@
 """Decides what is to run, and where, before any work starts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import some
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.earlier_release import can_restore
+from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.defaults import task_choices
 from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
@@ -137,7 +139,15 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
         _check_same(path, stored, stored_experiment(job.origin).to_flat())
     else:
         _check_same(path, stored, job.experiment.to_flat())
-    return checkpoint
+    return checkpoint if checkpoint.ledger else _with_ledger_from_log(checkpoint, job.folder)
+
+
+def _with_ledger_from_log(checkpoint: Checkpoint, folder: RunFolder) -> Checkpoint:
+    """Upgrade a checkpoint of format 1, where only metrics.jsonl tells who missed a round."""
+    ledger = Ledger()
+    for line in folder.metrics.read(checkpoint.round, checksums=None):
+        ledger.count_round(line["failures"])
+    return replace(checkpoint, ledger=ledger)
 
 
 def planned_rounds(checkpoint: Checkpoint) -> int:
@@ -158,7 +168,9 @@ def check_data(job: Job, checkpoint: Checkpoint | None, data_digest: str, arrang
     held = ["the sites"] if checkpoint.sites else job.experiment.data.sources
     sources = " or ".join(filter(None, [*held, job.experiment.distill.proxy]))
     # Format 1 may have taken two spellings of a patient's number for two patients.
-    misread = "" if checkpoint.ledger else " Or an earlier release read its groups wrongly."
+    misread = (
+        "" if checkpoint.log is not None else " Or an earlier release read its groups wrongly."
+    )
     raise InputError(
         f"The data in {sources} has changed since {job.folder.checkpoint} was written, in "
         f"{change}.{misread} Restore the data, or start a new run."

@@ -342,8 +342,6 @@ class _Run:
         self.log = [checksums.get(number, 0) for number in range(1, done + 1)]
         for text in describe_lost(lines, done):
             self.note(text)
-        for line in lines if self.resumed and not self.resumed.ledger else ():
-            self.ledger.count_round(line["failures"])  # format 1 has only the log to tell
 
     def _code(self) -> dict[str, str]:
         """A user may mend their code and resume, but then two versions have made the model."""
@@ -415,7 +413,7 @@ class _Run:
             ledger=self.ledger,
             log=self.log,
             best=best,
-            counts_patients=self.roster.model.kind == "table" and not self.as_0_3,
+            counts_patients=not self.as_0_3,
             units=clients.setup.units,
         ).save(self.folder.checkpoint)
 

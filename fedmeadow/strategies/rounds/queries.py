@@ -19,7 +19,6 @@ from fedmeadow.strategies.channel.base import ArraySum
 from fedmeadow.strategies.channel.clients import Names
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.views import Floor
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.coverage import Coverage
