@@ -16,11 +16,6 @@ FINE_WORD = "fine/"
 COARSE_WORD = "coarse/"
 
 
-def check_summable(terms: Mapping[str, Array], weight: float = 1.0) -> None:
-    """Raise ValueError if any of `weight * terms` is too large for an `ExactSum`."""
-    check_sizes({name: magnitude(term) for name, term in terms.items()}, weight)
-
-
 def check_sizes(magnitudes: Mapping[str, float], weight: float) -> None:
     """Raise ValueError if any term of these magnitudes is too large, once weighted."""
     for name, size in magnitudes.items():
@@ -37,7 +32,7 @@ class ExactSum:
 
     def add(self, terms: Mapping[str, Array], weight: float = 1.0) -> None:
         """Add `weight * terms`, or raise ValueError and add nothing."""
-        check_summable(terms, weight)
+        check_sizes({name: magnitude(term) for name, term in terms.items()}, weight)
         for name, term in terms.items():
             self.add_difference(name, term, None, weight)
 

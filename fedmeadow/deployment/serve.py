@@ -1,16 +1,14 @@
-"""`fedmeadow serve`: the ServerApp, as a process that sites connect to."""
+"""`fedmeadow serve`: a run's server, as a process that sites connect to."""
 
 from pathlib import Path
-
-from flwr.app import Context, RecordDict
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.deployment.credentials import ServerCredentials
 from fedmeadow.deployment.direct.grid import listening
 from fedmeadow.launch.environment import quiet_flower
-from fedmeadow.server.app import make_server_app
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job
+from fedmeadow.server.run import execute
 
 
 def serve(job: Job, address: str, federation: Path | None, report: Report) -> None:
@@ -36,5 +34,5 @@ def serve(job: Job, address: str, federation: Path | None, report: Report) -> No
         job = job.model_copy(update={"members": members})
 
     with quiet_flower(), listening(address, credentials, note) as grid:
-        make_server_app(job, report)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        execute(grid, job, report)
         grid.dismiss()

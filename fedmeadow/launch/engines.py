@@ -52,19 +52,16 @@ def launcher(
 
 # These two import late, so that a mistake in the arguments is reported before PyTorch loads.
 def _run_inline(job: Job, report: Report) -> None:
-    from flwr.app import Context, RecordDict
-
     from fedmeadow.client.app import app as client_app
     from fedmeadow.client.worker import release_worker
     from fedmeadow.launch.preflight import preflight
-    from fedmeadow.server.app import make_server_app
     from fedmeadow.server.grids.inline import InlineGrid
+    from fedmeadow.server.run import execute
 
     preflight(job, trains_here=True)
-    grid = InlineGrid(client_app)
     try:
         with quiet_flower():
-            make_server_app(job, report)(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+            execute(InlineGrid(client_app), job, report)
     finally:
         release_worker()
 

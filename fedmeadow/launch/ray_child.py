@@ -38,16 +38,16 @@ def main() -> None:
     from flwr.serverapp import Grid, ServerApp
 
     from fedmeadow.launch.ray_simulation import simulate
-    from fedmeadow.server.app import make_server_app
+    from fedmeadow.server.run import execute
 
     supervised = ServerApp()
 
     @supervised.main()
-    def run(grid: Grid, context: Context) -> None:
+    def run(grid: Grid, _context: Context) -> None:
         # It never returns, so that nobody waits for Ray's slow, orderly shutdown.
         while True:
             try:
-                make_server_app(Job.model_validate_json(jobs.get()), report)(grid, context)
+                execute(grid, Job.model_validate_json(jobs.get()), report)
             except Exception as error:
                 report(ending(error))
             else:

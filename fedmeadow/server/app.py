@@ -1,4 +1,4 @@
-"""The ServerApp. `flwr run` gives it its job in the run config; our launcher gives it directly."""
+"""The ServerApp, as `flwr run` and a SuperLink start it. Our own launchers call `execute`."""
 
 import json
 from pathlib import Path
@@ -6,27 +6,22 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedmeadow.server.events import Event, Report, describe, ending
+from fedmeadow.server.events import Event, describe, ending
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run import execute
 from fedmeadow.strategies.channel.clients import log_note
 
+app = ServerApp()
 
-def make_server_app(job: Job | None = None, report: Report | None = None) -> ServerApp:
-    """Return a ServerApp that runs `job`, or without one the job in Flower's run config."""
-    server_app = ServerApp()
 
-    @server_app.main()
-    def main(grid: Grid, context: Context) -> None:
-        mark = str(context.run_config.get("mark", ""))
-        if job is not None and report is not None:
-            execute(grid, job, report)
-        elif mark:
-            _run_for_a_follower(grid, context, mark)
-        else:
-            execute(grid, _job_from(context), lambda event: log_note(describe(event)))
-
-    return server_app
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """Run the job that the run config describes."""
+    mark = str(context.run_config.get("mark", ""))
+    if mark:
+        _run_for_a_follower(grid, context, mark)
+    else:
+        execute(grid, _job_from(context), lambda event: log_note(describe(event)))
 
 
 def _run_for_a_follower(grid: Grid, context: Context, mark: str) -> None:
@@ -51,6 +46,3 @@ def _job_from(context: Context) -> Job:
     settings = json.loads(str(config.get("settings", "{}")))
     job = plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
     return job.model_copy(update={"members": json.loads(str(config.get("members", "[]")))})
-
-
-app = make_server_app()

@@ -3,16 +3,14 @@
 import json
 from copy import deepcopy
 
-from flwr.app import Context, RecordDict
-
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.worker import release_worker
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.packing import pack, unpack
 from fedmeadow.launch.environment import quiet_flower
-from fedmeadow.server.app import make_server_app
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.job import plan_job
+from fedmeadow.server.run import execute
 from fedmeadow.strategies.privacy import secure_sum
 
 
@@ -41,11 +39,10 @@ class InlineSites(InlineGrid):
     def serve(self, settings, resume=False):
         fixed = {"partition.clients": len(self._contexts), "train.device": "cpu"}
         job = plan_job(None, settings if resume else fixed | settings, self.out, resume)
-        context = Context(self.run.run_id, 0, {}, RecordDict(), {})
         self._lost = set()
         try:
             with quiet_flower():
-                make_server_app(job, lambda _event: None)(self, context)
+                execute(self, job, lambda _event: None)
         finally:
             release_worker()
         return json.loads((self.out / "summary.json").read_text())

@@ -78,20 +78,8 @@ def inspect(raw: RawImage) -> Form:
         return Form(max(image.size), Image.getmodebase(image.mode) != "L", white)
 
 
-def decode(raw: RawImage, size: int, channels: int, rendering: Rendering = PLAIN) -> Array:
-    """Return uint8 pixels of the shape (size, size, channels), upright and opaque."""
-    return decode_picture(raw, size, channels, rendering).pixels
-
-
-def decode_with_tone(
-    raw: RawImage, size: int, channels: int, rendering: Rendering = PLAIN
-) -> tuple[Array, Tone]:
-    """Return the pixels of `decode`, and how dark the image is."""
-    return decode_picture(raw, size, channels, rendering)[:2]
-
-
 def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering) -> Picture:
-    """Return the pixels of `decode`, with the image's tone and fingerprint."""
+    """Return an image as uint8 pixels of the shape (size, size, channels), upright and opaque."""
     with _opened(raw, rendering) as opened:
         deep = _is_deep(raw, opened)
         negative = _is_negative(opened)

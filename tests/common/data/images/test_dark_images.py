@@ -125,7 +125,9 @@ def test_bytes_of_0_and_1_are_black_and_white_in_an_npz_and_refused_in_idx(tmp_p
 
 def test_a_negative_tiff_of_16_bits_is_inverted():
     stored = negative_tiff(PIXELS[0].astype(np.uint16) * 257)
-    np.testing.assert_array_equal(images.decode(("x", stored), 8, 1)[..., 0], 255 - PIXELS[0])
+    np.testing.assert_array_equal(
+        images.decode_picture(("x", stored), 8, 1, images.PLAIN).pixels[..., 0], 255 - PIXELS[0]
+    )
 
 
 @pytest.mark.parametrize("scale", [np.uint8(255), np.uint16(65535)])

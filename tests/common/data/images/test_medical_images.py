@@ -37,7 +37,7 @@ def dicom(pixels, kind="MONOCHROME2", **fields):
 
 
 def shown(content, rendering=PLAIN, size=2):
-    return images.decode(("scan", content), size, 1, rendering).ravel().tolist()
+    return images.decode_picture(("scan", content), size, 1, rendering).pixels.ravel().tolist()
 
 
 CT = {"RescaleSlope": 1, "RescaleIntercept": -1000}
@@ -111,10 +111,10 @@ def test_twelve_bits_train_and_the_model_keeps_the_rule(tmp_path):
 def test_a_few_pixels_above_the_scale_turn_white_and_many_are_refused():
     twelve, pixels = Rendering(white=4095), np.full((8, 8), 2048, np.uint16)
     pixels[0, :3] = 65535
-    assert set(images.decode(("x", pixels), 8, 1, twelve).ravel()) == {128, 255}
+    assert set(images.decode_picture(("x", pixels), 8, 1, twelve).pixels.ravel()) == {128, 255}
     pixels[:4] = 65535
     with pytest.raises(InputError, match="50% of its pixels would turn white"):
-        images.decode(("x", pixels), 8, 1, twelve)
+        images.decode_picture(("x", pixels), 8, 1, twelve)
 
 
 def test_sites_agree_on_one_scale_or_are_told_how(tmp_path):

@@ -163,7 +163,9 @@ def test_every_form_of_an_image_decodes_to_the_same_pixels():
     forms.append(encode(Image.fromarray(PIXELS[0].astype(np.uint16) * 257)))
     forms.append(encode(grey.rotate(90), exif=turned))
     for form in forms:
-        np.testing.assert_array_equal(images.decode(("x", form), 8, 1)[..., 0], PIXELS[0])
+        np.testing.assert_array_equal(
+            images.decode_picture(("x", form), 8, 1, images.PLAIN).pixels[..., 0], PIXELS[0]
+        )
 
 
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
