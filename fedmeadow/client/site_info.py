@@ -37,7 +37,7 @@ def is_declared(site: SiteSettings, experiment: Experiment, run: str) -> bool:
 def read_site(
     site: SiteSettings, adopted: Experiment, spec: ModelSpec | None, run: str = ""
 ) -> Federation:
-    """Under a budget the splits are secret draws.
+    """Return the site's data, split. Under a budget the splits are secret draws.
 
     In a split by class, or by a known seed, one example decides which of the others are trained on.
     """
@@ -55,7 +55,10 @@ def read_site(
 def describe_site(
     site: SiteSettings, experiment: Experiment, run: str = ""
 ) -> tuple[SiteInfo, Federation]:
-    """The second stays at the site. Every example is read, so a bad one shows now."""
+    """Return what the site tells the server, and its data, which stays at the site.
+
+    Every example is read, so that a bad one shows before any training.
+    """
     adopted = site.adopt(experiment)
     declared = is_declared(site, adopted, run)
     if declared and missing_keys(adopted):
@@ -84,7 +87,9 @@ def describe_site(
         _hold_to_run(site, experiment, run, pool)
     if declared:
         return _as_declared(info, site, run, pool.spec), federation
-    return _withheld(info, site) if experiment.privacy.hides_clients else info, federation
+    if experiment.privacy.hides_clients:
+        return _withheld(info, site), federation
+    return info, federation
 
 
 def _show_values(site: SiteSettings, adopted: Experiment) -> None:
@@ -140,16 +145,15 @@ def _own_key(site: SiteSettings) -> bytes:
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:
+    """Return a paragraph on a site's data and device, for its own user."""
     return f"{account_of(federation)} Device: {info.device}."
 
 
 def count_holding(federation: Federation, client: str) -> ClassCounts:
-    own = federation.holdings[client]
-    labels = federation.pool.labels
+    """Return a client's examples in each cell of its task, by split."""
+    rows = federation.holdings[client]
+    pool = federation.pool
+    task = task_of(pool.spec)
     return ClassCounts.of(
-        task_of(federation.pool.spec),
-        labels,
-        train=own.train,
-        validation=own.validation,
-        test=own.test,
+        task, pool.labels, train=rows.train, validation=rows.validation, test=rows.test
     )

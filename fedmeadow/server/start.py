@@ -22,13 +22,12 @@ _UNLIKELY = -20.0  # the logit of a class that nobody trains on
 
 
 def starting_model(
-    clients: PackingGrid,
-    notices: Notices,
-    budget: ServerBudget = NO_BUDGET,
+    clients: PackingGrid, notices: Notices, budget: ServerBudget = NO_BUDGET
 ) -> Arrays:
+    """Return the arrays of round 0, with a closed-form head if `model.head` asks for one."""
     federation = clients.federation()
     experiment = federation.experiment
-    asked = federation.experiment.model
+    asked = experiment.model
     model = initial_model(experiment, federation.spec)
     if has_own_weights(asked):
         notices.note(
@@ -43,14 +42,16 @@ def starting_model(
         )
     if asked.head == "random" or _fitted_at_once(experiment):
         return model
-    able = {n: name for n, name in clients.client_names().items() if federation.limits[name] == 1}
+    names = clients.client_names()
+    able = {node: name for node, name in names.items() if federation.limits[name] == 1}
     lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
     lda.companions = make_parts(experiment.method, experiment.options)  # for a robust rule
     for other in lda.companions:
         reason = lda.objects_to(other)
         if reason:
             raise InputError(f"model.head-secure cannot be used with '{other.name}': {reason}.")
-    if len(able) < (needed := 2 if asked.head_secure is True else 1):
+    needed = 2 if asked.head_secure is True else 1
+    if len(able) < needed:
         raise InputError(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
@@ -70,7 +71,7 @@ def starting_model(
 
 
 def _fitted_at_once(experiment: Experiment) -> bool:
-    """One-shot learning: without rounds, the finish makes the same query."""
+    """Say whether there are no rounds, and the finish would make the same query."""
     parts = make_parts(experiment.method, experiment.options)
     return not experiment.rounds and any(
         part.declares.fits_head and part.declares.finish_only for part in parts
@@ -78,7 +79,11 @@ def _fitted_at_once(experiment: Experiment) -> bool:
 
 
 def _trainable_head(fitted: Arrays, trained_on: Array) -> Arrays:
-    """What all rows share changes no softmax, but would swamp the logits in half precision."""
+    """Return a fitted head to train on from.
+
+    What all rows share is taken out: it changes no softmax, but would swamp the logits in half
+    precision.
+    """
     head = unnest(HEAD, fitted)
     held = np.isfinite(fitted.get(OFFSET, head["bias"]))
     centred = {name: _SOFTENING * (rows - rows[held].mean(0)) for name, rows in head.items()}

@@ -137,7 +137,7 @@ class Pool:
     @property
     def pooled(self) -> PooledInputs[Any]:
         """Its inputs, for their modality to check and describe."""
-        return self.spec.modality.pooled_type()(
+        return self.spec.modality.pooled_type(
             spec=self.spec.inputs,
             forms=self.forms,
             portions=self.portions,

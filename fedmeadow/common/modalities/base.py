@@ -25,7 +25,7 @@ Answering = Callable[[Array, Sequence[object]], list[Answer]]
 
 
 class Modality(ABC, Generic[Spec, Report]):
-    """One kind of data. It has no state, and imports each heavy role only when asked for it.
+    """One kind of data. It has no state, and loads PyTorch only when asked for its networks.
 
     Attributes:
         name: Its value of `data.kind`.
@@ -33,6 +33,7 @@ class Modality(ABC, Generic[Spec, Report]):
         settings: Its keys, models and defaults.
         spec_type: Its part of a model's spec.
         report_type: What a site says of such inputs.
+        pooled_type: What checks and describes the inputs of a pool.
         places: The columns in which `predict` says where each input is.
         copies_are_faults: Whether two equal inputs must be one example that was stored twice.
         sites_draw_apart: Whether each site of one source draws its test split by itself.
@@ -43,9 +44,22 @@ class Modality(ABC, Generic[Spec, Report]):
     settings: ClassVar[Settings]
     spec_type: type[Spec]
     report_type: type[Report]
+    pooled_type: type["PooledInputs[Spec]"]
     places: ClassVar[tuple[str, ...]]
     copies_are_faults = False
     sites_draw_apart = True
+
+    def claims(self, source: str, data: Data) -> bool:
+        """Say whether a source is of this kind by its name, so that no file need be read."""
+        return False
+
+    @abstractmethod
+    def recognises(self, file: Path, reading: "Reading") -> bool:
+        """Say whether a file of rows is of this kind, given that no earlier modality took it."""
+
+    @abstractmethod
+    def site_sources(self, root: Path, reading: "Reading", notices: Notices) -> list[Path]:
+        """Return the sources in a folder that each stand for a site, or else the folder."""
 
     @abstractmethod
     def open(self, name: str, reading: "Reading") -> "InputSource":
@@ -73,10 +87,6 @@ class Modality(ABC, Generic[Spec, Report]):
             has_sites: Whether the clients are the data's own sites, and so should be alike.
             notices: Is told what was agreed, and where the clients differ.
         """
-
-    @abstractmethod
-    def pooled_type(self) -> type["PooledInputs[Spec]"]:
-        """Return the class that checks and describes the inputs of a pool."""
 
     @abstractmethod
     def networks(self, spec: Spec) -> "Networks":

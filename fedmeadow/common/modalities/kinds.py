@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedmeadow.common.config.data_table import HUB, KINDS, TABLES, Kind
+from fedmeadow.common.config.data_table import KINDS, Kind
 from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.config.upgrade import with_format_defaults
 from fedmeadow.common.data.reading import NONE, Reading
-from fedmeadow.common.data.rows.files import row_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import (
     DEFAULT_KIND,
@@ -22,16 +21,19 @@ def kind_of(source: str, reading: Reading) -> Kind:
     """Return a source's kind. What is no file of rows is images, whose readers name its fault."""
     if reading.data.kind != "auto":
         return reading.data.kind
-    if source in TABLES:
-        return "table"
-    if source.startswith(HUB) and reading.data.text_column not in ("", NONE):
-        return "text"
-    is_manifest = reading.first_format or reading.column("path") not in ("", NONE)
-    if is_manifest or not (root := Path(source)).is_absolute() or not (files := row_files(root)):
-        return "images"
-    from fedmeadow.common.modalities.rows.detection import kind_of_files
+    for modality in modalities():
+        if modality.claims(source, reading.data):
+            return modality.name
 
-    return kind_of_files(root, files, reading)
+    from fedmeadow.common.modalities.rows.files import row_files, split_of  # loads Arrow
+
+    root = Path(source)
+    is_manifest = reading.first_format or reading.column("path") not in ("", NONE)
+    files = row_files(root) if root.is_absolute() and not is_manifest else []
+    if not files:
+        return DEFAULT_KIND
+    sample = min(files, key=lambda file: split_of(root, file) != "train")
+    return next(found.name for found in modalities() if found.recognises(sample, reading))
 
 
 def choose_kind(asked: Experiment, names_model: bool) -> Kind:

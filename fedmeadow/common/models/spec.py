@@ -64,10 +64,6 @@ class ModelSpec(HasInputs, HasTask, frozen=True):
     norm: Norm = "batch"
 
     @property
-    def columns(self) -> Any:
-        return getattr(self.inputs, "columns", ())
-
-    @property
     def image_size(self) -> int:
         """The side of the images that it takes, or 0 if it takes none."""
         return getattr(self.inputs, "image_size", 0)

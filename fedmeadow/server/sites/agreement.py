@@ -15,6 +15,7 @@ from fedmeadow.common.text import some
 
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
+    """Return the federation that these sites make up, or raise InputError if they cannot."""
     infos = dict(sorted(infos.items()))
     kind = check_kind(experiment, {name: info.kind for name, info in infos.items()})
     task = agree_on_task({name: info.task for name, info in infos.items()})

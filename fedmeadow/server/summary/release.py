@@ -7,8 +7,8 @@ import numpy as np
 from fedmeadow.common.arrays import Role
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.model_file import NO_GLOBAL_HEAD, save_model
+from fedmeadow.common.models.outputs import explain_model
 from fedmeadow.common.models.spec import task_of
-from fedmeadow.common.models.truncation import TRUNCATED, column_effects, truncated_in_words
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.tasks.summary import ModelScores, Summary
 from fedmeadow.common.text import some
@@ -38,8 +38,9 @@ def store_release(
     delivery = ending.delivery
     if not has_global:
         engine.notices.note(NO_GLOBAL_HEAD)
+    counted = roster.model.inputs.counted
     untested = sorted(
-        name for name, scores in delivery.reported.items() if scores.keys() <= {TRUNCATED}
+        name for name, scores in delivery.reported.items() if scores.keys() <= set(counted)
     )
     if untested and not federation.hidden:
         engine.notices.note(
@@ -68,17 +69,13 @@ def store_release(
     summary.findings = ending.findings
     summary.unscored = ending.unscored
     summary.undelivered = delivery.missed
-    if roster.model.kind == "text" and not federation.hidden:
-        cut = round(sum(sent.get(TRUNCATED, 0) for sent in delivery.reported.values()))
-        summary.update({TRUNCATED: cut})
-        for text in truncated_in_words(cut, roster.model):
-            engine.notices.note(text)
-    if roster.model.columns and has_global:
-        model = build_model(main.variant or roster.model).adopt(main.model)
-        model.decision = main.decision
-        effects = column_effects(model)
-        if effects:
-            summary.update({"columns": effects})
+    if not federation.hidden:
+        replies = delivery.reported.values()
+        counts = {key: round(sum(sent.get(key, 0) for sent in replies)) for key in counted}
+        summary.update(counts)
+        roster.model.inputs.note_counts(counts, engine.notices)
+    if has_global:
+        summary.update(explain_model(main.variant or roster.model, main.model, main.decision))
     details = gather_details(main.stages, roster, ending.census)
     curves = ending.assessments["test"].curves() if "test" in ending.assessments else {}
     return details | {"curves": curves}

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.images.sizes import SIZES
+from fedmeadow.common.modalities.images.spec import SIZES
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model

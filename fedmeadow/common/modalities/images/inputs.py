@@ -10,8 +10,7 @@ from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.modalities.images import augmentation
 from fedmeadow.common.modalities.images.architectures import ARCHITECTURES
 from fedmeadow.common.modalities.images.libraries import LIBRARIES
-from fedmeadow.common.modalities.images.sizes import check_size
-from fedmeadow.common.modalities.images.spec import ImageSpec
+from fedmeadow.common.modalities.images.spec import ImageSpec, check_size
 from fedmeadow.common.modalities.images.trial import try_one_batch
 from fedmeadow.common.modalities.inputs import Export, Inputs, Networks
 from fedmeadow.common.text import printable

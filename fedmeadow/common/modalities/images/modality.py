@@ -10,11 +10,17 @@ from fedmeadow.common.data.images.rendering import Rendering
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.base import Answer, Answering, Modality
+from fedmeadow.common.modalities.images.layout import lists_images, site_folders
 from fedmeadow.common.modalities.images.pooled import PooledImages
 from fedmeadow.common.modalities.images.prediction import answer_files, find_images
-from fedmeadow.common.modalities.images.sizes import SIZES, check_size, usual_size
 from fedmeadow.common.modalities.images.source import CachedSource
-from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
+from fedmeadow.common.modalities.images.spec import (
+    SIZES,
+    ImageReport,
+    ImageSpec,
+    check_size,
+    usual_size,
+)
 from fedmeadow.common.modalities.settings import Normalisation, Settings, library_of, refusal
 from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.modalities.spec import InputSpec
@@ -54,11 +60,11 @@ class _ImageSettings(Settings):
             raise refusal('model.tune = "lora" adapts a text encoder')
 
     def for_weights(
-        self, experiment: Experiment, stored: InputSpec | None, own: Normalisation
+        self, experiment: Experiment, stored: InputSpec | None, named: Normalisation
     ) -> Experiment:
         model = experiment.model
         data = experiment.data
-        mean, std = own
+        mean, std = named
         if isinstance(stored, ImageSpec):
             mean = list(stored.mean) * (stored.channels // len(stored.mean))
             std = list(stored.std) * (stored.channels // len(stored.std))
@@ -106,9 +112,16 @@ class Images(Modality[ImageSpec, ImageReport]):
     settings = _ImageSettings()
     spec_type = ImageSpec
     report_type = ImageReport
+    pooled_type = PooledImages
     places = ("path",)
     copies_are_faults = True
     sites_draw_apart = False
+
+    def recognises(self, file: Path, reading: Reading) -> bool:
+        return lists_images(file, reading)
+
+    def site_sources(self, root: Path, reading: Reading, notices: Notices) -> list[Path]:
+        return site_folders(root, reading, notices)
 
     def open(self, name: str, reading: Reading) -> CachedSource:
         if name in TABLES:
@@ -150,9 +163,6 @@ class Images(Modality[ImageSpec, ImageReport]):
                 f"scaled to {spec.image_size}."
             )
         return spec
-
-    def pooled_type(self) -> type[PooledImages]:
-        return PooledImages
 
     def networks(self, spec: ImageSpec) -> "Networks":
         from fedmeadow.common.modalities.images.inputs import ImageNetworks

@@ -4,6 +4,8 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from fedmeadow.common.arrays import Array
@@ -66,9 +68,6 @@ class PooledImages(PooledInputs[ImageSpec]):
         return [f"In 16-bit images, {low:g} is black and {high:g} is white."]
 
     def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
-        import pyarrow as pa  # slow to import, and images seldom need it
-        import pyarrow.parquet as pq
-
         write_text(file.with_name("classes.txt"), "\n".join(targets.names) + "\n")
         label = pa.from_numpy_dtype(targets.values.dtype)
         for _ in targets.values.shape[1:]:

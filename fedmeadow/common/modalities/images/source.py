@@ -25,7 +25,6 @@ from fedmeadow.common.cache_folder import (
     cache_folder,
     mark_used,
 )
-from fedmeadow.common.data.cached.records import checksum_of, read_sealed, write_sealed
 from fedmeadow.common.data.images import decoding as images
 from fedmeadow.common.data.images.dark_images import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
 from fedmeadow.common.data.images.rendering import PLAIN, Rendering
@@ -35,7 +34,13 @@ from fedmeadow.common.data.pipeline import make_index, without_labels
 from fedmeadow.common.data.readers.choose import locate
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.images.decoded import Decoded
+from fedmeadow.common.modalities.images.cache import (
+    Decoded,
+    Receipt,
+    checksum_of,
+    read_sealed,
+    write_sealed,
+)
 from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
 from fedmeadow.common.modalities.sources import DiskFullError, InputSource
 from fedmeadow.common.storage import make_private, replacing
@@ -52,18 +57,8 @@ class _Found(BaseModel, frozen=True):
     form: ImageReport
 
 
-class _Receipt(BaseModel, frozen=True):
-    """Stands beside a file of decoded images."""
-
-    checksum: int  # of the whole file, and quick enough to check at every start
-    digest: str  # of its pixels
-    too_dark: str
-    notes: list[str]
-    fingerprints: list[int]
-
-
 class CachedSource(InputSource):
-    """If not `labelled`, it is the training images alone, and they need no classes."""
+    """A source of images. Unless `labelled`, it is the training images alone."""
 
     kind = "images"
 
@@ -74,7 +69,7 @@ class CachedSource(InputSource):
         self._reading = reading
         try:
             located = locate(name, labelled, cache_folder() / DOWNLOADED, reading)
-            stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns) for f in located.files]
+            stamps = list(map(_stamp, located.files))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
         self._read = located.read
@@ -103,36 +98,34 @@ class CachedSource(InputSource):
     def decoded(
         self, size: int, channels: int, rendering: Rendering = PLAIN, validation: bool = False
     ) -> Decoded:
-        """The training and test images, or those of the validation split."""
-        kind = f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}" * (rendering != PLAIN)
-        file = self._folder / f"{'validation-' * validation}{size}x{channels}{kind}.npy"
+        """Return the training and test images, or those of the validation split."""
+        name = f"validation-{size}x{channels}" if validation else f"{size}x{channels}"
+        if rendering != PLAIN:
+            name += f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}"
+        file = self._folder / f"{name}.npy"
         count = len(self.index.inputs[self.index.part(validation)])
-        beside = file.with_suffix(".json")
-        shape = (count, size, size, channels)
-        same = self._name, self._labelled, self._reading
+        same = (self._name, self._labelled, self._reading)
 
         def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
             return CachedSource(*same).decoded(size, channels, rendering, validation)
 
-        def read() -> tuple[Decoded, _Receipt]:
-            own = read_sealed(beside, _Receipt)
-            return Decoded(file, own.checksum, own.digest, own.notes, renew, own.fingerprints), own
+        def write() -> None:
+            receipt = self._decode(file, (count, size, size, channels), rendering, validation)
+            write_sealed(file.with_suffix(".json"), receipt)
 
-        decoded, receipt = self._cached(
-            read, lambda: write_sealed(beside, self._decode(file, shape, rendering, validation))
-        )
-        if receipt.too_dark and not dark_is_allowed():
-            raise InputError(f"{receipt.too_dark} {WAY_OUT}")
+        decoded = self._cached(lambda: Decoded(file, renew), write)
+        if decoded.too_dark and not dark_is_allowed():
+            raise InputError(f"{decoded.too_dark} {WAY_OUT}")
         return decoded
 
     def namer(self, validation: bool = False) -> Callable[[], list[str]]:
-        """What lists the images as messages name them. Like `renew`, it does not keep `self`."""
+        """Like `renew` above, the function does not keep `self`."""
         same = self._name, self._labelled, self._reading
         return lambda: [origin for origin, _ in CachedSource(*same)._images(validation)]
 
     def _decode(
         self, file: Path, shape: tuple[int, int, int, int], rendering: Rendering, validation: bool
-    ) -> _Receipt:
+    ) -> Receipt:
         needed = math.prod(shape)
         free = shutil.disk_usage(self._folder).free
         if 0 < free < needed:  # some file systems report nothing
@@ -154,7 +147,7 @@ class CachedSource(InputSource):
                 tones.append(picture.tone)
                 fingerprints.append(picture.fingerprint)
         darkness = self._judge_darkness(origins, tones, validation)
-        return _Receipt(
+        return Receipt(
             checksum=checksum_of(file),
             digest=digest.hexdigest(),
             too_dark=printable(darkness.fault, 2000),
@@ -226,3 +219,8 @@ class CachedSource(InputSource):
     @cached_property
     def _listing(self) -> Listing:
         return self._read() if self._labelled else without_labels(self._read())
+
+
+def _stamp(file: Path) -> tuple[str, int, int]:
+    status = file.stat()
+    return str(file), status.st_size, status.st_mtime_ns

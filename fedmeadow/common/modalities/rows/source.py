@@ -16,10 +16,10 @@ from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.listing import Listing, SpareColumn
 from fedmeadow.common.data.pipeline import make_index
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.roles import label_headings, roles_in
-from fedmeadow.common.data.rows.splits import check_no_totals, read_splits
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
+from fedmeadow.common.modalities.rows.splits import check_no_totals, read_splits
 from fedmeadow.common.modalities.rows.stored import Contents, StoredRows
 from fedmeadow.common.modalities.sources import InputSource
 from fedmeadow.common.modalities.spec import InputSpec

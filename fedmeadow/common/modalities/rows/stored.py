@@ -20,9 +20,9 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.files.parquet_file import RANKED
-from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.roles import Roles
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.modalities.rows.roles import Roles
 from fedmeadow.common.modalities.sources import PooledInputs, Spec, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.spelling import column_key

@@ -1,22 +1,24 @@
 """Tables as a modality: their settings, and the encoding that clients agree on."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.modality import RowModality
 from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
 from fedmeadow.common.modalities.tables.encoding import agree_on_columns
+from fedmeadow.common.modalities.tables.pooled import PooledTables
+from fedmeadow.common.modalities.tables.source import TableSource
 from fedmeadow.common.modalities.tables.spec import TableReport, TableSpec, declared_columns
 from fedmeadow.common.names.patient_headings import names_a_person
 from fedmeadow.common.notices import Notices
 
 if TYPE_CHECKING:
     from fedmeadow.common.modalities.tables.inputs import TableNetworks
-    from fedmeadow.common.modalities.tables.pooled import PooledTables
-    from fedmeadow.common.modalities.tables.source import TableSource
 
 
 class _TableSettings(Settings):
@@ -80,6 +82,14 @@ class Tables(RowModality[TableSpec, TableReport]):
     settings = _TableSettings()
     spec_type = TableSpec
     report_type = TableReport
+    source_type = TableSource
+    pooled_type = PooledTables
+
+    def claims(self, source: str, data: Data) -> bool:
+        return source in TABLES
+
+    def recognises(self, file: Path, reading: Reading) -> bool:
+        return True
 
     def choose_spec(self, experiment: Experiment, forms: Mapping[str, TableReport]) -> TableSpec:
         data = experiment.data
@@ -98,16 +108,6 @@ class Tables(RowModality[TableSpec, TableReport]):
         summaries = {client: report.columns for client, report in reports.items()}
         columns = agree_on_columns(summaries, experiment.data.strict, has_sites, notices)
         return spec.model_copy(update={"columns": columns})
-
-    def source_type(self) -> type["TableSource"]:
-        from fedmeadow.common.modalities.tables.source import TableSource
-
-        return TableSource
-
-    def pooled_type(self) -> type["PooledTables"]:
-        from fedmeadow.common.modalities.tables.pooled import PooledTables
-
-        return PooledTables
 
     def networks(self, spec: TableSpec) -> "TableNetworks":
         from fedmeadow.common.modalities.tables.inputs import TableNetworks

@@ -9,9 +9,9 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.reading import NONE
-from fedmeadow.common.data.rows.cells import Cells, Values
-from fedmeadow.common.data.rows.column_types import Nature
-from fedmeadow.common.data.rows.roles import Roles
+from fedmeadow.common.modalities.rows.cells import Cells, Values
+from fedmeadow.common.modalities.rows.column_types import Nature
+from fedmeadow.common.modalities.rows.roles import Roles
 from fedmeadow.common.names.patient_headings import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some

@@ -9,8 +9,8 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.rows.cells import Values
 from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError
+from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.stored import PooledRows
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.site_differences import unlike_declared, unlike_training

@@ -10,8 +10,8 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.column_types import Nature, nature_of
+from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.modalities.rows.column_types import Nature, nature_of
 from fedmeadow.common.modalities.rows.source import RowSource
 from fedmeadow.common.modalities.rows.stored import Contents
 from fedmeadow.common.modalities.tables.floor import Floor

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.data_table import HUB, Data
 from fedmeadow.common.config.settings import Experiment, Model
-from fedmeadow.common.data.reading import NONE
+from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.modality import RowModality
 from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
+from fedmeadow.common.modalities.text.source import PooledTexts, TextSource, holds_texts
 from fedmeadow.common.modalities.text.spec import TextEncoder, TextReport, TextSpec
 from fedmeadow.common.notices import Notices
 
 if TYPE_CHECKING:
     from fedmeadow.common.modalities.text.inputs import TextNetworks
-    from fedmeadow.common.modalities.text.source import PooledTexts, TextSource
 
 TEXT_ENCODER = f"{HUB}sentence-transformers/all-MiniLM-L6-v2"
 _RATES = {"head": 1e-3, "lora": 1e-3, "all": 3e-5}  # of AdamW, by `model.tune`
@@ -82,6 +83,14 @@ class Texts(RowModality[TextSpec, TextReport]):
     settings = _TextSettings()
     spec_type = TextSpec
     report_type = TextReport
+    source_type = TextSource
+    pooled_type = PooledTexts
+
+    def claims(self, source: str, data: Data) -> bool:
+        return source.startswith(HUB) and self.settings.are_implied(data)
+
+    def recognises(self, file: Path, reading: Reading) -> bool:
+        return holds_texts(file, reading)
 
     def choose_spec(self, experiment: Experiment, forms: Mapping[str, TextReport]) -> TextSpec:
         return TextSpec()
@@ -97,16 +106,6 @@ class Texts(RowModality[TextSpec, TextReport]):
         encoder = _look_up(experiment.model)
         notices.note(encoder.in_words())
         return TextSpec(encoder=encoder)
-
-    def source_type(self) -> type["TextSource"]:
-        from fedmeadow.common.modalities.text.source import TextSource
-
-        return TextSource
-
-    def pooled_type(self) -> type["PooledTexts"]:
-        from fedmeadow.common.modalities.text.source import PooledTexts
-
-        return PooledTexts
 
     def networks(self, spec: TextSpec) -> "TextNetworks":
         from fedmeadow.common.modalities.text.inputs import TextNetworks

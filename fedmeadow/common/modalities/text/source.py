@@ -1,22 +1,47 @@
 """Sources of texts: one column of a file of rows."""
 
+from pathlib import Path
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.files.frame import Joined
+from fedmeadow.common.data.files.frame import Joined, distinct
 from fedmeadow.common.data.files.headings import Wanted
-from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.cells import Values
-from fedmeadow.common.data.rows.roles import TEXT_HEADINGS, roles_in, text_column
+from fedmeadow.common.data.files.read_frame import read_frame
+from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError, import_extra
+from fedmeadow.common.modalities.rows.cells import Cells, Values
+from fedmeadow.common.modalities.rows.column_types import is_identifier, is_prose
+from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
 from fedmeadow.common.modalities.rows.source import RowSource
 from fedmeadow.common.modalities.rows.stored import Contents, PooledRows
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextReport, TextSpec, pack_texts
+from fedmeadow.common.names.column_roles import heading_key
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 
+_USUAL_HEADINGS = ("text", "sentence", "review", "note", "notes", "report", "message", "comment")
+_SAMPLE = 2000  # rows
 _MOST_PADDED = 2 << 30  # bytes
+
+
+def holds_texts(file: Path, reading: Reading) -> bool:
+    """Say whether a file of rows holds texts. A table may have a column of remarks too."""
+    table = Joined(str(file), [read_frame(file, label_headings(reading))])
+    if reading.data.text_column:
+        return reading.data.text_column != NONE
+    features = roles_in(table, reading).features
+    keys = list(map(heading_key, features))
+    if "text" in keys or (len(keys) == 1 and keys[0] in _USUAL_HEADINGS):
+        return True
+    prose = _prose_columns(table, features, reading)
+    if not prose:
+        return False
+    others = [heading for heading in features if heading not in prose]
+    cells = (Cells(heading, *distinct(table.column(heading)), reading.data) for heading in others)
+    return sum(not is_identifier(column) for column in cells) <= 1
 
 
 class TextContents(Contents):
@@ -44,17 +69,17 @@ class TextSource(RowSource):
     @classmethod
     def wanted(cls, spec: TextSpec, reading: Reading) -> Wanted:
         named = reading.data.text_column
-        return Wanted((named,) if named else TEXT_HEADINGS, alone=True)
+        return Wanted((named,) if named else _USUAL_HEADINGS, alone=True)
 
     @classmethod
     def read_by(cls, spec: TextSpec, table: Joined, reading: Reading) -> list[str]:
-        return [text_column(table, roles_in(table, reading).features, reading)]
+        return [_text_column(table, roles_in(table, reading).features, reading)]
 
     @classmethod
     def choose_features(
         cls, table: Joined, offered: list[str], reading: Reading, notes: list[str]
     ) -> list[str]:
-        heading = text_column(table, offered, reading)
+        heading = _text_column(table, offered, reading)
         unused = [other for other in offered if other != heading]
         if unused:
             notes.append(f"Columns of {table.name} that are not used: {some(unused)}.")
@@ -81,3 +106,29 @@ class PooledTexts(PooledRows[TextSpec]):
 
     def cells(self, values: Values, rows: Array) -> dict[str, pa.Array]:
         return {"text": values.table.column(values.headings[0]).take(rows)}
+
+
+def _text_column(table: Joined, features: list[str], reading: Reading) -> str:
+    """Return the column that is named, or is called text, or that alone holds prose."""
+    has = f"It has: {some(table.headings, 20)}."
+    named = reading.data.text_column
+    if named not in ("", NONE):
+        for heading in table.headings:
+            if column_key(heading) == column_key(named):
+                return heading
+        raise InputError(f"data.text-column: {table.name} has no column '{named}'. {has}")
+    plain = [heading for heading in features if heading_key(heading) == "text"]
+    usual = [heading for heading in features if heading_key(heading) in _USUAL_HEADINGS]
+    found = plain or _prose_columns(table, features, reading) or usual or features
+    if len(found) != 1:
+        raise InputError(f"Name the column of texts in {table.name} with data.text-column. {has}")
+    return found[0]
+
+
+def _prose_columns(table: Joined, features: list[str], reading: Reading) -> list[str]:
+    prose = []
+    for heading in features:
+        sample = table.column(heading, everywhere=False)[:_SAMPLE]
+        if is_prose(Cells(heading, *distinct(sample), reading.data)):
+            prose.append(heading)
+    return prose

@@ -14,9 +14,9 @@ from row_files import federation, patients, reviews, without, write_csv
 
 from fedmeadow.common.data.files import frame
 from fedmeadow.common.data.reading import USUAL
-from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import kind_of
+from fedmeadow.common.modalities.rows.numbers import Numerals
 
 ROWS = patients(60)
 

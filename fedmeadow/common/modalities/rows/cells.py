@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined, as_mask, distinct
-from fedmeadow.common.data.rows.numbers import Numerals
 from fedmeadow.common.errors import CellError
+from fedmeadow.common.modalities.rows.numbers import Numerals
 from fedmeadow.common.names.spelling import category_key, column_key, tidy_name
 from fedmeadow.common.names.words import MISSING_FEATURE, MISSING_NUMBER, NO, YES
 from fedmeadow.common.text import some

@@ -12,8 +12,8 @@ from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame
 from fedmeadow.common.data.readers.read_hub import load_hub
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.data.rows.files import row_files, split_of
 from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.modalities.rows.files import row_files, split_of
 from fedmeadow.common.names.column_roles import usual_split
 from fedmeadow.common.text import some
 
@@ -23,7 +23,10 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|mittel
 def read_splits(
     name: str, wanted: Wanted, reading: Reading, labelled: bool
 ) -> tuple[list[tuple[str, Frame]], list[str]]:
-    """And notes on the files that are left out. Unless `labelled`, only those for training."""
+    """Return each file's split and frame, and a note on those that are left out.
+
+    Unless `labelled`, it reads only the files for training, if there are any.
+    """
     if name in TABLES:
         return [("train", _breast_cancer())], []
     found: dict[Path | Frame, str]
@@ -33,21 +36,23 @@ def read_splits(
         found = {file: split_of(Path(name), file) for file in _files(name)}
     if reading.column("split"):  # a column, or nothing, says how to split
         found = dict.fromkeys(found, "train")
-    trains = "train" in found.values()
-    splits = {one: own or "train" for one, own in found.items() if own or not trains}
-    reasons = {one: "as neither train nor test" for one in found if one not in splits}
+    names_training = "train" in found.values()
+    splits = {}
+    left_out = []
+    for part, split in found.items():
+        if split or not names_training:
+            splits[part] = split or "train"
+        else:
+            left_out.append(f"{_file_of(part)}, as neither train nor test")
     frames = []
-    for one, split in splits.items():
+    for part, split in splits.items():
         if labelled or split == "train" or "train" not in splits.values():
-            frame = read_frame(one, wanted) if isinstance(one, Path) else one
-            if labelled and trains and split == "test" and not wanted.is_in(frame.headings):
-                reasons[one] = "since it has no labels"
+            frame = read_frame(part, wanted) if isinstance(part, Path) else part
+            if labelled and names_training and split == "test" and not wanted.is_in(frame.headings):
+                left_out.append(f"{_file_of(part)}, since it has no labels")
             else:
                 frames.append((split, frame))
-    left_out = (
-        f"{one if isinstance(one, Path) else one.file}, {why}" for one, why in reasons.items()
-    )
-    return frames, [f"Left out: {some(left_out, separator='; ')}."] * bool(reasons)
+    return frames, [f"Left out: {some(left_out, separator='; ')}."] if left_out else []
 
 
 def check_no_totals(table: Joined) -> None:
@@ -62,6 +67,10 @@ def check_no_totals(table: Joined) -> None:
                 raise InputError(f"{frame.where(row)}: '{cell}' is no example. Remove that row.")
 
 
+def _file_of(part: Path | Frame) -> Path:
+    return part if isinstance(part, Path) else part.file
+
+
 def _files(name: str) -> list[Path]:
     root = Path(name)
     if name not in BUILT_IN and not root.exists():
@@ -69,7 +78,8 @@ def _files(name: str) -> list[Path]:
             f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
             + suggest(root.name, TABLES)
         )
-    if name in BUILT_IN or not (files := row_files(root)):
+    files = [] if name in BUILT_IN else row_files(root)
+    if not files:
         raise InputError(
             f"{name} holds no table or texts. Those are read from CSV, Parquet, Excel and JSON "
             "Lines files, or a folder of them without images."

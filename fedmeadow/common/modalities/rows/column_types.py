@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.rows.cells import Cells, Values
+from fedmeadow.common.modalities.rows.cells import Cells, Values
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
 from fedmeadow.common.names.column_roles import heading_key, looks_like_id
 from fedmeadow.common.names.spelling import column_key
@@ -25,6 +25,8 @@ _GIVEN_AWAY = 0.02  # of the errors that the commonest class would make
 
 @dataclass(frozen=True)
 class Nature:
+    """What a column holds, and what is suspicious about it."""
+
     holds: Holds
     remarks: tuple[Remark, ...] = ()
 
@@ -49,7 +51,7 @@ def nature_of(values: Values, heading: str, rows: Array, groupings: list[Array])
 
 
 def is_prose(cells: Cells) -> bool:
-    """Several words a cell, or as long in a script without spaces, and seldom the same."""
+    """Say whether the cells have several words, or as many signs, and are seldom the same."""
     known = cells.values.filter(~cells.missing)[:1000]
     if not len(known) or 4 * len(cells.values) < min(cells.counts[~cells.missing].sum(), 400):
         return False
@@ -59,7 +61,7 @@ def is_prose(cells: Cells) -> bool:
 
 
 def is_identifier(cells: Cells) -> bool:
-    """By its heading, if it also has as many values as identifiers would."""
+    """Say whether a column has an identifier's heading, and as many values as one would."""
     heading = cells.heading
     known = ~cells.missing
     named = looks_like_id(heading, "index", "key", "uuid", "mrn", "patient", "subject")
@@ -87,11 +89,13 @@ def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
     kinds = (~cells.missing).sum()
     if kinds <= MOST_CATEGORIES and (listed or held < _ENOUGH or 2 * kinds <= held):
         return "categories"
-    return "prose" if is_prose(cells) else "identifiers" if kinds == held else "many categories"
+    if is_prose(cells):
+        return "prose"
+    return "identifiers" if kinds == held else "many categories"
 
 
 def _are_numbers(cells: Cells) -> bool:
-    """Also if one site writes words for them, which must then be named and not taken as such."""
+    """A site may write words for numbers, which must then be named and not taken as such."""
     numbers = cells.numerals.are_numbers
     kinds = numbers.sum()
     words = (cells.known & ~numbers).sum()
@@ -101,7 +105,7 @@ def _are_numbers(cells: Cells) -> bool:
 
 
 def _are_codes(cells: Cells) -> bool:
-    """Such as postcodes, whose leading zeros show that they measure nothing."""
+    """Say whether leading zeros show that the numbers measure nothing, as in postcodes."""
     if not cells.matches(r"^0\d+$").any() or not cells.matches(r"^\d+$")[cells.known].all():
         return False
     lengths = set(pc.utf8_length(cells.values.filter(cells.known)).to_pylist())

@@ -14,7 +14,7 @@ _LOOSE = (".data", ".dat", ".tab", ".txt")  # in a folder, these may well be a r
 
 
 def row_files(root: Path) -> list[Path]:
-    """The file, or a folder's. None if it holds images, or nothing that has rows."""
+    """Return the file, or a folder's files of rows. A folder that holds images has none."""
     if root.is_file():
         return [root] if root.suffix.lower() in _SURE + _LOOSE else []
     if not root.is_dir() or _holds_images(root):
@@ -29,17 +29,17 @@ def row_files(root: Path) -> list[Path]:
     if sure:
         return sure
     loose = [file for file in files if file.suffix.lower() in _LOOSE]
-    return [f for f in loose if f.suffix.lower() != ".txt" or split_in(f.stem)]
+    return [file for file in loose if file.suffix.lower() != ".txt" or split_in(file.stem)]
 
 
 def split_of(root: Path, file: Path) -> str:
-    """The split that a file's name gives, or else its folder's; or nothing."""
+    """Return the split that a file's name gives, or else its folder's, or nothing."""
     names = [file.stem, *reversed(file.relative_to(root).parts[:-1])] if root != file else []
     return next(filter(None, map(split_in, names)), "")
 
 
 def _holds_images(root: Path) -> bool:
-    """It stops at the first one, since such a folder may hold millions."""
+    """Stop at the first image, since such a folder may hold millions."""
     for folder, inner, names in os.walk(root, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith(".")]
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
