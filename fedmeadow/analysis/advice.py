@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedmeadow.common.config.settings import GENERATOR, Experiment
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.text import percent, size_in_words
 
 # A measure counts from here on.
@@ -64,7 +65,7 @@ def advise(
         advice.add(
             "ccvr", "unequal classes bias the head most, and it refits the head after training."
         )
-    elif experiment.data.kind == "text":
+    elif modality_named(experiment.data.kind).settings.brings_weights:
         advice.add("lda", "on a text encoder's features, the closed-form head needs no tuning.")
     # A tail that the data has of itself is in its test set too, and its rare classes matter.
     if skewed and tailed and experiment.partition.imbalance == 1:

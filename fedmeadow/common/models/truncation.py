@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.outputs import count_inputs, explain_model
+from fedmeadow.common.models.outputs import count_inputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 
@@ -18,7 +18,3 @@ def truncated_in_words(count: int, spec: ModelSpec) -> list[str]:
     notices = Notices()
     spec.inputs.note_counts({TRUNCATED: count}, notices)
     return notices.texts()
-
-
-def column_effects(model: Classifier) -> Any:
-    return explain_model(model.spec, model.arrays(), model.decision).get("columns")
