@@ -6,29 +6,6 @@ from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import ClientScores, ModelScores, Scored, Scores, Summary
 from fedmeadow.common.text import some
 
-NO_PRIVACY = "The server read each client's update, counts and scores."
-_SERVER_ADDED_NOISE = "The server read the updates and added the noise, so it had to be trusted."
-
-
-def describe_privacy(summary: Summary) -> Iterator[str]:
-    """Yield what protected the run's clients. Without `[privacy]`, that is nothing."""
-    privacy = summary.privacy
-    if privacy.epsilon is not None:
-        unit = "client as a whole" if privacy.unit == "client" else "training example"
-        trusts_server = privacy.unit == "client" and not privacy.secure
-        noise = _SERVER_ADDED_NOISE if trusts_server else "The clients added the noise themselves."
-        yield (
-            f"Differential privacy for each {unit}: epsilon {privacy.epsilon:g} was spent, at "
-            f"delta {privacy.delta:g}. {noise}"
-        )
-    if privacy.secure:
-        yield (
-            "With secure sums, the server got nothing but totals over the clients. Each client's "
-            "own counts and scores stayed there."
-        )
-        if summary.unscored and privacy.epsilon is None:
-            yield "The counts of a client that was lost can be worked out from the totals."
-
 
 def gains(summary: Summary) -> Iterator[str]:
     """Yield whether joining paid, where the sites were also trained alone."""

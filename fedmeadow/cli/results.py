@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.analysis.privacy.statement import describe_privacy
 from fedmeadow.analysis.reports.comparison_report import column_figures
 from fedmeadow.analysis.reports.diagnosis import diagnosis_in_words
 from fedmeadow.analysis.reports.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.table_files import as_text
-from fedmeadow.analysis.verdict import describe_privacy, gains, model_title, pooled_personal
+from fedmeadow.analysis.verdict import gains, model_title, pooled_personal
 from fedmeadow.common.tasks.figures import Figure, Table, heading
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of

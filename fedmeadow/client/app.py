@@ -14,15 +14,14 @@ from flwr.common.logger import log
 from pydantic import ValidationError
 
 from fedmeadow.client.failures import describe_failure, said_in_full, told_to_server
-from fedmeadow.client.frozen_store import frozen_for
 from fedmeadow.client.node import Node
 from fedmeadow.client.site.journal import Entry
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_log import site_log
-from fedmeadow.client.state import StorageError
+from fedmeadow.client.state import StorageError, frozen_for
 from fedmeadow.common.errors import ExperimentError, explain
 from fedmeadow.common.notices import tell
-from fedmeadow.common.privacy.accountant import accounting_library
+from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import (
     REFUSAL,
@@ -39,7 +38,7 @@ from fedmeadow.common.training.remarks import take_remarks
 
 
 def _keep_journal(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """A reply that cannot be recorded does not leave."""
+    """Record each of a real site's replies. One that cannot be recorded does not leave."""
     site = SiteSettings.of(context.node_config)
     if not (site and message.metadata.message_type in wire.TASKS):
         return call_next(message, context)
@@ -66,7 +65,7 @@ def _failure(message: Message, reason: str) -> Message:
 def _reason(error: Exception, site: SiteSettings | None, setup: RunSetup) -> str:
     """Return what the server is told of an error. A simulated client has no secrets from it."""
     if site:
-        return told_to_server(error, setup.experiment.privacy.hides_clients)
+        return told_to_server(error, disclosure_for(setup.experiment.privacy))
     return describe_failure(error)
 
 
@@ -75,6 +74,7 @@ app = ClientApp(mods=[_keep_journal])
 
 @app.query("describe")
 def describe(message: Message, context: Context) -> Message:
+    """Load the data, and reply with a site's description or with a simulation's roster."""
     from fedmeadow.client.worker import worker_for
 
     site = SiteSettings.of(context.node_config)
@@ -91,14 +91,12 @@ def describe(message: Message, context: Context) -> Message:
 
 
 def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
-    """What a site can refuse without a look at its data comes first."""
+    """Return a site's description. What it can refuse without a look at its data comes first."""
     from fedmeadow.client.site_info import describe_site
 
     with said_in_full():
         site.terms.check_experiment(setup.experiment)
-    if setup.experiment.privacy.epsilon:
-        accounting_library()
-        site.privacy_ledger(setup.experiment, setup.run).account()
+    site.has_spent(setup.experiment, setup.run)  # which refuses a budget that it cannot afford
     info, federation = describe_site(site, setup.experiment, setup.run)
     for note in (*federation.caveats, *federation.notes):
         site_log().note(note)
@@ -107,6 +105,7 @@ def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
 
 @app.query("refuse")
 def hear_refusal(message: Message, _context: Context) -> Message:
+    """Log why the server has refused this site."""
     log(ERROR, "The server refused this site: %s.", refusal_in(message))
     return Message(RecordDict(), reply_to=message)
 
@@ -114,10 +113,12 @@ def hear_refusal(message: Message, _context: Context) -> Message:
 @app.query("ping")
 @app.query("end")
 def acknowledge(message: Message, _context: Context) -> Message:
+    """Reply with nothing, to show that the node is there."""
     return Message(RecordDict(), reply_to=message)
 
 
 def refusal_in(message: Message) -> str:
+    """Return the reason in the server's refusal."""
     return printable(str(message.content[REFUSAL][REFUSAL]))
 
 
@@ -127,6 +128,7 @@ def refusal_in(message: Message) -> str:
 @app.query("release")
 @app.query("keys")
 def serve(message: Message, context: Context) -> Message:
+    """Answer the request of each client that a message names."""
     site = SiteSettings.of(context.node_config)
     kind = message.metadata.message_type
     setup = setup_in(message)
@@ -145,19 +147,23 @@ def serve(message: Message, context: Context) -> Message:
             return Message(Error(wire.STORAGE_FAILED, f"{name}: {reply}"), reply_to=message)
         if isinstance(reply, Exception):
             log(INFO if site else DEBUG, "%s failed", name, exc_info=reply)
-        elif site and kind == wire.RELEASE:
+            replies[name] = _reason(reply, site, setup)
+            continue
+        replies[name] = reply
+        if site and kind == wire.RELEASE:
             log(INFO, "The released model and this site's own are in %s", node.folder(name))
-        replies[name] = _reason(reply, site, setup) if isinstance(reply, Exception) else reply
     content = pack(replies, flat=site is not None)
     remarks = take_remarks()
-    if remarks and not site:
+    if site:
+        for text in remarks:
+            tell(text)
+    elif remarks:
         content[wire.REMARKS] = ConfigRecord({wire.REMARKS: remarks})
-    for text in remarks if site else ():
-        tell(text)
     return Message(content, reply_to=message)
 
 
 def setup_in(message: Message) -> RunSetup:
+    """Return the run that a message is of, or raise ExperimentError if it is not ours."""
     if SETUP not in message.content:
         raise ExperimentError(
             "This node runs only FedMeadow's client. Send to it through "

@@ -13,8 +13,7 @@ from fedmeadow.client.scoring.personal import receive_release
 from fedmeadow.client.scoring.score_steps import answer_step
 from fedmeadow.client.state import PrivateState
 from fedmeadow.client.training.node_sum import NodeSum
-from fedmeadow.client.training.round_settings import settings_for
-from fedmeadow.client.training.shared_plan import SharedPlan
+from fedmeadow.client.training.shared_plan import SharedPlan, settings_for
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import ExperimentError
@@ -47,6 +46,13 @@ Views = dict[Part, Local]  # each part at work, and the client as it sees it
 
 
 class MeadowClient(NumPyClient):
+    """One client, for as long as one request takes.
+
+    Args:
+        data: Its examples and its folder.
+        models: Returns the model of a label, holding the given arrays. By default its worker does.
+    """
+
     def __init__(
         self, data: ClientData, models: Callable[[str, Arrays], Classifier] | None = None
     ) -> None:
@@ -58,6 +64,7 @@ class MeadowClient(NumPyClient):
             self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
 
     def respond(self, request: Request) -> Reply:
+        """Return the reply to any request."""
         match request:
             case TrainRequest():
                 return self.train(request)
@@ -70,7 +77,7 @@ class MeadowClient(NumPyClient):
     def train(
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
     ) -> TrainReply:
-        """An update's way at a client: from the request through the methods to the step.
+        """Take an update's way at a client: from the request through the methods to the step.
 
         With `total`, the delta is added to that and left out of the reply.
         """
@@ -113,6 +120,7 @@ class MeadowClient(NumPyClient):
         return TrainReply(contribution, scores)
 
     def score(self, request: Request) -> EvaluateReply:
+        """Score the request's model, or answer the task's question about its outputs."""
         model = self._model(request)
         data = self._data
         domains = len(self._worker.pool.domains)
@@ -140,7 +148,9 @@ class MeadowClient(NumPyClient):
         return EvaluateReply(len(test.labels), means, scores)
 
     def answer(self, request: QueryRequest) -> QueryReply:
-        [(part, view)] = self._open(request, "answer")[1].items()
+        """Return the answer of the one method that asks."""
+        _, views = self._open(request, "answer")
+        [(part, view)] = views.items()
         return QueryReply(part.answer(request.question, view))
 
     def release(self, request: ReleaseRequest) -> ReleaseReply:
@@ -170,8 +180,8 @@ class MeadowClient(NumPyClient):
         self, parameters: NDArrays, config: Mapping[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         number = int(config.get(wire.ROUND, 1))
-        own = self.train(TrainRequest(model=self._named(parameters), round=number)).contribution
-        return list(own.delta.trained.values()), own.samples, {**own.metrics}
+        update = self.train(TrainRequest(model=self._named(parameters), round=number)).contribution
+        return list(update.delta.trained.values()), update.samples, {**update.metrics}
 
     def evaluate(
         self, parameters: NDArrays, config: Mapping[str, Scalar]
@@ -191,6 +201,7 @@ class MeadowClient(NumPyClient):
         return model
 
     def _open(self, request: Request, purpose: str) -> tuple[Local, Views]:
+        """Return the client with the request's model and a new plan, and each part's view of it."""
         experiment = self._worker.experiment
         parts = parts_from_json(request.parts)
         stateful = any(part.keeps_state for part in parts)
@@ -210,9 +221,9 @@ class MeadowClient(NumPyClient):
         fewest = site.terms.fewest_groups(masked=self._data.least_summed > 1) if site else 1
         local = Local(model, examples, plan, len(model.spec.classes), fewest_groups=fewest)
 
-        def view(own: str) -> Local:
-            received = unnest(own, request.payloads)
-            return replace(local, received=received, sent={}, private=unnest(own, private))
+        def view(prefix: str) -> Local:
+            received = unnest(prefix, request.payloads)
+            return replace(local, received=received, sent={}, private=unnest(prefix, private))
 
         return local, {part: view(f"{part.name}/") for part in parts}
 
@@ -238,5 +249,8 @@ def _check_nothing_thawed(model: Classifier) -> None:
 
 
 def _gather(views: Views, field: str) -> Arrays:
-    nested = (nest(f"{part.name}/", getattr(view, field)) for part, view in views.items())
-    return {name: array for own in nested for name, array in own.items()}
+    """Return one dictionary of every part's view, with each array named after its part."""
+    gathered: Arrays = {}
+    for part, view in views.items():
+        gathered |= nest(f"{part.name}/", getattr(view, field))
+    return gathered

@@ -1,5 +1,6 @@
 """What a process keeps warm: a real site's data, or that of all the clients of a simulation."""
 
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,22 +10,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedmeadow.client.frozen_store import forget_frozen
 from fedmeadow.client.leaving_out import without_sealed, without_site
 from fedmeadow.client.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import count_holding, is_declared, read_site
-from fedmeadow.client.state import run_mark
-from fedmeadow.client.worker_device import worker_device
+from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
-from fedmeadow.common.device import pick_precision
+from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.overview import account_of
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.tasks.decision import Decision
@@ -33,6 +34,8 @@ from fedmeadow.strategies.registry import has_outside_part
 
 
 class Worker:
+    """The data and the models of one run, which a process keeps between messages."""
+
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
         self.site = site
         self.real = site is not None
@@ -69,7 +72,7 @@ class Worker:
             self._models.clear()
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
-        """The model of that label, holding `arrays`. Without any, it is freshly initialised."""
+        """Return the model of that label, holding `arrays`, or freshly initialised without any."""
         spec = self.spec
         tune = self.experiment.model.tune
         may_thaw = has_outside_part(self.experiment.method)
@@ -85,15 +88,14 @@ class Worker:
         return self._models[spec].adopt(arrays)
 
     def roster(self) -> Roster:
+        """Return what the server learns of a simulation's clients."""
         holdings = self.federation.holdings
-        own_data = not set(self.experiment.data.sources) <= set(BUILT_IN)
-        hidden = self.experiment.privacy.hides_clients
-        sizes = {name: len(holding.train) for name, holding in holdings.items()}
-        samples = {name: None if hidden and size else size for name, size in sizes.items()}
-        return Roster(
-            # Under a budget a client without examples takes part too, and sends noise.
-            samples=dict.fromkeys(samples) if self.declared else samples,
-            counts={} if hidden else {n: count_holding(self.federation, n) for n in holdings},
+        notes = self.federation.notes
+        if not set(self.experiment.data.sources) <= set(BUILT_IN):
+            notes = [account_of(self.federation), *notes]
+        roster = Roster(
+            samples={name: len(holding.train) for name, holding in holdings.items()},
+            counts={name: count_holding(self.federation, name) for name in holdings},
             limits=self.limits,
             domains=self.pool.domains,
             homes={name: held.domain for name, held in holdings.items() if held.domain},
@@ -104,12 +106,13 @@ class Worker:
             declared=self.declared,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
-            notes=[account_of(self.federation)] * own_data + self.federation.notes,
+            notes=notes,
             caveats=self.federation.caveats,
         )
+        return disclosure_for(self.experiment.privacy).of_roster(roster)
 
     def examples(self, client: str, split: str) -> Examples:
-        """The least recently used leave the device first."""
+        """Return a client's examples on the device. The least recently used leave it first."""
         key = (client, split)
         if key not in self._resident:
             self._resident[key] = self.load(getattr(self.federation.holdings[client], split))
@@ -122,13 +125,16 @@ class Worker:
     @cached_property
     def pooled(self) -> Examples:
         """Everyone's training examples, for the centralised reference."""
-        return self.load(np.concatenate([h.train for h in self.federation.holdings.values()]))
+        rows = [holding.train for holding in self.federation.holdings.values()]
+        return self.load(np.concatenate(rows))
 
     @property
     def scores_on_own_tests(self) -> bool:
+        """Whether the clients are sites, each with a test set of its own."""
         return self.real or bool(self.pool.sites)
 
     def scorer(self, client: str) -> Scorer:
+        """Return the scorer of the test set on which a client's personal model is judged."""
         if not self.scores_on_own_tests:
             return self._shared_scorer
         rows = self.federation.holdings[client].test
@@ -141,13 +147,16 @@ class Worker:
 
     @cached_property
     def test_rows(self) -> Array:
+        """The rows of all clients' test examples, in order."""
         return np.sort(self.federation.test)
 
     @cached_property
     def example_names(self) -> list[str]:
+        """The name of each row's example."""
         return self.pool.example_names()
 
     def load(self, rows: Array) -> Examples:
+        """Return the examples in these rows, on the device."""
         examples = load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
         groups = torch.from_numpy(self.pool.groups[rows]).to(self.device)
         return replace(examples, groups=groups)
@@ -163,6 +172,7 @@ class ClientData:
     least_summed: int = 1  # the fewest clients of any sum in which the server can see its answer
 
     def examples(self, split: str) -> Examples:
+        """Return its examples of one split, on the device."""
         return self.worker.examples(self.name, split)
 
     def counts(self) -> Arrays:
@@ -172,25 +182,27 @@ class ClientData:
         return {split: np.array([held.get(cell, 0) for cell in cells]) for split, held in counts}
 
     def origins(self, split: str) -> Array:
-        """The number of each example's domain."""
+        """Return the number of each example's domain."""
         return self.worker.pool.origins[self.rows(split)]
 
     def mix(self) -> Array:
-        """The cell, a domain and a class, of each training example."""
+        """Return the domain and the stratum of each training example, as one number."""
         return self.worker.pool.cells(self.rows("train"))
 
     def test_places(self) -> Array:
-        """Where its own test examples stand among those of its scorer."""
+        """Return where its own test examples stand among those of its scorer."""
         if self.worker.scores_on_own_tests:
             return np.arange(len(self.rows("test")))
         return np.searchsorted(self.worker.test_rows, self.rows("test"))
 
     def outputs(self, split: str, logits: Array, decision: Decision) -> Outputs:
+        """Return a model's logits on one split, with those examples' targets and groups."""
         rows = self.rows(split)
         pool = self.worker.pool
         return Outputs(logits, pool.labels[rows], pool.groups[rows], decision)
 
     def rows(self, split: str) -> Array:
+        """Return the pool's rows of its examples of one split."""
         rows: Array = getattr(self.worker.federation.holdings[self.name], split)
         return rows
 
@@ -199,7 +211,10 @@ _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
 
 
 def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
-    """A site checks each message's experiment, so its worker must be running no other."""
+    """Return the warm worker of a run, or make it.
+
+    A site checks each message's experiment, so its worker must be running no other.
+    """
     key = (setup.model_dump_json(exclude={"units"}) if site else setup.start, site)
     if key not in _warm:
         _warm.clear()
@@ -213,3 +228,26 @@ def release_worker() -> None:
     """Free the data and the device, in a process that outlives its run."""
     _warm.clear()
     forget_frozen()
+
+
+def worker_device(wanted: str) -> torch.device:
+    """Return the device on which a worker trains.
+
+    A Ray worker that was given a share of a card trains on that card, or fails. If it fell back to
+    the CPU, nobody would see its warning, and one run would mix two precisions.
+    """
+    if wanted not in ("auto", "cuda") or not _holds_share_of_gpu():
+        return pick_device(wanted)
+    try:
+        require_working("cuda")
+    except DeviceError as error:
+        raise RunError(
+            "A worker cannot compute on its GPU. If the card is full, or serves one process only, "
+            f'lower --workers, or set train.device = "cpu". {error}'
+        ) from None
+    return torch.device("cuda")
+
+
+def _holds_share_of_gpu() -> bool:
+    ray = sys.modules.get("ray")  # a process that has not imported it is none of its workers
+    return bool(ray and ray.is_initialized() and ray.get_gpu_ids())

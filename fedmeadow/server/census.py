@@ -1,6 +1,6 @@
 """The totals that the server takes before round 1. A resumed run brings them along."""
 
-from fedmeadow.common.errors import PrivacyError
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.protocol.handshake import ClassCounts
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.rounds.census import agree_on_units, count_unit_sums, pool_counts
@@ -22,9 +22,10 @@ def take_census(
         clients.pool_counts(pooled or pool_counts(context))
     if not count_unit_sums(federation.task):
         return
-    if privacy.epsilon:
-        raise PrivacyError(
-            f'data.task = "{federation.task.name}" cannot be used with privacy.epsilon: the centre '
-            "and the scale of its target would leave the clients with no noise."
-        )
+    require(
+        privacy,
+        Need.EXACT_TOTALS,
+        f'data.task = "{federation.task.name}" cannot be used with privacy.epsilon: the centre and '
+        "the scale of its target would leave the clients with no noise.",
+    )
     clients.set_units(units or agree_on_units(context))

@@ -14,6 +14,7 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
@@ -39,18 +40,30 @@ def connect(
     *,
     state_folder: str | Path,
 ) -> PackingGrid:
-    """An experiment's clients as a Grid, for any Strategy. `grid`'s nodes run our ClientApp.
+    """Return an experiment's clients as a Grid, for any Strategy.
 
-    The experiment sets the data, the model and local training; your Strategy sets the rest.
-    A key in its config is applied, as `lr` and `proximal-mu` are, or else raises InputError.
-    Simulated clients keep their private state under `state_folder`.
+    The experiment sets the data, the model and local training, and your Strategy sets the rest. A
+    key in its config is applied, as `lr` and `proximal-mu` are, or else raises InputError.
+
+    Args:
+        grid: That of your ServerApp. Its nodes run FedMeadow's ClientApp.
+        experiment: A TOML file of settings.
+        overrides: Settings by dotted key, which win over the file's.
+        state_folder: Where simulated clients keep their private state.
+
+    Returns:
+        A Grid with one node a client. Its `initial_arrays()` is the model to start from.
+
+    Raises:
+        InputError: The settings are not valid, or they set `privacy.epsilon`.
     """
     settings = make_settings(read_tables(Path(experiment) if experiment else None, overrides or {}))
-    if settings.privacy.epsilon:
-        raise InputError(
-            "privacy.epsilon cannot be used with a Strategy of your own, whose rounds and queries "
-            "have not been accounted for. Use `fedmeadow run` or `fedmeadow serve`."
-        )
+    require(
+        settings.privacy,
+        Need.EXACT_TOTALS,
+        "privacy.epsilon cannot be used with a Strategy of your own, whose rounds and queries "
+        "have not been accounted for. Use `fedmeadow run` or `fedmeadow serve`.",
+    )
     settings = with_preprocessing(settings)
     folder = Path(state_folder).resolve()
     clients = roll_call(grid, settings, folder, folder.name, log_note)
@@ -74,19 +87,29 @@ def roll_call(
     as_0_3: bool = False,
     units: tuple[float, float] | None = None,
 ) -> PackingGrid:
-    """Every node is asked, so that all of them load their data before round 1.
+    """Return the clients on a Grid, once every node has loaded its data and the census is taken.
 
-    Of the `earlier` sites, only the `awaited` ones are waited for, if any are named. `decide`
-    gives the experiment that the clients then run. `members` are the sites that might come.
-    `run` is its name at the sites, if it has one already. `RunSetup` explains the rest.
+    Args:
+        grid: The nodes.
+        experiment: What the clients are to run.
+        state_folder: Where simulated clients keep their private state.
+        title: What a new run's name at the sites begins with.
+        note: Is told who has joined.
+        earlier: The sites of a run that resumes.
+        awaited: Those of them that are waited for. By default all are.
+        decide: Returns the experiment that the clients then run, given what they hold.
+        members: The sites that might come.
+        watch: Is given a function that returns the sites' states.
+        run: The run's name at the sites, if it has one already.
+        as_0_3: Whether it resumes a table's run of that release, with its encoding.
+        units: The target's centre and scale, if the run has them already.
     """
     grid = without_blocking(grid)
     start = uuid4().hex
-    run = (
-        earlier.run
-        if earlier
-        else run or f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
-    )
+    if earlier:
+        run = earlier.run
+    elif not run:
+        run = f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
     setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run, as_0_3=as_0_3
     )
@@ -138,7 +161,7 @@ def _wait(
     members: set[str],
     note: Callable[[str], None],
 ) -> None:
-    """For all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
+    """Wait for all sites. A resumed run, whose sites are `known`, makes do with a quorum."""
     faults = experiment.faults
     wanted = len(known) or experiment.partition.clients
     enough = quorum_of(wanted, faults.quorum) if known else wanted
@@ -155,20 +178,20 @@ def _wait(
         missing = (known or members) - here
         away = f" Missing: {some(sorted(missing))}." if missing else ""
         if present > told:
-            note(f"{(told := present)} of {wanted} sites are here: {some(sorted(here))}.{away}")
+            told = present
+            note(f"{present} of {wanted} sites are here: {some(sorted(here))}.{away}")
         if settled is None and present >= enough:
             settled = now
         # Nodes that are busy loading have a deadline of their own.
         late = now - start > faults.wait and not register.pending
-        if late or (settled is not None and now - settled > faults.grace):
-            if present >= enough:
-                return
-            refusals = "".join(
-                f" Refused: {why}." for why in sorted(set(register.refused.values()))
-            )
+        is_over = late or (settled is not None and now - settled > faults.grace)
+        if is_over and present >= enough:
+            return
+        if is_over:
+            reasons = sorted(set(register.refused.values()))
+            refusals = "".join(f" Refused: {reason}." for reason in reasons)
             raise TooFewRepliesError(
                 f"Only {present} of {wanted} sites joined within {now - start:.0f} s.{away}"
-                f"{refusals} "
-                "partition.clients is the number to wait for, and faults.wait how long."
+                f"{refusals} partition.clients is the number to wait for, and faults.wait how long."
             )
         time.sleep(0.02 if now - start < 1 else 0.1)

@@ -22,7 +22,7 @@ from fedmeadow.server.auto import decide
 from fedmeadow.server.events import Report, note_event, notice_event
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, planned_rounds, stored_experiment
-from fedmeadow.server.private_run import private_caveats, private_notes
+from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.resizing import resizing_caveats
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.selection import Selection, check_evaluation

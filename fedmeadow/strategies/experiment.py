@@ -5,10 +5,10 @@ from typing import Any
 
 from fedmeadow.common.config.settings import AUTO, PLAIN, Auto, Experiment, flatten, validate
 from fedmeadow.common.config.table import Tables, nested
-from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import check_fits_kind
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.privacy.budget import Budget
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.strategies.defaults import (
     careful_options,
     task_choices,
@@ -63,11 +63,12 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
         make_part(name, table)
     if method:
         return _with_methods(experiment, method, options)
-    if experiment.privacy.hides_clients:
-        raise InputError(
-            'method = "auto" chooses by each client\'s counts of classes, which [privacy] hides. '
-            f'Name a method, such as "{Experiment().method}".'
-        )
+    require(
+        experiment.privacy,
+        Need.CLIENT_FIGURES,
+        'method = "auto" chooses by each client\'s counts of classes, which [privacy] hides. '
+        f'Name a method, such as "{Experiment().method}".',
+    )
     auto = validate(Auto, {"open": open_keys(given)})
     return experiment.changed(method=AUTO, auto=auto, options=options)  # any may yet be needed
 

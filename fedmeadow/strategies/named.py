@@ -24,19 +24,28 @@ class _Method(ComposedStrategy):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        """Add this method to `strategy`, or to FedAvg.
+        """Add this method to a Strategy.
 
-        `options` are the keys of the method's table, with underscores for dashes. The other
-        arguments default to those of `strategy` if it is one of ours, else to 1.0, 1.0, 2 and 0.
+        Args:
+            strategy: One of ours, or any other if this method acts only after training. By default
+                it is FedAvg. If it is ours, the next four arguments default to its own.
+            fraction_train: The share of the clients that train in each round, by default 1.
+            fraction_evaluate: The share that scores each round's model, by default 1.
+            min_available_nodes: How many nodes of your own ClientApp are waited for, by default 2.
+            seed: It draws the clients and seeds the methods. By default it is 0.
+            **options: The keys of the method's table, with underscores for dashes.
+
+        Raises:
+            InputError: An option is not valid, or the methods do not go together.
         """
         part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
         inner = strategy if isinstance(strategy, ComposedStrategy) else ComposedStrategy([])
+        if fraction_evaluate is None:
+            fraction_evaluate = inner.fraction_evaluate
         super().__init__(
             [*map(_twin, inner.parts), part],
             fraction_train=inner.fraction_train if fraction_train is None else fraction_train,
-            fraction_evaluate=inner.fraction_evaluate
-            if fraction_evaluate is None
-            else fraction_evaluate,
+            fraction_evaluate=fraction_evaluate,
             min_available_nodes=min_available_nodes or inner.min_available_nodes,
             seed=inner.seed if seed is None else seed,
             trainer=inner.trainer if inner is strategy else strategy,

@@ -8,7 +8,7 @@ from flwr.serverapp import strategy as flower
 from helpers import QUICK, assert_close, assert_same, quick_run, weights
 
 from fedmeadow.client.app import app as client_app
-from fedmeadow.client.training.round_settings import settings_for
+from fedmeadow.client.training.shared_plan import settings_for
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError, PrivacyError, RunError
 from fedmeadow.common.protocol import wire

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from fedmeadow.analysis.privacy.statement import describe_sent, sites_kept_scores
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.score_tables import score_tables
 from fedmeadow.analysis.table_files import as_markdown, markdown_text
-from fedmeadow.analysis.verdict import describe_privacy, gains
+from fedmeadow.analysis.verdict import gains
 from fedmeadow.common.config.data_table import HUB
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.tasks.figures import Cell, Table, count_cell
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import ExternalScores, Summary
-from fedmeadow.common.text import some, spell
+from fedmeadow.common.text import spell
 
 _PATHS = ("data.source", "distill.proxy", "model.pretrained")
 _NOT_OF_THE_MODEL = ("format", "auto.", "faults.", "log.")
@@ -41,7 +42,7 @@ def model_card(record: Record, digest: str, external: Mapping[str, ExternalScore
             "*To be written by the authors: who may use this model, for what, and for what not.*"
         ],
         "Data": [*_escaped(_data(summary, settings)), *map(as_markdown, data_tables)],
-        "Sites": [as_markdown(_sites(record)), *_escaped(_sent(summary, settings))],
+        "Sites": [as_markdown(_sites(record)), *_escaped(describe_sent(summary, settings))],
         "Scores": _run_scores(summary),
         **{f"External test: {title}": _scores(result) for title, result in external.items()},
         "Limits": ["\n".join(f"- {text}" for text in _escaped(_limits(record, external)))],
@@ -103,20 +104,8 @@ def _sites(record: Record) -> Table:
     return Table("", ["Site", "Training examples", "Test examples"], rows, aside)
 
 
-def _sent(summary: Summary, settings: Mapping[str, Any]) -> Iterator[str]:
-    if summary.hides_clients:
-        yield from describe_privacy(summary)
-        return
-    yield f"{presenter_of(summary.task).sent} It sent no example."
-    secure = [
-        key.removesuffix(".secure") for key in settings if key.endswith(".secure") and settings[key]
-    ]
-    if secure:
-        yield f"Secure sums were asked for in: {some(secure)}."
-
-
 def _run_scores(summary: Summary) -> list[str]:
-    if summary.privacy.epsilon and not summary.tested:
+    if sites_kept_scores(summary):
         return ["The sites kept their scores to themselves."]
     if summary.baseline is None:
         return ["This run is of an earlier release. `fedmeadow evaluate` gives it such scores."]

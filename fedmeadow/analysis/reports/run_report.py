@@ -6,12 +6,11 @@ from datetime import timedelta
 
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
 from fedmeadow.analysis.page import Gallery, Prose, Section, Sources, listing, render_page
+from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, sites_kept_scores
 from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.reports.findings import finding_sections
 from fedmeadow.analysis.score_tables import curve_charts, score_tables
 from fedmeadow.analysis.verdict import (
-    NO_PRIVACY,
-    describe_privacy,
     gains,
     model_title,
     pooled_personal,
@@ -177,7 +176,7 @@ def _conclude(record: Record) -> Iterator[str]:
     presenter = presenter_of(summary.task)
     if summary.tested or summary.value(presenter.basic.key) is not None:
         yield from _global_model(presenter, summary)
-    elif summary.privacy.epsilon:
+    elif sites_kept_scores(summary):
         yield "There is no global score. Under a privacy budget, real sites keep theirs."
     else:
         yield "There is no global score: the method has no global model, or there is no test data."

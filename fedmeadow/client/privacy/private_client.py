@@ -12,6 +12,7 @@ from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.client.state import StorageError
 from fedmeadow.client.training.node_sum import NodeSum
 from fedmeadow.common.arrays import Array, Arrays, Role, digest_of, nest, unnest
+from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.errors import PrivacyError, explain
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples
@@ -41,12 +42,12 @@ _MOST_KEPT = RESIDENT_BYTES // 4  # of features, between the head's two question
 
 
 class PrivateClient(MeadowClient):
-    """It works out the noise from the experiment by itself. No request has a say in that."""
+    """A client that works out its noise from the experiment alone. No request has a say in that."""
 
     def train(
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
     ) -> TrainReply:
-        """Only the weights leave, and with the unit "example" the client's noisy size."""
+        """Train with noise. Only the weights leave, and with the unit "example" a noisy size."""
         experiment = self._worker.experiment
         budget = self._ledger.budget
         if total or request.evaluate_first or not budget.turns:
@@ -80,6 +81,7 @@ class PrivateClient(MeadowClient):
         return TrainReply(Contribution(self._data.name, delta, samples=size, weight=size))
 
     def answer(self, request: QueryRequest) -> QueryReply:
+        """Return the noisy sums for one of the private head's two questions."""
         question = request.question
         budget = self._ledger.budget
         share = self._noise_share
@@ -98,13 +100,13 @@ class PrivateClient(MeadowClient):
         return QueryReply(self._spend(question, mechanism, share, request, noisy_sums))
 
     def score(self, request: Request) -> EvaluateReply:
-        """A simulation's test and validation examples are public. A real site's are not."""
+        """Score a model on a simulation's examples, which are public. A real site refuses."""
         if self._worker.real:
             raise PrivacyError("With privacy.epsilon, a site keeps its scores to itself.")
         return super().score(request)
 
     def release(self, request: ReleaseRequest) -> ReleaseReply:
-        """A site does not say if this fails: a model can be made to fail on just one example."""
+        """Take the release. A site hides a failure, since one example can cause it."""
         try:
             return super().release(request)
         except Exception as error:
@@ -185,6 +187,11 @@ class PrivateClient(MeadowClient):
         if request.question == CENTRE and held <= _MOST_KEPT:
             kept[key] = features
         return features
+
+
+def client_type(privacy: Privacy) -> type[MeadowClient]:
+    """Return the class of the client that runs under these settings."""
+    return PrivateClient if privacy.epsilon else MeadowClient
 
 
 def _with_frozen_norm(

@@ -23,7 +23,12 @@ from fedmeadow.common.privacy.secure_steps import Confirm, Mask, Said, Setup, Sh
 from fedmeadow.common.privacy.secure_terms import FEWEST, site_threshold
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import RunSetup
-from fedmeadow.common.protocol.messages import TrainRequest
+from fedmeadow.common.protocol.messages import (
+    EvaluateRequest,
+    ReleaseRequest,
+    Request,
+    TrainRequest,
+)
 from fedmeadow.common.storage import Format
 
 _FORMAT = Format("secure sum state", 3)
@@ -31,13 +36,15 @@ _FORMAT = Format("secure sum state", 3)
 
 @dataclass(frozen=True)
 class SecureShare:
+    """One client's part in the secure sums of a run. Its secrets wait in its `folder`."""
+
     name: str
     folder: Path
     site: SiteSettings | None
     setup: RunSetup
 
     def take_step(self, request: RecordDict) -> RecordDict:
-        """One of the steps that carry only keys, shares and signatures."""
+        """Return the reply to one of the steps that carry only keys, shares and signatures."""
         with _refusing():
             step = read_step(wire.step_in(request))
             if isinstance(step, Mask):
@@ -81,6 +88,19 @@ class SecureShare:
         reply = self._reply(session, said)
         reply[wire.MASKED] = wire.to_record({wire.MASKED: words})
         return reply
+
+    def check_may_go_unmasked(self, request: Request) -> None:
+        """Refuse to answer outside a secure sum, if the experiment asks for those.
+
+        A release's reply is then empty, and a dealt client's answer `for_all` is a total already.
+        """
+        is_total = isinstance(request, EvaluateRequest) and request.step and request.for_all
+        harmless = isinstance(request, ReleaseRequest) or (is_total and not self.site)
+        if self.setup.experiment.privacy.secure and not harmless:
+            raise PrivacyError(
+                "Under privacy.secure a client answers only in a secure sum. A Strategy's own "
+                "configure_train and configure_evaluate cannot ask for one."
+            )
 
     def _check_run_size(self, step: Setup, training: bool) -> None:
         """Hold the sum to the number of sites with which the run began."""

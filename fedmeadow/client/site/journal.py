@@ -12,11 +12,15 @@ import tomli_w
 from flwr.app import Message, RecordDict
 
 from fedmeadow.client.state import own_files
+from fedmeadow.common.privacy.modes import mode_in_words
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import SITE_INFO, RunSetup
 from fedmeadow.common.protocol.packing import unpack
 from fedmeadow.common.storage import write_text
-from fedmeadow.common.text import percent, size_in_words
+from fedmeadow.common.tasks.figures import Figure
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, task_type
+from fedmeadow.common.tasks.scoring import Score
+from fedmeadow.common.text import size_in_words
 
 _FORMAT = 1
 _MODEL = "model"
@@ -34,6 +38,7 @@ class Entry:
 
     @classmethod
     def of(cls, setup: RunSetup, name: str, message: Message, reply: Message) -> Self:
+        """Return the entry for the reply that the site of this name gives to a message."""
         kind = message.metadata.message_type
         now = datetime.now(UTC).isoformat(timespec="seconds")
         line: dict[str, Any] = {"format": _FORMAT, "time": now, "task": wire.TASKS[kind]}
@@ -49,13 +54,16 @@ class Entry:
 
     @property
     def error(self) -> str | None:
+        """The reason that the reply gives, if it is an error."""
         return self.line.get("error")
 
     @property
     def took_release(self) -> bool:
+        """Whether the site has received the released model with this reply."""
         return self.line["task"] == wire.TASKS[wire.RELEASE] and "numbers" in self.line
 
     def keep(self, folder: Path) -> None:
+        """Append it to the record in a run's folder, and store the experiment if that is new."""
         with own_files(folder):
             tables = self.setup.experiment.to_tables()
             stored = folder / _EXPERIMENT
@@ -67,41 +75,62 @@ class Entry:
                 file.write(json.dumps(line) + "\n")
 
     def in_words(self) -> str:
-        line = self.line
-        experiment = self.setup.experiment
+        """Return it as a line of the site's log."""
         if self.error:
             return f"Failed: {self.error}"
-        if "description" in line:
-            secure = ", with secure sums" * experiment.privacy.secure
-            privacy = experiment.privacy
-            if privacy.epsilon:
-                secure += f", at epsilon {privacy.epsilon:g} for each {privacy.unit}"
-            counts = ", and no counts" if experiment.privacy.hides_clients else " and counts"
-            counts += ", and a report on each column" * bool(line["description"].get("columns"))
-            sent = f"Sent this site's class names{counts}."
-            if line["description"].get("declared"):
-                sent = "Sent nothing that depends on this site's examples."
-            return (
-                f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
-                f"among {experiment.partition.clients} sites, for {experiment.rounds} rounds"
-                f"{secure}. {sent}"
-            )
-        if "numbers" not in line:
+        if "description" in self.line:
+            return f"{self._run_in_words()} {_description_in_words(self.line['description'])}"
+        if "numbers" not in self.line:
             return "Asked for the model's frozen weights."
-        numbers = line["numbers"]
-        if self.took_release and experiment.privacy.hides_clients:
+        return self._release_in_words() if self.took_release else self._reply_in_words()
+
+    def _run_in_words(self) -> str:
+        experiment = self.setup.experiment
+        return (
+            f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
+            f"among {experiment.partition.clients} sites, for {experiment.rounds} rounds"
+            f"{mode_in_words(experiment.privacy)}."
+        )
+
+    def _release_in_words(self) -> str:
+        numbers = self.line["numbers"]
+        if not numbers:
             return f"Received the models. This site's own scores stay here, in {_SCORES}."
-        if self.took_release:
-            shared, own = (percent(numbers.get(k)) for k in ("accuracy", "personal_accuracy"))
-            return f"Received the models. Accuracy here: {shared} shared, {own} personal."
+        score = self._basic_score()
+        shared = Figure(score, numbers.get(score.key)).in_words()
+        personal = Figure(score, numbers.get(f"personal_{score.key}")).in_words()
+        title = _capitalised(score.title)
+        return f"Received the models. {title} here: {shared} shared, {personal} personal."
+
+    def _reply_in_words(self) -> str:
+        line = self.line
         sizes = [f"{name} ({size_in_words(size)})" for name, size in line["bytes"].items()]
         number = line.get("round", 0)
-        rounds = experiment.rounds
+        rounds = self.setup.experiment.rounds
         place = f"Round {number} of {rounds}, " if 0 < number <= rounds else ""
-        by = f" by {'+'.join(line['methods'])}" if "question" in line else ""
-        score = f" Accuracy here: {percent(numbers['accuracy'])}." if "accuracy" in numbers else ""
-        text = f"{place}{line['task']}{by}: sent {', '.join(sizes) or 'no arrays'}.{score}"
-        return text[0].upper() + text[1:]
+        by = f" by {'+'.join(line['methods'])}" if "question" in line and line["methods"] else ""
+        text = _capitalised(f"{place}{line['task']}{by}: sent {', '.join(sizes) or 'no arrays'}.")
+        if "loss" not in line["numbers"]:  # only an evaluation reports that
+            return text
+        score = self._basic_score()
+        figure = Figure(score, line["numbers"].get(score.key))
+        return f"{text} {_capitalised(score.title)} here: {figure.in_words()}."
+
+    def _basic_score(self) -> Score:
+        model = self.setup.model
+        return task_type(model.task if model else DEFAULT_TASK).scores[0]
+
+
+def _description_in_words(description: Mapping[str, Any]) -> str:
+    if description.get("declared"):
+        return "Sent nothing that depends on this site's examples."
+    counts = " and counts" if description.get("counts") else ", and no counts"
+    report = ", and a report on each column" if description.get("columns") else ""
+    return f"Sent this site's class names{counts}{report}."
+
+
+def _capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 def first_experiment(folder: Path) -> dict[str, Any]:
@@ -134,6 +163,7 @@ def _lines(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def keep_scores(folder: Path, scores: Mapping[str, float]) -> None:
+    """Write a client's scores of the released model to its folder."""
     with own_files(folder):
         write_text(folder / _SCORES, json.dumps({"format": _FORMAT, **scores}, indent=2) + "\n")
 
@@ -149,19 +179,23 @@ def _asked(request: RecordDict | str | None) -> dict[str, Any]:
 
 
 def _sent(reply: RecordDict) -> dict[str, Any]:
-    """The model's arrays are as the experiment says, so only the others' shapes are listed."""
+    """Describe a reply. The model's arrays are as the experiment says, so they get no shapes."""
     titles = {wire.ARRAYS: _MODEL, wire.MASKED: "masked values"}
-    arrays = {titles.get(key, key): own for key, own in reply.array_records.items()}
-    sizes = {key: sum(len(a.data) for a in own.values()) for key, own in arrays.items() if own}
+    arrays = {titles.get(key, key): record for key, record in reply.array_records.items()}
+    sizes = {
+        key: sum(len(array.data) for array in record.values())
+        for key, record in arrays.items()
+        if record
+    }
     if wire.SECURE in reply and wire.MASKED not in reply:
         sizes["keys, shares or signatures"] = len(wire.step_in(reply))
     return {
         "bytes": sizes,
         "shapes": {
             f"{key}/{name}": list(array.shape)
-            for key, own in arrays.items()
+            for key, record in arrays.items()
             if key != _MODEL
-            for name, array in own.items()
+            for name, array in record.items()
         },
         "numbers": {k: v for record in reply.metric_records.values() for k, v in record.items()},
     }

@@ -13,16 +13,20 @@ from fedmeadow.client.site.terms import ANY, Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.config.table import Table
-from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.models.spec import is_factory
+from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.identity import Identity
-from fedmeadow.common.privacy.ledger import PrivacyLedger
+from fedmeadow.common.privacy.ledger import PrivacyLedger, has_spent
 from fedmeadow.common.privacy.secure_terms import FEWEST
+from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.site_names import check_name
 
 
 class SiteSettings(Table):
+    """The keys of a real site's node config."""
+
     name: str = ""
     data: str = ""
     state: str = ""
@@ -41,12 +45,15 @@ class SiteSettings(Table):
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> Self | None:
-        """None for a node of a simulation. Keys that are not ours may belong to other apps."""
+        """Return the site's settings, or None for a node of a simulation.
+
+        Keys that are not ours are passed over, since they may belong to other apps.
+        """
         known = cls().model_dump()
-        own = {key: value for key, value in node_config.items() if key in known}
-        if not own.keys() & {"name", "data"}:
+        given = {key: value for key, value in node_config.items() if key in known}
+        if not given.keys() & {"name", "data"}:
             return None
-        settings = validate(cls, own, "node-config: ")
+        settings = validate(cls, given, "node-config: ")
         if not (settings.name and settings.data):
             raise InputError('A site\'s node config needs both name="NAME" and data="FOLDER".')
         check_name(settings.name)
@@ -56,7 +63,7 @@ class SiteSettings(Table):
 
     @property
     def state_folder(self) -> Path:
-        """Always under the site's name, so sites on one machine cannot share state by mistake."""
+        """The folder of its state. It bears the site's name, so no two sites share one."""
         if self.state:
             return Path(self.state).expanduser().resolve() / self.name
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
@@ -64,19 +71,27 @@ class SiteSettings(Table):
 
     @property
     def terms(self) -> Terms:
-        privacy = self.require == "secure", self.max_epsilon, self.max_delta
-        return Terms(listed_methods(self.methods), self.min_count, *privacy)
+        """What the site allows."""
+        methods = listed_methods(self.methods)
+        secure = self.require == "secure"
+        return Terms(methods, self.min_count, secure, self.max_epsilon, self.max_delta)
+
+    def has_spent(self, experiment: Experiment, run: str) -> bool:
+        """Say whether a run has spent any privacy budget here. Refuse one that is too large."""
+        return has_spent(self.state_folder, run, experiment, self.max_epsilon or math.inf)
 
     def privacy_ledger(self, experiment: Experiment, run: str) -> PrivacyLedger:
+        """Return a run's view of the site's privacy ledger."""
         limit = self.max_epsilon or math.inf
         return PrivacyLedger(self.state_folder, run, Budget.of(experiment), limit)
 
     @property
     def identity(self) -> Identity | None:
+        """The site's key and certificate, if it has a bundle with them."""
         return Identity.open(Path(self.bundle).expanduser()) if self.bundle else None
 
     def adopt(self, experiment: Experiment) -> Experiment:
-        """The server's experiment, on this site's data."""
+        """Return the server's experiment on this site's data, if the site trusts its model."""
         for name in filter(is_factory, experiment.model.names):
             if not {"*", name} & set(self.factories.split(",")):
                 raise ExperimentError(
@@ -85,3 +100,28 @@ class SiteSettings(Table):
                 )
         data = as_read_here(experiment.data, self.reading, self.data, experiment.format == 1)
         return experiment.changed(data=data.changed(source=self.data, limit=0))
+
+    def check_description(self, setup: RunSetup) -> None:
+        """Refuse a model that is not the experiment's. This takes no look at the site's data.
+
+        The classes and the columns decide where each example stands in a reply.
+        """
+        spec = setup.model
+        if spec is None:
+            return
+        data = setup.experiment.data
+        # A site holds only the experiment's names to its factories, so no other may be built.
+        if spec.architecture not in setup.experiment.model.names:
+            raise ExperimentError(f"The experiment has no model '{spec.architecture}'.")
+        described = [class_key(name) for name in spec.classes]
+        if data.classes and described != list(dict.fromkeys(map(class_key, data.classes))):
+            raise PrivacyError(
+                "The model's classes are not those of the experiment's data.classes."
+            )
+        listed_here = own_keys(self.reading).get("classes", [])
+        if not set(map(class_key, listed_here)) <= set(described):
+            raise PrivacyError("The model lacks a class of the site's data.classes.")
+        if not spec.inputs.is_as_declared(data):
+            raise PrivacyError(
+                "The model's columns are not those of the experiment's data.columns."
+            )

@@ -16,52 +16,66 @@ from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.names.class_names import new_names
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
-_OWN = (
+_OWN = [
     *_COLUMNS,
-    *("task", "label-separator", "uncertain", "classes", "rename", "strict", "drop-duplicates"),
-    *("kind", "drop-columns", "category-columns", "number-columns", "missing", "decimal"),
-)
+    "task",
+    "label-separator",
+    "uncertain",
+    "classes",
+    "rename",
+    "strict",
+    "drop-duplicates",
+    "kind",
+    "drop-columns",
+    "category-columns",
+    "number-columns",
+    "missing",
+    "decimal",
+]
 _ADDED_TO = ("drop_columns", "category_columns", "number_columns", "missing")
 
 
 def check_reading_keys(keys: Iterable[str]) -> None:
-    """The other keys of [data] belong to the experiment or the model."""
+    """Refuse a key of [data] that belongs to the experiment or the model, and not to a site."""
     for key in keys:
         if key.startswith("data.") and key.split(".")[1] not in _OWN:
             raise InputError(f"{key} cannot be set here. Of [data], these can: {', '.join(_OWN)}.")
 
 
 def own_keys(reading: str) -> dict[str, Any]:
-    """From a JSON object of dotted keys to the fields of `Data`."""
+    """Return the fields of `Data` that a site sets, from a JSON object of dotted keys."""
     try:
         given = dict(json.loads(reading or "{}"))
     except (TypeError, ValueError):
         raise InputError("node-config: reading must be a JSON object of keys of [data].") from None
-    for key in (key for key in given if not key.startswith("data.")):
-        raise InputError(f"A site sets only keys of [data], and {key} is none.")
+    others = [key for key in given if not key.startswith("data.")]
+    if others:
+        raise InputError(f"A site sets only keys of [data], and {others[0]} is none.")
     check_reading_keys(given)
     data = validate(Data, read_tables(None, given).get("data", {}), "data.")
     return {name: getattr(data, name) for name in data.model_fields_set}
 
 
 def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> Data:
+    """Return the experiment's [data] with the site's own `reading` of its `source`."""
     from fedmeadow.common.modalities.kinds import kind_of  # most messages need no reader
 
-    own = own_keys(reading)
+    site_keys = own_keys(reading)
     for key, name in _COLUMNS.items():
-        if name not in own and (heading := getattr(asked, name)) not in ("", NONE):
+        heading = getattr(asked, name)
+        if name not in site_keys and heading not in ("", NONE):
             raise ExperimentError(
                 f"The experiment names the column data.{key} = '{heading}'. A site reads only the "
                 f"columns that it names itself: join with --set data.{key}=COLUMN, or with "
                 f"--set data.{key}= if it has the usual heading or no table."
             )
     # The site's names for classes come first, and the experiment's apply to the result.
-    local = own.get("rename", {})
+    local = site_keys.get("rename", {})
     rename = asked.rename | dict(zip(local, new_names(local.values(), asked.rename), strict=True))
     # Nor does the server sway the kind: it could have a manifest's other columns summarised, or a
     # table's remarks read as texts.
-    kind = kind_of(source, Reading(Data().changed(**own), first_format))
+    kind = kind_of(source, Reading(Data().changed(**site_keys), first_format))
     theirs = modality_named(kind).settings.taken_from_server(asked)
-    lists = {key: [*getattr(theirs, key), *own.get(key, ())] for key in _ADDED_TO}
+    lists = {key: [*getattr(theirs, key), *site_keys.get(key, ())] for key in _ADDED_TO}
     columns = dict.fromkeys(COLUMN_KEYS, "")
-    return asked.changed(**columns | own | lists | {"rename": rename, "kind": kind})
+    return asked.changed(**columns | site_keys | lists | {"rename": rename, "kind": kind})

@@ -15,13 +15,18 @@ ANY = "*"
 
 
 def listed_methods(listed: str) -> frozenset[str]:
+    """Return the methods in a list with commas. Raise InputError for one that is unknown."""
     names = {name.strip() for name in listed.split(",")} - {""}
-    named = (one for name in names for one in split_method(name))
-    return frozenset([ANY] if ANY in names else [*named, PLAIN])  # any method trains plainly too
+    if ANY in names:
+        return frozenset([ANY])
+    methods = (method for name in names for method in split_method(name))
+    return frozenset([*methods, PLAIN])  # any method trains plainly too
 
 
 @dataclass(frozen=True)
 class Terms:
+    """The methods that a site runs, and the least privacy that it accepts."""
+
     methods: frozenset[str]
     min_count: int  # 0 if the site has not chosen one
     secure: bool = False
@@ -36,7 +41,7 @@ class Terms:
         return self.min_count or (1 if masked else FLOOR)
 
     def check_privacy(self, experiment: Experiment) -> None:
-        """Each message names its experiment anew, so each is checked."""
+        """Refuse an experiment with too little privacy. Each message names its own anew."""
         if self.secure and not experiment.privacy.secure:
             raise PrivacyError(
                 "The site requires secure sums of all that it sends. Set privacy.secure = true."
@@ -46,6 +51,7 @@ class Terms:
             self._check_budget(experiment.privacy, self.max_epsilon)
 
     def check_experiment(self, experiment: Experiment) -> None:
+        """Refuse an experiment with too little privacy, or with a method that is not allowed."""
         self.check_privacy(experiment)
         for name in split_method(experiment.method):
             self._check(name, experiment.options.get(name, {}))
@@ -56,6 +62,7 @@ class Terms:
                 raise InputError(f'model.head = "lda" runs lda. {error}') from None
 
     def check_request(self, request: Request) -> None:
+        """Refuse a request that names a method or an option that is not allowed."""
         for name, options in json.loads(request.parts).items():
             if not is_method(name):  # another spelling would run with other options
                 raise InputError(f"The site has no method '{name}'.")

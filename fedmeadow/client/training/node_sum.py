@@ -17,7 +17,7 @@ from fedmeadow.strategies.aggregation.mean import COUNTERS
 
 
 class NodeSum:
-    """It gives what `Mean.merge` takes."""
+    """The weighted sum of one pack's deltas, in the form that `Mean.merge` takes."""
 
     def __init__(self, received: ArrayRecord) -> None:
         self._received = received
@@ -28,7 +28,7 @@ class NodeSum:
         self._replies: dict[str, RecordDict] = {}
 
     def add(self, contribution: Contribution, trained: Mapping[str, Tensor] | None) -> None:
-        """`trained` stands in for the contribution's own arrays, and stays on its device."""
+        """Check a delta and add it. `trained` stands in for its arrays, and stays on its device."""
         delta = contribution.delta
         if self._check is None:
             self._origin = delta.layout.unfrozen(delta.origin)
@@ -50,12 +50,12 @@ class NodeSum:
                 self._sum.add(name, tensor, self._origin[name], contribution.samples, ranges[name])
 
     def cover(self, client: str, reply: RecordDict) -> RecordDict:
-        """Returns `reply`, which lacks the delta, and which `attach` completes."""
+        """Return `reply`, which lacks the delta until `attach` completes it."""
         self._replies[client] = reply
         return reply
 
     def attach(self) -> None:
-        """A pack holds a record once, however many replies share it."""
+        """Put the sum into each covered reply. A pack holds a shared record only once."""
         highest = to_arrays({name: count.long() for name, count in self._counters.items()})
         moved = {
             name: count - self._origin[name].astype("int64") for name, count in highest.items()

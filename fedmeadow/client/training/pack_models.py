@@ -22,7 +22,7 @@ class PackModels:
         self._held: dict[int, tuple[Classifier, dict[str, Tensor]]] = {}  # by slot
 
     def model(self, slot: int, variant: str, arrays: Arrays) -> Classifier:
-        """Clients that train at the same time have different slots."""
+        """Return a model that holds `arrays`. Clients that train at once have different slots."""
         if not arrays:
             return self._worker.model(variant, arrays)
         if arrays is not self._arrays:
@@ -31,8 +31,7 @@ class PackModels:
             self._held = {}
         if slot in self._held:
             model, held = self._held[slot]
-            # Undoes a mask.
-            model.offset = held.get(OFFSET)
+            model.offset = held.get(OFFSET)  # which undoes a mask
             tensors = list(held.values())
             now = model.state_dict(keep_vars=True)
             # A method may have given it another head.
@@ -45,7 +44,9 @@ class PackModels:
         )
         state = model.state_dict(keep_vars=True)
         if _is_plain(model):
-            self._saved = self._saved or {name: one.detach().clone() for name, one in state.items()}
+            self._saved = self._saved or {
+                name: tensor.detach().clone() for name, tensor in state.items()
+            }
             self._held[slot] = model, state
         return model
 
@@ -57,5 +58,5 @@ class PackModels:
 
 
 def _is_plain(model: Classifier) -> bool:
-    """Any other head is made anew by `adopt`, with whatever a method has frozen thawed."""
+    """Say whether it has a linear head. `adopt` makes any other anew, with nothing frozen."""
     return type(model.head) is torch.nn.Linear

@@ -1,56 +1,92 @@
-"""One plan passes through every method's hands, and none may undo another's choice in silence."""
+"""The plan with which a client trains for one request, as it passes through the methods' hands."""
 
+import json
+from functools import cached_property
 from typing import Any
 
-from fedmeadow.common.errors import ExperimentError
+from fedmeadow.common.config.settings import Experiment, Train, validate
+from fedmeadow.common.errors import ExperimentError, PrivacyError
+from fedmeadow.common.protocol.messages import ROUND_SETTINGS, Request, TrainRequest
+from fedmeadow.common.training.loop import learning_rate
 from fedmeadow.common.training.plan import Plan
 
-_EXCLUSIVE = {
-    "criterion": "the loss",
-    "offset": "the logits' offset",
-    "mask": "the logits' mask",
-    "classify": "the classifier",
-    "groups": "the parameters to train",
-    "terms": "the loss terms",
-    "corrections": "the gradient's corrections",
-}
+
+class _Guarded:
+    """A field of a `SharedPlan`. It notes which method reads it, and which one sets it."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, plan: "SharedPlan | None", _owner: type) -> Any:
+        if plan is None:
+            return self
+        if plan.editor:
+            plan.read.add(self._name)
+        return vars(plan)[self._name]
+
+    def __set__(self, plan: "SharedPlan", value: Any) -> None:
+        if plan.editor:
+            author = plan.authors.setdefault(self._name, plan.editor)
+            if author != plan.editor and self._name not in plan.read:
+                raise ExperimentError(
+                    f"'{author}' and '{plan.editor}' cannot be combined: both set "
+                    f"{self._title}. Choose one, or build one on `local.plan.{self._name}`."
+                )
+        vars(plan)[self._name] = value
 
 
 class SharedPlan(Plan):
     """A method may replace what an earlier one set only after reading it, and so building on it.
 
     Slots refuse such pairs before a run starts, but only if both methods declare them.
+
+    Attributes:
+        editor: The method whose turn it is, or nothing while the plan is carried out.
+        read: The fields that it has read.
     """
 
-    editor = ""  # the method whose turn it is; none while the plan is carried out
+    editor = ""
+    read: set[str]
+
+    criterion: Any = _Guarded("the loss")
+    offset: Any = _Guarded("the logits' offset")
+    mask: Any = _Guarded("the logits' mask")
+    classify: Any = _Guarded("the classifier")
+    groups: Any = _Guarded("the parameters to train")
+    terms: Any = _Guarded("the loss terms")
+    corrections: Any = _Guarded("the gradient's corrections")
+
+    @cached_property
+    def authors(self) -> dict[str, str]:
+        """The method that first set each field."""
+        return {}
 
     def hand_to(self, method: str) -> None:
-        vars(self).setdefault("_authors", {})
-        for name in _EXCLUSIVE:  # a list is filled in place, without being set
-            if self.editor and isinstance(vars(self)[name], list) and vars(self)[name]:
-                vars(self)["_authors"].setdefault(name, self.editor)
+        """Make it this method's turn."""
+        for name, value in list(vars(self).items()):
+            # A list is filled in place, without being set.
+            if self.editor and isinstance(value, list) and value:
+                self.authors.setdefault(name, self.editor)
         self.editor = method
-        self._read = set[str]()
+        self.read = set()
 
 
-def _guard(name: str) -> property:
-    def read(plan: SharedPlan) -> Any:
-        if plan.editor:
-            plan._read.add(name)
-        return vars(plan)[name]
-
-    def write(plan: SharedPlan, value: Any) -> None:
-        if plan.editor:
-            author = vars(plan)["_authors"].setdefault(name, plan.editor)
-            if author != plan.editor and name not in plan._read:
-                raise ExperimentError(
-                    f"'{author}' and '{plan.editor}' cannot be combined: both set "
-                    f"{_EXCLUSIVE[name]}. Choose one, or build one on `local.plan.{name}`."
-                )
-        vars(plan)[name] = value
-
-    return property(read, write)
-
-
-for _name in _EXCLUSIVE:
-    setattr(SharedPlan, _name, _guard(_name))
+def settings_for(experiment: Experiment, request: Request) -> Train:
+    """Return the experiment's [train] at this round's rate, changed as the request asks."""
+    if not isinstance(request, TrainRequest):
+        # Personalisation starts afresh: the schedule's last rate may be next to nothing.
+        return experiment.train
+    rate = learning_rate(experiment.train, max(request.round, 1), experiment.rounds)
+    scheduled = experiment.train.changed(lr=rate)
+    changes = json.loads(request.settings)
+    if not changes:
+        return scheduled
+    if experiment.privacy.epsilon:
+        raise PrivacyError("The privacy budget was laid out for the experiment's own [train].")
+    fixed = sorted(changes.keys() - set(ROUND_SETTINGS))
+    if fixed:
+        raise ExperimentError(f"A request cannot change train.{fixed[0]}.")
+    return validate(Train, scheduled.model_dump() | changes, "train.")

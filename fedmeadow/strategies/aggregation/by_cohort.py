@@ -15,9 +15,10 @@ from fedmeadow.strategies.contract.views import Reducer, Reduction, Round
 
 
 class ByCohort(Reducer):
-    """Asks `weigher` for its `coefficients` and `combiner` to `combine`. The caller fills `spill`.
+    """It asks `weigher` for its `coefficients`, and `combiner` to `combine` the `spill`.
 
-    Statistics are averaged with the same coefficients. `view(part, totals)` is a part's `Round`.
+    The caller fills the spill. Statistics are averaged with the same coefficients.
+    `view(part, totals)` returns a part's `Round`.
     """
 
     def __init__(

@@ -35,12 +35,13 @@ class CoordinateWise(Reducer):
             self._trainable = set(delta.trainable)
             origin = {name: array for name, array in delta.origin.items() if name in delta}
             zeros = {name: np.zeros(array.shape) for name, array in statistics.items()}
-            self._spills = tuple(Spill(own, Layout(), self._scratch) for own in (origin, zeros))
+            self._spills = tuple(Spill(form, Layout(), self._scratch) for form in (origin, zeros))
         for spill, arrays in zip(self._spills, (delta.trained, statistics), strict=True):
             spill.add(contribution.client, arrays)
 
     def result(self) -> Reduction:
-        (delta, squares), (typical, _) = map(self._reduce, self._spills)
+        delta, squares = self._reduce(self._spills[0])
+        typical, _ = self._reduce(self._spills[1])
         clients = self._spills[0].clients
         totals = {name: np.asarray(len(clients) * array) for name, array in typical.items()}
         return Reduction(delta, totals, dict(zip(clients, np.sqrt(squares).tolist(), strict=True)))
@@ -50,7 +51,7 @@ class CoordinateWise(Reducer):
             spill.close()
 
     def _reduce(self, spill: Spill) -> tuple[Arrays, Array]:
-        """Also each client's squared distance from the result, over the trainable arrays."""
+        """Return the result, and each client's squared distance from its trainable arrays."""
         squares = np.zeros(len(spill.clients))
         chunk = max(_MOST_VALUES // len(spill.clients), 1)
         reduced = {}

@@ -12,13 +12,16 @@ _FEWEST = 3  # of two, neither is the odd one
 def describe_updates(
     distances: Mapping[str, float], norms: Mapping[str, float], bound: float
 ) -> dict[str, Any]:
-    """`distances` are from a robust rule's result. Without such a rule, the `norms` serve."""
-    said: dict[str, Any] = {}
+    """Return a round's log of its updates' lengths.
+
+    The `distances` are from a robust rule's result. Without such a rule, the `norms` serve.
+    """
+    log: dict[str, Any] = {}
     if norms:
-        clipped = sum(norm > bound for norm in norms.values())
-        said |= {"median_norm": median(norms.values()), "shortened": clipped}
-    spans = distances or norms
-    if len(spans) >= _FEWEST and (usual := median(spans.values())) > 0:
-        far = {name: own / usual for name, own in sorted(spans.items()) if own > FAR * usual}
-        said |= {"far": far}
-    return said
+        log["median_norm"] = median(norms.values())
+        log["shortened"] = sum(norm > bound for norm in norms.values())
+    spans = dict(sorted((distances or norms).items()))
+    usual = median(spans.values()) if len(spans) >= _FEWEST else 0
+    if usual > 0:
+        log["far"] = {name: span / usual for name, span in spans.items() if span > FAR * usual}
+    return log

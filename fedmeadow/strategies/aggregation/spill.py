@@ -13,7 +13,7 @@ from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of
 
 
 class Spill:
-    """A `Cohort`. Its file has no name, so even a killed server leaves no update behind."""
+    """A `Cohort` on disk. Its file has no name, so even a killed server leaves no update behind."""
 
     def __init__(self, origin: Arrays, layout: Layout, folder: Path | None) -> None:
         self._origin = origin
@@ -27,21 +27,23 @@ class Spill:
 
     @property
     def names(self) -> list[str]:
+        """The trainable arrays."""
         return list(self._layout.select(self._origin, Role.TRAINABLE))
 
     @property
     def clients(self) -> list[str]:
-        """In the order of their names, so that the order of their replies changes nothing."""
+        """The clients in the order of their names, so that the order of replies changes nothing."""
         return sorted(self._starts)
 
     def add(self, client: str, arrays: Arrays) -> None:
+        """Append one client's arrays."""
         self._starts[client] = self._file.seek(0, io.SEEK_END)
         for name, old in self._origin.items():
             dense = np.ascontiguousarray(arrays[name], old.dtype)
             self._file.write(dense.reshape(-1).view(np.uint8).data)
 
     def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        """Of the entries from `start` to `stop` of the flat array."""
+        """Yield each client's delta of a flat array's entries from `start` to `stop`."""
         old = self._origin[name].reshape(-1)[start:stop].astype(np.float64)
         for client in self.clients:
             delta = self._read(client, name, start, old.size).astype(np.float64)
@@ -49,10 +51,12 @@ class Spill:
             yield delta
 
     def returned(self, client: str) -> Arrays:
+        """Return the trainable arrays and the statistics, as one client left them."""
         floats = self._layout.select(self._origin, Role.TRAINABLE, Role.STATISTIC)
         return {k: self._read(client, k, 0, a.size).reshape(a.shape) for k, a in floats.items()}
 
     def close(self) -> None:
+        """Delete the file."""
         self._file.close()
 
     def _read(self, client: str, name: str, start: int, count: int) -> Array:

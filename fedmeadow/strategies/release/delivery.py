@@ -155,8 +155,8 @@ class Handover(Exchange[Participation]):
         reply = decode_release_reply(content)
         task = self._federation.task
         check_scores(task, reply.metrics)
-        if not self._federation.hidden:  # otherwise the client keeps its scores
-            known = self._federation.census.counts.get(client)
+        known = self._federation.census.counts.get(client)
+        if known or reply.scores:  # a client that keeps its counts to itself keeps its scores too
             announced = dict(known) if known else None
             self.assessed[client] = read_site_scores(task, reply.scores, self._decision, announced)
         self.reported[client] = reply.metrics

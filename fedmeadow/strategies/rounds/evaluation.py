@@ -86,8 +86,8 @@ class Evaluation:
         return np.array([counts.get(cell, 0) for cell in range(len(self.federation.task.cells))])
 
     def of_client(self, name: str) -> tuple[int | None, float | None]:
-        """Return a client's number of test examples and its basic score, if they may be shown."""
-        if self.federation.hidden:
+        """Return a client's test examples and its basic score, if it has announced its counts."""
+        if name not in self.federation.census.counts:
             return None, None
         test = self.by_client[name][0] if name in self.by_client else self._no_scores()
         answers = sum(test.statistic.counts().values())

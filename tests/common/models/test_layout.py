@@ -17,7 +17,7 @@ from helpers import (
 from threaded_sites import NAMES, SETTINGS
 from torch import nn
 
-from fedmeadow.client import frozen_store
+from fedmeadow.client import state as client_state
 from fedmeadow.common.arrays import Role
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
@@ -99,7 +99,7 @@ def test_sites_keep_the_frozen_arrays_and_get_them_again_if_they_are_lost(sites,
     changes["data.limit"] = 0
 
     def as_a_new_process(kind):
-        frozen_store.forget_frozen()
+        client_state.forget_frozen()
         kinds.append(kind)
 
     def damage(event):

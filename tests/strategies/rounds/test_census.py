@@ -7,7 +7,7 @@ from inline_sites import InlineSites
 
 from fedmeadow import api
 from fedmeadow.client.numpy_client import MeadowClient
-from fedmeadow.common.errors import PrivacyError
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.model_file import read_model
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, task_type
 
@@ -72,7 +72,7 @@ def test_real_sites_get_the_units_and_hide_their_sums_if_asked(tmp_path, monkeyp
 
 
 def test_a_privacy_budget_refuses_a_task_that_needs_units(tmp_path, seen):
-    with pytest.raises(PrivacyError, match=r"cannot be used with privacy\.epsilon: the centre"):
+    with pytest.raises(InputError, match=r"cannot be used with privacy\.epsilon: the centre"):
         quick_run(tmp_path, {"privacy.epsilon": 4, "method": "fedavg"})
     assert not seen["totals"]
 

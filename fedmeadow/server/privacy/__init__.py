@@ -1,0 +1,1 @@
+"""What a run must tell its user of `[privacy]`."""
