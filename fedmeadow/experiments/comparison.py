@@ -168,8 +168,7 @@ def _has_validation_split(tables: Mapping[str, Any]) -> bool:
 
     from fedmeadow.common.federation.pool import load_pool  # loads PyTorch
 
-    spans = load_pool(experiment).validation_spans
-    return any(span.stop > span.start for span in spans)
+    return bool(len(load_pool(experiment).validation))
 
 
 def _folder_name(label: str) -> str:

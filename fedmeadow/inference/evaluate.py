@@ -17,7 +17,7 @@ from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.federation.agreed_inputs import unfamiliar
-from fedmeadow.common.federation.pool import Pool, load_pool
+from fedmeadow.common.federation.pool import SITES_UNUSED, Pool, load_pool
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import load_examples
 from fedmeadow.common.models.model_file import model_file_in
@@ -37,7 +37,6 @@ FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
 _OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes", "columns")
 _OF_THE_MODEL = ("data.window", "data.resize")
-_SITES_UNUSED = 'used only with partition.scheme = "column"'
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def evaluate(
     pool = _load(settings, model)
     classes = model.spec.classes
     rows = _choose(pool, site, split)
-    notes = list(pool.notes)
+    notes = pool.notices.texts()
     labels = pool.labels[rows]
     device = next(model.parameters()).device
     with torch.no_grad():
@@ -130,7 +129,7 @@ def _load(settings: Experiment, model: Classifier) -> Pool:
         text = str(error).replace("is not among the agreed classes", "the model does not know")
         hint = " data.rename maps it to one of the model's." * (text != str(error))
         raise InputError(text + hint) from None
-    if not any(_SITES_UNUSED in note for note in pool.notes):
+    if SITES_UNUSED not in pool.notices.texts():
         return pool
     return _load(settings.changed(partition=settings.partition.changed(scheme="column")), model)
 
@@ -138,7 +137,7 @@ def _load(settings: Experiment, model: Classifier) -> Pool:
 def _choose(pool: Pool, site: str | None, split: str) -> Array:
     rows = np.arange(len(pool.labels))
     if split == "test":
-        rows = np.concatenate([rows[s.start + s.train_count : s.stop] for s in pool.spans])
+        rows = pool.test
     elif split != "all":
         raise InputError(f"The split '{split}' is not known. Choose all or test.")
     if site is not None:

@@ -16,7 +16,7 @@ from fedmeadow.strategies import registry
 
 @contextmanager
 def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[str, Any]]:
-    """The same settings, with a name in the place of each object."""
+    """Yield the same settings, with a name in the place of each object."""
     named = {key: v.item() if isinstance(v, np.generic) else v for key, v in overrides.items()}
     source = named.get("data.source")
     if _is_data(source):

@@ -49,6 +49,8 @@ class Listing:
         stores_numbers: Whether its files store numbers as such, and not as typed text.
         basis: Where the labels came from, if there was a choice.
         ranked_groups: Whether the groups are numbers whose order is to be kept.
+        validation_decides: Whether a validation example may add a class or a finding. With None
+            it may add only a finding. Stored runs resume against what their reader chose.
         inner_names: Those of folders that recur inside the class folders.
         spare_columns: Reads the columns that may name patients, if no column of groups is known.
         notices: Notes on the reading, and doubts, which refuse a strict one.
@@ -61,6 +63,7 @@ class Listing:
     stores_numbers: bool = False
     basis: str = ""
     ranked_groups: bool = False
+    validation_decides: bool | None = None
     inner_names: Sequence[str] = ()
     spare_columns: Callable[[], Iterable[SpareColumn]] = tuple
     notices: Notices = field(default_factory=Notices)

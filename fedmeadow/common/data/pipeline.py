@@ -17,7 +17,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.choice import read_targets
 from fedmeadow.common.tasks.labels import Form, Labels
 from fedmeadow.common.tasks.targets import Targets
-from fedmeadow.common.text import printable
+from fedmeadow.common.text import printable, some
 
 
 def make_index(listing: Listing, reading: Reading) -> Index:
@@ -31,12 +31,14 @@ def make_index(listing: Listing, reading: Reading) -> Index:
     main = train + (test or [])
     if not main:  # `evaluate` needs only a test split
         raise InputError(f"{listing.name} holds no training examples.")
+    if validation and listing.validation_decides is False:
+        validation = _unless_it_decides(listing, main, validation, reading)
     rows = main + validation
     sites = _column(listing, "site", rows, len(main), reading)
     groups = _column(listing, "group", rows, len(main), reading)
     if groups[0] is None and reading.column("group") != NONE:
         check_spare_columns(listing, rows, len(train))
-    targets = _targets(listing, rows, len(main), reading)
+    targets = _targets(listing, rows, len(rows if listing.validation_decides else main), reading)
     numbers = number_groups(listing, groups[: len(main)], sites, len(train))
     kept = usable_validation(listing, targets, sites, groups, len(main))
     numbers += number_validation_groups(sites, groups, kept, len(main))
@@ -85,6 +87,23 @@ def _settle_splits(listing: Listing) -> tuple[list[int], list[int] | None, list[
                 scored.setdefault(split, []).extend(rows)
     test = scored.pop(tested_split(scored), None)
     return train, test, scored.get("val", [])
+
+
+def _unless_it_decides(
+    listing: Listing, main: list[int], validation: list[int], reading: Reading
+) -> list[int]:
+    """Return the validation rows, or none if their labels would change how the others are read."""
+    silent = replace(listing, notices=Notices())
+    names = _targets(silent, main, len(main), reading).names
+    try:
+        with_validation = _targets(silent, main + validation, len(main), reading).names
+        if with_validation == names:
+            return validation
+        fault = f"No other split has {some(sorted(set(with_validation) - set(names)))}."
+    except InputError as error:
+        fault = str(error)
+    listing.notices.note(f"The validation split is left out. {fault}")
+    return []
 
 
 def _targets(listing: Listing, rows: list[int], deciding: int, reading: Reading) -> Targets:

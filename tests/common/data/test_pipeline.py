@@ -69,3 +69,14 @@ def test_an_index_is_stored_without_loss(findings, rows):
     listing.add("marks", marks.tolist())
     stored = Index.model_validate_json(make_index(listing, USUAL).model_dump_json())
     np.testing.assert_array_equal(stored.targets.values, marks, strict=True)
+
+
+def test_parquet_keeps_the_classes_that_stored_runs_have(tmp_path):
+    names = np.where(SPLITS == "val", "c", np.array(["a", "b"])[np.arange(22) % 2])
+    by_column = write_source(tmp_path / "column", "parquet", names, split=SPLITS)
+    assert load_any(by_column).pool.spec.classes == ("a", "b", "c")
+    for split, cells in {"train": ["a|b", "a"], "test": ["b"], "val": ["a|c"]}.items():
+        write_parquet(tmp_path / f"files/{split}.parquet", pictures(len(cells), len(split)), cells)
+    by_file = load_any(str(tmp_path / "files"))
+    assert (by_file.pool.spec.classes, sizes_of(by_file)) == (("a", "b"), (2, 0, 1))
+    assert "The validation split is left out. No other split has c." in by_file.notes

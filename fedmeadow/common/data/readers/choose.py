@@ -70,10 +70,11 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     if root.is_file() and _is_manifest(root):
         listing = read_manifest(root, reading)
         files = [root]
-    elif labelled and tables_in(root, files, _TABLES) and (images := _images_in(root, files)):
-        listing = read_layout(root, files, images, reading)
     else:
-        return Located(partial(_read_files, root, files, labelled, reading), files)
+        images = _images_in(root, files) if labelled and tables_in(root, files, _TABLES) else []
+        if not images:
+            return Located(partial(_read_files, root, files, labelled, reading), files)
+        listing = read_layout(root, files, images, reading)
     named = [entry.file for entry in listing.entries]
     return Located(partial(listing.finished, reading), [*dict.fromkeys(files + named)])
 

@@ -38,7 +38,10 @@ LookUp = Callable[[list[Path], set[str]], tuple[Path, dict[Path, str]] | None]
 
 
 def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> FileListing:
-    """Without `look_up`, a test folder without class folders stands for no test split at all."""
+    """List the images, each with the name of its class folder.
+
+    Without `look_up`, a test folder that has no class folders stands for no test split at all.
+    """
     paths = {image: image.parts[len(root.parts) : -1] for image in images}
     listing = FileListing(root, Form.CLASSES, basis="labels from the class folders")
     splits = _split_folders(paths) or _splits_within_classes(paths) or {"train": paths}
@@ -50,15 +53,15 @@ def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> File
             f"{root} has no class folders. Put each image in a folder named for its class, or "
             "add a CSV table with headings that gives each image's label."
         )
-    for split, own in splits.items():
-        labelled[split] = _label_split(root, split, own, classes, look_up, listing)
+    for split, split_paths in splits.items():
+        labelled[split] = _label_split(root, split, split_paths, classes, look_up, listing)
         if not labelled[split] and not look_up:
             break
-    order = index_classes(name for own in labelled.values() for name in own.values())[1]
+    order = index_classes(name for labels in labelled.values() for name in labels.values())[1]
     listing.entries = [
         ImageFile(file, label, {"split": split})
-        for split, own in labelled.items()
-        for file, label in sorted(own.items(), key=lambda pair: order[pair[1]])
+        for split, labels in labelled.items()
+        for file, label in sorted(labels.items(), key=lambda pair: order[pair[1]])
     ]
     listing.class_doubts += _doubt_names(root, sorted(classes), train)
     listing.inner_names = _recurring(train)
@@ -66,7 +69,7 @@ def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> File
 
 
 def read_loose_images(root: Path, files: list[Path]) -> Listing:
-    """Every image at any depth, as one class, except those of a test split."""
+    """List every image at any depth as one class, except those of a test split."""
     images = filter(is_image, files)
     kept = [file for file in images if file.relative_to(root).parts[0].lower() not in TEST]
     listing = Listing(root)
@@ -82,27 +85,27 @@ def _split_folders(paths: Paths) -> dict[str, Paths]:
         near = [top for top in tops if split_in(top) == split]  # such as seg_train
         if exact or len(near) == 1:
             chosen[split] = (exact or near)[0]
-    splits = {
-        split: _unwrapped({f: own[1:] for f, own in paths.items() if own[:1] == (top,)})
-        for split, top in chosen.items()
-    }
+    splits = {split: _unwrapped(_below(top, paths)) for split, top in chosen.items()}
     # "train" is also a vehicle: it names a split only if it holds folders.
     if not any(splits.get("train", {}).values()):
         return {}
     return splits if len(splits) > 1 or names_split(chosen["train"]) else {}
 
 
+def _below(top: str, paths: Paths) -> Paths:
+    return {file: folders[1:] for file, folders in paths.items() if folders[:1] == (top,)}
+
+
 def _unwrapped(paths: Paths) -> Paths:
     """Unpacking often leaves train/train/CLASS, or train/images/CLASS."""
-    while len(tops := {own[:1] for own in paths.values()}) == 1 and (top := tops.pop()):
-        if not (split_in(top[0]) or _HOLDER.fullmatch(heading_key(top[0]))):
-            break
-        paths = {file: own[1:] for file, own in paths.items()}
-    return paths
+    tops = {folders[0] if folders else "" for folders in paths.values()}
+    top = tops.pop() if len(tops) == 1 else ""
+    is_wrapper = split_in(top) or _HOLDER.fullmatch(heading_key(top))
+    return _unwrapped(_below(top, paths)) if is_wrapper else paths
 
 
 def _splits_within_classes(paths: Paths) -> dict[str, Paths]:
-    inner = {file: usual_split(own[1]) if own[1:] else "" for file, own in paths.items() if own}
+    inner = {file: usual_split("".join(folders[1:2])) for file, folders in paths.items() if folders}
     if not all(inner.values()) or not {"train"} < set(inner.values()):
         return {}
     return {
@@ -125,7 +128,8 @@ def _label_split(
     if set(map(class_key, names)) & set(map(class_key, classes)):
         return labels
     folder = root / next(iter(paths)).parts[len(root.parts)]
-    if look_up and (found := look_up(list(paths), classes)):
+    found = look_up(list(paths), classes) if look_up else None
+    if found:
         listing.basis += f", and for {folder.name} from {found[0].name}"
         listing.tables.append(found[0])
         return found[1]
@@ -143,7 +147,7 @@ def _label_split(
 def _doubt_names(root: Path, classes: list[str], paths: Paths) -> list[str]:
     inner = {folders[1] for folders in paths.values() if folders[1:]}
     if len(classes) == 1 and len(inner) > 1:
-        folder = next(file.parents[len(own) - 1] for file, own in paths.items())
+        folder = next(file.parents[len(folders) - 1] for file, folders in paths.items())
         return [
             f"{root} would have one class, since all its images are in {folder}, which holds "
             f"{some(sorted(inner))}. Set data.source to {folder}. {IF_CLASSES}"
@@ -166,7 +170,8 @@ def _doubt_names(root: Path, classes: list[str], paths: Paths) -> list[str]:
 
 def _recurring(paths: Paths) -> tuple[str, ...]:
     """Folders of one name in several class folders suggest that those are no classes."""
-    pairs = Counter((own[0], class_key(own[1])) for own in paths.values() if own[1:])
+    nested = (folders for folders in paths.values() if len(folders) > 1)
+    pairs = Counter((folders[0], class_key(folders[1])) for folders in nested)
     counts = Counter(inner for _, inner in pairs)
     shared = sorted(inner for inner, count in counts.items() if count > 1)
     # One name alone, as in CLASS/images/, is only a wrapper.

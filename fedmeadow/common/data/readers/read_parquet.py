@@ -42,6 +42,7 @@ def read_parquet(
     validation = splits.pop("val", []) if tested_split(splits) == "test" else []
     listed = listed_classes(root if root.is_dir() else root.parent, listing.notices)
     has_split_column = _add_files(listing, splits, listed)
+    listing.validation_decides = has_split_column
     main = [file for chosen in splits.values() for file in chosen]
     if validation and not has_split_column:
         try:
