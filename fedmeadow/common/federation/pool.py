@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,22 +97,6 @@ class Pool:
     def validation(self) -> Array:
         """The rows of the sources' own validation splits."""
         return np.arange(self.portions[-1].stop, len(self.labels))
-
-    @property
-    def notes(self) -> list[str]:
-        """The texts of its notices."""
-        return self.notices.texts()
-
-    @property
-    def spans(self) -> list[Any]:
-        """Where each source's training and test rows are."""
-        pairs = zip(self.portions, self.indexes, strict=True)
-        return [SimpleNamespace(**vars(p), train_count=i.train_count) for p, i in pairs]
-
-    @property
-    def validation_spans(self) -> list[Portion]:
-        """Where the sources' own validation splits are."""
-        return self.validation_portions
 
     def example_names(self) -> list[str]:
         """Return each row's name, or none if the sources have changed since they were read."""

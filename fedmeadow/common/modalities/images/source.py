@@ -109,11 +109,17 @@ class CachedSource(InputSource):
         def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
             return CachedSource(*same).decoded(size, channels, rendering, validation)
 
+        def read() -> Decoded:
+            decoded = Decoded(file, renew)
+            if len(decoded.fingerprints) != count:  # another release may have chosen other rows
+                raise ValueError(f"{file} holds other examples")
+            return decoded
+
         def write() -> None:
             receipt = self._decode(file, (count, size, size, channels), rendering, validation)
             write_sealed(file.with_suffix(".json"), receipt)
 
-        decoded = self._cached(lambda: Decoded(file, renew), write)
+        decoded = self._cached(read, write)
         if decoded.too_dark and not dark_is_allowed():
             raise InputError(f"{decoded.too_dark} {WAY_OUT}")
         return decoded
