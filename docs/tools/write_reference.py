@@ -6,6 +6,7 @@ down to the marker. `make reference` runs this file, and a test fails while a pa
 
 import inspect
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ REFERENCE = Path(__file__).resolve().parents[1] / "reference"
 MARKER = "<!-- `make reference` writes the rest of this page from the code. -->\n"
 
 _KEY_HEADINGS = ("Key", "Default", "Values", "Meaning")
+_OPTION_HEADINGS = ("Argument or option", "Default", "Meaning")
+_FEWEST_SHARERS = 3  # an option that so many commands have is described only once
+_SHARED_ANCHOR = "shared-arguments-and-options"
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _TYPES = {
     "boolean": "`true`, `false`",
@@ -93,19 +97,20 @@ def _values(schema: Mapping[str, Any]) -> str:
 
 def _commands() -> list[str]:
     commands = dict(sorted(_leaves(get_command(app), "fedmeadow")))
-    overview = []
-    sections = []
+    options = {name: _option_rows(command) for name, command in commands.items()}
+    uses = Counter(row for rows in options.values() for row in rows)
+    shared = sorted(row for row, count in uses.items() if count >= _FEWEST_SHARERS)
+    sections = ["## Shared arguments and options", _table(_OPTION_HEADINGS, shared)]
     for name, command in commands.items():
-        description = inspect.cleandoc(command.help or "")
-        link = f"[`{name.removeprefix('fedmeadow ')}`](#{name.replace(' ', '-')})"
-        overview.append([link, description.partition("\n")[0]])
-        context = click.Context(command)
-        usage = " ".join([name, *command.collect_usage_pieces(context)])
-        sections += [f"## {name}", description, f"```text\n{usage}\n```"]
-        rows = [_option_row(option, context) for option in command.params]
-        if rows:
-            sections.append(_table(("Argument or option", "Default", "Meaning"), rows))
-    return [_table(("Command", "What it does"), overview), *sections]
+        usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))])
+        sections += [f"## {name}", f"```text\n{usage}\n```", inspect.cleandoc(command.help or "")]
+        borrowed = [row[0] for row in options[name] if row in shared]
+        if borrowed:
+            sections[-1] += f" It takes the [shared](#{_SHARED_ANCHOR}) {', '.join(borrowed)}."
+        particular = [row for row in options[name] if row not in shared]
+        if particular:
+            sections.append(_table(_OPTION_HEADINGS, particular))
+    return sections
 
 
 def _leaves(command: click.Command, name: str) -> Iterable[tuple[str, click.Command]]:
@@ -117,21 +122,26 @@ def _leaves(command: click.Command, name: str) -> Iterable[tuple[str, click.Comm
         yield from _leaves(inner, f"{name} {word}")
 
 
-def _option_row(option: click.Parameter, context: click.Context) -> list[str]:
-    placeholder = option.make_metavar(context).replace("|", ",").removesuffix(" RANGE")
-    meaning = getattr(option, "help", None) or ""
-    if not isinstance(option, click.Option):
-        return [f"`{placeholder}`", "Required" if option.required else "", meaning]
-    if option.is_flag:
-        return [f"`{option.opts[0]}`", "", meaning]
-    default = ""
+def _option_rows(command: click.Command) -> list[tuple[str, str, str]]:
+    """Return how each argument and option is written, its default and its meaning."""
+    rows = []
+    for option in command.params:
+        placeholder = option.make_metavar(click.Context(command))
+        written = placeholder.replace("|", ",").removesuffix(" RANGE")
+        if isinstance(option, click.Option):
+            written = option.opts[0] if option.is_flag else f"{option.opts[0]} {written}"
+        rows.append((f"`{written}`", _default(option), getattr(option, "help", None) or ""))
+    return rows
+
+
+def _default(option: click.Parameter) -> str:
     if option.required:
-        default = "Required"
-    elif isinstance(option.show_default, str):
-        default = option.show_default
-    elif option.show_default and option.default not in (None, ""):
-        default = f"`{option.default}`"
-    return [f"`{option.opts[0]} {placeholder}`", default, meaning]
+        return "Required"
+    if not isinstance(option, click.Option) or option.is_flag or not option.show_default:
+        return ""
+    if isinstance(option.show_default, str):
+        return option.show_default
+    return "" if option.default in (None, "") else f"`{option.default}`"
 
 
 def _methods() -> list[str]:
