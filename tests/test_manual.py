@@ -243,12 +243,12 @@ def test_the_generated_pages_are_up_to_date():
 
 
 def run_command(words):
-    """Run a command in this process. The inline engine gives Ray's result and starts faster."""
+    """Run a command in this process, which gives Ray's result, and on 200 examples at most."""
     redirected = None
     if ">" in words:
         *words, _, redirected = words
     if "--engine" in options_of(find_command(words)[0]) and "--version" not in words:
-        words = [*words, "--engine", "inline"]
+        words = [*words, "--engine", "inline", "--set", "data.limit=200"]
     result = CliRunner().invoke(app, words)
     assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"
     if redirected:
