@@ -1,4 +1,4 @@
-"""The rules that `diagnose` and `auto` share. docs/diagnosis.md has the evidence for each."""
+"""The rules that `diagnose` and `auto` share. docs/guides/choosing.md explains them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
