@@ -70,17 +70,17 @@ class Notices:
         for notice in notices:
             self.add(Notice(prefix + notice.text, notice.severity, notice.settled_by))
 
-    def note(self, text: str) -> None:
+    def note(self, *texts: str) -> None:
         """Say what was done, or how the input was read."""
-        self.add(Notice(text, Severity.NOTE))
+        self.extend(Notice(text, Severity.NOTE) for text in texts)
 
-    def warning(self, text: str) -> None:
+    def warning(self, *texts: str) -> None:
         """Say what the scores would hide from a quick reader."""
-        self.add(Notice(text, Severity.WARNING))
+        self.extend(Notice(text, Severity.WARNING) for text in texts)
 
-    def caveat(self, text: str) -> None:
+    def caveat(self, *texts: str) -> None:
         """Say what changes the model or the meaning of a score."""
-        self.add(Notice(text, Severity.CAVEAT))
+        self.extend(Notice(text, Severity.CAVEAT) for text in texts)
 
     def doubt(self, text: str, settled_by: str = "") -> None:
         """Say that an input is ambiguous. Giving the key `settled_by` makes the doubt void."""

@@ -8,7 +8,7 @@ from fedmeadow.deployment.direct.grid import listening
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.events import Report
 from fedmeadow.server.job import Job
-from fedmeadow.server.run import execute
+from fedmeadow.server.run.course import execute
 
 
 def serve(job: Job, address: str, federation: Path | None, report: Report) -> None:

@@ -56,7 +56,7 @@ def _run_inline(job: Job, report: Report) -> None:
     from fedmeadow.client.worker import release_worker
     from fedmeadow.launch.preflight import preflight
     from fedmeadow.server.grids.inline import InlineGrid
-    from fedmeadow.server.run import execute
+    from fedmeadow.server.run.course import execute
 
     preflight(job, trains_here=True)
     try:

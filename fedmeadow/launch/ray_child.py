@@ -38,7 +38,7 @@ def main() -> None:
     from flwr.serverapp import Grid, ServerApp
 
     from fedmeadow.launch.ray_simulation import simulate
-    from fedmeadow.server.run import execute
+    from fedmeadow.server.run.course import execute
 
     supervised = ServerApp()
 

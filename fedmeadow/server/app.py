@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedmeadow.server.events import Event, describe, ending
 from fedmeadow.server.job import Job, plan_job
-from fedmeadow.server.run import execute
+from fedmeadow.server.run.course import execute
 from fedmeadow.strategies.channel.clients import log_note
 
 app = ServerApp()

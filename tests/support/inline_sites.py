@@ -10,7 +10,7 @@ from fedmeadow.common.protocol.packing import pack, unpack
 from fedmeadow.launch.environment import quiet_flower
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.server.job import plan_job
-from fedmeadow.server.run import execute
+from fedmeadow.server.run.course import execute
 from fedmeadow.strategies.privacy import secure_sum
 
 

@@ -28,6 +28,7 @@ def blank_summary(experiment: Experiment, task: str, status: Status, folder: Run
         privacy=_privacy(experiment, folder),
         versions={"fedmeadow": __version__, "python": platform.python_version(), **libraries},
         score=None,
+        selected=None,
         classes=[],
         intervals=dict.fromkeys(presenter.scores),
     )

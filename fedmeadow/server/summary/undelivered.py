@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.storage import Format
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.server.store.run_folder import RunFolder
-from fedmeadow.server.summary.score_warnings import first_caveats, run_warnings
+from fedmeadow.server.summary.disclosures import disclose, first_caveats
 from fedmeadow.server.summary.scores import client_scores, domain_scores
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.release.delivery import ReleasedModel, deliver, describe_undelivered
@@ -27,36 +27,41 @@ _FORMAT = Format("undelivered release", 3)
 
 @dataclass(frozen=True)
 class Undelivered:
+    """The released models, and the scores of the clients that have them."""
+
     models: list[ReleasedModel]
-    reported: dict[str, dict[str, float]]  # by the clients that have it
+    reported: dict[str, dict[str, float]]
     assessed: dict[str, dict[str, Any]]
 
     def save(self, path: Path) -> None:
+        """Write the file, in place of any earlier one."""
         arrays: Arrays = {}
-        for number, one in enumerate(self.models):
-            arrays |= nest(f"{number}/model/", one.model) | nest(f"{number}/trained/", one.replaced)
-        models = [
-            {
-                "spec": one.variant and one.variant.model_dump(),
-                "trained": list(one.trained),
-                "decision": one.decision.model_dump(),
-            }
-            for one in self.models
-        ]
+        models = []
+        for number, released in enumerate(self.models):
+            arrays |= nest(f"{number}/model/", released.model)
+            arrays |= nest(f"{number}/trained/", released.replaced)
+            models.append(
+                {
+                    "spec": released.variant and released.variant.model_dump(),
+                    "trained": list(released.trained),
+                    "decision": released.decision.model_dump(),
+                }
+            )
         _FORMAT.write(
             path, arrays, {"models": models, "reported": self.reported, "assessed": self.assessed}
         )
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read a file of any format."""
         arrays, details = _FORMAT.read(path)
         models = []
-        for number, one in enumerate(details["models"]):
+        for number, stored in enumerate(details["models"]):
             model = unnest(f"{number}/model/", arrays)
             before = model | unnest(f"{number}/trained/", arrays)
-            spec = one["spec"] and ModelSpec.model_validate(one["spec"])
-            trained = {name: before[name] for name in one["trained"]}
-            decision = Decision.model_validate(one.get("decision", {}))
+            spec = stored["spec"] and ModelSpec.model_validate(stored["spec"])
+            trained = {name: before[name] for name in stored["trained"]}
+            decision = Decision.model_validate(stored.get("decision", {}))
             models.append(ReleasedModel(spec, model, trained, decision=decision))
         return cls(models, details["reported"], details.get("assessed", {}))
 
@@ -81,18 +86,14 @@ def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: S
         summary.update(domain_scores(roster, Evaluation(federation), reported, has_global))
     summary.undelivered = missed
     notices = Notices()
-    for text in first_caveats(summary, federation):
-        notices.caveat(text)
     for text in summary.caveats:
         if text == describe_undelivered(waiting):
             if missed:
                 notices.caveat(describe_undelivered(missed))
         elif text not in outdated:
             notices.caveat(text)
-    notices.extend(Notice(text) for text in summary.notes if text not in summary.caveats)
-    for text in run_warnings(summary, federation):
-        notices.warning(text)
-    summary.disclose(notices)
+    notices.note(*(text for text in summary.notes if text not in summary.caveats))
+    disclose(summary, federation, notices)
     Undelivered(kept.models, reported, assessed).save(folder.undelivered)
     folder.write_summary(summary)
     if not missed:
