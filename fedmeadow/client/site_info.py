@@ -1,11 +1,10 @@
 """A real site reads its data, and describes itself."""
 
-import hmac
 import secrets
 from contextlib import suppress
+from functools import partial
 
 from fedmeadow import __version__
-from fedmeadow.client.leaving_out import without_sealed
 from fedmeadow.client.site.journal import began_with_0_3, is_private_run_of_earlier_release
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_log import site_log
@@ -14,38 +13,35 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, values_to_paste
-from fedmeadow.common.federation.federation import Federation, build_site
+from fedmeadow.common.federation.federation import Federation, build_site, without_sealed
 from fedmeadow.common.federation.overview import account_of
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.models.spec import ModelSpec, task_of
+from fedmeadow.common.privacy.disclosure import Disclosure, disclosure_for
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
 from fedmeadow.common.storage import Format
 
 _SITE_KEY = Format("site key", 1)
 
 
-def is_declared(site: SiteSettings, experiment: Experiment, run: str) -> bool:
-    """Return whether a budget covers the site's description, its size and its groups too.
+def disclosure_of(site: SiteSettings, experiment: Experiment, run: str) -> Disclosure:
+    """Return what a site discloses in a run. One of an earlier release goes on as it began."""
 
-    A run that an earlier release began has described the site already, and goes on as it began.
-    """
-    if not experiment.privacy.epsilon:
-        return False
-    return not (run and is_private_run_of_earlier_release(site.state_folder / run))
+    def began_earlier() -> bool:
+        return bool(run) and is_private_run_of_earlier_release(site.state_folder / run)
+
+    return disclosure_for(experiment.privacy, began_earlier)
 
 
 def read_site(
     site: SiteSettings, adopted: Experiment, spec: ModelSpec | None, run: str = ""
 ) -> Federation:
-    """Return the site's data, split. Under a budget the splits are secret draws.
-
-    In a split by class, or by a known seed, one example decides which of the others are trained on.
-    """
-    secret = hmac.digest(_own_key(site), b"splits", "sha256") if adopted.privacy.epsilon else b""
-    declared = is_declared(site, adopted, run)
+    """Return a site's examples in their splits, as the agreed model reads them if there is one."""
+    disclosure = disclosure_of(site, adopted, run)
+    secret = disclosure.split_secret(partial(_site_key, site))
     # The site goes by its own record of the run, since the server could claim this of any.
     as_0_3 = bool(run) and began_with_0_3(site.state_folder / run)
-    federation = build_site(adopted, site.name, spec, int.from_bytes(secret), declared, as_0_3)
+    federation = build_site(adopted, site.name, spec, secret, disclosure.is_declared, as_0_3)
     if spec:  # some caveats show only once the rows are read as the agreed model says
         for caveat in federation.caveats:
             site_log().note(caveat)
@@ -55,13 +51,13 @@ def read_site(
 def describe_site(
     site: SiteSettings, experiment: Experiment, run: str = ""
 ) -> tuple[SiteInfo, Federation]:
-    """Return what the site tells the server, and its data, which stays at the site.
+    """Return what a site tells the server of itself, and its examples, which stay there.
 
-    Every example is read, so that a bad one shows before any training.
+    Every example is read, so a bad one shows before the run starts.
     """
     adopted = site.adopt(experiment)
-    declared = is_declared(site, adopted, run)
-    if declared and missing_keys(adopted):
+    disclosure = disclosure_of(site, adopted, run)
+    if disclosure.is_declared and missing_keys(adopted):
         _show_values(site, adopted)
     federation = read_site(site, adopted, None, run)
     pool = federation.pool
@@ -83,13 +79,9 @@ def describe_site(
         task=pool.spec.task,
         checks_peers=site.identity is not None,
     )
-    if run and experiment.privacy.epsilon:
-        _hold_to_run(site, experiment, run, pool)
-    if declared:
-        return _as_declared(info, site, run, pool.spec), federation
-    if experiment.privacy.hides_clients:
-        return _withheld(info, site), federation
-    return info, federation
+    if run and site.has_spent(experiment, run):
+        _hold_to_run(site, run, pool)
+    return disclosure.of_site(info, partial(_site_key, site), run, pool.spec), federation
 
 
 def _show_values(site: SiteSettings, adopted: Experiment) -> None:
@@ -99,44 +91,16 @@ def _show_values(site: SiteSettings, adopted: Experiment) -> None:
         site_log().note(f"{ask_for_keys(adopted)} {values_to_paste(adopted, pool)}")
 
 
-def _hold_to_run(site: SiteSettings, experiment: Experiment, run: str, pool: Pool) -> None:
+def _hold_to_run(site: SiteSettings, run: str, pool: Pool) -> None:
     """Refuse to go on with other data, of which the server has no digest to check."""
-    if not site.privacy_ledger(experiment, run).account().spent:
-        return
     try:
         PrivateState(site.state_folder / run, site.name).hold_to(pool.digest, pool.arrangement)
     except InputError:
         raise PrivacyError("Its data has changed since this run began.") from None
 
 
-def _as_declared(info: SiteInfo, site: SiteSettings, run: str, spec: ModelSpec) -> SiteInfo:
-    """Return a description that is the same whichever examples the site holds.
-
-    In place of a digest of the data stands one that shows whether the site still has its key.
-    """
-    declared = {
-        "declared": True,
-        "samples": None,
-        "counts": None,
-        "inputs": spec.inputs.as_report(),
-        "grouped": False,
-        "data_digest": hmac.digest(_own_key(site), f"run {run}".encode(), "sha256").hex(),
-        "arrangement": "",
-    }
-    return info.model_copy(update=declared)
-
-
-def _withheld(info: SiteInfo, site: SiteSettings) -> SiteInfo:
-    """Under a key of the site's own, a digest shows that the data has changed, and nothing else."""
-    key = _own_key(site)
-    digests = {
-        name: hmac.digest(key, getattr(info, name).encode(), "sha256").hex()
-        for name in ("data_digest", "arrangement")
-    }
-    return info.model_copy(update=digests | {"samples": info.samples and None, "counts": None})
-
-
-def _own_key(site: SiteSettings) -> bytes:
+def _site_key(site: SiteSettings) -> bytes:
+    """Return the site's own secret, which is made on first use."""
     with own_files(site.state_folder):
         file = site.state_folder / "site-key.safetensors"
         if not file.exists():
@@ -145,12 +109,12 @@ def _own_key(site: SiteSettings) -> bytes:
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:
-    """Return a paragraph on a site's data and device, for its own user."""
+    """Return what a site holds, for its own operator."""
     return f"{account_of(federation)} Device: {info.device}."
 
 
 def count_holding(federation: Federation, client: str) -> ClassCounts:
-    """Return a client's examples in each cell of its task, by split."""
+    """Return a client's examples in each of the task's cells."""
     rows = federation.holdings[client]
     pool = federation.pool
     task = task_of(pool.spec)

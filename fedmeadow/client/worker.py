@@ -10,16 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedmeadow.client.leaving_out import without_sealed, without_site
 from fedmeadow.client.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
-from fedmeadow.client.site_info import count_holding, is_declared, read_site
+from fedmeadow.client.site_info import count_holding, disclosure_of, read_site
 from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.federation.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation, without_sealed, without_site
 from fedmeadow.common.federation.overview import account_of
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
@@ -43,7 +42,7 @@ class Worker:
         self.device = worker_device(self.experiment.train.device)
         if site:
             # Whether a budget covers the description of the data, its size and its groups too.
-            self.declared = is_declared(site, self.experiment, setup.run)
+            self.declared = disclosure_of(site, self.experiment, setup.run).is_declared
             self.federation = read_site(site, self.experiment, setup.model, setup.run)
             self.limits = {site.name: site.max_width}
         else:

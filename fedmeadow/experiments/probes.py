@@ -18,6 +18,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.models.spec import choose_spec
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.storage import check_empty, write_text
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, presenter_of
 from fedmeadow.common.tasks.summary import Summary
@@ -46,11 +47,12 @@ def diagnose(
     out = choose_folder(folder)
     tables = read_tables(file, overrides)
     experiment = make_settings(tables)
-    if experiment.privacy.hides_clients:
-        raise InputError(
-            "diagnose reads each client's counts and updates, which [privacy] hides. Run it on "
-            "data that is public, without that table."
-        )
+    require(
+        experiment.privacy,
+        Need.CLIENT_FIGURES,
+        "diagnose reads each client's counts and updates, which [privacy] hides. Run it on data "
+        "that is public, without that table.",
+    )
     if experiment.data.task not in ("auto", DEFAULT_TASK):
         raise InputError(
             "diagnose measures how the clients' classes differ, with one class an example, and "

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from fedmeadow.client.leaving_out import without_site
 from fedmeadow.client.state import PrivateState, StorageError, run_mark
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.federation import build_federation
+from fedmeadow.common.federation.federation import build_federation, without_site
 from fedmeadow.common.federation.proxy import proxy_digest
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing

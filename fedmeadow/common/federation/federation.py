@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import Experiment, Partition
-from fedmeadow.common.errors import ExperimentError, InputError
+from fedmeadow.common.errors import ExperimentError, InputError, suggest
 from fedmeadow.common.federation import partition
 from fedmeadow.common.federation.clients import Assignment, ClientRows
 from fedmeadow.common.federation.declared import load_declared_pool, load_simulated_pool
@@ -139,3 +141,29 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     pool = replace(site.pool, spec=spec.with_inputs(inputs))
     pool.pooled.check_agreed(experiment.data, notices)
     return replace(site, pool=pool, notices=notices)
+
+
+def without_site(federation: Federation, site: str) -> Federation:
+    """Return the federation without a site. The others keep the splits that they have with it."""
+    if not site:
+        return federation
+    if site not in federation.holdings:
+        raise InputError(
+            f"partition.leave-out = '{site}' is not a site. {suggest(site, federation.holdings)}"
+        )
+    kept = {name: holding for name, holding in federation.holdings.items() if name != site}
+    if not kept:
+        raise InputError(f"partition.leave-out = '{site}' leaves no site to train on.")
+    test = np.setdiff1d(federation.test, federation.holdings[site].test)
+    without = replace(federation, holdings=kept, test=test)
+    return without.noting(f"{site} is left out of the training and of the scores.")
+
+
+def without_sealed(federation: Federation, experiment: Experiment) -> Federation:
+    """Return the federation without a test set that is always sealed, so nothing can score it."""
+    if experiment.evaluate.sealed != "always":
+        return federation
+    none = federation.test[:0]
+    clients = {name: replace(rows, test=none) for name, rows in federation.holdings.items()}
+    sealed = replace(federation, holdings=clients, test=none)
+    return sealed.noting("The test set stays sealed, so this run has no test examples.")

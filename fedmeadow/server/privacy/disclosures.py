@@ -1,8 +1,9 @@
-"""What the user should know of a run with `privacy.epsilon`, before it spends any."""
+"""What the user should know of a run's privacy, before anything is asked of the clients."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.modes import batch_norms
@@ -10,7 +11,8 @@ from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.privacy.budget import Budget, cohort_size, noise_share
 from fedmeadow.common.privacy.clipping import require_separate
 from fedmeadow.common.privacy.secure_terms import threshold_for
-from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.protocol.handshake import Roster, SiteInfo
+from fedmeadow.common.text import some
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 
 _LARGE_DELTA = 1e-3
@@ -18,7 +20,7 @@ _WASTED_NOISE = 2.0
 
 
 def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]:
-    """What makes the epsilon mean less than it seems to."""
+    """Yield what makes a budget's epsilon mean less than it seems to."""
     privacy = federation.experiment.privacy
     if privacy.unit == "example" and roster.grouped and not roster.declared:
         yield (
@@ -33,7 +35,11 @@ def private_caveats(federation: FederationInfo, roster: Roster) -> Iterator[str]
 
 
 def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
-    """It also refuses what could be refused only once the clients were known."""
+    """Yield what a budget covers and what it costs.
+
+    Raises:
+        InputError: The budget does not suit these clients or this model.
+    """
     experiment = federation.experiment
     budget = Budget.of(federation.experiment)
     privacy = experiment.privacy
@@ -79,3 +85,20 @@ def private_notes(federation: FederationInfo, roster: Roster) -> Iterator[str]:
                 f"The noise must do for a sum of {least} clients, so one of {clients:,} has "
                 f"{factor:.1f} times as much as it needs. Raise privacy.threshold."
             )
+
+
+def notes_on_sites(
+    infos: Mapping[str, SiteInfo], privacy: Privacy, names_classes: bool
+) -> Iterator[str]:
+    """Yield what real sites give away in spite of `[privacy]`.
+
+    `names_classes` says whether their descriptions list the classes that they hold.
+    """
+    trusting = [name for name, info in infos.items() if not info.checks_peers]
+    if trusting and privacy.secure:
+        yield (
+            f"Without certificates, {some(trusting)} cannot check their peers' keys. The secure "
+            "sums hide them only from a server that follows the protocol."
+        )
+    if privacy.hides_clients and names_classes:
+        yield "Each site has named the classes that it holds. data.classes avoids that."

@@ -12,6 +12,7 @@ from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
 from fedmeadow.common.tasks.choice import agree_on_task
 from fedmeadow.common.text import some
+from fedmeadow.server.privacy.disclosures import notes_on_sites
 
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
@@ -41,16 +42,9 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         notes.append(
             f"These sites hold the same data as another, so it counts twice: {some(copies)}."
         )
-    trusting = [name for name, info in infos.items() if not info.checks_peers]
-    if trusting and experiment.privacy.secure:
-        notes.append(
-            f"Without certificates, {some(trusting)} cannot check their peers' keys. The secure "
-            "sums hide them only from a server that follows the protocol."
-        )
     declared = all(info.declared for info in infos.values())
     names_classes = task.has_classes and not (declared or experiment.data.classes)
-    if experiment.privacy.hides_clients and names_classes:
-        notes.append("Each site has named the classes that it holds. data.classes avoids that.")
+    notes += notes_on_sites(infos, experiment.privacy, names_classes)
     counts = {}
     for name, info in infos.items():
         if info.counts is not None:

@@ -39,10 +39,10 @@ def store_release(
     if not has_global:
         engine.notices.note(NO_GLOBAL_HEAD)
     counted = roster.model.inputs.counted
-    untested = sorted(
-        name for name, scores in delivery.reported.items() if scores.keys() <= set(counted)
-    )
-    if untested and not federation.hidden:
+    # A client that keeps its counts to itself reports nothing here either.
+    replies = {name: delivery.reported[name] for name in roster.counts.keys() & delivery.reported}
+    untested = sorted(name for name, scores in replies.items() if scores.keys() <= set(counted))
+    if untested:
         engine.notices.note(
             f"Not scored, for lack of test examples of their classes: {some(untested)}."
         )
@@ -69,9 +69,8 @@ def store_release(
     summary.findings = ending.findings
     summary.unscored = ending.unscored
     summary.undelivered = delivery.missed
-    if not federation.hidden:
-        replies = delivery.reported.values()
-        counts = {key: round(sum(sent.get(key, 0) for sent in replies)) for key in counted}
+    if replies:
+        counts = {key: round(sum(sent.get(key, 0) for sent in replies.values())) for key in counted}
         summary.update(counts)
         roster.model.inputs.note_counts(counts, engine.notices)
     if has_global:

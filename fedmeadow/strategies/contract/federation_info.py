@@ -36,11 +36,6 @@ class FederationInfo:
     counts_scores: ClassVar[bool] = True
 
     @property
-    def hidden(self) -> bool:
-        """Whether `counts` is empty, since no client says how many examples it has."""
-        return self.experiment.privacy.hides_clients
-
-    @property
     def shares_scores(self) -> bool:
         """Under a privacy budget, only a simulation's test examples are public."""
         return not (self.real and self.experiment.privacy.epsilon)

@@ -86,9 +86,9 @@ class SingleLabelPresenter(ClassPresenter):
         return [overall, self._class_table(scores)]
 
     def training_examples(self, summary: Summary) -> int:
-        if summary.hides_clients:
-            return sum(entry.samples or 0 for entry in summary.classes)
-        return super().training_examples(summary)
+        # Under secure sums, only the totals by class are known.
+        by_class = sum(entry.samples or 0 for entry in summary.classes)
+        return super().training_examples(summary) or by_class
 
     def compared_by(self, summaries: Sequence[Summary], split: str) -> str:
         leads = {
