@@ -109,8 +109,8 @@ class Data(Table):
     """The decimal mark of a cell such as `1,234`."""
     columns: list[Declared] = Field(default_factory=list)
     """Each column's range or categories, in place of the sites' reports."""
-    task: Literal["auto", "single-label", "multi-label"] = "auto"
-    """The kind of target. `"auto"` takes it from the labels."""
+    task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
+    """The kind of target. `"auto"` takes one class or several from the labels."""
     label_separator: str = ""
     """What joins the findings in a cell, where that is not evident."""
     uncertain: Literal["refuse", "absent", "present"] = "refuse"

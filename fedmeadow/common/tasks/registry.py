@@ -22,6 +22,7 @@ TASKS = {
         "classification.multi_label:MultiLabel",
         "classification.targets.findings:Findings",
     ),
+    "regression": ("regression.task:Regression", "regression.targets:Measurements"),
 }
 
 

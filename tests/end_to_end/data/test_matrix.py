@@ -15,7 +15,7 @@ from fedmeadow import api
 COUNT = 120
 FORMS = ("file", "object")
 KINDS = ("images", "table", "text")
-TASKS = ("single-label", "multi-label")
+TASKS = ("single-label", "multi-label", "regression")
 
 
 @dataclass
@@ -39,7 +39,12 @@ class Cohort:
     def label_cells(self):
         if self.task == "multi-label":
             return ["|".join(np.array(["0", "1"])[row > 0]) or "No Finding" for row in self.marks]
-        return self.marks[:, 0].tolist()
+        return self.targets().tolist()
+
+    def targets(self):
+        if self.task == "regression":
+            return 5000 + 300 * self.numbers[:, 0] - 100 * self.numbers[:, 1]
+        return self.marks if self.task == "multi-label" else self.marks[:, 0]
 
     def as_file(self, folder):
         if self.kind == "images":
@@ -57,7 +62,7 @@ class Cohort:
         return write_csv(folder / "rows.csv", rows)
 
     def as_object(self):
-        targets = self.marks if self.task == "multi-label" else self.marks[:, 0]
+        targets = self.targets()
         if self.kind == "images":
             return self.images, targets
         if self.kind == "text":
@@ -117,10 +122,16 @@ def test_a_model_learns_predicts_is_evaluated_and_is_exported(
     model = api.load_model(tmp_path / "run", factory="helpers:mlp" if kind == "images" else None)
     assert api.evaluate(model, file)[score] > 0.7
     new = sorted(tmp_path.glob("*.png")) if kind == "images" else file
-    rows = api.predict(model, new, probabilities=True)
-    predicted = [[row[f"p_{name}"] for name in model.spec.classes] for row in rows]
+    if task == "regression":
+        output = "prediction"
+        predicted = [row[output] for row in api.predict(model, new)]
+        assert np.abs(predicted - cohort.targets()).mean() < 80
+    else:
+        output = "probabilities"
+        rows = api.predict(model, new, probabilities=True)
+        predicted = [[row[f"p_{name}"] for name in model.spec.classes] for row in rows]
 
     api.export(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    [exported] = session.run(["probabilities"], cohort.onnx_inputs(session))
-    np.testing.assert_allclose(exported, predicted, atol=1e-3)
+    [exported] = session.run([output], cohort.onnx_inputs(session))
+    np.testing.assert_allclose(exported, predicted, rtol=1e-5, atol=1e-3)
