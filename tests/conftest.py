@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,12 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """The long tests start first, or one worker would run them alone at the end."""
     items.sort(key=lambda item: item.get_closest_marker("processes") is None)
+
+
+def pytest_collection_finish():
+    """A full garbage collection would take half a second to visit the libraries imported by now."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

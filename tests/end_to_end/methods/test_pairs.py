@@ -12,14 +12,14 @@ from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.strategies.contract.composition import conflict
 from fedmeadow.strategies.contract.part import overrides
-from fedmeadow.strategies.contract.roles import SubModelPolicy
+from fedmeadow.strategies.contract.roles import Instrument, SubModelPolicy
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import METHODS, make_part, method_table
 
 PARTS = {name: make_part(name, {}) for name in METHODS}
 PAIRS = list(combinations(METHODS, 2))
 ALLOWED = [(a, b) for a, b in PAIRS if not conflict(PARTS[a], PARTS[b])]
-HOOKS = ("train", "payload", "refine", "finish", "measure")
+HOOKS = ("train", "payload", "refine", "finish")
 TINY = {
     "model.name": "convnet",
     "rounds": 2,
@@ -36,6 +36,8 @@ def places(name):
     """What a method fills: its slots, and the hooks that many may share."""
     part = PARTS[name]
     state = {flag for flag in ("keeps_state", "needs_cohort") if getattr(part, flag)}
+    if isinstance(part, Instrument):
+        state.add("measure")
     return {slot.name for slot in part.slots} | {h for h in HOOKS if overrides(part, h)} | state
 
 

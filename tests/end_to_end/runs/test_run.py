@@ -251,19 +251,21 @@ def traced(out, changes):
     levels, peaks = [], []
 
     def report(event):
-        if event["event"] == "round":
+        if event["event"] == "round" and tracemalloc.is_tracing():
             if event["round"] % 10 == 0:
                 gc.collect()
             level, peak = tracemalloc.get_traced_memory()
             levels.append(level), peaks.append(peak)
             tracemalloc.reset_peak()
+            if event["round"] == changes["rounds"] - 1:  # tracing makes the rest slow
+                tracemalloc.stop()
 
     tracemalloc.start()
     try:
         quick_run(out, changes | {"method": "fedavgm", "evaluate.every": 0}, report=report)
     finally:
         tracemalloc.stop()
-    return levels, peaks[-2]
+    return levels, peaks[-1]
 
 
 def test_memory_levels_off_over_rounds(tmp_path):
