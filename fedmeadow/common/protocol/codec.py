@@ -37,9 +37,9 @@ MALFORMED = (
 )
 
 _Records = dict[str, ArrayRecord | ConfigRecord]
-_REQUESTS = {one.kind: one for one in (TrainRequest, EvaluateRequest, QueryRequest, ReleaseRequest)}
+_REQUESTS = {cls.kind: cls for cls in (TrainRequest, EvaluateRequest, QueryRequest, ReleaseRequest)}
 # A field's key is its name with dashes, unless Flower has a name for it.
-_KEYS = {f.name: f.name.replace("_", "-") for one in _REQUESTS.values() for f in fields(one)}
+_KEYS = {f.name: f.name.replace("_", "-") for cls in _REQUESTS.values() for f in fields(cls)}
 _KEYS |= {"model": wire.ARRAYS, "round": wire.ROUND}
 _BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM)
 
@@ -50,7 +50,7 @@ def request_keys(kind: str) -> set[str]:
 
 
 class RequestEncoder:
-    """For one exchange. Arrays that several requests share become one record.
+    """The encoder of one exchange. Arrays that several requests share become one record.
 
     `configs` holds, by message type, what a user's ServerApp adds to a request's config.
     """
@@ -63,6 +63,7 @@ class RequestEncoder:
         self._encoded: dict[tuple[str, int], tuple[Arrays, _Records]] = {}
 
     def encode(self, request: Request) -> RecordDict:
+        """Return a request's arrays as records, and its other fields as one config."""
         records: _Records = {}
         config = dict(self._configs.get(request.kind, {}))
         for name, value in vars(request).items():
@@ -82,12 +83,13 @@ class RequestEncoder:
 
 
 class RequestDecoder:
-    """For one pack. A model that its clients share is read once, and all else for each."""
+    """The decoder of one pack. A model that its clients share is read only once."""
 
     def __init__(self) -> None:
         self._last: tuple[ArrayRecord | None, Arrays] = None, {}
 
     def decode(self, kind: str, content: RecordDict, frozen: Arrays) -> Request:
+        """Return the request of a message type, whose model is completed by the `frozen` arrays."""
         if kind not in _REQUESTS:
             raise ValueError(f"unknown message type '{kind}'")
         record = content.array_records.get(wire.ARRAYS)
@@ -105,13 +107,14 @@ class RequestDecoder:
 
 
 def encode_reply(reply: Reply) -> RecordDict:
+    """Return the records of any reply."""
     arrays: dict[str, Arrays] = {}
     match reply:
-        case TrainReply(own, scores):
-            metrics = own.metrics | {wire.EXAMPLES: own.samples}
-            arrays = {wire.STATISTICS: own.statistics, wire.SCORES: scores}
+        case TrainReply(contribution, scores):
+            metrics = contribution.metrics | {wire.EXAMPLES: contribution.samples}
+            arrays = {wire.STATISTICS: contribution.statistics, wire.SCORES: scores}
             # Flower's own strategies allow one ArrayRecord only, and need that one.
-            content = RecordDict({wire.ARRAYS: wire.to_record(own.delta.trained)})
+            content = RecordDict({wire.ARRAYS: wire.to_record(contribution.delta.trained)})
         case EvaluateReply(samples, metrics, scores):
             metrics = metrics | {wire.EXAMPLES: samples}
             arrays = {wire.SCORES: scores}
@@ -122,13 +125,16 @@ def encode_reply(reply: Reply) -> RecordDict:
         case ReleaseReply(metrics, scores):
             arrays = {wire.SCORES: scores}
             content = RecordDict()
-    content.update({key: wire.to_record(own) for key, own in arrays.items() if own})
+    content.update({key: wire.to_record(named) for key, named in arrays.items() if named})
     content[wire.METRICS] = MetricRecord({**metrics})
     return content
 
 
 def encode_partial_sum(clients: list[str], words: Arrays, size: int) -> RecordDict:
-    """For each of these clients' replies. `size` is that of the model which one would have held."""
+    """Return the records that each of these clients' replies holds in place of its model.
+
+    `size` is the bytes of the model that one of them would have held.
+    """
     summed = ConfigRecord({"clients": clients, "bytes": size})
     return RecordDict({wire.SUMMED: summed, wire.PARTIAL_SUM: wire.to_record(words)})
 
@@ -136,7 +142,10 @@ def encode_partial_sum(clients: list[str], words: Arrays, size: int) -> RecordDi
 def decode_train_reply(
     client: str, content: RecordDict, origin: Arrays, layout: Layout
 ) -> TrainReply:
-    """`origin` is the model that the client was sent. Frozen arrays in the reply are ignored."""
+    """Read a client's reply to training.
+
+    `origin` is the model that the client was sent. Frozen arrays in the reply are ignored.
+    """
     records = dict(content.array_records)
     metrics = _metrics(content)
     statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
@@ -147,26 +156,31 @@ def decode_train_reply(
         clients = cast(list[str], content[wire.SUMMED]["clients"])
         summed = PartialSum(clients, partial(wire.view_record, words))
     delta = Delta(trained, origin, layout)
-    own = Contribution(client, delta, samples, samples, wire.from_record(statistics), metrics)
-    return TrainReply(own, wire.view_record(scores), summed)
+    contribution = Contribution(
+        client, delta, samples, samples, wire.from_record(statistics), metrics
+    )
+    return TrainReply(contribution, wire.view_record(scores), summed)
 
 
 def decode_evaluate_reply(content: RecordDict) -> EvaluateReply:
+    """Read a client's reply to an evaluation."""
     metrics = _metrics(content)
     scores = content.array_records.get(wire.SCORES)
     return EvaluateReply(_samples(metrics), metrics, wire.view_record(scores))
 
 
 def decode_query_reply(content: RecordDict) -> QueryReply:
+    """Read a client's answer to a query."""
     return QueryReply(wire.from_record(content.array_records[wire.STATISTICS]))
 
 
 def decode_release_reply(content: RecordDict) -> ReleaseReply:
+    """Read a client's reply to the release."""
     return ReleaseReply(_metrics(content), wire.view_record(content.array_records.get(wire.SCORES)))
 
 
 def _metrics(content: RecordDict) -> dict[str, float]:
-    """The single numbers of a reply, whatever its records are called."""
+    """Return the single numbers of a reply, whatever its records are called."""
     records = content.metric_records.values()
     return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}
 

@@ -38,15 +38,16 @@ class Delta(Mapping[str, Array]):
 
     @property
     def trainable(self) -> list[str]:
+        """The names of the arrays that methods may weight, mask and step."""
         return list(self.layout.select(self.trained, Role.TRAINABLE))
 
     def changed(self, deltas: Mapping[str, Array]) -> Self:
-        """With these arrays moved as given, to the precision of the model."""
+        """Return a delta in which these arrays move as given, to the precision of the model."""
         return replace(self, trained=self.trained | moved(self.origin, deltas))
 
 
 def moved(model: Arrays, deltas: Mapping[str, Array]) -> Arrays:
-    """Those arrays of `model` that `deltas` names, each moved by its delta."""
+    """Return those arrays of `model` that `deltas` names, each moved by its delta."""
     arrays = {}
     for name, delta in deltas.items():
         old = model[name]
@@ -57,6 +58,8 @@ def moved(model: Arrays, deltas: Mapping[str, Array]) -> Arrays:
 
 @dataclass(frozen=True)
 class Contribution:
+    """One client's part in a round: its delta, its weight, and what its methods report."""
+
     client: str
     # Of every array that is neither frozen nor withheld, so of BatchNorm's statistics too.
     delta: Delta

@@ -15,7 +15,7 @@ from fedmeadow.common.protocol import wire
 
 
 class FrozenArrays:
-    """The server's side. `names` are those of the arrays that no client changes."""
+    """The server's record of the frozen arrays, which `names` lists, and of their digest."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = frozenset(names)
@@ -24,11 +24,11 @@ class FrozenArrays:
 
     @property
     def size(self) -> int:
-        """In bytes, of those that were split off last."""
+        """The bytes of the arrays that were split off last."""
         return sum(array.nbytes for array in self._arrays.values())
 
     def split(self, model: Arrays) -> tuple[Arrays, dict[str, ArrayRecord | ConfigRecord]]:
-        """The rest of `model`, and the records of its frozen arrays."""
+        """Return the rest of `model`, and the records of its frozen arrays and their digest."""
         if not (self.names and self.names <= model.keys()):
             return model, {}
         # A method's server half may change them. They then travel again, under another digest.
@@ -44,11 +44,12 @@ class FrozenArrays:
 
 
 def digest_in(request: RecordDict) -> str:
-    """Empty if the request holds its whole model in one record."""
+    """Return the digest of a request's frozen arrays, or "" if it has none apart."""
     return str(request[wire.FROZEN_DIGEST]["digest"]) if wire.FROZEN_DIGEST in request else ""
 
 
 def without_frozen(request: RecordDict) -> RecordDict:
+    """Return the request without its frozen arrays, but with their digest."""
     if wire.FROZEN not in request:
         return request
     return RecordDict({key: record for key, record in request.items() if key != wire.FROZEN})

@@ -34,18 +34,19 @@ class ClassCounts(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, task: Task, labels: Array, **rows: Array) -> Self:
-        return cls(
-            **{split: Counter(task.cells_of(labels[own]).tolist()) for split, own in rows.items()}
-        )
+        """Count the `labels` at the `rows` of each split."""
+        cells = {split: task.cells_of(labels[chosen]) for split, chosen in rows.items()}
+        return cls(**{split: Counter(found.tolist()) for split, found in cells.items()})
 
     def dense_train(self, classes: int) -> Array:
+        """Return the training counts as an array, with an entry for every cell."""
         dense = np.zeros(classes, np.float32)
         dense[list(self.train)] = list(self.train.values())
         return dense
 
 
 class RunSetup(BaseModel, frozen=True):
-    """Sent with every pack, so that any node can serve any client without a memory of its own."""
+    """What every pack carries, so that any node can serve any client without a memory."""
 
     start: str  # new for every start, so that a warm worker never reuses another run's data
     experiment: Experiment
@@ -59,7 +60,7 @@ class RunSetup(BaseModel, frozen=True):
 
 
 class Roster(BaseModel, frozen=True):
-    """The federation. It is all the server learns about the data before round 1."""
+    """The federation's clients and model, which is all that the server learns before round 1."""
 
     # Training examples, by client name. If `privacy` hides them: None for any, and no counts.
     samples: dict[str, int | None]

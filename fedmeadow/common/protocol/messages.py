@@ -16,6 +16,8 @@ ROUND_SETTINGS = ("lr", "epochs", "batch-size", "momentum", "weight-decay")
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What every request to a client holds."""
+
     kind: ClassVar[str]  # its Flower message type
 
     model: Arrays
@@ -29,6 +31,8 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainRequest(Request):
+    """A request to train the model for one round."""
+
     kind = MessageType.TRAIN
 
     evaluate_first: bool = False  # also score the model as it arrived
@@ -40,6 +44,8 @@ class TrainRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateRequest(Request):
+    """A request to score the model on the client's held-out examples."""
+
     kind = MessageType.EVALUATE
 
     final: bool = False  # whether a sealed test set is opened
@@ -52,6 +58,8 @@ class EvaluateRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class QueryRequest(Request):
+    """A method's question outside training, whose answers are added up."""
+
     kind = wire.ASK
 
     question: str
@@ -59,7 +67,10 @@ class QueryRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseRequest(Request):
-    """The model as trained is `model` without the arrays that were `added`, and with `replaced`."""
+    """The last request of a run, which gives the client the finished model.
+
+    The model as trained is `model` without the arrays that were `added`, and with `replaced`.
+    """
 
     kind = wire.RELEASE
 
@@ -80,6 +91,8 @@ class PartialSum:
 
 @dataclass(frozen=True)
 class TrainReply:
+    """A client's reply to a `TrainRequest`."""
+
     contribution: Contribution
     scores: Arrays = field(default_factory=dict)  # with `evaluate_first`
     partial_sum: PartialSum | None = None  # in place of the contribution's delta
@@ -87,6 +100,8 @@ class TrainReply:
 
 @dataclass(frozen=True)
 class EvaluateReply:
+    """A client's reply to an `EvaluateRequest`."""
+
     samples: int  # of the test split, to which `metrics` refer
     metrics: dict[str, float]
     scores: Arrays = field(default_factory=dict)  # the task's counts, named SPLIT/NAME
@@ -94,11 +109,15 @@ class EvaluateReply:
 
 @dataclass(frozen=True)
 class QueryReply:
+    """A client's reply to a `QueryRequest`."""
+
     answer: Arrays
 
 
 @dataclass(frozen=True)
 class ReleaseReply:
+    """A client's reply to a `ReleaseRequest`, with the scores of its models."""
+
     metrics: dict[str, float]
     scores: Arrays = field(default_factory=dict)  # as `scores.site_scores` reads them
 

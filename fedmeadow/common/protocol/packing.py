@@ -18,7 +18,11 @@ Parcels = dict[str, RecordDict | str]
 
 
 def pack(parcels: Mapping[str, RecordDict | str], flat: bool = True) -> RecordDict:
-    """A simulation has no price for an array, so it saves the copy into a `flat` buffer."""
+    """Return the clients' parcels as one message's content.
+
+    With `flat`, all arrays share one buffer. A simulation pays nothing for an array, so it spares
+    that copy.
+    """
     packed = RecordDict()
     chunks: list[bytes] = []
     layouts: dict[str, list[Any]] = {}
@@ -48,6 +52,7 @@ def pack(parcels: Mapping[str, RecordDict | str], flat: bool = True) -> RecordDi
 
 
 def unpack(packed: RecordDict) -> Parcels:
+    """Return the parcels that `pack` put together."""
     header = packed.config_records[PACK]
     buffer = packed.array_records[_BUFFER][_BUFFER].data if _BUFFER in packed else b""
     records = dict(packed)
@@ -58,9 +63,10 @@ def unpack(packed: RecordDict) -> Parcels:
             arrays[name] = Array(dtype, tuple(shape), stype, buffer[start : start + size])
             start += size
         records[key] = ArrayRecord(arrays)
-    return {
-        client: entry
-        if isinstance(entry, str)
-        else RecordDict({name: records[key] for name, key in entry.items()})
-        for client, entry in json.loads(str(header["index"])).items()
-    }
+    parcels: Parcels = {}
+    for client, entry in json.loads(str(header["index"])).items():
+        if isinstance(entry, str):
+            parcels[client] = entry
+        else:
+            parcels[client] = RecordDict({name: records[key] for name, key in entry.items()})
+    return parcels

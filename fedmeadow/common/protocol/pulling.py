@@ -21,9 +21,10 @@ _LONGEST_PAUSE = 0.3
 def pull_message(
     runtime: RuntimeHttpClient, tree: ObjectTree, node: int, run: int, hopeless: Callable[[], bool]
 ) -> Message:
-    """Raises ObjectPullError for an object that is gone, or is missing when that is `hopeless`.
+    """Return the message of an announced tree. The other side keeps it until it is released.
 
-    The other side keeps the message until `release_message`.
+    Raises:
+        ObjectPullError: An object is gone, or is still missing when that is `hopeless`.
     """
     pull = make_pull_object_fn_protobuf(runtime.PullObject, Node(node_id=node), run)
 
@@ -52,6 +53,7 @@ def pull_message(
 
 
 def release_message(runtime: RuntimeHttpClient, tree: ObjectTree, node: int, run: int) -> None:
+    """Tell the other side that it may delete a message."""
     request = ConfirmMessageReceivedRequest(
         node=Node(node_id=node), run_id=run, message_object_id=tree.object_id
     )

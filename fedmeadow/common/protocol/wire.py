@@ -58,16 +58,18 @@ _READING_HEADERS = threading.Lock()
 
 
 def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
+    """Return named arrays as a Flower record."""
     return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord | None) -> Arrays:
+    """Return copies of a record's arrays, or none for a missing record."""
     with _READING_HEADERS:
         return {} if record is None else {name: array.numpy() for name, array in record.items()}
 
 
 def view_record(record: ArrayRecord | None) -> Arrays:
-    """As `from_record`, but read-only and without a copy."""
+    """Return a record's arrays as read-only views, without a copy."""
     with _READING_HEADERS:
         return {} if record is None else {name: _view(array) for name, array in record.items()}
 
@@ -82,32 +84,35 @@ def _view(array: FlowerArray) -> Array:
 
 
 def step_content(said: str) -> RecordDict:
+    """Return the records that carry what is said in a step of a secure sum."""
     return RecordDict({SECURE: ConfigRecord({SECURE: said})})
 
 
 def step_in(content: RecordDict) -> str:
+    """Return what `step_content` put into these records."""
     return str(content.config_records[SECURE][SECURE])
 
 
 def array_bytes(content: RecordDict, apart_from: str = "") -> int:
+    """Return the size of the arrays in all records, or in all but one."""
     records = (record for key, record in content.array_records.items() if key != apart_from)
     return sum(len(array.data) for record in records for array in record.values())
 
 
 def reply_size(content: RecordDict) -> int:
-    """Of its update, as the client would have sent it alone."""
-    if SUMMED in content and isinstance(size := content[SUMMED].get("bytes"), int):
-        return size
-    return array_bytes(content, apart_from=SCORES)
+    """Return the size of a reply's update, as its client would have sent it alone."""
+    size = content[SUMMED].get("bytes") if SUMMED in content else None
+    return size if isinstance(size, int) else array_bytes(content, apart_from=SCORES)
 
 
 def expected_reply_bytes(request: RecordDict) -> int:
-    """Someone else's Strategy does not say, and its reply is taken to be as large as it."""
+    """Return the size of a request's reply. If it does not say, that is its own size."""
     hint = _setting(request, "reply-bytes")
     return hint if isinstance(hint, int) else array_bytes(request)
 
 
 def may_sum_on_node(request: RecordDict) -> bool:
+    """Return whether a request lets a node add up its clients' deltas."""
     return bool(_setting(request, "sum-on-node"))
 
 
