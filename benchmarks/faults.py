@@ -43,8 +43,9 @@ SETTINGS = {
 
 
 def drill(deployment: Deployment, network: Namespaces, relay: Relay) -> list[str]:
-    """Returns what went wrong."""
-    folder, run = RunFolder(deployment.out), deployment.submit()
+    """Cause each fault in one deployment, and return what went wrong."""
+    folder = RunFolder(deployment.out)
+    run = deployment.submit()
 
     def saved() -> int:
         return Checkpoint.load(folder.checkpoint).round if folder.checkpoint.exists() else 0
@@ -83,7 +84,8 @@ def drill(deployment: Deployment, network: Namespaces, relay: Relay) -> list[str
     before = deployment.rounds()[:done]
 
     wait_for(lambda: run.status == 0, "its end")
-    rounds, summary = deployment.rounds(), folder.summary_json()
+    rounds = deployment.rounds()
+    summary = folder.summary_json()
     for line in rounds:
         print(f"  {line['round']}: {line['seconds']:.0f} s, left out {line['failures'] or 'none'}")
     print(f"  accuracy by width: {[(m['width'], m['accuracy']) for m in summary['models']]}")
@@ -105,6 +107,7 @@ def drill(deployment: Deployment, network: Namespaces, relay: Relay) -> list[str
 
 
 def main() -> None:
+    """Drill each kind of deployment, and exit with 1 if anything went wrong."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--keep", type=Path, help="a new folder for the runs and the logs")
@@ -113,14 +116,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for mode in args.modes:
             print(mode, flush=True)
-            root, network = Path(args.keep or scratch).resolve() / mode, Namespaces()
+            root = Path(args.keep or scratch).resolve() / mode
+            network = Namespaces()
             sites = write_sites(make_experiment(read_tables(None, SETTINGS)), root)
             deployment = MODES[mode](root, network, restart=True)
             relay = Relay(deployment.address, partial(network.enter, "client-0"))
             with network.built(list(sites)), relay:
                 deployment.routes["client-0"] = relay.address
                 with deployment:
-                    problems += [f"{mode}: {one}" for one in drill(deployment, network, relay)]
+                    problems += [
+                        f"{mode}: {problem}" for problem in drill(deployment, network, relay)
+                    ]
     print("\n".join(problems) or "Every run finished, and no completed round was lost.")
     sys.exit(bool(problems))
 

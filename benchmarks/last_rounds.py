@@ -13,27 +13,33 @@ from unittest.mock import patch
 
 from fedmeadow import api
 from fedmeadow.common.config.file import parse_overrides
+from fedmeadow.common.tasks.classification.confusion import Confusion
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 
 def measure(file: Path, settings: dict[str, Any]) -> tuple[float, float]:
     """Return one run's mean accuracy and mean spread over its evaluated rounds."""
-    rounds: list[Evaluation] = []
-    logged = Evaluation.accuracies
+    rounds: dict[int, Evaluation] = {}  # by identity, since each may be asked more than once
+    scores = Evaluation.scores
 
     def keep(evaluation: Evaluation) -> dict[str, float]:
-        rounds.append(evaluation)
-        return logged(evaluation)
+        rounds[id(evaluation)] = evaluation
+        return scores(evaluation)
 
-    with tempfile.TemporaryDirectory() as out, patch.object(Evaluation, "accuracies", keep):
+    with tempfile.TemporaryDirectory() as out, patch.object(Evaluation, "scores", keep):
         api.run(file, settings, out=out, engine="inline")
         clients = json.loads((Path(out) / "details.json").read_text())["clients"]
     mixes = [dict(client["classes"]) for client in clients]
-    spreads = [
-        stdev(fmean([recalls[label] for label in mix], mix.values()) for mix in mixes)
-        for recalls in (evaluation.test.confusion.recalls() for evaluation in rounds)
-    ]
-    return fmean(logged(evaluation)["accuracy"] for evaluation in rounds), fmean(spreads)
+    accuracies = []
+    spreads = []
+    for evaluation in rounds.values():
+        confusion = evaluation.test.statistic
+        assert isinstance(confusion, Confusion)
+        recalls = confusion.recalls()
+        by_client = [fmean([recalls[label] for label in mix], mix.values()) for mix in mixes]
+        accuracies.append(scores(evaluation)["accuracy"])
+        spreads.append(stdev(by_client))
+    return fmean(accuracies), fmean(spreads)
 
 
 def main() -> None:

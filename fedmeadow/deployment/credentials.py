@@ -44,7 +44,7 @@ class Members(BaseModel):
 
 
 class Site(BaseModel, frozen=True):
-    """A bundle's site.json."""
+    """The content of a bundle's site.json."""
 
     format: int = _FORMAT.version
     name: str

@@ -8,6 +8,7 @@ import tomli_w
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.clients import ClientRows
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.site_names import folder_name
@@ -16,7 +17,11 @@ from fedmeadow.common.tasks.registry import DEFAULT_TASK
 
 
 def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
-    """Parquet keeps the order of the examples, classes and groups, and so the weights."""
+    """Write a folder for each client and an experiment for them, and return the sites' sizes.
+
+    The files are Parquet, which keeps the order of the examples, classes and groups. So the sites
+    train the same weights as the simulation.
+    """
     final = out / "sites"
     file = out / "experiment.toml"
     if out.is_file() or final.exists() or file.exists():
@@ -25,35 +30,35 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     whole = experiment.changed(data=experiment.data.changed(validation=0.0))
     federation = build_federation(whole)
     staging = out / f".sites{PARTIAL}"
-    pool = federation.pool
-    sizes = {}
-    grouped = pool.is_grouped
     shutil.rmtree(staging, ignore_errors=True)
+    sizes = {}
     for client, holding in federation.holdings.items():
-        name = folder_name(client)
         if len(holding.train):
-            (staging / name).mkdir(parents=True)
-            splits = {"train": holding.train, "test": holding.test}
-            if len(holding.validation):
-                splits["validation"] = holding.validation
-            for place, (split, rows) in enumerate(splits.items()):
-                # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
-                groups = pool.groups[rows] + place * len(pool.groups)
-                file_of_split = staging / name / f"{split}.parquet"
-                targets = pool.targets[rows]
-                pool.pooled.write(file_of_split, rows, targets, groups if grouped else None)
+            name = folder_name(client)
+            _write_site(staging / name, federation.pool, holding)
             sizes[name] = len(holding.train)
     staging.rename(final)
     deployed = experiment.changed(
-        data=_as_written(experiment.data, pool),
+        data=_as_written(experiment.data, federation.pool),
         partition=experiment.partition.changed(clients=len(sizes)),
     )
     write_text(file, tomli_w.dumps(deployed.to_tables()))
     return sizes
 
 
+def _write_site(folder: Path, pool: Pool, holding: ClientRows) -> None:
+    folder.mkdir(parents=True)
+    splits = {"train": holding.train, "test": holding.test}
+    if len(holding.validation):
+        splits["validation"] = holding.validation
+    for place, (split, rows) in enumerate(splits.items()):
+        # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
+        groups = pool.groups[rows] + place * len(pool.groups) if pool.is_grouped else None
+        pool.pooled.write(folder / f"{split}.parquet", rows, pool.targets[rows], groups)
+
+
 def _as_written(data: Data, pool: Pool) -> Data:
-    """The sites' files have the usual columns and the new names of the classes."""
+    """Return the [data] table that reads the sites' files, which have the usual columns."""
     data = data.changed(category_columns=[], number_columns=[])
     return pool.pooled.reading_written(data, pool.spec.classes).changed(
         **dict.fromkeys(COLUMN_KEYS, ""),
