@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, unnest, without
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import CLOSED_FORM, Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
@@ -44,7 +44,7 @@ def starting_model(
         return model
     names = clients.client_names()
     able = {node: name for node, name in names.items() if federation.limits[name] == 1}
-    lda = make_part("lda", {"secure": asked.head_secure, "min-count": asked.head_min_count})
+    lda = make_part(CLOSED_FORM, {"secure": asked.head_secure, "min-count": asked.head_min_count})
     lda.companions = make_parts(experiment.method, experiment.options)  # for a robust rule
     for other in lda.companions:
         reason = lda.objects_to(other)

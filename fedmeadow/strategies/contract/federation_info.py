@@ -21,6 +21,8 @@ from fedmeadow.common.text import some
 
 @dataclass(frozen=True)
 class FederationInfo:
+    """The experiment and its clients, as the rounds and the methods' server halves see them."""
+
     experiment: Experiment
     spec: ModelSpec  # the first architecture, at full width
     limits: Mapping[str, float]  # by client: the largest width that it will run
@@ -37,7 +39,7 @@ class FederationInfo:
 
     @property
     def shares_scores(self) -> bool:
-        """Under a privacy budget, only a simulation's test examples are public."""
+        """Whether clients send scores. Under a privacy budget, only simulated ones do."""
         return not (self.real and self.experiment.privacy.epsilon)
 
     @cached_property
@@ -57,7 +59,7 @@ class FederationInfo:
 
     @cached_property
     def decision(self) -> Decision:
-        """It names the positive class, and has no threshold yet."""
+        """The decision that names the positive class, and has no threshold yet."""
         return self.task.decision(self.experiment.evaluate.positive, self.class_counts("train"))
 
     @cached_property
@@ -84,20 +86,22 @@ class FederationInfo:
 
     @cached_property
     def task(self) -> Task:
+        """The task of the run's model."""
         return task_of(self.spec)
 
     @property
     def frozen_backbone(self) -> list[str]:
+        """The names of the backbone's arrays that no round changes."""
         backbone = self._backbones[self.spec.architecture]
         return list(backbone.select(backbone, Role.FROZEN))
 
     def layout(self, model: Arrays) -> Layout:
-        """Of the global model, which holds one model of each architecture."""
+        """Return the layout of the global model, which holds one model of each architecture."""
         layout = Layout()
         for architecture, backbone in self._backbones.items():  # the first one's prefix is empty
             prefix = self.prefix_of(architecture)
-            own = model_layout(backbone, unnest(prefix, model))
-            layout.update({prefix + name: role for name, role in own.items()})
+            roles = model_layout(backbone, unnest(prefix, model))
+            layout.update({prefix + name: role for name, role in roles.items()})
         return layout
 
     def known_layout(self, model: Arrays) -> Layout | None:
@@ -109,7 +113,7 @@ class FederationInfo:
         return gives_finite_outputs(variant or self.spec, model)
 
     def prefix_of(self, architecture: str) -> str:
-        """Where that architecture's arrays stand in the global model."""
+        """Return where that architecture's arrays stand in the global model."""
         return "" if architecture == self.spec.architecture else f"family/{architecture}/"
 
     @cached_property
@@ -122,9 +126,11 @@ class FederationInfo:
         return {model.spec.architecture: model.backbone_layout for model in models}
 
     def can_run(self, client: str, spec: ModelSpec) -> bool:
+        """Return whether a client runs a model of this width."""
         return spec.width <= self.limits[client]
 
     def require_whole_models(self) -> None:
+        """Raise InputError if some client runs only narrower models."""
         limited = sorted(client for client, limit in self.limits.items() if limit < 1)
         if limited:
             raise InputError(

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.notices import Notices
@@ -35,7 +36,7 @@ def decision_for(
     It puts the probabilities back to the rates at which the task's cells occur.
     """
     experiment = federation.experiment
-    is_closed_form_start = experiment.model.head == "lda" and not experiment.rounds
+    is_closed_form_start = experiment.model.head == CLOSED_FORM and not experiment.rounds
     is_balanced = bool(balancers) or is_closed_form_start
     # A calibration fits the logits themselves to those rates.
     if experiment.evaluate.calibrate or not (is_balanced and federation.census.cells):
