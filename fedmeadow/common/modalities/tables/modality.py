@@ -14,7 +14,7 @@ from fedmeadow.common.modalities.tables.encoding import agree_on_columns
 from fedmeadow.common.modalities.tables.pooled import PooledTables
 from fedmeadow.common.modalities.tables.source import TableSource
 from fedmeadow.common.modalities.tables.spec import TableReport, TableSpec, declared_columns
-from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.names.column_kinds import names_a_person
 from fedmeadow.common.notices import Notices
 
 if TYPE_CHECKING:

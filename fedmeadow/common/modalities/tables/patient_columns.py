@@ -12,7 +12,7 @@ from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.modalities.rows.cells import Cells, Values
 from fedmeadow.common.modalities.rows.column_types import Nature
 from fedmeadow.common.modalities.rows.roles import Roles
-from fedmeadow.common.names.patient_headings import Naming, naming_of
+from fedmeadow.common.names.column_kinds import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
 

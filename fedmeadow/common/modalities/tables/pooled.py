@@ -16,7 +16,7 @@ from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.site_differences import unlike_declared, unlike_training
 from fedmeadow.common.modalities.tables.source import TableContents
 from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec
-from fedmeadow.common.names.patient_headings import names_a_person
+from fedmeadow.common.names.column_kinds import names_a_person
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
