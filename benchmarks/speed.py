@@ -43,7 +43,7 @@ def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Te
     federation = build_federation(experiment)
     train = experiment.train
     pool = federation.pool
-    hands = [holding.train for holding in federation.holdings.values()]
+    hands = [holding.train for holding in federation.clients.values()]
 
     def normalised(rows: Array) -> Array:
         return np.ascontiguousarray(pool.inputs(rows).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1

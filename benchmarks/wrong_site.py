@@ -25,7 +25,7 @@ def write_sites(file: Path, source: str, each: int, seed: int, wrong: bool) -> P
     """Write the five sites as one .npz file, and return its path."""
     settings = {"data.source": source, "partition.scheme": "iid", "partition.clients": 1}
     whole = build_federation(make_experiment(read_tables(None, settings)))
-    [holding] = whole.holdings.values()
+    [holding] = whole.clients.values()
     rng = np.random.default_rng(seed)
     size = each * (SITES - 1 + (TIMES if wrong else 1))
     train = rng.permutation(holding.train)[:size]

@@ -62,7 +62,7 @@ def describe_site(
     federation = read_site(site, adopted, None, run)
     pool = federation.pool
     device = pick_device(experiment.train.device)
-    training = federation.holdings[site.name].train
+    training = federation.clients[site.name].train
     info = SiteInfo(
         name=site.name,
         version=__version__,
@@ -74,7 +74,7 @@ def describe_site(
         device=device.type,
         data_digest=pool.digest,
         arrangement=pool.arrangement,
-        counts=count_holding(federation, site.name),
+        counts=count_examples(federation, site.name),
         grouped=pool.is_grouped,
         task=pool.spec.task,
         checks_peers=site.identity is not None,
@@ -113,9 +113,9 @@ def in_words(info: SiteInfo, federation: Federation) -> str:
     return f"{account_of(federation)} Device: {info.device}."
 
 
-def count_holding(federation: Federation, client: str) -> ClassCounts:
+def count_examples(federation: Federation, client: str) -> ClassCounts:
     """Return a client's examples in each of the task's cells."""
-    rows = federation.holdings[client]
+    rows = federation.clients[client]
     pool = federation.pool
     task = task_of(pool.spec)
     return ClassCounts.of(

@@ -12,7 +12,7 @@ import torch
 
 from fedmeadow.client.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
-from fedmeadow.client.site_info import count_holding, disclosure_of, read_site
+from fedmeadow.client.site_info import count_examples, disclosure_of, read_site
 from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
@@ -51,7 +51,7 @@ class Worker:
             built = build_federation(self.experiment, secret, setup.as_0_3)
             whole = without_sealed(built, self.experiment)
             self.federation = without_site(whole, self.experiment.partition.leave_out)
-            self.limits = dict(zip(self.federation.holdings, cycle(self.experiment.model.limits)))
+            self.limits = dict(zip(self.federation.clients, cycle(self.experiment.model.limits)))
         self.pool = self.federation.pool
         self.run_mark = run_mark(self.experiment, self.pool.digest)
         self.spec = self.pool.spec.variant(self.experiment.model.names[0])
@@ -88,16 +88,16 @@ class Worker:
 
     def roster(self) -> Roster:
         """Return what the server learns of a simulation's clients."""
-        holdings = self.federation.holdings
+        clients = self.federation.clients
         notes = self.federation.notes
         if not set(self.experiment.data.sources) <= set(BUILT_IN):
             notes = [account_of(self.federation), *notes]
         roster = Roster(
-            samples={name: len(holding.train) for name, holding in holdings.items()},
-            counts={name: count_holding(self.federation, name) for name in holdings},
+            samples={name: len(client.train) for name, client in clients.items()},
+            counts={name: count_examples(self.federation, name) for name in clients},
             limits=self.limits,
             domains=self.pool.domains,
-            homes={name: held.domain for name, held in holdings.items() if held.domain},
+            homes={name: client.domain for name, client in clients.items() if client.domain},
             model=self.spec,
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
@@ -114,7 +114,7 @@ class Worker:
         """Return a client's examples on the device. The least recently used leave it first."""
         key = (client, split)
         if key not in self._resident:
-            self._resident[key] = self.load(getattr(self.federation.holdings[client], split))
+            self._resident[key] = self.load(getattr(self.federation.clients[client], split))
             self._resident_bytes += self._resident[key].resident_bytes
         self._resident.move_to_end(key)
         while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
@@ -124,7 +124,7 @@ class Worker:
     @cached_property
     def pooled(self) -> Examples:
         """Everyone's training examples, for the centralised reference."""
-        rows = [holding.train for holding in self.federation.holdings.values()]
+        rows = [client.train for client in self.federation.clients.values()]
         return self.load(np.concatenate(rows))
 
     @property
@@ -136,7 +136,7 @@ class Worker:
         """Return the scorer of the test set on which a client's personal model is judged."""
         if not self.scores_on_own_tests:
             return self._shared_scorer
-        rows = self.federation.holdings[client].test
+        rows = self.federation.clients[client].test
         return Scorer(self.examples(client, "test"), self.pool.cells(rows))
 
     @cached_property
@@ -177,7 +177,7 @@ class ClientData:
     def counts(self) -> Arrays:
         """Return its examples in each of the task's cells, by split."""
         cells = range(len(self.worker.spec.cells))
-        counts = count_holding(self.worker.federation, self.name)
+        counts = count_examples(self.worker.federation, self.name)
         return {split: np.array([held.get(cell, 0) for cell in cells]) for split, held in counts}
 
     def origins(self, split: str) -> Array:
@@ -202,7 +202,7 @@ class ClientData:
 
     def rows(self, split: str) -> Array:
         """Return the pool's rows of its examples of one split."""
-        rows: Array = getattr(self.worker.federation.holdings[self.name], split)
+        rows: Array = getattr(self.worker.federation.clients[self.name], split)
         return rows
 
 

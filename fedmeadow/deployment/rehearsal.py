@@ -32,11 +32,11 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     staging = out / f".sites{PARTIAL}"
     shutil.rmtree(staging, ignore_errors=True)
     sizes = {}
-    for client, holding in federation.holdings.items():
-        if len(holding.train):
+    for client, client_rows in federation.clients.items():
+        if len(client_rows.train):
             name = folder_name(client)
-            _write_site(staging / name, federation.pool, holding)
-            sizes[name] = len(holding.train)
+            _write_site(staging / name, federation.pool, client_rows)
+            sizes[name] = len(client_rows.train)
     staging.rename(final)
     deployed = experiment.changed(
         data=_as_written(experiment.data, federation.pool),
@@ -46,11 +46,11 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     return sizes
 
 
-def _write_site(folder: Path, pool: Pool, holding: ClientRows) -> None:
+def _write_site(folder: Path, pool: Pool, client_rows: ClientRows) -> None:
     folder.mkdir(parents=True)
-    splits = {"train": holding.train, "test": holding.test}
-    if len(holding.validation):
-        splits["validation"] = holding.validation
+    splits = {"train": client_rows.train, "test": client_rows.test}
+    if len(client_rows.validation):
+        splits["validation"] = client_rows.validation
     for place, (split, rows) in enumerate(splits.items()):
         # Two hospitals' patient 1 may be dealt to one client, and that is no leak.
         groups = pool.groups[rows] + place * len(pool.groups) if pool.is_grouped else None

@@ -42,7 +42,7 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     secret = choose_split_key(experiment, job.folder.path, job.folder.checkpoint.parent)
     as_0_3 = checkpoint is not None and checkpoint.encodes_as_0_3
     federation = build_federation(experiment, secret, as_0_3)
-    check_separate_folders(federation.holdings, job.folder.clients)
+    check_separate_folders(federation.clients, job.folder.clients)
     without_site(federation, experiment.partition.leave_out)
     pool = federation.pool
     for name in experiment.model.names:

@@ -107,5 +107,5 @@ def kinds_of(federation, rows):
 
 
 def sizes_of(federation):
-    held = federation.holdings.values()
+    held = federation.clients.values()
     return tuple(sum(len(getattr(h, s)) for h in held) for s in ("train", "validation", "test"))

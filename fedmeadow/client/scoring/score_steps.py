@@ -15,10 +15,10 @@ from fedmeadow.common.tasks.scoring import Outputs
 def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest) -> Arrays:
     """Return the sums that one of the task's questions asks for, by split."""
     worker = client.worker
-    holdings = worker.federation.holdings
+    clients = worker.federation.clients
     decision = Decision.model_validate_json(request.decision)
     left_out = set(request.left_out)
-    everyone = (name for name in holdings if name not in left_out)
+    everyone = (name for name in clients if name not in left_out)
     names = tuple(everyone) if request.for_all else (client.name,)
     # Several questions follow each other about one model, so its logits are kept.
     digest = digest_of(request.model, request.variant)
@@ -30,7 +30,7 @@ def answer_step(client: ClientData, model: Classifier, request: EvaluateRequest)
         given = unnest(f"{split}/", request.payloads)
         if not given:
             continue
-        rows = np.concatenate([getattr(holdings[name], split) for name in names])
+        rows = np.concatenate([getattr(clients[name], split) for name in names])
         if (names, split) not in worker.scored_logits:
             examples = worker.load(rows) if request.for_all else client.examples(split)
             worker.scored_logits[names, split] = logits_of(model, examples)

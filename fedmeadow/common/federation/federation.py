@@ -28,13 +28,13 @@ class Federation:
 
     Attributes:
         pool: All examples.
-        holdings: Each client's rows of it, by name.
+        clients: Each client's rows of it, by name.
         test: The rows on which the joint model is scored.
         notices: What showed while all this was read and divided.
     """
 
     pool: Pool
-    holdings: dict[str, ClientRows]
+    clients: dict[str, ClientRows]
     test: Array
     notices: Notices
 
@@ -127,7 +127,7 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     """Return a site as it would be encoded if there were no other site, to show its user."""
     spec = site.pool.spec
     site.pool.pooled.check_named(experiment.data)
-    training = {name: rows.train for name, rows in site.holdings.items()}
+    training = {name: rows.train for name, rows in site.clients.items()}
     reports = site.pool.pooled.client_reports(training, experiment)
     if not reports:
         return site
@@ -147,15 +147,15 @@ def without_site(federation: Federation, site: str) -> Federation:
     """Return the federation without a site. The others keep the splits that they have with it."""
     if not site:
         return federation
-    if site not in federation.holdings:
+    if site not in federation.clients:
         raise InputError(
-            f"partition.leave-out = '{site}' is not a site. {suggest(site, federation.holdings)}"
+            f"partition.leave-out = '{site}' is not a site. {suggest(site, federation.clients)}"
         )
-    kept = {name: holding for name, holding in federation.holdings.items() if name != site}
+    kept = {name: rows for name, rows in federation.clients.items() if name != site}
     if not kept:
         raise InputError(f"partition.leave-out = '{site}' leaves no site to train on.")
-    test = np.setdiff1d(federation.test, federation.holdings[site].test)
-    without = replace(federation, holdings=kept, test=test)
+    test = np.setdiff1d(federation.test, federation.clients[site].test)
+    without = replace(federation, clients=kept, test=test)
     return without.noting(f"{site} is left out of the training and of the scores.")
 
 
@@ -164,6 +164,6 @@ def without_sealed(federation: Federation, experiment: Experiment) -> Federation
     if experiment.evaluate.sealed != "always":
         return federation
     none = federation.test[:0]
-    clients = {name: replace(rows, test=none) for name, rows in federation.holdings.items()}
-    sealed = replace(federation, holdings=clients, test=none)
+    clients = {name: replace(rows, test=none) for name, rows in federation.clients.items()}
+    sealed = replace(federation, clients=clients, test=none)
     return sealed.noting("The test set stays sealed, so this run has no test examples.")

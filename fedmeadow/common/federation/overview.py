@@ -9,7 +9,7 @@ from fedmeadow.common.text import some
 def account_of(federation: Federation) -> str:
     """Return a paragraph on the examples, their targets, their splits and their groups."""
     pool = federation.pool
-    clients = federation.holdings.values()
+    clients = federation.clients.values()
     trained = pool.targets[np.concatenate([client.train for client in clients])]
     validation = sum(len(client.validation) for client in clients)
     counts = [f"{len(trained):,} training examples of {trained.in_words()}"]

@@ -55,7 +55,7 @@ def test_scores_equal_their_definitions(tmp_path, method, mask):
     data = federation_of(TAIL)
     logits, labels = evaluate(api.load_model(tmp_path, factory="helpers:mlp"), data)
     counts = np.array(
-        [np.bincount(data.pool.labels[h.train], minlength=10) for h in data.holdings.values()]
+        [np.bincount(data.pool.labels[h.train], minlength=10) for h in data.clients.values()]
     )
     assert (counts == 0).any()
 
@@ -81,7 +81,7 @@ def test_each_clients_file_scores_what_the_summary_says(tmp_path, method):
     for client in summary["clients"]:
         model = api.load_model(tmp_path / "clients" / client["name"], factory="helpers:mlp")
         logits, labels = evaluate(model, data)
-        own = data.pool.labels[data.holdings[client["name"]].train]
+        own = data.pool.labels[data.clients[client["name"]].train]
         assert set(logits.argmax(1)) <= set(own)
         assert client["personal_accuracy"] == pytest.approx(recalls(logits, labels)[own].mean())
 

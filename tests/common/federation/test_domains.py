@@ -49,11 +49,11 @@ def test_domains_get_one_shape_labels_by_name_and_clients_of_their_own(domains):
     data = federation_of(domains | {"data.limit": 60})
     pool = data.pool
     assert (pool.domains, pool.spec.channels) == (["digits", "paint"], 3)
-    assert [held.domain for held in data.holdings.values()] == ["digits"] * 3 + ["paint"] * 2
-    assert [len(held.train) for held in data.holdings.values()] == [20, 20, 20, 30, 30]
-    for held in data.holdings.values():
+    assert [held.domain for held in data.clients.values()] == ["digits"] * 3 + ["paint"] * 2
+    assert [len(held.train) for held in data.clients.values()] == [20, 20, 20, 30, 30]
+    for held in data.clients.values():
         assert {pool.domains[o] for o in pool.origins[[*held.train, *held.test]]} == {held.domain}
-    rows = data.holdings["client-4"].train
+    rows = data.clients["client-4"].train
     brightness = pool.inputs(rows).mean((1, 2, 3)) // 60
     assert pool.labels[rows].tolist() == [(7, 3, 9)[int(level)] for level in brightness]
     assert "paint lacks the classes 0, 1, 2" in data.notes[-1]
@@ -75,7 +75,7 @@ def test_scores_by_domain_and_client_equal_their_definitions(domains, tmp_path, 
     logits = model(torch.tensor(pool.inputs(np.arange(len(pool.labels))))).detach()
     right = logits.argmax(1).numpy() == pool.labels
     losses = F.cross_entropy(logits, torch.tensor(pool.labels), reduction="none").numpy()
-    validation = np.concatenate([held.validation for held in data.holdings.values()])
+    validation = np.concatenate([held.validation for held in data.clients.values()])
 
     for domain in summary["domains"]:
         test, held = (pool.within(rows, domain["name"]) for rows in (data.test, validation))
@@ -83,7 +83,7 @@ def test_scores_by_domain_and_client_equal_their_definitions(domains, tmp_path, 
         assert domain["loss"] == pytest.approx(losses[test].mean(), rel=1e-5)
         assert domain["validation_accuracy"] == pytest.approx(right[held].mean())
     for client in summary["clients"]:
-        cells = pool.cells(data.holdings[client["name"]].train)
+        cells = pool.cells(data.clients[client["name"]].train)
         recalls = [right[data.test[pool.cells(data.test) == cell]].mean() for cell in cells]
         assert client["accuracy"] == pytest.approx(np.mean(recalls))
     for key, rows in (("fairness", summary["clients"]), ("domain_fairness", summary["domains"])):

@@ -34,7 +34,7 @@ def test_every_example_goes_to_exactly_one_client(scheme, clients, minimum, seed
 def test_splits_are_disjoint_and_only_a_requested_cut_loses_examples(scheme):
     def rows(data, **changes):
         tables = {"data": data, "partition": {"scheme": scheme, **changes}}
-        holdings = build_federation(make_experiment(tables)).holdings.values()
+        holdings = build_federation(make_experiment(tables)).clients.values()
         splits = ("train", "validation", "test")
         return [np.concatenate([getattr(h, split) for h in holdings]) for split in splits]
 

@@ -269,7 +269,7 @@ def test_a_site_s_splits_follow_its_own_key_and_not_the_labels_or_the_seed(tmp_p
         site = SiteSettings(name=name, data=str(file), state=str(tmp_path))
         changes = PRIVATE | {"data.validation": 0.25, "seed": seed}
         experiment = site.adopt(make_experiment(read_tables(None, QUICK | changes)))
-        own = read_site(site, experiment, None).holdings[name]
+        own = read_site(site, experiment, None).clients[name]
         return [rows.tolist() for rows in (own.train, own.validation, own.test)]
 
     labels = np.arange(400) % 2

@@ -38,7 +38,7 @@ def placed(monkeypatch):
     def run(out, changes, **keywords):
         quick_run(out, changes, **keywords)
         owners = np.full(len(LABELS), "", object)
-        for name, holding in built[-1].holdings.items():
+        for name, holding in built[-1].clients.items():
             owners[holding.train] = name
         return owners
 

@@ -61,14 +61,14 @@ def test_the_run_folder_describes_the_released_model(tmp_path):
     right = (
         model(torch.tensor(data.pool.inputs(np.arange(1797)))).argmax(1).numpy() == data.pool.labels
     )
-    validation = np.concatenate([holding.validation for holding in data.holdings.values()])
+    validation = np.concatenate([holding.validation for holding in data.clients.values()])
     assert summary["accuracy"] == pytest.approx(right[data.test].mean())
     assert summary["validation_accuracy"] == pytest.approx(right[validation].mean())
     recall = np.array(
         [right[data.test][data.pool.labels[data.test] == c].mean() for c in range(10)]
     )
     for client in summary["clients"]:
-        labels = data.pool.labels[data.holdings[client["name"]].train]
+        labels = data.pool.labels[data.clients[client["name"]].train]
         assert client["samples"] == len(labels)
         assert client["accuracy"] == pytest.approx(recall[labels].mean())
 

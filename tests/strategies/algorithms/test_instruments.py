@@ -38,7 +38,7 @@ def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
     found = quick_run(tmp_path / "run", changes)["findings"]["alignment"]["rounds"]
     quick_run(tmp_path / "start", CONVNET | {"method": "fedavg", "rounds": 0})
     federation = federation_of(changes)
-    rows = np.concatenate([holding.train for holding in federation.holdings.values()])
+    rows = np.concatenate([holding.train for holding in federation.clients.values()])
     images = torch.from_numpy(federation.pool.inputs(rows))
     models = [api.load_model(tmp_path / name) for name in ("start", "run")]
     means = []

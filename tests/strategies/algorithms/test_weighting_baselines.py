@@ -113,7 +113,7 @@ def test_with_one_client_both_references_equal_fedavg(tmp_path):
 def test_central_trains_on_the_union_of_the_clients_data(tmp_path):
     quick_run(tmp_path, FULL_BATCH | {"method": "central", "data.validation": 0.5})
     data, expected = federation_of({"data.validation": 0.5}), tiny_model(classes=10)
-    rows = np.concatenate([holding.train for holding in data.holdings.values()])
+    rows = np.concatenate([holding.train for holding in data.clients.values()])
     images, labels = torch.tensor(data.pool.inputs(rows)), torch.tensor(data.pool.labels[rows])
     descend(expected.parameters(), lambda: F.cross_entropy(expected(images), labels))
     assert_close(weights(tmp_path), expected.arrays())

@@ -42,7 +42,7 @@ def seen(monkeypatch):
 def test_simulated_clients_agree_on_the_units_and_keep_them_on_a_resume(tmp_path, seen, secure):
     changes = {"privacy.secure": secure, "method": "fedavg"}
     federation = federation_of(changes)
-    rows = np.concatenate([holding.train for holding in federation.holdings.values()])
+    rows = np.concatenate([holding.train for holding in federation.clients.values()])
     units = (pytest.approx(federation.pool.labels[rows].mean()), len(rows))
 
     interrupted(tmp_path, changes, 2)

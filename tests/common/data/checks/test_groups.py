@@ -87,14 +87,14 @@ def test_a_rehearsed_site_holds_what_its_simulated_twin_holds(tmp_path, scheme, 
     changes = {"data.source": source, "data.validation": 0.3, "partition.scheme": scheme}
     experiment = make_experiment(read_tables(None, QUICK | changes))
     simulated = build_federation(experiment)
-    assert list(write_sites(experiment, tmp_path)) == list(simulated.holdings)
+    assert list(write_sites(experiment, tmp_path)) == list(simulated.clients)
     deployed = make_experiment(read_tables(tmp_path / "experiment.toml", {}))
-    for name, twin in simulated.holdings.items():
+    for name, twin in simulated.clients.items():
         settings = SiteSettings(name=name, data=str(tmp_path / "sites" / name))
         site = build_site(settings.adopt(deployed), name, simulated.pool.spec)
         assert not site.notes
         for split in ("train", "validation", "test"):
-            own, twins = getattr(site.holdings[name], split), getattr(twin, split)
+            own, twins = getattr(site.clients[name], split), getattr(twin, split)
             np.testing.assert_array_equal(site.pool.inputs(own), simulated.pool.inputs(twins))
             np.testing.assert_array_equal(site.pool.labels[own], simulated.pool.labels[twins])
 

@@ -40,9 +40,9 @@ def test_it_is_dealt_whole_and_leaves_the_digests_and_the_training_alone(tmp_pat
     without = load(write(tmp_path / "b", kind, ("train", "test")), changes)
     assert whole.pool.digest == without.pool.digest
     assert whole.pool.arrangement == without.pool.arrangement
-    for name, own in whole.holdings.items():
-        assert own.train.tolist() == without.holdings[name].train.tolist()
-    rows = np.concatenate([own.validation for own in whole.holdings.values()])
+    for name, own in whole.clients.items():
+        assert own.train.tolist() == without.clients[name].train.tolist()
+    rows = np.concatenate([own.validation for own in whole.clients.values()])
     held = zip(whole.pool.inputs(rows), whole.pool.labels[rows], strict=True)
     assert sorted((image.tobytes(), label) for image, label in held) == sorted(
         (IMAGES[row].tobytes(), LABELS[row]) for row in ROWS["validation"]
@@ -67,7 +67,7 @@ def test_a_rehearsals_site_gets_its_own_beside_the_share_that_it_holds_out(tmp_p
     experiment = make_experiment(read_tables(None, QUICK | changes | {"data.validation": 0.2}))
     write_sites(experiment, tmp_path / "out")
     own = experiment.changed(data=experiment.data.changed(source=str(tmp_path / "out/sites/s1")))
-    holding = build_site(own, "s1", None).holdings["s1"]
+    holding = build_site(own, "s1", None).clients["s1"]
     assert (len(holding.train), len(holding.validation), len(holding.test)) == (8, 2 + 6, 4)
 
 
@@ -77,5 +77,5 @@ def test_examples_that_would_mislead_are_left_out_and_counted(tmp_path):
     source = write_source(tmp_path, "manifest", [*"xyxyxy", *"xzy"], split=splits, group=groups)
     federation = load(source)
     assert federation.pool.spec.classes == ("x", "y")
-    assert federation.pool.labels[federation.holdings["client-0"].validation].tolist() == [1]
+    assert federation.pool.labels[federation.clients["client-0"].validation].tolist() == [1]
     assert "1 of a class that no other split has, 1 of a group that" in "".join(federation.notes)

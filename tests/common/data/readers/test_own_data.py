@@ -114,7 +114,7 @@ def test_sites_become_clients_and_no_group_straddles(root):
     ]
     source = manifest(root, "path,label,site,patient\n" + "".join(rows))
     changes = COLUMN | {"data.source": source, "data.validation": 0.3, "method": "prior"}
-    holdings = federation_of(changes).holdings
+    holdings = federation_of(changes).clients
     patients = np.tile(np.arange(20) // 2, 2)
     assert {k: len(h.train) + len(h.validation) + len(h.test) for k, h in holdings.items()} == {
         "a c": 26,
@@ -146,7 +146,7 @@ def test_site_folders_are_never_taken_for_classes(tmp_path):
     Image.new("L", (8, 8)).save(tmp_path / "north" / "logo.png")
     with pytest.raises(InputError, match=r"look like sites.*column"):
         federation_of({"data.source": tmp_path})
-    holdings = federation_of(COLUMN | {"data.source": tmp_path}).holdings
+    holdings = federation_of(COLUMN | {"data.source": tmp_path}).clients
     sizes = {name: (len(held.train), len(held.test)) for name, held in holdings.items()}
     assert sizes == {"north": (8, 2), "south": (7, 2), "west": (8, 2)}
     with pytest.raises(InputError, match="finds no sites"):
@@ -223,7 +223,7 @@ def test_parquet_may_name_sites(root):
     files = sorted((root / "scans").rglob("*.png"))
     columns = {"image": [f.read_bytes() for f in files], "label": [f.parent.name for f in files]}
     pq.write_table(pa.table(columns | {"Site": [7, 8] * 20}), root / "all.parquet")
-    assert list(federation_of(COLUMN | {"data.source": root / "all.parquet"}).holdings) == [
+    assert list(federation_of(COLUMN | {"data.source": root / "all.parquet"}).clients) == [
         "7",
         "8",
     ]
@@ -237,7 +237,7 @@ def test_a_partitioner_of_flower_datasets_deals_the_clients():
     flower = {"partition.scheme": "flower", "partition.clients": 5}
     call = "PathologicalPartitioner(num_classes_per_partition=2)"
     federation = federation_of(flower | {"partition.partitioner": call})
-    hands = [holding.train for holding in federation.holdings.values()]
+    hands = [holding.train for holding in federation.clients.values()]
     assert [len(set(federation.pool.labels[hand])) for hand in hands] == [2] * 5
     assert len(set(np.concatenate(hands))) == sum(map(len, hands))
     for bad, message in [("IidPartitionr", "IidPartitioner"), ("A(b=open('x'))", "keyword=value")]:

@@ -58,7 +58,7 @@ def test_halves_of_a_download_train_from_their_table_with_two_keys(halves, tmp_p
     keys["data.group-column"] = "lesion_id"
     for source in (halves, halves / "metadata.csv"):
         check(source, (48, 0, 12), keys | {"data.source": source})
-    own = load(halves, keys).holdings["client-0"]
+    own = load(halves, keys).clients["client-0"]
     assert not set(own.train // 2) & set(own.test // 2)
     rest = {"data.rename": {"elm": "sick", "*": "well"}, "method": "lda", "rounds": 1}
     summary = quick_run(tmp_path / "run", keys | rest)
