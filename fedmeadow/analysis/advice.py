@@ -12,11 +12,22 @@ from fedmeadow.common.text import percent, size_in_words
 THRESHOLDS = {"label_skew": 0.2, "tail": 5.0, "domain_shift": 0.05, "size_imbalance": 4.0}
 _SMALL_COHORT = 0.2
 _PLAIN_SGD = {"train.lr": 0.1, "train.momentum": 0.0}
+_PROBLEMS = {
+    "label_skew": "Label skew: the clients' classes differ by {label_skew:.2f}, where 0 is a "
+    "random deal and 1 is no class in common.",
+    "tail": "A long tail: the largest class has {tail:,.0f} times the examples of the smallest.",
+    "domain_shift": "Domain shift: which client holds an example explains {shift} of "
+    "how the examples of one class differ.",
+    "size_imbalance": "Unequal sizes: the largest client has {size_imbalance:,.0f} times the "
+    "examples of the smallest.",
+}
 NO_PROBLEM = "The clients are alike."
 
 
 @dataclass
 class Advice:
+    """The methods and settings to use, with what is wrong and why they help."""
+
     methods: list[str] = field(default_factory=list)
     settings: dict[str, float] = field(default_factory=dict)  # by dotted key
     problems: list[str] = field(default_factory=list)
@@ -24,9 +35,11 @@ class Advice:
 
     @property
     def recommended(self) -> str:
+        """The methods as one value of `method`."""
         return "+".join(self.methods) or "fedavg"
 
     def add(self, method: str, reason: str) -> None:
+        """Recommend one more method."""
         self.methods.append(method)
         self.reasons.append(f"{method}: {reason}")
 
@@ -38,18 +51,27 @@ def advise(
     open_keys: Collection[str] = (),
     apart: bool = False,
 ) -> Advice:
-    """`large_upload` is the size of CCVR's statistics if that is too much to send, or 0.
+    """Return the advice for a federation with these measures.
 
-    `apart` stands in for a measure of domain shift: the clients hold different sources.
+    Args:
+        measures: By the keys of `THRESHOLDS`. The domain shift may be missing.
+        experiment: The user's settings.
+        large_upload: The size of CCVR's statistics if that is too much to send, or 0.
+        open_keys: The dotted keys that the user left to their defaults.
+        apart: Whether the clients hold different sources, which stands in for a domain shift.
     """
-    skewed, tailed, shifted, uneven = (measures.get(k, 0) >= at for k, at in THRESHOLDS.items())
-    shifted = shifted or apart
-    advice = Advice(problems=_problems(measures, experiment))
+    found = [key for key, least in THRESHOLDS.items() if measures.get(key, 0) >= least]
+    skewed = "label_skew" in found
+    tailed = "tail" in found
+    shifted = "domain_shift" in found or apart
+    shift = percent(measures.get("domain_shift"), 0)
+    advice = Advice(problems=[_PROBLEMS[key].format(**measures, shift=shift) for key in found])
     if not experiment.model.is_uniform:
+        advice.problems.append("Unequal hardware: the clients train different or narrow models.")
         advice.add("heterofl", "each client trains only the model that it can run.")
         if experiment.distill.proxy not in ("", GENERATOR):
             advice.add("fedfd+feddf", "with proxy examples, the small models teach the large one.")
-    if shifted and not (skewed or uneven):
+    if shifted and not (skewed or "size_imbalance" in found):
         advice.add("fedpw", "it gives more say to the domains that the shared model fails.")
     elif shifted:
         cause = "label skew" if skewed else "clients of very different sizes"
@@ -90,20 +112,3 @@ def _may_drop_momentum(experiment: Experiment, open_keys: Collection[str]) -> bo
     train = experiment.train
     as_measured = model.is_uniform and not model.is_pretrained and train.optimiser == "sgd"
     return as_measured and train.fraction <= _SMALL_COHORT and _PLAIN_SGD.keys() <= set(open_keys)
-
-
-def _problems(measures: Mapping[str, Any], experiment: Experiment) -> list[str]:
-    said = {
-        "label_skew": f"Label skew: the clients' classes differ by {measures['label_skew']:.2f}, "
-        "where 0 is a random deal and 1 is no class in common.",
-        "tail": f"A long tail: the largest class has {measures['tail']:,.0f} times the examples of "
-        "the smallest.",
-        "domain_shift": "Domain shift: which client holds an example explains "
-        f"{percent(measures.get('domain_shift', 0), 0)} of how the examples of one class differ.",
-        "size_imbalance": "Unequal sizes: the largest client has "
-        f"{measures['size_imbalance']:,.0f} times the examples of the smallest.",
-    }
-    problems = [said[key] for key, at in THRESHOLDS.items() if measures.get(key, 0) >= at]
-    if not experiment.model.is_uniform:
-        problems.append("Unequal hardware: the clients train different or narrow models.")
-    return problems

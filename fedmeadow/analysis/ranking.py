@@ -36,7 +36,7 @@ class Contender:
 
     @property
     def setting(self) -> dict[str, Any]:
-        """Those of its varied keys that change the problem."""
+        """The varied keys that change the problem, with their values."""
         return {key: self.varied[key] for key in sorted(self.varied) if not is_tuning_key(key)}
 
 

@@ -8,7 +8,7 @@ import typer
 
 from fedmeadow import api
 from fedmeadow.cli.progress import call_with_progress
-from fedmeadow.cli.results import format_summary
+from fedmeadow.cli.results import format_status, format_summary
 from fedmeadow.cli.shared import (
     Address,
     Factory,
@@ -19,7 +19,6 @@ from fedmeadow.cli.shared import (
     Overrides,
     Resume,
 )
-from fedmeadow.cli.status import format_status
 from fedmeadow.cli.terminal import say, show, show_lines
 from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS

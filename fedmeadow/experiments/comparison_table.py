@@ -9,13 +9,18 @@ from typing import Any
 
 from fedmeadow.analysis.page import REPORT_FILE, render_figure
 from fedmeadow.analysis.ranking import Contender, judge
-from fedmeadow.analysis.reports.comparison_report import Entry, comparison_charts, comparison_report
+from fedmeadow.analysis.reports.comparison_report import (
+    Entry,
+    column_figures,
+    comparison_charts,
+    comparison_report,
+)
 from fedmeadow.analysis.table_files import as_latex, as_markdown
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.storage import Format, write_bytes, write_text
-from fedmeadow.common.tasks.figures import Cell, Figure, Table, heading, units_of
+from fedmeadow.common.tasks.figures import Table, heading, units_of
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, presenter_of
 from fedmeadow.common.tasks.summary import Summary
@@ -132,14 +137,12 @@ def _tabulate(presenter: Presenter, rows: Sequence[Row]) -> list[dict[str, Any]]
 
 def _paper_table(presenter: Presenter, entries: Sequence[Entry], ranked_by: str) -> Table:
     keys = dict.fromkeys([ranked_by, *presenter.comparison_columns()])
-    scores = [presenter.scores[key] for key in keys if key in presenter.scores]
-    rows = []
-    for entry in entries:
-        row: list[Cell] = [entry.label, entry.line["seeds"]]
-        for score in scores:
-            mean = entry.line[f"{score.key}_mean"]
-            row.append(Figure(score, mean, deviation=entry.line[f"{score.key}_std"]))
-        rows.append(row)
+    columns = column_figures(presenter, [entry.line for entry in entries])
+    scores = [presenter.scores[key] for key in keys if key in presenter.scores and key in columns]
+    rows = [
+        [entry.label, entry.line["seeds"], *(columns[score.key][place] for score in scores)]
+        for place, entry in enumerate(entries)
+    ]
     summaries = [record.summary for entry in entries for record in entry.records]
     said = ["Mean ± standard deviation over seeds.", units_of(scores)]
     aside = " ".join([*said, *presenter.whose_scores(summaries)])

@@ -23,7 +23,7 @@ from fedmeadow.common.models.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import read_model, save_model
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.names.spelling import class_key
-from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
@@ -34,6 +34,7 @@ from fedmeadow.strategies.contract.views import Local
 def adapt(
     released: Path, data: str, to: Path, overrides: Mapping[str, Any], factory: str | None
 ) -> dict[str, Any]:
+    """Do what `api.adapt` describes."""
     if to.exists():
         raise InputError(f"{to} exists already. Choose another file.")
     settings = validate(
@@ -43,28 +44,29 @@ def adapt(
     source = anchor_source(data, Path.cwd())
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
-    own, test, notes = _load(source, model.spec, device, settings.data)
-    if not len(own):
+    notices = Notices()
+    train, test = _load(source, model.spec, device, settings.data, notices)
+    if not len(train):
         raise InputError(f"{source} holds no training examples.")
     if model.decision.has_threshold:
-        notes.append("The adapted model has a new head, and so no threshold.")
+        notices.note("The adapted model has a new head, and so no threshold.")
 
     with using_threads(settings.train.threads):
         with torch.no_grad():
-            check_outputs(model.classify(model.extract(own[:1].inputs)), [source])
+            check_outputs(model.classify(model.extract(train[:1].inputs)), [source])
         before = judge(model, test, model.decision)
-        decision = _fit_head(model, own, settings)
+        decision = _fit_head(model, train, settings)
         after = judge(model, test)
     save_model(to, model.spec, model.arrays(), decision=decision)
     scoring = model.task.scoring
     lead = scoring.lead(np.bincount(model.task.cells_of(before.labels)))
     return {
-        "samples": len(own),
+        "samples": len(train),
         "task": model.task.name,
         "score": lead if lead in model.task.running else model.task.running[0],
         **scoring.statistic(before).scores(),
         **nest("personal_", scoring.statistic(after).scores()),
-        "notes": [*notes, *masked_classes(model)],
+        "notes": [*notices.texts(), *masked_classes(model)],
     }
 
 
@@ -100,9 +102,9 @@ def _fit_head(model: Classifier, examples: Examples, settings: _Settings) -> Dec
 
 
 def _load(
-    name: str, spec: ModelSpec, device: torch.device, data: Data
-) -> tuple[Examples, Examples, list[str]]:
-    """The site's training and test examples. Labels follow the model's class names."""
+    name: str, spec: ModelSpec, device: torch.device, data: Data, notices: Notices
+) -> tuple[Examples, Examples]:
+    """Return the site's training and test examples. Labels follow the model's class names."""
     source = open_source(name, Reading(data, keeps_classes=True), spec)
     index = source.index
     targets = index.targets[index.part()]
@@ -121,7 +123,8 @@ def _load(
     labels = targets.among(spec.classes).values
     splits = np.split(np.arange(len(labels)), [index.train_count])
     train, test = (load_examples(read, rows, labels[rows], device) for rows in splits)
-    notices = Notices([*index.notices, *map(Notice, decoded.notes)])
+    notices.extend(index.notices)
+    notices.note(*decoded.notes)
     decoded.note_unfamiliar(name, splits[0], spec.inputs, notices)
     spec.inputs.note_losses([source.form], notices)
-    return train, test, notices.texts()
+    return train, test

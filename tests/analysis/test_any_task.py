@@ -9,10 +9,9 @@ import pytest
 from fedmeadow import api
 from fedmeadow.analysis.charts import HEIGHT
 from fedmeadow.analysis.ranking import Contender, judge
-from fedmeadow.analysis.record import Record
 from fedmeadow.analysis.reports.evaluation_report import evaluation_report, leave_out_report
 from fedmeadow.analysis.reports.model_card import model_card
-from fedmeadow.analysis.reports.run_report import learning_charts, run_report
+from fedmeadow.analysis.reports.run_report import Record, learning_charts, run_report
 from fedmeadow.cli import results
 from fedmeadow.common.tasks import registry
 from fedmeadow.common.tasks.presenting import Presenter

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fedmeadow.analysis.model_scores import curve_charts, score_tables
 from fedmeadow.analysis.page import Gallery, Section, listing, render_page
-from fedmeadow.analysis.score_tables import curve_charts, score_tables
 from fedmeadow.common.tasks.figures import Figure, Table
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import ExternalScores, Scores

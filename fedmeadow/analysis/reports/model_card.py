@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from fedmeadow.analysis.model_scores import gains, score_tables
 from fedmeadow.analysis.privacy.statement import describe_sent, sites_kept_scores
-from fedmeadow.analysis.record import Record
-from fedmeadow.analysis.score_tables import score_tables
+from fedmeadow.analysis.reports.run_report import Record
 from fedmeadow.analysis.table_files import as_markdown, markdown_text
-from fedmeadow.analysis.verdict import gains
 from fedmeadow.common.config.data_table import HUB
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.tasks.figures import Cell, Table, count_cell

@@ -1,20 +1,22 @@
-"""The report of one run."""
+"""What one run left behind, and its report."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
-from fedmeadow.analysis.page import Gallery, Prose, Section, Sources, listing, render_page
-from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, sites_kept_scores
-from fedmeadow.analysis.record import Record
-from fedmeadow.analysis.reports.findings import finding_sections
-from fedmeadow.analysis.score_tables import curve_charts, score_tables
-from fedmeadow.analysis.verdict import (
+from fedmeadow.analysis.model_scores import (
+    curve_charts,
     gains,
     model_title,
     pooled_personal,
+    score_tables,
 )
+from fedmeadow.analysis.page import Gallery, Prose, Section, Sources, listing, render_page
+from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, sites_kept_scores
+from fedmeadow.analysis.reports.findings import finding_sections
 from fedmeadow.common.tasks.figures import (
     MOST_ROWS,
     Cell,
@@ -30,6 +32,41 @@ from fedmeadow.common.tasks.summary import ClientScores, Details, Scored, Summar
 from fedmeadow.common.text import list_failures, size_in_words, some
 
 _FEW_TESTS = 200
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run's summary, its details, its lines of metrics and the text of its config.toml."""
+
+    summary: Summary
+    details: Details | None  # None unless it was completed
+    rounds: list[dict[str, Any]]
+    config: str
+    damage: list[str] = field(default_factory=list)  # to the files that it was read from
+
+    @property
+    def caveats(self) -> list[str]:
+        """The run's caveats, and then those on its files."""
+        return list(dict.fromkeys([*self.summary.caveats, *self.damage]))
+
+    def curve(self, key: str, factor: float = 1.0) -> dict[int, float]:
+        """Return one value of the metrics, times `factor`, for each round that has it."""
+        logged = [line for line in self.rounds if line.get(key) is not None]
+        return {line["round"]: factor * line[key] for line in logged}
+
+    def partial_curves(self, key: str, factor: float) -> dict[str, dict[int, float]]:
+        """Return a test score of the rounds that lack some clients, by a label that names those."""
+        curves: dict[str, dict[int, float]] = {}
+        for line in self.rounds:
+            score = line.get("partial", {}).get(key)
+            if score is not None:
+                label = f"test, without {some(line['unscored'], 50)}"
+                curves.setdefault(label, {})[line["round"]] = factor * score
+        return curves
+
+    def total(self, key: str) -> float:
+        """Return the sum of one value of the metrics over all rounds."""
+        return sum(self.curve(key).values())
 
 
 def run_report(record: Record) -> str:

@@ -16,7 +16,11 @@ Status = Literal["completed", "failed", "interrupted"]
 Stages = dict[str, float | None]  # a score as trained, and after each finish
 
 
-class Scored(BaseModel, extra="allow", validate_assignment=True, defer_build=True):
+class _Model(BaseModel, defer_build=True):
+    """A model that is built only when it is first used, so that `--help` stays quick."""
+
+
+class Scored(_Model, extra="allow", validate_assignment=True):
     """Anything that has scores: a model, a client, a domain or a class."""
 
     name: str = ""
@@ -74,7 +78,7 @@ class ModelScores(Scored):
     unscored: list[str] = []
 
 
-class Fairness(BaseModel, extra="allow", defer_build=True):
+class Fairness(_Model, extra="allow"):
     """How the basic score is spread over clients or domains."""
 
     mean: float
@@ -82,7 +86,7 @@ class Fairness(BaseModel, extra="allow", defer_build=True):
     min: float
 
 
-class Privacy(BaseModel, defer_build=True):
+class Privacy(_Model):
     """What protected a run. Without a budget `epsilon` is None, since 0 would mean the most."""
 
     secure: bool = False
@@ -91,7 +95,7 @@ class Privacy(BaseModel, defer_build=True):
     unit: str | None = None
 
 
-class Selected(BaseModel, defer_build=True):
+class Selected(_Model):
     """The round that `evaluate.select` chose, and the validation score that decided."""
 
     round: int
@@ -99,7 +103,7 @@ class Selected(BaseModel, defer_build=True):
     value: float
 
 
-class Outlier(BaseModel, defer_build=True):
+class Outlier(_Model):
     """A client whose updates were `far` from the others' in most of its `rounds`."""
 
     name: str
@@ -108,7 +112,7 @@ class Outlier(BaseModel, defer_build=True):
     ratio: float  # its mean distance over the median client's
 
 
-class ColumnEffect(BaseModel, defer_build=True):
+class ColumnEffect(_Model):
     """How far one column of a table moves the model's answer."""
 
     name: str
@@ -116,7 +120,7 @@ class ColumnEffect(BaseModel, defer_build=True):
     raised_by: str
 
 
-class _Disclosed(BaseModel, defer_build=True):
+class _Disclosed(_Model):
     """The task of a result, and its notices by severity."""
 
     task: str = "single-label"  # up to 0.3, only several labels were named
@@ -196,7 +200,7 @@ class ExternalScores(Scores, _Disclosed):
     curves: dict[str, Any]
 
 
-class Counted(BaseModel, defer_build=True):
+class Counted(_Model):
     """The examples behind the scores of one class or one client."""
 
     tested: int | None
@@ -204,7 +208,7 @@ class Counted(BaseModel, defer_build=True):
     classes: list[tuple[int, int]] = []  # a client's training examples, by the class's number
 
 
-class Details(BaseModel, defer_build=True):
+class Details(_Model):
     """details.json. Its classes and clients are in the order of the summary's."""
 
     classes: list[Counted]

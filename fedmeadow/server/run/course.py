@@ -22,9 +22,8 @@ from fedmeadow.server.summary.disclosures import disclose, missed_rounds, never_
 from fedmeadow.server.summary.release import store_release
 from fedmeadow.server.summary.summary_file import blank_summary, record_stop
 from fedmeadow.server.summary.undelivered import deliver_late
-from fedmeadow.server.tracking.mlflow_log import also_to_mlflow
 from fedmeadow.server.tracking.round_lines import metrics_line
-from fedmeadow.server.tracking.tensorboard import also_to_tensorboard
+from fedmeadow.server.tracking.trackers import tracking
 from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import ServerState
@@ -59,7 +58,7 @@ def _complete(grid: Grid, job: Job, board: StatusBoard) -> Run:
     """Train and release, or leave a summary that says why not."""
     task = ""
     try:
-        with also_to_tensorboard(job, board.report) as first, also_to_mlflow(job, first) as logged:
+        with tracking(job, board.report) as logged:
             run = gather(grid, job, logged, board.watch)
             task = run.federation.task.name
             course = _Course(run)

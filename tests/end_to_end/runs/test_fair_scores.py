@@ -9,7 +9,7 @@ from scipy.special import expit
 from threaded_sites import NAMES
 
 from fedmeadow import api
-from fedmeadow.analysis.verdict import gains
+from fedmeadow.analysis.model_scores import gains
 from fedmeadow.cli.results import format_summary
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.tasks.classification.below_chance import below_chance

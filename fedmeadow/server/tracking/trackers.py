@@ -1,10 +1,9 @@
-"""A run's settings, rounds and scores in MLflow."""
+"""A run's rounds and scores in TensorBoard and in MLflow."""
 
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, explain, import_extra
@@ -18,52 +17,78 @@ _FOLDER_TAG = "fedmeadow.out"
 
 
 @contextmanager
-def also_to_mlflow(job: Job, report: Report) -> Iterator[Report]:
-    """Yield a report that also logs to MLflow, if `log.mlflow` asks for that."""
-    if not job.experiment.log.mlflow:
-        yield report
-        return
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # it reads this when it is imported
-    tracker = _Tracker(job, import_extra("mlflow", "mlflow", "log.mlflow"), report)
-    try:
-        yield tracker.log
-    except BaseException as error:
-        tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-        raise
-    tracker.end("FINISHED")
+def tracking(job: Job, report: Report) -> Iterator[Report]:
+    """Yield a report that also logs to the trackers which `[log]` asks for."""
+    with ExitStack() as stack:
+        trackers: list[_TensorBoard | _MLflow] = []
+        if job.experiment.log.tensorboard:
+            trackers.append(_TensorBoard(job, stack))
+        if job.experiment.log.mlflow:
+            trackers.append(stack.enter_context(_MLflow(job, report)))
+        keys: list[str] = []
+
+        def log(event: Event) -> None:
+            if event["event"] == "start":  # only now is the folder this run's
+                keys.extend(scalars(event["task"]))
+                for tracker in trackers:
+                    tracker.start(event["done"])
+            elif event["event"] in ("round", "scored", "stage"):
+                values = {key: event[key] for key in keys if event.get(key) is not None}
+                for tracker in trackers:
+                    tracker.log(event, values)
+            report(event)
+
+        yield log
 
 
-class _Tracker:
-    def __init__(self, job: Job, mlflow: Any, report: Report) -> None:
+class _TensorBoard:
+    def __init__(self, job: Job, stack: ExitStack) -> None:
         self._job = job
-        self._mlflow = mlflow
+        self._stack = stack
+        self._module = import_extra("torch.utils.tensorboard", "tensorboard", "log.tensorboard")
+
+    def start(self, done: int) -> None:
+        writer = self._module.SummaryWriter(self._job.out / "tensorboard", purge_step=done + 1)
+        self._writer = self._stack.enter_context(closing(writer))
+
+    def log(self, event: Event, values: Mapping[str, float]) -> None:
+        prefix = f"after {event['name']}/" if "name" in event else ""
+        step = event.get("round", self._job.experiment.rounds)
+        for key, value in values.items():
+            self._writer.add_scalar(prefix + key, value, step)
+        self._writer.flush()
+
+
+class _MLflow(AbstractContextManager["_MLflow"]):
+    def __init__(self, job: Job, report: Report) -> None:
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # it reads this when it is imported
+        self._mlflow = import_extra("mlflow", "mlflow", "log.mlflow")
+        self._job = job
         self._report = report
-        self._client: Any = None
         self._run = ""
-        self._scalars: list[str] = []
 
-    def log(self, event: Event) -> None:
-        if event["event"] == "start":  # only now is the folder this run's
-            self._scalars = scalars(event["task"])
-            try:
-                self._open()
-            except Exception as error:
-                raise InputError(f"log.mlflow cannot start a run: {explain(error)}") from error
-        if self._run and event["event"] in ("round", "scored"):
+    def start(self, done: int) -> None:
+        try:
+            self._open()
+        except Exception as error:
+            raise InputError(f"log.mlflow cannot start a run: {explain(error)}") from error
+
+    def log(self, event: Event, values: Mapping[str, float]) -> None:
+        if self._run and "round" in event:
             with self._dispensable():
-                self._metrics({key: event.get(key) for key in self._scalars}, event["round"])
-        self._report(event)
+                self._metrics(values, event["round"])
 
-    def end(self, status: str) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_details: object) -> None:
         if not self._run:
             return
         with self._dispensable():
-            summary = self._job.folder.completed_summary() if status == "FINISHED" else None
+            summary = None if error_type else self._job.folder.completed_summary()
             if summary:
                 keys = presenter_of(summary.task).scores
                 released = {f"released/{key}": summary.value(key) for key in keys}
                 self._metrics(released, summary.rounds)
-            self._client.set_terminated(self._run, status)
+            stopped = "KILLED" if error_type is KeyboardInterrupt else "FAILED"
+            self._client.set_terminated(self._run, stopped if error_type else "FINISHED")
 
     @contextmanager
     def _dispensable(self) -> Iterator[None]:
