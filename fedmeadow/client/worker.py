@@ -24,6 +24,7 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, load_examples
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.notices import Notice
 from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
@@ -89,9 +90,9 @@ class Worker:
     def roster(self) -> Roster:
         """Return what the server learns of a simulation's clients."""
         clients = self.federation.clients
-        notes = self.federation.notes
+        notices = list(self.federation.notices)
         if not set(self.experiment.data.sources) <= set(BUILT_IN):
-            notes = [account_of(self.federation), *notes]
+            notices.insert(0, Notice(account_of(self.federation)))
         roster = Roster(
             samples={name: len(client.train) for name, client in clients.items()},
             counts={name: count_examples(self.federation, name) for name in clients},
@@ -105,8 +106,7 @@ class Worker:
             declared=self.declared,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
-            notes=notes,
-            caveats=self.federation.caveats,
+            notices=notices,
         )
         return disclosure_for(self.experiment.privacy).of_roster(roster)
 

@@ -11,6 +11,7 @@ from fedmeadow.common.config.settings import Experiment, Precision
 from fedmeadow.common.modalities.registry import HasInputs
 from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import HasTask, ModelSpec
+from fedmeadow.common.notices import Notice
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.registry import task_type
@@ -73,8 +74,7 @@ class Roster(BaseModel, frozen=True):
     device: str
     data_digest: str  # of the examples and labels
     arrangement: str  # a digest of the splits, and of the names of classes and sites
-    notes: list[str]
-    caveats: list[str] = []
+    notices: list[Notice]
     grouped: bool = False  # whether any client has groups of examples, such as patients
     declared: bool = False  # whether a budget keeps the data from shaping any of this
 

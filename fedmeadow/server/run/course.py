@@ -6,7 +6,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
-from fedmeadow.common.notices import Notices
+from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.tasks.summary import Selected, Summary
 from fedmeadow.server.events import Event, Report, note_event, reporting
@@ -107,8 +107,9 @@ class _Course:
         state = run.restored() if run.resumed else self._first_state()
         self._recorder.begin(state, self._selection.best)
         run.report(self._start_event(state.round))
-        self._standing.note(*roster.notes, *on_privacy, *run.engine.advice(state))
-        run.engine.notices.caveat(*roster.caveats)
+        on_data = Notices(roster.notices)
+        self._standing.note(*on_data.texts(Severity.NOTE), *on_privacy, *run.engine.advice(state))
+        run.engine.notices.caveat(*on_data.texts(Severity.CAVEAT))
         if run.clients.setup.as_0_3 and roster.model.inputs.has_shares:
             run.engine.notices.caveat(_EARLIER_ENCODING)
         return state

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.modalities.kinds import check_kind
 from fedmeadow.common.models.spec import choose_spec
-from fedmeadow.common.notices import Notices, Severity
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
 from fedmeadow.common.tasks.choice import agree_on_task
 from fedmeadow.common.text import some
@@ -21,30 +21,30 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     kind = check_kind(experiment, {name: info.kind for name, info in infos.items()})
     task = agree_on_task({name: info.task for name, info in infos.items()})
     held = {name: info.classes for name, info in infos.items()}
-    on_names = Notices()
-    classes = task.agree(held, experiment.data.classes, True, on_names)
+    notices = Notices()
+    classes = task.agree(held, experiment.data.classes, True, notices)
     task.check_names("The federation", classes)
-    notes = on_names.texts()
     forms = {name: info.inputs for name, info in infos.items()}
     spec = choose_spec(experiment, classes, kind, forms, task.task)
     reports = {name: info.inputs for name, info in infos.items() if info.samples != 0}
-    said = Notices()
-    spec = spec.with_inputs(spec.modality.agree(spec.inputs, experiment, reports, True, said))
-    notes += spec.inputs.in_words() + said.texts(Severity.NOTE)
+    on_inputs = Notices()
+    spec = spec.with_inputs(spec.modality.agree(spec.inputs, experiment, reports, True, on_inputs))
+    notices.note(*spec.inputs.in_words())
+    notices.extend(on_inputs)
     loose = [name for name, info in infos.items() if not (info.grouped or info.declared)]
     if loose:
-        notes.append(
+        notices.note(
             f"No groups, such as patients, at {some(loose)}: each example is split on its own."
         )
     twins = Counter(info.data_digest for info in infos.values())
     copies = [name for name, info in infos.items() if twins[info.data_digest] > 1]
     if copies:
-        notes.append(
+        notices.note(
             f"These sites hold the same data as another, so it counts twice: {some(copies)}."
         )
     declared = all(info.declared for info in infos.values())
     names_classes = task.has_classes and not (declared or experiment.data.classes)
-    notes += notes_on_sites(infos, experiment.privacy, names_classes)
+    notices.note(*notes_on_sites(infos, experiment.privacy, names_classes))
     counts = {}
     for name, info in infos.items():
         if info.counts is not None:
@@ -66,8 +66,7 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         device=" and ".join(sorted({info.device for info in infos.values()})),
         data_digest=hashlib.sha256(digests.encode()).hexdigest(),
         arrangement="",  # each site's own is in its `SiteInfo`, to which it is held
-        notes=notes,
-        caveats=said.texts(Severity.CAVEAT),
+        notices=list(notices),
         grouped=any(info.grouped for info in infos.values()),
         declared=declared,
     )
