@@ -14,6 +14,7 @@ from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import AUTO
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.experiments.comparison_rows import Row, settings_read, stored_runs
 from fedmeadow.experiments.comparison_table import check_rankable, write_comparison
 from fedmeadow.experiments.reuse import (
@@ -30,6 +31,10 @@ from fedmeadow.strategies.registry import split_method
 
 MOST_RUNS = 10_000
 _HELD_OUT = 0.15
+_NO_SCORES_TO_COMPARE = (
+    "With privacy.epsilon the sites send no scores, so a comparison would spend a budget on every "
+    "run and rank nothing. Compare in a simulation, on data that is public."
+)
 
 
 def compare(
@@ -107,11 +112,9 @@ def _run_all(runner: Runner, launch: Launch, rows: list[Row], out: Path) -> None
     real = runner.sites.real
     queue = [(row, job) for row in rows for job in row.jobs]
     queue.sort(key=lambda entry: entry[1].experiment.seed)
-    if real and any(job.experiment.privacy.epsilon for _, job in queue):
-        raise InputError(
-            "With privacy.epsilon the sites send no scores, so a comparison would spend a budget "
-            "on every run and rank nothing. Compare in a simulation, on data that is public."
-        )
+    if real:
+        for _, job in queue:
+            require(job.experiment.privacy, Need.EXACT_TOTALS, _NO_SCORES_TO_COMPARE)
     checked = {job.out: (check_on_sites if real else check_current)(job) for _, job in queue}
     for number, (row, job) in enumerate(queue, start=1):
         seed = job.experiment.seed

@@ -15,10 +15,9 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.privacy.modes import Need, require
-from fedmeadow.common.protocol.handshake import Roster, RunSetup
+from fedmeadow.common.protocol.handshake import ClassCounts, Roster, RunSetup
 from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
-from fedmeadow.server.census import take_census
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.grids.simulated import SimulatedGrid
@@ -31,6 +30,8 @@ from fedmeadow.server.strategy_config import translate_config
 from fedmeadow.strategies.channel.clients import log_note, logged_warnings
 from fedmeadow.strategies.channel.participation import TooFewRepliesError, quorum_of
 from fedmeadow.strategies.experiment import make_settings
+from fedmeadow.strategies.rounds.census import agree_on_units, count_unit_sums, pool_counts
+from fedmeadow.strategies.rounds.context import RoundContext
 
 
 def connect(
@@ -195,3 +196,27 @@ def _wait(
                 f"{refusals} partition.clients is the number to wait for, and faults.wait how long."
             )
         time.sleep(0.02 if now - start < 1 else 0.1)
+
+
+def take_census(
+    clients: PackingGrid, pooled: ClassCounts | None, units: tuple[float, float] | None
+) -> None:
+    """Give the clients' Grid their `pooled` counts and the target's `units`, where it needs them.
+
+    They are asked for only if they are not given: a second total without some site would give that
+    site's own away.
+    """
+    federation = clients.federation()
+    privacy = federation.experiment.privacy
+    context = RoundContext([], clients, timeout=clients.deadline)
+    if privacy.pools_counts:
+        clients.pool_counts(pooled or pool_counts(context))
+    if not count_unit_sums(federation.task):
+        return
+    require(
+        privacy,
+        Need.EXACT_TOTALS,
+        f'data.task = "{federation.task.name}" cannot be used with privacy.epsilon: the centre and '
+        "the scale of its target would leave the clients with no noise.",
+    )
+    clients.set_units(units or agree_on_units(context))

@@ -13,7 +13,6 @@ from fedmeadow.strategies.components.heads.head_tools import with_head
 from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
 from fedmeadow.strategies.registry import make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
-from fedmeadow.strategies.rounds.coverage import Coverage
 from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
 
@@ -56,10 +55,10 @@ def starting_model(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
         )
-    coverage = Coverage(federation, experiment.faults.quorum, notices, prefix="At the start: ")
-    context = RoundContext([], clients, timeout=clients.deadline, budget=budget)
+    quorum = experiment.faults.quorum
+    context = RoundContext([], clients, timeout=clients.deadline, quorum=quorum, budget=budget)
     lda.meet(federation)
-    queries = Queries(context, able, notices, coverage)
+    queries = Queries(context, able, notices, prefix="At the start: ")
     fitted = lda.finish(model, MethodClients(queries, lda))
     assert fitted is not None
     if fitted is model:

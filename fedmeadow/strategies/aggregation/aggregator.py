@@ -21,9 +21,8 @@ from fedmeadow.common.protocol.contribution import TOGETHER, Contribution, Delta
 from fedmeadow.common.protocol.messages import PartialSum
 from fedmeadow.common.text import some
 from fedmeadow.strategies.aggregation import outliers
-from fedmeadow.strategies.aggregation.by_cohort import ByCohort
 from fedmeadow.strategies.aggregation.checks import DeltaCheck, bounded, check_training_metrics
-from fedmeadow.strategies.aggregation.mean import Mean
+from fedmeadow.strategies.aggregation.mean import ByCohort, Mean
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.composition import in_order, shared_arrays
 from fedmeadow.strategies.contract.part import Part, Slot, overrides

@@ -5,7 +5,7 @@ hands it only the total, in the fixed shapes that the exchange names.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -36,17 +36,15 @@ class Exchange(ABC, Generic[T]):
     Attributes:
         title: What messages call it, such as "round 3".
         clients: Those to ask.
+        requests: What each is sent, by its name.
         needs_everyone: Whether a total that lacks a client is of no use. The channel then raises
             MissingAnswersError, and a secure sum stays masked.
     """
 
     title: str
     clients: Names
+    requests: Mapping[str, Request]
     needs_everyone = False
-
-    @abstractmethod
-    def request(self, client: str) -> Request:
-        """Return what this client is sent."""
 
     @abstractmethod
     def add_reply(self, client: str, content: RecordDict) -> None:
@@ -69,20 +67,15 @@ class Exchange(ABC, Generic[T]):
 
 
 class ArraySum(Exchange[tuple[Arrays, Participation]]):
-    """An exchange whose answers are arrays of known shapes, and whose result is their exact sum.
+    """An exchange whose answers have the `expected` shapes, and whose result is their exact sum."""
 
-    Args:
-        title: What messages call it.
-        clients: Those to ask.
-        request: What each is sent.
-        expected: The shapes of an answer.
-    """
-
-    def __init__(self, title: str, clients: Names, request: Request, expected: Shapes) -> None:
+    def __init__(
+        self, title: str, clients: Names, requests: Mapping[str, Request], expected: Shapes
+    ) -> None:
         self.title = title
         self.clients = clients
+        self.requests = requests
         self.expected = expected
-        self._request = request
         self._sum = ExactSum()
 
     @classmethod
@@ -101,9 +94,6 @@ class ArraySum(Exchange[tuple[Arrays, Participation]]):
     def read(self, content: RecordDict) -> Arrays:
         """Return the answer in a client's reply."""
         return decode_query_reply(content).answer
-
-    def request(self, client: str) -> Request:
-        return self._request
 
     def add_reply(self, client: str, content: RecordDict) -> None:
         self._add(self.read(content), client)
@@ -156,7 +146,7 @@ class Channel:
             encoder = self.encoder()
             messages = []
             for node, name in exchange.clients.items():
-                request = exchange.request(name)
+                request = exchange.requests[name]
                 content = encoder.encode(request)
                 participation.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN)
                 messages.append(Message(content, node, request.kind))
@@ -168,9 +158,6 @@ class Channel:
 
     def check_cohort(self, size: int) -> None:
         """Raise InputError, before any training, if it cannot carry a round of so few clients."""
-
-    def check_shows_replies(self, title: str) -> None:
-        """Raise InputError if it cannot carry an exchange that reads each client's reply."""
 
 
 def resume(steps: Steps[T], replies: Iterable[Message]) -> T:

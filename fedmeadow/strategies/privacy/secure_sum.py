@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.privacy import masks, secure_steps
 from fedmeadow.common.privacy.secure_encoding import (
     WORD,
@@ -71,10 +71,6 @@ class SecureChannel(Channel):
         """Refuse a cohort in which a client has too few others to hide among."""
         threshold = self.federation.experiment.privacy.threshold
         check_cohort("A round under privacy.secure", size, threshold)
-
-    def check_shows_replies(self, title: str) -> None:
-        """Refuse, since it shows no reply."""
-        raise InputError(f"{title} reads single answers, which privacy.secure hides.")
 
 
 @dataclass(frozen=True)
@@ -156,7 +152,7 @@ class _Sum:
         if not federation.real:
             return threshold
         sites = experiment.partition.clients
-        is_training = isinstance(self._exchange.request(min(self._nodes)), TrainRequest)
+        is_training = isinstance(self._exchange.requests[min(self._nodes)], TrainRequest)
         least = site_threshold(experiment, sites, is_training)
         if clients < least:
             raise TooFewRepliesError(
@@ -277,7 +273,7 @@ class _Sum:
         kind = wire.KEYS
         if isinstance(step, secure_steps.Mask):
             size = WORD_BYTES * len(self._words)
-            request = replace(self._exchange.request(name), reply_bytes=size)
+            request = replace(self._exchange.requests[name], reply_bytes=size)
             content = encoder.encode(request)
             kind = request.kind
         text = step.model_dump_json()

@@ -127,16 +127,16 @@ class Handover(Exchange[Participation]):
         self, queries: Queries, takers: set[str], released: ReleasedModel, decision: Decision
     ) -> None:
         self._federation = queries.context.federation
-        self._queries = queries.about(released.variant, takers)
+        served = queries.about(released.variant, takers)
         self._decision = decision
-        self.clients = self._queries.clients
+        self.clients = served.clients
         self.reported: dict[str, dict[str, float]] = {}
         self.assessed: dict[str, dict[str, Any]] = {}
         pooled = {
             "counts": queries.training_counts("personalise"),
             "tested": self._federation.census.total("test"),
         }
-        self._request = ReleaseRequest(
+        request = ReleaseRequest(
             model=released.model,
             round=max(queries.versions.values(), default=0),
             parts=parts_to_json(queries.context.parts),
@@ -147,9 +147,7 @@ class Handover(Exchange[Participation]):
             start=self._start(released.variant),
             reply_bytes=self._reply_bytes(),
         )
-
-    def request(self, client: str) -> ReleaseRequest:
-        return self._queries.addressed(self._request, client)
+        self.requests = served.addressed(request)
 
     def add_reply(self, client: str, content: RecordDict) -> None:
         reply = decode_release_reply(content)

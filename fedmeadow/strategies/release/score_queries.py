@@ -11,7 +11,7 @@ from flwr.app import RecordDict
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
-from fedmeadow.common.protocol.messages import EvaluateRequest, Request
+from fedmeadow.common.protocol.messages import EvaluateRequest
 from fedmeadow.common.protocol.wire import SPLITS
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Scoring
@@ -36,7 +36,7 @@ class ScoreQueries:
 
     @property
     def scoring(self) -> Scoring:
-        """That of the model's task."""
+        """How the model's task is scored."""
         return self.queries.context.federation.task.scoring
 
     @property
@@ -46,7 +46,7 @@ class ScoreQueries:
 
     @property
     def splits(self) -> list[str]:
-        """Those in which the members have examples."""
+        """The splits in which the members have examples."""
         return [split for split in SPLITS if self.counts(split).any()]
 
     def counts(self, split: str) -> Array:
@@ -120,8 +120,8 @@ class ScoreQuestion(ArraySum):
             left_out=sorted(others) if self.for_all else [],
         )
         asked = {min(members)} if self.for_all else members
-        self._queries = about.queries.about(about.variant, asked)
-        super().__init__("the scores", self._queries.clients, request, expected)
+        queries = about.queries.about(about.variant, asked)
+        super().__init__("the scores", queries.clients, queries.addressed(request), expected)
         self._about = about
         self._question = question
         self._splits = list(given)
@@ -130,9 +130,6 @@ class ScoreQuestion(ArraySum):
     def dense_name(cls, name: str) -> str:
         """Return an array's name in a secure sum. Histograms are many and small, so not wide."""
         return name if name.endswith("histograms") else super().dense_name(name)
-
-    def request(self, client: str) -> Request:
-        return self._queries.addressed(super().request(client), client)
 
     def read(self, content: RecordDict) -> Arrays:
         return decode_evaluate_reply(content).scores

@@ -60,9 +60,10 @@ def agree_on_units(context: RoundContext) -> tuple[float, float]:
 
 
 def _total(context: RoundContext, title: str, question: str, shapes: Shapes) -> Arrays:
-    request = QueryRequest(model={}, question=question)
+    clients = context.clients()
+    requests = dict.fromkeys(clients.values(), QueryRequest(model={}, question=question))
     try:
-        total, _ = context.channels.run.carry(CensusSum(title, context.clients(), request, shapes))
+        total, _ = context.channels.run.carry(CensusSum(title, clients, requests, shapes))
     except MissingAnswersError as error:
         raise TooFewRepliesError(
             f"The sum for {title} needs every client. {list_failures(error.failures)}."

@@ -32,7 +32,6 @@ class FlooredQuery:
 
     def __init__(self, queries: Queries, question: Question, floor: Floor) -> None:
         self._queries = queries
-        self._coverage = queries.coverage
         self._question = question
         self._part = question.part
         self._federation = question.part.federation
@@ -92,7 +91,7 @@ class FlooredQuery:
         if not np.array_equal(total["counts"], sizes["counts"] * large):
             cause = "its counts of classes are not those that the sites gave before"
             raise impossible(question.title, cause)
-        self._coverage.require(question.title, participation, least, small)
+        self._queries.require(question.title, participation, least, small)
         self._disclose_small_classes(small)
         self._disclose_withheld(sizes["counts"], participation)
         return total
@@ -104,7 +103,7 @@ class FlooredQuery:
 
         def account_for(counts: Array, answered: Participation) -> None:
             participation = self._with_lost(answered, lost)
-            self._coverage.require(question.title, participation, self._floor.least_at_each_client)
+            self._queries.require(question.title, participation, self._floor.least_at_each_client)
             self._disclose_withheld(counts, participation)
 
         if combine is None:
@@ -123,7 +122,7 @@ class FlooredQuery:
         title = self._question.title
         clients = self._queries.clients
         left = [name for name in clients.values() if name not in lost]
-        Participation(dict(clients), left, lost).require(title, self._coverage.quorum)
+        Participation(dict(clients), left, lost).require(title, self._queries.context.quorum)
         if self._must_mask and len(left) < self._fewest_sites:
             raise TooFewRepliesError(
                 f"Too few clients are left for the secure sum for {title}. {list_failures(lost)}."
@@ -140,7 +139,7 @@ class FlooredQuery:
         if not (self._part.declares.fits_head and small.any()):
             return
         names = some((self._federation.spec.classes[label] for label in np.flatnonzero(small)), 10)
-        self._coverage.disclose(
+        self._queries.disclose(
             f"'{self._part.name}' got no statistics of {names}, so its head will miss "
             f"them. The sites together train on fewer than {FLOOR} groups, such as patients, of "
             "each, and a total of so few could show one of them."
@@ -164,7 +163,7 @@ class FlooredQuery:
         if not left_out:
             return
         is_biasing = shares.max() >= _BIASING_SHARE
-        tell = self._coverage.disclose if is_biasing else self._queries.notices.note
+        tell = self._queries.disclose if is_biasing else self._queries.notices.note
         tell(
             f"'{self._part.name}' fitted its head without some training examples, so it "
             f"may serve their clients worse: {some(left_out, 10)}. {self._why_withheld()}"

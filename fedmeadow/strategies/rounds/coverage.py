@@ -1,13 +1,10 @@
 """What follows when a result lacks some clients: it fails, or it carries a caveat."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.federation_info import FederationInfo
@@ -53,42 +50,3 @@ def require_cells(
             f"{list_failures(failures)}. Bring {who} back and resume the run. {GO_ON.format(who)}"
         )
     return lost
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """The rule for a query that lacks some answers.
-
-    Attributes:
-        quorum: The share of those asked that must answer.
-        decisive: Whether the query shapes the released model, and not only a round's score.
-        prefix: What stands before each of its notices.
-    """
-
-    federation: FederationInfo
-    quorum: float
-    notices: Notices
-    decisive: bool = True
-    prefix: str = ""
-
-    def require(
-        self, title: str, participation: Participation, least: int = 1, small: Array | None = None
-    ) -> None:
-        """Raise RunError if too much is missing, as `require_cells` does, and else say what is."""
-        participation.require(title, self.quorum)
-        if not participation.failures:
-            return
-        text = (
-            f"Only {len(participation.used)} of {len(participation.asked)} clients answered "
-            f"{title}. Missing is {list_failures(participation.failures)}."
-        )
-        if self.decisive:
-            lost = require_cells(self.federation, title, participation, "train", least, small)
-            if lost:
-                text += f" It lacks the classes {some(lost, 10)}."
-        self.disclose(text)
-
-    def disclose(self, text: str) -> None:
-        """Say what a query lacks: in a caveat if it is decisive, and otherwise in a note."""
-        tell = self.notices.caveat if self.decisive else self.notices.note
-        tell(self.prefix + text)

@@ -12,7 +12,6 @@ from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.contract.composition import has_global_head, in_order
 from fedmeadow.strategies.contract.roles import Adviser, policy_of
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState
-from fedmeadow.strategies.rounds.coverage import Coverage
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
@@ -108,9 +107,8 @@ class Engine:
 
     def queries(self, state: ServerState, decisive: bool = True) -> Queries:
         """Return all clients, ready for questions that are `decisive` for the released model."""
-        context = self.context
-        coverage = Coverage(context.federation, context.quorum, self.notices, decisive)
-        return Queries(context, context.clients(), self.notices, coverage, state.accepted)
+        clients = self.context.clients()
+        return Queries(self.context, clients, self.notices, state.accepted, decisive=decisive)
 
     def extract(self, model: Arrays, variant: ModelSpec | None, queries: Queries) -> Arrays:
         """Return one of the context's variants from the global model, ready to predict."""

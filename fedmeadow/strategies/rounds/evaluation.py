@@ -221,20 +221,18 @@ class EvaluationRound(Exchange[Evaluation]):
         self.clients = {
             node: name for node, name in self._drawn.items() if name not in self._left_out
         }
-        self._request = EvaluateRequest(
+        request = EvaluateRequest(
             model=model,
             round=number,
             variant=variant.label if variant else "",
             reply_bytes=score_bytes(federation),
         )
         if final:
-            self._request = replace(self._request, final=True, decision=final.model_dump_json())
+            request = replace(request, final=True, decision=final.model_dump_json())
+        self.requests = dict.fromkeys(self.clients.values(), request)
         self._federation = federation
         self._evaluation = Evaluation(federation, final=bool(final))
         self._means = MetricMeans()
-
-    def request(self, client: str) -> EvaluateRequest:
-        return self._request
 
     def add_reply(self, client: str, content: RecordDict) -> None:
         reply = decode_evaluate_reply(content)

@@ -41,9 +41,7 @@ class MethodClients:
         """Yield each client's own answer."""
         asked = Question(self._part, question, model, given, expected)
         with self._queries.single_answers(asked) as (answers, participation):
-            self._queries.coverage.require(
-                asked.title, participation, self._part.declares.least_reported
-            )
+            self._queries.require(asked.title, participation, self._part.declares.least_reported)
             yield answers
 
     def total_by_class(

@@ -4,7 +4,6 @@ import math
 from collections.abc import Container, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +11,10 @@ from fedmeadow.common.arrays import Array, Arrays, Layout, Shapes, nest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.privacy.census import HELD
+from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.privacy.secure_encoding import WIDE
 from fedmeadow.common.protocol.messages import QueryRequest, Request
+from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.channel.base import ArraySum
 from fedmeadow.strategies.channel.clients import Names
@@ -21,9 +22,7 @@ from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext
-from fedmeadow.strategies.rounds.coverage import Coverage
-
-R = TypeVar("R", bound=Request)
+from fedmeadow.strategies.rounds.coverage import require_cells
 
 
 @dataclass(frozen=True)
@@ -53,17 +52,19 @@ class Queries:
 
     Attributes:
         clients: Those to ask.
-        coverage: What follows if some of them do not answer.
         versions: Each client's last accepted round, which names the version of its private state.
         variant: That of the model which is sent, if it is not the experiment's first.
+        decisive: Whether the answers shape the released model, and not only a round's score.
+        prefix: What stands before each notice of what the answers lack.
     """
 
     context: RoundContext
     clients: Names
     notices: Notices
-    coverage: Coverage
     versions: Mapping[str, int] = field(default_factory=dict)
     variant: ModelSpec | None = None
+    decisive: bool = True
+    prefix: str = ""
 
     def about(self, variant: ModelSpec | None, names: Container[str]) -> "Queries":
         """Return it for this variant of the model, and for only these clients."""
@@ -75,10 +76,13 @@ class Queries:
         clients = {node: name for node, name in self.clients.items() if name not in names}
         return replace(self, clients=clients)
 
-    def addressed(self, request: R, client: str) -> R:
-        """Return a request as this client gets it."""
+    def addressed(self, request: Request) -> dict[str, Request]:
+        """Return a request as each of the clients gets it, by name."""
         label = self.variant.label if self.variant else ""
-        return replace(request, variant=label, state_version=self.versions.get(client, 0))
+        return {
+            name: replace(request, variant=label, state_version=self.versions.get(name, 0))
+            for name in self.clients.values()
+        }
 
     def add_up(
         self, question: Question, masked: bool, needs_everyone: bool = False
@@ -90,20 +94,45 @@ class Queries:
         return (channels.masked if masked else channels.run).carry(query)
 
     def total(self, question: Question, masked: bool = False) -> Arrays:
-        """Return the total, if `coverage` allows for whoever is missing from it."""
+        """Return the total, unless too much is missing from it."""
         total, participation = self.add_up(question, masked)
-        self.coverage.require(question.title, participation, question.part.declares.least_reported)
+        self.require(question.title, participation, question.part.declares.least_reported)
         return total
 
     @contextmanager
     def single_answers(self, question: Question) -> Iterator[tuple[Spill, Participation]]:
         """Yield each client's own answer, and who gave one."""
-        channel = self.context.channels.run
-        channel.check_shows_replies(question.title)
+        refusal = f"{question.title} reads single answers, which privacy.secure hides."
+        require(self.context.federation.experiment.privacy, Need.SINGLE_UPDATES, refusal)
         zeros = {name: np.zeros(shape) for name, shape in question.expected.items()}
         with closing(Spill(zeros, Layout(), self.context.scratch)) as answers:
-            _, participation = channel.carry(_SpilledQuery(self, question, answers))
+            _, participation = self.context.channels.run.carry(
+                _SpilledQuery(self, question, answers)
+            )
             yield answers, participation
+
+    def require(
+        self, title: str, participation: Participation, least: int = 1, small: Array | None = None
+    ) -> None:
+        """Raise RunError if too much is missing, as `require_cells` does, and else say what is."""
+        participation.require(title, self.context.quorum)
+        if not participation.failures:
+            return
+        text = (
+            f"Only {len(participation.used)} of {len(participation.asked)} clients answered "
+            f"{title}. Missing is {list_failures(participation.failures)}."
+        )
+        if self.decisive:
+            federation = self.context.federation
+            lost = require_cells(federation, title, participation, "train", least, small)
+            if lost:
+                text += f" It lacks the classes {some(lost, 10)}."
+        self.disclose(text)
+
+    def disclose(self, text: str) -> None:
+        """Say what a query lacks: in a caveat if it is decisive, and otherwise in a note."""
+        tell = self.notices.caveat if self.decisive else self.notices.note
+        tell(self.prefix + text)
 
     def training_counts(self, method: str) -> Array:
         """Return these clients' training examples in each cell, for a method that needs them."""
@@ -123,8 +152,9 @@ class MethodQuery(ArraySum):
             payloads=nest(f"{question.part.name}/", question.given),
             reply_bytes=8 * sum(map(math.prod, question.expected.values())),
         )
-        super().__init__(question.title, queries.clients, request, question.expected)
-        self._queries = queries
+        super().__init__(
+            question.title, queries.clients, queries.addressed(request), question.expected
+        )
         self._question = question
         self._census = queries.context.federation.census
         self._summed = Participation()
@@ -133,9 +163,6 @@ class MethodQuery(ArraySum):
     def dense_name(cls, name: str) -> str:
         """Return a name that no method's array shares with what travels beside it."""
         return f"{WIDE}answer/{name}"
-
-    def request(self, client: str) -> Request:
-        return self._queries.addressed(super().request(client), client)
 
     def dense_shapes(self) -> Shapes:
         return super().dense_shapes() | self._census.beside_answers()

@@ -1,7 +1,7 @@
 """One round of training on the server: from a state, through the clients, to the next state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -66,6 +66,8 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
     With `evaluate_first`, each client also scores the model as it arrives.
     """
 
+    requests: Mapping[str, TrainRequest]
+
     def __init__(
         self, context: RoundContext, state: ServerState, evaluate_first: bool = False
     ) -> None:
@@ -91,15 +93,12 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
             scratch=context.scratch,
             bound=self._federation.experiment.train.max_update_norm,
         )
-        self._requests = self._make_requests()
+        self.requests = self._make_requests()
         self._means = MetricMeans()
         self._scores = Evaluation(self._federation)
 
-    def request(self, client: str) -> TrainRequest:
-        return self._requests[client]
-
     def add_reply(self, client: str, content: RecordDict) -> None:
-        request = self._requests[client]
+        request = self.requests[client]
         reply = decode_train_reply(client, content, request.model, self._layout_of(client))
         contribution = reply.contribution
         if not self._pools_data:

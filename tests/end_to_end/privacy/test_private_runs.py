@@ -227,7 +227,11 @@ def test_every_allowed_method_runs_on_half_of_the_clients(unit, method, tmp_path
     changes = {"privacy.unit": unit, "method": method, "rounds": 4, "train.fraction": 0.5}
     changes |= {"partition.clients": 6, "train.batch-clients": 2}
     summary = quick_run(tmp_path, PRIVATE | changes)
-    assert (summary["caveats"], turns(tmp_path)) == ([], [2] * 6)
+    # A head that was trained to be balanced has no counts by which to go back to the true rates.
+    is_balanced = method in ("balanced-softmax", "class-weights", "fedrod")
+    caveats = [caveat.partition(",")[0] for caveat in summary["caveats"]]
+    expected = ["The probabilities are those of equally frequent classes"] if is_balanced else []
+    assert (caveats, turns(tmp_path)) == (expected, [2] * 6)
 
 
 def test_the_audit_s_bound_is_the_paper_s():
