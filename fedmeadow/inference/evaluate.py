@@ -16,13 +16,13 @@ from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.federation.agreed_inputs import unfamiliar
 from fedmeadow.common.federation.pool import SITES_UNUSED, Pool, load_pool
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import load_examples
 from fedmeadow.common.models.model_file import model_file_in
-from fedmeadow.common.models.truncation import note_truncated
+from fedmeadow.common.models.outputs import count_inputs
 from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.storage import Format, write_text
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.registry import presenter_of
@@ -100,6 +100,9 @@ def evaluate(
     score_warnings = presenter_of(model.task.name).warnings(
         Scores.model_validate(scores), list(map(ClientScores.model_validate, sites))
     )
+    on_inputs = Notices()
+    pool.pooled.note_unfamiliar(rows, on_inputs)
+    model.spec.inputs.note_counts(count_inputs(model, examples.inputs), on_inputs)
     result = {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
@@ -108,12 +111,12 @@ def evaluate(
             *scoring.caveats(scores, sites),
             *_seen(pool, rows, site, split, training),
             *scoring.external_caveats(scores),
-            *unfamiliar(pool, rows),
+            *on_inputs.texts(Severity.CAVEAT),
         ],
         "warnings": [*masked_classes(model), *score_warnings],
         **scores,
         "sites": sites,
-        "notes": notes + note_truncated(model, examples.inputs),
+        "notes": notes + on_inputs.texts(Severity.NOTE),
         "curves": whole.curves(),
     }
     if report_to:

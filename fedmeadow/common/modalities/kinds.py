@@ -10,6 +10,7 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import (
     DEFAULT_KIND,
+    check_takes,
     modalities,
     modality_named,
     modality_taking,
@@ -83,17 +84,11 @@ def check_kind(experiment: Experiment, kinds: Mapping[str, Kind]) -> Kind:
 def check_fits_kind(experiment: Experiment) -> None:
     """Raise InputError if a model or a key of the experiment is not for its kind of data."""
     modality = modality_named(experiment.data.kind)
-    settings = modality.settings
     for name in experiment.model.names:
-        taker = modality_taking(name)
-        if not (taker is modality if taker else settings.takes_own_models):
-            raise InputError(
-                f"model.name = '{name}' does not take {KINDS[modality.name]}. Choose "
-                f"{settings.models_in_words}, or set data.kind to what the data is."
-            )
+        check_takes(name, modality)
     if experiment.data.kind != "auto":  # until then, the sites may yet say what they hold
         _check_keys(experiment, modality.name)
-    settings.check(experiment)
+    modality.settings.check(experiment)
 
 
 def _check_keys(experiment: Experiment, kind: Kind) -> None:

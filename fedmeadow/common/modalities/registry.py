@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from fedmeadow.common.config.data_table import Kind
+from fedmeadow.common.config.data_table import KINDS, Kind
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.base import Modality
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 
@@ -35,6 +36,16 @@ def modalities() -> list[Modality[Any, Any]]:
 def modality_taking(architecture: str) -> Modality[Any, Any] | None:
     """Return the modality of a model's name, or None for a user's own and for an unknown one."""
     return next((found for found in modalities() if found.settings.takes(architecture)), None)
+
+
+def check_takes(architecture: str, modality: Modality[Any, Any]) -> None:
+    """Raise InputError if the model of this name cannot read this kind of data."""
+    taker = modality_taking(architecture)
+    if not (taker is modality if taker else modality.settings.takes_own_models):
+        raise InputError(
+            f"model.name = '{architecture}' does not take {KINDS[modality.name]}. Choose "
+            f"{modality.settings.models_in_words}, or set data.kind to what the data is."
+        )
 
 
 class HasInputs(BaseModel, frozen=True):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.device import CPU, seeded
+from fedmeadow.common.modalities.registry import check_takes
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.foreign import adopt_module, is_foreign, last_linear, make_module
 from fedmeadow.common.models.spec import (
@@ -24,6 +25,7 @@ _GROUPS = 2  # of a GroupNorm
 def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> Classifier:
     """Return the model that `spec` describes, with the initial weights of this seed."""
     check_architecture(spec.architecture, spec.width)
+    check_takes(spec.architecture, spec.modality)
     with seeded(derive_seed(seed, "model")):
         backbone, head = _backbone_and_head(spec)
     model = Classifier(networks_of(spec).inputs, backbone, head).to(device)

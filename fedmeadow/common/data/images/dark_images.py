@@ -28,6 +28,8 @@ _FEWEST = 3  # dark images that make a pattern
 
 
 class Tone(Enum):
+    """How bright a decoded image is, and whether its file has 16 bits."""
+
     NORMAL = auto()
     BLANK = auto()
     DARK = auto()
@@ -46,23 +48,27 @@ _DEEP = (Tone.DEEP_NORMAL, Tone.DEEP_DIM, Tone.DEEP_DARK)
 
 @dataclass(frozen=True)
 class Darkness:
+    """The verdict on the nearly black images among some."""
+
     fault: str  # if there are too many to be chance
     notes: list[str]
 
 
 def dark_is_allowed() -> bool:
-    """Not a setting of the experiment: each site knows its own data, and no result changes."""
+    """Say whether the user accepts dark images. Each site knows its own, so it is no key."""
     return os.environ.get(ALLOW_VARIABLE, "").lower() not in ("", "0", "false", "no")
 
 
 def tone_of(whole: Array, resized: Array, deep: bool) -> Tone:
-    """From an image's 8-bit pixels before and after resizing."""
+    """Return the tone of an image, from its 8-bit pixels before and after resizing."""
     brightest = int(whole.max())
-    if deep and _are_marks(bright := whole[whole > _DIM], whole.size):
-        brightest = int(whole.max(where=whole <= _DIM, initial=0)) or int(bright.max())
+    if deep and _are_marks(whole[whole > _DIM], whole.size):
+        brightest = int(whole.max(where=whole <= _DIM, initial=0)) or brightest
     dark = brightest <= _DARK or resized.max() <= _FADED
+    if deep and dark:
+        return Tone.DEEP_DARK
     if deep:
-        return Tone.DEEP_DARK if dark else Tone.DEEP_DIM if brightest <= _DIM else Tone.DEEP_NORMAL
+        return Tone.DEEP_DIM if brightest <= _DIM else Tone.DEEP_NORMAL
     return {0: Tone.BLANK, 1: Tone.BINARY}.get(brightest, Tone.DARK if dark else Tone.NORMAL)
 
 
@@ -78,7 +84,10 @@ def judge(
     parts: Sequence[Sequence[str]],
     classes: Sequence[str] = (),
 ) -> Darkness:
-    """Each of `parts` names, for every image, a part that holds it, such as its site."""
+    """Return whether too many of these images are nearly black, and notes on those that are.
+
+    Each of `parts` names, for every image, a part that holds it, such as its site.
+    """
     notes = []
     dim = [origin for origin, tone in zip(origins, tones, strict=True) if tone is Tone.DEEP_DIM]
     if dim:
@@ -107,7 +116,7 @@ def judge(
                 )
 
     everything = [title] * len(tones)
-    deep = ["the 16-bit files" * (t in _DEEP) for t in tones]
+    deep = ["the 16-bit files" if tone in _DEEP else "" for tone in tones]
     faults = chain(
         crowded(everything, NEARLY_BLACK, 0.5, 2 if dark == [Tone.BLANK] else 1),
         *(crowded(places, NEARLY_BLACK, 0.5) for places in (*parts, deep)),

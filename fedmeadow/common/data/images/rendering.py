@@ -15,6 +15,8 @@ WHITES = (255, 1023, 4095, 16383, 65535)  # of 8, 10, 12, 14 and 16 bits
 
 
 class Rendering(BaseModel, frozen=True):
+    """How an image of any depth and shape becomes a square of bytes."""
+
     resize: Resize = "stretch"
     white: int = Field(WHITES[-1], ge=1)  # in a 16-bit file, unless there is a window
     window: tuple[float, float] | Literal["image"] | None = None

@@ -173,8 +173,7 @@ class Images(Modality[ImageSpec, ImageReport]):
         self, name: str, spec: ImageSpec, data: Data, notices: Notices
     ) -> Unlabelled:
         decoded = CachedSource(name, labelled=False).stored(spec)
-        for note in decoded.notes:
-            notices.note(note)
+        notices.note(*decoded.notes)
         return Unlabelled(lambda: decoded.images, decoded.digest)
 
     def check_unlabelled(self, name: str, notices: Notices) -> None:

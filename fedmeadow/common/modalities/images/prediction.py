@@ -60,8 +60,7 @@ def answer_files(
     darkness = judge("this request", paths, tones, [], classes=folders)
     refused = NEARLY_BLACK if darkness.fault else MISREAD
     yield from (row for row, tone in waiting if tone not in refused)
-    for note in darkness.notes:
-        notices.note(note)
+    notices.note(*darkness.notes)
     dark = [row["path"] for row, tone in waiting if tone in refused]
     if dark:
         errors += [f"{path} is nearly black once decoded." for path in dark]

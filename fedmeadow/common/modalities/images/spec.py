@@ -45,8 +45,8 @@ class ImageSpec(InputSpec, frozen=True):
 
     kind = "images"
 
-    channels: int
-    image_size: int
+    channels: int = Field(ge=1)
+    image_size: int = Field(ge=1)
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
     rendering: Rendering = PLAIN

@@ -1,20 +1,29 @@
-"""What tables and texts share as modalities: reading rows that have no labels."""
+"""What tables and texts share as modalities: their sites, predictions and pooled rows."""
 
 import hashlib
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined
+from fedmeadow.common.data.files.parquet_file import RANKED
 from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
+from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.files import row_files
 from fedmeadow.common.modalities.rows.source import RowSource
-from fedmeadow.common.modalities.sources import Unlabelled
+from fedmeadow.common.modalities.sources import PooledInputs, Unlabelled
 from fedmeadow.common.names.column_roles import split_in
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.targets import Targets
 
 _BATCH = 1024
 
@@ -48,6 +57,50 @@ class RowModality(Modality[Spec, Report]):
         files = [file for path in paths for file in row_files(path) or [path]]
         tables = [read(str(file), spec, data, notices) for file in files]
         return (row for table, inputs in tables for row in _answers(table, inputs, answer))
+
+
+class PooledRows(PooledInputs[Spec]):
+    """The rows of all sources of a pool."""
+
+    @property
+    def all_values(self) -> list[Values]:
+        """The cells of each source."""
+        return [portion.stored.source.values for portion in self.portions]
+
+    @abstractmethod
+    def cells(self, values: Values, rows: Array) -> dict[str, pa.Array]:
+        """Return the columns that the model reads at these rows of one source, by heading."""
+
+    def check_named(self, data: Data) -> None:
+        """A mistyped name would leave in a column that was meant to go."""
+        headings = [heading for values in self.all_values for heading in values.table.headings]
+        known = set(map(column_key, headings))
+        listed = {
+            "drop-columns": data.drop_columns,
+            "category-columns": data.category_columns,
+            "number-columns": data.number_columns,
+        }
+        for key, names in listed.items():
+            for name in names:
+                if column_key(name) not in known:
+                    raise InputError(
+                        f"data.{key}: there is no column '{name}'. {suggest(name, headings[:50])}"
+                    )
+
+    def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
+        parts = []
+        for portion in (*self.portions, *self.validation):
+            source_rows = portion.stored.rows[portion.places_of(rows)]
+            parts.append(pa.table(self.cells(portion.stored.source.values, source_rows)))
+        labels = pa.array(targets.as_text(), pa.string())
+        table = pa.concat_tables(parts).append_column("label", labels)
+        if groups is not None:
+            table = table.append_column("group", pa.array(groups))
+            table = table.replace_schema_metadata({RANKED: b"true"})
+        pq.write_table(table, file)
+
+    def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
+        return data.changed(classes=list(classes))
 
 
 def _answers(table: Joined, inputs: Array, answer: Answering) -> Iterator[Answer]:

@@ -1,12 +1,16 @@
-"""A labelled source of rows: its files, splits, labels and columns."""
+"""A source of rows: its files, splits, labels and columns, and its stored inputs."""
 
+import hashlib
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
@@ -20,32 +24,37 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
 from fedmeadow.common.modalities.rows.splits import check_no_totals, read_splits
-from fedmeadow.common.modalities.rows.stored import Contents, StoredRows
-from fedmeadow.common.modalities.sources import InputSource
+from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.cells import split_in_cell
 from fedmeadow.common.names.spelling import column_key
-from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import Form, read_marks
 from fedmeadow.common.text import some
 
+_CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
+
 
 class RowSource(InputSource):
-    """A source of rows. They are quick to read, so no cache holds them."""
+    """A source of rows. They are quick to read, so no cache holds them.
 
-    contents_type: ClassVar[type[Contents]]
+    Attributes:
+        roles: Which columns hold the label, the site and the like.
+        values: The cells of the columns that a model may read.
+    """
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.title = str(Path(name).with_suffix(""))
         self._name = name
         self._reading = reading
-        frames, self._notes = read_splits(name, label_headings(reading), reading, labelled=True)
-        self._split_of_file = [split for split, _ in frames]
-        table = Joined(name, [frame for _, frame in frames])
+        self._notices = Notices()
+        self._encoded: tuple[InputSpec, Array] | None = None
+        table, self._split_of_file = read_splits(
+            name, label_headings(reading), reading, self._notices, labelled=True
+        )
         self._table = table
-        self._notes += [note for frame in table.frames for note in frame.notices.texts()]
-        self._roles = roles_in(table, reading)
-        if not self._roles.labels:
+        self.roles = roles_in(table, reading)
+        if not self.roles.labels:
             raise InputError(
                 f"{name} has no column 'label'. Name one with data.label-column. It has: "
                 f"{some(table.headings, 30)}."
@@ -53,20 +62,7 @@ class RowSource(InputSource):
         if not len(table):
             raise InputError(f"{name} has headings, and no rows.")
         check_no_totals(table)
-        features = self.choose_features(table, self._roles.features, reading, self._notes)
-        self._values = Values(table, features, reading.data)
-
-    @classmethod
-    def choose_features(
-        cls, table: Joined, offered: list[str], reading: Reading, notes: list[str]
-    ) -> list[str]:
-        """Return the columns that a model may read, of those `offered` for lack of a role."""
-        return offered
-
-    @classmethod
-    def named_features(cls, features: list[str]) -> dict[str, str]:
-        """Return the features that the account of a source names, by their meaning."""
-        return {}
+        self.values = Values(table, self._choose_features(), reading.data)
 
     @classmethod
     @abstractmethod
@@ -78,22 +74,30 @@ class RowSource(InputSource):
     def read_by(cls, spec: Any, table: Joined, reading: Reading) -> list[str]:
         """Return the columns of such a file that the model reads."""
 
+    @staticmethod
+    @abstractmethod
+    def encode(values: Values, spec: Any) -> Array:
+        """Return every row of `values`, as a model of this `InputSpec` takes it."""
+
+    @staticmethod
+    def note_unfamiliar(
+        name: str, values: Values, inputs: Array, spec: Any, notices: Notices
+    ) -> None:
+        """Say how these encoded `inputs` differ from those that a model was trained on."""
+
     @classmethod
     def read_unlabelled(
         cls, name: str, spec: InputSpec, data: Data, notices: Notices
     ) -> tuple[Joined, Array]:
         """Return the rows of a file, or of a folder's files for training, and their inputs."""
         reading = Reading(Data(text_column=data.text_column))
-        frames, notes = read_splits(name, cls.wanted(spec, reading), reading, labelled=False)
-        table = Joined(name, [frame for _, frame in frames])
+        table, _ = read_splits(name, cls.wanted(spec, reading), reading, notices, labelled=False)
         if not len(table):
             raise InputError(f"{name} has no rows.")
         check_no_totals(table)
         values = Values(table, cls.read_by(spec, table, reading), spec.reading(data))
-        inputs = cls.contents_type.encode(values, spec)
-        for note in notes + [note for frame in table.frames for note in frame.notices.texts()]:
-            notices.note(note)
-        cls.contents_type.note_unfamiliar(name, values, inputs, spec, notices)
+        inputs = cls.encode(values, spec)
+        cls.note_unfamiliar(name, values, inputs, spec, notices)
         return table, inputs
 
     @cached_property
@@ -104,23 +108,54 @@ class RowSource(InputSource):
     def index(self) -> Index:
         return self.as_found.settled(self._reading)
 
-    def stored(self, spec: object, validation: bool = False) -> StoredRows:
+    def stored(self, spec: object, validation: bool = False) -> "StoredRows":
         index = self.as_found
-        return StoredRows(self._contents, np.array(index.inputs[index.part(validation)], int))
+        return StoredRows(self, np.array(index.inputs[index.part(validation)], int))
 
     def namer(self, validation: bool = False) -> Callable[[], list[str]]:
         return lambda: list(map(self._table.where, self.stored(None, validation).rows))
 
+    def encoded(self, spec: InputSpec) -> Array:
+        """Return every row as `encode` does, and keep it for the next call."""
+        if not self._encoded or self._encoded[0] is not spec:
+            self._encoded = (spec, self.encode(self.values, spec))
+        return self._encoded[1]
+
     @cached_property
-    def _contents(self) -> Contents:
-        index = self.as_found
-        training = slice(index.train_count)
-        rows = np.array(index.inputs[training], int)
-        return self.contents_type(self._values, self._roles, rows, index.targets[training])
+    def hashes(self) -> Array:
+        """By row, a hash of all but its label, so that no choice of columns hides equal data."""
+        table = self._table
+        labels = set(map(column_key, self.roles.labels))
+        keys = sorted(set(map(column_key, table.headings)) - labels)
+        return _hash_rows([table.column(key, everywhere=False) for key in keys], len(table))
+
+    @cached_property
+    def fingerprints(self) -> Array:
+        """By row, a number that is equal for copies, and 0 for a row that may well recur."""
+        table = self._table
+        columns = []
+        bits = np.zeros(len(table))
+        for heading in sorted(self.values.headings, key=column_key):
+            cells = table.column(heading, everywhere=False)
+            kinds, codes = distinct(cells)
+            if len(kinds) < len(table) or len(self.values.headings) == 1:  # an id hides a copy
+                columns.append(cells)
+                bits -= np.log2(np.bincount(codes) / len(table))[codes]
+        if len(self.values.headings) == 1:
+            bits = pc.utf8_length(columns[0]).to_numpy()  # English has about one bit a letter
+        return _hash_rows(columns, len(table)) * (bits > math.log2(len(table)) + _CHANCE_BITS)
+
+    def _choose_features(self) -> list[str]:
+        """Return the columns that a model may read."""
+        return self.roles.features
+
+    def _named_features(self) -> dict[str, str]:
+        """Return the features that the account of a source names, by their meaning."""
+        return {}
 
     def _listing(self) -> Listing:
         table = self._table
-        headings = self._roles.labels
+        headings = self.roles.labels
         listing = Listing(
             self._name,
             Form.TABLE,
@@ -128,7 +163,7 @@ class RowSource(InputSource):
             basis=self._basis(),
             ranked_groups=all(frame.ranked_groups for frame in table.frames),
             spare_columns=self._spare_columns,
-            notices=Notices(map(Notice, self._notes)),
+            notices=Notices(self._notices),
         )
         columns = {heading: table.column(heading).to_pylist() for heading in headings}
         if len(headings) > 1:
@@ -138,7 +173,7 @@ class RowSource(InputSource):
         else:
             listing.label_heading = headings[0]
             labels = columns[headings[0]]
-        named = self._roles.named
+        named = self.roles.named
         sites = table.column(named["site"]).to_pylist() if "site" in named else []
         groups = table.column(named["group"]).to_pylist() if "group" in named else []
         listing.add(self._name, labels, self._splits(), tuple, sites, groups, table.where)
@@ -152,9 +187,9 @@ class RowSource(InputSource):
         """Return each row's split, from its column or else from the name of its file."""
         table = self._table
         by_file: list[str] = np.repeat(self._split_of_file, np.diff(table.starts)).tolist()
-        if "split" not in self._roles.named:
+        if "split" not in self.roles.named:
             return by_file
-        cells, codes = distinct(table.column(self._roles.named["split"]))
+        cells, codes = distinct(table.column(self.roles.named["split"]))
         places = map(table.where, np.unique(codes, return_index=True)[1])
         splits = list(map(split_in_cell, places, cells.to_pylist()))
         by_column = [splits[code] for code in codes.tolist()]
@@ -166,16 +201,47 @@ class RowSource(InputSource):
         return by_column
 
     def _basis(self) -> str:
-        features = self.named_features(self._values.headings)
-        named = {"label": "', '".join(self._roles.labels)} | features | self._roles.named
+        features = self._named_features()
+        named = {"label": "', '".join(self.roles.labels)} | features | self.roles.named
         return some((f"{meaning}s from '{heading}'" for meaning, heading in named.items()), 9)
 
     def _spare_columns(self) -> Iterator[SpareColumn]:
         """Yield the columns that have as many values as patients' numbers would."""
-        taken = (*self._roles.labels, *self._roles.named.values())
+        taken = (*self.roles.labels, *self.roles.named.values())
         categories = set(map(column_key, self._reading.data.category_columns))
         for heading in self._table.headings:
             if heading not in taken and column_key(heading) not in categories:
                 cells = self._table.column(heading, everywhere=False)
                 if max(10, len(cells) / 20) <= len(distinct(cells)[0]) < len(cells):
                     yield SpareColumn(self._name, heading, cells.to_pylist())
+
+
+class StoredRows(StoredInputs):
+    """Some rows of a source, in the order of its examples."""
+
+    def __init__(self, source: RowSource, rows: Array) -> None:
+        self.source = source
+        self.rows = rows
+        self.notes = []
+        self.digest = hashlib.sha256(source.hashes[rows].tobytes()).hexdigest()
+
+    @property
+    def fingerprints(self) -> Array:
+        fingerprints: Array = self.source.fingerprints[self.rows]
+        return fingerprints
+
+    def take(self, places: Array, spec: InputSpec) -> Array:
+        taken: Array = self.source.encoded(spec)[self.rows[places]]
+        return taken
+
+    def note_unfamiliar(self, name: str, places: Array, spec: InputSpec, notices: Notices) -> None:
+        inputs = self.take(places, spec)
+        self.source.note_unfamiliar(name, self.source.values, inputs, spec, notices)
+
+
+def _hash_rows(columns: Sequence[pa.StringArray], count: int) -> Array:
+    if not columns:
+        return np.zeros(count, np.int64)
+    rows = pc.binary_join_element_wise(*columns, "\0").cast(pa.binary()).to_pylist()
+    digests = (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
+    return np.frombuffer(b"".join(digests), "<i8")

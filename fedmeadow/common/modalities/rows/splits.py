@@ -15,20 +15,21 @@ from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.rows.files import row_files, split_of
 from fedmeadow.common.names.column_roles import usual_split
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
 
 
 def read_splits(
-    name: str, wanted: Wanted, reading: Reading, labelled: bool
-) -> tuple[list[tuple[str, Frame]], list[str]]:
-    """Return each file's split and frame, and a note on those that are left out.
+    name: str, wanted: Wanted, reading: Reading, notices: Notices, labelled: bool
+) -> tuple[Joined, list[str]]:
+    """Return a source's files as one table, and the split of each file.
 
     Unless `labelled`, it reads only the files for training, if there are any.
     """
     if name in TABLES:
-        return [("train", _breast_cancer())], []
+        return Joined(name, [_breast_cancer()]), ["train"]
     found: dict[Path | Frame, str]
     if name.startswith(HUB):
         found = _hub_frames(name)
@@ -45,14 +46,20 @@ def read_splits(
         else:
             left_out.append(f"{_file_of(part)}, as neither train nor test")
     frames = []
+    splits_read = []
     for part, split in splits.items():
         if labelled or split == "train" or "train" not in splits.values():
             frame = read_frame(part, wanted) if isinstance(part, Path) else part
             if labelled and names_training and split == "test" and not wanted.is_in(frame.headings):
                 left_out.append(f"{_file_of(part)}, since it has no labels")
             else:
-                frames.append((split, frame))
-    return frames, [f"Left out: {some(left_out, separator='; ')}."] if left_out else []
+                frames.append(frame)
+                splits_read.append(split)
+    if left_out:
+        notices.note(f"Left out: {some(left_out, separator='; ')}.")
+    for frame in frames:
+        notices.extend(frame.notices)
+    return Joined(name, frames), splits_read
 
 
 def check_no_totals(table: Joined) -> None:

@@ -77,11 +77,9 @@ def agree_on_columns(
             left_out.setdefault(column, []).append(name)
             continue
         columns.append(column)
-        for remark in _remarks(name, holders):
-            said.caveat(remark)
+        said.caveat(*_remarks(name, holders))
         if has_sites:
-            for difference in differences(name, holders):
-                said.caveat(difference)
+            said.caveat(*differences(name, holders))
     for reason, names in left_out.items():
         say = said.note if reason in _HARMLESS else said.caveat
         say(f"These columns are left out, since {reason}: {some(names, 20)}.")

@@ -11,10 +11,10 @@ from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError
 from fedmeadow.common.modalities.rows.cells import Values
-from fedmeadow.common.modalities.rows.stored import PooledRows
+from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.site_differences import unlike_declared, unlike_training
-from fedmeadow.common.modalities.tables.source import TableContents
+from fedmeadow.common.modalities.tables.source import TableSource
 from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec
 from fedmeadow.common.names.column_kinds import names_a_person
 from fedmeadow.common.names.spelling import column_key
@@ -27,28 +27,26 @@ class PooledTables(PooledRows[TableSpec]):
 
     def check_groups(self, strict: bool, notices: Notices) -> None:
         for portion in self.portions:
-            columns = portion.stored.contents.patient_columns
+            columns = portion.stored.source.patient_columns
             groups = self.groups[portion.start : portion.stop]
-            for doubt in columns.doubts(portion.stored.rows, groups):
-                if strict:
-                    raise InputError(doubt)
-                notices.caveat(doubt)
-            for note in columns.notes(portion.stored.rows, groups):
-                notices.note(note)
+            doubts = columns.doubts(portion.stored.rows, groups)
+            if doubts and strict:
+                raise InputError(doubts[0])
+            notices.caveat(*doubts)
+            notices.note(*columns.notes(portion.stored.rows, groups))
 
     def check_agreed(self, data: Data, notices: Notices, as_0_3: bool = False) -> None:
         for portion in self.portions:
-            self._check_are_features(portion.stored.contents.values)
+            self._check_are_features(portion.stored.source.values)
             if not as_0_3:
-                self._check_names_no_patient(portion.stored.contents)
+                self._check_names_no_patient(portion.stored.source)
         self._encode(notices)
         if data.columns:
             self._check_declared(data, data.strict and not as_0_3, notices)
 
     def note_unfamiliar(self, rows: Array, notices: Notices) -> None:
         self._encode(notices)
-        for text in unlike_training("this data", self.read(rows), self.spec.columns):
-            notices.caveat(text)
+        notices.caveat(*unlike_training("this data", self.read(rows), self.spec.columns))
 
     def client_reports(
         self, clients: dict[str, Array], experiment: Experiment, as_0_3: bool = False
@@ -88,13 +86,13 @@ class PooledTables(PooledRows[TableSpec]):
         if experiment.data.columns or experiment.privacy.hides_clients:
             return reports
         for portion in self.portions:
-            contents: TableContents = portion.stored.contents
+            source: TableSource = portion.stored.source
             source_rows = portion.stored.rows
             groups = self.groups[portion.start : portion.stop]
             homes = self.homes[portion.start : portion.stop]
             # A simulated site judges its columns by its own rows, as the real one would.
             blanks = {
-                home: contents.blank_summaries(source_rows[homes == home], groups[homes == home])
+                home: source.blank_summaries(source_rows[homes == home], groups[homes == home])
                 for home in np.unique(homes)
             }
             for client, rows in clients.items():
@@ -102,11 +100,11 @@ class PooledTables(PooledRows[TableSpec]):
                 if not len(places):
                     continue
                 if as_0_3:
-                    report = contents.summarise_as_0_3(source_rows[places])
+                    report = source.summarise_as_0_3(source_rows[places])
                 else:
                     floor = Floor(groups[places], fewest)
                     blank = blanks[homes[places[0]]]
-                    report = contents.summarise(blank, source_rows[places], floor)
+                    report = source.summarise(blank, source_rows[places], floor)
                 reports[client].append(report)
         return reports
 
@@ -122,10 +120,10 @@ class PooledTables(PooledRows[TableSpec]):
                     f"The table is {values.table.name}.",
                 )
 
-    def _check_names_no_patient(self, contents: TableContents) -> None:
+    def _check_names_no_patient(self, source: TableSource) -> None:
         """Whoever names the model's columns could otherwise ask whether some patient is here."""
         for column in self.spec.columns:
-            if names_a_person(column.name) and contents.patient_columns.names_patients(column.name):
+            if names_a_person(column.name) and source.patient_columns.names_patients(column.name):
                 raise ExperimentError(
                     f"The model is to read the column '{column.name}', which names patients. If "
                     "it does not, whoever holds the table must list it in data.category-columns "
@@ -135,9 +133,8 @@ class PooledTables(PooledRows[TableSpec]):
     def _encode(self, notices: Notices) -> None:
         """Encode every row now, so that a fault shows before any training."""
         for portion in self.portions:
-            portion.stored.contents.encoded(self.spec)
-            for caveat in portion.stored.contents.values.caveats:
-                notices.caveat(caveat)
+            portion.stored.source.encoded(self.spec)
+            notices.caveat(*portion.stored.source.values.caveats)
 
     def _check_declared(self, data: Data, strict: bool, notices: Notices) -> None:
         """Say how the rows differ from `data.columns`. If `strict`, refuse what is misread."""

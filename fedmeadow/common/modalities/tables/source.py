@@ -13,7 +13,6 @@ from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.column_types import Nature, nature_of
 from fedmeadow.common.modalities.rows.source import RowSource
-from fedmeadow.common.modalities.rows.stored import Contents
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.patient_columns import PatientColumns
 from fedmeadow.common.modalities.tables.site_differences import unlike_training
@@ -32,8 +31,20 @@ from fedmeadow.common.notices import Notices
 _FEWEST_ROWS_OF_0_3 = 5
 
 
-class TableContents(Contents):
-    """All the rows of one table."""
+class TableSource(RowSource):
+    """A source in which every column that has no other role is a feature."""
+
+    kind = "table"
+    form = TableReport()
+
+    @classmethod
+    def wanted(cls, spec: TableSpec, reading: Reading) -> Wanted:
+        headings = tuple(column.name for column in spec.columns)
+        return Wanted(headings, alone=len(headings) == 1)
+
+    @classmethod
+    def read_by(cls, spec: TableSpec, table: Joined, reading: Reading) -> list[str]:
+        return [column.name for column in spec.columns if table.has(column.name)]
 
     @staticmethod
     def encode(values: Values, spec: TableSpec) -> Array:
@@ -46,8 +57,7 @@ class TableContents(Contents):
     def note_unfamiliar(
         name: str, values: Values, inputs: Array, spec: TableSpec, notices: Notices
     ) -> None:
-        for text in (*values.caveats, *unlike_training(name, inputs, spec.columns)):
-            notices.caveat(text)
+        notices.caveat(*values.caveats, *unlike_training(name, inputs, spec.columns))
 
     @cached_property
     def patient_columns(self) -> PatientColumns:
@@ -115,27 +125,11 @@ class TableContents(Contents):
 
     @cached_property
     def _natures(self) -> dict[str, Nature]:
-        return {
-            heading: nature_of(self.values, heading, self.training, self.targets.groupings())
-            for heading in self.values.headings
-        }
-
-
-class TableSource(RowSource):
-    """A source in which every column that has no other role is a feature."""
-
-    kind = "table"
-    form = TableReport()
-    contents_type = TableContents
-
-    @classmethod
-    def wanted(cls, spec: TableSpec, reading: Reading) -> Wanted:
-        headings = tuple(column.name for column in spec.columns)
-        return Wanted(headings, alone=len(headings) == 1)
-
-    @classmethod
-    def read_by(cls, spec: TableSpec, table: Joined, reading: Reading) -> list[str]:
-        return [column.name for column in spec.columns if table.has(column.name)]
+        index = self.as_found
+        training = slice(index.train_count)
+        rows = np.array(index.inputs[training], int)
+        labels = index.targets[training].groupings()
+        return {name: nature_of(self.values, name, rows, labels) for name in self.values.headings}
 
 
 def _encode_column(values: Values, column: Column) -> Array | float:

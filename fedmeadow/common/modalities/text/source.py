@@ -14,9 +14,9 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError, import_extra
 from fedmeadow.common.modalities.rows.cells import Cells, Values
 from fedmeadow.common.modalities.rows.column_types import is_identifier, is_prose
+from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
 from fedmeadow.common.modalities.rows.source import RowSource
-from fedmeadow.common.modalities.rows.stored import Contents, PooledRows
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextReport, TextSpec, pack_texts
 from fedmeadow.common.names.column_roles import heading_key
 from fedmeadow.common.names.spelling import column_key
@@ -44,8 +44,11 @@ def holds_texts(file: Path, reading: Reading) -> bool:
     return sum(not is_identifier(column) for column in cells) <= 1
 
 
-class TextContents(Contents):
-    """All the texts of one source."""
+class TextSource(RowSource):
+    """A source in which one column holds the texts."""
+
+    kind = "text"
+    form = TextReport()
 
     @staticmethod
     def encode(values: Values, spec: TextSpec) -> Array:
@@ -58,14 +61,6 @@ class TextContents(Contents):
             )
         return pack_texts(texts.to_pylist())
 
-
-class TextSource(RowSource):
-    """A source in which one column holds the texts."""
-
-    kind = "text"
-    form = TextReport()
-    contents_type = TextContents
-
     @classmethod
     def wanted(cls, spec: TextSpec, reading: Reading) -> Wanted:
         named = reading.data.text_column
@@ -75,26 +70,24 @@ class TextSource(RowSource):
     def read_by(cls, spec: TextSpec, table: Joined, reading: Reading) -> list[str]:
         return [_text_column(table, roles_in(table, reading).features, reading)]
 
-    @classmethod
-    def choose_features(
-        cls, table: Joined, offered: list[str], reading: Reading, notes: list[str]
-    ) -> list[str]:
-        heading = _text_column(table, offered, reading)
-        unused = [other for other in offered if other != heading]
+    def _choose_features(self) -> list[str]:
+        table = self._table
+        heading = _text_column(table, self.roles.features, self._reading)
+        unused = [other for other in self.roles.features if other != heading]
         if unused:
-            notes.append(f"Columns of {table.name} that are not used: {some(unused)}.")
+            self._notices.note(f"Columns of {table.name} that are not used: {some(unused)}.")
         empty = [row for row, text in enumerate(table.column(heading).to_pylist()) if not text]
         if len(empty) == len(table):
             raise InputError(
                 f"The column '{heading}' of {table.name} is empty. See data.text-column."
             )
         if empty:
-            notes.append(f"{len(empty):,} texts are empty, the first at {table.where(empty[0])}.")
+            first = table.where(empty[0])
+            self._notices.note(f"{len(empty):,} texts are empty, the first at {first}.")
         return [heading]
 
-    @classmethod
-    def named_features(cls, features: list[str]) -> dict[str, str]:
-        return {"text": features[0]}
+    def _named_features(self) -> dict[str, str]:
+        return {"text": self.values.headings[0]}
 
 
 class PooledTexts(PooledRows[TextSpec]):

@@ -25,7 +25,7 @@ def names(found):
 
 def test_the_inputs_are_those_that_pooling_the_training_rows_would_give(tmp_path):
     found = federation(write_csv(tmp_path / "rows.csv", ROWS))
-    train = np.concatenate([own.train for own in found.holdings.values()])
+    train = np.concatenate([own.train for own in found.clients.values()])
     numbers = np.array(
         [[r["age"], r["dose"] or "nan", int(r["smoker"] == "yes")] for r in ROWS], float
     )
@@ -133,7 +133,7 @@ def test_patients_stay_on_one_side_and_a_study_arm_is_a_feature(tmp_path):
     with pytest.raises(InputError, match=r"'subject' of .* looks like a group"):
         federation(file)
     found = federation(file, {"data.group-column": "subject"})
-    train = np.concatenate([own.train for own in found.holdings.values()])
+    train = np.concatenate([own.train for own in found.clients.values()])
     assert not set(train % 51) & set(found.test % 51)
     arms = write_csv(tmp_path / "arms.csv", with_column("group", lambda n, _: "ab"[n % 2]))
     assert "group" in names(federation(arms))
