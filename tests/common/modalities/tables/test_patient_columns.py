@@ -110,7 +110,7 @@ def test_without_groups_a_repeated_patient_is_refused_until_it_is_the_group(
         describe(tmp_path, rows)
 
     grouped = federation(file, {"data.group-column": heading})
-    train = np.concatenate([holding.train for holding in grouped.holdings.values()])
+    train = np.concatenate([holding.train for holding in grouped.clients.values()])
     assert not set(train // 30) & set(grouped.test // 30)
     assert features(federation(file, {"data.group-column": "none"})) == FEATURES
     lenient = federation(file, {"data.strict": False})
