@@ -210,18 +210,28 @@ def anchors(page):
 
 
 @each_page
-def test_its_links_and_paths_lead_somewhere(page):
-    text = page.read_text()
-    for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose(text)):
+def test_its_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose(page.read_text())):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.is_file(), link
         assert not anchor or anchor in anchors(target), link
-    if page.name in ("architecture.md", "CONTRIBUTING.md"):  # every path there is one of ours
-        paths = re.findall(r"(?<![\w./-])(?:\w+/)+(?:\w+\.py)?(?![\w.-])", text)
-        assert paths
-        for path in paths:
-            assert (ROOT / path).exists() or (ROOT / "fedmeadow" / path).exists(), path
+
+
+@pytest.mark.parametrize("name", ["docs/background/architecture.md", "CONTRIBUTING.md"])
+def test_the_pages_on_the_code_name_only_what_exists(name):
+    text = (ROOT / name).read_text()
+    paths = re.findall(r"(?<![\w./-])(?:\w+/)+(?:\w+\.py)?(?![\w.-])", text)
+    paths += re.findall(r"`(tests/\w+)`", text)
+    assert paths
+    for path in paths:
+        assert (ROOT / path).exists() or (ROOT / "fedmeadow" / path).exists(), path
+    source = "\n".join(file.read_text() for file in ROOT.glob("fedmeadow/**/*.py"))
+    defined = set(re.findall(r"^(?:class | *def )?(\w+)(?:[(:]| =)", source, re.MULTILINE))
+    quoted = re.findall(r"`([A-Z]\w+|[a-z]+_\w+)[`.]", text)
+    diagrams = "".join(block for language, block in blocks(text) if language == "text")
+    named = {*quoted, *re.findall(r"\b[A-Z][a-z]+[A-Z]\w+", diagrams)}
+    assert named - defined - {"run_simulation"} == set()  # that one is Flower's
 
 
 def test_the_pages_that_other_files_name_exist():
@@ -234,6 +244,11 @@ def test_the_pages_that_other_files_name_exist():
 def test_the_front_page_leads_to_every_page():
     linked = set(re.findall(r"\]\(([^)#]+)", (DOCS / "README.md").read_text()))
     assert {str(page.relative_to(DOCS)) for page in DOCS.glob("*/*.md")} <= linked
+
+
+def test_every_key_has_its_meaning():
+    rows = re.findall(r"^\| `([\w.-]+)` .*\|(.*)\|$", (DOCS / "reference/keys.md").read_text(), re.M)
+    assert {key for key, meaning in rows if meaning.strip()} == all_keys()
 
 
 def test_the_generated_pages_are_up_to_date():
