@@ -247,7 +247,9 @@ def test_the_front_page_leads_to_every_page():
 
 
 def test_every_key_has_its_meaning():
-    rows = re.findall(r"^\| `([\w.-]+)` .*\|(.*)\|$", (DOCS / "reference/keys.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([\w.-]+)` .*\|(.*)\|$", (DOCS / "reference/keys.md").read_text(), re.M
+    )
     assert {key for key, meaning in rows if meaning.strip()} == all_keys()
 
 
