@@ -13,8 +13,12 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, values_to_paste
-from fedmeadow.common.federation.federation import Federation, build_site, without_sealed
-from fedmeadow.common.federation.overview import account_of
+from fedmeadow.common.federation.federation import (
+    Federation,
+    account_of,
+    build_site,
+    without_sealed,
+)
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.privacy.disclosure import Disclosure, disclosure_for

@@ -18,8 +18,12 @@ from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.federation.federation import build_federation, without_sealed, without_site
-from fedmeadow.common.federation.overview import account_of
+from fedmeadow.common.federation.federation import (
+    account_of,
+    build_federation,
+    without_sealed,
+    without_site,
+)
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, load_examples

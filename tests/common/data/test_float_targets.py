@@ -9,8 +9,7 @@ from row_files import write_csv
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.data.readers.stored_object import store_object
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.federation import build_federation, build_site
-from fedmeadow.common.federation.overview import account_of
+from fedmeadow.common.federation.federation import account_of, build_federation, build_site
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 

@@ -60,14 +60,15 @@ class Findings(NamedTargets):
 
     @classmethod
     def read(cls, labels: Labels, data: Data, notices: Notices) -> Self:
-        if not any(isinstance(cell, list) for cell in labels.cells):
-            names, marks = _marks_of_sets(labels, _split_cells(labels, data), notices)
-        elif (rows := _rows_of_marks(labels)) is None:
+        are_lists = any(isinstance(cell, list) for cell in labels.cells)
+        marks = _rows_of_marks(labels) if are_lists else None
+        if marks is not None:
+            names = _names_of_places(labels, marks.shape[1])
+        elif are_lists:
             sets = [[_name_of(item, labels) for item in items] for items in _lists(labels)]
             names, marks = _marks_of_sets(labels, sets, notices)
         else:
-            marks = rows
-            names = _names_of_places(labels, marks.shape[1])
+            names, marks = _marks_of_sets(labels, _split_cells(labels, data), notices)
         nothing = int((~marks.any(1)).sum())
         if nothing:
             notices.note(f"{nothing:,} examples of {labels.origin} have none of its findings.")
