@@ -66,7 +66,7 @@ def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
         with_open_rounds = {key: value for key, value in given.items() if key != "rounds"}
         if not asked.rounds and _through_steps(with_open_rounds, asked).get("rounds") == 0:
             del fitting["rounds"]
-        fitting["method"] = _FALLBACKS["method"]
+        fitting["method"] = task_choices(task)["method"]
     if tables.get("model", {}).get("head") == CLOSED_FORM and not supports(CLOSED_FORM, task):
         fitting = beneath(fitting, {"model": {"head": _FALLBACKS["model.head"]}})
     if fitting != given:

@@ -24,6 +24,7 @@ METHODS = {
     "moon": "moon:Moon",
     "ccvr": "ccvr:CCVR",
     "lda": "lda:LDA",
+    "ridge": "ridge:Ridge",
     "fedloge": "fedloge:FedLoGe",
     "prior": "prior:Prior",
     "balanced-softmax": "balanced_softmax:BalancedSoftmax",

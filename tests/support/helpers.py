@@ -31,7 +31,7 @@ from fedmeadow.strategies.aggregation.aggregator import Aggregation
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.views import Local
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.registry import make_part
+from fedmeadow.strategies.registry import METHODS, make_part
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.training import TrainingRound
 
@@ -53,6 +53,7 @@ QUICK = {
     "distill.generator-steps": 1,
     "distill.batch-size": 8,
 }
+CLASS_METHODS = [name for name in METHODS if "single-label" in make_part(name, {}).declares.tasks]
 
 
 def mlp(num_classes, in_channels):

@@ -58,10 +58,6 @@ class Task(ABC):
     def strata(self, targets: Array) -> Array:
         """Return a whole number an example. Splits keep their shares, and partitions skew them."""
 
-    @abstractmethod
-    def in_words(self, target: Array) -> str:
-        """Return one example's target as a table's cell would hold it."""
-
     def cells_of(self, targets: Array) -> Array:
         """Return the number of every cell in which one of these examples counts."""
         return np.zeros(len(targets), int)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    CLASS_METHODS,
     assert_same,
     checkpoint,
     interrupted,
@@ -24,7 +25,6 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol import wire
 from fedmeadow.server.grids.inline import InlineGrid
 from fedmeadow.strategies.experiment import make_experiment
-from fedmeadow.strategies.registry import METHODS
 
 HEAD_ONLY = {"model.name": "convnet", "model.tune": "head", "data.limit": 200}
 
@@ -130,7 +130,10 @@ OFTEN = {"fedloge", "fedetf", "fedpw", "feddf", "ditto", "scaffold", *NEED_A_BAC
 )
 @pytest.mark.parametrize(
     "method",
-    [pytest.param(name, marks=() if name in OFTEN else pytest.mark.exhaustive) for name in METHODS],
+    [
+        pytest.param(name, marks=() if name in OFTEN else pytest.mark.exhaustive)
+        for name in CLASS_METHODS
+    ],
 )
 def test_a_method_resumes_with_it_or_says_why_not(tmp_path, method, changes, refusing, reason):
     changes = changes | {"method": method, "rounds": 2}

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from helpers import (
+    CLASS_METHODS,
     assert_close,
     plain_plan,
     quick_run,
@@ -13,7 +14,6 @@ from test_executors import CASES, SMALL
 
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.remarks import take_remarks
-from fedmeadow.strategies.registry import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -71,7 +71,7 @@ def test_auto_leaves_a_step_that_reads_values_back_eager():
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", CLASS_METHODS)
 def test_every_method_runs_on_a_gpu(tmp_path, method, graphs):
     changes = {"method": method, "model.name": "convnet", "data.limit": 200, "rounds": 2}
     changes |= {"train.device": "cuda", "train.precision": "auto", "train.cuda-graphs": graphs}

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, stop_after, weights
+from helpers import CLASS_METHODS, assert_same, stop_after, weights
 from row_files import by_site, patients, run, settings, without, write_csv
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 from fedmeadow import api
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
-from fedmeadow.strategies.registry import METHODS
 
 ROWS = patients(300)
 DECLARED = [
@@ -147,7 +146,7 @@ OFTEN = ("scaffold", "ccvr", "fedloge", "fedfd", "fedmd")
     "method",
     [
         pytest.param(m, marks=[] if m in OFTEN else [pytest.mark.exhaustive])
-        for m in METHODS
+        for m in CLASS_METHODS
         if m != "alignment"
     ],
 )

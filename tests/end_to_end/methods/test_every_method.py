@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    CLASS_METHODS,
     QUICK,
     assert_same,
     federation_info,
@@ -28,7 +29,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.filterwarnings("ignore:.*no global head")
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", CLASS_METHODS)
 def test_it_resumes_to_the_same_models_with_batchnorm_and_partial_rounds(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 120, "train.fraction": 0.5}
     if method == "fedmd":
@@ -48,7 +49,7 @@ class Stepped(Exception):  # noqa: N818
 
 
 # CReFF and FedMD change no step, and read from the device or the proxy before they train.
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"creff", "fedmd"}))
+@pytest.mark.parametrize("method", sorted(set(CLASS_METHODS) - {"creff", "fedmd"}))
 def test_its_step_needs_no_cpu_tensor_and_no_sync(method):
     part = make_part(method, read_tables(None, QUICK).get(method, {}))
     settings = {"method": method, "model.name": "convnet", "distill.proxy": "usps"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import QUICK, assert_same, interrupted, quick_run, write_class_folders
+from helpers import CLASS_METHODS, QUICK, assert_same, interrupted, quick_run, write_class_folders
 
 from fedmeadow import api
 from fedmeadow.common.config.file import read_tables
@@ -17,7 +17,7 @@ from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import METHODS, make_part, method_table
 
 PARTS = {name: make_part(name, {}) for name in METHODS}
-PAIRS = list(combinations(METHODS, 2))
+PAIRS = list(combinations(CLASS_METHODS, 2))
 ALLOWED = [(a, b) for a, b in PAIRS if not conflict(PARTS[a], PARTS[b])]
 HOOKS = ("train", "payload", "refine", "finish")
 TINY = {

@@ -16,7 +16,7 @@ from fedmeadow import api
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
 
-TASK = {"data.task": "regression", "rounds": 5, "train.batch-size": 8}
+TASK = {"data.task": "regression", "rounds": 5, "train.batch-size": 8, "train.epochs": 1}
 COLUMNS = [{"name": "age", "range": [20, 90]}, {"name": "smoker", "categories": ["no", "yes"]}]
 
 
@@ -67,9 +67,9 @@ def test_evaluate_gives_scikit_learns_scores_of_what_predict_says(trained, tmp_p
 
 def test_the_summary_the_report_and_the_card_speak_of_errors_and_of_no_class(trained, tmp_path):
     folder, summary = trained
-    assert (summary["method"], summary["score"], summary["caveats"]) == ("fedavg", "r2", [])
+    assert (summary["method"], summary["score"], summary["caveats"]) == ("fedavg+ridge", "r2", [])
     assert summary["intervals"]["rmse"][0] < summary["rmse"] < summary["baseline"]["rmse"]
-    assert summary["selected"]["value"] == pytest.approx(summary["validation_r2"])
+    assert summary["selected"]["value"] == pytest.approx(summary["validation_stages"]["trained"])
     assert [(column["name"], column["raised_by"]) for column in summary["columns"]] == [
         ("age", "higher"),
         ("smoker", "yes"),
@@ -112,10 +112,15 @@ def test_a_run_resumes_to_the_same_model(table, tmp_path):
     )
 
 
-@pytest.mark.parametrize("method", ["fedpw", "ditto", "fedrep", "median", "scaffold"])
+@pytest.mark.parametrize("method", ["fedpw", "ditto", "fedrep", "median+ridge", "scaffold"])
 def test_a_method_that_takes_the_tasks_own_loss_learns_a_number(method, table, tmp_path):
     dealt = {"partition.scheme": "iid", "partition.clients": 3, "method": method}
     assert run(table, tmp_path, TASK | dealt)["personal_r2"] > 0.6
+
+
+def test_the_default_head_mends_clients_that_each_hold_a_range_of_the_target(table, tmp_path):
+    stages = run(table, tmp_path, TASK | {"partition.scheme": "dirichlet"})["stages"]
+    assert stages["trained"] + 0.02 < stages["ridge"] > 0.85
 
 
 def test_a_late_site_adapts_the_head_to_its_own_level(trained, tmp_path):
@@ -152,6 +157,7 @@ def test_compare_ranks_by_r2(table, tmp_path):
     [
         ({"data.task": "auto"}, 'task = "regression"'),
         ({"method": "fedavg+ccvr"}, "ccvr"),
+        ({"method": "ridge", "data.task": "single-label"}, "ridge"),
         ({"evaluate.calibrate": True}, "for classes"),
         ({"evaluate.positive": "high"}, "positive"),
         ({"evaluate.select": "auroc", "data.validation": 0.2}, "no score of"),

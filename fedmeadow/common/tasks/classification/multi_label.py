@@ -52,9 +52,6 @@ class MultiLabel(Task):
         rarest = np.where(targets, rarity, np.iinfo(np.int64).max).argmin(1)
         return np.where(targets.any(1), rarest, self.outputs)
 
-    def in_words(self, target: Array) -> str:
-        return "|".join(compress(self.classes, target))
-
     def cells_of(self, targets: Array) -> Array:
         return as_cells(targets)
 
@@ -85,7 +82,7 @@ class MultiLabel(Task):
         chances = logits.double().sigmoid().numpy()
         confidences = np.where(found, chances, 1 - chances).min(1).tolist()
         return [
-            {"label": self.in_words(marks), "confidence": confidence}
+            {"label": "|".join(compress(self.classes, marks)), "confidence": confidence}
             | ({f"p_{name}": p for name, p in zip(self.classes, row, strict=True)} if full else {})
             for marks, confidence, row in zip(found, confidences, chances.tolist(), strict=True)
         ]

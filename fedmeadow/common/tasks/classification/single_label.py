@@ -41,9 +41,6 @@ class SingleLabel(Task):
     def strata(self, targets: Array) -> Array:
         return targets
 
-    def in_words(self, target: Array) -> str:
-        return self.classes[int(target)]
-
     def cells_of(self, targets: Array) -> Array:
         return targets
 

@@ -12,8 +12,11 @@ class Measurements(Targets):
     """One finite number an example, in the user's own unit."""
 
     task = "regression"
-    # The gradient of a squared error has no bound, so one far target could ruin a round.
-    defaults: ClassVar = {"train.clip": 1.0}
+    defaults: ClassVar = {
+        "method": "fedavg+ridge",  # where clients' targets differ, the trained head is poor
+        "train.epochs": 3,  # a number takes more steps to fit than a class does
+        "train.clip": 1.0,  # a squared error's gradient has no bound
+    }
 
     @classmethod
     def read(cls, labels: Labels, data: Data, notices: Notices) -> Self:

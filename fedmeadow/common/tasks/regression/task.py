@@ -63,9 +63,6 @@ class Regression(Task):
         edges = np.sort(targets)[len(targets) * np.arange(1, count) // count]
         return np.searchsorted(np.unique(edges), targets, side="right")
 
-    def in_words(self, target: Array) -> str:
-        return str(target)
-
     def unit_sums(self, targets: Array, groups: Array) -> Array:
         """These are the count, the sum and the sum of squares, of five groups or of none."""
         values = targets.astype(np.float64) if len(np.unique(groups)) >= FLOOR else np.zeros(0)
