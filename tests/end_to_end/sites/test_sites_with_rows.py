@@ -84,9 +84,9 @@ def test_under_secure_sums_no_column_is_reported(sites, tmp_path):
 def test_a_site_itself_withholds_the_reports_under_privacy(privacy, tmp_path):
     """Also from a server that has skipped its own check."""
     asked = experiment({"data.classes": ["ill", "well"]})
-    assert describe_site(site(tmp_path, ROWS), asked)[0].columns
+    assert describe_site(site(tmp_path, ROWS), asked)[0].inputs.columns
     hidden = asked.changed(privacy=asked.privacy.changed(**privacy))
-    assert describe_site(site(tmp_path, ROWS), hidden)[0].columns == []
+    assert describe_site(site(tmp_path, ROWS), hidden)[0].inputs.columns == []
 
 
 def test_a_site_raises_the_fewest_rows_of_a_category(tmp_path):
