@@ -71,24 +71,22 @@ class Data(Table):
     """The kind of data. Tables and texts have their own defaults for the method, the rounds, the
     model and the training."""
     limit: int = Field(0, ge=0)
-    """Above 0, a seeded sample of that many training examples a source is used."""
+    """Above 0, only a seeded sample of that many training examples is used from each source."""
     validation: float = Field(0.0, ge=0, lt=1)
     """The share of each client's training data held out for choosing settings."""
     image_size: int = Field(0, ge=0, le=LARGEST_IMAGE_SIZE)
-    """The side in pixels, up to 1,024. 0 chooses one."""
+    """The side of an image in pixels. With 0, it follows from the data."""
     classes: list[str] = Field(default_factory=list)
     """All class names, in order, where sources or sites do not agree."""
     augment: Augmentation = "none"
-    """`"crop"` pads by 4 and crops at random, and `"crop-flip"` also mirrors half of the images. To
-    that, `"crop-flip-rotate"` adds up to 15°, and `"autoaugment"` adds AutoAugment's CIFAR-10
-    policy and blanks a quarter of the image. Those two run through torchvision on the CPU, image by
-    image, and are slow. `"turn"`, `"colour"` and `"turn-colour"` suit medical images."""
+    """The random changes to training images. The guide to images describes each."""
     path_column: str = ""
     """The column of a manifest with the images' paths, if it has no usual heading. `"none"` ignores
     one."""
     label_column: str | list[str] = ""
-    """The column of labels, if it has no usual heading. With several labels an example, a list
-    names a column for each finding."""
+    """The column of labels, if it has no usual heading. For several labels, a list names one column
+    for each finding.
+    """
     site_column: str = ""
     """The column of sites, if it has no usual heading. `"none"` ignores one."""
     group_column: str = ""
@@ -98,7 +96,7 @@ class Data(Table):
     text_column: str = ""
     """The column of texts, if that is not evident. `"none"` reads the file as a table."""
     drop_columns: list[str] = Field(default_factory=list)
-    """Columns of a table that are no features."""
+    """Columns of a table that must not be features."""
     category_columns: list[str] = Field(default_factory=list)
     """Columns whose numbers are codes, or whose headings look like a patient's name."""
     number_columns: list[str] = Field(default_factory=list)
@@ -118,16 +116,15 @@ class Data(Table):
     rename: dict[str, str] = Field(default_factory=dict)
     """New names for classes. `"*"` stands for the rest."""
     strict: bool = True
-    """Refuse conflicting evidence, instead of noting it. False under `format = 1`."""
+    """Refuse conflicting evidence, instead of noting it."""
     drop_duplicates: bool = False
     """Do not score examples that are also trained on."""
     resize: Resize = "stretch"
     """How an image becomes square. `"pad"` and `"crop"` keep the aspect ratio."""
     window: Literal["auto", "full", "image"] | list[float] = "auto"
-    """How 16-bit and DICOM images become 8 bits: `"auto"`, `"full"`, `"image"` or `[low, high]`.
-    The default of format 1 is `"full"`."""
+    """Which values of 16-bit and DICOM images become black and white. A list is `[low, high]`."""
     dicom_rules: Literal[1, 2] = 2
-    """1 shows DICOM files as 0.3 did, and is the default of formats 1 and 2."""
+    """With 1, DICOM files are read as release 0.3 read them."""
 
     @field_validator("source", mode="before")
     @classmethod

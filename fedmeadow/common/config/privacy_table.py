@@ -20,8 +20,7 @@ class Privacy(Table):
     threshold: int = Field(0, ge=0)
     """The fewest clients of a secure sum. 0 is the least that is safe."""
     epsilon: float = Field(0.0, ge=0)
-    """The budget of differential privacy, or 0 for none. It needs the extra `privacy`, and makes
-    the default method `fedavg`, or `lda` without rounds. Your own data needs some keys set."""
+    """The budget of differential privacy, or 0 for none. It needs the extra `privacy`."""
     delta: float = Field(1e-5, ge=1e-12, lt=1)
     """The δ of that budget."""
     unit: Literal["example", "client"] = "example"

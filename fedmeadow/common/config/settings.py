@@ -29,17 +29,18 @@ class Partition(Table):
     scheme: Literal[
         "iid", "dirichlet", "equal-dirichlet", "shards", "domains", "column", "flower"
     ] = "dirichlet"
-    """How the examples are dealt to simulated clients. `"column"` takes the data's own sites."""
+    """How a simulation divides the examples among clients. `"column"` takes the data's own sites.
+    """
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
-    """The number of clients, up to a million. It does not depend on the number of nodes."""
+    """The number of clients. It does not depend on the number of nodes."""
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
     """The Dirichlet concentration. Smaller is more skewed."""
     shards: int = Field(2, ge=1)
-    """For the scheme `"shards"`: the shards a client."""
+    """For the scheme `"shards"`: how many shards each client gets."""
     imbalance: float = Field(1.0, ge=1)
-    """A long tail: the largest class over the smallest."""
+    """Cuts a long tail, in which the largest class is this many times the smallest."""
     min_samples: int = Field(1, ge=0)
-    """The fewest examples that a client is dealt. 0 allows empty clients."""
+    """The fewest examples that a client gets. 0 allows empty clients."""
     partitioner: str = ""
     """For the scheme `"flower"`: the partitioner's name and keywords."""
     leave_out: str = ""
@@ -87,14 +88,17 @@ class Model(Table):
     """As `lda.min-count`, for the query that fits the starting head. It defaults to the highest
     `min-count` in any method's table."""
     mean: list[float] = Field(default_factory=list)
-    """One number a channel, which also fixes the channels: a pixel becomes (x/255 - mean)/std. If
-    it is empty, that of the pre-trained weights applies, or else 0.5."""
+    """One number for each channel, which also fixes the channels: a pixel x becomes (x/255 -
+    mean)/std. By default both are those of the pre-trained weights, or else 0.5.
+    """
     std: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
-    """One number a channel, which goes with `model.mean`."""
+    """One number for each channel, which goes with `model.mean`."""
     widths: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
-    """The widths of sub-models, dealt in turn within each architecture."""
+    """The widths of sub-models, from above 0 to 1. The clients of each architecture get them in
+    turn.
+    """
     limits: list[Width] = Field(default_factory=lambda: [1.0], min_length=1)
-    """In simulation: the widest model that each client will run, dealt in turn."""
+    """The widest model that a simulated client will run. The clients get these in turn."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -148,7 +152,7 @@ class Train(Table):
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of the clients in a round, rounded, and at least one."""
     epochs: int = Field(1, ge=1)
-    """Local epochs a round."""
+    """The local epochs in each round."""
     batch_size: int = Field(50, ge=1)
     """The examples in one local step."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
@@ -169,7 +173,7 @@ class Train(Table):
     schedule: Literal["constant", "cosine", "exponential", "step"] = "constant"
     """How the rate changes by round. Personalisation uses `train.lr`, except in FedETF's cycles."""
     decay: float = Field(0.99, gt=0, le=1)
-    """For the schedule `"exponential"`: the factor a round."""
+    """For the schedule `"exponential"`: the factor by which the rate falls in each round."""
     milestones: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
     """For the schedule `"step"`: the rounds after which the rate falls tenfold."""
     precision: Precision = "auto"
@@ -210,8 +214,9 @@ class Evaluate(Table):
     calibrate: bool = False
     """Fit a temperature and the prior on validation data."""
     sensitivity: float = Field(0.0, ge=0, le=1)
-    """Set the threshold that finds this share of the positive validation examples. 0: the largest
-    logit wins."""
+    """Set the threshold that finds this share of the positive validation examples. With 0, the
+    largest logit is the answer.
+    """
     select: str = "last"
     """The round to release: the `"last"`, or the one with the best validation score of this name.
     For classes that is `"accuracy"`, `"balanced_accuracy"`, `"auroc"` or `"auprc"`."""
@@ -254,15 +259,15 @@ class Distill(Table):
     table or texts, a file of rows. Labels are ignored. `fedmd` takes no generator, and reads only
     this key and the next."""
     samples: int = Field(1280, ge=2)
-    """The proxy examples a round."""
+    """The proxy examples in each round."""
     batch_size: int = Field(32, ge=2)
     """The proxy examples in one step."""
     epochs: int = Field(1, ge=0)
-    """The passes over them in each round."""
+    """The passes over those examples in each round."""
     optimiser: Literal["sgd", "adam"] = "sgd"
     """The students' optimiser, which is fresh each round."""
     lr: float = Field(0.01, gt=0)
-    """Its learning rate."""
+    """The students' learning rate."""
     widths: Literal["widest", "all"] = "all"
     """Whether every width is a student, or only the widest."""
     shift: int = Field(1, ge=0, le=4)
@@ -272,14 +277,16 @@ class Distill(Table):
     """The largest norm of a distillation step's gradient, for a model without normalisation. 0
     clips nothing."""
     generator_steps: int = Field(10, ge=1)
-    """Generated batches a round."""
+    """The generated batches in each round."""
 
 
 class Faults(Table):
     """The table `[faults]`: how long the server waits, and for how many clients."""
 
     deadline: float = Field(0.0, ge=0, le=30 * 86400)
-    """Seconds for the replies to one message. 0: none in simulation, an hour for sites."""
+    """Seconds to wait for the replies to one message. With 0, a simulation has no limit, and real
+    sites get an hour.
+    """
     quorum: float = Field(0.5, ge=0, le=1)
     """The share of the clients asked that must reply, in every exchange."""
     grace: float = Field(60.0, ge=0)
@@ -287,8 +294,8 @@ class Faults(Table):
     wait: float = Field(600.0, ge=0)
     """Seconds to wait for the sites to join, or for a SuperLink to return."""
     allow_missing: bool = False
-    """Complete a run even if a lost client takes classes or its private state along. The summary
-    then has a caveat."""
+    """Complete a run, with a caveat, even if some classes or private state are lost with a client.
+    """
 
     @property
     def site_deadline(self) -> float:
