@@ -51,6 +51,7 @@ class Training:
 
 
 def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
+    """Return how to read the source. Raise InputError for a key that is not about that."""
     for key in overrides:
         if key in _OF_THE_MODEL:
             raise InputError(
@@ -78,45 +79,44 @@ def evaluate(
     if report_to and report_to.exists():
         raise InputError(f"{report_to} exists already. Choose another file.")
     pool = _load(settings, model)
-    classes = model.spec.classes
     rows = _choose(pool, site, split)
-    notes = pool.notices.texts()
+    notices = Notices()
+    notices.note(*pool.notices.texts())
     labels = pool.labels[rows]
     device = next(model.parameters()).device
     with torch.no_grad():
         examples = load_examples(pool.inputs, rows, labels, device)
         logits = model.classify(model.extract(examples.inputs))
     check_outputs(logits, [f"example {row + 1}" for row in rows])
-    decision = _decision(model, settings.evaluate.positive, training, labels, notes)
+    decision = _decision(model, settings.evaluate.positive, training, labels, notices)
     outputs = Outputs(logits.cpu().numpy(), labels, pool.groups[rows], decision)
     scoring = model.task.scoring
     whole = scoring.assess_here(outputs)
     scores = {"task": model.task.name} | scoring.reading_aids(whole, decision)
-    homes = pool.homes[rows]
-    sites = [
-        {"name": pool.sites[home]} | scoring.assess_here(outputs[homes == home]).describe(decision)
-        for home in (np.unique(homes) if pool.sites and site is None else ())
-    ]
-    score_warnings = presenter_of(model.task.name).warnings(
-        Scores.model_validate(scores), list(map(ClientScores.model_validate, sites))
-    )
-    on_inputs = Notices()
-    pool.pooled.note_unfamiliar(rows, on_inputs)
-    model.spec.inputs.note_counts(count_inputs(model, examples.inputs), on_inputs)
+    sites = []
+    if pool.sites and site is None:
+        homes = pool.homes[rows]
+        for home in np.unique(homes):
+            described = scoring.assess_here(outputs[homes == home]).describe(decision)
+            sites.append({"name": pool.sites[home]} | described)
+    if not settings.data.rename:
+        notices.caveat(*_ambiguous(model.spec.classes, training.rename))
+    notices.caveat(*scoring.caveats(scores, sites))
+    notices.caveat(*_seen(pool, rows, site, split, training))
+    notices.caveat(*scoring.external_caveats(scores))
+    pool.pooled.note_unfamiliar(rows, notices)
+    model.spec.inputs.note_counts(count_inputs(model, examples.inputs), notices)
+    notices.warning(*masked_classes(model))
+    by_site = list(map(ClientScores.model_validate, sites))
+    notices.warning(*presenter_of(model.task.name).warnings(Scores.model_validate(scores), by_site))
     result = {
         "format": FORMAT.version,
         "model_sha256": training.model_digest,
-        "caveats": [
-            *(() if settings.data.rename else _ambiguous(classes, training.rename)),
-            *scoring.caveats(scores, sites),
-            *_seen(pool, rows, site, split, training),
-            *scoring.external_caveats(scores),
-            *on_inputs.texts(Severity.CAVEAT),
-        ],
-        "warnings": [*masked_classes(model), *score_warnings],
+        "caveats": notices.texts(Severity.CAVEAT),
+        "warnings": notices.texts(Severity.WARNING),
         **scores,
         "sites": sites,
-        "notes": notes + on_inputs.texts(Severity.NOTE),
+        "notes": notices.texts(Severity.NOTE),
         "curves": whole.curves(),
     }
     if report_to:
@@ -125,13 +125,14 @@ def evaluate(
 
 
 def _load(settings: Experiment, model: Classifier) -> Pool:
-    """Classes are matched by name. A source that names its sites is scored by site too."""
+    """Read the data with its sites, if it has any. Classes are matched by name."""
     try:
         pool = load_pool(settings, model.spec)
     except InputError as error:
         text = str(error).replace("is not among the agreed classes", "the model does not know")
-        hint = " data.rename maps it to one of the model's." * (text != str(error))
-        raise InputError(text + hint) from None
+        if text != str(error):
+            text += " data.rename maps it to one of the model's."
+        raise InputError(text) from None
     if SITES_UNUSED not in pool.notices.texts():
         return pool
     return _load(settings.changed(partition=settings.partition.changed(scheme="column")), model)
@@ -144,7 +145,8 @@ def _choose(pool: Pool, site: str | None, split: str) -> Array:
     elif split != "all":
         raise InputError(f"The split '{split}' is not known. Choose all or test.")
     if site is not None:
-        if class_key(site) not in (keys := list(map(class_key, pool.sites))):
+        keys = list(map(class_key, pool.sites))
+        if class_key(site) not in keys:
             hint = suggest(site, pool.sites) if keys else "It names none, or only one."
             raise InputError(f"The data has no site '{site}'. {hint}")
         rows = rows[pool.homes[rows] == keys.index(class_key(site))]
@@ -154,7 +156,7 @@ def _choose(pool: Pool, site: str | None, split: str) -> Array:
 
 
 def _decision(
-    model: Classifier, named: str, training: Training, labels: Array, notes: list[str]
+    model: Classifier, named: str, training: Training, labels: Array, notices: Notices
 ) -> Decision:
     """Return the model's own decision, or one for the positive class that is `named` or lacking."""
     task = model.task
@@ -169,7 +171,7 @@ def _decision(
                 f"The model's threshold makes {task.classes[stored.positive]} positive."
             )
     elif task.presumes_positive(decision) and not (named or training.counts):
-        notes.append("The model names no positive class, so it is the rarer one in this data.")
+        notices.note("The model names no positive class, so it is the rarer one in this data.")
     return decision
 
 
@@ -190,7 +192,7 @@ def _seen(
 
 
 def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:
-    """Any other name from before the renaming is refused, as one that the model does not know."""
+    """Yield a caveat if the run renamed one of its classes to another, which no error shows."""
     known = set(map(class_key, classes))
     moved = [
         f"{old} to {new}"
@@ -225,5 +227,6 @@ def open_model(
 
 
 def file_digest(path: Path) -> str:
+    """Return a file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
