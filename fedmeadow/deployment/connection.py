@@ -31,7 +31,8 @@ class Link(Protocol):
     """A site's connection to its server, which is direct or through a SuperLink."""
 
     @property
-    def address(self) -> str: ...
+    def address(self) -> str:
+        """The server's HOST:PORT."""
 
     @property
     def lingers(self) -> float:

@@ -51,7 +51,7 @@ class Training:
 
 
 def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
-    """Return how to read the source. Raise InputError for a key that is not about that."""
+    """Return the settings that read `source`, or refuse an override that has no effect here."""
     for key in overrides:
         if key in _OF_THE_MODEL:
             raise InputError(
@@ -125,7 +125,7 @@ def evaluate(
 
 
 def _load(settings: Experiment, model: Classifier) -> Pool:
-    """Read the data with its sites, if it has any. Classes are matched by name."""
+    """Read the data with the model's classes, and by site if the source names its sites."""
     try:
         pool = load_pool(settings, model.spec)
     except InputError as error:
@@ -192,7 +192,7 @@ def _seen(
 
 
 def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:
-    """Yield a caveat if the run renamed one of its classes to another, which no error shows."""
+    """Yield a caveat if the run renamed a class to another that the model also knows."""
     known = set(map(class_key, classes))
     moved = [
         f"{old} to {new}"
@@ -227,6 +227,6 @@ def open_model(
 
 
 def file_digest(path: Path) -> str:
-    """Return a file's SHA-256."""
+    """Return the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

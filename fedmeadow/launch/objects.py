@@ -41,7 +41,7 @@ def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[s
 
 def _is_data(source: object) -> bool:
     if isinstance(source, list | tuple):
-        return not all(isinstance(one, str | Path | int | float) for one in source)
+        return not all(isinstance(item, str | Path | int | float) for item in source)
     return not isinstance(source, str | Path | int | float | None)
 
 

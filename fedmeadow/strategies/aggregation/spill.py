@@ -27,7 +27,7 @@ class Spill:
 
     @property
     def names(self) -> list[str]:
-        """The trainable arrays."""
+        """The names of the trainable arrays."""
         return list(self._layout.select(self._origin, Role.TRAINABLE))
 
     @property
@@ -56,7 +56,7 @@ class Spill:
         return {k: self._read(client, k, 0, a.size).reshape(a.shape) for k, a in floats.items()}
 
     def close(self) -> None:
-        """Delete the file."""
+        """Close the temporary file, which deletes it."""
         self._file.close()
 
     def _read(self, client: str, name: str, start: int, count: int) -> Array:

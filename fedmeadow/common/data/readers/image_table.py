@@ -32,7 +32,7 @@ class ImageTable:
 
     @property
     def file(self) -> Path:
-        """The table's file."""
+        """The file that holds the table."""
         return self.frame.file
 
     @property
