@@ -20,7 +20,7 @@ from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site.site_log import site_log
 from fedmeadow.client.state import StorageError, frozen_for
 from fedmeadow.common.errors import ExperimentError, explain
-from fedmeadow.common.notices import tell
+from fedmeadow.common.notices import UNSENT, tell
 from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import (
@@ -34,7 +34,6 @@ from fedmeadow.common.protocol.handshake import (
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.storage import make_private
 from fedmeadow.common.text import escape_controls, printable
-from fedmeadow.common.training.remarks import take_remarks
 
 
 def _keep_journal(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -153,12 +152,12 @@ def serve(message: Message, context: Context) -> Message:
         if site and kind == wire.RELEASE:
             log(INFO, "The released model and this site's own are in %s", node.folder(name))
     content = pack(replies, flat=site is not None)
-    remarks = take_remarks()
+    notes = UNSENT.take()
     if site:
-        for text in remarks:
+        for text in notes:
             tell(text)
-    elif remarks:
-        content[wire.REMARKS] = ConfigRecord({wire.REMARKS: remarks})
+    elif notes:
+        content[wire.NOTES] = ConfigRecord({wire.NOTES: notes})
     return Message(content, reply_to=message)
 
 

@@ -90,6 +90,17 @@ class Notices:
         """Return the texts of these severities, or all texts if none is named."""
         return [notice.text for notice in self if not severities or notice.severity in severities]
 
+    def take(self) -> list[str]:
+        """Return all texts, and forget them."""
+        texts = self.texts()
+        self._notices.clear()
+        return texts
+
+
+# What training has to say, such as why a faster executor was not used. A worker has no terminal, so
+# its node sends these along with its next reply.
+UNSENT = Notices()
+
 
 def logged() -> Notices:
     """Return a collector that logs its notices, for code that has no run to record them in."""

@@ -27,7 +27,7 @@ SUMMED = "summed"  # beside a partial sum: whom it covers, and the size of one m
 FROZEN = "frozen"
 FROZEN_DIGEST = "frozen-digest"
 LACKS_FROZEN = "lacks-frozen"  # a node's whole reply, if it does not know that digest
-REMARKS = "remarks"  # beside a simulated pack: what its worker has to tell the user
+NOTES = "notes"  # beside a simulated pack: what its worker has to tell the user
 SECURE = "secure"  # what is said in a step of a secure sum
 MASKED = "masked"
 

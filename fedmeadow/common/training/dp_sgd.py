@@ -19,11 +19,11 @@ from fedmeadow.common.arrays import nest
 from fedmeadow.common.errors import explain, import_extra
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.training.loop import train_with
 from fedmeadow.common.training.plan import Groups, Plan, Tensors, Trained
-from fedmeadow.common.training.remarks import remark
 from fedmeadow.common.training.step import Batches, EagerStep, WholeLoss
 
 _GRADIENT_VALUES = 1 << 24  # of single examples, held at once
@@ -162,7 +162,7 @@ class PrivateStep(EagerStep):
                 found: Tensors = of_all(weights, *batches_of_one)
                 return found
             except Exception as error:  # also a compiler's; a fault of the model recurs below
-                remark(f"DP-SGD takes examples one by one: {explain(error).splitlines()[0]}")
+                UNSENT.note(f"DP-SGD takes examples one by one: {explain(error).splitlines()[0]}")
                 self._vectorised = False
         leaves = list(self._trained.values())
         rows = []

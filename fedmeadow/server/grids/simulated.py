@@ -92,9 +92,9 @@ class SimulatedGrid(PackingGrid):
             # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
             # Flower never replaces one, and would go on sending work to it.
             raise WorkerLostError(f"A worker died: {printable(reply.error.reason or 'no reason')}")
-        remarks = reply.content.config_records.get(wire.REMARKS)
-        if remarks:
-            for text in cast(list[str], remarks[wire.REMARKS]):
+        notes = reply.content.config_records.get(wire.NOTES)
+        if notes:
+            for text in cast(list[str], notes[wire.NOTES]):
                 self._note(text)
         self._dispatch()
         super()._receive(node, requests, reply)

@@ -9,12 +9,12 @@ from torch.nn import functional as F
 
 from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.models.classifier import trainable
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.clipping import require_separate
 from fedmeadow.common.training import dp_sgd
 from fedmeadow.common.training.dp_sgd import train_privately
-from fedmeadow.common.training.remarks import take_remarks
 
 
 class Odd(nn.Module):
@@ -62,11 +62,11 @@ def test_a_step_is_the_sum_of_clipped_gradients_over_the_expected_batch(name, tu
     each, buffers = gradients(model, examples)[drawn], deepcopy(dict(model.named_buffers()))
     clip = float(each.norm(dim=1).median())
     expected = (each * (clip / each.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0) / 3
-    take_remarks()
+    UNSENT.take()
     found = move(model, examples, Gaussian(0.0, 1, 0.25), clip)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(dict(model.named_buffers()), buffers, atol=0, rtol=0)
-    assert bool(take_remarks()) == name.endswith("odd")
+    assert bool(UNSENT.take()) == name.endswith("odd")
 
 
 @pytest.mark.parametrize("tune", ["all", "head"])

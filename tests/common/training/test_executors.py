@@ -7,11 +7,11 @@ import torch
 from helpers import assert_close, plain_plan, quick_run, random_examples, tiny_model, weights
 from safetensors.numpy import load_file
 
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.sums import ExactSum
 from fedmeadow.common.training.device_sum import DeviceSum
 from fedmeadow.common.training.fast import batched, cuda_graphs
 from fedmeadow.common.training.loop import train
-from fedmeadow.common.training.remarks import take_remarks
 
 SMALL = {"rounds": 2, "data.limit": 150, "train.batch-size": 16, "train.schedule": "cosine"}
 SMALL |= {"train.weight-decay": 0.01, "train.clip": 1.0, "train.epochs": 2}
@@ -87,7 +87,7 @@ def test_auto_goes_on_eagerly_when_recording_fails(recordings, monkeypatch):
     train(eager, examples, plain_plan(batch_size=10))
     train(fallen_back, examples, plain_plan(batch_size=10, cuda_graphs="auto"))
     assert_close(fallen_back.arrays(), eager.arrays())
-    assert "reads a value back" in take_remarks()[0]
+    assert "reads a value back" in UNSENT.take()[0]
     with pytest.raises(RuntimeError, match="reads a value back"):
         train(tiny_model(), examples, plain_plan(batch_size=10, cuda_graphs=True))
 

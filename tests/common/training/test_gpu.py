@@ -12,8 +12,8 @@ from helpers import (
 )
 from test_executors import CASES, SMALL
 
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.training.loop import train
-from fedmeadow.common.training.remarks import take_remarks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -67,7 +67,7 @@ def test_auto_leaves_a_step_that_reads_values_back_eager():
     features = model.features
     model.features = lambda images: features(images) * (images.float().mean().item() > 0)
     train(model, random_examples(64, device="cuda"), plain_plan(batch_size=16, cuda_graphs="auto"))
-    assert (model.recording.replays, "reads a value back" in take_remarks()[0]) == (0, True)
+    assert (model.recording.replays, "reads a value back" in UNSENT.take()[0]) == (0, True)
 
 
 @pytest.mark.parametrize("graphs", [False, True])

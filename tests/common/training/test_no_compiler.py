@@ -8,9 +8,9 @@ from copy import deepcopy
 import pytest
 from helpers import assert_close, plain_plan, random_examples, tiny_model
 
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.training import dp_sgd
-from fedmeadow.common.training.remarks import take_remarks
 
 SWITCH = "TORCH_DISABLE_NATIVE_JIT"
 
@@ -33,7 +33,7 @@ def test_a_compiler_that_fails_changes_no_gradient(monkeypatch):
     dp_sgd.train_privately(Gaussian(0.0), 1.0, expected, examples, plain_plan())
 
     monkeypatch.setattr(dp_sgd, "vmap", without_headers)
-    take_remarks()
+    UNSENT.take()
     dp_sgd.train_privately(Gaussian(0.0), 1.0, model, examples, plain_plan())
     assert_close(model.arrays(), expected.arrays())
-    assert "one by one" in " ".join(take_remarks())
+    assert "one by one" in " ".join(UNSENT.take())

@@ -13,9 +13,9 @@ from fedmeadow.common.device import seeded
 from fedmeadow.common.errors import explain
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.training.fast import plan_data
 from fedmeadow.common.training.plan import Plan, Tensors, Trained
-from fedmeadow.common.training.remarks import remark
 from fedmeadow.common.training.step import WholeLoss, batches, set_modes
 
 _ALONE = "Clients train one by one, since {}."
@@ -40,7 +40,7 @@ def train_in_batches(trainees: Sequence[Trainee]) -> None:
             # The largest first: those with a full batch left are then neighbours.
             _Stack(sorted(group, key=lambda trainee: -len(trainee.examples))).train()
         except RuntimeError as error:  # no client's model has changed
-            remark(_ALONE.format(f"their batch failed: {explain(error).splitlines()[0]}"))
+            UNSENT.note(_ALONE.format(f"their batch failed: {explain(error).splitlines()[0]}"))
 
 
 def _group_alike(trainees: Sequence[Trainee]) -> list[list[Trainee]]:
@@ -52,7 +52,7 @@ def _group_alike(trainees: Sequence[Trainee]) -> list[list[Trainee]]:
         plan = trainee.plan
         cause = plan_data.obstacle(model, plan)
         if cause:
-            remark(_ALONE.format(cause))
+            UNSENT.note(_ALONE.format(cause))
             continue
         set_modes(model, trainee.examples, plan.settings)
         key = model.spec, plan.settings, plan_data.signature(model, plan)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import nest
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.training.fast import plan_data
 from fedmeadow.common.training.optimisers import Sgd
 from fedmeadow.common.training.plan import Plan
-from fedmeadow.common.training.remarks import remark
 from fedmeadow.common.training.step import EagerStep
 
 _EAGER = "Training runs without CUDA graphs, since {}."
@@ -100,7 +100,7 @@ class Recording:
                 raise
             self._room = 0
             self._step.optimiser.forget_gradients()  # which were allocated, and never computed
-            remark(_EAGER.format(f"recording failed: {str(error).splitlines()[0]}"))
+            UNSENT.note(_EAGER.format(f"recording failed: {str(error).splitlines()[0]}"))
         return loss
 
     def record(self, step: Replay) -> Replay:
@@ -147,7 +147,7 @@ def recording_for(model: Classifier, plan: Plan, device: torch.device) -> Record
         return None
     cause = plan_data.obstacle(model, plan)
     if cause:
-        remark(_EAGER.format(cause))
+        UNSENT.note(_EAGER.format(cause))
         return None
     known = model.recording
     if not (isinstance(known, Recording) and known.key == Recording.key_of(model, plan)):
