@@ -1,7 +1,7 @@
 """What the server and the nodes tell each other about a run, as opposed to a round."""
 
 from collections import Counter
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, model_validator
@@ -13,9 +13,11 @@ from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import HasTask, ModelSpec
 from fedmeadow.common.notices import Notice
 from fedmeadow.common.site_names import check_name
-from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.registry import task_type
 from fedmeadow.common.tasks.targets import MOST_OUTPUTS
+
+if TYPE_CHECKING:  # a task needs PyTorch, which most steps of a secure sum do not
+    from fedmeadow.common.tasks.base import Task
 
 SETUP = "setup"
 ROSTER = "roster"
@@ -34,7 +36,7 @@ class ClassCounts(BaseModel, frozen=True):
     test: ByClass
 
     @classmethod
-    def of(cls, task: Task, labels: Array, **rows: Array) -> Self:
+    def of(cls, task: "Task", labels: Array, **rows: Array) -> Self:
         """Count the `labels` at the `rows` of each split."""
         cells = {split: task.cells_of(labels[chosen]) for split, chosen in rows.items()}
         return cls(**{split: Counter(found.tolist()) for split, found in cells.items()})
