@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, line_chart
+from fedmeadow.analysis.table_files import as_text
 from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, heading
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import (
@@ -30,7 +31,7 @@ def score_tables(result: Summary | ExternalScores) -> list[Table]:
     if isinstance(result, Summary):
         tables.append(_gain_table(result))
     personal = presenter.site_table(result, {s.name: s.personal for s in sites if s.personal})
-    if personal.rows != shared.rows:
+    if as_text(personal) != as_text(shared):  # equal models may differ in the last bit
         tables.append(replace(personal, name="personal", title="Each site's personal model"))
     return [table for table in tables if table.rows]
 

@@ -8,6 +8,7 @@ import pytest
 
 from fedmeadow import api
 from fedmeadow.analysis.charts import HEIGHT
+from fedmeadow.analysis.model_scores import score_tables
 from fedmeadow.analysis.ranking import Contender, judge
 from fedmeadow.analysis.reports.evaluation_report import evaluation_report, leave_out_report
 from fedmeadow.analysis.reports.model_card import model_card
@@ -113,9 +114,8 @@ def test_each_score_is_spelt_in_its_own_way():
     assert "Against training alone, by R²: loss at north." in text
     adapted = {"task": TASK, "score": "r2", "samples": 5, "r2": None, "rmse": 2.0, "mae": 1.0}
     adapted |= {"personal_r2": None, "personal_rmse": 1.5, "personal_mae": 0.5}
-    assert "RMSE on this site's test split: 2 before, 1.5 after" in results.format_adaptation(
-        adapted, Path("own")
-    )
+    printed = results.format_adaptation(adapted, Path("own"))
+    assert "RMSE on this site's test split: 2.000 before, 1.500 after" in printed
 
 
 def test_a_negative_score_is_drawn_below_zero():
@@ -132,7 +132,7 @@ def test_the_lowest_error_wins():
     verdict = judge(rows, TASK, "rmse")
     assert verdict["winner"] == "low"
     assert verdict["conclusion"][0].startswith("low has the lowest validation RMSE, 1001.")
-    assert "it leads high by 500, beyond" in verdict["conclusion"][1]
+    assert "it leads high by 500.0, beyond" in verdict["conclusion"][1]
 
 
 def test_a_score_no_better_than_the_baseline_gets_a_warning():
@@ -156,3 +156,13 @@ def test_a_comparison_has_the_tasks_columns(tmp_path, monkeypatch):
 def test_diagnose_refuses_a_task_that_it_cannot_measure(tmp_path):
     with pytest.raises(api.InputError, match="diagnose measures how the clients' classes differ"):
         api.diagnose(None, {"data.task": "multi-label"}, out=tmp_path, engine="inline")
+
+
+def test_personal_models_that_score_alike_get_no_table_of_their_own():
+    run = summary()
+    for site in run.clients:
+        site.personal = site.model_copy()
+    run.clients[0].personal.update({"rmse": 1234.56 + 1e-12})
+    assert "personal" not in [table.name for table in score_tables(run)]
+    run.clients[0].personal.update({"rmse": 1300.0})
+    assert "personal" in [table.name for table in score_tables(run)]

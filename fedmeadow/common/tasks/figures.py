@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from fedmeadow.common.tasks.scoring import Score
 from fedmeadow.common.tasks.summary import Scored
 
@@ -72,11 +70,11 @@ class Figure:
         sign = "+" if self.signed else ""
         if self.score.is_share:
             return f"{100 * value:{sign}.{digits}f}"
-        if math.isinf(self.score.highest):  # its unit may be of any size
-            return np.format_float_positional(
-                value, 4, fractional=False, trim="-", sign=self.signed
-            )
-        return f"{value:{sign}.3f}"
+        decimals = 3
+        if math.isinf(self.score.highest) and self.value:
+            # Its unit may be of any size, so the value gets four digits. Its range follows it.
+            decimals = max(3 - math.floor(math.log10(abs(self.value))), 0)
+        return f"{value:{sign}.{decimals}f}"
 
 
 Cell = str | int | Figure

@@ -34,8 +34,8 @@ class Presenter:
 
     guess = "the same"
     sent = (
-        "Each site sent its number of examples, what its methods need of its training, and sums "
-        "for the scores."
+        "Each site sent its number of examples, sums of their targets, what its methods need of "
+        "its training, and sums for the scores."
     )
 
     def __init__(self, scores: Sequence[Score], running: Sequence[str]) -> None:
