@@ -59,6 +59,7 @@ nav:
       - guides/tables.md
       - guides/text.md
       - guides/multi-label.md
+      - guides/regression.md
       - guides/own-code.md
       - guides/pretrained.md
       - guides/running.md

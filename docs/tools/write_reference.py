@@ -148,17 +148,17 @@ def _methods() -> list[str]:
     declarations = {f"`{name}`": make_part(name, {}).declares for name in method_names()}
     rows = []
     for task in TASKS:
-        if task != DEFAULT_TASK:
-            names = [name for name, declared in declarations.items() if task in declared.tasks]
-            rows.append([f'`data.task = "{task}"`', ", ".join(names)])
+        able = [name for name, declared in declarations.items() if task in declared.tasks]
+        unable = [name for name in declarations if name not in able]
+        listed = f"All but {', '.join(unable)}" if task == DEFAULT_TASK else ", ".join(able)
+        rows.append([f'`data.task = "{task}"`', listed])
     for unit in ("example", "client"):
         names = [name for name, declared in declarations.items() if unit in declared.private_under]
         rows.append([f'A privacy budget with `privacy.unit = "{unit}"`', ", ".join(names)])
     return [
         method_table(),
         "## Tasks and privacy budgets",
-        "Every method supports one label for each example, without a privacy budget.",
-        _table(("With", "Only these methods run"), rows),
+        _table(("With", "The methods that run"), rows),
     ]
 
 

@@ -48,6 +48,7 @@ def write_workspace(folder):
         write_image(folder / "new-images" / f"{number}.png", number % 2)
     write_csv(folder / "patients.csv", patients())
     write_csv(folder / "new-patients.csv", without(patients(5, seed=1), "label", "site"))
+    write_csv(folder / "doses.csv", without([row for row in patients() if row["dose"]], "label"))
     write_csv(folder / "reviews.csv", reviews())
     write_csv(folder / "sentiment.csv", reviews())
     write_csv(folder / "banking77/train.csv", without(reviews(), "site"))
