@@ -78,7 +78,9 @@ def _key_rows(table: BaseModel, prefix: str) -> list[list[str]]:
             continue
         key = field.alias or name
         default = json.dumps(defaults[key])
-        values = _values(schema["properties"][key])
+        allowed = schema["properties"][key]
+        is_evident = allowed.get("type") in ("boolean", "string") and "enum" not in allowed
+        values = "" if is_evident else _values(allowed)
         rows.append([f"`{prefix}{key}`", f"`{default}`", values, field.description or ""])
     return rows
 
@@ -92,7 +94,9 @@ def _values(schema: Mapping[str, Any]) -> str:
     if "enum" in schema:
         return ", ".join(f"`{json.dumps(value)}`" for value in schema["enum"])
     bounds = [f"{sign} {schema[bound]:,.10g}" for bound, sign in _BOUNDS.items() if bound in schema]
-    return f"{_TYPES[schema['type']]} {' and '.join(bounds)}".strip()
+    if "enum" in schema.get("items", {}):
+        return f"list of {_values(schema['items'])}"
+    return ", ".join(bounds) or _TYPES[schema["type"]]
 
 
 def _commands() -> list[str]:
@@ -104,7 +108,7 @@ def _commands() -> list[str]:
     for name, command in commands.items():
         usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))])
         sections += [f"## {name}", f"```text\n{usage}\n```", inspect.cleandoc(command.help or "")]
-        borrowed = [row[0] for row in options[name] if row in shared]
+        borrowed = [_without_value(row[0]) for row in options[name] if row in shared]
         if borrowed:
             sections[-1] += f" It takes the [shared](#{_SHARED_ANCHOR}) {', '.join(borrowed)}."
         particular = [row for row in options[name] if row not in shared]
@@ -132,6 +136,10 @@ def _option_rows(command: click.Command) -> list[tuple[str, str, str]]:
             written = option.opts[0] if option.is_flag else f"{option.opts[0]} {written}"
         rows.append((f"`{written}`", _default(option), getattr(option, "help", None) or ""))
     return rows
+
+
+def _without_value(written: str) -> str:
+    return f"`{written.strip('`').split()[0]}`"
 
 
 def _default(option: click.Parameter) -> str:
