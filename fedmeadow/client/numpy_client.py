@@ -134,7 +134,10 @@ class MeadowClient(NumPyClient):
             examples["test"] = examples["test"][:0]
         task = model.task
         scores: Arrays = {}
-        outcomes = {split: judge(model, held, decision) for split, held in examples.items()}
+        outcomes = {
+            split: data.shareable(task.scoring, judge(model, held, decision), split)
+            for split, held in examples.items()
+        }
         for split, judged in outcomes.items():
             origins = data.origins(split)[: len(judged.labels)]
             scores |= nest(f"{split}/", count_scores(task.scoring, judged, origins, domains))

@@ -19,9 +19,7 @@ _MOST_OFFSETS = 4096
 
 def judge(model: Classifier, examples: Examples, decision: Decision = LIKELIEST) -> Outcomes:
     """Return what the model answers for each of the examples, and how good that is."""
-    groups = np.arange(len(examples)) if examples.groups is None else examples.groups.cpu().numpy()
-    outcomes = model.task.judge(_logits(model, examples), examples.labels, decision)
-    return model.task.scoring.shareable(outcomes, groups)
+    return model.task.judge(_logits(model, examples), examples.labels, decision)
 
 
 def logits_of(model: Classifier, examples: Examples) -> Array:

@@ -33,7 +33,7 @@ from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import Outputs
+from fedmeadow.common.tasks.scoring import Outcomes, Outputs, Scoring
 from fedmeadow.strategies.registry import has_outside_part
 
 
@@ -203,6 +203,15 @@ class ClientData:
         rows = self.rows(split)
         pool = self.worker.pool
         return Outputs(logits, pool.labels[rows], pool.groups[rows], decision)
+
+    def shareable(self, scoring: Scoring, outcomes: Outcomes, split: str) -> Outcomes:
+        """Return its outcomes on one split as they may be summed for the server.
+
+        A dealt client hides nothing, since the final scores are of the whole test set at once.
+        """
+        if not self.worker.scores_on_own_tests:
+            return outcomes
+        return scoring.shareable(outcomes, self.worker.pool.groups[self.rows(split)])
 
     def rows(self, split: str) -> Array:
         """Return the pool's rows of its examples of one split."""

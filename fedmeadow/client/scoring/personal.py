@@ -78,7 +78,8 @@ def receive_release(
             scores[f"personal_{basic}_on_all"] = on_all[0]
     else:
         require_finite(probe(model))
-    validated = scoring.statistic(judge(model, client.examples("validation"), own_rule))
+    outcomes = judge(model, client.examples("validation"), own_rule)
+    validated = scoring.statistic(client.shareable(scoring, outcomes, "validation"))
     validation_score = validated.scores()[basic]
     if scored and validation_score is not None:
         scores[f"personal_validation_{basic}"] = validation_score
@@ -92,7 +93,7 @@ def receive_release(
         torch.from_numpy(tested.logits), torch.from_numpy(tested.labels), own_rule
     )
     statistics = {
-        "test": scoring.statistic(scoring.shareable(outcomes, tested.groups)),
+        "test": scoring.statistic(client.shareable(scoring, outcomes, "test")),
         "validation": validated,
     }
     arrays = write_site_scores(model.task, statistics, tests)
