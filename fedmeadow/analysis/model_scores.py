@@ -1,6 +1,6 @@
 """What the terminal, the reports and the model card all show of one model's scores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,9 @@ from fedmeadow.common.tasks.summary import (
     Summary,
 )
 from fedmeadow.common.text import some
+
+_UNCLEAR = "no clear difference"
+_UNTESTED = "too few test examples"
 
 
 def score_tables(result: Summary | ExternalScores) -> list[Table]:
@@ -76,18 +79,21 @@ def gains(summary: Summary) -> Iterator[str]:
     if not judged:
         return
     for score in presenter_of(summary.task).gain_scores(summary):
-        verdicts: dict[str, list[str]] = {"gain": [], "loss": [], "no clear difference": []}
+        verdicts: dict[str, list[str]] = {"gain": [], "loss": [], _UNCLEAR: [], _UNTESTED: []}
         for site in judged:
             _, gain = _joined_model(site)
-            low, high = gain.intervals.get(score.key) or (0, 0)
-            if low > 0:
-                verdicts["gain"].append(site.name)
-            elif high < 0:
-                verdicts["loss"].append(site.name)
-            else:
-                verdicts["no clear difference"].append(site.name)
+            verdicts[_verdict(gain.intervals.get(score.key))].append(site.name)
         said = (f"{verdict} at {some(names)}" for verdict, names in verdicts.items() if names)
         yield f"Against training alone, by {score.title}: {'; '.join(said)}."
+
+
+def _verdict(interval: Sequence[float] | None) -> str:
+    if not interval:
+        return _UNTESTED
+    low, high = interval
+    if low > 0:
+        return "gain"
+    return "loss" if high < 0 else _UNCLEAR
 
 
 def _joined_model(site: ClientScores) -> tuple[Scores, Scored]:

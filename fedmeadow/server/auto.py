@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection
 
 from fedmeadow.analysis.advice import advise
-from fedmeadow.common.config.settings import AUTO, CLOSED_FORM, Experiment
+from fedmeadow.common.config.settings import AUTO, CLOSED_FORM, PLAIN, Experiment
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.tasks.registry import DEFAULT_TASK
 from fedmeadow.strategies.components.heads.class_statistics import large_upload
 from fedmeadow.strategies.components.heterogeneity import describe_labels
+from fedmeadow.strategies.defaults import task_choices
 from fedmeadow.strategies.experiment import decided, for_task, plain_method
 from fedmeadow.strategies.support import supports
 
@@ -35,8 +36,9 @@ def decide(
     if experiment.method == AUTO:
         if supports(CLOSED_FORM, task):  # the advice goes by counts of classes, as that head does
             return _advised(experiment, roster, explain)
-        experiment = decided(experiment, plain_method(experiment), {})
-    reason = "a refitted head assumes one label an example"
+        usual = str(task_choices(task)["method"])
+        experiment = decided(experiment, usual.replace(PLAIN, plain_method(experiment)), {})
+    reason = "the other choices need one class an example"
     if experiment.method != planned.method:
         explain(f"The method is {experiment.method}, since {reason}.")
     if experiment.model.head != planned.model.head:

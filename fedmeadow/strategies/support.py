@@ -19,6 +19,8 @@ from fedmeadow.strategies.registry import (
 if TYPE_CHECKING:  # a part needs PyTorch, which checking the other settings does not
     from fedmeadow.strategies.contract.part import Part
 
+_HOW_TO_DECLARE = " If it does fit, its class says so with `declares = Declaration(tasks=...)`."
+
 
 def supports(method: str, task: str) -> bool:
     """Return whether every part of a method, such as "fedavg+lda", supports the task."""
@@ -42,9 +44,10 @@ def check_task(parts: "Sequence[Part]", experiment: Experiment, task: str) -> No
         if task not in part.declares.tasks:
             fitting = methods_for(task)
             options = ", with these options," if part.name in fitting else ""
+            cure = "" if part.name in METHODS else _HOW_TO_DECLARE
             raise InputError(
                 f"'{part.name}'{options} {unsupported}. Choose the method from: "
-                f"{', '.join(fitting)}."
+                f"{', '.join(fitting)}.{cure}"
             )
     if experiment.model.head == CLOSED_FORM and not supports(CLOSED_FORM, task):
         raise InputError(f'model.head = "{CLOSED_FORM}" {unsupported}. Leave it out.')

@@ -9,7 +9,7 @@ from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
 from fedmeadow.analysis.page import Gallery, Section, Sources, listing, render_page
 from fedmeadow.analysis.reports.run_report import Record
 from fedmeadow.common.tasks.fairness import mean_of
-from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, units_of
+from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, heading, units_of
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import Score
@@ -114,7 +114,8 @@ def _score_table(presenter: Presenter, entries: Sequence[Entry], ranked_by: str)
         row.append(round(entry.mean("seconds")))
         row.append(size_in_words(entry.mean("bytes_up") + entry.mean("bytes_down")))
         rows.append(row)
-    titles = [name.replace("_", " ").capitalize() for name in names]
+    known = {key: heading(score) for key, score in presenter.scores.items()}
+    titles = [known.get(name, name.replace("_", " ").capitalize()) for name in names]
     units = units_of(figures[0].score for figures in columns.values())
     aside = (
         f"Mean ± standard deviation over the seeds. {units} Seconds and traffic are those of the "

@@ -150,6 +150,44 @@ def test_compare_ranks_by_r2(table, tmp_path):
     asked = settings(table, TASK | {"rounds": 2})
     api.compare(None, asked, methods=["fedavg", "fedprox"], out=tmp_path, engine="inline")
     assert json.loads((tmp_path / "comparison.json").read_text())["score"] == "r2"
+    assert "Rmse" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_a_target_far_from_all_others_is_refused_by_its_line(split, tmp_path):
+    rows = [row | {"split": "test" if n % 5 == 0 else "train"} for n, row in enumerate(stays())]
+    rows[17] |= {"label": "999999", "split": split}
+    file = write_csv(tmp_path / "rows.csv", rows)
+    with pytest.raises(InputError, match=r"line 19: the label '999999' lies far .*data\.strict"):
+        run(file, tmp_path / "strict", TASK)
+    kept = run(file, tmp_path / "kept", TASK | {"rounds": 1, "data.strict": False})
+    assert any("lies far" in note for note in kept["notes"])
+
+
+def test_small_dealt_clients_give_the_same_r2_in_every_place(tmp_path):
+    file = write_csv(tmp_path / "rows.csv", stays(120))
+    summary = run(file, tmp_path / "run", TASK | {"partition.scheme": "iid", "rounds": 1})
+    assert summary["stages"]["ridge"] == pytest.approx(summary["r2"], abs=1e-6)
+    assert summary["personal"]["r2"] == pytest.approx(summary["r2"], abs=1e-6)
+
+
+def test_auto_takes_the_tasks_own_method(table, tmp_path):
+    summary = run(table, tmp_path, TASK | {"method": "auto", "rounds": 1})
+    assert summary["method"] == "fedavg+ridge"
+
+
+def test_a_tiny_site_is_not_judged_and_hides_its_targets(tmp_path):
+    rows = [row | {"split": "test" if n % 5 == 0 else "train"} for n, row in enumerate(stays())]
+    for row in rows[:5]:
+        row["site"] = "tiny"
+    file = write_csv(tmp_path / "rows.csv", rows)
+    summary = run(file, tmp_path / "run", TASK | {"rounds": 1, "evaluate.alone": True})
+    assert "too few test examples at tiny" in (tmp_path / "run" / "report.html").read_text()
+    tested = [row for row in rows if row["split"] == "test"]
+    predicted = predictions(tmp_path / "run", write_csv(tmp_path / "tested.csv", tested))
+    exact = metrics.r2_score([float(row["label"]) for row in tested], predicted)
+    for r2 in (summary["r2"], summary["stages"]["ridge"], summary["personal"]["r2"]):
+        assert 1e-5 < abs(r2 - exact) < 0.01
 
 
 @pytest.mark.parametrize(

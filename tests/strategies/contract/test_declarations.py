@@ -41,7 +41,8 @@ def findings(tmp_path):
 def test_an_outside_method_runs_on_the_tasks_that_it_declares(findings, tmp_path):
     summary = api.run(None, findings | {"method": "noop"}, out=tmp_path / "a", engine="inline")
     assert (summary["status"], summary["task"]) == ("completed", "multi-label")
-    with pytest.raises(InputError, match=r"'silent' does not support .* from: fedavg, .*, noop\."):
+    refusal = r"'silent' does not support .* from: fedavg, .*, noop\. .*Declaration\(tasks="
+    with pytest.raises(InputError, match=refusal):
         api.run(None, findings | {"method": "silent"}, out=tmp_path / "b", engine="inline")
 
 

@@ -112,7 +112,7 @@ class TableSpec(InputSpec, frozen=True):
                 named["Categories"].append(f"{column.name} ({len(column.categories)})")
             else:
                 named["Yes or no" if column.yes_no else "Numbers"].append(column.name)
-        named["With missing values"] = [column.name for column in self.columns if column.flagged]
+        named["May be missing"] = [column.name for column in self.columns if column.flagged]
         return [f"{what}: {some(names, 20)}." for what, names in named.items() if names]
 
 
