@@ -117,7 +117,7 @@ def evaluate(
         **scores,
         "sites": sites,
         "notes": notices.texts(Severity.NOTE),
-        "curves": whole.curves(),
+        "curves": whole.curves,
     }
     if report_to:
         write_text(report_to, evaluation_report(ExternalScores.model_validate(result)))
@@ -170,7 +170,7 @@ def _decision(
             raise InputError(
                 f"The model's threshold makes {task.classes[stored.positive]} positive."
             )
-    elif task.presumes_positive(decision) and not (named or training.counts):
+    elif task.guesses_positive and not (named or training.counts):
         notices.note("The model names no positive class, so it is the rarer one in this data.")
     return decision
 

@@ -35,6 +35,7 @@ class Task(ABC):
         scoring: How its scores are counted, added up and described.
         cells: What examples are counted by, when clients announce their data.
         answers_each: In how many of the cells each example counts.
+        guesses_positive: Whether it has two classes whose names do not show which is positive.
     """
 
     name: ClassVar[str]
@@ -46,6 +47,7 @@ class Task(ABC):
     scoring: Scoring
     cells: tuple[str, ...] = ("examples",)
     answers_each = 1
+    guesses_positive = False
 
     def __init__(self, classes: Sequence[str], units: tuple[float, float] = (0.0, 1.0)) -> None:
         self.classes = tuple(classes)
@@ -80,10 +82,6 @@ class Task(ABC):
         if positive:
             raise InputError(self._refusal("evaluate.positive names one class against the others"))
         return Decision()
-
-    def presumes_positive(self, decision: Decision) -> bool:
-        """Say whether the names of the classes leave it open which one is positive."""
-        return False
 
     def check_evaluation(self, asked: Evaluate, decision: Decision, validated: Array) -> None:
         """Raise InputError if `[evaluate]` cannot be met with these validation examples by cell."""

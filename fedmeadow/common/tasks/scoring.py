@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.tasks.decision import Calibration, Decision
+from fedmeadow.common.arrays import Array, Arrays, Shapes, shapes_of
+from fedmeadow.common.tasks.decision import LIKELIEST, Calibration, Decision
 
 # A masked class has no finite loss; this is the loss of a probability of 1e-12.
 LARGEST_LOSS = 27.6
@@ -94,29 +94,32 @@ class Statistic(ABC):
     def scores(self) -> dict[str, float | None]:
         """Return the task's running scores. One that is undefined is None."""
 
-    @abstractmethod
     def to_compact(self) -> Array:
         """Return it in as few numbers as may be, for a plain reply."""
+        return self.terms()
 
-    @abstractmethod
     def to_dense(self, brief: bool) -> Array:
         """Return it in a fixed shape, for a secure sum. A `brief` one keeps only the scores."""
+        return self.terms()
 
 
+@dataclass(frozen=True)
 class Assessment(ABC):
-    """All scores of one model on one set of examples, with their intervals."""
+    """All scores of one model on one set of examples, with their intervals.
 
-    @abstractmethod
-    def to_arrays(self) -> Arrays:
-        """Return what a site sends of it."""
+    Attributes:
+        table: Its last axis holds a score, its low and its high, or NaN for an undefined one.
+        totals: The counts behind the scores.
+        curves: The points of the curves that a report draws, by their names. A site sends none.
+    """
+
+    table: Array
+    totals: Array
+    curves: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
     def describe(self, decision: Decision) -> Described:
         """Return its scores. An undefined one is None, and `undefined` says why."""
-
-    def curves(self) -> dict[str, Any]:
-        """Return the points of the curves that a report draws, by their names."""
-        return {}
 
 
 class Scoring(ABC):
@@ -127,9 +130,13 @@ class Scoring(ABC):
 
     Attributes:
         statistic_name: The name of its compact statistic, in messages and in a site's scores.
+        no_examples: What the model gives on no examples.
+        class_cells: Which of the task's cells count the examples of a class.
     """
 
     statistic_name: str
+    no_examples = Outputs(np.zeros((0, 1)), np.zeros(0, int), np.zeros(0, int), LIKELIEST)
+    class_cells = slice(0)
 
     # Every evaluation
 
@@ -141,9 +148,9 @@ class Scoring(ABC):
     def from_compact(self, array: Array) -> Statistic:
         """Read what `Statistic.to_compact` gave."""
 
-    @abstractmethod
     def from_dense(self, array: Array, brief: bool) -> Statistic:
         """Read a sum of what `Statistic.to_dense` gave."""
+        return self.from_compact(array)
 
     @abstractmethod
     def basic_score(self, terms: Sequence[float]) -> float | None:
@@ -161,11 +168,7 @@ class Scoring(ABC):
 
     @abstractmethod
     def answer(self, question: str, given: Arrays, outputs: Outputs) -> Arrays:
-        """Return a client's sums for one of the questions that `assess` asks."""
-
-    @abstractmethod
-    def answer_shapes(self, question: str, given: Arrays) -> Shapes:
-        """Return the shapes of that answer."""
+        """Return a client's sums for a question of `assess`. Their shapes depend on no example."""
 
     @abstractmethod
     def check_answer(self, question: str, sums: Arrays, counts: Array) -> None:
@@ -176,8 +179,8 @@ class Scoring(ABC):
         """Return the assessment of no examples."""
 
     @abstractmethod
-    def read_assessment(self, arrays: Arrays, counts: Array | None) -> Assessment:
-        """Read what a site sent of an assessment of these examples by cell, if they are known."""
+    def is_possible(self, sent: Assessment, counts: Array | None) -> bool:
+        """Say whether a site's assessment can be of these examples by cell, if they are known."""
 
     @abstractmethod
     def gain(self, outputs: Outputs, baseline: Outputs) -> Array:
@@ -186,6 +189,10 @@ class Scoring(ABC):
     @abstractmethod
     def reading_aids(self, assessment: Assessment, decision: Decision) -> Described:
         """Return the assessment's scores with the one to read first, and with a baseline."""
+
+    def answer_shapes(self, question: str, given: Arrays) -> Shapes:
+        """Return the shapes that every client's answer to this question must have."""
+        return shapes_of(self.answer(question, given, self.no_examples))
 
     def assess_here(self, outputs: Outputs) -> Assessment:
         """Assess examples that are all at hand."""
@@ -253,10 +260,6 @@ class Scoring(ABC):
     def details(self, stages: Mapping[str, Statistic]) -> Described:
         """Return the counts by class for details.json, from each stage's test statistic."""
         return {"confusion": [], "classes": []}
-
-    def by_class(self, counts: Array) -> Array:
-        """Return the examples of each class, from those in each cell."""
-        return counts[:0]
 
     def caveats(self, overall: Mapping[str, Any], sites: Sequence[Described]) -> Iterator[str]:
         """Yield what the scores show to be wrong with the data."""
@@ -330,6 +333,15 @@ def whole_counts(total: Array) -> Array:
     if (total < 0).any() or (total != np.rint(total)).any():
         raise ValueError("counts must be whole numbers, 0 or more")
     return total.astype(np.int64)
+
+
+def group_squares(influences: Array, groups: Array) -> Array:
+    """Return each score's variance, from a column of influences and each example's group from 0.
+
+    An example's influence is how far it moves a score. Summed within a group, squared, and summed
+    over the groups, that is the variance. So it adds up across clients, and needs no resampling.
+    """
+    return np.array([(np.bincount(groups, column) ** 2).sum() for column in influences.T], float)
 
 
 def student(freedom: Array | float) -> Array:

@@ -1,13 +1,21 @@
 """The scores that a client reports when it has got the released model, and how they are read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import Described, Outputs, Statistic, with_their_intervals
+from fedmeadow.common.tasks.scoring import (
+    Assessment,
+    Described,
+    Outputs,
+    Scoring,
+    Statistic,
+    with_their_intervals,
+)
 
 GLOBAL = "global"
 PERSONAL = "personal"
@@ -31,7 +39,8 @@ def write_site_scores(
     compact = {split: statistic.to_compact() for split, statistic in personal.items()}
     arrays = nest(f"{scoring.statistic_name}/", compact)
     for model, outputs in tested.items():
-        arrays |= nest(f"{model}/", scoring.assess_here(outputs).to_arrays())
+        assessment = scoring.assess_here(outputs)
+        arrays |= nest(f"{model}/", {"table": assessment.table, "totals": assessment.totals})
         if model != ALONE and ALONE in tested:
             arrays[_GAIN + model] = scoring.gain(outputs, tested[ALONE])
     if PERSONAL in tested:
@@ -41,10 +50,9 @@ def write_site_scores(
 
 def site_score_bytes(task: Task) -> int:
     """Return the most that a client's assessments and sums take, beside its statistics."""
-    nothing = Outputs(np.zeros((0, task.outputs)), np.zeros(0, int), np.zeros(0, int), Decision())
-    tables = task.scoring.untested().to_arrays().values()
-    sums = task.scoring.personal_sums(nothing).values()
-    return 8 * (4 * sum(table.size for table in tables) + sum(array.size for array in sums))
+    blank = task.scoring.untested()
+    sums = task.scoring.personal_sums(task.scoring.no_examples).values()
+    return 8 * (4 * (blank.table.size + blank.totals.size) + sum(array.size for array in sums))
 
 
 def personal_statistics(task: Task, arrays: Arrays) -> dict[str, Statistic]:
@@ -72,7 +80,7 @@ def read_site_scores(
     for model in (GLOBAL, PERSONAL, ALONE):
         sent = unnest(f"{model}/", arrays)
         if sent:
-            scores[model] = scoring.read_assessment(sent, counts).describe(decision)
+            scores[model] = _read_assessment(scoring, sent, counts).describe(decision)
         if _GAIN + model in arrays:
             scores[model]["gain"] = _read_gain(task, arrays[_GAIN + model])
     statistics = personal_statistics(task, arrays)
@@ -107,6 +115,18 @@ def pool_personal_scores(
     if split == "test" and all(by_site):
         sums = {name: np.sum([site[name] for site in by_site], axis=0) for name in by_site[0]}
     return scoring.personal_scores(statistic, sums, decision)
+
+
+def _read_assessment(scoring: Scoring, sent: Arrays, counts: Array | None) -> Assessment:
+    table = np.array(sent["table"], np.float64)
+    totals = np.array(sent["totals"], np.float64)
+    blank = scoring.untested()
+    if (table.shape, totals.shape) != (blank.table.shape, blank.totals.shape):
+        raise ValueError("its scores have the wrong shape")
+    assessment = replace(blank, table=table, totals=totals)
+    if not (((totals >= 0) & (totals < 2**40)).all() and scoring.is_possible(assessment, counts)):
+        raise ValueError("its scores are impossible")
+    return assessment
 
 
 def _read_gain(task: Task, table: Array) -> Described:

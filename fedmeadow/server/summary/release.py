@@ -76,7 +76,7 @@ def store_release(
     if has_global:
         summary.update(explain_model(main.variant or roster.model, main.model, main.decision))
     details = gather_details(main.stages, roster, ending.census)
-    curves = ending.assessments["test"].curves() if "test" in ending.assessments else {}
+    curves = ending.assessments["test"].curves if "test" in ending.assessments else {}
     return details | {"curves": curves}
 
 

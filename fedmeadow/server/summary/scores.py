@@ -118,7 +118,7 @@ def gather_details(
     *_, last = stages.values()
     clients = []
     for client in roster.samples:
-        counts = scoring.by_class(census[client]) if client in census else ()
+        counts = census[client][scoring.class_cells] if client in census else ()
         clients.append(
             {
                 "classes": [[label, round(n)] for label, n in enumerate(counts) if n],

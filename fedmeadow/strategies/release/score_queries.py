@@ -55,6 +55,8 @@ class ScoreQueries:
 
     def ask(self, question: str, given: Mapping[str, Arrays]) -> dict[str, Arrays]:
         """Return the members' summed answers by split, or raise MissingAnswersError."""
+        if not given:
+            return {}
         exchange = ScoreQuestion(self, question, given)
         channels = self.queries.context.channels
         # An answer for all is a total already.

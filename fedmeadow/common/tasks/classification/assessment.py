@@ -2,12 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, nest
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.tasks.classification import histograms
 from fedmeadow.common.tasks.classification.counts import COUNT, ClassOutputs
 from fedmeadow.common.tasks.classification.estimates import (
@@ -16,7 +15,6 @@ from fedmeadow.common.tasks.classification.estimates import (
     KEYS,
     LARGEST,
     Estimates,
-    group_squares,
 )
 from fedmeadow.common.tasks.classification.intervals import with_intervals
 from fedmeadow.common.tasks.decision import Decision
@@ -24,43 +22,23 @@ from fedmeadow.common.tasks.scoring import (
     Ask,
     Assessment,
     Described,
+    group_squares,
     student,
     with_their_intervals,
 )
 
-SPREAD = "spread"  # the question for the variances
 _MOST_CURVES = 7
 
 
 @dataclass(frozen=True)
 class ClassAssessment(Assessment):
-    """Its tables have a row a class, and a last row for all classes together."""
+    """Both arrays have a row a class, and a last row for all classes together.
+
+    The table has a column for each of `KEYS`. The totals are the examples, the answers, the right
+    answers, the groups, and the summed probabilities.
+    """
 
     classes: Sequence[str]
-    table: Array  # for each of `KEYS`: the score, its low and its high
-    totals: Array  # the examples, answers, right answers, groups, and summed probabilities
-    points: dict[int, dict[str, Any]] = field(default_factory=dict)  # a site sends no curves
-
-    def to_arrays(self) -> Arrays:
-        return {"table": self.table, "totals": self.totals}
-
-    @classmethod
-    def from_arrays(cls, classes: Sequence[str], arrays: Arrays, tested: Array | None) -> Self:
-        """Raise ValueError for scores that cannot be, or that are not of `tested` examples."""
-        table = np.array(arrays["table"], np.float64)
-        totals = np.array(arrays["totals"], np.float64)
-        rows = len(classes) + 1
-        if (table.shape, totals.shape) != ((rows, len(KEYS), 3), (rows, 5)):
-            raise ValueError("its scores have the wrong shape")
-        unknown = np.isnan(table)
-        if (
-            ((table < 0) | (table > LARGEST[:, None])).any()
-            or (unknown.any(2) != unknown.all(2)).any()
-            or not ((totals >= 0) & (totals <= totals[-1, 0] + 1e-6) & (totals < 2**40)).all()
-            or (tested is not None and not np.array_equal(totals[:-1, 0], tested))
-        ):
-            raise ValueError("its scores are impossible")
-        return cls(classes, table, totals)
 
     def describe(self, decision: Decision) -> Described:
         by_class = [
@@ -72,9 +50,6 @@ class ClassAssessment(Assessment):
         ]
         headline = decision.positive if len(self.classes) == 2 else None
         return self._row(-1, headline, first=0) | {"classes": by_class}
-
-    def curves(self) -> dict[str, Any]:
-        return {self.classes[label]: points for label, points in self.points.items()}
 
     @property
     def _total(self) -> int:
@@ -121,19 +96,6 @@ def estimate(
     return found
 
 
-def assess_splits(
-    ask: Ask, splits: Iterable[str], classes: Sequence[str], decision: Decision
-) -> dict[str, ClassAssessment]:
-    """Return the scores with their intervals, which take one more question."""
-    found = estimate(ask, splits, len(classes), decision)
-    given = {
-        split: {"edges": estimates.edges} | nest("counts/", estimates.counts)
-        for split, estimates in found.items()
-    }
-    spreads = ask(SPREAD, given) if given else {}
-    return {split: _assessment(classes, found[split], spreads[split]) for split in found}
-
-
 def gain(pair: Sequence[ClassOutputs], asks: Sequence[Ask]) -> Array:
     """Return by how much the first of two models beats the second, with a paired interval."""
     values = []
@@ -143,8 +105,7 @@ def gain(pair: Sequence[ClassOutputs], asks: Sequence[Ask]) -> Array:
         values.append(found.values[-1])
         influences += deque(found.influences(outputs), maxlen=1)  # the last is the overall one
     groups = np.unique(outputs.groups, return_inverse=True)[1]
-    differences = influences[0] - influences[1]
-    variances = np.array([group_squares(column, groups) for column in differences.T])
+    variances = group_squares(influences[0] - influences[1], groups)
     held = () if outputs.decision.multi_label else np.unique(outputs.labels)
     behind = [len(set(groups[outputs.has(label)])) for label in held]
     # With two classes, nearly all of the noise is the rarer one's.
@@ -154,7 +115,8 @@ def gain(pair: Sequence[ClassOutputs], asks: Sequence[Ask]) -> Array:
     return np.asarray(table.clip(-LARGEST[:, None], LARGEST[:, None]))
 
 
-def _assessment(classes: Sequence[str], estimates: Estimates, spread: Arrays) -> ClassAssessment:
+def assessment_of(classes: Sequence[str], estimates: Estimates, spread: Arrays) -> ClassAssessment:
+    """Return the estimates with the intervals that the clients' summed `spread` gives."""
     counts = estimates.counts
     tested = estimates.tested
     total = estimates.total
@@ -165,13 +127,13 @@ def _assessment(classes: Sequence[str], estimates: Estimates, spread: Arrays) ->
     drawn = [c for c in np.argsort(tested, kind="stable").tolist() if 0 < tested[c] < total]
     drawn.sort(key=lambda label: label != estimates.decision.positive)
     is_binary = len(classes) == 2 and not estimates.decision.multi_label
-    points = {
-        label: histograms.curves(counts["histograms"][label])
+    curves = {
+        classes[label]: histograms.curves(counts["histograms"][label])
         | {"reliability": _reliability(counts["reliability"][label])}
         for label in drawn[: 1 if is_binary else _MOST_CURVES]
     }
     table = with_intervals(estimates, spread)
-    return ClassAssessment(classes, table, np.vstack([by_class, overall]), points)
+    return ClassAssessment(table, np.vstack([by_class, overall]), classes, curves=curves)
 
 
 def _reliability(sums: Array) -> list[list[float]]:

@@ -1,27 +1,19 @@
 """Confusion counts: the statistic of every evaluation of classes."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.tasks.fairness import mean_of
-from fedmeadow.common.tasks.scoring import Statistic, whole_counts
-
-T = TypeVar("T")
+from fedmeadow.common.tasks.scoring import Statistic
 
 
 def as_cells(labels: Array) -> Array:
     """Return classes as they are. In a row of findings, number k gives 2k if absent, or 2k + 1."""
     return labels if labels.ndim == 1 else (2 * np.arange(labels.shape[1]) + labels).ravel()
-
-
-def classes_in(labels: Array) -> Array:
-    """Return each example's class, or each of its findings."""
-    return labels if labels.ndim == 1 else labels.nonzero()[1]
 
 
 @dataclass
@@ -65,40 +57,12 @@ class Confusion(Statistic):
         np.add.at(dense, (true, (said != true).astype(int) if brief else said), count)
         return dense
 
-    def with_compact(self, rows: Array) -> Self:
-        """Return one of its kind that has these rows of a true cell, an answer and a count."""
-        if rows.dtype.kind != "i" or rows.shape[1:] != (3,) or (rows < 0).any():
-            raise ValueError("confusion counts must be whole numbers, 0 or more")
-        mixes_findings = self.multi_label and (rows[:, 0] // 2 != rows[:, 1] // 2).any()
-        if mixes_findings or (rows >= (self.cells, self.cells, 2**40)).any():
-            raise ValueError("its confusion counts are impossible")
-        pairs: Counter[tuple[int, int]] = Counter()
-        for true, said, count in rows.tolist():
-            pairs[true, said] += count
-        return type(self)(self.cells, self.multi_label, pairs)
-
-    def with_dense(self, total: Array, brief: bool) -> Self:
-        """Return one of its kind that has the counts of a secure sum."""
-        counts = whole_counts(total)
-        true, said = counts.nonzero()
-        if brief:  # a wrong answer is put down to a neighbour, which for a finding is the true one
-            neighbour = np.where((true ^ 1) < self.cells, true ^ 1, 0)
-            said = np.where(said, neighbour, true)
-        return self.with_compact(np.column_stack([true, said, counts[counts > 0]]))
-
     def recalls(self) -> dict[int, float]:
         """Return the accuracy in each cell that has examples."""
         return {cell: self.pairs[cell, cell] / n for cell, n in sorted(self.counts().items())}
 
-    def by_class(self, values: Mapping[int, T]) -> dict[int, T]:
-        """Return values by cell as values by class. A finding has that of its presence."""
-        if self.multi_label:
-            return {cell // 2: value for cell, value in values.items() if cell % 2}
-        return dict(values)
-
-    def answers_by_class(self) -> Array:
-        """Return three rows: each class's examples, how often it was answered, and rightly."""
+    def answers_by_cell(self) -> Array:
+        """Return three rows: each cell's examples, how often it was answered, and rightly."""
         true, said, count = self.to_compact().T
         weighted = ((true, count), (said, count), (true, count * (true == said)))
-        rows = np.array([np.bincount(cells, weights, self.cells) for cells, weights in weighted])
-        return rows[:, 1::2] if self.multi_label else rows
+        return np.array([np.bincount(cells, weights, self.cells) for cells, weights in weighted])

@@ -5,14 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.tasks.classification import histograms
-from fedmeadow.common.tasks.classification.confusion import classes_in
-from fedmeadow.common.tasks.decision import (
-    LARGEST_LOG_ODDS,
-    log_odds,
-    to_probability,
-)
+from fedmeadow.common.tasks.decision import LARGEST_LOG_ODDS, log_odds, to_probability
 from fedmeadow.common.tasks.scoring import Outputs
 
 COUNT = "count"  # the question for these counts
@@ -75,35 +70,26 @@ def _is(labels: Array, label: int) -> Array:
     return np.asarray(labels[:, label] > 0 if labels.ndim > 1 else labels == label)
 
 
-def count_shapes(edges: Array) -> Shapes:
-    """Return the shapes of what `count` gives."""
-    classes, bins = edges.shape
-    return {
-        "histograms": (classes, 2, bins),
-        "answers": (2, classes),  # how often each class was answered, and how often rightly
-        "reliability": (classes + 1, 3, RELIABILITY_BINS),  # examples, probabilities, outcomes
-        "squared-errors": (classes,),
-    }
-
-
 def count(outputs: ClassOutputs, edges: Array) -> Arrays:
-    """Return the counts of these outputs in the bins that have these lower edges."""
-    (classes, bins) = edges.shape
-    answers = outputs.answers
-    labels = outputs.labels
+    """Return the counts of these outputs in the bins that have these lower edges.
+
+    Returns:
+        histograms: For each class, a row for the other examples and one for its own.
+        answers: A row for how often each class was answered, and one for how often rightly.
+        reliability: For each row of `forecasts`, the examples, probabilities and outcomes by bin.
+        squared-errors: The sum for each class.
+    """
+    classes, bins = edges.shape
     cells = (outputs.bins(c, edges[c]) + bins * outputs.has(c) for c in range(classes))
+    counts = np.array([np.bincount(places, None, 2 * bins) for places in cells], np.int32)
     reliability = [
         [np.bincount(places, weights, RELIABILITY_BINS) for weights in (None, chances, happened)]
         for chances, places, happened in map(outputs.forecasts, range(classes + 1))
     ]
-    right = answers & (labels > 0) if labels.ndim > 1 else answers[answers == labels]
+    answered = [outputs.has(c)[outputs.says(c)] for c in range(classes)]
     return {
-        "histograms": np.array(
-            [np.bincount(places, None, 2 * bins) for places in cells], np.int32
-        ).reshape(classes, 2, bins),
-        "answers": np.array(
-            [np.bincount(classes_in(given), None, classes) for given in (answers, right)]
-        ),
+        "histograms": counts.reshape(classes, 2, bins),
+        "answers": np.array([list(map(len, answered)), list(map(np.sum, answered))]),
         "reliability": np.array(reliability, np.float64),
         "squared-errors": np.array([outputs.squared_errors(c).sum() for c in range(classes)]),
     }

@@ -1,8 +1,4 @@
-"""The scores that counts give, and how much each group of examples moves them.
-
-An example's influence is how far it moves a score. Summed within a group, squared, and summed over
-the groups, that is the score's variance. So it adds up across clients, and needs no resampling.
-"""
+"""The scores that counts give, and how much each group of examples moves them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.tasks.classification import histograms
 from fedmeadow.common.tasks.classification.counts import RELIABILITY_BINS, ClassOutputs
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import Score
+from fedmeadow.common.tasks.scoring import Score, group_squares
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 SCORES = (
@@ -154,7 +150,7 @@ class Estimates:
         squares = []
         gaps = []
         for row, influence in enumerate(self.influences(outputs)):
-            squares.append([group_squares(column * self.total, groups) for column in influence.T])
+            squares.append(group_squares(influence * self.total, groups))
             chances, bins, happened = outputs.forecasts(row)
             cells = groups * RELIABILITY_BINS + bins
             sums = np.bincount(cells, happened - chances, len(names) * RELIABILITY_BINS)
@@ -164,15 +160,10 @@ class Estimates:
             for label in range(self.classes)
         ]
         return {
-            "squares": np.array(squares, np.float64),
+            "squares": np.array(squares),
             "gap-squares": np.array(gaps, np.float64),
             "groups": np.array([*behind, [len(names)] * len(RATES)]),
         }
-
-    def spread_shapes(self) -> Shapes:
-        rows = self.classes + 1
-        widths = {"squares": len(KEYS), "gap-squares": RELIABILITY_BINS, "groups": len(RATES)}
-        return {name: (rows, width) for name, width in widths.items()}
 
     def _class_influence(self, outputs: ClassOutputs, label: int) -> Array:
         influence = np.zeros((len(outputs.labels), len(KEYS)))
@@ -201,11 +192,6 @@ def rates_of(total: float, tested: Array, answered: Array, found: Array) -> Arra
     wholes = np.stack([tested, total - tested, answered, total - answered], 1)
     with np.errstate(invalid="ignore"):
         return np.asarray(np.stack([found, cleared, found, cleared], 1) / wholes)
-
-
-def group_squares(influence: Array, groups: Array) -> float:
-    """Return the variance that these influences give, when they are summed within each group."""
-    return float((np.bincount(groups, influence) ** 2).sum())
 
 
 def _members(outputs: ClassOutputs, label: int) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.tasks.classification import histograms
 from fedmeadow.common.tasks.classification.counts import COUNT
 from fedmeadow.common.tasks.decision import Calibration
@@ -48,12 +48,6 @@ def fit_cutoffs(ask: Ask, classes: int, labels: Sequence[int], sensitivity: floa
         edges = np.stack(list(map(histograms.split, edges, cuts)))
     # A little lower, so that rounding on another machine does not lose the last example.
     return list(np.sinh(lowest[list(labels)] - 1e-5).tolist())
-
-
-def likelihood_shapes(given: Arrays) -> Shapes:
-    """Return the shapes of what `likelihood` gives."""
-    count = len(given["parameters"])
-    return {"loss": (1,), "gradient": (count,), "curvature": (count, count)}
 
 
 def likelihood(outputs: Outputs, given: Arrays) -> Arrays:

@@ -2,25 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, check_arrays, unnest
+from fedmeadow.common.arrays import Array, Arrays, check_arrays, nest, shapes_of, unnest
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.classification import assessment, fitting
-from fedmeadow.common.tasks.classification.assessment import SPREAD, ClassAssessment
+from fedmeadow.common.tasks.classification.assessment import ClassAssessment, assessment_of
 from fedmeadow.common.tasks.classification.below_chance import below_chance
 from fedmeadow.common.tasks.classification.confusion import Confusion, as_cells
-from fedmeadow.common.tasks.classification.counts import (
-    COUNT,
-    ClassOutputs,
-    check_counts,
-    count,
-    count_shapes,
+from fedmeadow.common.tasks.classification.counts import COUNT, ClassOutputs, check_counts, count
+from fedmeadow.common.tasks.classification.estimates import (
+    KEYS,
+    LARGEST,
+    RATES,
+    Estimates,
+    rates_of,
 )
-from fedmeadow.common.tasks.classification.estimates import KEYS, RATES, Estimates, rates_of
 from fedmeadow.common.tasks.classification.histograms import even_edges
 from fedmeadow.common.tasks.classification.lead import (
     GROUPS,
@@ -29,7 +30,7 @@ from fedmeadow.common.tasks.classification.lead import (
     frequency_groups,
     lead_score,
 )
-from fedmeadow.common.tasks.decision import LIKELIEST, Calibration, Decision
+from fedmeadow.common.tasks.decision import Calibration, Decision
 from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.scoring import (
     ROUNDING,
@@ -40,9 +41,11 @@ from fedmeadow.common.tasks.scoring import (
     Outputs,
     Scoring,
     Statistic,
+    whole_counts,
 )
 from fedmeadow.common.text import some
 
+_SPREAD = "spread"  # the question for the variances
 _OF_PROBABILITIES = ("auroc", "auprc", "ece", "brier")
 
 
@@ -55,6 +58,8 @@ class ClassScoring(Scoring):
         self._classes = classes
         self._multi_label = multi_label
         self._cells = len(classes) * (2 if multi_label else 1)
+        self.class_cells = slice(1, None, 2) if multi_label else slice(None)
+        self.no_examples = replace(self.no_examples, logits=np.zeros((0, len(classes))))
 
     def statistic(self, outcomes: Outcomes | None = None) -> Confusion:
         confusion = Confusion(self._cells, self._multi_label)
@@ -64,10 +69,24 @@ class ClassScoring(Scoring):
         return confusion
 
     def from_compact(self, array: Array) -> Confusion:
-        return self.statistic().with_compact(array)
+        """Each row is a true cell, an answer and a count."""
+        if array.dtype.kind != "i" or array.shape[1:] != (3,) or (array < 0).any():
+            raise ValueError("confusion counts must be whole numbers, 0 or more")
+        mixes_findings = self._multi_label and (array[:, 0] // 2 != array[:, 1] // 2).any()
+        if mixes_findings or (array >= (self._cells, self._cells, 2**40)).any():
+            raise ValueError("its confusion counts are impossible")
+        confusion = self.statistic()
+        for true, said, times in array.tolist():
+            confusion.pairs[true, said] += times
+        return confusion
 
     def from_dense(self, array: Array, brief: bool) -> Confusion:
-        return self.statistic().with_dense(array, brief)
+        counts = whole_counts(array)
+        true, said = counts.nonzero()
+        if brief:  # a wrong answer is put down to a neighbour, which for a finding is the true one
+            neighbour = np.where((true ^ 1) < self._cells, true ^ 1, 0)
+            said = np.where(said, neighbour, true)
+        return self.from_compact(np.column_stack([true, said, counts[counts > 0]]))
 
     def basic_score(self, terms: Sequence[float]) -> float | None:
         answers, right = terms
@@ -79,7 +98,13 @@ class ClassScoring(Scoring):
         return "auroc" if self._multi_label else lead_score(counts)
 
     def assess(self, ask: Ask, splits: Iterable[str], decision: Decision) -> dict[str, Assessment]:
-        return {**assessment.assess_splits(ask, splits, self._classes, decision)}
+        found = assessment.estimate(ask, splits, len(self._classes), decision)
+        given = {
+            split: {"edges": estimates.edges} | nest("counts/", estimates.counts)
+            for split, estimates in found.items()
+        }
+        spread = ask(_SPREAD, given)
+        return {split: assessment_of(self._classes, found[split], spread[split]) for split in found}
 
     def estimate(self, ask: Ask, split: str, decision: Decision, key: str) -> float | None:
         found = assessment.estimate(ask, [split], len(self._classes), decision)[split]
@@ -89,18 +114,12 @@ class ClassScoring(Scoring):
         outputs = ClassOutputs.of(outputs)
         if question == COUNT:
             return count(outputs, given["edges"])
-        if question == SPREAD:
-            return _estimates(given, outputs.decision).spread(outputs)
+        if question == _SPREAD:
+            counts = unnest("counts/", given)
+            return Estimates(given["edges"], counts, outputs.decision).spread(outputs)
         if question == fitting.LIKELIHOOD:
             return fitting.likelihood(outputs, given)
         raise ValueError(f"unknown question '{question}'")
-
-    def answer_shapes(self, question: str, given: Arrays) -> Shapes:
-        if question == COUNT:
-            return count_shapes(given["edges"])
-        if question == SPREAD:
-            return _estimates(given, LIKELIEST).spread_shapes()
-        return fitting.likelihood_shapes(given)
 
     def check_answer(self, question: str, sums: Arrays, counts: Array) -> None:
         if question != fitting.LIKELIHOOD and any((array < 0).any() for array in sums.values()):
@@ -111,11 +130,16 @@ class ClassScoring(Scoring):
     def untested(self) -> ClassAssessment:
         rows = len(self._classes) + 1
         table = np.full((rows, len(KEYS), 3), np.nan)
-        return ClassAssessment(self._classes, table, np.zeros((rows, 5)))
+        return ClassAssessment(table, np.zeros((rows, 5)), self._classes)
 
-    def read_assessment(self, arrays: Arrays, counts: Array | None) -> ClassAssessment:
-        tested = None if counts is None else self.by_class(counts)
-        return ClassAssessment.from_arrays(self._classes, arrays, tested)
+    def is_possible(self, sent: Assessment, counts: Array | None) -> bool:
+        unknown = np.isnan(sent.table)
+        return bool(
+            not ((sent.table < 0) | (sent.table > LARGEST[:, None])).any()
+            and (unknown.any(2) == unknown.all(2)).all()
+            and (sent.totals <= sent.totals[-1, 0] + 1e-6).all()
+            and (counts is None or np.array_equal(sent.totals[:-1, 0], counts[self.class_cells]))
+        )
 
     def gain(self, outputs: Outputs, baseline: Outputs) -> Array:
         if not len(outputs.labels):
@@ -165,7 +189,7 @@ class ClassScoring(Scoring):
     ) -> Decision:
         labels = range(len(self._classes)) if decision.positive is None else [decision.positive]
         for label in labels:
-            if not self.by_class(counts)[label]:
+            if not counts[self.class_cells][label]:
                 raise ArithmeticError(f"no validation example is of {self._classes[label]}")
             if not unmasked[label]:
                 raise ArithmeticError(f"the model never predicts {self._classes[label]}")
@@ -179,12 +203,12 @@ class ClassScoring(Scoring):
         return count(ClassOutputs.of(outputs), even_edges(len(self._classes)))
 
     def check_personal_sums(self, sums: Arrays, statistic: Statistic) -> None:
-        check_arrays(sums, count_shapes(even_edges(len(self._classes))))
+        check_arrays(sums, shapes_of(self.personal_sums(self.no_examples)))
         counts = statistic.counts()
         self.check_answer(COUNT, sums, np.array([counts.get(c, 0) for c in range(self._cells)]))
 
     def personal_scores(self, statistic: Statistic, sums: Arrays, decision: Decision) -> Described:
-        answers = _confusion(statistic).answers_by_class()
+        answers = _confusion(statistic).answers_by_cell()[:, self.class_cells]
         total = statistic.terms()[0].item() // (len(self._classes) if self._multi_label else 1)
         by_class: list[Described] = [
             {"name": name}
@@ -211,9 +235,8 @@ class ClassScoring(Scoring):
     def breakdown(
         self, described: Described, stages: Mapping[str, Sequence[Statistic]], trained_on: Array
     ) -> Described:
-        last = _confusion([*stages.values()][-1][0])
-        recalls = last.by_class(last.recalls())
-        counts = [round(count) for count in self.by_class(trained_on)]
+        recalls = self._recalls([*stages.values()][-1][0])
+        counts = [round(count) for count in trained_on[self.class_cells]]
         is_known = any(counts)  # differential privacy withholds them
         groups = frequency_groups(counts) if is_known else [None] * len(counts)
         balanced = {
@@ -224,34 +247,31 @@ class ClassScoring(Scoring):
             "balanced_stages": {name: test for name, (test, _) in balanced.items()},
             "validation_balanced_stages": {name: held for name, (_, held) in balanced.items()},
             "groups": {
-                group: mean_of(recall for c, recall in recalls.items() if groups[c] == group)
+                group: mean_of(recall for c, recall in enumerate(recalls) if groups[c] == group)
                 for group in GROUPS
             },
             "classes": [
                 {"name": name, "samples": counts[label] if is_known else None}
-                | {"group": groups[label], "accuracy": recalls.get(label)}
+                | {"group": groups[label], "accuracy": recalls[label]}
                 | described["classes"][label]
                 for label, name in enumerate(self._classes)
             ],
         }
 
     def details(self, stages: Mapping[str, Statistic]) -> Described:
-        last = _confusion([*stages.values()][-1])
-        tested = last.by_class(last.counts())
-        recalls = {name: last.by_class(_confusion(s).recalls()) for name, s in stages.items()}
+        *_, last = stages.values()
+        tested = last.counts()
+        recalls = {name: self._recalls(statistic) for name, statistic in stages.items()}
         return {
             "confusion": [] if self._multi_label else last.to_compact().tolist(),
             "classes": [
                 {
-                    "tested": tested.get(label, 0),
-                    "stages": {name: recall.get(label) for name, recall in recalls.items()},
+                    "tested": tested.get(cell, 0),
+                    "stages": {name: by_class[label] for name, by_class in recalls.items()},
                 }
-                for label in range(len(self._classes))
+                for label, cell in enumerate(range(self._cells)[self.class_cells])
             ],
         }
-
-    def by_class(self, counts: Array) -> Array:
-        return counts[1::2] if self._multi_label else counts
 
     def caveats(self, overall: Mapping[str, Any], sites: Sequence[Described]) -> Iterator[str]:
         return below_chance(overall, sites, self._multi_label)
@@ -263,6 +283,10 @@ class ClassScoring(Scoring):
                 f"No example has {some(absent)}. If nobody looked for that in this data, the mean "
                 "accuracy, specificity, predictive values and calibration error are wrong."
             )
+
+    def _recalls(self, statistic: Statistic) -> list[float | None]:
+        recalls = _confusion(statistic).recalls()
+        return list(map(recalls.get, range(self._cells)[self.class_cells]))
 
 
 def require_validation(
@@ -285,10 +309,6 @@ def require_validation(
 def _confusion(statistic: Statistic) -> Confusion:
     assert isinstance(statistic, Confusion)
     return statistic
-
-
-def _estimates(given: Arrays, decision: Decision) -> Estimates:
-    return Estimates(given["edges"], unnest("counts/", given), decision)
 
 
 def _known(value: float) -> float | None:

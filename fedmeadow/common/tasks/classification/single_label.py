@@ -37,6 +37,7 @@ class SingleLabel(Task):
         self.criterion = F.cross_entropy
         self.cells = self.classes
         self.scoring = ClassScoring(self.classes, multi_label=False)
+        self.guesses_positive = self.outputs == 2 and evident_positive(classes) is None
 
     def strata(self, targets: Array) -> Array:
         return targets
@@ -47,14 +48,11 @@ class SingleLabel(Task):
     def decision(self, positive: str, trained_on: Array) -> Decision:
         return Decision(positive=positive_class(self.classes, positive, trained_on.tolist()))
 
-    def presumes_positive(self, decision: Decision) -> bool:
-        return decision.positive is not None and evident_positive(self.classes) is None
-
     def check_evaluation(self, asked: Evaluate, decision: Decision, validated: Array) -> None:
         require_validation(asked, validated)
         if not asked.sensitivity:
             return
-        if decision.positive is None or (self.presumes_positive(decision) and not asked.positive):
+        if decision.positive is None or (self.guesses_positive and not asked.positive):
             raise InputError(
                 "evaluate.sensitivity is that of one class, and the names do not show which. Name "
                 f"it in evaluate.positive: one of {some(self.classes, 10)}."

@@ -1,8 +1,7 @@
 """R², the root mean squared error and the mean absolute error, from sums that add.
 
 All sums are in standard units, as the head's outputs are, so they fit a secure sum whatever the
-target's own unit is. An example's influence is how far it moves a score. Summed within a group,
-squared, and summed over the groups, that is the score's variance.
+target's own unit is.
 """
 
 import math
@@ -12,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import (
@@ -26,6 +25,7 @@ from fedmeadow.common.tasks.scoring import (
     Score,
     Scoring,
     Statistic,
+    group_squares,
     student,
     whole_counts,
     with_their_intervals,
@@ -71,23 +71,12 @@ class Moments(Statistic):
             "mae": absolute / examples * self.scale,
         }
 
-    def to_compact(self) -> Array:
-        return self.terms()
-
-    def to_dense(self, brief: bool) -> Array:
-        return self.terms()
-
 
 @dataclass(frozen=True)
 class RegressionAssessment(Assessment):
-    """The three scores with their intervals."""
+    """Its table has a row a score, and its totals are the examples and their groups."""
 
-    table: Array  # a row a score: its value, its low and its high
-    totals: Array  # the examples and their groups
     deviation: float | None = None  # of the targets; a site does not send it
-
-    def to_arrays(self) -> Arrays:
-        return {"table": self.table, "totals": self.totals}
 
     def describe(self, decision: Decision) -> Described:
         scores = with_their_intervals(KEYS, self.table)
@@ -141,9 +130,6 @@ class RegressionScoring(Scoring):
         self.basic_score(array.tolist())
         return Moments(self._scale, [array.astype(np.float64)])
 
-    def from_dense(self, array: Array, brief: bool) -> Moments:
-        return self.from_compact(array)
-
     def basic_score(self, terms: Sequence[float]) -> float | None:
         examples, squared, absolute, _, _ = terms
         # No mean absolute error exceeds the root of the mean squared one.
@@ -156,10 +142,9 @@ class RegressionScoring(Scoring):
         return "r2"
 
     def assess(self, ask: Ask, splits: Iterable[str], decision: Decision) -> dict[str, Assessment]:
-        given = {split: {"wanted": np.ones(1)} for split in splits}
-        sums = ask(_SUMS, given) if given else {}
-        spreads = ask(_SPREAD, sums) if given else {}
-        return {split: self._assessment(sums[split][_SUMS], spreads[split]) for split in given}
+        sums = ask(_SUMS, {split: {"wanted": np.ones(1)} for split in splits})
+        spreads = ask(_SPREAD, sums)
+        return {split: self._assessment(sums[split][_SUMS], spreads[split]) for split in sums}
 
     def answer(self, question: str, given: Arrays, outputs: Outputs) -> Arrays:
         outcomes = self.shareable(self.outcomes(outputs.logits, outputs.labels), outputs.groups)
@@ -167,11 +152,9 @@ class RegressionScoring(Scoring):
             return {_SUMS: self.statistic(outcomes).terms()}
         if question != _SPREAD:
             raise ValueError(f"unknown question '{question}'")
-        by_group = _sum_by_group(_log_influences(outcomes, given[_SUMS]), outputs.groups)
-        return {"groups": np.array([len(by_group)]), "squares": (by_group**2).sum(0)}
-
-    def answer_shapes(self, question: str, given: Arrays) -> Shapes:
-        return {_SUMS: (5,)} if question == _SUMS else {"groups": (1,), "squares": (len(KEYS),)}
+        names, groups = np.unique(outputs.groups, return_inverse=True)
+        squares = group_squares(_log_influences(outcomes, given[_SUMS]), groups)
+        return {"groups": np.array([len(names)]), "squares": squares}
 
     def check_answer(self, question: str, sums: Arrays, counts: Array) -> None:
         if question == _SUMS:
@@ -184,20 +167,15 @@ class RegressionScoring(Scoring):
     def untested(self) -> RegressionAssessment:
         return RegressionAssessment(np.full((len(KEYS), 3), np.nan), np.zeros(2))
 
-    def read_assessment(self, arrays: Arrays, counts: Array | None) -> RegressionAssessment:
-        table = np.array(arrays["table"], np.float64)
-        totals = whole_counts(arrays["totals"])
-        if (table.shape, totals.shape) != ((len(KEYS), 3), (2,)):
-            raise ValueError("its scores have the wrong shape")
-        known = [(score, row[~np.isnan(row)]) for score, row in zip(SCORES, table, strict=True)]
-        is_in_range = all(score.allows(value) for score, row in known for value in row)
-        if not is_in_range or (counts is not None and totals[0] != counts.sum()):
-            raise ValueError("its scores are impossible")
-        return RegressionAssessment(table, totals)
+    def is_possible(self, sent: Assessment, counts: Array | None) -> bool:
+        examples, _ = whole_counts(sent.totals)
+        rows = zip(SCORES, sent.table, strict=True)
+        is_in_range = all(all(map(score.allows, row[~np.isnan(row)])) for score, row in rows)
+        return is_in_range and (counts is None or examples == counts.sum())
 
     def gain(self, outputs: Outputs, baseline: Outputs) -> Array:
-        groups = len(np.unique(outputs.groups))
-        if groups < FLOOR:
+        names, groups = np.unique(outputs.groups, return_inverse=True)
+        if len(names) < FLOOR:
             return self.untested().table
         values = []
         influences = []
@@ -207,8 +185,8 @@ class RegressionScoring(Scoring):
             sizes = self._sizes(sums)
             values.append(_as_scores(sizes))
             influences.append(_log_influences(outcomes, sums) * sizes * [-1, 1, 1])
-        by_group = _sum_by_group(influences[0] - influences[1], outputs.groups)
-        reach = _reach((by_group**2).sum(0), groups, len(outputs.labels))
+        squares = group_squares(influences[0] - influences[1], groups)
+        reach = _reach(squares, len(names), len(groups))
         return np.asarray((values[0] - values[1])[:, None] + reach[:, None] * [0, -1, 1])
 
     def reading_aids(self, assessment: Assessment, decision: Decision) -> Described:
@@ -262,11 +240,6 @@ def _log_influences(outcomes: Outcomes, sums: Array) -> Array:
     deviations = squares - 2 * mean * targets + mean**2
     on_variance = deviations / max(_variance(sums), _LEAST_VARIANCE) - 1
     return np.stack([on_squared - on_variance, on_squared / 2, on_absolute], 1)
-
-
-def _sum_by_group(influences: Array, groups: Array) -> Array:
-    names, places = np.unique(groups, return_inverse=True)
-    return np.stack([np.bincount(places, column, len(names)) for column in influences.T], 1)
 
 
 def _reach(squares: Array, groups: int, examples: float) -> Array:

@@ -179,3 +179,26 @@ def test_the_cutoff_is_the_highest_that_reaches_the_sensitivity(wanted):
     assert cutoff == pytest.approx(thresholds[found >= wanted][0], abs=1e-3)
     said = Decision(positive=1, cutoff=cutoff).answers(outputs.logits)
     assert metrics.recall_score(outputs.labels, said) >= wanted
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("names", "multi_label"), [("ab", False), ("abc", False), ("a", True), ("abc", True)]
+)
+def test_the_server_expects_the_shapes_that_a_client_answers(names, multi_label):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(30, len(names)))
+    labels = rng.integers(2, size=logits.shape) if multi_label else np.arange(30) % len(names)
+    outputs = Outputs(logits, labels, np.arange(30), Decision(multi_label=multi_label))
+    scoring = ClassScoring(names, multi_label)
+    asked = []
+
+    def ask(question, given):
+        sums = scoring.ask_here(outputs)(question, given)
+        shapes = {name: array.shape for name, array in sums["test"].items()}
+        assert scoring.answer_shapes(question, given["test"]) == shapes
+        asked.append(question)
+        return sums
+
+    scoring.assess(ask, ["test"], outputs.decision)
+    assert set(asked) == {"count", "spread"}
