@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fedmeadow.common.config.settings import AUTO, Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notices
@@ -106,14 +104,14 @@ def earlier_rows(named: Sequence[Row], out: Path, real: bool, notices: Notices) 
 
 def leave_out_other_data(rows: Sequence[Row], report: Report) -> None:
     """Fail the runs on real sites that had other sites or other data than the latest run."""
-    from fedmeadow.server.sites.register import Membership  # loads Flower
-
     alike: dict[int, list[tuple[float, Row, int, set[tuple[str, str]]]]] = {}
     for row in rows:
         for seed, (folder, _) in list(row.runs.items()):
             try:
-                sites = Membership.model_validate(Checkpoint.load(folder.checkpoint).sites)
-            except (InputError, ValidationError):
+                sites = Checkpoint.load(folder.checkpoint).sites
+            except InputError:
+                sites = None
+            if sites is None:
                 row.fail(seed, "no checkpoint names its sites.", report)
                 continue
             held = {(name, info.data_digest) for name, info in sites.infos.items()}

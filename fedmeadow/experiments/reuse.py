@@ -1,7 +1,6 @@
 """Using the runs that a folder already holds: whole, or for the rounds that a new run shares."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -101,7 +100,7 @@ def _inherit_training(
         return False
     staging = RunFolder(out.with_name(f".{out.name}{PARTIAL}"))
     shutil.rmtree(staging.path, ignore_errors=True)
-    replace(checkpoint, settings=experiment.to_flat()).save(staging.checkpoint)
+    checkpoint.model_copy(update={"settings": experiment.to_flat()}).save(staging.checkpoint)
     if donor.metrics.path.exists():
         shutil.copy(donor.metrics.path, staging.metrics.path)
     if donor.clients.exists():

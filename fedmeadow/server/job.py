@@ -1,7 +1,6 @@
 """Decides what is to run, and where, before any work starts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -42,6 +41,9 @@ _FREE = (
     "faults.",
     "log.",
 )
+# Classes may be listed late, to settle a doubt. The data's digest holds the labels fast.
+_NO_CLASSES: tuple[str, object] = ("data.classes", [])
+# The positive class may be named late, since an earlier release chose it otherwise.
 _NO_POSITIVE = ("evaluate.positive", "")
 
 
@@ -130,8 +132,8 @@ def load_checkpoint(job: Job) -> Checkpoint | None:
     except InputError as error:
         raise InputError(f"{error} Restore it, or delete it to train from round 1.") from None
     # Real sites agree on their labels anew, with no digest over the result.
-    stored = checkpoint.settings if checkpoint.sites else _but_for_listing(checkpoint.settings)
-    stored = _but_for_positive(stored)
+    stored = checkpoint.settings if checkpoint.sites else _but_for(_NO_CLASSES, checkpoint.settings)
+    stored = _but_for(_NO_POSITIVE, stored)
     # Without rounds, the start may have been left to the finish.
     if planned_rounds(checkpoint) and max(checkpoint.round, 1) <= job.experiment.rounds:
         stored = {**stored, "rounds": job.experiment.rounds}
@@ -147,7 +149,7 @@ def _with_ledger_from_log(checkpoint: Checkpoint, folder: RunFolder) -> Checkpoi
     ledger = Ledger()
     for line in folder.metrics.read(checkpoint.round, checksums=None):
         ledger.count_round(line["failures"])
-    return replace(checkpoint, ledger=ledger)
+    return checkpoint.model_copy(update={"ledger": ledger})
 
 
 def planned_rounds(checkpoint: Checkpoint) -> int:
@@ -191,7 +193,7 @@ def _resumed(
 ) -> Job:
     before = stored_experiment(folder)
     completed = folder.completed_summary()
-    stored = before.to_flat() if completed else _but_for_listing(before.to_flat())
+    stored = before.to_flat() if completed else _but_for(_NO_CLASSES, before.to_flat())
     tables = read_tables(file or folder.config, overrides)
     experiment = _with_earlier_choices(tables, before)
     asked = experiment.to_flat()
@@ -207,7 +209,7 @@ def _resumed(
         _check_shortenable(folder, experiment.rounds)
         stored["rounds"] = experiment.rounds
     if extends or not completed:
-        stored = _but_for_positive(stored)
+        stored = _but_for(_NO_POSITIVE, stored)
     refinish = bool(_changes(stored, asked)) and _may_refinish(folder, before, experiment)
     if completed or not refinish:
         _check_same(folder.config, stored, asked)
@@ -290,14 +292,9 @@ def _may_refinish(folder: RunFolder, stored: Experiment, asked: Experiment) -> b
     return Checkpoint.load(folder.checkpoint).round == stored.rounds
 
 
-def _but_for_listing(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Classes may be listed late, to settle a doubt. The data's digest holds the labels fast."""
-    return {key: value for key, value in stored.items() if (key, value) != ("data.classes", [])}
-
-
-def _but_for_positive(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The positive class may be named late, since an earlier release chose it otherwise."""
-    return {key: value for key, value in stored.items() if (key, value) != _NO_POSITIVE}
+def _but_for(unset: tuple[str, object], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings without one key, if that has the value which leaves it open."""
+    return {key: value for key, value in stored.items() if (key, value) != unset}
 
 
 def _changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:

@@ -15,7 +15,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.privacy.modes import Need, require
-from fedmeadow.common.protocol.handshake import ClassCounts, Roster, RunSetup
+from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.protocol.wire import to_record
 from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import PackingGrid
@@ -23,8 +23,9 @@ from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.grids.simulated import SimulatedGrid
 from fedmeadow.server.grids.superlink import without_blocking
 from fedmeadow.server.sites.agreement import agree
-from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.server.sites.register import Register
 from fedmeadow.server.start import starting_model
+from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.status_file import Watch
 from fedmeadow.server.strategy_config import translate_config
 from fedmeadow.strategies.channel.clients import log_note, logged_warnings
@@ -79,14 +80,12 @@ def roll_call(
     state_folder: Path,
     title: str,
     note: Callable[[str], None],
-    earlier: Membership | None = None,
+    resumed: Checkpoint | None = None,
     awaited: Collection[str] = (),
     decide: Callable[[Experiment, Roster], Experiment] = lambda experiment, _roster: experiment,
     members: Collection[str] = (),
     watch: Watch = lambda _: None,
     run: str = "",
-    as_0_3: bool = False,
-    units: tuple[float, float] | None = None,
 ) -> PackingGrid:
     """Return the clients on a Grid, once every node has loaded its data and the census is taken.
 
@@ -96,21 +95,21 @@ def roll_call(
         state_folder: Where simulated clients keep their private state.
         title: What a new run's name at the sites begins with.
         note: Is told who has joined.
-        earlier: The sites of a run that resumes.
-        awaited: Those of them that are waited for. By default all are.
+        resumed: The checkpoint of a run that resumes.
+        awaited: Those of its sites that are waited for. By default all are.
         decide: Returns the experiment that the clients then run, given what they hold.
         members: The sites that might come.
         watch: Is given a function that returns the sites' states.
         run: The run's name at the sites, if it has one already.
-        as_0_3: Whether it resumes a table's run of that release, with its encoding.
-        units: The target's centre and scale, if the run has them already.
     """
     grid = without_blocking(grid)
     start = uuid4().hex
+    earlier = resumed.sites if resumed else None
     if earlier:
         run = earlier.run
     elif not run:
         run = f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
+    as_0_3 = resumed is not None and resumed.encodes_as_0_3
     setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run, as_0_3=as_0_3
     )
@@ -134,7 +133,7 @@ def roll_call(
             roster = roster.model_copy(update={"precision": "auto"})
         setup = _with_experiment(setup, decide(experiment, roster))
         simulated = SimulatedGrid(grid, setup, roster, note)
-        take_census(simulated, None, units)
+        _take_census(simulated, resumed)
         return simulated
     register.start()
     if register.unvouched:
@@ -144,7 +143,7 @@ def roll_call(
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     sites = SiteGrid(grid, agreed, roster, register, note)
     watch(sites.states)
-    take_census(sites, earlier.pooled if earlier else None, units)
+    _take_census(sites, resumed)
     return sites
 
 
@@ -198,18 +197,17 @@ def _wait(
         time.sleep(0.02 if now - start < 1 else 0.1)
 
 
-def take_census(
-    clients: PackingGrid, pooled: ClassCounts | None, units: tuple[float, float] | None
-) -> None:
-    """Give the clients' Grid their `pooled` counts and the target's `units`, where it needs them.
+def _take_census(clients: PackingGrid, resumed: Checkpoint | None) -> None:
+    """Give the clients' Grid their pooled counts and the target's units, where it needs them.
 
-    They are asked for only if they are not given: a second total without some site would give that
-    site's own away.
+    They are asked for only if the checkpoint lacks them: a second total without some site would
+    give that site's own away.
     """
     federation = clients.federation()
     privacy = federation.experiment.privacy
     context = RoundContext([], clients, timeout=clients.deadline)
     if privacy.pools_counts:
+        pooled = resumed and resumed.sites and resumed.sites.pooled
         clients.pool_counts(pooled or pool_counts(context))
     if not count_unit_sums(federation.task):
         return
@@ -219,4 +217,4 @@ def take_census(
         f'data.task = "{federation.task.name}" cannot be used with privacy.epsilon: the centre and '
         "the scale of its target would leave the clients with no noise.",
     )
-    clients.set_units(units or agree_on_units(context))
+    clients.set_units((resumed and resumed.units) or agree_on_units(context))

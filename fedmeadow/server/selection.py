@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
-from fedmeadow.common.arrays import nest, unnest
+from fedmeadow.common.arrays import without
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.tasks.scoring import VALIDATION
 from fedmeadow.server.store.checkpoint import Best
@@ -54,32 +53,26 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
         raise InputError("partition.leave-out is for simulation. A real site stays out by itself.")
 
 
-@dataclass(frozen=True)
+def state_of_best(last: ServerState, best: Best, parts: Sequence[Part]) -> ServerState:
+    """Return the best round's state. The clients' and the instruments' are the whole run's."""
+    instruments = tuple(f"{part.name}/" for part in parts if isinstance(part, Instrument))
+    measured = {name: array for name, array in last.methods.items() if name.startswith(instruments)}
+    return replace(last, model=best.model, methods=without(instruments, best.methods) | measured)
+
+
+@dataclass
 class Selection:
     """The best round so far, by one validation score."""
 
     key: str
     best: Best | None
 
-    def after(
-        self, engine: Engine, state: ServerState, result: RoundResult
-    ) -> tuple[Self, float | None]:
-        """Return it with this round as a candidate, and its score. A tie goes to the earlier."""
+    def consider(self, engine: Engine, state: ServerState, result: RoundResult) -> float | None:
+        """Take this round as a candidate, and return its score. A tie goes to the earlier."""
         score = self._score(engine, state, result)
-        if score is None or (self.best and score <= self.best.score):
-            return self, score
-        methods = {
-            k: a for n, kept in state.methods.items() for k, a in nest(f"{n}/", kept).items()
-        }
-        return replace(self, best=Best(state.round, score, state.model, methods)), score
-
-    def chosen(self, last: ServerState, parts: Sequence[Part]) -> ServerState:
-        """Return the best round's state. The clients' and the instruments' are the whole run's."""
-        if self.best is None:
-            return last
-        earlier = (part.name for part in parts if not isinstance(part, Instrument))
-        methods = {name: unnest(f"{name}/", self.best.methods) for name in earlier}
-        return replace(last, model=self.best.model, methods={**last.methods, **methods})
+        if score is not None and (self.best is None or score > self.best.score):
+            self.best = Best(state.round, score, state.model, state.methods)
+        return score
 
     def _score(self, engine: Engine, state: ServerState, result: RoundResult) -> float | None:
         """Return the round's score if it covers everyone, as it must to compare with the others."""

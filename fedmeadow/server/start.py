@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays, unnest, without
-from fedmeadow.common.config.settings import CLOSED_FORM, Experiment
+from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
@@ -33,19 +33,22 @@ def starting_model(
             "The model's own weights are taken as trained, so it has the defaults of a pre-trained "
             "start. For those of a random start, set model.pretrained = false."
         )
-    for text in federation.spec.modality.settings.start_notes(asked):
-        notices.note(text)
+    notices.note(*federation.spec.modality.settings.start_notes(asked))
     if asked.tune == "head" and not asked.is_pretrained:
         notices.note(
             'model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?'
         )
-    if asked.head == "random" or _fitted_at_once(experiment):
+    if asked.head == "random":
+        return model
+    parts = make_parts(experiment.method, experiment.options)
+    is_refitted = any(part.declares.fits_head and part.declares.finish_only for part in parts)
+    if is_refitted and not experiment.rounds:  # the finish would make the same query
         return model
     names = clients.client_names()
     able = {node: name for node, name in names.items() if federation.limits[name] == 1}
     lda = make_part(CLOSED_FORM, {"secure": asked.head_secure, "min-count": asked.head_min_count})
-    lda.companions = make_parts(experiment.method, experiment.options)  # for a robust rule
-    for other in lda.companions:
+    lda.companions = parts  # for a robust rule
+    for other in parts:
         reason = lda.objects_to(other)
         if reason:
             raise InputError(f"model.head-secure cannot be used with '{other.name}': {reason}.")
@@ -67,14 +70,6 @@ def starting_model(
         )
     head = _trainable_head(fitted, trained_on=federation.class_counts("train") > 0)
     return with_head(without((OFFSET,), fitted), head)
-
-
-def _fitted_at_once(experiment: Experiment) -> bool:
-    """Say whether there are no rounds, and the finish would make the same query."""
-    parts = make_parts(experiment.method, experiment.options)
-    return not experiment.rounds and any(
-        part.declares.fits_head and part.declares.finish_only for part in parts
-    )
 
 
 def _trainable_head(fitted: Arrays, trained_on: Array) -> Arrays:

@@ -16,6 +16,7 @@ from fedmeadow.common.protocol.handshake import SETUP, ClassCounts, Roster, RunS
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
+from fedmeadow.server.store.checkpoint import Membership
 from fedmeadow.strategies.channel.clients import Directory
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.registry import has_outside_part
@@ -91,6 +92,10 @@ class PackingGrid(BaseGrid, Directory):
     def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:
         """Yield a function that does a chore, at once or after the next messages have left."""
         yield lambda chore: chore()
+
+    def membership(self) -> Membership | None:
+        """Return what a checkpoint stores of the run's sites. A simulation has none."""
+        return None
 
     def dismiss(self) -> None:
         """Tell the clients that the run has completed."""

@@ -13,7 +13,8 @@ from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.text import some
 from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.server.grids.superlink import SuperLinkGrid
-from fedmeadow.server.sites.register import Membership, Register
+from fedmeadow.server.sites.register import Register
+from fedmeadow.server.store.checkpoint import Membership
 from fedmeadow.server.store.status_file import SiteState
 from fedmeadow.strategies.channel.participation import quorum_of
 
@@ -41,19 +42,16 @@ class SiteGrid(PackingGrid):
         self._register = register
         self._faults = setup.experiment.faults
         self.deadline = self.ttl = self._faults.site_deadline
-        self._run_name = setup.run
         self._resent: set[str] = set()
         self._missing = 0  # replies, to reach the quorum of the latest exchange
         self._note = note
         self._awaited: dict[str, str] = {}  # the task of each site that has yet to answer it
         self._began = self._told = time.time()
 
-    @property
     def membership(self) -> Membership:
-        """The run's sites, in the form that a checkpoint stores."""
         register = self._register
         return Membership(
-            run=self._run_name,
+            run=self.setup.run,
             image_size=register.image_size,
             cards=register.infos,
             pooled=self._federation.pooled,

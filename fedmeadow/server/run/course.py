@@ -14,7 +14,7 @@ from fedmeadow.server.job import Job
 from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
 from fedmeadow.server.run.recorder import Recorder
-from fedmeadow.server.selection import Selection
+from fedmeadow.server.selection import Selection, state_of_best
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.status_file import StatusBoard
@@ -133,14 +133,14 @@ class _Course:
                 scored = result.evaluation
                 line = metrics_line(state.round, result)
                 if selects:
-                    self._selection, score = self._selection.after(run.engine, state, result)
+                    score = self._selection.consider(run.engine, state, result)
                     if score is not None:
                         line[f"validation_{self._selection.key}"] = score
                 best = self._selection.best
                 while_they_train(partial(self._recorder.store_round, state, result, line, best))
         best = self._selection.best
         if best and best.round < state.round:
-            return self._selection.chosen(state, context.parts), None
+            return state_of_best(state, best, context.parts), None
         if selects and last and not best:
             run.engine.notices.caveat(
                 "No round was scored on all validation examples, so the last is released."

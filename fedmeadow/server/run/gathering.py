@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from flwr.serverapp import Grid
-from pydantic import ValidationError
 
-from fedmeadow.common.arrays import unnest
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation.proxy import check_proxy, proxy_digest
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.pretrained import with_preprocessing
@@ -19,11 +16,9 @@ from fedmeadow.common.privacy.split_key import store_split_key
 from fedmeadow.server.auto import decide
 from fedmeadow.server.events import Report, note_event, notice_event
 from fedmeadow.server.grids.packing import PackingGrid
-from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, stored_experiment
 from fedmeadow.server.roll_call import roll_call
 from fedmeadow.server.selection import check_evaluation
-from fedmeadow.server.sites.register import Membership
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.provenance import (
@@ -67,9 +62,7 @@ class Run:
         """Return the state from which a resumed run goes on."""
         stored = self.resumed
         assert stored is not None
-        parts = self.engine.context.parts
-        methods = {part.name: unnest(f"{part.name}/", stored.methods) for part in parts}
-        return ServerState(stored.round, stored.model, methods, stored.accepted)
+        return ServerState(stored.round, stored.model, stored.methods, stored.accepted)
 
 
 def gather(
@@ -89,11 +82,7 @@ def gather(
     # These two come now, and not after every site has joined.
     check_proxy(asked.distill.proxy)
     modality_named(asked.data.kind).settings.check_start(asked.model)
-    try:
-        earlier = Membership.model_validate(resumed.sites) if resumed and resumed.sites else None
-    except ValidationError:
-        raise InputError(f"The checkpoint {folder.checkpoint} is damaged.") from None
-    if not earlier:  # real sites have keys of their own
+    if not (resumed and resumed.sites):  # real sites have keys of their own
         store_split_key(asked, folder.path, folder.checkpoint.parent)
     clients = roll_call(
         grid,
@@ -101,14 +90,12 @@ def gather(
         folder.clients,
         job.out.name,
         lambda text: report(note_event(text)),
-        earlier,
+        resumed,
         awaited,
         partial(decide, explain=notices.note, unset=job.unset),
         job.members,
         watch,
         run_in(folder.checkpoint.parent),
-        resumed is not None and resumed.encodes_as_0_3,
-        resumed.units if resumed else None,
     )
     roster = clients.roster
     decided = clients.federation().experiment
@@ -127,7 +114,7 @@ def _round_context(
     clients: PackingGrid, experiment: Experiment, folder: RunFolder, released_round: int
 ) -> RoundContext:
     parts = compose(make_parts(experiment.method, experiment.options), experiment.seed)
-    name = clients.membership.run if isinstance(clients, SiteGrid) else SIMULATION
+    name = clients.setup.run if clients.federation().real else SIMULATION
     budget = server_budget(experiment, folder.checkpoint.parent, name)
     sampling = Sampling(
         fraction_train=experiment.train.fraction,

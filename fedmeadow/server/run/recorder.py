@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.server.events import note_event
-from fedmeadow.server.grids.real_sites import SiteGrid
 from fedmeadow.server.job import planned_rounds
 from fedmeadow.server.run.gathering import Run
 from fedmeadow.server.store import earlier_release
@@ -93,17 +91,14 @@ class Recorder:
     def _save(self, state: ServerState, best: Best | None) -> None:
         run = self._run
         clients = run.clients
-        methods: Arrays = {}
-        for name, arrays in state.methods.items():
-            methods |= nest(f"{name}/", arrays)
         Checkpoint(
             round=state.round,
             model=state.model,
-            methods=methods,
+            methods=state.methods,
             accepted=dict(state.accepted),
             settings=run.experiment.to_flat(),
             data_digest=run.inputs.data,
-            sites=clients.membership.model_dump() if isinstance(clients, SiteGrid) else None,
+            sites=clients.membership(),
             arrangement=run.inputs.arrangement,
             code=run.inputs.code,
             ledger=run.ledger,

@@ -8,7 +8,7 @@ from typing import Literal
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from fedmeadow import __version__
 from fedmeadow.common.errors import RunError, WorkerLostError
@@ -18,7 +18,6 @@ from fedmeadow.common.protocol.handshake import (
     ROSTER,
     SETUP,
     SITE_INFO,
-    ClassCounts,
     Roster,
     RunSetup,
     SiteInfo,
@@ -30,15 +29,6 @@ _LOOK_EVERY = 0.5
 _ASK_AGAIN_AFTER = 20.0
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 _DEAD_ACTOR = "ray.exceptions."  # how a simulation's error reply names the class of Ray's error
-
-
-class Membership(BaseModel, frozen=True, serialize_by_alias=True):
-    """A run's sites, as its checkpoint remembers them."""
-
-    run: str
-    image_size: int  # as it was asked for, since the sites' digests depend on it
-    infos: dict[str, SiteInfo] = Field(alias="cards")
-    pooled: ClassCounts | None = None  # their counts together, where they announce none
 
 
 class Register:

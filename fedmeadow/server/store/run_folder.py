@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,61 +30,28 @@ _STATUS = "status.json"
 _LOCK_WAIT_SECONDS = 5  # a killed run's last processes take a moment to go
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    """A run's folder. Its properties are the paths of its files, whether or not they exist."""
+    """A run's folder. Its attributes are the paths of its files, whether or not they exist."""
 
-    path: Path
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.toml"
-
-    @property
-    def metrics(self) -> MetricsLog:
-        return MetricsLog(self.path / "metrics.jsonl")
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def status(self) -> Path:
-        return self.path / _STATUS
-
-    @property
-    def details(self) -> Path:
-        return self.path / "details.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / REPORT_FILE
-
-    @property
-    def model(self) -> Path:
-        return self.path / MODEL_FILE
-
-    @property
-    def variants(self) -> Path:
-        return self.path / "models"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.metrics = MetricsLog(path / "metrics.jsonl")
+        self.summary = path / "summary.json"
+        self.status = path / _STATUS
+        self.details = path / "details.json"
+        self.report = path / REPORT_FILE
+        self.model = path / MODEL_FILE
+        self.variants = path / "models"
+        self.clients = path / "clients"
+        self.checkpoint = path / "checkpoint" / "state.safetensors"
+        # The release, while some client has yet to get it.
+        self.undelivered = self.checkpoint.with_name("release.safetensors")
 
     def variant(self, spec: ModelSpec) -> Path:
         """Return the path of the released model with this architecture and width."""
         family = spec.architecture.replace(":", ".")
         return self.variants / f"{family}-{spec.width!r}.safetensors"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint" / "state.safetensors"
-
-    @property
-    def undelivered(self) -> Path:
-        """The release, while some client has yet to get it."""
-        return self.checkpoint.with_name("release.safetensors")
-
-    @property
-    def clients(self) -> Path:
-        return self.path / "clients"
 
     @property
     def earlier_release(self) -> "RunFolder":

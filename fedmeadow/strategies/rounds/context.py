@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import MessageType
 from flwr.serverapp import Grid
 
-from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.arrays import Array, Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
@@ -114,14 +114,14 @@ class ServerState:
     Attributes:
         round: The last one that was completed.
         model: The global model. Its arrays are read-only.
-        methods: Each part's `state`, by its name.
+        methods: Every part's `state`, as METHOD/NAME.
         accepted: Each client's last round whose reply was used, which names the version of its
             private state.
     """
 
     round: int
     model: Arrays
-    methods: Mapping[str, Arrays] = field(default_factory=dict)
+    methods: Arrays = field(default_factory=dict)
     accepted: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -134,12 +134,15 @@ class ServerState:
         cls, number: int, model: Arrays, parts: Sequence[Part], accepted: Mapping[str, int]
     ) -> Self:
         """Return the state after a round, with what the parts hold at this moment."""
-        return cls(number, model, {part.name: dict(part.state) for part in parts}, accepted)
+        methods: Arrays = {}
+        for part in parts:
+            methods |= nest(f"{part.name}/", part.state)
+        return cls(number, model, methods, accepted)
 
     def lend_to(self, parts: Sequence[Part]) -> None:
         """Give each part a copy of its dictionary, since hooks find their state in `self.state`."""
         for part in parts:
-            part.state = dict(self.methods.get(part.name, {}))
+            part.state = unnest(f"{part.name}/", self.methods)
 
 
 def _read_only(array: Array) -> Array:

@@ -25,8 +25,7 @@ def test_a_round_leaves_its_state_as_it_was_and_gives_the_same_from_it_again(tmp
     for state, twin in ((first, kept), (one, other)):
         assert (state.round, state.accepted) == (twin.round, twin.accepted)
         assert_same(state.model, twin.model)
-        for name in state.methods:
-            assert_same(state.methods[name], twin.methods[name])
+        assert_same(state.methods, twin.methods)
     assert (one.round, set(one.accepted.values())) == (2, {2})
     assert (one.model["head.weight"] != first.model["head.weight"]).any()
     assert result.training.logs == again.training.logs != {}
