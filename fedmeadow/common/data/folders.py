@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import tidy_name
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text_file import read_text_file
@@ -16,6 +17,33 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 def list_files(path: Path) -> list[Path]:
     """Return each file at or below `path` that is not hidden, in one order on every machine."""
     return sorted(_walk(path, ()), key=lambda file: file.parts) if path.is_dir() else [path]
+
+
+def existing(name: str, built_in: Iterable[str]) -> Path:
+    """Return the path of a source. If there is none, suggest one of the `built_in` names."""
+    root = Path(name)
+    if not root.exists():
+        raise InputError(
+            f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
+            + suggest(root.name, built_in)
+        )
+    return root
+
+
+def is_stray(file: Path) -> bool:
+    """Say whether it is a competition's example answer, or Excel's mark of an open workbook."""
+    return "submission" in file.stem.lower() or file.name.startswith("~$")
+
+
+def split_of(root: Path, file: Path) -> str:
+    """Return the split that the name of a file below `root` gives, or else its folder's."""
+    return "" if file == root else split_in(file.stem) or split_by_folder(root, file)
+
+
+def split_by_folder(root: Path, file: Path) -> str:
+    """Return the split that a folder on the file's path names, the innermost first, or nothing."""
+    inside = file.relative_to(root) if file.is_relative_to(root) else file
+    return next(filter(None, map(split_in, reversed(inside.parts[:-1]))), "")
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

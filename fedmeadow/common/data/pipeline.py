@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeadow.common.data.checks.groups import check_spare_columns, number_groups
-from fedmeadow.common.data.checks.validation import number_validation_groups, usable_validation
+from fedmeadow.common.data.checks.validation import number_validation
 from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.listing import Listing, tested_split, withholds_labels
@@ -40,15 +40,14 @@ def make_index(listing: Listing, reading: Reading) -> Index:
         check_spare_columns(listing, rows, len(train))
     targets = _targets(listing, rows, len(rows if listing.validation_decides else main), reading)
     numbers = number_groups(listing, groups[: len(main)], sites, len(train))
-    kept = usable_validation(listing, targets, sites, groups, len(main))
-    numbers += number_validation_groups(sites, groups, kept, len(main))
+    kept = number_validation(listing, targets, sites, groups, len(main))
     used = [*range(len(main)), *kept]
     return Index(
         name=printable(str(listing.name), 2000),
         inputs=[rows[place] for place in used],
         targets=targets[np.array(used)],
         sites=[] if sites[0] is None else [str(sites[place]) for place in used],
-        groups=numbers,
+        groups=[*numbers, *kept.values()],
         train_count=len(train),
         test_count=len(main) - len(train),
         has_test=test is not None,

@@ -71,33 +71,37 @@ class Reading:
         wanted = self.column(meaning)
         if wanted == NONE:
             return None
-        if wanted and headings.count(wanted) == 1:
-            return headings.index(wanted)
-        place = find_column(origin, headings, meaning, wanted)
-        if place is None or wanted:
-            return place
-        is_taken = heading_key(headings[place]) in map(heading_key, self.named.values())
-        return None if is_taken else place
+        if wanted:
+            return _find_named(origin, headings, wanted)
+        place = find_column(origin, headings, meaning)
+        if place is None or heading_key(headings[place]) in map(heading_key, self.named.values()):
+            return None
+        return place
 
-    def find_findings(self, origin: object, headings: Sequence[str]) -> list[int | None]:
-        """Return the place of each of the `finding_columns`."""
-        return [
-            headings.index(wanted)
-            if headings.count(wanted) == 1
-            else find_column(origin, headings, "label", wanted)
-            for wanted in self.finding_columns
-        ]
+    def find_all(self, origin: object, headings: Sequence[str], *meanings: str) -> dict[str, str]:
+        """Return the heading of each of these meanings that has a column."""
+        places = {meaning: self.find(origin, headings, meaning) for meaning in meanings}
+        return {meaning: headings[place] for meaning, place in places.items() if place is not None}
+
+    def find_findings(self, origin: object, headings: Sequence[str]) -> list[str]:
+        """Return the `finding_columns` as these headings spell them, or none if one is lacking."""
+        places = [_find_named(origin, headings, wanted) for wanted in self.finding_columns]
+        found = [headings[place] for place in places if place is not None]
+        return [] if None in places else found
 
     def check_has_named(self, origin: object, headings: Sequence[str]) -> None:
         """Refuse a source that lacks a column which the user has named."""
         has = f" It has: {some(filter(None, headings), 20)}." if headings else ""
-        places = self.find_findings(origin, headings)
-        if None in places:
-            lacking = self.finding_columns[places.index(None)]
-            raise InputError(f"data.label-column: {origin} has no column '{lacking}'.{has}")
-        for meaning, heading in self.named.items():
-            if self.find(origin, headings, meaning) is None:
+        findings = [("label", heading) for heading in self.finding_columns]
+        for meaning, heading in findings + list(self.named.items()):
+            if _find_named(origin, headings, heading) is None:
                 raise InputError(f"data.{meaning}-column: {origin} has no column '{heading}'.{has}")
+
+
+def _find_named(origin: object, headings: Sequence[str], wanted: str) -> int | None:
+    if headings.count(wanted) == 1:
+        return headings.index(wanted)
+    return find_column(origin, headings, "label", wanted)
 
 
 USUAL = Reading()

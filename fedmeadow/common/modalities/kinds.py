@@ -6,6 +6,7 @@ from pathlib import Path
 from fedmeadow.common.config.data_table import KINDS, Kind
 from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.config.upgrade import with_format_defaults
+from fedmeadow.common.data.folders import split_of
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import (
@@ -26,7 +27,7 @@ def kind_of(source: str, reading: Reading) -> Kind:
         if modality.claims(source, reading.data):
             return modality.name
 
-    from fedmeadow.common.modalities.rows.files import row_files, split_of  # loads Arrow
+    from fedmeadow.common.modalities.rows.files import row_files  # loads Arrow
 
     root = Path(source)
     is_manifest = reading.first_format or reading.column("path") not in ("", NONE)

@@ -13,16 +13,23 @@ from fedmeadow.common.text import some
 Cells = Sequence[str | None]
 
 
-def usable_validation(
+def number_validation(
     listing: Listing, targets: Targets, sites: Cells, groups: Cells, start: int
-) -> list[int]:
-    """Return the places of the validation examples that can be used. They begin at `start`."""
+) -> dict[int, int]:
+    """Return each usable validation example's group, by its place. The places begin at `start`.
+
+    A group's number is the row that its first example has in the index.
+    """
     places = range(start, len(targets))
     if not places:
-        return []
+        return {}
     unknown = targets.unknown()
     known_sites = {class_key(site) for site in set(sites[:start]) if site is not None}
-    taken = {_group_key(sites, groups, place) for place in range(start)}
+    keys = [
+        place if group is None else (class_key(sites[place] or ""), number_key(group))
+        for place, group in enumerate(groups)
+    ]
+    taken = set(keys[:start])
     faults = {
         "of a class that no other split has": {place for place in places if unknown[place]},
         "of a site that no other split has": {
@@ -31,7 +38,7 @@ def usable_validation(
             if known_sites and class_key(sites[place] or "") not in known_sites
         },
         "of a group that is also trained or tested on": {
-            place for place in places if _group_key(sites, groups, place) in taken
+            place for place in places if keys[place] in taken
         },
     }
     reasons = [f"{len(found):,} {fault}" for fault, found in faults.items() if found]
@@ -39,16 +46,6 @@ def usable_validation(
         listing.notices.note(
             f"Left out of the validation split of {listing.name}: {some(reasons)}."
         )
-    return sorted(set(places).difference(*faults.values()))
-
-
-def number_validation_groups(sites: Cells, groups: Cells, kept: list[int], start: int) -> list[int]:
-    """Return each kept example's group, as the row that its first example has in the index."""
+    kept = sorted(set(places).difference(*faults.values()))
     firsts: dict[object, int] = {}
-    keys = (_group_key(sites, groups, place) for place in kept)
-    return [firsts.setdefault(key, row) for row, key in enumerate(keys, start)]
-
-
-def _group_key(sites: Cells, groups: Cells, place: int) -> object:
-    group = groups[place]
-    return place if group is None else (class_key(sites[place] or ""), number_key(group))
+    return {place: firsts.setdefault(keys[place], row) for row, place in enumerate(kept, start)}

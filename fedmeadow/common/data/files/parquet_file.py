@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
@@ -76,8 +77,7 @@ class ParquetFile:
 
     def marks(self, notices: Notices) -> list[list[int]]:
         """Return a row of 0 and 1 an example, from the columns that the user named as findings."""
-        places = self.reading.find_findings(self.path, self.schema.names)
-        headings = (self.schema.names[place] for place in places if place is not None)
+        headings = self.reading.find_findings(self.path, self.schema.names)
         cells = {h: ["" if v is None else str(v) for v in self.column(h)] for h in headings}
         uncertain = self.reading.data.uncertain
         marks = read_marks(cells, uncertain, lambda row: f"{self.path}, row {row}", notices)
@@ -85,8 +85,10 @@ class ParquetFile:
 
     def free_headings(self) -> list[str]:
         """Return the headings of the texts and whole numbers that were given no meaning."""
-        used = [self.heading(m) for m in ("image", "label", "site", "split") if self.has(m)]
-        used += self.reading.finding_columns
+        known = self.reading.find_all(
+            self.path, self.schema.names, "image", "label", "site", "split"
+        )
+        used = [*known.values(), *self.reading.finding_columns]
         kinds = (
             pa.types.is_integer,
             pa.types.is_string,
@@ -128,3 +130,10 @@ class ParquetFile:
                 yield table
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{self.path} cannot be read as Parquet: {error}") from None
+
+
+def with_ranked_groups(table: pa.Table, groups: Array | None) -> pa.Table:
+    """Return the table with a column of these groups, if there are any, marked as `RANKED`."""
+    if groups is None:
+        return table
+    return table.append_column("group", pa.array(groups)).replace_schema_metadata({RANKED: b"true"})

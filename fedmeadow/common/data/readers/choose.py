@@ -8,7 +8,7 @@ from pathlib import Path
 from fedmeadow.common.config.data_table import BUILT_IN, DATASET, DOWNLOADS, HUB
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
-from fedmeadow.common.data.folders import list_files
+from fedmeadow.common.data.folders import existing, list_files
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.data.readers import image_table
@@ -23,7 +23,7 @@ from fedmeadow.common.data.readers.read_named import read_digits, read_download
 from fedmeadow.common.data.readers.read_npz import read_npz
 from fedmeadow.common.data.readers.read_parquet import read_parquet
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.errors import InputError, suggest
+from fedmeadow.common.errors import InputError
 
 _TABLES = (*image_table.SUFFIXES, *EXCEL, PARQUET)
 
@@ -58,16 +58,11 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
         local = Path(name.removeprefix(HUB))
         files = list_files(local) if local.is_absolute() else []
         return Located(partial(read_hub, name, files, reading), files)
-    root = Path(name)
-    if not root.exists():
-        raise InputError(
-            f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
-            + suggest(root.name, BUILT_IN)
-        )
+    root = existing(name, BUILT_IN)
     beside = root.parent / "classes.txt"
     files = list_files(root) + ([beside] if root.is_file() and beside.is_file() else [])
     # Tables are read now, since they may name files elsewhere.
-    if root.is_file() and _is_manifest(root):
+    if root.is_file() and root.suffix.lower() in _TABLES and not _packs_images(root):
         listing = read_manifest(root, reading)
         files = [root]
     else:
@@ -77,10 +72,6 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
         listing = read_layout(root, files, images, reading)
     named = [entry.file for entry in listing.entries]
     return Located(partial(listing.finished, reading), [*dict.fromkeys(files + named)])
-
-
-def _is_manifest(file: Path) -> bool:
-    return file.suffix.lower() in _TABLES and not _packs_images(file)
 
 
 def _packs_images(file: Path) -> bool:

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 from fedmeadow.common.data.files.csv_frame import table_text
+from fedmeadow.common.data.folders import is_stray, split_by_folder, split_of
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import SUFFIXES, ImageTable, open_table
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
@@ -25,8 +25,7 @@ def tables_in(root: Path, files: Sequence[Path], suffixes: Sequence[str] = SUFFI
         for file in files
         if file.suffix.lower() in suffixes
         and root in (file.parent, file.parent.parent)
-        and "submission" not in file.stem.lower()
-        and not file.name.startswith("~$")  # Excel's mark of an open workbook
+        and not is_stray(file)
     ]
     if len(tables) > _MOST_TABLES:
         tables = [f for f in tables if f.parent == root and f.suffix.lower() != ".txt"]
@@ -109,9 +108,9 @@ def labels_from_lists(
     """
     wanted = set(images)
     known = {class_key(name): name for name in classes}
-    split = index.split_of(images[0])
+    split = split_by_folder(index.root, images[0])
     for table in tables:
-        if (split_in(table.stem) or index.split_of(table)) not in ("", split):
+        if split_of(index.root, table) not in ("", split):
             continue
         rows = _cells_by_image(table, index, wanted)
         if len(rows) < len(wanted):

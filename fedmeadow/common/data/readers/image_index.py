@@ -5,10 +5,9 @@ from collections import defaultdict
 from functools import cache, cached_property
 from pathlib import Path
 
-from fedmeadow.common.data.folders import list_files
+from fedmeadow.common.data.folders import list_files, split_by_folder
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import file_key
 
 
@@ -38,7 +37,7 @@ class ImageIndex:
         """Return those of the files that lie in the split's folders, or all if none does."""
         if len(files) < 2:
             return files
-        return [file for file in files if self.split_of(file) == split] or files
+        return [file for file in files if split_by_folder(self.root, file) == split] or files
 
     def find(self, origin: str, folder: Path, cell: str, split: str) -> Path:
         """Return the one image that a cell means, or refuse the row at `origin`."""
@@ -54,11 +53,6 @@ class ImageIndex:
                     "paths with data.path-column, or move one of them away."
                 )
         return found[0]
-
-    def split_of(self, file: Path) -> str:
-        """Return the split that a folder on the file's path names, the innermost first."""
-        inside = file.relative_to(self.root) if file.is_relative_to(self.root) else file
-        return next(filter(None, map(split_in, reversed(inside.parts[:-1]))), "")
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

@@ -10,10 +10,11 @@ from fedmeadow.common.data.files.csv_frame import OpenQuoteError, RowError
 from fedmeadow.common.data.files.frame import Frame, tidy_cell
 from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
 from fedmeadow.common.data.files.read_frame import read_cells
+from fedmeadow.common.data.folders import split_of
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import USUAL_HEADINGS, looks_like_id, split_in
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, looks_like_id
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import is_digit_mark, read_marks
 from fedmeadow.common.text import some
@@ -64,7 +65,7 @@ class ImageTable:
     @cached_property
     def split(self) -> str:
         """The split that the table's name gives, or else its folder's, or nothing."""
-        return split_in(self.file.stem) or self.index.split_of(self.file)
+        return split_of(self.index.root, self.file)
 
     @cached_property
     def path(self) -> int | None:
@@ -91,9 +92,9 @@ class ImageTable:
     @cached_property
     def flags(self) -> list[int]:
         """A column for each class or finding: those named, or all others if they hold 0 and 1."""
-        named = self.reading.find_findings(self.file, self.headings)
-        if named:
-            return [] if None in named else [place for place in named if place is not None]
+        if self.reading.finding_columns:
+            named = self.reading.find_findings(self.file, self.headings)
+            return list(map(self.headings.index, named))
         if self.reading.column("label") or self.place("label") is not None:
             return []
         rest = self.others("site", "split", "group")

@@ -138,14 +138,10 @@ def _cells(origin: str, item: Any, reading: Reading) -> dict[str, Any]:
     reading.check_has_named(origin, keys)
     if isinstance(item, tuple | list) and len(item) == 2:
         return {"image": item[0], "label": item[1]}
-    cells = {}
-    for meaning in ("image", "label", "site", "group"):
-        place = reading.find(origin, keys, meaning)
-        if place is not None:
-            cells[meaning] = item[keys[place]]
-    places = reading.find_findings(origin, keys)
-    if places:
-        cells["label"] = [item[keys[place]] for place in places if place is not None]
+    found = reading.find_all(origin, keys, "image", "label", "site", "group")
+    cells = {meaning: item[key] for meaning, key in found.items()}
+    if reading.finding_columns:
+        cells["label"] = [item[key] for key in reading.find_findings(origin, keys)]
     return cells
 
 

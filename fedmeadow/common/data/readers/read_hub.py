@@ -71,12 +71,9 @@ def _find_columns(name: str, headings: list[str], reading: Reading) -> dict[str,
         raise InputError(f"data.label-column: download {name}, to take a column for each finding.")
     if reading.column("split"):
         raise InputError(f"data.split-column: {name} is read in the splits that it declares.")
-    columns = {}
-    for meaning in ("image", "label", "site", "group"):
-        place = reading.find(name, headings, meaning)
-        if place is not None:
-            columns[meaning] = headings[place]
-        elif meaning in ("image", "label"):
+    columns = reading.find_all(name, headings, "image", "label", "site", "group")
+    for meaning in ("image", "label"):
+        if meaning not in columns:
             raise InputError(f"{name} has no column '{meaning}'. It has: {some(headings, 10)}.")
     return columns
 

@@ -21,29 +21,24 @@ LARGEST_FILE = 1 << 32
 
 def read_idx(root: Path, files: list[Path]) -> Listing:
     """List the training images among `files`, and the test images if there are any."""
-    found: dict[tuple[bool, str], Path] = {}
+    found: dict[str, dict[str, Path]] = {"train": {}}  # by split, and "images" or "labels"
     for file in files:
         match = IDX_NAME.search(file.name)
         if match:
-            first = found.setdefault((match[1].lower() == "train", match[2].lower()), file)
+            split = "train" if match[1].lower() == "train" else "test"
+            first = found.setdefault(split, {}).setdefault(match[2].lower(), file)
             if file not in (first, first.with_name(first.name + ".gz")):
                 raise InputError(f"{root} holds more than one IDX set: {first} and {file}.")
     listing = Listing(root, Form.CLASSES)
-    _add_split(listing, found, train=True)
-    if not all(is_train for is_train, _ in found):
-        _add_split(listing, found, train=False)
+    for split, pair in found.items():
+        for kind, rank in (("images", 3), ("labels", 1)):
+            if kind not in pair:
+                prefix = split.replace("test", "t10k")
+                raise InputError(f"{root} lacks {prefix}-{kind}-idx{rank}-ubyte.")
+        labels = _parse(pair["labels"], 1)
+        listing.add_array(str(pair["images"]), _parse(pair["images"], 3), labels, split)
     listing.label_names = listed_classes(root, listing.notices)
     return listing
-
-
-def _add_split(listing: Listing, found: dict[tuple[bool, str], Path], train: bool) -> None:
-    for kind, rank in (("images", 3), ("labels", 1)):
-        if (train, kind) not in found:
-            prefix = "train" if train else "t10k"
-            raise InputError(f"{listing.name} lacks {prefix}-{kind}-idx{rank}-ubyte.")
-    images = found[train, "images"]
-    labels = _parse(found[train, "labels"], 1)
-    listing.add_array(str(images), _parse(images, 3), labels, "train" if train else "test")
 
 
 def _parse(path: Path, rank: int) -> Array:

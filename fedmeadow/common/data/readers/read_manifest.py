@@ -5,6 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from fedmeadow.common.data.folders import split_by_folder
 from fedmeadow.common.data.listing import SpareColumn, withholds_labels
 from fedmeadow.common.data.readers.entries import FileListing, ImageFile
 from fedmeadow.common.data.readers.image_index import ImageIndex
@@ -80,7 +81,7 @@ def read_tables(
     for table in tables:
         _read_rows(table, listing, mentions, table.split if len(tables) > 1 else "")
     if not listing.has("split"):
-        _split_by_paths(listing, first.index, reading)
+        _split_by_paths(listing, first.index.root, reading)
     if len(tables) > 1:
         for entry in listing.entries:
             entry.cells.setdefault("split", "train")
@@ -236,8 +237,8 @@ def _add_repeat(first: _Mention, again: _Mention) -> None:
         entry.label = (*earlier, label)
 
 
-def _split_by_paths(listing: FileListing, index: ImageIndex, reading: Reading) -> None:
-    splits = [index.split_of(entry.file) for entry in listing.entries]
+def _split_by_paths(listing: FileListing, root: Path, reading: Reading) -> None:
+    splits = [split_by_folder(root, entry.file) for entry in listing.entries]
     if reading.column("split") or "train" not in splits or not {"test", "val"} & set(splits):
         return
     if all(splits):

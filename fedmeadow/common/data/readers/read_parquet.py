@@ -56,7 +56,7 @@ def read_parquet(
 
 def _has_no_labels(file: ParquetFile) -> bool:
     if file.reading.finding_columns:
-        return None in file.reading.find_findings(file.path, file.schema.names)
+        return not file.reading.find_findings(file.path, file.schema.names)
     return not file.has("label") or withholds_labels(file.column(file.heading("label")))
 
 

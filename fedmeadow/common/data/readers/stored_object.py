@@ -6,7 +6,7 @@ Every process then reads them as it would any other file, so nothing here interp
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import compress, islice
 from pathlib import Path
@@ -162,11 +162,17 @@ def _write_images(listing: Listing, labels: pa.Array, batch: Batch, file: Path) 
             raise InputError(f"{_NAME} gives a site or a group for only some of its examples.")
     names = {"info": {"features": {"label": {"names": list(listing.label_names)}}}}
     table = pa.table(columns, metadata={"huggingface": json.dumps(names)})
-    images: Iterator[RawImage] = iter(batch.images())
-    with pq.ParquetWriter(file, table.schema.append(pa.field("image", pa.binary()))) as writer:
-        for start in range(0, len(table), _ROWS):
-            encoded = pa.array(map(_encoded, islice(images, _ROWS)), pa.binary())
-            writer.write_table(table.slice(start, _ROWS).append_column("image", encoded))
+    write_images(file, batch.images(), table)
+
+
+def write_images(file: Path, images: Iterable[RawImage], columns: pa.Table) -> None:
+    """Write images as Parquet in Hugging Face's layout, each beside its row of the `columns`."""
+    column = pa.field("image", pa.struct({"bytes": pa.binary()}))
+    cells = ({"bytes": _encoded(image)} for image in images)
+    with pq.ParquetWriter(file, columns.schema.insert(0, column)) as writer:
+        for start in range(0, len(columns), _ROWS):
+            chunk = pa.array(islice(cells, _ROWS), column.type)
+            writer.write_table(columns.slice(start, _ROWS).add_column(0, column, chunk))
 
 
 def _encoded(raw: RawImage) -> bytes:

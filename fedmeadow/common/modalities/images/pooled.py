@@ -1,18 +1,17 @@
 """The images of a pool: their description, and a simulated client's as a site's file."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
-from PIL import Image
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.files.parquet_file import RANKED
+from fedmeadow.common.data.files.parquet_file import with_ranked_groups
 from fedmeadow.common.data.images.rendering import PLAIN
+from fedmeadow.common.data.readers.stored_object import write_images
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
 from fedmeadow.common.modalities.sources import PooledInputs
@@ -72,17 +71,11 @@ class PooledImages(PooledInputs[ImageSpec]):
         label = pa.from_numpy_dtype(targets.values.dtype)
         for _ in targets.values.shape[1:]:
             label = pa.list_(label)
-        schema = pa.schema({"image": pa.struct({"bytes": pa.binary()}), "label": label})
-        if groups is not None:
-            schema = schema.append(pa.field("group", pa.int64())).with_metadata({RANKED: b"true"})
-        with pq.ParquetWriter(file, schema) as writer:
-            for start in range(0, len(rows), _ROWS):
-                chunk = slice(start, start + _ROWS)
-                images = [{"bytes": _png(pixels)} for pixels in self.read(rows[chunk])]
-                columns = {"image": images, "label": targets.values[chunk].tolist()}
-                if groups is not None:
-                    columns["group"] = groups[chunk]
-                writer.write_table(pa.table(columns, schema))
+        table = pa.table({"label": pa.array(targets.values.tolist(), label)})
+        chunks = map(self.read, np.array_split(rows, len(rows) // _ROWS + 1))
+        is_grey = self.spec.channels == 1
+        images = (("", image[..., 0] if is_grey else image) for chunk in chunks for image in chunk)
+        write_images(file, images, with_ranked_groups(table, groups))
 
     def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
         white = self.spec.rendering.white
@@ -91,9 +84,3 @@ class PooledImages(PooledInputs[ImageSpec]):
             classes=list(classes) if data.rename else data.classes,
             window=data.window if white == PLAIN.white else [0.0, float(white)],
         )
-
-
-def _png(pixels: Array) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
-    return file.getvalue()

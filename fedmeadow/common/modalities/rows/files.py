@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
-from fedmeadow.common.data.folders import list_files
+from fedmeadow.common.data.folders import is_stray, list_files
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.readers.read_idx import IDX_NAME
 from fedmeadow.common.names.column_roles import split_in
@@ -19,23 +19,12 @@ def row_files(root: Path) -> list[Path]:
         return [root] if root.suffix.lower() in _SURE + _LOOSE else []
     if not root.is_dir() or _holds_images(root):
         return []
-    files = [
-        file
-        for file in list_files(root)
-        if not file.name.startswith("~$")  # Excel's mark of an open workbook
-        and "submission" not in file.stem.lower()
-    ]
+    files = [file for file in list_files(root) if not is_stray(file)]
     sure = [file for file in files if file.suffix.lower() in _SURE]
     if sure:
         return sure
     loose = [file for file in files if file.suffix.lower() in _LOOSE]
     return [file for file in loose if file.suffix.lower() != ".txt" or split_in(file.stem)]
-
-
-def split_of(root: Path, file: Path) -> str:
-    """Return the split that a file's name gives, or else its folder's, or nothing."""
-    names = [file.stem, *reversed(file.relative_to(root).parts[:-1])] if root != file else []
-    return next(filter(None, map(split_in, names)), "")
 
 
 def _holds_images(root: Path) -> bool:

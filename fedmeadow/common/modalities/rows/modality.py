@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined
-from fedmeadow.common.data.files.parquet_file import RANKED
+from fedmeadow.common.data.files.parquet_file import with_ranked_groups
 from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
@@ -94,10 +94,7 @@ class PooledRows(PooledInputs[Spec]):
             parts.append(pa.table(self.cells(portion.stored.source.values, source_rows)))
         labels = pa.array(targets.as_text(), pa.string())
         table = pa.concat_tables(parts).append_column("label", labels)
-        if groups is not None:
-            table = table.append_column("group", pa.array(groups))
-            table = table.replace_schema_metadata({RANKED: b"true"})
-        pq.write_table(table, file)
+        pq.write_table(with_ranked_groups(table, groups), file)
 
     def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
         return data.changed(classes=list(classes))

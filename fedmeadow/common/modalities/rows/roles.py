@@ -31,18 +31,15 @@ def roles_in(table: Joined, reading: Reading) -> Roles:
     headings = table.headings
     dropped = set(map(column_key, reading.data.drop_columns))
     reading.check_has_named(table.name, headings)
-    places = reading.find_findings(table.name, headings) or [
-        reading.find(table.name, headings, "label")
-    ]
-    labels = [headings[place] for place in places if place is not None]
+    labels = reading.find_findings(table.name, headings)
+    labels = labels or list(reading.find_all(table.name, headings, "label").values())
     named = {}
-    for meaning in ("site", "split", "group"):
-        place = reading.find(table.name, headings, meaning)
-        if place is not None:
-            heading = headings[place]
-            asked = bool(reading.column(meaning))
-            if asked or (column_key(heading) not in dropped and not _is_an_arm(table, heading)):
-                named[meaning] = heading
+    for meaning, heading in reading.find_all(
+        table.name, headings, "site", "split", "group"
+    ).items():
+        is_asked = bool(reading.column(meaning))
+        if is_asked or (column_key(heading) not in dropped and not _is_an_arm(table, heading)):
+            named[meaning] = heading
     taken = dropped | set(map(column_key, (*labels, *named.values())))
     # A site or a split that is only to be ignored is no feature either.
     for meaning in ("site", "split"):

@@ -10,10 +10,11 @@ from fedmeadow.common.config.data_table import BUILT_IN, HUB, TABLES
 from fedmeadow.common.data.files.frame import Frame, Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame
+from fedmeadow.common.data.folders import existing, split_of
 from fedmeadow.common.data.readers.read_hub import load_hub
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.modalities.rows.files import row_files, split_of
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.files import row_files
 from fedmeadow.common.names.column_roles import usual_split
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
@@ -79,13 +80,7 @@ def _file_of(part: Path | Frame) -> Path:
 
 
 def _files(name: str) -> list[Path]:
-    root = Path(name)
-    if name not in BUILT_IN and not root.exists():
-        raise InputError(
-            f"data.source: {root} does not exist, and '{root.name}' is no built-in name. "
-            + suggest(root.name, TABLES)
-        )
-    files = [] if name in BUILT_IN else row_files(root)
+    files = [] if name in BUILT_IN else row_files(existing(name, TABLES))
     if not files:
         raise InputError(
             f"{name} holds no table or texts. Those are read from CSV, Parquet, Excel and JSON "
