@@ -70,6 +70,10 @@ class Index(BaseModel, frozen=True):
         end = self.train_count + self.test_count
         return slice(end, None) if validation else slice(end)
 
+    def rows(self, validation: bool = False) -> list[int]:
+        """Return the rows that such a `part` has in the source's listing."""
+        return self.inputs[self.part(validation)]
+
     def settled(self, reading: Reading) -> Self:
         """Return the index under the keys that no cache depends on.
 

@@ -181,12 +181,13 @@ def account_of(federation: Federation) -> str:
         counts.append(f"{validation:,} validation examples")
     counts.append(f"and {len(federation.test):,} test examples.")
     sentences = [", ".join(counts), *trained.overview(pool.targets[federation.test])]
+    indexes = [portion.index for portion in pool.portions]
     tests = {
         "the data's own" if index.has_test else f"a fifth of each {trained.stratum}"
-        for index in pool.indexes
+        for index in indexes
     }
     sentences.append(f"The test split is {' or '.join(sorted(tests))}.")
-    bases = dict.fromkeys(index.basis for index in pool.indexes if index.basis)
+    bases = dict.fromkeys(index.basis for index in indexes if index.basis)
     sentences += [f"Read with {basis}." for basis in bases][:3]
     sentences += pool.pooled.in_words()
     if pool.sites:

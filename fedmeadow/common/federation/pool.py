@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +25,9 @@ from fedmeadow.common.modalities.sources import (
     Portion,
     StoredInputs,
 )
-from fedmeadow.common.modalities.spec import InputReport
 from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.class_names import unmatched
-from fedmeadow.common.notices import Notice, Notices
+from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.choice import agree_on_task
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, targets_type
 from fedmeadow.common.tasks.targets import Targets
@@ -47,11 +46,8 @@ class Pool:
         spec: The model that its inputs and targets are for.
         domains: The sources' titles, or "all" if it has sites.
         sites: The sites' names under the scheme `column`, and otherwise none.
-        indexes: Each source's own index.
-        forms: What each source says of its inputs.
         portions: Each source's training and test inputs.
         validation_portions: The inputs of the sources' own validation splits.
-        namers: For each of both kinds of portion, what names its examples.
         labels: By row, its target.
         origins: By row, the number of its domain.
         homes: By row, the number of its site.
@@ -64,11 +60,8 @@ class Pool:
     spec: ModelSpec
     domains: list[str]
     sites: list[str]
-    indexes: list[Index]
-    forms: list[InputReport]
     portions: list[Portion]
     validation_portions: list[Portion]
-    namers: list[Callable[[], list[str]]]
     labels: Array
     origins: Array
     homes: Array
@@ -90,8 +83,9 @@ class Pool:
     @property
     def test(self) -> Array:
         """The rows of the sources' own test splits."""
-        pairs = zip(self.portions, self.indexes, strict=True)
-        return np.concatenate([np.arange(p.start + i.train_count, p.stop) for p, i in pairs])
+        return np.concatenate(
+            [np.arange(p.start + p.index.train_count, p.stop) for p in self.portions]
+        )
 
     @property
     def validation(self) -> Array:
@@ -100,7 +94,8 @@ class Pool:
 
     def example_names(self) -> list[str]:
         """Return each row's name, or none if the sources have changed since they were read."""
-        names = [name for namer in self.namers for name in namer()]
+        portions = self.portions + self.validation_portions
+        names = [name for portion in portions for name in portion.stored.names()]
         return names if len(names) == len(self.labels) else []
 
     def inputs(self, rows: Array) -> Array:
@@ -122,7 +117,6 @@ class Pool:
         """Its inputs, for their modality to check and describe."""
         return self.spec.modality.pooled_type(
             spec=self.spec.inputs,
-            forms=self.forms,
             portions=self.portions,
             validation=self.validation_portions,
             read=self.inputs,
@@ -217,23 +211,23 @@ def _join(
 ) -> Pool:
     """Store the sources' inputs for the spec, and put their rows one after another."""
     indexes = {title: source.index for title, source in sources.items()}
-    parts = _store(list(sources.values()), spec, by_site, notices)
+    parts = list(_store(list(sources.values()), spec, by_site, notices))
     sites, site_numbers = number_sites(indexes, notices) if by_site else ([], [])
     portions = []
-    labels: list[Array] = []
+    labels = []
     origins = []
     homes = []
     groups = []
-    for part in parts:
-        index = part.source.index
-        rows = index.part(part.is_validation)
-        start = sum(map(len, labels))
+    start = 0
+    for number, source, rows, stored in parts:
+        index = source.index
         count = len(index.inputs[rows])
-        portions.append(Portion(part.stored, start, start + count))
+        portions.append(Portion(stored, index, source.form, start, start + count))
         labels.append(index.targets[rows].among(spec.classes).values)
-        origins.append(np.full(count, 0 if by_site else part.number))
-        homes.append(site_numbers[part.number][rows] if by_site else np.zeros(count, int))
+        origins.append(np.full(count, 0 if by_site else number))
+        homes.append(site_numbers[number][rows] if by_site else np.zeros(count, int))
         groups.append(np.array(index.groups[rows]) + start - (rows.start or 0))
+        start += count
     main = slice(len(sources))
     splits = [(i.train_count + i.test_count, i.train_count, i.has_test) for i in indexes.values()]
     arrangement = [splits, spec.classes, sites, np.concatenate(homes[main]).tolist()]
@@ -241,43 +235,35 @@ def _join(
         spec=spec,
         domains=["all"] if by_site else list(sources),
         sites=sites,
-        indexes=list(indexes.values()),
-        forms=[source.form for source in sources.values()],
         portions=portions[main],
         validation_portions=portions[main.stop :],
-        namers=[part.source.namer(part.is_validation) for part in parts],
         labels=np.concatenate(labels),
         origins=np.concatenate(origins),
         homes=np.concatenate(homes),
         groups=np.concatenate(groups),
-        digest=_digest(parts[main], np.concatenate(labels[main])),
+        digest=_digest(portions[main], np.concatenate(labels[main])),
         arrangement=hashlib.sha256(json.dumps(arrangement).encode()).hexdigest(),
         notices=notices,
     )
 
 
-class _Part(NamedTuple):
-    """The training and test inputs of a source, or those of its validation split."""
-
-    number: int
-    source: InputSource
-    stored: StoredInputs
-    is_validation: bool = False
-
-
 def _store(
     sources: Sequence[InputSource], spec: ModelSpec, by_site: bool, notices: Notices
-) -> list[_Part]:
-    """Return each source's main part, and then each validation split that can be stored."""
-    parts = []
+) -> Iterator[tuple[int, InputSource, slice, StoredInputs]]:
+    """Yield each source's main part, and then each validation split that can be stored.
+
+    A part is a source's number, that source, some rows of its index, and their inputs.
+    """
     for number, source in enumerate(sources):
         index = source.index
-        parts.append(_Part(number, source, source.stored(spec.inputs)))
-        notices.extend([*index.notices, *map(Notice, parts[-1].stored.notes)])
+        stored = source.stored(spec.inputs)
+        notices.extend(index.notices)
+        notices.note(*stored.notes)
         if not by_site and len(set(index.sites[index.part()])) > 1:
             notices.note(SITES_UNUSED)
+        yield number, source, index.part(), stored
     for number, source in enumerate(sources):
-        if not source.index.inputs[source.index.part(validation=True)]:
+        if not source.index.rows(validation=True):
             continue
         try:
             stored = source.stored(spec.inputs, validation=True)
@@ -286,18 +272,17 @@ def _store(
         except InputError as error:
             notices.note(f"The validation split is left out. {error}")
         else:
-            parts.append(_Part(number, source, stored, is_validation=True))
-            notices.extend(map(Notice, stored.notes))
-    return parts
+            notices.note(*stored.notes)
+            yield number, source, source.index.part(validation=True), stored
 
 
-def _digest(parts: Sequence[_Part], labels: Array) -> str:
+def _digest(portions: Sequence[Portion], labels: Array) -> str:
     digest = hashlib.sha256()
-    for part in parts:
-        index = part.source.index
+    for portion in portions:
+        index = portion.index
         sites = index.sites[index.part()]
         groups = index.groups[index.part()] if index.has_groups else []
-        digest.update(part.stored.digest.encode())
+        digest.update(portion.stored.digest.encode())
         if sites or groups:
             digest.update(repr((sites, groups, index.train_count)).encode())
     digest.update(labels.tobytes())
@@ -317,8 +302,8 @@ def _check_holds_classes(indexes: Mapping[str, Index]) -> None:
 def _check_sites(pool: Pool) -> None:
     """Compare the sites that a column names. Whole sources are compared by their names."""
     rows = np.zeros(len(pool.labels), bool)
-    for portion, index in zip(pool.portions, pool.indexes, strict=True):
-        rows[portion.start : portion.stop] = bool(index.sites)
+    for portion in pool.portions:
+        rows[portion.start : portion.stop] = bool(portion.index.sites)
     pool.targets[rows].check_sites([pool.sites[home] for home in pool.homes[rows]])
 
 

@@ -35,7 +35,8 @@ def split_pool(pool: Pool, experiment: Experiment, secret: int, notices: Notices
     """
     trains = []
     tests = []
-    for number, (portion, index) in enumerate(zip(pool.portions, pool.indexes, strict=True)):
+    for number, portion in enumerate(pool.portions):
+        index = portion.index
         if not index.train_count:
             raise InputError(
                 f"{index.name} holds no training examples. `fedmeadow evaluate` can score it."
@@ -142,14 +143,14 @@ def _check_copies(pool: Pool, splits: Splits, data: Data, notices: Notices) -> S
 
 def _refuse_copies(pool: Pool, splits: Splits) -> None:
     noun = pool.spec.modality.noun
-    for portion, namer in zip(pool.portions, pool.namers, strict=False):
+    for portion in pool.portions:
         prints = portion.stored.fingerprints
         train = portion.places_of(splits.train)
         test = portion.places_of(splits.test)
         copies = test[_are_copies(prints[test], prints[train])]
         if len(copies) > _TOLERATED_COPIES * len(test):
             twin = train[prints[train] == prints[copies[0]]][0]
-            names = namer()
+            names = portion.stored.names()
             raise InputError(
                 f"{len(copies):,} of the {len(test):,} test {noun} are also training {noun}: "
                 f"{names[copies[0]]} is the same as {names[twin]}. Set data.drop-duplicates = true "

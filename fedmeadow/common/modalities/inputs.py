@@ -1,7 +1,5 @@
 """The role of a modality that needs PyTorch: how a model takes one kind of data."""
 
-# ruff: noqa: B027 - a step that most modalities lack does nothing by default
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -37,20 +35,20 @@ class Export:
     finish: Callable[[Any], Any] = lambda exported: exported
 
 
-class Inputs(ABC):
-    """How a model reads the inputs of one `InputSpec`."""
+class Inputs:
+    """How a model reads its inputs. As it is, it serves a head that trains alone on features."""
 
     chunk = 1024  # examples in one forward pass of an evaluation
     constants: tuple[str, ...] = ()  # the backbone's arrays of whole numbers that never change
     can_thaw = True  # whether a method may train what the backbone itself has frozen
 
-    @abstractmethod
     def preprocessing(self) -> nn.Module:
         """Return the module between stored inputs and the backbone. It learns nothing."""
+        return nn.Identity()
 
-    @abstractmethod
     def probes(self) -> Tensor:
         """Return a few made-up inputs as they are stored, for whoever has no data."""
+        raise NotImplementedError
 
     def draw_augmentation(
         self, policy: Augmentation, count: int, generator: torch.Generator
@@ -58,11 +56,11 @@ class Inputs(ABC):
         """Return a row of random choices for each example, so that a step need draw nothing."""
         return torch.zeros(count, 0)
 
-    def augment(self, policy: Augmentation, batch: Tensor, draws: Tensor) -> Tensor:
+    def augment(self, policy: Augmentation, batch: Tensor, draws: Tensor, /) -> Tensor:
         """Return the batch, with each example changed as its row of `draws` says."""
         return batch
 
-    def shift(self, batch: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    def shift(self, batch: Tensor, most: int, generator: torch.Generator, /) -> Tensor:
         """Return the batch, with each example moved by up to `most` positions if it has any."""
         return batch
 
@@ -83,26 +81,14 @@ class Inputs(ABC):
         return {}
 
 
-class Features(Inputs):
-    """Vectors that a backbone has made, on which a head trains alone."""
-
-    def preprocessing(self) -> nn.Module:
-        return nn.Identity()
-
-    def probes(self) -> Tensor:
-        raise TypeError("a head alone does not know its features")
-
-
-class Networks(ABC):
-    """How models for the inputs of one `InputSpec` are built, started and exported.
+class Networks(Inputs, ABC):
+    """The inputs of one `InputSpec`, and how models for them are built, started and exported.
 
     Attributes:
-        inputs: How they read those inputs.
         shape: The shape of one preprocessed input, as a user's own module gets it.
         given: That shape in words.
     """
 
-    inputs: Inputs
     shape: tuple[int, ...] = ()
     given = ""
 

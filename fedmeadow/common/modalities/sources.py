@@ -5,6 +5,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -12,6 +13,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS, Data, Kind
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.index import Index
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
@@ -30,10 +32,12 @@ class StoredInputs(ABC):
     Attributes:
         digest: A digest of the inputs. Stored runs resume against its value.
         notes: What showed while they were stored.
+        names: Lists the examples as messages name them.
     """
 
     digest: str
     notes: list[str]
+    names: Callable[[], list[str]]
 
     @property
     @abstractmethod
@@ -54,10 +58,12 @@ class InputSource(ABC):
     Attributes:
         kind: Its modality's value of `data.kind`.
         title: Its name, without what is not needed to tell it from others.
+        reading: How the settings have it read.
     """
 
     kind: ClassVar[Kind]
     title: str
+    reading: Reading
 
     @property
     @abstractmethod
@@ -66,21 +72,17 @@ class InputSource(ABC):
 
     @property
     @abstractmethod
-    def index(self) -> Index:
-        """Its examples, as the settings have them read."""
-
-    @property
-    @abstractmethod
     def form(self) -> InputReport:
         """What must be known of its inputs to choose how they are stored."""
+
+    @cached_property
+    def index(self) -> Index:
+        """Its examples, as the settings have them read."""
+        return self.as_found.settled(self.reading)
 
     @abstractmethod
     def stored(self, spec: Any, validation: bool = False) -> StoredInputs:
         """Return its training and test inputs for this `InputSpec`, or its validation split's."""
-
-    @abstractmethod
-    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
-        """Return a function that lists those inputs as messages name them."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Portion:
     """One source's stored inputs, which are a pool's rows from `start` up to `stop`."""
 
     stored: Any
+    index: Index
+    form: Any
     start: int
     stop: int
 
@@ -116,7 +120,6 @@ class PooledInputs(ABC, Generic[Spec]):
 
     Attributes:
         spec: The form in which they are read.
-        forms: Each source's `InputSource.form`.
         portions: Each source's training and test inputs.
         validation: The inputs of the sources' own validation splits.
         read: Returns the inputs at some rows of the pool.
@@ -126,7 +129,6 @@ class PooledInputs(ABC, Generic[Spec]):
     """
 
     spec: Spec
-    forms: Sequence[Any]
     portions: Sequence[Portion]
     validation: Sequence[Portion]
     read: Callable[[Array], Array]

@@ -28,7 +28,7 @@ def build_model(spec: ModelSpec, seed: int = 0, device: torch.device = CPU) -> C
     check_takes(spec.architecture, spec.modality)
     with seeded(derive_seed(seed, "model")):
         backbone, head = _backbone_and_head(spec)
-    model = Classifier(networks_of(spec).inputs, backbone, head).to(device)
+    model = Classifier(networks_of(spec), backbone, head).to(device)
     model.spec = spec
     model.task = task_of(spec)
     model.in_own_unit = model.task.in_own_unit

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
-from fedmeadow.common.modalities.inputs import Features, Inputs
+from fedmeadow.common.modalities.inputs import Inputs
 from fedmeadow.common.models.examples import Stream
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
@@ -107,7 +107,7 @@ class Classifier(nn.Module):
     @classmethod
     def on_features(cls, head: nn.Module) -> Self:
         """Return a model that is a head alone, to train on feature vectors."""
-        return cls(Features(), nn.Identity(), head)
+        return cls(Inputs(), nn.Identity(), head)
 
     def tune(self, what: str, may_thaw: bool = False) -> Self:
         """Apply `model.tune`. A frozen backbone keeps its statistics, and drops nothing out.

@@ -63,4 +63,4 @@ def explain_model(spec: ModelSpec, arrays: Arrays, decision: Decision) -> dict[s
     def contrast(inputs: Tensor) -> Tensor | None:
         return model().task.contrast(model().head_logits(model().extract(inputs)), decision)
 
-    return networks_of(spec).inputs.explain(contrast)
+    return networks_of(spec).explain(contrast)

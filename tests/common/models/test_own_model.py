@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.images.libraries import LIBRARIES
+from fedmeadow.common.modalities.images.libraries import library_model
 from fedmeadow.common.models.pretrained import try_out
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.methods import Part
@@ -167,9 +167,10 @@ def test_the_old_names_in_torchvisions_files_are_mended(monkeypatch):
         "denselayer12.norm.1.bias": "denselayer12.norm1.bias",
         "encoder_layer_0.mlp.linear_2.bias": "encoder_layer_0.mlp.3.bias",
     }
-    library, file = LIBRARIES["torchvision"], SimpleNamespace(get_state_dict=lambda **_: names)
+    library = library_model("torchvision:densenet121")
+    file = SimpleNamespace(get_state_dict=lambda **_: names)
     monkeypatch.setattr(type(library), "_weights", lambda *_: file)
-    assert library.download("densenet121", None) == {new: new for new in names.values()}
+    assert library.download(None) == {new: new for new in names.values()}
 
 
 def test_class_weights_make_each_class_count_alike():

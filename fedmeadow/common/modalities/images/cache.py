@@ -34,12 +34,15 @@ class Decoded(StoredInputs):
     `renew` gives the same images again, checked and if need be rebuilt.
     """
 
-    def __init__(self, file: Path, renew: Callable[[], "Decoded"]) -> None:
+    def __init__(
+        self, file: Path, renew: Callable[[], "Decoded"], names: Callable[[], list[str]]
+    ) -> None:
         receipt = read_sealed(file.with_suffix(".json"), Receipt)
         self.digest = receipt.digest
         self.notes = receipt.notes
         self.too_dark = receipt.too_dark
         self._fingerprints = np.array(receipt.fingerprints, np.int64)
+        self.names = names
         self._file = file
         self._renew = renew
         self._stamp = _stamp_of(file)

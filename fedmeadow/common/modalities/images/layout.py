@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedmeadow.common.data.files.csv_frame import RowError
-from fedmeadow.common.data.files.frame import Frame, distinct
+from fedmeadow.common.data.files.frame import Frame
 from fedmeadow.common.data.files.parquet_file import ParquetFile
 from fedmeadow.common.data.files.read_frame import PARQUET, read_cells
 from fedmeadow.common.data.folders import check_names, list_files
@@ -14,7 +14,6 @@ from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.column_types import is_identifier
 from fedmeadow.common.modalities.rows.roles import label_headings
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, names_split
 from fedmeadow.common.notices import Notices
@@ -76,14 +75,14 @@ def _names_images(frame: Frame, reading: Reading) -> bool:
     if has_path and set(map(heading_key, frame.headings)) - {""} <= _OF_A_MANIFEST:
         return True
     for heading, column in zip(frame.headings, frame.columns, strict=True):
-        cells = Cells(heading, *distinct(column[:_SAMPLE]), reading.data)
+        cells = Cells(heading, column[:_SAMPLE], reading.data)
         names = cells.values.to_pylist()
         if 2 * sum(Path(name).suffix.lower() in SUFFIXES for name in names) > len(names):
             return True
         # Looking for an image walks the whole folder, so only what could name one is tried.
         words = cells.matches(r"^\S{1,255}$") & ~cells.numerals.are_numbers
         varied = 3 * len(names) > len(cells.codes) and 2 * words.sum() > len(names)
-        if varied or is_identifier(cells) or heading_key(heading) in USUAL_HEADINGS["path"]:
+        if varied or cells.is_identifier() or heading_key(heading) in USUAL_HEADINGS["path"]:
             found = (_is_image(index, folder, name) for name in names)
             if names and 2 * sum(found) >= len(names):
                 return True

@@ -70,10 +70,9 @@ class _ImageSettings(Settings):
             std = list(stored.std) * (stored.channels // len(stored.std))
             data = data.changed(image_size=data.image_size or stored.image_size)
         elif library_of(model.names[0]):
-            from fedmeadow.common.modalities.images.libraries import LIBRARIES  # loads PyTorch
+            from fedmeadow.common.modalities.images.libraries import library_model  # loads PyTorch
 
-            library, name = model.names[0].split(":")
-            mean, std = LIBRARIES[library].normalisation(name)
+            mean, std = library_model(model.names[0]).normalisation()
         if not model.mean:
             model = model.changed(mean=mean, std=std)
         return experiment.changed(data=data, model=model)
@@ -177,8 +176,7 @@ class Images(Modality[ImageSpec, ImageReport]):
         return Unlabelled(lambda: decoded.images, decoded.digest)
 
     def check_unlabelled(self, name: str, notices: Notices) -> None:
-        for note in Notices(CachedSource(name, labelled=False).index.notices).texts():
-            notices.note(note)
+        notices.extend(CachedSource(name, labelled=False).as_found.notices)
 
     def predict(
         self,

@@ -25,43 +25,42 @@ class PooledImages(PooledInputs[ImageSpec]):
     """The images of all sources of a pool."""
 
     @property
-    def native_size(self) -> int:
-        """The size at which the source with the largest images stores them."""
-        return max(int(form.native_size) for form in self.forms)
-
-    @property
-    def white(self) -> int:
-        """The white of the deepest 16-bit files, or 0 if there are none."""
-        return max(int(form.white) for form in self.forms)
+    def form(self) -> ImageReport:
+        """The largest size and the deepest white among the sources, with the model's channels."""
+        return ImageReport(
+            native_size=max(portion.form.native_size for portion in self.portions),
+            channels=self.spec.channels,
+            white=max(portion.form.white for portion in self.portions),
+        )
 
     def check_budget(self, data: Data) -> None:
-        if self.white and data.window == "auto":
+        if self.form.white and data.window == "auto":
             raise InputError(
                 "With privacy.epsilon, 16-bit images need data.window, since the brightest of them "
-                f"would set the scale of all. This data fits data.window = [0, {self.white}]."
+                f"would set the scale of all. This data fits data.window = [0, {self.form.white}]."
             )
 
     def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> ImageReport:
-        channels = self.spec.channels
-        return ImageReport(native_size=self.native_size, channels=channels, white=self.white)
+        return self.form
 
     def declarations(self, experiment: Experiment) -> dict[str, object]:
         values: dict[str, object] = {"data.image-size": self.spec.image_size}
-        if self.white and experiment.data.window == "auto":
-            values["data.window"] = [0, self.white]
+        if self.form.white and experiment.data.window == "auto":
+            values["data.window"] = [0, self.form.white]
         if self.spec.channels == 1 and not experiment.model.mean:
             values["model.mean"] = list(self.spec.mean)
             values["model.std"] = list(self.spec.std)
         return values
 
     def form_in_words(self) -> str:
-        return f"{'colour' if self.spec.channels > 1 else 'grey'}, about {self.native_size} pixels"
+        shade = "colour" if self.spec.channels > 1 else "grey"
+        return f"{shade}, about {self.form.native_size} pixels"
 
     def in_words(self) -> list[str]:
         rendering = self.spec.rendering
         if rendering.window == "image":
             return ["Each 16-bit or DICOM image is scaled by its own range."]
-        if not (self.white or rendering.window):
+        if not (self.form.white or rendering.window):
             return []
         low, high = rendering.window or (0, rendering.white)
         return [f"In 16-bit images, {low:g} is black and {high:g} is white."]

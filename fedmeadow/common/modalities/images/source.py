@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,9 +64,10 @@ class CachedSource(InputSource):
 
     def __init__(self, name: str, labelled: bool = True, reading: Reading = USUAL) -> None:
         self.title = name
-        self._name = name
+        self.reading = reading
         self._labelled = labelled
-        self._reading = reading
+        # What outlives a source opens it again, since it may hold a whole npz in memory.
+        self._reopen = partial(CachedSource, name, labelled, reading)
         try:
             located = locate(name, labelled, cache_folder() / DOWNLOADED, reading)
             stamps = list(map(_stamp, located.files))
@@ -83,11 +84,6 @@ class CachedSource(InputSource):
     def as_found(self) -> Index:
         return self._found.index
 
-    @cached_property
-    def index(self) -> Index:
-        found = self.as_found
-        return found.settled(self._reading) if self._labelled else found
-
     @property
     def form(self) -> ImageReport:
         return self._found.form
@@ -103,14 +99,17 @@ class CachedSource(InputSource):
         if rendering != PLAIN:
             name += f"-{zlib.crc32(rendering.model_dump_json().encode()):08x}"
         file = self._folder / f"{name}.npy"
-        count = len(self.index.inputs[self.index.part(validation)])
-        same = (self._name, self._labelled, self._reading)
+        count = len(self.as_found.rows(validation))
+        reopen = self._reopen
 
-        def renew() -> Decoded:  # not through `self`, which may hold a whole npz in memory
-            return CachedSource(*same).decoded(size, channels, rendering, validation)
+        def renew() -> Decoded:
+            return reopen().decoded(size, channels, rendering, validation)
+
+        def names() -> list[str]:
+            return [origin for origin, _ in reopen()._images(validation)]
 
         def read() -> Decoded:
-            decoded = Decoded(file, renew)
+            decoded = Decoded(file, renew, names)
             if len(decoded.fingerprints) != count:  # another release may have chosen other rows
                 raise ValueError(f"{file} holds other examples")
             return decoded
@@ -123,11 +122,6 @@ class CachedSource(InputSource):
         if decoded.too_dark and not dark_is_allowed():
             raise InputError(f"{decoded.too_dark} {WAY_OUT}")
         return decoded
-
-    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
-        """Like `renew` above, the function does not keep `self`."""
-        same = self._name, self._labelled, self._reading
-        return lambda: [origin for origin, _ in CachedSource(*same)._images(validation)]
 
     def _decode(
         self, file: Path, shape: tuple[int, int, int, int], rendering: Rendering, validation: bool
@@ -167,12 +161,12 @@ class CachedSource(InputSource):
         found = self._cached(
             lambda: read_sealed(file, _Found), lambda: write_sealed(file, self._inspect())
         )
-        mark_used(self._folder, self._name)
+        mark_used(self._folder, self.title)
         return found
 
     def _inspect(self) -> _Found:
-        index = make_index(self._listing, self._reading)
-        forms = Counter(map(images.inspect, self._listing.images(index.inputs[index.part()])))
+        index = make_index(self._listing, self.reading)
+        forms = Counter(map(images.inspect, self._listing.images(index.rows())))
         form = ImageReport(
             native_size=int(np.median([form.size for form in forms.elements()])),
             channels=3 if any(form.coloured for form in forms) else 1,
@@ -181,20 +175,19 @@ class CachedSource(InputSource):
         return _Found(index=index, form=form)
 
     def _images(self, validation: bool) -> Iterator[RawImage]:
-        index = self.as_found
-        return self._listing.images(index.inputs[index.part(validation)])
+        return self._listing.images(self.as_found.rows(validation))
 
     def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
         if validation:
-            return judge(f"the validation split of {self._name}", origins, tones, [])
+            return judge(f"the validation split of {self.title}", origins, tones, [])
         if not self._labelled:
-            return judge(self._name, origins, tones, [])
+            return judge(self.title, origins, tones, [])
         index = self.as_found
         training = "the training split" if index.test_count else ""
         splits = [training] * index.train_count + ["the test split"] * index.test_count
         sites = [f"the site '{site}'" for site in index.sites[index.part()]]
         classes = [f"the class '{name}'" for name in index.targets[index.part()].sole_classes()]
-        return judge(self._name, origins, tones, [splits, sites], classes)
+        return judge(self.title, origins, tones, [splits, sites], classes)
 
     def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:
         """Workers that start together take turns, so only the first one writes."""
@@ -217,7 +210,7 @@ class CachedSource(InputSource):
 
     def _disk_is_full(self, sizes: str) -> DiskFullError:
         return DiskFullError(
-            f"The disk of the data cache {cache_folder()} is too full for {self._name}.{sizes} Run "
+            f"The disk of the data cache {cache_folder()} is too full for {self.title}.{sizes} Run "
             f"`fedmeadow cache prune`, lower data.image-size, or set {CACHE_VARIABLE} to a folder "
             "on another disk."
         )

@@ -1,6 +1,6 @@
 """A table's columns as numbers or as categories. Each distinct cell is read once."""
 
-from dataclasses import dataclass
+import re
 from functools import cached_property
 
 import numpy as np
@@ -12,21 +12,22 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined, as_mask, distinct
 from fedmeadow.common.errors import CellError
 from fedmeadow.common.modalities.rows.numbers import Numerals
+from fedmeadow.common.names.column_roles import heading_key, looks_like_id
 from fedmeadow.common.names.spelling import category_key, column_key, tidy_name
 from fedmeadow.common.names.words import MISSING_FEATURE, MISSING_NUMBER, NO, YES
 from fedmeadow.common.text import some
 
+ENOUGH_ROWS = 20  # rows, to judge a column by how its values repeat
 _LARGEST = 1e30  # float32 holds it, and float64 its square
 
 
-@dataclass(frozen=True, eq=False)
 class Cells:
     """One column. The masks are over its distinct `values`, and `codes` has each row's."""
 
-    heading: str
-    values: pa.StringArray
-    codes: Array
-    data: Data
+    def __init__(self, heading: str, column: pa.StringArray, data: Data) -> None:
+        self.heading = heading
+        self.values, self.codes = distinct(column)
+        self.data = data
 
     @cached_property
     def counts(self) -> Array:
@@ -77,6 +78,29 @@ class Cells:
                 names.append(spellings[value])
         return names, by_value[self.codes]
 
+    def is_prose(self) -> bool:
+        """Say whether the cells have several words, or as many signs, and are seldom the same."""
+        known = self.values.filter(~self.missing)[:1000]
+        if not len(known) or 4 * len(self.values) < min(self.counts[~self.missing].sum(), 400):
+            return False
+        words = pc.count_substring_regex(known, r"\pL\pM*[^\pL\pM]*\s").to_numpy() + 1
+        signs = pc.count_substring_regex(known, r"\p{Han}|\p{Hiragana}|\p{Thai}").to_numpy()
+        return bool((words + signs / 2).mean() >= 4)
+
+    def is_identifier(self) -> bool:
+        """Say whether a column has an identifier's heading, and as many values as one would."""
+        heading = self.heading
+        known = ~self.missing
+        named = looks_like_id(heading, "index", "key", "uuid", "mrn", "patient", "subject")
+        named = named and not heading_key(heading).endswith(("name", "code"))
+        unnamed = re.fullmatch(
+            r"\(column \d+\)|unnamed: \d+|__index_level_\d+__|#", heading.lower()
+        )
+        fewest = max(min(ENOUGH_ROWS, len(self.codes)), self.counts[known].sum() / 20)
+        if not (named or unnamed) or known.sum() < fewest:
+            return False
+        return not self.matches(r"^-?\d*[.,]\d*[1-9]$").any()
+
     def matches(self, pattern: str) -> Array:
         """Return which values match a regular expression, in lower case."""
         return as_mask(pc.match_substring_regex(self._lower, pattern))
@@ -104,7 +128,7 @@ class Values:
         """Return the cells of the column with this heading."""
         key = column_key(heading)
         if key not in self._cells:
-            self._cells[key] = Cells(heading, *distinct(self.table.column(heading)), self.data)
+            self._cells[key] = Cells(heading, self.table.column(heading), self.data)
         return self._cells[key]
 
     def numbers(self, heading: str) -> Array:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from fedmeadow.common.data.pipeline import make_index
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
 from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
-from fedmeadow.common.modalities.rows.splits import check_no_totals, read_splits
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.cells import split_in_cell
@@ -45,8 +45,7 @@ class RowSource(InputSource):
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.title = str(Path(name).with_suffix(""))
-        self._name = name
-        self._reading = reading
+        self.reading = reading
         self._notices = Notices()
         self._encoded: tuple[InputSpec, Array] | None = None
         table, self._split_of_file = read_splits(
@@ -102,18 +101,10 @@ class RowSource(InputSource):
 
     @cached_property
     def as_found(self) -> Index:
-        return make_index(self._listing(), self._reading)
-
-    @cached_property
-    def index(self) -> Index:
-        return self.as_found.settled(self._reading)
+        return make_index(self._listing(), self.reading)
 
     def stored(self, spec: object, validation: bool = False) -> "StoredRows":
-        index = self.as_found
-        return StoredRows(self, np.array(index.inputs[index.part(validation)], int))
-
-    def namer(self, validation: bool = False) -> Callable[[], list[str]]:
-        return lambda: list(map(self._table.where, self.stored(None, validation).rows))
+        return StoredRows(self, np.array(self.as_found.rows(validation), int))
 
     def encoded(self, spec: InputSpec) -> Array:
         """Return every row as `encode` does, and keep it for the next call."""
@@ -157,7 +148,7 @@ class RowSource(InputSource):
         table = self._table
         headings = self.roles.labels
         listing = Listing(
-            self._name,
+            table.name,
             Form.TABLE,
             stores_numbers=not any(frame.separator for frame in table.frames),
             basis=self._basis(),
@@ -168,7 +159,7 @@ class RowSource(InputSource):
         columns = {heading: table.column(heading).to_pylist() for heading in headings}
         if len(headings) > 1:
             listing.label_names = headings
-            uncertain = self._reading.data.uncertain
+            uncertain = self.reading.data.uncertain
             labels = read_marks(columns, uncertain, table.where, listing.notices).tolist()
         else:
             listing.label_heading = headings[0]
@@ -176,7 +167,7 @@ class RowSource(InputSource):
         named = self.roles.named
         sites = table.column(named["site"]).to_pylist() if "site" in named else []
         groups = table.column(named["group"]).to_pylist() if "group" in named else []
-        listing.add(self._name, labels, self._splits(), tuple, sites, groups, table.where)
+        listing.add(table.name, labels, self._splits(), tuple, sites, groups, table.where)
         # A test file without rows says that nothing is to be held out.
         for split, frame in zip(self._split_of_file, table.frames, strict=True):
             if split == "test" and not len(frame):
@@ -193,9 +184,9 @@ class RowSource(InputSource):
         places = map(table.where, np.unique(codes, return_index=True)[1])
         splits = list(map(split_in_cell, places, cells.to_pylist()))
         by_column = [splits[code] for code in codes.tolist()]
-        if len(set(by_file)) > 1 and by_file != by_column and not self._reading.column("split"):
+        if len(set(by_file)) > 1 and by_file != by_column and not self.reading.column("split"):
             raise InputError(
-                f"{self._name} has its splits in a column, and others in the names of its "
+                f"{table.name} has its splits in a column, and others in the names of its "
                 "files. To go by the column, name it with data.split-column."
             )
         return by_column
@@ -208,12 +199,12 @@ class RowSource(InputSource):
     def _spare_columns(self) -> Iterator[SpareColumn]:
         """Yield the columns that have as many values as patients' numbers would."""
         taken = (*self.roles.labels, *self.roles.named.values())
-        categories = set(map(column_key, self._reading.data.category_columns))
+        categories = set(map(column_key, self.reading.data.category_columns))
         for heading in self._table.headings:
             if heading not in taken and column_key(heading) not in categories:
                 cells = self._table.column(heading, everywhere=False)
                 if max(10, len(cells) / 20) <= len(distinct(cells)[0]) < len(cells):
-                    yield SpareColumn(self._name, heading, cells.to_pylist())
+                    yield SpareColumn(self._table.name, heading, cells.to_pylist())
 
 
 class StoredRows(StoredInputs):
@@ -223,6 +214,7 @@ class StoredRows(StoredInputs):
         self.source = source
         self.rows = rows
         self.notes = []
+        self.names = lambda: list(map(source.values.table.where, rows))
         self.digest = hashlib.sha256(source.hashes[rows].tobytes()).hexdigest()
 
     @property

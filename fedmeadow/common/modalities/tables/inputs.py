@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedmeadow.common.modalities.inputs import Export, Inputs, Networks
+from fedmeadow.common.modalities.inputs import Export, Networks
 from fedmeadow.common.modalities.tables.column_effects import column_effects
 from fedmeadow.common.modalities.tables.onnx_columns import ROWS, with_named_columns
 from fedmeadow.common.modalities.tables.spec import FURTHEST, Column, TableSpec
@@ -57,11 +57,13 @@ class Encoder(nn.Module):
         return torch.where(self.is_number, scaled, marks)
 
 
-class TableInputs(Inputs):
-    """Rows of the columns that a spec lists."""
+class TableNetworks(Networks):
+    """A linear model and a network with two hidden layers, on the columns that a spec lists."""
 
     def __init__(self, spec: TableSpec) -> None:
         self.spec = spec
+        self.shape = (spec.width,)
+        self.given = f"rows of {spec.width} inputs"
 
     def preprocessing(self) -> nn.Module:
         return Encoder(self.spec.columns)
@@ -79,22 +81,12 @@ class TableInputs(Inputs):
         effects = column_effects(self.spec, contrast)
         return {"columns": effects} if effects else {}
 
-
-class TableNetworks(Networks):
-    """A linear model, and a network with two hidden layers."""
-
-    def __init__(self, spec: TableSpec) -> None:
-        self.spec = spec
-        self.inputs = TableInputs(spec)
-        self.shape = (spec.width,)
-        self.given = f"rows of {spec.width} inputs"
-
     def build(self, architecture: str, outputs: int) -> nn.Module:
         return {"linear": _linear, "mlp": _mlp}[architecture](self.spec.width, outputs)
 
     def export(self, backbone: nn.Module) -> Export:
         return Export(
-            inputs={ROWS: self.inputs.probes()},
+            inputs={ROWS: self.probes()},
             metadata={"columns": json.dumps(self.spec.model_dump()["columns"])},
             in_words="an input of shape (N,) for each column, by name: strings for categories, "
             "and otherwise float32, with NaN for a missing number",

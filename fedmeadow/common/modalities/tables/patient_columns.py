@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.frame import distinct
 from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.modalities.rows.cells import Cells, Values
-from fedmeadow.common.modalities.rows.column_types import Nature
 from fedmeadow.common.modalities.rows.roles import Roles
+from fedmeadow.common.modalities.tables.spec import ColumnSummary
 from fedmeadow.common.names.column_kinds import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.text import some
@@ -51,7 +50,7 @@ class PatientColumns:
 
     values: Values
     roles: Roles
-    natures: Mapping[str, Nature]  # by heading
+    blanks: Mapping[str, ColumnSummary]  # what each column holds, by heading
 
     def names_patients(self, heading: str) -> bool:
         """Say whether this column's heading is reason enough to leave it out."""
@@ -170,7 +169,7 @@ class PatientColumns:
         unsettled = []
         for heading in self._undeclared:
             naming = self._naming(heading)
-            holds_words = self.natures[heading].holds == "categories"
+            holds_words = self.blanks[heading].holds == "categories"
             if naming == "perhaps" or (holds_words and not naming):
                 identity = self._identity([heading])
                 if identity.repeats_often and (naming or self._binds_rows(identity)):
@@ -198,7 +197,7 @@ class PatientColumns:
         return False
 
     def _holds_numbers(self, heading: str) -> bool:
-        return self.natures[heading].holds == "numbers"
+        return self.blanks[heading].holds == "numbers"
 
     def _naming(self, heading: str) -> Naming:
         naming = naming_of(heading)
@@ -220,7 +219,7 @@ class PatientColumns:
     def _cells(self, heading: str) -> Cells:
         """A column that is dropped may be lacking in some of the files."""
         column = self.values.table.column(heading, everywhere=False)
-        return Cells(heading, *distinct(column), self.values.data)
+        return Cells(heading, column, self.values.data)
 
     def _is_listed(self, heading: str) -> bool:
         data = self.values.data

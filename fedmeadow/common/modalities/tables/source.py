@@ -11,8 +11,8 @@ from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.modalities.rows.cells import Values
-from fedmeadow.common.modalities.rows.column_types import Nature, nature_of
 from fedmeadow.common.modalities.rows.source import RowSource
+from fedmeadow.common.modalities.tables.column_types import blank_summary
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.patient_columns import PatientColumns
 from fedmeadow.common.modalities.tables.site_differences import unlike_training
@@ -25,7 +25,7 @@ from fedmeadow.common.modalities.tables.spec import (
     TableReport,
     TableSpec,
 )
-from fedmeadow.common.names.spelling import category_key, tidy_name
+from fedmeadow.common.names.spelling import category_key
 from fedmeadow.common.notices import Notices
 
 _FEWEST_ROWS_OF_0_3 = 5
@@ -62,18 +62,17 @@ class TableSource(RowSource):
     @cached_property
     def patient_columns(self) -> PatientColumns:
         """The columns that name patients."""
-        return PatientColumns(self.values, self.roles, self._natures)
+        return PatientColumns(self.values, self.roles, self._blanks)
 
     def blank_summaries(self, rows: Array, groups: Array) -> list[ColumnSummary]:
         """Say what each column holds, with no figure yet. `rows` are all of one site's."""
         patients = self.patient_columns
         blanks = []
-        for heading, nature in self._natures.items():
-            blank = _blank(heading, nature)
-            if nature.holds != "identifiers" and patients.names_patients(heading):
+        for heading, blank in self._blanks.items():
+            if blank.holds != "identifiers" and patients.names_patients(heading):
                 blank = ColumnSummary(name=blank.name, holds="patients")
-            elif nature.holds in ("numbers", "categories"):
-                is_words = nature.holds == "categories"
+            elif blank.holds in ("numbers", "categories"):
+                is_words = blank.holds == "categories"
                 if patients.tells_patients_apart(heading, rows, groups, is_words):
                     blank = blank.model_copy(update={"remarks": (*blank.remarks, ONE_EACH)})
             blanks.append(blank)
@@ -82,7 +81,7 @@ class TableSource(RowSource):
     def summarise(self, blanks: Sequence[ColumnSummary], rows: Array, floor: Floor) -> TableReport:
         """Return a client's report on its training `rows`."""
         columns = []
-        for heading, blank in zip(self._natures, blanks, strict=True):
+        for heading, blank in zip(self._blanks, blanks, strict=True):
             if blank.holds in ("numbers", "yes-no"):
                 shown = floor.of_numbers(self.values.numbers(heading)[rows])
             elif blank.holds == "categories":
@@ -100,10 +99,10 @@ class TableSource(RowSource):
         A simulation of that release did not store its encoding, so resuming one works it out
         again. No real site sends this.
         """
-        return TableReport(columns=[self._as_0_3(heading, rows) for heading in self._natures])
+        return TableReport(columns=[self._as_0_3(heading, rows) for heading in self._blanks])
 
     def _as_0_3(self, heading: str, rows: Array) -> ColumnSummary:
-        blank = _blank(heading, self._natures[heading])
+        blank = self._blanks[heading]
         known = 0
         sums = None
         categories = {}
@@ -124,12 +123,13 @@ class TableSource(RowSource):
         return blank.model_copy(update=figures)
 
     @cached_property
-    def _natures(self) -> dict[str, Nature]:
+    def _blanks(self) -> dict[str, ColumnSummary]:
         index = self.as_found
         training = slice(index.train_count)
         rows = np.array(index.inputs[training], int)
         labels = index.targets[training].groupings()
-        return {name: nature_of(self.values, name, rows, labels) for name in self.values.headings}
+        values = self.values
+        return {name: blank_summary(values, name, rows, labels) for name in values.headings}
 
 
 def _encode_column(values: Values, column: Column) -> Array | float:
@@ -145,8 +145,3 @@ def _encode_column(values: Values, column: Column) -> Array | float:
     found = [codes.get(category_key(name[:LONGEST_NAME]), UNKNOWN) for name in names]
     encoded: Array = np.array([*found, np.nan])[places]
     return encoded
-
-
-def _blank(heading: str, nature: Nature) -> ColumnSummary:
-    name = tidy_name(heading)[:LONGEST_NAME]
-    return ColumnSummary(name=name, holds=nature.holds, remarks=nature.remarks)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.inputs import Export, Inputs, Networks
+from fedmeadow.common.modalities.inputs import Export, Networks
 from fedmeadow.common.modalities.text.backbone import TOKENIZER, TextBackbone
 from fedmeadow.common.modalities.text.hub import encoder_arrays
 from fedmeadow.common.modalities.text.spec import TRUNCATED, TextSpec, pack_texts
@@ -15,14 +15,14 @@ from fedmeadow.common.modalities.text.spec import TRUNCATED, TextSpec, pack_text
 _PROBES = ("", "A few words.", "1 2 3, and ?")
 
 
-class TextInputs(Inputs):
-    """Texts as bytes, which the backbone's own tokenizer reads."""
+class TextNetworks(Networks):
+    """The encoders of transformers. They take texts as bytes, which their own tokenizer reads."""
 
     constants = (TOKENIZER,)
     can_thaw = False
 
-    def preprocessing(self) -> nn.Module:
-        return nn.Identity()
+    def __init__(self, spec: TextSpec) -> None:
+        self.spec = spec
 
     def probes(self) -> Tensor:
         return torch.from_numpy(pack_texts(_PROBES))
@@ -36,15 +36,6 @@ class TextInputs(Inputs):
 
     def count(self, backbone: nn.Module, batch: Tensor) -> dict[str, int]:
         return {TRUNCATED: cast(TextBackbone, backbone).count_truncated(batch)}
-
-
-class TextNetworks(Networks):
-    """The encoders of the transformers library."""
-
-    inputs = TextInputs()
-
-    def __init__(self, spec: TextSpec) -> None:
-        self.spec = spec
 
     def build(self, architecture: str, outputs: int) -> nn.Module:
         if self.spec.encoder is None:

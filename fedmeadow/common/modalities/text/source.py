@@ -7,13 +7,12 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.files.frame import Joined, distinct
+from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import read_frame
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError, import_extra
 from fedmeadow.common.modalities.rows.cells import Cells, Values
-from fedmeadow.common.modalities.rows.column_types import is_identifier, is_prose
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
 from fedmeadow.common.modalities.rows.source import RowSource
@@ -40,8 +39,8 @@ def holds_texts(file: Path, reading: Reading) -> bool:
     if not prose:
         return False
     others = [heading for heading in features if heading not in prose]
-    cells = (Cells(heading, *distinct(table.column(heading)), reading.data) for heading in others)
-    return sum(not is_identifier(column) for column in cells) <= 1
+    cells = (Cells(heading, table.column(heading), reading.data) for heading in others)
+    return sum(not column.is_identifier() for column in cells) <= 1
 
 
 class TextSource(RowSource):
@@ -72,7 +71,7 @@ class TextSource(RowSource):
 
     def _choose_features(self) -> list[str]:
         table = self._table
-        heading = _text_column(table, self.roles.features, self._reading)
+        heading = _text_column(table, self.roles.features, self.reading)
         unused = [other for other in self.roles.features if other != heading]
         if unused:
             self._notices.note(f"Columns of {table.name} that are not used: {some(unused)}.")
@@ -122,6 +121,6 @@ def _prose_columns(table: Joined, features: list[str], reading: Reading) -> list
     prose = []
     for heading in features:
         sample = table.column(heading, everywhere=False)[:_SAMPLE]
-        if is_prose(Cells(heading, *distinct(sample), reading.data)):
+        if Cells(heading, sample, reading.data).is_prose():
             prose.append(heading)
     return prose

@@ -34,7 +34,7 @@ def test_the_inputs_are_those_that_pooling_the_training_rows_would_give(tmp_path
     expected = np.column_stack([scaled[:, :2], np.isnan(numbers[:, 1]), scaled[:, 2], wards])
     stored = torch.from_numpy(found.pool.inputs(np.arange(len(ROWS))))
     np.testing.assert_allclose(
-        networks_of(found.pool.spec).inputs.preprocessing()(stored), expected, atol=1e-5
+        networks_of(found.pool.spec).preprocessing()(stored), expected, atol=1e-5
     )
     assert found.caveats == []
 

@@ -143,7 +143,7 @@ def test_a_finding_that_is_rare_at_every_site_stays_a_feature_on_a_fair_scale(an
     columns = found.pool.spec.inputs.columns
     stored = torch.from_numpy(found.pool.inputs(np.arange(len(rows))))
     place = sum(column.inputs for column in columns[:2])
-    inputs = networks_of(found.pool.spec).inputs.preprocessing()(stored)[:, place].abs()
+    inputs = networks_of(found.pool.spec).preprocessing()(stored)[:, place].abs()
     assert columns[2].name == "finding"
     assert inputs.median() < 0.3
     assert (inputs > 4).sum() == 12

@@ -1,18 +1,15 @@
 """What a column holds, and what is suspicious about it."""
 
-import re
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.cells import Cells, Values
+from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Cells, Values
+from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
-from fedmeadow.common.names.column_roles import heading_key, looks_like_id
-from fedmeadow.common.names.spelling import column_key
+from fedmeadow.common.names.column_roles import looks_like_id
+from fedmeadow.common.names.spelling import column_key, tidy_name
 
-_ENOUGH = 20  # rows, to judge a column by how its values repeat
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]+(\d\d?|\pL{3,9})[-/. ]+\d\d(\d\d)?"
     r"|\pL{3,9}\.? \d\d?, \d{4})([t ]\d\d?:.*)?$"
@@ -23,16 +20,11 @@ _SAMPLE = 5_000  # rows on which a column is tried against the labels
 _GIVEN_AWAY = 0.02  # of the errors that the commonest class would make
 
 
-@dataclass(frozen=True)
-class Nature:
-    """What a column holds, and what is suspicious about it."""
-
-    holds: Holds
-    remarks: tuple[Remark, ...] = ()
-
-
-def nature_of(values: Values, heading: str, rows: Array, groupings: list[Array]) -> Nature:
-    """Return what a column holds. `groupings` class the training `rows` by their targets."""
+def blank_summary(
+    values: Values, heading: str, rows: Array, groupings: list[Array]
+) -> ColumnSummary:
+    """Say what a column holds. `groupings` class the training `rows` by their targets."""
+    name = tidy_name(heading)[:LONGEST_NAME]
     cells = values.cells(heading)
     listed = column_key(heading) in map(column_key, values.data.category_columns)
     measures = column_key(heading) in map(column_key, values.data.number_columns)
@@ -41,34 +33,13 @@ def nature_of(values: Values, heading: str, rows: Array, groupings: list[Array])
     if holds == "numbers":
         numbers = values.numbers(heading)
         if not measures and _counts_rows(cells, numbers):
-            return Nature("identifiers")
+            return ColumnSummary(name=name, holds="identifiers")
         remarks += _of_numbers(cells, numbers)
     if holds in ("numbers", "yes-no", "categories"):
         by_row = cells.categories[1] if holds == "categories" else values.numbers(heading)
         if any(_gives_away(by_row[rows], labels, holds != "categories") for labels in groupings):
             remarks.append("gives the label away")
-    return Nature(holds, tuple(remarks))
-
-
-def is_prose(cells: Cells) -> bool:
-    """Say whether the cells have several words, or as many signs, and are seldom the same."""
-    known = cells.values.filter(~cells.missing)[:1000]
-    if not len(known) or 4 * len(cells.values) < min(cells.counts[~cells.missing].sum(), 400):
-        return False
-    words = pc.count_substring_regex(known, r"\pL\pM*[^\pL\pM]*\s").to_numpy() + 1
-    signs = pc.count_substring_regex(known, r"\p{Han}|\p{Hiragana}|\p{Thai}").to_numpy()
-    return bool((words + signs / 2).mean() >= 4)
-
-
-def is_identifier(cells: Cells) -> bool:
-    """Say whether a column has an identifier's heading, and as many values as one would."""
-    heading = cells.heading
-    known = ~cells.missing
-    named = looks_like_id(heading, "index", "key", "uuid", "mrn", "patient", "subject")
-    named = named and not heading_key(heading).endswith(("name", "code"))
-    unnamed = re.fullmatch(r"\(column \d+\)|unnamed: \d+|__index_level_\d+__|#", heading.lower())
-    varied = known.sum() >= max(min(_ENOUGH, len(cells.codes)), cells.counts[known].sum() / 20)
-    return bool((named or unnamed) and varied and not cells.matches(r"^-?\d*[.,]\d*[1-9]$").any())
+    return ColumnSummary(name=name, holds=holds, remarks=tuple(remarks))
 
 
 def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
@@ -79,7 +50,7 @@ def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
             return "yes-no"
         if measures:
             return "numbers"
-        if is_identifier(cells):
+        if cells.is_identifier():
             return "identifiers"
         if _are_numbers(cells) and not _are_codes(cells):
             return "numbers"
@@ -87,9 +58,9 @@ def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
             return "dates"
     held = cells.counts[~cells.missing].sum()
     kinds = (~cells.missing).sum()
-    if kinds <= MOST_CATEGORIES and (listed or held < _ENOUGH or 2 * kinds <= held):
+    if kinds <= MOST_CATEGORIES and (listed or held < ENOUGH_ROWS or 2 * kinds <= held):
         return "categories"
-    if is_prose(cells):
+    if cells.is_prose():
         return "prose"
     return "identifiers" if kinds == held else "many categories"
 
@@ -122,7 +93,7 @@ def _counts_rows(cells: Cells, numbers: Array) -> bool:
 
 def _never_repeat(cells: Cells, numbers: Array) -> bool:
     """Measurements with decimals seldom do, so only whole numbers count."""
-    return len(cells.values) == len(numbers) >= _ENOUGH and bool((numbers % 1 == 0).all())
+    return len(cells.values) == len(numbers) >= ENOUGH_ROWS and bool((numbers % 1 == 0).all())
 
 
 def _of_numbers(cells: Cells, numbers: Array) -> list[Remark]:
@@ -144,7 +115,7 @@ def _gives_away(column: Array, labels: Array, ordered: bool) -> bool:
     labels = labels[::step].astype(np.int64)
     counts = np.bincount(labels, minlength=1)
     missed = len(labels) - counts.max()
-    if missed < _ENOUGH / 2:
+    if missed < ENOUGH_ROWS / 2:
         return False
     values, places = np.unique(column, return_inverse=True)
     if ordered and 4 * len(values) > len(labels):
