@@ -13,8 +13,8 @@ from fedmeadow.analysis.reports.findings import SHARE
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import Format, check_empty, write_text
-from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.figures import Cell, Figure, Table, decimal_cell
+from fedmeadow.common.tasks.summary import mean_of
 from fedmeadow.common.text import percent
 from fedmeadow.experiments.runner import Runner
 from fedmeadow.experiments.two_layer import Network, Setting

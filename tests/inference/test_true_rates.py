@@ -14,7 +14,7 @@ from sklearn import metrics
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.classification.positive_class import evident_positive
+from fedmeadow.common.tasks.classification.single_label import evident_positive
 
 
 def screening(count, seed, intercept=-4.0):

@@ -8,11 +8,11 @@ from typing import Any
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
 from fedmeadow.analysis.page import Gallery, Section, Sources, listing, render_page
 from fedmeadow.analysis.reports.run_report import Record
-from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, heading, units_of
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import Score
+from fedmeadow.common.tasks.summary import mean_of
 from fedmeadow.common.text import size_in_words
 
 Line = Mapping[str, Any]  # of comparison.csv

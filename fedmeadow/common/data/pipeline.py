@@ -14,8 +14,8 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.cells import name_in_cell
 from fedmeadow.common.names.spelling import is_missing
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.choice import read_targets
 from fedmeadow.common.tasks.labels import Form, Labels
+from fedmeadow.common.tasks.registry import read_targets
 from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import printable, some
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import find_column, heading_key
-from fedmeadow.common.tasks.choice import asked_targets, asked_task
 from fedmeadow.common.tasks.labels import known_labels
+from fedmeadow.common.tasks.registry import asked_targets, asked_task
 from fedmeadow.common.text import some
 
 NONE = "none"  # as a column's name: there is no such column, whatever the headings say

@@ -13,8 +13,7 @@ from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices, Severity
-from fedmeadow.common.tasks.choice import asked_targets, asked_task
-from fedmeadow.common.tasks.registry import DEFAULT_TASK
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, asked_targets, asked_task
 
 _DEALT_BLINDLY = ("iid", "dirichlet", "domains", "column")
 

@@ -28,8 +28,7 @@ from fedmeadow.common.modalities.sources import (
 from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.class_names import unmatched
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.choice import agree_on_task
-from fedmeadow.common.tasks.registry import DEFAULT_TASK, targets_type
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, agree_on_task, targets_type
 from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import some
 

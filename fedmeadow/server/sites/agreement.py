@@ -10,7 +10,7 @@ from fedmeadow.common.modalities.kinds import check_kind
 from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
-from fedmeadow.common.tasks.choice import agree_on_task
+from fedmeadow.common.tasks.registry import agree_on_task
 from fedmeadow.common.text import some
 from fedmeadow.server.privacy.disclosures import notes_on_sites
 

@@ -7,9 +7,9 @@ from fedmeadow.common.arrays import Array, nest
 from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.fairness import fairness, mean_of
 from fedmeadow.common.tasks.scoring import Assessment, Described
 from fedmeadow.common.tasks.site_scores import ALONE, GLOBAL, PERSONAL, pool_personal_scores
+from fedmeadow.common.tasks.summary import fairness, mean_of
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.release.delivery import ReleasedModel
 from fedmeadow.strategies.rounds.evaluation import Evaluation

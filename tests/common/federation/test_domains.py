@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fedmeadow import api
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.fairness import fairness
+from fedmeadow.common.tasks.summary import fairness
 
 
 def test_the_worked_fairness_figures():

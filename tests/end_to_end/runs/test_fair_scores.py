@@ -12,7 +12,7 @@ from fedmeadow import api
 from fedmeadow.analysis.model_scores import gains
 from fedmeadow.cli.results import format_summary
 from fedmeadow.common.models.model_file import save_model
-from fedmeadow.common.tasks.classification.below_chance import below_chance
+from fedmeadow.common.tasks.classification.lead import below_chance
 from fedmeadow.common.tasks.summary import Summary
 
 

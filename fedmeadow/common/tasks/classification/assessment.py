@@ -1,28 +1,30 @@
-"""All scores of one model of classes, whether one client holds the examples or many."""
+"""All scores of one model of classes, with 95 % intervals from their variances over groups."""
 
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.tasks.classification import histograms
-from fedmeadow.common.tasks.classification.counts import COUNT, ClassOutputs
 from fedmeadow.common.tasks.classification.estimates import (
     ACCURACY,
+    AUPRC,
     AUROC,
+    AVERAGED,
+    BALANCED,
+    BRIER,
+    ECE,
     KEYS,
     LARGEST,
+    SENSITIVITY,
     Estimates,
 )
-from fedmeadow.common.tasks.classification.intervals import with_intervals
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import (
-    Ask,
+    NORMAL,
     Assessment,
     Described,
-    group_squares,
     student,
     with_their_intervals,
 )
@@ -76,45 +78,6 @@ class ClassAssessment(Assessment):
         return f"{'every' if self.totals[label, 0] else 'no'} example is of {name}"
 
 
-def estimate(
-    ask: Ask, splits: Iterable[str], classes: int, decision: Decision
-) -> dict[str, Estimates]:
-    """Return the scores without their intervals. It asks again while the bins are too coarse."""
-    found = {}
-    unsure = {split: histograms.first_edges(classes) for split in splits}
-    for _ in range(histograms.PASSES):
-        if not unsure:
-            break
-        counts = ask(COUNT, {split: {"edges": edges} for split, edges in unsure.items()})
-        for split, edges in [*unsure.items()]:
-            found[split] = Estimates(edges, counts[split], decision)
-            finer = histograms.refined(edges, counts[split]["histograms"])
-            if finer is None:
-                del unsure[split]
-            else:
-                unsure[split] = finer
-    return found
-
-
-def gain(pair: Sequence[ClassOutputs], asks: Sequence[Ask]) -> Array:
-    """Return by how much the first of two models beats the second, with a paired interval."""
-    values = []
-    influences: list[Array] = []
-    for outputs, ask in zip(pair, asks, strict=True):
-        found = estimate(ask, ["test"], outputs.classes, outputs.decision)["test"]
-        values.append(found.values[-1])
-        influences += deque(found.influences(outputs), maxlen=1)  # the last is the overall one
-    groups = np.unique(outputs.groups, return_inverse=True)[1]
-    variances = group_squares(influences[0] - influences[1], groups)
-    held = () if outputs.decision.multi_label else np.unique(outputs.labels)
-    behind = [len(set(groups[outputs.has(label)])) for label in held]
-    # With two classes, nearly all of the noise is the rarer one's.
-    freedom = max((min(behind) if len(behind) == 2 else groups.max() + 1) - 1, 1)
-    reach = student(freedom) * np.sqrt(variances * (freedom + 1) / freedom)
-    table = (values[0] - values[1])[:, None] + reach[:, None] * [0, -1, 1]
-    return np.asarray(table.clip(-LARGEST[:, None], LARGEST[:, None]))
-
-
 def assessment_of(classes: Sequence[str], estimates: Estimates, spread: Arrays) -> ClassAssessment:
     """Return the estimates with the intervals that the clients' summed `spread` gives."""
     counts = estimates.counts
@@ -132,7 +95,7 @@ def assessment_of(classes: Sequence[str], estimates: Estimates, spread: Arrays) 
         | {"reliability": _reliability(counts["reliability"][label])}
         for label in drawn[: 1 if is_binary else _MOST_CURVES]
     }
-    table = with_intervals(estimates, spread)
+    table = _with_intervals(estimates, spread)
     return ClassAssessment(table, np.vstack([by_class, overall]), classes, curves=curves)
 
 
@@ -141,3 +104,56 @@ def _reliability(sums: Array) -> list[list[float]]:
     examples, chances, outcomes = sums[:, sums[0] > 0]
     points = np.stack([chances / examples, outcomes / examples, examples], 1)
     return list(points.round(4).tolist())
+
+
+def _with_intervals(estimates: Estimates, spread: Arrays) -> Array:
+    """Return `estimates.values` with a last axis: the score, its lower and its upper end."""
+    values = estimates.values
+    total = max(estimates.total, 1)
+    groups = spread["groups"]
+    variances = spread["squares"] / total**2
+    behind = np.full(values.shape, groups[-1, 0], float)  # the groups that each score rests on
+    behind[:-1, SENSITIVITY:] = groups[:-1]
+    behind[:-1, [AUROC, AUPRC]] = groups[:-1, :2].min(1, keepdims=True)
+    # Wilson's interval is for a share, and only a Brier score that is summed over classes is none.
+    ranges = np.ones(values.shape)
+    ranges[-1, BRIER] = min(estimates.classes * estimates.brier_weight, LARGEST[BRIER])
+    low, high = _wilson(values / ranges, variances / ranges**2, behind.clip(1))
+    table = np.stack([values, low * ranges, high * ranges], 2)
+
+    # A score with no misses has no variance, but its interval has a width, which a mean must keep.
+    means = {
+        key: (np.flatnonzero(np.isfinite(values[:-1, key])), np.array([key])) for key in AVERAGED
+    }
+    for mean, parts in ({BALANCED: estimates.balanced_over} | means).items():
+        if np.isfinite(values[-1, mean]):
+            terms = table[np.ix_(*parts)].reshape(-1, 3)
+            apart = variances[np.ix_(*parts)].sum() / len(terms) ** 2
+            dependence = variances[-1, mean] / apart if apart else 1.0
+            reach = np.sqrt(((terms[:, 1:] - terms[:, :1]) ** 2).sum(0))
+            table[-1, mean, 1:] = values[-1, mean] + reach * [-1, 1] * dependence**0.5 / len(terms)
+
+    # Noise in a bin adds to the calibration error whatever its sign, so the estimate is too high.
+    noise = np.sqrt(spread["gap-squares"]) / total
+    hidden = np.exp(-((estimates.gaps / noise.clip(1e-12)) ** 2) / 2)
+    excess = (0.8 * noise * hidden).sum(1)
+    reach = NORMAL * np.sqrt(variances[:, ECE])
+    if estimates.decision.multi_label:
+        excess[-1] = excess[:-1].mean()
+    table[:, ECE, 1:] = values[:, ECE, None] + np.stack([-reach - excess, reach], 1)
+    if estimates.headline is not None:
+        table[-1, AUROC:] = table[estimates.headline, AUROC:]
+    return np.asarray(table.clip(0, LARGEST[:, None]))
+
+
+def _wilson(values: Array, variances: Array, groups: Array) -> tuple[Array, Array]:
+    """Return Wilson's interval, for as many independent examples as would give this variance."""
+    freedom = (groups - 1).clip(1)
+    binomial = values * (1 - values)
+    measured = (variances > 1e-20) & (binomial > 1e-12)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        size = np.where(measured, binomial / variances * freedom / (freedom + 1), groups)
+        square = np.where(measured, student(freedom), NORMAL) ** 2 / size
+        reach = np.sqrt(square * binomial.clip(0) + square**2 / 4)
+    low, high = ((values + square / 2 + sign * reach) / (1 + square) for sign in (-1, 1))
+    return np.minimum(low, values), np.maximum(high, values)

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.scoring import Statistic
+from fedmeadow.common.tasks.summary import mean_of
 
 
 def as_cells(labels: Array) -> Array:

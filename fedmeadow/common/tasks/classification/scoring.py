@@ -1,6 +1,6 @@
 """The scoring of classes and of findings."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,8 @@ import numpy as np
 from fedmeadow.common.arrays import Array, Arrays, check_arrays, nest, shapes_of, unnest
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.classification import assessment, fitting
+from fedmeadow.common.tasks.classification import fitting, histograms
 from fedmeadow.common.tasks.classification.assessment import ClassAssessment, assessment_of
-from fedmeadow.common.tasks.classification.below_chance import below_chance
 from fedmeadow.common.tasks.classification.confusion import Confusion, as_cells
 from fedmeadow.common.tasks.classification.counts import COUNT, ClassOutputs, check_counts, count
 from fedmeadow.common.tasks.classification.estimates import (
@@ -22,16 +21,15 @@ from fedmeadow.common.tasks.classification.estimates import (
     Estimates,
     rates_of,
 )
-from fedmeadow.common.tasks.classification.histograms import even_edges
 from fedmeadow.common.tasks.classification.lead import (
     GROUPS,
     baseline,
     baseline_of_findings,
+    below_chance,
     frequency_groups,
     lead_score,
 )
 from fedmeadow.common.tasks.decision import Calibration, Decision
-from fedmeadow.common.tasks.fairness import mean_of
 from fedmeadow.common.tasks.scoring import (
     ROUNDING,
     Ask,
@@ -41,8 +39,11 @@ from fedmeadow.common.tasks.scoring import (
     Outputs,
     Scoring,
     Statistic,
+    group_squares,
+    student,
     whole_counts,
 )
+from fedmeadow.common.tasks.summary import mean_of
 from fedmeadow.common.text import some
 
 _SPREAD = "spread"  # the question for the variances
@@ -98,7 +99,7 @@ class ClassScoring(Scoring):
         return "auroc" if self._multi_label else lead_score(counts)
 
     def assess(self, ask: Ask, splits: Iterable[str], decision: Decision) -> dict[str, Assessment]:
-        found = assessment.estimate(ask, splits, len(self._classes), decision)
+        found = self._estimates(ask, splits, decision)
         given = {
             split: {"edges": estimates.edges} | nest("counts/", estimates.counts)
             for split, estimates in found.items()
@@ -107,7 +108,7 @@ class ClassScoring(Scoring):
         return {split: assessment_of(self._classes, found[split], spread[split]) for split in found}
 
     def estimate(self, ask: Ask, split: str, decision: Decision, key: str) -> float | None:
-        found = assessment.estimate(ask, [split], len(self._classes), decision)[split]
+        found = self._estimates(ask, [split], decision)[split]
         return _known(found.values[-1, KEYS.index(key)])
 
     def answer(self, question: str, given: Arrays, outputs: Outputs) -> Arrays:
@@ -144,8 +145,21 @@ class ClassScoring(Scoring):
     def gain(self, outputs: Outputs, baseline: Outputs) -> Array:
         if not len(outputs.labels):
             return np.full((len(KEYS), 3), np.nan)
-        pair = [ClassOutputs.of(outputs), ClassOutputs.of(baseline)]
-        return assessment.gain(pair, [self.ask_here(model) for model in pair])
+        values = []
+        influences: list[Array] = []
+        for model in map(ClassOutputs.of, (outputs, baseline)):
+            found = self._estimates(self.ask_here(model), ["test"], model.decision)["test"]
+            values.append(found.values[-1])
+            influences += deque(found.influences(model), maxlen=1)  # the last is the overall one
+        groups = np.unique(outputs.groups, return_inverse=True)[1]
+        variances = group_squares(influences[0] - influences[1], groups)
+        held = () if self._multi_label else np.unique(outputs.labels)
+        behind = [len(set(groups[outputs.labels == label])) for label in held]
+        # With two classes, nearly all of the noise is the rarer one's.
+        freedom = max((min(behind) if len(behind) == 2 else groups.max() + 1) - 1, 1)
+        reach = student(freedom) * np.sqrt(variances * (freedom + 1) / freedom)
+        table = (values[0] - values[1])[:, None] + reach[:, None] * [0, -1, 1]
+        return np.asarray(table.clip(-LARGEST[:, None], LARGEST[:, None]))
 
     def reading_aids(self, assessment: Assessment, decision: Decision) -> Described:
         described = assessment.describe(decision)
@@ -200,7 +214,7 @@ class ClassScoring(Scoring):
 
     def personal_sums(self, outputs: Outputs) -> Arrays:
         """These are counts in even bins, since the question cannot be asked again."""
-        return count(ClassOutputs.of(outputs), even_edges(len(self._classes)))
+        return count(ClassOutputs.of(outputs), histograms.even_edges(len(self._classes)))
 
     def check_personal_sums(self, sums: Arrays, statistic: Statistic) -> None:
         check_arrays(sums, shapes_of(self.personal_sums(self.no_examples)))
@@ -223,7 +237,7 @@ class ClassScoring(Scoring):
             leading = [by_class[decision.positive]]
         overall = np.full(len(KEYS), np.nan)
         if sums:
-            overall = Estimates(even_edges(len(by_class)), sums, decision).values[-1]
+            overall = Estimates(histograms.even_edges(len(by_class)), sums, decision).values[-1]
         return {
             **statistic.scores(),
             **{key: _known(overall[KEYS.index(key)]) for key in _OF_PROBABILITIES},
@@ -283,6 +297,25 @@ class ClassScoring(Scoring):
                 f"No example has {some(absent)}. If nobody looked for that in this data, the mean "
                 "accuracy, specificity, predictive values and calibration error are wrong."
             )
+
+    def _estimates(
+        self, ask: Ask, splits: Iterable[str], decision: Decision
+    ) -> dict[str, Estimates]:
+        """Return the scores without their intervals. Ask again while the bins are too coarse."""
+        found = {}
+        unsure = {split: histograms.first_edges(len(self._classes)) for split in splits}
+        for _ in range(histograms.PASSES):
+            if not unsure:
+                break
+            counts = ask(COUNT, {split: {"edges": edges} for split, edges in unsure.items()})
+            for split, edges in [*unsure.items()]:
+                found[split] = Estimates(edges, counts[split], decision)
+                finer = histograms.refined(edges, counts[split]["histograms"])
+                if finer is None:
+                    del unsure[split]
+                else:
+                    unsure[split] = finer
+        return found
 
     def _recalls(self, statistic: Statistic) -> list[float | None]:
         recalls = _confusion(statistic).recalls()
