@@ -48,9 +48,7 @@ def model_file_in(path: Path) -> Path:
         return path
     shared = path / MODEL_FILE
     personal = path / PERSONAL_FILE
-    if not personal.exists():
-        return shared
-    if shared.exists() and _differ_by_a_mask_at_most(personal, shared):
+    if not personal.exists() or (shared.exists() and _differ_by_a_mask_at_most(personal, shared)):
         return shared
     return personal
 

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -82,7 +81,7 @@ def try_out(spec: ModelSpec, strict: bool) -> None:
 
 
 def _read(source: str) -> Mapping[str, Tensor]:
-    file: Path = locate_weights(source)
+    file = locate_weights(source)
     if stored_spec(source):
         return to_tensors(unnest(BACKBONE, MODEL_FORMAT.read(file)[0]))
     return load_file(file)

@@ -14,7 +14,7 @@ from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.roles import label_headings
+from fedmeadow.common.modalities.rows.source import label_headings
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, names_split
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some

@@ -4,6 +4,7 @@ import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,60 @@ from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.listing import Listing, SpareColumn
 from fedmeadow.common.data.pipeline import make_index
-from fedmeadow.common.data.reading import Reading
+from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
-from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.cells import split_in_cell
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import Form, read_marks
 from fedmeadow.common.text import some
 
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
+_FEWEST_GROUPS = 10
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The headings of a table, by what their columns are for."""
+
+    labels: list[str]  # one heading, one a finding, or none
+    named: dict[str, str]  # the headings of the site, the split and the group, if there are any
+    features: list[str]
+
+
+def label_headings(reading: Reading) -> Wanted:
+    """Return the headings by which a labelled file's row of headings is known."""
+    named = reading.finding_columns or [reading.column("label")]
+    return Wanted(tuple(named) if named[0] else USUAL_HEADINGS["label"])
+
+
+def roles_in(table: Joined, reading: Reading) -> Roles:
+    """Return what each column of a table is for."""
+    headings = table.headings
+    dropped = set(map(column_key, reading.data.drop_columns))
+    reading.check_has_named(table.name, headings)
+    labels = reading.find_findings(table.name, headings)
+    labels = labels or list(reading.find_all(table.name, headings, "label").values())
+    named = {}
+    for meaning, heading in reading.find_all(
+        table.name, headings, "site", "split", "group"
+    ).items():
+        is_asked = bool(reading.column(meaning))
+        if is_asked or (column_key(heading) not in dropped and not _is_an_arm(table, heading)):
+            named[meaning] = heading
+    taken = dropped | set(map(column_key, (*labels, *named.values())))
+    # A site or a split that is only to be ignored is no feature either.
+    for meaning in ("site", "split"):
+        if reading.column(meaning) == NONE:
+            usual = USUAL_HEADINGS[meaning]
+            taken |= {column_key(name) for name in headings if heading_key(name) in usual}
+    features = [heading for heading in headings if column_key(heading) not in taken]
+    return Roles(labels, named, features)
 
 
 class RowSource(InputSource):
@@ -229,6 +270,12 @@ class StoredRows(StoredInputs):
     def note_unfamiliar(self, name: str, places: Array, spec: InputSpec, notices: Notices) -> None:
         inputs = self.take(places, spec)
         self.source.note_unfamiliar(name, self.source.values, inputs, spec, notices)
+
+
+def _is_an_arm(table: Joined, heading: str) -> bool:
+    """In a table, a column 'group' with a few values is a treatment or the like."""
+    kinds = distinct(table.column(heading, everywhere=False))[0]
+    return heading_key(heading) == "group" and len(kinds) < min(_FEWEST_GROUPS, len(table) / 4)
 
 
 def _hash_rows(columns: Sequence[pa.StringArray], count: int) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.modalities.rows.cells import Cells, Values
-from fedmeadow.common.modalities.rows.roles import Roles
+from fedmeadow.common.modalities.rows.source import Roles
 from fedmeadow.common.modalities.tables.spec import ColumnSummary
 from fedmeadow.common.names.column_kinds import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key

@@ -9,7 +9,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import DeclarationError, ExperimentError, InputError
+from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.tables.floor import Floor
@@ -149,13 +149,8 @@ class PooledTables(PooledRows[TableSpec]):
         for home in np.unique(self.homes):
             at_home = self.homes == home
             place = f"At {self.sites[home]}: " if self.sites else ""
-            for misfit in unlike_declared(rows[at_home], self.groups[at_home], data.columns):
-                if strict and misfit.cure:
-                    raise DeclarationError(
-                        f"{place}{misfit.fault} {misfit.cure} With data.strict = false the run "
-                        "goes on."
-                    )
-                notices.caveat(misfit.fault)
+            groups = self.groups[at_home]
+            notices.caveat(*unlike_declared(rows[at_home], groups, data.columns, strict, place))
 
 
 def _cells(values: Values, column: Column, rows: Array) -> pa.Array:

@@ -10,6 +10,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Declared
 from fedmeadow.common.config.privacy_table import FLOOR
+from fedmeadow.common.errors import DeclarationError
 from fedmeadow.common.modalities.tables.spec import FURTHEST, Column, ColumnSummary
 from fedmeadow.common.names.spelling import category_key
 from fedmeadow.common.text import some
@@ -121,16 +122,14 @@ def unlike_training(origin: str, rows: Array, columns: Sequence[Column]) -> Iter
                 yield f"{about} is {found}, and in training it was {usual}. Check its unit."
 
 
-@dataclass(frozen=True)
-class Misfit:
-    """A column whose values are unlike its declaration. It gives no figure: the run is private."""
+def unlike_declared(
+    rows: Array, groups: Array, columns: Sequence[Declared], strict: bool, place: str
+) -> Iterator[str]:
+    """Hold one site's encoded `rows` against `data.columns`, and yield each misfit.
 
-    fault: str
-    cure: str  # empty if the model still reads the values rightly
-
-
-def unlike_declared(rows: Array, groups: Array, columns: Sequence[Declared]) -> Iterator[Misfit]:
-    """Hold one site's encoded `rows` against `data.columns`."""
+    None gives a figure, since the run is private. If `strict`, what the model would misread is
+    refused, with `place` before the message.
+    """
     for column, cells in zip(columns, rows.T, strict=True):
         known = cells[~np.isnan(cells)]
         patients = groups[~np.isnan(cells)]
@@ -150,4 +149,8 @@ def unlike_declared(rows: Array, groups: Array, columns: Sequence[Declared]) -> 
         # A refusal is the server's to see, so a few patients are no ground for it.
         is_wrong = misread.mean() > _STRAYS and len(np.unique(patients[misread])) >= FLOOR
         fault = f"Many values of the column '{column.name}' are {what} in data.columns."
-        yield Misfit(fault, cure if is_wrong else "")
+        if strict and is_wrong:
+            raise DeclarationError(
+                f"{place}{fault} {cure} With data.strict = false the run goes on."
+            )
+        yield fault

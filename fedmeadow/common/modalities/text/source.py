@@ -14,8 +14,7 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError, import_extra
 from fedmeadow.common.modalities.rows.cells import Cells, Values
 from fedmeadow.common.modalities.rows.modality import PooledRows
-from fedmeadow.common.modalities.rows.roles import label_headings, roles_in
-from fedmeadow.common.modalities.rows.source import RowSource
+from fedmeadow.common.modalities.rows.source import RowSource, label_headings, roles_in
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextReport, TextSpec, pack_texts
 from fedmeadow.common.names.column_roles import heading_key
 from fedmeadow.common.names.spelling import column_key
