@@ -99,6 +99,9 @@ class Labels:
 
     def _decimal_mark(self, texts: set[str]) -> str:
         """Return a comma only if some number shows that commas separate no thousands."""
+        for mark in ".,":
+            if any(mark in text and _has_thousands(text, mark) for text in texts):
+                return mark
         with_comma = {text for text in texts if "," in text and NUMBER.fullmatch(text)}
         decimal = "." if all(map(_THOUSANDS.fullmatch, with_comma)) else ","
         doubtful = [text for text in texts if _THOUSANDS.fullmatch(text) and decimal not in text]
@@ -117,9 +120,17 @@ def _number(cell: object, decimal: str) -> float:
     if not isinstance(cell, str):
         return float(cell) if isinstance(cell, int | float) else float("nan")
     thousands = "," if decimal == "." else "."
-    if not (_THOUSANDS if thousands in cell else NUMBER).fullmatch(cell):
+    is_number = _has_thousands(cell, decimal) if thousands in cell else NUMBER.fullmatch(cell)
+    if not is_number:
         return float("nan")
     return float(cell.replace(thousands, "").replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+
+def _has_thousands(cell: str, decimal: str) -> bool:
+    """Say whether a cell is a number such as 1,234 or 1,234,567.8, with this decimal mark."""
+    thousands = "," if decimal == "." else "."
+    pattern = rf"[-+\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{decimal}]\d*)?"
+    return re.fullmatch(pattern, cell) is not None
 
 
 def known_labels(data: Data) -> frozenset[str]:

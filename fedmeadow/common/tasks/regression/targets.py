@@ -34,20 +34,20 @@ class Measurements(Targets):
             notices.doubt(
                 f"{labels.where(row)}: the label {labels.cells[row]!r:.40} lies far from the usual "
                 f"ones, which run from {usual.min():.4g} to {usual.max():.4g}, so it would decide "
-                f"the model and its scores. Examples that far: {far.sum():,}. If it is a slip or "
-                'means "not known", mend or remove them. If it is true, predict a logarithm, or '
-                "set data.strict = false."
+                f"the model and its scores. Examples that far: {far.sum():,}. If it is a slip, is "
+                'in another unit or means "not known", mend or remove them. If it is true, predict '
+                "a logarithm, or set data.strict = false."
             )
         return cls(["prediction"], values)
 
 
 def _far_from_the_rest(values: Array) -> Array:
-    """Return a mask of the few values beyond a wide gap. A long tail without one is ordinary."""
+    """Return a mask of the values beyond a wide gap. A long tail without one is ordinary."""
     if len(values) < _FEWEST:
         return np.zeros(len(values), bool)
     distances = np.abs(values.astype(np.float64) - np.median(values))
     outer = np.unique(distances[(distances >= np.median(distances)) & (distances > 0)])
-    few = max(3, len(outer) // 10)  # a code for "not known" is one value, however often it recurs
-    outermost = outer[-few - 1 :]
-    beyond_a_gap = outermost[1:][outermost[1:] > _FAR * outermost[:-1]]
+    # Where most values are equal, the nearest of the others may be a tiny step away.
+    outer = outer[min(_FEWEST, len(outer) // 4) :]
+    beyond_a_gap = outer[1:][outer[1:] > _FAR * outer[:-1]]
     return np.asarray(distances >= beyond_a_gap.min(initial=np.inf))
