@@ -102,7 +102,7 @@ class ModelScorer:
             if len(head.by_cell) < _MOST_OFFSETS:
                 head.by_cell[key] = sums
         *terms, loss = (sums.T * (weights / tested.clip(1))).sum(1)
-        score = task.scoring.basic_score(terms)
+        score = task.scoring.score_of_mix(terms, sums[:, :-1].sum(0).tolist())
         return None if score is None else (score, float(loss / weights.sum()))
 
     def logits(self, places: Array) -> Array:

@@ -79,9 +79,13 @@ class Presenter:
     def headline(self, scores: Scores, covered: str = "") -> Iterator[str]:
         """Yield what to know first of a model. `covered` says whom its scores leave out."""
         lead = self.lead(scores)
-        if scores.value(lead.key) is None:
+        if scores.value(lead.key) is not None:
+            yield self._lead_in_words(scores, covered)
+        elif scores.tested and lead.key in scores.undefined:
+            why = scores.undefined[lead.key]
+            yield f"The model has no {lead.title} on the test examples{covered}, since {why}."
+        else:
             return
-        yield self._lead_in_words(scores, covered)
         others = [
             f"its {score.title} is {Figure.of(score, scores).in_words()}"
             for score in self.in_brief(lead.key)

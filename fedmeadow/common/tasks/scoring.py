@@ -217,6 +217,10 @@ class Scoring(ABC):
 
     # What only some tasks have
 
+    def score_of_mix(self, mix: Sequence[float], whole: Sequence[float]) -> float | None:
+        """Return the basic score from the terms of a weighted `mix` of the `whole` test set."""
+        return self.basic_score(mix)
+
     def shareable(self, outcomes: Outcomes, groups: Array) -> Outcomes:
         """Return the outcomes as a client may add them up, if they are of only these groups."""
         return outcomes

@@ -43,9 +43,7 @@ def store_release(
     replies = {name: delivery.reported[name] for name in roster.counts.keys() & delivery.reported}
     untested = sorted(name for name, scores in replies.items() if scores.keys() <= set(counted))
     if untested:
-        engine.notices.note(
-            f"Not scored, for lack of test examples of their classes: {some(untested)}."
-        )
+        engine.notices.note(f"Not scored, for lack of test examples like theirs: {some(untested)}.")
     main = ending.models[0]
     summary.models = [
         _save(released, released is main, has_global, roster, folder)

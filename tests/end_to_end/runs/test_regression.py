@@ -119,8 +119,10 @@ def test_a_method_that_takes_the_tasks_own_loss_learns_a_number(method, table, t
 
 
 def test_the_default_head_mends_clients_that_each_hold_a_range_of_the_target(table, tmp_path):
-    stages = run(table, tmp_path, TASK | {"partition.scheme": "dirichlet"})["stages"]
+    summary = run(table, tmp_path, TASK | {"partition.scheme": "dirichlet"})
+    stages = summary["stages"]
     assert stages["trained"] + 0.02 < stages["ridge"] > 0.85
+    assert summary["fairness"]["min"] > 0.7  # a narrow range does not make a good model look bad
 
 
 def test_a_late_site_adapts_the_head_to_its_own_level(trained, tmp_path):
@@ -169,6 +171,13 @@ def test_small_dealt_clients_give_the_same_r2_in_every_place(tmp_path):
     summary = run(file, tmp_path / "run", TASK | {"partition.scheme": "iid", "rounds": 1})
     assert summary["stages"]["ridge"] == pytest.approx(summary["r2"], abs=1e-6)
     assert summary["personal"]["r2"] == pytest.approx(summary["r2"], abs=1e-6)
+
+
+def test_a_test_set_too_small_for_r2_still_gets_its_errors_stated(trained, tmp_path):
+    few = write_csv(tmp_path / "few.csv", stays(3, seed=1))
+    said = CliRunner().invoke(app, ["evaluate", str(trained[0]), str(few)]).stdout
+    assert "no R² on the test examples, since there are fewer than 5" in said
+    assert "its RMSE is" in said
 
 
 def test_auto_takes_the_tasks_own_method(table, tmp_path):

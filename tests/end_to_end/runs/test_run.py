@@ -243,7 +243,7 @@ def test_empty_tiny_and_unscorable_clients_are_named(tmp_path):
     assert all(line["failed"] == 0 for line in metrics(tmp_path / "run"))
     notes = " ".join(summary["notes"])
     assert "Skipped, with no training examples: client-" in notes
-    assert "Not scored, for lack of test examples of their classes: client-" in notes
+    assert "Not scored, for lack of test examples like theirs: client-" in notes
 
 
 def traced(out, changes):

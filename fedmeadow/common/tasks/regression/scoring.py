@@ -81,6 +81,8 @@ class RegressionAssessment(Assessment):
     def describe(self, decision: Decision) -> Described:
         scores = with_their_intervals(KEYS, self.table)
         examples, groups = map(int, self.totals)
+        if groups == 1:  # it shows no spread
+            scores["intervals"] = dict.fromkeys(KEYS)
         if not examples:
             why = "there are no examples"
         elif groups < FLOOR:
@@ -137,6 +139,11 @@ class RegressionScoring(Scoring):
         if squared < 0 or not is_possible or (not examples and any(terms)):
             raise ValueError("its sums of errors are impossible")
         return _r2(terms)
+
+    def score_of_mix(self, mix: Sequence[float], whole: Sequence[float]) -> float | None:
+        """The variance is the whole set's, since in a narrow band any error would look huge."""
+        examples, _, *others = whole
+        return _r2([examples, examples * mix[1] / mix[0], *others])
 
     def lead(self, counts: Iterable[float]) -> str:
         return "r2"
@@ -209,6 +216,7 @@ class RegressionScoring(Scoring):
         if groups < FLOOR:
             sizes[0] = np.nan
         reach = _reach(spread["squares"], groups, examples) if groups > 1 else np.zeros(len(KEYS))
+        reach[np.isnan(sizes)] = 0  # that of an undefined score may overflow
         table = _as_scores(sizes[:, None] * np.exp(reach[:, None] * [0, -1, 1]))
         table[0, 1:] = table[0, :0:-1].copy()
         deviation = None if np.isnan(sizes[0]) else math.sqrt(_variance(sums)) * self._scale

@@ -108,6 +108,21 @@ def test_rounding_at_many_small_sites_leaves_r2_unbiased():
     assert total.scores() == pytest.approx(by_scikit_learn(whole), abs=0.01)
 
 
+def test_one_patient_gives_errors_without_an_interval():
+    visits = Outputs(np.zeros((2, 1)), np.array([123.0, 115.0]), np.zeros(2, int), Decision())
+    scores = SCORING.assess_here(visits).describe(Decision())
+    assert (scores["mae"], scores["intervals"]["mae"]) == (pytest.approx(4), None)
+
+
+def test_a_mix_is_scored_against_the_variance_of_the_whole():
+    whole = patients(np.random.default_rng(0), 90)
+    band = whole[whole.labels > 135]
+    expected = 1 - by_scikit_learn(band)["rmse"] ** 2 / whole.labels.var()
+    score = SCORING.score_of_mix(shared(band).terms(), shared(whole).terms())
+    assert score == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_undefined_r2_is_none_with_its_reason():
     equal = Outputs(np.zeros((9, 1)), np.full(9, 130.0), np.arange(9), Decision())
     scores = SCORING.assess_here(equal).describe(Decision())
