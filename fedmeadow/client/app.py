@@ -94,8 +94,8 @@ def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
     from fedmeadow.client.site_info import describe_site
 
     with said_in_full():
-        site.terms.check_experiment(setup.experiment)
-    site.has_spent(setup.experiment, setup.run)  # which refuses a budget that it cannot afford
+        site.check_experiment(setup.experiment)
+    site.privacy_ledger(setup.experiment, setup.run).has_spent()  # refuses too large a budget
     info, federation = describe_site(site, setup.experiment, setup.run)
     for note in (*federation.caveats, *federation.notes):
         site_log().note(note)

@@ -4,10 +4,9 @@ PyTorch is imported only by a request that needs it. Most steps of a secure sum 
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +25,7 @@ from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.protocol.messages import (
     QueryRequest,
     ReleaseReply,
+    ReleaseRequest,
     Reply,
     Request,
     TrainRequest,
@@ -33,7 +33,6 @@ from fedmeadow.common.protocol.messages import (
 from fedmeadow.common.site_names import folder_name
 
 if TYPE_CHECKING:
-    from fedmeadow.client.numpy_client import MeadowClient
     from fedmeadow.client.training.node_sum import NodeSum
     from fedmeadow.client.training.pack_models import PackModels
     from fedmeadow.client.worker import ClientData
@@ -62,6 +61,7 @@ class Node:
         self._decoder = RequestDecoder()
         self._clients = 0
         self._sum: NodeSum | None = None
+        self._models: PackModels | None = None
 
     def respond(
         self, kind: str, requests: Mapping[str, tuple[RecordDict, Arrays]]
@@ -104,7 +104,7 @@ class Node:
                 raise ExperimentError(
                     f"This message is for {turn.name}, and this site is {site.name}."
                 )
-            site.terms.check_privacy(self._setup.experiment)
+            site.check_privacy(self._setup.experiment)
         share = SecureShare(turn.name, self.folder(turn.name), site, self._setup)
         if kind == wire.KEYS:
             return share.take_step(content)
@@ -118,8 +118,7 @@ class Node:
             from fedmeadow.client.training.node_sum import NodeSum
 
             self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
-            with self._client(turn, data) as client:
-                summed = client.train(request, turn.trainer, self._sum)
+            summed = self._reply(turn, data, request, self._sum)
             return self._sum.cover(turn.name, encode_reply(summed))
         reply = self._reply(turn, data, request)
         if isinstance(reply, ReleaseReply):
@@ -132,19 +131,35 @@ class Node:
         data = self._data(turn.name, request, least_summed)
         return to_dense(data, request, self._reply(turn, data, request))
 
-    def _reply(self, turn: _Turn, data: "ClientData", request: Request) -> Reply:
-        if isinstance(request, QueryRequest) and not json.loads(request.parts):
-            from fedmeadow.client.privacy.dense_reply import answer_census
+    def _reply(
+        self, turn: _Turn, data: "ClientData", request: Request, total: "NodeSum | None" = None
+    ) -> Reply:
+        from fedmeadow.client.privacy.dense_reply import answer_census
+        from fedmeadow.client.privacy.private_client import client_type
+        from fedmeadow.client.training.pack_models import PackModels
+        from fedmeadow.common.device import using_threads
 
+        if isinstance(request, QueryRequest) and not json.loads(request.parts):
             return answer_census(data, request)
-        with self._client(turn, data) as client:
-            if isinstance(request, TrainRequest):
-                return client.train(request, turn.trainer)
-            reply = client.respond(request)
-        if isinstance(reply, ReleaseReply):
-            is_withheld = self._disclosure.of_release(reply) is not reply
-            if self._site or is_withheld:
-                keep_scores(data.folder, reply.metrics)
+        models = None
+        if turn.trainer or self._clients >= _FEWEST_TO_SHARE:
+            self._models = self._models or PackModels(data.worker)
+            models = partial(self._models.model, turn.slot)
+        experiment = data.worker.experiment
+        with using_threads(experiment.train.threads):
+            client = client_type(experiment.privacy)(data, models)
+            match request:
+                case TrainRequest():
+                    return client.train(request, turn.trainer, total)
+                case QueryRequest():
+                    return client.answer(request)
+                case ReleaseRequest():
+                    reply = client.release(request)
+                case _:
+                    return client.score(request)
+        is_withheld = self._disclosure.of_release(reply) is not reply
+        if self._site or is_withheld:
+            keep_scores(data.folder, reply.metrics)
         return reply
 
     def _data(self, name: str, request: Request, least_summed: int = 1) -> "ClientData":
@@ -153,26 +168,8 @@ class Node:
 
         if self._site:
             with said_in_full():
-                self._site.terms.check_request(request)
+                self._site.check_request(request)
             self._site.check_description(self._setup)
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)
         return ClientData(name, worker, self.folder(name), least_summed)
-
-    @contextmanager
-    def _client(self, turn: _Turn, data: "ClientData") -> Iterator["MeadowClient"]:
-        from fedmeadow.client.privacy.private_client import client_type
-        from fedmeadow.common.device import using_threads
-
-        experiment = data.worker.experiment
-        with using_threads(experiment.train.threads):
-            shares = turn.trainer is not None or self._clients >= _FEWEST_TO_SHARE
-            models = partial(self._models.model, turn.slot) if shares else None
-            yield client_type(experiment.privacy)(data, models)
-
-    @cached_property
-    def _models(self) -> "PackModels":
-        from fedmeadow.client.training.pack_models import PackModels
-        from fedmeadow.client.worker import worker_for
-
-        return PackModels(worker_for(self._setup, self._site))

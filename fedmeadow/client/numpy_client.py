@@ -4,18 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from fedmeadow.client.scorer import judge
-from fedmeadow.client.scoring.alone import train_alone
-from fedmeadow.client.scoring.personal import receive_release
-from fedmeadow.client.scoring.score_steps import answer_step
+from fedmeadow.client.release import receive_release, train_alone
+from fedmeadow.client.scorer import judge, logits_of
 from fedmeadow.client.state import PrivateState
 from fedmeadow.client.training.node_sum import NodeSum
-from fedmeadow.client.training.shared_plan import SharedPlan, settings_for
+from fedmeadow.client.training.shared_plan import SharedPlan, new_plan, settings_for
 from fedmeadow.client.worker import ClientData
-from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.arrays import Arrays, digest_of, nest, unnest
 from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.protocol import wire
@@ -27,14 +26,13 @@ from fedmeadow.common.protocol.messages import (
     QueryRequest,
     ReleaseReply,
     ReleaseRequest,
-    Reply,
     Request,
     TrainReply,
     TrainRequest,
 )
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import count_scores
+from fedmeadow.common.tasks.scoring import Outputs, count_scores
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
@@ -62,17 +60,6 @@ class MeadowClient(NumPyClient):
         self._state = PrivateState(data.folder, data.name, data.worker.run_mark)
         if data.worker.real:
             self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
-
-    def respond(self, request: Request) -> Reply:
-        """Return the reply to any request."""
-        match request:
-            case TrainRequest():
-                return self.train(request)
-            case QueryRequest():
-                return self.answer(request)
-            case ReleaseRequest():
-                return self.release(request)
-        return self.score(request)
 
     def train(
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
@@ -126,7 +113,7 @@ class MeadowClient(NumPyClient):
         domains = len(self._worker.pool.domains)
         asked = request if isinstance(request, EvaluateRequest) else EvaluateRequest(model={})
         if asked.step:
-            return EvaluateReply(0, {}, answer_step(data, model, asked))
+            return EvaluateReply(0, {}, _answer_step(data, model, asked))
         sealed = self._worker.experiment.evaluate.sealed and not asked.final
         decision = Decision.model_validate_json(asked.decision)
         examples = {split: data.examples(split) for split in wire.SPLITS}
@@ -139,7 +126,7 @@ class MeadowClient(NumPyClient):
             for split, held in examples.items()
         }
         for split, judged in outcomes.items():
-            origins = data.origins(split)[: len(judged.labels)]
+            origins = self._worker.pool.origins[data.rows(split)][: len(judged.labels)]
             scores |= nest(f"{split}/", count_scores(task.scoring, judged, origins, domains))
         test = outcomes["test"]
         basic = task.scores[0].key
@@ -212,16 +199,10 @@ class MeadowClient(NumPyClient):
         pooled = purpose == "train" and any(part.declares.pools_data for part in parts)
         examples = self._worker.pooled if pooled else self._data.examples("train")
         model = self._model(request)
-        augment = experiment.data.augment
-        plan = SharedPlan(
-            settings_for(experiment, request),
-            derive_seed(experiment.seed, purpose, request.round, self._data.name),
-            augment=augment != "none",
-            augmentation="crop-flip" if augment == "none" else augment,
-            criterion=model.task.criterion,
-        )
+        seed = derive_seed(experiment.seed, purpose, request.round, self._data.name)
+        plan = new_plan(experiment, settings_for(experiment, request), seed, model)
         site = self._worker.site
-        fewest = site.terms.fewest_groups(masked=self._data.least_summed > 1) if site else 1
+        fewest = site.fewest_groups(masked=self._data.least_summed > 1) if site else 1
         local = Local(model, examples, plan, len(model.spec.classes), fewest_groups=fewest)
 
         def view(prefix: str) -> Local:
@@ -257,3 +238,31 @@ def _gather(views: Views, field: str) -> Arrays:
     for part, view in views.items():
         gathered |= nest(f"{part.name}/", getattr(view, field))
     return gathered
+
+
+def _answer_step(client: ClientData, model: Classifier, request: EvaluateRequest) -> Arrays:
+    """Return the sums that one of the task's questions asks for, by split."""
+    worker = client.worker
+    clients = worker.federation.clients
+    decision = Decision.model_validate_json(request.decision)
+    left_out = set(request.left_out)
+    everyone = (name for name in clients if name not in left_out)
+    names = tuple(everyone) if request.for_all else (client.name,)
+    # Several questions follow each other about one model, so its logits are kept.
+    digest = digest_of(request.model, request.variant)
+    if digest != worker.scored_model:
+        worker.scored_model = digest
+        worker.scored_logits = {}
+    sums: Arrays = {}
+    for split in wire.SPLITS:
+        given = unnest(f"{split}/", request.payloads)
+        if not given:
+            continue
+        rows = np.concatenate([getattr(clients[name], split) for name in names])
+        if (names, split) not in worker.scored_logits:
+            examples = worker.load(rows) if request.for_all else client.examples(split)
+            worker.scored_logits[names, split] = logits_of(model, examples)
+        logits = worker.scored_logits[names, split]
+        outputs = Outputs(logits, worker.pool.labels[rows], worker.pool.groups[rows], decision)
+        sums |= nest(f"{split}/", model.task.scoring.answer(request.step, given, outputs))
+    return sums

@@ -1,6 +1,7 @@
 """A real site reads its data, and describes itself."""
 
 import secrets
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
@@ -83,7 +84,7 @@ def describe_site(
         task=pool.spec.task,
         checks_peers=site.identity is not None,
     )
-    if run and site.has_spent(experiment, run):
+    if run and site.privacy_ledger(experiment, run).has_spent():
         _hold_to_run(site, run, pool)
     return disclosure.of_site(info, partial(_site_key, site), run, pool.spec), federation
 
@@ -119,9 +120,10 @@ def in_words(info: SiteInfo, federation: Federation) -> str:
 
 def count_examples(federation: Federation, client: str) -> ClassCounts:
     """Return a client's examples in each of the task's cells."""
-    rows = federation.clients[client]
     pool = federation.pool
     task = task_of(pool.spec)
-    return ClassCounts.of(
-        task, pool.labels, train=rows.train, validation=rows.validation, test=rows.test
-    )
+    counts = {}
+    for split in ClassCounts.model_fields:
+        labels = pool.labels[getattr(federation.clients[client], split)]
+        counts[split] = Counter(task.cells_of(labels).tolist())
+    return ClassCounts(**counts)

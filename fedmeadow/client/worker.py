@@ -184,14 +184,6 @@ class ClientData:
         counts = count_examples(self.worker.federation, self.name)
         return {split: np.array([held.get(cell, 0) for cell in cells]) for split, held in counts}
 
-    def origins(self, split: str) -> Array:
-        """Return the number of each example's domain."""
-        return self.worker.pool.origins[self.rows(split)]
-
-    def mix(self) -> Array:
-        """Return the domain and the stratum of each training example, as one number."""
-        return self.worker.pool.cells(self.rows("train"))
-
     def test_places(self) -> Array:
         """Return where its own test examples stand among those of its scorer."""
         if self.worker.scores_on_own_tests:

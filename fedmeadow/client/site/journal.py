@@ -66,10 +66,11 @@ class Entry:
         """Append it to the record in a run's folder, and store the experiment if that is new."""
         with own_files(folder):
             tables = self.setup.experiment.to_tables()
+            text = tomli_w.dumps(tables)
             stored = folder / _EXPERIMENT
             line = self.line
-            if not stored.exists() or stored.read_bytes() != tomli_w.dumps(tables).encode():
-                write_text(stored, tomli_w.dumps(tables))
+            if not stored.exists() or stored.read_bytes() != text.encode():
+                write_text(stored, text)
                 line = line | {"experiment": tables}  # so that no later one can erase it
             with (folder / _SENT).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")

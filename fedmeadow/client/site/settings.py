@@ -4,27 +4,26 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field
 
 from fedmeadow.client.site.site_reading import as_read_here, own_keys
-from fedmeadow.client.site.terms import ANY, Terms, listed_methods
+from fedmeadow.client.site.terms import Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
 from fedmeadow.common.config.settings import Experiment, validate
-from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.privacy.identity import Identity
-from fedmeadow.common.privacy.ledger import PrivacyLedger, has_spent
+from fedmeadow.common.privacy.ledger import PrivacyLedger
 from fedmeadow.common.privacy.secure_terms import FEWEST
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.site_names import check_name
 
 
-class SiteSettings(Table):
+class SiteSettings(Terms):
     """The keys of a real site's node config."""
 
     name: str = ""
@@ -33,13 +32,7 @@ class SiteSettings(Table):
     max_width: float = Field(1.0, gt=0, le=1)
     # The model factories that it will run, with commas. A bare SuperNode runs any code anyway.
     factories: str = "*"
-    methods: str = ANY  # that it allows, with commas
-    # The groups of a class whose statistics it will send. 0: five, but any number in a secure sum.
-    min_count: int = Field(0, ge=0)
-    require: Literal["", "secure"] = ""
     min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
-    max_epsilon: float | None = Field(None, gt=0)  # of all its runs together
-    max_delta: float = Field(1e-5, gt=0)  # of each run, if it has that limit
     bundle: str = ""  # the folder of its credentials, by which it knows its peers
     reading: str = ""  # its own keys of [data], as a JSON object
 
@@ -68,17 +61,6 @@ class SiteSettings(Table):
             return Path(self.state).expanduser().resolve() / self.name
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         return Path(home) / "fedmeadow" / self.name
-
-    @property
-    def terms(self) -> Terms:
-        """What the site allows."""
-        methods = listed_methods(self.methods)
-        secure = self.require == "secure"
-        return Terms(methods, self.min_count, secure, self.max_epsilon, self.max_delta)
-
-    def has_spent(self, experiment: Experiment, run: str) -> bool:
-        """Say whether a run has spent any privacy budget here. Refuse one that is too large."""
-        return has_spent(self.state_folder, run, experiment, self.max_epsilon or math.inf)
 
     def privacy_ledger(self, experiment: Experiment, run: str) -> PrivacyLedger:
         """Return a run's view of the site's privacy ledger."""

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
 
 from fedmeadow.common.config.privacy_table import FLOOR, Privacy
 from fedmeadow.common.config.settings import CLOSED_FORM, PLAIN, Experiment
+from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.protocol.messages import Request
 from fedmeadow.strategies.registry import is_method, part_class, split_method
@@ -23,15 +26,15 @@ def listed_methods(listed: str) -> frozenset[str]:
     return frozenset([*methods, PLAIN])  # any method trains plainly too
 
 
-@dataclass(frozen=True)
-class Terms:
-    """The methods that a site runs, and the least privacy that it accepts."""
+class Terms(Table):
+    """The keys of a site's node config that name its methods, and the least privacy it accepts."""
 
-    methods: frozenset[str]
-    min_count: int  # 0 if the site has not chosen one
-    secure: bool = False
-    max_epsilon: float | None = None
-    max_delta: float = 1.0
+    methods: str = ANY  # that it allows, with commas
+    # The groups of a class whose statistics it will send. 0: five, but any number in a secure sum.
+    min_count: int = Field(0, ge=0)
+    require: Literal["", "secure"] = ""
+    max_epsilon: float | None = Field(None, gt=0)  # of all its runs together
+    max_delta: float = Field(1e-5, gt=0)  # of each run, if it has that limit
 
     def fewest_groups(self, masked: bool) -> int:
         """Return the smallest class whose features the site reports, whatever it is asked.
@@ -42,7 +45,7 @@ class Terms:
 
     def check_privacy(self, experiment: Experiment) -> None:
         """Refuse an experiment with too little privacy. Each message names its own anew."""
-        if self.secure and not experiment.privacy.secure:
+        if self.require == "secure" and not experiment.privacy.secure:
             raise PrivacyError(
                 "The site requires secure sums of all that it sends. Set privacy.secure = true."
             )
@@ -87,8 +90,9 @@ class Terms:
             )
 
     def _check(self, name: str, options: Mapping[str, int]) -> None:
-        if not {ANY, name} & self.methods:
-            allowed = ", ".join(sorted(self.methods))
+        methods = listed_methods(self.methods)
+        if not {ANY, name} & methods:
+            allowed = ", ".join(sorted(methods))
             raise PrivacyError(f"The site does not allow the method '{name}', only {allowed}.")
         # Where the experiment leaves its min-count open, the site just leaves out small classes.
         least = options.get("min-count", 0)

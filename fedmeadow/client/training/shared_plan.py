@@ -6,6 +6,7 @@ from typing import Any
 
 from fedmeadow.common.config.settings import Experiment, Train, validate
 from fedmeadow.common.errors import ExperimentError, PrivacyError
+from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.protocol.messages import ROUND_SETTINGS, Request, TrainRequest
 from fedmeadow.common.training.loop import learning_rate
 from fedmeadow.common.training.plan import Plan
@@ -72,6 +73,18 @@ class SharedPlan(Plan):
                 self.authors.setdefault(name, self.editor)
         self.editor = method
         self.read = set()
+
+
+def new_plan(experiment: Experiment, settings: Train, seed: int, model: Classifier) -> SharedPlan:
+    """Return the plan that trains a model on its task's loss, with the experiment's augmenting."""
+    augment = experiment.data.augment
+    return SharedPlan(
+        settings,
+        seed,
+        augment=augment != "none",
+        augmentation="crop-flip" if augment == "none" else augment,
+        criterion=model.task.criterion,
+    )
 
 
 def settings_for(experiment: Experiment, request: Request) -> Train:

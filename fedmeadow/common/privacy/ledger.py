@@ -11,7 +11,6 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from fedmeadow.common.arrays import Arrays
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.privacy.accountant import Gaussian, accounting_library, epsilon_of
 from fedmeadow.common.privacy.budget import ROUND, SIZE, Budget
@@ -63,6 +62,17 @@ class PrivacyLedger:
     def account(self) -> Account:
         """Return this run's account, or raise PrivacyError if the run may not go on."""
         return self._admit(_read(self._file))
+
+    def has_spent(self) -> bool:
+        """Say whether the run has spent any privacy budget here. Without a budget it has not.
+
+        Raises:
+            InputError: The site cannot account for that budget, or its `limit` does not allow it.
+        """
+        if not self.budget.epsilon:
+            return False
+        accounting_library()
+        return bool(self.account().spent)
 
     def spend(
         self, kind: str, each: Gaussian, request: str, make: Callable[[], Arrays], keep: Path | None
@@ -198,15 +208,3 @@ def _read(file: Path) -> _Accounts:
         raise _LEDGER.damaged(file, "what was spent cannot be read") from None
     _LEDGER.check_version(file, accounts.format)
     return accounts
-
-
-def has_spent(folder: Path, run: str, experiment: Experiment, limit: float) -> bool:
-    """Say whether a site has spent any privacy budget on a run. Without a budget it has not.
-
-    Raises:
-        InputError: The site cannot account for that budget, or its `limit` does not allow it.
-    """
-    if not experiment.privacy.epsilon:
-        return False
-    accounting_library()
-    return bool(PrivacyLedger(folder, run, Budget.of(experiment), limit).account().spent)

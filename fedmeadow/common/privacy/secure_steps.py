@@ -69,7 +69,7 @@ class Confirm(Said, frozen=True):
 
     step: Literal["confirm"] = "confirm"
     summed: list[str]
-    signatures: dict[str, bytes] = Field(default_factory=dict)  # that came with their answers
+    signatures: dict[str, bytes] = {}  # that came with their answers
 
 
 class Confirmed(Said, frozen=True):
@@ -83,7 +83,7 @@ class Unmask(Said, frozen=True):
 
     step: Literal["unmask"] = "unmask"
     summed: list[str]
-    signatures: dict[str, bytes] = Field(default_factory=dict)
+    signatures: dict[str, bytes] = {}
 
 
 Step = Setup | Share | Mask | Confirm | Unmask

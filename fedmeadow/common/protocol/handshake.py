@@ -1,7 +1,6 @@
 """What the server and the nodes tell each other about a run, as opposed to a round."""
 
-from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, model_validator
@@ -15,9 +14,6 @@ from fedmeadow.common.notices import Notice
 from fedmeadow.common.site_names import check_name
 from fedmeadow.common.tasks.registry import task_type
 from fedmeadow.common.tasks.targets import MOST_OUTPUTS
-
-if TYPE_CHECKING:  # a task needs PyTorch, which most steps of a secure sum do not
-    from fedmeadow.common.tasks.base import Task
 
 SETUP = "setup"
 ROSTER = "roster"
@@ -34,12 +30,6 @@ class ClassCounts(BaseModel, frozen=True):
     train: ByClass
     validation: ByClass
     test: ByClass
-
-    @classmethod
-    def of(cls, task: "Task", labels: Array, **rows: Array) -> Self:
-        """Count the `labels` at the `rows` of each split."""
-        cells = {split: task.cells_of(labels[chosen]) for split, chosen in rows.items()}
-        return cls(**{split: Counter(found.tolist()) for split, found in cells.items()})
 
     def dense_train(self, classes: int) -> Array:
         """Return the training counts as an array, with an entry for every cell."""

@@ -10,7 +10,7 @@ from threaded_sites import NAMES, ONE_AT_A_TIME
 from typer.testing import CliRunner
 
 from fedmeadow.cli.main import app
-from fedmeadow.client.scoring import personal
+from fedmeadow.client import release
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment import attendant
@@ -43,13 +43,13 @@ def join(sites, monkeypatch):
 
 
 def test_a_site_that_misses_the_release_fails_and_gets_its_models_later(sites, join):
-    def full_disk(path, *arguments, save=personal.save_model):
+    def full_disk(path, *arguments, save=release.save_model):
         if "client-2" in path.parts:
             raise OSError(28, "No space left on device")
         save(path, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(personal, "save_model", full_disk)
+        patch.setattr(release, "save_model", full_disk)
         joined = join()
         assert list(sites.serve(SHORT)["undelivered"]) == ["client-2"]
         with pytest.raises(RunError, match=r"did not get its models.*--resume.*No space left"):

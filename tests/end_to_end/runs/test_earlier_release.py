@@ -7,7 +7,7 @@ from helpers import QUICK, assert_same, checkpoint, metrics, quick_run, stop_aft
 from threaded_sites import NAMES
 
 from fedmeadow import api
-from fedmeadow.client.scoring import personal
+from fedmeadow.client import release
 from fedmeadow.common.errors import InputError
 from fedmeadow.server.store.run_folder import RunFolder
 
@@ -162,7 +162,7 @@ def test_going_back_asks_nothing_of_real_sites_and_they_can_then_go_on(sites, tm
 
 @pytest.mark.exhaustive
 def test_a_site_that_cannot_store_a_release_keeps_the_earlier_one_whole(sites, monkeypatch):
-    def fill_at_the_last_model(path, *arguments, save=personal.save_model):
+    def fill_at_the_last_model(path, *arguments, save=release.save_model):
         if "client-2" in path.parts and "personal" in path.name:
             fill_the_disk()
         save(path, *arguments)
@@ -173,7 +173,7 @@ def test_a_site_that_cannot_store_a_release_keeps_the_earlier_one_whole(sites, m
     [folder] = sites.root.glob("state/client-2/run-*")
     names = ("model.safetensors", "personal.safetensors", "test-scores.json")
     before = [(folder / name).read_bytes() for name in names]
-    monkeypatch.setattr(personal, "save_model", fill_at_the_last_model)
+    monkeypatch.setattr(release, "save_model", fill_at_the_last_model)
     summary = sites.serve(changes | {"rounds": 2}, resume=True)
     assert list(summary["undelivered"]) == ["client-2"]
     assert [(folder / name).read_bytes() for name in names] == before

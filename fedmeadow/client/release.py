@@ -1,23 +1,26 @@
-"""What a client does with the released model: score it, make its own, and score that."""
+"""What a client does at the release: make its own models, score them all, and keep a record."""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from fedmeadow.client.scorer import judge
-from fedmeadow.client.scoring.split_record import write_split_record
+from fedmeadow.client.scorer import judge, logits_of
 from fedmeadow.client.state import own_files
+from fedmeadow.client.training.shared_plan import new_plan
 from fedmeadow.client.worker import ClientData
-from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import count_inputs, probe, require_finite
 from fedmeadow.common.models.weights_file import MODEL_FILE, PERSONAL_FILE
 from fedmeadow.common.notices import tell
 from fedmeadow.common.protocol.messages import ReleaseReply
-from fedmeadow.common.storage import replacing_together, write_text
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.storage import replacing_together, write_bytes, write_text
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.common.tasks.site_scores import (
@@ -28,11 +31,14 @@ from fedmeadow.common.tasks.site_scores import (
     read_site_scores,
     write_site_scores,
 )
+from fedmeadow.common.text import csv_line
+from fedmeadow.common.training.loop import learning_rate, train
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.views import Local, Release
+from fedmeadow.strategies.contract.views import Local, Release, count_classes
 
 _SCORES_FILE = "test-scores.json"
 _SCORES_FORMAT = 1
+_SPLIT_FILE = "split.csv"
 
 
 def receive_release(
@@ -53,7 +59,7 @@ def receive_release(
     test_set = worker.scorer(client.name)
     scorer = test_set.of(model)
     cells = test_set.cells
-    mix = cells if worker.scores_on_own_tests else client.mix()
+    mix = cells if worker.scores_on_own_tests else worker.pool.cells(client.rows("train"))
     scoring = model.task.scoring
     basic = model.task.scores[0].key
     is_assessed = worker.scores_on_own_tests or alone  # thousands of dealt clients send no tables
@@ -110,7 +116,7 @@ def receive_release(
         if personalised or worker.real:
             save_model(staged(PERSONAL_FILE), model.spec, model.arrays(), True, own_rule)
         if worker.scores_on_own_tests:
-            write_split_record(client)
+            _write_split_record(client)
     return ReleaseReply(scores, arrays)
 
 
@@ -142,3 +148,49 @@ def _write_scores(
             tell(caveat)
     text = json.dumps({"format": _SCORES_FORMAT, **scores}, indent=2)
     write_text(file, text + "\n")
+
+
+def train_alone(
+    client: ClientData, model: Classifier, joint: Decision, tested: Array
+) -> Outputs | None:
+    """Train `model` for as many rounds, and return its outputs on the client's test examples.
+
+    `joint` is the released model's decision, and `tested` are all clients' test examples of each
+    class. It returns None if the training diverged.
+    """
+    experiment = client.worker.experiment
+    examples = client.examples("train")
+    # Texts have no rounds by default, and a head of one epoch would make joining look too good.
+    rounds = experiment.rounds or model.spec.modality.settings.rounds_to_train or 1
+    for number in range(1, rounds + 1):
+        settings = experiment.train.changed(lr=learning_rate(experiment.train, number, rounds))
+        seed = derive_seed(experiment.seed, "alone", number, client.name)
+        train(model, examples, new_plan(experiment, settings, seed, model))
+    decision = model.task.own_decision(joint, examples.labels, tested)
+    if decision.is_balanced:
+        model.shift(-count_classes(examples.labels, model.task.outputs).clamp(min=1).log())
+    held = model.task.held_outputs(examples.labels)
+    if held is not None:
+        model.mask(held)
+    try:
+        logits = logits_of(model, client.examples("test"))
+    except RunError:
+        return None
+    return client.outputs("test", logits, decision)
+
+
+def _write_split_record(client: ClientData) -> None:
+    """Write which split each example is in, naming it by its file or its row. That stays here."""
+    worker = client.worker
+    pool = worker.pool
+    names: list[str] = []
+    with suppress(InputError, OSError):  # a source that has gone must not cost the release
+        names = worker.example_names
+    splits = {int(r): s for s in ("train", "validation", "test") for r in client.rows(s)}
+    lines = [csv_line(["row", "example", "label", "group", "split"])]
+    for row, split in sorted(splits.items()):
+        name = names[row] if row < len(names) else ""
+        label = pool.targets[row : row + 1].as_text()[0]
+        lines.append(csv_line([row, name, label, int(pool.groups[row]), split]))
+    content = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+    write_bytes(client.folder / _SPLIT_FILE, content, private=True)

@@ -1,1 +1,0 @@
-"""A client's part in the scores and in the release."""
