@@ -20,7 +20,7 @@ from fedmeadow.deployment.connection import RefusedError, Say
 
 @dataclass
 class Attendant:
-    """It answers the server during one run, and keeps track of whether the site has its models."""
+    """Answers the server during one run, and keeps track of whether the site has its models."""
 
     site: SiteSettings
     say: Say

@@ -95,10 +95,10 @@ def evaluate(
     scores = {"task": model.task.name} | scoring.reading_aids(whole, decision)
     sites = []
     if pool.sites and site is None:
-        homes = pool.homes[rows]
-        for home in np.unique(homes):
-            described = scoring.assess_here(outputs[homes == home]).describe(decision)
-            sites.append({"name": pool.sites[home]} | described)
+        site_numbers = pool.site_numbers[rows]
+        for number in np.unique(site_numbers):
+            described = scoring.assess_here(outputs[site_numbers == number]).describe(decision)
+            sites.append({"name": pool.sites[number]} | described)
     if not settings.data.rename:
         notices.caveat(*_ambiguous(model.spec.classes, training.rename))
     notices.caveat(*scoring.caveats(scores, sites))
@@ -149,7 +149,7 @@ def _choose(pool: Pool, site: str | None, split: str) -> Array:
         if class_key(site) not in keys:
             hint = suggest(site, pool.sites) if keys else "It names none, or only one."
             raise InputError(f"The data has no site '{site}'. {hint}")
-        rows = rows[pool.homes[rows] == keys.index(class_key(site))]
+        rows = rows[pool.site_numbers[rows] == keys.index(class_key(site))]
     if not len(rows):
         raise InputError("The data has no test split of its own there. Score all of it instead.")
     return rows

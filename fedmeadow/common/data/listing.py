@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.labels import Form
+from fedmeadow.common.tasks.labels import LabelForm
 
 # Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
 RawImage = tuple[str, Path | bytes | Array]
@@ -26,12 +26,12 @@ class SpareColumn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class Block:
     """Rows of a listing that are stored together, such as those of one file."""
 
     title: str
     rows: range
-    where: Callable[[int], str]  # names one of them, counted from the batch's start
+    where: Callable[[int], str]  # names one of them, counted from the block's start
     images: Images
 
 
@@ -57,7 +57,7 @@ class Listing:
     """
 
     name: Path | str
-    label_form: Form = Form.ARRAY
+    label_form: LabelForm = LabelForm.ARRAY
     label_names: Sequence[str] = ()
     label_heading: str = ""
     stores_numbers: bool = False
@@ -72,7 +72,7 @@ class Listing:
     splits: list[str] = field(default_factory=list)  # "train", "test" or "val"
     sites: list[str | None] = field(default_factory=list)
     groups: list[str | None] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
     empty_splits: set[str] = field(default_factory=set)  # that the source names, with no rows
 
     def add(
@@ -98,7 +98,7 @@ class Listing:
         """
         count = len(labels)
         rows = range(len(self.labels), len(self.labels) + count)
-        self.batches.append(Batch(title, rows, where or (lambda n: f"{title}, row {n}"), images))
+        self.blocks.append(Block(title, rows, where or (lambda n: f"{title}, row {n}"), images))
         self.labels += labels
         self.splits += [split] * count if isinstance(split, str) else split
         if isinstance(split, str) and not count:
@@ -135,17 +135,17 @@ class Listing:
 
     def where(self, row: int) -> str:
         """Name a row in a message."""
-        batch = self.batches[bisect_right(self.batches, row, key=lambda b: b.rows.start) - 1]
-        return batch.where(row - batch.rows.start)
+        block = self.blocks[bisect_right(self.blocks, row, key=lambda b: b.rows.start) - 1]
+        return block.where(row - block.rows.start)
 
     def images(self, rows: Sequence[int]) -> Iterator[RawImage]:
-        """Yield the images of these rows. A batch is read once for each ascending run of them."""
+        """Yield the images of these rows. A block is read once for each ascending run of them."""
         turns = [place for place in range(1, len(rows)) if rows[place] < rows[place - 1]]
         for start, stop in pairwise([0, *turns, len(rows)]):
             wanted = set(rows[start:stop])
-            for batch in self.batches:
-                if not wanted.isdisjoint(batch.rows):
-                    numbered = enumerate(batch.images(), batch.rows.start)
+            for block in self.blocks:
+                if not wanted.isdisjoint(block.rows):
+                    numbered = enumerate(block.images(), block.rows.start)
                     yield from (image for row, image in numbered if row in wanted)
 
 

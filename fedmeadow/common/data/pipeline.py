@@ -14,7 +14,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.cells import name_in_cell
 from fedmeadow.common.names.spelling import is_missing
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.labels import Form, Labels
+from fedmeadow.common.tasks.labels import LabelForm, Labels
 from fedmeadow.common.tasks.registry import read_targets
 from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import printable, some
@@ -32,7 +32,7 @@ def make_index(listing: Listing, reading: Reading) -> Index:
     if not main:  # `evaluate` needs only a test split
         raise InputError(f"{listing.name} holds no training examples.")
     if validation and listing.validation_decides is False:
-        validation = _unless_it_decides(listing, main, validation, reading)
+        validation = _validation_if_it_adds_no_class(listing, main, validation, reading)
     rows = main + validation
     sites = _column(listing, "site", rows, len(main), reading)
     groups = _column(listing, "group", rows, len(main), reading)
@@ -62,7 +62,7 @@ def without_labels(listing: Listing) -> Listing:
     """Return the training examples alone, as one class, for a use that needs only their inputs."""
     return replace(
         listing,
-        label_form=Form.CLASSES,
+        label_form=LabelForm.CLASSES,
         label_names=(),
         labels=[0] * len(listing.labels),
         splits=[split if split == "train" else "" for split in listing.splits],
@@ -76,19 +76,19 @@ def _settle_splits(listing: Listing) -> tuple[list[int], list[int] | None, list[
     train = np.flatnonzero(splits == "train").tolist()
     scored: dict[str, list[int]] = {split: [] for split in listing.empty_splits}
     for split, noun in (("test", "test"), ("val", "validation")):
-        for batch in listing.batches:
-            start = batch.rows.start
-            rows = (start + np.flatnonzero(splits[start : batch.rows.stop] == split)).tolist()
+        for block in listing.blocks:
+            start = block.rows.start
+            rows = (start + np.flatnonzero(splits[start : block.rows.stop] == split)).tolist()
             cells = (listing.labels[row] for row in rows)
             if train and withholds_labels(cells, (listing.labels[row] for row in train)):
-                listing.note_unlabelled(f"the {noun} split of {batch.title}")
+                listing.note_unlabelled(f"the {noun} split of {block.title}")
             elif rows:
                 scored.setdefault(split, []).extend(rows)
     test = scored.pop(tested_split(scored), None)
     return train, test, scored.get("val", [])
 
 
-def _unless_it_decides(
+def _validation_if_it_adds_no_class(
     listing: Listing, main: list[int], validation: list[int], reading: Reading
 ) -> list[int]:
     """Return the validation rows, or none if their labels would change how the others are read."""
@@ -131,7 +131,7 @@ def _column(
     cells = [column[row] for row in rows]
     if cells[:deciding].count(None) not in (0, deciding):
         raise InputError(f"{listing.name} gives {meaning}s for only some of its examples.")
-    if listing.label_form is not Form.TABLE:
+    if listing.label_form is not LabelForm.TABLE:
         return cells
     is_named = meaning in reading.named
     names: dict[str | None, str] = {}

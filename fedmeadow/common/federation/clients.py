@@ -38,7 +38,8 @@ class Assignment:
         """Return each site's rows if the pool has sites, and otherwise those of a partition."""
         pool = self.pool
         if pool.sites:
-            owned = (partition.by_owner(rows, pool.homes[rows], len(pool.sites)) for rows in splits)
+            numbers = pool.site_numbers
+            owned = (partition.by_owner(rows, numbers[rows], len(pool.sites)) for rows in splits)
             by_site = zip(pool.sites, map(Splits, *owned), strict=True)
             clients = {name: self.to_client(name, rows) for name, rows in by_site}
         else:

@@ -49,7 +49,7 @@ class Pool:
         validation_portions: The inputs of the sources' own validation splits.
         labels: By row, its target.
         origins: By row, the number of its domain.
-        homes: By row, the number of its site.
+        site_numbers: By row, the number of its site.
         groups: By row, the number of its group. A row without a group is its own.
         digest: One of the inputs and targets, but for validation. Runs resume against its value.
         arrangement: A digest of the splits, and of the names of the classes and the sites.
@@ -63,7 +63,7 @@ class Pool:
     validation_portions: list[Portion]
     labels: Array
     origins: Array
-    homes: Array
+    site_numbers: Array
     groups: Array
     digest: str
     arrangement: str
@@ -120,7 +120,7 @@ class Pool:
             validation=self.validation_portions,
             read=self.inputs,
             groups=self.groups,
-            homes=self.homes,
+            site_numbers=self.site_numbers,
             sites=self.sites,
         )
 
@@ -129,8 +129,9 @@ class Pool:
         """By row, the number that splits and partitions go by."""
         task = task_of(self.spec)
         strata = np.zeros(len(self.labels), int)
-        for home in np.unique(self.homes):  # each by itself, as a real site would
-            strata[self.homes == home] = task.strata(self.labels[self.homes == home])
+        for number in np.unique(self.site_numbers):  # each by itself, as a real site would
+            at_site = self.site_numbers == number
+            strata[at_site] = task.strata(self.labels[at_site])
         return strata
 
     def cells(self, rows: Array) -> Array:
@@ -140,7 +141,7 @@ class Pool:
 
     def groups_at_several_sites(self, rows: Array) -> int:
         """Return how many groups have some of these rows at one site, and some at another."""
-        pairs = np.unique(np.stack([self.groups[rows], self.homes[rows]]), axis=1)
+        pairs = np.unique(np.stack([self.groups[rows], self.site_numbers[rows]]), axis=1)
         return int((np.unique(pairs[0], return_counts=True)[1] > 1).sum())
 
     def within(self, rows: Array, domain: str | None) -> Array:
@@ -211,11 +212,11 @@ def _join(
     """Store the sources' inputs for the spec, and put their rows one after another."""
     indexes = {title: source.index for title, source in sources.items()}
     parts = list(_store(list(sources.values()), spec, by_site, notices))
-    sites, site_numbers = number_sites(indexes, notices) if by_site else ([], [])
+    sites, sites_by_source = number_sites(indexes, notices) if by_site else ([], [])
     portions = []
     labels = []
     origins = []
-    homes = []
+    site_numbers = []
     groups = []
     start = 0
     for number, source, rows, stored in parts:
@@ -224,12 +225,12 @@ def _join(
         portions.append(Portion(stored, index, source.form, start, start + count))
         labels.append(index.targets[rows].among(spec.classes).values)
         origins.append(np.full(count, 0 if by_site else number))
-        homes.append(site_numbers[number][rows] if by_site else np.zeros(count, int))
+        site_numbers.append(sites_by_source[number][rows] if by_site else np.zeros(count, int))
         groups.append(np.array(index.groups[rows]) + start - (rows.start or 0))
         start += count
     main = slice(len(sources))
     splits = [(i.train_count + i.test_count, i.train_count, i.has_test) for i in indexes.values()]
-    arrangement = [splits, spec.classes, sites, np.concatenate(homes[main]).tolist()]
+    arrangement = [splits, spec.classes, sites, np.concatenate(site_numbers[main]).tolist()]
     return Pool(
         spec=spec,
         domains=["all"] if by_site else list(sources),
@@ -238,7 +239,7 @@ def _join(
         validation_portions=portions[main.stop :],
         labels=np.concatenate(labels),
         origins=np.concatenate(origins),
-        homes=np.concatenate(homes),
+        site_numbers=np.concatenate(site_numbers),
         groups=np.concatenate(groups),
         digest=_digest(portions[main], np.concatenate(labels[main])),
         arrangement=hashlib.sha256(json.dumps(arrangement).encode()).hexdigest(),
@@ -303,7 +304,7 @@ def _check_sites(pool: Pool) -> None:
     rows = np.zeros(len(pool.labels), bool)
     for portion in pool.portions:
         rows[portion.start : portion.stop] = bool(portion.index.sites)
-    pool.targets[rows].check_sites([pool.sites[home] for home in pool.homes[rows]])
+    pool.targets[rows].check_sites([pool.sites[number] for number in pool.site_numbers[rows]])
 
 
 def _name_sources(sources: list[str]) -> list[str]:

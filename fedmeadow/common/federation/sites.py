@@ -59,9 +59,9 @@ def number_sites(indexes: Mapping[str, Index], notices: Notices) -> tuple[list[s
             "write it in one way."
         )
     places = {class_key(name): place for place, name in enumerate(names)}
-    homes = []
+    site_numbers = []
     for title, index in indexes.items():
         column = index.sites or [title] * len(index.inputs)
         numbers = {site: places[class_key(site)] for site in set(column)}
-        homes.append(np.array([numbers[site] for site in column]))
-    return names, homes
+        site_numbers.append(np.array([numbers[site] for site in column]))
+    return names, site_numbers

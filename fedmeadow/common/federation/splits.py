@@ -92,12 +92,13 @@ def draw_stratified(strata: Array, share: float, rng: Generator, groups: Array) 
 
 def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
     """No seed has a say, since runs that are compared must be scored on the same examples."""
-    homes = pool.homes[rows]
+    site_numbers = pool.site_numbers[rows]
     groups = pool.groups[rows]
-    cells = homes * (pool.strata.max() + 1) + pool.strata[rows]
+    cells = site_numbers * (pool.strata.max() + 1) + pool.strata[rows]
     parts = [np.arange(len(rows))]
     if pool.spec.modality.sites_draw_apart and not pool.groups_at_several_sites(rows):
-        parts = by_owner(parts[0], homes, len(pool.sites))  # as each would from a file of its own
+        # Each site draws as it would from a file of its own.
+        parts = by_owner(parts[0], site_numbers, len(pool.sites))
     held = np.zeros(len(rows), bool)
     for part in filter(len, parts):
         strata = np.unique(cells[part], return_inverse=True)[1]

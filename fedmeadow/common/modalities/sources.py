@@ -124,7 +124,7 @@ class PooledInputs(ABC, Generic[Spec]):
         validation: The inputs of the sources' own validation splits.
         read: Returns the inputs at some rows of the pool.
         groups: By row, the number of its group.
-        homes: By row, the number of its site.
+        site_numbers: By row, the number of its site.
         sites: The sites' names, if the data has sites.
     """
 
@@ -133,7 +133,7 @@ class PooledInputs(ABC, Generic[Spec]):
     validation: Sequence[Portion]
     read: Callable[[Array], Array]
     groups: Array
-    homes: Array
+    site_numbers: Array
     sites: Sequence[str]
 
     # Checks. Each raises InputError for what it refuses.

@@ -23,7 +23,7 @@ SiteKey = Callable[[], bytes]  # returns a site's own secret, which it makes on 
 
 
 class Disclosure:
-    """That of a run without `[privacy]`, in which the server gets each client's counts and scores.
+    """What a client tells without `[privacy]`, where the server gets its counts and scores.
 
     Attributes:
         is_declared: Whether a budget covers the description of the data, its size and its groups.

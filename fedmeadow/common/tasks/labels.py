@@ -25,7 +25,7 @@ _ABSENT = re.compile("|".join((r"0([.,]0*)?", *NO)), re.I)
 _MINUS_ONE = re.compile(r"[-\N{MINUS SIGN}]1([.,]0*)?")
 
 
-class Form(Enum):
+class LabelForm(Enum):
     """How a source holds its labels, which decides what they can mean and how they can be wrong."""
 
     CLASSES = auto()  # class folders, or a published set of classes
@@ -53,7 +53,7 @@ class Labels:
     cells: Sequence[object]
     where: Callable[[int], str]
     deciding: int
-    form: Form = Form.ARRAY
+    form: LabelForm = LabelForm.ARRAY
     names: Sequence[str] = ()
     heading: str = ""
     stores_numbers: bool = False
@@ -61,7 +61,7 @@ class Labels:
     @property
     def are_typed(self) -> bool:
         """Say whether a spreadsheet may have reformatted them."""
-        return self.form in (Form.MANIFEST, Form.TABLE)
+        return self.form in (LabelForm.MANIFEST, LabelForm.TABLE)
 
     @property
     def title(self) -> str:

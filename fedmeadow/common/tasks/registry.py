@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.labels import Form, Labels
+from fedmeadow.common.tasks.labels import LabelForm, Labels
 from fedmeadow.common.tasks.targets import Targets
 from fedmeadow.common.text import some
 
@@ -74,7 +74,7 @@ def read_targets(labels: Labels, data: Data, notices: Notices) -> Targets:
     labels = labels.with_marks_as_lists()
     shown = (task for task in TASKS if targets_type(task).is_shown_by(labels, data))
     kind = targets_type(asked_task(data) or next(shown, DEFAULT_TASK))
-    if labels.form is Form.CLASSES and not kind.has_classes:
+    if labels.form is LabelForm.CLASSES and not kind.has_classes:
         raise InputError(
             f'The labels of {labels.origin} are classes, and data.task = "{kind.task}" needs '
             f"{kind.described} for each example. Put those in a column of a table that names the "

@@ -31,7 +31,7 @@ def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
 
 def batches(model: Classifier, examples: Examples, plan: Plan) -> Batches:
     """Yield shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
-    kind = model.inputs
+    modality = model.inputs
     generator = torch.Generator().manual_seed(plan.seed)
     device = examples.device
     count = len(examples)
@@ -44,11 +44,11 @@ def batches(model: Classifier, examples: Examples, plan: Plan) -> Batches:
         order = torch.randperm(count, generator=generator).to(device)
         draws = None
         if plan.augment:
-            draws = kind.draw_augmentation(policy, count, generator).to(device)
+            draws = modality.draw_augmentation(policy, count, generator).to(device)
         for start, stop in zip(starts, [*starts[1:], count], strict=False):
             inputs, labels = examples.take(order[start:stop])
             if draws is not None:
-                inputs = kind.augment(policy, inputs, draws[start:stop])
+                inputs = modality.augment(policy, inputs, draws[start:stop])
             yield inputs, labels
 
 

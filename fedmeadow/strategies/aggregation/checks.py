@@ -34,7 +34,7 @@ def check_training_metrics(metrics: Mapping[str, float]) -> None:
 
 
 class DeltaCheck:
-    """It raises ValueError for a delta that does not fit the `expected` arrays or cannot be summed.
+    """Raises ValueError for a delta that does not fit the `expected` arrays or cannot be summed.
 
     If it `knows_roles`, and has not guessed them, it also knows the range of each array.
     """

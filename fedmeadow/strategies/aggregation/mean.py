@@ -97,7 +97,7 @@ def among_holders(
 
 
 class ByCohort(Reducer):
-    """It asks `weigher` for its `coefficients`, and `combiner` to `combine` the `spill`.
+    """Reduces a whole cohort on disk: `weigher` gives `coefficients`, and `combiner` combines.
 
     The caller fills the spill. Statistics are averaged with the same coefficients.
     `view(part, totals)` returns a part's `Round`.

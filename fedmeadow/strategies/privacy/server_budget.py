@@ -15,7 +15,7 @@ from fedmeadow.strategies.components.heads.private_head import noisy_answer
 
 
 class ServerBudget:
-    """That of a run without `privacy.epsilon`. It adds no noise, and anything may be asked again.
+    """The budget of a run without `privacy.epsilon`: no noise, and anything may be asked again.
 
     Attributes:
         is_limited: Whether a repeated or an extra request would cost privacy.

@@ -55,7 +55,7 @@ def decision_for(
 
 @dataclass(frozen=True)
 class Calibrator:
-    """It fits a released model to the validation examples of the clients that have scored it."""
+    """Fits a released model to the validation examples of the clients that have scored it."""
 
     about: ScoreQueries
     notices: Notices

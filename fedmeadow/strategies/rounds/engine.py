@@ -37,7 +37,7 @@ class RoundResult:
 
 @dataclass(frozen=True)
 class Engine:
-    """It holds no state of a run. Each method takes a `ServerState`, and returns what it made."""
+    """Runs the rounds. It keeps no state: each call takes a `ServerState` and returns a result."""
 
     context: RoundContext
     notices: Notices

@@ -61,7 +61,7 @@ class TrainResult:
 
 
 class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
-    """An update's way on the server. `MeadowClient.train` is its way at a client.
+    """Sends the model to a cohort and adds up its updates, which `MeadowClient.train` makes.
 
     With `evaluate_first`, each client also scores the model as it arrives.
     """

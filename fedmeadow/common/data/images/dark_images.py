@@ -77,7 +77,7 @@ def _are_marks(bright: Array, pixels: int) -> bool:
     return 0 < len(bright) <= _MARKED_SHARE * pixels and len(np.unique(bright)) <= _MARK_SHADES
 
 
-def judge(
+def judge_darkness(
     title: str,
     origins: Sequence[str],
     tones: Sequence[Tone],

@@ -20,7 +20,7 @@ from fedmeadow.common.names.column_roles import (
     usual_split,
 )
 from fedmeadow.common.names.spelling import class_key
-from fedmeadow.common.tasks.labels import Form
+from fedmeadow.common.tasks.labels import LabelForm
 from fedmeadow.common.text import some
 
 _HOLDER = re.compile(r"images?|imgs?|jpe?gs?|pngs?|dicoms?|files|unlabell?ed")  # of no one class
@@ -43,7 +43,7 @@ def read_folders(root: Path, images: list[Path], look_up: LookUp | None) -> File
     Without `look_up`, a test folder that has no class folders stands for no test split at all.
     """
     paths = {image: image.parts[len(root.parts) : -1] for image in images}
-    listing = FileListing(root, Form.CLASSES, basis="labels from the class folders")
+    listing = FileListing(root, LabelForm.CLASSES, basis="labels from the class folders")
     splits = _split_folders(paths) or _splits_within_classes(paths) or {"train": paths}
     train = {file: folders for file, folders in splits.pop("train").items() if folders}
     labelled = {"train": {file: folders[0] for file, folders in train.items()}}

@@ -13,7 +13,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.folders import listed_classes
 from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.labels import Form
+from fedmeadow.common.tasks.labels import LabelForm
 
 IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?$", re.IGNORECASE)
 LARGEST_FILE = 1 << 32
@@ -29,7 +29,7 @@ def read_idx(root: Path, files: list[Path]) -> Listing:
             first = found.setdefault(split, {}).setdefault(match[2].lower(), file)
             if file not in (first, first.with_name(first.name + ".gz")):
                 raise InputError(f"{root} holds more than one IDX set: {first} and {file}.")
-    listing = Listing(root, Form.CLASSES)
+    listing = Listing(root, LabelForm.CLASSES)
     for split, pair in found.items():
         for kind, rank in (("images", 3), ("labels", 1)):
             if kind not in pair:

@@ -15,7 +15,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.cells import name_in_cell, split_in_cell
 from fedmeadow.common.names.column_roles import heading_key
 from fedmeadow.common.names.spelling import is_missing
-from fedmeadow.common.tasks.labels import Form
+from fedmeadow.common.tasks.labels import LabelForm
 from fedmeadow.common.text import some
 
 _MEANINGS = ("site", "split", "group")
@@ -73,7 +73,7 @@ def read_tables(
     else:
         listing.label_names = [first.headings[flag] for flag in first.flags]
         columns = "a column for each finding"
-    listing.label_form = Form.CLASSES if place is None else Form.MANIFEST
+    listing.label_form = LabelForm.CLASSES if place is None else LabelForm.MANIFEST
     listing.stores_numbers = not any(table.frame.separator for table in tables)
     listing.basis = f"labels from {columns} of {some(table.file.name for table in tables)}"
     listing.tables += [table.file for table in tables]

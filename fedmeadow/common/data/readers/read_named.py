@@ -12,7 +12,7 @@ from fedmeadow.common.cache_folder import LOCK
 from fedmeadow.common.config.data_table import DOWNLOADS
 from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.tasks.labels import Form
+from fedmeadow.common.tasks.labels import LabelForm
 
 _DIGITS = [str(digit) for digit in range(10)]
 
@@ -23,7 +23,7 @@ def read_digits() -> Listing:
 
     digits = load_digits()
     images = np.rint(digits.images * 255 / 16).astype(np.uint8)
-    listing = Listing("digits", Form.CLASSES, _DIGITS)
+    listing = Listing("digits", LabelForm.CLASSES, _DIGITS)
     listing.add_array("digits", images, digits.target)
     return listing
 
@@ -48,7 +48,7 @@ def read_download(name: str, folder: Path) -> Listing:
             "data.source to a copy on disk."
         ) from None
     classes = _DIGITS if name in ("mnist", "svhn", "usps") else list(train.classes)
-    listing = Listing(name, Form.CLASSES, classes)
+    listing = Listing(name, LabelForm.CLASSES, classes)
     for split, dataset in (("train", train), ("test", test)):
         images = np.asarray(dataset.data)
         if name == "svhn":

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from fedmeadow.common.cache_folder import HANDED, cache_folder
-from fedmeadow.common.data.listing import Batch, Listing, RawImage
+from fedmeadow.common.data.listing import Block, Listing, RawImage
 from fedmeadow.common.data.readers.read_dataset import is_frame, is_pair, read_dataset, splits_of
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError
@@ -144,16 +144,16 @@ def _image_writers(made: object) -> tuple[str, Writers]:
     except (pa.ArrowException, OverflowError):
         raise InputError(f"The labels in {_NAME} must be all numbers, texts or lists.") from None
     writers: Writers = {}
-    for batch in listing.batches:
-        if batch.rows:
-            writers[listing.splits[batch.rows.start]] = partial(
-                _write_images, listing, labels, batch
+    for block in listing.blocks:
+        if block.rows:
+            writers[listing.splits[block.rows.start]] = partial(
+                _write_images, listing, labels, block
             )
     return digest, writers
 
 
-def _write_images(listing: Listing, labels: pa.Array, batch: Batch, file: Path) -> None:
-    rows = slice(batch.rows.start, batch.rows.stop)
+def _write_images(listing: Listing, labels: pa.Array, block: Block, file: Path) -> None:
+    rows = slice(block.rows.start, block.rows.stop)
     columns = {"label": labels[rows]}
     for meaning, cells in (("site", listing.sites[rows]), ("group", listing.groups[rows])):
         if None not in cells:
@@ -162,7 +162,7 @@ def _write_images(listing: Listing, labels: pa.Array, batch: Batch, file: Path) 
             raise InputError(f"{_NAME} gives a site or a group for only some of its examples.")
     names = {"info": {"features": {"label": {"names": list(listing.label_names)}}}}
     table = pa.table(columns, metadata={"huggingface": json.dumps(names)})
-    write_images(file, batch.images(), table)
+    write_images(file, block.images(), table)
 
 
 def write_images(file: Path, images: Iterable[RawImage], columns: pa.Table) -> None:

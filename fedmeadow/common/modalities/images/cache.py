@@ -37,7 +37,7 @@ class Decoded(StoredInputs):
     def __init__(
         self, file: Path, renew: Callable[[], "Decoded"], names: Callable[[], list[str]]
     ) -> None:
-        receipt = read_sealed(file.with_suffix(".json"), Receipt)
+        receipt = read_record(file.with_suffix(".json"), Receipt)
         self.digest = receipt.digest
         self.notes = receipt.notes
         self.too_dark = receipt.too_dark
@@ -75,16 +75,16 @@ class Decoded(StoredInputs):
         return taken
 
 
-def write_sealed(file: Path, record: BaseModel) -> None:
+def write_record(file: Path, record: BaseModel) -> None:
     """Write a record as JSON, with a checksum."""
-    write_bytes(file, _seal(file, record.model_dump_json().encode()))
+    write_bytes(file, _with_checksum(file, record.model_dump_json().encode()))
 
 
-def read_sealed(file: Path, kind: type[T]) -> T:
+def read_record(file: Path, kind: type[T]) -> T:
     """Return such a record, or raise ValueError if it is damaged."""
     stored = file.read_bytes()
     content = stored[len(_HEAD % 0) : -1]
-    if stored != _seal(file, content):
+    if stored != _with_checksum(file, content):
         raise ValueError(f"{file} is damaged")
     return kind.model_validate_json(content)
 
@@ -98,7 +98,7 @@ def checksum_of(file: Path) -> int:
     return checksum
 
 
-def _seal(file: Path, content: bytes) -> bytes:
+def _with_checksum(file: Path, content: bytes) -> bytes:
     """The file's place is part of the sum, so another source's whole record does not pass."""
     place = zlib.crc32(f"{file.parent.name}/{file.name}".encode())
     return _HEAD % zlib.crc32(content, place) + content + b"}"

@@ -12,7 +12,7 @@ from fedmeadow.common.data.images.dark_images import (
     WAY_OUT,
     Tone,
     dark_is_allowed,
-    judge,
+    judge_darkness,
 )
 from fedmeadow.common.data.images.decoding import decode_picture, is_image
 from fedmeadow.common.errors import InputError
@@ -57,7 +57,7 @@ def answer_files(
         else:
             yield row
     folders = [f"the folder {Path(path).parent}" for path in paths]
-    darkness = judge("this request", paths, tones, [], classes=folders)
+    darkness = judge_darkness("this request", paths, tones, [], classes=folders)
     refused = NEARLY_BLACK if darkness.fault else MISREAD
     yield from (row for row, tone in waiting if tone not in refused)
     notices.note(*darkness.notes)

@@ -26,7 +26,13 @@ from fedmeadow.common.cache_folder import (
     mark_used,
 )
 from fedmeadow.common.data.images import decoding as images
-from fedmeadow.common.data.images.dark_images import WAY_OUT, Darkness, Tone, dark_is_allowed, judge
+from fedmeadow.common.data.images.dark_images import (
+    WAY_OUT,
+    Darkness,
+    Tone,
+    dark_is_allowed,
+    judge_darkness,
+)
 from fedmeadow.common.data.images.rendering import PLAIN, Rendering
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.listing import Listing, RawImage
@@ -38,8 +44,8 @@ from fedmeadow.common.modalities.images.cache import (
     Decoded,
     Receipt,
     checksum_of,
-    read_sealed,
-    write_sealed,
+    read_record,
+    write_record,
 )
 from fedmeadow.common.modalities.images.spec import ImageReport, ImageSpec
 from fedmeadow.common.modalities.sources import DiskFullError, InputSource
@@ -116,7 +122,7 @@ class CachedSource(InputSource):
 
         def write() -> None:
             receipt = self._decode(file, (count, size, size, channels), rendering, validation)
-            write_sealed(file.with_suffix(".json"), receipt)
+            write_record(file.with_suffix(".json"), receipt)
 
         decoded = self._cached(read, write)
         if decoded.too_dark and not dark_is_allowed():
@@ -159,7 +165,7 @@ class CachedSource(InputSource):
     def _found(self) -> _Found:
         file = self._folder / "survey.json"
         found = self._cached(
-            lambda: read_sealed(file, _Found), lambda: write_sealed(file, self._inspect())
+            lambda: read_record(file, _Found), lambda: write_record(file, self._inspect())
         )
         mark_used(self._folder, self.title)
         return found
@@ -179,15 +185,15 @@ class CachedSource(InputSource):
 
     def _judge_darkness(self, origins: list[str], tones: list[Tone], validation: bool) -> Darkness:
         if validation:
-            return judge(f"the validation split of {self.title}", origins, tones, [])
+            return judge_darkness(f"the validation split of {self.title}", origins, tones, [])
         if not self._labelled:
-            return judge(self.title, origins, tones, [])
+            return judge_darkness(self.title, origins, tones, [])
         index = self.as_found
         training = "the training split" if index.test_count else ""
         splits = [training] * index.train_count + ["the test split"] * index.test_count
         sites = [f"the site '{site}'" for site in index.sites[index.part()]]
         classes = [f"the class '{name}'" for name in index.targets[index.part()].sole_classes()]
-        return judge(self.title, origins, tones, [splits, sites], classes)
+        return judge_darkness(self.title, origins, tones, [splits, sites], classes)
 
     def _cached(self, read: Callable[[], T], write: Callable[[], None]) -> T:
         """Workers that start together take turns, so only the first one writes."""

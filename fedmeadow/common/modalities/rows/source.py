@@ -30,7 +30,7 @@ from fedmeadow.common.names.cells import split_in_cell
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.tasks.labels import Form, read_marks
+from fedmeadow.common.tasks.labels import LabelForm, read_marks
 from fedmeadow.common.text import some
 
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
@@ -190,7 +190,7 @@ class RowSource(InputSource):
         headings = self.roles.labels
         listing = Listing(
             table.name,
-            Form.TABLE,
+            LabelForm.TABLE,
             stores_numbers=not any(frame.separator for frame in table.frames),
             basis=self._basis(),
             ranked_groups=all(frame.ranked_groups for frame in table.frames),
@@ -208,7 +208,9 @@ class RowSource(InputSource):
         named = self.roles.named
         sites = table.column(named["site"]).to_pylist() if "site" in named else []
         groups = table.column(named["group"]).to_pylist() if "group" in named else []
-        listing.add(table.name, labels, self._splits(), tuple, sites, groups, table.where)
+        listing.add(
+            table.name, labels, self._splits(), sites=sites, groups=groups, where=table.where
+        )
         # A test file without rows says that nothing is to be held out.
         for split, frame in zip(self._split_of_file, table.frames, strict=True):
             if split == "test" and not len(frame):

@@ -89,12 +89,12 @@ class PooledTables(PooledRows[TableSpec]):
             source: TableSource = portion.stored.source
             source_rows = portion.stored.rows
             groups = self.groups[portion.start : portion.stop]
-            homes = self.homes[portion.start : portion.stop]
+            site_numbers = self.site_numbers[portion.start : portion.stop]
             # A simulated site judges its columns by its own rows, as the real one would.
-            blanks = {
-                home: source.blank_summaries(source_rows[homes == home], groups[homes == home])
-                for home in np.unique(homes)
-            }
+            blanks = {}
+            for number in np.unique(site_numbers):
+                at_site = site_numbers == number
+                blanks[number] = source.blank_summaries(source_rows[at_site], groups[at_site])
             for client, rows in clients.items():
                 places = portion.places_of(rows)
                 if not len(places):
@@ -103,7 +103,7 @@ class PooledTables(PooledRows[TableSpec]):
                     report = source.summarise_as_0_3(source_rows[places])
                 else:
                     floor = Floor(groups[places], fewest)
-                    blank = blanks[homes[places[0]]]
+                    blank = blanks[site_numbers[places[0]]]
                     report = source.summarise(blank, source_rows[places], floor)
                 reports[client].append(report)
         return reports
@@ -145,12 +145,12 @@ class PooledTables(PooledRows[TableSpec]):
             notices.note(
                 f"These columns are not in data.columns, and so not used: {some(unused, 20)}."
             )
-        rows = self.read(np.arange(len(self.homes)))
-        for home in np.unique(self.homes):
-            at_home = self.homes == home
-            place = f"At {self.sites[home]}: " if self.sites else ""
-            groups = self.groups[at_home]
-            notices.caveat(*unlike_declared(rows[at_home], groups, data.columns, strict, place))
+        rows = self.read(np.arange(len(self.site_numbers)))
+        for number in np.unique(self.site_numbers):
+            at_site = self.site_numbers == number
+            place = f"At {self.sites[number]}: " if self.sites else ""
+            groups = self.groups[at_site]
+            notices.caveat(*unlike_declared(rows[at_site], groups, data.columns, strict, place))
 
 
 def _cells(values: Values, column: Column, rows: Array) -> pa.Array:

@@ -24,7 +24,7 @@ ROWS = patients(60)
 def understood(source, changes=None):
     pool = federation(source, changes).pool
     inputs = pool.inputs(np.arange(len(pool.labels)))
-    return np.nan_to_num(inputs, nan=-7).tolist(), pool.labels.tolist(), pool.homes.tolist()
+    return np.nan_to_num(inputs, nan=-7).tolist(), pool.labels.tolist(), pool.site_numbers.tolist()
 
 
 EXPECTED = (

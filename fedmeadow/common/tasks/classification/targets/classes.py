@@ -24,7 +24,7 @@ from fedmeadow.common.tasks.classification.targets.named import (
     check_sites_spelling,
     places_among,
 )
-from fedmeadow.common.tasks.labels import Form, Labels, known_labels
+from fedmeadow.common.tasks.labels import LabelForm, Labels, known_labels
 from fedmeadow.common.text import some
 
 _UNKNOWN = -1  # the class of a validation example, if no other split has it
@@ -54,7 +54,7 @@ class Classes(NamedTargets):
         try:
             cells = _single_cells(labels, data, keep_decimals=bool(doubt) and are_meant)
             deciding = cells[: labels.deciding]
-            if labels.form is Form.TABLE and not is_listed and not (doubt and are_meant):
+            if labels.form is LabelForm.TABLE and not is_listed and not (doubt and are_meant):
                 _check_column(labels, deciding)
             if deciding and all(isinstance(cell, str) for cell in deciding):
                 names = _written_names(labels, set(map(str, deciding)), notices)
@@ -151,7 +151,7 @@ def _check_column(labels: Labels, cells: list[object]) -> None:
 def _written_names(labels: Labels, spellings: set[str], notices: Notices) -> list[str]:
     names = index_classes(spellings)[0]
     missing = list(filter(means_missing, names))
-    if missing and labels.form is Form.ARRAY:
+    if missing and labels.form is LabelForm.ARRAY:
         if "" in missing:
             raise InputError(f"{labels.origin} holds an empty label.")
         raise InputError(

@@ -22,7 +22,7 @@ from fedmeadow.common.names.spelling import (
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.classification.targets.measurements import measurement_doubt
 from fedmeadow.common.tasks.classification.targets.named import NamedTargets, places_among
-from fedmeadow.common.tasks.labels import Form, Labels, known_labels
+from fedmeadow.common.tasks.labels import LabelForm, Labels, known_labels
 
 MOST_FINDINGS = 1000
 _MOST_TRIED = 50  # findings against which each column of a table is tried
@@ -213,7 +213,7 @@ def _split_cells(labels: Labels, data: Data) -> list[list[str]]:
         findings[cell] = _findings_in(cell, join)
         # In a table an empty cell is a missing label, unless the user has asked for findings.
         is_gap = is_missing(cell) and bool(cell or not Findings.is_asked_for(data))
-        if labels.form is Form.TABLE and (is_gap or findings[cell] == [cell]):
+        if labels.form is LabelForm.TABLE and (is_gap or findings[cell] == [cell]):
             findings[cell] = [
                 name_in_cell(labels.where(row), "label", cell, class_key(cell) in known)
             ]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedmeadow.common.names.column_roles import words_of
-from fedmeadow.common.tasks.labels import NUMBER, Form, Labels
+from fedmeadow.common.tasks.labels import NUMBER, LabelForm, Labels
 
 _FEW_GRADES = 10  # such as 0, 0.5, 1, 2 and 3
 _FEW_CODES = 20
@@ -15,7 +15,7 @@ _MEASURES = re.compile(r"age|alter|(year|month|week|day|hour)s?|duration|length|
 
 def measurement_doubt(labels: Labels) -> str:
     """Return a refusal if the labels look like a measurement, and otherwise nothing."""
-    if labels.form is Form.CLASSES or labels.names:
+    if labels.form is LabelForm.CLASSES or labels.names:
         return ""
     cells = labels.cells[: labels.deciding]
     counts = Counter(cell for cell in cells if isinstance(cell, str | int | float))
