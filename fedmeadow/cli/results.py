@@ -48,10 +48,10 @@ def _overview(presenter: Presenter, summary: Summary) -> dict[str, Figure]:
     basic = presenter.basic
     score = presenter.followed(summary.score or basic.key)
     rows = {}
-    for stage, value in presenter.stages(summary, score).items():
+    for stage, value in summary.stages_of(score.key).items():
         label = f"{score.title}, trained" if stage == "trained" else f"{score.title} after {stage}"
         rows[label] = Figure(score, value)
-    for label, value in presenter.by_frequency(summary).items():
+    for label, value in presenter.remarks(summary).by_frequency:
         rows[f"  {label}"] = Figure(basic, value)
     which = "" if score == basic else f"{basic.title} "
     for domain in summary.domains:

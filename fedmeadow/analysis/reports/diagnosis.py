@@ -36,7 +36,7 @@ def make_diagnosis(probe: Summary, advice: Advice) -> dict[str, Any]:
             "clients": len(probe.clients),
             "validation": probe.validation_stages,
             "score": score.key,
-            "scores": presenter.stages(probe, score, "validation"),
+            "scores": probe.stages_of(score.key, "validation"),
             "baseline": presenter.baseline(validated, score.key).value,
             "never_predicted": silent,
             "notes": probe.notes,

@@ -31,7 +31,9 @@ def model_card(record: Record, digest: str, external: Mapping[str, ExternalScore
     """
     summary = record.summary
     settings = flatten(tomllib.loads(record.config))
-    data_tables = presenter_of(summary.task).data_tables(summary)
+    remarks = presenter_of(summary.task).remarks(summary)
+    data = _escaped(_data(summary, settings, remarks.training_examples))
+    limits = _escaped(_limits(record, external, remarks.limits))
     sections = {
         "Model": [
             *_escaped(_model(summary, settings)),
@@ -40,11 +42,11 @@ def model_card(record: Record, digest: str, external: Mapping[str, ExternalScore
         "Intended use": [
             "*To be written by the authors: who may use this model, for what, and for what not.*"
         ],
-        "Data": [*_escaped(_data(summary, settings)), *map(as_markdown, data_tables)],
+        "Data": [*data, *map(as_markdown, remarks.data_tables)],
         "Sites": [as_markdown(_sites(record)), *_escaped(describe_sent(summary, settings))],
         "Scores": _run_scores(summary),
         **{f"External test: {title}": _scores(result) for title, result in external.items()},
-        "Limits": ["\n".join(f"- {text}" for text in _escaped(_limits(record, external)))],
+        "Limits": ["\n".join(f"- {text}" for text in limits)],
         "Settings": [as_markdown(_settings(settings))],
         "Versions": [", ".join(f"{name} {number}" for name, number in summary.versions.items())],
     }
@@ -77,8 +79,7 @@ def _model(summary: Summary, settings: Mapping[str, Any]) -> Iterator[str]:
         yield f"Its threshold was set for a sensitivity of {sensitivity:g} on validation data."
 
 
-def _data(summary: Summary, settings: Mapping[str, Any]) -> Iterator[str]:
-    trained = presenter_of(summary.task).training_examples(summary)
+def _data(summary: Summary, settings: Mapping[str, Any], trained: int) -> Iterator[str]:
     if trained:
         yield f"It was trained on {trained:,} examples."
     for split in ("test", "validation"):
@@ -118,7 +119,9 @@ def _scores(result: Summary | ExternalScores, more: Iterable[str] = ()) -> list[
     return blocks
 
 
-def _limits(record: Record, external: Mapping[str, ExternalScores]) -> Iterator[str]:
+def _limits(
+    record: Record, external: Mapping[str, ExternalScores], of_task: list[str]
+) -> Iterator[str]:
     summary = record.summary
     yield from record.caveats
     yield from summary.warnings
@@ -128,7 +131,7 @@ def _limits(record: Record, external: Mapping[str, ExternalScores]) -> Iterator[
         yield "The test examples come from the sites that trained the model, not from a new one."
     if summary.tested and summary.tested_groups == summary.tested:
         yield "No two test examples are known to share a patient. If some do, the scores flatter."
-    yield from presenter_of(summary.task).limits(summary)
+    yield from of_task
     yield "The intervals cover the choice of test examples, and not the luck of one training run."
 
 

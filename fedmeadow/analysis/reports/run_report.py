@@ -139,16 +139,16 @@ def _scores(record: Record) -> Iterator[Section]:
 
 
 def _column_table(presenter: Presenter, summary: Summary) -> Table:
-    moved, raising = presenter.effect_words(summary)
+    remarks = presenter.remarks(summary)
     digits = ".2f" if summary.columns[0].effect >= 0.1 else ".2g"
     rows = [
         [column.name, f"{column.effect:{digits}}", column.raised_by] for column in summary.columns
     ]
     aside = (
-        f"The effect is the standard deviation of the model's {moved} as one column varies and "
-        "the others stay. It describes the model, and is no claim about causes."
+        f"The effect is the standard deviation of the model's {remarks.moved} as one column "
+        "varies and the others stay. It describes the model, and is no claim about causes."
     )
-    return Table("Which columns matter", ["Column", "Effect", raising], rows, aside)
+    return Table("Which columns matter", ["Column", "Effect", remarks.raising], rows, aside)
 
 
 def _client_table(presenter: Presenter, summary: Summary, details: Details) -> Table:
@@ -219,7 +219,7 @@ def _conclude(record: Record) -> Iterator[str]:
         yield "There is no global score: the method has no global model, or there is no test data."
     yield from summary.warnings
     yield from gains(summary)
-    yield from presenter.weaknesses(summary)
+    yield from presenter.remarks(summary).weaknesses
     score = presenter.followed(presenter.lead(summary).key)
     if score == presenter.basic:
         yield from _clients_in_words(presenter, summary)
@@ -237,7 +237,7 @@ def _global_model(presenter: Presenter, summary: Summary) -> Iterator[str]:
     covered = f", without {some(summary.unscored)}," if summary.unscored else ""
     yield from presenter.headline(summary, covered)
     score = presenter.followed(presenter.lead(summary).key)
-    stages = presenter.stages(summary, score)
+    stages = summary.stages_of(score.key)
     trained = stages.get("trained")
     released = summary.value(score.key)
     if len(stages) > 1 and trained is not None and released is not None:

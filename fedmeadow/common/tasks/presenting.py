@@ -1,18 +1,42 @@
 """The presenting half of a task: what the terminal and the reports say of its scores."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.tasks.figures import Cell, Counts, Curves, Figure, Table, heading, units_of
 from fedmeadow.common.tasks.scoring import NORMAL, Score
-from fedmeadow.common.tasks.summary import ClientScores, Details, Scored, Scores, Stages, Summary
+from fedmeadow.common.tasks.summary import ClientScores, Details, Scored, Scores, Summary
 
 INTERVALS = (
     "In brackets is the 95 % interval, for which the examples of one group count as dependent."
 )
 # A title, a score, and its value for each class, client or domain by name.
 Breakdown = tuple[str, Score, dict[str, float | None]]
+
+
+@dataclass
+class Remarks:
+    """What a task adds to the texts on one completed run.
+
+    Attributes:
+        training_examples: Their number, or 0 if that was withheld.
+        data_tables: The tables that describe the training targets.
+        by_frequency: The basic score on common and on rare targets, each with a label.
+        weaknesses: Sentences on the part of the target on which the model does worst.
+        limits: Sentences on the limits of such a model, for its card.
+        moved: What the effects of a table's columns move.
+        raising: The heading for a column's values that raise it.
+    """
+
+    training_examples: int
+    data_tables: Sequence[Table] = ()
+    by_frequency: Sequence[tuple[str, float | None]] = ()
+    weaknesses: Sequence[str] = ()
+    limits: list[str] = field(default_factory=list)
+    moved: str = "prediction"
+    raising: str = "What raises the prediction"
 
 
 class Presenter:
@@ -27,12 +51,13 @@ class Presenter:
     Attributes:
         scores: The scores by their keys.
         basic: The score that is also given for each stage, client and domain.
-        rankable: The keys of the scores by which a comparison can be ranked.
+        rankable: The keys of the scores by which a comparison can be ranked. By default all can.
         guess: What the baseline always answers.
         sent: What a site sends to the server, in a sentence for the model card.
     """
 
-    guess = "the same"
+    rankable: tuple[str, ...] = ()
+    guess = "the mean"
     sent = (
         "Each site sent its number of examples, sums of their targets, what its methods need of "
         "its training, and sums for the scores."
@@ -42,13 +67,9 @@ class Presenter:
         self.scores = {score.key: score for score in scores}
         self.basic = scores[0]
         self.running = tuple(running)
-        self.rankable = tuple(self.scores)
+        self.rankable = self.rankable or tuple(self.scores)
 
     # Which score stands where
-
-    def figure(self, scored: Scored, key: str) -> Figure:
-        """Return one score of `scored`, with its interval."""
-        return Figure.of(self.scores[key], scored)
 
     def lead(self, scores: Scores) -> Score:
         """Return the score to read first."""
@@ -61,10 +82,6 @@ class Presenter:
     def in_brief(self, lead: str) -> list[Score]:
         """Return the running scores for one line, as of a round, where `lead` leads."""
         return [self.scores[key] for key in self.running]
-
-    def stages(self, summary: Summary, score: Score, split: str = "test") -> Stages:
-        """Return a `followed` score as trained, and after each finish."""
-        return summary.stages if split == "test" else summary.validation_stages
 
     def baseline(self, scores: Scores, key: str) -> Figure:
         """Return what a model that learnt nothing would score on the same examples."""
@@ -119,17 +136,13 @@ class Presenter:
         """Yield what follows if the personal models mask the cells that each site is `lacking`."""
         return iter(())
 
-    def weaknesses(self, summary: Summary) -> Iterator[str]:
-        """Yield the part of the target on which the model does worst."""
-        return iter(())
-
     def whose_scores(self, results: Sequence[Scores]) -> list[str]:
         """Return what a reader must know to compare the scores of these results."""
         return []
 
-    def limits(self, summary: Summary) -> Iterator[str]:
-        """Yield the limits of such a model, for its card."""
-        return iter(())
+    def remarks(self, summary: Summary) -> Remarks:
+        """Return what the terminal, the report and the model card add for this task."""
+        return Remarks(sum(client.samples or 0 for client in summary.clients))
 
     # Tables and curves
 
@@ -145,22 +158,6 @@ class Presenter:
             for name, site in sites.items()
         ]
         return Table("By site", ["Site", "Examples", *map(heading, shown)], rows, name="sites")
-
-    def by_frequency(self, summary: Summary) -> dict[str, float | None]:
-        """Return the basic score on common and on rare targets, by a label for each."""
-        return {}
-
-    def effect_words(self, summary: Summary) -> tuple[str, str]:
-        """Return what the columns' effects move, and the heading for the values that raise it."""
-        return "prediction", "What raises the prediction"
-
-    def data_tables(self, summary: Summary) -> list[Table]:
-        """Return the tables that describe the training targets."""
-        return []
-
-    def training_examples(self, summary: Summary) -> int:
-        """Return the number of training examples, or 0 if that was withheld."""
-        return sum(client.samples or 0 for client in summary.clients)
 
     def holdings(self, summary: Summary, details: Details) -> list[Counts]:
         """Return which targets each client holds."""
@@ -218,6 +215,9 @@ class Presenter:
         """Return the classes that a run may miss and yet win, where `lead` fits the data."""
         return set()
 
+    def _figure(self, scored: Scored, key: str) -> Figure:
+        return Figure.of(self.scores[key], scored)
+
     def _lead_in_words(self, scores: Scores, covered: str) -> str:
         lead = self.lead(scores)
         figure = Figure.of(lead, scores).in_words()
@@ -228,10 +228,10 @@ class Presenter:
         validation = scores.validation if isinstance(scores, Summary) else None
         rows = []
         for key in dict.fromkeys([self.lead(scores).key, *keys]):
-            row: list[Cell] = [self._row_title(key), self.figure(scores, key)]
+            row: list[Cell] = [self._row_title(key), self._figure(scores, key)]
             row.append(self.baseline(scores, key))
             if validation:
-                row.append(self.figure(validation, key))
+                row.append(self._figure(validation, key))
             rows.append(row)
         columns = ["Score", "Test", guess]
         if validation:

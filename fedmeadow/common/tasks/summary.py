@@ -178,6 +178,12 @@ class Summary(Scores, _EveryRun):
         """Return the scores on the "test" or the "validation" examples, if there are any."""
         return self if split == "test" else self.validation
 
+    def stages_of(self, key: str, split: str = "test") -> Stages:
+        """Return a score that `Presenter.followed` names, as trained and after each finish."""
+        if key == "balanced_accuracy":
+            return self.balanced_stages if split == "test" else self.validation_balanced_stages
+        return self.stages if split == "test" else self.validation_stages
+
     def disclose(self, notices: Notices) -> None:
         """Take over these notices. The caveats also lead the notes, as some read only those."""
         self.caveats = notices.texts(Severity.CAVEAT)

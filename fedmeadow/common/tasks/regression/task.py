@@ -14,7 +14,6 @@ from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.regression.scoring import KEYS, SCORES, RegressionScoring
 from fedmeadow.common.tasks.scoring import Outcomes
 
@@ -38,16 +37,11 @@ class SquaredError:
         return (logits[:, 0].float() - standard).square().mean() / 2
 
 
-class _Presenter(Presenter):
-    guess = "the mean"
-
-
 class Regression(Task):
     """One linear output, trained on the squared error."""
 
     name = "regression"
     gist = "have a measurement"
-    presenter_type = _Presenter
     scores = SCORES
     running = KEYS
     scoring: RegressionScoring

@@ -14,8 +14,9 @@ from fedmeadow.common.tasks.classification.presenting.shared import (
     worst_first,
 )
 from fedmeadow.common.tasks.figures import Figure, Table
+from fedmeadow.common.tasks.presenting import Remarks
 from fedmeadow.common.tasks.scoring import Score
-from fedmeadow.common.tasks.summary import Scores, Summary
+from fedmeadow.common.tasks.summary import ClassScores, Scores, Summary
 from fedmeadow.common.text import percent, some
 
 
@@ -42,9 +43,9 @@ class SingleLabelPresenter(ClassPresenter):
         yield self._lead_in_words(scores, covered)
         cases = class_named(scores, scores.positive)
         if cases and cases.tested:
-            found = self.figure(cases, "sensitivity").in_words()
-            cleared = self.figure(cases, "specificity").in_words()
-            area = self.figure(cases, "auroc").in_words()
+            found = self._figure(cases, "sensitivity").in_words()
+            cleared = self._figure(cases, "specificity").in_words()
+            area = self._figure(cases, "auroc").in_words()
             named = f"of class {cases.name}" if cases.name[:1].isdigit() else cases.name
             yield (
                 f"It finds {cases.found:,} of {cases.tested:,} {named}, a sensitivity of {found}, "
@@ -72,11 +73,15 @@ class SingleLabelPresenter(ClassPresenter):
                 f"{some(hidden, separator='; ')}. If such cases can come, leave personal.mask out."
             )
 
-    def weaknesses(self, summary: Summary) -> Iterator[str]:
-        weakest = min(summary.classes, key=worst_first)
+    def remarks(self, summary: Summary) -> Remarks:
+        remarks = super().remarks(summary)
+        if not remarks.training_examples:  # under secure sums, only the totals by class are known
+            remarks.training_examples = sum(entry.samples or 0 for entry in summary.classes)
+        weakest = min(summary.classes, key=worst_first, default=ClassScores())
         found = weakest.value(ACCURACY)
         if found is not None:
-            yield f"The weakest class is {weakest.name}, at {percent(found, 1)}."
+            remarks.weaknesses = [f"The weakest class is {weakest.name}, at {percent(found, 1)}."]
+        return remarks
 
     def model_tables(self, scores: Scores) -> list[Table]:
         whose = "From AUROC to the predictive values, the scores are means over the classes."
@@ -84,11 +89,6 @@ class SingleLabelPresenter(ClassPresenter):
             whose = f"From AUROC on, the scores are those of {scores.positive}."
         overall = self._overall_table(scores, LISTED, f"Always {self.guess}", whose)
         return [overall, self._class_table(scores)]
-
-    def training_examples(self, summary: Summary) -> int:
-        # Under secure sums, only the totals by class are known.
-        by_class = sum(entry.samples or 0 for entry in summary.classes)
-        return super().training_examples(summary) or by_class
 
     def compared_by(self, summaries: Sequence[Summary], split: str) -> str:
         leads = {
@@ -113,7 +113,7 @@ class MultiLabelPresenter(ClassPresenter):
     """Leads with the ranks, since a finding's threshold is often still to be set."""
 
     def headline(self, scores: Scores, covered: str = "") -> Iterator[str]:
-        mean = self.figure(scores, "auroc")
+        mean = self._figure(scores, "auroc")
         if mean.value is None:
             return
         scored = [entry for entry in scores.classes if entry.value("auroc") is not None]
@@ -121,7 +121,7 @@ class MultiLabelPresenter(ClassPresenter):
         yield (
             f"The mean AUROC over {len(scored)} of {len(scores.classes)} findings on the test "
             f"examples{covered} is {mean.in_words()}, where chance is 0.5. The lowest is that of "
-            f"{worst.name}, {self.figure(worst, 'auroc').in_words()}."
+            f"{worst.name}, {self._figure(worst, 'auroc').in_words()}."
         )
         if worst.value("threshold") is not None:
             yield "It reports each finding from a threshold of its own."

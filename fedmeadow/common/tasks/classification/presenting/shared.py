@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from fedmeadow.common.config.settings import Evaluate
+from fedmeadow.common.tasks.classification.estimates import RATES
 from fedmeadow.common.tasks.classification.lead import lead_score
 from fedmeadow.common.tasks.figures import (
     MOST_ROWS,
@@ -17,23 +18,15 @@ from fedmeadow.common.tasks.figures import (
     heading,
     stage_titles,
 )
-from fedmeadow.common.tasks.presenting import Breakdown, Presenter
+from fedmeadow.common.tasks.presenting import Breakdown, Presenter, Remarks
 from fedmeadow.common.tasks.scoring import Score
-from fedmeadow.common.tasks.summary import (
-    ClassScores,
-    ClientScores,
-    Details,
-    Scores,
-    Stages,
-    Summary,
-)
+from fedmeadow.common.tasks.summary import ClassScores, ClientScores, Details, Scores, Summary
 from fedmeadow.common.text import some
 
 ACCURACY = "accuracy"
 BALANCED = "balanced_accuracy"
 _RANKS = ("auroc", "auprc")
-_RATES = ("sensitivity", "specificity", "ppv", "npv")
-LISTED = (ACCURACY, BALANCED, *_RANKS, *_RATES, "ece", "brier")  # in the order of their table
+LISTED = (ACCURACY, BALANCED, *_RANKS, *RATES, "ece", "brier")  # in the order of their table
 _ABBREVIATED = ("ppv", "npv", "ece")
 _FEW_CASES = 10
 _IF_UNEQUAL = (BALANCED, "auroc", "sensitivity", "specificity", ACCURACY, "few")
@@ -42,15 +35,12 @@ _IF_UNEQUAL = (BALANCED, "auroc", "sensitivity", "specificity", ACCURACY, "few")
 class ClassPresenter(Presenter):
     """Adds the scores by class. Where the classes are unequal, plain accuracy stands back."""
 
+    rankable = (ACCURACY, BALANCED, *_RANKS)
     guess = "the largest class"
     sent = (
         "Each site sent its counts of classes, what its methods need of its training, and counts "
         "and histograms for the scores."
     )
-
-    def __init__(self, scores: Sequence[Score], running: Sequence[str]) -> None:
-        super().__init__(scores, running)
-        self.rankable = (ACCURACY, BALANCED, *_RANKS)
 
     def lead(self, scores: Scores) -> Score:
         return self.scores[scores.score or lead_score(tested_by_class(scores))]
@@ -60,11 +50,6 @@ class ClassPresenter(Presenter):
 
     def in_brief(self, lead: str) -> list[Score]:
         return [self.scores[BALANCED], self.basic] if lead == BALANCED else [self.basic]
-
-    def stages(self, summary: Summary, score: Score, split: str = "test") -> Stages:
-        if score == self.basic:
-            return super().stages(summary, score, split)
-        return summary.balanced_stages if split == "test" else summary.validation_balanced_stages
 
     def gain_scores(self, scores: Scores) -> list[Score]:
         """Only the ranks compare, since one model's answers could win by its threshold alone."""
@@ -127,13 +112,26 @@ class ClassPresenter(Presenter):
             for name in positives
         ]
 
-    def limits(self, summary: Summary) -> Iterator[str]:
+    def remarks(self, summary: Summary) -> Remarks:
+        remarks = super().remarks(summary)
+        rows: list[list[Cell]] = [
+            [entry.name, count_cell(entry.samples)] for entry in summary.classes
+        ]
+        remarks.data_tables = [Table("", ["Class", "Training examples"], rows)]
+        groups = summary.groups
+        if groups and groups["few"] is not None:  # without a tail they say nothing
+            remarks.by_frequency = [(f"{name}-shot classes", groups[name]) for name in groups]
+        remarks.limits = [
+            "The probabilities do not fit a place where the classes have other rates."
+        ]
         if not summary.temperature:
-            yield "The probabilities were not calibrated on validation data."
-        yield "The probabilities do not fit a place where the classes have other rates."
+            remarks.limits.insert(0, "The probabilities were not calibrated on validation data.")
+        remarks.moved = "log odds"
+        remarks.raising = f"What makes {summary.positive} likelier"
+        return remarks
 
     def site_table(self, overall: Scores, sites: Mapping[str, Scores]) -> Table:
-        keys = list(dict.fromkeys([self.lead(overall).key, *_RANKS, *_RATES, "ece"]))
+        keys = list(dict.fromkeys([self.lead(overall).key, *_RANKS, *RATES, "ece"]))
         rows = []
         for name, site in sites.items():
             cases = class_named(site, overall.positive)
@@ -141,7 +139,7 @@ class ClassPresenter(Presenter):
             if cases:
                 row.append(cases.tested)
             for key in keys:
-                row.append(self.figure(cases if cases and key in cases.intervals else site, key))
+                row.append(self._figure(cases if cases and key in cases.intervals else site, key))
             rows.append(row)
         columns = ["Site", "Examples"]
         aside = ""
@@ -149,20 +147,6 @@ class ClassPresenter(Presenter):
             columns.append(f"Of {overall.positive}")
             aside = f"From AUROC on, the scores are those of {overall.positive}."
         return Table("By site", [*columns, *map(self._column_title, keys)], rows, aside, "sites")
-
-    def by_frequency(self, summary: Summary) -> dict[str, float | None]:
-        if not summary.groups or summary.groups["few"] is None:  # without a tail they say nothing
-            return {}
-        return {f"{name}-shot classes": score for name, score in summary.groups.items()}
-
-    def effect_words(self, summary: Summary) -> tuple[str, str]:
-        return "log odds", f"What makes {summary.positive} likelier"
-
-    def data_tables(self, summary: Summary) -> list[Table]:
-        rows: list[list[Cell]] = [
-            [entry.name, count_cell(entry.samples)] for entry in summary.classes
-        ]
-        return [Table("", ["Class", "Training examples"], rows)]
 
     def holdings(self, summary: Summary, details: Details) -> list[Counts]:
         held = {
@@ -266,9 +250,9 @@ class ClassPresenter(Presenter):
         return fmean(1 / count for count in counts) / len(counts) / 4
 
     def _class_table(self, scores: Scores) -> Table:
-        keys = (*_RATES, *_RANKS, "ece")
+        keys = (*RATES, *_RANKS, "ece")
         rows: list[list[Cell]] = [
-            [entry.name, entry.tested, entry.found, *(self.figure(entry, key) for key in keys)]
+            [entry.name, entry.tested, entry.found, *(self._figure(entry, key) for key in keys)]
             for entry in scores.classes[:MOST_ROWS]
         ]
         columns = ["Class", "Examples", "Found", *map(self._column_title, keys)]
