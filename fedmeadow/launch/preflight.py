@@ -15,8 +15,8 @@ from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.server.job import Job, check_data, load_checkpoint
 from fedmeadow.server.store.checkpoint import Checkpoint
 from fedmeadow.server.store.provenance import Provenance, code_digests, weights_digest
+from fedmeadow.strategies.channel.participation import GO_ON
 from fedmeadow.strategies.registry import make_parts
-from fedmeadow.strategies.rounds.coverage import GO_ON
 
 
 @dataclass(frozen=True)

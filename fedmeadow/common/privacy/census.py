@@ -14,6 +14,7 @@ from fedmeadow.common.arrays import Array, Shapes
 from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol.handshake import ClassCounts
+from fedmeadow.common.text import some
 
 HELD = "held"  # beside a secure sum of answers: the training examples behind it, by cell
 
@@ -80,6 +81,10 @@ class Census:
         for client in self.counts.keys() & present:
             lost.difference_update(self._cells_of(client, split, least))
         return [self.cells[cell] for cell in sorted(lost)]
+
+    def in_words(self, cells: Iterable[str]) -> str:
+        """Return what a message calls these cells. A task without classes has just one."""
+        return f"classes {some(cells, 10)}" if len(self.cells) > 1 else "examples"
 
     def never_scored(self) -> dict[str, str]:
         """Return the clients that may have test examples but are never asked, with the reason."""

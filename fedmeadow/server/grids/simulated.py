@@ -16,7 +16,7 @@ from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.packing import Pack, PackingGrid
 from fedmeadow.strategies.channel.clients import wait_for_nodes
-from fedmeadow.strategies.rounds.coverage import GO_ON
+from fedmeadow.strategies.channel.participation import GO_ON
 
 # A pack's replies are held in memory together, so this bounds the server's memory for each node.
 PACK_BYTES = 48 << 20

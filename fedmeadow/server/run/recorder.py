@@ -11,7 +11,7 @@ from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.checkpoint import Best, Checkpoint
 from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
 from fedmeadow.server.tracking.round_lines import ScoreEvents, logged_scores
-from fedmeadow.strategies.aggregation import outliers
+from fedmeadow.strategies.aggregation.checks import UPDATES_LOG
 from fedmeadow.strategies.rounds.context import ServerState
 from fedmeadow.strategies.rounds.engine import RoundResult
 
@@ -57,7 +57,7 @@ class Recorder:
         self.log.append(line_checksum(line))
         participation = result.training.participation
         run.ledger.count_round(participation.failures, participation.passed_over)
-        far = result.training.logs.get(outliers.LOG, {}).get("far")
+        far = result.training.logs.get(UPDATES_LOG, {}).get("far")
         if far is not None:
             run.ledger.count_distances(participation.used, far)
             for client in run.ledger.outliers():

@@ -193,7 +193,7 @@ class Register:
         if info.version != __version__:
             return f"{name} runs FedMeadow {printable(info.version)}, and the server {__version__}"
         if info.counts is None and not self._hidden:
-            return f"{name} did not count its classes"
+            return f"{name} did not count its examples"
         if self._closed and name not in self.infos:
             return f"{name} was not there when this run began"
         change = _change(self.infos[name], info) if self._closed else None

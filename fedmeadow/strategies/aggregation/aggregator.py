@@ -20,8 +20,13 @@ from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol.contribution import TOGETHER, Contribution, Delta, moved
 from fedmeadow.common.protocol.messages import PartialSum
 from fedmeadow.common.text import some
-from fedmeadow.strategies.aggregation import outliers
-from fedmeadow.strategies.aggregation.checks import DeltaCheck, bounded, check_training_metrics
+from fedmeadow.strategies.aggregation.checks import (
+    UPDATES_LOG,
+    DeltaCheck,
+    bounded,
+    check_training_metrics,
+    describe_updates,
+)
 from fedmeadow.strategies.aggregation.mean import ByCohort, Mean
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.contract.composition import in_order, shared_arrays
@@ -95,7 +100,6 @@ class Aggregation:
         self._sub_models = dict(sub_models or {})
         self._number = number
         self._population = population
-        self._knows_roles = layout is not None
         self.layout = Layout.guess(model) if layout is None else layout
         expected = self.layout.unfrozen(shared_arrays(parts, model))
         self.shapes = shapes_of(expected)
@@ -104,7 +108,7 @@ class Aggregation:
             for part in parts
             for name, shape in part.expects(model).items()
         }
-        self.check_delta = DeltaCheck(expected, self.layout, self._knows_roles)
+        self.check_delta = DeltaCheck(expected, self.layout, knows_roles=layout is not None)
         self._policy = policy_of(parts)
         self._weigher = weigher_of(parts)
         self._bound = bound
@@ -166,9 +170,7 @@ class Aggregation:
         for part in in_order(self._parts):
             model = part.refine(model, views[part])
         logs = {part.name: view.log for part, view in views.items()}
-        logs[outliers.LOG] = outliers.describe_updates(
-            reduction.distances, self._norms, self._bound
-        )
+        logs[UPDATES_LOG] = describe_updates(reduction.distances, self._norms, self._bound)
         return model, {name: log for name, log in logs.items() if log}
 
     def close(self) -> None:
@@ -178,7 +180,7 @@ class Aggregation:
             self._spill.close()
 
     def _add_delta(self, contribution: Contribution) -> None:
-        if self._knows_roles:
+        if self.check_delta.knows_roles:
             check_training_metrics(contribution.metrics)
         if self._policy:
             contribution = self._widened(self._policy, contribution)

@@ -1,9 +1,11 @@
-"""What an update must satisfy before any reducer sees it, and the bound on its length."""
+"""What an update must satisfy before any reducer sees it, the bound on its length, and outliers."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median
+from typing import Any
 
 from fedmeadow.common.arrays import (
     Arrays,
@@ -21,6 +23,9 @@ from fedmeadow.common.sums import check_sizes, magnitude
 # No weight grows so many times past the model's largest in one round, unless training diverged.
 _MOST_GROWTH = 1e4
 _LARGEST_FLOAT32 = 3.5e38
+UPDATES_LOG = "updates"  # the key of `describe_updates` in a round's line of metrics
+_FAR = 2.0  # times the median client's distance
+_FEWEST = 3  # of two, neither is the odd one
 
 
 def check_training_metrics(metrics: Mapping[str, float]) -> None:
@@ -33,40 +38,40 @@ def check_training_metrics(metrics: Mapping[str, float]) -> None:
             raise ValueError(f"it reports {key} = {value:g}")
 
 
+@dataclass
 class DeltaCheck:
     """Raises ValueError for a delta that does not fit the `expected` arrays or cannot be summed.
 
     If it `knows_roles`, and has not guessed them, it also knows the range of each array.
     """
 
-    def __init__(self, expected: Arrays, layout: Layout, knows_roles: bool) -> None:
-        self._expected = expected
-        self._shapes = shapes_of(expected)
-        self._layout = layout
-        self._knows_roles = knows_roles
+    expected: Arrays
+    layout: Layout
+    knows_roles: bool
 
     def __call__(self, delta: Delta, weight: float) -> None:
-        check_forms(delta.trained, self._shapes)
+        shapes = shapes_of(self.expected)
+        check_forms(delta.trained, shapes)
         ranges = {
             name: (float(array.min(initial=0)), float(array.max(initial=0)))
             for name, array in delta.trained.items()
         }
-        self.of_ranges(self._shapes, ranges, weight)
+        self.of_ranges(shapes, ranges, weight)
 
     def of_ranges(
         self, shapes: Shapes, ranges: Mapping[str, tuple[float, float]], weight: float
     ) -> None:
         """Make the same check from each array's least and greatest entry."""
-        check_shapes(shapes, self._shapes)
+        check_shapes(shapes, shapes_of(self.expected))
         for name, ends in ranges.items():
             if not all(map(math.isfinite, ends)):
                 raise ValueError(f"'{name}' holds NaN or infinity")
         sizes = {name: max(most, -least) for name, (least, most) in ranges.items()}
         check_sizes(sizes, weight)
-        if not self._knows_roles:
+        if not self.knows_roles:
             return
         for name, size in sizes.items():
-            role = self._layout[name]
+            role = self.layout[name]
             if role is Role.STATISTIC and name.endswith("running_var") and ranges[name][0] < 0:
                 raise ValueError(f"'{name}' holds a negative variance")
             if role is Role.TRAINABLE and size > _MOST_GROWTH and size > self._weight_limit:
@@ -74,7 +79,7 @@ class DeltaCheck:
 
     @cached_property
     def _weight_limit(self) -> float:
-        weights = self._layout.select(self._expected, Role.TRAINABLE).values()
+        weights = self.layout.select(self.expected, Role.TRAINABLE).values()
         return _MOST_GROWTH * max(map(magnitude, weights), default=0)
 
 
@@ -91,3 +96,21 @@ def bounded(contribution: Contribution, bound: float) -> tuple[Contribution, flo
     moving = delta.layout.select(delta.trained, Role.TRAINABLE, Role.STATISTIC)
     shorter = delta.changed({name: delta[name] * (bound / norm) for name in moving})
     return replace(contribution, delta=shorter), norm
+
+
+def describe_updates(
+    distances: Mapping[str, float], norms: Mapping[str, float], bound: float
+) -> dict[str, Any]:
+    """Return a round's log of its updates' lengths.
+
+    The `distances` are from a robust rule's result. Without such a rule, the `norms` serve.
+    """
+    log: dict[str, Any] = {}
+    if norms:
+        log["median_norm"] = median(norms.values())
+        log["shortened"] = sum(norm > bound for norm in norms.values())
+    spans = dict(sorted((distances or norms).items()))
+    usual = median(spans.values()) if len(spans) >= _FEWEST else 0
+    if usual > 0:
+        log["far"] = {name: span / usual for name, span in spans.items() if span > _FAR * usual}
+    return log

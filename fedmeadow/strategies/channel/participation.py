@@ -4,13 +4,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import MALFORMED
-from fedmeadow.common.text import list_failures, printable
+from fedmeadow.common.text import list_failures, printable, some
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+
+GO_ON = "To go on without {}, set faults.allow-missing = true."
 
 
 class TooFewRepliesError(RunError):
@@ -81,3 +86,43 @@ class Participation:
                 f"{len(self.used)} of {len(self.asked)} replies to {title} are usable, and "
                 f"faults.quorum asks for {needed}. {list_failures(self.failures)}."
             )
+
+
+def require_cells(
+    federation: FederationInfo,
+    title: str,
+    participation: Participation,
+    split: str,
+    least: int = 1,
+    small: Array | None = None,
+) -> list[str]:
+    """Return the task's cells, such as classes, that an exchange loses with its missing clients.
+
+    Args:
+        federation: The clients.
+        title: That of the exchange.
+        participation: Who is in its total.
+        split: The examples that it is about.
+        least: The fewest examples in a cell that a client reports on.
+        small: Marks the cells that the clients who answered hold, but too few of for a total.
+
+    Raises:
+        RunError: It loses any, and `faults.allow-missing` is not set.
+    """
+    failures = participation.failures
+    if not failures:
+        return []
+    census = federation.census
+    lost = census.lost_cells(participation.used, failures, split, least, participation.held)
+    if small is not None:  # the missing clients may have kept these above the floor
+        everyones = census.total("train")
+        present = census.held_by(participation.used, "train", participation.held)
+        sunk = small & (present < everyones) & (everyones >= FLOOR)
+        lost += [census.cells[cell] for cell in np.flatnonzero(sunk)]
+    if lost and not federation.experiment.faults.allow_missing:
+        who = some(sorted(failures))
+        raise RunError(
+            f"Without {who}, {title} would lose the {census.in_words(lost)}. "
+            f"{list_failures(failures)}. Bring {who} back and resume the run. {GO_ON.format(who)}"
+        )
+    return lost

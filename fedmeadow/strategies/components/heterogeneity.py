@@ -97,22 +97,17 @@ def mean_cka(outputs: Sequence[Tensor]) -> float | None:
 
 def describe_norms(weight: Array, counts: Array) -> dict[str, Any]:
     """Return a head's row lengths, and how closely they follow the class counts."""
+    from scipy.stats import rankdata  # slow to load, and only a diagnosis needs it
+
     norms = np.linalg.norm(weight.astype(np.float64), axis=1)
-    ranks = [_ranks(values) for values in (norms, counts)]
-    varied = all(ranked.std() > 0 for ranked in ranks)
+    ranks = rankdata([norms, counts], axis=1)
+    varied = ranks.std(1).all()
     return {
         "norms": norms.tolist(),
         "counts": counts.tolist(),
         "ratio": float(norms.max() / norms.min()) if norms.min() > 0 else None,
         "correlation": float(np.corrcoef(ranks)[0, 1]) if varied else None,
     }
-
-
-def _ranks(values: Array) -> Array:
-    """Return the values' ranks, in which ties share their mean rank."""
-    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Array = (ties.cumsum() - (ties - 1) / 2)[places]
-    return ranks
 
 
 def some_rows(local: Local, count: int) -> Tensor:

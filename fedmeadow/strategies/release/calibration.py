@@ -1,7 +1,6 @@
 """How a finished model answers: at the true rates, calibrated, and above a threshold."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -53,53 +52,49 @@ def decision_for(
     return federation.decision.for_balanced_head(counts)
 
 
-@dataclass(frozen=True)
-class Calibrator:
-    """Fits a released model to the validation examples of the clients that have scored it."""
+def calibrate(about: ScoreQueries, notices: Notices) -> tuple[Arrays, float]:
+    """Return the model, fitted to its clients' validation examples, and its temperature.
 
-    about: ScoreQueries
-    notices: Notices
+    The temperature joins the head, and the prior joins the offset.
+    """
+    model = about.model
+    offset = _offset(about)
 
-    def calibrated(self) -> tuple[Arrays, float]:
-        """Return the model and its temperature. That joins the head, and the prior the offset."""
-        model = self.about.model
+    def fit(left: ScoreQueries) -> Calibration:
+        counts = left.counts(VALIDATION)
+        return left.scoring.calibrate(left.ask, counts, np.isfinite(offset), notices.caveat)
 
-        def fit(about: ScoreQueries) -> Calibration:
-            counts = about.counts(VALIDATION)
-            unmasked = np.isfinite(self._offset)
-            return about.scoring.calibrate(about.ask, counts, unmasked, self.notices.caveat)
+    fitted = _fit("the calibration", about, fit, notices)
+    scaled = ("temperature",) if f"{HEAD}frame" in model else ("weight", "bias")
+    changed = {HEAD + name: model[HEAD + name] * fitted.scale for name in scaled}
+    changed[OFFSET] = offset * fitted.scale + fitted.shifts
+    rounded = {name: array.astype(np.float32) for name, array in changed.items()}
+    return model | rounded, 1 / fitted.scale
 
-        fitted = self._fit("the calibration", fit)
-        scaled = ("temperature",) if f"{HEAD}frame" in model else ("weight", "bias")
-        changed = {HEAD + name: model[HEAD + name] * fitted.scale for name in scaled}
-        changed[OFFSET] = self._offset * fitted.scale + fitted.shifts
-        rounded = {name: array.astype(np.float32) for name, array in changed.items()}
-        return model | rounded, 1 / fitted.scale
 
-    def decision(self, sensitivity: float) -> Decision:
-        """Return the decision whose threshold finds this share of the positive examples."""
+def fit_threshold(about: ScoreQueries, sensitivity: float, notices: Notices) -> Decision:
+    """Return the decision whose threshold finds this share of the positive validation examples."""
+    unmasked = np.isfinite(_offset(about))
 
-        def fit(about: ScoreQueries) -> Decision:
-            counts = about.counts(VALIDATION)
-            unmasked = np.isfinite(self._offset)
-            scoring = about.scoring
-            return scoring.fit_threshold(about.ask, counts, unmasked, about.decision, sensitivity)
+    def fit(left: ScoreQueries) -> Decision:
+        counts = left.counts(VALIDATION)
+        return left.scoring.fit_threshold(left.ask, counts, unmasked, left.decision, sensitivity)
 
-        return self._fit("the threshold", fit)
+    return _fit("the threshold", about, fit, notices)
 
-    @property
-    def _offset(self) -> Array:
-        outputs = self.about.scored.federation.task.outputs
-        return self.about.model.get(OFFSET, np.zeros(outputs, np.float32))
 
-    def _fit(self, title: str, fit: Callable[[ScoreQueries], T]) -> T:
-        try:
-            fitted, missing = self.about.with_retries(title, VALIDATION, fit)
-        except (ArithmeticError, np.linalg.LinAlgError) as error:
-            raise RunError(
-                f"{title.capitalize()} failed: {error}. A run's rounds are saved, and it can be "
-                "resumed with other settings in [evaluate]."
-            ) from error
-        if missing:
-            self.notices.caveat(f"{title.capitalize()} leaves out {list_failures(missing)}.")
-        return fitted
+def _offset(about: ScoreQueries) -> Array:
+    return about.model.get(OFFSET, np.zeros(about.scored.federation.task.outputs, np.float32))
+
+
+def _fit(title: str, about: ScoreQueries, fit: Callable[[ScoreQueries], T], notices: Notices) -> T:
+    try:
+        fitted, missing = about.with_retries(title, VALIDATION, fit)
+    except (ArithmeticError, np.linalg.LinAlgError) as error:
+        raise RunError(
+            f"{title.capitalize()} failed: {error}. A run's rounds are saved, and it can be "
+            "resumed with other settings in [evaluate]."
+        ) from error
+    if missing:
+        notices.caveat(f"{title.capitalize()} leaves out {list_failures(missing)}.")
+    return fitted

@@ -1,7 +1,7 @@
 """Handing the released models to the clients."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flwr.app import RecordDict
@@ -100,38 +100,43 @@ def deliver(
     clients = [name for name in queries.clients.values() if late is None or name in late]
     variants = {name: policy and policy.final_variant(name) for name in clients}
     everyone = Participation()
-    reported: dict[str, dict[str, float]] = {}
-    assessed: dict[str, dict[str, Any]] = {}
+    delivery = Delivery()
     for released in models:
         takers = {name for name in clients if variants[name] == released.variant}
         if not takers:
             continue
-        handover = Handover(queries, takers, released, models[0].decision)
+        handover = Handover(queries, takers, released, models[0].decision, delivery)
         participation = channel.carry(handover)
-        reported |= handover.reported
-        assessed |= handover.assessed
         everyone.asked |= participation.asked
         everyone.used += participation.used
         everyone.failures |= participation.failures
     if late is None:
         everyone.require(_TITLE, context.quorum)
-    return Delivery(reported, dict(sorted(everyone.failures.items())), assessed)
+    return replace(delivery, missed=dict(sorted(everyone.failures.items())))
 
 
 class Handover(Exchange[Participation]):
-    """The release of one model to its `takers`, whose scores are read under `decision`."""
+    """The release of one model to its `takers`, whose scores are read under `decision`.
+
+    What they say is added to `delivery`.
+    """
 
     title = _TITLE
 
     def __init__(
-        self, queries: Queries, takers: set[str], released: ReleasedModel, decision: Decision
+        self,
+        queries: Queries,
+        takers: set[str],
+        released: ReleasedModel,
+        decision: Decision,
+        delivery: Delivery,
     ) -> None:
         self._federation = queries.context.federation
         served = queries.about(released.variant, takers)
         self._decision = decision
         self.clients = served.clients
-        self.reported: dict[str, dict[str, float]] = {}
-        self.assessed: dict[str, dict[str, Any]] = {}
+        self._reported = delivery.reported
+        self._assessed = delivery.assessed
         pooled = {
             "counts": queries.training_counts("personalise"),
             "tested": self._federation.census.total("test"),
@@ -156,8 +161,8 @@ class Handover(Exchange[Participation]):
         known = self._federation.census.counts.get(client)
         if known or reply.scores:  # a client that keeps its counts to itself keeps its scores too
             announced = dict(known) if known else None
-            self.assessed[client] = read_site_scores(task, reply.scores, self._decision, announced)
-        self.reported[client] = reply.metrics
+            self._assessed[client] = read_site_scores(task, reply.scores, self._decision, announced)
+        self._reported[client] = reply.metrics
 
     @staticmethod
     def to_dense(reply: ReleaseReply, task: Task) -> Arrays:
@@ -178,8 +183,8 @@ class Handover(Exchange[Participation]):
             raise ValueError(f"the {task.scores[0].title} is out of range")
         pooled = {split: task.scoring.from_dense(total[split], brief=False) for split in SPLITS}
         scores = write_site_scores(task, pooled, {})
-        self.assessed[TOGETHER] = read_site_scores(task, scores, self._decision)
-        self.reported = {name: {} for name in participation.used} | {TOGETHER: means}
+        self._assessed[TOGETHER] = read_site_scores(task, scores, self._decision)
+        self._reported |= {name: {} for name in participation.used} | {TOGETHER: means}
 
     def result(self, participation: Participation) -> Participation:
         return participation

@@ -17,12 +17,12 @@ from fedmeadow.common.protocol.contribution import TOGETHER
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.scoring import Assessment
 from fedmeadow.common.text import list_failures, some
-from fedmeadow.strategies.channel.participation import Participation
+from fedmeadow.strategies.channel.participation import GO_ON, Participation, require_cells
 from fedmeadow.strategies.contract.composition import has_global_head
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Instrument, OffersAlternatives
 from fedmeadow.strategies.contract.views import Outcome
-from fedmeadow.strategies.release.calibration import Calibrator, decision_for
+from fedmeadow.strategies.release.calibration import calibrate, decision_for, fit_threshold
 from fedmeadow.strategies.release.delivery import (
     Delivery,
     ReleasedModel,
@@ -31,7 +31,6 @@ from fedmeadow.strategies.release.delivery import (
 )
 from fedmeadow.strategies.release.score_queries import ScoreQueries
 from fedmeadow.strategies.rounds.context import ServerState
-from fedmeadow.strategies.rounds.coverage import GO_ON, require_cells
 from fedmeadow.strategies.rounds.engine import Engine
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.method_clients import MethodClients
@@ -91,7 +90,7 @@ def end_run(
     uncounted = some(context.federation.census.uncounted())
     if uncounted:
         engine.notices.caveat(
-            f"The counts of classes leave out {uncounted}, absent when the run resumed."
+            f"The counts of examples leave out {uncounted}, absent when the run resumed."
         )
 
     models = [finisher.finish(context.variants[0], scored, on_stage)]
@@ -224,7 +223,7 @@ class _Finisher:
         tested = released.evaluation.participation.held
         lost = federation.census.lost_cells(scored, reasons, "test", reported=tested)
         if lost:
-            text += f" The classes {some(lost, 10)} are not tested."
+            text += f" The {federation.census.in_words(lost)} are not tested."
         self._notices.caveat(text)
         return sorted(reasons)
 
@@ -295,20 +294,18 @@ class _Finisher:
 
         asked = self._federation.experiment.evaluate
         if asked.calibrate:
-            model, temperature = self._calibrator(released).calibrated()
+            model, temperature = calibrate(self._about(released), self._notices)
             calibrated = replace(released, model=model, temperature=temperature)
             released = scored_as("calibration", calibrated)
         if asked.sensitivity:
-            decision = self._calibrator(released).decision(asked.sensitivity)
+            decision = fit_threshold(self._about(released), asked.sensitivity, self._notices)
             released = scored_as("threshold", replace(released, decision=decision))
         return released
 
-    def _about(self, released: ReleasedModel, scored: Evaluation) -> ScoreQueries:
+    def _about(self, released: ReleasedModel, scored: Evaluation | None = None) -> ScoreQueries:
+        scored = scored or released.evaluation
         queries = self._queries
         return ScoreQueries(queries, released.model, released.variant, released.decision, scored)
-
-    def _calibrator(self, released: ReleasedModel) -> Calibrator:
-        return Calibrator(self._about(released, released.evaluation), self._notices)
 
     def _evaluate(
         self, model: Arrays, variant: ModelSpec | None, decision: Decision = LIKELIEST

@@ -16,8 +16,11 @@ from fedmeadow.common.protocol.wire import SPLITS
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Scoring
 from fedmeadow.strategies.channel.base import ArraySum
-from fedmeadow.strategies.channel.participation import MissingAnswersError, Participation
-from fedmeadow.strategies.rounds.coverage import require_cells
+from fedmeadow.strategies.channel.participation import (
+    MissingAnswersError,
+    Participation,
+    require_cells,
+)
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.queries import Queries
 

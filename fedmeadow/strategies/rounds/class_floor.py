@@ -11,13 +11,14 @@ from fedmeadow.common.errors import RunError
 from fedmeadow.common.privacy.secure_terms import FEWEST, site_threshold
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.channel.participation import (
+    GO_ON,
     MissingAnswersError,
     Participation,
     TooFewRepliesError,
+    require_cells,
 )
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Combine, Floor
 from fedmeadow.strategies.privacy.secure_sum import impossible
-from fedmeadow.strategies.rounds.coverage import GO_ON, require_cells
 from fedmeadow.strategies.rounds.queries import Queries, Question
 
 _BIASING_SHARE = 0.1  # of a class's examples; leaving out fewer is only a note
@@ -138,7 +139,7 @@ class FlooredQuery:
     def _disclose_small_classes(self, small: Array) -> None:
         if not (self._part.declares.fits_head and small.any()):
             return
-        names = some((self._federation.spec.classes[label] for label in np.flatnonzero(small)), 10)
+        names = some((self._federation.task.cells[label] for label in np.flatnonzero(small)), 10)
         self._queries.disclose(
             f"'{self._part.name}' got no statistics of {names}, so its head will miss "
             f"them. The sites together train on fewer than {FLOOR} groups, such as patients, of "
@@ -154,7 +155,7 @@ class FlooredQuery:
         held = self._federation.census.held_by(participation.used, "train", summed)
         withheld = held - reported
         shares = withheld / np.maximum(held, 1)
-        names = self._federation.spec.classes
+        names = self._federation.task.cells
         left_out = [
             f"{withheld[label]:.0f} of {held[label]:.0f} of {names[label]}"
             for label in np.argsort(-shares, kind="stable")
@@ -171,11 +172,10 @@ class FlooredQuery:
 
     def _why_withheld(self) -> str:
         least = self._floor.min_count
+        cell = "a class" if len(self._federation.task.cells) > 1 else "a training set"
         if not self._floor.of_sites:
-            return f"With this min-count, a client leaves out a class of under {least} examples."
-        reasons = [
-            f"A site leaves out a class of under {FLOOR} groups where no secure sum hides it"
-        ]
+            return f"With this min-count, a client leaves out {cell} of under {least} examples."
+        reasons = [f"A site leaves out {cell} of under {FLOOR} groups where no secure sum hides it"]
         if least > 1:
             reasons.append(f"one under the experiment's min-count of {least}")
         if self._federation.real:

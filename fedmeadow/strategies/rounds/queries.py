@@ -14,15 +14,14 @@ from fedmeadow.common.privacy.census import HELD
 from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.privacy.secure_encoding import WIDE
 from fedmeadow.common.protocol.messages import QueryRequest, Request
-from fedmeadow.common.text import list_failures, some
+from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.channel.base import ArraySum
 from fedmeadow.strategies.channel.clients import Names
-from fedmeadow.strategies.channel.participation import Participation
+from fedmeadow.strategies.channel.participation import Participation, require_cells
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext
-from fedmeadow.strategies.rounds.coverage import require_cells
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Queries:
             federation = self.context.federation
             lost = require_cells(federation, title, participation, "train", least, small)
             if lost:
-                text += f" It lacks the classes {some(lost, 10)}."
+                text += f" It lacks the {federation.census.in_words(lost)}."
         self.disclose(text)
 
     def disclose(self, text: str) -> None:

@@ -9,6 +9,7 @@ from fedmeadow import api
 from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.model_file import read_model
+from fedmeadow.common.privacy.census import Census
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, task_type
 
 LARGE = 2**26  # so that a client's sum is near the largest that a task may send
@@ -80,3 +81,11 @@ def test_a_privacy_budget_refuses_a_task_that_needs_units(tmp_path, seen):
 def test_classes_need_no_units(tmp_path):
     quick_run(tmp_path, {"rounds": 1, "method": "fedavg"})
     assert checkpoint(tmp_path).units is None
+
+
+@pytest.mark.parametrize(
+    ("cells", "lost", "words"),
+    [(("a", "b", "c"), ["b", "c"], "classes b, c"), (("examples",), ["examples"], "examples")],
+)
+def test_lost_examples_are_called_classes_only_where_there_are_some(cells, lost, words):
+    assert Census(cells).in_words(lost) == words

@@ -46,7 +46,7 @@ def bounded_sums(
 
     Features that are not finite count as those of no example.
     """
-    if labels.ndim != 1:
+    if labels.ndim != 1:  # only the server checks a method's task, and a site cannot trust it
         raise PrivacyError("The private head needs one label an example.")
     centre = given[CENTRE].reshape(features.shape[1]) if question == MOMENTS else 0
     centred = features.astype(np.float64) - centre
