@@ -52,14 +52,14 @@ class _Turn:
 
 
 class Node:
-    """It answers one message, for a real `site` or for simulated clients."""
+    """Answers one message, for a real `site` or for simulated clients."""
 
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
         self._setup = setup
         self._site = site
         self._disclosure = disclosure_for(setup.experiment.privacy)
         self._decoder = RequestDecoder()
-        self._clients = 0
+        self._pack_size = 0
         self._sum: NodeSum | None = None
         self._models: PackModels | None = None
 
@@ -68,7 +68,7 @@ class Node:
     ) -> dict[str, RecordDict | Exception]:
         """Return each client's reply or its error, given its request and its frozen arrays."""
         replies: dict[str, RecordDict | Exception] = {}
-        self._clients = len(requests)
+        self._pack_size = len(requests)
         names = list(requests)
 
         def serve(name: str, slot: int = 0, trainer: "Trainer | None" = None) -> None:
@@ -113,7 +113,7 @@ class Node:
             return share.mask(kind, content, frozen, partial(self._dense_reply, turn, request))
         share.check_may_go_unmasked(request)
         data = self._data(turn.name, request)
-        may_sum = self._clients >= _FEWEST_TO_SUM
+        may_sum = self._pack_size >= _FEWEST_TO_SUM
         if isinstance(request, TrainRequest) and request.sum_on_node and may_sum:
             from fedmeadow.client.training.node_sum import NodeSum
 
@@ -139,10 +139,10 @@ class Node:
         from fedmeadow.client.training.pack_models import PackModels
         from fedmeadow.common.device import using_threads
 
-        if isinstance(request, QueryRequest) and not json.loads(request.parts):
+        if isinstance(request, QueryRequest) and not json.loads(request.parts):  # no method asks
             return answer_census(data, request)
         models = None
-        if turn.trainer or self._clients >= _FEWEST_TO_SHARE:
+        if turn.trainer or self._pack_size >= _FEWEST_TO_SHARE:
             self._models = self._models or PackModels(data.worker)
             models = partial(self._models.model, turn.slot)
         experiment = data.worker.experiment

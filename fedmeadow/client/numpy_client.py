@@ -126,8 +126,9 @@ class MeadowClient(NumPyClient):
             for split, held in examples.items()
         }
         for split, judged in outcomes.items():
-            origins = self._worker.pool.origins[data.rows(split)][: len(judged.labels)]
-            scores |= nest(f"{split}/", count_scores(task.scoring, judged, origins, domains))
+            rows = data.rows(split)[: len(judged.labels)]  # a sealed split has none
+            domain_numbers = self._worker.pool.domain_numbers[rows]
+            scores |= nest(f"{split}/", count_scores(task.scoring, judged, domain_numbers, domains))
         test = outcomes["test"]
         basic = task.scores[0].key
         # Without test examples these are undefined, and then they are weighted by none.
@@ -196,8 +197,8 @@ class MeadowClient(NumPyClient):
         parts = parts_from_json(request.parts)
         stateful = any(part.keeps_state for part in parts)
         private = self._state.load(request.state_version) if stateful else {}
-        pooled = purpose == "train" and any(part.declares.pools_data for part in parts)
-        examples = self._worker.pooled if pooled else self._data.examples("train")
+        pools = purpose == "train" and any(part.declares.pools_data for part in parts)
+        examples = self._worker.all_training_examples if pools else self._data.examples("train")
         model = self._model(request)
         seed = derive_seed(experiment.seed, purpose, request.round, self._data.name)
         plan = new_plan(experiment, settings_for(experiment, request), seed, model)

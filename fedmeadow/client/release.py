@@ -58,8 +58,8 @@ def receive_release(
     model = local.model
     test_set = worker.scorer(client.name)
     scorer = test_set.of(model)
-    cells = test_set.cells
-    mix = cells if worker.scores_on_own_tests else worker.pool.cells(client.rows("train"))
+    bins = test_set.bins
+    mix = bins if worker.scores_on_own_tests else worker.pool.bins(client.rows("train"))
     scoring = model.task.scoring
     basic = model.task.scores[0].key
     is_assessed = worker.scores_on_own_tests or alone  # thousands of dealt clients send no tables
@@ -79,7 +79,7 @@ def receive_release(
     scored = scorer.score(mix, own_rule)
     if scored:
         scores[f"personal_{basic}"], scores["personal_loss"] = scored
-        on_all = None if worker.scores_on_own_tests else scorer.score(cells, own_rule)
+        on_all = None if worker.scores_on_own_tests else scorer.score(bins, own_rule)
         if on_all:
             scores[f"personal_{basic}_on_all"] = on_all[0]
     else:

@@ -41,7 +41,7 @@ class _Known:
     tensors: list[Tensor]
     outputs: Tensor
     heads: list["_Known"] = field(default_factory=list)  # of a backbone
-    by_cell: dict[tuple[bytes, Decision], Array] = field(default_factory=dict)  # of a head
+    by_bin: dict[tuple[bytes, Decision], Array] = field(default_factory=dict)  # of a head
 
 
 class Scorer:
@@ -51,10 +51,10 @@ class Scorer:
     last two backbones, the logits of their last two heads, and the scores under each offset.
     """
 
-    def __init__(self, examples: Examples, cells: Array) -> None:
+    def __init__(self, examples: Examples, bins: Array) -> None:
         self.examples = examples
-        self.cells = cells
-        self.tested = np.bincount(cells)
+        self.bins = bins
+        self.tested = np.bincount(bins)
         self._backbones: list[_Known] = []
 
     def of(self, model: Classifier) -> "ModelScorer":
@@ -84,7 +84,7 @@ class ModelScorer:
         self._model = model
 
     def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
-        """Return the basic score and the loss, with each cell as frequent as in `mix`, or None."""
+        """Return the basic score and the loss, with each bin as frequent as in `mix`, or None."""
         scorer = self._scorer
         tested = self._scorer.tested
         weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
@@ -94,13 +94,13 @@ class ModelScorer:
         head = self._head
         offset = self._model.offset
         key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
-        sums = head.by_cell.get(key)
+        sums = head.by_bin.get(key)
         if sums is None:
             logits = head.outputs if offset is None else head.outputs + offset
             outcomes = task.judge(require_finite(logits), scorer.examples.labels, decision)
-            sums = outcomes.sums_by(scorer.cells)
-            if len(head.by_cell) < _MOST_OFFSETS:
-                head.by_cell[key] = sums
+            sums = outcomes.sums_by(scorer.bins)
+            if len(head.by_bin) < _MOST_OFFSETS:
+                head.by_bin[key] = sums
         *terms, loss = (sums.T * (weights / tested.clip(1))).sum(1)
         score = task.scoring.score_of_mix(terms, sums[:, :-1].sum(0).tolist())
         return None if score is None else (score, float(loss / weights.sum()))

@@ -126,7 +126,7 @@ class Worker:
         return self._resident[key]
 
     @cached_property
-    def pooled(self) -> Examples:
+    def all_training_examples(self) -> Examples:
         """Everyone's training examples, for the centralised reference."""
         rows = [client.train for client in self.federation.clients.values()]
         return self.load(np.concatenate(rows))
@@ -141,12 +141,12 @@ class Worker:
         if not self.scores_on_own_tests:
             return self._shared_scorer
         rows = self.federation.clients[client].test
-        return Scorer(self.examples(client, "test"), self.pool.cells(rows))
+        return Scorer(self.examples(client, "test"), self.pool.bins(rows))
 
     @cached_property
     def _shared_scorer(self) -> Scorer:
         """A dealt client's test share is too small to score it, so the whole set serves."""
-        return Scorer(self.load(self.test_rows), self.pool.cells(self.test_rows))
+        return Scorer(self.load(self.test_rows), self.pool.bins(self.test_rows))
 
     @cached_property
     def test_rows(self) -> Array:

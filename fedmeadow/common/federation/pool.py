@@ -48,7 +48,7 @@ class Pool:
         portions: Each source's training and test inputs.
         validation_portions: The inputs of the sources' own validation splits.
         labels: By row, its target.
-        origins: By row, the number of its domain.
+        domain_numbers: By row, the number of its domain.
         site_numbers: By row, the number of its site.
         groups: By row, the number of its group. A row without a group is its own.
         digest: One of the inputs and targets, but for validation. Runs resume against its value.
@@ -62,7 +62,7 @@ class Pool:
     portions: list[Portion]
     validation_portions: list[Portion]
     labels: Array
-    origins: Array
+    domain_numbers: Array
     site_numbers: Array
     groups: Array
     digest: str
@@ -134,10 +134,10 @@ class Pool:
             strata[at_site] = task.strata(self.labels[at_site])
         return strata
 
-    def cells(self, rows: Array) -> Array:
-        """Return one number for each pair of a domain and a stratum that these rows have."""
-        cells: Array = self.origins[rows] * (self.strata.max() + 1) + self.strata[rows]
-        return cells
+    def bins(self, rows: Array) -> Array:
+        """Return each row's domain and stratum as one number, by which test sets are reweighted."""
+        bins: Array = self.domain_numbers[rows] * (self.strata.max() + 1) + self.strata[rows]
+        return bins
 
     def groups_at_several_sites(self, rows: Array) -> int:
         """Return how many groups have some of these rows at one site, and some at another."""
@@ -146,7 +146,10 @@ class Pool:
 
     def within(self, rows: Array, domain: str | None) -> Array:
         """Return those of the rows that belong to a domain, or all for None."""
-        return rows if domain is None else rows[self.origins[rows] == self.domains.index(domain)]
+        if domain is None:
+            return rows
+        chosen: Array = rows[self.domain_numbers[rows] == self.domains.index(domain)]
+        return chosen
 
 
 def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool = True) -> Pool:
@@ -215,7 +218,7 @@ def _join(
     sites, sites_by_source = number_sites(indexes, notices) if by_site else ([], [])
     portions = []
     labels = []
-    origins = []
+    domain_numbers = []
     site_numbers = []
     groups = []
     start = 0
@@ -224,7 +227,7 @@ def _join(
         count = len(index.inputs[rows])
         portions.append(Portion(stored, index, source.form, start, start + count))
         labels.append(index.targets[rows].among(spec.classes).values)
-        origins.append(np.full(count, 0 if by_site else number))
+        domain_numbers.append(np.full(count, 0 if by_site else number))
         site_numbers.append(sites_by_source[number][rows] if by_site else np.zeros(count, int))
         groups.append(np.array(index.groups[rows]) + start - (rows.start or 0))
         start += count
@@ -238,7 +241,7 @@ def _join(
         portions=portions[main],
         validation_portions=portions[main.stop :],
         labels=np.concatenate(labels),
-        origins=np.concatenate(origins),
+        domain_numbers=np.concatenate(domain_numbers),
         site_numbers=np.concatenate(site_numbers),
         groups=np.concatenate(groups),
         digest=_digest(portions[main], np.concatenate(labels[main])),

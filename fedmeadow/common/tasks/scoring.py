@@ -322,13 +322,15 @@ class SplitScores:
         return scored
 
 
-def count_scores(scoring: Scoring, outcomes: Outcomes, origins: Array, domains: int) -> Arrays:
-    """Return what a client reports of one split. `origins` numbers each example's domain."""
+def count_scores(
+    scoring: Scoring, outcomes: Outcomes, domain_numbers: Array, domains: int
+) -> Arrays:
+    """Return what a client reports of one split. Each example has its domain's number."""
     statistic = scoring.statistic(outcomes)
-    answers_each = statistic.terms()[0] / max(len(origins), 1)
+    answers_each = statistic.terms()[0] / max(len(domain_numbers), 1)
     return {
         scoring.statistic_name: statistic.to_compact(),
-        BY_DOMAIN: outcomes.sums_by(origins, domains) * answers_each,
+        BY_DOMAIN: outcomes.sums_by(domain_numbers, domains) * answers_each,
     }
 
 

@@ -52,7 +52,8 @@ def test_domains_get_one_shape_labels_by_name_and_clients_of_their_own(domains):
     assert [held.domain for held in data.clients.values()] == ["digits"] * 3 + ["paint"] * 2
     assert [len(held.train) for held in data.clients.values()] == [20, 20, 20, 30, 30]
     for held in data.clients.values():
-        assert {pool.domains[o] for o in pool.origins[[*held.train, *held.test]]} == {held.domain}
+        numbers = pool.domain_numbers[[*held.train, *held.test]]
+        assert {pool.domains[number] for number in numbers} == {held.domain}
     rows = data.clients["client-4"].train
     brightness = pool.inputs(rows).mean((1, 2, 3)) // 60
     assert pool.labels[rows].tolist() == [(7, 3, 9)[int(level)] for level in brightness]
@@ -83,8 +84,8 @@ def test_scores_by_domain_and_client_equal_their_definitions(domains, tmp_path, 
         assert domain["loss"] == pytest.approx(losses[test].mean(), rel=1e-5)
         assert domain["validation_accuracy"] == pytest.approx(right[held].mean())
     for client in summary["clients"]:
-        cells = pool.cells(data.clients[client["name"]].train)
-        recalls = [right[data.test[pool.cells(data.test) == cell]].mean() for cell in cells]
+        cells = pool.bins(data.clients[client["name"]].train)
+        recalls = [right[data.test[pool.bins(data.test) == cell]].mean() for cell in cells]
         assert client["accuracy"] == pytest.approx(np.mean(recalls))
     for key, rows in (("fairness", summary["clients"]), ("domain_fairness", summary["domains"])):
         assert summary[key] == fairness([(row["accuracy"], row["loss"]) for row in rows])
