@@ -39,7 +39,7 @@ programs:
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light chromium; }
 
 # More processes than cores: the tests of deployments mostly wait.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
 test: lint docs programs
 	$(PYTEST) -m "not exhaustive" $(ARGS)

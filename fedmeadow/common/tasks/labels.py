@@ -86,7 +86,7 @@ class Labels:
         is_open = data.decimal == "auto" or self.stores_numbers
         decimal = self._decimal_mark(texts) if is_open else data.decimal
         missing = {_number(cell, ".") for cell in data.missing}
-        numbers = np.empty(len(self.cells), np.float32)
+        numbers = np.empty(len(self.cells))
         for row, cell in enumerate(self.cells):
             number = _number(cell, decimal)
             if number in missing or not abs(number) <= float(np.finfo(np.float32).max):
@@ -95,7 +95,13 @@ class Labels:
                     f'= "{data.task}" needs. Mend or remove that example.'
                 )
             numbers[row] = number
-        return numbers
+        rounded = numbers.astype(np.float32)
+        if len(numbers) and 0 < numbers.std() < 100 * np.abs(rounded - numbers).max():
+            raise InputError(
+                f"The labels of {self.origin} lie so close to {numbers.mean():.7g} that seven "
+                "digits cannot tell them apart. Subtract that number from them."
+            )
+        return rounded
 
     def _decimal_mark(self, texts: set[str]) -> str:
         """Return a comma only if some number shows that commas separate no thousands."""

@@ -32,12 +32,16 @@ class Ridge(SumsByClass):
     """A regression's closed-form head: ridge regression on all clients' features together.
 
     The clients sum their features and targets as `lda` sums those of one class, under the same
-    floor. Generalised cross-validation (Golub, Heath and Wahba, 1979) chooses the penalty.
+    floor. Generalised cross-validation chooses the penalty.
     """
 
     name = "ridge"
     declares = Declaration(
-        tasks=("regression",), sends_by_class=True, fits_head=True, finish_only=True
+        tasks=("regression",),
+        why_not_private="its sums of features have no noise",
+        sends_by_class=True,
+        fits_head=True,
+        finish_only=True,
     )
     Options = FloorOptions
 

@@ -215,3 +215,9 @@ def test_what_needs_classes_is_refused_before_any_round(changes, cause, table, t
     with pytest.raises(InputError, match=cause):
         run(table, tmp_path, TASK | changes)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_targets_that_single_precision_would_blur_are_refused(tmp_path):
+    rows = [row | {"label": 1_700_000_000 + row["age"]} for row in stays()]
+    with pytest.raises(InputError, match="Subtract that number"):
+        run(write_csv(tmp_path / "rows.csv", rows), tmp_path / "run", TASK)
