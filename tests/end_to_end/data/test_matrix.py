@@ -94,10 +94,10 @@ def settings_by_kind(tmp_path_factory):
 
 
 def cases():
-    """An export takes seconds, so `make test` runs half the cases, with every pair of choices."""
+    """A case takes seconds, so `make test` runs a third of them, with every pair of choices."""
     for choices in product(*map(enumerate, (FORMS, KINDS, TASKS, (False, True)))):
         places, values = zip(*choices, strict=True)
-        yield pytest.param(*values, marks=[pytest.mark.exhaustive] if sum(places) % 2 else [])
+        yield pytest.param(*values, marks=[pytest.mark.exhaustive] if sum(places) % 3 else [])
 
 
 @pytest.mark.parametrize(("form", "kind", "task", "secure"), list(cases()))
