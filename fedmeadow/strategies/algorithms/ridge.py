@@ -1,7 +1,6 @@
 """The method `ridge`."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,14 +15,12 @@ from fedmeadow.strategies.components.heads.class_floor import (
     reported_classes,
 )
 from fedmeadow.strategies.components.heads.class_statistics import (
-    Pooled,
     check_statistics,
     class_statistics,
+    pool_statistics,
     rounded,
-    statistics_shapes,
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head, with_head
-from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
@@ -62,13 +59,8 @@ class Ridge(SumsByClass):
             check_statistics(answer, "pooled", len(announced))
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
-        shapes = statistics_shapes(1, linear_head(self.name, model)["weight"].size + 1, "pooled")
-        rule = robust_rule(self.companions)
-        combine = (
-            partial(robust_totals, shapes=shapes, rule=rule, moments="pooled") if rule else None
-        )
-        totals = clients.total_by_class("statistics", model, shapes, {}, self.floor(), combine)
-        pooled = Pooled.of(totals, "pooled")
+        width = linear_head(self.name, model)["weight"].size + 1  # the target comes last
+        pooled = pool_statistics(self, clients, model, (1, width), "pooled", {}, self.floor())
         if pooled.counts[0] < 3:
             return model
         weight = fit_ridge(pooled.within_class_covariance(), float(pooled.counts[0]))

@@ -30,7 +30,7 @@ from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Adviser, policy_of
-from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Floor, Local
 
 # Second moments: a matrix a class, only its diagonal, or one matrix for all classes.
 Moments = Literal["full", "diagonal", "pooled"]
@@ -174,6 +174,27 @@ class Pooled:
         return upper + upper.triu(1).T
 
 
+def pool_statistics(
+    part: Part,
+    clients: Clients,
+    model: Arrays,
+    shape: tuple[int, ...],
+    moments: Moments,
+    given: Arrays,
+    floor: Floor,
+) -> Pooled:
+    """Ask for the clients' `class_statistics`, and pool them, by the run's robust rule if any.
+
+    `shape` has the number of classes and the number of features.
+    """
+    classes, width = shape
+    shapes = statistics_shapes(classes, width, moments)
+    rule = robust_rule(part.companions)
+    combine = partial(robust_totals, shapes=shapes, rule=rule, moments=moments) if rule else None
+    totals = clients.total_by_class("statistics", model, shapes, given, floor, combine)
+    return Pooled.of(totals, moments)
+
+
 class StatisticsOptions(FloorOptions):
     """The options that CCVR and LDA share."""
 
@@ -263,14 +284,10 @@ class HeadFromStatistics(SumsByClass, Adviser):
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         head = linear_head(self.name, model)
         transform = self._choose_transform(model, clients)
-        shapes = statistics_shapes(len(head["bias"]), head["weight"].shape[1], self.moments)
-        combine = None
-        rule = robust_rule(self.companions)
-        if rule:
-            combine = partial(robust_totals, shapes=shapes, rule=rule, moments=self.moments)
         floor = self.floor(transformed=bool(transform))
-        totals = clients.total_by_class("statistics", model, shapes, transform, floor, combine)
-        pooled = Pooled.of(totals, self.moments)
+        pooled = pool_statistics(
+            self, clients, model, head["weight"].shape, self.moments, transform, floor
+        )
         if len(pooled.present) < 2:
             if floor.of_sites and not self.federation.experiment.rounds:
                 raise RunError(
