@@ -40,7 +40,7 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
         raise InputError(f"{job.out} ran on real sites. Resume it with `serve` or --superlink.")
     experiment = job.experiment if checkpoint else with_preprocessing(job.experiment)
     secret = choose_split_key(experiment, job.folder.path, job.folder.checkpoint.parent)
-    as_0_3 = checkpoint is not None and checkpoint.encodes_as_0_3
+    as_0_3 = checkpoint is not None and checkpoint.as_0_3
     federation = build_federation(experiment, secret, as_0_3)
     check_separate_folders(federation.clients, job.folder.clients)
     without_site(federation, experiment.partition.leave_out)

@@ -109,7 +109,7 @@ def roll_call(
         run = earlier.run
     elif not run:
         run = f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
-    as_0_3 = resumed is not None and resumed.encodes_as_0_3
+    as_0_3 = resumed is not None and resumed.as_0_3
     setup = asking = RunSetup(
         start=start, experiment=experiment, state_folder=str(state_folder), run=run, as_0_3=as_0_3
     )

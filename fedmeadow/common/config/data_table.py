@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from fedmeadow.common.config.table import Table
 
@@ -126,6 +126,9 @@ class Data(Table):
     dicom_rules: Literal[1, 2] = 2
     """With 1, DICOM files are read as release 0.3 read them."""
 
+    # This is no key, since neither a user nor a server may ask for it in a new run.
+    _as_0_3: bool = PrivateAttr(False)
+
     @field_validator("source", mode="before")
     @classmethod
     def _names_each_once(cls, source: object) -> object:
@@ -179,6 +182,20 @@ class Data(Table):
     def sources(self) -> list[str]:
         """The sources, as a list."""
         return self.source if isinstance(self.source, list) else [self.source]
+
+    @property
+    def as_0_3(self) -> bool:
+        """Whether a run that began with release 0.3 or earlier goes on.
+
+        It keeps the rows, columns and splits that it had, and no later check refuses it.
+        """
+        return self._as_0_3
+
+    def read_as_0_3(self) -> Self:
+        """Return a copy for such a run."""
+        earlier = self.changed()
+        earlier._as_0_3 = True
+        return earlier
 
 
 def _as_names(names: object) -> list[object]:

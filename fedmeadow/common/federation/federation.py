@@ -59,8 +59,10 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     Args:
         experiment: The run's settings.
         secret: If not 0, it draws the splits and the partition, in which no example then has a say.
-        as_0_3: Whether a table is encoded and let through as in that release, whose run this is.
+        as_0_3: Whether a run of that release goes on, as `Data.as_0_3` describes.
     """
+    if as_0_3:
+        experiment = experiment.changed(data=experiment.data.read_as_0_3())
     data = experiment.data
     pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
     notices = Notices(pool.notices)
@@ -84,11 +86,11 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
         for name, rows in clients.items()
         if len(rows.train) and name != experiment.partition.leave_out
     }
-    reports = pool.pooled.client_reports(reporting, experiment, as_0_3)
+    reports = pool.pooled.client_reports(reporting, experiment)
     has_sites = experiment.partition.scheme in ("column", "domains")
     inputs = pool.spec.modality.agree(pool.spec.inputs, experiment, reports, has_sites, notices)
     pool = replace(pool, spec=pool.spec.with_inputs(inputs))
-    pool.pooled.check_agreed(data, notices, as_0_3)
+    pool.pooled.check_agreed(data, notices)
     return Federation(pool, clients, splits.test, notices)
 
 
@@ -110,6 +112,8 @@ def build_site(
         declared: Whether a budget keeps the data from shaping the spec.
         as_0_3: As in `build_federation`.
     """
+    if as_0_3:
+        experiment = experiment.changed(data=experiment.data.read_as_0_3())
     held = modality_named(experiment.data.kind).name
     if spec and held != spec.kind:
         raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
@@ -119,7 +123,7 @@ def build_site(
     pool.pooled.check_groups(experiment.data.strict and not as_0_3, notices)
     splits = split_pool(pool, experiment, secret, notices)
     rows = Assignment(pool, experiment, secret).to_client(name, splits)
-    pool.pooled.check_agreed(experiment.data, notices, as_0_3)
+    pool.pooled.check_agreed(experiment.data, notices)
     return Federation(pool, {name: rows}, splits.test, notices)
 
 

@@ -144,8 +144,8 @@ class PooledInputs(ABC, Generic[Spec]):
     def check_groups(self, strict: bool, notices: Notices) -> None:
         """Check whether the inputs name patients whom the groups do not keep together."""
 
-    def check_agreed(self, data: Data, notices: Notices, as_0_3: bool = False) -> None:
-        """Check the inputs as the agreed spec reads them; with `as_0_3`, as that release did."""
+    def check_agreed(self, data: Data, notices: Notices) -> None:
+        """Check the inputs as the agreed spec reads them."""
 
     def check_budget(self, data: Data) -> None:
         """Check that no example has had a say in the spec."""
@@ -155,9 +155,7 @@ class PooledInputs(ABC, Generic[Spec]):
 
     # Descriptions
 
-    def client_reports(
-        self, clients: dict[str, Array], experiment: Experiment, as_0_3: bool = False
-    ) -> dict[str, Any]:
+    def client_reports(self, clients: dict[str, Array], experiment: Experiment) -> dict[str, Any]:
         """Return the reports of simulated clients on their training rows, if any are needed."""
         return {}
 

@@ -47,7 +47,7 @@ class RunSetup(BaseModel, frozen=True):
     # For real sites: the folder of this run's state, and the model that they have agreed on.
     run: Name = "unnamed"
     model: ModelSpec | None = None
-    as_0_3: bool = False  # whether it resumes a table's run of that release, with its encoding
+    as_0_3: bool = False  # whether it resumes a run of that release, as `Data.as_0_3` describes
     # The target's centre and scale, once the census has given them.
     units: tuple[FiniteFloat, Annotated[FiniteFloat, Field(gt=0)]] | None = None
 

@@ -104,7 +104,7 @@ class Recorder:
             ledger=run.ledger,
             log=self.log,
             best=best,
-            counts_patients=not clients.setup.as_0_3,
+            as_0_3=clients.setup.as_0_3,
             units=clients.setup.units,
         ).save(run.folder.checkpoint)
 

@@ -51,8 +51,7 @@ class Checkpoint(BaseModel, frozen=True, extra="forbid", arbitrary_types_allowed
     ledger: Ledger | None = None
     log: list[int] | None = None  # the checksum of each round's line of metrics
     best: Best | None = None
-    # Whether a table's encoding has its floor on patients. Before format 4 that was on rows.
-    counts_patients: bool = False
+    as_0_3: bool = True  # whether the run began before format 4, as `Data.as_0_3` describes
     units: tuple[float, float] | None = None  # of the target, if the clients were asked for them
 
     def save(self, path: Path) -> None:
@@ -65,11 +64,6 @@ class Checkpoint(BaseModel, frozen=True, extra="forbid", arbitrary_types_allowed
             arrays |= nest("best/model/", best.model) | nest("best/methods/", best.methods)
             header["best"] = (best.round, best.score)
         _FORMAT.write(path, arrays, header)
-
-    @property
-    def encodes_as_0_3(self) -> bool:
-        """Whether it is of a table, and must go on with the encoding of that release."""
-        return self.settings.get("data.kind") == "table" and not self.counts_patients
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -35,25 +35,25 @@ class PooledTables(PooledRows[TableSpec]):
             notices.caveat(*doubts)
             notices.note(*columns.notes(portion.stored.rows, groups))
 
-    def check_agreed(self, data: Data, notices: Notices, as_0_3: bool = False) -> None:
+    def check_agreed(self, data: Data, notices: Notices) -> None:
         for portion in self.portions:
             self._check_are_features(portion.stored.source.values)
-            if not as_0_3:
+            if not data.as_0_3:
                 self._check_names_no_patient(portion.stored.source)
         self._encode(notices)
         if data.columns:
-            self._check_declared(data, data.strict and not as_0_3, notices)
+            self._check_declared(data, data.strict and not data.as_0_3, notices)
 
     def note_unfamiliar(self, rows: Array, notices: Notices) -> None:
         self._encode(notices)
         notices.caveat(*unlike_training("this data", self.read(rows), self.spec.columns))
 
     def client_reports(
-        self, clients: dict[str, Array], experiment: Experiment, as_0_3: bool = False
+        self, clients: dict[str, Array], experiment: Experiment
     ) -> dict[str, TableReport]:
         """A client that has rows of several sources makes a report on each."""
         named = {}
-        for client, reports in self._reports(clients, experiment, FLOOR, as_0_3).items():
+        for client, reports in self._reports(clients, experiment, FLOOR).items():
             for number, report in enumerate(reports, start=1):
                 named[f"{client} (source {number})" if len(reports) > 1 else client] = report
         return named
@@ -79,7 +79,7 @@ class PooledTables(PooledRows[TableSpec]):
         )
 
     def _reports(
-        self, clients: dict[str, Array], experiment: Experiment, fewest: int, as_0_3: bool = False
+        self, clients: dict[str, Array], experiment: Experiment, fewest: int
     ) -> dict[str, list[TableReport]]:
         """Return what each client says of its rows, for each source that it has rows of."""
         reports: dict[str, list[TableReport]] = {client: [] for client in clients}
@@ -99,7 +99,7 @@ class PooledTables(PooledRows[TableSpec]):
                 places = portion.places_of(rows)
                 if not len(places):
                     continue
-                if as_0_3:
+                if experiment.data.as_0_3:
                     report = source.summarise_as_0_3(source_rows[places])
                 else:
                     floor = Floor(groups[places], fewest)
