@@ -16,14 +16,10 @@ _DATE = (
 )
 _CODES = ("zip", "zipcode", "postcode", "plz", "icd")
 _SENTINELS = (-9999, -999, -99, 999, 9999, 99999, 999999)
-_SAMPLE = 5_000  # rows on which a column is tried against the labels
-_GIVEN_AWAY = 0.02  # of the errors that the commonest class would make
 
 
-def blank_summary(
-    values: Values, heading: str, rows: Array, groupings: list[Array]
-) -> ColumnSummary:
-    """Say what a column holds. `groupings` class the training `rows` by their targets."""
+def blank_summary(values: Values, heading: str) -> ColumnSummary:
+    """Say what a column holds."""
     name = tidy_name(heading)[:LONGEST_NAME]
     cells = values.cells(heading)
     listed = column_key(heading) in map(column_key, values.data.category_columns)
@@ -35,10 +31,6 @@ def blank_summary(
         if not measures and _counts_rows(cells, numbers):
             return ColumnSummary(name=name, holds="identifiers")
         remarks += _of_numbers(cells, numbers)
-    if holds in ("numbers", "yes-no", "categories"):
-        by_row = cells.categories[1] if holds == "categories" else values.numbers(heading)
-        if any(_gives_away(by_row[rows], labels, holds != "categories") for labels in groupings):
-            remarks.append("gives the label away")
     return ColumnSummary(name=name, holds=holds, remarks=tuple(remarks))
 
 
@@ -106,31 +98,3 @@ def _of_numbers(cells: Cells, numbers: Array) -> list[Remark]:
         and np.abs(numbers[is_sentinel]).max() > 1.5 * others.max(initial=0),
     }
     return [remark for remark, applies in found.items() if applies]
-
-
-def _gives_away(column: Array, labels: Array, ordered: bool) -> bool:
-    """Whether this column alone tells the labels, by its value or by a threshold for each."""
-    step = len(labels) // _SAMPLE + 1
-    column = column[::step]
-    labels = labels[::step].astype(np.int64)
-    counts = np.bincount(labels, minlength=1)
-    missed = len(labels) - counts.max()
-    if missed < ENOUGH_ROWS / 2:
-        return False
-    values, places = np.unique(column, return_inverse=True)
-    if ordered and 4 * len(values) > len(labels):
-        places = _cut_by_classes(column, labels)
-    cells, held = np.unique(places * len(counts) + labels, return_counts=True)
-    best = np.zeros(places.max() + 1, np.int64)
-    np.maximum.at(best, cells // len(counts), held)
-    return bool(4 * len(best) <= len(labels) and len(labels) - best.sum() <= _GIVEN_AWAY * missed)
-
-
-def _cut_by_classes(column: Array, labels: Array) -> Array:
-    """A stretch of the values for each class, in the order of their medians; and one for gaps."""
-    known = ~np.isnan(column)
-    classes, sizes = np.unique(labels[known], return_counts=True)
-    medians = [np.median(column[known & (labels == label)]) for label in classes]
-    cuts = np.sort(column[known])[np.cumsum(sizes[np.argsort(medians)]) - 1]
-    places: Array = np.searchsorted(cuts, column)  # NaN sorts last
-    return places

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.tables.site_differences import Holders, differences
+from fedmeadow.common.modalities.tables.checks.site_differences import Holders, differences
 from fedmeadow.common.modalities.tables.spec import ONE_EACH, Column, ColumnSummary, within_limit
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES
 from fedmeadow.common.names.spelling import category_key, column_key, misspellings

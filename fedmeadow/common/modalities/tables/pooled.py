@@ -12,8 +12,11 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.modality import PooledRows
+from fedmeadow.common.modalities.tables.checks.site_differences import (
+    unlike_declared,
+    unlike_training,
+)
 from fedmeadow.common.modalities.tables.floor import Floor
-from fedmeadow.common.modalities.tables.site_differences import unlike_declared, unlike_training
 from fedmeadow.common.modalities.tables.source import TableSource
 from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec
 from fedmeadow.common.names.column_kinds import names_a_person

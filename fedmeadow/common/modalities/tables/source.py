@@ -12,10 +12,11 @@ from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.source import RowSource
+from fedmeadow.common.modalities.tables.checks.give_away import with_give_away
+from fedmeadow.common.modalities.tables.checks.site_differences import unlike_training
 from fedmeadow.common.modalities.tables.column_types import blank_summary
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.patient_columns import PatientColumns
-from fedmeadow.common.modalities.tables.site_differences import unlike_training
 from fedmeadow.common.modalities.tables.spec import (
     LONGEST_NAME,
     ONE_EACH,
@@ -129,7 +130,10 @@ class TableSource(RowSource):
         rows = np.array(index.inputs[training], int)
         labels = index.targets[training].groupings()
         values = self.values
-        return {name: blank_summary(values, name, rows, labels) for name in values.headings}
+        return {
+            name: with_give_away(blank_summary(values, name), values, name, rows, labels)
+            for name in values.headings
+        }
 
 
 def _encode_column(values: Values, column: Column) -> Array | float:
