@@ -106,6 +106,7 @@ class Worker:
             model=self.spec,
             precision=pick_precision(self.experiment.train.precision, self.device),
             device=self.device.type,
+            has_sites=bool(self.pool.sites),
             grouped=self.pool.is_grouped,
             declared=self.declared,
             data_digest=self.pool.digest,

@@ -59,9 +59,9 @@ def _plan(
 ) -> dict[str, Job]:
     """Return the checked jobs, by the site that each leaves out."""
     experiment = make_experiment(read_tables(file, overrides))
-    if experiment.partition.scheme != "column":
-        raise InputError('To leave out each site in turn, set partition.scheme = "column".')
     sites = build_federation(experiment).pool.sites
+    if not sites:
+        raise InputError('To leave out each site in turn, set partition.scheme = "column".')
     if len(sites) < 2:
         raise InputError("The data has one site, so leaving it out leaves nothing to train on.")
     unknown = [site for site in only if site not in sites]
@@ -70,7 +70,7 @@ def _plan(
     check_separate_folders(sites, out)
     jobs = {}
     for site in only or sites:
-        settings = {**overrides, "partition.leave-out": site}
+        settings = {**overrides, "partition.scheme": "column", "partition.leave-out": site}
         jobs[site] = plan_job(file, settings, out / f"without-{folder_name(site)}", resume=True)
         check_current(jobs[site])
     return jobs

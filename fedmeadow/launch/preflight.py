@@ -56,7 +56,8 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     code = code_digests(experiment) | weights_digest(experiment)
     inputs = Provenance(data=digest, arrangement=pool.arrangement, code=code)
     precision = pick_precision(experiment.train.precision, device)
-    return Checked(experiment.settled(pool.spec.image_size, precision), inputs, device.type)
+    settled = experiment.with_scheme(bool(pool.sites)).settled(pool.spec.image_size, precision)
+    return Checked(settled, inputs, device.type)
 
 
 def _check_private_state(job: Job, checkpoint: Checkpoint, run: int) -> None:

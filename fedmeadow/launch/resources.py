@@ -35,7 +35,7 @@ def size_workers(
 
     On a cluster this is an upper bound, since its size is found only on joining it.
     """
-    by_site = experiment.partition.scheme == "column"  # then the data decides how many
+    by_site = experiment.partition.scheme in ("auto", "column")  # the data may decide how many
     clients = MOST_CLIENTS if by_site else experiment.partition.clients
     train = experiment.train
     fitting = max(cores // train.threads, 1)

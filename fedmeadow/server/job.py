@@ -27,6 +27,7 @@ from fedmeadow.strategies.experiment import decided, make_experiment, training_s
 _OPEN_CHOICES = {
     "train.precision": "auto",
     "data.image-size": 0,
+    "partition.scheme": AUTO,
     "model.mean": [],
     "model.std": [],
 }

@@ -132,6 +132,9 @@ def roll_call(
             note(f"The workers compute in {' and '.join(precisions)}. train.precision sets one.")
             roster = roster.model_copy(update={"precision": "auto"})
         setup = _with_experiment(setup, decide(experiment, roster))
+        # The workers have made this choice already, so they stay warm.
+        divided = setup.experiment.with_scheme(roster.has_sites)
+        setup = setup.model_copy(update={"experiment": divided})
         simulated = SimulatedGrid(grid, setup, roster, note)
         _take_census(simulated, resumed)
         return simulated

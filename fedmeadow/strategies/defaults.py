@@ -1,8 +1,8 @@
 """Every default that depends on another setting, decided in one ordered list.
 
-The order is: format, kind of data, own weights, privacy, pre-trained start, careful options, task.
-A key that the user has set stays, and among the defaults that of the earlier step wins. Only a
-method or a head that the task does not support gives way.
+The order is: format, partition, kind of data, own weights, privacy, pre-trained start, careful
+options, task. A key that the user has set stays, and among the defaults that of the earlier step
+wins. Only a method or a head that the task does not support gives way.
 """
 
 from collections.abc import Callable, Mapping
@@ -54,7 +54,7 @@ def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
     Raises:
         InputError: If a key or a value of `given` is wrong.
     """
-    given = with_format_defaults(given)
+    given = _for_partition(with_format_defaults(given))
     asked = without_methods(given)
     task = task or asked.data.task
     tables = _through_steps(given, asked)
@@ -116,6 +116,15 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
     for step in steps:
         tables = step(tables, asked)
     return tables
+
+
+def _for_partition(tables: Tables) -> Tables:
+    """Whoever says how to deal the examples has asked for dealt clients, whatever the data has."""
+    partition = tables.get("partition")
+    if not (partition and isinstance(partition, dict)):
+        return tables
+    scheme = "column" if partition.get("leave-out") else "dirichlet"
+    return beneath(tables, {"partition": {"scheme": scheme}})
 
 
 def _for_kind(tables: Tables, asked: Experiment) -> Tables:

@@ -27,10 +27,11 @@ class Partition(Table):
     """The table `[partition]`: how a simulation deals the examples to its clients."""
 
     scheme: Literal[
-        "iid", "dirichlet", "equal-dirichlet", "shards", "domains", "column", "flower"
-    ] = "dirichlet"
-    """How a simulation divides the examples among clients. `"column"` takes the data's own sites.
-    """
+        "auto", "iid", "dirichlet", "equal-dirichlet", "shards", "domains", "column", "flower"
+    ] = "auto"
+    """How a simulation divides the examples among clients. `"column"` takes the data's own sites,
+    and `"auto"` does so where the data names them, and is `"dirichlet"` otherwise. Setting another
+    key of this table makes `"dirichlet"` the default, or `"column"` for `leave-out`."""
     clients: int = Field(10, ge=1, le=MOST_CLIENTS)
     """The number of clients. It does not depend on the number of nodes."""
     alpha: float = Field(0.1, ge=1e-6, le=1e9)
@@ -367,6 +368,13 @@ class Experiment(Table):
         data = self.data.changed(image_size=image_size)
         train = self.train.changed(precision=precision)
         return self.changed(data=data, train=train)
+
+    def with_scheme(self, has_sites: bool) -> Self:
+        """Return it with the scheme that `"auto"` means for data with or without sites."""
+        if self.partition.scheme != AUTO:
+            return self
+        scheme = "column" if has_sites else "dirichlet"
+        return self.changed(partition=self.partition.changed(scheme=scheme))
 
     def to_tables(self) -> dict[str, Any]:
         """Return the settings as a TOML file nests them."""

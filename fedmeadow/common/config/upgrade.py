@@ -23,6 +23,7 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
 _OF_FORMAT_2: dict[str, dict[str, Any]] = {
     "data": {"dicom-rules": 1, "resize": "stretch", "window": "auto"},  # whatever the start had
     "model": {"max-tokens": 256, "pooling": "first-or-mean", "pretrained": False},
+    "partition": {"scheme": "dirichlet"},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
 # send a class of one patient in the clear, or hide a class from a site. So they are read as the

@@ -15,7 +15,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, asked_targets, asked_task
 
-_DEALT_BLINDLY = ("iid", "dirichlet", "domains", "column")
+_DEALT_BLINDLY = ("auto", "iid", "dirichlet", "domains", "column")
 
 
 def missing_keys(experiment: Experiment) -> list[str]:

@@ -65,6 +65,7 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
         experiment = experiment.changed(data=experiment.data.read_as_0_3())
     data = experiment.data
     pool = load_simulated_pool(experiment) if secret else load_pool(experiment)
+    experiment = experiment.with_scheme(bool(pool.sites))
     notices = Notices(pool.notices)
     check_kind(experiment, {some(data.sources): pool.spec.kind})
     pool.pooled.check_named(data)
@@ -118,7 +119,7 @@ def build_site(
     if spec and held != spec.kind:
         raise ExperimentError(f"The model takes {KINDS[spec.kind]}, and {name} has {KINDS[held]}.")
     load = load_declared_pool if declared else load_pool
-    pool = load(experiment.changed(partition=Partition()), spec, whole=False)
+    pool = load(experiment.changed(partition=Partition(scheme="iid")), spec, whole=False)
     notices = Notices(pool.notices)
     pool.pooled.check_groups(experiment.data.strict and not as_0_3, notices)
     splits = split_pool(pool, experiment, secret, notices)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.auto_scheme import names_sites
 from fedmeadow.common.federation.sites import list_sites, number_sites
 from fedmeadow.common.modalities.kinds import kind_of, one_kind
 from fedmeadow.common.modalities.registry import modality_named
@@ -162,10 +163,13 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     """
     data = experiment.data.changed(classes=list(spec.classes)) if spec else experiment.data
     reading = Reading(data, experiment.format == 1, keeps_classes=experiment.format < 3)
-    by_site = experiment.partition.scheme == "column"
     notices = Notices()
+    open_once = cache(partial(open_source, reading=reading, spec=spec))
+    by_site = experiment.partition.scheme == "column"
+    if experiment.partition.scheme == "auto":
+        by_site = names_sites(experiment, reading, lambda name: open_once(name).as_found, notices)
     names = list_sites(data.sources, reading, notices) if by_site else data.sources
-    opened = [open_source(name, reading, spec) for name in names]
+    opened = list(map(open_once, names))
     kind = one_kind({name: source.kind for name, source in zip(names, opened, strict=True)})
     stems = [source.title for source in opened]
     titles = _name_sources(stems if len(set(stems)) == len(names) > 1 else names)

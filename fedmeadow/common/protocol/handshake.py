@@ -67,6 +67,7 @@ class Roster(BaseModel, frozen=True):
     data_digest: str  # of the examples and labels
     arrangement: str  # a digest of the splits, and of the names of classes and sites
     notices: list[Notice]
+    has_sites: bool = False  # whether a simulation's clients are the data's own sites
     grouped: bool = False  # whether any client has groups of examples, such as patients
     declared: bool = False  # whether a budget keeps the data from shaping any of this
 

@@ -50,14 +50,14 @@ def test_splits_are_disjoint_and_only_a_requested_cut_loses_examples(scheme):
 def test_a_thousand_skewed_clients_get_their_minimum_and_stay_skewed():
     labels = np.arange(60_000) % 10
     parts, moved = partition.divide(
-        labels, Partition(clients=1000, alpha=0.1, min_samples=40), rng()
+        labels, Partition(scheme="dirichlet", clients=1000, alpha=0.1, min_samples=40), rng()
     )
     counts = histograms(labels, parts)
     assert counts.sum(1).min() == 40
     assert moved > 0
     assert (counts.max(1) / counts.sum(1)).mean() > 0.6
     with pytest.raises(InputError, match=r"partition\.min-samples = 61 cannot be met"):
-        partition.divide(labels, Partition(clients=1000, min_samples=61), rng())
+        partition.divide(labels, Partition(scheme="dirichlet", clients=1000, min_samples=61), rng())
 
 
 def test_a_repair_is_disclosed():
@@ -68,7 +68,9 @@ def test_a_repair_is_disclosed():
 @pytest.mark.parametrize("alpha", [0.1, 1.0, 10.0])
 def test_dirichlet_shares_have_the_distributions_variance(alpha):
     labels, clients = np.arange(400_000) % 200, 10
-    parts = partition.divide(labels, Partition(clients=clients, alpha=alpha), rng())[0]
+    parts = partition.divide(
+        labels, Partition(scheme="dirichlet", clients=clients, alpha=alpha), rng()
+    )[0]
     expected = (1 / clients) * (1 - 1 / clients) / (clients * alpha + 1)
     assert (histograms(labels, parts) / 2000).var() == pytest.approx(expected, rel=0.15)
 
