@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from enum import Enum
+from itertools import groupby
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,6 +13,9 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Shapes = dict[str, tuple[int, ...]]
 T = TypeVar("T")
+
+# As PyTorch and Keras call BatchNorm's statistics.
+_STATISTIC_NAMES = ("running_mean", "running_var", "moving_mean", "moving_variance")
 
 
 def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
@@ -75,6 +79,33 @@ def dot(first: Array, second: Array) -> float:
     return float(np.einsum("i,i->", first, second))  # BLAS would split it among threads
 
 
+def are_unnamed(arrays: Mapping[str, Array]) -> bool:
+    """Say whether the arrays were a bare list, to which Flower gives its indices as names."""
+    return all(name.isdecimal() for name in arrays)
+
+
+def unnamed_statistics(arrays: Mapping[str, Array]) -> list[str]:
+    """Return the entries of a bare list that stand where BatchNorm's statistics would.
+
+    A layer lists its scale, shift, mean and variance, which are vectors of one length. PyTorch adds
+    a counter. Without that, the variance is told from a bias by having no negative entry.
+    """
+    if not are_unnamed(arrays):
+        return []
+    names = sorted(arrays, key=int)
+    runs = [list(run) for _, run in groupby(names, key=lambda name: arrays[name].shape)]
+    statistics = []
+    for run, following in zip(runs, [*runs[1:], []], strict=False):
+        last = arrays[run[-1]]
+        if last.ndim != 1 or len(run) < 2:
+            continue
+        has_counter = following and arrays[following[0]].size == 1
+        is_counted = has_counter and arrays[following[0]].dtype.kind in "iu"
+        if is_counted or (len(run) >= 4 and last.any() and (last >= 0).all()):
+            statistics += run[-2:]
+    return statistics
+
+
 class Role(Enum):
     """An array's role decides whether it travels, and how the clients' copies are combined."""
 
@@ -89,15 +120,17 @@ class Layout(dict[str, Role]):
 
     @classmethod
     def guess(cls, arrays: Mapping[str, Array]) -> Self:
-        """Return the layout that PyTorch's usual names suggest.
+        """Return the layout that the arrays' names suggest, or their order if they have none.
 
         This serves other people's clients, whose model the server knows only as arrays.
         """
 
+        unnamed = unnamed_statistics(arrays)
+
         def role(name: str, array: Array) -> Role:
             if array.dtype.kind != "f":
                 return Role.COUNTER
-            is_statistic = name.endswith(("running_mean", "running_var"))
+            is_statistic = name.endswith(_STATISTIC_NAMES) or name in unnamed
             return Role.STATISTIC if is_statistic else Role.TRAINABLE
 
         return cls({name: role(name, array) for name, array in arrays.items()})

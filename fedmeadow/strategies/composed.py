@@ -1,7 +1,7 @@
 """Any composition of parts as a Flower Strategy. It only adapts the round engine to Flower."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging import INFO
 from typing import Any, cast
 
@@ -10,9 +10,9 @@ from flwr.common.logger import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
@@ -20,12 +20,14 @@ from fedmeadow.strategies.channel.base import Steps, resume
 from fedmeadow.strategies.channel.clients import log_warning, logged_warnings, send
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.flower.arguments import Arguments, MetricsAggregator
+from fedmeadow.strategies.flower.wrapped import Invitation, check_can_wrap, server_step
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.engine import Engine
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
-from fedmeadow.strategies.rounds.sampling import Sampling
+from fedmeadow.strategies.rounds.sampling import Drawn
 from fedmeadow.strategies.rounds.training import TrainingRound, TrainResult
 
 _FLOWER_METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
@@ -36,33 +38,28 @@ class ComposedStrategy(Strategy):
 
     Args:
         parts: The methods.
-        fraction_train: The share of the clients that train in each round.
-        fraction_evaluate: The share that scores each round's model.
-        min_available_nodes: How many nodes of other people's ClientApp are waited for.
+        arguments: Those that Flower's Strategies have too.
         seed: It draws the clients, and seeds the methods.
-        trainer: Someone else's Strategy that runs the rounds. The parts can then only finish.
+        trainer: Someone else's Strategy. It runs the rounds if the parts only finish. Otherwise
+            it draws the nodes, adds its config, and takes its server step from their aggregate.
     """
 
     # Flower splits an exchange into two calls. These wait for the second.
     _training: Steps[tuple[ServerState, TrainResult]]
     _evaluating: Steps[Evaluation]
+    _layout: Layout
 
     def __init__(
         self,
         parts: Sequence[Part],
+        arguments: Arguments | None = None,
         *,
-        fraction_train: float = 1.0,
-        fraction_evaluate: float = 1.0,
-        min_available_nodes: int = 2,
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
-        self.fraction_train = fraction_train
-        self.fraction_evaluate = fraction_evaluate
-        self.min_available_nodes = min_available_nodes
+        self.arguments = arguments or Arguments()
         self.seed = seed
         self.trainer = trainer
-        self._sampling()  # which checks them
         self.parts: list[Part] = []
         for part in parts:
             self.add(part)
@@ -71,54 +68,72 @@ class ComposedStrategy(Strategy):
     def add(self, part: Part) -> None:
         """Add a method, or raise InputError if it does not go with the others."""
         if self.trainer and not part.declares.finish_only:
-            wrapped = type(self.trainer).__name__
-            raise InputError(f"'{part.name}' changes training, so it cannot wrap {wrapped}.")
+            check_can_wrap(part.name, self.trainer)
         self.parts = compose([*self.parts, part], self.seed)
 
     def summary(self) -> None:
         log(INFO, "\t├──> Methods: %s", parts_to_json(self.parts))
-        log(INFO, "\t└──> Share of clients in a round: %g", self.fraction_train)
+        log(INFO, "\t└──> Share of clients in a round: %g", self.arguments.fraction_train)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self.trainer:
-            return self.trainer.configure_train(server_round, arrays, config, grid)
-        context = RoundContext(self.parts, grid, self._sampling(), train_config=config)
-        model = wire.view_record(arrays)
-        state = ServerState.of(server_round - 1, model, self.parts, self.accepted)
-        self._training = context.channels.plain.steps(TrainingRound(context, state))
-        return next(self._training)
+        def start(context: RoundContext) -> list[Message]:
+            model = wire.view_record(arrays)
+            state = ServerState.of(server_round - 1, model, self.parts, self.accepted)
+            self._layout = context.federation.known_layout(model) or Layout.guess(model)
+            self._training = context.channels.plain.steps(TrainingRound(context, state))
+            return next(self._training)
+
+        if not self.trainer:
+            return start(self._context(grid, train_config=config))
+        theirs = self.trainer.configure_train(server_round, arrays, config, grid)
+        return theirs if self._only_finishes else self._in_place_of(theirs, arrays, grid, start)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self.trainer:
-            return self.trainer.aggregate_train(server_round, list(replies))
+        replies = list(replies)
+        if self.trainer and self._only_finishes:
+            return self.trainer.aggregate_train(server_round, replies)
         state, result = resume(self._training, replies)
         self.accepted = dict(state.accepted)
-        return wire.to_record(state.model), _training_metrics(result)
+        used = _used(replies, result.participation)
+        model = state.model
+        if self.trainer:
+            model, metrics = server_step(self.trainer, server_round, model, self._layout, used)
+        else:
+            metrics = self._aggregated(self.arguments.train_metrics_aggr_fn, used)
+        if metrics is not None:
+            result = replace(result, metrics=cast(dict[str, float], dict(metrics)))
+        return wire.to_record(model), _training_metrics(result)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self.trainer:
-            return self.trainer.configure_evaluate(server_round, arrays, config, grid)
-        context = RoundContext(self.parts, grid, self._sampling(), evaluate_config=config)
-        variants = {variant.label: variant for variant in context.variants if variant}
-        variant = variants.get(str(config.get(wire.VARIANT)))
-        exchange = EvaluationRound(context, server_round, wire.view_record(arrays), variant)
-        self._evaluating = context.channels.plain.steps(exchange)
-        return next(self._evaluating)
+        def start(context: RoundContext) -> list[Message]:
+            variants = {variant.label: variant for variant in context.variants if variant}
+            variant = variants.get(str(config.get(wire.VARIANT)))
+            exchange = EvaluationRound(context, server_round, wire.view_record(arrays), variant)
+            self._evaluating = context.channels.plain.steps(exchange)
+            return next(self._evaluating)
+
+        if not self.trainer:
+            return start(self._context(grid, evaluate_config=config))
+        theirs = self.trainer.configure_evaluate(server_round, arrays, config, grid)
+        return theirs if self._only_finishes else self._in_place_of(theirs, arrays, grid, start)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        replies = list(replies)
         if self.trainer:
-            return self.trainer.aggregate_evaluate(server_round, list(replies))
+            return self.trainer.aggregate_evaluate(server_round, replies)
         evaluation = resume(self._evaluating, replies)
         _warn_of_failures(evaluation.participation)
-        return evaluation.to_record()
+        used = _used(replies, evaluation.participation)
+        metrics = self._aggregated(self.arguments.evaluate_metrics_aggr_fn, used)
+        return evaluation.to_record() if metrics is None else metrics
 
     def start(
         self,
@@ -138,17 +153,14 @@ class ComposedStrategy(Strategy):
         self.summary()
         self.accepted = {}
         result = Result()
-        engine = self._engine(
-            RoundContext(
-                self.parts,
-                grid,
-                self._sampling(),
-                timeout,
-                omit_frozen=True,
-                train_config=train_config or {},
-                evaluate_config=evaluate_config or {},
-            )
+        context = self._context(
+            grid,
+            timeout=timeout,
+            omit_frozen=True,
+            train_config=train_config or {},
+            evaluate_config=evaluate_config or {},
         )
+        engine = self._engine(context)
 
         def keep(number: int, model: Arrays, evaluation: Evaluation | None) -> None:
             result.arrays = wire.to_record(model)
@@ -178,16 +190,43 @@ class ComposedStrategy(Strategy):
             keep(num_rounds + 1, released.model, released.evaluation)
         return result
 
-    def _sampling(self) -> Sampling:
-        return Sampling(
-            self.fraction_train, self.fraction_evaluate, self.min_available_nodes, self.seed
-        )
+    @property
+    def _only_finishes(self) -> bool:
+        return all(part.declares.finish_only for part in self.parts)
+
+    def _context(self, grid: Grid, drawn: Drawn | None = None, **rules: Any) -> RoundContext:
+        sampling = drawn or self.arguments.sampling(self.seed)
+        return RoundContext(self.parts, grid, sampling, keys=self.arguments.keys, **rules)
+
+    def _in_place_of(
+        self,
+        theirs: Iterable[Message],
+        arrays: ArrayRecord,
+        grid: Grid,
+        start: Callable[[RoundContext], list[Message]],
+    ) -> list[Message]:
+        """Return our messages for the nodes that the trainer has drawn, with its config."""
+        invitation = Invitation(theirs, arrays, self.arguments.keys)
+        if not invitation.nodes:
+            return []
+        drawn = Drawn(min_available_nodes=1, nodes=invitation.nodes)
+        return invitation.added_to(start(self._context(grid, drawn)))
+
+    def _aggregated(
+        self, aggregate: MetricsAggregator | None, used: list[Message]
+    ) -> MetricRecord | None:
+        """Return what a user's function makes of the replies, if there are both."""
+        if not (aggregate and used):
+            return None
+        return aggregate([reply.content for reply in used], self.arguments.weighted_by_key)
 
     def _engine(self, context: RoundContext) -> Engine:
         def is_ours(name: str) -> bool:
             return getattr(getattr(self, name), "__func__", None) is getattr(ComposedStrategy, name)
 
-        if self.trainer is None and all(map(is_ours, _FLOWER_METHODS)):
+        arguments = self.arguments
+        reads_replies = arguments.train_metrics_aggr_fn or arguments.evaluate_metrics_aggr_fn
+        if not (self.trainer or reads_replies) and all(map(is_ours, _FLOWER_METHODS)):
             return Engine(context, logged_warnings())
         return _ThroughStrategy(context, logged_warnings(), self)
 
@@ -196,7 +235,8 @@ class ComposedStrategy(Strategy):
 class _ThroughStrategy(Engine):
     """The engine, with a Strategy's four methods doing the training and the evaluation.
 
-    That is for someone else's Strategy, and for a subclass of ours that overrides those methods.
+    That is for someone else's Strategy, for a subclass of ours that overrides those methods, and
+    for a function that aggregates metrics, since each needs all replies at once.
     """
 
     strategy: ComposedStrategy
@@ -225,6 +265,13 @@ class _ThroughStrategy(Engine):
         replies = send(context.grid, messages, context.timeout)
         metrics = self.strategy.aggregate_evaluate(number, replies)
         return Evaluation(context.federation, metrics=metrics)
+
+
+def _used(replies: list[Message], participation: Participation) -> list[Message]:
+    """Return the replies that are in an exchange's total."""
+    used = set(participation.used)
+    nodes = {node for node, name in participation.asked.items() if name in used}
+    return [reply for reply in replies if reply.metadata.src_node_id in nodes]
 
 
 def _training_metrics(result: TrainResult) -> MetricRecord:

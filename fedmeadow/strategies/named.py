@@ -1,6 +1,7 @@
 """The methods as Flower Strategies, by their papers' names."""
 
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
@@ -8,6 +9,7 @@ from flwr.serverapp.strategy import Strategy
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.flower.arguments import ARGUMENT_NAMES, Arguments, with_arguments
 from fedmeadow.strategies.registry import make_part
 
 
@@ -18,37 +20,33 @@ class _Method(ComposedStrategy):
         self,
         strategy: Strategy | None = None,
         *,
-        fraction_train: float | None = None,
-        fraction_evaluate: float | None = None,
-        min_available_nodes: int | None = None,
         seed: int | None = None,
         **options: Any,
     ) -> None:
         """Add this method to a Strategy.
 
         Args:
-            strategy: One of ours, or any other if this method acts only after training. By default
-                it is FedAvg. If it is ours, the next four arguments default to its own.
-            fraction_train: The share of the clients that train in each round, by default 1.
-            fraction_evaluate: The share that scores each round's model, by default 1.
-            min_available_nodes: How many nodes of your own ClientApp are waited for, by default 2.
+            strategy: One of ours or one of Flower's. By default it is FedAvg. A method that acts
+                only after training can follow any. The others take its nodes, its config and its
+                server step, and refuse one that has its own rule of aggregation.
             seed: It draws the clients and seeds the methods. By default it is 0.
-            **options: The keys of the method's table, with underscores for dashes.
+            **options: The arguments of Flower's `FedAvg`, such as `fraction_train`, which default
+                to those of `strategy`. Then the keys of the method's table, with underscores for
+                dashes.
 
         Raises:
             InputError: An option is not valid, or the methods do not go together.
         """
+        usual = {name: options.pop(name, None) for name in ARGUMENT_NAMES}
+        given = {name: value for name, value in usual.items() if value is not None}
         part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
-        inner = strategy if isinstance(strategy, ComposedStrategy) else ComposedStrategy([])
-        if fraction_evaluate is None:
-            fraction_evaluate = inner.fraction_evaluate
+        if not isinstance(strategy, ComposedStrategy):
+            strategy = ComposedStrategy([], Arguments.of(strategy), trainer=strategy)
         super().__init__(
-            [*map(_twin, inner.parts), part],
-            fraction_train=inner.fraction_train if fraction_train is None else fraction_train,
-            fraction_evaluate=fraction_evaluate,
-            min_available_nodes=min_available_nodes or inner.min_available_nodes,
-            seed=inner.seed if seed is None else seed,
-            trainer=inner.trainer if inner is strategy else strategy,
+            [*map(_twin, strategy.parts), part],
+            replace(strategy.arguments, **given),
+            seed=strategy.seed if seed is None else seed,
+            trainer=strategy.trainer and with_arguments(strategy.trainer, given),
         )
 
 

@@ -5,7 +5,7 @@ someone else's. A reply is read lazily and without copies; it raises one of `MAL
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from tokenize import TokenError
 from typing import Any, cast
@@ -44,6 +44,18 @@ _KEYS |= {"model": wire.ARRAYS, "round": wire.ROUND}
 _BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM)
 
 
+@dataclass(frozen=True)
+class RecordKeys:
+    """What training and evaluation call the model, the config, and a reply's weight."""
+
+    arrays: str = wire.ARRAYS
+    config: str = wire.CONFIG
+    weight: str = wire.EXAMPLES
+
+
+USUAL_KEYS = RecordKeys()
+
+
 def request_keys(kind: str) -> set[str]:
     """Return the names of the records and config keys that a request of this kind is read from."""
     return {_KEYS[field.name] for field in fields(_REQUESTS[kind])}
@@ -52,14 +64,19 @@ def request_keys(kind: str) -> set[str]:
 class RequestEncoder:
     """The encoder of one exchange. Arrays that several requests share become one record.
 
-    `configs` holds, by message type, what a user's ServerApp adds to a request's config.
+    `configs` holds, by message type, what a user's ServerApp adds to a request's config. The
+    messages of those types have the `keys` of the user's ClientApp.
     """
 
     def __init__(
-        self, frozen: FrozenArrays, configs: Mapping[str, Mapping[str, Any]] | None = None
+        self,
+        frozen: FrozenArrays,
+        configs: Mapping[str, Mapping[str, Any]] | None = None,
+        keys: RecordKeys = USUAL_KEYS,
     ) -> None:
         self._frozen = frozen
         self._configs = configs or {}
+        self._keys = keys
         self._encoded: dict[tuple[str, int], tuple[Arrays, _Records]] = {}
 
     def encode(self, request: Request) -> RecordDict:
@@ -67,11 +84,15 @@ class RequestEncoder:
         records: _Records = {}
         config = dict(self._configs.get(request.kind, {}))
         for name, value in vars(request).items():
+            if value in ("", []):
+                continue  # these are the defaults, and Flower cannot count their bytes
             if not isinstance(value, dict):
                 config[_KEYS[name]] = value
             elif value or name == "model":
                 records |= self._records(name, value)
-        return RecordDict({**records, wire.CONFIG: ConfigRecord(config)})
+        keys = self._keys if request.kind in self._configs else USUAL_KEYS
+        model = records.pop(wire.ARRAYS)
+        return RecordDict({keys.arrays: model, **records, keys.config: ConfigRecord(config)})
 
     def _records(self, name: str, arrays: Arrays) -> _Records:
         key = (name, id(arrays))
@@ -140,7 +161,7 @@ def encode_partial_sum(clients: list[str], words: Arrays, size: int) -> RecordDi
 
 
 def decode_train_reply(
-    client: str, content: RecordDict, origin: Arrays, layout: Layout
+    client: str, content: RecordDict, origin: Arrays, layout: Layout, keys: RecordKeys = USUAL_KEYS
 ) -> TrainReply:
     """Read a client's reply to training.
 
@@ -150,7 +171,7 @@ def decode_train_reply(
     metrics = _metrics(content)
     statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
     trained = layout.unfrozen(wire.view_record(next(iter(records.values()), None)))
-    samples = _samples(metrics)
+    samples = _samples(metrics, keys.weight)
     summed = None
     if words is not None:
         clients = cast(list[str], content[wire.SUMMED]["clients"])
@@ -162,11 +183,11 @@ def decode_train_reply(
     return TrainReply(contribution, wire.view_record(scores), summed)
 
 
-def decode_evaluate_reply(content: RecordDict) -> EvaluateReply:
+def decode_evaluate_reply(content: RecordDict, keys: RecordKeys = USUAL_KEYS) -> EvaluateReply:
     """Read a client's reply to an evaluation."""
     metrics = _metrics(content)
     scores = content.array_records.get(wire.SCORES)
-    return EvaluateReply(_samples(metrics), metrics, wire.view_record(scores))
+    return EvaluateReply(_samples(metrics, keys.weight), metrics, wire.view_record(scores))
 
 
 def decode_query_reply(content: RecordDict) -> QueryReply:
@@ -185,8 +206,13 @@ def _metrics(content: RecordDict) -> dict[str, float]:
     return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}
 
 
-def _samples(metrics: Mapping[str, float]) -> int:
-    count = metrics[wire.EXAMPLES]
+def _samples(metrics: Mapping[str, float], key: str) -> float:
+    """Return a reply's whole number of examples, or any weight that stands in for it."""
+    count = metrics[key]
+    if key != wire.EXAMPLES:
+        if not 0 <= count < 2**40:
+            raise ValueError(f"it reports {key} = {count}")
+        return count
     if not 0 <= count < 2**40 or count != int(count):
         raise ValueError(f"it reports {count} examples")
     return int(count)

@@ -63,7 +63,7 @@ class Contribution:
     client: str
     # Of every array that is neither frozen nor withheld, so of BatchNorm's statistics too.
     delta: Delta
-    samples: int  # its training examples
+    samples: float  # its training examples, or the metric that `weighted_by_key` names
     weight: float  # its samples, until the server has asked the methods' `weight`
     statistics: Arrays = field(default_factory=dict)  # that add up, named METHOD/NAME
     metrics: dict[str, float] = field(default_factory=dict)

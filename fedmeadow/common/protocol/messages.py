@@ -102,7 +102,7 @@ class TrainReply:
 class EvaluateReply:
     """A client's reply to an `EvaluateRequest`."""
 
-    samples: int  # of the test split, to which `metrics` refer
+    samples: float  # of the test split, to which `metrics` refer
     metrics: dict[str, float]
     scores: Arrays = field(default_factory=dict)  # the task's counts, named SPLIT/NAME
 

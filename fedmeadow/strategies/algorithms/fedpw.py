@@ -5,8 +5,9 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedmeadow.common.arrays import Array, Arrays
+from fedmeadow.common.arrays import Array, Arrays, are_unnamed, unnamed_statistics
 from fedmeadow.common.config.table import Table
+from fedmeadow.common.text import some
 from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.components.adaptive_weighting import (
     advance,
@@ -75,11 +76,13 @@ class FedPW(Adviser):
         return None
 
     def advise(self, model: Arrays) -> list[str]:
-        if not (self.options.pa and all(name.isdigit() for name in model)):
+        if not are_unnamed(model):
             return []
+        statistics = unnamed_statistics(model)
+        found = f"arrays {some(statistics)} are" if statistics else "none is"
         return [
-            "the arrays have no names, so all count as parameters. If the model has BatchNorm, "
-            "send its state_dict, or its statistics will be masked and can turn negative."
+            f"the arrays have no names. By their shapes and order, {found} taken for BatchNorm's "
+            "statistics, which are only averaged. If that is wrong, send the model's state_dict."
         ]
 
     def check(self, update: Update) -> None:

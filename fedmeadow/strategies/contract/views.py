@@ -93,7 +93,7 @@ class Update:
     """
 
     name: str
-    samples: int
+    samples: float
     metrics: dict[str, float]
 
     def number(self, key: str, least: float = 0.0) -> float:
@@ -132,7 +132,7 @@ class HiddenUpdate(Update):
 class Summed:
     """What a secure sum tells of a cohort's updates together."""
 
-    samples: int
+    samples: float
     weight: float
     metrics: dict[str, float]  # the training loss and the steps, averaged over the examples
 

@@ -11,8 +11,9 @@ from flwr.app import MessageType
 from flwr.serverapp import Grid
 
 from fedmeadow.common.arrays import Array, Arrays, nest, unnest
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.protocol.codec import RequestEncoder
+from fedmeadow.common.protocol.codec import USUAL_KEYS, RecordKeys, RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.strategies.channel.base import Channel
@@ -49,6 +50,7 @@ class RoundContext:
         released_round: That of an earlier release, whose private state the clients must keep.
         train_config: What a user's ServerApp adds to the config of each training message.
         evaluate_config: The same for each evaluation.
+        keys: The names that a user's ClientApp has in both kinds of message.
     """
 
     parts: Sequence[Part]
@@ -63,6 +65,7 @@ class RoundContext:
     released_round: int = 0
     train_config: Mapping[str, Any] = field(default_factory=dict)
     evaluate_config: Mapping[str, Any] = field(default_factory=dict)
+    keys: RecordKeys = USUAL_KEYS
 
     def __post_init__(self) -> None:
         if not self.parts:
@@ -74,7 +77,8 @@ class RoundContext:
     @cached_property
     def directory(self) -> Directory:
         """Who is on the Grid."""
-        return directory_of(self.grid, self.sampling.min_available_nodes)
+        sampling = self.sampling
+        return directory_of(self.grid, max(sampling.min_available_nodes, sampling.fewest_clients))
 
     @cached_property
     def federation(self) -> FederationInfo:
@@ -100,11 +104,17 @@ class RoundContext:
 
     def clients(self) -> Names:
         """Return the clients that can be asked."""
-        return self.directory.client_names()
+        names = self.directory.client_names()
+        if len(names) < self.sampling.fewest_clients:
+            raise InputError(
+                f"min_train_nodes or min_evaluate_nodes asks for {self.sampling.fewest_clients} "
+                f"clients, and the experiment has {len(names)}."
+            )
+        return names
 
     def _encoder(self) -> RequestEncoder:
         configs = {MessageType.TRAIN: self.train_config, MessageType.EVALUATE: self.evaluate_config}
-        return RequestEncoder(self.frozen, configs)
+        return RequestEncoder(self.frozen, configs, self.keys)
 
 
 @dataclass(frozen=True)

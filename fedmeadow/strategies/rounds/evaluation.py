@@ -232,10 +232,11 @@ class EvaluationRound(Exchange[Evaluation]):
         self.requests = dict.fromkeys(self.clients.values(), request)
         self._federation = federation
         self._evaluation = Evaluation(federation, final=bool(final))
-        self._means = MetricMeans()
+        self._keys = context.keys
+        self._means = MetricMeans(context.keys.weight)
 
     def add_reply(self, client: str, content: RecordDict) -> None:
-        reply = decode_evaluate_reply(content)
+        reply = decode_evaluate_reply(content, self._keys)
         federation = self._federation
         if not self._evaluation.sealed:
             check_announced(federation, client, "test", reply.samples)

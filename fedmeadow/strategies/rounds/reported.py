@@ -19,7 +19,7 @@ _MEAN = f"{WIDE}mean/"
 _LOSSES = f"{WIDE}losses"
 
 
-def check_announced(federation: FederationInfo, client: str, split: str, count: int) -> None:
+def check_announced(federation: FederationInfo, client: str, split: str, count: float) -> None:
     """Raise ValueError if a client has announced another number of examples in this split."""
     known = federation.census.counts.get(client)
     if known:
@@ -50,14 +50,15 @@ def score_bytes(federation: FederationInfo) -> int:
 
 @dataclass
 class MetricMeans:
-    """Each reported number, averaged over the examples behind it."""
+    """Each reported number, averaged over the examples behind it, which `weight_key` names."""
 
-    _terms: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+    weight_key: str = EXAMPLES
+    _terms: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
 
-    def add(self, metrics: Mapping[str, float], examples: int) -> None:
+    def add(self, metrics: Mapping[str, float], examples: float) -> None:
         """Include the numbers of one reply."""
         for key, value in metrics.items():
-            if examples and key != EXAMPLES and abs(value) < _LARGEST_AVERAGED:
+            if examples and key != self.weight_key and abs(value) < _LARGEST_AVERAGED:
                 self._terms.setdefault(key, []).append((value, examples))
 
     def result(self) -> dict[str, float]:
@@ -79,7 +80,7 @@ class DenseMeans:
         """Return their shapes in the sum."""
         return {_MEAN + key: (2,) for key in self.keys}
 
-    def to_dense(self, numbers: Mapping[str, float], weight: int) -> Arrays:
+    def to_dense(self, numbers: Mapping[str, float], weight: float) -> Arrays:
         """Return one client's terms."""
         dense = {}
         for key in self.keys:

@@ -23,6 +23,8 @@ class Sampling:
     min_available_nodes: int = 2
     seed: int = 0
     takes_turns: bool = False
+    min_train_nodes: int = 1
+    min_evaluate_nodes: int = 1
 
     def __post_init__(self) -> None:
         train = self.fraction_train
@@ -32,11 +34,16 @@ class Sampling:
         if not 0 <= evaluate <= 1:
             raise InputError(f"fraction_evaluate = {evaluate}: it must be from 0 to 1.")
 
+    @property
+    def fewest_clients(self) -> int:
+        """How many clients there must be for the smallest cohort and the smallest evaluation."""
+        return max(self.min_train_nodes, self.min_evaluate_nodes if self.fraction_evaluate else 0)
+
     def cohort_size(self, clients: int) -> int:
         """Return how many of that many clients train in a round."""
         if self.takes_turns:
             return budget.cohort_size(self.fraction_train, clients)
-        return _share_of(clients, self.fraction_train)
+        return _share_of(clients, self.fraction_train, self.min_train_nodes)
 
     def cohort(self, number: int, names: Names, absent: Collection[str]) -> tuple[Names, list[str]]:
         """Return the clients that train in a round, and the absent ones whose places they took."""
@@ -49,7 +56,7 @@ class Sampling:
 
     def evaluators(self, number: int, names: Names) -> Names:
         """Return the clients that score a round's model."""
-        size = _share_of(len(names), self.fraction_evaluate)
+        size = _share_of(len(names), self.fraction_evaluate, self.min_evaluate_nodes)
         return self._draw(names, size, (), "evaluate", number)
 
     def _in_turn(self, number: int, names: Names, size: int) -> Names:
@@ -68,5 +75,21 @@ class Sampling:
         return {node: names[node] for node in heapq.nsmallest(size, names, rank)}
 
 
-def _share_of(clients: int, fraction: float) -> int:
-    return max(math.floor(fraction * clients + 0.5), 1) if fraction else 0
+@dataclass(frozen=True)
+class Drawn(Sampling):
+    """The `nodes` that someone else's Strategy has drawn for one exchange."""
+
+    nodes: frozenset[int] = frozenset()
+
+    def cohort_size(self, clients: int) -> int:
+        return len(self.nodes)
+
+    def cohort(self, number: int, names: Names, absent: Collection[str]) -> tuple[Names, list[str]]:
+        return self.evaluators(number, names), []
+
+    def evaluators(self, number: int, names: Names) -> Names:
+        return {node: name for node, name in names.items() if node in self.nodes}
+
+
+def _share_of(clients: int, fraction: float, fewest: int) -> int:
+    return max(math.floor(fraction * clients + 0.5), fewest, 1) if fraction else 0

@@ -94,12 +94,13 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
             bound=self._federation.experiment.train.max_update_norm,
         )
         self.requests = self._make_requests()
-        self._means = MetricMeans()
+        self._means = MetricMeans(context.keys.weight)
         self._scores = Evaluation(self._federation)
 
     def add_reply(self, client: str, content: RecordDict) -> None:
         request = self.requests[client]
-        reply = decode_train_reply(client, content, request.model, self._layout_of(client))
+        layout = self._layout_of(client)
+        reply = decode_train_reply(client, content, request.model, layout, self._context.keys)
         contribution = reply.contribution
         if not self._pools_data:
             check_announced(self._federation, client, "train", contribution.samples)
