@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedmeadow.client.scorer import judge, logits_of
@@ -13,6 +14,7 @@ from fedmeadow.client.training.shared_plan import new_plan
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.federation.trained_on import write_trained_on
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.models.outputs import count_inputs, probe, require_finite
@@ -117,6 +119,7 @@ def receive_release(
             save_model(staged(PERSONAL_FILE), model.spec, model.arrays(), True, own_rule)
         if worker.scores_on_own_tests:
             _write_split_record(client)
+        _write_trained_on(client)
     return ReleaseReply(scores, arrays)
 
 
@@ -177,6 +180,17 @@ def train_alone(
     except RunError:
         return None
     return client.outputs("test", logits, decision)
+
+
+def _write_trained_on(client: ClientData) -> None:
+    """A real site records its own examples. In a simulation the first client records everyone's."""
+    worker = client.worker
+    clients = worker.federation.clients
+    holders = (name for name, rows in clients.items() if len(rows.train))
+    if worker.real or client.name == next(holders):
+        seen = [part for rows in clients.values() for part in (rows.train, rows.validation)]
+        folder = client.folder if worker.real else client.folder.parent
+        write_trained_on(folder, worker.pool, np.concatenate(seen))
 
 
 def _write_split_record(client: ClientData) -> None:

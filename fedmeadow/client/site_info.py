@@ -38,14 +38,23 @@ def disclosure_of(site: SiteSettings, experiment: Experiment, run: str) -> Discl
     return disclosure_for(experiment.privacy, began_earlier)
 
 
+def as_begun(site: SiteSettings, adopted: Experiment, run: str) -> Experiment:
+    """Return the experiment, marked if the run began with release 0.3.
+
+    The site goes by its own record of the run, since the server could claim this of any.
+    """
+    if run and began_with_0_3(site.state_folder / run):
+        return adopted.changed(data=adopted.data.read_as_0_3())
+    return adopted
+
+
 def read_site(
     site: SiteSettings, adopted: Experiment, spec: ModelSpec | None, run: str = ""
 ) -> Federation:
     """Return a site's examples in their splits, as the agreed model reads them if there is one."""
     disclosure = disclosure_of(site, adopted, run)
     secret = disclosure.split_secret(partial(_site_key, site))
-    # The site goes by its own record of the run, since the server could claim this of any.
-    as_0_3 = bool(run) and began_with_0_3(site.state_folder / run)
+    as_0_3 = as_begun(site, adopted, run).data.as_0_3
     federation = build_site(adopted, site.name, spec, secret, disclosure.is_declared, as_0_3)
     if spec:  # some caveats show only once the rows are read as the agreed model says
         for caveat in federation.caveats:

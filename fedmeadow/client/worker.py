@@ -12,7 +12,7 @@ import torch
 
 from fedmeadow.client.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
-from fedmeadow.client.site_info import count_examples, disclosure_of, read_site
+from fedmeadow.client.site_info import as_begun, count_examples, disclosure_of, read_site
 from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
@@ -26,7 +26,8 @@ from fedmeadow.common.federation.federation import (
 )
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, load_examples
+from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, Stream, load_examples
+from fedmeadow.common.models.outputs import check_inputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notice
 from fedmeadow.common.privacy.disclosure import disclosure_for
@@ -50,6 +51,7 @@ class Worker:
             self.declared = disclosure_of(site, self.experiment, setup.run).is_declared
             self.federation = read_site(site, self.experiment, setup.model, setup.run)
             self.limits = {site.name: site.max_width}
+            self._site_data = as_begun(site, self.experiment, setup.run).data
         else:
             secret = read_split_key(self.experiment, Path(setup.state_folder).parent)
             self.declared = bool(secret)
@@ -88,7 +90,11 @@ class Worker:
         if not arrays:
             return build_model(spec, self.experiment.seed, self.device).tune(tune, may_thaw)
         if spec not in self._models:
-            self._models[spec] = build_model(spec, device=self.device).tune(tune, may_thaw)
+            model = build_model(spec, device=self.device).tune(tune, may_thaw)
+            if self.site:  # only the model's arrays, such as a tokenizer, show what it can read
+                inputs = Stream(self.pool.inputs, np.arange(len(self.pool.labels)), self.device)
+                check_inputs(model.adopt(arrays), inputs, self._site_data)
+            self._models[spec] = model
         return self._models[spec].adopt(arrays)
 
     def roster(self) -> Roster:

@@ -26,6 +26,14 @@ class PrivacyError(ExperimentError):
     """Privacy forbids what was asked. The reason does not depend on anyone's data."""
 
 
+class NoSuchColumnError(InputError):
+    """A source lacks the column that a key names for this `meaning`, such as the label."""
+
+    def __init__(self, message: str, meaning: str = "") -> None:
+        super().__init__(message)
+        self.meaning = meaning
+
+
 class CellError(InputError):
     """A table's cell is no clear number. The message quotes it."""
 

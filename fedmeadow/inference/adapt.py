@@ -20,13 +20,15 @@ from fedmeadow.common.errors import InputError, RunError, suggest
 from fedmeadow.common.federation.pool import open_source
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples, load_examples
-from fedmeadow.common.models.model_file import read_model, save_model
+from fedmeadow.common.models.model_file import model_file_in, read_model, save_model
+from fedmeadow.common.models.outputs import check_inputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
+from fedmeadow.inference.training import read_as_trained, training_of
 from fedmeadow.strategies.components.heads.head_tools import NEW_CLIENT_EPOCHS, train_head
 from fedmeadow.strategies.contract.views import Local
 
@@ -45,13 +47,19 @@ def adapt(
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
     notices = Notices()
-    train, test = _load(source, model.spec, device, settings.data, notices)
+    train, test = read_as_trained(
+        lambda keys: _load(source, model.spec, device, keys, notices),
+        settings.data,
+        training_of(released, model_file_in(released)),
+        model.spec.classes,
+    )
     if not len(train):
         raise InputError(f"{source} holds no training examples.")
     if model.decision.has_threshold:
         notices.note("The adapted model has a new head, and so no threshold.")
 
     with using_threads(settings.train.threads):
+        check_inputs(model, train.inputs, settings.data)
         with torch.no_grad():
             check_outputs(model.classify(model.extract(train[:1].inputs)), [source])
         before = judge(model, test, model.decision)

@@ -1,8 +1,6 @@
 """A released model's scores on new labelled data."""
 
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +9,16 @@ import torch
 
 from fedmeadow.analysis.reports.evaluation_report import evaluation_report
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment, validate
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.federation.pool import SITES_UNUSED, Pool, load_pool
+from fedmeadow.common.federation.trained_on import are_trained_on
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import load_examples
 from fedmeadow.common.models.model_file import model_file_in
-from fedmeadow.common.models.outputs import count_inputs
+from fedmeadow.common.models.outputs import check_inputs, count_inputs
 from fedmeadow.common.names.spelling import class_key
 from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.storage import Format, write_text
@@ -28,26 +26,15 @@ from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import Outputs
 from fedmeadow.common.tasks.summary import ClientScores, ExternalScores, Scores
-from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import find_model, predicting_model
 from fedmeadow.inference.predict import check_outputs, masked_classes
+from fedmeadow.inference.training import Training, read_as_trained, training_of
 from fedmeadow.server.store.run_folder import RunFolder
 
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
 _OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes", "columns")
 _OF_THE_MODEL = ("data.window", "data.resize")
-
-
-@dataclass(frozen=True)
-class Training:
-    """What is known of the run that made a model."""
-
-    model_digest: str | None = None
-    data_digest: str = ""
-    counts: tuple[int, ...] = ()  # of each class
-    left_out: str = ""
-    rename: Mapping[str, str] = field(default_factory=dict)
 
 
 def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
@@ -78,14 +65,20 @@ def evaluate(
     """Do what `api.evaluate` describes, for a model that is loaded."""
     if report_to and report_to.exists():
         raise InputError(f"{report_to} exists already. Choose another file.")
-    pool = _load(settings, model)
-    rows = _choose(pool, site, split)
+    pool = read_as_trained(
+        lambda data: _load(settings.changed(data=data), model),
+        settings.data,
+        training,
+        model.spec.classes,
+    )
     notices = Notices()
     notices.note(*pool.notices.texts())
+    rows = _unseen(pool, _choose(pool, site, split), training, settings.data.strict, notices)
     labels = pool.labels[rows]
     device = next(model.parameters()).device
     with torch.no_grad():
         examples = load_examples(pool.inputs, rows, labels, device)
+        check_inputs(model, examples.inputs, settings.data)
         logits = model.classify(model.extract(examples.inputs))
     check_outputs(logits, [f"example {row + 1}" for row in rows])
     decision = _decision(model, settings.evaluate.positive, training, labels, notices)
@@ -99,8 +92,6 @@ def evaluate(
         for number in np.unique(site_numbers):
             described = scoring.assess_here(outputs[site_numbers == number]).describe(decision)
             sites.append({"name": pool.sites[number]} | described)
-    if not settings.data.rename:
-        notices.caveat(*_ambiguous(model.spec.classes, training.rename))
     notices.caveat(*scoring.caveats(scores, sites))
     notices.caveat(*_seen(pool, rows, site, split, training))
     notices.caveat(*scoring.external_caveats(scores))
@@ -185,25 +176,35 @@ def _seen(
         shared = np.isin(pool.groups[rows], others).sum()
         if shared:
             yield f"{shared:,} of its examples share a group with another site, which did train."
-    elif split == "all":
+    elif split == "all" and not _has_record(training):
         yield "This is the data that the model was trained on, so the scores are too high."
     else:
-        yield "This is the test split of the model's own training data, and no external test."
+        yield "This is the model's own training data, and no external test."
 
 
-def _ambiguous(classes: Sequence[str], rename: Mapping[str, str]) -> Iterator[str]:
-    """Yield a caveat if the run renamed a class to another that the model also knows."""
-    known = set(map(class_key, classes))
-    moved = [
-        f"{old} to {new}"
-        for old, new in rename.items()
-        if class_key(old) in known - {class_key(new)}
-    ]
-    if moved:
-        yield (
-            f"The run renamed {some(moved)}, and this data is read with no renaming. If its labels "
-            "are written as the run's were, these scores are wrong: set the same data.rename."
-        )
+def _has_record(training: Training) -> bool:
+    return training.trained_on is not None and len(training.trained_on) > 0
+
+
+def _unseen(pool: Pool, rows: Array, training: Training, strict: bool, notices: Notices) -> Array:
+    """Return the rows without those that the model was trained on, unless all are asked for."""
+    if training.trained_on is None:
+        return rows
+    is_seen = are_trained_on(pool, training.trained_on)[rows]
+    if not is_seen.any():
+        return rows
+    found = (
+        f"The model was trained on {is_seen.sum():,} of these {len(rows):,} examples"
+        f"{', or on others of their groups' if pool.is_grouped else ''}"
+    )
+    if not strict:
+        notices.caveat(f"{found}, so the scores are too high.")
+        return rows
+    if is_seen.all():
+        raise InputError(f"{found}. To score them all the same, set data.strict = false.")
+    notices.caveat(f"{found}. They are left out of the scores.")
+    unseen: Array = rows[~is_seen]
+    return unseen
 
 
 def open_model(
@@ -215,18 +216,4 @@ def open_model(
     folder = RunFolder(Path(given)).released()
     file = model_file_in(find_model(folder.path, client, width))
     model = predicting_model(file, factory=factory).to(pick_device("auto"))
-    summary = folder.completed_summary() if folder.config.is_file() else None
-    if not summary:
-        return model, Training(file_digest(file))
-    counts = tuple(entry.samples or 0 for entry in summary.classes)
-    tables = read_tables(folder.config, {})
-    left_out = tables.get("partition", {}).get("leave-out", "")
-    rename = Data.model_validate({"rename": tables.get("data", {}).get("rename", {})}).rename
-    data = (summary.inputs or {}).get("data", "")
-    return model, Training(file_digest(file), data, counts, left_out, rename)
-
-
-def file_digest(path: Path) -> str:
-    """Return the SHA-256 of a file."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return model, training_of(folder.path, file)

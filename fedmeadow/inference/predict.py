@@ -14,7 +14,7 @@ from fedmeadow.common.config.settings import validate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.base import Answer
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.outputs import count_inputs
+from fedmeadow.common.models.outputs import check_inputs, count_inputs
 from fedmeadow.common.notices import Notices, logged
 from fedmeadow.common.text import some
 from fedmeadow.inference.find_model import predicting_model
@@ -63,6 +63,8 @@ def predict_files(
     @torch.no_grad()
     def answer(stored: Array, origins: Sequence[object]) -> list[Answer]:
         inputs = torch.from_numpy(stored).to(device)
+        if not counts:  # a refusal must come before the first answer
+            check_inputs(model, inputs, data)
         counts.update(count_inputs(model, inputs))
         logits = model.classify(model.extract(inputs))
         check_outputs(logits, origins)

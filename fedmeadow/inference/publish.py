@@ -19,7 +19,8 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import check_empty, write_bytes
 from fedmeadow.common.tasks.summary import ExternalScores, Summary
 from fedmeadow.common.text_file import read_text
-from fedmeadow.inference.evaluate import FORMAT, file_digest
+from fedmeadow.inference.evaluate import FORMAT
+from fedmeadow.inference.training import file_digest
 from fedmeadow.server.store.run_folder import RunFolder
 
 

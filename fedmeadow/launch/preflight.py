@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+
 from fedmeadow.client.state import PrivateState, StorageError, run_mark
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.federation import build_federation, without_site
+from fedmeadow.common.federation.federation import Federation, build_federation, without_site
 from fedmeadow.common.federation.proxy import proxy_digest
 from fedmeadow.common.models.build import build_model
+from fedmeadow.common.models.examples import Stream
+from fedmeadow.common.models.outputs import check_inputs
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
 from fedmeadow.common.privacy.split_key import choose_split_key
 from fedmeadow.common.site_names import check_separate_folders, folder_name
@@ -48,7 +53,7 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
     if experiment.model.is_pretrained and not checkpoint:
-        initial_model(experiment, pool.spec)
+        _check_start(experiment, federation)
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec, experiment.data)
     check_data(job, checkpoint, digest, pool.arrangement)
     if checkpoint and not (experiment.faults.allow_missing or job.folder.completed_summary()):
@@ -58,6 +63,17 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     precision = pick_precision(experiment.train.precision, device)
     settled = experiment.with_scheme(bool(pool.sites)).settled(pool.spec.image_size, precision)
     return Checked(settled, inputs, device.type)
+
+
+def _check_start(experiment: Experiment, federation: Federation) -> None:
+    """Refuse weights that do not load, or that cannot read the inputs of some site."""
+    pool = federation.pool
+    arrays = initial_model(experiment, pool.spec)
+    if pool.spec.inputs.counted:
+        model = build_model(pool.spec).adopt(arrays)
+        for number in np.unique(pool.site_numbers):
+            rows = np.flatnonzero(pool.site_numbers == number)
+            check_inputs(model, Stream(pool.inputs, rows, torch.device("cpu")), experiment.data)
 
 
 def _check_private_state(job: Job, checkpoint: Checkpoint, run: int) -> None:

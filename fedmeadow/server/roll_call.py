@@ -141,7 +141,8 @@ def roll_call(
     register.start()
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
-    roster = agree(register.infos, experiment)
+    data = experiment.data.read_as_0_3() if as_0_3 else experiment.data
+    roster = agree(register.infos, experiment.changed(data=data))
     setup = _with_experiment(setup, decide(experiment, roster))
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     sites = SiteGrid(grid, agreed, roster, register, note)

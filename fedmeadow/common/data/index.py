@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, PlainSerializer, PlainValidator
 
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.notices import Notice, Severity
+from fedmeadow.common.notices import Notice, Notices, Severity
 from fedmeadow.common.tasks.registry import targets_type
 from fedmeadow.common.tasks.targets import Targets
 
@@ -80,15 +81,25 @@ class Index(BaseModel, frozen=True):
         Its classes are renamed. A doubt refuses a strict reading, and is a note otherwise.
         """
         data = reading.data
-        doubts = [notice for notice in self.notices if notice.severity is Severity.DOUBT]
-        doubts.sort(key=lambda doubt: not doubt.settled_by)  # those about the classes come first
-        if data.classes:
-            doubts = [doubt for doubt in doubts if doubt.settled_by != "data.classes"]
-        if doubts and data.strict:
-            raise InputError(doubts[0].text)
+        found = Notices(self.notices)
+        _refuse_doubts(found, data)
         if self.targets.doubt and reading.leaves_task_open:
             raise InputError(self.targets.doubt)
-        notices = [Notice(doubt.text) for doubt in doubts]
-        notices += [notice for notice in self.notices if notice.severity is not Severity.DOUBT]
-        targets = self.targets.settled(self.name, data)
+        targets = self.targets.settled(self.name, data, found)
+        if not data.as_0_3:
+            tested = targets[self.train_count : self.part().stop]
+            targets[: self.train_count].check_split(self.name, tested, found)
+        notices = [Notice(doubt) for doubt in _refuse_doubts(found, data)]
+        notices += [notice for notice in found if notice.severity is not Severity.DOUBT]
         return self.model_copy(update={"targets": targets, "notices": notices})
+
+
+def _refuse_doubts(notices: Notices, data: Data) -> list[str]:
+    """Refuse a strict reading for the first doubt that no key has settled, or return them all."""
+    doubts = [notice for notice in notices if notice.severity is Severity.DOUBT]
+    doubts.sort(key=lambda doubt: not doubt.settled_by)  # those about the classes come first
+    if data.classes:
+        doubts = [doubt for doubt in doubts if doubt.settled_by != "data.classes"]
+    if doubts and data.strict:
+        raise InputError(doubts[0].text)
+    return [doubt.text for doubt in doubts]

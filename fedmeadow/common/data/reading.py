@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import NoSuchColumnError
 from fedmeadow.common.names.column_roles import find_column, heading_key
 from fedmeadow.common.tasks.labels import known_labels
 from fedmeadow.common.tasks.registry import asked_targets, asked_task
@@ -96,7 +96,9 @@ class Reading:
         findings = [("label", heading) for heading in self.finding_columns]
         for meaning, heading in findings + list(self.named.items()):
             if _find_named(origin, headings, heading) is None:
-                raise InputError(f"data.{meaning}-column: {origin} has no column '{heading}'.{has}")
+                raise NoSuchColumnError(
+                    f"data.{meaning}-column: {origin} has no column '{heading}'.{has}", meaning
+                )
 
 
 def _find_named(origin: object, headings: Sequence[str], wanted: str) -> int | None:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -30,7 +32,7 @@ from fedmeadow.common.models.spec import ModelSpec, choose_spec, task_of
 from fedmeadow.common.names.class_names import unmatched
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, agree_on_task, targets_type
-from fedmeadow.common.tasks.targets import Targets
+from fedmeadow.common.tasks.targets import Targets, refuse_unrecorded
 from fedmeadow.common.text import some
 
 SITES_UNUSED = 'The sites in the data are used only with partition.scheme = "column".'
@@ -177,7 +179,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     indexes = {title: source.index for title, source in sources.items()}
     task = agree_on_task({title: index.targets.task for title, index in indexes.items()})
     found = [name for source in opened for name in source.as_found.targets.names]
-    for sentence in unmatched(found, data.rename):
+    for sentence in unmatched(found, data.rename, any_case=data.as_0_3):
         if whole and not spec:
             raise InputError(sentence)
         notices.note(sentence)
@@ -192,6 +194,7 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
     pool = _join(sources, spec, by_site, notices)
     if by_site and not data.classes:
         _check_sites(pool)
+    refuse_unrecorded(_unrecorded(pool), data, notices)
     notices.extend(on_names)
     return pool
 
@@ -203,13 +206,17 @@ def open_source(name: str, reading: Reading, spec: ModelSpec | None) -> InputSou
     reading = replace(reading, data=spec.inputs.reading(reading.data))
     if targets_type(spec.task).has_classes:  # then it is read as it was for training, if possible
         source = spec.modality.open(name, reading)
-        found = source.as_found.targets
-        if found.task == spec.task:
-            return source
         if spec.task == DEFAULT_TASK:
-            raise InputError(
-                f"{name} has {found.described} an example, and the model answers with one class."
-            )
+            found = source.as_found.targets
+            if found.task != spec.task:
+                raise InputError(
+                    f"{name} has {found.described} an example, and the model answers with one "
+                    "class."
+                )
+            return source
+        with suppress(InputError):  # the labels may make sense only for the model's task
+            if source.as_found.targets.task == spec.task:
+                return source
     return spec.modality.open(name, replace(reading, data=reading.data.changed(task=spec.task)))
 
 
@@ -312,6 +319,19 @@ def _check_sites(pool: Pool) -> None:
     for portion in pool.portions:
         rows[portion.start : portion.stop] = bool(portion.index.sites)
     pool.targets[rows].check_sites([pool.sites[number] for number in pool.site_numbers[rows]])
+
+
+def _unrecorded(pool: Pool) -> Iterator[str]:
+    """Yield what some site or domain seems not to record of the targets."""
+    holders = pool.sites or pool.domains
+    if len(holders) > 1:
+        numbers = pool.site_numbers if pool.sites else pool.domain_numbers
+        cells_of = task_of(pool.spec).cells_of
+        counts = {
+            holder: Counter(cells_of(pool.labels[numbers == number]).tolist())
+            for number, holder in enumerate(holders)
+        }
+        yield from pool.targets.unrecorded(pool.spec.classes, {}, counts)
 
 
 def _name_sources(sources: list[str]) -> list[str]:

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
+
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS, Data, Kind
 from fedmeadow.common.config.settings import Experiment
@@ -154,6 +156,11 @@ class PooledInputs(ABC, Generic[Spec]):
         """Say how these rows differ from those that a finished model was trained on."""
 
     # Descriptions
+
+    def hashes(self) -> Array:
+        """Return a number a row that depends on its input alone, in whatever file that comes."""
+        portions = (*self.portions, *self.validation)
+        return np.concatenate([portion.stored.fingerprints for portion in portions])
 
     def client_reports(self, clients: dict[str, Array], experiment: Experiment) -> dict[str, Any]:
         """Return the reports of simulated clients on their training rows, if any are needed."""

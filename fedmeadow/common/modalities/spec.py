@@ -65,3 +65,6 @@ class InputSpec(BaseModel, frozen=True):
 
     def note_counts(self, counts: Mapping[str, int], notices: Notices) -> None:
         """Say what the totals of `Inputs.count` mean."""
+
+    def check_counts(self, counts: Mapping[str, int], examples: int) -> None:
+        """Raise ExperimentError if those totals show that the model cannot read so many inputs."""

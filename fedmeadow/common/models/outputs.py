@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import NotFiniteError
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Stream
 from fedmeadow.common.models.spec import ModelSpec, networks_of
 from fedmeadow.common.tasks.decision import Decision
+
+_SAMPLE = 1000
 
 NOT_FINITE = "the model's outputs are not finite"
 
@@ -51,6 +54,13 @@ def count_inputs(model: Classifier, *splits: Tensor | Stream) -> dict[str, int]:
             for key, count in model.inputs.count(model.backbone, batch).items():
                 counts[key] += count
     return counts
+
+
+def check_inputs(model: Classifier, inputs: Tensor | Stream, data: Data) -> None:
+    """Refuse inputs that the model cannot read, going by an even sample of them."""
+    if model.spec.inputs.counted and data.strict and not data.as_0_3:
+        sample = inputs[:: len(inputs) // _SAMPLE + 1]
+        model.spec.inputs.check_counts(count_inputs(model, sample), len(sample))
 
 
 def explain_model(spec: ModelSpec, arrays: Arrays, decision: Decision) -> dict[str, Any]:

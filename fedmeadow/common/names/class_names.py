@@ -1,14 +1,18 @@
 """Matching the names of classes: between files that each number them, and to `data.rename`."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.names.spelling import class_key, tidy_name
+from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.text import some
 
 StoredNames = Mapping[Path, Sequence[str]]  # empty for a file that has none
 REST = "*"  # in `data.rename`, all classes that it does not name
+_LONGEST_SYMBOL = 2  # letters
 
 
 def check_same_numbers(stored: StoredNames, mend: str) -> None:
@@ -48,18 +52,48 @@ def match_by_name(stored: StoredNames) -> tuple[list[str], dict[Path, list[int]]
     return names, renumbered
 
 
-def new_names(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
-    """Return each class's new name. One that has a new name already is not among the rest."""
-    new = {class_key(name): name for name in rename.values()}
-    new |= {class_key(old): name for old, name in rename.items()}
-    return [new.get(class_key(name), rename.get(REST, name)) for name in classes]
+def case_may_matter(name: str, other: str) -> bool:
+    """Say whether two names differ only in the case of symbols, as Rh C and Rh c or AA and Aa."""
+    if class_key(name) != class_key(other) or class_key(name) in (*YES, *NO):
+        return False
+    words, other_words = (re.findall(r"[^\W\d_]+", tidy_name(text)) for text in (name, other))
+    differing = set(words) ^ set(other_words)
+    return bool(differing) and max(map(len, differing)) <= _LONGEST_SYMBOL
 
 
-def unmatched(classes: Iterable[str], rename: Mapping[str, str]) -> list[str]:
+def new_names(
+    classes: Iterable[str], rename: Mapping[str, str], any_case: bool = False
+) -> list[str]:
+    """Return each class's new name. One that has a new name already is not among the rest.
+
+    Case counts where it may matter, unless a name is to match in `any_case`.
+    """
+    entries = defaultdict[str, list[tuple[str, str]]](list)
+    for old, new in (*((name, name) for name in rename.values()), *rename.items()):
+        entries[class_key(old)].append((old, new))
+    renamed = []
+    for name in classes:
+        fitting = [
+            new
+            for old, new in entries[class_key(name)]
+            if any_case or not case_may_matter(old, name)
+        ]
+        renamed.append(fitting[-1] if fitting else rename.get(REST, name))
+    return renamed
+
+
+def unmatched(
+    classes: Iterable[str], rename: Mapping[str, str], any_case: bool = False
+) -> list[str]:
     """Return a sentence on each old name that no class has, unless one has its new name."""
-    held = {class_key(name): name for name in classes}
+    names = list(dict.fromkeys(classes))
+
+    def is_held(wanted: str) -> bool:
+        alike = (name for name in names if class_key(name) == class_key(wanted))
+        return any(any_case or not case_may_matter(wanted, name) for name in alike)
+
     return [
-        f"data.rename: the data has no class '{old}'. {suggest(old, list(held.values())[:100])}"
+        f"data.rename: the data has no class '{old}'. {suggest(old, names[:100])}"
         for old, new in rename.items()
-        if old != REST and class_key(old) not in held and class_key(new) not in held
+        if old != REST and not is_held(old) and not is_held(new)
     ]

@@ -1,7 +1,7 @@
 """The half of a task that reads: from a source's labels to targets. It needs no PyTorch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -80,9 +80,12 @@ class Targets(ABC):
         """Return a mask of the validation examples whose label no other split explains."""
         return np.zeros(len(self), bool)
 
-    def settled(self, origin: str, data: Data) -> Self:
+    def settled(self, origin: str, data: Data, notices: Notices) -> Self:
         """Return the targets after the keys that no cache depends on, such as `data.rename`."""
         return self
+
+    def check_split(self, origin: str, tested: Self, notices: Notices) -> None:  # noqa: B027
+        """Add a doubt if these training targets can teach nothing about the `tested` ones."""
 
     # Several sources or sites
 
@@ -111,6 +114,22 @@ class Targets(ABC):
 
     def check_sites(self, sites: Sequence[str]) -> None:  # noqa: B027
         """Raise InputError if the examples' sites seem to write one target in different ways."""
+
+    @classmethod
+    def unrecorded(
+        cls,
+        names: Sequence[str],
+        held: Mapping[str, Sequence[str]],
+        counts: Mapping[str, Mapping[int, int]],
+    ) -> Iterator[str]:
+        """Yield a sentence on each part of the target that some site seems not to record.
+
+        Args:
+            names: The agreed names.
+            held: The names at each site.
+            counts: Each site's examples by cell, or nothing if the sites do not tell.
+        """
+        yield from ()
 
     def among(self, names: Sequence[str]) -> Self:
         """Return the same targets for a model with the agreed `names`."""
@@ -158,3 +177,13 @@ class Targets(ABC):
             return []
         low, median, high = np.quantile(self.values, [0, 0.5, 1])
         return [f"The target runs from {low:.4g} to {high:.4g}, with a median of {median:.4g}."]
+
+
+def refuse_unrecorded(faults: Iterable[str], data: Data, notices: Notices) -> None:
+    """Refuse a strict run for what `Targets.unrecorded` found, unless the user has settled it."""
+    if data.classes or data.as_0_3:
+        return
+    for fault in faults:
+        if data.strict:
+            raise InputError(fault)
+        notices.caveat(fault)

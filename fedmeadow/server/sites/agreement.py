@@ -11,6 +11,7 @@ from fedmeadow.common.models.spec import choose_spec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster, SiteInfo
 from fedmeadow.common.tasks.registry import agree_on_task
+from fedmeadow.common.tasks.targets import refuse_unrecorded
 from fedmeadow.common.text import some
 from fedmeadow.server.privacy.disclosures import notes_on_sites
 
@@ -53,6 +54,8 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
                 for split, cells in info.counts
             }
             counts[name] = info.counts.model_copy(update=moved)
+    told = {name: own.train for name, own in counts.items()} if len(counts) == len(infos) else {}
+    refuse_unrecorded(task.unrecorded(classes, held, told), experiment.data, notices)
     precisions = {info.precision for info in infos.values()}
     digests = json.dumps({name: info.data_digest for name, info in infos.items()})
     return Roster(

@@ -8,10 +8,11 @@ import onnxruntime
 import pytest
 import torch
 from helpers import assert_same, metrics, stop_after, weights
+from inline_sites import InlineSites
 from row_files import reviews, run, settings, tiny_encoder, without, write_csv
 
 from fedmeadow import api
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.modalities.text.backbone import TextBackbone
 from fedmeadow.common.modalities.text.spec import pack_texts
 
@@ -193,3 +194,25 @@ def test_a_site_alone_trains_as_long_as_a_trained_head_would(texts, encoder, tmp
 def test_auto_ends_with_the_closed_form(texts, encoder, tmp_path):
     summary = run(texts, tmp_path, {"model.name": encoder, "method": "auto", "rounds": 1})
     assert "lda" in summary["method"]
+
+
+def test_texts_in_a_script_that_the_encoder_lacks_are_refused(trained, encoder, tmp_path):
+    rows = [{"text": f"这家酒店很好 {n}", "label": ("good", "bad")[n % 2]} for n in range(30)]
+    foreign = [row | {"site": "south"} for row in rows]
+    mixed = write_csv(tmp_path / "mixed.csv", ROWS + foreign)
+    with pytest.raises(InputError, match=r"unknown tokens.*model\.name.*100%"):
+        run(mixed, tmp_path / "run", {"model.name": encoder})
+    file = write_csv(tmp_path / "new.csv", rows)
+    for use in (api.predict, api.evaluate):
+        with pytest.raises(InputError, match="unknown tokens"):
+            use(trained[0], file)
+    result = api.evaluate(trained[0], file, {"data.strict": False})
+    assert any("30 texts are in a script" in caveat for caveat in result["caveats"])
+
+
+def test_a_real_site_refuses_texts_that_the_encoder_cannot_read(encoder, tmp_path, monkeypatch):
+    rows = [{"text": f"这家酒店很好 {n}", "label": ("good", "bad")[n % 2]} for n in range(30)]
+    files = {name: write_csv(tmp_path / f"{name}.csv", rows[n:]) for n, name in enumerate("abc")}
+    with pytest.raises((InputError, RunError), match=r"unknown tokens.*model\.name") as refusal:
+        InlineSites(tmp_path, files, monkeypatch).serve({"model.name": encoder})
+    assert "100%" not in str(refusal.value)

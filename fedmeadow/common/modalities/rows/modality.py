@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -70,6 +71,13 @@ class PooledRows(PooledInputs[Spec]):
     @abstractmethod
     def cells(self, values: Values, rows: Array) -> dict[str, pa.Array]:
         """Return the columns that the model reads at these rows of one source, by heading."""
+
+    def hashes(self) -> Array:
+        """They are of what the model reads, so no spelling and no other column changes them."""
+        inputs = self.read(np.arange(len(self.groups)))
+        unpadded = (row.tobytes().rstrip(b"\0") for row in inputs)
+        digests = (hashlib.blake2b(row, digest_size=8).digest() for row in unpadded)
+        return np.frombuffer(b"".join(digests), "<i8")
 
     def check_named(self, data: Data) -> None:
         """A mistyped name would leave in a column that was meant to go."""

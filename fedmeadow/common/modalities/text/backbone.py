@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from fedmeadow.common.errors import InputError, explain, import_extra
 from fedmeadow.common.modalities.text.feature_store import remembered
+from fedmeadow.common.modalities.text.legibility import is_unreadable
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextEncoder, unpack_texts
 
 TOKENIZER = "tokenizer"
@@ -72,6 +73,11 @@ class TextBackbone(nn.Module):
         filled = packed[:, MOST_BYTES - 1 :].any(1).tolist()
         encoded = self._encode(unpack_texts(packed.cpu().numpy()))
         return sum(bool(cut or text.overflowing) for cut, text in zip(filled, encoded, strict=True))
+
+    def count_unreadable(self, packed: Tensor) -> int:
+        """Return how many of these stored texts are in a script that its tokenizer lacks."""
+        tokenizer = self._tokenizer()
+        return sum(is_unreadable(text, tokenizer) for text in unpack_texts(packed.cpu().numpy()))
 
     def padding_tokenizer(self) -> str:
         """Return its tokenizer's JSON, set to truncate and to pad a batch as the model does."""

@@ -10,7 +10,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.inputs import Export, Networks
 from fedmeadow.common.modalities.text.backbone import TOKENIZER, TextBackbone
 from fedmeadow.common.modalities.text.hub import encoder_arrays
-from fedmeadow.common.modalities.text.spec import TRUNCATED, TextSpec, pack_texts
+from fedmeadow.common.modalities.text.spec import TRUNCATED, UNREADABLE, TextSpec, pack_texts
 
 _PROBES = ("", "A few words.", "1 2 3, and ?")
 
@@ -35,7 +35,11 @@ class TextNetworks(Networks):
         return {}
 
     def count(self, backbone: nn.Module, batch: Tensor) -> dict[str, int]:
-        return {TRUNCATED: cast(TextBackbone, backbone).count_truncated(batch)}
+        assert isinstance(backbone, TextBackbone)
+        return {
+            TRUNCATED: backbone.count_truncated(batch),
+            UNREADABLE: backbone.count_unreadable(batch),
+        }
 
     def build(self, architecture: str, outputs: int) -> nn.Module:
         if self.spec.encoder is None:

@@ -7,11 +7,19 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
 
 MOST_BYTES = 4096  # of a text; about a thousand English tokens
 TRUNCATED = "truncated_texts"  # among a client's numbers at the release, and in the summary
+UNREADABLE = "unreadable_texts"  # likewise
+_TOLERATED = 0.25  # of a source's texts may be unreadable
+_ENOUGH = 10  # unreadable texts, so that no refusal tells of a few patients
+_OTHER_ENCODER = (
+    "Set model.name to an encoder of their language, such as "
+    '"hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2".'
+)
 Pooling = Literal["mean", "first", "last"]
 _POOLED = {
     "mean": "the mean over its tokens",
@@ -42,7 +50,7 @@ class TextEncoder(BaseModel, frozen=True):
 
 
 class TextReport(InputReport, frozen=True):
-    """A site need say nothing of its texts, since any encoder takes any text."""
+    """A site need say nothing of its texts, since the encoder alone decides how they are read."""
 
     kind = "text"
 
@@ -51,7 +59,7 @@ class TextSpec(InputSpec, frozen=True):
     """The encoder that reads a model's texts."""
 
     kind = "text"
-    counted = (TRUNCATED,)
+    counted = (TRUNCATED, UNREADABLE)
 
     encoder: TextEncoder | None = None  # None until the server has looked it up
 
@@ -63,6 +71,19 @@ class TextSpec(InputSpec, frozen=True):
             notices.note(
                 f"{counts[TRUNCATED]:,} texts are truncated: the model reads only the first "
                 f"{self.encoder.max_tokens} tokens of each (model.max-tokens)."
+            )
+        if counts.get(UNREADABLE):
+            notices.caveat(
+                f"{counts[UNREADABLE]:,} texts are in a script that the encoder cannot read, so "
+                f"the answers for them mean little. {_OTHER_ENCODER}"
+            )
+
+    def check_counts(self, counts: Mapping[str, int], examples: int) -> None:
+        if counts[UNREADABLE] >= max(_TOLERATED * examples, _ENOUGH):
+            raise ExperimentError(
+                "Many texts are in a script that the encoder reads as unknown tokens, or letter "
+                f"by letter. {_OTHER_ENCODER} With data.strict = false they are read all the same.",
+                f"That holds for {counts[UNREADABLE] / examples:.0%} of them.",
             )
 
 

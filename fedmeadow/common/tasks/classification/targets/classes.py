@@ -12,8 +12,8 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.cells import as_text, index_classes, name_in_cell
-from fedmeadow.common.names.spelling import class_key, means_missing, note_merged
+from fedmeadow.common.names.cells import as_text, name_in_cell
+from fedmeadow.common.names.spelling import class_key, means_missing, tidy_name
 from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.classification.targets.findings import Findings, check_not_joined
@@ -22,6 +22,7 @@ from fedmeadow.common.tasks.classification.targets.named import (
     NamedTargets,
     check_class_count,
     check_sites_spelling,
+    index_names,
     places_among,
 )
 from fedmeadow.common.tasks.labels import LabelForm, Labels, known_labels
@@ -73,10 +74,10 @@ class Classes(NamedTargets):
     def renumbered(self, places: Sequence[int], names: list[str]) -> Self:
         return replace(self, names=names, values=np.array(places, np.int64)[self.values])
 
-    def settled(self, origin: str, data: Data) -> Self:
+    def settled(self, origin: str, data: Data, notices: Notices) -> Self:
         if data.task != self.task:
             check_not_joined(origin, self.names, known_labels(data))
-        return super().settled(origin, data)
+        return super().settled(origin, data, notices)
 
     def check_sites(self, sites: Sequence[str]) -> None:
         held = defaultdict(list)
@@ -149,7 +150,7 @@ def _check_column(labels: Labels, cells: list[object]) -> None:
 
 
 def _written_names(labels: Labels, spellings: set[str], notices: Notices) -> list[str]:
-    names = index_classes(spellings)[0]
+    names = index_names(labels, "class", spellings, notices)[0]
     missing = list(filter(means_missing, names))
     if missing and labels.form is LabelForm.ARRAY:
         if "" in missing:
@@ -157,7 +158,6 @@ def _written_names(labels: Labels, spellings: set[str], notices: Notices) -> lis
         raise InputError(
             f"{labels.origin}: '{missing[0]}' is no label. Mend or remove those examples."
         )
-    note_merged(labels.origin, "class", spellings, notices)
     return names
 
 
@@ -204,11 +204,13 @@ def _check_gaps(origin: Path | str, numbers: Array) -> None:
 
 
 def _class_numbers(cells: list[object], names: list[str]) -> Array:
-    places = {class_key(name): place for place, name in enumerate(names)}
+    exact = {name: place for place, name in enumerate(names)}
+    places = {class_key(name): exact[name] for name in reversed(names)}
     numbers: dict[object, int] = {}
     for cell in set(cells):
         if isinstance(cell, int | float):
             numbers[cell] = int(cell) if cell in range(len(names)) else _UNKNOWN
         else:
-            numbers[cell] = places.get(class_key(str(cell)), _UNKNOWN)
+            name = tidy_name(str(cell))
+            numbers[cell] = exact.get(name, places.get(class_key(name), _UNKNOWN))
     return np.array([numbers[cell] for cell in cells], np.int64)

@@ -1,7 +1,8 @@
 """Each example has any number of findings: how labels show that, and how they are read."""
 
+import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Self
@@ -11,20 +12,26 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.cells import as_text, index_classes, name_in_cell
+from fedmeadow.common.names.cells import as_text, name_in_cell
 from fedmeadow.common.names.spelling import (
     class_key,
     is_missing,
     means_missing,
-    note_merged,
     tidy_name,
 )
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.classification.targets.measurements import measurement_doubt
-from fedmeadow.common.tasks.classification.targets.named import NamedTargets, places_among
+from fedmeadow.common.tasks.classification.targets.named import (
+    Held,
+    NamedTargets,
+    index_names,
+    places_among,
+)
 from fedmeadow.common.tasks.labels import LabelForm, Labels, known_labels
+from fedmeadow.common.text import some
 
 MOST_FINDINGS = 1000
+_EXPECTED_CASES = 10  # by chance, a site has none of so many once in 20,000 times
 _MOST_TRIED = 50  # findings against which each column of a table is tried
 _BAR = r"\s*\|\s*"
 _PRINTED_LIST = re.compile(r"\[(.*)\]", re.DOTALL)  # as Python and JSON print one
@@ -80,10 +87,39 @@ class Findings(NamedTargets):
             marks[:, place] |= self.values[:, column]
         return replace(self, names=names, values=marks)
 
-    def settled(self, origin: str, data: Data) -> Self:
+    def settled(self, origin: str, data: Data, notices: Notices) -> Self:
+        """A finding that is renamed to "none" is left out."""
         if not data.label_separator:
             check_not_joined(origin, self.names, known_labels(data))
-        return super().settled(origin, data)
+        targets = super().settled(origin, data, notices)
+        unwanted = {new for new in data.rename.values() if _NOTHING.fullmatch(class_key(new))}
+        kept = [data.as_0_3 or name not in unwanted for name in targets.names]
+        names = list(compress(targets.names, kept))
+        targets = replace(targets, names=names, values=targets.values[:, kept])
+        if targets.names:
+            return targets
+        if not data.classes:
+            raise InputError(f"{origin} has no finding at all. List them in data.classes.")
+        return targets.among(data.classes)
+
+    @classmethod
+    def unrecorded(
+        cls, names: Sequence[str], held: Held, counts: Mapping[str, Mapping[int, int]]
+    ) -> Iterator[str]:
+        """A site that never looked for a finding would teach the model that it is absent."""
+        keys = {site: set(map(class_key, site_names)) for site, site_names in held.items()}
+        for place, name in enumerate(names):
+            if counts:
+                lacking = _without_cases(place, counts)
+            else:
+                lacking = [site for site in keys if class_key(name) not in keys[site]]
+            if lacking:
+                yield (
+                    f"The finding '{name}' never occurs at {some(lacking)}. If it is not recorded "
+                    "there, the model learns to miss it, so leave it out with data.rename = "
+                    f'{{ {json.dumps(name, ensure_ascii=False)} = "none" }}, or leave out the '
+                    "site. If it is truly absent, list all the findings in data.classes."
+                )
 
     @classmethod
     def counts_among(
@@ -113,6 +149,15 @@ class Findings(NamedTargets):
     def overview(self, tested: Self) -> list[str]:
         task = "The task is multi-label: an example has any number of findings."
         return [task, *super().overview(tested)]
+
+
+def _without_cases(place: int, counts: Mapping[str, Mapping[int, int]]) -> list[str]:
+    """Return the sites with no case of a finding, where the others' rate predicts many."""
+    cases = {site: cells.get(2 * place + 1, 0) for site, cells in counts.items()}
+    examples = {site: cases[site] + cells.get(2 * place, 0) for site, cells in counts.items()}
+    recording = sum(examples[site] for site in cases if cases[site])
+    rate = sum(cases.values()) / max(recording, 1)
+    return [site for site in cases if not cases[site] and rate * examples[site] >= _EXPECTED_CASES]
 
 
 def check_not_joined(origin: str, names: Sequence[str], known: Collection[str]) -> None:
@@ -211,8 +256,7 @@ def _split_cells(labels: Labels, data: Data) -> list[list[str]]:
     findings = {}
     for cell, row in first_rows.items():
         findings[cell] = _findings_in(cell, join)
-        # In a table an empty cell is a missing label, unless the user has asked for findings.
-        is_gap = is_missing(cell) and bool(cell or not Findings.is_asked_for(data))
+        is_gap = bool(cell) and is_missing(cell)  # an empty cell means no finding
         if labels.form is LabelForm.TABLE and (is_gap or findings[cell] == [cell]):
             findings[cell] = [
                 name_in_cell(labels.where(row), "label", cell, class_key(cell) in known)
@@ -238,12 +282,11 @@ def _marks_of_sets(
             raise InputError(
                 f"{labels.origin}: {name!r} is no finding. Mend or remove those examples."
             )
-    names, places = index_classes(spellings)
+    names, places = index_names(labels, "finding", spellings, notices)
     _check_count(labels, len(names))
     marks = np.zeros((len(sets), len(names)), np.uint8)
     for row, found in enumerate(sets):
         marks[row, [places[name] for name in found if name in places]] = 1
-    note_merged(labels.origin, "finding", places, notices)
     return names, marks
 
 
@@ -257,7 +300,5 @@ def _names_of_places(labels: Labels, count: int) -> list[str]:
 
 
 def _check_count(labels: Labels, count: int) -> None:
-    if not 0 < count <= MOST_FINDINGS:
-        raise InputError(
-            f"{labels.origin} has {count:,} findings. It needs 1 to {MOST_FINDINGS:,}."
-        )
+    if count > MOST_FINDINGS:
+        raise InputError(f"{labels.origin} has {count:,} findings. The limit is {MOST_FINDINGS:,}.")

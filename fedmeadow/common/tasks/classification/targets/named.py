@@ -1,15 +1,17 @@
 """What classes and findings share: names, which are renamed and matched across their holders."""
 
+import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar, Self
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.cells import index_classes
-from fedmeadow.common.names.class_names import new_names
+from fedmeadow.common.names.class_names import case_may_matter, new_names
 from fedmeadow.common.names.spelling import (
     bare_key,
     class_key,
@@ -17,14 +19,20 @@ from fedmeadow.common.names.spelling import (
     note_merged,
     note_missing,
     number_key,
-    spellings,
+    tidy_name,
 )
 from fedmeadow.common.notices import Notices
+from fedmeadow.common.tasks.classification.targets.lookalikes import (
+    case_twins,
+    slips,
+    without_full_stops,
+)
+from fedmeadow.common.tasks.labels import Labels
 from fedmeadow.common.tasks.targets import MOST_OUTPUTS, Targets
 from fedmeadow.common.text import some
 
 _MOST_COMPARED = 200  # of each holder's unshared names, against those it lacks
-_MEND = "Classes are matched by name. Rename them, or list all of them in data.classes."
+_MEND = "Rename them with data.rename, or list all of them in data.classes."
 
 Held = Mapping[str, Sequence[str]]  # the names at each source or site
 
@@ -39,12 +47,48 @@ class NamedTargets(Targets):
     def renumbered(self, places: Sequence[int], names: list[str]) -> Self:
         """Return the targets with each name moved to its place among `names`. Some may merge."""
 
-    def settled(self, origin: str, data: Data) -> Self:
-        renamed = new_names(self.names, data.rename)
-        if renamed == self.names:
+    def settled(self, origin: str, data: Data, notices: Notices) -> Self:
+        """Rename them, join names that differ by a full stop, and doubt others that look alike."""
+        renamed = new_names(self.names, data.rename, any_case=data.as_0_3)
+        if data.as_0_3:
+            return self._named(renamed)
+        listed = set(map(class_key, data.classes))
+        joined = []
+        for name, plain in zip(renamed, without_full_stops(renamed), strict=True):
+            if plain != name and class_key(name) not in listed:
+                notices.note(f"In {origin}, the label '{name}' is read as '{plain}'.")
+                name = plain
+            joined.append(name)
+        for name, twin in case_twins(joined):
+            notices.doubt(
+                f"{origin} has the labels '{name}' and '{twin}'. Give one a name of its own, as in "
+                f"{_rename(twin, f'other {twin}')}, or join them with {_rename(twin, name)}."
+            )
+        targets = self._named(joined)
+        for usual, slip in slips(targets.names, targets.counts().tolist()):
+            notices.doubt(
+                f"{origin} has the labels '{usual}' and '{slip}'. If they are one, set "
+                f"{_rename(slip, usual)}. Otherwise list all of them in data.classes.",
+                settled_by="data.classes",
+            )
+        return targets
+
+    def _named(self, renamed: Sequence[str]) -> Self:
+        """Return the targets under these names, of which equal ones merge."""
+        if renamed == self.names and not any(case_twins(renamed)):
             return self
         names, places = index_classes(renamed)
         return self.renumbered([places[name] for name in renamed], names)
+
+    def check_split(self, origin: str, tested: Self, notices: Notices) -> None:
+        trained = list(compress(self.names, self.counts()))
+        scored = list(compress(self.names, tested.counts()))
+        if min(len(trained), len(scored)) > 1 and set(trained).isdisjoint(scored):
+            notices.doubt(
+                f"{origin} is trained on {some(trained)}, and tested only on {some(scored)}. "
+                "Match them with data.rename.",
+                settled_by="data.classes",
+            )
 
     @classmethod
     def agree(cls, held: Held, listed: Sequence[str], sort: bool, notices: Notices) -> list[str]:
@@ -93,6 +137,32 @@ class NamedTargets(Targets):
         counts = zip(self.names, self.counts(), tested.counts(), strict=True)
         by_name = (f"{name} {train:,}/{test:,}" for name, train, test in counts)
         return [f"Training/test by {self.stratum}: {some(by_name, 20)}."]
+
+
+def index_names(
+    labels: Labels, kind: str, spellings: Iterable[str], notices: Notices
+) -> tuple[list[str], dict[str, int]]:
+    """Return the distinct names in natural order, and each spelling's place among them.
+
+    Spellings whose case may matter stay apart until `settled` knows what the user has said.
+    """
+    names, places = index_classes(spellings)
+    merged = []
+    for spelling, place in list(places.items()):
+        name = tidy_name(spelling)
+        if case_may_matter(name, names[place]):
+            if name not in names:
+                names.append(name)
+            places[spelling] = names.index(name)
+        else:
+            merged.append(spelling)
+    note_merged(labels.origin, kind, merged, notices)
+    return names, places
+
+
+def _rename(old: str, new: str) -> str:
+    old, new = (json.dumps(name, ensure_ascii=False) for name in (old, new))
+    return f"data.rename = {{ {old} = {new} }}"
 
 
 def places_among(held: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -149,7 +219,8 @@ def _check_spelling(
 ) -> None:
     """Refuse a class that the holder has `alone`, if it is spelt nearly as one that it lacks."""
     for key in alone[:_MOST_COMPARED]:
-        near = misspellings(key, lacking[:_MOST_COMPARED])
+        near = [other for other in lacking[:_MOST_COMPARED] if bare_key(other) == bare_key(key)]
+        near += misspellings(key, lacking[:_MOST_COMPARED])
         if near:
             raise InputError(
                 f"{holder} alone has the class '{shown[key]}', and lacks the others' "
@@ -161,11 +232,10 @@ def _note_odd_names(held: Held, shown: Mapping[str, str], notices: Notices) -> N
     written = (name for names in held.values() for name in names)
     note_merged("the data", "class", written, notices)
     keys = list(shown)[:_MOST_COMPARED]
-    alike = spellings(shown.values(), bare_key) + [
+    alike = [
         f"'{shown[near]}' and '{shown[key]}'"
         for place, key in enumerate(keys)
         for near in misspellings(key, keys[:place])
-        if bare_key(near) != bare_key(key)
     ]
     if alike:
         notices.note(

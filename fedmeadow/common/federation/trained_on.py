@@ -1,0 +1,38 @@
+"""A record by which `evaluate` knows the examples that a model was trained on.
+
+It holds a hash for each, so it stays with the data: at a real site, or with the simulated ones.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.federation.pool import Pool
+from fedmeadow.common.storage import Format
+
+_FORMAT = Format("record of training examples", 1)
+_FILE = "trained-on.safetensors"
+_CHANCE_MATCHES = 0.01  # of the examples may look the same to the model without being copies
+
+
+def write_trained_on(folder: Path, pool: Pool, rows: Array) -> None:
+    """Record those of these examples that no other would equal by chance."""
+    portions = pool.portions + pool.validation_portions
+    fingerprints = np.concatenate([portion.stored.fingerprints for portion in portions])
+    distinctive = rows[fingerprints[rows] != 0]
+    hashes = np.unique(pool.pooled.hashes()[distinctive])
+    if len(hashes) < (1 - _CHANCE_MATCHES) * len(np.unique(fingerprints[distinctive])):
+        hashes = hashes[:0]  # the model reads too little of them to tell them apart
+    _FORMAT.write(folder / _FILE, {"hashes": hashes}, {}, private=True)
+
+
+def read_trained_on(folder: Path) -> Array | None:
+    """Return the hashes that a folder has recorded, if it has any."""
+    return _FORMAT.read(folder / _FILE)[0]["hashes"] if (folder / _FILE).exists() else None
+
+
+def are_trained_on(pool: Pool, hashes: Array) -> Array:
+    """Return a mask of the pool's rows that are recorded, or share a group with one that is."""
+    is_recorded = np.isin(pool.pooled.hashes(), hashes)
+    return np.asarray(np.isin(pool.groups, pool.groups[is_recorded]))
