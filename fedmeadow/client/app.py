@@ -3,17 +3,20 @@
 A bare SuperNode starts a process for every message, so PyTorch is imported only when one needs it.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from logging import DEBUG, ERROR, INFO
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
+from flwr.clientapp.typing import ClientAppCallable, Mod
 from flwr.common.constant import ErrorCode
 from flwr.common.logger import log
 from pydantic import ValidationError
 
 from fedmeadow.client.failures import describe_failure, said_in_full, told_to_server
+from fedmeadow.client.mods import ModRefusalError, Mods
 from fedmeadow.client.node import Node
 from fedmeadow.client.site.journal import Entry
 from fedmeadow.client.site.settings import SiteSettings
@@ -68,17 +71,37 @@ def _reason(error: Exception, site: SiteSettings | None, setup: RunSetup) -> str
     return describe_failure(error)
 
 
-app = ClientApp(mods=[_keep_journal])
+def make_client_app(mods: Sequence[Mod] = ()) -> ClientApp:
+    """Return FedMeadow's ClientApp, with Flower's mods or your own around each client.
+
+    Args:
+        mods: The outermost comes first. Each is called for every request to every client. Flower's
+            `LocalDpMod` and its clipping mods act on training alone.
+
+    Raises:
+        InputError: A mod is for Flower's legacy strategies, as its SecAgg mods are.
+    """
+    around = Mods(mods)
+    app = ClientApp(mods=[_keep_journal])
+    app.train()(partial(serve, around))
+    app.evaluate()(partial(serve, around))
+    for action in ("ask", "release", "keys"):
+        app.query(action)(partial(serve, around))
+    app.query("describe")(partial(describe, around))
+    app.query("refuse")(hear_refusal)
+    app.query("ping")(acknowledge)
+    app.query("end")(acknowledge)
+    return app
 
 
-@app.query("describe")
-def describe(message: Message, context: Context) -> Message:
+def describe(mods: Mods, message: Message, context: Context) -> Message:
     """Load the data, and reply with a site's description or with a simulation's roster."""
     from fedmeadow.client.worker import worker_for
 
     site = SiteSettings.of(context.node_config)
     setup = setup_in(message)
     try:
+        mods.check(setup.experiment.privacy)
         description = _describe_site(site, setup) if site else worker_for(setup, None).roster()
     except Exception as error:
         who = site.name if site else "A node"
@@ -102,15 +125,12 @@ def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:
     return info
 
 
-@app.query("refuse")
 def hear_refusal(message: Message, _context: Context) -> Message:
     """Log why the server has refused this site."""
     log(ERROR, "The server refused this site: %s.", refusal_in(message))
     return Message(RecordDict(), reply_to=message)
 
 
-@app.query("ping")
-@app.query("end")
 def acknowledge(message: Message, _context: Context) -> Message:
     """Reply with nothing, to show that the node is there."""
     return Message(RecordDict(), reply_to=message)
@@ -121,17 +141,12 @@ def refusal_in(message: Message) -> str:
     return printable(str(message.content[REFUSAL][REFUSAL]))
 
 
-@app.train()
-@app.evaluate()
-@app.query("ask")
-@app.query("release")
-@app.query("keys")
-def serve(message: Message, context: Context) -> Message:
+def serve(mods: Mods, message: Message, context: Context) -> Message:
     """Answer the request of each client that a message names."""
     site = SiteSettings.of(context.node_config)
     kind = message.metadata.message_type
     setup = setup_in(message)
-    node = Node(setup, site)
+    node = Node(setup, site, partial(mods.respond, message, context), may_sum=not mods)
     requests = {}
     replies = Parcels()
     for name, request in unpack(message.content).items():
@@ -144,6 +159,8 @@ def serve(message: Message, context: Context) -> Message:
         # A simulation has one disk. Mend that, and the run resumes as if nothing had happened.
         if isinstance(reply, StorageError) and not (site or setup.experiment.faults.allow_missing):
             return Message(Error(wire.STORAGE_FAILED, f"{name}: {reply}"), reply_to=message)
+        if isinstance(reply, ModRefusalError) and not site:
+            return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, str(reply)), reply_to=message)
         if isinstance(reply, Exception):
             log(INFO if site else DEBUG, "%s failed", name, exc_info=reply)
             replies[name] = _reason(reply, site, setup)
@@ -172,3 +189,6 @@ def setup_in(message: Message) -> RunSetup:
         return RunSetup.model_validate_json(str(message.content[SETUP][SETUP]))
     except ValidationError as error:
         raise ExperimentError(explain(error)) from None
+
+
+app = make_client_app()

@@ -4,7 +4,7 @@ PyTorch is imported only by a request that needs it. Most steps of a secure sum 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from flwr.app import RecordDict
 
 from fedmeadow.client.failures import said_in_full
+from fedmeadow.client.mods import Respond
 from fedmeadow.client.privacy.secure_share import SecureShare
 from fedmeadow.client.site.journal import keep_scores
 from fedmeadow.client.site.settings import SiteSettings
@@ -52,9 +53,24 @@ class _Turn:
 
 
 class Node:
-    """Answers one message, for a real `site` or for simulated clients."""
+    """Answers one message.
 
-    def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
+    Args:
+        setup: The run that it is of.
+        site: The real site, or None for simulated clients.
+        through_mods: Takes a client's request through the app's mods to the given function.
+        may_sum: Whether the clients' deltas may be added up here. A mod must see each by itself.
+    """
+
+    def __init__(
+        self,
+        setup: RunSetup,
+        site: SiteSettings | None,
+        through_mods: Callable[[RecordDict, Respond], RecordDict],
+        may_sum: bool,
+    ) -> None:
+        self._through_mods = through_mods
+        self._may_sum = may_sum
         self._setup = setup
         self._site = site
         self._disclosure = disclosure_for(setup.experiment.privacy)
@@ -73,8 +89,9 @@ class Node:
 
         def serve(name: str, slot: int = 0, trainer: "Trainer | None" = None) -> None:
             content, frozen = requests[name]
+            respond = partial(self._respond, _Turn(name, slot, trainer), kind, frozen)
             try:
-                replies[name] = self._respond(_Turn(name, slot, trainer), kind, content, frozen)
+                replies[name] = self._through_mods(content, respond)
             except Exception as error:  # it costs no other client its reply
                 replies[name] = error
 
@@ -97,7 +114,7 @@ class Node:
             return self._site.state_folder / self._setup.run
         return Path(self._setup.state_folder) / folder_name(name)
 
-    def _respond(self, turn: _Turn, kind: str, content: RecordDict, frozen: Arrays) -> RecordDict:
+    def _respond(self, turn: _Turn, kind: str, frozen: Arrays, content: RecordDict) -> RecordDict:
         site = self._site
         if site:
             if turn.name != site.name:
@@ -113,7 +130,7 @@ class Node:
             return share.mask(kind, content, frozen, partial(self._dense_reply, turn, request))
         share.check_may_go_unmasked(request)
         data = self._data(turn.name, request)
-        may_sum = self._pack_size >= _FEWEST_TO_SUM
+        may_sum = self._may_sum and self._pack_size >= _FEWEST_TO_SUM
         if isinstance(request, TrainRequest) and request.sum_on_node and may_sum:
             from fedmeadow.client.training.node_sum import NodeSum
 

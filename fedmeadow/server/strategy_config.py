@@ -30,6 +30,8 @@ def translate_config(experiment: Experiment, message: Message) -> None:
     if kind not in (MessageType.TRAIN, MessageType.EVALUATE):
         return
     known = request_keys(kind)
+    if kind == MessageType.TRAIN:
+        known.add(wire.CLIPPING_NORM)  # only a client knows whether it has the mod for that
     _check_records(message.content, known)
     config = dict(message.content.config_records.get(wire.CONFIG, {}))
     added = {key: config.pop(key) for key in list(config) if key not in known}

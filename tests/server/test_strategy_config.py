@@ -74,7 +74,7 @@ def test_any_other_key_is_refused_by_name(strategy, configs, message, tmp_path):
 
 def test_flowers_client_side_privacy_is_refused_since_no_client_would_clip(tmp_path):
     private = flower.DifferentialPrivacyClientSideFixedClipping(flower.FedAvg(), 1.0, 0.1, 4)
-    with pytest.raises(InputError, match="ignore 'clipping_norm'"):
+    with pytest.raises(InputError, match="'clipping_norm', which no mod applies"):
         trained(private, tmp_path)
 
 

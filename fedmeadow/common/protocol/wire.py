@@ -16,6 +16,7 @@ CONFIG = "config"
 METRICS = "metrics"
 ROUND = "server-round"
 EXAMPLES = "num-examples"
+CLIPPING_NORM = "clipping_norm"  # for a clipping mod
 
 # Ours. The keys of a request's config are the names of its fields.
 VARIANT = "variant"

@@ -8,9 +8,10 @@ from functools import cache
 from typing import cast
 
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-from fedmeadow.common.errors import RunError, WorkerLostError
+from fedmeadow.common.errors import InputError, RunError, WorkerLostError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.text import printable
@@ -88,6 +89,8 @@ class SimulatedGrid(PackingGrid):
                 f"{printable(reply.error.reason or '')} Restore the file or free the disk, and "
                 f"resume the run. {GO_ON.format('that client')}"
             )
+        if reply.has_error() and reply.error.code == ErrorCode.MOD_FAILED_PRECONDITION:
+            raise InputError(printable(reply.error.reason or ""))
         if reply.has_error():
             # The ClientApp reports its clients' failures inside the pack, so this is the worker's.
             # Flower never replaces one, and would go on sending work to it.
