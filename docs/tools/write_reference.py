@@ -1,7 +1,8 @@
 """Writes the reference pages on keys, commands and methods from the code.
 
 The pages are committed, so that they can be read without the built manual. Each keeps its text
-down to the marker. `make reference` runs this file, and a test fails while a page is out of date.
+down to the marker, and so does pyproject.toml, which declares every key for `flwr run`.
+`make reference` runs this file, and a test fails while one of them is out of date.
 """
 
 import inspect
@@ -13,15 +14,19 @@ from typing import Any
 
 import click
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 from typer.main import get_command
 
 from fedmeadow.cli.main import app
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS
-from fedmeadow.strategies.registry import make_part, method_names, method_table
+from fedmeadow.server.run_config import UNSET
+from fedmeadow.strategies.registry import METHODS, make_part, method_names, method_table
 
 REFERENCE = Path(__file__).resolve().parents[1] / "reference"
 MARKER = "<!-- `make reference` writes the rest of this page from the code. -->\n"
+PYPROJECT = REFERENCE.parents[1] / "pyproject.toml"
+PYPROJECT_MARKER = "# `make reference` writes the rest of this file: each key of an experiment.\n"
 
 _KEY_HEADINGS = ("Key", "Default", "Values", "Meaning")
 _OPTION_HEADINGS = ("Argument or option", "Default", "Meaning")
@@ -46,7 +51,27 @@ def current_pages() -> dict[Path, str]:
         page = REFERENCE / name
         written = page.read_text(encoding="utf-8").partition(MARKER)[0]
         pages[page] = written + MARKER + "\n" + "\n\n".join(sections) + "\n"
-    return pages
+    written = PYPROJECT.read_text(encoding="utf-8").partition(PYPROJECT_MARKER)[0]
+    declared = "".join(f'{key} = "{UNSET}"\n' for key in _dotted_keys())
+    return pages | {PYPROJECT: written + PYPROJECT_MARKER + declared}
+
+
+def _dotted_keys() -> list[str]:
+    experiment = Experiment()
+    tables: dict[str, BaseModel] = {"": experiment}
+    tables |= {f"{name}.": table for name, table in experiment if isinstance(table, BaseModel)}
+    tables |= {f"{name}.": make_part(name, {}).options for name in METHODS}
+    return [prefix + key for prefix, table in tables.items() for key in _fields(table)]
+
+
+def _fields(table: BaseModel) -> dict[str, FieldInfo]:
+    """Return the fields of a table by key, without the tables inside it."""
+    fields = {}
+    for name, field in type(table).model_fields.items():
+        is_table = isinstance(getattr(table, name), BaseModel)
+        if not (is_table or (isinstance(table, Experiment) and name == "options")):
+            fields[field.alias or name] = field
+    return fields
 
 
 def _keys() -> list[str]:
@@ -72,11 +97,7 @@ def _key_rows(table: BaseModel, prefix: str) -> list[list[str]]:
     schema = table.model_json_schema()
     defaults = table.model_dump(mode="json")
     rows = []
-    for name, field in type(table).model_fields.items():
-        is_table = isinstance(getattr(table, name), BaseModel)
-        if is_table or (isinstance(table, Experiment) and name == "options"):
-            continue
-        key = field.alias or name
+    for key, field in _fields(table).items():
         default = json.dumps(defaults[key])
         allowed = schema["properties"][key]
         is_evident = allowed.get("type") in ("boolean", "string") and "enum" not in allowed

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
@@ -276,7 +277,11 @@ def flwr_run(tmp_path, app, run_config):
 
 
 def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
-    output = flwr_run(tmp_path, ROOT, f'experiment="{experiment}" out="{tmp_path / "run"}"')
+    other = tmp_path / "other.toml"
+    tables = tomllib.loads(experiment.read_text())
+    other.write_text(tomli_w.dumps(tables | {"rounds": 9, "method": "fedpw"}))
+    keys = f'rounds={tables["rounds"]} method="{tables["method"]}" model.widths="[1.0]"'
+    output = flwr_run(tmp_path, ROOT, f'experiment="{other}" out="{tmp_path / "run"}" {keys}')
     assert "after ccvr" in output, output
     assert_same_run(tmp_path / "run", inline)
 
