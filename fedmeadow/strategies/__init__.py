@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedmeadow.strategies.named import CCVR, FedAvg, FedFD, FedLoGe, FedPW
+    from fedmeadow.strategies.named import CCVR, LDA, FedAvg, FedFD, FedLoGe, FedPW
 
-__all__ = ["CCVR", "FedAvg", "FedFD", "FedLoGe", "FedPW"]
+__all__ = ["CCVR", "LDA", "FedAvg", "FedFD", "FedLoGe", "FedPW"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,21 +9,24 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common.logger import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from torch import nn
 
 from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.models.own_head import check_factory
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
+from fedmeadow.strategies.attached.course import AttachedCourse
 from fedmeadow.strategies.channel.base import Steps, resume
 from fedmeadow.strategies.channel.clients import log_warning, logged_warnings, send
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.course import Course, FinishError, has_client_half
 from fedmeadow.strategies.flower.arguments import Arguments, MetricsAggregator
 from fedmeadow.strategies.flower.wrapped import Invitation, check_can_wrap, server_step
 from fedmeadow.strategies.registry import parts_to_json
-from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.engine import Engine
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
@@ -39,6 +42,7 @@ class ComposedStrategy(Strategy):
     Args:
         parts: The methods.
         arguments: Those that Flower's Strategies have too.
+        model: Makes the user's own module, if the nodes run their ClientApp with `attach`.
         seed: It draws the clients, and seeds the methods.
         trainer: Someone else's Strategy. It runs the rounds if the parts only finish. Otherwise
             it draws the nodes, adds its config, and takes its server step from their aggregate.
@@ -54,10 +58,14 @@ class ComposedStrategy(Strategy):
         parts: Sequence[Part],
         arguments: Arguments | None = None,
         *,
+        model: Callable[[], nn.Module] | None = None,
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
         self.arguments = arguments or Arguments()
+        if model is not None:
+            check_factory(model)
+        self.model = model
         self.seed = seed
         self.trainer = trainer
         self.parts: list[Part] = []
@@ -147,7 +155,8 @@ class ComposedStrategy(Strategy):
     ) -> Result:
         """Run the rounds as Flower does, and then the finishes and the personal models.
 
-        The scores after the last finish stand under round `num_rounds + 1`.
+        The scores after the last finish stand under round `num_rounds + 1`. If a finish fails, the
+        FinishError has the trained model in its `result`.
         """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
@@ -171,9 +180,8 @@ class ComposedStrategy(Strategy):
             if central is not None:
                 result.evaluate_metrics_serverapp[number] = central
 
-        start = state = engine.begin(wire.from_record(initial_arrays))
-        for advice in engine.advice(start):
-            log_warning(advice)
+        course = self._course(engine)
+        start = state = course.begin(wire.from_record(initial_arrays))
         scored = None
         keep(0, start.model, scored)
         for state, done in engine.rounds(start, num_rounds, due=lambda _number: True):
@@ -184,10 +192,12 @@ class ComposedStrategy(Strategy):
             keep(state.round, done.scored, scored)
             shown = result.evaluate_metrics_clientapp.get(state.round, metrics)
             log(INFO, "[ROUND %s/%s] %s", state.round, num_rounds, shown)
-        personal = any(part.personalises for part in self.parts)
-        released = end_run(engine, state, scored, release=personal).models[0]
-        if len(released.stages) > 1:
-            keep(num_rounds + 1, released.model, released.evaluation)
+        try:
+            finished = course.end(state, scored)
+        except RunError as error:
+            raise FinishError(error, result) from error
+        if finished:
+            keep(num_rounds + 1, *finished)
         return result
 
     @property
@@ -219,6 +229,11 @@ class ComposedStrategy(Strategy):
         if not (aggregate and used):
             return None
         return aggregate([reply.content for reply in used], self.arguments.weighted_by_key)
+
+    def _course(self, engine: Engine) -> Course:
+        if self.model and any(map(has_client_half, self.parts)):
+            return AttachedCourse(engine, self.model)
+        return Course(engine)
 
     def _engine(self, context: RoundContext) -> Engine:
         def is_ours(name: str) -> bool:

@@ -1,10 +1,12 @@
 """The methods as Flower Strategies, by their papers' names."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
+from torch import nn
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.strategies.composed import ComposedStrategy
@@ -20,6 +22,7 @@ class _Method(ComposedStrategy):
         self,
         strategy: Strategy | None = None,
         *,
+        model: Callable[[], nn.Module] | None = None,
         seed: int | None = None,
         **options: Any,
     ) -> None:
@@ -29,6 +32,8 @@ class _Method(ComposedStrategy):
             strategy: One of ours or one of Flower's. By default it is FedAvg. A method that acts
                 only after training can follow any. The others take its nodes, its config and its
                 server step, and refuse one that has its own rule of aggregation.
+            model: Makes your own module, as its class does. A method with a client half needs it
+                to work with your own ClientApp, on which you call `attach`.
             seed: It draws the clients and seeds the methods. By default it is 0.
             **options: The arguments of Flower's `FedAvg`, such as `fraction_train`, which default
                 to those of `strategy`. Then the keys of the method's table, with underscores for
@@ -45,6 +50,7 @@ class _Method(ComposedStrategy):
         super().__init__(
             [*map(_twin, strategy.parts), part],
             replace(strategy.arguments, **given),
+            model=strategy.model if model is None else model,
             seed=strategy.seed if seed is None else seed,
             trainer=strategy.trainer and with_arguments(strategy.trainer, given),
         )
@@ -67,6 +73,12 @@ class CCVR(_Method):
     """Trains with `strategy`, Flower's own included, then calibrates the head."""
 
     method = "ccvr"
+
+
+class LDA(_Method):
+    """Trains with `strategy`, if there are rounds, then fits the head in closed form."""
+
+    method = "lda"
 
 
 class FedLoGe(_Method):

@@ -41,7 +41,7 @@ def head_for(arrays: Mapping[str, Array]) -> nn.Module:
             head = FrameHead(len(arrays["frame"]), inner.shape[-1], projected=inner.ndim == 2)
         else:
             classes, features = arrays["weight"].shape
-            head = nn.Linear(features, classes)
+            head = nn.Linear(features, classes, bias="bias" in arrays)
     head.load_state_dict({name: torch.tensor(a) for name, a in arrays.items()}, assign=True)
     return head
 

@@ -88,7 +88,8 @@ class FixedHead:
     weight: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight)
+        # A user's own loop may move its model after the plan was made.
+        return F.linear(features, self.weight.to(features.device))
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """The method `fedloge`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal, Self
 
@@ -13,7 +15,7 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Arrays, unnest
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.classifier import HEAD, OFFSET, to_arrays, trainable
-from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term, Trained
+from fedmeadow.common.training.plan import Batch, FixedHead, Tensors, Term
 from fedmeadow.strategies.components.heads.frames import nearest_angles, sparse_frame
 from fedmeadow.strategies.components.heads.head_tools import (
     NEW_CLIENT_EPOCHS,
@@ -26,9 +28,14 @@ from fedmeadow.strategies.components.heads.head_tools import (
 )
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Slot
-from fedmeadow.strategies.contract.roles import Adviser, FitsSubModels, OffersAlternatives
+from fedmeadow.strategies.contract.roles import (
+    Adviser,
+    FitsSubModels,
+    OffersAlternatives,
+    TrainsInAnyLoop,
+)
 from fedmeadow.strategies.contract.sub_model import SubModel
-from fedmeadow.strategies.contract.views import Clients, Local, Proceed, Release
+from fedmeadow.strategies.contract.views import Clients, Local, Release
 
 FRAME = "frame"
 
@@ -36,15 +43,16 @@ FRAME = "frame"
 def realign_global(head: Arrays, scale: float) -> Arrays:
     """Return the head of GA-FR, in which every row has the length `scale`."""
     norms = np.linalg.norm(head["weight"], axis=1, keepdims=True).clip(min=1e-12)
-    return {"weight": scale * head["weight"] / norms, "bias": head["bias"]}
+    return head | {"weight": scale * head["weight"] / norms}
 
 
 def realign_local(shared: Arrays, private: Arrays, form: str) -> Arrays:
     """Return the head of LA-FR: the global head's directions at the private head's lengths."""
     weight = np.linalg.norm(private["weight"], axis=1, keepdims=True) * shared["weight"]
+    realigned = shared | {"weight": weight}
     if form == "paper":
-        return {"weight": weight, "bias": shared["bias"]}
-    return {"weight": weight + private["weight"], "bias": shared["bias"] + private["bias"]}
+        return realigned
+    return {name: realigned[name] + private[name] for name in realigned}
 
 
 def global_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> Tensor:
@@ -58,7 +66,7 @@ def private_head_loss(parameters: Tensors, batch: Batch, _tensors: Tensors) -> T
     return F.cross_entropy(detached_logits(parameters, PRIVATE_HEAD, batch).float(), batch.labels)
 
 
-class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
+class FedLoGe(Adviser, OffersAlternatives, FitsSubModels, TrainsInAnyLoop):
     """FedLoGe (Xiao et al., 2024): one backbone trained against a frozen sparse classifier.
 
     The model's own head is the auxiliary global head. It and each client's private head learn from
@@ -141,7 +149,8 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
     def narrow(self, payload: Arrays, sub_model: SubModel) -> Arrays:
         return {name: frame[:, sub_model.features] for name, frame in payload.items()}
 
-    def train(self, local: Local, proceed: Proceed) -> Trained:
+    @contextmanager
+    def training(self, local: Local) -> Iterator[None]:
         model = local.model
         plan = local.plan
         plan.groups = [trainable(model)]
@@ -153,13 +162,13 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
                 plan.groups.append(list(model.head.parameters()))
                 plan.terms.append(Term(global_head_loss))
         if not self.options.local_heads:
-            return proceed()
+            yield
+            return
         head = private_head(local)
         plan.groups.append(list(head.parameters()))
         plan.terms.append(Term(private_head_loss))
-        trained = proceed()
+        yield
         local.private.update(to_arrays(head.state_dict()))
-        return trained
 
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
         return {"sse-c": self._with_frame_as_head(model)} if self.options.sse_c else {}
@@ -188,4 +197,5 @@ class FedLoGe(Adviser, OffersAlternatives, FitsSubModels):
 
     def _with_frame_as_head(self, model: Arrays) -> Arrays:
         frame = self.state[FRAME]
-        return with_head(model, {"weight": frame, "bias": np.zeros(len(frame), frame.dtype)})
+        zeros = {name: np.zeros_like(array) for name, array in unnest(HEAD, model).items()}
+        return with_head(model, zeros | {"weight": frame})

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from fedmeadow.common.arrays import Array, Arrays, nest, without
@@ -22,6 +23,13 @@ from fedmeadow.strategies.contract.declaration import EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.views import Clients
 
 _DROWNED = 0.5
+
+
+def _constant(covariance: Tensor, means: Tensor) -> Tensor:
+    """Return the u for which u . z is nearest to 1. Through it, a head can do without a bias."""
+    second_moment = covariance + means.T @ means / len(means)
+    direction: Tensor = torch.linalg.pinv(second_moment, hermitian=True) @ means.mean(0)
+    return direction
 
 
 class LDA(HeadFromStatistics):
@@ -90,7 +98,10 @@ class LDA(HeadFromStatistics):
         except LinAlgError:  # too little shrinkage for its dead features
             weight = means @ torch.linalg.pinv(covariance)
         bias = -(weight * means).sum(1) / 2
-        fitted = nest(HEAD, to_arrays({"weight": weight.float(), "bias": bias.float()}))
+        tensors = {"weight": weight, "bias": bias}
+        if "bias" not in head:
+            tensors = {"weight": weight + bias.outer(_constant(covariance, means[pooled.present]))}
+        fitted = nest(HEAD, to_arrays({name: tensor.float() for name, tensor in tensors.items()}))
         if len(pooled.present) < len(means):
             fitted |= to_arrays({OFFSET: (pooled.counts > 0).float().log()})
         return fitted

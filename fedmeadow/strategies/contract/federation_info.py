@@ -36,6 +36,8 @@ class FederationInfo:
     can_mask: bool = True
     # Whether their evaluations give the task's statistics, and not only numbers of their own.
     counts_scores: ClassVar[bool] = True
+    # Whether a finish may put a transform of the features before the model's head.
+    can_transform: ClassVar[bool] = True
 
     @property
     def shares_scores(self) -> bool:

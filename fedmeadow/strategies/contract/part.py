@@ -29,7 +29,8 @@ from fedmeadow.strategies.contract.views import (
 )
 
 NEEDS_OUR_CLIENTS = (
-    "'{}' needs FedMeadow's models and clients: start it on the Grid that "
+    "'{}' has a client half. For your own ClientApp, call fedmeadow.client.attach on it, and give "
+    "the Strategy your module's class, as in model=Net. For FedMeadow's, start on the Grid that "
     "fedmeadow.server.connect returns, from that Grid's initial_arrays()."
 )
 

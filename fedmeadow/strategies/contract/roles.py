@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import BACKBONE
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.sub_model import Indices, SubModel
-from fedmeadow.strategies.contract.views import Clients, Outcome
+from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Proceed
 
 
 class Adviser(Part, ABC):
@@ -26,6 +28,22 @@ class OffersAlternatives(Part, ABC):
     @abstractmethod
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
         """Return those predictors by name. They are scored, but not released."""
+
+
+class TrainsInAnyLoop(Part, ABC):
+    """A method whose client half can run in a user's own loop, on a user's own module.
+
+    It reads only the model's head, and needs only the plan's `classify`, `terms` and `parameters`.
+    """
+
+    @abstractmethod
+    def training(self, local: Local) -> AbstractContextManager[None]:
+        """Return a context that edits the plan on entry, and keeps what it needs on exit."""
+
+    def train(self, local: Local, proceed: Proceed) -> Trained:
+        """Run the later parts and our own loop in that context."""
+        with self.training(local):
+            return proceed()
 
 
 class Instrument(Part, ABC):

@@ -14,7 +14,7 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
-from fedmeadow.common.errors import RunError
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, WORD_BYTES
 from fedmeadow.common.privacy.secure_terms import check_cohort
@@ -231,6 +231,11 @@ class HeadFromStatistics(SumsByClass, Adviser):
         return None
 
     def begin(self, model: Arrays) -> Arrays:
+        if self.options.transform == "tukey" and not self._can_transform:
+            raise InputError(
+                f'{self.name}.transform = "tukey" puts a layer before the head, which your own '
+                "module lacks. Leave that option out."
+            )
         if self.options.secure is True:
             policy = policy_of(self.companions)
             limits = self.federation.limits.values()
@@ -307,6 +312,10 @@ class HeadFromStatistics(SumsByClass, Adviser):
                 masks[OFFSET][pooled.present] = 0
         return without((HEAD, POWER, OFFSET), model) | transform | masks | self.fit(pooled, head)
 
+    @property
+    def _can_transform(self) -> bool:
+        return self._federation is None or self._federation.can_transform
+
     def _upload(self, classes: int, width: int, moments: Moments) -> int:
         """Return the bytes of one client's statistics, which take two words each under masks."""
         secure = self.floor().secure
@@ -320,7 +329,7 @@ class HeadFromStatistics(SumsByClass, Adviser):
         return plain * 2 * WORD_BYTES // 8 if masked else plain
 
     def _choose_transform(self, model: Arrays, clients: Clients) -> Arrays:
-        if self.options.transform == "none":
+        if self.options.transform == "none" or not self._can_transform:
             return {}
         if self.options.transform == "auto":
             negative, seen = self._count_signs(model, clients)

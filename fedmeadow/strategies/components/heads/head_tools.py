@@ -19,7 +19,7 @@ PRIVATE_HEAD = "private."  # among a plan's parameters
 
 
 def linear_head(method: str, model: Arrays) -> Arrays:
-    """Return the model's head as a weight and a bias, or refuse `method` if it has none."""
+    """Return the model's head as a weight and any bias, or refuse `method` if it has none."""
     head = unnest(HEAD, model)
     if not head:
         raise InputError(NEEDS_OUR_CLIENTS.format(method))
@@ -39,14 +39,16 @@ def private_head(local: Local) -> nn.Module:
         shared = local.model.head
         assert isinstance(shared, nn.Linear)
         with seeded(local.plan.seed):
-            head = nn.Linear(shared.in_features, shared.out_features).to(local.examples.device)
+            head = nn.Linear(shared.in_features, shared.out_features, shared.bias is not None)
+        head.to(local.examples.device)
     local.plan.parameters |= nest(PRIVATE_HEAD, dict(head.named_parameters()))
     return head
 
 
 def detached_logits(parameters: Tensors, head: str, batch: Batch) -> Tensor:
     """Return a linear head's logits, through which no gradient reaches the backbone."""
-    return F.linear(batch.features.detach(), parameters[f"{head}weight"], parameters[f"{head}bias"])
+    bias = parameters.get(f"{head}bias")
+    return F.linear(batch.features.detach(), parameters[f"{head}weight"], bias)
 
 
 def log_counts(local: Local) -> Tensor:

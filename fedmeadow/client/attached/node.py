@@ -1,0 +1,186 @@
+"""A node's own model and data, as the methods' client halves need them."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, Context
+from torch import Tensor, nn
+
+from fedmeadow.client.attached.terms import NodeTerms
+from fedmeadow.common.arrays import Arrays, Shapes, check_shapes, unnest
+from fedmeadow.common.config.settings import Train
+from fedmeadow.common.device import pick_device, seeded
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.models.batches import OwnBatch, read_batch
+from fedmeadow.common.models.classifier import HEAD, Classifier, to_tensors
+from fedmeadow.common.models.examples import Examples
+from fedmeadow.common.models.heads import head_for
+from fedmeadow.common.models.own_head import OwnHead, find_head, make_own_module
+from fedmeadow.common.protocol.messages import Request
+from fedmeadow.common.seeds import derive_seed
+from fedmeadow.common.tasks.registry import DEFAULT_TASK, make_task
+from fedmeadow.common.training.plan import Plan
+from fedmeadow.strategies.contract.views import Local
+
+_HEAD = "fedmeadow.head"  # in the Context's state
+
+Personal = Callable[[nn.Module, Context], Mapping[str, float] | None]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """What the user has given `attach`."""
+
+    model: Callable[[Context], nn.Module]
+    data: Callable[[Context], Iterable[Any]]
+    head: str | None
+    personal: Personal | None
+    device: str
+    terms: NodeTerms
+
+
+class AttachedNode:
+    """One node, for as long as one message takes. All that it remembers is in its `context`."""
+
+    def __init__(self, attachment: Attachment, context: Context) -> None:
+        self.attachment = attachment
+        self.context = context
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The device that it computes on."""
+        return pick_device(self.attachment.device)
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """The user's module, on the device and in evaluation mode."""
+        module = make_own_module(partial(self.attachment.model, self.context))
+        return module.to(self.device).eval()
+
+    @property
+    def head_name(self) -> str:
+        """The name of the module's head. It is looked for once, on the first batch."""
+        if _HEAD not in self.context.state:
+            self.try_out()
+        return str(self.context.state[_HEAD]["name"])
+
+    @cached_property
+    def head(self) -> OwnHead:
+        """The module's head."""
+        return OwnHead.named(self.module, self.head_name)
+
+    def try_out(self) -> OwnHead:
+        """Find the head, and take one batch through it. Raise InputError for what must change."""
+        with self._repeatably():
+            batch = next(self.batches())
+            head = find_head(self.module, batch, self.attachment.head)
+            self._examples_of(batch, head)
+        self.context.state[_HEAD] = ConfigRecord({"name": head.name})
+        return head
+
+    def check_model(self, shapes: Shapes) -> None:
+        """Raise InputError unless the server's model has the arrays of this node's."""
+        own = {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
+        try:
+            check_shapes(shapes, own)
+        except ValueError as error:
+            raise InputError(
+                f"The Strategy's model is not the one that attach was given: {error}."
+            ) from None
+
+    def load(self, model: Arrays) -> nn.Module:
+        """Return the user's module, holding a model that is named as methods name it."""
+        self.module.load_state_dict(to_tensors(self.head.to_theirs(model)))
+        return self.module
+
+    def batches(self) -> Iterator[OwnBatch]:
+        """Yield the batches of one pass over the training data. There is at least one."""
+        loader = self.attachment.data(self.context)
+        if isinstance(loader, tuple) and all(map(_is_loader, loader)):
+            raise InputError(
+                f"`data` returns {len(loader)} loaders. Return only the one for training, as in "
+                "data=lambda context: load_data(context)[0]."
+            )
+        if not isinstance(loader, Iterable):
+            raise InputError(
+                f"`data` must return batches, as a DataLoader has, and not {type(loader).__name__}."
+            )
+        if isinstance(loader, Iterator) and self.attachment.data(self.context) is loader:
+            raise InputError(
+                "`data` returns the same iterator each time, which is empty after one pass. Make a "
+                "new one in each call."
+            )
+        is_empty = True
+        for batch in loader:
+            is_empty = False
+            yield read_batch(self.module, batch)
+        if is_empty:
+            raise InputError(
+                "`data` yields no batch. It must yield this node's training examples. Check the "
+                "node's partition, and drop_last if it has fewer examples than a batch."
+            )
+
+    def counts(self) -> Tensor:
+        """Return its training examples of each class."""
+        classes = self.head.classes
+        with self._repeatably():
+            labels = torch.cat([batch.classes(classes) for batch in self.batches()])
+        return labels.bincount(minlength=classes)
+
+    def local(self, request: Request) -> Local:
+        """Return the node as a method sees it after training.
+
+        The backbone no longer changes then. So the model is its head alone, and the examples are
+        their features, whatever the inputs were.
+        """
+        self.load(request.model)
+        with self._repeatably():
+            parts = [self._examples_of(batch, self.head) for batch in self.batches()]
+        features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+        if not features.isfinite().all():
+            raise InputError("The model's features are not finite. Its training has diverged.")
+        head = head_for(unnest(HEAD, request.model)).float().to(self.device)
+        return self.view(head, Examples(features, labels), request)
+
+    def view(self, head: nn.Module, examples: Examples, request: Request) -> Local:
+        """Return the node with this head as its model, and a new plan."""
+        model = Classifier.on_features(head)
+        classes = len(next(head.parameters()))
+        model.task = make_task(DEFAULT_TASK, tuple(map(str, range(classes))), (0.0, 1.0))
+        plan = Plan(Train(), derive_seed(0, request.kind, request.round))
+        return Local(model, examples, plan, classes)
+
+    @torch.no_grad()
+    def _examples_of(self, batch: OwnBatch, head: OwnHead) -> tuple[Tensor, Tensor]:
+        labels = batch.classes(head.classes)
+        features = head.features(self.module, batch)
+        if len(features) != len(labels):
+            raise InputError(
+                f"The head '{head.name}' gets {len(features)} vectors of features for a batch of "
+                f"{len(labels)} labels. It must get one for each example."
+            )
+        return features.float(), labels.to(self.device)
+
+    @contextmanager
+    def _repeatably(self) -> Iterator[None]:
+        """Give every pass the same draws, since a loader that shuffles may drop or resample."""
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            with seeded(0, self.device):
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _is_loader(value: object) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader)

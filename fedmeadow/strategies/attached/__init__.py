@@ -1,0 +1,1 @@
+"""The server's side of `attach`: methods with a client half, on a user's own ClientApp."""
