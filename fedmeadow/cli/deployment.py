@@ -21,6 +21,7 @@ from fedmeadow.cli.shared import (
 )
 from fedmeadow.cli.terminal import say, show, show_lines
 from fedmeadow.common.config.file import parse_overrides, read_tables
+from fedmeadow.common.config.settings import flatten
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS
 
 commands = typer.Typer()
@@ -29,6 +30,10 @@ Data = Annotated[str, typer.Option(help="This site's data, as for data.source.")
 OwnKeys = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="data.KEY=VALUE", help="How to read it: data.label-column=dx."),
+]
+OwnFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.toml", help="This site's own keys of [data], such as its mapping."),
 ]
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
 Server = Annotated[
@@ -109,6 +114,7 @@ def join(
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the server.")] = 600,
     name: Name = None,
     insecure: Insecure = False,
+    reading: OwnFile = None,
     overrides: OwnKeys = None,
 ) -> None:
     """Take part in a run with this site's own data."""
@@ -120,7 +126,7 @@ def join(
         {
             "name": connection.name,
             "data": data,
-            "reading": json.dumps(parse_overrides(overrides or []), default=str),
+            "reading": json.dumps(_own_keys(reading, overrides), default=str),
             "state": str(state or ""),
             "bundle": str(bundle.resolve()) if bundle else "",
             "factories": factory or "",
@@ -142,26 +148,47 @@ def join(
 @commands.command()
 def check(
     data: Data,
+    experiment: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Try the data against this experiment.")
+    ] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="Try the data against this run's or this file's model.")
+    ] = None,
+    factory: Factory = None,
     bundle: Bundle = None,
     server: Server = None,
     superlink: SuperLinkAddress = None,
     name: Name = None,
     insecure: Insecure = False,
+    reading: OwnFile = None,
     overrides: OwnKeys = None,
 ) -> None:
     """Check a site's data and, given its bundle, its connection."""
     from fedmeadow.client.site.settings import SiteSettings
     from fedmeadow.deployment import join as joining
+    from fedmeadow.deployment.trial import check_against
 
-    keys = parse_overrides(overrides or [])
-    declared = keys.pop("data.columns", [])  # an experiment's, to try the table against
-    reading = json.dumps(keys, default=str)
-    site = SiteSettings.of({"name": "site", "data": data, "reading": reading})
-    assert site is not None
-    show(joining.check_data(site, say, declared))
+    link = None
     if bundle or server or superlink:
         server = None if superlink else server
         link = joining.choose_connection(bundle, server, name, insecure, superlink)
+    keys = _own_keys(reading, overrides)
+    is_trial = bool(experiment or model)
+    declared = [] if is_trial else keys.pop("data.columns", [])  # they stand for an experiment's
+    site = SiteSettings.of(
+        {
+            "name": link.name if link else name or "site",
+            "data": data,
+            "reading": json.dumps(keys, default=str),
+            "factories": factory or "",
+        }
+    )
+    assert site is not None
+    if is_trial:
+        show(check_against(site, experiment, model, say))
+    else:
+        show(joining.check_data(site, say, declared))
+    if link:
         for sentence in joining.check_link(link):
             show(sentence)
 
@@ -174,3 +201,10 @@ def status(
     """Say what a live or ended run is doing, and whom it waits for."""
     found = api.status(folder)
     show_lines(json.dumps(found, indent=2) if as_json else format_status(found))
+
+
+def _own_keys(file: Path | None, overrides: list[str] | None) -> dict[str, object]:
+    """Return a site's own settings by dotted key: those of its file, and over them `--set`."""
+    tables = read_tables(file, parse_overrides(overrides or []))
+    data = tables.pop("data") if isinstance(tables.get("data"), dict) else {}
+    return flatten(tables) | {f"data.{key}": value for key, value in data.items()}

@@ -42,6 +42,10 @@ class DeclarationError(InputError):
     """A table's values do not fit what `data.columns` declares."""
 
 
+class ColumnError(InputError):
+    """A table's column is in another unit or code somewhere, or gives the label away."""
+
+
 class RunError(RuntimeError):
     """A run that started could not finish."""
 
