@@ -1,5 +1,7 @@
 """`evaluate` and `adapt` know how a run read its labels, and which rows it trained on."""
 
+import json
+
 import numpy as np
 import pytest
 from row_files import run, write_csv
@@ -31,8 +33,9 @@ def test_rows_that_were_trained_on_are_not_scored(trained, tmp_path):
     rows = [{"id": f"p{number}"} | row for number, row in enumerate(again + cohort(30, 1))]
     file = write_csv(tmp_path / "new.csv", rows)
     result = api.evaluate(trained, file)
-    assert result["tested"] == 20 + 30
-    assert "trained on 80 of these 130" in result["caveats"][0]
+    held_out = json.loads((trained / "summary.json").read_text())["tested"]
+    assert result["tested"] == held_out + 30
+    assert f"trained on {100 - held_out} of these 130" in result["caveats"][0]
     everything = api.evaluate(trained, file, {"data.strict": False})
     assert everything["tested"] == 130
     assert "too high" in everything["caveats"][0]
