@@ -121,9 +121,9 @@ def _load(settings: Experiment, model: Classifier) -> Pool:
         pool = load_pool(settings, model.spec)
     except InputError as error:
         text = str(error).replace("is not among the agreed classes", "the model does not know")
-        if text != str(error):
-            text += " data.rename maps it to one of the model's."
-        raise InputError(text) from None
+        if text == str(error):
+            raise
+        raise InputError(f"{text} data.rename maps it to one of the model's.") from None
     if SITES_UNUSED not in pool.notices.texts():
         return pool
     return _load(settings.changed(partition=settings.partition.changed(scheme="column")), model)

@@ -18,13 +18,18 @@ _CHANCE_MATCHES = 0.01  # of the examples may look the same to the model without
 
 def write_trained_on(folder: Path, pool: Pool, rows: Array) -> None:
     """Record those of these examples that no other would equal by chance."""
-    portions = pool.portions + pool.validation_portions
-    fingerprints = np.concatenate([portion.stored.fingerprints for portion in portions])
-    distinctive = rows[fingerprints[rows] != 0]
-    hashes = np.unique(pool.pooled.hashes()[distinctive])
-    if len(hashes) < (1 - _CHANCE_MATCHES) * len(np.unique(fingerprints[distinctive])):
-        hashes = hashes[:0]  # the model reads too little of them to tell them apart
-    _FORMAT.write(folder / _FILE, {"hashes": hashes}, {}, private=True)
+    hashes = pool.pooled.hashes()[rows]
+    if not _tell_apart(hashes, len(rows)):
+        portions = pool.portions + pool.validation_portions
+        fingerprints = np.concatenate([portion.stored.fingerprints for portion in portions])[rows]
+        hashes = hashes[fingerprints != 0]
+        if not _tell_apart(hashes, len(np.unique(fingerprints[fingerprints != 0]))):
+            hashes = hashes[:0]  # the model reads too little of them
+    _FORMAT.write(folder / _FILE, {"hashes": np.unique(hashes)}, {}, private=True)
+
+
+def _tell_apart(hashes: Array, examples: int) -> bool:
+    return len(np.unique(hashes)) >= (1 - _CHANCE_MATCHES) * examples
 
 
 def read_trained_on(folder: Path) -> Array | None:

@@ -56,9 +56,11 @@ def case_may_matter(name: str, other: str) -> bool:
     """Say whether two names differ only in the case of symbols, as Rh C and Rh c or AA and Aa."""
     if class_key(name) != class_key(other) or class_key(name) in (*YES, *NO):
         return False
-    words, other_words = (re.findall(r"[^\W\d_]+", tidy_name(text)) for text in (name, other))
+    words, other_words = (re.findall(r"[^\W_]+", tidy_name(text)) for text in (name, other))
     differing = set(words) ^ set(other_words)
-    return bool(differing) and max(map(len, differing)) <= _LONGEST_SYMBOL
+    return bool(differing) and all(
+        word.isalpha() and len(word) <= _LONGEST_SYMBOL for word in differing
+    )
 
 
 def new_names(

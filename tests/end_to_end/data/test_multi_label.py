@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from data_files import write_image, write_rows
 from helpers import QUICK, assert_close, weights
+from inline_sites import InlineSites
 from PIL import Image
 from privacy_audit import seeded_noise
 from sklearn import metrics
@@ -44,7 +45,7 @@ def study(tmp_path_factory):
 
 def settings(study, changes=None):
     own = {"data.source": str(study[0]), "partition.scheme": "column", "train.lr": 0.3}
-    return QUICK | own | {"train.batch-size": 10} | (changes or {})
+    return QUICK | own | {"train.batch-size": 10, "data.classes": FINDINGS} | (changes or {})
 
 
 def run(study, out, changes=None, **keywords):
@@ -95,6 +96,12 @@ def test_its_scores_are_scikit_learns_of_what_predict_and_onnx_say(study, tmp_pa
     assert api.publish(out, tmp_path / "paper")
     adapted = api.adapt(out, root / SITES[2], to=tmp_path / "own.safetensors", factory=FACTORY)
     assert adapted["personal_accuracy"] > 0.8
+
+
+def test_a_real_site_that_never_has_a_finding_is_refused(study, tmp_path, monkeypatch):
+    real = InlineSites(tmp_path, {name: study[0] / name for name in SITES}, monkeypatch)
+    with pytest.raises(InputError, match="'edema' never occurs at client-2"):
+        real.serve(QUICK | {"partition.clients": 3})
 
 
 def test_real_sites_give_the_simulations_model(study, sites, tmp_path):

@@ -148,17 +148,18 @@ def test_evaluate_knows_the_training_data_and_matches_classes_by_name(root, tmp_
         api.evaluate(root / "run", tmp_path / "a", {"data.window": "image"}, **OURS)
 
 
-def test_evaluate_says_when_the_run_gave_a_name_another_meaning(tmp_path):
+def test_evaluate_asks_when_the_run_gave_a_name_another_meaning(tmp_path):
     swapped = {"data.rename": {"0": "1", "1": "0"}}
     source = write_class_folders(tmp_path / "data", {"0": 10, "1": 10})
     short = {"data.source": source, "method": "lda", "rounds": 0, "partition.clients": 1}
     quick_run(tmp_path / "run", short | swapped)
+    with pytest.raises(InputError, match="renamed 0 to 1, 1 to 0"):
+        api.evaluate(tmp_path / "run", source, **OURS)
     plain, renamed = (
-        api.evaluate(tmp_path / "run", source, keys, **OURS) for keys in ({}, swapped)
+        api.evaluate(tmp_path / "run", source, keys, **OURS)
+        for keys in ({"data.rename": {}}, swapped)
     )
     assert (plain["accuracy"], renamed["accuracy"]) == (0, 1)
-    assert "renamed 0 to 1, 1 to 0" in plain["caveats"][0]
-    assert not any("renamed" in text for text in renamed["caveats"])
 
 
 def test_a_runs_own_test_split_is_no_external_test(tmp_path):
@@ -173,12 +174,12 @@ def test_a_runs_own_test_split_is_no_external_test(tmp_path):
 def test_evaluate_says_when_the_data_never_has_a_finding(tmp_path):
     source = write_class_folders(tmp_path / "data", {"a": 8, "b": 8, "a|b": 8})
     quick_run(tmp_path / "run", {"data.source": source, "rounds": 1, "partition.clients": 1})
-    outside = write_class_folders(tmp_path / "outside", {"a": 3, "No Finding": 3})
+    outside = write_class_folders(tmp_path / "outside", {"a": 3, "No Finding": 3}, size=9)
     assert "No example has b." in api.evaluate(tmp_path / "run", outside, **OURS)["caveats"][0]
 
 
 def test_evaluate_takes_a_source_that_holds_only_tests(root, tmp_path):
-    source = write_rare_finding(tmp_path / "tests", 16, split="test")
+    source = write_rare_finding(tmp_path / "tests", 16, seed=2, split="test")
     assert api.evaluate(root / "run", source, **OURS)["tested"] == 32
     with pytest.raises(InputError, match="holds no training examples"):
         quick_run(tmp_path / "run", {"data.source": source})
@@ -227,7 +228,7 @@ def test_publishing_writes_a_card_tables_and_figures(root, tmp_path):
 
 
 def test_a_card_has_each_external_test_and_true_counts_whatever_the_names(root, tmp_path):
-    source = write_rare_finding(tmp_path / "few", 24)
+    source = write_rare_finding(tmp_path / "few", 24, seed=2)
     text = source.read_text()
     for name, number in zip(SITES, ("1", "10", "south"), strict=True):
         text = text.replace(name, number)
