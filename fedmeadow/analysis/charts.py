@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedmeadow.common.tasks.figures import Counts
 from fedmeadow.common.tasks.scoring import Score
 
 # The size of a line chart's plotting area.
 WIDTH = 400
 HEIGHT = 170
-MOST_CELLS = 100  # a side of a heat map
 _MOST_POINTS = 400
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -116,15 +114,10 @@ def axis_of(score: Score) -> tuple[float, str]:
     return (100, ", %") if score.is_share else (1, "")
 
 
-def shaded_cells(counts: Counts) -> list[list[tuple[int, float]]]:
-    """Return each count of a heat map with its shade from 0 to 1, against its row's largest."""
-    columns = range(min(len(counts.columns), MOST_CELLS))
-    cells = []
-    for row in range(min(len(counts.rows), MOST_CELLS)):
-        in_row = [counts.counts.get((row, column), 0) for column in columns]
-        largest = max(*in_row, 1)
-        cells.append([(count, round(math.sqrt(count / largest), 2)) for count in in_row])
-    return cells
+def shaded_cells(counts: Sequence[int]) -> list[tuple[int, float]]:
+    """Return each count in a row of a heat map with its shade from 0 to 1, against the largest."""
+    largest = max(*counts, 1)
+    return [(count, round(math.sqrt(count / largest), 2)) for count in counts]
 
 
 def _ticks(values: Sequence[float], least_step: float) -> list[float]:

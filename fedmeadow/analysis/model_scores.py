@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, line_chart
+from fedmeadow.analysis.page import Gallery
 from fedmeadow.analysis.table_files import as_text
 from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, heading
 from fedmeadow.common.tasks.registry import presenter_of
@@ -18,6 +19,7 @@ from fedmeadow.common.tasks.summary import (
 )
 from fedmeadow.common.text import some
 
+_MOST_CURVES = 5
 _UNCLEAR = "no clear difference"
 _UNTESTED = "too few test examples"
 
@@ -32,7 +34,7 @@ def score_tables(result: Summary | ExternalScores) -> list[Table]:
     shared = presenter.site_table(result, {site.name: site for site in sites if site.intervals})
     tables.append(shared)
     if isinstance(result, Summary):
-        tables.append(_gain_table(result))
+        tables.append(gain_table(result))
     personal = presenter.site_table(result, {s.name: s.personal for s in sites if s.personal})
     if as_text(personal) != as_text(shared):  # equal models may differ in the last bit
         tables.append(replace(personal, name="personal", title="Each site's personal model"))
@@ -50,7 +52,17 @@ def curve_charts(task: str, points: Mapping[str, Any]) -> dict[str, LineChart]:
     return charts
 
 
-def _gain_table(summary: Summary) -> Table:
+def curve_gallery(scores: Scores, task: str, points: Mapping[str, Any]) -> Gallery:
+    """Return the curves that can be read on a page: one class's, or those of each of a few."""
+    charts = curve_charts(task, points)
+    if len(points) > 1:
+        charts.pop("reliability", None)  # its lines zigzag, and the tables have each one's error
+    is_readable = len(points) == 1 or len(scores.classes) <= _MOST_CURVES
+    return Gallery("Curves", list(charts.values()) if is_readable else [])
+
+
+def gain_table(summary: Summary) -> Table:
+    """Return a row for each site that was also trained alone."""
     scores = presenter_of(summary.task).gain_scores(summary)
     rows = []
     for site in summary.clients[:MOST_ROWS]:
@@ -100,6 +112,14 @@ def _joined_model(site: ClientScores) -> tuple[Scores, Scored]:
     """Return the scores of the model that a site got by joining, and its gain over a lone one."""
     joined = site if site.gain or not site.personal else site.personal
     return joined, joined.gain or Scored()
+
+
+def has_personal_models(summary: Summary) -> bool:
+    """Return whether the run was asked for any. Of an earlier release, only its scores tell."""
+    if summary.personalised is not None:
+        return summary.personalised
+    basic = presenter_of(summary.task).basic.key
+    return any(site.value(basic) != site.value(f"personal_{basic}") for site in summary.clients)
 
 
 def pooled_personal(summary: Summary) -> Scores | None:

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from fedmeadow import api
-from fedmeadow.cli.progress import call_with_progress
-from fedmeadow.cli.results import format_status, format_summary
+from fedmeadow.cli.progress import run_with_progress
+from fedmeadow.cli.results import format_status
 from fedmeadow.cli.shared import (
     Address,
     Factory,
@@ -73,7 +73,7 @@ def serve(
     insecure: Insecure = False,
 ) -> None:
     """Run an experiment with sites that `join` this process over gRPC."""
-    show_lines(format_summary(call_with_progress(api.serve, context.params)))
+    run_with_progress(api.serve, context.params)
 
 
 @commands.command()

@@ -7,7 +7,7 @@ import typer
 
 from fedmeadow import api
 from fedmeadow.cli import results
-from fedmeadow.cli.progress import call_with_progress, live_progress
+from fedmeadow.cli.progress import call_with_progress, live_progress, run_with_progress
 from fedmeadow.cli.shared import (
     Address,
     EngineChoice,
@@ -47,7 +47,7 @@ def run(
     superlink: SuperLink = None,
 ) -> None:
     """Train one experiment, in simulation or on a SuperLink."""
-    show_lines(results.format_summary(call_with_progress(api.run, context.params)))
+    run_with_progress(api.run, context.params)
 
 
 @commands.command()

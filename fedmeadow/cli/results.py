@@ -1,23 +1,31 @@
 """Results, as they are printed. Each function takes what the API returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.analysis.model_scores import gains, model_title, pooled_personal, score_tables
+from fedmeadow.analysis.model_scores import (
+    gains,
+    has_personal_models,
+    model_title,
+    pooled_personal,
+    score_tables,
+)
 from fedmeadow.analysis.privacy.statement import describe_privacy
 from fedmeadow.analysis.reports.comparison_report import column_figures
 from fedmeadow.analysis.reports.diagnosis import diagnosis_in_words
 from fedmeadow.analysis.reports.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.table_files import as_text
-from fedmeadow.common.tasks.figures import Figure, Table, heading
+from fedmeadow.common.tasks.figures import UNFOLDED_ROWS, Figure, Table, heading
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
+from fedmeadow.common.tasks.scoring import Score
 from fedmeadow.common.tasks.summary import ExternalScores, Summary
 from fedmeadow.common.text import escape_controls, percent, some, spell
 
 Json = Mapping[str, Any]
+_SITE_SCORES = 4  # as many as fit a terminal's line, with their intervals
 _STATES = {
     "running": "is running",
     "frozen": "is frozen: its server exists, but gives no sign of life",
@@ -28,23 +36,36 @@ _STATES = {
 }
 
 
-def format_summary(document: Json) -> str:
-    """Return a completed run's caveats, its scores as a table and in words, and its warnings."""
+def format_summary(document: Json, shown: Collection[str] = ()) -> str:
+    """Return a completed run's caveats, its scores, its warnings, and its scores by site.
+
+    The caveats that were `shown` while it ran are only pointed to.
+    """
     summary = Summary.model_validate(document)
     presenter = presenter_of(summary.task)
-    rows = [[label, figure.in_words(2)] for label, figure in _overview(presenter, summary).items()]
-    return "\n".join(
-        [
-            *_lines(summary.caveats, "Caveat: "),
-            _align(rows),
-            *_lines([*presenter.headline(summary), *gains(summary), *describe_privacy(summary)]),
-            *_lines(summary.warnings, "Warning: "),
-        ]
-    )
+    caveats = _lines((text for text in summary.caveats if text not in shown), "Caveat: ")
+    if len(caveats) < len(summary.caveats):
+        caveats.insert(0, "Read these scores with each caveat above.")
+    sites = {site.name: site for site in summary.clients if site.intervals}
+    is_listed = 0 < len(sites) <= UNFOLDED_ROWS and summary.tested > 0
+    overview = _overview(presenter, summary, by_site=is_listed)
+    lines = [
+        *caveats,
+        _align([[label, figure.in_words(2)] for label, figure in overview.items()]),
+        *_lines([*presenter.headline(summary), *gains(summary), *describe_privacy(summary)]),
+        *_lines(summary.warnings, "Warning: "),
+    ]
+    if is_listed:
+        table = presenter.site_table(summary, sites, presenter.key_scores(summary)[:_SITE_SCORES])
+        lines += ["", _align(as_text(table))]
+    return "\n".join(lines)
 
 
-def _overview(presenter: Presenter, summary: Summary) -> dict[str, Figure]:
-    """Return the figures of a run's table by their labels. The leading score comes first."""
+def _overview(presenter: Presenter, summary: Summary, by_site: bool) -> dict[str, Figure]:
+    """Return the figures of a run's table by their labels. The leading score comes first.
+
+    Where a table `by_site` follows, it stands for the figures on the clients' spread.
+    """
     basic = presenter.basic
     score = presenter.followed(summary.score or basic.key)
     rows = {}
@@ -59,21 +80,28 @@ def _overview(presenter: Presenter, summary: Summary) -> dict[str, Figure]:
     for model in summary.models[1:]:
         rows[which + model_title(model)] = Figure.of(basic, model)
     fairness = summary.fairness
-    if score == basic and fairness:
+    if score == basic and fairness and not by_site:
         rows["worst client"] = Figure(basic, fairness.min)
         rows["spread over clients"] = Figure(basic, fairness.std)
-    pooled = pooled_personal(summary) if score == basic else summary.personal
-    if pooled:
-        rows[f"personal {score.title}"] = Figure.of(score, pooled)
-    elif score == basic:  # the global score is averaged anew, so that the two compare
-        if summary.value(basic.key) is not None and fairness:
-            rows[f"{basic.title}, mean over clients"] = Figure(basic, fairness.mean)
-        personal = summary.value(f"personal_{basic.key}")
-        rows[f"personal {basic.title}, mean over clients"] = Figure(basic, personal)
+    if has_personal_models(summary):
+        rows |= _personal_rows(basic, score, summary)
     validated = summary.value(f"validation_{score.key}")
     if validated is not None:
         rows[f"validation {score.title}"] = Figure(score, validated)
     return rows
+
+
+def _personal_rows(basic: Score, score: Score, summary: Summary) -> dict[str, Figure]:
+    pooled = pooled_personal(summary) if score == basic else summary.personal
+    if pooled:
+        return {f"personal {score.title}": Figure.of(score, pooled)}
+    if score != basic:
+        return {}
+    rows = {}
+    if summary.value(basic.key) is not None and summary.fairness:  # averaged alike, to compare
+        rows[f"{basic.title}, mean over clients"] = Figure(basic, summary.fairness.mean)
+    personal = Figure(basic, summary.value(f"personal_{basic.key}"))
+    return rows | {f"personal {basic.title}, mean over clients": personal}
 
 
 def format_evaluation(document: Json) -> str:

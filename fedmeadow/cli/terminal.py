@@ -80,6 +80,14 @@ def output_is_closed() -> bool:
     return False
 
 
+def shares_output() -> bool:
+    """Say whether results and progress go to one place, such as a terminal or a log."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:  # they may be no real files
+        return False
+
+
 def _write_progress(text: str) -> None:
     try:
         _write(text, sys.stderr)

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from fedmeadow.analysis.model_scores import curve_charts, score_tables
 from fedmeadow.analysis.page import render_figure
 from fedmeadow.analysis.reports.model_card import model_card
-from fedmeadow.analysis.reports.run_report import Record, learning_charts
+from fedmeadow.analysis.reports.record import Record
+from fedmeadow.analysis.reports.run_report import learning_charts
 from fedmeadow.analysis.table_files import table_files
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import check_empty, write_bytes

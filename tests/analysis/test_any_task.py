@@ -12,7 +12,8 @@ from fedmeadow.analysis.model_scores import score_tables
 from fedmeadow.analysis.ranking import Contender, judge
 from fedmeadow.analysis.reports.evaluation_report import evaluation_report, leave_out_report
 from fedmeadow.analysis.reports.model_card import model_card
-from fedmeadow.analysis.reports.run_report import Record, learning_charts, run_report
+from fedmeadow.analysis.reports.record import Record
+from fedmeadow.analysis.reports.run_report import learning_charts, run_report
 from fedmeadow.cli import results
 from fedmeadow.common.tasks import registry
 from fedmeadow.common.tasks.presenting import Presenter
@@ -108,7 +109,7 @@ def test_no_output_speaks_of_classes_or_of_percent(r2):
 def test_each_score_is_spelt_in_its_own_way():
     text = " ".join(results.format_summary(summary().to_json()).split())
     assert text.startswith("R², trained 0.400 R² after glm 0.500 on east 0.300 on west n/a")
-    assert "worst client -0.250" in text
+    assert "north 300 -0.250 [-0.255, -0.245]" in text
     assert "R² on the test examples is 0.500 (95 % interval 0.490 to 0.510)" in text
     assert "its RMSE is 1235 (95 % interval 1210 to 1259), and its MAE is 0.001235" in text
     assert "Against training alone, by R²: loss at north." in text

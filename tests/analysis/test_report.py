@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 
 import numpy as np
 import pytest
 from helpers import QUICK, interrupted, metrics, quick_run, write_class_folders
+from row_files import patients, run, write_csv
 from sklearn.metrics import balanced_accuracy_score, multilabel_confusion_matrix
 from typer.testing import CliRunner
 
@@ -36,9 +38,7 @@ def test_a_browser_shows_users_names_as_text(tmp_path):
     dom = subprocess.run([*command, page], capture_output=True, text=True, timeout=120).stdout
     elements = re.sub(r'="[^"]*"', "", dom)
     assert not re.search(r"<(script|img|link|iframe)\b", elements)
-    assert (
-        dom.count("<polyline") == 9
-    )  # of learning and costs, and the three curves with their guides
+    assert dom.count("<polyline") == 8  # of learning and the three curves, with their guides
     for words in (SCRIPT, "{{ 7*7 }}", "<img src=x>", f"{100 * summary['accuracy']:.1f} %"):
         assert words in text_of(elements)
 
@@ -60,10 +60,28 @@ def test_the_figures_agree_with_scikit_learn(tmp_path):
     assert held == [one["samples"] for one in summary["clients"]]
 
     page = (tmp_path / "report.html").read_text()
-    assert (tmp_path / "config.toml").read_text() in html.unescape(page)
+    settings = tomllib.loads(html.unescape(page.rpartition("<pre>")[2].partition("</pre>")[0]))
+    assert settings["partition"] == {
+        "scheme": "dirichlet",
+        "clients": 4,
+        "alpha": 0.5,
+        "imbalance": 10,
+    }
+    assert not {"distill", "privacy", "faults", "fedprox"} & settings.keys()
     (tmp_path / "report.html").unlink()
     assert CliRunner().invoke(app, ["report", str(tmp_path)]).exit_code == 0
     assert (tmp_path / "report.html").read_text() == page
+
+
+def test_a_report_opens_with_its_purpose_and_has_one_table_by_site(tmp_path):
+    run(write_csv(tmp_path / "wards.csv", patients()), tmp_path / "run", {"rounds": 1})
+    page = (tmp_path / "run" / "report.html").read_text().partition("</style>")[2]
+    assert page.strip().startswith("<h1>Predicting ill or well from wards.csv</h1>")
+    titles = re.findall("<h2>(.*)</h2>", page)
+    assert titles[:4] == ["The 3 sites", "Learning", "Scores", "By class"]
+    assert page.count('<td class="name">north') == page.count('<td class="name">ill') == 1
+    for word in ("personal", "finish", "dealt", "alpha", "image-size", "partition.clients"):
+        assert word not in page
 
 
 def test_a_run_that_stopped_says_so_first(tmp_path):

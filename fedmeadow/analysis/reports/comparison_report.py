@@ -7,7 +7,7 @@ from typing import Any
 
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
 from fedmeadow.analysis.page import Gallery, Section, Sources, listing, render_page
-from fedmeadow.analysis.reports.run_report import Record
+from fedmeadow.analysis.reports.record import Record
 from fedmeadow.common.tasks.figures import MOST_ROWS, Cell, Figure, Table, heading, units_of
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of

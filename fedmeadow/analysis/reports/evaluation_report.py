@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedmeadow.analysis.model_scores import curve_charts, score_tables
+from fedmeadow.analysis.model_scores import curve_charts, curve_gallery, score_tables
 from fedmeadow.analysis.page import Gallery, Section, listing, render_page
 from fedmeadow.common.tasks.figures import Figure, Table
 from fedmeadow.common.tasks.registry import presenter_of
@@ -15,7 +15,7 @@ def evaluation_report(result: ExternalScores) -> str:
     conclusion = [*result.caveats, *presenter_of(result.task).headline(result), *result.warnings]
     sections: list[Section] = [
         *score_tables(result),
-        Gallery("Curves", list(curve_charts(result.task, result.curves).values())),
+        curve_gallery(result, result.task, result.curves),
         listing("Notes", result.notes),
     ]
     subtitle = f"{result.tested:,} examples in {result.tested_groups:,} groups"

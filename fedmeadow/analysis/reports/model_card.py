@@ -1,16 +1,15 @@
 """A model card in Markdown: the data, the sites, the method, the scores, limits and versions."""
 
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from fedmeadow.analysis.model_scores import gains, score_tables
 from fedmeadow.analysis.privacy.statement import describe_sent, sites_kept_scores
-from fedmeadow.analysis.reports.run_report import Record
+from fedmeadow.analysis.reports.applied_settings import idle_keys
+from fedmeadow.analysis.reports.record import Record
 from fedmeadow.analysis.table_files import as_markdown, markdown_text
 from fedmeadow.common.config.data_table import HUB
-from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.tasks.figures import Cell, Table, count_cell
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import ExternalScores, Summary
@@ -30,7 +29,7 @@ def model_card(record: Record, digest: str, external: Mapping[str, ExternalScore
         external: The results of `evaluate`, by their titles.
     """
     summary = record.summary
-    settings = flatten(tomllib.loads(record.config))
+    settings = record.settings
     remarks = presenter_of(summary.task).remarks(summary)
     data = _escaped(_data(summary, settings, remarks.training_examples))
     limits = _escaped(_limits(record, external, remarks.limits))
@@ -47,7 +46,7 @@ def model_card(record: Record, digest: str, external: Mapping[str, ExternalScore
         "Scores": _run_scores(summary),
         **{f"External test: {title}": _scores(result) for title, result in external.items()},
         "Limits": ["\n".join(f"- {text}" for text in limits)],
-        "Settings": [as_markdown(_settings(settings))],
+        "Settings": [as_markdown(_settings(record))],
         "Versions": [", ".join(f"{name} {number}" for name, number in summary.versions.items())],
     }
     blocks = [f"# Model card: {markdown_text(summary.method)}"]
@@ -135,11 +134,12 @@ def _limits(
     yield "The intervals cover the choice of test examples, and not the luck of one training run."
 
 
-def _settings(settings: Mapping[str, Any]) -> Table:
+def _settings(record: Record) -> Table:
+    left_out = (*_NOT_OF_THE_MODEL, *idle_keys(record))
     rows = [
         [key, _shown(key, value)]
-        for key, value in settings.items()
-        if not key.startswith(_NOT_OF_THE_MODEL)
+        for key, value in record.settings.items()
+        if not key.startswith(left_out)
     ]
     return Table("", ["Key", "Value"], rows)
 

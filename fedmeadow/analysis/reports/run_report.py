@@ -1,131 +1,212 @@
-"""What one run left behind, and its report."""
+"""A run's report: what the model is for and how well it does, the federation, and then details."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from pathlib import PurePath
 
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
 from fedmeadow.analysis.model_scores import (
-    curve_charts,
+    curve_gallery,
+    gain_table,
     gains,
+    has_personal_models,
     model_title,
     pooled_personal,
-    score_tables,
 )
 from fedmeadow.analysis.page import Gallery, Prose, Section, Sources, listing, render_page
 from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, sites_kept_scores
+from fedmeadow.analysis.reports.applied_settings import applied_settings
+from fedmeadow.analysis.reports.client_table import client_table, served
 from fedmeadow.analysis.reports.findings import finding_sections
-from fedmeadow.common.tasks.figures import (
-    MOST_ROWS,
-    Cell,
-    Figure,
-    Table,
-    count_cell,
-    heading,
-    stage_titles,
-)
+from fedmeadow.analysis.reports.record import Record
+from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.tasks.figures import UNFOLDED_ROWS, Cell, Figure, Table, heading
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
-from fedmeadow.common.tasks.summary import ClientScores, Details, Scored, Summary
+from fedmeadow.common.tasks.summary import Scored, Summary
 from fedmeadow.common.text import list_failures, size_in_words, some
 
 _FEW_TESTS = 200
-
-
-@dataclass(frozen=True)
-class Record:
-    """A run's summary, its details, its lines of metrics and the text of its config.toml."""
-
-    summary: Summary
-    details: Details | None  # None unless it was completed
-    rounds: list[dict[str, Any]]
-    config: str
-    damage: list[str] = field(default_factory=list)  # to the files that it was read from
-
-    @property
-    def caveats(self) -> list[str]:
-        """The run's caveats, and then those on its files."""
-        return list(dict.fromkeys([*self.summary.caveats, *self.damage]))
-
-    def curve(self, key: str, factor: float = 1.0) -> dict[int, float]:
-        """Return one value of the metrics, times `factor`, for each round that has it."""
-        logged = [line for line in self.rounds if line.get(key) is not None]
-        return {line["round"]: factor * line[key] for line in logged}
-
-    def partial_curves(self, key: str, factor: float) -> dict[str, dict[int, float]]:
-        """Return a test score of the rounds that lack some clients, by a label that names those."""
-        curves: dict[str, dict[int, float]] = {}
-        for line in self.rounds:
-            score = line.get("partial", {}).get(key)
-            if score is not None:
-                label = f"test, without {some(line['unscored'], 50)}"
-                curves.setdefault(label, {})[line["round"]] = factor * score
-        return curves
-
-    def total(self, key: str) -> float:
-        """Return the sum of one value of the metrics over all rounds."""
-        return sum(self.curve(key).values())
+_LARGE_FIGURES = 4
 
 
 def run_report(record: Record) -> str:
     """Return a run's report.html, however the run ended."""
     summary = record.summary
-    sizes = [f"{summary.rounds:,} rounds"]
-    if summary.classes:
-        sizes.insert(0, f"{len(summary.classes):,} classes")
-    if summary.clients:
-        sizes.insert(0, f"{len(summary.clients):,} clients")
-    if summary.status == "completed":
-        conclusion = [*record.caveats, *_conclude(record)]
-    else:
+    sections = [*_federation(record), *_details(record), *_course(record)]
+    if summary.status != "completed":
         verb = "failed" if summary.status == "failed" else "was interrupted"
-        conclusion = [
+        ending = [
             f"The run {verb} after round {summary.rounds}.",
             f"{summary.error or ''} Completed rounds are saved; --resume goes on from there.",
             *record.caveats,
         ]
-    sections = [*_scores(record), *finding_sections(summary.findings), *_costs(record)]
-    alarm = summary.status != "completed" or bool(record.caveats or summary.warnings)
-    return render_page(summary.method, ", ".join(sizes), conclusion, sections, alarm)
+        return render_page("An unfinished run", summary.method, ending, sections, alarm=True)
+    scores = presenter_of(summary.task).key_scores(summary)
+    figures = [Figure.of(score, summary) for score in scores[:_LARGE_FIGURES]]
+    return render_page(
+        _title(record),
+        _subtitle(record),
+        list(_conclude(record)),
+        sections,
+        caveats=record.caveats,
+        figures=[figure for figure in figures if figure.value is not None],
+        warnings=summary.warnings,
+    )
 
 
 def learning_charts(record: Record) -> dict[str, LineChart]:
     """Return the charts of the score and of the loss by round, by the names of their files."""
-    presenter = presenter_of(record.summary.task)
-    score = presenter.followed(presenter.lead(record.summary).key)
+    summary = record.summary
+    presenter = presenter_of(summary.task)
+    score = presenter.followed(presenter.lead(summary).key)
     factor, unit = axis_of(score)
     curves = {
-        "test, before any finish": record.curve(score.key, factor),
+        "test": record.curve(score.key, factor),
         "validation": record.curve(f"validation_{score.key}", factor),
         **record.partial_curves(score.key, factor),
     }
+    released = summary.value(score.key)
+    guides = {}
+    if len(summary.stages) > 1 and released is not None and any(curves.values()):
+        level = dict.fromkeys([0, summary.rounds], factor * released)
+        guides[f"test, after {list(summary.stages)[-1]}"] = level
     charts = {
-        "learning": line_chart(heading(score) + unit, curves),
+        "learning": line_chart(heading(score) + unit, curves, guides=guides),
         "loss": line_chart("Training loss", {"mean over clients": record.curve("train_loss")}),
     }
     return {name: chart for name, chart in charts.items() if chart}
 
 
-def _scores(record: Record) -> Iterator[Section]:
+def _title(record: Record) -> str:
+    summary = record.summary
+    settings = record.settings
+    label = settings.get("data.label-column")
+    answers = presenter_of(summary.task).answers(summary, label if isinstance(label, str) else "")
+    if record.is_real:
+        return f"Predicting {answers} at {len(summary.clients):,} sites"
+    sources = settings.get("data.source", [])
+    paths = sources if isinstance(sources, list) else [sources]
+    names = some((PurePath(str(path)).name for path in paths), 3)
+    return f"Predicting {answers} from {names}" if names else f"Predicting {answers}"
+
+
+def _subtitle(record: Record) -> str:
+    summary = record.summary
+    clients = "real sites" if record.is_real else "simulated sites"
+    pieces = [f"{len(summary.clients):,} {clients if record.has_sites else 'simulated clients'}"]
+    trained = presenter_of(summary.task).remarks(summary).training_examples
+    if trained:
+        noun = modality_named(record.settings.get("data.kind", "auto")).noun
+        pieces.append(f"{trained:,} {noun} for training")
+    if summary.tested:
+        pieces.append(f"{summary.tested:,} for the test")
+    pieces.append(f"{summary.models[0].architecture} by {summary.method}")
+    pieces.append(f"{summary.rounds:,} rounds")
+    return " · ".join(pieces)
+
+
+def _conclude(record: Record) -> Iterator[str]:
+    summary = record.summary
+    presenter = presenter_of(summary.task)
+    if summary.tested or summary.value(presenter.basic.key) is not None:
+        covered = f", without {some(summary.unscored)}," if summary.unscored else ""
+        yield " ".join(presenter.headline(_without_intervals(summary), covered))
+    elif sites_kept_scores(summary):
+        yield "There is no global score. Under a privacy budget, real sites keep theirs."
+    else:
+        yield "There is no global score: the method has no global model, or there is no test data."
+    weaknesses = [*_weakest_client(presenter, record), *presenter.remarks(summary).weaknesses]
+    if weaknesses:
+        yield " ".join(weaknesses)
+    yield from gains(summary)
+    if has_personal_models(summary):
+        yield from _personal_models(presenter, summary)
+    if 0 < summary.tested < _FEW_TESTS:
+        yield f"There are only {summary.tested} test examples, so these scores are rough."
+    troubled = sum(bool(line["failed"]) for line in record.rounds)
+    if troubled:
+        yield f"Replies were left out of {troubled} of the rounds. See the failures below."
+
+
+def _without_intervals(summary: Summary) -> Summary:
+    """The large figures above the sentences have the intervals already."""
+    classes = [entry.model_copy(update={"intervals": {}}) for entry in summary.classes]
+    return summary.model_copy(update={"intervals": {}, "classes": classes})
+
+
+def _weakest_client(presenter: Presenter, record: Record) -> Iterator[str]:
+    """Where another score leads, the basic one would name the wrong client."""
+    summary = record.summary
+    if presenter.followed(presenter.lead(summary).key) != presenter.basic:
+        return
+    weakest = min(summary.clients, key=lambda client: served(presenter, client))
+    lowest = served(presenter, weakest)
+    if math.isfinite(lowest):
+        figure = Figure(presenter.basic, lowest).in_words()
+        whom = "site" if record.has_sites else "client"
+        yield f"The weakest {whom} is {weakest.name}, at {figure}."
+
+
+def _personal_models(presenter: Presenter, summary: Summary) -> Iterator[str]:
+    """Yield the personal models' score, beside a global one that compares."""
+    basic = presenter.basic
+    score = presenter.followed(presenter.lead(summary).key)
+    pooled = pooled_personal(summary) if score == basic else summary.personal
+    mean = Figure(basic, summary.value(f"personal_{basic.key}"))
+    if pooled:
+        figure = Figure.of(score, pooled).in_words()
+        yield f"Over all test examples, the personal models' {score.title} is {figure}."
+    elif mean.value is not None:
+        text = f"On data like each client's own, its personal model averages {mean.in_words()}"
+        if summary.value(basic.key) is not None and summary.fairness:
+            text += f", and the global model {Figure(basic, summary.fairness.mean).in_words()}"
+        yield f"{text}."
+
+
+def _federation(record: Record) -> Iterator[Section]:
+    summary = record.summary
+    if record.details and summary.hides_clients:
+        names = some((client.name for client in summary.clients), UNFOLDED_ROWS)
+        kept = f"They are {names}. Each kept its own counts and scores to itself."
+        yield Prose("The sites" if record.has_sites else "The clients", [kept])
+    elif record.details:
+        yield client_table(record, record.details)
+    alone = gain_table(summary)
+    if alone.rows:
+        yield alone
+    aside = " ".join(_after_the_rounds(presenter_of(summary.task), summary))
+    yield Gallery("Learning", list(learning_charts(record).values()), aside)
+
+
+def _after_the_rounds(presenter: Presenter, summary: Summary) -> Iterator[str]:
+    if summary.selected:
+        title = presenter.scores[summary.selected.score].title
+        yield f"Round {summary.selected.round} was released, for its validation {title}."
+    score = presenter.followed(presenter.lead(summary).key)
+    stages = summary.stages_of(score.key)
+    trained = stages.get("trained")
+    released = summary.value(score.key)
+    if len(stages) > 1 and trained is not None and released is not None:
+        methods = " and ".join(list(stages)[1:])
+        verb = "gained" if released >= trained else "lost"
+        change = Figure(score, abs(released - trained)).as_difference()
+        yield (
+            f"After the rounds, {methods} adjusted the model once more, which {verb} {change} of "
+            f"{score.title}. All other scores on this page are of the adjusted model."
+        )
+
+
+def _details(record: Record) -> Iterator[Section]:
     summary = record.summary
     details = record.details
     presenter = presenter_of(summary.task)
-    yield from score_tables(summary)
-    if details:
-        yield Gallery("Curves", list(curve_charts(summary.task, details.curves).values()))
-    if summary.columns:
-        yield _column_table(presenter, summary)
-    if details and not summary.hides_clients:
-        yield from presenter.holdings(summary, details)
-    yield Gallery("Learning", list(learning_charts(record).values()))
-    if not details:
-        return
-    if summary.value(presenter.basic.key) is not None:
-        yield from presenter.mistakes(summary, details)
-    if not summary.hides_clients:
-        yield _client_table(presenter, summary, details)
+    if summary.baseline is not None and summary.tested:  # only then was the model assessed
+        yield presenter.model_tables(summary)[0]
+    if details and summary.value(presenter.basic.key) is not None:
+        yield from filter(None, [presenter.mistakes(summary, details)])
+        yield curve_gallery(summary, summary.task, details.curves)
     breakdowns: dict[str, dict[str, Scored]] = {
         "Domain": {domain.name: domain for domain in summary.domains},
         "Model": {model_title(model): model for model in summary.models},
@@ -136,6 +217,9 @@ def _scores(record: Record) -> Iterator[Section]:
         ]
         if len(rows) > 1:
             yield Table(f"By {kind.lower()}", [kind, heading(presenter.basic)], rows, has_bars=True)
+    if summary.columns:
+        yield _column_table(presenter, summary)
+    yield from finding_sections(summary.findings)
 
 
 def _column_table(presenter: Presenter, summary: Summary) -> Table:
@@ -148,124 +232,27 @@ def _column_table(presenter: Presenter, summary: Summary) -> Table:
         f"The effect is the standard deviation of the model's {remarks.moved} as one column "
         "varies and the others stay. It describes the model, and is no claim about causes."
     )
-    return Table("Which columns matter", ["Column", "Effect", remarks.raising], rows, aside)
+    columns = ["Column", "Effect", remarks.raising]
+    return Table("Which columns matter", columns, rows, aside, has_words=True, shown=UNFOLDED_ROWS)
 
 
-def _client_table(presenter: Presenter, summary: Summary, details: Details) -> Table:
-    basic = presenter.basic
-    stages = list(summary.stages) if summary.value(basic.key) is not None else []
-    pairs = list(zip(summary.clients, details.clients, strict=True))
-    pairs.sort(key=lambda pair: _served(presenter, pair[0]))
-    rows = []
-    for client, counted in pairs[:MOST_ROWS]:
-        values = [counted.stages.get(stage) for stage in stages]
-        values += [client.value(basic.key), client.value(f"personal_{basic.key}")]
-        row: list[Cell] = [client.name, count_cell(client.samples), count_cell(counted.tested)]
-        rows.append(row + [Figure(basic, value) for value in values])
-    columns = ["Client", "Training examples", "Test examples"]
-    columns += [title.capitalize() for title in stage_titles(stages)]
-    columns += ["Global model", "Personal model"]
-    aside = (
-        f"{heading(basic)}{' in percent' if basic.is_share else ''}, worst first, on the client's "
-        "own test examples. For a dealt client, the last two columns take the whole test set, and "
-        "weigh it by the mix of the client's training examples."
-    )
-    return Table("By client", columns, rows, aside, has_bars=True)
-
-
-def _served(presenter: Presenter, client: ClientScores) -> float:
-    """Return a client's basic score with the global model, or else its own, or else infinity."""
-    for key in (presenter.basic.key, f"personal_{presenter.basic.key}"):
-        value = client.value(key)
-        if value is not None:
-            return value
-    return math.inf
-
-
-def _costs(record: Record) -> Iterator[Section]:
+def _course(record: Record) -> Iterator[Section]:
     summary = record.summary
-    yield Prose("Privacy", list(describe_privacy(summary)) or [NO_PRIVACY])
     seconds = timedelta(seconds=round(record.total("seconds")))
     cost = (
         f"The rounds took {seconds}. They sent {size_in_words(record.total('bytes_down'))} to the "
-        f"clients, and {size_in_words(record.total('bytes_up'))} back. That leaves out the "
-        "finishes; the notes give the size of their statistics."
+        f"clients, and {size_in_words(record.total('bytes_up'))} back."
     )
-    yield Prose("Traffic and time", [cost])
-    traffic = {way: record.curve(f"bytes_{way}", 1e-6) for way in ("down", "up")}
-    if traffic["down"] == traffic["up"]:
-        traffic = {"each way": traffic["up"]}
-    time = line_chart("Seconds", {"a round": record.curve("seconds")})
-    yield Gallery("", [time, line_chart("Megabytes", traffic)])
+    yield Prose("Privacy and cost", [*(list(describe_privacy(summary)) or [NO_PRIVACY]), cost])
     failures = [
         f"Round {line['round']} left out {list_failures(line['failures'])}."
         for line in record.rounds
         if line["failed"]
     ]
-    yield listing("Failures", failures, "Every reply was used.")
-    yield listing("Notes", summary.notes)
-    versions = " ".join(f"{name} {version}" for name, version in summary.versions.items())
-    yield Sources("The experiment", {"config.toml": record.config}, versions)
-
-
-def _conclude(record: Record) -> Iterator[str]:
-    summary = record.summary
-    presenter = presenter_of(summary.task)
-    if summary.tested or summary.value(presenter.basic.key) is not None:
-        yield from _global_model(presenter, summary)
-    elif sites_kept_scores(summary):
-        yield "There is no global score. Under a privacy budget, real sites keep theirs."
-    else:
-        yield "There is no global score: the method has no global model, or there is no test data."
-    yield from summary.warnings
-    yield from gains(summary)
-    yield from presenter.remarks(summary).weaknesses
-    score = presenter.followed(presenter.lead(summary).key)
-    if score == presenter.basic:
-        yield from _clients_in_words(presenter, summary)
-    elif summary.personal:
-        personal = Figure.of(score, summary.personal).in_words()
-        yield f"The personal models have a {score.title} of {personal}."
-    if 0 < summary.tested < _FEW_TESTS:
-        yield f"There are only {summary.tested} test examples, so these scores are rough."
-    troubled = sum(bool(line["failed"]) for line in record.rounds)
-    if troubled:
-        yield f"Replies were left out of {troubled} of the rounds. See the failures below."
-
-
-def _global_model(presenter: Presenter, summary: Summary) -> Iterator[str]:
-    covered = f", without {some(summary.unscored)}," if summary.unscored else ""
-    yield from presenter.headline(summary, covered)
-    score = presenter.followed(presenter.lead(summary).key)
-    stages = summary.stages_of(score.key)
-    trained = stages.get("trained")
-    released = summary.value(score.key)
-    if len(stages) > 1 and trained is not None and released is not None:
-        finishes = " and ".join(list(stages)[1:])
-        verb = "gained" if released >= trained else "lost"
-        change = Figure(score, abs(released - trained)).as_difference()
-        yield f"Finishing with {finishes} {verb} {change} of {score.title}."
-    if summary.selected:
-        title = presenter.scores[summary.selected.score].title
-        yield f"Round {summary.selected.round} was released, for its validation {title}."
-
-
-def _clients_in_words(presenter: Presenter, summary: Summary) -> Iterator[str]:
-    """Yield the weakest client, and the personal score beside a global one that compares."""
-    basic = presenter.basic
-    weakest = min(summary.clients, key=lambda client: _served(presenter, client))
-    lowest = _served(presenter, weakest)
-    if math.isfinite(lowest):
-        yield f"The weakest client is {weakest.name}, at {Figure(basic, lowest).in_words()}."
-    personal = Figure(basic, summary.value(f"personal_{basic.key}"))
-    if personal.value is None:
-        return
-    pooled = pooled_personal(summary)
-    if pooled:
-        figure = Figure.of(basic, pooled).in_words()
-        yield f"Over all test examples, the personal models' {basic.title} is {figure}."
-        return
-    text = f"On data like each client's own, its personal model averages {personal.in_words()}"
-    if summary.value(basic.key) is not None and summary.fairness:
-        text += f", and the global model {Figure(basic, summary.fairness.mean).in_words()}"
-    yield f"{text}."
+    notes = [note for note in summary.notes if note not in summary.caveats]
+    for title, lines in (("Failures", failures), ("Notes", notes)):
+        if lines:
+            yield listing(title, lines)
+    versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
+    aside = f"Any other key had its default, or did not apply. It ran with {versions}."
+    yield Sources("Settings", {"": applied_settings(record)}, aside)

@@ -9,6 +9,7 @@ from fedmeadow.common.tasks.scoring import Score
 from fedmeadow.common.tasks.summary import Scored
 
 MOST_ROWS = 1000  # of a table
+UNFOLDED_ROWS = 20  # of a long one
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Figure:
         return "" if self.deviation is None else f"± {self._spell(self.deviation)}"
 
     @property
+    def ends(self) -> str:
+        """The interval in words, or nothing."""
+        return " to ".join(map(self._spell, self.interval or ()))
+
+    @property
     def bar(self) -> float:
         """The share of its cell that a bar fills. A score in the target's unit has no bar."""
         if self.value is None or math.isinf(self.score.highest):
@@ -59,7 +65,7 @@ class Figure:
         if self.score.is_share:
             text += " %"
         if self.interval:
-            text += f" (95 % interval {' to '.join(map(self._spell, self.interval))})"
+            text += f" (95 % interval {self.ends})"
         return text
 
     def as_difference(self) -> str:
@@ -81,6 +87,15 @@ Cell = str | int | Figure
 
 
 @dataclass(frozen=True)
+class Counts:
+    """Counts for each row of a table, which a report draws as a heat map."""
+
+    title: str
+    columns: Sequence[str]
+    counts: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
 class Table:
     """A table whose first column names its rows."""
 
@@ -90,6 +105,9 @@ class Table:
     aside: str = ""
     name: str = ""  # of its files, if it is published
     has_bars: bool = False
+    has_words: bool = False  # whether its cells are set to the left, as text is
+    heat: Counts | None = None  # a page draws these after the first column
+    shown: int = 0  # if not 0, a page folds away the rows after so many
 
     @property
     def reasons(self) -> list[str]:
@@ -111,17 +129,6 @@ class Curves:
     x_label: str
     lines: Mapping[str, Sequence[tuple[float, float]]]
     diagonal: str = ""  # what a straight line between the corners stands for, if anything
-
-
-@dataclass(frozen=True)
-class Counts:
-    """Counts by row and column, which a report draws as a heat map."""
-
-    title: str
-    aside: str
-    rows: Sequence[str]
-    columns: Sequence[str]
-    counts: Mapping[tuple[int, int], int]
 
 
 def heading(score: Score) -> str:

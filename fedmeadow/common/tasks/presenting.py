@@ -7,7 +7,7 @@ from typing import Any
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.tasks.figures import Cell, Counts, Curves, Figure, Table, heading, units_of
 from fedmeadow.common.tasks.scoring import NORMAL, Score
-from fedmeadow.common.tasks.summary import ClientScores, Details, Scored, Scores, Summary
+from fedmeadow.common.tasks.summary import ClientScores, Counted, Details, Scored, Scores, Summary
 
 INTERVALS = (
     "In brackets is the 95 % interval, for which the examples of one group count as dependent."
@@ -83,6 +83,10 @@ class Presenter:
         """Return the running scores for one line, as of a round, where `lead` leads."""
         return [self.scores[key] for key in self.running]
 
+    def key_scores(self, scores: Scores) -> list[Score]:
+        """Return the scores that say most of such a model, the leading one first."""
+        return list(dict.fromkeys([self.lead(scores), *self.scores.values()]))
+
     def baseline(self, scores: Scores, key: str) -> Figure:
         """Return what a model that learnt nothing would score on the same examples."""
         return Figure(self.scores[key], (scores.baseline or {}).get(key))
@@ -92,6 +96,10 @@ class Presenter:
         return [self.basic]
 
     # Sentences
+
+    def answers(self, summary: Summary, label: str) -> str:
+        """Return what a model predicts. `label` is the heading of its labels, if that is known."""
+        return label or "a measurement"
 
     def headline(self, scores: Scores, covered: str = "") -> Iterator[str]:
         """Yield what to know first of a model. `covered` says whom its scores leave out."""
@@ -147,25 +155,27 @@ class Presenter:
     # Tables and curves
 
     def model_tables(self, scores: Scores) -> list[Table]:
-        """Return the tables of one model's scores on all examples together."""
+        """Return one model's scores on all examples together, and then any tables by target."""
         return [self._overall_table(scores, list(self.scores), f"Always {self.guess}", "")]
 
-    def site_table(self, overall: Scores, sites: Mapping[str, Scores]) -> Table:
-        """Return a row for each of `sites`, led by the score that leads `overall`."""
-        shown = list(dict.fromkeys([self.lead(overall), *self.scores.values()]))
+    def site_table(
+        self, overall: Scores, sites: Mapping[str, Scores], shown: Sequence[Score] = ()
+    ) -> Table:
+        """Return a row for each of `sites`, with the `shown` scores or else all that fit."""
+        shown = shown or self.key_scores(overall)
         rows: list[list[Cell]] = [
             [name, site.tested, *(Figure.of(score, site) for score in shown)]
             for name, site in sites.items()
         ]
         return Table("By site", ["Site", "Examples", *map(heading, shown)], rows, name="sites")
 
-    def holdings(self, summary: Summary, details: Details) -> list[Counts]:
-        """Return which targets each client holds."""
-        return []
+    def holdings(self, summary: Summary, clients: Sequence[Counted]) -> Counts | None:
+        """Return which targets each of these clients trains on."""
+        return None
 
-    def mistakes(self, summary: Summary, details: Details) -> list[Table | Counts]:
+    def mistakes(self, summary: Summary, details: Details) -> Table | None:
         """Return on which targets the global model errs."""
-        return []
+        return None
 
     def curves(self, points: Mapping[str, Any]) -> dict[str, Curves]:
         """Return the curves of `Assessment.curves`, by the names of their files."""

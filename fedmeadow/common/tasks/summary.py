@@ -137,6 +137,8 @@ class _EveryRun(_Disclosed):
     error: str | None = None
     method: str
     rounds: int  # those that were completed
+    real_sites: bool | None = None  # as opposed to a simulation; up to 0.3 it was not stored
+    personalised: bool | None = None  # whether personal models were asked for; likewise
     unscored: list[str] = []
     undelivered: dict[str, str] = {}
     privacy: Privacy = Privacy()

@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from fedmeadow.analysis.page import REPORT_FILE
-from fedmeadow.analysis.reports.run_report import Record, run_report
+from fedmeadow.analysis.reports.record import Record
+from fedmeadow.analysis.reports.run_report import run_report
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec

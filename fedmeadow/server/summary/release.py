@@ -64,6 +64,9 @@ def store_release(
     summary.update(by_client)
     summary.update(domain_scores(roster, main.evaluation, delivery.reported, has_global))
     summary.alternatives = {name: other.test.basic for name, other in ending.alternatives.items()}
+    summary.real_sites = federation.real
+    personalises = any(part.personalises for part in engine.context.parts)
+    summary.personalised = personalises or federation.experiment.personal.mask is True
     summary.findings = ending.findings
     summary.unscored = ending.unscored
     summary.undelivered = delivery.missed

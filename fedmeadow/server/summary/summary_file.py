@@ -55,6 +55,7 @@ def record_stop(job: Job, status: Status, error: str | None = None, task: str = 
     with suppress(InputError):
         checkpoint = Checkpoint.load(folder.checkpoint)
         summary.rounds = checkpoint.round
+        summary.real_sites = checkpoint.sites is not None
         log = checkpoint.log
         if checkpoint.ledger:
             summary.disclose(checkpoint.ledger.notices())

@@ -62,7 +62,7 @@ def test_without_a_personal_method_the_personal_scores_are_the_global_ones(tmp_p
 
 
 def test_dealt_clients_personal_mean_stands_beside_the_global_mean(tmp_path):
-    summary = quick_run(tmp_path, {"rounds": 1, "method": "fedavg"})
+    summary = quick_run(tmp_path, {"rounds": 1, "method": "fedavg", "personal.mask": True})
     lines = [" ".join(line.split()) for line in format_summary(summary).splitlines()]
     mean = np.mean([client["accuracy"] for client in summary["clients"]])
     place = lines.index(f"accuracy, mean over clients {100 * mean:.2f} %")

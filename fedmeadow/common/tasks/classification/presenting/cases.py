@@ -10,6 +10,7 @@ from fedmeadow.common.tasks.classification.presenting.shared import (
     LISTED,
     ClassPresenter,
     class_named,
+    in_a_sentence,
     tested_by_class,
     worst_first,
 )
@@ -26,6 +27,11 @@ class SingleLabelPresenter(ClassPresenter):
     def baseline(self, scores: Scores, key: str) -> Figure:
         blind = scores.baseline or baseline(tested_by_class(scores), None)
         return Figure(self.scores[key], blind.get(key))
+
+    def key_scores(self, scores: Scores) -> list[Score]:
+        of_cases = ("auroc", "sensitivity", "specificity", "ppv", "npv", "ece")
+        keys = of_cases if len(scores.classes) == 2 else (ACCURACY, BALANCED, "auroc", "ece")
+        return [self.scores[key] for key in dict.fromkeys([self.lead(scores).key, *keys])]
 
     def gain_scores(self, scores: Scores) -> list[Score]:
         """Answers compare too, but only where both models aim them at the leading score."""
@@ -79,14 +85,14 @@ class SingleLabelPresenter(ClassPresenter):
             remarks.training_examples = sum(entry.samples or 0 for entry in summary.classes)
         weakest = min(summary.classes, key=worst_first, default=ClassScores())
         found = weakest.value(ACCURACY)
-        if found is not None:
+        if found is not None and len(summary.classes) > 2:
             remarks.weaknesses = [f"The weakest class is {weakest.name}, at {percent(found, 1)}."]
         return remarks
 
     def model_tables(self, scores: Scores) -> list[Table]:
         whose = "From AUROC to the predictive values, the scores are means over the classes."
         if len(scores.classes) == 2:
-            whose = f"From AUROC on, the scores are those of {scores.positive}."
+            whose = f"From AUROC on, the scores are those of {in_a_sentence(str(scores.positive))}."
         overall = self._overall_table(scores, LISTED, f"Always {self.guess}", whose)
         return [overall, self._class_table(scores)]
 
@@ -111,6 +117,14 @@ class SingleLabelPresenter(ClassPresenter):
 
 class MultiLabelPresenter(ClassPresenter):
     """Leads with the ranks, since a finding's threshold is often still to be set."""
+
+    target = "finding"
+    many = "{:,} findings"
+    ranks_by_class = ("auroc", "auprc")
+    joins_classes = "and"
+
+    def key_scores(self, scores: Scores) -> list[Score]:
+        return [self.scores[key] for key in ("auroc", "auprc", "sensitivity", "specificity")]
 
     def headline(self, scores: Scores, covered: str = "") -> Iterator[str]:
         mean = self._figure(scores, "auroc")

@@ -9,6 +9,7 @@ from fedmeadow.common.tasks.classification.estimates import RATES
 from fedmeadow.common.tasks.classification.lead import lead_score
 from fedmeadow.common.tasks.figures import (
     MOST_ROWS,
+    UNFOLDED_ROWS,
     Cell,
     Counts,
     Curves,
@@ -16,11 +17,17 @@ from fedmeadow.common.tasks.figures import (
     Table,
     count_cell,
     heading,
-    stage_titles,
 )
 from fedmeadow.common.tasks.presenting import Breakdown, Presenter, Remarks
 from fedmeadow.common.tasks.scoring import Score
-from fedmeadow.common.tasks.summary import ClassScores, ClientScores, Details, Scores, Summary
+from fedmeadow.common.tasks.summary import (
+    ClassScores,
+    ClientScores,
+    Counted,
+    Details,
+    Scores,
+    Summary,
+)
 from fedmeadow.common.text import some
 
 ACCURACY = "accuracy"
@@ -29,6 +36,8 @@ _RANKS = ("auroc", "auprc")
 LISTED = (ACCURACY, BALANCED, *_RANKS, *RATES, "ece", "brier")  # in the order of their table
 _ABBREVIATED = ("ppv", "npv", "ece")
 _FEW_CASES = 10
+_MOST_SHADED = 100  # classes of a heat map
+_MOST_NAMED = 4  # classes of a title
 _IF_UNEQUAL = (BALANCED, "auroc", "sensitivity", "specificity", ACCURACY, "few")
 
 
@@ -37,6 +46,10 @@ class ClassPresenter(Presenter):
 
     rankable = (ACCURACY, BALANCED, *_RANKS)
     guess = "the largest class"
+    target = "class"
+    many = "one of {:,} classes"
+    ranks_by_class: tuple[str, ...] = ("auroc",)
+    joins_classes = "or"
     sent = (
         "Each site sent its counts of classes, what its methods need of its training, and counts "
         "and histograms for the scores."
@@ -50,6 +63,13 @@ class ClassPresenter(Presenter):
 
     def in_brief(self, lead: str) -> list[Score]:
         return [self.scores[BALANCED], self.basic] if lead == BALANCED else [self.basic]
+
+    def answers(self, summary: Summary, label: str) -> str:
+        names = [entry.name for entry in summary.classes]
+        if not 1 < len(names) <= _MOST_NAMED:
+            return label or self.many.format(len(names))
+        listed = f"{', '.join(names[:-1])} {self.joins_classes} {names[-1]}"
+        return f"{label} ({listed})" if label else in_a_sentence(listed)
 
     def gain_scores(self, scores: Scores) -> list[Score]:
         """Only the ranks compare, since one model's answers could win by its threshold alone."""
@@ -127,11 +147,14 @@ class ClassPresenter(Presenter):
         if not summary.temperature:
             remarks.limits.insert(0, "The probabilities were not calibrated on validation data.")
         remarks.moved = "log odds"
-        remarks.raising = f"What makes {summary.positive} likelier"
+        remarks.raising = f"What makes {in_a_sentence(summary.positive or 'it')} likelier"
         return remarks
 
-    def site_table(self, overall: Scores, sites: Mapping[str, Scores]) -> Table:
-        keys = list(dict.fromkeys([self.lead(overall).key, *_RANKS, *RATES, "ece"]))
+    def site_table(
+        self, overall: Scores, sites: Mapping[str, Scores], shown: Sequence[Score] = ()
+    ) -> Table:
+        usual = dict.fromkeys([self.lead(overall).key, *_RANKS, *RATES, "ece"])
+        keys = [score.key for score in shown] or list(usual)
         rows = []
         for name, site in sites.items():
             cases = class_named(site, overall.positive)
@@ -144,42 +167,62 @@ class ClassPresenter(Presenter):
         columns = ["Site", "Examples"]
         aside = ""
         if overall.positive:
-            columns.append(f"Of {overall.positive}")
-            aside = f"From AUROC on, the scores are those of {overall.positive}."
+            columns.append(f"Of {in_a_sentence(overall.positive)}")
+            aside = f"From AUROC on, the scores are those of {in_a_sentence(overall.positive)}."
+        short = [f"{key.upper()}: {self.scores[key].title}" for key in keys if key in _ABBREVIATED]
+        if short:
+            aside = f"{aside} {'; '.join(short)}.".strip()
         return Table("By site", [*columns, *map(self._column_title, keys)], rows, aside, "sites")
 
-    def holdings(self, summary: Summary, details: Details) -> list[Counts]:
-        held = {
-            (row, label): count
-            for row, client in enumerate(details.clients)
-            for label, count in client.classes
-        }
-        aside = "Training examples. A row is shaded against its own largest class."
-        clients = [client.name for client in summary.clients]
-        classes = [entry.name for entry in summary.classes]
-        return [Counts("Who holds which classes", aside, clients, classes, held)]
+    def holdings(self, summary: Summary, clients: Sequence[Counted]) -> Counts:
+        names = [entry.name for entry in summary.classes[:_MOST_SHADED]]
+        held = [dict(client.classes) for client in clients]
+        counts = [[client.get(label, 0) for label in range(len(names))] for client in held]
+        cut = f" (the first {len(names)})" if len(names) < len(summary.classes) else ""
+        return Counts(f"Training, by {self.target}{cut}", names, counts)
 
-    def mistakes(self, summary: Summary, details: Details) -> list[Table | Counts]:
-        pairs = zip(summary.classes, details.classes, strict=True)
-        rows = []
-        for entry, counted in sorted(pairs, key=lambda pair: worst_first(pair[0]))[:MOST_ROWS]:
-            row: list[Cell] = [entry.name, count_cell(entry.samples), count_cell(counted.tested)]
-            row += [Figure(self.basic, counted.stages.get(stage)) for stage in summary.stages]
-            row.append(Figure(self.scores["specificity"], entry.value("specificity")))
-            rows.append(row)
-        stages = [f"Sensitivity, {stage}" for stage in stage_titles(summary.stages)]
-        columns = ["Class", "Training examples", "Test examples", *stages, "Specificity"]
+    def mistakes(self, summary: Summary, details: Details) -> Table:
+        """A few classes stay in their order, beside their confusion. Many come worst first."""
+        classes = summary.classes
+        answers: list[dict[int, int]] = [{} for _ in classes]
+        for true, predicted, count in details.confusion:
+            answers[true][predicted] = count
+        is_long = len(classes) > UNFOLDED_ROWS
+        order = list(range(len(classes)))
+        if is_long:
+            order.sort(key=lambda label: worst_first(classes[label]))
+        order = order[:MOST_ROWS]
+        by_column: dict[str, list[Cell]] = {
+            self.target.capitalize(): [classes[label].name for label in order],
+            "Training": [count_cell(classes[label].samples) for label in order],
+            "Test": [count_cell(details.classes[label].tested) for label in order],
+        }
+        if len(summary.stages) > 1:
+            before = (details.classes[label].stages.get("trained") for label in order)
+            title = f"Sensitivity before {list(summary.stages)[1]}"
+            by_column[title] = [Figure(self.basic, value) for value in before]
+        for key in ("sensitivity", "specificity", "ppv", *self.ranks_by_class):
+            if any(entry.value(key) is not None for entry in classes):  # old runs have fewer
+                figures = [self._figure(classes[label], key) for label in order]
+                by_column[self._column_title(key)] = list(figures)
+        if any(entry.value("threshold") is not None for entry in classes):
+            thresholds = (classes[label].value("threshold") for label in order)
+            by_column["Threshold"] = [f"{0.5 if at is None else at:.3g}" for at in thresholds]
+        heat = None
+        if details.confusion and is_long:
+            mistaken = (_mistaken_for(label, answers[label], classes) for label in order)
+            by_column["Most often taken for"] = list(mistaken)
+        elif details.confusion:
+            counts = [[answered.get(label, 0) for label in order] for answered in answers]
+            heat = Counts("The model's answers", [entry.name for entry in classes], counts)
         aside = (
-            "Percent, worst first. Sensitivity is the share of a class that is found. Specificity "
-            "is the share of the other classes that the released model does not take for it."
+            f"Sensitivity is the percentage of a {self.target}'s test examples that the model "
+            "finds, specificity that of the others that it clears, and PPV that of its answers "
+            "that are right."
         )
-        table = Table("By class and stage", columns, rows, aside, has_bars=True)
-        if not details.confusion:
-            return [table]
-        names = [entry.name for entry in summary.classes]
-        counts = {(true, predicted): count for true, predicted, count in details.confusion}
-        aside = "Rows are true classes, and columns the released model's answers."
-        return [table, Counts("Confusion", aside, names, names, counts)]
+        rows = list(zip(*by_column.values(), strict=True))
+        title = f"By {self.target}"
+        return Table(title, list(by_column), rows, aside, heat=heat, shown=UNFOLDED_ROWS)
 
     def curves(self, points: Mapping[str, Any]) -> dict[str, Curves]:
         def lines(kind: str) -> dict[str, list[tuple[float, float]]]:
@@ -275,6 +318,19 @@ def tested_by_class(scores: Scores) -> list[int]:
 def class_named(scores: Scores, name: str | None) -> ClassScores | None:
     """Return the scores of the class that has this name, if any has."""
     return next((entry for entry in scores.classes if entry.name == name), None)
+
+
+def in_a_sentence(name: str) -> str:
+    """Return a class's name so that it cannot be taken for a count."""
+    return f"class {name}" if name[:1].isdigit() else name
+
+
+def _mistaken_for(label: int, answers: Mapping[int, int], classes: Sequence[ClassScores]) -> str:
+    wrong = {answer: count for answer, count in answers.items() if answer != label}
+    if not wrong:
+        return ""
+    commonest = max(wrong, key=wrong.__getitem__)
+    return f"{classes[commonest].name} ({wrong[commonest]:,})"
 
 
 def worst_first(entry: ClassScores) -> float:
