@@ -79,7 +79,7 @@ def dot(first: Array, second: Array) -> float:
     return float(np.einsum("i,i->", first, second))  # BLAS would split it among threads
 
 
-def are_unnamed(arrays: Mapping[str, Array]) -> bool:
+def are_unnamed(arrays: Mapping[str, object]) -> bool:
     """Say whether the arrays were a bare list, to which Flower gives its indices as names."""
     return all(name.isdecimal() for name in arrays)
 

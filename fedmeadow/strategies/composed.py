@@ -19,6 +19,9 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.attached.course import AttachedCourse
+from fedmeadow.strategies.attached.mixed.clients import MixedClients
+from fedmeadow.strategies.attached.mixed.course import MixedCourse
+from fedmeadow.strategies.attached.mixed.mixture import Mixture
 from fedmeadow.strategies.channel.base import Steps, resume
 from fedmeadow.strategies.channel.clients import log_warning, logged_warnings, send
 from fedmeadow.strategies.channel.participation import Participation
@@ -43,6 +46,7 @@ class ComposedStrategy(Strategy):
         parts: The methods.
         arguments: Those that Flower's Strategies have too.
         model: Makes the user's own module, if the nodes run their ClientApp with `attach`.
+        mixture: In place of that, the models and the proxy of `FedFD`.
         seed: It draws the clients, and seeds the methods.
         trainer: Someone else's Strategy. It runs the rounds if the parts only finish. Otherwise
             it draws the nodes, adds its config, and takes its server step from their aggregate.
@@ -59,6 +63,7 @@ class ComposedStrategy(Strategy):
         arguments: Arguments | None = None,
         *,
         model: Callable[[], nn.Module] | None = None,
+        mixture: Mixture | None = None,
         seed: int = 0,
         trainer: Strategy | None = None,
     ) -> None:
@@ -66,6 +71,7 @@ class ComposedStrategy(Strategy):
         if model is not None:
             check_factory(model)
         self.model = model
+        self.mixture = mixture
         self.seed = seed
         self.trainer = trainer
         self.parts: list[Part] = []
@@ -161,7 +167,8 @@ class ComposedStrategy(Strategy):
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
         self.accepted = {}
-        result = Result()
+        if self.mixture:
+            grid = cast(Grid, MixedClients(grid, self.mixture, self.arguments, timeout))
         context = self._context(
             grid,
             timeout=timeout,
@@ -169,7 +176,8 @@ class ComposedStrategy(Strategy):
             train_config=train_config or {},
             evaluate_config=evaluate_config or {},
         )
-        engine = self._engine(context)
+        course = self._course(self._engine(context))
+        result = course.result
 
         def keep(number: int, model: Arrays, evaluation: Evaluation | None) -> None:
             result.arrays = wire.to_record(model)
@@ -180,11 +188,10 @@ class ComposedStrategy(Strategy):
             if central is not None:
                 result.evaluate_metrics_serverapp[number] = central
 
-        course = self._course(engine)
         start = state = course.begin(wire.from_record(initial_arrays))
         scored = None
-        keep(0, start.model, scored)
-        for state, done in engine.rounds(start, num_rounds, due=lambda _number: True):
+        keep(0, course.first_model(start), scored)
+        for state, done in course.rounds(start, num_rounds):
             metrics = _training_metrics(done.training)
             result.train_metrics_clientapp[state.round] = metrics
             self.accepted = dict(state.accepted)
@@ -231,6 +238,8 @@ class ComposedStrategy(Strategy):
         return aggregate([reply.content for reply in used], self.arguments.weighted_by_key)
 
     def _course(self, engine: Engine) -> Course:
+        if isinstance(engine.context.grid, MixedClients):
+            return MixedCourse(engine, engine.context.grid)
         if self.model and any(map(has_client_half, self.parts)):
             return AttachedCourse(engine, self.model)
         return Course(engine)

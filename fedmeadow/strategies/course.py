@@ -1,6 +1,7 @@
 """What a Strategy's `start` does before its first round, and after its last."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from flwr.serverapp.strategy import Result
 
@@ -11,7 +12,7 @@ from fedmeadow.strategies.contract.part import NEEDS_OUR_CLIENTS, Part, override
 from fedmeadow.strategies.contract.roles import TrainsInAnyLoop
 from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import ServerState
-from fedmeadow.strategies.rounds.engine import Engine
+from fedmeadow.strategies.rounds.engine import Engine, RoundResult
 from fedmeadow.strategies.rounds.evaluation import Evaluation
 
 Finished = tuple[Arrays, Evaluation]  # a model after the methods' finishes, and its scores
@@ -39,6 +40,7 @@ class Course:
     """The two ends of the rounds of an `engine`, on clients that name arrays as methods do."""
 
     engine: Engine
+    result: Result = field(default_factory=Result)
 
     def begin(self, model: Arrays) -> ServerState:
         """Return the state of round 0, and log what the methods have to say."""
@@ -50,6 +52,14 @@ class Course:
         for advice in self.engine.advice(state):
             log_warning(advice)
         return state
+
+    def first_model(self, state: ServerState) -> Arrays:
+        """Return the model of round 0, as the user gets it."""
+        return state.model
+
+    def rounds(self, state: ServerState, last: int) -> Iterator[tuple[ServerState, RoundResult]]:
+        """Yield the state and the result of each round, with its scores."""
+        return self.engine.rounds(state, last, due=lambda _number: True)
 
     def end(self, state: ServerState, scored: Evaluation | None) -> Finished | None:
         """Run the finishes and make the personal models. Return None if there is no finish."""

@@ -1,6 +1,6 @@
 """The methods as Flower Strategies, by their papers' names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,9 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.strategies.attached.mixed.federation import OwnWidths
+from fedmeadow.strategies.attached.mixed.mixture import Mixture
+from fedmeadow.strategies.attached.mixed.models import Factory
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.flower.arguments import ARGUMENT_NAMES, Arguments, with_arguments
@@ -51,6 +54,7 @@ class _Method(ComposedStrategy):
             [*map(_twin, strategy.parts), part],
             replace(strategy.arguments, **given),
             model=strategy.model if model is None else model,
+            mixture=strategy.mixture,
             seed=strategy.seed if seed is None else seed,
             trainer=strategy.trainer and with_arguments(strategy.trainer, given),
         )
@@ -90,18 +94,50 @@ class FedLoGe(_Method):
 class FedFD(_Method):
     """Clients train sub-models, whose features the server distils into the global model.
 
-    The experiment gives the widths and `[distill]`. `sub_models` may also be "fedrolex".
+    On the Grid that `connect` returns, the experiment gives the widths and `[distill]`.
     """
 
     method = "fedfd"
 
     def __init__(
-        self, strategy: Strategy | None = None, *, sub_models: str = "heterofl", **options: Any
+        self,
+        strategy: Strategy | None = None,
+        *,
+        model: Factory | Sequence[Factory] | None = None,
+        proxy: Iterable[Any] | None = None,
+        distill: Mapping[str, Any] | None = None,
+        sub_models: str = "heterofl",
+        **options: Any,
     ) -> None:
+        """Add FedFD to a Strategy.
+
+        Args:
+            strategy: The one to build on.
+            model: For your own ClientApp: a list with a class or a function for each model that
+                its nodes have. One that has the layers of another, with fewer channels, is trained
+                as a slice of it. The result's `models` then holds each one's `state_dict`.
+            proxy: With `model`: the server's unlabelled inputs, as batches or as one tensor.
+            distill: With `model`: keys of `[distill]`, such as {"lr": 0.1}.
+            sub_models: With "fedrolex", an experiment's slices move on in each round.
+            **options: As for the other Strategies.
+
+        Raises:
+            InputError: An option is not valid, or the methods do not go together.
+        """
         if sub_models not in ("heterofl", "fedrolex"):
             raise InputError(f"sub_models = {sub_models!r}: it must be 'heterofl' or 'fedrolex'.")
         super().__init__(strategy, **options)
-        self.add(make_part(sub_models, {}))
+        model = self.model if model is None else model
+        if model is None and proxy is None and distill is None:
+            self.add(make_part(sub_models, {}))
+            return
+        if sub_models != "heterofl":
+            raise InputError(
+                "'fedrolex' must know which entries form a channel, so it cannot roll the slices "
+                "of your own models. Leave out sub_models."
+            )
+        self.mixture = Mixture.of(model, proxy, distill or {})
+        self.add(OwnWidths())
 
 
 class FedPW(_Method):

@@ -5,16 +5,19 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
+from fedmeadow.client.attached.network import NETWORK_QUESTIONS, answer_with_network
 from fedmeadow.client.attached.node import AttachedNode
 from fedmeadow.common.arrays import Arrays, unnest
+from fedmeadow.common.models.own_head import shapes_in
 from fedmeadow.common.privacy.census import HELD
 from fedmeadow.common.privacy.secure_session import Secrets, Session
 from fedmeadow.common.privacy.secure_steps import Mask, Said, Setup, Share, Unmask, read_step
 from fedmeadow.common.protocol import wire
-from fedmeadow.common.protocol.attached import COUNTS, Meeting, head_content
+from fedmeadow.common.protocol.attached import COUNTS, Meeting, NodeModel
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.messages import QueryReply, QueryRequest
 from fedmeadow.strategies.channel.base import ArraySum
+from fedmeadow.strategies.components.static_norm import STATISTICS
 from fedmeadow.strategies.registry import parts_from_json
 from fedmeadow.strategies.rounds.queries import MethodQuery
 
@@ -22,12 +25,13 @@ _SECRETS = "fedmeadow.secure-sum"  # in the Context's state
 
 
 def meet(node: AttachedNode, content: RecordDict) -> RecordDict:
-    """Refuse what the server plans if the node cannot or will not do it. Else name the head."""
+    """Refuse what the server plans if the node cannot or will not do it. Else say its model."""
     meeting = Meeting.of(content)
     parts_from_json(meeting.parts)
     node.attachment.terms.check_sum(meeting.summed)
-    node.check_model(meeting.shapes)
-    return head_content(node.try_out().name)
+    if meeting.shapes is not None:
+        node.check_model(meeting.shapes)
+    return NodeModel(head=node.try_out().name, shapes=shapes_in(node.module)).to_content()
 
 
 def ask(node: AttachedNode, content: RecordDict) -> RecordDict:
@@ -35,7 +39,8 @@ def ask(node: AttachedNode, content: RecordDict) -> RecordDict:
     request = RequestDecoder().decode(wire.ASK, content, {})
     assert isinstance(request, QueryRequest)
     if wire.SECURE not in content:
-        node.attachment.terms.check_sum(1)
+        if request.question != STATISTICS:  # BatchNorm's leave with every trained model anyway
+            node.attachment.terms.check_sum(1)
         return encode_reply(QueryReply(_answer(node, request, summed=1)[0]))
     step = read_step(wire.step_in(content))
     if not isinstance(step, Mask):
@@ -70,6 +75,9 @@ def _answer(node: AttachedNode, request: QueryRequest, summed: int) -> tuple[Arr
     if request.question == COUNTS:
         counts = {"counts": node.counts().numpy()}
         return counts, ArraySum.to_dense(counts)
+    if request.question in NETWORK_QUESTIONS:
+        answer = answer_with_network(node, request)
+        return answer, MethodQuery.to_dense(answer)
     [part] = parts_from_json(request.parts)
     local = replace(
         node.local(request),

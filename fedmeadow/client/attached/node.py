@@ -21,7 +21,7 @@ from fedmeadow.common.models.batches import OwnBatch, read_batch
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_tensors
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.heads import head_for
-from fedmeadow.common.models.own_head import OwnHead, find_head, make_own_module
+from fedmeadow.common.models.own_head import OwnHead, find_head, make_own_module, shapes_in
 from fedmeadow.common.protocol.messages import Request
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, make_task
@@ -60,6 +60,10 @@ class AttachedNode:
     @cached_property
     def module(self) -> nn.Module:
         """The user's module, on the device and in evaluation mode."""
+        return self.new_module()
+
+    def new_module(self) -> nn.Module:
+        """Return another such module, for a caller who takes it apart."""
         module = make_own_module(partial(self.attachment.model, self.context))
         return module.to(self.device).eval()
 
@@ -77,7 +81,7 @@ class AttachedNode:
 
     def try_out(self) -> OwnHead:
         """Find the head, and take one batch through it. Raise InputError for what must change."""
-        with self._repeatably():
+        with self.repeatably():
             batch = next(self.batches())
             head = find_head(self.module, batch, self.attachment.head)
             self._examples_of(batch, head)
@@ -86,9 +90,8 @@ class AttachedNode:
 
     def check_model(self, shapes: Shapes) -> None:
         """Raise InputError unless the server's model has the arrays of this node's."""
-        own = {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
         try:
-            check_shapes(shapes, own)
+            check_shapes(shapes, shapes_in(self.module))
         except ValueError as error:
             raise InputError(
                 f"The Strategy's model is not the one that attach was given: {error}."
@@ -129,7 +132,7 @@ class AttachedNode:
     def counts(self) -> Tensor:
         """Return its training examples of each class."""
         classes = self.head.classes
-        with self._repeatably():
+        with self.repeatably():
             labels = torch.cat([batch.classes(classes) for batch in self.batches()])
         return labels.bincount(minlength=classes)
 
@@ -140,7 +143,7 @@ class AttachedNode:
         their features, whatever the inputs were.
         """
         self.load(request.model)
-        with self._repeatably():
+        with self.repeatably():
             parts = [self._examples_of(batch, self.head) for batch in self.batches()]
         features, labels = (torch.cat(column) for column in zip(*parts, strict=True))
         if not features.isfinite().all():
@@ -168,7 +171,7 @@ class AttachedNode:
         return features.float(), labels.to(self.device)
 
     @contextmanager
-    def _repeatably(self) -> Iterator[None]:
+    def repeatably(self) -> Iterator[None]:
         """Give every pass the same draws, since a loader that shuffles may drop or resample."""
         python_state = random.getstate()
         numpy_state = np.random.get_state()

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import GENERATOR
 from fedmeadow.common.data.reading import USUAL
@@ -12,11 +15,18 @@ from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices, tell
+from fedmeadow.common.seeds import derive_rng
 
 
 def load_proxy(source: str, spec: ModelSpec, data: Data = USUAL.data) -> Unlabelled:
     """Return the source's training inputs, in the form that the model takes."""
     return _load(source, spec, data, Notices())
+
+
+def sample_proxy(inputs: Array, count: int, seed: int, number: int) -> Array:
+    """Return the `count` proxy examples of the round with this number."""
+    picks = derive_rng(seed, "proxy", number).permutation(len(inputs))[:count]
+    return np.asarray(inputs[picks])
 
 
 def proxy_digest(source: str, spec: ModelSpec, data: Data = USUAL.data) -> str:

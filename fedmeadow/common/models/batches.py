@@ -32,6 +32,11 @@ class OwnBatch:
 
     def run(self, module: nn.Module) -> Any:
         """Return the module's output, computed on the module's device."""
+        args, kwargs = self.arguments(module)
+        return module(*args, **kwargs)
+
+    def arguments(self, module: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments of the module's `forward`, on its device."""
         device = next(module.parameters()).device
 
         def move(value: Any) -> Any:
@@ -40,7 +45,7 @@ class OwnBatch:
             return value.to(device) if hasattr(value, "to") else value
 
         args, kwargs = tree_map(move, (tuple(self.args), dict(self.kwargs)))
-        return module(*args, **kwargs)
+        return args, kwargs
 
     def classes(self, outputs: int) -> Tensor:
         """Return each example's class, or raise InputError unless it is one of that many."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fedmeadow.common.arrays import Array, Arrays, nest, unnest
+from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.models.batches import OwnBatch
 from fedmeadow.common.models.classifier import BACKBONE, HEAD, OFFSET
@@ -127,6 +127,11 @@ def make_own_module(factory: Callable[[], nn.Module]) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise InputError(f"`model` must return an nn.Module, and not {type(module).__name__}.")
     return module
+
+
+def shapes_in(module: nn.Module) -> Shapes:
+    """Return the shape of each array of a module's `state_dict`."""
+    return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
 def check_factory(factory: object) -> None:

@@ -1,7 +1,7 @@
 """The method `alignment`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import Arrays, Layout, Role, dot, nest, unnest
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, Classifier, to_arrays
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.strategies.components.heterogeneity import some_examples, twin
@@ -28,12 +27,16 @@ from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.roles import Instrument, policy_of
 from fedmeadow.strategies.contract.views import Clients, Local, Outcome, Round
 
+AGREEMENT = "sign agreement"  # the question that `agreement_with` answers
+EACH = "each"  # given with a question: the examples that each client measures on
+_EARLIER = "earlier/"
 _BATCH = 16
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-def convolutions(model: Classifier) -> dict[str, nn.Conv2d]:
+def convolutions(model: Classifier) -> dict[str, Convolution]:
     """Return the backbone's convolutions, by name."""
-    return {name: m for name, m in model.backbone.named_modules() if isinstance(m, nn.Conv2d)}
+    return {name: m for name, m in model.backbone.named_modules() if isinstance(m, Convolution)}
 
 
 @contextmanager
@@ -50,21 +53,28 @@ def _recording_signs(model: Classifier) -> Iterator[list[tuple[str, Tensor]]]:
         yield signs
 
 
-def agreement_sums(earlier: Classifier, final: Classifier, images: Tensor) -> Arrays:
+@torch.no_grad()
+def agreement_sums(earlier: Classifier, final: Classifier, batches: Iterable[Any]) -> Arrays:
     """Return two rows a layer: each filter's sum of sign(z_t) * sign(z_T), and its terms."""
     sums = {
         name: torch.zeros(2, layer.out_channels, dtype=torch.int64, device=layer.weight.device)
         for name, layer in convolutions(final).items()
     }
-    for batch in images.split(_BATCH):
+    for batch in batches:
         with _recording_signs(earlier) as before:
-            earlier.extract(batch)
+            earlier.eval().features(batch)
         with _recording_signs(final) as after:
-            final.extract(batch)
+            final.eval().features(batch)
         for (name, first), (_, last) in zip(before, after, strict=True):
-            sums[name][0] += (first * last).sum((0, 2, 3), dtype=torch.int64)
+            sums[name][0] += (first * last).flatten(2).sum((0, 2), dtype=torch.int64)
             sums[name][1] += first[:, 0].numel()
     return to_arrays(sums)
+
+
+def agreement_with(final: Classifier, given: Arrays, batches: Iterable[Any]) -> Arrays:
+    """Return the answer to `AGREEMENT`, whose `given` arrays hold the earlier backbone."""
+    earlier = twin(final, final.arrays() | unnest(_EARLIER, given))
+    return agreement_sums(earlier, final, batches)
 
 
 def summarise(sums: Arrays) -> dict[str, Any]:
@@ -110,9 +120,9 @@ class Alignment(Instrument):
 
     def begin(self, model: Arrays) -> Arrays:
         spec = self.federation.spec
-        if not convolutions(build_model(spec)):
+        if not convolutions(self.federation.build(spec)):
             raise InputError(
-                f"'alignment' measures convolutions, and '{spec.architecture}' has none."
+                f"'alignment' measures convolutions, and {spec.architecture} has none."
             )
         self.state = nest("0/", model)
         return model
@@ -123,18 +133,17 @@ class Alignment(Instrument):
         return model
 
     def answer(self, question: str, local: Local) -> Arrays:
-        images, labels = some_examples(local, int(local.received["each"]))
+        images, labels = some_examples(local, int(local.received[EACH]))
         if question == STATISTICS:
             return norm_sums(replace(local, examples=Examples(images, labels)))
-        earlier = twin(local.model, local.model.arrays() | unnest("earlier/", local.received))
-        return agreement_sums(earlier, local.model, images)
+        return agreement_with(local.model, local.received, images.split(_BATCH))
 
     def measure(self, outcome: Outcome, clients: Clients) -> dict[str, Any]:
-        blank = build_model(self.spec)
+        blank = self.federation.build(self.spec)
         layers = convolutions(blank)
         shapes = {name: (2, layer.out_channels) for name, layer in layers.items()}
         count = math.ceil(self.options.examples / clients.size())
-        each = {"each": np.array(count)}
+        each = {EACH: np.array(count)}
         final = self._refitted(outcome.trained, clients, count)
         rounds = []
         layout = blank.backbone_layout
@@ -142,8 +151,8 @@ class Alignment(Instrument):
         for number in sorted({int(name.partition("/")[0]) for name in self.state}):
             snapshot = outcome.serve(unnest(f"{number}/", self.state))
             earlier = self._refitted(snapshot, clients, count)
-            backbone = nest(f"earlier/{BACKBONE}", unnest(BACKBONE, earlier))
-            sums = clients.total("sign agreement", final, {**shapes}, backbone | each)
+            backbone = nest(_EARLIER + BACKBONE, unnest(BACKBONE, earlier))
+            sums = clients.total(AGREEMENT, final, {**shapes}, backbone | each)
             rounds.append(
                 {"round": number, "movement": relative_movement(earlier, final, layout)}
                 | summarise({name: sums[name] for name in shapes})
@@ -158,7 +167,7 @@ class Alignment(Instrument):
         """
         if self.federation.experiment.train.freeze_norm or policy_of(self.companions):
             return model
-        return with_pooled_statistics(model, clients, {"each": np.array(max(count, _BATCH))})
+        return with_pooled_statistics(model, clients, {EACH: np.array(max(count, _BATCH))})
 
     @property
     def _rounds(self) -> list[int]:

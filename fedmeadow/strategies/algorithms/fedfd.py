@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.models.build import build_model
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.strategies.components.distillation import (
     Distiller,
@@ -79,7 +78,7 @@ class FedFD(Distiller):
 
     def begin(self, model: Arrays) -> Arrays:
         for spec in set(self.federation.assigned.values()):
-            if build_model(spec).head.in_features == 1:
+            if self.federation.build(spec).head.in_features == 1:
                 raise InputError(
                     f"{spec.title} has one feature, whose softmax can teach 'fedfd' nothing."
                 )

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.proxy import load_proxy
+from fedmeadow.common.federation.proxy import sample_proxy
 from fedmeadow.common.modalities.registry import modality_named
-from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
 from fedmeadow.common.models.examples import Examples
@@ -20,7 +19,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.training.loop import train
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.algorithms.local import LocalOnly
-from fedmeadow.strategies.components.distillation import require_proxy, sample_proxy
+from fedmeadow.strategies.components.distillation import require_proxy
 from fedmeadow.strategies.components.heads.head_tools import plain_plan
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.roles import SubModelPolicy
@@ -75,7 +74,7 @@ class FedMD(LocalOnly, SubModelPolicy):
         return last | {"next": self._sample(done + 1)}
 
     def expects(self, model: Arrays) -> Shapes:
-        count = min(self.federation.experiment.distill.samples, len(self._proxy.inputs))
+        count = min(self.federation.experiment.distill.samples, len(self.federation.proxy.inputs))
         return {"logits": (count, len(self.federation.spec.classes))}
 
     def refine(self, model: Arrays, round_: Round) -> Arrays:
@@ -86,12 +85,7 @@ class FedMD(LocalOnly, SubModelPolicy):
     def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         return build_model(spec, self.federation.experiment.seed).arrays()
 
-    @cached_property
-    def _proxy(self) -> Unlabelled:
-        experiment = self.federation.experiment
-        return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
-
     def _sample(self, number: int) -> Array:
         experiment = self.federation.experiment
-        images = self._proxy.inputs
+        images = self.federation.proxy.inputs
         return sample_proxy(images, experiment.distill.samples, experiment.seed, number)

@@ -129,7 +129,7 @@ class HeteroFL(SubModelPolicy, Adviser):
     def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
         sub_model = self.sub_model(spec, 1)
         arrays = sub_model.cut(model)
-        if not any(name.endswith("running_mean") for name in arrays):
+        if sub_model.scale != 1 and not any(name.endswith("running_mean") for name in arrays):
             # It was trained with the scaler, so the scaler goes into its weights.
             return {
                 k: a * sub_model.scale if k.startswith(BACKBONE) else a for k, a in arrays.items()

@@ -21,7 +21,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.secure_terms import FEWEST, safe_threshold
 from fedmeadow.common.protocol.attached import Meeting
 from fedmeadow.strategies.attached.clients import AttachedClients, AttachedFederation
-from fedmeadow.strategies.attached.exchanges import meet, pool_counts, release
+from fedmeadow.strategies.attached.exchanges import agreed_head, meet, pool_counts, release
 from fedmeadow.strategies.channel.clients import Directory, Names, log_note
 from fedmeadow.strategies.components.heads.class_floor import SumsByClass
 from fedmeadow.strategies.course import Course, Finished
@@ -94,9 +94,9 @@ class AttachedCourse(Course):
             parts=parts_to_json(context.parts),
             summed=safe_threshold(len(nodes)) if is_masked else 1,
         )
-        ready, head = meet(context.grid, nodes, meeting, context.timeout, strict)
-        self._head = OwnHead.named(self._module, head)
-        return ready
+        met = meet(context.grid, nodes, meeting, context.timeout, strict)
+        self._head = OwnHead.named(self._module, agreed_head(met.values()))
+        return {node: name for node, name in nodes.items() if name in met}
 
     def _context(self, nodes: Names, counts: Array | None = None) -> RoundContext:
         """Return the context of our own exchanges, in which the methods meet these nodes."""

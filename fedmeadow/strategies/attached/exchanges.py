@@ -1,5 +1,7 @@
 """What a Strategy asks of attached nodes for itself: a meeting, the counts, and the release."""
 
+from collections.abc import Iterable
+
 from flwr.app import Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
@@ -7,7 +9,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.privacy.secure_terms import FEWEST
-from fedmeadow.common.protocol.attached import COUNTS, MEET, ON_THE_WIRE, Meeting, head_in
+from fedmeadow.common.protocol.attached import COUNTS, MEET, ON_THE_WIRE, Meeting, NodeModel
 from fedmeadow.common.protocol.codec import decode_release_reply
 from fedmeadow.common.protocol.messages import QueryRequest, ReleaseRequest
 from fedmeadow.common.protocol.wire import EXAMPLES
@@ -30,17 +32,17 @@ _NOT_ATTACHED = (
 
 def meet(
     grid: Grid, nodes: Names, meeting: Meeting, timeout: float | None, strict: bool
-) -> tuple[Names, str]:
-    """Return the nodes that are ready, and the name of their model's head.
+) -> dict[str, NodeModel]:
+    """Return the model of each node that is ready, by the node's name.
 
     A node that does not reply is left out. If `strict`, one that refuses raises InputError.
     """
     kind = ON_THE_WIRE[MEET]
     messages = [Message(meeting.to_content(), node, kind) for node in nodes]
     replies = list(send(grid, messages, timeout))
-    heads: dict[str, str] = {}
+    met: dict[str, NodeModel] = {}
     participation = Participation(dict(nodes))
-    participation.collect(replies, lambda name, content: heads.update({name: head_in(content)}))
+    participation.collect(replies, lambda name, content: met.update({name: NodeModel.of(content)}))
     refusals = {
         nodes[reply.metadata.src_node_id]: _cause(reply.error.reason or "")
         for reply in replies
@@ -52,13 +54,18 @@ def meet(
     participation.require("the call to the attached nodes")
     if participation.failures:
         log_warning(f"Left out: {list_failures(participation.failures)}.")
-    names = sorted(set(heads.values()))
+    return met
+
+
+def agreed_head(nodes: Iterable[NodeModel], title: str = "the model") -> str:
+    """Return the name of the head of the model that these nodes have, or raise InputError."""
+    names = sorted({node.head for node in nodes})
     if len(names) > 1:
         raise InputError(
-            f"The nodes disagree on the model's head: {printable(some(map(repr, names)))}. Give "
+            f"The nodes disagree on the head of {title}: {printable(some(map(repr, names)))}. Give "
             "all of them the same attach(..., head=NAME)."
         )
-    return {node: name for node, name in nodes.items() if name in heads}, names[0]
+    return names[0]
 
 
 def _cause(reason: str) -> str:

@@ -6,7 +6,7 @@ Each `Distiller` brings one loss term. The first of them runs one optimiser over
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,17 +16,14 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
+from fedmeadow.common.arrays import Arrays, Shapes, nest, unnest
 from fedmeadow.common.config.settings import GENERATOR, Distill, Experiment
 from fedmeadow.common.device import pick_device
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.proxy import load_proxy
-from fedmeadow.common.modalities.sources import Unlabelled
-from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, HEAD, Classifier, to_arrays, trainable
 from fedmeadow.common.models.modes import batch_statistics, is_normalised, scaled
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.seeds import derive_rng, derive_seed
+from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.components.generator import STUDENT_STEPS, ProxyGenerator
 from fedmeadow.strategies.contract.composition import has_global_head
@@ -108,12 +105,6 @@ def require_proxy(method: str, experiment: Experiment, generator: bool) -> None:
         )
 
 
-def sample_proxy(images: Array, count: int, seed: int, number: int) -> Array:
-    """Return the `count` proxy examples of the round with this number."""
-    picks = derive_rng(seed, "proxy", number).permutation(len(images))[:count]
-    return np.asarray(images[picks])
-
-
 class Distiller(OffersAlternatives):
     """A method that distils on the server. A subclass fills in `group`, `lesson` and `term`."""
 
@@ -134,12 +125,6 @@ class Distiller(OffersAlternatives):
 
     def require(self, experiment: Experiment, real: bool) -> None:
         require_proxy(self.name, experiment, generator=has_global_head(self.companions, False))
-
-    @cached_property
-    def proxy(self) -> Unlabelled:
-        """The examples of `distill.proxy`, as the model takes them."""
-        experiment = self.federation.experiment
-        return load_proxy(experiment.distill.proxy, self.federation.spec, experiment.data)
 
     def payload(self) -> Arrays:
         return {_COUNTS: np.array(True)} if self._generates else {}
@@ -256,7 +241,8 @@ class _Session:
         """Return the model with the students' parameters, but without the proxy's statistics."""
         distilled = self._model
         for model, sub_model in zip(models, self._widest, strict=True):
-            distilled = sub_model.fill(distilled, to_arrays(dict(model.named_parameters())))
+            learnt = dict(model.named_parameters(remove_duplicate=False))  # tied ones too
+            distilled = sub_model.fill(distilled, to_arrays(learnt))
         for of_student in terms:
             for part, term in zip(self._distillers, of_student, strict=True):
                 part.state |= to_arrays(term.learnt)
@@ -270,9 +256,7 @@ class _Session:
         if settings.proxy == GENERATOR:
             yield from self._generated_steps(student, derive_seed(seed, self._round.number))
             return
-        sample = sample_proxy(self._lead.proxy.inputs, settings.samples, seed, self._round.number)
-        images = torch.from_numpy(sample).to(self._device)
-        batches = [batch for batch in images.split(settings.batch_size) if len(batch) > 1]
+        batches = self._lead.federation.proxy_batches(self._round.number, self._device)
         targets = self._teach(batches, student.preprocessing)
         # Teachers that see the images as they are teach the student to ignore a small shift.
         draws = torch.Generator().manual_seed(derive_seed(seed, "shift", self._round.number))
@@ -328,8 +312,8 @@ class _Session:
         }
 
     def _build(self, spec: ModelSpec) -> Classifier:
-        tune = self._lead.federation.experiment.model.tune
-        return build_model(spec, device=self._device).tune(tune)
+        federation = self._lead.federation
+        return federation.build(spec, self._device).tune(federation.experiment.model.tune)
 
 
 def _logits(model: Classifier, inputs: Tensor) -> Tensor:

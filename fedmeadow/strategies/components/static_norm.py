@@ -1,7 +1,9 @@
 """BatchNorm statistics of a finished model, pooled from sums that clients return."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Arrays, Shapes
 from fedmeadow.common.config.data_table import LARGEST_IMAGE_SIZE
-from fedmeadow.common.models.classifier import to_arrays, to_tensors
+from fedmeadow.common.models.classifier import Classifier, to_arrays, to_tensors
 from fedmeadow.common.models.modes import batch_norms, batch_statistics
 from fedmeadow.strategies.contract.views import Clients, Local
 
@@ -18,15 +20,25 @@ _MEAN = ".running_mean"
 _MOST_PLACES = LARGEST_IMAGE_SIZE**2
 
 
-@torch.no_grad()
 def norm_sums(local: Local) -> Arrays:
-    """Return the count, the sum and the sum of squares of each BatchNorm's input, by channel."""
-    model = local.model
+    """Return `sums_over` all of a client's examples."""
     examples = local.examples
-    norms = batch_norms(model)
-    wide = torch.float32 if examples.device.type == "mps" else torch.float64
+    # Shuffled as in training: a batch of one class would normalise the class away.
+    order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
+    count = max(len(examples) // max(local.plan.settings.batch_size, 2), 1)
+    # One example has no batch statistics.
+    batches = order.tensor_split(count) if len(examples) > 1 else ()
+    return sums_over(local.model, (examples.take(rows)[0] for rows in batches))
+
+
+@torch.no_grad()
+def sums_over(model: Classifier, batches: Iterable[Any]) -> Arrays:
+    """Return the count, the sum and the sum of squares of each BatchNorm's input, by channel."""
+    norms = {name: norm for name, norm in batch_norms(model).items() if norm.track_running_stats}
+    device = next(model.parameters()).device
+    wide = torch.float32 if device.type == "mps" else torch.float64
     sums = {
-        name: torch.zeros(3, norm.num_features, dtype=wide, device=examples.device)
+        name: torch.zeros(3, norm.num_features, dtype=wide, device=device)
         for name, norm in norms.items()
     }
 
@@ -40,12 +52,8 @@ def norm_sums(local: Local) -> Arrays:
     with batch_statistics(model), ExitStack() as hooks:
         for name, norm in norms.items():
             hooks.enter_context(norm.register_forward_hook(partial(record, name)))
-        # Shuffled as in training: a batch of one class would normalise the class away.
-        order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))
-        batches = max(len(examples) // max(local.plan.settings.batch_size, 2), 1)
-        if len(examples) > 1:  # one example has no batch statistics
-            for batch in order.tensor_split(batches):
-                model.features(examples.take(batch)[0])
+        for batch in batches:
+            model.features(batch)
     return to_arrays(sums)
 
 

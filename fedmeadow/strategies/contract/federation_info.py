@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import torch
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, unnest
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.device import CPU
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.proxy import load_proxy, sample_proxy
+from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.models.build import build_model
-from fedmeadow.common.models.classifier import model_layout
+from fedmeadow.common.models.classifier import Classifier, model_layout
 from fedmeadow.common.models.outputs import gives_finite_outputs
 from fedmeadow.common.models.spec import ModelSpec, task_of
 from fedmeadow.common.privacy.census import Census, census_type
@@ -113,6 +118,22 @@ class FederationInfo:
     def gives_finite_outputs(self, model: Arrays, variant: ModelSpec | None) -> bool:
         """Say whether the global model, or that variant of it, is fit to be released."""
         return gives_finite_outputs(variant or self.spec, model)
+
+    def build(self, spec: ModelSpec, device: torch.device = CPU) -> Classifier:
+        """Return a new model of one of the run's variants, for the server to run."""
+        return build_model(spec, device=device)
+
+    @cached_property
+    def proxy(self) -> Unlabelled:
+        """The examples of `distill.proxy`, as the model takes them."""
+        return load_proxy(self.experiment.distill.proxy, self.spec, self.experiment.data)
+
+    def proxy_batches(self, number: int, device: torch.device) -> list[Any]:
+        """Return the batches on which the server distils in a round, each of two or more inputs."""
+        settings = self.experiment.distill
+        sample = sample_proxy(self.proxy.inputs, settings.samples, self.experiment.seed, number)
+        batches = torch.from_numpy(sample).to(device).split(settings.batch_size)
+        return [batch for batch in batches if len(batch) > 1]
 
     def prefix_of(self, architecture: str) -> str:
         """Return where that architecture's arrays stand in the global model."""

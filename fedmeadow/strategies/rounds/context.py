@@ -77,8 +77,7 @@ class RoundContext:
     @cached_property
     def directory(self) -> Directory:
         """Who is on the Grid."""
-        sampling = self.sampling
-        return directory_of(self.grid, max(sampling.min_available_nodes, sampling.fewest_clients))
+        return directory_of(self.grid, self.sampling.nodes_to_await)
 
     @cached_property
     def federation(self) -> FederationInfo:

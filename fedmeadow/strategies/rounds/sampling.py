@@ -39,6 +39,11 @@ class Sampling:
         """How many clients there must be for the smallest cohort and the smallest evaluation."""
         return max(self.min_train_nodes, self.min_evaluate_nodes if self.fraction_evaluate else 0)
 
+    @property
+    def nodes_to_await(self) -> int:
+        """How many nodes of a user's own ClientApp must be there before any is drawn."""
+        return max(self.min_available_nodes, self.fewest_clients)
+
     def cohort_size(self, clients: int) -> int:
         """Return how many of that many clients train in a round."""
         if self.takes_turns:

@@ -22,10 +22,10 @@ CONVNET = {"model.name": "convnet", "data.limit": 300}
 def test_a_model_agrees_with_itself_until_a_filter_is_negated():
     model, images = tiny_model("convnet"), random_examples(20).inputs
     before, negated = model.arrays(), deepcopy(model)
-    assert summarise(agreement_sums(deepcopy(model), model, images))["misaligned"] == 0
+    assert summarise(agreement_sums(deepcopy(model), model, [images]))["misaligned"] == 0
     for parameter in negated.backbone.conv1.parameters():
         parameter.data[3] *= -1
-    agreement, terms = agreement_sums(negated, model, images)["conv1"]
+    agreement, terms = agreement_sums(negated, model, [images])["conv1"]
     assert np.flatnonzero(agreement < 0).tolist() == [3]
     assert (np.abs(agreement) == terms).all()
     assert (terms == 20 * 8 * 8).all()
