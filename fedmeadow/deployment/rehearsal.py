@@ -59,12 +59,12 @@ def _write_site(folder: Path, pool: Pool, client_rows: ClientRows) -> None:
 
 def _as_written(data: Data, pool: Pool) -> Data:
     """Return the [data] table that reads the sites' files, which have the usual columns."""
-    data = data.changed(category_columns=[], number_columns=[])
     return pool.pooled.reading_written(data, pool.spec.classes).changed(
         **dict.fromkeys(COLUMN_KEYS, ""),
         task=data.task if pool.spec.task == DEFAULT_TASK else pool.spec.task,
         label_separator="",
         rename={},
         drop_columns=[],
+        category_columns=[],
         strict=False,  # the doubts are settled, and small images may have become equal
     )

@@ -113,7 +113,7 @@ def _load(
     name: str, spec: ModelSpec, device: torch.device, data: Data, notices: Notices
 ) -> tuple[Examples, Examples]:
     """Return the site's training and test examples. Labels follow the model's class names."""
-    source = open_source(name, Reading(data, keeps_classes=True), spec)
+    source = open_source(name, Reading(data.without_inference(), keeps_classes=True), spec)
     index = source.index
     targets = index.targets[index.part()]
     known = set(map(class_key, spec.classes))

@@ -118,7 +118,7 @@ def evaluate(
 def _load(settings: Experiment, model: Classifier) -> Pool:
     """Read the data with the model's classes, and by site if the source names its sites."""
     try:
-        pool = load_pool(settings, model.spec)
+        pool = load_pool(settings.changed(data=settings.data.without_inference()), model.spec)
     except InputError as error:
         text = str(error).replace("is not among the agreed classes", "the model does not know")
         if text == str(error):

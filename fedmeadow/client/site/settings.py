@@ -103,7 +103,7 @@ class SiteSettings(Terms):
         listed_here = own_keys(self.reading).get("classes", [])
         if not set(map(class_key, listed_here)) <= set(described):
             raise PrivacyError("The model lacks a class of the site's data.classes.")
-        if not spec.inputs.is_as_declared(data):
+        if not spec.inputs.is_as_declared(setup.experiment):
             raise PrivacyError(
                 "The model's columns are not those of the experiment's data.columns."
             )

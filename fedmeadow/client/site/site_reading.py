@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import validate
@@ -14,6 +15,7 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.names.class_names import new_names
+from fedmeadow.common.names.spelling import column_key
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = [
@@ -28,11 +30,11 @@ _OWN = [
     "kind",
     "drop-columns",
     "category-columns",
-    "number-columns",
+    "columns",
     "missing",
     "decimal",
 ]
-_ADDED_TO = ("drop_columns", "category_columns", "number_columns", "missing")
+_ADDED_TO = ("drop_columns", "category_columns", "missing")
 
 
 def check_reading_keys(keys: Iterable[str]) -> None:
@@ -77,5 +79,17 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     kind = kind_of(source, Reading(Data().changed(**site_keys), first_format))
     theirs = modality_named(kind).settings.taken_from_server(asked)
     lists = {key: [*getattr(theirs, key), *site_keys.get(key, ())] for key in _ADDED_TO}
+    lists["columns"] = _entries(theirs.columns, site_keys)
     columns = dict.fromkeys(COLUMN_KEYS, "")
     return asked.changed(**columns | site_keys | lists | {"rename": rename, "kind": kind})
+
+
+def _entries(asked: list[Declared], site_keys: dict[str, Any]) -> list[Declared]:
+    """Return the experiment's `data.columns`, beneath what the site states about its own file."""
+    if site_keys.get("decimal", "auto") != "auto":
+        asked = [entry.changed(decimal="auto") for entry in asked]
+    entries = {column_key(entry.name): entry for entry in asked}
+    for own in site_keys.get("columns", ()):
+        key = column_key(own.name)
+        entries[key] = entries[key].overridden_by(own) if key in entries else own
+    return list(entries.values())

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
+from fedmeadow.common.config.columns import Declared, as_names
 from fedmeadow.common.config.table import Table
+from fedmeadow.common.names.spelling import column_key
 
 # Our name, and torchvision's class.
 DOWNLOADS = {
@@ -35,31 +37,6 @@ COLUMN_KEYS = (
 )
 Kind = Literal["images", "table", "text"]
 KINDS = {"images": "images", "table": "a table", "text": "texts"}  # in a sentence
-
-
-class Declared(Table):
-    """A column of a table as its user describes it, so that no client has to."""
-
-    name: str = Field(min_length=1)
-    """The column's heading."""
-    range: list[float] = Field(default_factory=list)
-    """For a number, `[low, high]`."""
-    categories: list[str] = Field(default_factory=list)
-    """For a category, all of its values."""
-
-    @field_validator("categories", mode="before")
-    @classmethod
-    def _may_be_numbers(cls, names: object) -> object:
-        return _as_names(names)
-
-    @model_validator(mode="after")
-    def _is_one_or_the_other(self) -> Self:
-        is_range = len(self.range) == 2 and -1e30 < self.range[0] < self.range[1] < 1e30
-        is_number = is_range and not self.categories
-        is_category = self.categories and not self.range
-        if not (is_number or is_category):
-            raise ValueError(f"'{self.name}' needs either range = [low, high] or its categories")
-        return self
 
 
 class Data(Table):
@@ -99,14 +76,15 @@ class Data(Table):
     """Columns of a table that must not be features."""
     category_columns: list[str] = Field(default_factory=list)
     """Columns whose numbers are codes, or whose headings look like a patient's name."""
-    number_columns: list[str] = Field(default_factory=list)
-    """Columns of measurements that look like identifiers."""
     missing: list[str] = Field(default_factory=list)
     """More cells that mean "not known", in any column, such as `[-999, "refused"]`."""
     decimal: Literal["auto", ".", ","] = "auto"
     """The decimal mark of a cell such as `1,234`."""
     columns: list[Declared] = Field(default_factory=list)
-    """Each column's range or categories, in place of the sites' reports."""
+    """What is not to be inferred about some columns: a type, range, categories, unit and more."""
+    only_listed: bool = False
+    """Use only the columns in `data.columns`, as `privacy.secure` and `privacy.epsilon` always do.
+    """
     task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
     """The kind of target. `"auto"` takes one class or several from the labels."""
     label_separator: str = ""
@@ -128,6 +106,7 @@ class Data(Table):
 
     # This is no key, since neither a user nor a server may ask for it in a new run.
     _as_0_3: bool = PrivateAttr(False)
+    _infers: bool = PrivateAttr(True)
 
     @field_validator("source", mode="before")
     @classmethod
@@ -150,10 +129,20 @@ class Data(Table):
             raise ValueError("a list must name two columns or more, each once")
         return list(map(str, heading))
 
-    @field_validator("drop_columns", "category_columns", "number_columns", "missing", mode="before")
+    @field_validator("drop_columns", "category_columns", "missing", mode="before")
     @classmethod
     def _lists_names(cls, names: object) -> object:
-        return _as_names(names)
+        return as_names(names)
+
+    @field_validator("columns")
+    @classmethod
+    def _lists_each_once(cls, columns: list[Declared]) -> list[Declared]:
+        seen = set()
+        for column in columns:
+            if column_key(column.name) in seen:
+                raise ValueError(f"it lists '{column.name}' twice")
+            seen.add(column_key(column.name))
+        return columns
 
     @field_validator("rename", mode="before")
     @classmethod
@@ -197,11 +186,36 @@ class Data(Table):
         earlier._as_0_3 = True
         return earlier
 
+    @property
+    def infers(self) -> bool:
+        """Whether a source may show by its rows how it is read, as one for training does."""
+        return self._infers
 
-def _as_names(names: object) -> list[object]:
-    """Return a list of names. One name may stand for a list, and a number for its digits."""
-    listed = names if isinstance(names, list) else [names]
-    return [str(name) if type(name) in (int, float) else name for name in listed]
+    def without_inference(self) -> Self:
+        """Return a copy under which only the settings and a stored schema say how to read."""
+        settled = self.changed()
+        settled._infers = False
+        return settled
+
+    def stated(self) -> dict[str, Declared]:
+        """Return `columns` by `column_key`, with what `category_columns` and `drop_columns` say."""
+        stated = {column_key(column.name): column for column in self.columns}
+        for names, kind in ((self.category_columns, "category"), (self.drop_columns, "ignore")):
+            for name in filter(None, names):
+                entry = stated.get(column_key(name), Declared(name=name))
+                stated[column_key(name)] = entry.changed(type=kind)
+        return stated
+
+    @property
+    def listed_columns(self) -> list[Declared]:
+        """The entries of `columns` that list a feature."""
+        return [column for column in self.columns if column.is_listed]
+
+    @property
+    def dropped(self) -> list[str]:
+        """The columns that must not be features, by either key."""
+        ignored = [column.name for column in self.columns if column.type == "ignore"]
+        return [*self.drop_columns, *ignored]
 
 
 def _pairs(table: dict[object, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -21,7 +21,8 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
 }
 # Format 1 has these too.
 _OF_FORMAT_2: dict[str, dict[str, Any]] = {
-    "data": {"dicom-rules": 1, "resize": "stretch", "window": "auto"},  # whatever the start had
+    # The size and the window are these, whatever the start had.
+    "data": {"dicom-rules": 1, "resize": "stretch", "window": "auto", "only-listed": True},
     "model": {"max-tokens": 256, "pooling": "first-or-mean", "pretrained": False},
     "partition": {"scheme": "dirichlet"},
 }

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel
 
 from fedmeadow.common.config.data_table import Data, Kind
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.notices import Notices
 
 
@@ -40,9 +41,9 @@ class InputSpec(BaseModel, frozen=True):
     def as_report(self) -> InputReport:
         """Return the report of a site whose examples may have no say in it, as under a budget."""
 
-    def is_as_declared(self, data: Data) -> bool:
-        """Say whether it reads the columns of `data.columns`, if that lists any."""
-        return not data.columns
+    def is_as_declared(self, experiment: Experiment) -> bool:
+        """Say whether it reads the columns of `data.columns`, if that settles them all."""
+        return not experiment.data.columns
 
     def reading(self, data: Data) -> Data:
         """Return `data`, with what the training has settled about how to read a source."""

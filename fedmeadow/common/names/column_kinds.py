@@ -20,7 +20,12 @@ Holds = Literal[
     "many categories",
 ]
 Remark = Literal[
-    "gives the label away", "never repeats", "leading zeros", "sentinel", "one for each patient"
+    "gives the label away",
+    "never repeats",
+    "leading zeros",
+    "spelling counts",
+    "one for each patient",
+    "sentinel",  # only in the reports that release 0.3 stored
 ]
 
 # "name" and "number" leave no doubt. A "word" such as subject or phone can also head a question

@@ -207,7 +207,7 @@ def test_what_has_no_meaning_is_refused_before_training(changes, message, table,
 def test_secure_sums_take_declared_columns(tmp_path):
     sites, changes = (
         by_site(tmp_path / "sites", ROWS),
-        {"data.columns": DECLARED, "rounds": 2, "method": "fedavg"},
+        {"data.columns": DECLARED, "data.only-listed": True, "rounds": 2, "method": "fedavg"},
     )
     plain = run(sites, tmp_path / "plain", changes)
     assert "These columns are not in data.columns, and so not used: dose." in plain["notes"]

@@ -17,9 +17,9 @@ from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
-from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.files import row_files
 from fedmeadow.common.modalities.rows.source import RowSource
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.sources import PooledInputs, Unlabelled
 from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import column_key
@@ -86,7 +86,7 @@ class PooledRows(PooledInputs[Spec]):
         listed = {
             "drop-columns": data.drop_columns,
             "category-columns": data.category_columns,
-            "number-columns": data.number_columns,
+            "columns": [column.name for column in data.columns if not column.is_complete],
         }
         for key, names in listed.items():
             for name in names:

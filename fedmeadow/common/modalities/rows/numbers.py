@@ -1,6 +1,8 @@
-"""Cells as numbers, with a decimal point or a decimal comma."""
+"""Cells as numbers, with a decimal point or a decimal comma, and perhaps with a unit."""
 
-from dataclasses import dataclass
+import re
+import unicodedata
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -9,83 +11,126 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import as_mask
+from fedmeadow.common.modalities.rows.units import MONEY, factor_between
 
-_OTHER_MARK = {".": ",", ",": "."}
-_UNIT = r"^\p{Sc}\s*|\s*(%|\p{Sc})$|\s[\pL°][\pL/²³]{0,7}2?$"
-_WITH_UNIT = r"^(?P<before>\p{Sc})?\s*[-+\d.,' ]*\d\s*(?P<after>%|\p{Sc}|\s[\pL°].*)?$"
+OTHER_MARK = {".": ",", ",": "."}
+_LONGEST = 60  # characters of a number with its unit
+_MOST_UNITS = 50
+_WITH_UNIT = re.compile(
+    rf"'?(?P<minus>-?)(?P<before>{MONEY})?\s*(?P<digits>[-+0-9.,' ]*[0-9][.,]?(?:[eE][-+]?[0-9]+)?)"
+    rf"(?:\s*(?P<sign>%|{MONEY})|\s(?P<word>(?:[^\W\d_]|°)(?:[^\W\d_]|/){{0,7}}[23]?))?"
+)
+_TYPESET = str.maketrans("\u2212\u2013\u2019", "--'")
 
 
 def _form(mark: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{_OTHER_MARK[mark]} ']\d{{3}})+"
+    grouped = rf"[1-9]\d{{0,2}}([{OTHER_MARK[mark]} ']\d{{3}})+"
     return rf"^[-+]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
 @dataclass(frozen=True, eq=False)
 class Numerals:
-    """The distinct cells of one column."""
+    """The distinct cells of one column. What is said of a cell depends on no other."""
 
     cells: pa.StringArray
+    _values: dict[str, Array] = field(default_factory=dict)
 
     @cached_property
     def fits(self) -> dict[str, Array]:
         """By decimal mark, the cells that are numbers if the file uses it."""
-        return {mark: _matches(self._bare[0], _form(mark)) for mark in _OTHER_MARK}
+        return {mark: self.digits_match(_form(mark)) for mark in OTHER_MARK}
 
     @cached_property
     def are_numbers(self) -> Array:
-        """Which cells are numbers with either mark."""
+        """Which cells are numbers with either mark, and in any unit."""
         return self.fits["."] | self.fits[","]
 
     @cached_property
     def ambiguous(self) -> Array:
         """Which cells are another number with each mark, such as 1,234 and 1.234."""
-        return self.fits["."] & self.fits[","] & _matches(self._bare[0], "[.,]")
+        return self.fits["."] & self.fits[","] & self.digits_match("[.,]")
 
     @cached_property
-    def marks(self) -> set[str]:
-        """The decimal marks that its other numbers show."""
-        return {m for m, other in _OTHER_MARK.items() if (self.fits[m] & ~self.fits[other]).any()}
+    def shows(self) -> dict[str, Array]:
+        """By decimal mark, the cells that are numbers with that mark alone."""
+        return {mark: self.fits[mark] & ~self.fits[other] for mark, other in OTHER_MARK.items()}
 
-    def usual_mark(self, separator: str) -> str:
-        """Return the point where nothing shows the mark, or nothing if it may group thousands."""
-        doubtful = self._bare[0].filter(self.ambiguous)
-        whole = (self.fits["."] & self.fits[","] & ~self.ambiguous).any()
-        # A program that writes 1.200 for 1.2 also writes 950.000.
-        grouped = whole and _matches(doubtful, "0$").any()
-        return "" if separator == ";" or grouped or _matches(doubtful, ",").any() else "."
+    @cached_property
+    def units(self) -> dict[str, Array]:
+        """By unit, the numbers that name it."""
+        places = self._parts[1]
+        units = {}
+        for unit, cells in places.items():
+            named = np.zeros(len(self.cells), bool)
+            named[cells] = self.are_numbers[cells]
+            if named.any():
+                units[unit] = named
+        return units
+
+    @cached_property
+    def bare(self) -> Array:
+        """Which cells are numbers without a unit."""
+        bare = self.are_numbers.copy()
+        for named in self.units.values():
+            bare &= ~named
+        return bare
+
+    def factors(self, target: str) -> Array:
+        """Return what turns each cell into this unit: 1 for a bare number, and else perhaps NaN."""
+        factors = np.where(self.bare, 1.0, np.nan)
+        for unit, named in self.units.items():
+            factors[named] = factor_between(unit, target)
+        return factors
 
     def values(self, mark: str) -> Array:
-        """Return the numbers, with NaN for a cell that is none. `mark` settles the ambiguous."""
-        bare, factor = self._bare
-        values = np.full(len(self.cells), np.nan)
-        other = _OTHER_MARK[mark]
-        rows_by_mark = {other: self.fits[other] & ~self.fits[mark], mark: self.fits[mark]}
-        for used, rows in rows_by_mark.items():
-            digits = pc.replace_substring_regex(bare.filter(rows), f"[{_OTHER_MARK[used]} ']", "")
-            values[rows] = pc.replace_substring(digits, used, ".").cast(pa.float64()).to_numpy()
-        scaled: Array = values / factor
-        return scaled
+        """Return the numbers as written, or NaN. `mark` settles the ambiguous cells."""
+        if mark not in self._values:
+            values = np.full(len(self.cells), np.nan)
+            other = OTHER_MARK[mark]
+            for used, cells in ((other, self.shows[other]), (mark, self.fits[mark])):
+                if cells.any():
+                    values[cells] = _parse(self._parts[0].filter(cells), used)
+            self._values[mark] = values
+        return self._values[mark]
+
+    def digits_match(self, pattern: str) -> Array:
+        """Return which cells match a regular expression, apart from their unit."""
+        return _matches(self._parts[0], pattern)
 
     @cached_property
-    def _bare(self) -> tuple[pa.StringArray, int]:
-        """The cells without the one unit that they share, and what that unit divides them by."""
-        if _matches(self.cells, r"^[-+\d.,eE]*$").all():
-            return self.cells, 1
-        cells = pc.utf8_normalize(self.cells, "NFKC")  # full-width digits, and narrow spaces
-        for written, meant in (("[\u2212\u2013]", "-"), ("\u2019", "'"), ("^'", "")):
-            cells = pc.replace_substring_regex(cells, written, meant)
-        cells = pc.replace_substring_regex(cells, r"^-(\p{Sc})", r"\1-")
-        found = pc.extract_regex(cells.filter(_matches(cells, "[1-9]")), _WITH_UNIT).drop_null()
-        joined = pc.binary_join_element_wise(found.field("before"), found.field("after"), "")
-        units = {unit.strip() for unit in pc.unique(joined).to_pylist()}
-        # 12 beside 12 % or 12 lb may be another quantity, but not beside $12.
-        if len(units - {""}) != 1 or (len(units) > 1 and not _is_money(max(units))):
-            return cells, 1
-        return pc.replace_substring_regex(cells, _UNIT, ""), 100 if units == {"%"} else 1
+    def _parts(self) -> tuple[pa.StringArray, dict[str, list[int]]]:
+        """The cells without their units, and by unit the places of those that had it."""
+        is_plain = _matches(self.cells, r"^[-+\d.,eE]*$")
+        if is_plain.all():
+            return self.cells, {}
+        candidates = ~is_plain & (pc.utf8_length(self.cells).to_numpy() <= _LONGEST)
+        digits = []
+        units = dict[str, list[int]]()
+        cells = self.cells.filter(candidates).to_pylist()
+        for place, cell in zip(np.flatnonzero(candidates).tolist(), cells, strict=True):
+            number, unit = _split(cell)
+            digits.append(number)
+            if unit:
+                units.setdefault(unit, []).append(place)
+        if len(units) > _MOST_UNITS:  # these are words after a number, as in an address
+            return self.cells, {}
+        return pc.replace_with_mask(self.cells, candidates, pa.array(digits, pa.string())), units
 
 
-def _is_money(unit: str) -> bool:
-    return bool(_matches(pa.array([unit]), r"^\p{Sc}$")[0])
+def _split(cell: str) -> tuple[str, str]:
+    """Return a cell's digits and its unit, or the cell and nothing if it has no such form."""
+    plain = unicodedata.normalize("NFKC", cell)  # full-width digits, and narrow spaces
+    found = _WITH_UNIT.fullmatch(plain.translate(_TYPESET))
+    if not found:
+        return cell, ""
+    unit = "".join(found[part] or "" for part in ("before", "sign", "word"))
+    return found["minus"] + found["digits"], unit
+
+
+def _parse(numbers: pa.StringArray, mark: str) -> Array:
+    digits = pc.replace_substring_regex(numbers, f"[{OTHER_MARK[mark]} ']", "")
+    parsed: Array = pc.replace_substring(digits, mark, ".").cast(pa.float64()).to_numpy()
+    return parsed
 
 
 def _matches(cells: pa.StringArray, pattern: str) -> Array:

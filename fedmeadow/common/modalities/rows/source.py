@@ -22,8 +22,8 @@ from fedmeadow.common.data.listing import Listing, SpareColumn
 from fedmeadow.common.data.pipeline import make_index
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.rows.cells import Values
 from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.cells import split_in_cell
@@ -55,7 +55,7 @@ def label_headings(reading: Reading) -> Wanted:
 def roles_in(table: Joined, reading: Reading) -> Roles:
     """Return what each column of a table is for."""
     headings = table.headings
-    dropped = set(map(column_key, reading.data.drop_columns))
+    dropped = set(map(column_key, reading.data.dropped))
     reading.check_has_named(table.name, headings)
     labels = reading.find_findings(table.name, headings)
     labels = labels or list(reading.find_all(table.name, headings, "label").values())
@@ -135,7 +135,8 @@ class RowSource(InputSource):
         if not len(table):
             raise InputError(f"{name} has no rows.")
         check_no_totals(table)
-        values = Values(table, cls.read_by(spec, table, reading), spec.reading(data))
+        settled = spec.reading(data).without_inference()
+        values = Values(table, cls.read_by(spec, table, reading), settled)
         inputs = cls.encode(values, spec)
         cls.note_unfamiliar(name, values, inputs, spec, notices)
         return table, inputs
@@ -242,9 +243,8 @@ class RowSource(InputSource):
     def _spare_columns(self) -> Iterator[SpareColumn]:
         """Yield the columns that have as many values as patients' numbers would."""
         taken = (*self.roles.labels, *self.roles.named.values())
-        categories = set(map(column_key, self.reading.data.category_columns))
         for heading in self._table.headings:
-            if heading not in taken and column_key(heading) not in categories:
+            if heading not in taken and not self.values.stated(heading).is_kept:
                 cells = self._table.column(heading, everywhere=False)
                 if max(10, len(cells) / 20) <= len(distinct(cells)[0]) < len(cells):
                     yield SpareColumn(self._table.name, heading, cells.to_pylist())

@@ -1,100 +1,140 @@
-"""What a column holds, and what is suspicious about it."""
+"""What a column holds. Its values decide, and its heading only hints."""
 
 import numpy as np
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Cells, Values
-from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary
+from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Cells
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
-from fedmeadow.common.names.column_roles import looks_like_id
-from fedmeadow.common.names.spelling import column_key, tidy_name
+from fedmeadow.common.names.column_roles import looks_like_id, words_of
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]+(\d\d?|\pL{3,9})[-/. ]+\d\d(\d\d)?"
     r"|\pL{3,9}\.? \d\d?, \d{4})([t ]\d\d?:.*)?$"
 )
-_CODES = ("zip", "zipcode", "postcode", "plz", "icd")
-_SENTINELS = (-9999, -999, -99, 999, 9999, 99999, 999999)
+POSTCODES = ("zip", "zipcode", "postcode", "plz", "icd")
+_CODES = (*POSTCODES, "code")
+_IDS = ("id", "uid", "uuid", "key", "mrn", "patient", "subject")
+# An index or a number is a measurement, unless it is that of one of these.
+_RECORDS = ("row", "line", "record", "case", "serial", "sample", "account", "order", "ticket")
+_NEARLY_ALL = 0.9
+_COINCIDENCES = 5  # that measurements would be expected to have
+_LONG_CODE = 5  # digits
 
 
-def blank_summary(values: Values, heading: str) -> ColumnSummary:
-    """Say what a column holds."""
-    name = tidy_name(heading)[:LONGEST_NAME]
+def type_of(values: Values, heading: str) -> Holds:
+    """Say what a column holds, as far as the settings leave that open."""
+    stated = values.stated(heading)
     cells = values.cells(heading)
-    listed = column_key(heading) in map(column_key, values.data.category_columns)
-    measures = column_key(heading) in map(column_key, values.data.number_columns)
-    holds = _holds(cells, listed, measures)
-    remarks: list[Remark] = []
-    if holds == "numbers":
-        numbers = values.numbers(heading)
-        if not measures and _counts_rows(cells, numbers):
-            return ColumnSummary(name=name, holds="identifiers")
-        remarks += _of_numbers(cells, numbers)
-    return ColumnSummary(name=name, holds=holds, remarks=tuple(remarks))
-
-
-def _holds(cells: Cells, listed: bool, measures: bool) -> Holds:
     if not cells.known.any():
         return "nothing"
-    if not listed:
-        if cells.is_yes_no:
-            return "yes-no"
-        if measures:
-            return "numbers"
-        if cells.is_identifier():
+    if stated.is_category:
+        return "categories" if stated.categories else type_of_words(cells, is_stated=True)
+    if cells.is_yes_no or stated.type == "yes-no":
+        return "yes-no"
+    if stated.is_number:
+        return "numbers"
+    unit = cells.unit
+    if not are_mostly(~np.isnan(cells.numerals.factors(unit)), cells):
+        if cells.is_identifier() and _seldom_repeats(cells, 0.5):
             return "identifiers"
-        if _are_numbers(cells) and not _are_codes(cells):
-            return "numbers"
-        if 2 * cells.counts[cells.matches(_DATE)].sum() > cells.counts[cells.known].sum():
-            return "dates"
+        return "dates" if are_dates(cells) else type_of_words(cells)
+    numbers = values.numbers(heading)
+    if not unit and _identify_rows(cells, numbers[~np.isnan(numbers)]):
+        return "identifiers"
+    return type_of_words(cells) if not unit and _are_codes(cells, numbers) else "numbers"
+
+
+def type_of_words(cells: Cells, is_stated: bool = False) -> Holds:
+    """Say what a column holds whose cells are names, and no quantities."""
     held = cells.counts[~cells.missing].sum()
     kinds = (~cells.missing).sum()
-    if kinds <= MOST_CATEGORIES and (listed or held < ENOUGH_ROWS or 2 * kinds <= held):
+    if kinds <= MOST_CATEGORIES and (is_stated or held < ENOUGH_ROWS or 2 * kinds <= held):
         return "categories"
     if cells.is_prose():
         return "prose"
     return "identifiers" if kinds == held else "many categories"
 
 
-def _are_numbers(cells: Cells) -> bool:
-    """A site may write words for numbers, which must then be named and not taken as such."""
-    numbers = cells.numerals.are_numbers
+def are_mostly(numbers: Array, cells: Cells) -> bool:
+    """Say whether these values make a column of numbers, in which other cells are then faults."""
     kinds = numbers.sum()
     words = (cells.known & ~numbers).sum()
+    if not (kinds and words):
+        return bool(kinds)
     most = 2 * cells.counts[numbers].sum() > cells.counts[cells.known].sum()
     is_switch = cells.matches(r"^[01]([.,]0+)?$")[numbers].all() and cells.yes_or_no.any()
     return bool((most and not is_switch) or kinds > max(10, words))
 
 
-def _are_codes(cells: Cells) -> bool:
-    """Say whether leading zeros show that the numbers measure nothing, as in postcodes."""
-    if not cells.matches(r"^0\d+$").any() or not cells.matches(r"^\d+$")[cells.known].all():
+def are_dates(cells: Cells) -> bool:
+    """Say whether most cells are dates."""
+    if not cells.matches(r"\d.*[-/. ].*\d\d").any():  # the full pattern is slow to compile
         return False
-    lengths = set(pc.utf8_length(cells.values.filter(cells.known)).to_pylist())
-    return looks_like_id(cells.heading, *_CODES) or (len(lengths) == 1 and min(lengths) >= 5)
+    return bool(2 * cells.counts[cells.matches(_DATE)].sum() > cells.counts[cells.known].sum())
 
 
-def _counts_rows(cells: Cells, numbers: Array) -> bool:
-    """Whole numbers that never repeat, and are nearly consecutive or in the order of the rows."""
-    if not _never_repeat(cells, numbers):
-        return False
-    steps = np.diff(numbers)
-    return bool(np.ptp(numbers) < 2 * len(numbers) or (steps > 0).all() or (steps < 0).all())
+def remarks_on_numbers(cells: Cells, numbers: Array) -> list[Remark]:
+    """Return what suggests that a column of numbers measures nothing after all."""
+    found: dict[Remark, object] = {
+        "never repeats": never_repeat(cells, numbers),
+        "leading zeros": cells.matches(r"^0\d+$").any(),
+    }
+    return [remark for remark, applies in found.items() if applies]
 
 
-def _never_repeat(cells: Cells, numbers: Array) -> bool:
-    """Measurements with decimals seldom do, so only whole numbers count."""
+def never_repeat(cells: Cells, numbers: Array) -> bool:
+    """Say whether each row has another whole number. Those with decimals seldom repeat anyway."""
     return len(cells.values) == len(numbers) >= ENOUGH_ROWS and bool((numbers % 1 == 0).all())
 
 
-def _of_numbers(cells: Cells, numbers: Array) -> list[Remark]:
-    is_sentinel = np.isin(numbers, _SENTINELS)
-    others = np.abs(numbers[~is_sentinel & ~np.isnan(numbers)])
-    found: dict[Remark, object] = {
-        "never repeats": _never_repeat(cells, numbers),
-        "leading zeros": cells.matches(r"^0\d+$").any(),
-        "sentinel": is_sentinel.any()
-        and np.abs(numbers[is_sentinel]).max() > 1.5 * others.max(initial=0),
-    }
-    return [remark for remark, applies in found.items() if applies]
+def _identify_rows(cells: Cells, numbers: Array) -> bool:
+    """Say whether the known numbers are row numbers or ids. Their order proves nothing."""
+    if not len(numbers) or (numbers % 1).any():
+        return False
+    if cells.is_unnamed:  # then they may begin again in each file
+        return cells.is_identifier()
+    words = words_of(cells.heading)
+    if words and words[-1] in _IDS:
+        return _seldom_repeats(cells, 0.5)
+    is_hinted = looks_like_id(cells.heading, "index")
+    is_plain = is_hinted and (len(words) == 1 or bool(set(words) & set(_RECORDS)))
+    if is_plain and (_seldom_repeats(cells, _NEARLY_ALL) or _count_up(numbers)):
+        return True
+    kinds = len(np.unique(numbers))
+    if kinds < max(ENOUGH_ROWS, 0.95 * len(numbers)):
+        return False
+    span = np.ptp(numbers)
+    would_repeat = kinds == len(numbers) and kinds**2 > 2 * _COINCIDENCES * span
+    return bool(span < 2 * kinds or (is_hinted and would_repeat))
+
+
+def _count_up(numbers: Array) -> bool:
+    """Say whether they count the rows of each file or site."""
+    return len(numbers) >= ENOUGH_ROWS and bool((np.diff(numbers) == 1).mean() >= _NEARLY_ALL)
+
+
+def _seldom_repeats(cells: Cells, share: float) -> bool:
+    """Say whether more than this share of the rows have a value of their own."""
+    kinds = (~cells.missing).sum()
+    is_enough = kinds >= min(ENOUGH_ROWS, len(cells.codes))
+    return bool(is_enough and kinds > share * cells.counts[~cells.missing].sum())
+
+
+def _are_codes(cells: Cells, numbers: Array) -> bool:
+    """Say whether the numbers name things, as postcodes and diagnoses do."""
+    words = words_of(cells.heading)
+    hint = words[-1] if words and "of" not in words else ""  # not in "lines of code"
+    known = numbers[~np.isnan(numbers)]
+    if hint in _CODES or (hint in _IDS and not (known % 1).any()):
+        return True
+    if not cells.matches(r"^0\d+$").any() or not cells.matches(r"^\d+$")[cells.known].all():
+        return False
+    lengths = pc.utf8_length(cells.values.filter(cells.known)).to_numpy()
+    if lengths.min() == lengths.max() >= _LONG_CODE:
+        return True
+    # Measurements that are padded to one width fill their range.
+    kinds = len(lengths)
+    is_padded = kinds >= ENOUGH_ROWS and lengths.min() == lengths.max()
+    return type_of_words(cells) == "categories" and not (is_padded and np.ptp(known) < 3 * kinds)

@@ -34,7 +34,7 @@ class Shown:
     names: Sequence[str] = ()  # of its categories
     has_rare_values: bool = False
     has_rare_gaps: bool = False
-    unit: float = 0.0
+    magnitude: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -97,20 +97,22 @@ class Floor:
         if not self._is_met(kept) or self._is_mostly_one_patient(kept):
             tally[_UNNAMED] = len(numbers) - gaps
             size = math.sqrt(np.square(numbers[known]).mean())
-            unit = 10.0 ** round(math.log10(size)) if size else 0.0
-            return Shown(tally, has_rare_values=True, has_rare_gaps=has_rare_gaps, unit=unit)
+            magnitude = 10.0 ** round(math.log10(size)) if size else 0.0
+            return Shown(
+                tally, has_rare_values=True, has_rare_gaps=has_rare_gaps, magnitude=magnitude
+            )
         usual = np.quantile(numbers[kept], 0.5, method="lower")
         filling = np.full(len(numbers) - gaps - kept.sum(), usual)
         shown = np.concatenate([numbers[kept], filling])
         is_counted = len(np.unique(shown)) <= _FEW_VALUES
         has_rare_values = bool((known & ~kept).any())
-        unit = 1.0 if (numbers[known] % 1 == 0).all() else _SMALL_UNIT
+        magnitude = 1.0 if (numbers[known] % 1 == 0).all() else _SMALL_UNIT
         return Shown(
             tally | _tally(shown) if is_counted else tally,
             numbers=None if is_counted else shown,
             has_rare_values=has_rare_values,
             has_rare_gaps=has_rare_gaps,
-            unit=unit if has_rare_values and not np.ptp(shown) else 0.0,
+            magnitude=magnitude if has_rare_values and not np.ptp(shown) else 0.0,
         )
 
     def _of_too_few(self, known: Array) -> Shown:
@@ -199,7 +201,7 @@ def _summary(blank: ColumnSummary, shown: Shown, step: int, fewest: int) -> Colu
         "categories": categories,
         "has_rare_values": shown.has_rare_values,
         "has_rare_gaps": shown.has_rare_gaps,
-        "unit": shown.unit,
+        "magnitude": shown.magnitude,
     }
     return ColumnSummary.model_validate(blank.model_dump() | figures)
 

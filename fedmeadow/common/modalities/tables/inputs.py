@@ -85,11 +85,13 @@ class TableNetworks(Networks):
         return {"linear": _linear, "mlp": _mlp}[architecture](self.spec.width, outputs)
 
     def export(self, backbone: nn.Module) -> Export:
+        units = [f"{column.name} in {column.unit}" for column in self.spec.columns if column.unit]
+        in_units = f" ({', '.join(units)})" if units else ""
         return Export(
             inputs={ROWS: self.probes()},
             metadata={"columns": json.dumps(self.spec.model_dump()["columns"])},
             in_words="an input of shape (N,) for each column, by name: strings for categories, "
-            "and otherwise float32, with NaN for a missing number",
+            f"and otherwise float32{in_units}, with NaN for a missing number",
             finish=partial(with_named_columns, spec=self.spec),
         )
 

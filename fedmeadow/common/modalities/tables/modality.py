@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.reading import Reading
@@ -13,9 +14,15 @@ from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refus
 from fedmeadow.common.modalities.tables.encoding import agree_on_columns
 from fedmeadow.common.modalities.tables.pooled import PooledTables
 from fedmeadow.common.modalities.tables.source import TableSource
-from fedmeadow.common.modalities.tables.spec import TableReport, TableSpec, declared_columns
+from fedmeadow.common.modalities.tables.spec import (
+    TableReport,
+    TableSpec,
+    declared_columns,
+    declares_all,
+)
 from fedmeadow.common.names.column_kinds import names_a_person
 from fedmeadow.common.notices import Notices
+from fedmeadow.common.text import some
 
 if TYPE_CHECKING:
     from fedmeadow.common.modalities.tables.inputs import TableNetworks
@@ -24,12 +31,11 @@ if TYPE_CHECKING:
 class _TableSettings(Settings):
     keys = (
         "data.category-columns",
-        "data.number-columns",
         "data.columns",
         "data.missing",
         "data.decimal",
     )
-    prediction_keys = ("data.missing", "data.decimal", "data.strict")
+    prediction_keys = ("data.columns", "data.missing", "data.decimal", "data.strict")
     built_in = ("linear", "mlp")
     sliceable = ("mlp",)
     models_in_words = "linear or mlp"
@@ -59,19 +65,33 @@ class _TableSettings(Settings):
             raise refusal('model.tune = "lora" adapts a text encoder')
         if experiment.model.pretrained:
             raise refusal(NOT_PRETRAINED)
-        if experiment.privacy.hides_clients and not experiment.data.columns:
+        listed = experiment.data.listed_columns
+        open_names = [column.name for column in listed if not column.is_complete]
+        if experiment.privacy.hides_clients and (open_names or not listed):
+            lacking = f" They are lacking for {some(open_names)}." if open_names else ""
             raise InputError(
                 "Under privacy.secure and privacy.epsilon no client may report the categories and "
                 "sums of its columns, from which a table's encoding is made. Give each column's "
-                "range or categories in data.columns."
+                f"range or categories in data.columns.{lacking}"
             )
 
     def taken_from_server(self, asked: Data) -> Data:
         """Only the site can say that a column such as `name` holds no patients."""
         return asked.changed(
             category_columns=[name for name in asked.category_columns if not names_a_person(name)],
-            number_columns=[name for name in asked.number_columns if not names_a_person(name)],
+            columns=list(map(_without_the_servers_word, asked.columns)),
         )
+
+    def as_declared(self, experiment: Experiment) -> Experiment:
+        return experiment.changed(data=experiment.data.without_inference())
+
+
+def _without_the_servers_word(column: Declared) -> Declared:
+    if not (column.is_kept and names_a_person(column.name)):
+        return column
+    return column.changed(
+        type="auto", range=[0.0, 1.0] if column.type == "yes-no" else column.range
+    )
 
 
 class Tables(RowModality[TableSpec, TableReport]):
@@ -93,7 +113,9 @@ class Tables(RowModality[TableSpec, TableReport]):
 
     def choose_spec(self, experiment: Experiment, forms: Mapping[str, TableReport]) -> TableSpec:
         data = experiment.data
-        return TableSpec(columns=declared_columns(data), missing=tuple(data.missing))
+        is_declared = declares_all(experiment)
+        columns = declared_columns(data) if is_declared else ()
+        return TableSpec(columns=columns, missing=tuple(data.missing), is_declared=is_declared)
 
     def agree(
         self,
@@ -103,11 +125,11 @@ class Tables(RowModality[TableSpec, TableReport]):
         has_sites: bool,
         notices: Notices,
     ) -> TableSpec:
-        if experiment.data.columns:
+        if spec.is_declared:
             return spec
         summaries = {client: report.columns for client, report in reports.items()}
-        columns = agree_on_columns(summaries, experiment.data.strict, has_sites, notices)
-        return spec.model_copy(update={"columns": columns})
+        columns, left_out = agree_on_columns(summaries, experiment.data, has_sites, notices)
+        return spec.model_copy(update={"columns": columns, "left_out": tuple(left_out.items())})
 
     def networks(self, spec: TableSpec) -> "TableNetworks":
         from fedmeadow.common.modalities.tables.inputs import TableNetworks

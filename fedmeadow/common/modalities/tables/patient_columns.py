@@ -8,8 +8,9 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.reading import NONE
-from fedmeadow.common.modalities.rows.cells import Cells, Values
+from fedmeadow.common.modalities.rows.cells import Cells
 from fedmeadow.common.modalities.rows.source import Roles
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.spec import ColumnSummary
 from fedmeadow.common.names.column_kinds import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key
@@ -20,7 +21,7 @@ _ENOUGH_IN_ORDER = 8  # patients, whose measurements would not be in the order o
 _MANY_VALUES = 10  # more than a column of categories usually has
 _FEWEST_VALUES = 3
 _OFTEN = 1.5  # rows for each value; namesakes are rarer
-_KEEP = "list it in data.category-columns or data.number-columns"
+_KEEP = "list it in data.category-columns, or state its type in data.columns"
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,8 @@ class PatientColumns:
             if len(numbers) >= _ENOUGH and not _is_in_order(numbers):
                 doubts.append(
                     f"Each patient has another whole number in the column '{heading}' of "
-                    f"{self.values.table.name}. If it is a measurement, list it in "
-                    "data.number-columns. If it names the patient, list it in data.drop-columns."
+                    f"{self.values.table.name}. If it is a measurement, state its type in "
+                    "data.columns. If it names the patient, list it in data.drop-columns."
                 )
         return doubts
 
@@ -178,8 +179,8 @@ class PatientColumns:
 
     @cached_property
     def _undeclared(self) -> list[str]:
-        declared = {column_key(column.name) for column in self.values.data.columns}
-        headings = [name for name in self.values.headings if column_key(name) not in declared]
+        declared = self.values.stated
+        headings = [name for name in self.values.headings if not declared(name).is_complete]
         return [heading for heading in headings if not self._is_listed(heading)]
 
     def _binds_rows(self, identity: _Identity) -> bool:
@@ -222,9 +223,7 @@ class PatientColumns:
         return Cells(heading, column, self.values.data)
 
     def _is_listed(self, heading: str) -> bool:
-        data = self.values.data
-        listed = (*data.category_columns, *data.number_columns)
-        return column_key(heading) in map(column_key, listed)
+        return self.values.stated(heading).is_kept
 
     def _doubt(self, identity: _Identity, verdict: str, cure: str) -> str:
         heading = identity.headings[-1]

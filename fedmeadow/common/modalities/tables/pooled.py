@@ -1,24 +1,28 @@
 """The tables of a pool: the checks on their columns, and the clients' reports on them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.errors import ExperimentError, InputError
-from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.modalities.rows.modality import PooledRows
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.site_differences import (
     unlike_declared,
     unlike_training,
 )
+from fedmeadow.common.modalities.tables.encoding import on_spellings
 from fedmeadow.common.modalities.tables.floor import Floor
-from fedmeadow.common.modalities.tables.source import TableSource
-from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec
+from fedmeadow.common.modalities.tables.source import TableSource, category_places
+from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec, declares_all
 from fedmeadow.common.names.column_kinds import names_a_person
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
@@ -39,13 +43,22 @@ class PooledTables(PooledRows[TableSpec]):
             notices.note(*columns.notes(portion.stored.rows, groups))
 
     def check_agreed(self, data: Data, notices: Notices) -> None:
+        declared = [column.name for column in data.listed_columns if column.is_complete]
+        names = [*(column.name for column in self.spec.columns), *declared]
         for portion in self.portions:
-            self._check_are_features(portion.stored.source.values)
+            self._check_are_features(portion.stored.source.values, names)
             if not data.as_0_3:
-                self._check_names_no_patient(portion.stored.source)
+                self._check_names_no_patient(portion.stored.source, names)
         self._encode(notices)
-        if data.columns:
+        self._note_spellings(notices)
+        if data.listed_columns:
             self._check_declared(data, data.strict and not data.as_0_3, notices)
+
+    def check_budget(self, data: Data) -> None:
+        if any(column.as_0_3 for column in self.spec.columns) and not data.as_0_3:
+            raise PrivacyError(
+                "The model's columns are not those of the experiment's data.columns."
+            )
 
     def note_unfamiliar(self, rows: Array, notices: Notices) -> None:
         self._encode(notices)
@@ -75,18 +88,21 @@ class PooledTables(PooledRows[TableSpec]):
         return {column.name: _cells(values, column, rows) for column in self.spec.columns}
 
     def reading_written(self, data: Data, classes: Sequence[str]) -> Data:
-        return data.changed(
-            classes=list(classes),
-            category_columns=[column.name for column in self.spec.columns if column.categories],
-            number_columns=[column.name for column in self.spec.columns if not column.categories],
-        )
+        stated = data.stated()
+        columns = []
+        for column in self.spec.columns:
+            entry = stated.get(column_key(column.name), Declared(name=column.name))
+            if not entry.is_complete:
+                entry = entry.changed(type="category" if column.categories else "number")
+            columns.append(entry.changed(unit=column.unit or ""))
+        return data.changed(classes=list(classes), columns=columns)
 
     def _reports(
         self, clients: dict[str, Array], experiment: Experiment, fewest: int
     ) -> dict[str, list[TableReport]]:
         """Return what each client says of its rows, for each source that it has rows of."""
         reports: dict[str, list[TableReport]] = {client: [] for client in clients}
-        if experiment.data.columns or experiment.privacy.hides_clients:
+        if declares_all(experiment):
             return reports
         for portion in self.portions:
             source: TableSource = portion.stored.source
@@ -97,7 +113,8 @@ class PooledTables(PooledRows[TableSpec]):
             blanks = {}
             for number in np.unique(site_numbers):
                 at_site = site_numbers == number
-                blanks[number] = source.blank_summaries(source_rows[at_site], groups[at_site])
+                site_rows = source_rows[at_site]
+                blanks[number] = source.blank_summaries(site_rows, groups[at_site], fewest)
             for client, rows in clients.items():
                 places = portion.places_of(rows)
                 if not len(places):
@@ -111,26 +128,28 @@ class PooledTables(PooledRows[TableSpec]):
                 reports[client].append(report)
         return reports
 
-    def _check_are_features(self, values: Values) -> None:
+    def _check_are_features(self, values: Values, names: list[str]) -> None:
         """Whoever names the model's columns must not reach a label, a patient or a dropped one."""
         offered = set(map(column_key, values.headings))
-        for column in self.spec.columns:
-            if values.table.has(column.name) and column_key(column.name) not in offered:
+        for name in names:
+            if values.data.strict and not values.table.has(name):
+                values.table.column(name)  # which names the file, and the nearest heading
+            if values.table.has(name) and column_key(name) not in offered:
                 raise ExperimentError(
-                    f"The model is to read the column '{column.name}', which is dropped, or holds "
+                    f"The model is to read the column '{name}', which is dropped, or holds "
                     "the label, site, split or group. Leave it out of the experiment's "
                     "data.columns, or list it in its data.drop-columns.",
                     f"The table is {values.table.name}.",
                 )
 
-    def _check_names_no_patient(self, source: TableSource) -> None:
+    def _check_names_no_patient(self, source: TableSource, names: list[str]) -> None:
         """Whoever names the model's columns could otherwise ask whether some patient is here."""
-        for column in self.spec.columns:
-            if names_a_person(column.name) and source.patient_columns.names_patients(column.name):
+        for name in names:
+            if names_a_person(name) and source.patient_columns.names_patients(name):
                 raise ExperimentError(
-                    f"The model is to read the column '{column.name}', which names patients. If "
-                    "it does not, whoever holds the table must list it in data.category-columns "
-                    "or data.number-columns."
+                    f"The model is to read the column '{name}', which names patients. If "
+                    "it does not, whoever holds the table must list it in data.category-columns, "
+                    "or state its type in data.columns."
                 )
 
     def _encode(self, notices: Notices) -> None:
@@ -139,27 +158,51 @@ class PooledTables(PooledRows[TableSpec]):
             portion.stored.source.encoded(self.spec)
             notices.caveat(*portion.stored.source.values.caveats)
 
+    def _note_spellings(self, notices: Notices) -> None:
+        """Say which spellings in one source are one of the model's categories."""
+        merged = []
+        for values, column in product(self.all_values, self.spec.columns):
+            if column.categories and values.table.has(column.name):
+                cells = values.cells(column.name)
+                alike = defaultdict(set)
+                for name, place in zip(
+                    cells.spellings, category_places(cells, column), strict=True
+                ):
+                    if place >= 0:
+                        alike[place].add(name)
+                merged += [(column.name, names) for names in alike.values()]
+        notices.note(*on_spellings(merged))
+
     def _check_declared(self, data: Data, strict: bool, notices: Notices) -> None:
         """Say how the rows differ from `data.columns`. If `strict`, refuse what is misread."""
-        declared = {column_key(column.name) for column in data.columns}
+        listed = {column_key(column.name): column for column in data.listed_columns}
         headings = dict.fromkeys(name for values in self.all_values for name in values.headings)
-        unused = [heading for heading in headings if column_key(heading) not in declared]
-        if unused:
+        unused = [heading for heading in headings if column_key(heading) not in listed]
+        if unused and (self.spec.is_declared or data.only_listed):
             notices.note(
                 f"These columns are not in data.columns, and so not used: {some(unused, 20)}."
             )
-        rows = self.read(np.arange(len(self.site_numbers)))
+        declared = {}
+        for place, column in enumerate(self.spec.columns):
+            entry = listed.get(column_key(column.name))
+            if entry and (entry.range or entry.categories):
+                declared[place] = entry
+        if not declared:
+            return
+        rows = self.read(np.arange(len(self.site_numbers)))[:, list(declared)]
+        entries = list(declared.values())
         for number in np.unique(self.site_numbers):
             at_site = self.site_numbers == number
-            place = f"At {self.sites[number]}: " if self.sites else ""
+            where = f"At {self.sites[number]}: " if self.sites else ""
             groups = self.groups[at_site]
-            notices.caveat(*unlike_declared(rows[at_site], groups, data.columns, strict, place))
+            notices.caveat(*unlike_declared(rows[at_site], groups, entries, strict, where))
 
 
 def _cells(values: Values, column: Column, rows: Array) -> pa.Array:
     if not values.table.has(column.name):
         return pa.nulls(len(rows), pa.string() if column.categories else pa.float64())
     if not column.categories:
-        return pa.array(values.numbers(column.name)[rows], from_pandas=True)
-    names, places = values.cells(column.name).categories
-    return pa.array(np.array([*names, None], object)[places[rows]], pa.string())
+        return pa.array(values.read(column.name, column)[rows], from_pandas=True)
+    cells = values.cells(column.name)
+    names = np.array(cells.spellings, object)
+    return pa.array(names[cells.codes[rows]], pa.string(), mask=cells.missing[cells.codes[rows]])

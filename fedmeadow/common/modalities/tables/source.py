@@ -1,7 +1,6 @@
 """One source of a table: its encoded rows, and what a client says of its own."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,13 +9,16 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.modalities.rows.cells import Values
+from fedmeadow.common.modalities.rows.cells import Cells
 from fedmeadow.common.modalities.rows.source import RowSource
+from fedmeadow.common.modalities.rows.spellings import CategoryFinder
+from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.tables.as_0_3 import summary_as_0_3
 from fedmeadow.common.modalities.tables.checks.give_away import with_give_away
 from fedmeadow.common.modalities.tables.checks.site_differences import unlike_training
-from fedmeadow.common.modalities.tables.column_types import blank_summary
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.patient_columns import PatientColumns
+from fedmeadow.common.modalities.tables.schema import ColumnSchema, SharedRules, infer_schema
 from fedmeadow.common.modalities.tables.spec import (
     LONGEST_NAME,
     ONE_EACH,
@@ -26,10 +28,8 @@ from fedmeadow.common.modalities.tables.spec import (
     TableReport,
     TableSpec,
 )
-from fedmeadow.common.names.spelling import category_key
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
-
-_FEWEST_ROWS_OF_0_3 = 5
 
 
 class TableSource(RowSource):
@@ -61,28 +61,40 @@ class TableSource(RowSource):
         notices.caveat(*values.caveats, *unlike_training(name, inputs, spec.columns))
 
     @cached_property
+    def schema(self) -> dict[str, ColumnSchema]:
+        """By heading, what each column holds and how this source's own cells are read."""
+        return {heading: infer_schema(self.values, heading) for heading in self.values.headings}
+
+    @cached_property
     def patient_columns(self) -> PatientColumns:
         """The columns that name patients."""
         return PatientColumns(self.values, self.roles, self._blanks)
 
-    def blank_summaries(self, rows: Array, groups: Array) -> list[ColumnSummary]:
-        """Say what each column holds, with no figure yet. `rows` are all of one site's."""
+    def blank_summaries(self, rows: Array, groups: Array, fewest: int) -> dict[str, ColumnSummary]:
+        """Say by heading what each column holds, with no figure yet. `rows` are one site's."""
         patients = self.patient_columns
-        blanks = []
-        for heading, blank in self._blanks.items():
+        shared = SharedRules(self.values, rows, groups, fewest)
+        blanks = {}
+        for heading in self._reported:
+            blank = self._blanks[heading]
             if blank.holds != "identifiers" and patients.names_patients(heading):
-                blank = ColumnSummary(name=blank.name, holds="patients")
-            elif blank.holds in ("numbers", "categories"):
+                blanks[heading] = ColumnSummary(name=blank.name, holds="patients")
+                continue
+            if blank.holds in ("numbers", "yes-no"):
+                self.values.read(heading)  # a wrong cell is refused before any figure is sent
+            if blank.holds in ("numbers", "categories"):
                 is_words = blank.holds == "categories"
                 if patients.tells_patients_apart(heading, rows, groups, is_words):
                     blank = blank.model_copy(update={"remarks": (*blank.remarks, ONE_EACH)})
-            blanks.append(blank)
+            blanks[heading] = blank.model_copy(update=shared.of(self.schema[heading]))
         return blanks
 
-    def summarise(self, blanks: Sequence[ColumnSummary], rows: Array, floor: Floor) -> TableReport:
+    def summarise(
+        self, blanks: Mapping[str, ColumnSummary], rows: Array, floor: Floor
+    ) -> TableReport:
         """Return a client's report on its training `rows`."""
         columns = []
-        for heading, blank in zip(self._blanks, blanks, strict=True):
+        for heading, blank in blanks.items():
             if blank.holds in ("numbers", "yes-no"):
                 shown = floor.of_numbers(self.values.numbers(heading)[rows])
             elif blank.holds == "categories":
@@ -95,33 +107,18 @@ class TableSource(RowSource):
         return TableReport(columns=floor.report(columns))
 
     def summarise_as_0_3(self, rows: Array) -> TableReport:
-        """Return the report as 0.3 made it, with a floor that counted rows and not patients.
+        """Return the report as that release made it."""
+        blanks = self._blanks.items()
+        return TableReport(columns=[summary_as_0_3(self.values, *blank, rows) for blank in blanks])
 
-        A simulation of that release did not store its encoding, so resuming one works it out
-        again. No real site sends this.
-        """
-        return TableReport(columns=[self._as_0_3(heading, rows) for heading in self._blanks])
-
-    def _as_0_3(self, heading: str, rows: Array) -> ColumnSummary:
-        blank = self._blanks[heading]
-        known = 0
-        sums = None
-        categories = {}
-        if blank.holds in ("numbers", "yes-no"):
-            numbers = self.values.numbers(heading)[rows]
-            numbers = numbers[~np.isnan(numbers)]
-            known = len(numbers)
-            if known >= _FEWEST_ROWS_OF_0_3:
-                sums = (math.fsum(numbers), math.fsum(np.square(numbers)))
-        elif blank.holds == "categories":
-            names, places = self.values.cells(heading).categories
-            counts = np.bincount(places[rows] + 1, minlength=1)[1:]
-            known = int(counts.sum())
-            for place in np.flatnonzero(counts >= _FEWEST_ROWS_OF_0_3):
-                categories[names[place][:LONGEST_NAME]] = int(counts[place])
-        missing = len(rows) - known
-        figures = {"known": known, "missing": missing, "sums": sums, "categories": categories}
-        return blank.model_copy(update=figures)
+    @cached_property
+    def _reported(self) -> list[str]:
+        """The headings of the columns that the model may come to read."""
+        data = self.values.data
+        listed = {column_key(column.name) for column in data.listed_columns}
+        if data.only_listed and listed:
+            return [heading for heading in self.schema if column_key(heading) in listed]
+        return list(self.schema)
 
     @cached_property
     def _blanks(self) -> dict[str, ColumnSummary]:
@@ -129,11 +126,18 @@ class TableSource(RowSource):
         training = slice(index.train_count)
         rows = np.array(index.inputs[training], int)
         labels = index.targets[training].groupings()
-        values = self.values
         return {
-            name: with_give_away(blank_summary(values, name), values, name, rows, labels)
-            for name in values.headings
+            heading: with_give_away(column.blank, self.values, heading, rows, labels)
+            for heading, column in self.schema.items()
         }
+
+
+def category_places(cells: Cells, column: Column) -> Array:
+    """Return each distinct cell's place among the column's categories, `UNKNOWN`, or NaN."""
+    finder = CategoryFinder(column.categories, column.answers, column.as_0_3)
+    found = (finder.place_of(spelling[:LONGEST_NAME]) for spelling in cells.spellings)
+    places = np.array([UNKNOWN if place is None else place for place in found], float)
+    return np.where(cells.missing | cells.listed_in(column.missing), np.nan, places)
 
 
 def _encode_column(values: Values, column: Column) -> Array | float:
@@ -143,9 +147,6 @@ def _encode_column(values: Values, column: Column) -> Array | float:
         )
         return np.nan
     if not column.categories:
-        return values.numbers(column.name)
-    codes = {category_key(name): code for code, name in enumerate(column.categories)}
-    names, places = values.cells(column.name).categories
-    found = [codes.get(category_key(name[:LONGEST_NAME]), UNKNOWN) for name in names]
-    encoded: Array = np.array([*found, np.nan])[places]
-    return encoded
+        return values.read(column.name, column)
+    cells = values.cells(column.name)
+    return np.asarray(category_places(cells, column)[cells.codes])

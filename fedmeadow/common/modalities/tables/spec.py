@@ -5,17 +5,30 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from fedmeadow.common.config.columns import ColumnType, Declared
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.rules import CellRules, Decimal
+from fedmeadow.common.modalities.rows.spellings import answer_key
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, MOST_COLUMNS, Holds, Remark
 from fedmeadow.common.text import some
 
 MOST_INPUTS = 10_000
 LONGEST_NAME = 255
+_FIRST_FORMAT_WITH_RULES = 4
 UNKNOWN = -1.0  # a category that is not in the list
 FURTHEST = 10.0  # deviations from the mean: one slip of the keyboard must not ruin a round
 
+# Why a column that holds these is no feature.
+LEFT_OUT: dict[Holds, str] = {
+    "dates": "they hold dates, which you can turn into ages or spans of days",
+    "identifiers": "they identify rows",
+    "many categories": f"they have over {MOST_CATEGORIES:,} categories, or one for every other row",
+    "patients": "they name patients, unless data.columns states their type",
+    "prose": "they hold free text, on which data.text-column trains instead",
+}
 ONE_EACH: Remark = "one for each patient"
 _Name = Annotated[str, Field(max_length=LONGEST_NAME)]
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -36,7 +49,13 @@ class ColumnSummary(BaseModel, frozen=True, allow_inf_nan=False):
     has_rare_values: bool = False
     has_rare_gaps: bool = False
     # Where that leaves the sums no variation, or no sums: a power of ten to scale the column by.
-    unit: float = Field(0.0, ge=0, le=1e31)
+    magnitude: float = Field(0.0, ge=0, le=1e31)
+    # How its cells are read, as in `CellRules`, as far as enough patients' cells show that.
+    unit: Annotated[str, Field(max_length=20)] | None = None
+    decimal: Decimal = "auto"
+    answers: bool = False
+    missing_codes: tuple[Annotated[str, Field(max_length=20)], ...] = Field((), max_length=50)
+    has_rare_codes: bool = False
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -59,9 +78,10 @@ class TableReport(InputReport, frozen=True):
         return None if self == earlier else "columns, or how they are read"
 
 
-class Column(BaseModel, frozen=True, allow_inf_nan=False):
-    """How one column is encoded: a number as (x - mean) / scale, a category as a 1 in its input.
+class Column(CellRules, frozen=True):
+    """How one column is read and encoded.
 
+    A number becomes (x - mean) / scale, and a category a 1 in its input.
     A missing number becomes the mean. A missing or unknown category sets no input.
     """
 
@@ -72,6 +92,15 @@ class Column(BaseModel, frozen=True, allow_inf_nan=False):
     scale: float = Field(1.0, gt=0)
     flagged: bool = False  # whether one more input says that the value is missing
     yes_no: bool = False  # whether a number is only ever 1 or 0
+    measured: bool = False  # whether the mean and the scale are the training rows' own
+    differs: bool = False  # whether sites and new rows are known to differ in it
+
+    @property
+    def type(self) -> ColumnType:
+        """What it holds, as `data.columns` would state it."""
+        if self.categories:
+            return "category"
+        return "yes-no" if self.yes_no else "number"
 
     @property
     def inputs(self) -> int:
@@ -86,6 +115,8 @@ class TableSpec(InputSpec, frozen=True):
 
     columns: tuple[Column, ...] = ()  # empty until the clients have agreed on them
     missing: tuple[str, ...] = ()  # `data.missing`, which holds for any later rows too
+    left_out: tuple[tuple[str, str], ...] = ()  # each other column's name, with the reason
+    is_declared: bool = False  # whether `data.columns` alone has settled it
 
     @property
     def width(self) -> int:
@@ -99,8 +130,16 @@ class TableSpec(InputSpec, frozen=True):
     def as_report(self) -> TableReport:
         return TableReport()
 
-    def is_as_declared(self, data: Data) -> bool:
-        return not data.columns or self.columns == declared_columns(data)
+    def is_as_declared(self, experiment: Experiment) -> bool:
+        data = experiment.data
+        declared = (declared_columns(data), declared_columns(data.read_as_0_3()))
+        return not declares_all(experiment) or self.columns in declared
+
+    def upgraded(self, file_format: int) -> Self:
+        if file_format >= _FIRST_FORMAT_WITH_RULES:
+            return self
+        columns = tuple(column.model_copy(update={"as_0_3": True}) for column in self.columns)
+        return self.model_copy(update={"columns": columns})
 
     def reading(self, data: Data) -> Data:
         return data.changed(missing=[*self.missing, *data.missing])
@@ -111,24 +150,49 @@ class TableSpec(InputSpec, frozen=True):
             if column.categories:
                 named["Categories"].append(f"{column.name} ({len(column.categories)})")
             else:
-                named["Yes or no" if column.yes_no else "Numbers"].append(column.name)
+                name = f"{column.name} ({column.unit})" if column.unit else column.name
+                named["Yes or no" if column.yes_no else "Numbers"].append(name)
         named["May be missing"] = [column.name for column in self.columns if column.flagged]
         return [f"{what}: {some(names, 20)}." for what, names in named.items() if names]
 
 
+def declares_all(experiment: Experiment) -> bool:
+    """Say whether `data.columns` settles the whole encoding, so that no client reports."""
+    listed = experiment.data.listed_columns
+    is_complete = bool(listed) and all(column.is_complete for column in listed)
+    return experiment.privacy.hides_clients or (experiment.data.only_listed and is_complete)
+
+
 def declared_columns(data: Data) -> tuple[Column, ...]:
-    """Return the encoding of `data.columns`, in which a range counts as four deviations."""
-    columns = []
-    for declared in data.columns:
-        if declared.categories:
-            categories = tuple(declared.categories)
-            columns.append(Column(name=declared.name, categories=categories, flagged=True))
-        else:
-            low, high = declared.range
-            mean = (low + high) / 2
-            scale = (high - low) / 4
-            columns.append(Column(name=declared.name, mean=mean, scale=scale, flagged=True))
-    return within_limit(columns)
+    """Return the encoding of those entries of `data.columns` that need no look at any row."""
+    complete = [column for column in data.listed_columns if column.is_complete]
+    return within_limit([declared_column(column, data) for column in complete])
+
+
+def declared_column(declared: Declared, data: Data) -> Column:
+    """Return the encoding of a complete entry, in which a range counts as four deviations."""
+    column = Column(
+        name=declared.name,
+        flagged=True,
+        missing=tuple(declared.missing),
+        differs=declared.differs,
+    )
+    encoding: dict[str, object]
+    rules: dict[str, object]
+    if declared.categories:
+        encoding = {"categories": tuple(declared.categories)}
+        answers = sorted(map(answer_key, declared.categories))
+        rules = {"answers": answers in (["0", "1"], ["0"], ["1"])}
+    else:
+        low, high = declared.range or (0, 1)
+        yes_no = declared.type == "yes-no"
+        encoding = {"mean": (low + high) / 2, "scale": (high - low) / 4, "yes_no": yes_no}
+        rules = {
+            "answers": low <= 0 and high >= 1,
+            "unit": declared.unit or None,
+            "decimal": data.decimal if declared.decimal == "auto" else declared.decimal,
+        }
+    return column.model_copy(update=encoding | ({"as_0_3": True} if data.as_0_3 else rules))
 
 
 def within_limit(columns: Sequence[Column]) -> tuple[Column, ...]:

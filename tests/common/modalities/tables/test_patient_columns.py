@@ -80,7 +80,9 @@ def test_a_number_that_no_two_patients_share_is_refused_until_it_is_settled(tmp_
     with pytest.raises(InputError, match="another whole number in the column 'grams'"):
         federation(file)
     assert features(federation(file, {"data.drop-columns": "grams"})) == FEATURES
-    assert "grams" in features(federation(file, {"data.number-columns": "grams"}))
+    assert "grams" in features(
+        federation(file, {"data.columns": [{"name": "grams", "type": "number"}]})
+    )
 
 
 @pytest.mark.parametrize(

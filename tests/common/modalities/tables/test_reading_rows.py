@@ -195,7 +195,7 @@ def test_thousands_follow_the_decimals_of_the_file_or_the_key(tmp_path):
 def test_grouped_digits_give_back_their_numbers(cents, marks):
     written = [f"{cent / 100:,.2f}".translate(str.maketrans(",.", marks)) for cent in cents]
     numerals = Numerals(pa.array(written))
-    assert numerals.marks == {marks[1]}
+    assert {mark for mark, cells in numerals.shows.items() if cells.any()} == {marks[1]}
     assert numerals.values(marks[1]).tolist() == [cent / 100 for cent in cents]
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Values
+from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS
+from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.spec import ColumnSummary
 
 _SAMPLE = 5_000  # rows on which a column is tried against the labels

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.data_table import Declared
+from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import DeclarationError
 from fedmeadow.common.modalities.tables.spec import FURTHEST, Column, ColumnSummary
