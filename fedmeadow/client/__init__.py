@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedmeadow.client.app import make_client_app
     from fedmeadow.client.attached.handlers import attach
     from fedmeadow.client.attached.training import wrap_model
     from fedmeadow.client.numpy_client import MeadowClient
 
-__all__ = ["MeadowClient", "attach", "wrap_model"]
+__all__ = ["MeadowClient", "attach", "make_client_app", "wrap_model"]
 
 _MODULES = {
     "MeadowClient": "numpy_client",
     "attach": "attached.handlers",
+    "make_client_app": "app",
     "wrap_model": "attached.training",
 }
 

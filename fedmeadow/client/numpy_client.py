@@ -3,13 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from flwr.app import Context
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedmeadow.client.release import receive_release, train_alone
 from fedmeadow.client.scorer import judge, logits_of
+from fedmeadow.client.standalone import client_of_node, count_fit
 from fedmeadow.client.state import PrivateState
 from fedmeadow.client.training.node_sum import NodeSum
 from fedmeadow.client.training.shared_plan import SharedPlan, new_plan, settings_for
@@ -17,6 +21,7 @@ from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Arrays, digest_of, nest, unnest
 from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
+from fedmeadow.common.models.pretrained import initial_model
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta
 from fedmeadow.common.protocol.messages import (
@@ -38,28 +43,54 @@ from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
 from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.views import Local, Release
+from fedmeadow.strategies.flower.round_config import read_round_config
 from fedmeadow.strategies.registry import parts_from_json
 
 Views = dict[Part, Local]  # each part at work, and the client as it sees it
 
 
 class MeadowClient(NumPyClient):
-    """One client, for as long as one request takes.
+    """FedMeadow's NumPyClient. It is one client, for as long as one request takes.
 
-    Args:
-        data: Its examples and its folder.
-        models: Returns the model of a label, holding the given arrays. By default its worker does.
+    In your own `client_fn`, make it with `of`.
     """
 
     def __init__(
         self, data: ClientData, models: Callable[[str, Arrays], Classifier] | None = None
     ) -> None:
+        # `models` returns the model of a label, holding the given arrays.
+        self._context: Context | None = None
         self._models = models or data.worker.model
         self._data = data
         self._worker = data.worker
         self._state = PrivateState(data.folder, data.name, data.worker.run_mark)
         if data.worker.real:
             self._state.hold_to(data.worker.pool.digest, data.worker.pool.arrangement)
+
+    @classmethod
+    def of(
+        cls,
+        context: Context,
+        experiment: str | Path | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Return a simulated client of an experiment, for any Strategy that calls `fit`.
+
+        The experiment sets the data, the model and local training. Its `method` is not read.
+
+        Args:
+            context: The node's. Its `partition-id` is the number of the client.
+            experiment: A TOML file of settings.
+            overrides: Settings by dotted key, which win over the file's.
+
+        Raises:
+            InputError: The settings are not valid, they set `[privacy]`, or no client has that
+                number.
+        """
+        file = Path(experiment) if experiment else None
+        client = cls(client_of_node(context, file, overrides or {}))
+        client._context = context
+        return client
 
     def train(
         self, request: TrainRequest, trainer: Trainer | None = None, total: NodeSum | None = None
@@ -165,18 +196,30 @@ class MeadowClient(NumPyClient):
     # Flower's own interface: a list of arrays, in the order of the model's `state_dict`.
 
     def get_parameters(self, config: Mapping[str, Scalar]) -> NDArrays:
-        return list(self._worker.model("", {}).arrays().values())
+        """Return the weights to start from, which are pre-trained if the experiment says so."""
+        return list(initial_model(self._worker.experiment, self._worker.spec).values())
 
     def fit(
         self, parameters: NDArrays, config: Mapping[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        number = int(config.get(wire.ROUND, 1))
-        update = self.train(TrainRequest(model=self._named(parameters), round=number)).contribution
+        """Train for one round, and return the weights, the number of examples and the loss.
+
+        A key of `config` is applied, as `lr` and `proximal_mu` are, or else raises InputError.
+        Without `server-round`, the node counts the rounds itself.
+        """
+        given = {key.replace("_", "-"): value for key, value in config.items()}
+        counted = count_fit(self._context) if self._context else 1
+        number = int(given.pop(wire.ROUND, counted))
+        parts, settings = read_round_config(self._worker.experiment.train, "{}", given)
+        model = self._named(parameters)
+        request = TrainRequest(model=model, round=number, parts=parts, settings=settings)
+        update = self.train(request).contribution
         return list(update.delta.trained.values()), update.samples, {**update.metrics}
 
     def evaluate(
         self, parameters: NDArrays, config: Mapping[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
+        """Return the loss on its test examples, their number, and the task's basic score."""
         reply = self.score(EvaluateRequest(model=self._named(parameters)))
         scores = dict(reply.metrics)
         return scores.pop("loss"), reply.samples, {**scores}
