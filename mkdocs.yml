@@ -68,6 +68,7 @@ nav:
       - guides/evaluating.md
       - guides/using.md
       - guides/flower.md
+      - guides/flower-client.md
       - guides/deploying.md
       - guides/site.md
       - guides/privacy.md

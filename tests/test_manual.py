@@ -163,7 +163,7 @@ def check_python(code):
 
 def check_page(text):
     for language, block in blocks(text):
-        assert language in ("sh", "toml", "python", "math", "text", "csv")
+        assert language in ("sh", "toml", "python", "math", "text", "csv", "diff")
         if language == "sh":
             for words in shell_lines(block):
                 check_command(words)

@@ -1,52 +1,54 @@
-"""An ordinary ClientApp. All that FedPW needs of it is `train_loss` among its metrics."""
+"""An ordinary ClientApp, to which FedMeadow's client halves are attached."""
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from sklearn.datasets import load_digits
-from torch import Tensor, nn
+from task import Net, load_data, test, train
+from torch.utils.data import DataLoader
+
+from fedmeadow.client import attach
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 app = ClientApp()
 
 
-def make_model() -> nn.Module:
-    """Return a small network for the 8 by 8 digits."""
-    return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
+def loaders(context: Context) -> tuple[DataLoader, DataLoader]:
+    """Return this node's batches for training and for testing."""
+    return load_data(
+        context.node_config["partition-id"],
+        context.node_config["num-partitions"],
+        context.run_config["batch-size"],
+        context.run_config["seed"],
+        context.run_config["held-out"],
+    )
 
 
-def receive(message: Message, context: Context, test: bool) -> tuple[nn.Module, Tensor, Tensor]:
-    """Return the message's model, and this node's digits. The first node's scanner is noisy."""
-    model = make_model()
-    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    node, nodes = (int(context.node_config[key]) for key in ("partition-id", "num-partitions"))
-    images, labels = (torch.tensor(array[node::nodes]) for array in load_digits(return_X_y=True))
-    noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    images = images.float() / 16 + (0.3 if node == 0 else 0.0) * noise
-    chosen = (torch.arange(len(labels)) % 5 == 0) == test
-    return model, images[chosen], labels[chosen]
+def score(model: Net, context: Context) -> dict[str, float]:
+    """Return a model's accuracy on this node's own mix of digits."""
+    _, testloader = loaders(context)
+    return {"accuracy": test(model, testloader, DEVICE), "num-examples": len(testloader.dataset)}
 
 
 @app.train()
-def train(message: Message, context: Context) -> Message:
-    """Train for one epoch, and reply with the weights and the loss."""
-    model, images, labels = receive(message, context, test=False)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    losses = []
-    for batch in torch.randperm(len(labels)).tensor_split(max(len(labels) // 16, 1)):
-        loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        losses.append(loss.item())
-    metrics = MetricRecord({"num-examples": len(labels), "train_loss": sum(losses) / len(losses)})
+def train_model(message: Message, context: Context) -> Message:
+    """Train the message's model, and reply with its weights and its loss."""
+    model = Net()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    trainloader, _ = loaders(context)
+    epochs = context.run_config["local-epochs"]
+    loss = train(model, trainloader, epochs, message.content["config"]["lr"], DEVICE)
+    metrics = MetricRecord({"train_loss": loss, "num-examples": len(trainloader.dataset)})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 
 
 @app.evaluate()
-def evaluate(message: Message, context: Context) -> Message:
-    """Reply with the accuracy on this node's test digits."""
-    model, images, labels = receive(message, context, test=True)
-    accuracy = (model.eval()(images).argmax(1) == labels).float().mean().item()
-    metrics = MetricRecord({"num-examples": len(labels), "accuracy": accuracy})
-    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+def evaluate_model(message: Message, context: Context) -> Message:
+    """Reply with the score of the message's model."""
+    model = Net()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    return Message(RecordDict({"metrics": MetricRecord(score(model, context))}), reply_to=message)
+
+
+attach(app, model=Net, data=lambda context: loaders(context)[0], personal=score)

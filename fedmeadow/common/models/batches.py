@@ -105,7 +105,7 @@ def _from_mapping(
     named = {name: value for name, value in inputs.items() if name in parameters}
     if named and _takes(module, **named):
         return OwnBatch([], named, labels)
-    if not is_whole_batch:
+    if not is_whole_batch or next(iter(parameters), "") == "batch":
         return OwnBatch([inputs], labels=labels)
     usual = [name for name in inputs if name in _INPUT_KEYS]
     chosen = usual or list(inputs)

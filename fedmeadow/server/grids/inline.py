@@ -17,14 +17,17 @@ _FIRST_NODE = 100  # the lowest ids are Flower's own
 class InlineGrid(BaseGrid):
     """A Grid whose nodes are calls of one ClientApp, each with a context of its own."""
 
-    def __init__(self, client_app: ClientApp, nodes: int = 1) -> None:
+    def __init__(
+        self, client_app: ClientApp, nodes: int = 1, run_config: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(new_run())
         self._app = client_app
         self._contexts: dict[int, Context] = {}
         for number in range(nodes):
             node = _FIRST_NODE + number
             config: dict[str, Any] = {"partition-id": number, "num-partitions": nodes}
-            self._contexts[node] = Context(self.run.run_id, node, config, RecordDict(), {})
+            context = Context(self.run.run_id, node, config, RecordDict(), run_config or {})
+            self._contexts[node] = context
         self._waiting: dict[str, Message] = {}
 
     def get_node_ids(self) -> Iterable[int]:

@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +15,7 @@ from uuid import uuid4
 import psutil
 import pytest
 import tomli_w
+from flower_runs import flwr_run
 from helpers import QUICK, metrics
 from machines import free_port
 
@@ -233,49 +232,6 @@ def test_a_run_that_fails_on_ray_exits_with_one(tmp_path, experiment):
     assert "Traceback" not in progress
 
 
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def flwr_run(tmp_path, app, run_config):
-    """`flwr run` on a SuperLink of our own, with three nodes. Returns its output."""
-    port, environment = free_port(), offline_environment(tmp_path)
-    environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
-    (tmp_path / "flwr").mkdir()
-    (tmp_path / "flwr" / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\n'
-        "insecure = true\n"
-    )
-    superlink = subprocess.Popen(
-        [BIN / "flower-superlink", "--insecure", "--simulation", "--port", str(port)],
-        env=environment,
-        cwd=tmp_path,
-        start_new_session=True,
-    )
-    try:
-        wait_until(lambda: listening(port))
-        submitted = subprocess.run(
-            [
-                *(BIN / "flwr", "run", ".", "--stream"),
-                *("--run-config", run_config),
-                *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
-            ],
-            cwd=app,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=400,
-        )
-    finally:
-        for process in psutil.Process(superlink.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
-        kill_session(superlink.pid)
-        superlink.wait()
-    return submitted.stdout + submitted.stderr
-
-
 def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
     other = tmp_path / "other.toml"
     tables = tomllib.loads(experiment.read_text())
@@ -284,14 +240,6 @@ def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
     output = flwr_run(tmp_path, ROOT, f'experiment="{other}" out="{tmp_path / "run"}" {keys}')
     assert "after ccvr" in output, output
     assert_same_run(tmp_path / "run", inline)
-
-
-@pytest.mark.exhaustive
-def test_fedpw_drops_into_a_stock_flower_app(tmp_path):
-    output = flwr_run(tmp_path, ROOT / "examples" / "flower-app", "rounds=4")
-    found = re.search(r"Final accuracy: ([\d.]+)", output)
-    assert found, output
-    assert float(found[1]) > 0.7
 
 
 def test_a_comparison_starts_ray_once_and_sums_on_its_nodes_exactly(tmp_path):
