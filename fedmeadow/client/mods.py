@@ -101,7 +101,7 @@ class _UpdateMod:
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         kind = message.metadata.message_type
         request = message.content
-        norm = self._take_norm(request) if kind == MessageType.TRAIN else {}
+        norm = self._take_norm(request) if kind == MessageType.TRAIN else ConfigRecord()
         reply = call_next(message, context)
         if isinstance(self.stock, LocalDpMod) and kind in (MessageType.TRAIN, wire.ASK):
             _check_sends_only_updates(request, reply.content)
@@ -111,12 +111,10 @@ class _UpdateMod:
         trained = reply.content.array_records[wire.ARRAYS]
         # BatchNorm's count of batches would use up the norm, and frozen arrays have not moved.
         names = [name for name, a in trained.items() if name in sent and "float" in a.dtype]
-        asked = {wire.ARRAYS: _only(names, sent), wire.CONFIG: ConfigRecord({**norm})}
-        update = {wire.ARRAYS: _only(names, trained), **reply.content.metric_records}
-        shown = _with_content(reply, RecordDict({**update}))
-        changed = _call(
-            self.stock, lambda *_: shown, _with_content(message, RecordDict({**asked})), context
-        )
+        asked = RecordDict({wire.ARRAYS: _only(names, sent), wire.CONFIG: norm})
+        update = RecordDict({wire.ARRAYS: _only(names, trained), **reply.content.metric_records})
+        shown = _with_content(reply, update)
+        changed = _call(self.stock, lambda *_: shown, _with_content(message, asked), context)
         for name, array in changed.content.array_records[wire.ARRAYS].items():
             # Noise can take a variance below zero, and raising it again reveals nothing.
             is_variance = name.endswith("running_var")
@@ -142,7 +140,8 @@ def _check_sends_only_updates(request: RecordDict, reply: RecordDict) -> None:
     from fedmeadow.strategies.contract.part import overrides  # loads PyTorch
 
     senders = {name.partition("/")[0] for name in reply.get(wire.STATISTICS, {})}
-    for part in parts_from_json(str(request.get(wire.CONFIG, {}).get("parts", "{}"))):
+    config = request.config_records.get(wire.CONFIG, ConfigRecord())
+    for part in parts_from_json(str(config.get("parts", "{}"))):
         if part.name in senders or overrides(part, "answer"):
             raise ModRefusalError(
                 f"LocalDpMod blurs only the model, and '{part.name}' also sends statistics of the "

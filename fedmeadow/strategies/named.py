@@ -14,7 +14,7 @@ from fedmeadow.strategies.attached.mixed.mixture import Mixture
 from fedmeadow.strategies.attached.mixed.models import Factory
 from fedmeadow.strategies.composed import ComposedStrategy
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.flower.arguments import ARGUMENT_NAMES, Arguments, with_arguments
+from fedmeadow.strategies.flower.arguments import Arguments, MetricsAggregator, with_arguments
 from fedmeadow.strategies.registry import make_part
 
 
@@ -27,9 +27,22 @@ class _Method(ComposedStrategy):
         *,
         model: Callable[[], nn.Module] | None = None,
         seed: int | None = None,
+        fraction_train: float | None = None,
+        fraction_evaluate: float | None = None,
+        min_train_nodes: int | None = None,
+        min_evaluate_nodes: int | None = None,
+        min_available_nodes: int | None = None,
+        weighted_by_key: str | None = None,
+        arrayrecord_key: str | None = None,
+        configrecord_key: str | None = None,
+        train_metrics_aggr_fn: MetricsAggregator | None = None,
+        evaluate_metrics_aggr_fn: MetricsAggregator | None = None,
         **options: Any,
     ) -> None:
         """Add this method to a Strategy.
+
+        The arguments from `fraction_train` on are those of Flower's `FedAvg`. One that is not given
+        is taken from `strategy`, if there is one.
 
         Args:
             strategy: One of ours or one of Flower's. By default it is FedAvg. A method that acts
@@ -38,14 +51,34 @@ class _Method(ComposedStrategy):
             model: Makes your own module, as its class does. A method with a client half needs it
                 to work with your own ClientApp, on which you call `attach`.
             seed: It draws the clients and seeds the methods. By default it is 0.
-            **options: The arguments of Flower's `FedAvg`, such as `fraction_train`, which default
-                to those of `strategy`. Then the keys of the method's table, with underscores for
-                dashes.
+            fraction_train: The share of the clients that train in each round, by default 1.
+            fraction_evaluate: The share that scores each round's model, by default 1.
+            min_train_nodes: The fewest that train, whatever the share. By default it is 1.
+            min_evaluate_nodes: The fewest that score, unless that share is 0. By default it is 1.
+            min_available_nodes: How many nodes of your own ClientApp are waited for, by default 2.
+            weighted_by_key: The metric by which a reply counts, by default "num-examples".
+            arrayrecord_key: The record in which a message holds the model, by default "arrays".
+            configrecord_key: The record in which it holds the config, by default "config".
+            train_metrics_aggr_fn: Makes a round's metrics from the contents of the replies that
+                were used, and `weighted_by_key`. By default each single number is averaged.
+            evaluate_metrics_aggr_fn: Does the same for an evaluation.
+            **options: The keys of the method's table, with underscores for dashes.
 
         Raises:
             InputError: An option is not valid, or the methods do not go together.
         """
-        usual = {name: options.pop(name, None) for name in ARGUMENT_NAMES}
+        usual: dict[str, Any] = {
+            "fraction_train": fraction_train,
+            "fraction_evaluate": fraction_evaluate,
+            "min_train_nodes": min_train_nodes,
+            "min_evaluate_nodes": min_evaluate_nodes,
+            "min_available_nodes": min_available_nodes,
+            "weighted_by_key": weighted_by_key,
+            "arrayrecord_key": arrayrecord_key,
+            "configrecord_key": configrecord_key,
+            "train_metrics_aggr_fn": train_metrics_aggr_fn,
+            "evaluate_metrics_aggr_fn": evaluate_metrics_aggr_fn,
+        }
         given = {name: value for name, value in usual.items() if value is not None}
         part = make_part(self.method, {k.replace("_", "-"): v for k, v in options.items()})
         if not isinstance(strategy, ComposedStrategy):

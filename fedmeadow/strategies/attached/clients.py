@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -10,6 +11,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common.arrays import Array, Arrays, Layout
 from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.config.settings import Experiment, Faults, Partition
+from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.census import Census, census_type
 from fedmeadow.common.protocol.attached import ON_THE_WIRE
@@ -18,6 +20,16 @@ from fedmeadow.common.tasks.decision import LIKELIEST
 from fedmeadow.strategies.channel.clients import Directory, Names
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.contract.part import Part
+
+
+def own_spec(classes: int, architecture: str = "the model", width: float = 1.0) -> ModelSpec:
+    """Return a spec for a user's module. Its inputs are unknown, so nothing is built from it."""
+    return ModelSpec.model_construct(
+        architecture=architecture,
+        inputs=cast(InputSpec, None),
+        classes=tuple(f"class {number}" for number in range(classes)),
+        width=width,
+    )
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,7 @@ class AttachedFederation(FederationInfo):
         experiment = Experiment(
             partition=Partition().changed(clients=len(nodes)), faults=Faults(allow_missing=True)
         )
-        # Only its task and its classes are read. Nobody builds a model from it.
-        spec = ModelSpec.model_construct(classes=tuple(f"class {n}" for n in range(classes)))
+        spec = own_spec(classes)
         pooled = None
         if counts is not None:
             held = {cell: round(count) for cell, count in enumerate(counts.tolist()) if count}

@@ -18,21 +18,7 @@ MetricsAggregator = Callable[[list[RecordDict], str], MetricRecord]
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """The arguments of Flower's `FedAvg`, under its names.
-
-    Attributes:
-        fraction_train: The share of the clients that train in each round.
-        fraction_evaluate: The share that scores each round's model. With 0, none does.
-        min_train_nodes: The fewest that train, whatever the share.
-        min_evaluate_nodes: The fewest that score, unless that share is 0.
-        min_available_nodes: How many nodes of your own ClientApp are waited for.
-        weighted_by_key: The metric by which a reply counts, in place of its examples.
-        arrayrecord_key: The record in which a message holds the model.
-        configrecord_key: The record in which a message holds the config.
-        train_metrics_aggr_fn: Makes a round's metrics from the contents of the replies that were
-            used, and `weighted_by_key`. By default each number is averaged.
-        evaluate_metrics_aggr_fn: Does the same for an evaluation.
-    """
+    """The arguments of Flower's `FedAvg`, under its names and with its meanings."""
 
     fraction_train: float = 1.0
     fraction_evaluate: float = 1.0
@@ -53,7 +39,7 @@ class Arguments:
         """Return those of someone else's Strategy, or the defaults if it has none."""
         if not isinstance(strategy, FedAvg):
             return cls()
-        return cls(**{name: getattr(strategy, name) for name in ARGUMENT_NAMES})
+        return cls(**{field.name: getattr(strategy, field.name) for field in fields(cls)})
 
     @property
     def keys(self) -> RecordKeys:
@@ -70,9 +56,6 @@ class Arguments:
             min_train_nodes=self.min_train_nodes,
             min_evaluate_nodes=self.min_evaluate_nodes,
         )
-
-
-ARGUMENT_NAMES = frozenset(field.name for field in fields(Arguments))
 
 
 def with_arguments(strategy: Strategy, given: Mapping[str, Any]) -> Strategy:

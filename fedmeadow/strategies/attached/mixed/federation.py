@@ -52,7 +52,7 @@ class MixedFederation(AttachedFederation):
         )
 
     @property
-    def assigned(self) -> dict[str, ModelSpec]:  # type: ignore[override]
+    def assigned(self) -> dict[str, ModelSpec]:
         """The model that each node has."""
         return {name: model.spec for name, model in self.holders.items()}
 

@@ -16,6 +16,7 @@ from fedmeadow.common.models.classifier import BACKBONE, HEAD
 from fedmeadow.common.models.own_classifier import OwnClassifier
 from fedmeadow.common.models.own_head import OwnHead, make_own_module, shapes_in
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.strategies.attached.clients import own_spec
 
 Factory = Callable[[], nn.Module]
 
@@ -100,13 +101,10 @@ class Catalogue:
         if len({head.classes for head in heads}) > 1:
             counts = ", ".join(f"{self.titles[p]} has {heads[p].classes}" for p in places)
             raise InputError(f"The models need the same outputs, one for each class, but {counts}.")
-        classes = tuple(f"class {number}" for number in range(heads[0].classes))
         specs = {}
         for family in self._families():
             for rank, place in enumerate(family, start=1):
-                specs[place] = ModelSpec.model_construct(
-                    architecture=self.titles[family[0]], width=1 / rank, classes=classes
-                )
+                specs[place] = own_spec(heads[place].classes, self.titles[family[0]], 1 / rank)
         return [
             OwnModel(self._factories[p], self.titles[p], self._shapes[p], heads[p], specs[p])
             for p in places

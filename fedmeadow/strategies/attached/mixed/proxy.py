@@ -19,7 +19,7 @@ _CURE = "`proxy` must yield batches of inputs as the nodes' loaders do, with or 
 def restartable(proxy: Any, batch_size: int) -> Iterable[Any]:
     """Return a user's `proxy=` as batches that can be gone through again, or raise InputError."""
     if isinstance(proxy, torch.Tensor | np.ndarray):
-        return torch.as_tensor(proxy).split(batch_size)
+        return list(torch.as_tensor(proxy).split(batch_size))
     if isinstance(proxy, str | bytes) or not isinstance(proxy, Iterable):
         raise InputError(
             "`proxy` must be the server's unlabelled inputs, as a DataLoader, a list of batches or "
