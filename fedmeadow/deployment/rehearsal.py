@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.bundles import bundles_of
 from fedmeadow.common.federation.clients import ClientRows
 from fedmeadow.common.federation.federation import build_federation
 from fedmeadow.common.federation.pool import Pool
@@ -26,9 +28,14 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
     file = out / "experiment.toml"
     if out.is_file() or final.exists() or file.exists():
         raise InputError(f"{out} holds sites already, or is a file. Choose another folder.")
-    # Each site holds out its own validation share, as its simulated twin does.
-    whole = experiment.changed(data=experiment.data.changed(validation=0.0))
-    federation = build_federation(whole)
+    federation = build_federation(experiment)
+    data = _as_written(experiment.data, federation.pool)
+    if data.validation and _are_tied(federation.pool, experiment.data):
+        data = data.changed(validation=0.0)  # a site could not know what the others hold out
+    elif data.validation:  # each site holds out its own share, as its simulated twin does
+        federation = build_federation(
+            experiment.changed(data=experiment.data.changed(validation=0.0))
+        )
     staging = out / f".sites{PARTIAL}"
     shutil.rmtree(staging, ignore_errors=True)
     sizes = {}
@@ -39,11 +46,17 @@ def write_sites(experiment: Experiment, out: Path) -> dict[str, int]:
             sizes[name] = len(client_rows.train)
     staging.rename(final)
     deployed = experiment.changed(
-        data=_as_written(experiment.data, federation.pool),
+        data=data,
         partition=experiment.partition.changed(clients=len(sizes)),
     )
     write_text(file, tomli_w.dumps(deployed.to_tables()))
     return sizes
+
+
+def _are_tied(pool: Pool, data: Data) -> bool:
+    """Say whether any rows stay on one side together, though they may be at different sites."""
+    bundles = bundles_of(pool, data, secret=0)
+    return len(np.unique(bundles)) < len(bundles)
 
 
 def _write_site(folder: Path, pool: Pool, client_rows: ClientRows) -> None:
@@ -61,6 +74,7 @@ def _as_written(data: Data, pool: Pool) -> Data:
     """Return the [data] table that reads the sites' files, which have the usual columns."""
     return pool.pooled.reading_written(data, pool.spec.classes).changed(
         **dict.fromkeys(COLUMN_KEYS, ""),
+        group_pattern="",
         task=data.task if pool.spec.task == DEFAULT_TASK else pool.spec.task,
         label_separator="",
         rename={},

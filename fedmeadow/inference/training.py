@@ -20,6 +20,7 @@ _OF_LABELS = (
     "label-column",
     "site-column",
     "group-column",
+    "group-pattern",
     "label-separator",
     "uncertain",
     "rename",
@@ -82,8 +83,10 @@ def read_as_trained(
             return read(given.changed(**carried))
         except NoSuchColumnError as error:
             # This source may have the usual heading, or need no such column.
-            if carried.pop(f"{error.meaning}_column", None) is None:
+            keys = [f"{error.meaning}_column", f"{error.meaning}_pattern"]
+            if not carried.keys() & keys:
                 raise
+            carried = {key: value for key, value in carried.items() if key not in keys}
 
 
 def _check_rename(rename: Mapping[str, str], classes: Sequence[str]) -> None:

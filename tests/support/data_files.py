@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -27,11 +28,11 @@ def png(pixels):
     return file.getvalue()
 
 
-def write_parquet(file, images, labels, names=None, **columns):
+def write_parquet(file, images, labels, names=None, paths=(), **columns):
     """`names` maps a column to the names of its numbers, as Hugging Face stores them."""
     features = {c: {"names": list(n), "_type": "ClassLabel"} for c, n in (names or {}).items()}
     stored = json.dumps({"info": {"features": features | {"image": {"_type": "Image"}}}})
-    cells = [{"bytes": png(image), "path": ""} for image in images]
+    cells = [{"bytes": png(image), "path": path} for image, path in zip_longest(images, paths)]
     table = pa.table({"image": cells, "label": labels, **columns}, metadata={"huggingface": stored})
     file.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, file)

@@ -20,6 +20,7 @@ from fedmeadow.common.names.spelling import column_key
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = [
     *_COLUMNS,
+    "group-pattern",
     "task",
     "label-separator",
     "uncertain",
@@ -71,6 +72,12 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
                 f"columns that it names itself: join with --set data.{key}=COLUMN, or with "
                 f"--set data.{key}= if it has the usual heading or no table."
             )
+    if asked.group_pattern and "group_pattern" not in site_keys:
+        raise ExperimentError(
+            f"The experiment has data.group-pattern = '{asked.group_pattern}'. A site finds its "
+            "groups itself: join with --set data.group-pattern=PATTERN, or with "
+            "--set data.group-pattern= if it needs none."
+        )
     # The site's names for classes come first, and the experiment's apply to the result.
     local = site_keys.get("rename", {})
     rename = asked.rename | dict(zip(local, new_names(local.values(), asked.rename), strict=True))

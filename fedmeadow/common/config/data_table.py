@@ -1,5 +1,6 @@
 """The table `[data]`, and the sources that have a name instead of a path."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal, Self
 
@@ -68,6 +69,9 @@ class Data(Table):
     """The column of sites, if it has no usual heading. `"none"` ignores one."""
     group_column: str = ""
     """The column of groups, such as patients, if it has no usual heading. `"none"` ignores one."""
+    group_pattern: str = ""
+    """A regular expression. The group is the part of the group column's cell, or else of an image's
+    path, that its brackets find."""
     split_column: str = ""
     """The column of splits, if it has no usual heading. `"none"` ignores one."""
     text_column: str = ""
@@ -143,6 +147,15 @@ class Data(Table):
                 raise ValueError(f"it lists '{column.name}' twice")
             seen.add(column_key(column.name))
         return columns
+
+    @field_validator("group_pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"it is no regular expression: {error}") from None
+        return pattern
 
     @field_validator("rename", mode="before")
     @classmethod

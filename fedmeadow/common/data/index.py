@@ -48,6 +48,9 @@ class Index(BaseModel, frozen=True):
         test_count: The number of test examples.
         has_test: Whether the source has a test split, even an empty one.
         has_groups: Whether the source names the groups of its training and test examples.
+        group_keys: A hash of each example's group's name, or 0; or nothing without groups.
+        counts_groups: Whether those names are consecutive numbers, which sites may each use.
+        found_column: A column that no key names, and that seems to hold the groups.
         basis: Where the labels came from, if there was a choice.
         inner_names: Those of folders that recur inside the class folders.
         notices: Notes on the reading, and doubts until it is `settled`.
@@ -62,6 +65,9 @@ class Index(BaseModel, frozen=True):
     test_count: int
     has_test: bool
     has_groups: bool
+    group_keys: list[int]
+    counts_groups: bool
+    found_column: str
     basis: str
     inner_names: list[str]
     notices: list[Notice]

@@ -7,6 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.notices import Notices
@@ -15,6 +17,7 @@ from fedmeadow.common.tasks.labels import LabelForm
 # Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
 RawImage = tuple[str, Path | bytes | Array]
 Images = Callable[[], Iterable[RawImage]]
+_NO_GROUP = "(no group, "
 
 
 class SpareColumn(NamedTuple):
@@ -22,7 +25,7 @@ class SpareColumn(NamedTuple):
 
     origin: Path | str
     heading: str
-    cells: Sequence[str]  # by row of the listing, and empty where missing
+    cells: Sequence[str] | pa.StringArray  # by row of the listing, and empty where missing
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Listing:
             it may add only a finding. Stored runs resume against what their reader chose.
         inner_names: Those of folders that recur inside the class folders.
         spare_columns: Reads the columns that may name patients, if no column of groups is known.
+        paths: Reads each row's path inside the source, with slashes, if the images have any.
+        lists_files: Whether each image is a file of its own.
+        thumbnails: Returns a few pixels of the images in some rows, if they can be decoded.
         notices: Notes on the reading, and doubts, which refuse a strict one.
     """
 
@@ -66,6 +72,9 @@ class Listing:
     validation_decides: bool | None = None
     inner_names: Sequence[str] = ()
     spare_columns: Callable[[], Iterable[SpareColumn]] = tuple
+    paths: Callable[[], Sequence[str]] = tuple
+    lists_files: bool = False
+    thumbnails: Callable[[list[int]], Array] | None = None
     notices: Notices = field(default_factory=Notices)
 
     labels: list[object] = field(default_factory=list)
@@ -129,6 +138,10 @@ class Listing:
 
         self.add(title, labels.tolist(), split, read, sites, groups, where)
 
+    def add_to_basis(self, clause: str) -> None:
+        """Add to the words on where the labels came from."""
+        self.basis += f", and {clause}" if self.basis else clause
+
     def note_unlabelled(self, what: str) -> None:
         """Say that examples are left out because `withholds_labels` holds for them."""
         self.notices.note(f"Left out: {what}, since it has no labels.")
@@ -147,6 +160,16 @@ class Listing:
                 if not wanted.isdisjoint(block.rows):
                     numbered = enumerate(block.images(), block.rows.start)
                     yield from (image for row, image in numbered if row in wanted)
+
+
+def no_group(row: int) -> str:
+    """Return the cell of a row that has no group, and so is one by itself."""
+    return f"{_NO_GROUP}{row})"
+
+
+def is_no_group(cell: str) -> bool:
+    """Say whether `no_group` has made this cell."""
+    return cell.startswith(_NO_GROUP)
 
 
 def withholds_labels(scored: Iterable[object], trained: Iterable[object] = ()) -> bool:

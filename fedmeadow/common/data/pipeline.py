@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedmeadow.common.data.checks.groups import check_spare_columns, number_groups
+from fedmeadow.common.data.checks.groups import are_counted, keys_of, number_groups
 from fedmeadow.common.data.checks.validation import number_validation
 from fedmeadow.common.data.folders import check_names
+from fedmeadow.common.data.groups.choose import GroupChoice
 from fedmeadow.common.data.index import Index
-from fedmeadow.common.data.listing import Listing, tested_split, withholds_labels
-from fedmeadow.common.data.reading import NONE, Reading
+from fedmeadow.common.data.listing import Listing, no_group, tested_split, withholds_labels
+from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.cells import name_in_cell
 from fedmeadow.common.names.spelling import is_missing
@@ -35,13 +36,18 @@ def make_index(listing: Listing, reading: Reading) -> Index:
         validation = _validation_if_it_adds_no_class(listing, main, validation, reading)
     rows = main + validation
     sites = _column(listing, "site", rows, len(main), reading)
-    groups = _column(listing, "group", rows, len(main), reading)
-    if groups[0] is None and reading.column("group") != NONE:
-        check_spare_columns(listing, rows, len(train))
+    named = _column(listing, "group", rows, len(main), reading)
     targets = _targets(listing, rows, len(rows if listing.validation_decides else main), reading)
-    numbers = number_groups(listing, groups[: len(main)], sites, len(train))
-    kept = number_validation(listing, targets, sites, groups, len(main))
+    labels = next(iter(targets.groupings()), np.zeros(len(rows), int))
+    groups = GroupChoice(listing, rows, len(train), named, sites, labels, reading).groups()
+    numbers = number_groups(listing, groups, sites, main, len(train))
+    kept = number_validation(listing, targets, sites, groups.cells, len(main))
     used = [*range(len(main)), *kept]
+    # The groups of a rehearsal have numbers in place of their names.
+    names = [] if listing.ranked_groups else [groups.cells[place] for place in used]
+    # Folders that recur in the classes are no sign of sites if they are the groups.
+    are_grouped_by_paths = named[0] is None and groups.cells[0] is not None
+    is_explained = are_grouped_by_paths and not (groups.from_headers or groups.column)
     return Index(
         name=printable(str(listing.name), 2000),
         inputs=[rows[place] for place in used],
@@ -51,9 +57,12 @@ def make_index(listing: Listing, reading: Reading) -> Index:
         train_count=len(train),
         test_count=len(main) - len(train),
         has_test=test is not None,
-        has_groups=groups[0] is not None,
+        has_groups=groups.cells[0] is not None,
+        group_keys=keys_of(names),
+        counts_groups=are_counted(names),
+        found_column=groups.column,
         basis=printable(listing.basis),
-        inner_names=list(map(printable, listing.inner_names)),
+        inner_names=[] if is_explained else list(map(printable, listing.inner_names)),
         notices=[replace(notice, text=printable(notice.text, 2000)) for notice in listing.notices],
     )
 
@@ -67,6 +76,8 @@ def without_labels(listing: Listing) -> Listing:
         labels=[0] * len(listing.labels),
         splits=[split if split == "train" else "" for split in listing.splits],
         empty_splits=set(),
+        spare_columns=tuple,
+        paths=tuple,
     )
 
 
@@ -139,7 +150,7 @@ def _column(
         if cell is None:
             continue
         if meaning == "group" and is_named and is_missing(cell):
-            cells[place] = f"(no group, {rows[place]})"
+            cells[place] = no_group(rows[place])
             continue
         if cell not in names:
             names[cell] = name_in_cell(listing.where(rows[place]), meaning, cell, is_named)

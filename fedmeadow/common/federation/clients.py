@@ -1,7 +1,8 @@
 """Which examples each client has: its site's, or its part of a simulated partition."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.federation import partition
+from fedmeadow.common.federation.bundles import agreed, bundles_of
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.federation.splits import Splits, hold_out, hold_out_blindly
 from fedmeadow.common.notices import Notices
@@ -44,6 +46,8 @@ class Assignment:
             clients = {name: self.to_client(name, rows) for name, rows in by_site}
         else:
             clients = dict(self._partitioned(splits, notices))
+        if self.experiment.data.validation and not self.experiment.data.as_0_3:
+            clients = self._with_whole_bundles(clients)
         self._note_shortages(clients, len(splits.train), notices)
         return clients
 
@@ -52,8 +56,33 @@ class Assignment:
         rng = derive_rng(self.secret or self.experiment.seed, "validation", name)
         draw = hold_out_blindly if self.secret else hold_out
         share = self.experiment.data.validation
-        train, held = draw(rows.train, share, rng, self.pool.groups[rows.train])
+        train, held = draw(rows.train, share, rng, self._bundles[rows.train])
         return ClientRows(train, np.concatenate([held, rows.validation]), rows.test, domain)
+
+    @cached_property
+    def _bundles(self) -> Array:
+        return bundles_of(self.pool, self.experiment.data, self.secret)
+
+    def _with_whole_bundles(self, clients: dict[str, ClientRows]) -> dict[str, ClientRows]:
+        """Return the clients, none of which validates on a bundle that another trains on."""
+        first_given = self.pool.portions[
+            -1
+        ].stop  # the sources' own validation rows stay as they are
+        is_held = np.zeros(first_given, bool)
+        dealt = {}
+        for name, rows in clients.items():
+            held = rows.validation[rows.validation < first_given]
+            is_held[held] = True
+            dealt[name] = np.sort(np.concatenate([rows.train, held]))
+        everyone = np.concatenate(list(dealt.values()))
+        is_held[everyone] = agreed(is_held[everyone], self._bundles[everyone], everyone)
+        whole = {}
+        for name, rows in clients.items():
+            own = dealt[name]
+            given = rows.validation[rows.validation >= first_given]
+            validation = np.concatenate([own[is_held[own]], given])
+            whole[name] = replace(rows, train=own[~is_held[own]], validation=validation)
+        return whole
 
     def _partitioned(self, splits: Splits, notices: Notices) -> Iterator[tuple[str, ClientRows]]:
         pool = self.pool

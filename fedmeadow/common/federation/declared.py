@@ -7,7 +7,7 @@ so no example may have a say in them.
 import json
 
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.data.checks.groups import LOOKS_LIKE_A_GROUP
+from fedmeadow.common.data.groups.choose import LOOKS_LIKE_A_GROUP
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.modalities.registry import modality_named

@@ -10,6 +10,7 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.checks.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.bundles import agreed, bundles_of, fingerprints, group_keys
 from fedmeadow.common.federation.partition import by_owner, by_stratum
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.notices import Notices
@@ -33,29 +34,19 @@ def split_pool(pool: Pool, experiment: Experiment, secret: int, notices: Notices
 
     With a `secret`, that is drawn so that no example decides the side of another.
     """
+    data = experiment.data
+    bundles = bundles_of(pool, data, secret)
+    is_test = _mark_tests(pool, bundles, secret)
     trains = []
-    tests = []
     for number, portion in enumerate(pool.portions):
-        index = portion.index
-        if not index.train_count:
-            raise InputError(
-                f"{index.name} holds no training examples. `fedmeadow evaluate` can score it."
-            )
-        rows = np.arange(portion.start, portion.stop)
-        if index.has_test:
-            train, test = np.split(rows, [index.train_count])
-        elif secret:
-            rng = derive_rng(secret, "test", number)
-            train, test = hold_out_blindly(rows, TEST_SHARE, rng, pool.groups[rows])
-        else:
-            train, test = _draw_test(pool, rows)
-        if 0 < experiment.data.limit < len(train):
+        train = portion.start + np.flatnonzero(~is_test[portion.start : portion.stop])
+        if 0 < data.limit < len(train):
             rng = derive_rng(experiment.seed, "limit", number)
-            train = np.sort(rng.choice(train, experiment.data.limit, replace=False))
+            train = np.sort(rng.choice(train, data.limit, replace=False))
         trains.append(train)
-        tests.append(test)
-    splits = Splits(np.concatenate(trains), pool.validation, np.concatenate(tests))
-    return _check_copies(pool, splits, experiment.data, notices)
+    splits = Splits(np.concatenate(trains), pool.validation, np.flatnonzero(is_test))
+    splits = _check_copies(pool, splits, data, notices)
+    return _check_namesakes(pool, splits, data, notices)
 
 
 def hold_out(rows: Array, share: float, rng: Generator, groups: Array) -> tuple[Array, Array]:
@@ -90,10 +81,39 @@ def draw_stratified(strata: Array, share: float, rng: Generator, groups: Array) 
     return np.isin(np.searchsorted(distinct, groups), np.concatenate(chosen))
 
 
-def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
+def _mark_tests(pool: Pool, bundles: Array, secret: int) -> Array:
+    """Return a mask of the test rows, among those for training and test."""
+    is_test = np.zeros(pool.portions[-1].stop, bool)
+    is_test[pool.test] = True
+    drawn = []
+    sizes = []  # by drawn row, that of its stratum at its site
+    for number, portion in enumerate(pool.portions):
+        index = portion.index
+        if not index.train_count:
+            raise InputError(
+                f"{index.name} holds no training examples. `fedmeadow evaluate` can score it."
+            )
+        if index.has_test:
+            continue
+        rows = np.arange(portion.start, portion.stop)
+        if secret:
+            rng = derive_rng(secret, "test", number)
+            is_test[hold_out_blindly(rows, TEST_SHARE, rng, bundles[rows])[1]] = True
+        else:
+            is_test[_draw_test(pool, rows, bundles[rows])] = True
+        drawn.append(rows)
+        cells = pool.site_numbers[rows] * (pool.strata.max() + 1) + pool.strata[rows]
+        sizes.append(np.zeros(len(rows)) if secret else np.bincount(cells)[cells])
+    if drawn:
+        # Where sites differ on a bundle, the one that has the fewest such examples has its way.
+        rows = np.concatenate(drawn)
+        is_test[rows] = agreed(is_test[rows], bundles[rows], np.concatenate(sizes))
+    return is_test
+
+
+def _draw_test(pool: Pool, rows: Array, bundles: Array) -> Array:
     """No seed has a say, since runs that are compared must be scored on the same examples."""
     site_numbers = pool.site_numbers[rows]
-    groups = pool.groups[rows]
     cells = site_numbers * (pool.strata.max() + 1) + pool.strata[rows]
     parts = [np.arange(len(rows))]
     if pool.spec.modality.sites_draw_apart and not pool.groups_at_several_sites(rows):
@@ -102,53 +122,77 @@ def _draw_test(pool: Pool, rows: Array) -> tuple[Array, Array]:
     held = np.zeros(len(rows), bool)
     for part in filter(len, parts):
         strata = np.unique(cells[part], return_inverse=True)[1]
-        held[part] = draw_stratified(strata, TEST_SHARE, derive_rng(0, "test"), groups[part])
+        held[part] = draw_stratified(strata, TEST_SHARE, derive_rng(0, "test"), bundles[part])
     train = rows[~held]
     test = rows[held]
     lost = np.flatnonzero((pool.targets[test].counts() > 0) & (pool.targets[train].counts() == 0))
-    group_count = len(np.unique(groups))
+    group_count = len(np.unique(bundles))
     if len(lost) and group_count <= len(np.unique(cells)):
+        copies = "" if group_count == len(np.unique(pool.groups[rows])) else " of copies"
         raise InputError(
-            f"The data has only {group_count} groups, so all examples of "
+            f"The data has only {group_count} groups{copies}, so all examples of "
             f"{some(pool.spec.classes[label] for label in lost)} would be kept for the test. "
             + WHAT_GROUPS_ARE
         )
-    return train, test
+    return test
 
 
 def _check_copies(pool: Pool, splits: Splits, data: Data, notices: Notices) -> Splits:
-    """Refuse, drop or report examples that are both trained and scored on."""
-    portions = pool.portions + pool.validation_portions
-    prints = np.concatenate([portion.stored.fingerprints for portion in portions])
-    modality = pool.spec.modality
-    if modality.copies_are_faults and data.strict and not data.drop_duplicates:
+    """Refuse, or leave out of the scores, the copies that a given or a secret split divides."""
+    prints = fingerprints(pool)
+    noun = pool.spec.modality.noun
+    is_strict = data.strict and not data.as_0_3
+    if pool.spec.modality.copies_are_faults and is_strict and not data.drop_duplicates:
         _refuse_copies(pool, splits)
+    leaves_out = is_strict or data.drop_duplicates
     kept = {}
     for split, rows in (("test", splits.test), ("validation", splits.validation)):
-        is_copy = _are_copies(prints[rows], prints[splits.train])
-        kept[split] = rows[~is_copy] if data.drop_duplicates else rows
+        is_copy = _are_among(prints[rows], prints[splits.train])
+        kept[split] = rows[~is_copy] if leaves_out else rows
         if not is_copy.any():
             continue
-        found = (
-            f"{is_copy.sum():,} of the {len(rows):,} {split} {modality.noun} are also training "
-            f"{modality.noun}."
-        )
-        if data.drop_duplicates:
+        found = f"{is_copy.sum():,} of the {len(rows):,} {split} {noun} are also training {noun}."
+        if split == "test" and is_copy.all() and leaves_out and not data.drop_duplicates:
+            raise InputError(f'{found} Set data.split-column = "none" to split them anew.')
+        if leaves_out:
             notices.note(f"{found} They are left out.")
         else:
-            matters = is_copy.mean() > _TOLERATED_COPIES and not modality.copies_are_faults
-            tell = notices.caveat if matters else notices.note
+            tell = notices.caveat if is_copy.mean() > _TOLERATED_COPIES else notices.note
             tell(f"{found} They raise its scores. data.drop-duplicates = true leaves them out.")
+    return Splits(splits.train, **kept)
+
+
+def _check_namesakes(pool: Pool, splits: Splits, data: Data, notices: Notices) -> Splits:
+    """Leave out of the scores a group that one site's own split tests and another's trains on."""
+    keys = group_keys(pool)
+    # Sites that each count their patients share numbers without sharing anyone.
+    indexes = [portion.index for portion in pool.portions if portion.index.group_keys]
+    leaves_out = not (data.as_0_3 or all(index.counts_groups for index in indexes))
+    kept = {}
+    for split, rows in (("test", splits.test), ("validation", splits.validation)):
+        is_trained = _are_among(keys[rows], keys[splits.train])
+        kept[split] = rows[~is_trained] if leaves_out else rows
+        if not is_trained.any():
+            continue
+        scored = "tested" if split == "test" else "validated"
+        count = len(np.unique(keys[rows[is_trained]]))
+        found = f"Of the groups, {count:,} are {scored} at one site and trained on at another."
+        if leaves_out:
+            notices.note(f"{found} Their {is_trained.sum():,} {split} examples are left out.")
+        else:
+            notices.note(f"{found} If they are the same there, the scores are too high.")
     return Splits(splits.train, **kept)
 
 
 def _refuse_copies(pool: Pool, splits: Splits) -> None:
     noun = pool.spec.modality.noun
     for portion in pool.portions:
+        if not portion.index.has_test:
+            continue
         prints = portion.stored.fingerprints
         train = portion.places_of(splits.train)
         test = portion.places_of(splits.test)
-        copies = test[_are_copies(prints[test], prints[train])]
+        copies = test[_are_among(prints[test], prints[train])]
         if len(copies) > _TOLERATED_COPIES * len(test):
             twin = train[prints[train] == prints[copies[0]]][0]
             names = portion.stored.names()
@@ -159,5 +203,6 @@ def _refuse_copies(pool: Pool, splits: Splits) -> None:
             )
 
 
-def _are_copies(fingerprints: Array, among: Array) -> Array:
-    return np.asarray(np.isin(fingerprints, among) & (fingerprints != 0))
+def _are_among(marks: Array, among: Array) -> Array:
+    """Return which marks are among the others. A mark of 0 equals nothing."""
+    return np.asarray(np.isin(marks, among) & (marks != 0))

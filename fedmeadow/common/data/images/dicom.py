@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.images.dicom_shades import grey_shades, palette_colours
 from fedmeadow.common.data.images.rendering import Rendering, scaled
+from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.errors import InputError, import_extra
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -36,21 +37,18 @@ def inspect(origin: str, content: Path | bytes) -> tuple[int, int, bool]:
         return int(stored.Rows), int(stored.Columns), stored.PhotometricInterpretation not in _GREY
 
 
-def patients(files: Sequence[Path]) -> list[str]:
-    """Return each file's patient, named after their first file, or [] if none is DICOM."""
-    are_dicom = list(map(is_dicom, files))
-    if not any(are_dicom):
-        return []
-    firsts = dict[str, str]()
+def patients(images: Iterable[RawImage]) -> list[str]:
+    """Return each image's patient, or else its study, or else nothing; or [] if none is DICOM."""
     names = []
-    for file, dicom in zip(files, are_dicom, strict=True):
-        key = ""
-        if dicom:
-            with _opened(str(file), file, pixels=False) as stored:
-                key = str(stored.get("PatientID") or stored.get("StudyInstanceUID") or "").strip()
-        name = f"the patient of {file}"
-        names.append(firsts.setdefault(key, name) if key else name)
-    return names
+    has_dicom = False
+    for origin, content in images:
+        name = ""
+        if isinstance(content, Path | bytes) and is_dicom(content):
+            has_dicom = True
+            with _opened(origin, content, pixels=False) as stored:
+                name = str(stored.get("PatientID") or stored.get("StudyInstanceUID") or "").strip()
+        names.append(name)
+    return names if has_dicom else []
 
 
 def render(origin: str, content: Path | bytes, rendering: Rendering) -> Array:

@@ -1,9 +1,9 @@
 """A listing of image files, to whose rows folders and tables each add what they know."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.listing import Listing
 from fedmeadow.common.data.reading import NONE, Reading
 
@@ -49,14 +49,10 @@ class FileListing(Listing):
         return any(meaning in entry.cells for entry in self.entries)
 
     def finished(self, reading: Reading) -> Listing:
-        """Return it with its columns filled. Where no table names groups, DICOM headers may."""
+        """Return it with its columns filled."""
         entries = self.entries
-        groups = [entry.cells.get("group") for entry in entries]
-        if not self.has("group") and reading.column("group") != NONE:
-            patients = dicom.patients([entry.file for entry in entries])
-            if patients:
-                groups = list(patients)
-                self.basis += ", and groups from the patients in the DICOM headers"
+        self.lists_files = True
+        self.paths = self._paths
         splits = [entry.cells.get("split", "train") for entry in entries]
         self.add(
             str(self.name),
@@ -64,9 +60,16 @@ class FileListing(Listing):
             "train" if reading.column("split") == NONE else splits,
             lambda: ((entry.origin, entry.file) for entry in entries),
             [entry.cells.get("site") for entry in entries],
-            groups,
+            [entry.cells.get("group") for entry in entries],
             lambda row: entries[row].line or entries[row].origin,
         )
         for doubt in self.class_doubts:
             self.notices.doubt(doubt, settled_by="data.classes")
         return self
+
+    def _paths(self) -> list[str]:
+        """Return the images' paths from the source's folder, or from that of its manifest."""
+        source = Path(self.name)
+        root = source if source.is_dir() else source.parent
+        paths = (os.path.relpath(entry.file, root) for entry in self.entries)
+        return [path.replace(os.sep, "/") for path in paths]

@@ -18,6 +18,12 @@ from PIL import Image
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import DATASET
 from fedmeadow.common.data.listing import Listing, RawImage
+from fedmeadow.common.data.readers.dataset_parts import (
+    class_names,
+    matched_by_name,
+    origins_of,
+    path_of,
+)
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, explain, raised_at
 from fedmeadow.common.names.column_roles import usual_split
@@ -44,11 +50,13 @@ def read_factory(name: str, reading: Reading) -> tuple[Listing, str]:
 def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
     """Return the listing, and a digest of all examples: nothing else tells whether they changed."""
     parts = splits_of(name, made)
-    names = _class_names(parts["train"])
-    if any(_class_names(part) not in (None, names) for part in parts.values()):
+    names = class_names(parts["train"])
+    if names and any(class_names(part) not in (None, names) for part in parts.values()):
         raise InputError(f"The splits of {name} number their classes differently: see `classes`.")
     listing = Listing(name, label_names=reading.finding_columns or names or ())
     digest = hashlib.sha256()
+    origins = []
+    files = []
     for split, part in parts.items():
         examples = partial(_examples, name, split, part, reading)
         marks = []
@@ -56,6 +64,7 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
         for example in examples():
             marks.append(_mark(example))
             rows.append(example.cells)
+            files.append(example.image.as_posix() if isinstance(example.image, Path) else "")
         if list(map(_mark, islice(examples(), _REPEATED))) != marks[:_REPEATED]:
             raise InputError(
                 f"{name} gives other examples each time that it is read. Remove its random "
@@ -66,8 +75,18 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
             [str(cells[meaning]) if meaning in cells else None for cells in rows]
             for meaning in ("site", "group")
         )
+        origins += origins_of(part, len(rows))
         labels = [cells["label"] for cells in rows]
         listing.add(f"{name}, {split}", labels, split, partial(_images, examples), sites, groups)
+    if len(origins) == len(files) and not reading.data.as_0_3:
+        listing.paths = lambda: [
+            file or path_of(origin) for file, origin in zip(files, origins, strict=True)
+        ]
+        if not reading.finding_columns:
+            listing.label_names, matched = matched_by_name(name, origins, listing.labels)
+            if matched != listing.labels:
+                listing.labels = matched
+                digest.update(repr(matched).encode())
     digest.update(repr(list(listing.label_names)).encode())
     return listing, digest.hexdigest()
 
@@ -105,12 +124,6 @@ def is_pair(part: Any) -> bool:
 
 def _images(examples: Callable[[], Iterator[_Example]]) -> Iterator[RawImage]:
     return ((example.origin, example.image) for example in examples())
-
-
-def _class_names(part: Any) -> list[str] | None:
-    while not hasattr(part, "classes") and hasattr(part, "dataset"):  # as in a Subset
-        part = part.dataset
-    return [str(name) for name in part.classes] if hasattr(part, "classes") else None
 
 
 def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_Example]:

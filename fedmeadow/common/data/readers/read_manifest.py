@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedmeadow.common.data.folders import split_by_folder
-from fedmeadow.common.data.listing import SpareColumn, withholds_labels
+from fedmeadow.common.data.listing import SpareColumn, no_group, withholds_labels
 from fedmeadow.common.data.readers.entries import FileListing, ImageFile
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import ImageTable, open_table
@@ -123,7 +123,7 @@ def _add_column(
         raise InputError(f"data.{meaning}-column: no table has a row for {rest[0].file}.")
     listing.notices.note(f"{len(rest):,} images have no group, so each is split on its own.")
     for number, entry in enumerate(rest):
-        entry.cells["group"] = f"(no group, {number})"
+        entry.cells["group"] = no_group(number)
 
 
 def _spare_columns(tables: Sequence[ImageTable], entries: list[ImageFile]) -> Iterator[SpareColumn]:

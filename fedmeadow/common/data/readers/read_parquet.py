@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from fedmeadow.common.data.files.parquet_file import RANKED, ParquetFile
 from fedmeadow.common.data.folders import listed_classes
 from fedmeadow.common.data.listing import Listing, SpareColumn, tested_split, withholds_labels
@@ -51,6 +53,7 @@ def read_parquet(
         except InputError as error:
             listing.notices.note(f"The validation split is left out. {error}")
     listing.spare_columns = partial(_spare_columns, root, main)
+    listing.paths = lambda: [path for file in main for path in _image_paths(file)]
     return listing
 
 
@@ -145,6 +148,15 @@ def _spare_columns(root: Path, files: Files) -> Iterator[SpareColumn]:
             values = file.column(heading) if heading in file.schema.names else [None] * file.rows
             cells += ("" if value is None else str(value) for value in values)
         yield SpareColumn(root, heading, cells)
+
+
+def _image_paths(file: ParquetFile) -> list[str]:
+    """Return the path that each row's image once had, or nothing for one that has none."""
+    heading = file.heading("image")
+    kind = file.schema.field(heading).type
+    if not pa.types.is_struct(kind) or kind.get_field_index("path") < 0:
+        return [""] * file.rows
+    return [str((cell or {}).get("path") or "") for cell in file.column(f"{heading}.path")]
 
 
 def _matched(files: Files, meaning: str, listed: list[str]) -> tuple[list[str], Cells]:

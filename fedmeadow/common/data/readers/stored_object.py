@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import compress, islice
+from itertools import compress, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -162,13 +162,15 @@ def _write_images(listing: Listing, labels: pa.Array, block: Block, file: Path) 
             raise InputError(f"{_NAME} gives a site or a group for only some of its examples.")
     names = {"info": {"features": {"label": {"names": list(listing.label_names)}}}}
     table = pa.table(columns, metadata={"huggingface": json.dumps(names)})
-    write_images(file, block.images(), table)
+    write_images(file, block.images(), table, listing.paths()[rows])
 
 
-def write_images(file: Path, images: Iterable[RawImage], columns: pa.Table) -> None:
+def write_images(
+    file: Path, images: Iterable[RawImage], columns: pa.Table, paths: Iterable[str] = ()
+) -> None:
     """Write images as Parquet in Hugging Face's layout, each beside its row of the `columns`."""
-    column = pa.field("image", pa.struct({"bytes": pa.binary()}))
-    cells = ({"bytes": _encoded(image)} for image in images)
+    column = pa.field("image", pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+    cells = ({"bytes": _encoded(image), "path": path} for image, path in zip_longest(images, paths))
     with pq.ParquetWriter(file, columns.schema.insert(0, column)) as writer:
         for start in range(0, len(columns), _ROWS):
             chunk = pa.array(islice(cells, _ROWS), column.type)

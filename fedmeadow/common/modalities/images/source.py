@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +18,7 @@ import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.cache_folder import (
     CACHE_VARIABLE,
     DECODED,
@@ -52,7 +54,8 @@ from fedmeadow.common.modalities.sources import DiskFullError, InputSource
 from fedmeadow.common.storage import make_private, replacing
 from fedmeadow.common.text import printable, size_in_words
 
-_VERSION = 9  # part of every key: raise it when decoding changes
+_VERSION = 10  # part of every key: raise it when decoding changes
+_THUMBNAIL = 8  # pixels
 T = TypeVar("T")
 
 
@@ -171,7 +174,8 @@ class CachedSource(InputSource):
         return found
 
     def _inspect(self) -> _Found:
-        index = make_index(self._listing, self.reading)
+        listing = replace(self._listing, thumbnails=self._thumbnails)
+        index = make_index(listing, self.reading)
         forms = Counter(map(images.inspect, self._listing.images(index.rows())))
         form = ImageReport(
             native_size=int(np.median([form.size for form in forms.elements()])),
@@ -179,6 +183,13 @@ class CachedSource(InputSource):
             white=max(form.white for form in forms),
         )
         return _Found(index=index, form=form)
+
+    def _thumbnails(self, rows: list[int]) -> Array:
+        """Return tiny versions of some rows' images, which show whether they are alike."""
+        rendering = Rendering(window="image")  # the only one that suits every file
+        raws = self._listing.images(rows)
+        pictures = (images.decode_picture(raw, _THUMBNAIL, 3, rendering) for raw in raws)
+        return np.array([picture.pixels.ravel() for picture in pictures])
 
     def _images(self, validation: bool) -> Iterator[RawImage]:
         return self._listing.images(self.as_found.rows(validation))

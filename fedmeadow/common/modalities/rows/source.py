@@ -1,17 +1,14 @@
 """A source of rows: its files, splits, labels and columns, and its stored inputs."""
 
 import hashlib
-import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
@@ -22,6 +19,7 @@ from fedmeadow.common.data.listing import Listing, SpareColumn
 from fedmeadow.common.data.pipeline import make_index
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.copies import fingerprints_of, hash_rows
 from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
@@ -33,7 +31,6 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import LabelForm, read_marks
 from fedmeadow.common.text import some
 
-_CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
 _FEWEST_GROUPS = 10
 
 
@@ -160,23 +157,12 @@ class RowSource(InputSource):
         table = self._table
         labels = set(map(column_key, self.roles.labels))
         keys = sorted(set(map(column_key, table.headings)) - labels)
-        return _hash_rows([table.column(key, everywhere=False) for key in keys], len(table))
+        return hash_rows([table.column(key, everywhere=False) for key in keys], len(table))
 
     @cached_property
     def fingerprints(self) -> Array:
         """By row, a number that is equal for copies, and 0 for a row that may well recur."""
-        table = self._table
-        columns = []
-        bits = np.zeros(len(table))
-        for heading in sorted(self.values.headings, key=column_key):
-            cells = table.column(heading, everywhere=False)
-            kinds, codes = distinct(cells)
-            if len(kinds) < len(table) or len(self.values.headings) == 1:  # an id hides a copy
-                columns.append(cells)
-                bits -= np.log2(np.bincount(codes) / len(table))[codes]
-        if len(self.values.headings) == 1:
-            bits = pc.utf8_length(columns[0]).to_numpy()  # English has about one bit a letter
-        return _hash_rows(columns, len(table)) * (bits > math.log2(len(table)) + _CHANCE_BITS)
+        return fingerprints_of(self._table, self.values.headings, are_texts=self.kind == "text")
 
     def _choose_features(self) -> list[str]:
         """Return the columns that a model may read."""
@@ -241,13 +227,12 @@ class RowSource(InputSource):
         return some((f"{meaning}s from '{heading}'" for meaning, heading in named.items()), 9)
 
     def _spare_columns(self) -> Iterator[SpareColumn]:
-        """Yield the columns that have as many values as patients' numbers would."""
+        """Yield the columns that have no role. Dropping one does not keep its patients together."""
         taken = (*self.roles.labels, *self.roles.named.values())
         for heading in self._table.headings:
-            if heading not in taken and not self.values.stated(heading).is_kept:
+            if heading not in taken:
                 cells = self._table.column(heading, everywhere=False)
-                if max(10, len(cells) / 20) <= len(distinct(cells)[0]) < len(cells):
-                    yield SpareColumn(self._table.name, heading, cells.to_pylist())
+                yield SpareColumn(self._table.name, heading, cells)
 
 
 class StoredRows(StoredInputs):
@@ -278,11 +263,3 @@ def _is_an_arm(table: Joined, heading: str) -> bool:
     """In a table, a column 'group' with a few values is a treatment or the like."""
     kinds = distinct(table.column(heading, everywhere=False))[0]
     return heading_key(heading) == "group" and len(kinds) < min(_FEWEST_GROUPS, len(table) / 4)
-
-
-def _hash_rows(columns: Sequence[pa.StringArray], count: int) -> Array:
-    if not columns:
-        return np.zeros(count, np.int64)
-    rows = pc.binary_join_element_wise(*columns, "\0").cast(pa.binary()).to_pylist()
-    digests = (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
-    return np.frombuffer(b"".join(digests), "<i8")

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.reading import NONE
 from fedmeadow.common.modalities.rows.cells import Cells
 from fedmeadow.common.modalities.rows.source import Roles
@@ -18,7 +19,6 @@ from fedmeadow.common.text import some
 
 _ENOUGH = 20  # patients, among whom two would share an age or a weight
 _ENOUGH_IN_ORDER = 8  # patients, whose measurements would not be in the order of the rows
-_MANY_VALUES = 10  # more than a column of categories usually has
 _FEWEST_VALUES = 3
 _OFTEN = 1.5  # rows for each value; namesakes are rarer
 _KEEP = "list it in data.category-columns, or state its type in data.columns"
@@ -51,13 +51,14 @@ class PatientColumns:
 
     values: Values
     roles: Roles
+    index: Index
     blanks: Mapping[str, ColumnSummary]  # what each column holds, by heading
 
     def names_patients(self, heading: str) -> bool:
-        """Say whether this column's heading is reason enough to leave it out."""
+        """Say whether this column's heading, or its likeness to a group, leaves it out."""
         identities = (*self._identities, *self._unsettled)
         named = (other for identity in identities for other in identity.headings)
-        return column_key(heading) in map(column_key, named)
+        return column_key(heading) in map(column_key, (self.index.found_column, *named))
 
     def doubts(self, rows: Array, groups: Array) -> list[str]:
         """Name the columns that may hold the patients of these rows, and that nothing settles.
@@ -140,7 +141,7 @@ class PatientColumns:
 
     @property
     def _has_groups(self) -> bool:
-        return "group" in self.roles.named or self.values.data.group_column == NONE
+        return self.index.has_groups or self.values.data.group_column == NONE
 
     @property
     def _names_each_row(self) -> bool:
@@ -169,11 +170,9 @@ class PatientColumns:
             return []
         unsettled = []
         for heading in self._undeclared:
-            naming = self._naming(heading)
-            holds_words = self.blanks[heading].holds == "categories"
-            if naming == "perhaps" or (holds_words and not naming):
+            if self._naming(heading) == "perhaps":
                 identity = self._identity([heading])
-                if identity.repeats_often and (naming or self._binds_rows(identity)):
+                if identity.repeats_often:
                     unsettled.append(identity)
         return unsettled
 
@@ -182,20 +181,6 @@ class PatientColumns:
         declared = self.values.stated
         headings = [name for name in self.values.headings if not declared(name).is_complete]
         return [heading for heading in headings if not self._is_listed(heading)]
-
-    def _binds_rows(self, identity: _Identity) -> bool:
-        """Say whether rows with the same word agree as a patient's do, in label or measurement."""
-        if identity.count < _ENOUGH:
-            return False
-        for heading in (*self.roles.labels, *self.values.headings):
-            cells = self._cells(heading).codes[identity.known]
-            if heading in self.roles.labels:
-                varies = np.bincount(cells).max() < 0.9 * len(cells)
-            else:
-                varies = self._holds_numbers(heading) and len(np.unique(cells)) >= _MANY_VALUES
-            if varies and _count_pairs(cells, identity.codes) == identity.count:
-                return True
-        return False
 
     def _holds_numbers(self, heading: str) -> bool:
         return self.blanks[heading].holds == "numbers"

@@ -68,7 +68,7 @@ class TableSource(RowSource):
     @cached_property
     def patient_columns(self) -> PatientColumns:
         """The columns that name patients."""
-        return PatientColumns(self.values, self.roles, self._blanks)
+        return PatientColumns(self.values, self.roles, self.as_found, self._blanks)
 
     def blank_summaries(self, rows: Array, groups: Array, fewest: int) -> dict[str, ColumnSummary]:
         """Say by heading what each column holds, with no figure yet. `rows` are one site's."""

@@ -106,5 +106,8 @@ def test_written_sites_with_groups_train_the_same_model(tmp_path):
     write_sites(make_experiment(read_tables(None, QUICK | changes)), tmp_path)
     quick_run(tmp_path / "dealt", changes)
     written = {"data.source": tmp_path / "sites", "partition.scheme": "column"}
+    # A patient is at several sites, so their folders hold the validation examples already.
+    assert read_tables(tmp_path / "experiment.toml", {})["data"]["validation"] == 0
+    written["data.validation"] = 0.0
     quick_run(tmp_path / "written", changes | written)
     assert_same(weights(tmp_path / "written"), weights(tmp_path / "dealt"))

@@ -140,7 +140,7 @@ def test_site_folders_train_like_the_clients_that_they_were_written_from(tmp_pat
 
 def test_site_folders_are_never_taken_for_classes(tmp_path):
     write_class_folders(tmp_path / "north", {"cat": 5, "dog": 5})
-    write_class_folders(tmp_path / "south" / "train", {"Dog": 4, "cat": 3})
+    write_class_folders(tmp_path / "south" / "train", {"Dog": 4, "cat": 3}, size=9)
     write_class_folders(tmp_path / "south" / "test", {"dog": 2})
     shutil.copytree(tmp_path / "north", tmp_path / "west")
     Image.new("L", (8, 8)).save(tmp_path / "north" / "logo.png")

@@ -68,13 +68,13 @@ def test_halves_of_a_download_train_from_their_table_with_two_keys(halves, tmp_p
     assert quick_run(tmp_path / "run", keys | rest, resume=True) == summary
 
 
-def test_a_group_that_no_split_divides_is_still_named_for_the_intervals_sake(halves):
+def test_a_group_that_no_split_divides_is_still_kept_for_the_intervals_sake(halves):
     def write(splits):
         rows = [(f"L_{n // 2}", f"I_{n:03}", NAMES[n // 2 % 3], splits[n // 30]) for n in range(60)]
         write_rows(halves / "metadata.csv", [("lesion_id", "image_id", "label", "split"), *rows])
 
     write(("train", "test"))
-    assert "intervals are too narrow, and data.validation divides" in notes_of(halves)
+    assert load(halves).pool.is_grouped
     write(("test", "test"))
     with pytest.raises(InputError, match=r'too narrow. Set data.group-column = "lesion_id"'):
         load(halves)
@@ -287,7 +287,7 @@ def test_the_same_image_on_both_sides_is_refused_or_dropped(tmp_path):
     with pytest.raises(InputError, match=r"1 of the 3 test.*7\.png.* as .*1\.png.*drop-duplicates"):
         load(source)
     assert load(source, {"data.drop-duplicates": True}).test.tolist() == [5, 6]
-    assert "They raise its scores" in notes_of(source, {"data.strict": False})
+    assert "They raise its scores" in load(source, {"data.strict": False}).caveats[0]
 
 
 def test_a_class_with_a_dot_survives_the_stored_experiment(tmp_path):

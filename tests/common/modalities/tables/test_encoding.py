@@ -107,7 +107,6 @@ def test_a_column_that_a_site_holds_as_text(tmp_path):
         (with_column("income", lambda n, _: n * 7919 % 1009), "'income' is unique in every row"),
         (with_column("seen", lambda n, _: f"2020-01-{n % 9 + 1:02}"), "they hold dates"),
         (with_column("age", lambda n, row: row["age"] if n % 50 else -999), "such as -999"),
-        (2 * with_column("salt", lambda n, _: n * 7919 % 1009 / 8), "are also training rows"),
     ],
 )
 def test_what_is_suspicious_is_a_caveat(rows, caveat, tmp_path):

@@ -1,0 +1,167 @@
+"""Copies, and one patient's examples in several sources, stay on one side of every split."""
+
+import io
+
+import numpy as np
+import pytest
+from data_files import load, load_any, pictures, write_rows, write_source
+from pydicom import dataset, uid
+from torch.utils.data import ConcatDataset, Subset
+
+from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.data.readers.stored_object import store_object
+from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.federation import build_federation, build_site
+from fedmeadow.strategies.experiment import make_experiment
+
+HELD = {"data.validation": 0.25}
+
+
+def write_table(file, originals, patients=None):
+    """Write the rows with these numbers, each under a new id and with a coin for its label."""
+    values = np.random.default_rng(0).normal(size=(1000, 2)).round(4)
+    labels = np.random.default_rng(len(file.name)).integers(2, size=len(originals))
+    rows = [[row + 1, *values[n], labels[row]] for row, n in enumerate(originals)]
+    headings = ["row", "x", "y", "label"]
+    if patients is not None:
+        rows = [[*row, patient] for row, patient in zip(rows, patients, strict=True)]
+        headings.append("patient")
+    write_rows(file, [headings, *rows])
+    return str(file)
+
+
+def sides(federation, who):
+    clients = federation.clients.values()
+    return [
+        {who[row] for client in clients for row in getattr(client, split)}
+        for split in ("train", "validation", "test")
+    ]
+
+
+def assert_apart(federation, who):
+    train, validation, test = sides(federation, who)
+    assert min(len(validation), len(test)) > 0
+    assert len(train) + len(validation) + len(test) == len(set(who))
+
+
+def experiment_of(source, changes=None):
+    return make_experiment(read_tables(None, {"data.source": source} | (changes or {})))
+
+
+def test_copies_stay_together_without_becoming_a_patient(tmp_path):
+    who = np.random.default_rng(0).permutation(np.repeat(range(100), 3))
+    source = write_table(tmp_path / "a.csv", who)
+    simulated = load_any(source, HELD | {"partition.clients": 4})
+    site = build_site(experiment_of(source, HELD), "east", None)
+    for federation in (simulated, site):
+        assert_apart(federation, who)
+        assert len(federation.test) == 60
+        assert not federation.pool.is_grouped
+    earlier = build_federation(experiment_of(source), as_0_3=True)
+    train, _, test = sides(earlier, who)
+    assert train & test
+
+
+def test_copies_of_images_stay_together(tmp_path):
+    who = np.tile(range(30), 2)
+    source = write_source(tmp_path, "npz", who % 2, pictures(30)[who])
+    assert_apart(load(source, HELD), who)
+
+
+def test_copies_at_two_sites_stay_together(tmp_path):
+    write_table(tmp_path / "east.csv", range(100))
+    write_table(tmp_path / "north.csv", range(50, 150))
+    federation = load_any(str(tmp_path), HELD | {"partition.scheme": "column"})
+    assert_apart(federation, [*range(100), *range(50, 150)])
+
+
+def test_copies_across_a_given_split_are_not_scored(tmp_path):
+    write_table(tmp_path / "train.csv", range(100))
+    write_table(tmp_path / "test.csv", range(90, 130))
+    assert load_any(str(tmp_path)).test.tolist() == [*range(110, 140)]
+    write_table(tmp_path / "test.csv", range(30))
+    with pytest.raises(InputError, match="30 of the 30 test rows are also training rows"):
+        load_any(str(tmp_path))
+
+
+def test_rows_that_are_equal_by_chance_are_scored(tmp_path):
+    rng = np.random.default_rng(0)
+    for name in ("train", "test"):
+        write_rows(tmp_path / f"{name}.csv", [[*"wxyz", "label"], *rng.integers(3, size=(400, 5))])
+    assert len(load_any(str(tmp_path)).test) == 400
+
+
+def test_under_a_budget_a_copy_moves_no_other_row_and_is_not_scored(tmp_path):
+    keys = {"privacy.epsilon": 4, "data.classes": ["0", "1"], "partition.clients": 1}
+    keys["data.columns"] = [{"name": "x", "range": [-4, 4]}]
+    who = [*range(100)] * 2
+    apart, copied = (
+        build_federation(experiment_of(write_table(tmp_path / "a.csv", rows), keys), secret=7)
+        for rows in (range(200), who)
+    )
+    assert sides(apart, range(200))[0] == sides(copied, range(200))[0]
+    train, _, test = sides(copied, who)
+    assert not train & test
+
+
+def test_a_patient_in_two_files_stays_together_and_small_sites_keep_their_test(tmp_path):
+    patients = {"east": np.repeat(range(1, 101), 2), "north": np.repeat(range(1, 21), 2)}
+    write_table(tmp_path / "east.csv", range(200), patients["east"])
+    write_table(tmp_path / "north.csv", range(200, 240), patients["north"])
+    federation = load_any(str(tmp_path), HELD | {"partition.scheme": "column"})
+    assert_apart(federation, np.concatenate(list(patients.values())))
+    assert len(set(federation.pool.groups)) == 120
+    assert 6 <= len(federation.clients["north"].test) <= 10
+
+
+@pytest.mark.parametrize(("step", "scored"), [(1, 20), (7919, 0)])
+def test_given_splits_lose_a_namesake_unless_the_sites_count_their_patients(tmp_path, step, scored):
+    for number, site in enumerate(("east", "north")):
+        for split, start in (("train", 10 * number), ("test", 10 - 10 * number)):
+            first = 100 * number + start
+            patients = step * np.arange(start + 1, start + 11)
+            write_table(tmp_path / site / f"{split}.csv", range(first, first + 10), patients)
+    federation = load_any(str(tmp_path), {"partition.scheme": "column"})
+    assert len(federation.test) == scored
+    assert "tested at one site and trained on at another" in " ".join(federation.notes)
+
+
+def scan(patient, seed):
+    stored = dataset.Dataset()
+    stored.file_meta = dataset.FileMetaDataset()
+    stored.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    stored.SOPClassUID = uid.SecondaryCaptureImageStorage
+    stored.PatientID = f"MRN-{patient}"
+    pixels = np.random.default_rng(seed).integers(4096, size=(8, 8)).astype("u2")
+    stored.set_pixel_data(pixels, "MONOCHROME2", 12)
+    file = io.BytesIO()
+    stored.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+def test_a_dicom_patient_of_two_sites_stays_together(tmp_path):
+    for site, first in (("north", 0), ("south", 6)):
+        for patient in range(first, first + 24):
+            file = tmp_path / site / "ab"[patient % 2] / f"{patient}.dcm"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(scan(patient, 100 * first + patient))
+    federation = load(str(tmp_path), HELD | {"partition.scheme": "column"})
+    assert_apart(federation, [name.rpartition("/")[2] for name in federation.pool.example_names()])
+
+
+def test_dicom_in_parquet_has_the_groups_of_its_headers():
+    source = store_object([(scan(row // 4, row), row // 4 % 2) for row in range(48)])
+    assert load(str(source)).pool.groups.tolist() == np.repeat(range(0, 48, 4), 4).tolist()
+
+
+class Site(list):
+    def __init__(self, classes):
+        super().__init__((image, row % len(classes)) for row, image in enumerate(pictures(6)))
+        self.classes = classes
+
+
+def test_the_parts_of_a_concat_dataset_are_matched_by_name():
+    both = ConcatDataset([Site(["dark", "light"]), Site(["light", "grey", "dark"])])
+    pool = load(str(store_object(Subset(both, range(1, 12))))).pool
+    expected = ["dark", "light"] * 3 + ["light", "grey", "dark"] * 2
+    assert pool.targets.as_text() == expected[1:]
