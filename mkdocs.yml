@@ -63,6 +63,7 @@ nav:
       - guides/own-code.md
       - guides/pretrained.md
       - guides/running.md
+      - guides/describing.md
       - guides/choosing.md
       - guides/comparing.md
       - guides/evaluating.md

@@ -28,6 +28,7 @@ __all__ = [
     "RunError",
     "adapt",
     "compare",
+    "describe",
     "diagnose",
     "evaluate",
     "export",
@@ -140,6 +141,46 @@ def status(folder: str | Path) -> dict[str, Any]:
         ```
     """
     return run_status(RunFolder(Path(folder)))
+
+
+def describe(
+    experiment: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    superlink: str | None = None,
+    federation: str | Path | None = None,
+    address: str | None = None,
+    insecure: bool = False,
+    report: Report | None = None,
+) -> dict[str, Any]:
+    """Describe the cohort by site before any training, and show where the sites disagree.
+
+    Args:
+        experiment: A TOML file of settings, as for `run`.
+        overrides: Settings by dotted key. `privacy.secure` needs no `data.columns` here.
+        out: A new or empty folder on this machine, for report.html, cohort.csv and columns.toml.
+        superlink: As for `run`.
+        federation: As for `serve`.
+        address: As for `serve`.
+        insecure: As for `serve`.
+        report: Is called with each event of progress, as for `run`.
+
+    Returns:
+        The `disagreements`, the rows of cohort.csv as `table`, the draft of `data.columns` as
+            `columns`, the headings that are `left_out` by reason, the `omissions` of small sites,
+            the `notes`, the folder `out`, and the numbers of `sites`, `patients` and `rows`.
+
+    Example:
+        ```python
+        cohort = api.describe("study.toml", out="cohort")
+        api.run("study.toml", {"data.columns": cohort["columns"], "privacy.secure": True})
+        ```
+    """
+    from fedmeadow.experiments.description import describe
+
+    sites = Sites(superlink, _path(federation), address, insecure)
+    return describe(_path(experiment), overrides or {}, _path(out), sites, report)
 
 
 def compare(

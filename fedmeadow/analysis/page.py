@@ -42,7 +42,27 @@ class Sources:
     aside: str = ""
 
 
-Section = Table | Gallery | Prose | Sources  # each is drawn by the macro of its name
+@dataclass(frozen=True)
+class Line:
+    """A row of a `PaperTable`. One without cells heads the inner ones below it."""
+
+    name: str
+    cells: Sequence[str]
+    is_inner: bool = False
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    """A table as a journal sets it, with three rules and its footnotes below."""
+
+    title: str
+    columns: Sequence[str]
+    lines: Sequence[Line]
+    footnotes: Sequence[str] = ()
+    aside: str = ""
+
+
+Section = Table | PaperTable | Gallery | Prose | Sources  # each is drawn by the macro of its name
 
 
 def listing(title: str, lines: Sequence[str], otherwise: str = "None.") -> Prose:

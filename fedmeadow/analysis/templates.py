@@ -49,6 +49,14 @@ th.heat div { overflow-wrap: anywhere; min-width: 2.2em; max-width: 6.5em; margi
 th.upright div { min-width: 0 }
 td.heat { background: rgb(0 114 178 / var(--v, 0)) } td.dark { color: #fff }
 .scores .dense { min-width: 4px; padding: 0 }
+.paper { border-block: 2px solid; margin: .5em 0; font-size: 14px; min-width: min(32em, 100%) }
+.paper th, .paper td { padding: .15em .7em; text-align: right }
+.paper td { white-space: nowrap } .paper tr:hover td { background: #f5f7f8 }
+.paper thead th { border-bottom: 1px solid; vertical-align: bottom; padding-block: .4em }
+.paper :is(th, td):first-child { text-align: left; white-space: normal; padding-left: 0;
+  min-width: 10em; overflow-wrap: anywhere }
+.paper .inner td:first-child { padding-left: 1.3em }
+.paper tbody tr:not(.inner) td { padding-top: .45em }
 summary { cursor: pointer; color: #005a8c; margin: .4em 0 }
 pre { background: #f5f7f8; padding: 1em; white-space: pre-wrap; columns: 22em; font-size: 13px }
 </style>
@@ -128,6 +136,18 @@ PARTS = """
 {% endfor %}
 {% endfor %}
 </table></div>
+{% endmacro %}
+
+{% macro papertable(table) %}
+<div class="scroll"><table class="paper">
+<thead><tr>{% for name in table.columns %}<th>{{ name }}{% endfor %}</thead>
+{% for line in table.lines %}
+<tr{% if line.is_inner %} class="inner"{% endif %}><td>{{ line.name }}
+{%- for cell in line.cells %}<td>{{ cell }}{% endfor %}
+
+{% endfor %}
+</table></div>
+{% for text in table.footnotes %}<p class="aside">{{ text }}</p>{% endfor %}
 {% endmacro %}
 
 {% macro plot(chart) %}

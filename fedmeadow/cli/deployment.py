@@ -142,7 +142,7 @@ def join(
     assert site is not None
     if stay:
         joining.stay(connection, site, say)
-    show(f"The models are in {joining.join(connection, site, wait, say)}")
+    show(joining.results_in_words(joining.join(connection, site, wait, say)))
 
 
 @commands.command()

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fedmeadow import __version__
-from fedmeadow.cli import cache, deployment, experiments, federation, inference
+from fedmeadow.cli import cache, cohort, deployment, experiments, federation, inference
 from fedmeadow.cli.endings import GuardedGroup
 from fedmeadow.cli.terminal import show
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     cls=GuardedGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
 app.add_typer(experiments.commands)
+app.add_typer(cohort.commands)
 app.add_typer(inference.commands)
 app.add_typer(deployment.commands)
 app.add_typer(federation.commands, name="federation")

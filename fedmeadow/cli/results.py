@@ -51,13 +51,13 @@ def format_summary(document: Json, shown: Collection[str] = ()) -> str:
     overview = _overview(presenter, summary, by_site=is_listed)
     lines = [
         *caveats,
-        _align([[label, figure.in_words(2)] for label, figure in overview.items()]),
+        align([[label, figure.in_words(2)] for label, figure in overview.items()]),
         *_lines([*presenter.headline(summary), *gains(summary), *describe_privacy(summary)]),
         *_lines(summary.warnings, "Warning: "),
     ]
     if is_listed:
         table = presenter.site_table(summary, sites, presenter.key_scores(summary)[:_SITE_SCORES])
-        lines += ["", _align(as_text(table))]
+        lines += ["", align(as_text(table))]
     return "\n".join(lines)
 
 
@@ -132,7 +132,7 @@ def format_comparison(table: Sequence[Json], verdict: Json) -> str:
     for name in presenter.printed_columns(verdict["score"], figures.keys()):
         if name in figures:
             columns[name.replace("_", " ")] = list(map(str, figures[name]))
-    aligned = _align([list(columns), *zip(*columns.values(), strict=True)])
+    aligned = align([list(columns), *zip(*columns.values(), strict=True)])
     return "\n".join([aligned, *_lines(verdict["conclusion"])])
 
 
@@ -155,7 +155,7 @@ def format_ranking(rows: Sequence[Json]) -> str:
         validated = Figure(basic, row[f"validation_{basic.key}"]).in_words(2)
         measures = [f"{row['movement']:.4f}", percent(row["misaligned"]), validated]
         lines.append([row["candidate"], row["architecture"], str(row["rank"]), *measures])
-    return _align(lines)
+    return align(lines)
 
 
 def format_study(rows: Sequence[Json]) -> str:
@@ -165,7 +165,7 @@ def format_study(rows: Sequence[Json]) -> str:
         setting = [f"{row[key]:g}" for key in ("misaligned", "balance", "steps")]
         errors = (row["error"], min(row["errors"]), max(row["errors"]))
         lines.append(setting + [f"{error:.4f}" for error in errors])
-    return _align(lines)
+    return align(lines)
 
 
 def format_adaptation(result: Json, to: Path) -> str:
@@ -238,10 +238,10 @@ def _lines(texts: Iterable[str], prefix: str = "") -> list[str]:
 
 
 def _table(table: Table) -> str:
-    return "\n".join([_align(as_text(table)), *_lines(table.reasons, "n/a for ")])
+    return "\n".join([align(as_text(table)), *_lines(table.reasons, "n/a for ")])
 
 
-def _align(lines: Sequence[Sequence[str]]) -> str:
+def align(lines: Sequence[Sequence[str]]) -> str:
     """Return a table with the first column to the left, and the others to the right."""
     lines = [_lines(line) for line in lines]  # before they are measured
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))

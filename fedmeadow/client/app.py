@@ -31,6 +31,7 @@ from fedmeadow.common.protocol.handshake import (
     ROSTER,
     SETUP,
     SITE_INFO,
+    Roster,
     RunSetup,
     SiteInfo,
 )
@@ -96,13 +97,11 @@ def make_client_app(mods: Sequence[Mod] = ()) -> ClientApp:
 
 def describe(mods: Mods, message: Message, context: Context) -> Message:
     """Load the data, and reply with a site's description or with a simulation's roster."""
-    from fedmeadow.client.worker import worker_for
-
     site = SiteSettings.of(context.node_config)
     setup = setup_in(message)
     try:
         mods.check(setup.experiment.privacy)
-        description = _describe_site(site, setup) if site else worker_for(setup, None).roster()
+        description = _description(site, setup)
     except Exception as error:
         who = site.name if site else "A node"
         reason = _reason(error, site, setup) if site else explain(error)
@@ -110,6 +109,15 @@ def describe(mods: Mods, message: Message, context: Context) -> Message:
     key = SITE_INFO if site else ROSTER
     record = ConfigRecord({key: description.model_dump_json()})
     return Message(RecordDict({key: record}), reply_to=message)
+
+
+def _description(site: SiteSettings | None, setup: RunSetup) -> SiteInfo | Roster:
+    from fedmeadow.client.cohort import introduction
+    from fedmeadow.client.worker import worker_for
+
+    if setup.describes:
+        return introduction(setup, site)
+    return _describe_site(site, setup) if site else worker_for(setup, None).roster()
 
 
 def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:

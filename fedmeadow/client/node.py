@@ -24,6 +24,7 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.common.protocol.messages import (
+    QueryReply,
     QueryRequest,
     ReleaseReply,
     ReleaseRequest,
@@ -129,6 +130,8 @@ class Node:
         if wire.SECURE in content:
             return share.mask(kind, content, frozen, partial(self._dense_reply, turn, request))
         share.check_may_go_unmasked(request)
+        if self._setup.describes:
+            return encode_reply(QueryReply(self._of_cohort(turn, request)))
         data = self._data(turn.name, request)
         may_sum = self._may_sum and self._pack_size >= _FEWEST_TO_SUM
         if isinstance(request, TrainRequest) and request.sum_on_node and may_sum:
@@ -144,9 +147,17 @@ class Node:
 
     def _dense_reply(self, turn: _Turn, request: Request, least_summed: int) -> Arrays:
         from fedmeadow.client.privacy.dense_reply import to_dense
+        from fedmeadow.strategies.channel.base import ArraySum
 
+        if self._setup.describes:
+            return ArraySum.to_dense(self._of_cohort(turn, request))
         data = self._data(turn.name, request, least_summed)
         return to_dense(data, request, self._reply(turn, data, request))
+
+    def _of_cohort(self, turn: _Turn, request: Request) -> Arrays:
+        from fedmeadow.client.cohort import answer
+
+        return answer(self._setup, self._site, turn.name, self.folder(turn.name), request)
 
     def _reply(
         self, turn: _Turn, data: "ClientData", request: Request, total: "NodeSum | None" = None

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedmeadow.client.cohort import gather
 from fedmeadow.client.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import as_begun, count_examples, disclosure_of, read_site
@@ -238,6 +239,7 @@ def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
 def release_worker() -> None:
     """Free the data and the device, in a process that outlives its run."""
     _warm.clear()
+    gather.cache_clear()
     forget_frozen()
 
 

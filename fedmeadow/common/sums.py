@@ -1,6 +1,7 @@
 """Sums whose bits do not depend on the order of their terms."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 
 import numpy as np
 
@@ -14,6 +15,9 @@ BLOCK = 1 << 15  # entries that stay in the processor's cache through all passes
 ROUNDER = np.float64(1.5 * 2.0**52)
 FINE_WORD = "fine/"
 COARSE_WORD = "coarse/"
+DIGITS = 8  # of a number of any size
+_DIGIT_BITS = 32
+_FRACTION_BITS = 96
 
 
 def check_sizes(magnitudes: Mapping[str, float], weight: float) -> None:
@@ -80,6 +84,25 @@ class ExactSum:
 def magnitude(array: Array) -> float:
     """Return the largest absolute value in the array, or 0 if it is empty."""
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
+
+
+def to_digits(number: float | Fraction) -> list[int]:
+    """Return the digits of a fixed-point number, since a secure sum takes only small numbers.
+
+    The lowest digit is first, and the highest has the sign.
+    """
+    rest = round(Fraction(number) * 2**_FRACTION_BITS)
+    digits = []
+    for _ in range(DIGITS - 1):
+        rest, digit = divmod(rest, 2**_DIGIT_BITS)
+        digits.append(digit)
+    return [*digits, rest]
+
+
+def from_digits(digits: Array) -> Fraction:
+    """Return the number that these digits, or the sums of such digits, stand for."""
+    whole = sum(round(digit) << _DIGIT_BITS * place for place, digit in enumerate(digits.tolist()))
+    return Fraction(whole, 2**_FRACTION_BITS)
 
 
 def _word(words: Arrays, name: str, shape: tuple[int, ...]) -> Array:

@@ -6,6 +6,7 @@ from pathlib import Path
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 
+from fedmeadow.analysis.cohort.files import TABLE_FILE
 from fedmeadow.client.app import app as client_app
 from fedmeadow.client.app import refusal_in, setup_in
 from fedmeadow.client.failures import told_to_server
@@ -75,6 +76,8 @@ class Attendant:
 
         An earlier process may have received them.
         """
+        if self.folder and (self.folder / TABLE_FILE).exists():  # all that a description leaves
+            return self.folder
         if self.folder is None or self.awaiting:
             return None
         try:

@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from fedmeadow.analysis.cohort.files import TABLE_FILE
+from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.client.site.journal import began_with_0_3
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import describe_site, in_words
@@ -62,11 +64,18 @@ def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:
     while True:
         try:
             folder = _serve_run(link, Attendant(site, say, stays=True), math.inf)
-            say(f"The models are in {folder}")
+            say(results_in_words(folder))
         except RunError as error:
             say(str(error))
         release_worker()
         time.sleep(_RETRY_SECONDS)
+
+
+def results_in_words(folder: Path) -> str:
+    """Return the line that says where a site finds what a run or a description has left it."""
+    if (folder / TABLE_FILE).exists():
+        return f"This site's own table is {folder / REPORT_FILE}"
+    return f"The models are in {folder}"
 
 
 def check_data(site: SiteSettings, say: Say, declared: object = None, run: str = "") -> str:

@@ -61,4 +61,5 @@ def _on_superlink(connection: str, job: Job, report: Report) -> None:
 
     settings = job.experiment.to_flat()
     wait = job.experiment.faults.wait
-    run_on_superlink(connection, settings, str(job.out), job.resume, wait, report_if_shared)
+    out = str(job.out)
+    run_on_superlink(connection, settings, out, job.resume, wait, report_if_shared, job.describes)

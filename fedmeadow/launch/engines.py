@@ -53,13 +53,18 @@ def launcher(
 # These two import late, so that a mistake in the arguments is reported before PyTorch loads.
 def _run_inline(job: Job, report: Report) -> None:
     from fedmeadow.client.app import app as client_app
+    from fedmeadow.client.cohort import introduction
     from fedmeadow.client.worker import release_worker
+    from fedmeadow.common.protocol.handshake import RunSetup
     from fedmeadow.launch.preflight import preflight
     from fedmeadow.server.grids.inline import InlineGrid
     from fedmeadow.server.run.course import execute
 
-    preflight(job, trains_here=True)
     try:
+        if job.describes:  # bad input must show here, since a node's error is no InputError
+            introduction(RunSetup(start="", experiment=job.experiment), None)
+        else:
+            preflight(job, trains_here=True)
         with quiet_flower():
             execute(InlineGrid(client_app), job, report)
     finally:

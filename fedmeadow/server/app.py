@@ -7,7 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedmeadow.server.events import Event, describe, ending
-from fedmeadow.server.job import Job, plan_job
+from fedmeadow.server.job import Job, plan_description, plan_job
 from fedmeadow.server.run.course import execute
 from fedmeadow.server.run_config import settings_in
 from fedmeadow.strategies.channel.clients import log_note
@@ -44,5 +44,9 @@ def _job_from(context: Context) -> Job:
     config = context.run_config
     file = Path(str(config["experiment"])) if config.get("experiment") else None
     out = Path(str(config["out"])) if config.get("out") else None
-    job = plan_job(file, settings_in(config), out, resume=config.get("resume") in (True, "true"))
+    settings = settings_in(config)
+    if config.get("describes"):
+        job = plan_description(file, settings, out)
+    else:
+        job = plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
     return job.model_copy(update={"members": json.loads(str(config.get("members", "[]")))})

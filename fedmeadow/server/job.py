@@ -9,10 +9,12 @@ from typing import Any, cast
 from pydantic import BaseModel
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import AUTO, Experiment, flatten
+from fedmeadow.common.config.privacy_table import Privacy
+from fedmeadow.common.config.settings import AUTO, Experiment, flatten, validate
 from fedmeadow.common.config.table import Tables, beneath, nested
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
+from fedmeadow.common.privacy.modes import check_describable
 from fedmeadow.common.tasks.registry import TASKS
 from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import some
@@ -61,6 +63,7 @@ class Job(BaseModel, frozen=True):
         restores: Whether it is that earlier release, which need only be put back.
         unset: The keys at their defaults, which the data's task may yet change.
         members: The sites that have credentials, if known.
+        describes: Whether it only describes the cohort. The server then writes no folder.
     """
 
     experiment: Experiment
@@ -72,6 +75,7 @@ class Job(BaseModel, frozen=True):
     restores: bool = False
     unset: list[str] = []
     members: list[str] = []
+    describes: bool = False
 
     @property
     def folder(self) -> RunFolder:
@@ -121,6 +125,16 @@ def plan_job(
     folder.check_unused()
     unset = sorted(experiment.to_flat().keys() - flatten(tables).keys())
     return Job(experiment=experiment, out=folder.path, resume=False, unset=unset)
+
+
+def plan_description(file: Path | None, overrides: Mapping[str, Any], out: Path | None) -> Job:
+    """Return the job that describes an experiment's cohort. The arguments are as in `plan_job`."""
+    tables = read_tables(file, overrides)
+    privacy = validate(Privacy, tables.pop("privacy", {}), "privacy.")
+    check_describable(privacy)
+    # What a private run must have declared is what this is to find out.
+    experiment = make_experiment(tables).changed(privacy=privacy)
+    return Job(experiment=experiment, out=choose_folder(out), resume=False, describes=True)
 
 
 def load_checkpoint(job: Job) -> Checkpoint | None:

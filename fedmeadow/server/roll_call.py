@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from flwr.serverapp import Grid
 
+from fedmeadow.common.cohort.gathering import roster_of
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
@@ -86,6 +87,7 @@ def roll_call(
     members: Collection[str] = (),
     watch: Watch = lambda _: None,
     run: str = "",
+    describes: bool = False,
 ) -> PackingGrid:
     """Return the clients on a Grid, once every node has loaded its data and the census is taken.
 
@@ -101,6 +103,7 @@ def roll_call(
         members: The sites that might come.
         watch: Is given a function that returns the sites' states.
         run: The run's name at the sites, if it has one already.
+        describes: Whether the cohort is only described, so that the sites need not agree.
     """
     grid = without_blocking(grid)
     start = uuid4().hex
@@ -111,7 +114,12 @@ def roll_call(
         run = f"{re.sub(r'[^A-Za-z0-9-]', '_', title)[:40]}-{start[:8]}"
     as_0_3 = resumed is not None and resumed.as_0_3
     setup = asking = RunSetup(
-        start=start, experiment=experiment, state_folder=str(state_folder), run=run, as_0_3=as_0_3
+        start=start,
+        experiment=experiment,
+        state_folder=str(state_folder),
+        run=run,
+        as_0_3=as_0_3,
+        describes=describes,
     )
     if earlier:
         data = experiment.data.changed(image_size=earlier.image_size)
@@ -132,9 +140,9 @@ def roll_call(
             note(f"The workers compute in {' and '.join(precisions)}. train.precision sets one.")
             roster = roster.model_copy(update={"precision": "auto"})
         setup = _with_experiment(setup, decide(experiment, roster))
-        # The workers have made this choice already, so they stay warm.
-        divided = setup.experiment.with_scheme(roster.has_sites)
-        setup = setup.model_copy(update={"experiment": divided})
+        if not describes:  # the workers have made this choice already, so they stay warm
+            divided = setup.experiment.with_scheme(roster.has_sites)
+            setup = setup.model_copy(update={"experiment": divided})
         simulated = SimulatedGrid(grid, setup, roster, note)
         _take_census(simulated, resumed)
         return simulated
@@ -142,7 +150,7 @@ def roll_call(
     if register.unvouched:
         note(f"No key vouches for the names of: {some(sorted(register.unvouched))}.")
     data = experiment.data.read_as_0_3() if as_0_3 else experiment.data
-    roster = agree(register.infos, experiment.changed(data=data))
+    roster = (roster_of if describes else agree)(register.infos, experiment.changed(data=data))
     setup = _with_experiment(setup, decide(experiment, roster))
     agreed = setup.model_copy(update={"model": roster.model, "state_folder": ""})
     sites = SiteGrid(grid, agreed, roster, register, note)
@@ -207,6 +215,8 @@ def _take_census(clients: PackingGrid, resumed: Checkpoint | None) -> None:
     They are asked for only if the checkpoint lacks them: a second total without some site would
     give that site's own away.
     """
+    if clients.setup.describes:
+        return
     federation = clients.federation()
     privacy = federation.experiment.privacy
     context = RoundContext([], clients, timeout=clients.deadline)

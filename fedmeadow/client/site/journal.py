@@ -87,6 +87,11 @@ class Entry:
 
     def _run_in_words(self) -> str:
         experiment = self.setup.experiment
+        if self.setup.describes:
+            return (
+                f"The run {self.setup.run} describes the cohort of {experiment.partition.clients} "
+                f"sites{mode_in_words(experiment.privacy)}, and trains nothing."
+            )
         return (
             f"The run {self.setup.run} is {experiment.method} with {experiment.model.name}, "
             f"among {experiment.partition.clients} sites, for {experiment.rounds} rounds"
@@ -110,6 +115,8 @@ class Entry:
         rounds = self.setup.experiment.rounds
         place = f"Round {number} of {rounds}, " if 0 < number <= rounds else ""
         by = f" by {'+'.join(line['methods'])}" if "question" in line and line["methods"] else ""
+        if self.setup.describes and "question" in line:
+            by = f" for {line['question']}"
         text = _capitalised(f"{place}{line['task']}{by}: sent {', '.join(sizes) or 'no arrays'}.")
         if "loss" not in line["numbers"]:  # only an evaluation reports that
             return text

@@ -155,13 +155,19 @@ class Pool:
         return chosen
 
 
-def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool = True) -> Pool:
+def load_pool(
+    experiment: Experiment,
+    spec: ModelSpec | None = None,
+    whole: bool = True,
+    compares_sites: bool = True,
+) -> Pool:
     """Read the experiment's sources.
 
     Args:
         experiment: The run's settings.
         spec: The model that was agreed on, if there is one yet.
         whole: Whether this is all of a federation's data. A part may lack a class to be renamed.
+        compares_sites: Whether sites whose labels do not go together are refused.
     """
     data = experiment.data.changed(classes=list(spec.classes)) if spec else experiment.data
     reading = Reading(data, experiment.format == 1, keeps_classes=experiment.format < 3)
@@ -187,6 +193,9 @@ def load_pool(experiment: Experiment, spec: ModelSpec | None = None, whole: bool
         _check_holds_classes(indexes)
     on_names = Notices()
     held = {title: index.targets.names for title, index in indexes.items()}
+    if not (compares_sites or data.classes):
+        every_name = dict.fromkeys(name for names in held.values() for name in names)
+        data = data.changed(classes=list(every_name))
     classes = task.agree(held, data.classes, by_site, on_names)
     forms = {title: source.form for title, source in sources.items()}
     spec = spec or choose_spec(experiment, classes, kind, forms, task.task)

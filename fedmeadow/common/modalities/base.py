@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data, Kind
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.modalities.observed import Profile
 from fedmeadow.common.modalities.settings import Settings
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
@@ -87,6 +88,14 @@ class Modality(ABC, Generic[Spec, Report]):
             has_sites: Whether the clients are the data's own sites, and so should be alike.
             notices: Is told what was agreed, and where the clients differ.
         """
+
+    def disagreements(self, reports: Mapping[str, Report], data: Data) -> list[str]:
+        """Return each fault that `agree` would find between the sites, with its cure."""
+        return []
+
+    def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
+        """Return the same for one column, given only its rounded figures at some places."""
+        return []
 
     @abstractmethod
     def networks(self, spec: Spec) -> "Networks":

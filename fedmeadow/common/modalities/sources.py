@@ -17,6 +17,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.observed import Observed
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.targets import Targets
@@ -169,6 +170,10 @@ class PooledInputs(ABC, Generic[Spec]):
     @abstractmethod
     def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> InputReport:
         """Return a real site's report on its training `rows`, of `fewest` patients a figure."""
+
+    def observe(self, rows: Array) -> list[Observed]:
+        """Return the columns of one site's `rows`, if such inputs have any, to be described."""
+        return []
 
     def declarations(self, experiment: Experiment) -> dict[str, object]:
         """Return the values that this data suggests for the keys that a budget needs."""

@@ -25,6 +25,17 @@ def require(privacy: Privacy, need: Need, refusal: str) -> None:
         raise InputError(refusal)
 
 
+def check_describable(privacy: Privacy) -> None:
+    """Raise InputError for a budget, under which a cohort cannot be described."""
+    require(
+        privacy,
+        Need.EXACT_TOTALS,
+        "A description has no noise, so privacy.epsilon would not cover it. Set "
+        "privacy.epsilon = 0 for this command if the sites allow that, with privacy.secure = true "
+        "to get only totals. Otherwise write data.columns from knowledge of the field.",
+    )
+
+
 def mode_in_words(privacy: Privacy) -> str:
     """Return the clauses that end a sentence about a run, or nothing without `[privacy]`."""
     words = ", with secure sums" if privacy.secure else ""

@@ -48,6 +48,7 @@ class RunSetup(BaseModel, frozen=True):
     run: Name = "unnamed"
     model: ModelSpec | None = None
     as_0_3: bool = False  # whether it resumes a run of that release, as `Data.as_0_3` describes
+    describes: bool = False  # whether the cohort is described, and nothing is trained
     # The target's centre and scale, once the census has given them.
     units: tuple[FiniteFloat, Annotated[FiniteFloat, Field(gt=0)]] | None = None
 

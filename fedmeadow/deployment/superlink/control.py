@@ -44,11 +44,12 @@ def run_on_superlink(
     resume: bool,
     wait: float,
     report: Report,
+    describes: bool = False,
 ) -> dict[str, Any]:
     """Submit a run to a SuperLink, report its events, and return its summary.
 
     If the SuperLink or the ServerApp dies, the run is submitted again, to resume. A SuperLink that
-    is away is waited for during `wait` seconds.
+    is away is waited for during `wait` seconds. If it only `describes`, there is no summary.
     """
     with _control(connection) as link:
         restarts = 0
@@ -60,7 +61,7 @@ def run_on_superlink(
             # Sites' messages reach the log too, so events carry a mark that no site can know.
             mark = secrets.token_hex(8)
             config = {"settings": json.dumps(settings), "out": out, "resume": resume, "mark": mark}
-            run = _submit(link, config | {"members": members})
+            run = _submit(link, config | {"members": members, "describes": describes})
             event: Event = {}
             try:
                 _await_start(link, run, wait, report)

@@ -9,6 +9,7 @@ from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.tasks.summary import Selected, Summary
+from fedmeadow.server.cohort.survey import survey
 from fedmeadow.server.events import Event, Report, note_event, reporting
 from fedmeadow.server.job import Job
 from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
@@ -36,7 +37,10 @@ _EARLIER_ENCODING = (
 
 
 def execute(grid: Grid, job: Job, report: Report) -> None:
-    """Do what is left of a job: all of the run, its rest, or a late delivery of its models."""
+    """Do what is left of a job: a description, a run or its rest, or a late delivery of models."""
+    if job.describes:
+        survey(grid, job, report)
+        return
     folder = job.folder
     with folder.locked(), using_threads(job.experiment.train.threads):
         if job.restores:

@@ -44,7 +44,7 @@ class Register:
         self._note = note
         self._question = ConfigRecord({SETUP: setup.model_dump_json()})
         self._ttl = setup.experiment.faults.site_deadline
-        self._hidden = setup.experiment.privacy.hides_clients
+        self._hidden = setup.experiment.privacy.hides_clients or setup.describes
         self._keeps_columns = setup.as_0_3
         self.image_size = setup.experiment.data.image_size
         self.infos = dict(infos)  # the run's sites, present or not

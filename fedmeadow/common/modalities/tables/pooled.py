@@ -13,6 +13,7 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
+from fedmeadow.common.modalities.observed import Observed
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.site_differences import (
@@ -21,6 +22,7 @@ from fedmeadow.common.modalities.tables.checks.site_differences import (
 )
 from fedmeadow.common.modalities.tables.encoding import on_spellings
 from fedmeadow.common.modalities.tables.floor import Floor
+from fedmeadow.common.modalities.tables.observing import observe_columns
 from fedmeadow.common.modalities.tables.source import TableSource, category_places
 from fedmeadow.common.modalities.tables.spec import Column, TableReport, TableSpec, declares_all
 from fedmeadow.common.names.column_kinds import names_a_person
@@ -78,6 +80,9 @@ class PooledTables(PooledRows[TableSpec]):
         reports = self._reports({"": rows}, experiment, max(fewest, FLOOR))[""]
         # A server that has not asked for a table is told nothing of the columns.
         return reports[0] if reports and experiment.data.kind == "table" else TableReport()
+
+    def observe(self, rows: Array) -> list[Observed]:
+        return observe_columns([*self.portions, *self.validation], rows, self.groups)
 
     def cells(self, values: Values, rows: Array) -> dict[str, pa.Array]:
         for column in self.spec.columns:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.sums import DIGITS, from_digits, to_digits
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.regression.scoring import KEYS, SCORES, RegressionScoring
@@ -19,10 +19,6 @@ from fedmeadow.common.tasks.scoring import Outcomes
 
 _MOST_STRATA = 10
 _STRATUM_SIZE = 20  # examples, so that each split gets some of every stratum
-# A secure sum takes only small numbers, so a sum travels as the digits of a fixed-point number.
-_DIGIT_BITS = 32
-_DIGITS = 8
-_FRACTION_BITS = 96
 
 
 @dataclass(frozen=True)
@@ -61,10 +57,10 @@ class Regression(Task):
         """These are the count, the sum and the sum of squares, of five groups or of none."""
         values = targets.astype(np.float64) if len(np.unique(groups)) >= FLOOR else np.zeros(0)
         sums = (len(values), math.fsum(values), math.fsum(values**2))
-        return np.array([_to_digits(number) for number in sums], np.float64).ravel()
+        return np.array([to_digits(number) for number in sums], np.float64).ravel()
 
     def units_from(self, sums: Array) -> tuple[float, float]:
-        count, total, squares = map(_from_digits, sums.reshape(-1, _DIGITS))
+        count, total, squares = map(from_digits, sums.reshape(-1, DIGITS))
         if count < 1:
             raise InputError(
                 f"No client has {FLOOR} training examples of different groups, so none may say "
@@ -91,18 +87,3 @@ class Regression(Task):
 
     def contrast(self, logits: Tensor, decision: Decision) -> Tensor:
         return self.in_own_unit(logits)[:, 0]
-
-
-def _to_digits(number: float) -> list[int]:
-    """Return the lowest digit first. The highest has the sign."""
-    rest = round(Fraction(number) * 2**_FRACTION_BITS)
-    digits = []
-    for _ in range(_DIGITS - 1):
-        rest, digit = divmod(rest, 2**_DIGIT_BITS)
-        digits.append(digit)
-    return [*digits, rest]
-
-
-def _from_digits(digits: Array) -> Fraction:
-    whole = sum(round(digit) << _DIGIT_BITS * place for place, digit in enumerate(digits.tolist()))
-    return Fraction(whole, 2**_FRACTION_BITS)

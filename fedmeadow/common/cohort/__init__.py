@@ -1,0 +1,1 @@
+"""The description of a cohort before any training: what a site says, and how that adds up."""

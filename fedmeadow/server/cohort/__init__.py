@@ -1,0 +1,1 @@
+"""The description of a cohort, as the server takes it."""
