@@ -1,11 +1,11 @@
 """The columns, parts of ids and parts of paths that could name a repeated unit."""
 
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 
 import numpy as np
 import pyarrow as pa
@@ -98,8 +98,8 @@ class Column:
         sums = np.zeros((len(rows), 32))
         for place, text in enumerate(self.cells.take(self.codes[rows]).to_pylist()):
             words = set(re.findall(r"\w+", text.lower()))
-            hashes = np.array([zlib.crc32(word.encode()) for word in words], np.uint32)
-            signs = np.unpackbits(hashes.view(np.uint8)).reshape(-1, 32) - 0.5
+            hashes = b"".join(blake2b(word.encode(), digest_size=4).digest() for word in words)
+            signs = np.unpackbits(np.frombuffer(hashes, np.uint8)).reshape(-1, 32) - 0.5
             sums[place] = signs.sum(0) / np.sqrt(max(len(words), 1))
         return sums
 
