@@ -31,6 +31,24 @@ def bundles_of(pool: Pool, data: Data, secret: int) -> Array:
     return bundles
 
 
+def bundles_in_words(pool: Pool, bundles: Array) -> list[str]:
+    """Return a sentence for each reason why these bundles hold several groups."""
+    is_joined = np.isin(bundles, bundles[bundles != pool.groups])
+    groups = pool.groups[is_joined]
+    copies = _links(groups, fingerprints(pool)[is_joined]).shape[1]
+    namesakes = len(np.unique(_links(groups, group_keys(pool)[is_joined])[1]))
+    sentences = []
+    if copies:
+        noun = pool.spec.modality.noun
+        sentences.append(f"{copies:,} {noun} are copies, and stay on the side of their originals.")
+    if namesakes:
+        sentences.append(
+            f"{namesakes:,} names of groups occur at several sites or in several files. Each stays "
+            "on one side of the split, since it may be one patient."
+        )
+    return sentences
+
+
 def agreed(held: Array, bundles: Array, precedence: Array) -> Array:
     """Return which rows are held out, if each follows the row of its bundle that ranks lowest."""
     order = np.argsort(precedence, kind="stable")

@@ -10,7 +10,13 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.checks.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.bundles import agreed, bundles_of, fingerprints, group_keys
+from fedmeadow.common.federation.bundles import (
+    agreed,
+    bundles_in_words,
+    bundles_of,
+    fingerprints,
+    group_keys,
+)
 from fedmeadow.common.federation.partition import by_owner, by_stratum
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.notices import Notices
@@ -37,6 +43,9 @@ def split_pool(pool: Pool, experiment: Experiment, secret: int, notices: Notices
     data = experiment.data
     bundles = bundles_of(pool, data, secret)
     is_test = _mark_tests(pool, bundles, secret)
+    is_drawn = data.validation or not all(portion.index.has_test for portion in pool.portions)
+    if is_drawn:
+        notices.note(*bundles_in_words(pool, bundles))
     trains = []
     for number, portion in enumerate(pool.portions):
         train = portion.start + np.flatnonzero(~is_test[portion.start : portion.stop])

@@ -57,6 +57,7 @@ def test_copies_stay_together_without_becoming_a_patient(tmp_path):
         assert_apart(federation, who)
         assert len(federation.test) == 60
         assert not federation.pool.is_grouped
+        assert "200 rows are copies" in " ".join(federation.notes)
     earlier = build_federation(experiment_of(source), as_0_3=True)
     train, _, test = sides(earlier, who)
     assert train & test
@@ -91,6 +92,15 @@ def test_rows_that_are_equal_by_chance_are_scored(tmp_path):
     assert len(load_any(str(tmp_path)).test) == 400
 
 
+def test_columns_that_repeat_each_other_make_no_copies(tmp_path):
+    rng = np.random.default_rng(0)
+    stages = rng.integers(2, size=(6, 30))  # each is written as thirty answers
+    for name in ("train", "test"):
+        rows = [[rng.integers(30, 90), *stages[rng.integers(6)], n % 2] for n in range(200)]
+        write_rows(tmp_path / f"{name}.csv", [[*(f"c{n}" for n in range(31)), "label"], *rows])
+    assert len(load_any(str(tmp_path)).test) == 200
+
+
 def test_under_a_budget_a_copy_moves_no_other_row_and_is_not_scored(tmp_path):
     keys = {"privacy.epsilon": 4, "data.classes": ["0", "1"], "partition.clients": 1}
     keys["data.columns"] = [{"name": "x", "range": [-4, 4]}]
@@ -111,6 +121,7 @@ def test_a_patient_in_two_files_stays_together_and_small_sites_keep_their_test(t
     federation = load_any(str(tmp_path), HELD | {"partition.scheme": "column"})
     assert_apart(federation, np.concatenate(list(patients.values())))
     assert len(set(federation.pool.groups)) == 120
+    assert "20 names of groups occur at several sites" in " ".join(federation.notes)
     assert 6 <= len(federation.clients["north"].test) <= 10
 
 

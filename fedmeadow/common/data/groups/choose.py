@@ -174,7 +174,8 @@ class GroupChoice:
         notices = self.listing.notices
         column = "" if suspect.heading == _NAMED else suspect.heading
         if (suspect.is_person and not is_divided) or (suspect.are_alike and is_kept_apart):
-            notices.note(f"{found} Each is kept on one side of every split. {_keys(suspect)}")
+            kept = "Each is kept on one side of every split."
+            notices.note(f"{found} {kept} To settle it yourself, set {_keys(suspect)}")
             return Groups(self._or_alone(cells), column)
         if is_kept_apart:
             harm = "the intervals are too narrow, and data.validation divides groups"
@@ -182,7 +183,7 @@ class GroupChoice:
             harm = "one group is both trained and tested on, and the scores are too high"
         else:
             harm = "the intervals are too narrow"
-        text = f"{found} If it is ignored, {harm}. {_keys(suspect)}"
+        text = f"{found} If it is ignored, {harm}. Set {_keys(suspect)}"
         if self.listing.inner_names:
             text += ' If the outer folders are sites, set partition.scheme = "column".'
         if is_kept_apart:
@@ -249,9 +250,9 @@ def _keys(suspect: _Suspect) -> str:
     """Return the keys that make it the group, as TOML, and the one that says that it is none."""
     pattern = f"data.group-pattern = '{suspect.pattern}'"
     if suspect.heading == _NAMED:
-        return f"Set {pattern}, or '.+' if each whole id is a group."
+        return f"{pattern}, or '.+' if each whole id is a group."
     keys = [pattern] if suspect.pattern else []
     if suspect.heading:
         keys.insert(0, f"data.group-column = {json.dumps(suspect.heading, ensure_ascii=False)}")
     way_out = 'data.group-column = "none"' if suspect.pattern else '"none"'
-    return f"Set {' and '.join(keys)}, or {way_out} if it is none."
+    return f"{' and '.join(keys)}, or {way_out} if it is none."

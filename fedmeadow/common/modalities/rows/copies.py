@@ -34,8 +34,7 @@ def fingerprints_of(table: Joined, headings: Sequence[str], are_texts: bool) -> 
         if len(columns) < 2:  # nothing would tell a copy from a common value
             return np.zeros(len(table), np.int64)
         hashes = hash_rows(columns, len(table))
-        originals = np.unique(hashes, return_index=True)[1]
-        bits = sum(_information(cells, originals) for cells in columns)
+        bits = _bits_in_rows(columns, originals=np.unique(hashes, return_index=True)[1])
     margin = bits - math.log2(len(table))
     unlikely = hashes[margin > _CHANCE_BITS_IF_MOST]
     most_repeat = len(unlikely) > len(table) / 2 and len(np.unique(unlikely)) < 0.7 * len(unlikely)
@@ -66,9 +65,28 @@ def _is_an_id(table: Joined, heading: str, cells: pa.StringArray) -> bool:
     return all(len(np.unique(part)) == len(part) for part in np.split(codes, table.starts[1:-1]))
 
 
-def _information(cells: pa.StringArray, originals: Array) -> Array:
+def _bits_in_rows(columns: Sequence[pa.StringArray], originals: Array) -> Array:
+    """Return how seldom another row would equal each by chance. `originals` has one of each."""
+    count = len(columns[0])
+    all_codes = [distinct(cells)[1] for cells in columns]
+    richest = int(np.argmax([codes.max() for codes in all_codes]))
+    rng = np.random.default_rng(0)
+    bits = np.zeros(count)
+    rest = np.zeros(count, np.int64)  # a hash of all columns but the richest
+    for place, codes in enumerate(all_codes):
+        bits += _information(codes, originals)
+        if place != richest:
+            rest ^= rng.integers(1 << 62, size=codes.max() + 1)[codes]
+    # Columns depend on each other, as one-hot ones do, so their bits add up to too many. That
+    # shows in other rows which differ in the richest column alone.
+    patterns = np.unique(rest, return_inverse=True)[1]
+    near_misses = np.bincount(patterns[originals])[patterns] - 1
+    at_most = _information(all_codes[richest], originals) + np.log2(count / near_misses.clip(1))
+    return np.where(near_misses, np.minimum(bits, at_most), bits)
+
+
+def _information(codes: Array, originals: Array) -> Array:
     """Return the bits in each row's cell: how seldom another row would have it by chance."""
-    codes = distinct(cells)[1]
     chances = np.bincount(codes) / len(codes)
     counts = np.bincount(codes[originals], minlength=len(chances))
     # A value that only one row and its copies have is as rare as any two equal cells are.
