@@ -5,17 +5,24 @@ from pathlib import Path
 
 import pytest
 from data_files import load, notes_of, pictures, write_idx, write_source
+from row_files import federation
 
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.file import parse_overrides, read_tables
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.images.source import CachedSource
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.text_file import read_text, read_text_file
+from fedmeadow.common.text_file import decode_text, read_text
 from fedmeadow.strategies.experiment import make_experiment
 
 WESTERN = ["Größe", "café", "naïve", "señal", "São João", "blåbær", "é", "Œdème", "5µm", "20°C"]
-WESTERN += ["€5", "ÄÖÜ", "àéîõü", "“ok”", "Köln–Süd", "½"]  # noqa: RUF001
-OTHERS = ["кошка", "ア", "良性", "złośliwy", "🙂", "# coding: cp1251"]
+WESTERN += ["€5", "ÄÖÜ", "“ok”", "Köln–Süd", "½"]  # noqa: RUF001
+IID = {"partition.scheme": "iid", "partition.clients": 1}
+OTHERS = ["àéîõü", "кошка", "ア", "良性", "złośliwy", "🙂", "# coding: cp1251"]
+
+
+def decoded(raw, encoding=""):
+    return decode_text(Path("a.csv"), raw, encoding, Notices())
 
 
 def manifest(root, labels, encoding):
@@ -37,6 +44,8 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path, encoding):
     for text in ["", "a", "\x1b[2J", "+/v8", *texts]:
         (tmp_path / "a").write_bytes(("\ufeff" * encoding.endswith("be") + text).encode(encoding))
         assert read_text(tmp_path / "a") == text
+        assert decoded((tmp_path / "a").read_bytes()) == text
+        assert decoded((tmp_path / "a").read_bytes(), "windows-1250") == text
 
 
 @pytest.mark.parametrize(
@@ -44,7 +53,11 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path, encoding):
     [
         (["café", "tea"], "utf-16", "list.csv as UTF-16."),
         (["café", "tea"], "cp1252", "list.csv as Windows-1252. It has 'café'."),
-        (["кошка", "cat"], "cp1251", "It has 'êîøêà'. If that is garbled, save the file as UTF-8"),
+        (
+            ["кошка", "cat"],
+            "cp1251",
+            "as Windows-1251. It has 'кошка'. If that is garbled, set data",
+        ),
     ],
 )
 def test_a_manifests_encoding_is_said(tmp_path, labels, encoding, said):
@@ -52,9 +65,36 @@ def test_a_manifests_encoding_is_said(tmp_path, labels, encoding, said):
     assert not notes_of(manifest(tmp_path / "usual", labels * 5, "utf-8-sig"))
 
 
-def test_a_manifest_that_fits_no_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        load(manifest(tmp_path, ["ねこ", "悪性、"] * 5, "cp932"))
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", ["диагноз", "болен", "здоров"]),
+        ("gbk", ["诊断", "良性", "恶性"]),
+        ("cp932", ["診断", "ねこ", "悪性①"]),
+        ("cp949", ["진단", "양성", "악성"]),
+        ("cp1252", ["Creatinine (µmol/L)", "a", "b"]),
+        ("cp1252", ["dx", "naïve", "b"]),
+        ("cp1252", ["Quantità", "a", "b"]),
+    ],
+)
+def test_a_few_words_among_numbers_show_the_code_page(encoding, names):
+    rows = (f"{20 + n},{n % 7}.5,{names[1 + n % 2]}\n" for n in range(200))
+    text = f"age,dose,{names[0]}\n" + "".join(rows)
+    assert decoded(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1250", "łódź"), ("cp850", "Größe")])
+def test_the_key_settles_the_code_page(tmp_path, encoding, name):
+    source = manifest(tmp_path, [name, "other"] * 5, encoding)
+    assert name in federation(source, IID | {"data.encoding": encoding}).pool.spec.classes
+    with pytest.raises(InputError, match=r"data\.encoding.*must name a code page"):
+        federation(source, {"data.encoding": "base64"})
+    with pytest.raises(InputError, match=r"line 2: not ASCII text.*data\.encoding"):
+        federation(source, IID | {"data.encoding": "ascii"})
+
+
+def test_an_earlier_run_keeps_the_names_that_it_read():
+    assert decoded("болен".encode("cp1251"), Data().read_as_0_3().code_page) == "áîëåí"
 
 
 @pytest.mark.parametrize("kind", ["npz", "parquet", "idx"])
@@ -97,8 +137,6 @@ def test_absurd_toml_is_refused_in_a_file_and_in_an_override(tmp_path, line, mes
         make_experiment(read_tables(None, parse_overrides([line])))
 
 
-@pytest.mark.parametrize("start", ["bénin\n".encode(), b"\xef\xbb\xbf"])
-def test_a_file_in_two_encodings_is_refused(tmp_path, start):
-    (tmp_path / "a.csv").write_bytes(start + "bénin\n".encode("cp1252"))
-    with pytest.raises(InputError, match="only partly UTF-8"):
-        read_text_file(tmp_path / "a.csv", Notices())
+def test_a_file_that_belies_its_mark_is_refused():
+    with pytest.raises(InputError, match="line 2: not UTF-8 text"):
+        decoded(b"\xef\xbb\xbfdx\n" + "bénin\n".encode("cp1252"))

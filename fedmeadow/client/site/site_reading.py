@@ -34,6 +34,7 @@ _OWN = [
     "columns",
     "missing",
     "decimal",
+    "encoding",
 ]
 _ADDED_TO = ("drop_columns", "category_columns", "missing")
 
@@ -87,7 +88,7 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     theirs = modality_named(kind).settings.taken_from_server(asked)
     lists = {key: [*getattr(theirs, key), *site_keys.get(key, ())] for key in _ADDED_TO}
     lists["columns"] = _entries(theirs.columns, site_keys)
-    columns = dict.fromkeys(COLUMN_KEYS, "")
+    columns = dict.fromkeys((*COLUMN_KEYS, "encoding"), "")
     return asked.changed(**columns | site_keys | lists | {"rename": rename, "kind": kind})
 
 

@@ -89,6 +89,9 @@ class Data(Table):
     only_listed: bool = False
     """Use only the columns in `data.columns`, as `privacy.secure` and `privacy.epsilon` always do.
     """
+    encoding: str = ""
+    """The code page of files that are not Unicode, such as `"windows-1250"`. Without it, that is
+    detected."""
     task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
     """The kind of target. `"auto"` takes one class or several from the labels."""
     label_separator: str = ""
@@ -167,6 +170,15 @@ class Data(Table):
             raise ValueError('it must give each class a new name, as in { mel = "melanoma" }')
         return {old: str(new) for old, new in pairs.items()}
 
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_code_page(cls, name: str) -> str:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError('it must name a code page, such as "windows-1250"') from None
+        return name
+
     @field_validator("window", mode="before")
     @classmethod
     def _is_a_range(cls, window: object) -> object:
@@ -192,6 +204,11 @@ class Data(Table):
         It keeps the rows, columns and splits that it had, and no later check refuses it.
         """
         return self._as_0_3
+
+    @property
+    def code_page(self) -> str:
+        """The encoding of files that are not Unicode, or nothing if it is to be detected."""
+        return self.encoding or ("windows-1252" if self.as_0_3 else "")
 
     def read_as_0_3(self) -> Self:
         """Return a copy for such a run."""

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import tidy_name
 from fedmeadow.common.notices import Notices
-from fedmeadow.common.text_file import read_text_file
+from fedmeadow.common.text_file import decode_text, read_bytes
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
@@ -59,12 +60,12 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
             yield Path(entry.path)
 
 
-def listed_classes(folder: Path, notices: Notices) -> list[str]:
+def listed_classes(folder: Path, data: Data, notices: Notices) -> list[str]:
     """Return the names in the folder's classes.txt, where line N names label N, if it has one."""
     file = folder / "classes.txt"
     if not file.is_file():
         return []
-    text = read_text_file(file, notices)
+    text = decode_text(file, read_bytes(file), data.code_page, notices)
     names = [tidy_name(line) for line in text.rstrip("\x1a").rstrip().split("\n")]
     for line, name in enumerate(names, start=1):
         if not name:

@@ -6,7 +6,6 @@ from pathlib import Path
 from fedmeadow.common.config.data_table import KINDS, Kind
 from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.config.upgrade import with_format_defaults
-from fedmeadow.common.data.folders import split_of
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import (
@@ -27,14 +26,16 @@ def kind_of(source: str, reading: Reading) -> Kind:
         if modality.claims(source, reading.data):
             return modality.name
 
-    from fedmeadow.common.modalities.rows.files import row_files  # loads Arrow
+    # This loads Arrow.
+    from fedmeadow.common.modalities.rows.which_files import row_files, split_of_rows
 
     root = Path(source)
     is_manifest = reading.first_format or reading.column("path") not in ("", NONE)
-    files = row_files(root) if root.is_absolute() and not is_manifest else []
+    as_0_3 = reading.data.as_0_3
+    files = row_files(root, as_0_3) if root.is_absolute() and not is_manifest else []
     if not files:
         return DEFAULT_KIND
-    sample = min(files, key=lambda file: split_of(root, file) != "train")
+    sample = min(files, key=lambda file: split_of_rows(root, file, as_0_3) != "train")
     return next(found.name for found in modalities() if found.recognises(sample, reading))
 
 

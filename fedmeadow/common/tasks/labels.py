@@ -12,7 +12,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.spelling import class_key
+from fedmeadow.common.names.spelling import class_key, is_missing
 from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
@@ -79,6 +79,34 @@ class Labels:
             return self
         marks = [[int(bool(_PRESENT.fullmatch(mark))) for mark in row] for row in rows]
         return replace(self, cells=marks)
+
+    def check_no_gaps(self, data: Data, has_classes: bool) -> None:
+        """Refuse typed labels that are missing, with their number and a cure that fits it."""
+        texts = {cell for cell in self.cells if isinstance(cell, str)} if self.are_typed else set()
+        known = known_labels(data)
+        words = {text for text in texts if is_missing(text) and class_key(text) not in known}
+        gaps = [
+            row for row, cell in enumerate(self.cells) if isinstance(cell, str) and cell in words
+        ]
+        may_be_findings = has_classes and "" in words
+        if len(gaps) < 2 and not may_be_findings:
+            return
+        advice = "Mend or remove such rows."
+        if len(gaps) == len(self.cells):
+            advice = "If another column holds it, name that with data.label-column."
+        elif len(gaps) > max(1, len(self.cells) / 10):
+            advice = (
+                "If a record has several rows, as in REDCap's export of events or repeating "
+                "instruments, make one row a record, with its features and its label."
+            )
+        if may_be_findings:
+            advice += ' If an empty cell means no finding, set data.task = "multi-label".'
+        elif has_classes:
+            advice += " If it is a class, list the classes in data.classes."
+        raise InputError(
+            f"{self.where(gaps[0])}: {self.cells[gaps[0]]!r} is no label. The label is missing in "
+            f"{len(gaps):,} of {len(self.cells):,} rows. {advice}"
+        )
 
     def as_numbers(self, data: Data) -> Array:
         """Return one finite float32 an example, and refuse any other cell by its place."""

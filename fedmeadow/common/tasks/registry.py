@@ -80,6 +80,8 @@ def read_targets(labels: Labels, data: Data, notices: Notices) -> Targets:
             f"{kind.described} for each example. Put those in a column of a table that names the "
             "images, and set data.label-column to it."
         )
+    if not kind.joins_cells:
+        labels.check_no_gaps(data, kind.has_classes)
     return kind.read(labels, data, notices)
 
 

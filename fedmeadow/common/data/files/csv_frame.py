@@ -1,4 +1,4 @@
-"""A CSV file as a frame.
+"""Delimited text, such as CSV, as a frame.
 
 Arrow splits the rows. It sets aside those of another width, which spreadsheets save often, and
 these few go through Python's reader.
@@ -6,6 +6,7 @@ these few go through Python's reader.
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -16,19 +17,28 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.frame import Frame, check_cells, string_columns, tidy_cell
+from fedmeadow.common.data.files.frame import (
+    Frame,
+    as_mask,
+    check_cells,
+    check_size,
+    string_columns,
+    tidy_cell,
+)
 from fedmeadow.common.data.files.headings import LINES_ABOVE_HEADINGS, Line, Wanted, read_headings
+from fedmeadow.common.data.files.separators import BLANK, single_blanks, split_lines
+from fedmeadow.common.data.files.table_text import table_text
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import looks_like_id
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
-from fedmeadow.common.text_file import read_text_file
 
-LARGEST_TABLE = 256 << 20
 DRAWING = "-=_|+:`~* \t"  # the characters of a line that is only drawn
-_SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\2"  # in a single column, a comma is a part of the text
 _END = "\1"  # a last row of ours, which a quote that is not closed swallows
 _LONGEST_ROW = 1 << 24  # bytes
+# One column in which every quote that begins a line ends one.
+_WELL_QUOTED = re.compile(r'(?:(?:"(?:[^"]|"")*+" *|[^"\n].*|)\n)*+')
 
 
 class RowError(InputError):
@@ -46,24 +56,38 @@ class OpenQuoteError(RowError):
         return cls(f"{file}, line {line}: a double quote is not closed on its row.")
 
 
-def table_text(file: Path, notices: Notices) -> str:
-    """Return the text of a file of rows, without the marks that old programs pad or end it with."""
-    return read_text_file(file, notices, LARGEST_TABLE).replace("\0", "").rstrip("\x1a")
+def read_lines(file: Path, wanted: Wanted) -> Frame:
+    """Return each line that is not blank as one cell, whatever quotes or commas it holds."""
+    notices = Notices()
+    text = table_text(file, wanted.encoding, notices)
+    check_size(file, text.count("\n"), 1)
+    cells = pc.utf8_trim_whitespace(pc.split_pattern(pa.array([text]), "\n").flatten())
+    lines = np.arange(1, len(cells) + 1)
+    frame = Frame(file, [wanted.headings[0]], [cells], lines, notices, _NO_SEPARATOR)
+    return frame.without(np.flatnonzero(as_mask(pc.equal(cells, ""))))
 
 
 def read_csv(file: Path, wanted: Wanted) -> Frame:
     """Return the rows below the headings, which also show what separates the cells."""
     notices = Notices()
-    text = table_text(file, notices)
+    text = table_text(file, wanted.encoding, notices)
     top = list(islice(io.StringIO(text[:_LONGEST_ROW]), LINES_ABOVE_HEADINGS))
-    header = read_headings(file, _split_every_way(file, top), wanted, notices)
+    lines = split_lines(top, wanted)
+    header = read_headings(file, lines, wanted, notices)
+    if len(header.cells) > 1 and _has_row_names(header, lines, top):
+        notices.note(f"The rows of {file} have one cell more than its headings: R's row names.")
+        header = header._replace(cells=["", *header.cells])
     check_cells(file, 0, len(header.cells))
     if len(header.cells) == 1:
         header = header._replace(separator=_NO_SEPARATOR)
     body = text[sum(map(len, top[: header.number])) :].removesuffix("\n")
+    if header.separator == BLANK:
+        body = single_blanks(body)
+    is_single = header.separator == _NO_SEPARATOR and not wanted.as_0_3
+    quoted = not is_single or bool(_WELL_QUOTED.fullmatch(body + "\n"))
     try:
         try:
-            return _read_rows(file, body, header, notices, quoted=True)
+            return _read_rows(file, body, header, notices, quoted)
         except OpenQuoteError:
             if header.separator not in ("\t", _NO_SEPARATOR):  # those are seldom quoted
                 raise
@@ -73,16 +97,16 @@ def read_csv(file: Path, wanted: Wanted) -> Frame:
         raise
 
 
-def _split_every_way(file: Path, lines: list[str]) -> list[Line]:
-    try:
-        return [
-            Line(number, separator, list(map(tidy_cell, cells)))
-            for number, line in enumerate(lines, start=1)
-            for separator in _SEPARATORS
-            for cells in csv.reader([line.lstrip("# ")], delimiter=separator)
-        ]
-    except csv.Error:
-        raise InputError(f"{file} is not a CSV file.") from None
+def _has_row_names(header: Line, lines: list[Line], top: list[str]) -> bool:
+    """Say whether each row begins with a name that has no heading, as R's write.table has it."""
+    below = [line for line in lines if line.number > header.number and line.filled]
+    rows = [line.cells for line in below if line.separator == header.separator]
+    if not rows or any(len(cells) != len(header.cells) + 1 or not cells[-1] for cells in rows):
+        return False
+    # Otherwise the cell too many may be the last, or the half of a number with a decimal comma.
+    is_quoted = all(top[line.number - 1].startswith('"') for line in (header, below[0]))
+    is_doubtful = looks_like_id(header.cells[0]) or header.separator == ","
+    return (is_quoted or not is_doubtful) and len({cells[0] for cells in rows}) == len(rows)
 
 
 def _read_rows(file: Path, body: str, header: Line, notices: Notices, quoted: bool) -> Frame:
@@ -114,6 +138,8 @@ def _read_rows(file: Path, body: str, header: Line, notices: Notices, quoted: bo
     parts = zip(columns, string_columns(list(mended.values()), width), strict=True)
     columns = [pa.concat_arrays(list(part)).take(order) for part in parts]
     short = [str(lines[row]) for row, cells in mended.items() if 0 < len(cells) < width]
+    if short and header.separator == BLANK:  # nothing shows which of its cells is missing
+        raise RowError(f"{file}, line {short[0]}: fewer cells than columns. Write NA for a gap.")
     if short:
         notices.note(
             f"In {file}, these lines have fewer cells than there are headings, and the last "
@@ -147,7 +173,12 @@ def _parse(
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowException as error:
-        raise RowError(f"{file} cannot be read as CSV. Is a quote not closed? {error}") from None
+        if "straddl" in str(error):
+            raise RowError(
+                f"{file} has a row longer than the limit of {_LONGEST_ROW >> 20} MiB, or a double "
+                "quote that is not closed."
+            ) from None
+        raise RowError(f"{file} cannot be read as CSV: {error}") from None
     return [column.combine_chunks() for column in table.columns], odd
 
 

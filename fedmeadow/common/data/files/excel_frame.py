@@ -2,6 +2,7 @@
 
 import warnings
 import zipfile
+from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ LARGEST_WORKBOOK = 128 << 20  # unpacked
 
 def read_excel(file: Path, wanted: Wanted) -> Frame:
     """Return the one visible sheet that has the wanted headings, or else the first."""
-    sheets = _sheets(file)
+    sheets = _sheets(file, wanted.as_0_3)
     if not sheets:
         raise NoHeadingsError(f"{file} is empty.")
     tops = {title: rows[:LINES_ABOVE_HEADINGS] for title, rows in sheets.items()}
@@ -49,7 +50,7 @@ def read_excel(file: Path, wanted: Wanted) -> Frame:
     return Frame(file, header.cells, columns, numbers, notices)
 
 
-def _sheets(file: Path) -> dict[str, list[Line]]:
+def _sheets(file: Path, as_0_3: bool) -> dict[str, list[Line]]:
     """Return the filled rows of each visible sheet. A merged cell stands in each of its rows."""
     results = cache(partial(_open, file, results=True))
     sheets = {}
@@ -66,7 +67,7 @@ def _sheets(file: Path) -> dict[str, list[Line]]:
                         f"{file}, row {number}: the formula in {cell.coordinate} has no stored "
                         "result. Open the workbook in Excel, and save it again."
                     )
-            text = "" if cell.value is None else str(cell.value).strip()
+            text = _as_text(cell.value, as_0_3)
             if text:
                 rows.setdefault(number, {})[place] = text
         for merged in sheet.merged_cells.ranges:
@@ -82,6 +83,13 @@ def _sheets(file: Path) -> dict[str, list[Line]]:
                 for number, cells in rows.items()
             ]
     return sheets
+
+
+def _as_text(value: object, as_0_3: bool) -> str:
+    """Return a cell's value as text, and a duration in seconds, as those of Parquet are."""
+    if isinstance(value, timedelta) and not as_0_3:
+        value = value.total_seconds()
+    return "" if value is None else str(value).strip()
 
 
 def _open(file: Path, results: bool) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.data.files.formats import ARFF, JSON_LINES, ending
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.names.column_kinds import MOST_COLUMNS
 from fedmeadow.common.names.spelling import column_key
@@ -43,7 +44,7 @@ class Frame:
     @cached_property
     def unit(self) -> str:
         """The word for what `lines` counts."""
-        return "line" if self.separator or self.file.suffix.lower() == ".jsonl" else "row"
+        return "line" if self.separator or ending(self.file) in (*JSON_LINES, ARFF) else "row"
 
     def where(self, row: int) -> str:
         """Return the place of a row, for a message."""

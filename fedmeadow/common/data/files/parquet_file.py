@@ -1,6 +1,7 @@
 """The columns of one Parquet file."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,12 +16,17 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import read_marks
 from fedmeadow.common.text import some
 
 # In a file's metadata: its groups are numbered already, in the order in which to draw them.
 RANKED = b"fedmeadow.ranked-groups"
+# How PNG, JPEG, GIF, BMP, TIFF, WebP, PPM and DICOM begin.
+_IMAGE_MARK = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|BM.{4}\0{4}|II\*\0|MM\0\*|RIFF|P[1-6]\s|.{128}DICM", re.DOTALL
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +50,13 @@ class ParquetFile:
 
     @property
     def holds_images(self) -> bool:
-        """Whether a column holds bytes, or Hugging Face's pairs of bytes and a path."""
-        return any("binary" in str(field.type) for field in self.schema)
+        """Whether a column holds images' bytes, alone or in Hugging Face's pairs with a path.
+
+        A table from a database may have bytes too, as ids or hashes.
+        """
+        return any(
+            self._holds_images(field) for field in self.schema if "binary" in str(field.type)
+        )
 
     def has(self, meaning: str) -> bool:
         """Return whether it has a column of images, labels, sites, splits or groups."""
@@ -121,6 +132,14 @@ class ParquetFile:
                         f"{self.path}, row {row}: the image's bytes are not in the file."
                     )
                 yield f"{self.path}, row {row}", content
+
+    def _holds_images(self, field: pa.Field) -> bool:
+        if pa.types.is_struct(field.type) or heading_key(field.name) in USUAL_HEADINGS["image"]:
+            return True
+        with self.opened() as table:
+            batch = next(table.iter_batches(16, columns=[field.name]), None)
+        cells = batch[0].to_pylist() if batch else []
+        return any(isinstance(cell, bytes) and _IMAGE_MARK.match(cell) for cell in cells)
 
     @contextmanager
     def opened(self) -> Iterator[pq.ParquetFile]:

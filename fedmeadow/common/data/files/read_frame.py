@@ -1,6 +1,6 @@
-"""The one reader of CSV, Excel, Parquet and JSON Lines files, for manifests and tables alike."""
+"""The one reader of files of rows in every format, for manifests, tables and texts alike."""
 
-import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -11,25 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.data.files.csv_frame import DRAWING, read_csv, table_text
+from fedmeadow.common.data.files import formats
+from fedmeadow.common.data.files.arff_frame import read_arff
+from fedmeadow.common.data.files.arrow_columns import from_arrow, read_parquet
+from fedmeadow.common.data.files.csv_frame import DRAWING, read_csv, read_lines
 from fedmeadow.common.data.files.excel_frame import read_excel
-from fedmeadow.common.data.files.frame import (
-    Frame,
-    as_mask,
-    check_cells,
-    check_size,
-    string_columns,
-    tidy_cell,
-)
-from fedmeadow.common.data.files.headings import NoHeadingsError, Wanted
-from fedmeadow.common.data.files.parquet_file import RANKED, ParquetFile
+from fedmeadow.common.data.files.frame import Frame, as_mask
+from fedmeadow.common.data.files.headings import Wanted
+from fedmeadow.common.data.files.json_frame import read_json
+from fedmeadow.common.data.files.statistics_frame import read_statistics
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
-PARQUET = ".parquet"
-EXCEL = (".xlsx", ".xlsm")
+# The formats that say for themselves where their headings and rows are.
+_STRUCTURED = {
+    formats.PARQUET: read_parquet,
+    formats.ARFF: read_arff,
+    **dict.fromkeys((formats.JSON, *formats.JSON_LINES), read_json),
+    **dict.fromkeys(formats.STATISTICS, read_statistics),
+}
 # Not + or a single -, which are the results of many tests.
 _DRAWN_CELL = f"^([{DRAWING}]*[-=_:`~*]{{2}}[{DRAWING}]*)?$"
 
@@ -42,7 +44,7 @@ def read_frame(file: Path, wanted: Wanted) -> Frame:
         wanted: How to know the row of headings, where titles may stand above it.
 
     Raises:
-        InputError: If the file cannot be read, is past a limit, or has one heading twice.
+        InputError: If the file cannot be read, or is past a limit.
     """
     return _named(read_cells(file, wanted))
 
@@ -60,83 +62,24 @@ def read_cells(file: Path, wanted: Wanted) -> Frame:
     return _read(file, wanted, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
-def arrow_frame(file: Path, table: pa.Table, names: Mapping[str, list[str]]) -> Frame:
+def arrow_frame(
+    file: Path, table: pa.Table, names: Mapping[str, list[str]], as_0_3: bool = False
+) -> Frame:
     """Return an Arrow table as `read_frame` would. `names` name the numbers of some columns."""
-    return _named(_from_arrow(file, table, names))
+    return _named(_tidied(from_arrow(file, table, names, as_0_3)))
 
 
 @lru_cache(maxsize=4)
 def _read(file: Path, wanted: Wanted, _stamp: tuple[int, ...]) -> Frame:
-    suffix = file.suffix.lower()
-    if suffix == PARQUET:
-        return _read_parquet(file)
-    if suffix == ".jsonl":
-        return _tidied(_read_json_lines(file))
-    read = read_excel if suffix in EXCEL else read_csv
+    ending = formats.ending(file)
+    if ending in _STRUCTURED:
+        return _tidied(_STRUCTURED[ending](file, wanted))
+    if wanted.by_line and ending == ".txt" and not wanted.as_0_3:
+        return read_lines(file, wanted)
+    read = read_excel if ending in formats.EXCEL else read_csv
     frame = _tidied(read(file, wanted))
     # Where one cell is a whole example, any line may be one.
     return frame if wanted.alone or len(frame.columns) < 2 else _without_remarks(frame)
-
-
-def _read_parquet(file: Path) -> Frame:
-    described = ParquetFile(file)
-    headings = described.schema.names
-    check_size(file, described.rows, len(headings))
-    with described.opened() as reader:
-        table = reader.read()
-    return _from_arrow(file, table, {heading: described.names_in(heading) for heading in headings})
-
-
-def _from_arrow(file: Path, table: pa.Table, names: Mapping[str, list[str]]) -> Frame:
-    check_size(file, len(table), table.num_columns)
-    columns = []
-    for heading, column in zip(table.column_names, table.columns, strict=True):
-        cells = _as_text(file, heading, column)
-        if names.get(heading):
-            numbers = pa.array(map(str, range(len(names[heading]))))
-            cells = pc.coalesce(pa.array(names[heading]).take(pc.index_in(cells, numbers)), cells)
-        columns.append(cells)
-    lines = np.arange(1, len(table) + 1)
-    ranked = RANKED in (table.schema.metadata or {})
-    return _tidied(Frame(file, table.column_names, columns, lines, ranked_groups=ranked))
-
-
-def _as_text(file: Path, heading: str, column: pa.ChunkedArray) -> pa.StringArray:
-    """Return the cells as text. A number gets the shortest digits that read back the same."""
-    try:
-        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-            column = pc.binary_join(column.cast(pa.list_(pa.string())), "|")
-        return column.cast(pa.string()).combine_chunks()
-    except pa.ArrowException:
-        raise InputError(
-            f"{file}: the column '{heading}' holds {column.type}, which is no number or text. "
-            "Save the table without it."
-        ) from None
-
-
-def _read_json_lines(file: Path) -> Frame:
-    # Arrow's reader would refuse "NA" among numbers, and take a text such as 2020-01-01 for a time.
-    notices = Notices()
-    records = {}
-    for number, line in enumerate(table_text(file, notices).split("\n"), start=1):
-        try:
-            if line.strip():
-                records[number] = dict(json.loads(line).items())
-        except (AttributeError, RecursionError, ValueError):
-            raise InputError(f"{file}, line {number}: not one JSON object.") from None
-    if not records:
-        raise NoHeadingsError(f"{file} is empty.")
-    headings = list(dict.fromkeys(key for record in records.values() for key in record))
-    check_cells(file, len(records), len(headings))
-    rows = [[_json_cell(record.get(key)) for key in headings] for record in records.values()]
-    lines = np.array(list(records), np.int64)
-    return Frame(file, headings, string_columns(rows, len(headings)), lines, notices)
-
-
-def _json_cell(value: object) -> str:
-    if isinstance(value, list):
-        return "|".join(map(str, value))
-    return "" if value is None else tidy_cell(str(value))
 
 
 def _tidied(frame: Frame) -> Frame:
@@ -186,14 +129,22 @@ def _rows_where(frame: Frame, test: Callable[[int, pa.StringArray], pa.BooleanAr
 def _named(frame: Frame) -> Frame:
     """Return the frame with a heading for each column that holds anything, and none twice."""
     columns: dict[str, pa.StringArray] = {}
-    by_key: dict[str, str] = {}
+    taken = set(map(column_key, frame.headings))
+    counts = Counter[str]()
+    repeated = []
     for place, (heading, cells) in enumerate(zip(frame.headings, frame.columns, strict=True)):
         if not heading and not pc.any(pc.not_equal(cells, "")).as_py():
             continue
-        heading = heading or f"(column {place + 1})"
-        key = column_key(heading)
-        if key in by_key:
-            raise InputError(f"{frame.file} has two columns '{by_key[key]}'. Rename one.")
-        by_key[key] = heading
-        columns[heading] = cells
-    return replace(frame, headings=list(columns), columns=list(columns.values()))
+        name = heading or f"(column {place + 1})"
+        key = column_key(name)
+        counts[key] += 1
+        if counts[key] > 1:
+            while column_key(f"{name} ({counts[key]})") in taken:
+                counts[key] += 1
+            name = f"{name} ({counts[key]})"
+            repeated.append(f"'{name}'")
+        columns[name] = cells
+    notices = Notices(frame.notices)
+    if repeated:
+        notices.note(f"{frame.file} repeats a heading. The later columns are {some(repeated)}.")
+    return replace(frame, headings=list(columns), columns=list(columns.values()), notices=notices)

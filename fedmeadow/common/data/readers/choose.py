@@ -6,8 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from fedmeadow.common.config.data_table import BUILT_IN, DATASET, DOWNLOADS, HUB
+from fedmeadow.common.data.files.formats import (
+    EXCEL,
+    PARQUET,
+    has_rows_ending,
+    note_not_read,
+    nothing_to_read,
+)
 from fedmeadow.common.data.files.parquet_file import ParquetFile
-from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
 from fedmeadow.common.data.folders import existing, list_files
 from fedmeadow.common.data.images.decoding import is_image
 from fedmeadow.common.data.listing import Listing
@@ -24,6 +30,7 @@ from fedmeadow.common.data.readers.read_npz import read_npz
 from fedmeadow.common.data.readers.read_parquet import read_parquet
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.text import some
 
 _TABLES = (*image_table.SUFFIXES, *EXCEL, PARQUET)
 
@@ -62,7 +69,7 @@ def locate(name: str, labelled: bool, downloads: Path, reading: Reading) -> Loca
     beside = root.parent / "classes.txt"
     files = list_files(root) + ([beside] if root.is_file() and beside.is_file() else [])
     # Tables are read now, since they may name files elsewhere.
-    if root.is_file() and root.suffix.lower() in _TABLES and not _packs_images(root):
+    if root.is_file() and root.suffix and has_rows_ending(root) and not _packs_images(root):
         listing = read_manifest(root, reading)
         files = [root]
     else:
@@ -90,22 +97,30 @@ def _images_in(root: Path, files: list[Path]) -> list[Path]:
 
 
 def _read_files(root: Path, files: list[Path], labelled: bool, reading: Reading) -> Listing:
-    suffixes = [file.suffix.lower() for file in files]
-    if ".parquet" in suffixes:
-        return read_parquet(root, files, labelled, reading)
-    if root.is_dir() and any(IDX_NAME.search(file.name) for file in files):
+    parquet = [file for file in files if file.suffix.lower() == PARQUET]
+    idx = [file for file in files if IDX_NAME.search(file.name)]
+    npz = [file for file in files if file.suffix.lower() == ".npz"]
+    if parquet:
+        return _noting_others(read_parquet(root, files, labelled, reading), root, files, parquet)
+    if root.is_dir() and idx:
         reading.check_has_named(root, [])
-        return read_idx(root, files)
+        return _noting_others(read_idx(root, files, reading), root, files, idx)
     images = _images_in(root, files)
+    if images and not labelled:
+        return read_loose_images(root, files)
     if images:
-        if not labelled:
-            return read_loose_images(root, files)
         return read_layout(root, files, images, reading).finished(reading)
-    if suffixes.count(".npz") == 1:
-        return read_npz(files[suffixes.index(".npz")], reading)
-    if root.suffix.lower() in (".xls", ".ods"):
-        raise InputError(f"{root} is a spreadsheet. Save it as .xlsx or CSV.")
-    raise InputError(
-        f"{root} holds no class folders of images, Parquet files or IDX files, and is no CSV "
-        "manifest or .npz file."
-    )
+    if len(npz) == 1:
+        return _noting_others(read_npz(npz[0], reading), root, files, npz)
+    if npz:
+        raise InputError(
+            f"{root} holds several .npz files: {some(file.name for file in npz)}. Set data.source "
+            "to one of them, or to a list of them."
+        )
+    raise nothing_to_read(root, files, "table, texts or images")
+
+
+def _noting_others(listing: Listing, root: Path, files: list[Path], read: list[Path]) -> Listing:
+    used = {*read, root / "classes.txt", read[0].with_name("classes.txt")}
+    note_not_read(root, [file for file in files if file not in used], listing.notices)
+    return listing

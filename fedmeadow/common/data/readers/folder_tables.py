@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fedmeadow.common.data.files.csv_frame import table_text
+from fedmeadow.common.data.files.table_text import table_text
 from fedmeadow.common.data.folders import is_stray, split_by_folder, split_of
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.readers.image_table import SUFFIXES, ImageTable, open_table
@@ -100,7 +100,7 @@ class FolderTables:
 
 
 def labels_from_lists(
-    tables: list[Path], index: ImageIndex, images: list[Path], classes: set[str]
+    tables: list[Path], index: ImageIndex, encoding: str, images: list[Path], classes: set[str]
 ) -> tuple[Path, dict[Path, str]] | None:
     """Return a list that gives every one of `images` one of `classes`, and those labels.
 
@@ -112,7 +112,7 @@ def labels_from_lists(
     for table in tables:
         if split_of(index.root, table) not in ("", split):
             continue
-        rows = _cells_by_image(table, index, wanted)
+        rows = _cells_by_image(table, encoding, index, wanted)
         if len(rows) < len(wanted):
             continue
         columns = [list(map(class_key, column)) for column in zip(*rows.values(), strict=False)]
@@ -124,10 +124,12 @@ def labels_from_lists(
     return None
 
 
-def _cells_by_image(table: Path, index: ImageIndex, images: set[Path]) -> dict[Path, list[str]]:
+def _cells_by_image(
+    table: Path, encoding: str, index: ImageIndex, images: set[Path]
+) -> dict[Path, list[str]]:
     """Return the other cells of each line that names one of the images."""
     try:
-        text = table_text(table, Notices())
+        text = table_text(table, encoding, Notices())
     except InputError:
         return {}
     rows = {}

@@ -19,7 +19,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.labels import is_digit_mark, read_marks
 from fedmeadow.common.text import some
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 _SAMPLE = 200  # rows that show whether a column names images
 
 
@@ -155,7 +155,7 @@ def open_table(file: Path, index: ImageIndex, reading: Reading) -> ImageTable | 
         return (named,) if named else USUAL_HEADINGS[meaning]
 
     labels = tuple(reading.finding_columns) or headings_for("label")
-    wanted = Wanted(labels, beside=headings_for("path"), may_lack=False)
+    wanted = Wanted(labels, beside=headings_for("path"), may_lack=False).saved(reading.data)
 
     def is_first_image(headings: Sequence[str]) -> bool:
         names = (cell for cell in headings if "." in cell)

@@ -12,6 +12,7 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.folders import listed_classes
 from fedmeadow.common.data.listing import Listing
+from fedmeadow.common.data.reading import USUAL, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.labels import LabelForm
 
@@ -19,7 +20,7 @@ IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)
 LARGEST_FILE = 1 << 32
 
 
-def read_idx(root: Path, files: list[Path]) -> Listing:
+def read_idx(root: Path, files: list[Path], reading: Reading = USUAL) -> Listing:
     """List the training images among `files`, and the test images if there are any."""
     found: dict[str, dict[str, Path]] = {"train": {}}  # by split, and "images" or "labels"
     for file in files:
@@ -37,7 +38,7 @@ def read_idx(root: Path, files: list[Path]) -> Listing:
                 raise InputError(f"{root} lacks {prefix}-{kind}-idx{rank}-ubyte.")
         labels = _parse(pair["labels"], 1)
         listing.add_array(str(pair["images"]), _parse(pair["images"], 3), labels, split)
-    listing.label_names = listed_classes(root, listing.notices)
+    listing.label_names = listed_classes(root, reading.data, listing.notices)
     return listing
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET
+from fedmeadow.common.data.files.formats import EXCEL, PARQUET, VAGUE, ending, has_rows_ending
 from fedmeadow.common.data.images import dicom
 from fedmeadow.common.data.images.segmentation_masks import find_masks
 from fedmeadow.common.data.readers.entries import FileListing
@@ -32,7 +32,8 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
     images = [image for image in images if image not in masks]
     index = ImageIndex(root, images)
     candidates = tables_in(root, files)
-    look_up = None if reading.first_format else partial(labels_from_lists, candidates, index)
+    from_lists = partial(labels_from_lists, candidates, index, reading.data.code_page)
+    look_up = None if reading.first_format else from_lists
     by_folders = None
     refusal = None
     if "label" not in reading.named and not reading.finding_columns:
@@ -49,6 +50,12 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
         tables.raise_faults()
         if tables.listed:
             raise InputError(f"{root} has no class folders. {tables.listed[0].how_to_label()}")
+        others = [file for file in files if has_rows_ending(file) and ending(file) not in VAGUE]
+        if others:
+            raise InputError(
+                f"{refusal} If {some(file.name for file in others)} is the data, and the images "
+                "only lie beside it, set data.source to that file."
+            )
         raise refusal
     if by_folders and not _prefers_tables(tables, by_folders, reading):
         listing = by_folders

@@ -46,7 +46,7 @@ def read_npz(file: Path, reading: Reading = USUAL) -> Listing:
     if test and test.labels.shape[1:] != train.labels.shape[1:]:
         raise InputError(f"{file}: its splits have different numbers of labels an image.")
     stored_names = _text(archive.take("classes", ""))
-    listing.label_names = stored_names or listed_classes(file.parent, listing.notices)
+    listing.label_names = stored_names or listed_classes(file.parent, reading.data, listing.notices)
     white = _white(file, [split.images for split in splits.values()])
     try:
         validation = archive.take_split(*VALIDATION)

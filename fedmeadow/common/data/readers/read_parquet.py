@@ -42,7 +42,7 @@ def read_parquet(
         names = some(str(file.path) for file in unused)
         listing.notices.note(f"Left out, as neither train nor test: {names}.")
     validation = splits.pop("val", []) if tested_split(splits) == "test" else []
-    listed = listed_classes(root if root.is_dir() else root.parent, listing.notices)
+    listed = listed_classes(root if root.is_dir() else root.parent, reading.data, listing.notices)
     has_split_column = _add_files(listing, splits, listed)
     listing.validation_decides = has_split_column
     main = [file for chosen in splits.values() for file in chosen]

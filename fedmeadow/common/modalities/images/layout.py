@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedmeadow.common.data.files.csv_frame import RowError
+from fedmeadow.common.data.files.formats import PARQUET
 from fedmeadow.common.data.files.frame import Frame
 from fedmeadow.common.data.files.parquet_file import ParquetFile
-from fedmeadow.common.data.files.read_frame import PARQUET, read_cells
+from fedmeadow.common.data.files.read_frame import read_cells
 from fedmeadow.common.data.folders import check_names, list_files
 from fedmeadow.common.data.images.decoding import SUFFIXES, is_image
 from fedmeadow.common.data.readers.folder_tables import FolderTables, tables_in
@@ -15,6 +16,7 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.cells import Cells
 from fedmeadow.common.modalities.rows.source import label_headings
+from fedmeadow.common.modalities.rows.which_files import holds_images, row_files
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, names_split
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
@@ -42,6 +44,8 @@ def site_folders(root: Path, reading: Reading, notices: Notices) -> list[Path]:
     folders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     loose = [file for file in files if len(file.parts) == 1]
     if not folders or any(file.suffix.lower() == ".parquet" for file in loose):
+        return [root]
+    if not holds_images(root) and not row_files(root):  # its reader says what it lacks
         return [root]
     shared = [root / file for file in files if len(file.parts) == 1 or names_split(file.parts[0])]
     if _has_shared_table(root, shared, reading):

@@ -1,6 +1,5 @@
-"""The files of a source of rows, and their frames, each with the split that its name gives."""
+"""The frames of a source of rows, each with the split that its file's name gives."""
 
-import os
 import re
 from pathlib import Path
 
@@ -8,36 +7,26 @@ import numpy as np
 import pyarrow as pa
 
 from fedmeadow.common.config.data_table import BUILT_IN, HUB, TABLES
+from fedmeadow.common.data.files.formats import nothing_to_read
 from fedmeadow.common.data.files.frame import Frame, Joined
 from fedmeadow.common.data.files.headings import Wanted
-from fedmeadow.common.data.files.read_frame import EXCEL, PARQUET, arrow_frame, read_frame
-from fedmeadow.common.data.folders import existing, is_stray, list_files, split_of
-from fedmeadow.common.data.images.decoding import is_image
+from fedmeadow.common.data.files.read_frame import arrow_frame, read_frame
+from fedmeadow.common.data.folders import existing, list_files
 from fedmeadow.common.data.readers.read_hub import load_hub
-from fedmeadow.common.data.readers.read_idx import IDX_NAME
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.names.column_roles import split_in, usual_split
+from fedmeadow.common.modalities.rows.which_files import (
+    holds_images,
+    note_others,
+    row_files,
+    split_of_rows,
+)
+from fedmeadow.common.names.column_roles import usual_split
+from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
-_SURE = (".csv", ".tsv", ".jsonl", PARQUET, *EXCEL)
-_LOOSE = (".data", ".dat", ".tab", ".txt")  # in a folder, these may well be a read-me
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average|mittelwert):?", re.I)
-
-
-def row_files(root: Path) -> list[Path]:
-    """Return the file, or a folder's files of rows. A folder that holds images has none."""
-    if root.is_file():
-        return [root] if root.suffix.lower() in _SURE + _LOOSE else []
-    if not root.is_dir() or _holds_images(root):
-        return []
-    files = [file for file in list_files(root) if not is_stray(file)]
-    sure = [file for file in files if file.suffix.lower() in _SURE]
-    if sure:
-        return sure
-    loose = [file for file in files if file.suffix.lower() in _LOOSE]
-    return [file for file in loose if file.suffix.lower() != ".txt" or split_in(file.stem)]
 
 
 def read_splits(
@@ -49,11 +38,16 @@ def read_splits(
     """
     if name in TABLES:
         return Joined(name, [_breast_cancer()]), ["train"]
+    as_0_3 = reading.data.as_0_3
+    wanted = wanted.saved(reading.data)
     found: dict[Path | Frame, str]
     if name.startswith(HUB):
-        found = _hub_frames(name)
+        found = _hub_frames(name, as_0_3)
     else:
-        found = {file: split_of(Path(name), file) for file in _files(name)}
+        files = _files(name, as_0_3)
+        found = {file: split_of_rows(Path(name), file, as_0_3) for file in files}
+        if labelled or Path(name).is_dir():
+            note_others(Path(name), files, notices)
     if reading.column("split"):  # a column, or nothing, says how to split
         found = dict.fromkeys(found, "train")
     names_training = "train" in found.values()
@@ -78,6 +72,8 @@ def read_splits(
         notices.note(f"Left out: {some(left_out, separator='; ')}.")
     for frame in frames:
         notices.extend(frame.notices)
+        if labelled:
+            _check_label_is_single(frame, wanted, reading)
     return Joined(name, frames), splits_read
 
 
@@ -97,23 +93,38 @@ def _file_of(part: Path | Frame) -> Path:
     return part if isinstance(part, Path) else part.file
 
 
-def _files(name: str) -> list[Path]:
-    files = [] if name in BUILT_IN else row_files(existing(name, TABLES))
+def _check_label_is_single(frame: Frame, wanted: Wanted, reading: Reading) -> None:
+    """Refuse a second column under the label's heading, which would be taken for a feature."""
+    dropped = set(map(column_key, reading.data.dropped))
+    for heading in frame.headings:
+        first = heading.removesuffix(" (2)")
+        is_repeated = first != heading and column_key(first) in frame.places
+        if is_repeated and wanted.is_in([first]) and column_key(heading) not in dropped:
+            raise InputError(
+                f"{frame.file} has two columns '{first}', and the second is called '{heading}'. "
+                "Name the label with data.label-column, and list the other in data.drop-columns."
+            )
+
+
+def _files(name: str, as_0_3: bool) -> list[Path]:
+    if name in BUILT_IN:
+        raise InputError(f"{name} holds no table or texts, but images.")
+    root = existing(name, TABLES)
+    files = row_files(root, as_0_3)
     if not files:
-        raise InputError(
-            f"{name} holds no table or texts. Those are read from CSV, Parquet, Excel and JSON "
-            "Lines files, or a folder of them without images."
-        )
+        if holds_images(root):
+            raise InputError(f"{name} holds images. Set data.source to the table's own file.")
+        raise nothing_to_read(root, list_files(root), "table or texts")
     return files
 
 
-def _hub_frames(name: str) -> dict[Path | Frame, str]:
-    return {
-        arrow_frame(
-            Path(f"{name}, {title}"), split.with_format("arrow")[:], _names(split.features)
-        ): usual_split(title)
-        for title, split in load_hub(name).items()
-    }
+def _hub_frames(name: str, as_0_3: bool) -> dict[Path | Frame, str]:
+    frames: dict[Path | Frame, str] = {}
+    for title, split in load_hub(name).items():
+        table = split.with_format("arrow")[:]
+        frame = arrow_frame(Path(f"{name}, {title}"), table, _names(split.features), as_0_3)
+        frames[frame] = usual_split(title)
+    return frames
 
 
 def _names(features: dict[str, object]) -> dict[str, list[str]]:
@@ -128,13 +139,3 @@ def _breast_cancer() -> Frame:
     columns = dict(zip(map(str, found.feature_names), np.array(found.data.T), strict=True))
     table = pa.table(columns | {"label": found.target})
     return arrow_frame(Path(TABLES[0]), table, {"label": list(map(str, found.target_names))})
-
-
-def _holds_images(root: Path) -> bool:
-    """Stop at the first image, since such a folder may hold millions."""
-    for folder, inner, names in os.walk(root, followlinks=True):
-        inner[:] = [name for name in inner if not name.startswith(".")]
-        for file in (Path(folder, name) for name in names if not name.startswith(".")):
-            if file.suffix.lower() == ".npz" or IDX_NAME.search(file.name) or is_image(file):
-                return True
-    return False

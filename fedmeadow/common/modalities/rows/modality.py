@@ -17,11 +17,10 @@ from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
-from fedmeadow.common.modalities.rows.files import row_files
 from fedmeadow.common.modalities.rows.source import RowSource
 from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.which_files import note_others, row_files, split_of_rows
 from fedmeadow.common.modalities.sources import PooledInputs, Unlabelled
-from fedmeadow.common.names.column_roles import split_in
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.targets import Targets
@@ -37,9 +36,12 @@ class RowModality(Modality[Spec, Report]):
 
     def site_sources(self, root: Path, reading: Reading, notices: Notices) -> list[Path]:
         """Each file or folder at the top is a site, unless its name makes it a split."""
-        entries = sorted({root / file.relative_to(root).parts[0] for file in row_files(root)})
-        if len(entries) < 2 or any(split_in(entry.stem) for entry in entries):
+        as_0_3 = reading.data.as_0_3
+        files = row_files(root, as_0_3)
+        entries = sorted({root / file.relative_to(root).parts[0] for file in files})
+        if len(entries) < 2 or any(split_of_rows(root, entry, as_0_3) for entry in entries):
             return [root]
+        note_others(root, entries, notices)
         check_names(root, [entry.name for entry in entries])
         return entries
 
@@ -55,7 +57,12 @@ class RowModality(Modality[Spec, Report]):
     ) -> Iterator[Answer]:
         """Every file is read first, so a fault comes before any answer."""
         read = self.source_type.read_unlabelled
-        files = [file for path in paths for file in row_files(path) or [path]]
+        files = []
+        for path in paths:
+            found = row_files(path)
+            if found and path.is_dir():
+                note_others(path, found, notices)
+            files += found or [path]
         tables = [read(str(file), spec, data, notices) for file in files]
         return (row for table, inputs in tables for row in _answers(table, inputs, answer))
 
@@ -74,8 +81,9 @@ class PooledRows(PooledInputs[Spec]):
 
     def hashes(self) -> Array:
         """They are of what the model reads, so no spelling and no other column changes them."""
-        inputs = self.read(np.arange(len(self.groups)))
-        unpadded = (row.tobytes().rstrip(b"\0") for row in inputs)
+        rows = np.arange(len(self.groups))
+        batches = (self.read(rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH))
+        unpadded = (row.tobytes().rstrip(b"\0") for batch in batches for row in batch)
         digests = (hashlib.blake2b(row, digest_size=8).digest() for row in unpadded)
         return np.frombuffer(b"".join(digests), "<i8")
 

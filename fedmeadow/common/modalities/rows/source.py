@@ -46,7 +46,7 @@ class Roles:
 def label_headings(reading: Reading) -> Wanted:
     """Return the headings by which a labelled file's row of headings is known."""
     named = reading.finding_columns or [reading.column("label")]
-    return Wanted(tuple(named) if named[0] else USUAL_HEADINGS["label"])
+    return Wanted(tuple(named) if named[0] else USUAL_HEADINGS["label"]).saved(reading.data)
 
 
 def roles_in(table: Joined, reading: Reading) -> Roles:
@@ -127,7 +127,7 @@ class RowSource(InputSource):
         cls, name: str, spec: InputSpec, data: Data, notices: Notices
     ) -> tuple[Joined, Array]:
         """Return the rows of a file, or of a folder's files for training, and their inputs."""
-        reading = Reading(Data(text_column=data.text_column))
+        reading = Reading(_of_files(data))
         table, _ = read_splits(name, cls.wanted(spec, reading), reading, notices, labelled=False)
         if not len(table):
             raise InputError(f"{name} has no rows.")
@@ -150,6 +150,11 @@ class RowSource(InputSource):
         if not self._encoded or self._encoded[0] is not spec:
             self._encoded = (spec, self.encode(self.values, spec))
         return self._encoded[1]
+
+    def take(self, rows: Array, spec: InputSpec) -> Array:
+        """Return these rows as `encode` does."""
+        taken: Array = self.encoded(spec)[rows]
+        return taken
 
     @cached_property
     def hashes(self) -> Array:
@@ -251,12 +256,17 @@ class StoredRows(StoredInputs):
         return fingerprints
 
     def take(self, places: Array, spec: InputSpec) -> Array:
-        taken: Array = self.source.encoded(spec)[self.rows[places]]
-        return taken
+        return self.source.take(self.rows[places], spec)
 
     def note_unfamiliar(self, name: str, places: Array, spec: InputSpec, notices: Notices) -> None:
         inputs = self.take(places, spec)
         self.source.note_unfamiliar(name, self.source.values, inputs, spec, notices)
+
+
+def _of_files(data: Data) -> Data:
+    """Return only the keys that say how a file without labels is read."""
+    keys = Data(text_column=data.text_column, encoding=data.encoding)
+    return keys.read_as_0_3() if data.as_0_3 else keys
 
 
 def _is_an_arm(table: Joined, heading: str) -> bool:

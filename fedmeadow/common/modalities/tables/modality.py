@@ -35,7 +35,13 @@ class _TableSettings(Settings):
         "data.missing",
         "data.decimal",
     )
-    prediction_keys = ("data.columns", "data.missing", "data.decimal", "data.strict")
+    prediction_keys = (
+        "data.columns",
+        "data.missing",
+        "data.decimal",
+        "data.encoding",
+        "data.strict",
+    )
     built_in = ("linear", "mlp")
     sliceable = ("mlp",)
     models_in_words = "linear or mlp"

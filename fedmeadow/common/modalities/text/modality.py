@@ -24,7 +24,7 @@ _RATES = {"head": 1e-3, "lora": 1e-3, "all": 3e-5}  # of AdamW, by `model.tune`
 
 class _TextSettings(Settings):
     keys = ("model.max-tokens", "model.lora-rank", "model.pooling", "model.prompt")
-    prediction_keys = ("data.text-column", "data.strict")
+    prediction_keys = ("data.text-column", "data.encoding", "data.strict")
     models_in_words = "hf:OWNER/NAME"
     takes_own_models = False
     brings_weights = True

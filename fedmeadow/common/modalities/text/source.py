@@ -63,7 +63,7 @@ class TextSource(RowSource):
     @classmethod
     def wanted(cls, spec: TextSpec, reading: Reading) -> Wanted:
         named = reading.data.text_column
-        return Wanted((named,) if named else _USUAL_HEADINGS, alone=True)
+        return Wanted((named,) if named else _USUAL_HEADINGS, alone=True, by_line=not named)
 
     @classmethod
     def read_by(cls, spec: TextSpec, table: Joined, reading: Reading) -> list[str]:

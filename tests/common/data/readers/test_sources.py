@@ -177,7 +177,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
 def test_a_mistyped_source_gets_the_nearest_name(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'cifar10'"):
         read(tmp_path / "cifar-10")
-    with pytest.raises(InputError, match="holds no class folders"):
+    with pytest.raises(InputError, match="holds no files"):
         read(tmp_path)
 
 

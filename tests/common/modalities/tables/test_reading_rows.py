@@ -157,7 +157,7 @@ def at(row, cell):
             "line 6: a double quote is not closed",
         ),
         (as_text() + "Total,250,,,ill,east\n", "line 62: 'Total' is no example"),
-        (as_text().replace("dose", "Age"), "has two columns 'age'"),
+        (as_text().replace("site", "Label"), "has two columns 'Label'"),
         (as_text().replace("label", "dx"), "no column 'label'. Name one with data.label-column"),
         (as_text(changed("label", lambda _, n: f"{n}.5")), "no column of classes"),
         (
