@@ -214,7 +214,7 @@ class MeadowClient(NumPyClient):
         model = self._named(parameters)
         request = TrainRequest(model=model, round=number, parts=parts, settings=settings)
         update = self.train(request).contribution
-        return list(update.delta.trained.values()), update.samples, {**update.metrics}
+        return list(update.delta.trained.values()), int(update.samples), {**update.metrics}
 
     def evaluate(
         self, parameters: NDArrays, config: Mapping[str, Scalar]
@@ -222,7 +222,7 @@ class MeadowClient(NumPyClient):
         """Return the loss on its test examples, their number, and the task's basic score."""
         reply = self.score(EvaluateRequest(model=self._named(parameters)))
         scores = dict(reply.metrics)
-        return scores.pop("loss"), reply.samples, {**scores}
+        return scores.pop("loss"), int(reply.samples), {**scores}
 
     def _named(self, parameters: NDArrays) -> Arrays:
         return dict(zip(self._worker.model("", {}).state_dict(), parameters, strict=True))

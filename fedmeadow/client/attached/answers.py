@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord, RecordDict
 from fedmeadow.client.attached.network import NETWORK_QUESTIONS, answer_with_network
 from fedmeadow.client.attached.node import AttachedNode
 from fedmeadow.common.arrays import Arrays, unnest
+from fedmeadow.common.errors import PrivacyError
 from fedmeadow.common.models.own_head import shapes_in
 from fedmeadow.common.privacy.census import HELD
 from fedmeadow.common.privacy.secure_session import Secrets, Session
@@ -17,6 +18,7 @@ from fedmeadow.common.protocol.attached import COUNTS, Meeting, NodeModel
 from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.messages import QueryReply, QueryRequest
 from fedmeadow.strategies.channel.base import ArraySum
+from fedmeadow.strategies.components.heads.class_statistics import HeadFromStatistics
 from fedmeadow.strategies.components.static_norm import STATISTICS
 from fedmeadow.strategies.registry import parts_from_json
 from fedmeadow.strategies.rounds.queries import MethodQuery
@@ -79,6 +81,8 @@ def _answer(node: AttachedNode, request: QueryRequest, summed: int) -> tuple[Arr
         answer = answer_with_network(node, request)
         return answer, MethodQuery.to_dense(answer)
     [part] = parts_from_json(request.parts)
+    if not isinstance(part, HeadFromStatistics):  # only these are known to keep to the floor here
+        raise PrivacyError(f"An attached node answers no question of '{part.name}'.")
     local = replace(
         node.local(request),
         received=unnest(f"{part.name}/", request.payloads),

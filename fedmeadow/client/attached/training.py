@@ -112,12 +112,17 @@ class _PlannedModel(WrappedModel):
         if self._last is None:
             raise InputError("extra_loss comes after the wrapped model has run on the batch.")
         features, logits = self._last
+        parameters = self._parameters_by_name()
+        # The loop may have moved the module alone, or have run it under autocast.
+        weight = parameters[f"{HEAD}weight"]
+        self._added.to(weight)
+        features = features.to(weight)
         labels = labels.to(features.device)
         if labels.shape == (len(features), 1):
             labels = labels[:, 0]
         if labels.ndim == 1:  # otherwise they are probabilities, as after mixup
             labels = labels.long()
-        batch = Batch(features, labels, features, logits, self._parameters_by_name())
+        batch = Batch(features, labels, features, logits, parameters)
         self._has_added_loss = True
         return sum((term(batch) for term in self._plan.terms), super().extra_loss(labels))
 
@@ -132,7 +137,7 @@ class _PlannedModel(WrappedModel):
                 f"{methods} needs its own terms in the loss. Add `+ net.extra_loss(labels)` to it."
             )
         pairs = zip(self._added, self._added_at_first, strict=True)
-        if self._added and all(torch.equal(now.cpu(), first.cpu()) for now, first in pairs):
+        if self._added and all(torch.equal(now.to(first), first) for now, first in pairs):
             raise InputError(
                 f"The optimiser did not train the parameters that {methods} adds. Make it after "
                 "`net = wrap_model(net)`, from `net.parameters()`."

@@ -63,10 +63,11 @@ class OwnHead:
         return cls(name, prefixes, layer.out_features, layer.in_features)
 
     def to_ours(self, arrays: Mapping[str, Array]) -> Arrays:
-        """Return the module's arrays under the names that methods know."""
+        """Return the module's arrays under the names that methods know, with a float32 head."""
         own = {prefix + name for prefix in self.prefixes for name in ("weight", "bias")}
         backbone = {name: array for name, array in arrays.items() if name not in own}
         head = unnest(self.prefixes[0], {name: arrays[name] for name in arrays if name in own})
+        head = {name: array.astype(np.float32) for name, array in head.items()}
         return nest(BACKBONE, backbone) | nest(HEAD, head)
 
     def to_theirs(self, model: Mapping[str, Array]) -> Arrays:

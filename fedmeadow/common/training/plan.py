@@ -89,7 +89,7 @@ class FixedHead:
 
     def __call__(self, features: Tensor) -> Tensor:
         # A user's own loop may move its model after the plan was made.
-        return F.linear(features, self.weight.to(features.device))
+        return F.linear(features, self.weight.to(features.device, features.dtype))
 
 
 @dataclass

@@ -113,7 +113,7 @@ class AttachedCourse(Course):
 
     def _to_theirs(self, model: Arrays) -> Arrays:
         named = self._head.to_theirs(model)
-        return {key: named[name] for name, key in self._keys.items()}
+        return {self._keys[n]: np.asarray(named[n], a.dtype) for n, a in self._fresh.items()}
 
 
 @dataclass(frozen=True)

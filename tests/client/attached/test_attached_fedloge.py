@@ -14,6 +14,7 @@ from own_apps import (
     RecordingGrid,
     add_handlers,
     attached_app,
+    balanced_accuracy,
     batches_of,
     initial,
     load_data,
@@ -26,7 +27,7 @@ from fedmeadow.client import attach, wrap_model
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import to_arrays
 from fedmeadow.common.protocol import wire
-from fedmeadow.strategies import FedLoGe
+from fedmeadow.strategies import CCVR, FedLoGe
 
 QuickFedLoGe = partial(FedLoGe, steps=10)
 
@@ -170,3 +171,50 @@ def test_a_mod_that_expects_one_model_gets_no_second_record():
     grid = RecordingGrid(attach(add_handlers(Private()), model=Net, data=load_data))
     result = QuickFedLoGe(model=Net).start(grid, initial(), num_rounds=1)
     assert np.allclose(np.linalg.norm(result.arrays["out.weight"].numpy(), axis=1), 1.7)
+
+
+class Deep(nn.Module):
+    """It has BatchNorm, dropout, a last log_softmax and a type and a device of its own."""
+
+    def __init__(self, **kind):
+        super().__init__()
+        self.head = nn.Linear(12, 3, **kind)
+        self.body = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.1))
+        self.body.to(**kind)
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs.to(self.head.weight))).log_softmax(1).cpu()
+
+
+no_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [(torch.float32, "cpu"), (torch.float64, "cpu"), pytest.param(None, "cuda", marks=no_cuda)],
+)
+def test_batchnorm_dropout_autocast_and_other_types_go_through_every_step(dtype, device):
+    def loop(net, batches):
+        wrapped = wrap_model(net)
+        net.to(device)
+        optimiser = torch.optim.Adam(wrapped.parameters(), lr=0.02)
+        for inputs, labels in batches:
+            with torch.autocast(device, torch.bfloat16):
+                loss = F.nll_loss(wrapped(inputs), labels)
+            optimiser.zero_grad()
+            (loss + wrapped.extra_loss(labels).cpu()).backward()
+            optimiser.step()
+
+    def score(module, _context):
+        return {"accuracy": balanced_accuracy(module)}
+
+    model = partial(Deep, dtype=dtype)
+    app = add_handlers(ClientApp(), model, loop=loop)
+    attach(app, model=model, data=load_data, personal=score)
+    strategy = CCVR(QuickFedLoGe(fraction_train=0.5), model=model, samples=100, lr=0.03)
+    result = strategy.start(RecordingGrid(app), initial(model), num_rounds=1)
+    final = result.arrays.to_torch_state_dict()
+    assert [a.dtype for a in final.values()] == [a.dtype for a in model().state_dict().values()]
+    trained, finished = result.evaluate_metrics_clientapp.values()
+    assert balanced_accuracy(loaded(model, result.arrays)) > trained["accuracy"] + 0.1
+    assert finished["personal_accuracy"] > trained["accuracy"]

@@ -127,6 +127,14 @@ def test_a_server_that_skips_the_meeting_gets_nothing_in_the_clear(question):
     assert "only in a secure sum" in reply.error.reason
 
 
+def test_a_node_answers_no_method_that_could_go_round_its_floor():
+    request = QueryRequest(model={}, question="logits", parts='{"fedmd": {}}')
+    content = RequestEncoder(FrozenArrays()).encode(request)
+    grid = RecordingGrid(attached_app(secure=False))
+    [reply] = grid.send_and_receive([Message(content, 100, "query.fedmeadow_ask")])
+    assert "answers no question of 'fedmd'" in reply.error.reason
+
+
 def test_a_failed_finish_keeps_the_trained_model_for_another_try():
     def data(context):
         if grid.has_trained and not is_mended:
