@@ -35,7 +35,7 @@ def run_app(changes: dict[str, Any], nodes: int) -> dict[str, float]:
 def main() -> None:
     """Print each method's scores, as the mean and by seed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", default="fedavg,ccvr,lda,fedloge,fedpw")
+    parser.add_argument("--methods", default="fedavg,ccvr,lda,fedloge,fedpw,heterofl,fedfd")
     parser.add_argument("--seeds", default="0,1,2")
     parser.add_argument("--nodes", type=int, default=8)
     parser.add_argument("--run-config", action="append", default=[], metavar="KEY=VALUE")

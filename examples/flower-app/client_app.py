@@ -3,6 +3,7 @@
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from mixed import model_for
 from task import Net, load_data, test, train
 from torch.utils.data import DataLoader
 
@@ -33,7 +34,7 @@ def score(model: Net, context: Context) -> dict[str, float]:
 @app.train()
 def train_model(message: Message, context: Context) -> Message:
     """Train the message's model, and reply with its weights and its loss."""
-    model = Net()
+    model = model_for(context)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     trainloader, _ = loaders(context)
     epochs = context.run_config["local-epochs"]
@@ -46,9 +47,9 @@ def train_model(message: Message, context: Context) -> Message:
 @app.evaluate()
 def evaluate_model(message: Message, context: Context) -> Message:
     """Reply with the score of the message's model."""
-    model = Net()
+    model = model_for(context)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     return Message(RecordDict({"metrics": MetricRecord(score(model, context))}), reply_to=message)
 
 
-attach(app, model=Net, data=lambda context: loaders(context)[0], personal=score)
+attach(app, model=model_for, data=lambda context: loaders(context)[0], personal=score)

@@ -2,9 +2,10 @@
 
 from flwr.app import Context
 from flwr.serverapp.strategy import FedAvg, Strategy
+from mixed import MODELS, load_proxy
 from task import Net
 
-from fedmeadow.strategies import CCVR, LDA, FedLoGe, FedPW
+from fedmeadow.strategies import CCVR, LDA, FedFD, FedLoGe, FedPW
 
 STRATEGIES = {
     "fedavg": lambda: FedAvg(),
@@ -12,6 +13,9 @@ STRATEGIES = {
     "lda": lambda: LDA(FedAvg(), model=Net),
     "fedloge": lambda: FedLoGe(FedAvg(), model=Net),
     "fedpw": lambda: FedPW(FedAvg()),
+    "fedfd": lambda: FedFD(FedAvg(), model=MODELS, proxy=load_proxy()),
+    # The same three models, without distillation.
+    "heterofl": lambda: FedFD(FedAvg(), model=MODELS, proxy=load_proxy(), distill={"epochs": 0}),
 }
 
 

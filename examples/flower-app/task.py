@@ -25,12 +25,13 @@ Example = dict[str, torch.Tensor]
 class Net(nn.Module):
     """A small convolutional network for digits of 8 by 8 pixels."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: float = 1.0) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(1, 16, 3, padding=1)
-        self.conv2 = nn.Conv2d(16, 32, 3, padding=1)
-        self.fc1 = nn.Linear(32 * 4 * 4, 64)
-        self.fc2 = nn.Linear(64, CLASSES)
+        channels = round(16 * width)
+        self.conv1 = nn.Conv2d(1, channels, 3, padding=1)
+        self.conv2 = nn.Conv2d(channels, 2 * channels, 3, padding=1)
+        self.fc1 = nn.Linear(2 * channels * 4 * 4, 4 * channels)
+        self.fc2 = nn.Linear(4 * channels, CLASSES)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         hidden = F.relu(self.conv1(images))

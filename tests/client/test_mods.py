@@ -8,7 +8,7 @@ from flwr.clientapp import mod as stock
 from flwr.serverapp import strategy as flower
 from helpers import QUICK, assert_same
 
-from fedmeadow.client.app import make_client_app
+from fedmeadow.client import make_client_app
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.server import connect

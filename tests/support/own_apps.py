@@ -1,5 +1,8 @@
 """A user's own Flower app on small made-up data, to which tests attach the methods."""
 
+import inspect
+from functools import partial
+
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -66,18 +69,24 @@ def loaded(model, arrays):
 
 
 def add_handlers(app, model=Net, data=load_data, loop=train):
+    def received(message, context):
+        takes_context = "context" in inspect.signature(model).parameters
+        factory = partial(model, context) if takes_context else model
+        return loaded(factory, message.content["arrays"])
+
     @app.train()
     def fit(message, context):
-        net = loaded(model, message.content["arrays"])
+        net = received(message, context)
         batches = list(data(context))
         loop(net, batches)
         metrics = MetricRecord({"num-examples": sum(len(labels) for _, labels in batches)})
+        metrics["train_loss"] = 1.0 + context.node_config["partition-id"]
         content = RecordDict({"arrays": ArrayRecord(net.state_dict()), "metrics": metrics})
         return Message(content, reply_to=message)
 
     @app.evaluate()
     def evaluate(message, context):
-        accuracy = balanced_accuracy(loaded(model, message.content["arrays"]))
+        accuracy = balanced_accuracy(received(message, context))
         metrics = MetricRecord({"num-examples": 600, "accuracy": accuracy})
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 

@@ -46,6 +46,10 @@ def plain_app():
     """Return the example's sources as they were before FedMeadow."""
     sources = {file.name: file.read_text() for file in APP.glob("*.py")}
     del sources["methods.py"]
+    client = sources["client_app.py"].replace("from mixed import model_for\n", "")
+    sources["client_app.py"] = client.replace("model_for(context)", "Net()").replace(
+        "model_for", "Net"
+    )
     for file, old, new in changes_under("FedLoGe")[0]:
         if file != "server_app.py":
             replace_once(sources, file, new, old)
@@ -57,10 +61,15 @@ def plain_app():
 
 
 @pytest.mark.parametrize(
-    ("method", "most", "quick"), [("CCVR", 5, {"samples": 50}), ("FedLoGe", 10, {"steps": 10})]
+    ("method", "most", "nodes", "epochs", "quick"),
+    [
+        ("CCVR", 5, 2, 2, {"samples": 50}),
+        ("FedLoGe", 10, 2, 2, {"steps": 10}),
+        ("FedFD", 10, 3, 8, {"orthogonal": False}),
+    ],
 )
 def test_the_guides_few_lines_add_a_method_to_the_plain_app(
-    method, most, quick, tmp_path, monkeypatch, request
+    method, most, nodes, epochs, quick, tmp_path, monkeypatch, request
 ):
     hunks, changed_lines = changes_under(method)
     assert changed_lines <= most  # a line that is replaced counts twice
@@ -79,7 +88,9 @@ def test_the_guides_few_lines_add_a_method_to_the_plain_app(
         return make_part(name, options | quick)
 
     monkeypatch.setattr(named, "make_part", make_quick_part)
-    scores = run_app({"num-server-rounds": 2, "local-epochs": 2}, nodes=2)
+    scores = run_app(
+        {"method": method.lower(), "num-server-rounds": 2, "local-epochs": epochs}, nodes
+    )
     assert parts == [method.lower()]
     assert scores["balanced_accuracy"] > 0.2
 
@@ -94,7 +105,7 @@ def test_flowers_simulation_gives_what_one_process_gives(tmp_path):
             assert simulation.wait(timeout=400) == 0
     outcomes = json.loads((tmp_path / "outcomes.json").read_text())
     assert "not the one that attach was given" in outcomes.pop("refusal")
-    assert outcomes.keys() == {"ccvr", "lda", "fedloge"}
+    assert outcomes.keys() == {"ccvr", "lda", "fedloge", "fedpw", "fedfd"}
     assert "personal_accuracy" in outcomes["fedloge"]["scores"]
     for name, outcome in outcomes.items():
         assert outcome["scores"] == pytest.approx(expected[name]["scores"], abs=0.01)
