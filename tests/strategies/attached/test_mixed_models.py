@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from fedmeadow.client import attach
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.strategies import CCVR, FedFD, FedPW, measure_alignment
+from fedmeadow.strategies.attached.mixed.models import Catalogue
 
 PROXY = torch.randn(16, 6, generator=torch.Generator().manual_seed(1))
 
@@ -133,6 +134,20 @@ def test_a_step_of_distillation_is_the_papers_and_the_statistics_are_refitted():
     seen = got[1].body[0](torch.cat([inputs for inputs, _ in batches_of(1)])[:, None])
     torch.testing.assert_close(got[1].body[1].running_mean, seen.mean((0, 2)))
     torch.testing.assert_close(got[1].body[1].running_var, seen.var((0, 2)))
+
+
+def test_only_models_with_fewer_channels_in_plain_layers_are_slices():
+    def convolutions(channels, kernel):
+        return nn.Sequential(nn.Conv1d(1, channels, kernel), nn.Linear(channels, 3))
+
+    def recurrent(width):
+        return nn.Sequential(nn.GRU(6, width), nn.Linear(width, 3))
+
+    factories = [partial(convolutions, *sizes) for sizes in ((2, 3), (8, 3), (4, 1))]
+    factories += [partial(recurrent, 8), partial(recurrent, 4)]
+    models = Catalogue(factories).with_heads(dict.fromkeys(range(5), "1"))
+    families = [model.spec.architecture for model in models]
+    assert families == [f"model[{place}] (Sequential)" for place in (1, 1, 2, 3, 4)]
 
 
 def test_it_wraps_and_is_wrapped_and_the_first_model_may_be_a_narrow_one():

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import le
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 
 from fedmeadow.common.arrays import Arrays, Shapes, are_unnamed, check_shapes, shapes_of
 from fedmeadow.common.device import CPU
@@ -19,6 +22,9 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.strategies.attached.clients import own_spec
 
 Factory = Callable[[], nn.Module]
+
+# Recurrent and attention layers stack matrices in one, whose first rows are no narrower layer.
+_SLICEABLE = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.Embedding, nn.PReLU)
 
 
 @dataclass(frozen=True)
@@ -130,13 +136,15 @@ class Catalogue:
         narrow, wide = self._shapes[place], self._shapes[of]
         if narrow.keys() != wide.keys() or self._layers(place) != self._layers(of):
             return False
-        # The first two axes are a layer's outputs and inputs. Any others are its kernel.
-        return all(
-            len(shape) == len(wide[name])
-            and shape[2:] == wide[name][2:]
-            and all(kept <= size for kept, size in zip(shape, wide[name], strict=True))
-            for name, shape in narrow.items()
-        )
+        for name, shape in narrow.items():
+            if shape == wide[name]:
+                continue
+            layer = self._modules[place].get_submodule(name.rpartition(".")[0])
+            # The first two axes are a layer's outputs and inputs. Any others are its kernel.
+            is_within = len(shape) == len(wide[name]) and all(map(le, shape, wide[name]))
+            if not (isinstance(layer, _SLICEABLE) and is_within and shape[2:] == wide[name][2:]):
+                return False
+        return True
 
     def _layers(self, place: int) -> list[type]:
         """The module's own class is left out, since a subclass may only set a width."""
