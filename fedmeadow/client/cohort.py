@@ -51,8 +51,7 @@ def answer(
     setup: RunSetup, site: SiteSettings | None, name: str, folder: Path, request: Request
 ) -> Arrays:
     """Answer one question. With the last, a real site writes its own page into its `folder`."""
-    gathered = gathered_for(setup, site)
-    cohort = gathered.cohorts[name]
+    cohort = gathered_for(setup, site).cohorts[name]
     match request:
         case QueryRequest(question=questions.NAME_LENGTHS):
             return {"lengths": count_by_length(_names(cohort))}
@@ -68,7 +67,7 @@ def answer(
             found = _differences(cohort, name, own, whole, _as_read(setup, site))
             if site:
                 said = [text for texts in found for text in texts]
-                _keep(whole.model_copy(update={"sites": {name: own}}), said, gathered, folder)
+                _keep(whole.model_copy(update={"sites": {name: own}}), said, folder)
             return {"differs": np.array([bool(texts) for texts in found], np.float64)}
     raise ExperimentError("A description asks no such question.")
 
@@ -79,7 +78,8 @@ def gathered_for(setup: RunSetup, site: SiteSettings | None) -> Gathered:
         if site:
             site.check_privacy(setup.experiment)
         check_describable(setup.experiment.privacy)
-    return gather(setup.start, _as_read(setup, site).model_dump_json(), site)
+    # Only a real site outlives a description, and may have other data at the next start.
+    return gather(setup.start if site else "", _as_read(setup, site).model_dump_json(), site)
 
 
 @lru_cache(maxsize=1)
@@ -122,9 +122,8 @@ def _differences(
     return found
 
 
-def _keep(cohort: Cohort, disagreements: list[str], gathered: Gathered, folder: Path) -> None:
+def _keep(cohort: Cohort, disagreements: list[str], folder: Path) -> None:
     for text in disagreements:
         site_log().note(text)
-    own = {"disagreements": disagreements, "notes": gathered.notices.texts()}
     with own_files(folder):
-        write_cohort(cohort.model_copy(update=own), folder)
+        write_cohort(cohort.model_copy(update={"disagreements": disagreements}), folder)

@@ -61,5 +61,4 @@ def describe(
         "omissions": omissions(cohort),
         "table": cohort_records(cohort),
         "columns": entries,
-        "notes": cohort.notes,
     }

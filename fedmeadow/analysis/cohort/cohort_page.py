@@ -27,7 +27,8 @@ _ROUNDING = (
 _WHO = (
     "The table is of the whole cohort: the patients for training, validation and test together. A "
     "run tells the server of the training patients alone. The rounding keeps that from showing a "
-    "few test patients by subtraction. Where the data names no patient, each example counts as one."
+    "few test patients by subtraction. Where the data names no patient, each example counts as "
+    "one. Examples that a run would leave out, such as copies, are left out here too."
 )
 _SECURE = (
     "Under secure sums the server has received only totals, so its page has only the overall "
@@ -48,7 +49,7 @@ def cohort_page(cohort: Cohort) -> str:
         columns = ["Column", "Such columns are left out, since"]
         sections.append(Table("Columns that are left out", columns, left_out, has_words=True))
     paragraphs = [_WHO, _SECURE] if cohort.is_secure else [_WHO]
-    sections.append(Prose("How this was counted", paragraphs, cohort.notes))
+    sections.append(Prose("How this was counted", paragraphs))
     alarm = bool(cohort.disagreements)
     return render_page("The cohort", _size_in_words(cohort), _conclusion(cohort), sections, alarm)
 

@@ -50,6 +50,7 @@ class Marks(NamedTuple):
         other_type: It has words where the others have numbers, or the reverse.
         withheld: Its numbers are in no mean, since that would tell of a few patients.
         trimmed: A few of its numbers are far from all others, and are in no mean.
+        constant: All of its numbers are the same.
         negative: Enough of its patients have a number below zero.
     """
 
@@ -57,6 +58,7 @@ class Marks(NamedTuple):
     other_type: int = 0
     withheld: int = 0
     trimmed: int = 0
+    constant: int = 0
     negative: int = 0
 
 
@@ -184,7 +186,6 @@ class Cohort(BaseModel, frozen=True):
         sites: Each site's own, where they may be seen.
         is_secure: Whether only their total has reached the server.
         disagreements: The faults that the sites' columns and classes show.
-        notes: How the data was read.
     """
 
     noun: str
@@ -193,7 +194,6 @@ class Cohort(BaseModel, frozen=True):
     sites: dict[str, Account] = {}
     is_secure: bool = False
     disagreements: list[str] = []
-    notes: list[str] = []
 
 
 def _whole(numbers: Array) -> list[int]:

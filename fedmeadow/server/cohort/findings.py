@@ -48,6 +48,25 @@ def absent_or_unlike(cohort: Cohort) -> Iterator[str]:
             )
 
 
+def never_varying(cohort: Cohort, data: Data) -> Iterator[str]:
+    """Yield a sentence on each measurement that has one value throughout at only some sites."""
+    stated = data.stated()
+    for place, variable in enumerate(cohort.outline.variables):
+        figures = cohort.overall.figures[place]
+        entry = stated.get(column_key(variable.name))
+        count = figures.marks.constant
+        if not 0 < count < cohort.overall.size.sites or (entry and (entry.differs or entry.real)):
+            continue
+        sites = _sites(cohort, place, lambda marks: marks.constant)
+        value = f"{cohort.sites[sites[0]].figures[place].moments.mean:g}" if sites else "VALUE"
+        yield (
+            f"The column '{variable.name}' has one value throughout at "
+            f"{_in_words(cohort, sites, count)}, and the figures here include it. If it stands "
+            f"for a value that was not measured, set data.columns = "
+            f"[{{ name = {_quoted(variable.name)}, missing = [{value}] }}]."
+        )
+
+
 def unlike_declared(cohort: Cohort, data: Data) -> Iterator[str]:
     """Yield a sentence on each column whose figures do not fit its entry in `data.columns`."""
     stated = data.stated()

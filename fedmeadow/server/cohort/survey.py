@@ -22,7 +22,12 @@ from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.protocol.handshake import Roster
 from fedmeadow.common.text import list_failures
-from fedmeadow.server.cohort.findings import absent_or_unlike, differing_in_secret, unlike_declared
+from fedmeadow.server.cohort.findings import (
+    absent_or_unlike,
+    differing_in_secret,
+    never_varying,
+    unlike_declared,
+)
 from fedmeadow.server.events import Report, note_event
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.job import Job
@@ -67,6 +72,9 @@ def survey(grid: Grid, job: Job, report: Report) -> None:
             members=job.members,
             describes=True,
         )
+        # A simulation's notes on its data may count or quote single rows, so no file has them.
+        for text in Notices(clients.roster.notices).texts(Severity.NOTE):
+            report(note_event(text))
         cohort = _describe(clients)
     report(note_event("The sites have answered.") | {COHORT: cohort.model_dump(mode="json")})
     clients.dismiss()
@@ -93,19 +101,23 @@ def _describe(clients: PackingGrid) -> Cohort:
         overall=overall,
         is_secure=clients.setup.experiment.privacy.secure,
     )
-    shapes: Shapes = {"differs": (len(outline.variables),)}
-    differing, _ = _ask(clients, questions.DIFFERENCES, whole, shapes)
     sites = {name: Account.from_arrays(answers[name], outline) for name in sorted(answers)}
     cohort = whole.model_copy(update={"sites": sites})
-    notices = Notices(clients.roster.notices)
-    disagreements = [*absent_or_unlike(cohort), *notices.texts(Severity.CAVEAT)]
-    disagreements += unlike_declared(cohort, clients.setup.experiment.data)
-    if (
-        cohort.is_secure and clients.roster.has_sites
-    ):  # otherwise the sites' own reports have shown more
-        disagreements += differing_in_secret(cohort, differing["differs"])
-    found = {"disagreements": disagreements, "notes": notices.texts(Severity.NOTE)}
-    return cohort.model_copy(update=found)
+    data = clients.setup.experiment.data
+    disagreements = [
+        *absent_or_unlike(cohort),
+        *never_varying(cohort, data),
+        *Notices(clients.roster.notices).texts(Severity.CAVEAT),
+        *unlike_declared(cohort, data),
+    ]
+    # The sites compare themselves with the total where the server cannot. Real ones keep it too.
+    compare_themselves = whole.is_secure and clients.roster.has_sites
+    if compare_themselves or clients.federation().real:
+        shapes: Shapes = {"differs": (len(outline.variables),)}
+        total, _ = _ask(clients, questions.DIFFERENCES, whole, shapes)
+        if compare_themselves:
+            disagreements += differing_in_secret(cohort, total["differs"])
+    return cohort.model_copy(update={"disagreements": disagreements})
 
 
 def _agree_on_outline(clients: PackingGrid) -> Outline:
