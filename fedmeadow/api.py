@@ -169,7 +169,7 @@ def describe(
     Returns:
         The `disagreements`, the rows of cohort.csv as `table`, the draft of `data.columns` as
             `columns`, the headings that are `left_out` by reason, the `omissions` of small sites,
-            the `notes`, the folder `out`, and the numbers of `sites`, `patients` and `rows`.
+            the folder `out`, and the numbers of `sites`, `patients` and `rows`.
 
     Example:
         ```python

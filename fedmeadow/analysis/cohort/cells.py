@@ -15,7 +15,7 @@ NOT_RECORDED = "not recorded"
 OTHER_TYPE = "another type"
 IN_PART = "leaves out some values"
 NEARLY_ALL = "nearly all"
-VAGUE = "partly suppressed"
+VAGUE = "imprecise"
 
 MEAN = "mean (SD)"
 RARE = "rare values together"

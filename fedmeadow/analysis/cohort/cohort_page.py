@@ -16,13 +16,13 @@ FOOTNOTES = {
     "*": "Suppressed, since it could stand for fewer than five patients, or give such a cell away.",
     "†": "Without a few values that lie far from all others, or without a site whose numbers are "
     "suppressed or of another type.",
-    "‡": "A range, since some of its patients are in suppressed cells.",
+    "‡": "A range, since suppressed cells or coarse rounding leave the count imprecise.",
 }
 _ROUNDING = (
     f"Each site rounds its counts to {FLOOR} patients, or to more if it chooses, so they need not "
     "add up. An overall count is the sum of those. Means and standard deviations (SD) are rounded "
     "too, more coarsely where there are few patients. cohort.csv has the margin of every figure. "
-    "Percentages are of all {noun}."
+    "Counts and percentages are of all {noun}."
 )
 _WHO = (
     "The table is of the whole cohort: the patients for training, validation and test together. A "

@@ -91,7 +91,8 @@ class Rounding(Patients):
             trimmed=int((known & ~kept).any()), negative=int(self.is_met(kept & (numbers < 0)))
         )
         if len(values) == 1:
-            return Moments.of(rows, float(values[0]), 0, 0), marks._replace(constant=1)
+            marks = marks._replace(constant=int(not marks.trimmed))
+            return Moments.of(rows, float(values[0]), 0, 0), marks
         # Exact sums do not depend on the order of the rows.
         count = int(kept.sum())
         mean = math.fsum(numbers[kept]) / count
