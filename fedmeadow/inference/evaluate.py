@@ -33,7 +33,7 @@ from fedmeadow.server.store.run_folder import RunFolder
 
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
-_OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes", "columns")
+_OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes")
 _OF_THE_MODEL = ("data.window", "data.resize")
 
 

@@ -80,7 +80,9 @@ class SiteSettings(Terms):
                     f"The experiment's model runs the code '{name}'. If the site trusts it, it "
                     "must name it with --factory."
                 )
-        data = as_read_here(experiment.data, self.reading, self.data, experiment.format == 1)
+        data = as_read_here(
+            experiment.data, self.name, self.reading, self.data, experiment.format == 1
+        )
         return experiment.changed(data=data.changed(source=self.data, limit=0))
 
     def check_description(self, setup: RunSetup) -> None:

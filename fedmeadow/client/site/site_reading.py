@@ -10,12 +10,13 @@ from typing import Any
 from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import COLUMN_KEYS, Data
 from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.config.mapping_table import Mapped
 from fedmeadow.common.config.settings import validate
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import ExperimentError, InputError
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.names.class_names import new_names
-from fedmeadow.common.names.spelling import column_key
+from fedmeadow.common.names.spelling import class_key, column_key
 
 _COLUMNS = {key.replace("_", "-"): key for key in COLUMN_KEYS}
 _OWN = [
@@ -32,6 +33,7 @@ _OWN = [
     "drop-columns",
     "category-columns",
     "columns",
+    "mapping",
     "missing",
     "decimal",
     "encoding",
@@ -60,7 +62,7 @@ def own_keys(reading: str) -> dict[str, Any]:
     return {name: getattr(data, name) for name in data.model_fields_set}
 
 
-def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> Data:
+def as_read_here(asked: Data, site: str, reading: str, source: str, first_format: bool) -> Data:
     """Return the experiment's [data] with the site's own `reading` of its `source`."""
     from fedmeadow.common.modalities.kinds import kind_of  # most messages need no reader
 
@@ -88,8 +90,25 @@ def as_read_here(asked: Data, reading: str, source: str, first_format: bool) -> 
     theirs = modality_named(kind).settings.taken_from_server(asked)
     lists = {key: [*getattr(theirs, key), *site_keys.get(key, ())] for key in _ADDED_TO}
     lists["columns"] = _entries(theirs.columns, site_keys)
+    lists["mapping"] = _mapping(asked.mapping, site, site_keys)
     columns = dict.fromkeys((*COLUMN_KEYS, "encoding"), "")
     return asked.changed(**columns | site_keys | lists | {"rename": rename, "kind": kind})
+
+
+def _mapping(asked: list[Mapped], site: str, site_keys: dict[str, Any]) -> list[Mapped]:
+    """Return the site's own mapping. The server's could make a feature of any column."""
+
+    def is_meant(entry: Mapped) -> bool:
+        return class_key(entry.site) in ("", class_key(site))
+
+    if "mapping" not in site_keys and any(map(is_meant, asked)):
+        raise ExperimentError(
+            "The experiment has a data.mapping for this site. A site applies only its own: join "
+            "with those entries in --set data.mapping=[...] or in the file of --reading, or with "
+            "--set data.mapping=[] if its file needs none."
+        )
+    own: list[Mapped] = site_keys.get("mapping", [])
+    return [entry.changed(site="") if is_meant(entry) else entry for entry in own]
 
 
 def _entries(asked: list[Declared], site_keys: dict[str, Any]) -> list[Declared]:

@@ -1,13 +1,13 @@
 """The table `[data]`, and the sources that have a name instead of a path."""
 
 import re
-from collections.abc import Iterator
 from typing import Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from fedmeadow.common.config.columns import Declared, as_names
-from fedmeadow.common.config.table import Table
+from fedmeadow.common.config.mapping_table import Mapped
+from fedmeadow.common.config.table import Table, joined_keys
 from fedmeadow.common.names.spelling import column_key
 
 # Our name, and torchvision's class.
@@ -89,6 +89,8 @@ class Data(Table):
     only_listed: bool = False
     """Use only the columns in `data.columns`, as `privacy.secure` and `privacy.epsilon` always do.
     """
+    mapping: list[Mapped] = Field(default_factory=list)
+    """A file's own headings, codes and units, and what they are in the experiment."""
     encoding: str = ""
     """The code page of files that are not Unicode, such as `"windows-1250"`. Without it, that is
     detected."""
@@ -163,7 +165,7 @@ class Data(Table):
     @field_validator("rename", mode="before")
     @classmethod
     def _maps_names(cls, rename: object) -> object:
-        pairs = dict(_pairs(rename)) if isinstance(rename, dict) else None
+        pairs = dict(joined_keys(rename)) if isinstance(rename, dict) else None
         if pairs is None or not all(
             type(n) in (str, int) and str(n).strip() for n in pairs.values()
         ):
@@ -246,12 +248,3 @@ class Data(Table):
         """The columns that must not be features, by either key."""
         ignored = [column.name for column in self.columns if column.type == "ignore"]
         return [*self.drop_columns, *ignored]
-
-
-def _pairs(table: dict[object, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Yield the keys joined again, since a dotted key splits a class such as "1.5" in two."""
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _pairs(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

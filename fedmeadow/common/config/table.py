@@ -1,6 +1,6 @@
 """What every table of settings is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -48,6 +48,15 @@ def nested(settings: Mapping[str, Any]) -> Tables:
     for key, value in settings.items():
         assign(tables, key, value)
     return tables
+
+
+def joined_keys(table: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the keys joined again, since a dotted key splits a name such as "1.5" in two."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from joined_keys(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def assign(tables: Tables, key: str, value: Any) -> None:

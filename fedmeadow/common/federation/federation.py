@@ -137,8 +137,9 @@ def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:
     if not reports:
         return site
     alone = Notices()
+    lenient = experiment.changed(data=experiment.data.changed(strict=False))  # a run may settle it
     try:
-        inputs = spec.modality.agree(spec.inputs, experiment, reports, False, alone)
+        inputs = spec.modality.agree(spec.inputs, lenient, reports, False, alone)
     except InputError as error:  # too few rows here, which the other sites make up for
         return site.noting(f"With this site alone: {error}")
     notices = Notices(site.notices)

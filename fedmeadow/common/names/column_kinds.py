@@ -21,6 +21,8 @@ Holds = Literal[
 ]
 Remark = Literal[
     "gives the label away",
+    "separates the labels",
+    "follow-up time",
     "never repeats",
     "leading zeros",
     "spelling counts",

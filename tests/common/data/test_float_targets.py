@@ -76,9 +76,8 @@ def test_sources_of_classes_refuse(tmp_path):
 
 def test_a_column_that_gives_the_target_away_is_named(tmp_path):
     frame = pd.DataFrame({"x": X[:, 0], "inches": DEPTHS / 2.54, "label": DEPTHS})
-    federation = load_any(str(store_object(frame)), REGRESSION)
-    [caveat] = [text for text in federation.notices.texts() if "alone tells the label" in text]
-    assert "inches" in caveat
+    with pytest.raises(InputError, match="'inches' alone tells the label"):
+        load_any(str(store_object(frame)), REGRESSION)
 
 
 @pytest.mark.parametrize(("kind", "keys"), [("npz", {}), ("commas", {"data.decimal": ","})])

@@ -132,7 +132,8 @@ def test_a_run_resumes_to_the_same_model_and_only_on_the_same_rows(table, traine
 def test_a_caveat_comes_before_round_1_and_stays_in_the_summary(tmp_path):
     events, rows = [], [row | {"outcome": row["label"][0]} for row in ROWS]
     file = write_csv(tmp_path / "rows.csv", rows)
-    [caveat] = run(file, tmp_path / "run", {"rounds": 1}, report=events.append)["caveats"]
+    lenient = {"rounds": 1, "data.strict": False}
+    [caveat] = run(file, tmp_path / "run", lenient, report=events.append)["caveats"]
     assert "'outcome' alone tells the label" in caveat
     order = [one.get("text", one["event"]) for one in events]
     assert order.index(caveat) < order.index("round")

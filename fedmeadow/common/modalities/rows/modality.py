@@ -17,6 +17,7 @@ from fedmeadow.common.data.folders import check_names
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
+from fedmeadow.common.modalities.rows.mapping import check_all_applied
 from fedmeadow.common.modalities.rows.source import RowSource
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.rows.which_files import note_others, row_files, split_of_rows
@@ -64,6 +65,7 @@ class RowModality(Modality[Spec, Report]):
                 note_others(path, found, notices)
             files += found or [path]
         tables = [read(str(file), spec, data, notices) for file in files]
+        check_all_applied(data.mapping, [table for table, _ in tables])
         return (row for table, inputs in tables for row in _answers(table, inputs, answer))
 
 

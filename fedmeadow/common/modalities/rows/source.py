@@ -21,6 +21,11 @@ from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.copies import fingerprints_of, hash_rows
 from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
+from fedmeadow.common.modalities.rows.mapping import (
+    apply_mapping,
+    check_all_applied,
+    with_own_headings,
+)
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
@@ -86,9 +91,11 @@ class RowSource(InputSource):
         self.reading = reading
         self._notices = Notices()
         self._encoded: tuple[InputSpec, Array] | None = None
+        wanted = with_own_headings(label_headings(reading), reading.data.mapping)
         table, self._split_of_file = read_splits(
-            name, label_headings(reading), reading, self._notices, labelled=True
+            name, wanted, reading, self._notices, labelled=True
         )
+        table = apply_mapping(table, reading.data)
         self._table = table
         self.roles = roles_in(table, reading)
         if not self.roles.labels:
@@ -120,7 +127,7 @@ class RowSource(InputSource):
     def note_unfamiliar(
         name: str, values: Values, inputs: Array, spec: Any, notices: Notices
     ) -> None:
-        """Say how these encoded `inputs` differ from those that a model was trained on."""
+        """Say how the encoded `inputs` of all rows differ from those of a model's training."""
 
     @classmethod
     def read_unlabelled(
@@ -128,11 +135,13 @@ class RowSource(InputSource):
     ) -> tuple[Joined, Array]:
         """Return the rows of a file, or of a folder's files for training, and their inputs."""
         reading = Reading(_of_files(data))
-        table, _ = read_splits(name, cls.wanted(spec, reading), reading, notices, labelled=False)
+        wanted = with_own_headings(cls.wanted(spec, reading), data.mapping)
+        table, _ = read_splits(name, wanted, reading, notices, labelled=False)
         if not len(table):
             raise InputError(f"{name} has no rows.")
         check_no_totals(table)
         settled = spec.reading(data).without_inference()
+        table = apply_mapping(table, settled)
         values = Values(table, cls.read_by(spec, table, reading), settled)
         inputs = cls.encode(values, spec)
         cls.note_unfamiliar(name, values, inputs, spec, notices)
@@ -259,8 +268,9 @@ class StoredRows(StoredInputs):
         return self.source.take(self.rows[places], spec)
 
     def note_unfamiliar(self, name: str, places: Array, spec: InputSpec, notices: Notices) -> None:
-        inputs = self.take(places, spec)
-        self.source.note_unfamiliar(name, self.source.values, inputs, spec, notices)
+        values = self.source.values
+        check_all_applied(values.data.mapping, [values.table])
+        self.source.note_unfamiliar(name, values, self.source.encoded(spec), spec, notices)
 
 
 def _of_files(data: Data) -> Data:

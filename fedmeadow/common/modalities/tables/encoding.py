@@ -12,13 +12,13 @@ from fedmeadow.common.modalities.rows.codes import USUAL_CODES
 from fedmeadow.common.modalities.rows.rules import numbers_among, one_decimal
 from fedmeadow.common.modalities.rows.spellings import answer_key, may_differ, spelling_key
 from fedmeadow.common.modalities.rows.units import factor_between
-from fedmeadow.common.modalities.tables.checks.site_differences import Holders, differences
 from fedmeadow.common.modalities.tables.spec import (
     FURTHEST,
     LEFT_OUT,
     ONE_EACH,
     Column,
     ColumnSummary,
+    Holders,
     declared_column,
     within_limit,
 )
@@ -36,8 +36,6 @@ _RARE_ROWS = FLOOR / 2  # are taken to be behind a client's rare values
 _CONSTANT = "they never vary"
 _HARMLESS = (_CONSTANT, LEFT_OUT["identifiers"], LEFT_OUT["patients"])
 _REMARKS = {
-    "gives the label away": "alone tells the label of nearly every training row. If it is not "
-    f"known at the time of a prediction, the scores are too high: {_DROP}.",
     "never repeats": f"is unique in every row. If it is an identifier, {_DROP}.",
     "leading zeros": "has leading zeros, and is read as numbers. If those are codes, list it in "
     "data.category-columns.",
@@ -49,13 +47,9 @@ _FAR = 4.0  # deviations from the mean
 def agree_on_columns(
     summaries: Mapping[str, Sequence[ColumnSummary]],
     data: Data,
-    has_sites: bool,
     notices: Notices,
 ) -> tuple[tuple[Column, ...], dict[str, str]]:
-    """Return the columns that follow from each client's summaries, and why others are left out.
-
-    Only sites are held against each other, since dealt clients differ on purpose.
-    """
+    """Return the columns that follow from each client's summaries, and why others are left out."""
     by_key: dict[str, dict[str, ColumnSummary]] = {}
     for client in sorted(summaries):
         for summary in summaries[client]:
@@ -85,8 +79,6 @@ def agree_on_columns(
             continue
         columns.append(column)
         said.caveat(*_remarks(name, holders))
-        if has_sites:
-            said.caveat(*differences(name, holders))
     for reason in dict.fromkeys(left_out.values()):
         names = [name for name, why in left_out.items() if why == reason]
         say = said.note if reason in _HARMLESS else said.caveat
@@ -266,7 +258,7 @@ def _with_rare_answers(summary: ColumnSummary) -> tuple[float, float, float]:
     return summary.known, total, squares
 
 
-def _key_of_categories(holders: Holders) -> Callable[[str], str]:
+def key_of_categories(holders: Holders) -> Callable[[str], str]:
     """Return the key by which the clients' categories are the same."""
     names = {name for summary in holders.values() for name in summary.categories}
     by_key = dict[str, set[str]]()
@@ -287,7 +279,7 @@ def _of_categories(
     name: str, holders: Holders, flagged: bool, as_0_3: bool, notices: Notices
 ) -> Column | str:
     """Return the column, or why it is left out."""
-    key_of = category_key if as_0_3 else _key_of_categories(holders)
+    key_of = category_key if as_0_3 else key_of_categories(holders)
     counts = Counter[str]()
     shown = {key_of("no"): "no", key_of("yes"): "yes"}
     spellings = dict[str, set[str]]()

@@ -12,10 +12,11 @@ from functools import cached_property
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary
+from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary, code_of
 from fedmeadow.common.names.spelling import category_key
 
 _FEW_VALUES = 4  # with no more than this, a count and two sums tell how often each occurs
+_MOST_CODES = 10  # different whole numbers, for a column's to be counted one by one
 _FAR = 5  # times as far from the median as the values that enough patients reach
 _SMALL_UNIT = 1e-3
 _MISSING = "missing"
@@ -35,6 +36,7 @@ class Shown:
     has_rare_values: bool = False
     has_rare_gaps: bool = False
     magnitude: float = 0.0
+    codes: Tally = field(default_factory=dict)  # its rows by number, if those are a few whole ones
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,15 @@ class Floor:
             has_rare_values=has_rare_values,
             has_rare_gaps=has_rare_gaps,
             magnitude=magnitude if has_rare_values and not np.ptp(shown) else 0.0,
+            codes=_tally(shown) if self._are_codes(numbers, kept) else {},
         )
+
+    def _are_codes(self, numbers: Array, kept: Array) -> bool:
+        """Say whether the kept rows hold a few whole numbers, each of enough patients."""
+        values, codes = np.unique(numbers[kept], return_inverse=True)
+        if len(values) > _MOST_CODES or (values % 1).any() or np.abs(values).max() >= 1e6:
+            return False
+        return bool(_patients_by_code(codes, self.patients[kept]).min() >= self.fewest)
 
     def _of_too_few(self, known: Array) -> Shown:
         if not (known.any() and self._has_enough):
@@ -195,6 +205,7 @@ def _summary(blank: ColumnSummary, shown: Shown, step: int, fewest: int) -> Colu
     elif counted:
         sums = _sums_of_counts(counted)
     figures = {
+        "codes": _codes(shown, counted, known, step, fewest),
         "known": known,
         "missing": missing,
         "sums": sums,
@@ -204,6 +215,22 @@ def _summary(blank: ColumnSummary, shown: Shown, step: int, fewest: int) -> Colu
         "magnitude": shown.magnitude,
     }
     return ColumnSummary.model_validate(blank.model_dump() | figures)
+
+
+def _codes(
+    shown: Shown, counted: Mapping[float, int], known: int, step: int, fewest: int
+) -> dict[str, int]:
+    """Return the rows of each code, as the sums have them or else rounded in the same way."""
+    if not shown.codes:
+        return {}
+    if counted:
+        return {code_of(code): rows for code, rows in counted.items()}
+    rounded = _rounded(shown.codes, (), step, fewest)
+    largest = max(rounded, key=rounded.__getitem__)
+    rounded[largest] += known - sum(rounded.values())  # `known` is rounded too
+    if rounded[largest] < fewest:
+        return {}
+    return {code_of(float(code)): rows for code, rows in rounded.items()}
 
 
 def _rounded(tally: Tally, names: Sequence[str], step: int, fewest: int) -> Tally:

@@ -9,9 +9,16 @@ from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.observed import Profile
 from fedmeadow.common.modalities.rows.modality import RowModality
 from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
+from fedmeadow.common.modalities.tables.checks.agreed import (
+    check_columns,
+    disagreements,
+    without_placeholders,
+)
 from fedmeadow.common.modalities.tables.encoding import agree_on_columns
+from fedmeadow.common.modalities.tables.observing import summary_of
 from fedmeadow.common.modalities.tables.pooled import PooledTables
 from fedmeadow.common.modalities.tables.source import TableSource
 from fedmeadow.common.modalities.tables.spec import (
@@ -32,11 +39,14 @@ class _TableSettings(Settings):
     keys = (
         "data.category-columns",
         "data.columns",
+        "data.mapping",
         "data.missing",
         "data.decimal",
     )
     prediction_keys = (
         "data.columns",
+        "data.mapping",
+        "data.site-column",
         "data.missing",
         "data.decimal",
         "data.encoding",
@@ -47,7 +57,7 @@ class _TableSettings(Settings):
     models_in_words = "linear or mlp"
 
     def are_implied(self, data: Data) -> bool:
-        return bool(data.columns)
+        return bool(data.columns or data.mapping)
 
     def defaults(
         self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
@@ -133,9 +143,19 @@ class Tables(RowModality[TableSpec, TableReport]):
     ) -> TableSpec:
         if spec.is_declared:
             return spec
+        data = experiment.data
+        reports = without_placeholders(reports, data)
         summaries = {client: report.columns for client, report in reports.items()}
-        columns, left_out = agree_on_columns(summaries, experiment.data, has_sites, notices)
+        columns, left_out = agree_on_columns(summaries, data, notices)
+        columns = check_columns(columns, reports, data, has_sites, notices)
         return spec.model_copy(update={"columns": columns, "left_out": tuple(left_out.items())})
+
+    def disagreements(self, reports: Mapping[str, TableReport], data: Data) -> list[str]:
+        return disagreements(reports, data)
+
+    def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
+        reports = {name: TableReport(columns=[summary_of(one)]) for name, one in profiles.items()}
+        return disagreements(reports, data)
 
     def networks(self, spec: TableSpec) -> "TableNetworks":
         from fedmeadow.common.modalities.tables.inputs import TableNetworks

@@ -14,12 +14,12 @@ from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.modalities.observed import Observed
+from fedmeadow.common.modalities.rows.mapping import check_all_applied
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.values import Values
-from fedmeadow.common.modalities.tables.checks.site_differences import (
-    unlike_declared,
-    unlike_training,
-)
+from fedmeadow.common.modalities.tables.checks.agreed import check_unreported
+from fedmeadow.common.modalities.tables.checks.declared import unlike_declared
+from fedmeadow.common.modalities.tables.checks.new_rows import check_new_rows
 from fedmeadow.common.modalities.tables.encoding import on_spellings
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.observing import observe_columns
@@ -45,6 +45,7 @@ class PooledTables(PooledRows[TableSpec]):
             notices.note(*columns.notes(portion.stored.rows, groups))
 
     def check_agreed(self, data: Data, notices: Notices) -> None:
+        check_all_applied(data.mapping, [values.table for values in self.all_values])
         declared = [column.name for column in data.listed_columns if column.is_complete]
         names = [*(column.name for column in self.spec.columns), *declared]
         for portion in self.portions:
@@ -55,6 +56,8 @@ class PooledTables(PooledRows[TableSpec]):
         self._note_spellings(notices)
         if data.listed_columns:
             self._check_declared(data, data.strict and not data.as_0_3, notices)
+        if self.spec.is_declared:
+            self._check_against_labels(data, notices)
 
     def check_budget(self, data: Data) -> None:
         if any(column.as_0_3 for column in self.spec.columns) and not data.as_0_3:
@@ -64,7 +67,13 @@ class PooledTables(PooledRows[TableSpec]):
 
     def note_unfamiliar(self, rows: Array, notices: Notices) -> None:
         self._encode(notices)
-        notices.caveat(*unlike_training("this data", self.read(rows), self.spec.columns))
+        all_values = self.all_values
+        check_all_applied(all_values[0].data.mapping, [values.table for values in all_values])
+        for portion in (*self.portions, *self.validation):
+            source: TableSource = portion.stored.source
+            chosen = portion.stored.rows[portion.places_of(rows)]
+            inputs = source.encoded(self.spec)[chosen]
+            check_new_rows(source.values, chosen, inputs, self.spec.columns, notices)
 
     def client_reports(
         self, clients: dict[str, Array], experiment: Experiment
@@ -100,7 +109,7 @@ class PooledTables(PooledRows[TableSpec]):
             if not entry.is_complete:
                 entry = entry.changed(type="category" if column.categories else "number")
             columns.append(entry.changed(unit=column.unit or ""))
-        return data.changed(classes=list(classes), columns=columns)
+        return data.changed(classes=list(classes), columns=columns, mapping=[])
 
     def _reports(
         self, clients: dict[str, Array], experiment: Experiment, fewest: int
@@ -132,6 +141,17 @@ class PooledTables(PooledRows[TableSpec]):
                     report = source.summarise(blank, source_rows[places], floor)
                 reports[client].append(report)
         return reports
+
+    def _check_against_labels(self, data: Data, notices: Notices) -> None:
+        """Where no report is sent, each site judges for itself what its columns give away."""
+        used = {column_key(column.name) for column in self.spec.columns}
+        for portion in self.portions:
+            source: TableSource = portion.stored.source
+            headings = [name for name in source.values.headings if column_key(name) in used]
+            site_numbers = self.site_numbers[portion.start : portion.stop]
+            for number in np.unique(site_numbers):
+                rows = portion.stored.rows[site_numbers == number]
+                check_unreported(source.held_against_labels(headings, rows).values(), data, notices)
 
     def _check_are_features(self, values: Values, names: list[str]) -> None:
         """Whoever names the model's columns must not reach a label, a patient or a dropped one."""

@@ -14,8 +14,8 @@ from fedmeadow.common.modalities.rows.source import RowSource
 from fedmeadow.common.modalities.rows.spellings import CategoryFinder
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.as_0_3 import summary_as_0_3
-from fedmeadow.common.modalities.tables.checks.give_away import with_give_away
-from fedmeadow.common.modalities.tables.checks.site_differences import unlike_training
+from fedmeadow.common.modalities.tables.checks.label_tests import LabelTests, is_measurement
+from fedmeadow.common.modalities.tables.checks.new_rows import check_new_rows
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.patient_columns import PatientColumns
 from fedmeadow.common.modalities.tables.schema import ColumnSchema, SharedRules, infer_schema
@@ -28,7 +28,7 @@ from fedmeadow.common.modalities.tables.spec import (
     TableReport,
     TableSpec,
 )
-from fedmeadow.common.names.spelling import column_key
+from fedmeadow.common.names.spelling import column_key, tidy_name
 from fedmeadow.common.notices import Notices
 
 
@@ -58,7 +58,8 @@ class TableSource(RowSource):
     def note_unfamiliar(
         name: str, values: Values, inputs: Array, spec: TableSpec, notices: Notices
     ) -> None:
-        notices.caveat(*values.caveats, *unlike_training(name, inputs, spec.columns))
+        notices.caveat(*values.caveats)
+        check_new_rows(values, np.arange(len(inputs)), inputs, spec.columns, notices)
 
     @cached_property
     def schema(self) -> dict[str, ColumnSchema]:
@@ -75,8 +76,7 @@ class TableSource(RowSource):
         patients = self.patient_columns
         shared = SharedRules(self.values, rows, groups, fewest)
         blanks = {}
-        for heading in self._reported:
-            blank = self._blanks[heading]
+        for heading, blank in self.held_against_labels(self._reported, rows).items():
             if blank.holds != "identifiers" and patients.names_patients(heading):
                 blanks[heading] = ColumnSummary(name=blank.name, holds="patients")
                 continue
@@ -87,6 +87,21 @@ class TableSource(RowSource):
                 if patients.tells_patients_apart(heading, rows, groups, is_words):
                     blank = blank.model_copy(update={"remarks": (*blank.remarks, ONE_EACH)})
             blanks[heading] = blank.model_copy(update=shared.of(self.schema[heading]))
+        return blanks
+
+    def held_against_labels(self, headings: list[str], rows: Array) -> dict[str, ColumnSummary]:
+        """Return blank summaries, with what one site's `rows` or all rows show against the labels.
+
+        Only a site's own rows show what only that site fills in once the outcome is known.
+        """
+        at_site = self._label_tests(rows) if len(rows) < len(self.as_found.rows()) else None
+        blanks = {}
+        for heading in headings:
+            blank = self._blanks[heading]
+            found = self._all_label_tests.remarks(heading, blank)
+            if at_site:
+                found = found | at_site.remarks(heading, blank)
+            blanks[heading] = blank.model_copy(update={"remarks": (*blank.remarks, *sorted(found))})
         return blanks
 
     def summarise(
@@ -104,7 +119,18 @@ class TableSource(RowSource):
             else:
                 shown = floor.of_nothing()
             columns.append((blank, shown))
-        return TableReport(columns=floor.report(columns))
+        return TableReport(columns=floor.report(columns), target=self._target(rows, floor))
+
+    def _target(self, rows: Array, floor: Floor) -> ColumnSummary | None:
+        """Summarise a measured target as a column, so that the sites' units can be compared."""
+        index = self.as_found
+        if not is_measurement(index.targets):
+            return None
+        by_row = np.full(len(self.values.table), np.nan)
+        by_row[index.inputs] = index.targets.values
+        blank = ColumnSummary(name=tidy_name(self.roles.labels[0])[:LONGEST_NAME], holds="numbers")
+        [summary] = floor.report([(blank, floor.of_numbers(by_row[rows]))])
+        return summary.model_copy(update={"codes": {}})
 
     def summarise_as_0_3(self, rows: Array) -> TableReport:
         """Return the report as that release made it."""
@@ -122,14 +148,19 @@ class TableSource(RowSource):
 
     @cached_property
     def _blanks(self) -> dict[str, ColumnSummary]:
+        return {heading: column.blank for heading, column in self.schema.items()}
+
+    @cached_property
+    def _all_label_tests(self) -> LabelTests:
+        return self._label_tests(np.arange(len(self.values.table)))
+
+    def _label_tests(self, rows: Array) -> LabelTests:
+        """Return the tests on those of the rows that are in no test or validation split."""
         index = self.as_found
-        training = slice(index.train_count)
-        rows = np.array(index.inputs[training], int)
-        labels = index.targets[training].groupings()
-        return {
-            heading: with_give_away(column.blank, self.values, heading, rows, labels)
-            for heading, column in self.schema.items()
-        }
+        training = np.array(index.inputs[: index.train_count], int)
+        places = np.flatnonzero(np.isin(training, rows))
+        heading = " ".join(self.roles.labels)
+        return LabelTests(self.values, training[places], index.targets[places], heading)
 
 
 def category_places(cells: Cells, column: Column) -> Array:

@@ -1,7 +1,7 @@
 """How a table's columns become a model's inputs, and what a client says of its own columns."""
 
-from collections.abc import Sequence
-from typing import Annotated, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -39,12 +39,14 @@ class ColumnSummary(BaseModel, frozen=True, allow_inf_nan=False):
 
     name: _Name
     holds: Holds
-    remarks: tuple[Remark, ...] = Field((), max_length=5)
+    remarks: tuple[Remark, ...] = Field((), max_length=8)
     known: _Count = 0
     missing: _Count = 0
     # Of the known numbers and of their squares, unless they are too few.
     sums: tuple[float, Annotated[float, Field(ge=0, le=1e72)]] | None = None
     categories: dict[_Name, _Count] = Field({}, max_length=MOST_CATEGORIES)
+    # The rows of each number, if they are a few whole ones that enough patients have.
+    codes: dict[_Name, _Count] = Field({}, max_length=MOST_CATEGORIES)
     # Whether there are values or gaps of too few patients, which the figures above do not show.
     has_rare_values: bool = False
     has_rare_gaps: bool = False
@@ -62,9 +64,12 @@ class ColumnSummary(BaseModel, frozen=True, allow_inf_nan=False):
         total, squares = self.sums or (0, 0)
         if self.sums and not (self.known and abs(total) <= 1.001 * (squares * self.known) ** 0.5):
             raise ValueError("no numbers have these sums")
-        if sum(self.categories.values()) > self.known:
+        if sum(self.categories.values()) + sum(self.codes.values()) > self.known:
             raise ValueError("its categories have more rows than the column")
         return self
+
+
+Holders = Mapping[str, ColumnSummary]  # of one column, by client
 
 
 class TableReport(InputReport, frozen=True):
@@ -73,9 +78,13 @@ class TableReport(InputReport, frozen=True):
     kind = "table"
 
     columns: list[ColumnSummary] = Field([], max_length=MOST_COLUMNS)
+    target: ColumnSummary | None = None  # if that is a measurement
 
     def change_since(self, earlier: Self) -> str | None:
-        return None if self == earlier else "columns, or how they are read"
+        # What only the checks before round 1 read is no part of the run.
+        unread: dict[str, Any] = {"target": True, "columns": {"__all__": {"remarks", "codes"}}}
+        is_same = self.model_dump(exclude=unread) == earlier.model_dump(exclude=unread)
+        return None if is_same else "columns, or how they are read"
 
 
 class Column(CellRules, frozen=True):
@@ -93,6 +102,7 @@ class Column(CellRules, frozen=True):
     flagged: bool = False  # whether one more input says that the value is missing
     yes_no: bool = False  # whether a number is only ever 1 or 0
     measured: bool = False  # whether the mean and the scale are the training rows' own
+    codes: tuple[tuple[str, float], ...] = ()  # if it holds a few numbers, those and their shares
     differs: bool = False  # whether sites and new rows are known to differ in it
 
     @property
@@ -154,6 +164,11 @@ class TableSpec(InputSpec, frozen=True):
                 named["Yes or no" if column.yes_no else "Numbers"].append(name)
         named["May be missing"] = [column.name for column in self.columns if column.flagged]
         return [f"{what}: {some(names, 20)}." for what, names in named.items() if names]
+
+
+def code_of(number: float) -> str:
+    """Return a number as a code."""
+    return f"{number + 0:.10g}"  # the sum has no negative zero
 
 
 def declares_all(experiment: Experiment) -> bool:

@@ -91,19 +91,7 @@ def test_a_column_that_a_site_holds_as_text(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "caveat"),
     [
-        (at_west("age", lambda age: int(age) * 12), "'age' is on another scale"),
-        (at_west("dose", lambda dose: dose and float(dose) / 1000), "'dose' is on another scale"),
         (at_west("dose", lambda _: ""), "'dose' is empty at west"),
-        (at_west("ward", lambda ward: ward[:3]), "no other site has any category of west"),
-        (with_column("outcome", lambda _, row: row["label"][0]), "'outcome' alone tells the label"),
-        (
-            with_column("stay", lambda n, row: n / 151 + (row["label"] == "ill")),
-            "'stay' alone tells the label",
-        ),
-        (
-            with_column("died", lambda n, row: f"{n}.5" * (row["label"] == "ill")),
-            "'died' alone tells the label",
-        ),
         (with_column("income", lambda n, _: n * 7919 % 1009), "'income' is unique in every row"),
         (with_column("seen", lambda n, _: f"2020-01-{n % 9 + 1:02}"), "they hold dates"),
         (with_column("age", lambda n, row: row["age"] if n % 50 else -999), "such as -999"),
@@ -143,7 +131,8 @@ def test_sites_may_answer_yes_and_no_in_their_own_ways(tmp_path):
     digits = at_west("smoker", lambda answer: int(answer == "yes"))
     assert federation(by_site(tmp_path / "digits", digits)).pool.spec == plain
     third = at_west("smoker", lambda answer: answer.replace("no", "formerly"))
-    smoker = federation(by_site(tmp_path / "third", third)).pool.spec.inputs.columns[2]
+    real = {"data.columns": [{"name": "smoker", "differs": True}]}
+    smoker = federation(by_site(tmp_path / "third", third), real).pool.spec.inputs.columns[2]
     assert smoker.categories == ("no", "yes", "formerly")
 
 
