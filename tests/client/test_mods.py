@@ -1,7 +1,12 @@
 """Flower's mods, and a user's own, around our client."""
 
+import tomllib
+from pathlib import Path
+
 import numpy as np
 import pytest
+import tomli_w
+from flower_runs import flwr_run
 from flwr.app import Error, Message
 from flwr.client import mod as legacy
 from flwr.clientapp import mod as stock
@@ -17,6 +22,7 @@ from fedmeadow.server.job import plan_job
 from fedmeadow.server.run.course import execute
 from fedmeadow.strategies import CCVR, FedAvg
 
+ROOT = Path(__file__).parents[2]
 SMALL = QUICK | {"data.limit": 300, "rounds": 1}
 WITH_BATCHNORM = {"model.name": "convnet", "data.image-size": 16, "data.limit": 100}
 
@@ -147,3 +153,30 @@ def returns_nothing(message, context, call_next):
 def test_a_mods_failure_is_the_clients_reply(tmp_path, mod, reason):
     with pytest.raises(RunError, match=f"No usable reply to round 1.*{reason}"):
         trained(FedAvg(), clients(tmp_path, [stock.message_size_mod, mod]))
+
+
+@pytest.mark.processes
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("method", "expected"), [("fedavg", "completed"), ("ccvr", "'ccvr' also sends statistics")]
+)
+def test_local_dp_under_flwr_run_works_or_says_why_not(tmp_path, method, expected):
+    app = tmp_path / "app"
+    app.mkdir()
+    (app / "blurred.py").write_text(
+        "from flwr.clientapp.mod import LocalDpMod, message_size_mod\n"
+        "from fedmeadow.client import make_client_app\n"
+        "app = make_client_app(mods=[message_size_mod, LocalDpMod(1.0, 0.001, 4.0, 1e-5)])\n"
+    )
+    flower_app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    del flower_app["fab-include"]
+    flower_app["components"]["clientapp"] = "blurred:app"
+    project = {"project": {"name": "blurred", "version": "1.0.0"}}
+    (app / "pyproject.toml").write_text(
+        tomli_w.dumps(project | {"tool": {"flwr": {"app": flower_app}}})
+    )
+    keys = f'method="{method}" rounds=1 data.limit=200 partition.clients=3'
+    output = flwr_run(tmp_path, app, f'out="{tmp_path / "run"}" {keys}')
+    summary = tmp_path / "run" / "summary.json"
+    assert summary.exists(), output
+    assert expected in summary.read_text()
