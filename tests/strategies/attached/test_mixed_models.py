@@ -5,11 +5,19 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flower
-from own_apps import RecordingGrid, balanced_accuracy, batches_of, initial, load_data, loaded
+from own_apps import (
+    RecordingGrid,
+    add_handlers,
+    balanced_accuracy,
+    batches_of,
+    initial,
+    load_data,
+    loaded,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -54,31 +62,15 @@ def train(net, batches):
         optimiser.step()
 
 
+def chosen_from(models):
+    return lambda context: models[context.node_config["partition-id"]]()
+
+
 def nodes_with(models, in_handlers=None, attached=True):
     """Node n has `models[n]`, and an ordinary loop."""
-    app = ClientApp()
-
-    def received(message, context):
-        factory = (in_handlers or models)[context.node_config["partition-id"]]
-        return loaded(factory, message.content["arrays"])
-
-    @app.train()
-    def fit(message, context):
-        net = received(message, context)
-        train(net, load_data(context))
-        metrics = MetricRecord({"num-examples": 10, "train_loss": 1.0})
-        content = RecordDict({"arrays": ArrayRecord(net.state_dict()), "metrics": metrics})
-        return Message(content, reply_to=message)
-
-    @app.evaluate()
-    def evaluate(message, context):
-        accuracy = balanced_accuracy(received(message, context))
-        metrics = MetricRecord({"num-examples": 600, "accuracy": accuracy})
-        return Message(RecordDict({"metrics": metrics}), reply_to=message)
-
+    app = add_handlers(ClientApp(), chosen_from(in_handlers or models), loop=train)
     if attached:
-        own = lambda context: models[context.node_config["partition-id"]]()  # noqa: E731
-        attach(app, model=own, data=load_data, device="cpu")
+        attach(app, model=chosen_from(models), data=load_data, device="cpu")
     return RecordingGrid(app, len(models))
 
 
@@ -176,8 +168,7 @@ def test_numpy_clients_and_a_node_that_joins_late_take_part():
     shapes = {}
     models = [Dense, Filters, Narrow, Narrow]
     app = ClientApp(client_fn=lambda context: Own(context).to_client())
-    own = lambda context: models[context.node_config["partition-id"]]()  # noqa: E731
-    attach(app, model=own, data=lambda _: batches_of(0), device="cpu")
+    attach(app, model=chosen_from(models), data=lambda _: batches_of(0), device="cpu")
     grid = RecordingGrid(app, 4)
     everyone = grid.get_node_ids()
     grid.get_node_ids = lambda: everyone if shapes else everyone[:3]
