@@ -1,6 +1,7 @@
 """The model, the data and the training loop, as in any PyTorch app for Flower."""
 
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,11 +13,12 @@ from torch.utils.data import DataLoader
 from fedmeadow.client import wrap_model
 
 CLASSES = 10
-NOISE = 0.5  # on pixels from -1 to 1. Clean digits are too easy to tell methods apart.
-HELD_OUT = {"test": slice(0, 45), "validation": slice(45, 74)}  # of each class's images
+HELD_OUT = {"test": slice(0, 45), "validation": slice(45, 74)}  # of each digit's images
 TRAINING = slice(74, None)
-MOST = 100  # training images of the commonest digit
-FEWEST = 5  # and of the rarest
+NOISE = 0.8  # on pixels from -1 to 1. Clean digits are too easy to tell methods apart.
+MOST = 2000  # training examples of the commonest digit
+FEWEST = 20  # and of the rarest
+EACH = 200  # held-out examples of every digit
 ALPHA = 0.3  # of the Dirichlet split. The lower it is, the more the nodes differ.
 
 Example = dict[str, torch.Tensor]
@@ -28,28 +30,22 @@ class Net(nn.Module):
     def __init__(self, width: float = 1.0) -> None:
         super().__init__()
         channels = round(16 * width)
-        self.conv1 = nn.Conv2d(1, channels, 3, padding=1)
-        self.conv2 = nn.Conv2d(channels, 2 * channels, 3, padding=1)
-        self.fc1 = nn.Linear(2 * channels * 4 * 4, 4 * channels)
+        self.conv = nn.Conv2d(1, channels, 3, stride=2, padding=1)
+        self.fc1 = nn.Linear(channels * 4 * 4, 4 * channels)
         self.fc2 = nn.Linear(4 * channels, CLASSES)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        hidden = F.relu(self.conv1(images))
-        hidden = F.max_pool2d(F.relu(self.conv2(hidden)), 2)
+        hidden = F.relu(self.conv(images))
         return self.fc2(F.relu(self.fc1(hidden.flatten(1))))
 
 
-@cache
-def digits_by_class() -> list[list[Example]]:
-    """Return scikit-learn's digits, with a noise and an order that no seed of a run changes."""
-    rng = np.random.default_rng(0)
+def noisy_digits(digit: int, split: slice, count: int, rng: np.random.Generator) -> list[Example]:
+    """Return examples from one split of scikit-learn's digits. An image recurs with new noise."""
     pixels, labels = load_digits(return_X_y=True)
-    noisy = pixels / 8 - 1 + rng.normal(scale=NOISE, size=pixels.shape)
-    images = torch.tensor(noisy, dtype=torch.float32).reshape(-1, 1, 8, 8)
-    by_class: list[list[Example]] = [[] for _ in range(CLASSES)]
-    for row in rng.permutation(len(labels)):
-        by_class[labels[row]].append({"img": images[row], "label": torch.tensor(labels[row])})
-    return by_class
+    pool = np.random.default_rng(digit).permutation(pixels[labels == digit])[split]
+    images = np.resize(rng.permutation(pool), (count, 1, 8, 8)) / 8 - 1
+    noisy = torch.tensor(images + rng.normal(scale=NOISE, size=images.shape), dtype=torch.float32)
+    return [{"img": image, "label": torch.tensor(digit)} for image in noisy]
 
 
 @cache
@@ -57,35 +53,39 @@ def partition(nodes: int, seed: int) -> list[list[Example]]:
     """Deal a long tail of digits to the nodes, each of which gets its own mix of them."""
     rng = np.random.default_rng(seed)
     sizes = rng.permutation(np.geomspace(MOST, FEWEST, CLASSES).round().astype(int))
-    pools = [digits[TRAINING] for digits in digits_by_class()]
     shares: list[list[Example]] = [[] for _ in range(nodes)]
-    for pool, size in zip(pools, sizes, strict=True):
+    for digit, size in enumerate(sizes):
         owners = rng.choice(nodes, size, p=rng.dirichlet([ALPHA] * nodes))
-        for owner, row in zip(owners, rng.permutation(len(pool)), strict=False):
-            shares[owner].append(pool[row])
+        for owner, example in zip(owners, noisy_digits(digit, TRAINING, size, rng), strict=True):
+            shares[owner].append(example)
     for share in shares:
         if not share:
             share.append(max(shares, key=len).pop())
     return shares
 
 
+@cache
+def held_out_by_digit(held_out: str) -> list[list[Example]]:
+    """Return examples of images that no node trains on. No seed of a run changes them."""
+    rng = np.random.default_rng(12345)
+    return [noisy_digits(digit, HELD_OUT[held_out], EACH, rng) for digit in range(CLASSES)]
+
+
 def load_data(
     partition_id: int, num_partitions: int, batch_size: int, seed: int, held_out: str
 ) -> tuple[DataLoader, DataLoader]:
-    """Return a node's training images, and held-out ones in the same mix of digits."""
+    """Return a node's training examples, and held-out ones in the same mix of digits."""
     share = partition(num_partitions, seed)[partition_id]
-    counts = np.bincount([example["label"] for example in share], minlength=CLASSES)
+    counts = np.bincount([int(example["label"]) for example in share], minlength=CLASSES)
     own_test = []
-    for digits, count in zip(digits_by_class(), counts, strict=True):
-        pool = digits[HELD_OUT[held_out]]
-        own_test += pool[: round(len(pool) * count / counts.max())]
+    for examples, count in zip(held_out_by_digit(held_out), counts, strict=True):
+        own_test += examples[: round(EACH * count / counts.max())]
     return DataLoader(share, batch_size, shuffle=True), DataLoader(own_test, 256)
 
 
 def load_centralized_dataset(held_out: str) -> DataLoader:
-    """Return equally many held-out images of each digit."""
-    examples = [example for digits in digits_by_class() for example in digits[HELD_OUT[held_out]]]
-    return DataLoader(examples, 256)
+    """Return equally many held-out examples of each digit."""
+    return DataLoader(list(chain(*held_out_by_digit(held_out))), 256)
 
 
 def train(net: nn.Module, trainloader: DataLoader, epochs: int, lr: float, device: str) -> float:
