@@ -318,7 +318,8 @@ def _check_holds_classes(indexes: Mapping[str, Index]) -> None:
             raise InputError(
                 f"The folders in {title} look like sites, since several hold "
                 f'{some(index.inner_names)}. If so, set partition.scheme = "column". If '
-                f"{some(index.targets.names)} are the classes, list them in data.classes."
+                f"{some(index.targets.names)} are the classes, list them in data.classes. If "
+                "the inner folders are patients, set data.group-pattern."
             )
 
 

@@ -176,7 +176,7 @@ class Candidate:
         if self.heading:
             is_named = looks_like_a_unit(self.heading)
             repeats_in_a_row = np.count_nonzero(np.diff(codes) == 0)
-            is_in_runs = repeats_in_a_row >= 0.8 * (len(codes) - len(sizes))
+            is_in_runs = bool(repeats_in_a_row >= 0.8 * (len(codes) - len(sizes)))
         else:  # files are sorted, so their order says nothing
             is_named = all(re.search(r"\d", example) for example in self.examples)
             is_in_runs = False

@@ -25,6 +25,7 @@ from fedmeadow.common.tasks.labels import LabelForm
 LOOKS_LIKE_A_GROUP = "looks like a group"
 _MOST_ROWS = 20_000  # are searched. Pairs among two million rows still show in so many.
 _MOST_CELLS = 2_000_000
+_IF_SITES = 'The outer folders look like sites. If they are, set partition.scheme = "column".'
 _NAMED = "(the group's id)"  # stands for the heading of the column of groups
 
 
@@ -185,7 +186,7 @@ class GroupChoice:
             harm = "the intervals are too narrow"
         text = f"{found} If it is ignored, {harm}. Set {_keys(suspect)}"
         if self.listing.inner_names:
-            text += ' If the outer folders are sites, set partition.scheme = "column".'
+            text = f"{_IF_SITES} {text}"
         if is_kept_apart:
             notices.note(text)
         else:

@@ -116,7 +116,7 @@ def standardised(columns: Array, strata: Array | None = None) -> Array:
 
     With `strata`, what those explain is taken out, since the rows of a class are alike anyway.
     """
-    ranks = np.zeros(columns.shape)
+    ranks: Array = np.zeros(columns.shape)
     for place, column in enumerate(columns.T):
         _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
         if counts.max() < 0.95 * len(column):

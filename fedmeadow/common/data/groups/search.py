@@ -139,7 +139,7 @@ def _passing(sample: Sample, tried: Sequence[tuple[Candidate, Trials]]) -> Itera
     # Many things share a sex or a region, but few share a weight.
     weights = np.array([2 if column.is_measurement else 1 for column in compared])
     sketches = _sketches(sample, [trials for _, trials in tried])
-    sketch_varies = sketches.any(0)
+    sketch_varies = np.asarray(sketches.any(0))
     for candidate, trials in tried:
         others = varies & (headings != candidate.heading)
         likeness = Likeness.of(columns, trials)
@@ -175,7 +175,7 @@ def _sketches(sample: Sample, all_trials: Sequence[Trials]) -> Array:
     """Return the standardised sketches by row. Only those that a trial needs are made."""
     if not sample.sketch:
         return np.zeros((len(sample.labels), 0))
-    rows = np.unique(np.concatenate(all_trials, axis=None))
+    rows = np.unique(np.concatenate([np.concatenate(trials) for trials in all_trials]))
     made = standardised(sample.sketch(rows), sample.strata[rows])
     sketches = np.zeros((len(sample.labels), made.shape[1]))
     sketches[rows] = made

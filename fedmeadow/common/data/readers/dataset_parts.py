@@ -41,16 +41,16 @@ def matched_by_name(
 ) -> tuple[list[str], list[object]]:
     """Return the classes of all parts, and the labels as numbers among them."""
     parts = {id(part): part for part, _ in origins}
-    named = {key: class_names(part) for key, part in parts.items()}
+    named = {key: class_names(part) or [] for key, part in parts.items()}
     names: dict[str, str] = {}
-    for own in filter(None, named.values()):
-        for name in own:
+    for classes in named.values():
+        for name in classes:
             names.setdefault(class_key(name), name)
     places = {key: place for place, key in enumerate(names)}
-    numbers = {key: [places[class_key(name)] for name in own or ()] for key, own in named.items()}
-    are_same = all(own == list(range(len(own))) for own in numbers.values())
-    if are_same or len({tuple(own) for own in numbers.values()}) == 1:
-        return max((own or [] for own in named.values()), key=len, default=[]), list(labels)
+    numbers = {key: [places[class_key(name)] for name in own] for key, own in named.items()}
+    are_in_order = all(own == list(range(len(own))) for own in numbers.values())
+    if are_in_order or len(set(map(tuple, numbers.values()))) == 1:
+        return max(named.values(), key=len, default=[]), list(labels)
     renumbered: list[object] = []
     for (part, _), label in zip(origins, labels, strict=True):
         own = numbers[id(part)]
