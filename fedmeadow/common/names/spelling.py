@@ -10,6 +10,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 
 from fedmeadow.common.names.words import (
     MISSING_CELL,
@@ -47,6 +48,7 @@ def bare_key(name: str) -> str:
     return number_key(re.sub(r"(?<=[^\W\d])[-_ ](?=\w)", "", text))
 
 
+@lru_cache(maxsize=2**14)  # a wide table asks for each heading's many times
 def column_key(heading: str) -> str:
     """Return the key by which files and models match a column. An underscore is a space."""
     return class_key(_plain_letters(heading.replace("_", " "))) or heading

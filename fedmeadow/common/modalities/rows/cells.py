@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.data.files.frame import as_mask, distinct
-from fedmeadow.common.modalities.rows.numbers import Numerals
+from fedmeadow.common.data.files.frame import distinct
+from fedmeadow.common.modalities.rows.numbers import Numerals, Texts
 from fedmeadow.common.modalities.rows.spellings import (
     NO_WORDS,
     YES_WORDS,
@@ -26,6 +26,7 @@ from fedmeadow.common.names.spelling import tidy_name
 from fedmeadow.common.names.words import MISSING_FEATURE, MISSING_NUMBER
 
 ENOUGH_ROWS = 20  # rows, to judge a column by how its values repeat
+_BATCH = 20_000  # distinct cells that are searched at once
 _COMMON = 5  # rows of one file with a spelling, which is then no slip
 _GAP_AMONG_NUMBERS = rf"{MISSING_NUMBER}|^\.[a-z_]$"  # the last as Stata and SAS write it
 _UNNAMED = re.compile(r"\(column \d+\)|unnamed: \d+|__index_level_\d+__|#")
@@ -49,6 +50,27 @@ class Cells:
         self.values, self.codes = distinct(column)
         self._listed = (*data.missing, *missing)
         self._starts = starts
+        self._texts = Texts(self.values)
+        self._span = slice(None)
+
+    @staticmethod
+    def match_together(columns: Sequence["Cells"]) -> None:
+        """Have short columns share each search, which is far quicker in a wide table."""
+        batches = [list[Cells]()]
+        count = 0
+        for cells in columns:
+            count += len(cells.values)
+            if count > _BATCH:
+                batches.append([])
+                count = len(cells.values)
+            batches[-1].append(cells)
+        for batch in batches:
+            if len(batch) > 1:
+                texts = Texts(pa.concat_arrays([cells.values for cells in batch]))
+                ends = accumulate((len(cells.values) for cells in batch), initial=0)
+                for cells, span in zip(batch, pairwise(ends), strict=True):
+                    cells._texts = texts
+                    cells._span = slice(*span)
 
     @cached_property
     def counts(self) -> Array:
@@ -62,8 +84,7 @@ class Cells:
     @cached_property
     def numerals(self) -> Numerals:
         """The values, ready to be read as numbers."""
-        has_gaps = self.missing.any()
-        return Numerals(pc.if_else(self.missing, "", self.values) if has_gaps else self.values)
+        return Numerals(self._texts, self._span, ~self.missing)
 
     @cached_property
     def missing(self) -> Array:
@@ -134,11 +155,11 @@ class Cells:
 
     def is_prose(self) -> bool:
         """Say whether the cells have several words, or as many signs, and are seldom the same."""
+        if not self.matches(r"\s|[^[:ascii:]]")[~self.missing].any():
+            return False
+        if 4 * len(self.values) < min(self.counts[~self.missing].sum(), 400):
+            return False
         known = self.values.filter(~self.missing)[:1000]
-        if not len(known) or 4 * len(self.values) < min(self.counts[~self.missing].sum(), 400):
-            return False
-        if self.numerals.are_numbers[~self.missing].all() and not self.numerals.units:
-            return False
         words = pc.count_substring_regex(known, r"\pL\pM*[^\pL\pM]*\s").to_numpy() + 1
         signs = pc.count_substring_regex(known, r"\p{Han}|\p{Hiragana}|\p{Thai}").to_numpy()
         return bool((words + signs / 2).mean() >= 4)
@@ -161,7 +182,7 @@ class Cells:
 
     def matches(self, pattern: str) -> Array:
         """Return which values match a regular expression, in lower case."""
-        return as_mask(pc.match_substring_regex(self._lower, pattern))
+        return self._texts.matches(pattern)[self._span]
 
     def listed_in(self, cells: Iterable[str]) -> Array:
         """Return which values are among the cells that a user has listed."""
@@ -170,11 +191,7 @@ class Cells:
     def _among(self, words: Sequence[str]) -> Array:
         if not words:
             return np.zeros(len(self.values), bool)
-        return as_mask(pc.is_in(self._lower, pa.array(words, pa.string())))
-
-    @cached_property
-    def _lower(self) -> pa.StringArray:
-        return pc.utf8_lower(self.values)
+        return self._texts.among(tuple(words))[self._span]
 
     @cached_property
     def _alike(self) -> list[list[int]]:

@@ -30,7 +30,6 @@ class Values:
         self.data = data
         self.caveats: list[str] = []  # they grow as columns are read
         self._stated = data.stated()
-        self._cells: dict[str, Cells] = {}
         self._inferred: dict[str, tuple[NumberColumn, Codes]] = {}
         self._shown: dict[Rows, Counter[str]] = {}
 
@@ -45,10 +44,7 @@ class Values:
         """Return the cells of the column with this heading."""
         key = column_key(heading)
         if key not in self._cells:
-            column = self.table.column(heading)
-            starts = self.table.starts[1:-1].tolist()
-            missing = self.stated(heading).missing
-            self._cells[key] = Cells(heading, column, self.data, missing, starts)
+            self._cells[key] = self._open(heading)
         return self._cells[key]
 
     def numbers(self, heading: str) -> Array:
@@ -77,6 +73,17 @@ class Values:
             return self.data.decimal
         shown = [self._shown_in(rows) for rows in self._text_files]
         return one_decimal(marks.most_common(1)[0][0] for marks in shown if marks)
+
+    @cached_property
+    def _cells(self) -> dict[str, Cells]:
+        cells = list(map(self._open, filter(self._is_everywhere, self.headings)))
+        Cells.match_together(cells)
+        return {column_key(column.heading): column for column in cells}
+
+    def _open(self, heading: str) -> Cells:
+        starts = self.table.starts[1:-1].tolist()
+        missing = self.stated(heading).missing
+        return Cells(heading, self.table.column(heading), self.data, missing, starts)
 
     def _decimal(self, column: NumberColumn) -> Decimal:
         if column.stated.decimal != "auto":

@@ -93,7 +93,7 @@ class SharedRules:
     def _unit(self, column: ColumnSchema) -> str | None:
         cells = self._values.cells(column.heading)
         unit = column.rules.unit
-        named = cells.numerals.units[unit] if unit else cells.without_unit
+        named = cells.numerals.are_numbers & ~cells.numerals.bare if unit else cells.without_unit
         return unit if self._is_met(named[cells.codes[self._rows]]) else None
 
     def _holding(self, column: ColumnSchema, code: str) -> Array:
