@@ -79,6 +79,11 @@ class ModelSpec(HasInputs, HasTask, frozen=True):
         return getattr(self.inputs, "rendering", None)
 
     @property
+    def columns(self) -> tuple[Any, ...]:
+        """The schema of each column of a table that it takes, if it takes one."""
+        return getattr(self.inputs, "columns", ())
+
+    @property
     def cells(self) -> tuple[str, ...]:
         """What its task counts examples by."""
         return task_of(self).cells

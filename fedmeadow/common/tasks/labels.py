@@ -18,6 +18,8 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_SPACE = r"[\s'\u2019]"
+_SPACED = re.compile(rf"[-+\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}({_SPACE}\d{{3}})+([.,]\d*)?")
 _THOUSANDS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}[.,]\d{3}")
 _MARKS = re.compile(r"([01]|true|false)(\.0)?(\|([01]|true|false)(\.0)?)+", re.I)
 _PRESENT = re.compile("|".join((r"1([.,]0*)?", "x", *YES)), re.I)
@@ -110,7 +112,7 @@ class Labels:
 
     def as_numbers(self, data: Data) -> Array:
         """Return one finite float32 an example, and refuse any other cell by its place."""
-        texts = {cell for cell in self.cells if isinstance(cell, str)}
+        texts = {_without_spaces(cell) for cell in self.cells if isinstance(cell, str)}
         is_open = data.decimal == "auto" or self.stores_numbers
         decimal = self._decimal_mark(texts) if is_open else data.decimal
         missing = {_number(cell, ".") for cell in data.missing}
@@ -153,11 +155,17 @@ def _number(cell: object, decimal: str) -> float:
         return _number(cell[0], decimal)
     if not isinstance(cell, str):
         return float(cell) if isinstance(cell, int | float) else float("nan")
+    cell = _without_spaces(cell)
     thousands = "," if decimal == "." else "."
     is_number = _has_thousands(cell, decimal) if thousands in cell else NUMBER.fullmatch(cell)
     if not is_number:
         return float("nan")
     return float(cell.replace(thousands, "").replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+
+def _without_spaces(cell: str) -> str:
+    """Return a number such as 7 015,23 or 7'015.23 without the marks between its thousands."""
+    return re.sub(_SPACE, "", cell) if _SPACED.fullmatch(cell) else cell
 
 
 def _has_thousands(cell: str, decimal: str) -> bool:

@@ -1,5 +1,6 @@
 """Whether a file of rows lists images, and whether a folder of images has one folder a site."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 _SAMPLE = 200  # rows
+_IMAGE_NAME = f"[^/]({'|'.join(map(re.escape, sorted(SUFFIXES)))})$"
 _OF_A_MANIFEST = {heading for usual in USUAL_HEADINGS.values() for heading in usual}
 
 
@@ -78,10 +80,10 @@ def _names_images(frame: Frame, reading: Reading) -> bool:
     has_path = reading.find(frame.file, frame.headings, "path") is not None
     if has_path and set(map(heading_key, frame.headings)) - {""} <= _OF_A_MANIFEST:
         return True
-    for heading, column in zip(frame.headings, frame.columns, strict=True):
-        cells = Cells(heading, column[:_SAMPLE], reading.data)
+    for cells in Cells.samples(frame.headings, frame.columns, _SAMPLE, reading.data):
+        heading = cells.heading
         names = cells.values.to_pylist()
-        if 2 * sum(Path(name).suffix.lower() in SUFFIXES for name in names) > len(names):
+        if 2 * cells.matches(_IMAGE_NAME).sum() > len(names):
             return True
         # Looking for an image walks the whole folder, so only what could name one is tried.
         words = cells.matches(r"^\S{1,255}$") & ~cells.numerals.are_numbers

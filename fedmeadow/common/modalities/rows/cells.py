@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,16 @@ class Cells:
         self._starts = starts
         self._texts = Texts(self.values)
         self._span = slice(None)
+
+    @classmethod
+    def samples(
+        cls, headings: Iterable[str], columns: Iterable[pa.StringArray], rows: int, data: Data
+    ) -> list[Self]:
+        """Return the first rows of each column."""
+        named = zip(headings, columns, strict=True)
+        samples = [cls(heading, column[:rows], data) for heading, column in named]
+        cls.match_together(samples)
+        return samples
 
     @staticmethod
     def match_together(columns: Sequence["Cells"]) -> None:

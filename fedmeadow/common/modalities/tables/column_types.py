@@ -20,6 +20,7 @@ _IDS = ("id", "uid", "uuid", "key", "mrn", "patient", "subject")
 _RECORDS = ("row", "line", "record", "case", "serial", "sample", "account", "order", "ticket")
 _NEARLY_ALL = 0.9
 _COINCIDENCES = 5  # that measurements would be expected to have
+_COPIED = 50  # one row in so many may be a copy, with its number
 _LONG_CODE = 5  # digits
 
 
@@ -103,7 +104,7 @@ def _identify_rows(cells: Cells, numbers: Array) -> bool:
     if is_plain and (_seldom_repeats(cells, _NEARLY_ALL) or _count_up(numbers)):
         return True
     kinds = len(np.unique(numbers))
-    if kinds < max(ENOUGH_ROWS, 0.95 * len(numbers)):
+    if kinds < max(ENOUGH_ROWS, len(numbers) - len(numbers) // _COPIED):
         return False
     span = np.ptp(numbers)
     would_repeat = kinds == len(numbers) and kinds**2 > 2 * _COINCIDENCES * span

@@ -118,9 +118,6 @@ def _text_column(table: Joined, features: list[str], reading: Reading) -> str:
 
 
 def _prose_columns(table: Joined, features: list[str], reading: Reading) -> list[str]:
-    prose = []
-    for heading in features:
-        sample = table.column(heading, everywhere=False)[:_SAMPLE]
-        if Cells(heading, sample, reading.data).is_prose():
-            prose.append(heading)
-    return prose
+    columns = (table.column(heading, everywhere=False) for heading in features)
+    samples = Cells.samples(features, columns, _SAMPLE, reading.data)
+    return [cells.heading for cells in samples if cells.is_prose()]

@@ -16,7 +16,7 @@ from fedmeadow.common.data.files import frame
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import kind_of
-from fedmeadow.common.modalities.rows.numbers import Numerals
+from fedmeadow.common.modalities.rows.numbers import Numerals, Texts
 
 ROWS = patients(60)
 
@@ -194,7 +194,7 @@ def test_thousands_follow_the_decimals_of_the_file_or_the_key(tmp_path):
 )
 def test_grouped_digits_give_back_their_numbers(cents, marks):
     written = [f"{cent / 100:,.2f}".translate(str.maketrans(",.", marks)) for cent in cents]
-    numerals = Numerals(pa.array(written))
+    numerals = Numerals(Texts(pa.array(written)), slice(None), np.ones(len(written), bool))
     assert {mark for mark, cells in numerals.shows.items() if cells.any()} == {marks[1]}
     assert numerals.values(marks[1]).tolist() == [cent / 100 for cent in cents]
 

@@ -70,3 +70,8 @@ def test_a_spreadsheets_marks_between_thousands_are_read(cells):
 def test_a_cell_that_contradicts_those_marks_is_refused(other):
     with pytest.raises(InputError, match="row 1"):
         read(["4,446.50", other], Notices())
+
+
+@pytest.mark.parametrize("cell", ["7 015,23", "7\u202f015,230", "7\u00a0015.23", "7'015.23"])
+def test_spaces_may_stand_between_thousands(cell):
+    assert read([cell, "12"], Notices()) == pytest.approx([7015.23, 12])
