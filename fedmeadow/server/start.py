@@ -7,15 +7,18 @@ from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
+from fedmeadow.common.models.spec import is_fitted_from_sums
 from fedmeadow.common.notices import Notices
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.components.heads.head_tools import with_head
+from fedmeadow.strategies.defaults import careful_options
 from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
-from fedmeadow.strategies.registry import make_part, make_parts
+from fedmeadow.strategies.registry import FITS_FILTERS, make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
 
+_AT_START = "At the start: "
 _SOFTENING = 0.5  # the closed form is too sure of itself to train on from
 _UNLIKELY = -20.0  # the logit of a class that nobody trains on
 
@@ -34,17 +37,21 @@ def starting_model(
             "start. For those of a random start, set model.pretrained = false."
         )
     notices.note(*federation.spec.modality.settings.start_notes(asked))
-    if asked.tune == "head" and not asked.is_pretrained:
+    names = clients.client_names()
+    quorum = experiment.faults.quorum
+    context = RoundContext([], clients, timeout=clients.deadline, quorum=quorum, budget=budget)
+    parts = make_parts(experiment.method, experiment.options)
+    if is_fitted_from_sums(asked):
+        model = _with_filters(model, Queries(context, names, notices, prefix=_AT_START))
+    elif asked.tune == "head" and not asked.is_pretrained:
         notices.note(
             'model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?'
         )
     if asked.head == "random":
         return model
-    parts = make_parts(experiment.method, experiment.options)
     is_refitted = any(part.declares.fits_head and part.declares.finish_only for part in parts)
     if is_refitted and not experiment.rounds:  # the finish would make the same query
         return model
-    names = clients.client_names()
     able = {node: name for node, name in names.items() if federation.limits[name] == 1}
     lda = make_part(CLOSED_FORM, {"secure": asked.head_secure, "min-count": asked.head_min_count})
     lda.companions = parts  # for a robust rule
@@ -58,10 +65,8 @@ def starting_model(
             f'model.head = "lda" needs {needed} or more clients that run the whole model. Set it '
             'to "random".'
         )
-    quorum = experiment.faults.quorum
-    context = RoundContext([], clients, timeout=clients.deadline, quorum=quorum, budget=budget)
     lda.meet(federation)
-    queries = Queries(context, able, notices, prefix="At the start: ")
+    queries = Queries(context, able, notices, prefix=_AT_START)
     fitted = lda.finish(model, MethodClients(queries, lda))
     assert fitted is not None
     if fitted is model:
@@ -70,6 +75,17 @@ def starting_model(
         )
     head = _trainable_head(fitted, trained_on=federation.class_counts("train") > 0)
     return with_head(without((OFFSET,), fitted), head)
+
+
+def _with_filters(model: Arrays, queries: Queries) -> Arrays:
+    """Fit the backbone's filters, as privately as the user asked for any head."""
+    federation = queries.context.federation
+    step = make_part(FITS_FILTERS, careful_options(federation.experiment.options))
+    step.seed = federation.experiment.seed
+    step.meet(federation)
+    fitted = step.finish(model, MethodClients(queries, step))
+    assert fitted is not None
+    return fitted
 
 
 def _trainable_head(fitted: Arrays, trained_on: Array) -> Arrays:

@@ -1,8 +1,8 @@
 """Every default that depends on another setting, decided in one ordered list.
 
-The order is: format, partition, kind of data, own weights, privacy, pre-trained start, careful
-options, task. A key that the user has set stays, and among the defaults that of the earlier step
-wins. Only a method or a head that the task does not support gives way.
+The order is: format, partition, kind of data, fitted backbone, own weights, privacy, pre-trained
+start, careful options, task. A key that the user has set stays, and among the defaults that of the
+earlier step wins. Only a method or a head that the task does not support gives way.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import choose_kind
 from fedmeadow.common.modalities.registry import DEFAULT_KIND, modality_named
 from fedmeadow.common.modalities.settings import library_of
-from fedmeadow.common.models.spec import ModelSpec, has_batch_norm, is_factory
+from fedmeadow.common.models.spec import ModelSpec, has_batch_norm, is_factory, is_fitted_from_sums
 from fedmeadow.common.models.weights_file import stored_spec
 from fedmeadow.common.tasks.registry import TASKS, targets_type
 from fedmeadow.strategies.registry import is_method, make_parts, method_names
@@ -106,6 +106,7 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
     # Each step takes the tables so far and what the user asked for, and returns more tables.
     steps: list[Callable[[Tables, Experiment], Tables]] = [
         _for_kind,
+        _for_fitted_backbone,
         _for_own_weights,
         _for_privacy,
         _for_pretrained_start,
@@ -144,6 +145,25 @@ def _is_one_shot(method: str) -> bool:
         return False
     acting = [part.declares for part in parts if part.name != PLAIN]
     return all(part.finish_only for part in acting) and any(part.fits_head for part in acting)
+
+
+def _for_fitted_backbone(tables: Tables, asked: Experiment) -> Tables:
+    """A backbone that is fitted from sums stays as it is, and by default no round is needed."""
+    if not is_fitted_from_sums(asked.model):
+        return tables
+    method = tables.get("method", f"{PLAIN}+{CLOSED_FORM}" if tables.get("rounds") else CLOSED_FORM)
+    defaults: Tables = {
+        "method": method,
+        "model": {"tune": "head"},
+        CLOSED_FORM: {"shrinkage": "auto"},
+    }
+    if asked.model.tune == "all" and "tune" in tables["model"]:
+        defaults["model"]["head"] = CLOSED_FORM
+    elif _is_one_shot(method):
+        defaults["rounds"] = 0
+    if tables.get("train", {}).get("optimiser", "adamw") == "adamw":
+        defaults["train"] = {"optimiser": "adamw", "lr": ADAMW_LR, "precision": "fp32"}
+    return beneath(tables, defaults)
 
 
 def _takes_pretrained_weights(tables: Tables) -> bool:

@@ -54,6 +54,9 @@ METHODS = {
     "alignment": "alignment:Alignment",
     "diagnostics": "diagnostics:Diagnostics",
 }
+FITS_FILTERS = "patches"
+# Parts that a model runs before round 1. A site allows them by name, and no `method` lists them.
+STEPS = {FITS_FILTERS: "patches:Patches"}
 USUAL_POLICY = "heterofl"  # for clients with unlike models, where the user names no other
 ENTRY_POINTS = "fedmeadow.methods"
 
@@ -61,14 +64,15 @@ ENTRY_POINTS = "fedmeadow.methods"
 @cache
 def installed_methods() -> "dict[str, EntryPoint]":
     """Return other packages' methods. None can take the name of one of ours, or of a table."""
-    taken = {*METHODS, *Experiment.model_fields}
+    taken = {*METHODS, *STEPS, *Experiment.model_fields}
     entries = entry_points(group=ENTRY_POINTS)
     return {entry.name: entry for entry in entries if entry.name not in taken}
 
 
 def is_method(name: str) -> bool:
     """Return whether a method of ours or of another package has this name."""
-    return name in METHODS or (name not in Experiment.model_fields and name in installed_methods())
+    is_ours = name in METHODS or name in STEPS
+    return is_ours or (name not in Experiment.model_fields and name in installed_methods())
 
 
 def method_names() -> list[str]:
@@ -97,9 +101,10 @@ def has_outside_part(method: str) -> bool:
 
 def part_class(name: str) -> "type[Part]":
     """Return the class of the method with this name."""
-    if name not in METHODS:
+    ours = METHODS | STEPS
+    if name not in ours:
         return _load(installed_methods()[name])
-    return cast("type[Part]", resolve_name(f"{__package__}.algorithms.{METHODS[name]}"))
+    return cast("type[Part]", resolve_name(f"{__package__}.algorithms.{ours[name]}"))
 
 
 def _load(entry: EntryPoint) -> "type[Part]":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.settings import CLOSED_FORM, Experiment
 from fedmeadow.common.errors import InputError, PrivacyError, suggest
+from fedmeadow.common.models.spec import is_fitted_from_sums
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.tasks.registry import TASKS, task_type
 from fedmeadow.strategies.registry import (
@@ -72,6 +73,10 @@ def check_private_experiment(experiment: Experiment, real: bool) -> None:
     """
     if not experiment.privacy.epsilon:
         return
+    if is_fitted_from_sums(experiment.model):
+        raise _refusal(
+            f"'{experiment.model.names[0]}'", "the sums that fit its filters have no noise"
+        )
     methods = {name: experiment.options.get(name, {}) for name in experiment.method.split("+")}
     check_private_methods(methods, experiment.privacy.unit, real)
     if not (experiment.rounds or Budget.of(experiment).heads):

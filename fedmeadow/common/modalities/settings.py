@@ -39,6 +39,7 @@ class Settings(ABC):
         built_in: The names of its built-in architectures.
         sliceable: Those of them that have narrower sub-models.
         batch_normed: Those of them that have BatchNorm layers.
+        fitted_from_sums: Those of them that are a `FittedBackbone`.
         models_in_words: What to choose as `model.name`, for an error.
         takes_own_models: Whether a user's own module can read its inputs.
         takes_pretrained: Whether `model.pretrained` chooses the weights to start from.
@@ -51,6 +52,7 @@ class Settings(ABC):
     built_in: tuple[str, ...] = ()
     sliceable: tuple[str, ...] = ()
     batch_normed: tuple[str, ...] = ()
+    fitted_from_sums: tuple[str, ...] = ()
     models_in_words: str
     takes_own_models = True
     takes_pretrained = False

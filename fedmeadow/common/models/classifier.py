@@ -159,7 +159,10 @@ class Classifier(nn.Module):
     def extract(self, inputs: Tensor | Stream) -> Tensor:
         """Return the features in evaluation mode and fp32, as the released model makes them."""
         self.eval()
-        return torch.cat([self.features(batch) for batch in inputs.split(self.inputs.chunk)])
+        chunk = self.inputs.chunk
+        if inputs.device.type == "cpu":  # a backbone with wide maps says how many fit the cache
+            chunk = min(chunk, getattr(self.backbone, "cpu_chunk", chunk))
+        return torch.cat([self.features(batch) for batch in inputs.split(chunk)])
 
     def mask(self, present: Tensor) -> None:
         """Never predict a class that is not `present`."""

@@ -140,6 +140,16 @@ def has_batch_norm(architecture: str) -> bool:
     return any(architecture in modality.settings.batch_normed for modality in modalities())
 
 
+def is_fitted_from_sums(model: Model) -> bool:
+    """Say whether the backbone is one whose filters are fitted before round 1."""
+    fitted = {name for modality in modalities() for name in modality.settings.fitted_from_sums}
+    if fitted.isdisjoint(model.names):
+        return False
+    if len(set(model.names)) > 1:
+        raise InputError(f"model.name: '{min(fitted & set(model.names))}' must stand alone.")
+    return not model.pretrained
+
+
 def check_norm(model: Model) -> None:
     """Raise InputError if `model.norm` does not go with the models' names and widths."""
     if model.norm == "batch":

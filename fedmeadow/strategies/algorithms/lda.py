@@ -1,7 +1,7 @@
 """The method `lda`."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -23,6 +23,8 @@ from fedmeadow.strategies.contract.declaration import EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.views import Clients
 
 _DROWNED = 0.5
+_USUAL_SHRINKAGE = 0.1
+_SHRINKAGE_A_FEATURE = 0.25  # for each example
 
 
 def _constant(covariance: Tensor, means: Tensor) -> Tensor:
@@ -49,9 +51,10 @@ class LDA(HeadFromStatistics):
     class Options(StatisticsOptions):
         transform: Literal["auto", "tukey", "none"] = "none"
         """As `ccvr.transform`."""
-        shrinkage: float = Field(0.1, gt=0)
-        """This times the mean variance is added to the covariance's diagonal. For a table the
-        default is 1."""
+        shrinkage: Annotated[float, Field(gt=0)] | Literal["auto"] = _USUAL_SHRINKAGE
+        """This times the mean variance is added to the covariance's diagonal. With `"auto"` it
+        is 0.25 times the features over the examples. For a table the default is 1, and for
+        `patchnet` it is `"auto"`."""
 
     options: Options
 
@@ -79,7 +82,8 @@ class LDA(HeadFromStatistics):
             shapes = answer_shapes(question, classes, width)
             return clients.total(question, model, shapes, given, self.options.secure is True)
 
-        head, noise, self.estimated_counts = fit_private_head(ask, self.options.shrinkage)
+        shrinkage = _USUAL_SHRINKAGE if self.options.shrinkage == "auto" else self.options.shrinkage
+        head, noise, self.estimated_counts = fit_private_head(ask, shrinkage)
         if noise > _DROWNED:
             clients.note(
                 f"about {noise:.0%} of a usual class's statistics is noise, so the head may be "
@@ -91,8 +95,11 @@ class LDA(HeadFromStatistics):
         covariance = pooled.within_class_covariance()
         means = pooled.means
         variance = float(covariance.diagonal().mean())
+        shrinkage = self.options.shrinkage
+        if shrinkage == "auto":
+            shrinkage = _SHRINKAGE_A_FEATURE * len(covariance) / float(pooled.counts.sum())
         # With no spread inside the classes, this is the nearest mean.
-        covariance.diagonal().add_(self.options.shrinkage * variance if variance > 1e-9 else 1.0)
+        covariance.diagonal().add_(shrinkage * variance if variance > 1e-9 else 1.0)
         try:
             weight = torch.linalg.solve(covariance, means.T).T
         except LinAlgError:  # too little shrinkage for its dead features

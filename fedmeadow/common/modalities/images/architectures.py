@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import nn
 
+from fedmeadow.common.modalities.images.patchnet import PatchNet
 from fedmeadow.common.modalities.images.spec import ImageSpec
 
 # Up to this size, the stride of an ImageNet stem would throw away most of the picture.
@@ -100,6 +101,7 @@ def _stem(channels: int, width: int, kernel: int, stride: int) -> nn.Conv2d:
 ARCHITECTURES: dict[str, Callable[[ImageSpec, int], nn.Module]] = {
     "cnn": cnn,
     "convnet": convnet,
+    "patchnet": PatchNet,
     "vgg11": vgg11,
     "resnet8": resnet8,
     "resnet10": partial(resnet, [1, 1, 1, 1]),

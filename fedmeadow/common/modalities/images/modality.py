@@ -45,8 +45,9 @@ class _ImageSettings(Settings):
         "model.std",
     )
     built_in = tuple(SIZES)
-    sliceable = tuple(name for name in SIZES if name != "mobilenetv2")
-    batch_normed = tuple(name for name in SIZES if name != "cnn")
+    sliceable = tuple(name for name in SIZES if name not in ("mobilenetv2", "patchnet"))
+    batch_normed = tuple(name for name in SIZES if name not in ("cnn", "patchnet"))
+    fitted_from_sums = ("patchnet",)
     models_in_words = "cnn, resnet18 or the like"
     takes_pretrained = True
 

@@ -16,6 +16,7 @@ from fedmeadow.common.notices import Notices
 SIZES = {
     "cnn": (16, 64),
     "convnet": (8, 64),
+    "patchnet": (8, 32),
     "vgg11": (32, 64),
     "resnet8": (8, 224),
     "resnet10": (8, 224),

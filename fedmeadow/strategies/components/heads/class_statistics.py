@@ -37,6 +37,8 @@ Moments = Literal["full", "diagonal", "pooled"]
 LARGE_UPLOAD = 100e6
 _SIGN_PROBE = 64  # examples a client
 _OFTEN_NEGATIVE = 0.05
+_ROWS_AT_ONCE = 4096
+_COLUMNS_AT_ONCE = 512
 
 
 def statistics_shapes(classes: int, width: int, moments: Moments) -> Shapes:
@@ -74,16 +76,27 @@ def class_statistics(
         name: torch.zeros(shape, dtype=torch.float64, device=device)
         for name, shape in statistics_shapes(classes, width, moments).items()
     }
-    rows, columns = torch.triu_indices(width, width, device=device)
-    for label in labels.unique().tolist():
-        if reported is not None and label not in reported:
-            continue
+    held = [label for label in labels.unique().tolist() if reported is None or label in reported]
+    for label in held:
         z = features[labels == label].double()
         totals["counts"][label] = len(z)
         totals["sums"][label] = z.sum(0)
-        squares = totals["squares"] if moments == "pooled" else totals["squares"][label]
-        squares += z.square().sum(0) if moments == "diagonal" else (z.T @ z)[rows, columns]
+        if moments != "pooled":
+            totals["squares"][label] = z.square().sum(0) if moments == "diagonal" else _triangle(z)
+    if moments == "pooled":
+        is_held = torch.isin(labels, labels.new_tensor(held))
+        for rows in is_held.nonzero().flatten().split(_ROWS_AT_ONCE):
+            totals["squares"] += _triangle(features[rows].double())
     return to_arrays(totals)
+
+
+def _triangle(z: Tensor) -> Tensor:
+    """Return the upper triangle of z^T z, row by row. Most of the lower one is never computed."""
+    parts = []
+    for start in range(0, z.shape[1], _COLUMNS_AT_ONCE):
+        band = z[:, start : start + _COLUMNS_AT_ONCE].T @ z[:, start:]
+        parts.append(band[*torch.triu_indices(*band.shape, device=z.device)])
+    return torch.cat(parts)
 
 
 def rounded(statistics: Arrays) -> Arrays:
