@@ -189,8 +189,7 @@ def _write_trained_on(client: ClientData) -> None:
     holders = (name for name, rows in clients.items() if len(rows.train))
     if worker.real or client.name == next(holders):
         seen = [part for rows in clients.values() for part in (rows.train, rows.validation)]
-        folder = client.folder if worker.real else client.folder.parent
-        write_trained_on(folder, worker.pool, np.concatenate(seen))
+        write_trained_on(client.folder, worker.pool, np.concatenate(seen))
 
 
 def _write_split_record(client: ClientData) -> None:

@@ -73,7 +73,8 @@ def evaluate(
     )
     notices = Notices()
     notices.note(*pool.notices.texts())
-    rows = _unseen(pool, _choose(pool, site, split), training, settings.data.strict, notices)
+    on_seen = Notices()
+    rows = _unseen(pool, _choose(pool, site, split), training, settings.data.strict, on_seen)
     labels = pool.labels[rows]
     device = next(model.parameters()).device
     with torch.no_grad():
@@ -93,6 +94,7 @@ def evaluate(
             described = scoring.assess_here(outputs[site_numbers == number]).describe(decision)
             sites.append({"name": pool.sites[number]} | described)
     notices.caveat(*scoring.caveats(scores, sites))
+    notices.extend(on_seen)
     notices.caveat(*_seen(pool, rows, site, split, training))
     notices.caveat(*scoring.external_caveats(scores))
     pool.pooled.note_unfamiliar(rows, notices)

@@ -33,8 +33,9 @@ def _tell_apart(hashes: Array, examples: int) -> bool:
 
 
 def read_trained_on(folder: Path) -> Array | None:
-    """Return the hashes that a folder has recorded, if it has any."""
-    return _FORMAT.read(folder / _FILE)[0]["hashes"] if (folder / _FILE).exists() else None
+    """Return the hashes in a site's folder, or in one of those of a simulation's clients."""
+    files = [*folder.glob(_FILE), *folder.glob(f"*/{_FILE}")]
+    return _FORMAT.read(files[0])[0]["hashes"] if files else None
 
 
 def are_trained_on(pool: Pool, hashes: Array) -> Array:
