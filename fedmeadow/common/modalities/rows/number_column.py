@@ -141,8 +141,9 @@ class NumberColumn:
 
     def _in_unit(self, written: Array) -> Array:
         numerals = self.cells.numerals
-        # A declared range is met by a percentage as it is written.
-        factors = numerals.factors("%" if self.rules.unit is None else self.rules.unit)
+        # Where the unit is not known, a percentage meets a declared range as it is written.
+        unit = "%" if self.rules.unit is None else self.rules.unit or self.stated.unit
+        factors = numerals.factors(unit)
         if self.stated.unit and self.rules.unit:
             factors[numerals.bare] = factor_between(self.stated.unit, self.rules.unit)
         return np.asarray(written * factors[self.cells.codes])
@@ -181,7 +182,7 @@ class NumberColumn:
             return
         cure = f"Or list '{cells.heading}' in data.category-columns or data.drop-columns."
         if has_other_unit.any():
-            cure = "Or state in data.columns the unit that the other cells have."
+            cure = "Or state in data.columns the unit of the numbers that name none."
         raise CellError(
             f"{fault} Mend it, or list it in data.missing if it means that the value is not "
             f"known. {cure}"

@@ -92,6 +92,10 @@ def test_keys_settle_a_file_that_is_written_in_another_way(spec, tmp_path):
     row = USUAL | {"cost": "4.321", "dose": "3", "fat": "12.5 %"}
     [read] = inputs(spec, tmp_path, [row], decimal=".", columns=[{"name": "dose", "unit": "g"}])
     assert read[:2].tolist() == pytest.approx([4.321, 3000])
+    [read] = inputs(
+        spec, tmp_path, [USUAL | {"cost": "$7"}], columns=[{"name": "cost", "unit": "$"}]
+    )
+    assert read[0] == 7
 
 
 @pytest.mark.parametrize("decimal", [",", ".", "auto", "both"])
