@@ -278,7 +278,8 @@ def run_blocks(examples):
     printed = []
     for language, block in examples:
         if language == "toml":
-            Path("experiment.toml").write_text(block)
+            named = re.match(r"# (\S+\.toml)", block)
+            Path(named[1] if named else "experiment.toml").write_text(block)
         elif language == "python":
             exec(block, {})
         elif language == "sh":
@@ -301,6 +302,20 @@ def test_the_first_run_can_be_followed(workspace):
     assert "after ccvr" in run_start_page("first-run.md")
     assert (workspace / "runs/digits/report.html").exists()
     assert len((workspace / "predictions.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_the_hospitals_can_be_followed_up_to_their_server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/hospitals.py"), run_name="__main__")
+    examples = blocks((DOCS / "start/hospitals.md").read_text())
+    here = [
+        (language, block.replace("runs/served", "runs/simulated"))
+        for language, block in examples
+        if not re.search("fedmeadow (serve|join)", block)
+    ]
+    printed = run_blocks(here)
+    assert dict(examples)["text"] in printed
+    assert "p_readmitted" in printed
 
 
 def test_the_study_can_be_followed(workspace):

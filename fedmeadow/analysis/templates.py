@@ -19,7 +19,7 @@ h2 { margin: 1.8em 0 .3em; font-size: 1.2em }
 .stopped { background: #fdf0e8; border-color: #d55e00 }
 .caveats p::before { content: "Caveat: "; font-weight: 600 }
 .warnings p::before { content: "Warning: "; font-weight: 600 }
-.figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9.5em, 1fr)); gap: .8em;
+.figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(10.5em, 1fr)); gap: .8em;
   margin: 1em 0 }
 .figures div { border: 1px solid #dbe2e6; border-radius: 6px; padding: .6em .9em }
 .figures b { display: block; font-size: 1.9em; line-height: 1.2; color: #005a8c }
@@ -29,7 +29,7 @@ h2 { margin: 1.8em 0 .3em; font-size: 1.2em }
 figure { margin: 0; max-width: 500px }
 svg { overflow: visible; width: 100% } svg text { font-size: 13px; fill: #56626a }
 .key { margin-right: 1em; display: inline-block }
-.scroll { overflow-x: auto }
+.scroll { overflow-x: auto } .scroll + .scroll { margin-top: 1.2em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 .scores th, .scores td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #e3e8eb }
 .scores thead th { vertical-align: bottom; line-height: 1.2 }

@@ -185,9 +185,9 @@ def check(
     )
     assert site is not None
     if is_trial:
-        show(check_against(site, experiment, model, say))
+        show_lines(check_against(site, experiment, model, say))
     else:
-        show(joining.check_data(site, say, declared))
+        show_lines(joining.check_data(site, say, declared))
     if link:
         for sentence in joining.check_link(link):
             show(sentence)

@@ -89,14 +89,17 @@ def live_progress(notes: list[Event] | None = None, says_caveats: bool = True) -
         say("  ".join(pieces))
 
     def show_note(event: Event) -> None:
-        if "severity" in event and event["text"] in said:
+        subject = event.get("source", event["text"])  # a seed changes an account but little
+        if event.keys() & {"severity", "source"} and subject in said:
             return
-        said.add(event["text"])
+        said.add(subject)
         if notes is not None:
             notes.append(event)
-        if not _is_caveat(event):
-            for line in event.get("lines", [event["text"]]):
+        if "source" in event:
+            for line in (*event["text"].splitlines(), ""):
                 say(line)
+        elif not _is_caveat(event):
+            say(event["text"])
         elif says_caveats:
             say(f"Caveat: {event['text']}")
 

@@ -13,10 +13,10 @@ from fedmeadow.client.state import PrivateState, own_files
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError, PrivacyError
+from fedmeadow.common.federation.account import account_of
 from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, values_to_paste
 from fedmeadow.common.federation.federation import (
     Federation,
-    account_of,
     build_site,
     without_sealed,
 )
@@ -123,8 +123,9 @@ def _site_key(site: SiteSettings) -> bytes:
 
 
 def in_words(info: SiteInfo, federation: Federation) -> str:
-    """Return what a site holds, for its own operator."""
-    return f"{account_of(federation)} Device: {info.device}."
+    """Return what a site holds, for its own operator, in several lines."""
+    account = account_of(federation)
+    return account.model_copy(update={"facts": account.facts | {"Device": info.device}}).text
 
 
 def count_examples(federation: Federation, client: str) -> ClassCounts:

@@ -19,8 +19,8 @@ from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.federation.account import account_of
 from fedmeadow.common.federation.federation import (
-    account_of,
     build_federation,
     without_sealed,
     without_site,
@@ -30,7 +30,6 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, Stream, load_examples
 from fedmeadow.common.models.outputs import check_inputs
 from fedmeadow.common.models.spec import ModelSpec
-from fedmeadow.common.notices import Notice
 from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
@@ -101,9 +100,7 @@ class Worker:
     def roster(self) -> Roster:
         """Return what the server learns of a simulation's clients."""
         clients = self.federation.clients
-        notices = list(self.federation.notices)
-        if not set(self.experiment.data.sources) <= set(BUILT_IN):
-            notices.insert(0, Notice(account_of(self.federation)))
+        is_built_in = set(self.experiment.data.sources) <= set(BUILT_IN)
         roster = Roster(
             samples={name: len(client.train) for name, client in clients.items()},
             counts={name: count_examples(self.federation, name) for name in clients},
@@ -118,7 +115,8 @@ class Worker:
             declared=self.declared,
             data_digest=self.pool.digest,
             arrangement=self.pool.arrangement,
-            notices=notices,
+            notices=list(self.federation.notices),
+            account=None if is_built_in else account_of(self.federation),
         )
         return disclosure_for(self.experiment.privacy).of_roster(roster)
 

@@ -54,13 +54,13 @@ def choose_connection(
 def join(link: Link, site: SiteSettings, wait: float, say: Say) -> Path:
     """Serve one run, through any number of broken links, and return the folder of its models."""
     attendant = Attendant(site, say)
-    _prepare(site, attendant.note)
+    _prepare(site, attendant.note, say)
     return _serve_run(link, attendant, wait)
 
 
 def stay(link: Link, site: SiteSettings, say: Say) -> NoReturn:
     """Serve run after run, however long the server is away between them."""
-    _prepare(site, say)
+    _prepare(site, say, say)
     while True:
         try:
             folder = _serve_run(link, Attendant(site, say, stays=True), math.inf)
@@ -101,7 +101,8 @@ def check_link(link: Link) -> list[str]:
         raise RunError(f"No connection to {link.address}: {error}") from None
 
 
-def _prepare(site: SiteSettings, say: Say) -> None:
+def _prepare(site: SiteSettings, note: Say, say: Say) -> None:
+    """Read the data before any connection. `note` is told what a run may find again."""
     check_writable(site.state_folder)
     if site.identity is None and site.require:
         say(
@@ -110,7 +111,8 @@ def _prepare(site: SiteSettings, say: Say) -> None:
         )
     # A run of 0.3 may be resumed with columns that a new run would refuse, once it is asked for.
     earlier = [folder.name for folder in site.state_folder.glob("*/") if began_with_0_3(folder)]
-    say(check_data(site, say, run=min(earlier, default="")))
+    for line in check_data(site, note, run=min(earlier, default="")).splitlines():
+        say(line)
 
 
 def _serve_run(link: Link, attendant: Attendant, wait: float) -> Path:

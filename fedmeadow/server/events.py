@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedmeadow.common.account import Account
 from fedmeadow.common.errors import InputError, RunError, WorkerLostError, explain
 from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.text import list_failures
@@ -24,6 +25,11 @@ def reporting(report: Report) -> Notices:
 def notice_event(notice: Notice) -> Event:
     """Return the event that shows a notice, with its severity."""
     return note_event(notice.text) | {"severity": notice.severity.value}
+
+
+def account_event(account: Account) -> Event:
+    """Return the note that shows the account of the data. Its text is a table of several lines."""
+    return note_event(account.text) | {"source": account.facts["Source"]}
 
 
 def describe(event: Event) -> str:

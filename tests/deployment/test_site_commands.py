@@ -72,9 +72,9 @@ def test_a_site_checks_its_data_and_its_connection(federation, tmp_path):
     data = write_class_folders(tmp_path / "data", {"cat": 5, "dog": 5})
     link = ("--bundle", federation / "sites" / "a", "--server", f"127.0.0.1:{free_port()}")
     result = invoke("check", "--data", data, *link)
-    assert "8 training examples of 2 classes (cat, dog)" in result.stdout
-    assert "by class: cat 4/1, dog 4/1." in result.stdout
-    assert "No group is named" in result.stdout
+    assert "8 training, 2 test" in result.stdout
+    assert "cat (4/1), dog (4/1)" in result.stdout
+    assert "none, such as patients" in result.stdout
     assert (result.exit_code, "No connection" in result.stderr) == (1, True)
     (data / "cat" / "0.png").write_bytes(b"cut short")
     assert "0.png" in invoke("check", "--data", data).stderr

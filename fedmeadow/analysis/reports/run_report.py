@@ -20,8 +20,9 @@ from fedmeadow.analysis.reports.applied_settings import applied_settings
 from fedmeadow.analysis.reports.client_table import client_table, served
 from fedmeadow.analysis.reports.findings import finding_sections
 from fedmeadow.analysis.reports.record import Record
+from fedmeadow.common.account import Account
 from fedmeadow.common.modalities.registry import modality_named
-from fedmeadow.common.tasks.figures import UNFOLDED_ROWS, Cell, Figure, Table, heading
+from fedmeadow.common.tasks.figures import MOST_ROWS, UNFOLDED_ROWS, Cell, Figure, Table, heading
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import Scored, Summary
@@ -29,6 +30,7 @@ from fedmeadow.common.text import list_failures, size_in_words, some
 
 _FEW_TESTS = 200
 _LARGE_FIGURES = 4
+_UNFOLDED_COLUMNS = 50
 
 
 def run_report(record: Record) -> str:
@@ -97,13 +99,17 @@ def _subtitle(record: Record) -> str:
     clients = "real sites" if record.is_real else "simulated sites"
     pieces = [f"{len(summary.clients):,} {clients if record.has_sites else 'simulated clients'}"]
     trained = presenter_of(summary.task).remarks(summary).training_examples
+    noun = modality_named(record.settings.get("data.kind", "auto")).noun
     if trained:
-        noun = modality_named(record.settings.get("data.kind", "auto")).noun
         pieces.append(f"{trained:,} {noun} for training")
     if summary.tested:
-        pieces.append(f"{summary.tested:,} for the test")
+        pieces.append(f"{summary.tested:,} {noun} for the test")
     pieces.append(f"{summary.models[0].architecture} by {summary.method}")
-    pieces.append(f"{summary.rounds:,} rounds")
+    pieces.append("1 round" if summary.rounds == 1 else f"{summary.rounds:,} rounds")
+    if summary.privacy.secure:
+        pieces.append("secure sums")
+    if summary.privacy.epsilon is not None:
+        pieces.append(f"differential privacy at epsilon {summary.privacy.epsilon:g}")
     return " · ".join(pieces)
 
 
@@ -220,6 +226,15 @@ def _details(record: Record) -> Iterator[Section]:
     if summary.columns:
         yield _column_table(presenter, summary)
     yield from finding_sections(summary.findings)
+    if summary.account:
+        yield from _account(summary.account)
+
+
+def _account(account: Account) -> Iterator[Table]:
+    yield Table("The data", ["", ""], list(account.facts.items()), has_words=True)
+    if account.columns:
+        rows = [column.cells for column in account.columns[:MOST_ROWS]]
+        yield Table("", account.headings, rows, has_words=True, shown=_UNFOLDED_COLUMNS)
 
 
 def _column_table(presenter: Presenter, summary: Summary) -> Table:
@@ -249,7 +264,8 @@ def _course(record: Record) -> Iterator[Section]:
         for line in record.rounds
         if line["failed"]
     ]
-    notes = [note for note in summary.notes if note not in summary.caveats]
+    shown = {*summary.caveats, summary.account.text if summary.account else None}
+    notes = [note for note in summary.notes if note not in shown]
     for title, lines in (("Failures", failures), ("Notes", notes)):
         if lines:
             yield listing(title, lines)

@@ -173,33 +173,3 @@ def without_sealed(federation: Federation, experiment: Experiment) -> Federation
     clients = {name: replace(rows, test=none) for name, rows in federation.clients.items()}
     sealed = replace(federation, clients=clients, test=none)
     return sealed.noting("The test set stays sealed, so this run has no test examples.")
-
-
-def account_of(federation: Federation) -> str:
-    """Return a paragraph on the examples, their targets, their splits and their groups."""
-    pool = federation.pool
-    clients = federation.clients.values()
-    trained = pool.targets[np.concatenate([client.train for client in clients])]
-    validation = sum(len(client.validation) for client in clients)
-    counts = [f"{len(trained):,} training examples of {trained.in_words()}"]
-    counts.append(pool.pooled.form_in_words())
-    if validation:
-        counts.append(f"{validation:,} validation examples")
-    counts.append(f"and {len(federation.test):,} test examples.")
-    sentences = [", ".join(counts), *trained.overview(pool.targets[federation.test])]
-    indexes = [portion.index for portion in pool.portions]
-    tests = {
-        "the data's own" if index.has_test else f"a fifth of each {trained.stratum}"
-        for index in indexes
-    }
-    sentences.append(f"The test split is {' or '.join(sorted(tests))}.")
-    bases = dict.fromkeys(index.basis for index in indexes if index.basis)
-    sentences += [f"Read with {basis}." for basis in bases][:3]
-    sentences += pool.pooled.in_words()
-    if pool.sites:
-        sentences.append(f"The {len(pool.sites)} sites are {some(pool.sites, 10)}.")
-    if pool.is_grouped:
-        sentences.append(f"No split divides any of its {len(np.unique(pool.groups)):,} groups.")
-    else:
-        sentences.append("No group is named, so each example is split on its own.")
-    return " ".join(sentences)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+from fedmeadow.common.account import ColumnRow
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data, Kind
 from fedmeadow.common.config.settings import Experiment
@@ -95,6 +96,10 @@ class Modality(ABC, Generic[Spec, Report]):
 
     def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
         """Return the same for one column, given only its rounded figures at some places."""
+        return []
+
+    def column_rows(self, spec: Spec, reports: Sequence[Report]) -> list[ColumnRow]:
+        """Return what the sites' reports show of each column, if the inputs have columns."""
         return []
 
     @abstractmethod

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from fedmeadow.common.account import ColumnRow
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS, Data, Kind
 from fedmeadow.common.config.settings import Experiment
@@ -180,12 +181,12 @@ class PooledInputs(ABC, Generic[Spec]):
         return {}
 
     def form_in_words(self) -> str:
-        """Return a few words on what one input is."""
-        return f"read as {KINDS[self.spec.kind]}"
+        """Return a few words on what the inputs are, and how they are read."""
+        return KINDS[self.spec.kind]
 
-    def in_words(self) -> list[str]:
-        """Return sentences on how the inputs are read."""
-        return self.spec.in_words()
+    def column_rows(self, rows: Array) -> list[ColumnRow]:
+        """Return what each column holds in these rows, if the inputs have columns."""
+        return []
 
     # A simulated client as a site's folder
 

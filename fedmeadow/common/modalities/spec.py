@@ -57,10 +57,6 @@ class InputSpec(BaseModel, frozen=True):
         """Return the spec as it was meant by a model file of this format."""
         return self
 
-    def in_words(self) -> list[str]:
-        """Return sentences on what the clients have agreed on."""
-        return []
-
     def note_losses(self, reports: Iterable[Any], notices: Notices) -> None:
         """Say what the model does not see of the inputs that these reports describe."""
 

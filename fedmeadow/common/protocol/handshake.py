@@ -5,6 +5,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, model_validator
 
+from fedmeadow.common.account import Account
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Experiment, Precision
 from fedmeadow.common.modalities.registry import HasInputs
@@ -68,6 +69,7 @@ class Roster(BaseModel, frozen=True):
     data_digest: str  # of the examples and labels
     arrangement: str  # a digest of the splits, and of the names of classes and sites
     notices: list[Notice]
+    account: Account | None = None  # of the data, unless that is built in
     has_sites: bool = False  # whether a simulation's clients are the data's own sites
     grouped: bool = False  # whether any client has groups of examples, such as patients
     declared: bool = False  # whether a budget keeps the data from shaping any of this

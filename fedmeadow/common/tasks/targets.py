@@ -167,16 +167,13 @@ class Targets(ABC):
         """Return a table's cell for each example, which reads back as the same target."""
         return [str(value) for value in self.values]
 
-    def in_words(self) -> str:
-        """Return what completes "100 training examples of"."""
-        return self.described
-
-    def overview(self, tested: Self) -> list[str]:
-        """Return sentences on these training targets, beside the `tested` ones."""
+    def overview(self, tested: Self) -> dict[str, str]:
+        """Return lines on these training targets, beside the `tested` ones, by their titles."""
         if not len(self):
-            return []
-        low, median, high = np.quantile(self.values, [0, 0.5, 1])
-        return [f"The target runs from {low:.4g} to {high:.4g}, with a median of {median:.4g}."]
+            return {}
+        low, median, high = np.quantile(self.values, [0.05, 0.5, 0.95])
+        spread = f"median {median:.4g}, nine in ten from {low:.4g} to {high:.4g}"
+        return {"Target": f"{self.described}; {spread}"}
 
 
 def refuse_unrecorded(faults: Iterable[str], data: Data, notices: Notices) -> None:

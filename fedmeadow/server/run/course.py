@@ -10,7 +10,7 @@ from fedmeadow.common.notices import Notices, Severity
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.tasks.summary import Selected, Summary
 from fedmeadow.server.cohort.survey import survey
-from fedmeadow.server.events import Event, Report, note_event, reporting
+from fedmeadow.server.events import Event, Report, account_event, note_event, reporting
 from fedmeadow.server.job import Job
 from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
@@ -111,6 +111,8 @@ class _Course:
         state = run.restored() if run.resumed else self._first_state()
         self._recorder.begin(state, self._selection.best)
         run.report(self._start_event(state.round))
+        if roster.account:
+            run.report(account_event(roster.account))
         on_data = Notices(roster.notices)
         self._standing.note(*on_data.texts(Severity.NOTE), *on_privacy, *run.engine.advice(state))
         run.engine.notices.caveat(*on_data.texts(Severity.CAVEAT))
@@ -182,7 +184,11 @@ class _Course:
             summary.selected = Selected(
                 round=best.round, score=self._selection.key, value=best.score
             )
-        notices = Notices(self._standing)
+        notices = Notices()
+        if run.clients.roster.account:
+            summary.account = run.clients.roster.account.shareable()
+            notices.note(summary.account.text)
+        notices.extend(self._standing)
         notices.caveat(*never_trained(federation, parts, state.accepted, run.ledger.missed))
         notices.extend(run.engine.notices)
         notices.caveat(*missed_rounds(state.accepted, run.ledger.missed))

@@ -14,6 +14,7 @@ from fedmeadow.common.tasks.registry import agree_on_task
 from fedmeadow.common.tasks.targets import refuse_unrecorded
 from fedmeadow.common.text import some
 from fedmeadow.server.privacy.disclosures import notes_on_sites
+from fedmeadow.server.sites.account import account_of_sites
 
 
 def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
@@ -30,13 +31,7 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
     reports = {name: info.inputs for name, info in infos.items() if info.samples != 0}
     on_inputs = Notices()
     spec = spec.with_inputs(spec.modality.agree(spec.inputs, experiment, reports, True, on_inputs))
-    notices.note(*spec.inputs.in_words())
     notices.extend(on_inputs)
-    loose = [name for name, info in infos.items() if not (info.grouped or info.declared)]
-    if loose:
-        notices.note(
-            f"No groups, such as patients, at {some(loose)}: each example is split on its own."
-        )
     twins = Counter(info.data_digest for info in infos.values())
     copies = [name for name, info in infos.items() if twins[info.data_digest] > 1]
     if copies:
@@ -70,6 +65,7 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
         data_digest=hashlib.sha256(digests.encode()).hexdigest(),
         arrangement="",  # each site's own is in its `SiteInfo`, to which it is held
         notices=list(notices),
+        account=account_of_sites(infos, spec),
         grouped=any(info.grouped for info in infos.values()),
         declared=declared,
     )

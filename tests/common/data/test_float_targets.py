@@ -9,7 +9,8 @@ from row_files import write_csv
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.data.readers.stored_object import store_object
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.federation import account_of, build_federation, build_site
+from fedmeadow.common.federation.account import account_of
+from fedmeadow.common.federation.federation import build_federation, build_site
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.strategies.experiment import make_experiment
 
@@ -64,7 +65,7 @@ def test_every_reader_gives_the_same_targets_cold_and_warm(tmp_path, kind):
     for pool in (cold.pool, warm.pool):
         np.testing.assert_array_equal(pool.labels, np.float32(DEPTHS), strict=True)
     assert (warm.pool.digest, len(warm.test)) == (cold.pool.digest, pytest.approx(24, abs=5))
-    assert "training examples of a measurement" in account_of(cold)
+    assert "a measurement" in account_of(cold).facts["Target"]
 
 
 def test_sources_of_classes_refuse(tmp_path):

@@ -179,7 +179,7 @@ def test_a_site_in_another_unit_refuses_and_only_its_log_names_the_column(privac
 def test_check_tries_a_table_against_a_declaration(tmp_path):
     command = ["check", "--data", str(write_csv(tmp_path / "rows.csv", patients())), "--set"]
     fitting = CliRunner().invoke(cli, [*command, 'data.columns=[{name="age", range=[20, 90]}]'])
-    assert "Numbers: age." in fitting.stdout
+    assert "age number" in " ".join(fitting.stdout.split())
     other = CliRunner().invoke(cli, [*command, 'data.columns=[{name="age", range=[0, 1]}]'])
     assert other.exit_code == 2
     assert "'age' are outside its range" in other.stderr

@@ -113,7 +113,7 @@ def test_a_server_cannot_reach_what_a_site_keeps_back(tmp_path):
 
 
 def test_check_shows_the_columns_and_refuses_a_mistyped_one(tmp_path):
-    assert "Numbers: age, dose. Yes or no: smoker." in check_data(site(tmp_path, ROWS), print)
+    assert "smoker yes-no" in " ".join(check_data(site(tmp_path, ROWS), print).split())
     with pytest.raises(InputError, match="no column 'agee'"):
         check_data(site(tmp_path, ROWS, {"data.drop-columns": ["agee"]}), print)
 

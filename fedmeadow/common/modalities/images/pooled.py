@@ -54,16 +54,14 @@ class PooledImages(PooledInputs[ImageSpec]):
 
     def form_in_words(self) -> str:
         shade = "colour" if self.spec.channels > 1 else "grey"
-        return f"{shade}, about {self.form.native_size} pixels"
-
-    def in_words(self) -> list[str]:
+        form = f"{shade} images of about {self.form.native_size} pixels"
         rendering = self.spec.rendering
         if rendering.window == "image":
-            return ["Each 16-bit or DICOM image is scaled by its own range."]
+            return f"{form}. Each 16-bit or DICOM image is scaled by its own range"
         if not (self.form.white or rendering.window):
-            return []
+            return form
         low, high = rendering.window or (0, rendering.white)
-        return [f"In 16-bit images, {low:g} is black and {high:g} is white."]
+        return f"{form}. In 16-bit images, {low:g} is black and {high:g} is white"
 
     def write(self, file: Path, rows: Array, targets: Targets, groups: Array | None) -> None:
         write_text(file.with_name("classes.txt"), "\n".join(targets.names) + "\n")

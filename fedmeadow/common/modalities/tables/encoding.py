@@ -34,7 +34,8 @@ _TOO_RARE = (
 )
 _RARE_ROWS = FLOOR / 2  # are taken to be behind a client's rare values
 _CONSTANT = "they never vary"
-_HARMLESS = (_CONSTANT, LEFT_OUT["identifiers"], LEFT_OUT["patients"])
+# The account of the data lists these, and nothing more need be said.
+_HARMLESS = (_CONSTANT, LEFT_OUT["dates"], LEFT_OUT["identifiers"], LEFT_OUT["patients"])
 _REMARKS = {
     "never repeats": f"is unique in every row. If it is an identifier, {_DROP}.",
     "leading zeros": "has leading zeros, and is read as numbers. If those are codes, list it in "
@@ -59,7 +60,7 @@ def agree_on_columns(
     columns = []
     left_out = {}
     for key, holders in sorted(by_key.items()):
-        name = next(iter(holders.values())).name
+        [(name, _)] = Counter(summary.name for summary in holders.values()).most_common(1)
         _check_one_type(name, holders)
         held = {summary.holds for summary in holders.values()}
         if _names_patients(holders):
@@ -81,8 +82,8 @@ def agree_on_columns(
         said.caveat(*_remarks(name, holders))
     for reason in dict.fromkeys(left_out.values()):
         names = [name for name, why in left_out.items() if why == reason]
-        say = said.note if reason in _HARMLESS else said.caveat
-        say(f"These columns are left out, since {reason}: {some(names, 20)}.")
+        if reason not in _HARMLESS or not columns:
+            said.caveat(f"These columns are left out, since {reason}: {some(names, 20)}.")
     if not columns:
         reasons = said.texts(Severity.NOTE) + said.texts(Severity.CAVEAT)
         why = " ".join(reasons) or "The table has no features."

@@ -1,9 +1,10 @@
 """Tables as a modality: their settings, and the encoding that clients agree on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedmeadow.common.account import ColumnRow
 from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment
@@ -17,6 +18,7 @@ from fedmeadow.common.modalities.tables.checks.agreed import (
     disagreements,
     without_placeholders,
 )
+from fedmeadow.common.modalities.tables.column_rows import rows_of_reports
 from fedmeadow.common.modalities.tables.encoding import agree_on_columns
 from fedmeadow.common.modalities.tables.observing import summary_of
 from fedmeadow.common.modalities.tables.pooled import PooledTables
@@ -156,6 +158,9 @@ class Tables(RowModality[TableSpec, TableReport]):
     def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
         reports = {name: TableReport(columns=[summary_of(one)]) for name, one in profiles.items()}
         return disagreements(reports, data)
+
+    def column_rows(self, spec: TableSpec, reports: Sequence[TableReport]) -> list[ColumnRow]:
+        return rows_of_reports(spec, reports)
 
     def networks(self, spec: TableSpec) -> "TableNetworks":
         from fedmeadow.common.modalities.tables.inputs import TableNetworks

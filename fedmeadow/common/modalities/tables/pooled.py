@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pyarrow as pa
 
+from fedmeadow.common.account import ColumnRow
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import Data
@@ -20,6 +21,7 @@ from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.agreed import check_unreported
 from fedmeadow.common.modalities.tables.checks.declared import unlike_declared
 from fedmeadow.common.modalities.tables.checks.new_rows import check_new_rows
+from fedmeadow.common.modalities.tables.column_rows import rows_of_inputs
 from fedmeadow.common.modalities.tables.encoding import on_spellings
 from fedmeadow.common.modalities.tables.floor import Floor
 from fedmeadow.common.modalities.tables.observing import observe_columns
@@ -92,6 +94,9 @@ class PooledTables(PooledRows[TableSpec]):
 
     def observe(self, rows: Array) -> list[Observed]:
         return observe_columns([*self.portions, *self.validation], rows, self.groups)
+
+    def column_rows(self, rows: Array) -> list[ColumnRow]:
+        return rows_of_inputs(self.spec, self.read(rows))
 
     def cells(self, values: Values, rows: Array) -> dict[str, pa.Array]:
         for column in self.spec.columns:

@@ -154,17 +154,6 @@ class TableSpec(InputSpec, frozen=True):
     def reading(self, data: Data) -> Data:
         return data.changed(missing=[*self.missing, *data.missing])
 
-    def in_words(self) -> list[str]:
-        named: dict[str, list[str]] = {"Numbers": [], "Yes or no": [], "Categories": []}
-        for column in self.columns:
-            if column.categories:
-                named["Categories"].append(f"{column.name} ({len(column.categories)})")
-            else:
-                name = f"{column.name} ({column.unit})" if column.unit else column.name
-                named["Yes or no" if column.yes_no else "Numbers"].append(name)
-        named["May be missing"] = [column.name for column in self.columns if column.flagged]
-        return [f"{what}: {some(names, 20)}." for what, names in named.items() if names]
-
 
 def code_of(number: float) -> str:
     """Return a number as a code."""

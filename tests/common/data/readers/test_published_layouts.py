@@ -64,7 +64,7 @@ def test_halves_of_a_download_train_from_their_table_with_two_keys(halves, tmp_p
     summary = quick_run(tmp_path / "run", keys | rest)
     assert [one["name"] for one in summary["classes"]] == ["sick", "well"]
     assert "the column 'dx' of metadata.csv" in summary["notes"][0]
-    assert "No split divides any of its 30 groups" in summary["notes"][0]
+    assert summary["account"]["facts"]["Groups"] == "24 training, 6 test; no split divides one"
     assert quick_run(tmp_path / "run", keys | rest, resume=True) == summary
 
 

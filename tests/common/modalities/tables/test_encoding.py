@@ -93,7 +93,6 @@ def test_a_column_that_a_site_holds_as_text(tmp_path):
     [
         (at_west("dose", lambda _: ""), "'dose' is empty at west"),
         (with_column("income", lambda n, _: n * 7919 % 1009), "'income' is unique in every row"),
-        (with_column("seen", lambda n, _: f"2020-01-{n % 9 + 1:02}"), "they hold dates"),
         (with_column("age", lambda n, row: row["age"] if n % 50 else -999), "such as -999"),
     ],
 )
@@ -112,7 +111,7 @@ def test_what_is_suspicious_is_a_caveat(rows, caveat, tmp_path):
 def test_an_identifier_is_left_out(heading, cell, tmp_path):
     found = federation(write_csv(tmp_path / "rows.csv", with_column(heading, cell)))
     assert names(found) == ["age", "dose", "smoker", "ward"]
-    assert f"These columns are left out, since they identify rows: {heading}." in found.notes
+    assert (heading, "they identify rows") in found.pool.spec.inputs.left_out
 
 
 def test_patients_stay_on_one_side_and_a_study_arm_is_a_feature(tmp_path):

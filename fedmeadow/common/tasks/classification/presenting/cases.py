@@ -29,7 +29,7 @@ class SingleLabelPresenter(ClassPresenter):
         return Figure(self.scores[key], blind.get(key))
 
     def key_scores(self, scores: Scores) -> list[Score]:
-        of_cases = ("auroc", "sensitivity", "specificity", "ppv", "npv", "ece")
+        of_cases = ("auroc", "sensitivity", "specificity", "ece")
         keys = of_cases if len(scores.classes) == 2 else (ACCURACY, BALANCED, "auroc", "ece")
         return [self.scores[key] for key in dict.fromkeys([self.lead(scores).key, *keys])]
 

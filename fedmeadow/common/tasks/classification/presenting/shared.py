@@ -69,7 +69,9 @@ class ClassPresenter(Presenter):
         if not 1 < len(names) <= _MOST_NAMED:
             return label or self.many.format(len(names))
         listed = f"{', '.join(names[:-1])} {self.joins_classes} {names[-1]}"
-        return f"{label} ({listed})" if label else in_a_sentence(listed)
+        if label:
+            return f"{label} ({listed})"
+        return f"{self.target} {listed}" if listed[:1].isdigit() else listed
 
     def gain_scores(self, scores: Scores) -> list[Score]:
         """Only the ranks compare, since one model's answers could win by its threshold alone."""
@@ -167,8 +169,10 @@ class ClassPresenter(Presenter):
         columns = ["Site", "Examples"]
         aside = ""
         if overall.positive:
-            columns.append(f"Of {in_a_sentence(overall.positive)}")
-            aside = f"From AUROC on, the scores are those of {in_a_sentence(overall.positive)}."
+            # The whole table is published, and programs know its headings.
+            columns.append("Cases" if shown else f"Of {overall.positive}")
+            positive = in_a_sentence(overall.positive)
+            aside = f"The cases are of {positive}, and so are the scores from AUROC on."
         short = [f"{key.upper()}: {self.scores[key].title}" for key in keys if key in _ABBREVIATED]
         if short:
             aside = f"{aside} {'; '.join(short)}.".strip()
@@ -321,8 +325,8 @@ def class_named(scores: Scores, name: str | None) -> ClassScores | None:
 
 
 def in_a_sentence(name: str) -> str:
-    """Return a class's name so that it cannot be taken for a count."""
-    return f"class {name}" if name[:1].isdigit() else name
+    """Return a class's name so that it cannot be taken for a count or for a word of ours."""
+    return f"class {name}" if name[:1].isdigit() else f"'{name}'"
 
 
 def _mistaken_for(label: int, answers: Mapping[int, int], classes: Sequence[ClassScores]) -> str:

@@ -146,9 +146,9 @@ class Findings(NamedTargets):
     def as_text(self) -> list[str]:
         return ["|".join(compress(self.names, marks)) for marks in self.values.tolist()]
 
-    def overview(self, tested: Self) -> list[str]:
-        task = "The task is multi-label: an example has any number of findings."
-        return [task, *super().overview(tested)]
+    def overview(self, tested: Self) -> dict[str, str]:
+        task = {"Task": "multi-label: an example has any number of findings"}
+        return task | super().overview(tested)
 
 
 def _without_cases(place: int, counts: Mapping[str, Mapping[int, int]]) -> list[str]:

@@ -130,13 +130,11 @@ class NamedTargets(Targets):
     def among(self, names: Sequence[str]) -> Self:
         return self.renumbered(places_among(self.names, names), list(names))
 
-    def in_words(self) -> str:
-        return f"{len(self.names)} {self.plural} ({some(self.names, 10)})"
-
-    def overview(self, tested: Self) -> list[str]:
+    def overview(self, tested: Self) -> dict[str, str]:
         counts = zip(self.names, self.counts(), tested.counts(), strict=True)
-        by_name = (f"{name} {train:,}/{test:,}" for name, train, test in counts)
-        return [f"Training/test by {self.stratum}: {some(by_name, 20)}."]
+        by_name = (f"{name} ({train:,}/{test:,})" for name, train, test in counts)
+        listed = f"{len(self.names):,}, training/test: {some(by_name, 10)}"
+        return {self.plural.capitalize(): listed}
 
 
 def index_names(
