@@ -80,6 +80,7 @@ nav:
       - reference/api.md
       - reference/methods.md
       - reference/models.md
+      - reference/files.md
       - reference/reading.md
       - reference/partitions.md
       - reference/run-folder.md

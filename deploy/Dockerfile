@@ -12,7 +12,7 @@ ENV PATH=/opt/fedmeadow/bin:$PATH
 # The CPU build spares several GB. For NVIDIA GPUs, give https://pypi.org/simple.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # What a site may be asked to read or to train. The names are those of pyproject.toml.
-ARG EXTRAS=dicom,excel,privacy,text,timm
+ARG EXTRAS=dicom,excel,privacy,readstat,text,timm
 COPY pyproject.toml deploy/requirements.py /source/
 RUN cd /source \
     && python requirements.py "$EXTRAS" >requirements.txt \

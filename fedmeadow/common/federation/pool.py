@@ -101,17 +101,22 @@ class Pool:
         return names if len(names) == len(self.labels) else []
 
     def inputs(self, rows: Array) -> Array:
-        """Return these rows' inputs as their modality stores them. Narrower ones are padded."""
+        """Return these rows' inputs as their modality stores them. Narrower ones are padded.
+
+        The inputs of no rows have the greatest width that any could have.
+        """
         portions = self.portions + self.validation_portions
-        blanks = (portion.stored.take(rows[:0], self.spec.inputs) for portion in self.portions)
-        widest = max(blanks, key=lambda blank: blank.shape)
-        inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
         places = np.searchsorted([portion.stop for portion in portions], rows, side="right")
+        taken = {}
         for place in np.unique(places):
             portion = portions[place]
-            chosen = places == place
-            taken = portion.stored.take(rows[chosen] - portion.start, self.spec.inputs)
-            inputs[chosen, : taken.shape[1]] = taken
+            source_rows = rows[places == place] - portion.start
+            taken[place] = portion.stored.take(source_rows, self.spec.inputs)
+        blanks = (portion.stored.take(rows, self.spec.inputs) for portion in self.portions)
+        widest = max(taken.values() or blanks, key=lambda part: part.shape[1:])
+        inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
+        for place, part in taken.items():
+            inputs[places == place, : part.shape[1]] = part
         return inputs
 
     @property

@@ -15,6 +15,7 @@ Holds = Literal[
     "nothing",
     "identifiers",
     "patients",
+    "bookkeeping",
     "dates",
     "prose",
     "many categories",

@@ -130,6 +130,8 @@ def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_E
     with _users_code(name):
         if is_pair(part):
             labels = np.asarray(part[1]) if is_frame(part[1]) else part[1]
+            if len(part[0]) != len(labels):
+                raise InputError(f"{name} has {len(part[0]):,} inputs and {len(labels):,} labels.")
             items: Any = zip(part[0], labels, strict=True)
         elif hasattr(part, "__len__") and not hasattr(part, "__iter__"):
             items = (part[number] for number in range(len(part)))

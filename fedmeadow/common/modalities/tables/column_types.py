@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Cells
 from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.tables.redcap import is_bookkeeping
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
 from fedmeadow.common.names.column_roles import looks_like_id, words_of
 
@@ -30,6 +31,8 @@ def type_of(values: Values, heading: str) -> Holds:
     cells = values.cells(heading)
     if not cells.known.any():
         return "nothing"
+    if not stated.is_kept and is_bookkeeping(cells, values.table):
+        return "bookkeeping"
     if stated.is_category:
         return "categories" if stated.categories else type_of_words(cells, is_stated=True)
     if cells.is_yes_no or stated.type == "yes-no":

@@ -35,7 +35,13 @@ _TOO_RARE = (
 _RARE_ROWS = FLOOR / 2  # are taken to be behind a client's rare values
 _CONSTANT = "they never vary"
 # The account of the data lists these, and nothing more need be said.
-_HARMLESS = (_CONSTANT, LEFT_OUT["dates"], LEFT_OUT["identifiers"], LEFT_OUT["patients"])
+_HARMLESS = (
+    _CONSTANT,
+    LEFT_OUT["dates"],
+    LEFT_OUT["bookkeeping"],
+    LEFT_OUT["identifiers"],
+    LEFT_OUT["patients"],
+)
 _REMARKS = {
     "never repeats": f"is unique in every row. If it is an identifier, {_DROP}.",
     "leading zeros": "has leading zeros, and is read as numbers. If those are codes, list it in "

@@ -23,6 +23,7 @@ FURTHEST = 10.0  # deviations from the mean: one slip of the keyboard must not r
 
 # Why a column that holds these is no feature.
 LEFT_OUT: dict[Holds, str] = {
+    "bookkeeping": "they are REDCap's own records",
     "dates": "they hold dates, which you can turn into ages or spans of days",
     "identifiers": "they identify rows",
     "many categories": f"they have over {MOST_CATEGORIES:,} categories, or one for every other row",

@@ -1,5 +1,6 @@
 """Sources of texts: one column of a file of rows."""
 
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from fedmeadow.common.modalities.rows.cells import Cells
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.source import RowSource, label_headings, roles_in
 from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextReport, TextSpec, pack_texts
 from fedmeadow.common.names.column_roles import heading_key
 from fedmeadow.common.names.spelling import column_key
@@ -59,6 +61,16 @@ class TextSource(RowSource):
                 f"number times that length is limited to {_MOST_PADDED >> 30} GiB."
             )
         return pack_texts(texts.to_pylist())
+
+    def take(self, rows: Array, spec: InputSpec) -> Array:
+        """Pad them only to the longest among them, since one long text would widen all."""
+        texts = self._texts.take(rows) if len(rows) else self._texts
+        width = min(pc.max(pc.binary_length(texts)).as_py() or 1, MOST_BYTES)
+        return pack_texts(texts.to_pylist() if len(rows) else [], width)
+
+    @cached_property
+    def _texts(self) -> pa.StringArray:
+        return self.values.table.column(self.values.headings[0])
 
     @classmethod
     def wanted(cls, spec: TextSpec, reading: Reading) -> Wanted:

@@ -62,6 +62,11 @@ def test_a_dataframe_is_read_like_its_csv(tmp_path):
     np.testing.assert_array_equal(stored.inputs(np.arange(60)), saved.inputs(np.arange(60)))
 
 
+def test_arrays_of_unequal_length_are_counted():
+    with pytest.raises(InputError, match="20 inputs and 19 labels"):
+        pool_of((np.zeros((20, 8, 8), np.uint8), np.arange(19) % 2))
+
+
 def test_splits_of_rows_and_a_column_of_mixed_types():
     frame = FRAME[["age", "label"]].assign(dose=[1.5, "NA", None] * 20)
     for made in ((frame[:40], frame[40:]), {"train": frame[:40], "test": frame[40:]}):

@@ -3,13 +3,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import row_files as support
 from data_files import notes_of, write_image, write_source
 from row_files import patients, write_csv
 
+from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.rows.which_files import row_files
+from fedmeadow.common.modalities.text.source import TextSource
+from fedmeadow.common.modalities.text.spec import TextSpec, unpack_texts
 
 THIRD = {"data.label-column": 3}
 
@@ -119,3 +123,52 @@ def test_each_user_of_leaf_is_a_client(tmp_path):
         ("w0", "w1", "w2"), 20
     )
     assert len(found.test) == 18
+
+
+def redcap_rows(headings):
+    rows = []
+    for number, row in enumerate(patients(90), start=1):
+        smokes, has_chemo = int(row["smoker"] == "yes"), number // 2 % 2
+        status = 2 * (number % 5 > 1)
+        cells = [number, row["age"], smokes, has_chemo, status, row["label"], 2 - status]
+        rows.append(dict(zip(headings.split(), cells, strict=True)))
+    return rows
+
+
+def test_the_status_of_a_form_of_redcap_is_no_feature(tmp_path):
+    def features(keys=None):
+        return [column.name for column in federation(file, keys).pool.spec.inputs.columns]
+
+    rows = redcap_rows("record_id age habit___1 chemo_complete entry_complete label end_complete")
+    file = write_csv(tmp_path / "export.csv", rows)
+    assert features() == ["age", "chemo_complete", "habit___1"]
+    stated = {"data.columns": [{"name": "entry_complete", "type": "category"}]}
+    assert "entry_complete" in features(stated)
+
+
+def test_a_labelled_export_of_redcap_repeats_its_heading_for_each_form(tmp_path):
+    lines = ["Record ID,Age,Habit (choice=Smoking),Complete?,label,Complete?"]
+    for number, row in enumerate(patients(90), start=1):
+        habit = "Checked" if row["smoker"] == "yes" else "Unchecked"
+        status = ("Complete", "Unverified")[number % 3 == 0]
+        lines.append(f"{number},{row['age']},{habit},{status},{row['label']},{status}")
+    found = federation(folder_of(tmp_path, {"export.csv": "\n".join(lines)}))
+    columns = [(column.name, column.yes_no) for column in found.pool.spec.inputs.columns]
+    assert columns == [("Age", False), ("Habit (choice=Smoking)", True)]
+
+
+def test_rows_without_a_label_are_counted_and_not_to_be_removed(tmp_path):
+    rows = [row | {"label": row["label"] * (n % 2)} for n, row in enumerate(patients(60))]
+    with pytest.raises(InputError, match=r"missing in 30 of 60 rows.*one row a record") as raised:
+        federation(write_csv(tmp_path / "export.csv", rows))
+    assert "remove" not in str(raised.value)
+
+
+def test_one_long_text_widens_only_the_rows_that_are_read_with_it(tmp_path):
+    rows = support.reviews(30)
+    rows[0]["text"] = "word " * 1000
+    source = TextSource(str(write_csv(tmp_path / "texts.csv", rows)), USUAL)
+    short = source.take(np.arange(1, 30), TextSpec())
+    assert unpack_texts(short) == [row["text"] for row in rows[1:]]
+    assert short.shape[1] == max(len(row["text"]) for row in rows[1:])
+    assert source.take(np.arange(0), TextSpec()).shape == (0, 4096)
