@@ -14,6 +14,7 @@ from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.codes import Codes, recoding
 from fedmeadow.common.modalities.tables.checks.faults import ENOUGH, Fault, mapping_line, settle
 from fedmeadow.common.modalities.tables.checks.scales import Scale
+from fedmeadow.common.modalities.tables.checks.units import conversion_cure
 from fedmeadow.common.modalities.tables.spec import Column, code_of
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
@@ -125,19 +126,15 @@ def _other_unit(column: Column, known: Array, about: str, site: str) -> Iterator
     text = f"{about} is {found}, and in training it was {trained}."
     is_far = abs(median - trained.mean) > _FAR * trained.deviation + column.yes_no
     is_plain = False
+    is_odd = is_far
     if len(known) >= ENOUGH and not (found.is_constant or column.yes_no):
         is_plain = is_far and found.is_apart_from(trained, _FAR)
-        # A declared range says little of where in it the values lie.
-        is_plain = is_plain or (column.measured and found.is_multiple_of(trained))
+        if column.measured:  # a declared range says little of where in it the values lie
+            is_plain = is_plain or found.is_multiple_of(trained)
+            is_odd = is_odd or found.is_of_another_size(trained)
     if is_plain and not column.differs:
-        line = mapping_line(site, column.name, found.conversion_to(trained))
-        yield Fault(
-            column.name,
-            text,
-            f"If that is another unit, convert it with {line}, but with the exact numbers in "
-            "place of this estimate.",
-        )
-    elif is_far or is_plain:
+        yield Fault(column.name, text, conversion_cure(site, column.name, found, trained))
+    elif is_odd or is_plain:
         yield Fault(column.name, f"{text} Check its unit.")
 
 

@@ -26,6 +26,16 @@ class Scale:
         """Whether the numbers are all the same, but for rounding."""
         return self.deviation <= 1e-7 * abs(self.mean)
 
+    @property
+    def size(self) -> float:
+        """The root of the numbers' mean square."""
+        return math.hypot(self.mean, self.deviation)
+
+    def is_of_another_size(self, other: "Scale") -> bool:
+        """Say whether one is many times the other, which may be a unit or may be skew."""
+        small, large = sorted((self.size, other.size))
+        return large > _LARGE_FACTOR * small > 0
+
     def is_apart_from(self, other: "Scale", deviations: float = _APART) -> bool:
         """Say whether the two hardly overlap, as with degrees Celsius and kelvins."""
         spread = math.hypot(self.deviation, other.deviation) / math.sqrt(2)

@@ -23,16 +23,26 @@ def other_units(name: str, holders: Holders) -> Iterator[Fault]:
         are_codes = holders[site].codes and holders[usual].codes
         if are_codes and holders[site].codes.keys() & holders[usual].codes.keys():
             continue  # a yes may well be rare at one site, and the rule at another
-        is_odd = scale.is_apart_from(scales[usual]) or scale.is_multiple_of(scales[usual])
+        is_plain = scale.is_apart_from(scales[usual]) or scale.is_multiple_of(scales[usual])
+        is_odd = is_plain or scale.is_of_another_size(scales[usual])
         if is_odd and _is_beyond_a_gap(scale, scales[usual], scales):
-            line = mapping_line(site, name, scale.conversion_to(scales[usual]))
-            yield Fault(
-                name,
+            text = (
                 f"The column '{name}' is on another scale at {site}: {scale}, against "
-                f"{scales[usual]} at {usual}.",
-                f"If that is another unit, convert it there with {line}, but with the exact "
-                "numbers in place of this estimate.",
+                f"{scales[usual]} at {usual}."
             )
+            if is_plain:
+                yield Fault(name, text, conversion_cure(site, name, scale, scales[usual]))
+            else:
+                yield Fault(name, f"{text} Check its unit.")
+
+
+def conversion_cure(site: str, name: str, found: Scale, usual: Scale) -> str:
+    """Return how to convert a column that is in another unit."""
+    line = mapping_line(site, name, found.conversion_to(usual))
+    return (
+        f"If that is another unit, convert it with {line}, but with the exact numbers in place "
+        "of this estimate."
+    )
 
 
 def unrecorded(name: str, holders: Holders) -> Iterator[Fault]:
@@ -93,7 +103,7 @@ def _varying(holders: Holders) -> dict[str, Scale]:
 
 def _usual_site(scales: Mapping[str, Scale]) -> str:
     """Return the site of the middle row, with the sites in the order of their numbers' size."""
-    ranked = sorted(scales, key=lambda site: math.hypot(scales[site].mean, scales[site].deviation))
+    ranked = sorted(scales, key=lambda site: scales[site].size)
     rows = np.cumsum([scales[site].count for site in ranked])
     return ranked[int(np.searchsorted(rows, rows[-1] / 2))]
 
