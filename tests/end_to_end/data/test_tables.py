@@ -93,10 +93,10 @@ def test_predict_matches_columns_by_name_and_knows_what_stood_for_missing(table,
     assert api.evaluate(trained, table)["accuracy"] == pytest.approx(right)
 
 
-def test_new_rows_in_another_unit_get_a_caveat(trained, tmp_path):
+def test_new_rows_in_another_unit_are_refused(trained, tmp_path):
     months = [row | {"age": 12 * int(row["age"])} for row in patients(60, 1)]
-    [caveat] = api.evaluate(trained, write_csv(tmp_path / "new.csv", months))["caveats"]
-    assert "the column 'age' is" in caveat
+    with pytest.raises(InputError, match="the column 'age' is"):
+        api.evaluate(trained, write_csv(tmp_path / "new.csv", months))
 
 
 def test_onnx_takes_the_columns_as_they_are(trained, tmp_path):
@@ -236,7 +236,7 @@ def test_one_site_in_another_unit_is_refused_by_name(tmp_path):
     months = [row | {"age": 12 * int(row["age"])} if row["site"] == "west" else row for row in ROWS]
     file = write_csv(tmp_path / "rows.csv", months)
     with pytest.raises(InputError, match="At west: Many values of the column 'age'"):
-        run(file, tmp_path / "run", {"data.columns": DECLARED})
+        run(file, tmp_path / "run", {"data.columns": DECLARED, "data.only-listed": True})
 
 
 def test_a_privacy_budget_takes_declared_columns_and_the_model_holds_nothing_else(table, tmp_path):

@@ -15,6 +15,8 @@ from fedmeadow.common.models.model_file import save_model
 from fedmeadow.common.tasks.classification.lead import below_chance
 from fedmeadow.common.tasks.summary import Summary
 
+UNLIKE = {"data.columns": [{"name": "a", "differs": True}]}
+
 
 def hospitals(file, sites, reversed_at=""):
     """`sites` gives each one's rows, and the mean of the column that raises the risk."""
@@ -55,7 +57,7 @@ def test_a_folder_means_its_personal_model_only_if_that_is_more_than_a_mask(tmp_
 
 def test_without_a_personal_method_the_personal_scores_are_the_global_ones(tmp_path):
     source = hospitals(tmp_path / "rows.csv", {"large": (600, 0), "ill": (60, 6), "well": (90, -1)})
-    summary = run(source, tmp_path / "run", {"rounds": 2})
+    summary = run(source, tmp_path / "run", {"rounds": 2} | UNLIKE)
     assert summary["personal_accuracy"] == summary["accuracy"] != summary["fairness"]["mean"]
     for key in ("balanced_accuracy", "auroc", "auprc", "ece", "brier"):
         assert summary["personal"][key] == pytest.approx(summary[key], abs=0.003)

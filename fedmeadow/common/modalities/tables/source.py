@@ -160,7 +160,8 @@ class TableSource(RowSource):
         training = np.array(index.inputs[: index.train_count], int)
         places = np.flatnonzero(np.isin(training, rows))
         heading = " ".join(self.roles.labels)
-        return LabelTests(self.values, training[places], index.targets[places], heading)
+        groups = np.array(index.groups, int)[places]
+        return LabelTests(self.values, training[places], index.targets[places], groups, heading)
 
 
 def category_places(cells: Cells, column: Column) -> Array:

@@ -65,7 +65,8 @@ def test_a_person_in_an_id_is_refused_with_keys_that_settle_it(tmp_path, form):
     grouped = load_any(str(file), keys_offered(load_any, str(file)))
     assert_are_groups(grouped, who)
     assert features(grouped) == [*"uvwxyz"]
-    assert not load_any(str(file), {"data.group-column": "none"}).pool.is_grouped
+    ungrouped = {"data.group-column": "none", "data.drop-columns": "Больной"}
+    assert not load_any(str(file), ungrouped).pool.is_grouped
 
 
 @pytest.mark.parametrize(("people", "each"), [(150, 2), (40, 25), (6, 1000)])
@@ -138,7 +139,9 @@ def test_ordinary_numbers_categories_and_copies_need_no_key(tmp_path, seed):
     values = (age[:, None] - 55) / 10 + rng.normal(size=(count, 6))
     values += rng.normal(size=(6, 6))[ward] + 0.6 * rng.normal(size=(24, 6))[breed]
     columns = [age, 2020 - age, ward, breed, [f"I{n:02}" for n in code], code // 8]
-    rows = list(zip(*columns, *values.round(2).T, breed % 2, strict=True))
+    rows = list(
+        zip(*columns, *values.round(2).T, (breed + (rng.random(count) < 0.1)) % 2, strict=True)
+    )
     headings = ["age", "born", "ward_no", "breed", "icd", "lipid", *"uvwxyz", "label"]
     write_rows(tmp_path / "a.csv", [headings, *rows, *rows[: count // 3]])
     assert not load_any(str(tmp_path / "a.csv")).pool.is_grouped

@@ -169,6 +169,13 @@ def test_what_one_site_gives_away_is_refused_also_under_privacy(tmp_path):
     assert "'seen' alone tells" in refusal(file, private)
 
 
+def test_a_trait_of_a_patient_with_many_rows_gives_nothing_away(tmp_path):
+    people = with_column("who", lambda number, _: f"p{number}", ROWS[:40])
+    visits = with_column("dose", lambda number, _: number * 37 % 101 / 8, 10 * people)
+    found = federation(write_csv(tmp_path / "rows.csv", visits), {"data.group-column": "who"})
+    assert "alone tells" not in " ".join(found.caveats)
+
+
 @pytest.mark.parametrize("load", [load_iris, load_wine])
 def test_separable_classes_give_nothing_away(load, tmp_path):
     table = load(as_frame=True).frame.rename(columns={"target": "label"})

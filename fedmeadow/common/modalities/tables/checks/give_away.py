@@ -18,6 +18,7 @@ _FEWEST = 10  # such errors, to test a column at all
 _SURE_BY_CODES = 20
 _SURE_BY_MEASUREMENT = 100
 _FEW_VALUES = 10
+_MOST_CODES = 50
 _SAME_RANKS = 0.998  # a correlation that only a copy of the target has
 
 
@@ -59,7 +60,9 @@ def tells_classes(column: Array, classes: Array, is_ordered: bool) -> Remark | N
     is_measured = is_ordered and len(values) > _FEW_VALUES
     if _gaps_tell_a_class(np.isnan(column), classes):
         return SURELY if missed >= _SURE_BY_CODES else PERHAPS
-    errors = _errors(places, classes)
+    # Where rows are copied or nearly so, each value of a measurement has one label.
+    may_be_codes = len(values) <= _MOST_CODES and not np.nansum(values % 1)
+    errors = _errors(places, classes) if may_be_codes or not is_measured else len(classes)
     if is_measured:
         errors = min(errors, _errors(_cut_by_classes(column, classes), classes))
     if errors > _GIVEN_AWAY * missed:

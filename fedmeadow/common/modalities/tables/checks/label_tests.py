@@ -17,12 +17,19 @@ _FEWEST_ROWS = 5_000  # that are tested for each, if there are as many
 
 
 class LabelTests:
-    """Tests columns on some `rows` of a table, which have these `targets`."""
+    """Tests columns on some `rows` of a table, which have these `targets` and `groups`.
 
-    def __init__(self, values: Values, rows: Array, targets: Targets, label_heading: str) -> None:
+    It takes one row of each group, since any trait of a patient tells the label of their others.
+    """
+
+    def __init__(
+        self, values: Values, rows: Array, targets: Targets, groups: Array, label_heading: str
+    ) -> None:
         groupings = targets.groupings() if len(rows) else []
         most = max(_MOST_ROWS // max(len(groupings), 1), _FEWEST_ROWS)
-        sample = np.random.default_rng(0).permutation(len(rows))[:most]
+        shuffled = np.random.default_rng(0).permutation(len(rows))
+        firsts = np.sort(np.unique(groups[shuffled], return_index=True)[1])
+        sample = shuffled[firsts[:most]]
         self._values = values
         self._rows = rows[sample]
         self._groupings = [np.unique(of[sample], return_inverse=True)[1] for of in groupings]

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-_APART = 3.0  # deviations between the means, at which the two hardly overlap
 _SMALL_FACTOR = 1.8  # that of pounds to kilograms, less what lighter patients take off it
 _LARGE_FACTOR = 5.0  # beyond what sicker patients do to a skewed laboratory value
 _ERRORS = 2.0  # standard errors that are put down to chance
@@ -36,8 +35,8 @@ class Scale:
         small, large = sorted((self.size, other.size))
         return large > _LARGE_FACTOR * small > 0
 
-    def is_apart_from(self, other: "Scale", deviations: float = _APART) -> bool:
-        """Say whether the two hardly overlap, as with degrees Celsius and kelvins."""
+    def is_apart_from(self, other: "Scale", deviations: float) -> bool:
+        """Say whether the means are more than so many deviations apart, beyond chance."""
         spread = math.hypot(self.deviation, other.deviation) / math.sqrt(2)
         return abs(self.mean - other.mean) - _ERRORS * self._error(other) > deviations * spread
 

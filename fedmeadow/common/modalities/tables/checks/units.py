@@ -10,6 +10,8 @@ from fedmeadow.common.modalities.tables.checks.scales import Scale
 from fedmeadow.common.modalities.tables.spec import Holders
 from fedmeadow.common.text import some
 
+_APART = 3.0  # deviations between two means, at which the numbers hardly overlap
+_SHIFTED = 4.0  # the same where the spread is alike, as it is for sicker or older patients
 _IMPLAUSIBLE = 3.0  # deviations from the usual mean, for a site's constant to be no measurement
 
 
@@ -23,8 +25,9 @@ def other_units(name: str, holders: Holders) -> Iterator[Fault]:
         are_codes = holders[site].codes and holders[usual].codes
         if are_codes and holders[site].codes.keys() & holders[usual].codes.keys():
             continue  # a yes may well be rare at one site, and the rule at another
-        is_plain = scale.is_apart_from(scales[usual]) or scale.is_multiple_of(scales[usual])
-        is_odd = is_plain or scale.is_of_another_size(scales[usual])
+        is_plain = _is_another_unit(scale, scales[usual])
+        is_apart = scale.is_apart_from(scales[usual], _APART)
+        is_odd = is_plain or is_apart or scale.is_of_another_size(scales[usual])
         if is_odd and _is_beyond_a_gap(scale, scales[usual], scales):
             text = (
                 f"The column '{name}' is on another scale at {site}: {scale}, against "
@@ -74,6 +77,12 @@ def placeholders(holders: Holders) -> dict[str, float]:
         if abs(value - usual.mean) > _IMPLAUSIBLE * usual.deviation
         and _is_beyond_a_gap(Scale(value, 0), usual, scales)
     }
+
+
+def _is_another_unit(scale: Scale, usual: Scale) -> bool:
+    narrow, wide = sorted((scale.deviation, usual.deviation))
+    deviations = _APART if wide > 1.4 * narrow else _SHIFTED
+    return scale.is_apart_from(usual, deviations) or scale.is_multiple_of(usual)
 
 
 def _constants(holders: Holders) -> dict[str, float]:
