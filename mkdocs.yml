@@ -64,6 +64,7 @@ nav:
       - guides/pretrained.md
       - guides/running.md
       - guides/describing.md
+      - guides/harmonising.md
       - guides/choosing.md
       - guides/comparing.md
       - guides/evaluating.md

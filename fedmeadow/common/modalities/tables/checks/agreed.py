@@ -67,6 +67,8 @@ def disagreements(reports: Mapping[str, TableReport], data: Data) -> list[str]:
     reports = without_placeholders(reports, data)
     faults = unsettled(_in_target(reports), data)
     for holders in _by_column(reports).values():
+        if not any(summary.known for summary in holders.values()):
+            continue  # it is left out, as dates are
         name = next(iter(holders.values())).name
         faults += _up_to_a_refusal(AGAINST_THE_LABEL + BETWEEN_SITES, name, holders, data)
     return [fault.in_full() for fault in faults]
