@@ -6,8 +6,9 @@ import io
 import lzma
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fedmeadow.common.data.files.formats import PACKED, TEXT_FORMATS, ending
 from fedmeadow.common.errors import InputError
@@ -16,7 +17,7 @@ from fedmeadow.common.text import some
 from fedmeadow.common.text_file import decode_text, read_bytes
 
 LARGEST_TABLE = 256 << 20
-_STREAMS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_STREAMS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # What those modules raise for a damaged file, and zipfile for one that is locked.
 _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
