@@ -85,7 +85,8 @@ class Moments(NamedTuple):
     @property
     def deviation(self) -> float:
         """Their sample standard deviation."""
-        return math.sqrt(max((self.squares - self.total**2 / self.rows) / (self.rows - 1), 0))
+        variance = (self.squares - self.total**2 / self.rows) / (self.rows - 1)
+        return math.sqrt(max(float(variance), 0))
 
     @property
     def grain(self) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.cohort.figures import Count, Marks, Moments
-from fedmeadow.common.privacy.patients import FEW_VALUES, Patients
+from fedmeadow.common.modalities.patients import FEW_VALUES, Patients
 
 _FINEST = 30  # a mean is given to at least this fraction of the deviation, if it may be
 _MANY = 10  # times the floor: of so many patients, a fifth is hardly ever too few

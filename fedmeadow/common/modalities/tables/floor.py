@@ -7,17 +7,15 @@ which the few patients have their column's usual value, and it says only that th
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.modalities.patients import FEW_VALUES, Patients
 from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary, code_of
 from fedmeadow.common.names.spelling import category_key
 
-_FEW_VALUES = 4  # with no more than this, a count and two sums tell how often each occurs
 _MOST_CODES = 10  # different whole numbers, for a column's to be counted one by one
-_FAR = 5  # times as far from the median as the values that enough patients reach
 _SMALL_UNIT = 1e-3
 _MISSING = "missing"
 _UNNAMED = "unnamed"
@@ -40,11 +38,8 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Floor:
-    """`patients` numbers the group of each of a client's training rows."""
-
-    patients: Array
-    fewest: int
+class Floor(Patients):
+    """The patients of a client's training rows."""
 
     def report(self, columns: Sequence[tuple[ColumnSummary, Shown]]) -> list[ColumnSummary]:
         """Add each column's figures to its blank summary.
@@ -53,8 +48,7 @@ class Floor:
         question. So if anything is withheld, every figure is rounded to some patients' rows.
         """
         withholds = any(shown.has_rare_values or shown.has_rare_gaps for _, shown in columns)
-        rows_each = round(len(self.patients) / max(len(self._distinct), 1))
-        step = self.fewest * rows_each if withholds else 1
+        step = self.step if withholds else 1
         return [_summary(blank, shown, step, self.fewest) for blank, shown in columns]
 
     def of_nothing(self) -> Shown:
@@ -67,14 +61,14 @@ class Floor:
         Unless it may be `named`, not even a common category is.
         """
         known = places >= 0
-        if not self._is_met(known):
+        if not self.is_met(known):
             return self._of_too_few(known)
-        is_common = named & (_patients_by_code(places[known], self.patients[known]) >= self.fewest)
+        is_common = named & (self.by_code(places[known], known) >= self.fewest)
         is_rare = known & ~is_common[np.maximum(places, 0)]
         tally = _tally(places[known & ~is_rare])
         withheld = {_UNNAMED: is_rare, _MISSING: ~known}
         for cell, rows in withheld.items():
-            if self._is_met(rows):
+            if self.is_met(rows):
                 tally[cell] = int(rows.sum())
         answers = [cell for cell in tally if cell != _MISSING]
         # A tie goes by name, since the places follow the order of the rows.
@@ -83,20 +77,20 @@ class Floor:
         return Shown(
             tally,
             names=names,
-            has_rare_values=self._is_rare(is_rare),
-            has_rare_gaps=self._is_rare(~known),
+            has_rare_values=self.is_rare(is_rare),
+            has_rare_gaps=self.is_rare(~known),
         )
 
     def of_numbers(self, numbers: Array) -> Shown:
         """Show a column of numbers, or of yes and no. A gap is NaN."""
         known = ~np.isnan(numbers)
-        if not self._is_met(known):
+        if not self.is_met(known):
             return self._of_too_few(known)
-        has_rare_gaps = self._is_rare(~known)
-        gaps = int((~known).sum()) if self._is_met(~known) else 0
+        has_rare_gaps = self.is_rare(~known)
+        gaps = int((~known).sum()) if self.is_met(~known) else 0
         tally: Tally = {_MISSING: gaps} if gaps else {}
-        kept = self._without_rare_values(numbers, self._without_far_values(numbers, known))
-        if not self._is_met(kept) or self._is_mostly_one_patient(kept):
+        kept = self._without_rare_values(numbers, self.without_far_values(numbers, known))
+        if not self.is_met(kept) or self.is_mostly_one(kept):
             tally[_UNNAMED] = len(numbers) - gaps
             size = math.sqrt(np.square(numbers[known]).mean())
             magnitude = 10.0 ** round(math.log10(size)) if size else 0.0
@@ -106,7 +100,7 @@ class Floor:
         usual = np.quantile(numbers[kept], 0.5, method="lower")
         filling = np.full(len(numbers) - gaps - kept.sum(), usual)
         shown = np.concatenate([numbers[kept], filling])
-        is_counted = len(np.unique(shown)) <= _FEW_VALUES
+        is_counted = len(np.unique(shown)) <= FEW_VALUES
         has_rare_values = bool((known & ~kept).any())
         magnitude = 1.0 if (numbers[known] % 1 == 0).all() else _SMALL_UNIT
         return Shown(
@@ -123,56 +117,26 @@ class Floor:
         values, codes = np.unique(numbers[kept], return_inverse=True)
         if len(values) > _MOST_CODES or (values % 1).any() or np.abs(values).max() >= 1e6:
             return False
-        return bool(_patients_by_code(codes, self.patients[kept]).min() >= self.fewest)
+        return bool(self.by_code(codes, kept).min() >= self.fewest)
 
     def _of_too_few(self, known: Array) -> Shown:
         if not (known.any() and self._has_enough):
             return self.of_nothing()
         return Shown(has_rare_values=True, has_rare_gaps=True)
 
-    def _without_far_values(self, numbers: Array, kept: Array) -> Array:
-        """The sum of squares is little else than the square of a value that is far from all."""
-        distances = np.abs(numbers - np.quantile(numbers[kept], 0.5, method="lower"))
-        patients = np.unique(self.patients[kept], return_inverse=True)[1]
-        furthest = np.zeros(patients.max() + 1)
-        np.maximum.at(furthest, patients, distances[kept])
-        reach = np.sort(furthest)[-min(self.fewest, math.ceil(len(furthest) / 2))]
-        near: Array = kept & (distances <= _FAR * reach)
-        return near
-
     def _without_rare_values(self, numbers: Array, kept: Array) -> Array:
         """A rare value stays only among so many others that the sums do not tell its count."""
         values, codes = np.unique(numbers[kept], return_inverse=True)
         is_rare = np.zeros_like(kept)
-        is_rare[kept] = _patients_by_code(codes, self.patients[kept])[codes] < self.fewest
-        if len(values) > _FEW_VALUES and self._is_met(is_rare):
+        is_rare[kept] = self.by_code(codes, kept)[codes] < self.fewest
+        if len(values) > FEW_VALUES and self.is_met(is_rare):
             return kept
         common: Array = kept & ~is_rare
         return common
 
-    def _is_mostly_one_patient(self, rows: Array) -> bool:
-        counts = np.unique(self.patients[rows], return_counts=True)[1]
-        return bool(2 * counts.max() > counts.sum())
-
-    def _is_met(self, rows: Array) -> bool:
-        return len(np.unique(self.patients[rows])) >= self.fewest
-
-    def _is_rare(self, rows: Array) -> bool:
-        return bool(rows.any()) and not self._is_met(rows)
-
     @property
     def _has_enough(self) -> bool:
-        return len(self._distinct) >= self.fewest
-
-    @cached_property
-    def _distinct(self) -> Array:
-        return np.unique(self.patients)
-
-
-def _patients_by_code(codes: Array, patients: Array) -> Array:
-    """Count the different patients who have each code."""
-    stride = int(patients.max()) + 1
-    return np.bincount(np.unique(codes.astype(np.int64) * stride + patients) // stride)
+        return self.count >= self.fewest
 
 
 def _tally(cells: Array) -> Tally:
