@@ -7,6 +7,7 @@ about half a deviation, a deviation by about 15 %, and the odds of a category by
 """
 
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,7 +21,7 @@ NORMAL = {"age": (62, 13), "weight": (78, 16), "pressure": (135, 22), "temperatu
 SKEWED = {"creatinine": (1.0, 0.4), "crp": (10.0, 1.1)}  # the median, and the logarithm's deviation
 SHARES = {"sex": (0.5, 0.5), "ward": (0.4, 0.3, 0.15, 0.1, 0.05)}
 CODED = {"smoker": (0.7, 0.3), "grade": (0.25, 0.35, 0.25, 0.15)}
-FAULTS = {
+FAULTS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "None": ("age", lambda cells: cells),
     "Creatinine times 88.4": ("creatinine", lambda cells: cells * 88.4),
     "CRP by 10": ("crp", lambda cells: cells / 10),
@@ -44,7 +45,7 @@ def site_columns(rng: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
     for name, (median, spread) in SKEWED.items():
         columns[name] = median * np.exp(spread * scores())
     for name, shares in (SHARES | CODED).items():
-        odds = shares * np.exp(rng.normal(0, 0.5, len(shares)))
+        odds = np.array(shares) * np.exp(rng.normal(0, 0.5, len(shares)))
         columns[name] = rng.choice(len(shares), rows, p=odds / odds.sum())
     return columns
 
@@ -66,7 +67,8 @@ def report_of(columns: dict[str, np.ndarray]) -> TableReport:
 def refusals(sizes: tuple[int, int], seed: int) -> list[bool]:
     """Say for each fault, at the first site, whether the federation is refused for it."""
     rng = np.random.default_rng(seed)
-    first, *others = (site_columns(rng, rng.integers(*sizes)) for _ in range(rng.integers(2, 9)))
+    sites = rng.integers(2, 9)
+    first, *others = (site_columns(rng, int(rng.integers(*sizes))) for _ in range(sites))
     reports = {f"site {number}": report_of(columns) for number, columns in enumerate(others)}
     refused = []
     for fault, (name, change) in FAULTS.items():
