@@ -13,7 +13,7 @@ from torch import nn
 
 from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.config.settings import flatten
-from fedmeadow.common.errors import RunError
+from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.own_head import check_factory
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol import wire
@@ -78,6 +78,7 @@ class ComposedStrategy(Strategy):
         for part in parts:
             self.add(part)
         self.accepted: dict[str, int] = {}  # each client's last round whose reply was used
+        self._has_started = False
 
     def add(self, part: Part) -> None:
         """Add a method, or raise InputError if it does not go with the others."""
@@ -99,6 +100,12 @@ class ComposedStrategy(Strategy):
             self._training = context.channels.plain.steps(TrainingRound(context, state))
             return next(self._training)
 
+        if self.model and not self._has_started and any(map(has_client_half, self.parts)):
+            name = type(self).__name__
+            raise InputError(
+                f"{name} begins and finishes in its own `start`, which has not been called. Put it "
+                f"around the other Strategy, as in {name}(other, model=Net), and start that."
+            )
         if not self.trainer:
             return start(self._context(grid, train_config=config))
         theirs = self.trainer.configure_train(server_round, arrays, config, grid)
@@ -166,6 +173,7 @@ class ComposedStrategy(Strategy):
         """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
+        self._has_started = True
         self.accepted = {}
         if self.mixture:
             grid = cast(Grid, MixedClients(grid, self.mixture, self.arguments, timeout))

@@ -6,6 +6,7 @@ import torch
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping as FixedClipping
 from flwr.serverapp.strategy import FedAvg
 from own_apps import (
     Net,
@@ -77,6 +78,7 @@ def no_head():
     ("strategy", "model", "nodes", "cure"),
     [
         (FedLoGe(model=no_head), no_head, 3, "End it in one"),
+        (FixedClipping(CCVR(model=Net), 1.0, 1.0, 3), Net, 3, r"as in CCVR\(other, model=Net\)"),
         (FedLoGe(), Net, 3, "as in model=Net"),
         (CCVR(model=no_head), Net, 3, "not the whole state_dict"),
         (CCVR(model=Net, transform="tukey"), Net, 3, "Leave that option out"),
