@@ -29,7 +29,7 @@ def account_of_sites(infos: Mapping[str, SiteInfo], spec: ModelSpec) -> Account:
         facts["Examples"] = ", ".join(f"{n:,} {split}" for split, n in examples.items() if n)
     loose = [name for name, info in infos.items() if not (info.grouped or info.declared)]
     if loose:
-        facts["Groups"] = f"none of several examples, such as patients, at {some(loose)}"
+        facts["Groups"] = f"no two examples are known to share a patient at {some(loose)}"
     elif all(info.grouped for info in infos.values()):
         facts["Groups"] = "at every site, and no split divides one"
     if targets_type(spec.task).has_classes:
