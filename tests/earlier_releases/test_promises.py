@@ -24,7 +24,13 @@ from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.registry import METHODS, make_part
 
 RELEASED = Path(__file__).parents[1] / "released"
-MODULES = ("fedmeadow.api", "fedmeadow.methods", "fedmeadow.server", "fedmeadow.strategies")
+MODULES = (
+    "fedmeadow.api",
+    "fedmeadow.client",
+    "fedmeadow.methods",
+    "fedmeadow.server",
+    "fedmeadow.strategies",
+)
 
 
 def commands(group, prefix):
