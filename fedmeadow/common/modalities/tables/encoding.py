@@ -65,8 +65,11 @@ def agree_on_columns(
     said = Notices()
     columns = []
     left_out = {}
-    for key, holders in sorted(by_key.items()):
+    for key in sorted(by_key):
+        holders: Holders = by_key[key]
         [(name, _)] = Counter(summary.name for summary in holders.values()).most_common(1)
+        if not data.as_0_3:
+            holders = _with_small_sites_outvoted(holders)
         _check_one_type(name, holders)
         held = {summary.holds for summary in holders.values()}
         if _names_patients(holders):
@@ -177,6 +180,20 @@ def _with_codes(column: Column, holders: Holders, entry: Declared, notices: Noti
     is_far = [code for code in codes if abs(code - column.mean) > far * column.scale]
     far_codes = tuple(code for code in is_far if code not in settled)
     return column.model_copy(update={"missing": (*column.missing, *found), "far_codes": far_codes})
+
+
+def _with_small_sites_outvoted(holders: Holders) -> Holders:
+    """Among a few rows, any values seldom repeat. Such a site is taken to have reported nothing."""
+    unique = {
+        client: summary
+        for client, summary in holders.items()
+        if summary.holds in ("identifiers", "many categories")
+    }
+    others = [summary for client, summary in holders.items() if client not in unique]
+    if sum(s.known for s in others) <= sum(s.missing for s in unique.values()):
+        return holders
+    blanks = {client: ColumnSummary(name=s.name, holds="nothing") for client, s in unique.items()}
+    return {**holders, **blanks}
 
 
 def _names_patients(holders: Holders) -> bool:
@@ -307,7 +324,7 @@ def _of_categories(
     has_rare_gaps = any(summary.has_rare_gaps for summary in holders.values())
     if max(counts.values()) == rows and not has_rare_gaps:
         return _CONSTANT
-    keys = sorted(counts)
+    keys = sorted(counts, key=lambda key: (category_key(shown[key]), key))
     if len(keys) > MOST_CATEGORIES:
         return LEFT_OUT["many categories"]
     return Column(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.patients import FEW_VALUES, Patients
+from fedmeadow.common.modalities.patients import FEW_VALUES, Patients, lower_median
 from fedmeadow.common.modalities.tables.spec import LONGEST_NAME, ColumnSummary, code_of
 from fedmeadow.common.names.spelling import category_key
 
@@ -97,7 +97,7 @@ class Floor(Patients):
             return Shown(
                 tally, has_rare_values=True, has_rare_gaps=has_rare_gaps, magnitude=magnitude
             )
-        usual = np.quantile(numbers[kept], 0.5, method="lower")
+        usual = lower_median(numbers[kept])
         filling = np.full(len(numbers) - gaps - kept.sum(), usual)
         shown = np.concatenate([numbers[kept], filling])
         is_counted = len(np.unique(shown)) <= FEW_VALUES
@@ -114,8 +114,10 @@ class Floor(Patients):
 
     def _are_codes(self, numbers: Array, kept: Array) -> bool:
         """Say whether the kept rows hold a few whole numbers, each of enough patients."""
+        if (numbers[kept] % 1).any():
+            return False
         values, codes = np.unique(numbers[kept], return_inverse=True)
-        if len(values) > _MOST_CODES or (values % 1).any() or np.abs(values).max() >= 1e6:
+        if len(values) > _MOST_CODES or np.abs(values).max() >= 1e6:
             return False
         return bool(self.by_code(codes, kept).min() >= self.fewest)
 
@@ -147,7 +149,7 @@ def _tally(cells: Array) -> Tally:
 def _name_of(cell: float | str, names: Sequence[str]) -> str:
     if isinstance(cell, str):
         return ""
-    return category_key(names[int(cell)]) if names else str(cell)
+    return f"{category_key(names[int(cell)])}\0{names[int(cell)]}" if names else str(cell)
 
 
 def _summary(blank: ColumnSummary, shown: Shown, step: int, fewest: int) -> ColumnSummary:

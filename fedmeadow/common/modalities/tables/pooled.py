@@ -189,18 +189,18 @@ class PooledTables(PooledRows[TableSpec]):
             notices.caveat(*portion.stored.source.values.caveats)
 
     def _note_spellings(self, notices: Notices) -> None:
-        """Say which spellings in one source are one of the model's categories."""
+        """Say which spellings in one source are one of the model's categories, or one answer."""
         merged = []
         for values, column in product(self.all_values, self.spec.columns):
-            if column.categories and values.table.has(column.name):
-                cells = values.cells(column.name)
-                alike = defaultdict(set)
-                for name, place in zip(
-                    cells.spellings, category_places(cells, column), strict=True
-                ):
-                    if place >= 0:
-                        alike[place].add(name)
-                merged += [(column.name, names) for names in alike.values()]
+            if column.type == "number" or not values.table.has(column.name):
+                continue
+            cells = values.cells(column.name)
+            answers = np.where(cells.yes_or_no, cells.yes, cells.numerals.values("."))
+            places = category_places(cells, column) if column.categories else answers
+            alike = defaultdict(set)
+            for value in np.flatnonzero(places >= 0):
+                alike[places[value]].add(cells.spellings[value])
+            merged += [(column.name, names) for names in alike.values()]
         notices.note(*on_spellings(merged))
 
     def _check_declared(self, data: Data, strict: bool, notices: Notices) -> None:

@@ -114,7 +114,8 @@ class TableSource(RowSource):
                 shown = floor.of_numbers(self.values.numbers(heading)[rows])
             elif blank.holds == "categories":
                 names, places = self.values.cells(heading).categories
-                is_named = ONE_EACH not in blank.remarks
+                is_stated = bool(self.values.stated(heading).categories)  # so none need be sent
+                is_named = not is_stated and ONE_EACH not in blank.remarks
                 shown = floor.of_categories(names, places[rows], named=is_named)
             else:
                 shown = floor.of_nothing()

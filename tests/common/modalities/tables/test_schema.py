@@ -112,6 +112,10 @@ def test_spellings_become_one_where_that_is_safe(cells, count, said, tmp_path):
     assert said in " ".join(found.notes)
 
 
+def test_words_for_one_answer_are_named(tmp_path):
+    assert "'1' and 'Y'" in " ".join(read(tmp_path, drawn("Y", "1", "N")).notes)
+
+
 def test_sites_may_spell_a_category_in_their_own_way(tmp_path):
     changes = {"data.category-columns": "c"}
     found = at_two_sites(tmp_path, drawn("1", "2", "a"), drawn("1.0", "2.0", "A"), changes)
@@ -124,7 +128,7 @@ def with_code(code, every, others=FORTY_VALUES):
 
 
 @pytest.mark.parametrize(
-    ("code", "every"), [(-999, 10), ("-9999.00", 10), (999, 2), (99, 10), (-9, 10), (9999, 100)]
+    ("code", "every"), [(-999, 10), ("-9999.00", 10), (999, 3), (99, 10), (-9, 10), (9999, 100)]
 )
 def test_a_code_far_from_the_other_values_is_missing(code, every, tmp_path):
     found = read(tmp_path, with_code(code, every))
@@ -226,3 +230,9 @@ def test_under_a_budget_no_row_shows_the_decimal_mark(tmp_path):
     budget = entry(range=[0, 2000]) | {"privacy.epsilon": 4.0, "data.classes": ["0", "1"]}
     with pytest.raises(InputError, match=r"data\.decimal"):
         described(tmp_path, cells, asked=budget)
+
+
+def test_a_small_site_does_not_make_a_column_an_identifier(tmp_path):
+    found = at_two_sites(tmp_path, FORTY_VALUES, np.random.default_rng(2).permutation(40)[:22] + 18)
+    assert column_of(found).type == "number"
+    assert not np.isnan(encoded(found)).any()
