@@ -89,7 +89,7 @@ def live_progress(notes: list[Event] | None = None, says_caveats: bool = True) -
         say("  ".join(pieces))
 
     def show_note(event: Event) -> None:
-        subject = event.get("source", event["text"])  # a seed changes an account but little
+        subject: str = event.get("source") or event["text"]  # a seed changes an account but little
         if event.keys() & {"severity", "source"} and subject in said:
             return
         said.add(subject)

@@ -85,8 +85,7 @@ def check_data(site: SiteSettings, say: Say, declared: object = None, run: str =
     """
     experiment = Experiment(data=validate(Data, {"columns": declared or []}, "data."))
     info, federation = describe_site(site, experiment, run)
-    if not declared:
-        federation = with_own_encoding(federation, site.adopt(experiment))
+    federation = with_own_encoding(federation, site.adopt(experiment))
     for note in (*federation.caveats, *federation.notes):
         say(note)
     return in_words(info, federation)

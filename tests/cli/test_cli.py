@@ -55,7 +55,7 @@ def test_exit_status(tmp_path, changes, status, message):
     ],
 )
 def test_workers_fit_the_cores_gpus_and_clients(cores, threads, gpus, wanted, workers, share):
-    experiment = Experiment(train=Train(threads=threads), partition=Partition(clients=10))
+    experiment = Experiment(train=Train(threads=threads), partition=Partition(scheme="dirichlet"))
     resources = size_workers(experiment, cores, gpus, wanted)
     assert (resources.workers, resources.gpu_share) == (workers, share)
 

@@ -161,7 +161,7 @@ def test_what_holds_no_data_reaches_the_operator_in_full(config, changes, words,
 @pytest.mark.parametrize("privacy", [{}, SECURE])
 def test_a_caveat_that_depends_on_the_experiment_is_in_the_sites_log(privacy, tmp_path):
     site = with_rows(tmp_path, patients())
-    narrow = {"data.columns": [{"name": "age", "range": [30, 70]}]}
+    narrow = {"data.columns": [{"name": "age", "range": [30, 70]}], "data.only-listed": True}
     assert site.tells_server(TABLE | narrow | privacy) is None
     said = " ".join(site.log)
     assert "'age' are outside its range" in said
@@ -171,7 +171,7 @@ def test_a_caveat_that_depends_on_the_experiment_is_in_the_sites_log(privacy, tm
 @pytest.mark.parametrize("privacy", [{}, SECURE])
 def test_a_site_in_another_unit_refuses_and_only_its_log_names_the_column(privacy, tmp_path):
     site = with_rows(tmp_path, [row | {"age": 12 * int(row["age"])} for row in patients()])
-    reason = site.tells_server(DECLARED | privacy)
+    reason = site.tells_server(DECLARED | {"data.only-listed": True} | privacy)
     assert site.keeps("'age' are outside its range", reason)
     assert ("do not fit data.columns" in reason) == (not privacy)
 
