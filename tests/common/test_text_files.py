@@ -16,7 +16,7 @@ from fedmeadow.common.text_file import decode_text, read_text
 from fedmeadow.strategies.experiment import make_experiment
 
 WESTERN = ["Größe", "café", "naïve", "señal", "São João", "blåbær", "é", "Œdème", "5µm", "20°C"]
-WESTERN += ["€5", "ÄÖÜ", "“ok”", "Köln–Süd", "½"]  # noqa: RUF001
+WESTERN += ["€5", "ÄÖÜ", "“ok”", "Köln–Süd", "½", "µg", "¿qué?", "ações"]  # noqa: RUF001
 IID = {"partition.scheme": "iid", "partition.clients": 1}
 OTHERS = ["àéîõü", "кошка", "ア", "良性", "złośliwy", "🙂", "# coding: cp1251"]
 
@@ -38,7 +38,7 @@ def test_short_western_manifests_keep_their_names(tmp_path, encoding):
         assert tuple(index.targets.names[label] for label in index.targets.values.tolist()) == names
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_unicode_is_never_taken_for_another_encoding(tmp_path, encoding):
     texts = [f"{a}\n{b}" * n for a, b in combinations(WESTERN + OTHERS, 2) for n in (1, 300)]
     for text in ["", "a", "\x1b[2J", "+/v8", *texts]:
@@ -52,12 +52,7 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path, encoding):
     ("labels", "encoding", "said"),
     [
         (["café", "tea"], "utf-16", "list.csv as UTF-16."),
-        (["café", "tea"], "cp1252", "list.csv as Windows-1252. It has 'café'."),
-        (
-            ["кошка", "cat"],
-            "cp1251",
-            "as Windows-1251. It has 'кошка'. If that is garbled, set data",
-        ),
+        (["café", "tea"], "cp1252", "list.csv as Windows-1252."),
     ],
 )
 def test_a_manifests_encoding_is_said(tmp_path, labels, encoding, said):
@@ -72,15 +67,19 @@ def test_a_manifests_encoding_is_said(tmp_path, labels, encoding, said):
         ("gbk", ["诊断", "良性", "恶性"]),
         ("cp932", ["診断", "ねこ", "悪性①"]),
         ("cp949", ["진단", "양성", "악성"]),
-        ("cp1252", ["Creatinine (µmol/L)", "a", "b"]),
-        ("cp1252", ["dx", "naïve", "b"]),
-        ("cp1252", ["Quantità", "a", "b"]),
+        ("cp1250", ["dx", "złośliwy", "b"]),
+        ("cp1250", ["příznak", "a", "b"]),
+        ("cp1250", ["nem", "nő", "férfi"]),
+        ("cp1253", ["dx", "ζωή", "b"]),
+        ("cp1254", ["yaş", "a", "b"]),
     ],
 )
-def test_a_few_words_among_numbers_show_the_code_page(encoding, names):
+def test_another_code_page_is_refused_until_it_is_named(encoding, names):
     rows = (f"{20 + n},{n % 7}.5,{names[1 + n % 2]}\n" for n in range(200))
     text = f"age,dose,{names[0]}\n" + "".join(rows)
-    assert decoded(text.encode(encoding)) == text
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        decoded(text.encode(encoding))
+    assert decoded(text.encode(encoding), encoding) == text
 
 
 @pytest.mark.parametrize(("encoding", "name"), [("cp1250", "łódź"), ("cp850", "Größe")])
@@ -89,7 +88,7 @@ def test_the_key_settles_the_code_page(tmp_path, encoding, name):
     assert name in federation(source, IID | {"data.encoding": encoding}).pool.spec.classes
     with pytest.raises(InputError, match=r"data\.encoding.*must name a code page"):
         federation(source, {"data.encoding": "base64"})
-    with pytest.raises(InputError, match=r"line 2: not ASCII text.*data\.encoding"):
+    with pytest.raises(InputError, match=r"not UTF-8 or ascii text.*data\.encoding"):
         federation(source, IID | {"data.encoding": "ascii"})
 
 
@@ -137,6 +136,7 @@ def test_absurd_toml_is_refused_in_a_file_and_in_an_override(tmp_path, line, mes
         make_experiment(read_tables(None, parse_overrides([line])))
 
 
-def test_a_file_that_belies_its_mark_is_refused():
-    with pytest.raises(InputError, match="line 2: not UTF-8 text"):
-        decoded(b"\xef\xbb\xbfdx\n" + "bénin\n".encode("cp1252"))
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbfdx\n", "bénin\n".encode()])
+def test_a_file_that_is_only_partly_utf_8_is_refused(start):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        decoded(start + "bénin\n".encode("cp1252"))

@@ -29,6 +29,7 @@ _OWN = [
     "rename",
     "strict",
     "drop-duplicates",
+    "drop-unlabelled",
     "kind",
     "drop-columns",
     "category-columns",

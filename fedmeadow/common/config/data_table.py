@@ -93,7 +93,7 @@ class Data(Table):
     """A file's own headings, codes and units, and what they are in the experiment."""
     encoding: str = ""
     """The code page of files that are not Unicode, such as `"windows-1250"`. Without it, that is
-    detected."""
+    Windows-1252, unless the words show otherwise."""
     task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
     """The kind of target. `"auto"` takes one class or several from the labels."""
     label_separator: str = ""
@@ -104,6 +104,8 @@ class Data(Table):
     """New names for classes. `"*"` stands for the rest."""
     strict: bool = True
     """Refuse conflicting evidence, instead of noting it."""
+    drop_unlabelled: bool = False
+    """Leave out the examples whose label is missing, instead of refusing them."""
     drop_duplicates: bool = False
     """Do not score examples that are also trained on."""
     resize: Resize = "stretch"
@@ -209,7 +211,7 @@ class Data(Table):
 
     @property
     def code_page(self) -> str:
-        """The encoding of files that are not Unicode, or nothing if it is to be detected."""
+        """The encoding of files that are not Unicode, or nothing if no one has vouched for it."""
         return self.encoding or ("windows-1252" if self.as_0_3 else "")
 
     def read_as_0_3(self) -> Self:

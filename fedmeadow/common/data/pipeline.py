@@ -28,6 +28,8 @@ def make_index(listing: Listing, reading: Reading) -> Index:
         InputError: If an example cannot be used, unless it is only for validation.
     """
     listing = replace(listing, notices=Notices(listing.notices))  # a listing can be read again
+    if reading.data.drop_unlabelled:
+        listing = _only_labelled(listing)
     train, test, validation = _settle_splits(listing)
     main = train + (test or [])
     if not main:  # `evaluate` needs only a test split
@@ -79,6 +81,23 @@ def without_labels(listing: Listing) -> Listing:
         spare_columns=tuple,
         paths=tuple,
     )
+
+
+def _only_labelled(listing: Listing) -> Listing:
+    """Return the listing with no split for each example whose label is missing."""
+    splits = list(listing.splits)
+    gaps = [
+        row
+        for row, cell in enumerate(listing.labels)
+        if splits[row] and (cell is None or (isinstance(cell, str) and is_missing(cell)))
+    ]
+    for row in gaps:
+        splits[row] = ""
+    if gaps:
+        listing.notices.note(
+            f"Left out for lack of a label: {len(gaps):,} of {len(splits):,} rows."
+        )
+    return replace(listing, splits=splits)
 
 
 def _settle_splits(listing: Listing) -> tuple[list[int], list[int] | None, list[int]]:

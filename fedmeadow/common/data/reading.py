@@ -62,7 +62,7 @@ class Reading:
         joined = sorted(name for name in known_labels(data) if set(name) & set("|;,"))
         stamp: list[object] = [*map(self.column, MEANINGS), self.first_format]
         stamp += [data.task, data.label_separator, data.uncertain, self.finding_columns, joined]
-        stamp += [data.group_pattern, data.encoding, data.as_0_3]
+        stamp += [data.group_pattern, data.encoding, data.drop_unlabelled, data.as_0_3]
         if not asked_targets(data).has_classes:
             stamp += [data.decimal, sorted(set(data.missing))]
         return stamp

@@ -93,13 +93,14 @@ class Labels:
         may_be_findings = has_classes and "" in words
         if len(gaps) < 2 and not may_be_findings:
             return
-        advice = "Mend or remove such rows."
+        advice = "Mend such rows, or leave them out with data.drop-unlabelled = true."
         if len(gaps) == len(self.cells):
             advice = "If another column holds it, name that with data.label-column."
         elif len(gaps) > max(1, len(self.cells) / 10):
             advice = (
                 "If a record has several rows, as in REDCap's export of events or repeating "
-                "instruments, make one row a record, with its features and its label."
+                "instruments, make one row a record, with its features and its label. Otherwise "
+                "data.drop-unlabelled = true leaves such rows out."
             )
         if may_be_findings:
             advice += ' If an empty cell means no finding, set data.task = "multi-label".'

@@ -116,3 +116,10 @@ def test_a_small_site_may_lack_a_finding_by_chance_unless_it_hides_its_counts():
     assert not list(Findings.unrecorded(["edema", "mass"], held, counts))
     [fault] = Findings.unrecorded(["edema", "mass"], held, {})
     assert "'edema' never occurs at south" in fault
+
+
+def test_rows_without_a_label_are_left_out_only_if_asked(tmp_path):
+    file = table(tmp_path / "t.csv", ["ill", "well", "ill", "", "NA"] * 6)
+    with pytest.raises(InputError, match=r"12 of 30 rows.*data\.drop-unlabelled"):
+        counted(file)
+    assert counted(file, drop_unlabelled=True) == {"ill": 12, "well": 6}
