@@ -10,7 +10,7 @@ _GARBLED = re.compile(
     # Another script, such as Cyrillic, Greek or Chinese
     (?![äöüåßÄÖÜÅ]{{3}}) {_SIGN}{{3}} | (?<!\w) [À-ÿ]{{2}} (?!\w)
     # UTF-8, in a file that is only partly so
-    | [ÃÂ] [\x80-¿Œ-Ÿ‚-›]
+    | [ÃÂ] [\x80-¿Œ-Ÿ‚-›] | ï»¿
     # Polish or Slovak
     | [³¹¾¼¯¥£¦¨ƒ‚†‡ˆ‰Ÿ] [a-zà-ÿ] | [^\W\d] [¿¹¯¼¾ƒŸ] | [aeiouyó] [³æ] (?!\w) | [a-z] œ [cmnw]
     # Czech, Croatian or Slovene
