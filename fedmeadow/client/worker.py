@@ -17,10 +17,12 @@ from fedmeadow.client.site_info import as_begun, count_examples, disclosure_of, 
 from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.federation.account import account_of
 from fedmeadow.common.federation.federation import (
+    Federation,
     build_federation,
     without_sealed,
     without_site,
@@ -55,7 +57,8 @@ class Worker:
         else:
             secret = read_split_key(self.experiment, Path(setup.state_folder).parent)
             self.declared = bool(secret)
-            built = build_federation(self.experiment, secret, setup.as_0_3)
+            built = _prepared.pop((self.experiment.model_dump_json(), secret), None)
+            built = built or build_federation(self.experiment, secret, setup.as_0_3)
             whole = without_sealed(built, self.experiment)
             self.federation = without_site(whole, self.experiment.partition.leave_out)
             self.limits = dict(zip(self.federation.clients, cycle(self.experiment.model.limits)))
@@ -218,6 +221,12 @@ class ClientData:
 
 
 _warm: dict[tuple[str, SiteSettings | None], Worker] = {}
+_prepared: dict[tuple[str, int], Federation] = {}
+
+
+def prepare_worker(experiment: Experiment, secret: int, federation: Federation) -> None:
+    """Save this process's next worker from reading a federation that has just been read."""
+    _prepared[experiment.model_dump_json(), secret] = federation
 
 
 def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
@@ -237,6 +246,7 @@ def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
 def release_worker() -> None:
     """Free the data and the device, in a process that outlives its run."""
     _warm.clear()
+    _prepared.clear()
     gather.cache_clear()
     forget_frozen()
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fedmeadow.client.state import PrivateState, StorageError, run_mark
+from fedmeadow.client.worker import prepare_worker
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.device import pick_device, pick_precision
 from fedmeadow.common.errors import InputError
@@ -62,6 +63,8 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     inputs = Provenance(data=digest, arrangement=pool.arrangement, code=code)
     precision = pick_precision(experiment.train.precision, device)
     settled = experiment.with_scheme(bool(pool.sites)).settled(pool.spec.image_size, precision)
+    if trains_here:
+        prepare_worker(experiment, secret, federation)
     return Checked(settled, inputs, device.type)
 
 

@@ -102,8 +102,8 @@ class Rounding(Patients):
             departures = np.abs(numbers[kept] - np.median(numbers[kept]))
             departure = np.median(departures[departures > 0])
             grain = max(grain, round_step(self.step * departure / count))
-        rounded = (round(number / grain) * grain for number in (mean, deviation))
-        return Moments.of(rows, *rounded, grain), marks
+        mean, deviation = (round(number / grain) * grain for number in (mean, deviation))
+        return Moments.of(rows, mean, deviation, grain), marks
 
     def _could_isolate(self, rows: Array) -> bool:
         """Say whether few of these patients are held out, by this split or perhaps by another."""
@@ -124,7 +124,7 @@ class Rounding(Patients):
     def _most_hidden(self) -> int:
         """A bound on the rows of too few patients, which does not depend on who they are."""
         sizes = np.sort(np.unique(self.patients, return_counts=True)[1])
-        return math.ceil(sizes[-self.fewest :].sum() / self.step) * self.step - 1
+        return math.ceil(int(sizes[-self.fewest :].sum()) / self.step) * self.step - 1
 
 
 def round_step(least: float) -> float:

@@ -1,5 +1,6 @@
 """A sheet of an Excel workbook as a frame."""
 
+import re
 import warnings
 import zipfile
 from datetime import timedelta
@@ -22,6 +23,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 LARGEST_WORKBOOK = 128 << 20  # unpacked
+_PERCENT = re.compile(r"[0#] ?%")  # in a cell's format; a sign in quotes does not scale the number
 
 
 def read_excel(file: Path, wanted: Wanted) -> Frame:
@@ -67,7 +69,7 @@ def _sheets(file: Path, as_0_3: bool) -> dict[str, list[Line]]:
                         f"{file}, row {number}: the formula in {cell.coordinate} has no stored "
                         "result. Open the workbook in Excel, and save it again."
                     )
-            text = _as_text(cell.value, as_0_3)
+            text = _as_text(cell, as_0_3)
             if text:
                 rows.setdefault(number, {})[place] = text
         for merged in sheet.merged_cells.ranges:
@@ -85,10 +87,13 @@ def _sheets(file: Path, as_0_3: bool) -> dict[str, list[Line]]:
     return sheets
 
 
-def _as_text(value: object, as_0_3: bool) -> str:
-    """Return a cell's value as text, and a duration in seconds, as those of Parquet are."""
+def _as_text(cell: Any, as_0_3: bool) -> str:
+    """Return a cell as text: a duration in seconds, as in Parquet, and a percentage as shown."""
+    value = cell.value
     if isinstance(value, timedelta) and not as_0_3:
         value = value.total_seconds()
+    elif type(value) in (int, float) and _PERCENT.search(cell.number_format) and not as_0_3:
+        value = f"{100 * value:.15g}%"
     return "" if value is None else str(value).strip()
 
 

@@ -64,8 +64,8 @@ def read_layout(root: Path, files: list[Path], images: list[Path], reading: Read
         chosen = tables.choose()
         listing = FileListing(root)
         listing.notices.note(f"Read the manifest {some(str(table.file) for table in chosen)}.")
-        others = [table for table in tables.listed if table not in chosen]
-        read_tables(listing, chosen, others, reading)
+        unchosen = [table for table in tables.listed if table not in chosen]
+        read_tables(listing, chosen, unchosen, reading)
     _note_left_out(root, set(files), masks, listing)
     return listing
 

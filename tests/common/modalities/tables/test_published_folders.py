@@ -172,3 +172,18 @@ def test_one_long_text_widens_only_the_rows_that_are_read_with_it(tmp_path):
     assert unpack_texts(short) == [row["text"] for row in rows[1:]]
     assert short.shape[1] == max(len(row["text"]) for row in rows[1:])
     assert source.take(np.arange(0), TextSpec()).shape == (0, 4096)
+
+
+def test_a_percentage_in_excel_is_read_as_it_is_shown(tmp_path):
+    from openpyxl import Workbook
+
+    book = Workbook()
+    book.active.append(["fat", "label"])
+    for percent in range(30):
+        book.active.append([percent / 100, percent % 2])
+        book.active.cell(percent + 2, 1).number_format = "0.0%"
+    book.save(tmp_path / "rows.xlsx")
+    columns = [{"name": "fat", "range": [0, 100]}]
+    keys = {"data.columns": columns, "partition.scheme": "iid", "partition.clients": 1}
+    pool = support.federation(tmp_path / "rows.xlsx", keys).pool
+    assert pool.inputs(np.arange(30))[:, 0].tolist() == list(range(30))
