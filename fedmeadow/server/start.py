@@ -7,13 +7,13 @@ from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD, OFFSET
 from fedmeadow.common.models.pretrained import has_own_weights, initial_model
-from fedmeadow.common.models.spec import is_fitted_from_sums
+from fedmeadow.common.models.spec import fitting_step, is_fitted_from_sums
 from fedmeadow.common.notices import Notices
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.strategies.components.heads.head_tools import with_head
 from fedmeadow.strategies.defaults import careful_options
 from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
-from fedmeadow.strategies.registry import FITS_FILTERS, make_part, make_parts
+from fedmeadow.strategies.registry import make_part, make_parts
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
@@ -41,9 +41,12 @@ def starting_model(
     quorum = experiment.faults.quorum
     context = RoundContext([], clients, timeout=clients.deadline, quorum=quorum, budget=budget)
     parts = make_parts(experiment.method, experiment.options)
-    if is_fitted_from_sums(asked):
-        model = _with_filters(model, Queries(context, names, notices, prefix=_AT_START))
-    elif asked.tune == "head" and not asked.is_pretrained:
+    step = fitting_step(experiment)
+    if step:
+        model = _with_fitted_backbone(
+            step, model, Queries(context, names, notices, prefix=_AT_START)
+        )
+    elif asked.tune == "head" and not (asked.is_pretrained or is_fitted_from_sums(asked)):
         notices.note(
             'model.tune = "head" freezes a random backbone. Did you mean to set model.pretrained?'
         )
@@ -77,10 +80,10 @@ def starting_model(
     return with_head(without((OFFSET,), fitted), head)
 
 
-def _with_filters(model: Arrays, queries: Queries) -> Arrays:
-    """Fit the backbone's filters, as privately as the user asked for any head."""
+def _with_fitted_backbone(name: str, model: Arrays, queries: Queries) -> Arrays:
+    """Run the step of this name, as privately as the user asked for any head."""
     federation = queries.context.federation
-    step = make_part(FITS_FILTERS, careful_options(federation.experiment.options))
+    step = make_part(name, careful_options(federation.experiment.options))
     step.seed = federation.experiment.seed
     step.meet(federation)
     fitted = step.finish(model, MethodClients(queries, step))

@@ -3,7 +3,16 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from fedmeadow.common.config.settings import AUTO, PLAIN, Auto, Experiment, flatten, validate
+from fedmeadow.common.config.settings import (
+    AUTO,
+    CLOSED_FORM,
+    EXACT,
+    PLAIN,
+    Auto,
+    Experiment,
+    flatten,
+    validate,
+)
 from fedmeadow.common.config.table import Tables, nested
 from fedmeadow.common.modalities.kinds import check_fits_kind
 from fedmeadow.common.models.spec import check_architecture, check_norm
@@ -40,7 +49,10 @@ _AFTER_TRAINING = (
 
 def make_settings(given: Mapping[str, Any]) -> Experiment:
     """Return all settings but the methods' own, for a caller who brings a Strategy."""
-    return _checked_settings(with_defaults(given))
+    tables = with_defaults(given)
+    if "method" not in given and tables.get("method") == EXACT:  # a Strategy needs rounds to run
+        tables = with_defaults({**given, "method": f"{PLAIN}+{CLOSED_FORM}"})
+    return _checked_settings(tables)
 
 
 def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
@@ -111,6 +123,8 @@ def for_task(experiment: Experiment, task: str, unset: Collection[str]) -> Exper
     `unset` has the dotted keys that the user left to their defaults.
     """
     open_to_task = task_choices(task).keys() & unset
+    if experiment.method == EXACT:  # it suits every task, and the model was chosen for it
+        open_to_task -= {"method"}
     if not open_to_task:
         return experiment
     tables = experiment.to_tables()

@@ -25,6 +25,7 @@ METHODS = {
     "ccvr": "ccvr:CCVR",
     "lda": "lda:LDA",
     "ridge": "ridge:Ridge",
+    "glm": "glm:GLM",
     "fedloge": "fedloge:FedLoGe",
     "prior": "prior:Prior",
     "balanced-softmax": "balanced_softmax:BalancedSoftmax",
@@ -54,9 +55,8 @@ METHODS = {
     "alignment": "alignment:Alignment",
     "diagnostics": "diagnostics:Diagnostics",
 }
-FITS_FILTERS = "patches"
 # Parts that a model runs before round 1. A site allows them by name, and no `method` lists them.
-STEPS = {FITS_FILTERS: "patches:Patches"}
+STEPS = {"patches": "patches:Patches", "pieces": "pieces:Pieces"}
 USUAL_POLICY = "heterofl"  # for clients with unlike models, where the user names no other
 ENTRY_POINTS = "fedmeadow.methods"
 

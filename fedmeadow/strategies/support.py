@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.settings import CLOSED_FORM, Experiment
 from fedmeadow.common.errors import InputError, PrivacyError, suggest
-from fedmeadow.common.models.spec import is_fitted_from_sums
+from fedmeadow.common.models.spec import fitting_step
 from fedmeadow.common.privacy.budget import Budget
 from fedmeadow.common.tasks.registry import TASKS, task_type
 from fedmeadow.strategies.registry import (
@@ -73,7 +73,7 @@ def check_private_experiment(experiment: Experiment, real: bool) -> None:
     """
     if not experiment.privacy.epsilon:
         return
-    if is_fitted_from_sums(experiment.model):
+    if fitting_step(experiment):
         raise _refusal(
             f"'{experiment.model.names[0]}'", "the sums that fit its filters have no noise"
         )

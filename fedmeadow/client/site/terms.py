@@ -10,9 +10,9 @@ from fedmeadow.common.config.privacy_table import FLOOR, Privacy
 from fedmeadow.common.config.settings import CLOSED_FORM, PLAIN, Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, PrivacyError
-from fedmeadow.common.models.spec import is_fitted_from_sums
+from fedmeadow.common.models.spec import fitting_step
 from fedmeadow.common.protocol.messages import Request
-from fedmeadow.strategies.registry import FITS_FILTERS, is_method, part_class, split_method
+from fedmeadow.strategies.registry import is_method, part_class, split_method
 from fedmeadow.strategies.support import check_private_experiment
 
 ANY = "*"
@@ -59,8 +59,9 @@ class Terms(Table):
         self.check_privacy(experiment)
         for name in split_method(experiment.method):
             self._check(name, experiment.options.get(name, {}))
-        if is_fitted_from_sums(experiment.model):
-            self._check(FITS_FILTERS, {})
+        step = fitting_step(experiment)
+        if step:
+            self._check(step, {})
         if experiment.model.head == CLOSED_FORM:
             try:
                 self._check(CLOSED_FORM, {"min-count": experiment.model.head_min_count})

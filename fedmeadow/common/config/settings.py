@@ -16,9 +16,10 @@ Norm = Literal["batch", "group"]
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
 AUTO = "auto"
-# The two methods that settings name: training as it is, and the head of `model.head`.
+# The methods that settings name: training as it is, the head of `model.head`, and a table's fit.
 PLAIN = "fedavg"
 CLOSED_FORM = "lda"
+EXACT = "glm"
 ADAMW_LR = 1e-3
 Width = Annotated[float, Field(gt=0, le=1)]
 

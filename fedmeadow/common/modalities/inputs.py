@@ -35,6 +35,21 @@ class Export:
     finish: Callable[[Any], Any] = lambda exported: exported
 
 
+@dataclass(frozen=True)
+class Term:
+    """What one of a backbone's features stands for, in a linear fit.
+
+    Attributes:
+        name: What a user calls it, if anything.
+        factor: The column of which it marks one category, if it does.
+        family: The number of the features that are alike, and so share a penalty.
+    """
+
+    name: str
+    factor: str = ""
+    family: int = 0
+
+
 class Inputs:
     """How a model reads its inputs. As it is, it serves a head that trains alone on features."""
 
@@ -71,6 +86,10 @@ class Inputs:
         """Return the backbone's layers with weights whose output has a row for each example."""
         kinds = nn.Conv2d | nn.Linear
         return {name: layer for name, layer in backbone.named_modules() if isinstance(layer, kinds)}
+
+    def terms(self, architecture: str) -> list[Term]:
+        """Return what each of this architecture's features stands for, if that can be said."""
+        return []
 
     def count(self, backbone: nn.Module, batch: Tensor) -> dict[str, int]:
         """Return how many of these inputs are of each sort that `InputSpec.counted` names."""

@@ -5,7 +5,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment, Model
@@ -39,7 +39,8 @@ class Settings(ABC):
         built_in: The names of its built-in architectures.
         sliceable: Those of them that have narrower sub-models.
         batch_normed: Those of them that have BatchNorm layers.
-        fitted_from_sums: Those of them that are a `FittedBackbone`.
+        fitted_from_sums: For those of them that are fitted before round 1, the step that does it.
+        work_unfitted: Those of these that do without that step under a privacy budget.
         models_in_words: What to choose as `model.name`, for an error.
         takes_own_models: Whether a user's own module can read its inputs.
         takes_pretrained: Whether `model.pretrained` chooses the weights to start from.
@@ -52,7 +53,8 @@ class Settings(ABC):
     built_in: tuple[str, ...] = ()
     sliceable: tuple[str, ...] = ()
     batch_normed: tuple[str, ...] = ()
-    fitted_from_sums: tuple[str, ...] = ()
+    fitted_from_sums: ClassVar[Mapping[str, str]] = {}
+    work_unfitted: tuple[str, ...] = ()
     models_in_words: str
     takes_own_models = True
     takes_pretrained = False

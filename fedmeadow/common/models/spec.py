@@ -141,13 +141,24 @@ def has_batch_norm(architecture: str) -> bool:
 
 
 def is_fitted_from_sums(model: Model) -> bool:
-    """Say whether the backbone is one whose filters are fitted before round 1."""
+    """Say whether the backbone is one that is fitted before round 1."""
     fitted = {name for modality in modalities() for name in modality.settings.fitted_from_sums}
     if fitted.isdisjoint(model.names):
         return False
     if len(set(model.names)) > 1:
         raise InputError(f"model.name: '{min(fitted & set(model.names))}' must stand alone.")
     return not model.pretrained
+
+
+def fitting_step(experiment: Experiment) -> str | None:
+    """Return the name of the step that fits the backbone before round 1, if one does."""
+    if not is_fitted_from_sums(experiment.model):
+        return None
+    name = experiment.model.names[0]
+    settings = next(each.settings for each in modalities() if each.settings.takes(name))
+    if experiment.privacy.epsilon and name in settings.work_unfitted:
+        return None
+    return settings.fitted_from_sums[name]
 
 
 def check_norm(model: Model) -> None:

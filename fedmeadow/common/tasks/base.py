@@ -11,6 +11,7 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.likelihood import Likelihood
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.scoring import Outcomes, Score, Scoring
 
@@ -71,6 +72,10 @@ class Task(ABC):
     def units_from(self, sums: Array) -> tuple[float, float]:
         """Return the centre and the scale of the target, from all clients' `unit_sums`."""
         return self.centre, self.scale
+
+    @abstractmethod
+    def likelihood(self, counts: Array) -> Likelihood:
+        """Return the loss that `glm` minimises, given the training examples in each cell."""
 
     def decision(self, positive: str, trained_on: Array) -> Decision:
         """Return the decision of a model without a threshold.

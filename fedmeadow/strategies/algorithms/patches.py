@@ -22,11 +22,13 @@ from fedmeadow.strategies.components.heads.class_floor import (
     SumsByClass,
     check_class_sizes,
     class_sizes,
+    fewest_shown,
+    groups_of,
     reported_classes,
 )
 from fedmeadow.strategies.components.heads.class_statistics import rounded
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
-from fedmeadow.strategies.contract.views import CLASS_SIZES, MIN_GROUPS, Clients, Local
+from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
 _MOMENTS = "moments"
 _CLUSTERS = "clusters"
@@ -103,8 +105,7 @@ class Patches(SumsByClass):
         if question == _MOMENTS:
             sums = _moments(patches, _moment_shapes(dictionary))
         else:
-            fewest = max(local.fewest_groups, int(local.received.get(MIN_GROUPS, 1)))
-            sums = _clusters(patches, dictionary, reported, fewest)
+            sums = _clusters(patches, dictionary, reported, fewest_shown(local))
         return rounded(to_arrays(sums) | {"counts": np.array([float(len(reported))])})
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
@@ -189,7 +190,6 @@ def _clusters(
         choices.append(chosen)
     if choices and fewest > 1:  # a sum over few patients would show a part of their images
         by_example = torch.cat(choices).view(len(examples), -1)
-        groups = torch.arange(len(examples)) if examples.groups is None else examples.groups.cpu()
-        pairs = (groups[:, None] * len(filters) + by_example).unique()
+        pairs = (groups_of(examples)[:, None] * len(filters) + by_example).unique()
         pulls[torch.bincount(pairs % len(filters), minlength=len(filters)) < fewest] = 0
     return {"pulls": pulls, "squares": squares}

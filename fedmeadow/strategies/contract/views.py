@@ -305,6 +305,13 @@ class Clients(Protocol):
             text: A whole sentence.
         """
 
+    def caveat(self, text: str) -> None:
+        """Tell the user of something that changes what the result means.
+
+        Args:
+            text: A whole sentence.
+        """
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -22,16 +22,22 @@ from fedmeadow.strategies.privacy.secure_sum import impossible
 from fedmeadow.strategies.rounds.queries import Queries, Question
 
 _BIASING_SHARE = 0.1  # of a class's examples; leaving out fewer is only a note
+# The sizes of the classes and who gave them, by the floor and the sites that were lost.
+Counted = dict[tuple[Floor, frozenset[str]], tuple[Arrays, Participation]]
 
 
 class FlooredQuery:
     """Where a secure sum hides each site, the floor is on a class's groups at all sites together.
 
     Elsewhere it is on those at each site. A simulation of sites leaves out the same classes as the
-    real ones would, and skips only the masks.
+    real ones would, and skips only the masks. A finish that asks many times passes the same
+    `counted` each time, so that the same sites are counted once.
     """
 
-    def __init__(self, queries: Queries, question: Question, floor: Floor) -> None:
+    def __init__(
+        self, queries: Queries, question: Question, floor: Floor, counted: Counted
+    ) -> None:
+        self._counted = counted
         self._queries = queries
         self._question = question
         self._part = question.part
@@ -79,7 +85,10 @@ class FlooredQuery:
             given=self._floor.in_a_sum(np.ones(classes)),
             expected={"counts": classes, "groups": classes},
         )
-        sizes, counted = queries.add_up(counting, masked, needs_everyone=True)
+        key = (replace(self._floor, repeated=False), frozenset(lost))
+        if key not in self._counted:
+            self._counted[key] = queries.add_up(counting, masked, needs_everyone=True)
+        sizes, counted = self._counted[key]
         large = sizes["groups"] >= FLOOR
         small = (sizes["groups"] > 0) & ~large
         participation = self._with_lost(counted, lost)

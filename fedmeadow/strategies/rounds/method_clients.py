@@ -8,7 +8,7 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.views import Answers, Combine, Floor
-from fedmeadow.strategies.rounds.class_floor import FlooredQuery
+from fedmeadow.strategies.rounds.class_floor import Counted, FlooredQuery
 from fedmeadow.strategies.rounds.queries import Queries, Question
 
 
@@ -25,6 +25,7 @@ class MethodClients:
             queries = queries.about(variant, able)
         self._queries = queries
         self._part = part
+        self._counted: Counted = {}
 
     def total(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False
@@ -55,7 +56,7 @@ class MethodClients:
     ) -> Arrays:
         """Return the sum of features by class, without the classes that are under the `floor`."""
         asked = Question(self._part, question, model, given, expected)
-        return FlooredQuery(self._queries, asked, floor).total(combine)
+        return FlooredQuery(self._queries, asked, floor, self._counted).total(combine)
 
     def size(self) -> int:
         """Return how many clients there are."""
@@ -73,3 +74,7 @@ class MethodClients:
     def note(self, text: str) -> None:
         """Tell the user, now and in the summary."""
         self._queries.notices.note(f"{self._part.name}: {text}")
+
+    def caveat(self, text: str) -> None:
+        """Tell the user of something that changes what the result means."""
+        self._queries.notices.caveat(f"{self._part.name}: {text}")

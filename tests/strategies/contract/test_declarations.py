@@ -49,7 +49,7 @@ def test_an_outside_method_runs_on_the_tasks_that_it_declares(findings, tmp_path
 def test_these_methods_support_several_labels():
     expected = (
         "fedavg fedavgm fedadam fedprox fednova scaffold moon fedpw fedheal afl qfedavg median "
-        "trimmed-mean ditto fedrep fedbabu heterofl fedrolex central local noop"
+        "trimmed-mean ditto fedrep fedbabu heterofl fedrolex central local glm noop"
     )
     assert set(methods_for("multi-label")) == set(expected.split())
     assert "multi-label" not in make_part("fedrolex", {"masked-loss": True}).declares.tasks
@@ -85,7 +85,7 @@ def test_a_score_that_no_task_selects_by_is_refused_at_once(score):
     ("given", "rounds"),
     [
         ({}, 15),
-        ({"data.kind": "table"}, 20),
+        ({"data.kind": "table", "model.name": "mlp"}, 20),
         ({"data.kind": "text"}, 10),
         ({"data.kind": "text", "rounds": 0}, 10),
         ({"data.kind": "text", "model.tune": "lora"}, 10),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment, Model
@@ -47,7 +47,7 @@ class _ImageSettings(Settings):
     built_in = tuple(SIZES)
     sliceable = tuple(name for name in SIZES if name not in ("mobilenetv2", "patchnet"))
     batch_normed = tuple(name for name in SIZES if name not in ("cnn", "patchnet"))
-    fitted_from_sums = ("patchnet",)
+    fitted_from_sums: ClassVar = {"patchnet": "patches"}
     models_in_words = "cnn, resnet18 or the like"
     takes_pretrained = True
 

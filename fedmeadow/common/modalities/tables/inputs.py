@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedmeadow.common.modalities.inputs import Export, Networks
+from fedmeadow.common.modalities.inputs import Export, Networks, Term
 from fedmeadow.common.modalities.tables.column_effects import column_effects
 from fedmeadow.common.modalities.tables.onnx_columns import ROWS, with_named_columns
 from fedmeadow.common.modalities.tables.spec import FURTHEST, Column, TableSpec
+from fedmeadow.common.modalities.tables.tablenet import TableNet, added_terms
 
 
 class _Input(NamedTuple):
@@ -58,7 +59,7 @@ class Encoder(nn.Module):
 
 
 class TableNetworks(Networks):
-    """A linear model and a network with two hidden layers, on the columns that a spec lists."""
+    """The built-in models, on the columns that a spec lists."""
 
     def __init__(self, spec: TableSpec) -> None:
         self.spec = spec
@@ -82,7 +83,14 @@ class TableNetworks(Networks):
         return {"columns": effects} if effects else {}
 
     def build(self, architecture: str, outputs: int) -> nn.Module:
+        if architecture == "tablenet":
+            return TableNet(self.spec.columns, outputs)
         return {"linear": _linear, "mlp": _mlp}[architecture](self.spec.width, outputs)
+
+    def terms(self, architecture: str) -> list[Term]:
+        columns = self.spec.columns
+        inputs = [term for column in columns for term in _terms_of(column)]
+        return {"linear": inputs, "tablenet": inputs + added_terms(columns)}.get(architecture, [])
 
     def export(self, backbone: nn.Module) -> Export:
         units = [f"{column.name} in {column.unit}" for column in self.spec.columns if column.unit]
@@ -94,6 +102,14 @@ class TableNetworks(Networks):
             f"and otherwise float32{in_units}, with NaN for a missing number",
             finish=partial(with_named_columns, spec=self.spec),
         )
+
+
+def _terms_of(column: Column) -> list[Term]:
+    """Return the terms of a column's inputs, in the `Encoder`'s order."""
+    categories = [Term(f"{column.name}={name}", column.name) for name in column.categories]
+    factor = column.name if categories else ""
+    gaps = [Term(f"{column.name} missing", factor)] if column.flagged else []
+    return (categories or [Term(column.name)]) + gaps
 
 
 def _linear(inputs: int, outputs: int) -> nn.Module:

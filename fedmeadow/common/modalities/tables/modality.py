@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedmeadow.common.account import ColumnRow
 from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import TABLES, Data
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import EXACT, Experiment
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.observed import Profile
@@ -37,6 +37,23 @@ if TYPE_CHECKING:
     from fedmeadow.common.modalities.tables.inputs import TableNetworks
 
 
+_ABOUT_HARDWARE = {"device", "threads", "precision"}
+
+
+def _asks_for_training(given: Mapping[str, Any], asked: Experiment) -> bool:
+    """Say whether the user has set anything that an exact fit would ignore or cannot serve."""
+    return bool(
+        given.get("rounds")
+        or given.get("train", {}).keys() - _ABOUT_HARDWARE
+        or given.get("model", {}).keys() - {"name"}
+        or given.keys() & {"lda", "ridge"}
+        or asked.evaluate.selects
+        or asked.evaluate.alone
+        or asked.privacy.epsilon
+        or asked.format < 3
+    )
+
+
 class _TableSettings(Settings):
     keys = (
         "data.category-columns",
@@ -54,9 +71,12 @@ class _TableSettings(Settings):
         "data.encoding",
         "data.strict",
     )
-    built_in = ("linear", "mlp")
+    built_in = ("tablenet", "linear", "mlp")
     sliceable = ("mlp",)
-    models_in_words = "linear or mlp"
+    fitted_from_sums: ClassVar = {"tablenet": "pieces"}
+    work_unfitted = ("tablenet",)
+    models_in_words = "tablenet, linear or mlp"
+    rounds_to_train = 20
 
     def are_implied(self, data: Data) -> bool:
         return bool(data.columns or data.mapping)
@@ -64,18 +84,29 @@ class _TableSettings(Settings):
     def defaults(
         self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
     ) -> dict[str, Any]:
+        trains = _asks_for_training(given, asked)
+        # Under a budget, a refitted head would take half of it.
+        trained = "fedavg" if asked.privacy.epsilon else "fedavg+lda"
+        name = given.get("model", {}).get("name")
+        has_fixed_features = name in (None, "tablenet", "linear")
+        method = given.get("method", EXACT if has_fixed_features and not trains else trained)
+        if name is None and method == EXACT:
+            name = "linear" if "method" in given else "tablenet"
+        is_closed_form = method == EXACT or (name == "tablenet" and is_one_shot(method))
+        needs_rounds = trains or not (is_closed_form and has_fixed_features)
         # A few hundred rows need the high rate, and many need the decay and the falling schedule.
         train = {"batch-size": 32, "precision": "fp32", "schedule": "cosine", "weight-decay": 0.005}
+        train["optimiser"] = asked.train.optimiser
         if asked.train.optimiser == "sgd":
             train["lr"] = 0.05
         return {
-            # Under a budget, a refitted head would take half of it.
-            "method": "fedavg" if asked.privacy.epsilon else "fedavg+lda",
-            "rounds": 20,
-            "model": {"name": "mlp"},
+            "method": method,
+            "rounds": self.rounds_to_train if needs_rounds else 0,
+            "model": {"name": name or "mlp"},
             "train": train,
             # A few hundred rows are too few for the covariance of all features.
             "lda": {"shrinkage": 1.0},
+            EXACT: {"penalty": 0.0 if name == "linear" else "auto"},
         }
 
     def check(self, experiment: Experiment) -> None:

@@ -18,6 +18,7 @@ from fedmeadow.common.tasks.classification.estimates import SCORES
 from fedmeadow.common.tasks.classification.presenting.cases import MultiLabelPresenter
 from fedmeadow.common.tasks.classification.scoring import ClassScoring, require_validation
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.likelihood import Binomials
 from fedmeadow.common.tasks.scoring import LARGEST_LOSS, Outcomes
 
 
@@ -65,6 +66,9 @@ class MultiLabel(Task):
             raise _refusal("evaluate.calibrate fits a softmax")
         present = {2 * place + 1: name for place, name in enumerate(self.classes)}
         require_validation(asked, validated, present if asked.sensitivity else {})
+
+    def likelihood(self, counts: Array) -> Binomials:
+        return Binomials(counts)
 
     def judge(self, logits: Tensor, targets: Tensor, decision: Decision) -> Outcomes:
         losses = F.binary_cross_entropy_with_logits(logits, targets.to(logits), reduction="none")

@@ -20,6 +20,7 @@ from fedmeadow.common.tasks.classification.lead import lead_score
 from fedmeadow.common.tasks.classification.presenting.cases import SingleLabelPresenter
 from fedmeadow.common.tasks.classification.scoring import ClassScoring, require_validation
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.likelihood import Multinomial
 from fedmeadow.common.tasks.scoring import LARGEST_LOSS, Outcomes
 from fedmeadow.common.text import some
 
@@ -75,6 +76,9 @@ class SingleLabel(Task):
         if joint.is_balanced and lead == "balanced_accuracy":
             return decision.for_balanced_head(counts)
         return decision
+
+    def likelihood(self, counts: Array) -> Multinomial:
+        return Multinomial(counts)
 
     def judge(self, logits: Tensor, targets: Tensor, decision: Decision) -> Outcomes:
         losses = F.cross_entropy(logits, targets, reduction="none").clamp(max=LARGEST_LOSS)

@@ -14,6 +14,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.sums import DIGITS, from_digits, to_digits
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.tasks.likelihood import Gaussian
 from fedmeadow.common.tasks.regression.scoring import KEYS, SCORES, RegressionScoring
 from fedmeadow.common.tasks.scoring import Outcomes
 
@@ -73,6 +74,9 @@ class Regression(Task):
         # The model file shows both, and needs no more than three digits of the deviation.
         places = 2 - math.floor(math.log10(deviation))
         return float(round(mean, places)), round(deviation, places)
+
+    def likelihood(self, counts: Array) -> Gaussian:
+        return Gaussian(counts, (self.centre, self.scale))
 
     def judge(self, logits: Tensor, targets: Tensor, decision: Decision) -> Outcomes:
         return self.scoring.outcomes(logits.cpu().numpy(), targets.cpu().numpy())

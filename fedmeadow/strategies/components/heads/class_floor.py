@@ -1,9 +1,12 @@
 """A method's side of the floor: which one its run has, and which examples a client may report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import Secure
@@ -91,6 +94,30 @@ def class_sizes(local: Local, examples: Examples) -> Arrays:
 def reported_classes(local: Local, examples: Examples) -> list[int]:
     """Return the classes among `examples` whose features may leave this client."""
     return np.flatnonzero(class_sizes(local, examples)["counts"]).tolist()
+
+
+def cell_sizes(local: Local) -> tuple[Arrays, Tensor]:
+    """Return `class_sizes` by the cells of any task, and a mask of the examples to report.
+
+    An example may count in several cells, and is left out if any of them is.
+    """
+    task = local.model.task
+    cells = torch.tensor(task.cells_of(local.examples.labels.cpu().numpy())).flatten()
+    groups = groups_of(local.examples).repeat_interleave(task.answers_each)
+    answers = Examples(cells, cells, groups=groups)
+    sizes = class_sizes(replace(local, classes=len(task.cells)), answers)
+    is_reported = torch.tensor(sizes["counts"] > 0)[cells]
+    return sizes, is_reported.view(-1, task.answers_each).all(1)
+
+
+def groups_of(examples: Examples) -> Tensor:
+    """Return each example's group, on the CPU. Without groups, each is its own."""
+    return torch.arange(len(examples)) if examples.groups is None else examples.groups.cpu()
+
+
+def fewest_shown(local: Local) -> int:
+    """Return the fewest groups for which any figure in this client's answer may stand."""
+    return max(local.fewest_groups, int(local.received.get(MIN_GROUPS, 1)))
 
 
 def check_class_sizes(answer: Arrays, announced: Array) -> None:

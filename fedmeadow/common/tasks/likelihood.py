@@ -1,0 +1,159 @@
+"""A task's loss as Newton's method needs it: summed over examples, with its derivatives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import reduce
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from scipy.linalg import helmert
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedmeadow.common.arrays import Array
+
+# The whole Hessian, the mean of its blocks for single scores, or only the diagonal of that mean.
+Form = Literal["full", "shared", "diagonal"]
+# Each has a design matrix with a row for each example, and their targets. There is at least one.
+Batches = Iterable[tuple[Tensor, Tensor]]
+_UNSEEN_COUNT = 0.5  # a finding without examples is rare, and not impossible
+
+
+class Derivatives(NamedTuple):
+    """A loss, its gradient with a row for each score, and its curvature in some `Form`."""
+
+    loss: Tensor
+    gradient: Tensor
+    curvature: Tensor
+
+    def plus(self, other: "Derivatives") -> "Derivatives":
+        """Return those of both sets of examples together."""
+        return Derivatives(*map(torch.add, self, other))
+
+
+class Likelihood(ABC):
+    """The negative log-likelihood of a linear model, in float64. It adds up across clients.
+
+    The model has some free scores, each with a row of weights. Its logits are
+    `baseline + scores @ contrasts`.
+
+    Args:
+        counts: The examples of all clients in each of the task's cells.
+
+    Attributes:
+        baseline: The logits of a model that knows only the counts.
+        contrasts: For each score, what it adds to each logit.
+        balances: Whether the released head leaves the baseline to the model's `Decision`.
+    """
+
+    baseline: Tensor
+    contrasts: Tensor
+    balances: ClassVar[bool] = False
+
+    @abstractmethod
+    def __init__(self, counts: Array) -> None: ...
+
+    @abstractmethod
+    def derivatives(self, batches: Batches, weights: Tensor, form: Form) -> Derivatives:
+        """Return the sums over all of one client's examples."""
+
+    def dispersion(self, loss: float, freedom: float) -> float:
+        """Return the variance by which the loss is divided, given the residual `freedom`."""
+        return 1.0
+
+
+class _ByExample(NamedTuple):
+    """Derivatives by the logits. An example's Hessian is diag(diagonal) - outer outer^T."""
+
+    loss: Tensor
+    slopes: Tensor
+    diagonal: Tensor
+    outer: Tensor
+
+
+class _Independent(Likelihood):
+    """A likelihood with one term for each example."""
+
+    @abstractmethod
+    def _by_example(self, logits: Tensor, targets: Tensor) -> _ByExample: ...
+
+    def derivatives(self, batches: Batches, weights: Tensor, form: Form) -> Derivatives:
+        sums = (self._of_batch(design, targets, weights, form) for design, targets in batches)
+        return reduce(Derivatives.plus, sums)
+
+    def _of_batch(
+        self, design: Tensor, targets: Tensor, weights: Tensor, form: Form
+    ) -> Derivatives:
+        contrasts = self.contrasts
+        terms = self._by_example(self.baseline + design @ weights.T @ contrasts, targets)
+        gradient = contrasts @ terms.slopes.T @ design
+        outer = terms.outer @ contrasts.T
+
+        def block(first: int, second: int) -> Tensor:
+            bends = terms.diagonal @ (contrasts[first] * contrasts[second])
+            bends -= outer[:, first] * outer[:, second]
+            return design.T @ (bends[:, None] * design)
+
+        if form == "full":
+            scores = range(len(contrasts))
+            rows = [torch.cat([block(first, second) for second in scores], 1) for first in scores]
+            return Derivatives(terms.loss, gradient, torch.cat(rows))
+        mean_bends = terms.diagonal @ contrasts.square().mean(0) - outer.square().mean(1)
+        weighted = mean_bends[:, None] * design
+        curvature = design.T @ weighted if form == "shared" else (design * weighted).sum(0)
+        return Derivatives(terms.loss, gradient, curvature)
+
+
+class Multinomial(_Independent):
+    """A softmax over the classes that have examples. Of two, the score is the second's log odds."""
+
+    balances = True
+
+    def __init__(self, counts: Array) -> None:
+        self.baseline = torch.tensor(counts, dtype=torch.float64).log()
+        present = self.baseline.isfinite()
+        classes = int(present.sum())
+        self.contrasts = self.baseline.new_zeros(max(classes - 1, 0), len(counts))
+        if classes == 2:
+            self.contrasts[0, present] = self.baseline.new_tensor([-0.5, 0.5])
+        elif classes > 2:  # orthonormal, so that a penalty treats all classes alike
+            self.contrasts[:, present] = torch.tensor(helmert(classes))
+
+    def _by_example(self, logits: Tensor, targets: Tensor) -> _ByExample:
+        chances = logits.softmax(1)
+        slopes = chances - F.one_hot(targets, logits.shape[1])
+        loss = F.cross_entropy(logits, targets, reduction="sum")
+        return _ByExample(loss, slopes, chances, chances)
+
+
+class Binomials(_Independent):
+    """One logistic regression for each finding that some examples have and others lack."""
+
+    def __init__(self, counts: Array) -> None:
+        cells = torch.tensor(counts, dtype=torch.float64).view(-1, 2)
+        lacking, having = cells.clamp(min=_UNSEEN_COUNT).T
+        self.baseline = (having / lacking).log()
+        self.contrasts = torch.eye(len(cells), dtype=torch.float64)[(cells > 0).all(1)]
+
+    def _by_example(self, logits: Tensor, targets: Tensor) -> _ByExample:
+        chances = logits.sigmoid()
+        loss = F.binary_cross_entropy_with_logits(logits, targets.double(), reduction="sum")
+        diagonal = chances * (1 - chances)
+        return _ByExample(loss, chances - targets.double(), diagonal, torch.zeros_like(logits))
+
+
+class Gaussian(_Independent):
+    """Half the squared error of a target with these `units`, its centre and its scale."""
+
+    def __init__(self, counts: Array, units: tuple[float, float] = (0.0, 1.0)) -> None:
+        self.baseline = torch.zeros(1, dtype=torch.float64)
+        self.contrasts = torch.ones(int(counts.any()), 1, dtype=torch.float64)
+        self._centre, self._scale = units
+
+    def _by_example(self, logits: Tensor, targets: Tensor) -> _ByExample:
+        errors = logits - (targets.double()[:, None] - self._centre) / self._scale
+        loss = errors.square().sum() / 2
+        return _ByExample(loss, errors, torch.ones_like(logits), torch.zeros_like(logits))
+
+    def dispersion(self, loss: float, freedom: float) -> float:
+        return 2 * loss / max(freedom, 1.0)

@@ -1,0 +1,76 @@
+"""Which features enter a linear fit, so that none of them stands for a few patients.
+
+A Hessian's row for a feature that one patient has is that patient's whole record. So is the
+intercept's row less those of a column's categories, if one patient has none of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.modalities.inputs import Term
+
+SPREAD_ROWS = 4  # of `spread`
+
+
+def spread(features: Tensor, groups: Tensor) -> Tensor:
+    """Count the patients above, at and below zero, and those apart from this client's median."""
+    if not len(features):
+        return torch.zeros(SPREAD_ROWS, features.shape[1])
+    marks = (features > 0, features == 0, features < 0, features != features.median(0).values)
+    return torch.stack([_patients(marked, groups) for marked in marks])
+
+
+def choose_features(total: Array, terms: Sequence[Term], fewest: int) -> tuple[Array, Array]:
+    """Return masks of the features to fit and of the rare ones, from the total of `spread`.
+
+    The commonest of a column's categories is its reference, and is not fitted. So the patients of
+    a rare or an unknown category count as having that one.
+    """
+    above, _, below, unusual = total
+    minority = total[:3].sum(0) - total[:3].max(0)
+    is_rare = (minority + unusual > 0) & (np.maximum(minority, unusual) < fewest)
+    is_fitted = (above + below > 0) & ~is_rare
+    for places in _factors(terms):
+        reference = places[int(np.argmax(above[places]))]
+        is_fitted[reference] = False
+        is_rare[reference] = False
+    return is_fitted, is_rare
+
+
+def without_rare_values(
+    features: Tensor, terms: Sequence[Term], groups: Tensor, fewest: int
+) -> Tensor:
+    """Give a site's few patients the usual value, for an answer that the server may read."""
+    if fewest <= 1 or not len(features):
+        return features
+    usual = features.median(0).values
+    is_rare = _patients(features != usual, groups) < fewest
+    usual = usual * (_patients(features == usual, groups) >= fewest)
+    features = torch.where(is_rare, usual, features)
+    for places in _factors(terms):
+        categories = features[:, places]
+        has_reference = ~categories.any(1, keepdim=True)
+        if _patients(has_reference, groups) < fewest:
+            features[has_reference[:, 0], places[int(categories.sum(0).argmax())]] = 1
+    return features
+
+
+def _patients(marked: Tensor, groups: Tensor) -> Tensor:
+    """Count for each column the groups that have a marked row."""
+    distinct, places = groups.unique(return_inverse=True)
+    by_group = torch.zeros(len(distinct), marked.shape[1]).index_add_(0, places, marked.float())
+    return (by_group > 0).sum(0)
+
+
+def _factors(terms: Sequence[Term]) -> list[list[int]]:
+    """Return the places of the categories of each column that has any."""
+    places = defaultdict(list)
+    for place, term in enumerate(terms):
+        if term.factor:
+            places[term.factor].append(place)
+    return list(places.values())
