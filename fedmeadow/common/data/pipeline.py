@@ -61,7 +61,7 @@ def make_index(listing: Listing, reading: Reading) -> Index:
         has_test=test is not None,
         has_groups=groups.cells[0] is not None,
         group_keys=keys_of(names),
-        counts_groups=are_counted(names),
+        counts_groups=are_counted(names) and not groups.from_headers,
         found_column=groups.column,
         basis=printable(listing.basis),
         inner_names=[] if is_explained else list(map(printable, listing.inner_names)),

@@ -7,17 +7,20 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
+from fedmeadow.common.federation.namesakes import are_coincidences, group_keys
 from fedmeadow.common.federation.pool import Pool
 
 
 def bundles_of(pool: Pool, data: Data, secret: int) -> Array:
     """Return each row's bundle: its group, with its copies and its namesakes in other sources.
 
-    With a `secret`, copies are not joined, since one example would then decide where others go.
+    With a `secret` only names count, since one example would otherwise decide where others go.
     """
     if data.as_0_3:
         return pool.groups
-    marks = [group_keys(pool)] if secret else [group_keys(pool), fingerprints(pool)]
+    marks = [] if secret else [fingerprints(pool)]
+    if secret or not are_coincidences(pool):
+        marks.append(group_keys(pool))
     links = np.hstack([_links(pool.groups, mark) for mark in marks])
     if not links.size:
         return pool.groups
@@ -61,16 +64,6 @@ def fingerprints(pool: Pool) -> Array:
     """Return a number a row that is equal for copies, and 0 for a row that may well recur."""
     portions = pool.portions + pool.validation_portions
     return np.concatenate([portion.stored.fingerprints for portion in portions])
-
-
-def group_keys(pool: Pool) -> Array:
-    """Return a number a row that is equal for groups of one name, and 0 for a row without one."""
-    keys = np.zeros(len(pool.groups), np.int64)
-    for is_validation, portions in ((False, pool.portions), (True, pool.validation_portions)):
-        for portion in portions:
-            index = portion.index
-            keys[portion.start : portion.stop] = index.group_keys[index.part(is_validation)] or 0
-    return keys
 
 
 def _links(groups: Array, marks: Array) -> Array:

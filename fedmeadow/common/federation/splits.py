@@ -10,13 +10,8 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.data.checks.groups import WHAT_GROUPS_ARE
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.federation.bundles import (
-    agreed,
-    bundles_in_words,
-    bundles_of,
-    fingerprints,
-    group_keys,
-)
+from fedmeadow.common.federation.bundles import agreed, bundles_in_words, bundles_of, fingerprints
+from fedmeadow.common.federation.namesakes import are_coincidences, group_keys
 from fedmeadow.common.federation.partition import by_owner, by_stratum
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.notices import Notices
@@ -173,10 +168,14 @@ def _check_copies(pool: Pool, splits: Splits, data: Data, notices: Notices) -> S
 
 def _check_namesakes(pool: Pool, splits: Splits, data: Data, notices: Notices) -> Splits:
     """Leave out of the scores a group that one site's own split tests and another's trains on."""
+    if not data.as_0_3 and are_coincidences(pool):
+        notices.note(
+            "The sites use the same numbers for their groups. Their examples are not alike, so "
+            "they are taken for different patients."
+        )
+        return splits
     keys = group_keys(pool)
-    # Sites that each count their patients share numbers without sharing anyone.
-    indexes = [portion.index for portion in pool.portions if portion.index.group_keys]
-    leaves_out = not (data.as_0_3 or all(index.counts_groups for index in indexes))
+    leaves_out = not data.as_0_3
     kept = {}
     for split, rows in (("test", splits.test), ("validation", splits.validation)):
         is_trained = _are_among(keys[rows], keys[splits.train])

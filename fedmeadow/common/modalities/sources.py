@@ -164,6 +164,13 @@ class PooledInputs(ABC, Generic[Spec]):
         portions = (*self.portions, *self.validation)
         return np.concatenate([portion.stored.fingerprints for portion in portions])
 
+    @abstractmethod
+    def traits(self, rows: Array) -> Array:
+        """Return some numbers for each of these rows, which are close for examples that are alike.
+
+        They are needed before any spec is agreed, and only those of one call can be compared.
+        """
+
     def client_reports(self, clients: dict[str, Array], experiment: Experiment) -> dict[str, Any]:
         """Return the reports of simulated clients on their training rows, if any are needed."""
         return {}

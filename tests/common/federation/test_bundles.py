@@ -17,16 +17,12 @@ from fedmeadow.strategies.experiment import make_experiment
 HELD = {"data.validation": 0.25}
 
 
-def write_table(file, originals, patients=None):
+def write_table(file, originals):
     """Write the rows with these numbers, each under a new id and with a coin for its label."""
     values = np.random.default_rng(0).normal(size=(1000, 2)).round(4)
     labels = np.random.default_rng(len(file.name)).integers(2, size=len(originals))
     rows = [[row + 1, *values[n], labels[row]] for row, n in enumerate(originals)]
-    headings = ["row", "x", "y", "label"]
-    if patients is not None:
-        rows = [[*row, patient] for row, patient in zip(rows, patients, strict=True)]
-        headings.append("patient")
-    write_rows(file, [headings, *rows])
+    write_rows(file, [["row", "x", "y", "label"], *rows])
     return str(file)
 
 
@@ -114,27 +110,77 @@ def test_under_a_budget_a_copy_moves_no_other_row_and_is_not_scored(tmp_path):
     assert not train & test
 
 
+def write_visits(file, patients, people):
+    """Write two visits of each of these `people`, under the numbers `patients`."""
+    traits = np.random.default_rng(0).normal(size=(1000, 3))
+    rng = np.random.default_rng([len(file.parent.name), len(file.name), people[0]])
+    rows = [
+        [patient, *(traits[person] + rng.normal(0, 0.3, 3)).round(3), rng.integers(2)]
+        for patient, person in zip(patients, people, strict=True)
+        for _ in range(2)
+    ]
+    write_rows(file, [["patient", "x", "y", "z", "label"], *rows])
+    return str(file)
+
+
 def test_a_patient_in_two_files_stays_together_and_small_sites_keep_their_test(tmp_path):
-    patients = {"east": np.repeat(range(1, 101), 2), "north": np.repeat(range(1, 21), 2)}
-    write_table(tmp_path / "east.csv", range(200), patients["east"])
-    write_table(tmp_path / "north.csv", range(200, 240), patients["north"])
+    write_visits(tmp_path / "east.csv", range(1, 101), range(100))
+    write_visits(tmp_path / "north.csv", range(1, 21), range(20))
     federation = load_any(str(tmp_path), HELD | {"partition.scheme": "column"})
-    assert_apart(federation, np.concatenate(list(patients.values())))
+    assert_apart(federation, np.repeat([*range(100), *range(20)], 2))
     assert len(set(federation.pool.groups)) == 120
     assert "20 names of groups occur at several sites" in " ".join(federation.notes)
     assert 6 <= len(federation.clients["north"].test) <= 10
 
 
-@pytest.mark.parametrize(("step", "scored"), [(1, 20), (7919, 0)])
-def test_given_splits_lose_a_namesake_unless_the_sites_count_their_patients(tmp_path, step, scored):
+def test_sites_that_each_count_their_patients_split_as_real_sites_do(tmp_path):
+    files = {
+        "east": write_visits(tmp_path / "east.csv", range(1, 101), range(100)),
+        "north": write_visits(tmp_path / "north.csv", range(1, 61), range(100, 160)),
+    }
+    simulated = load_any(str(tmp_path), HELD | {"partition.scheme": "column"})
+    for (name, file), start in zip(files.items(), (0, 200), strict=True):
+        real = build_site(experiment_of(file, HELD), name, None).clients[name]
+        for split in ("train", "validation", "test"):
+            rows = getattr(simulated.clients[name], split) - start
+            assert rows.tolist() == getattr(real, split).tolist()
+
+
+@pytest.mark.parametrize(
+    ("step", "first_person", "scored"), [(1, 100, 80), (1, 0, 0), (7919, 100, 0)]
+)
+def test_given_splits_lose_a_namesake_unless_it_is_a_coincidence(
+    tmp_path, step, first_person, scored
+):
     for number, site in enumerate(("east", "north")):
-        for split, start in (("train", 10 * number), ("test", 10 - 10 * number)):
-            first = 100 * number + start
-            patients = step * np.arange(start + 1, start + 11)
-            write_table(tmp_path / site / f"{split}.csv", range(first, first + 10), patients)
-    federation = load_any(str(tmp_path), {"partition.scheme": "column"})
-    assert len(federation.test) == scored
-    assert "tested at one site and trained on at another" in " ".join(federation.notes)
+        for split, start in (("train", 20 * number), ("test", 20 - 20 * number)):
+            patients = np.arange(start, start + 20)
+            people = patients + number * first_person
+            write_visits(tmp_path / site / f"{split}.csv", step * (patients + 1), people)
+    assert len(load_any(str(tmp_path), {"partition.scheme": "column"}).test) == scored
+
+
+def test_the_few_patients_that_the_sites_of_one_register_share_are_not_scored(tmp_path):
+    write_visits(tmp_path / "east" / "train.csv", range(1, 60, 2), range(30))
+    write_visits(tmp_path / "east" / "test.csv", range(61, 80, 2), range(30, 40))
+    write_visits(tmp_path / "north" / "train.csv", range(2, 61, 2), range(40, 70))
+    write_visits(tmp_path / "north" / "test.csv", [1, 3, 62, 64], range(70, 74))
+    assert len(load_any(str(tmp_path), {"partition.scheme": "column"}).test) == 20 + 4
+
+
+@pytest.mark.parametrize("are_the_same", [True, False])
+def test_images_of_namesakes_stay_together_if_they_are_alike(tmp_path, are_the_same):
+    rng = np.random.default_rng(0)
+    people = rng.integers(200, size=(80, 8, 8))
+    for number, count in enumerate((40, 30)):
+        first = 0 if are_the_same else 40 * number
+        images = (people[first : first + count] + rng.integers(50, size=(count, 8, 8))).astype("u1")
+        labels = rng.integers(2, size=count)
+        np.savez(tmp_path / f"{number}.npz", x=images, y=labels, group=np.arange(count) + 1)
+    sources = [str(tmp_path / f"{number}.npz") for number in range(2)]
+    federation = load(sources, {"partition.scheme": "column"})
+    train, _, test = sides(federation, [*range(40), *range(30)])
+    assert train.isdisjoint(test) == are_the_same
 
 
 def scan(patient, seed):

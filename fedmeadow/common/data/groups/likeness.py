@@ -75,6 +75,10 @@ class Likeness:
             return 0.0
         return float(self.explained[chosen].sum() / max(np.count_nonzero(chosen), fewest))
 
+    def is_beyond_chance(self) -> bool:
+        """Say whether the rows of one value are alike at all, in one column or in all together."""
+        return bool(_exceeds_chance(np.column_stack([self.gains, self.gains.sum(1)])).any())
+
     def constant(self, tolerance: float = 0.05) -> Array:
         """Return which columns are all but constant for one value, and differ for the next."""
         constant: Array = self.within <= tolerance

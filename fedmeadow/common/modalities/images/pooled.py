@@ -19,6 +19,7 @@ from fedmeadow.common.storage import write_text
 from fedmeadow.common.tasks.targets import Targets
 
 _ROWS = 1024  # in memory at a time
+_TRAITS_A_SIDE = 4
 
 
 class PooledImages(PooledInputs[ImageSpec]):
@@ -39,6 +40,13 @@ class PooledImages(PooledInputs[ImageSpec]):
                 "With privacy.epsilon, 16-bit images need data.window, since the brightest of them "
                 f"would set the scale of all. This data fits data.window = [0, {self.form.white}]."
             )
+
+    def traits(self, rows: Array) -> Array:
+        """They are a few pixels of each image."""
+        step = max(self.spec.image_size // _TRAITS_A_SIDE, 1)
+        chunks = np.array_split(rows, len(rows) // _ROWS + 1)
+        pixels = [self.read(chunk)[:, step // 2 :: step, step // 2 :: step] for chunk in chunks]
+        return np.concatenate(pixels).reshape(len(rows), -1)
 
     def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> ImageReport:
         return self.form

@@ -14,6 +14,7 @@ from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.parquet_file import with_ranked_groups
 from fedmeadow.common.data.folders import check_names
+from fedmeadow.common.data.groups.candidates import Column
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
@@ -88,6 +89,22 @@ class PooledRows(PooledInputs[Spec]):
         unpadded = (row.tobytes().rstrip(b"\0") for batch in batches for row in batch)
         digests = (hashlib.blake2b(row, digest_size=8).digest() for row in unpadded)
         return np.frombuffer(b"".join(digests), "<i8")
+
+    def traits(self, rows: Array) -> Array:
+        """They are the cells of the features, read roughly, and the words of texts."""
+        order = np.argsort(rows)
+        chosen = [portion.stored.rows[portion.places_of(rows[order])] for portion in self.portions]
+        tables = [values.table for values in self.all_values]
+        traits = [np.zeros((len(rows), 0))]
+        for heading in self.all_values[0].headings:
+            parts = [
+                table.column(heading, everywhere=False).take(places)
+                for table, places in zip(tables, chosen, strict=True)
+            ]
+            column = Column(heading, pa.concat_arrays(parts).take(np.argsort(order)))
+            everyone = np.arange(len(rows))
+            traits.append(column.words_in(everyone) if column.is_prose else column.values)
+        return np.column_stack(traits)
 
     def check_named(self, data: Data) -> None:
         """A mistyped name would leave in a column that was meant to go."""
