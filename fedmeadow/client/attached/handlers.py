@@ -75,17 +75,23 @@ def attach(
         InputError: An argument is not valid, or the app is attached already.
     """
     check_factory(model)
-    if not callable(data):
-        raise InputError(
-            "`data` must be a function that takes the node's Context and returns its batches, as "
-            "in data=lambda context: loader."
-        )
+    _check_takes_context(data)
     if ON_THE_WIRE[MEET] in app._registered_funcs:
         raise InputError("This ClientApp is attached already.")
     terms = validate(NodeTerms, {"secure": secure, "min-count": min_count, "min-nodes": min_nodes})
     device = validate(Train, {"device": device}).device
     _add_handlers(app, Attachment(_of_context(model), data, head, personal, device, terms))
     return app
+
+
+def _check_takes_context(data: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(data).bind(Context)
+    except TypeError:
+        raise InputError(
+            "`data` must be a function that takes only the node's Context and returns its batches, "
+            'as in data=lambda context: load_data(context.node_config["partition-id"]).'
+        ) from None
 
 
 def _of_context(model: Callable[..., nn.Module]) -> Callable[[Context], nn.Module]:

@@ -1,8 +1,8 @@
 """A node's own model and data, as the methods' client halves need them."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,11 +12,12 @@ import torch
 from flwr.app import ConfigRecord, Context
 from torch import Tensor, nn
 
+from fedmeadow.client.attached.loader import one_pass
 from fedmeadow.client.attached.terms import NodeTerms
 from fedmeadow.common.arrays import Arrays, Shapes, check_shapes, unnest
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_device, seeded
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.batches import OwnBatch, read_batch
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_tensors
 from fedmeadow.common.models.examples import Examples
@@ -81,8 +82,9 @@ class AttachedNode:
 
     def try_out(self) -> OwnHead:
         """Find the head, and take one batch through it. Raise InputError for what must change."""
-        with self.repeatably():
-            batch = next(self.batches())
+        with self.repeatably(), closing(self.batches()) as batches:
+            batch = next(batches)
+            self._check_runs(batch)
             head = find_head(self.module, batch, self.attachment.head)
             self._examples_of(batch, head)
         self.context.state[_HEAD] = ConfigRecord({"name": head.name})
@@ -102,32 +104,10 @@ class AttachedNode:
         self.module.load_state_dict(to_tensors(self.head.to_theirs(model)))
         return self.module
 
-    def batches(self) -> Iterator[OwnBatch]:
+    def batches(self) -> Generator[OwnBatch, None, None]:
         """Yield the batches of one pass over the training data. There is at least one."""
-        loader = self.attachment.data(self.context)
-        if isinstance(loader, tuple) and all(map(_is_loader, loader)):
-            raise InputError(
-                f"`data` returns {len(loader)} loaders. Return only the one for training, as in "
-                "data=lambda context: load_data(context)[0]."
-            )
-        if not isinstance(loader, Iterable):
-            raise InputError(
-                f"`data` must return batches, as a DataLoader has, and not {type(loader).__name__}."
-            )
-        if isinstance(loader, Iterator) and self.attachment.data(self.context) is loader:
-            raise InputError(
-                "`data` returns the same iterator each time, which is empty after one pass. Make a "
-                "new one in each call."
-            )
-        is_empty = True
-        for batch in loader:
-            is_empty = False
+        for batch in one_pass(partial(self.attachment.data, self.context)):
             yield read_batch(self.module, batch)
-        if is_empty:
-            raise InputError(
-                "`data` yields no batch. It must yield this node's training examples. Check the "
-                "node's partition, and drop_last if it has fewer examples than a batch."
-            )
 
     def counts(self) -> Tensor:
         """Return its training examples of each class."""
@@ -149,7 +129,7 @@ class AttachedNode:
         if not features.isfinite().all():
             raise InputError("The model's features are not finite. Its training has diverged.")
         head = head_for(unnest(HEAD, request.model)).float().to(self.device)
-        return self.view(head, Examples(features, labels), request)
+        return self.view(head, Examples(features, labels, _originals(features)), request)
 
     def view(self, head: nn.Module, examples: Examples, request: Request) -> Local:
         """Return the node with this head as its model, and a new plan."""
@@ -158,6 +138,16 @@ class AttachedNode:
         model.task = make_task(DEFAULT_TASK, tuple(map(str, range(classes))), (0.0, 1.0))
         plan = Plan(Train(), derive_seed(0, request.kind, request.round))
         return Local(model, examples, plan, classes)
+
+    @torch.no_grad()
+    def _check_runs(self, batch: OwnBatch) -> None:
+        try:
+            batch.run(self.module)
+        except Exception as error:
+            raise InputError(
+                "The model fails on a batch of `data`. If your loop reshapes or converts its "
+                f"inputs, `data` must do the same. {explain(error)}"
+            ) from error
 
     @torch.no_grad()
     def _examples_of(self, batch: OwnBatch, head: OwnHead) -> tuple[Tensor, Tensor]:
@@ -185,5 +175,10 @@ class AttachedNode:
             np.random.set_state(numpy_state)
 
 
-def _is_loader(value: object) -> bool:
-    return isinstance(value, torch.utils.data.DataLoader)
+def _originals(features: Tensor) -> Tensor:
+    """Return a number for each example that its copies share, so the floor counts them once."""
+    # The last bits of an example's features depend on its place in a batch.
+    coarse = features.bfloat16().view(torch.int16).cpu().numpy()
+    numbers: dict[bytes, int] = {}
+    originals = [numbers.setdefault(row.tobytes(), len(numbers)) for row in coarse]
+    return torch.tensor(originals, device=features.device)

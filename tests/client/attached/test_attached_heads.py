@@ -108,10 +108,11 @@ def test_the_pooled_statistics_are_those_of_a_run(tmp_path, pooled):
         np.testing.assert_allclose(attached[name], ours[name], rtol=1e-6, atol=1e-5)
 
 
-def test_a_loader_that_shuffles_and_drops_gives_the_same_examples_in_each_pass(pooled):
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_a_loader_that_shuffles_and_drops_gives_the_same_examples_in_each_pass(pooled, generator):
     def data(context):
         held = TensorDataset(*examples([20, 20, 20], seed=context.node_id))
-        return DataLoader(held, batch_size=32, shuffle=True, drop_last=True)
+        return DataLoader(held, batch_size=32, shuffle=True, drop_last=True, generator=generator)
 
     LDA(model=Net).start(RecordingGrid(attached_app(data=data)), initial(), num_rounds=0)
     assert pooled[0]["counts"].sum() == 3 * 32

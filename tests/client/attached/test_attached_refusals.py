@@ -19,7 +19,7 @@ from own_apps import (
     load_data,
 )
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from fedmeadow.client import attach
 from fedmeadow.common.errors import InputError
@@ -53,6 +53,9 @@ def never_predicted(result):
         (with_data(lambda context: iter([])), "yields no batch"),
         (with_data(lambda context: ONE_PASS), "Make a new one in each call"),
         (with_data(lambda context: (DataLoader([]), DataLoader([]))), "only the one for training"),
+        (with_data(lambda context: [DataLoader([]), 5]), "only the one for training"),
+        (with_data(lambda context: {"train": DataLoader([])}), "only the one for training"),
+        (with_data(lambda context: [(torch.zeros(2, 2, 3), [0, 1])]), "`data` must do the same"),
         (with_data(lambda context: None), "must return batches"),
         (with_data(lambda context: [(torch.zeros(2, 6), [0, 3])]), "from 0 to 2"),
         (attached_app(lambda: Net(bias=False)), "not the one that attach was given: 'out.bias'"),
@@ -94,8 +97,9 @@ def test_a_strategy_that_cannot_work_says_so_before_any_training(strategy, model
 
 
 def test_wrong_arguments_are_refused_at_once():
-    with pytest.raises(InputError, match="data=lambda context"):
-        attach(ClientApp(), model=Net, data=batches_of(0))
+    for data in (batches_of(0), examples, lambda: batches_of(0)):
+        with pytest.raises(InputError, match="data=lambda context"):
+            attach(ClientApp(), model=Net, data=data)
     with pytest.raises(InputError, match="attached already"):
         attach(attached_app(), model=Net, data=load_data)
     with pytest.raises(InputError, match="min-nodes"):
@@ -110,6 +114,25 @@ def test_by_default_only_masked_words_leave_and_the_floor_is_on_the_total():
     assert [list(context.state) for context in grid.contexts] == [["fedmeadow.head"]] * 3
     four_in_all = with_data(lambda context: [examples([9, 9, 2], context.node_id)])
     assert never_predicted(LDA(model=Net).start(RecordingGrid(four_in_all, 2), initial(), 0)) == [2]
+
+
+def resampled_and_augmented(inputs, labels):
+    def augment(pairs):
+        batch, classes = map(torch.stack, zip(*pairs, strict=True))
+        return batch + 0.1 * torch.randn_like(batch), classes
+
+    sampler = WeightedRandomSampler(1 / labels.bincount()[labels], 60)
+    return DataLoader(TensorDataset(inputs, labels), 8, sampler=sampler, collate_fn=augment)
+
+
+def repeated(inputs, labels):
+    return zip(inputs.repeat(9, 1).split(7), labels.repeat(9).split(7), strict=True)
+
+
+@pytest.mark.parametrize("loader", [resampled_and_augmented, repeated])
+def test_an_example_that_is_drawn_many_times_counts_once_for_the_floor(loader):
+    app = with_data(lambda context: loader(*examples([9, 9, 1], context.node_id)))
+    assert never_predicted(LDA(model=Net).start(RecordingGrid(app), initial(), 0)) == [2]
 
 
 @pytest.mark.parametrize(("terms", "options"), [({"min_count": 5}, {}), ({"secure": False},) * 2])
