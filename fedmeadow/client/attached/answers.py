@@ -19,7 +19,6 @@ from fedmeadow.common.protocol.codec import RequestDecoder, encode_reply
 from fedmeadow.common.protocol.messages import QueryReply, QueryRequest
 from fedmeadow.strategies.channel.base import ArraySum
 from fedmeadow.strategies.components.heads.class_statistics import HeadFromStatistics
-from fedmeadow.strategies.components.static_norm import STATISTICS
 from fedmeadow.strategies.registry import parts_from_json
 from fedmeadow.strategies.rounds.queries import MethodQuery
 
@@ -41,8 +40,7 @@ def ask(node: AttachedNode, content: RecordDict) -> RecordDict:
     request = RequestDecoder().decode(wire.ASK, content, {})
     assert isinstance(request, QueryRequest)
     if wire.SECURE not in content:
-        if request.question != STATISTICS:  # BatchNorm's leave with every trained model anyway
-            node.attachment.terms.check_sum(1)
+        node.attachment.terms.check_sum(1)
         return encode_reply(QueryReply(_answer(node, request, summed=1)[0]))
     step = read_step(wire.step_in(content))
     if not isinstance(step, Mask):

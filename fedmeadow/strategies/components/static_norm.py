@@ -73,14 +73,16 @@ def use_own_statistics(local: Local) -> None:
         local.model.load_state_dict(to_tensors(_statistics(norm_sums(local))), strict=False)
 
 
-def with_pooled_statistics(model: Arrays, clients: Clients, given: Arrays | None = None) -> Arrays:
+def with_pooled_statistics(
+    model: Arrays, clients: Clients, given: Arrays | None = None, secure: bool = False
+) -> Arrays:
     """Return the model with BatchNorm statistics from all clients' examples."""
     expected: Shapes = {
         name.removesuffix(_MEAN): (3, *array.shape)
         for name, array in model.items()
         if name.endswith(_MEAN)
     }
-    totals = clients.total(STATISTICS, model, expected, given or {}) if expected else {}
+    totals = clients.total(STATISTICS, model, expected, given or {}, secure) if expected else {}
     return model | _statistics(totals)
 
 

@@ -143,7 +143,9 @@ def test_a_nodes_floor_holds_whatever_the_server_asks(terms, options, caplog):
     assert "8 of 8 of class 2" in caplog.text
 
 
-@pytest.mark.parametrize("question", ["statistics", "class sizes", "class counts"])
+@pytest.mark.parametrize(
+    "question", ["statistics", "class sizes", "class counts", "BatchNorm statistics"]
+)
 def test_a_server_that_skips_the_meeting_gets_nothing_in_the_clear(question):
     request = QueryRequest(model={}, question=question, parts='{"ccvr": {}}')
     content = RequestEncoder(FrozenArrays()).encode(request)

@@ -23,6 +23,7 @@ from torch.nn import functional as F
 
 from fedmeadow.client import attach
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.protocol import wire
 from fedmeadow.strategies import CCVR, FedFD, FedPW, measure_alignment
 from fedmeadow.strategies.attached.mixed.models import Catalogue
 
@@ -100,7 +101,7 @@ def test_without_distillation_each_entry_is_the_mean_of_the_nodes_that_hold_it()
     assert accuracy == pytest.approx(np.mean(list(map(balanced_accuracy, got))))
 
 
-def test_a_step_of_distillation_is_the_papers_and_the_statistics_are_refitted():
+def test_a_step_of_distillation_is_the_papers():
     models = [Dense, Filters]
     grid = nodes_with(models)
     strategy = FedFD(
@@ -123,9 +124,22 @@ def test_a_step_of_distillation_is_the_papers_and_the_statistics_are_refitted():
         assert 0.02 * before.grad.abs().max() > 1e-3
         torch.testing.assert_close(net.body[0].weight, before - 0.02 * before.grad)
         torch.testing.assert_close(net.out.weight, student.out.weight)
-    seen = got[1].body[0](torch.cat([inputs for inputs, _ in batches_of(1)])[:, None])
-    torch.testing.assert_close(got[1].body[1].running_mean, seen.mean((0, 2)))
-    torch.testing.assert_close(got[1].body[1].running_var, seen.var((0, 2)))
+
+
+def test_batchnorm_is_refitted_in_a_secure_sum_and_a_lone_node_is_not_asked():
+    models = [Filters, partial(Filters, 1)]
+    held = [Filters, *models]
+    grid = nodes_with(held)
+    result = FedFD(model=models, proxy=PROXY).start(grid, initial(Filters), 1)
+    wide, narrow = map(loaded, models, result.models)
+    inputs = torch.cat([inputs for node in (0, 1) for inputs, _ in batches_of(node)])
+    seen = wide.body[0](inputs[:, None])
+    torch.testing.assert_close(wide.body[1].running_mean, seen.mean((0, 2)))
+    torch.testing.assert_close(wide.body[1].running_var, seen.var((0, 2)))
+    alone = trained_by_the_nodes(grid, held)[2]
+    torch.testing.assert_close(narrow.body[1].running_var, alone.body[1].running_var)
+    answers = [reply for sent, reply in grid.calls if "query" in sent.metadata.message_type]
+    assert {key for reply in answers for key in reply.content.array_records} == {wire.MASKED}
 
 
 def test_only_models_with_fewer_channels_in_plain_layers_are_slices():

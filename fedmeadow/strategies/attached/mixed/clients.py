@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedmeadow.common.arrays import are_unnamed
+from fedmeadow.common.arrays import Arrays, are_unnamed
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol.attached import NO_FEATURES, Meeting, NodeModel
@@ -39,6 +39,7 @@ class MixedClients(AttachedClients):
 
     Attributes:
         errors: What each node said when its training last failed.
+        statistics: The running statistics of the model that each node returned last.
 
     Raises:
         InputError: A node is not ready, the nodes' models are not the listed ones, or the proxy
@@ -59,6 +60,7 @@ class MixedClients(AttachedClients):
         self._timeout = timeout
         self._training: set[str] = set()  # the ids of the messages that await a trained model
         self.errors: dict[str, str] = {}
+        self.statistics: dict[str, Arrays] = {}
         nodes = self._present.client_names()
         met = meet(grid, nodes, ANY_MODEL, timeout, strict=True)
         models = self._catalogue.with_heads(self._heads(met))
@@ -111,7 +113,9 @@ class MixedClients(AttachedClients):
                 self.errors[self._nodes[node]] = printable(reply.error.reason or "")
             else:
                 for key, record in list(reply.content.array_records.items()):
-                    reply.content[key] = _renamed(record, self._model_at(node))
+                    renamed = _renamed(record, self._model_at(node))
+                    reply.content[key] = renamed
+                    self.statistics[self._nodes[node]] = _running_statistics(renamed)
             yield reply
 
     def _model_at(self, node: int) -> OwnModel:
@@ -164,3 +168,8 @@ def _renamed(record: ArrayRecord, model: OwnModel) -> ArrayRecord:
     if are_unnamed(record):
         names = {str(place): name for place, name in enumerate(names.values())}
     return ArrayRecord({names.get(name, name): array for name, array in record.items()})
+
+
+def _running_statistics(record: ArrayRecord) -> Arrays:
+    endings = (".running_mean", ".running_var")
+    return {name: array.numpy() for name, array in record.items() if name.endswith(endings)}

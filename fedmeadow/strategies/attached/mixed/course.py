@@ -8,6 +8,8 @@ from flwr.serverapp.strategy import Result
 
 from fedmeadow.common.arrays import Arrays, nest
 from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.privacy.secure_terms import FEWEST
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.attached.mixed.clients import MixedClients
@@ -44,6 +46,7 @@ class MixedCourse(Course):
         policy = policy_of(engine.context.parts)
         assert policy is not None
         self._policy = policy
+        self._lone_statistics: dict[ModelSpec, Arrays] = {}
         for part in engine.context.parts:
             if part is not policy and has_client_half(part):
                 raise InputError(
@@ -94,11 +97,24 @@ class MixedCourse(Course):
 
     def _extract(self, own: OwnModel, state: ServerState) -> Arrays:
         queries = self.engine.queries(state, decisive=False)
+        nodes = [n for n in queries.clients.values() if self._federation.can_run(n, own.spec)]
+        if len(nodes) < FEWEST:
+            return self._as_trained_by(nodes, own, state)
         try:
             return self.engine.extract(state.model, own.spec, queries)
         except TooFewRepliesError as error:
             log_warning(f"{error} So {own.title} keeps the statistics from its training.")
             return self._cut(own, state)
+
+    def _as_trained_by(self, nodes: list[str], own: OwnModel, state: ServerState) -> Arrays:
+        """Return a model with the statistics of its lone node, which no sum could hide.
+
+        Those of the global model would not do, since they are the mean of all widths.
+        """
+        for name in nodes:
+            if state.accepted.get(name) == state.round:
+                self._lone_statistics[own.spec] = self._clients.statistics[name]
+        return self._cut(own, state) | self._lone_statistics.get(own.spec, {})
 
     def _keep(self, models: list[Arrays]) -> Arrays:
         pairs = zip(self._federation.models, models, strict=True)

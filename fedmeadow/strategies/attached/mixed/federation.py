@@ -18,7 +18,9 @@ from fedmeadow.strategies.algorithms.heterofl import HeteroFL
 from fedmeadow.strategies.attached.clients import AttachedFederation
 from fedmeadow.strategies.attached.mixed.models import OwnModel
 from fedmeadow.strategies.attached.mixed.proxy import ProxyBatches
+from fedmeadow.strategies.components.static_norm import with_pooled_statistics
 from fedmeadow.strategies.contract.sub_model import SubModel
+from fedmeadow.strategies.contract.views import Clients
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,9 @@ class OwnWidths(HeteroFL):
         own = self._mixed.model_of(spec)
         indices = {own.names[k]: tuple(map(np.arange, shape)) for k, shape in own.shapes.items()}
         return SubModel(spec, indices, self._prefix(spec))
+
+    def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:
+        return with_pooled_statistics(self.sub_model(spec, 1).cut(model), clients, secure=True)
 
     @property
     def _mixed(self) -> MixedFederation:
