@@ -16,6 +16,7 @@ from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refus
 from fedmeadow.common.modalities.tables.checks.agreed import (
     check_columns,
     disagreements,
+    refusals,
     without_placeholders,
 )
 from fedmeadow.common.modalities.tables.column_rows import rows_of_reports
@@ -188,7 +189,8 @@ class Tables(RowModality[TableSpec, TableReport]):
 
     def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
         reports = {name: TableReport(columns=[summary_of(one)]) for name, one in profiles.items()}
-        return disagreements(reports, data)
+        # One odd site among the others makes them look a little unlike every sound site.
+        return refusals(reports, data)
 
     def column_rows(self, spec: TableSpec, reports: Sequence[TableReport]) -> list[ColumnRow]:
         return rows_of_reports(spec, reports)

@@ -127,7 +127,8 @@ def test_a_prediction_depends_neither_on_the_other_rows_nor_on_their_order(train
 
     def answers(chosen):
         file = write_csv(tmp_path / "new.csv", [rows[n] for n in chosen], "\t")
-        return [(one["label"], one["confidence"]) for one in api.predict(trained, file)]
+        lenient = {"data.strict": False}  # so many doses in grams would refuse the file
+        return [(one["label"], one["confidence"]) for one in api.predict(trained, file, lenient)]
 
     together = answers(range(12))
     for size in (1, 1, 1, 3, 12):

@@ -64,6 +64,15 @@ def check_unreported(blanks: Iterable[ColumnSummary], data: Data, notices: Notic
 
 def disagreements(reports: Mapping[str, TableReport], data: Data) -> list[str]:
     """Return all that the checks find in these sites' reports, each with its cure."""
+    return [fault.in_full() for fault in _all_faults(reports, data)]
+
+
+def refusals(reports: Mapping[str, TableReport], data: Data) -> list[str]:
+    """Return only those `disagreements` for which a run would be refused."""
+    return [fault.in_full() for fault in _all_faults(reports, data) if fault.cure]
+
+
+def _all_faults(reports: Mapping[str, TableReport], data: Data) -> list[Fault]:
     reports = without_placeholders(reports, data)
     faults = unsettled(_in_target(reports), data)
     for holders in _by_column(reports).values():
@@ -71,7 +80,7 @@ def disagreements(reports: Mapping[str, TableReport], data: Data) -> list[str]:
             continue  # it is left out, as dates are
         name = next(iter(holders.values())).name
         faults += _up_to_a_refusal(AGAINST_THE_LABEL + BETWEEN_SITES, name, holders, data)
-    return [fault.in_full() for fault in faults]
+    return faults
 
 
 def _up_to_a_refusal(
