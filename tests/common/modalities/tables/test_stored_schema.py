@@ -128,7 +128,8 @@ def test_a_prediction_depends_neither_on_the_other_rows_nor_on_their_order(train
     def answers(chosen):
         file = write_csv(tmp_path / "new.csv", [rows[n] for n in chosen], "\t")
         lenient = {"data.strict": False}  # so many doses in grams would refuse the file
-        return [(one["label"], one["confidence"]) for one in api.predict(trained, file, lenient)]
+        answered = api.predict(trained, file, overrides=lenient)
+        return [(one["label"], one["confidence"]) for one in answered]
 
     together = answers(range(12))
     for size in (1, 1, 1, 3, 12):
