@@ -86,9 +86,10 @@ class Cohort:
 
 @pytest.fixture(scope="module")
 def settings_by_kind(tmp_path_factory):
+    columns = [{"name": name, "range": [-0.5, 1.5], "known-beforehand": True} for name in "xy"]
     return {
         "images": {"model.name": "helpers:mlp", "data.image-size": 8, "train.lr": 0.05},
-        "table": {"data.columns": [{"name": name, "range": [-0.5, 1.5]} for name in "xy"]},
+        "table": {"data.columns": columns},
         "text": {"model.name": tiny_encoder(tmp_path_factory.mktemp("encoder")), "train.lr": 0.05},
     }
 
