@@ -26,15 +26,22 @@ from fedmeadow.strategies.channel.base import Steps, resume
 from fedmeadow.strategies.channel.clients import log_warning, logged_warnings, send
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.course import Course, FinishError, has_client_half
+from fedmeadow.strategies.course import Course, UnfinishedError, has_client_half
 from fedmeadow.strategies.flower.arguments import Arguments, MetricsAggregator
-from fedmeadow.strategies.flower.wrapped import Invitation, check_can_wrap, server_step
+from fedmeadow.strategies.flower.wrapped import (
+    Invitation,
+    check_can_wrap,
+    has_own_start,
+    server_step,
+)
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState, compose
 from fedmeadow.strategies.rounds.engine import Engine
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.sampling import Drawn
 from fedmeadow.strategies.rounds.training import TrainingRound, TrainResult
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 _FLOWER_METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
@@ -164,12 +171,12 @@ class ComposedStrategy(Strategy):
         timeout: float = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
         """Run the rounds as Flower does, and then the finishes and the personal models.
 
-        The scores after the last finish stand under round `num_rounds + 1`. If a finish fails, the
-        FinishError has the trained model in its `result`.
+        The scores after the last finish stand under round `num_rounds + 1`. If a later round or a
+        finish fails, the UnfinishedError has the trained model in its `result`.
         """
         log(INFO, "Starting %s strategy:", type(self).__name__)
         self.summary()
@@ -185,35 +192,51 @@ class ComposedStrategy(Strategy):
             evaluate_config=evaluate_config or {},
         )
         course = self._course(self._engine(context))
-        result = course.result
-
-        def keep(number: int, model: Arrays, evaluation: Evaluation | None) -> None:
-            result.arrays = wire.to_record(model)
-            scores = evaluation and evaluation.to_record()
-            if scores:
-                result.evaluate_metrics_clientapp[number] = scores
-            central = evaluate_fn(number, result.arrays) if evaluate_fn else None
-            if central is not None:
-                result.evaluate_metrics_serverapp[number] = central
-
-        start = state = course.begin(wire.from_record(initial_arrays))
+        state = course.begin(wire.from_record(initial_arrays))
         scored = None
-        keep(0, course.first_model(start), scored)
-        for state, done in course.rounds(start, num_rounds):
-            metrics = _training_metrics(done.training)
-            result.train_metrics_clientapp[state.round] = metrics
-            self.accepted = dict(state.accepted)
-            scored = done.evaluation
-            keep(state.round, done.scored, scored)
-            shown = result.evaluate_metrics_clientapp.get(state.round, metrics)
-            log(INFO, "[ROUND %s/%s] %s", state.round, num_rounds, shown)
+        if self.trainer and has_own_start(self.trainer):
+            course.result = self.trainer.start(
+                grid=grid,
+                initial_arrays=initial_arrays,
+                num_rounds=num_rounds,
+                timeout=timeout,
+                train_config=train_config,
+                evaluate_config=evaluate_config,
+                evaluate_fn=evaluate_fn,
+            )
+            state = _state_after(course.result, state, num_rounds)
+        else:
+            state, scored = self._run_rounds(course, state, num_rounds, evaluate_fn)
         try:
             finished = course.end(state, scored)
         except RunError as error:
-            raise FinishError(error, result) from error
+            raise UnfinishedError(error, course.result) from error
         if finished:
-            keep(num_rounds + 1, *finished)
-        return result
+            _keep(course.result, evaluate_fn, num_rounds + 1, *finished)
+        return course.result
+
+    def _run_rounds(
+        self, course: Course, start: ServerState, last: int, evaluate_fn: EvaluateFn | None
+    ) -> tuple[ServerState, Evaluation | None]:
+        """Keep each round in the course's result, and return the last one's state and scores."""
+        result = course.result
+        state = start
+        scored = None
+        _keep(result, evaluate_fn, 0, course.first_model(start), scored)
+        try:
+            for state, done in course.rounds(start, last):
+                metrics = _training_metrics(done.training)
+                result.train_metrics_clientapp[state.round] = metrics
+                self.accepted = dict(state.accepted)
+                scored = done.evaluation
+                _keep(result, evaluate_fn, state.round, done.scored, scored)
+                shown = result.evaluate_metrics_clientapp.get(state.round, metrics)
+                log(INFO, "[ROUND %s/%s] %s", state.round, last, shown)
+        except RunError as error:
+            if state is start:
+                raise
+            raise UnfinishedError(error, result) from error
+        return state, scored
 
     @property
     def _only_finishes(self) -> bool:
@@ -282,8 +305,10 @@ class _ThroughStrategy(Engine):
         replies = send(context.grid, messages, context.timeout)
         trained, metrics = self.strategy.aggregate_train(number, replies)
         if trained is None:
-            raise RunError(f"No usable reply to round {number}.")
-        model = wire.view_record(trained)
+            if number == 1:
+                raise RunError("No usable reply to round 1. Flower's log has the nodes' errors.")
+            log_warning(f"Round {number} gave no model, so the last one stays, as in Flower.")
+        model = state.model if trained is None else wire.view_record(trained)
         state = ServerState.of(number, model, context.parts, self.strategy.accepted)
         return state, TrainResult(cast(dict[str, float], dict(metrics or {})))
 
@@ -297,6 +322,32 @@ class _ThroughStrategy(Engine):
         replies = send(context.grid, messages, context.timeout)
         metrics = self.strategy.aggregate_evaluate(number, replies)
         return Evaluation(context.federation, metrics=metrics)
+
+
+def _keep(
+    result: Result,
+    evaluate_fn: EvaluateFn | None,
+    number: int,
+    model: Arrays,
+    evaluation: Evaluation | None,
+) -> None:
+    """Put a round's model into the result, with the nodes' scores and the server's."""
+    result.arrays = wire.to_record(model)
+    scores = evaluation and evaluation.to_record()
+    if scores:
+        result.evaluate_metrics_clientapp[number] = scores
+    central = evaluate_fn(number, result.arrays) if evaluate_fn else None
+    if central is not None:
+        result.evaluate_metrics_serverapp[number] = central
+
+
+def _state_after(result: Result, start: ServerState, rounds: int) -> ServerState:
+    """Return the state after the rounds that someone else's `start` has run."""
+    if not rounds:
+        return start
+    if not result.arrays:
+        raise RunError("No round gave a model. Flower's log has the nodes' errors.")
+    return replace(start, round=rounds, model=wire.from_record(result.arrays))
 
 
 def _used(replies: list[Message], participation: Participation) -> list[Message]:

@@ -18,11 +18,11 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 Finished = tuple[Arrays, Evaluation]  # a model after the methods' finishes, and its scores
 
 
-class FinishError(RunError):
-    """The rounds are done, and what follows them has failed.
+class UnfinishedError(RunError):
+    """A round after the first has failed, or what follows the rounds.
 
     Attributes:
-        result: That of the rounds, so that the trained model is not lost.
+        result: That of the completed rounds, so that the trained model is not lost.
     """
 
     def __init__(self, cause: RunError, result: Result) -> None:

@@ -23,14 +23,25 @@ _STEPS_FROM_A_MEAN = {
 }
 
 
+def has_own_start(strategy: Strategy) -> bool:
+    """Say whether a Strategy has a round loop of its own, as one that saves checkpoints may."""
+    return type(strategy).start is not Strategy.start
+
+
 def check_can_wrap(method: str, strategy: Strategy) -> None:
-    """Raise InputError if the Strategy's aggregation is more than a mean and a step."""
+    """Raise InputError if the Strategy does more in its rounds than a mean and a step."""
+    name = type(strategy).__name__
+    cure = "To save or log each round's model, give `start` an `evaluate_fn` that does so."
     if type(strategy).aggregate_train not in _STEPS_FROM_A_MEAN:
-        name = type(strategy).__name__
         raise InputError(
             f"'{method}' aggregates the replies itself, so it cannot wrap {name}, which has its "
             "own rule in `aggregate_train`. It can wrap FedAvg, FedProx, FedAvgM, FedAdam, "
-            "FedYogi and FedAdagrad, and their subclasses that leave that method as it is."
+            f"FedYogi and FedAdagrad, and their subclasses that leave that method as it is. {cure}"
+        )
+    if has_own_start(strategy):
+        raise InputError(
+            f"'{method}' runs the rounds itself, so it cannot wrap {name}, which has its own "
+            f"`start`. {cure}"
         )
 
 

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import message_size_mod
-from flwr.serverapp.strategy import FedAdam, FedMedian, FedProx
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, FedProx
 from helpers import QUICK, mlp, quick_run, weights
 from own_apps import (
     Net,
@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedmeadow.client import attach
 from fedmeadow.client.worker import ClientData, Worker
 from fedmeadow.common.config.file import read_tables
+from fedmeadow.common.errors import InputError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.strategies import CCVR, LDA, FedLoGe
@@ -65,6 +66,23 @@ def test_the_new_head_loads_into_the_users_class_and_serves_the_rare_classes(met
     assert {array.dtype for array in result.arrays.values()} == {"float32"}
     assert balanced_accuracy(loaded(model, result.arrays)) == pytest.approx(scores[4]["accuracy"])
     assert scores[4]["accuracy"] > max(scores[3]["accuracy"] + 0.1, 0.7)
+
+
+def test_a_strategys_own_start_runs_the_rounds_or_is_refused():
+    class Halving(FedAvg):
+        def start(self, grid, initial_arrays, num_rounds, **others):
+            result = super().start(grid, initial_arrays, num_rounds, **others)
+            self.halved = result.arrays["hidden.weight"].numpy() / 2
+            result.arrays["hidden.weight"] = Array(self.halved)
+            return result
+
+    own = Halving()
+    result = LDA(own, model=Net).start(RecordingGrid(attached_app()), initial(), num_rounds=2)
+    np.testing.assert_array_equal(result.arrays["hidden.weight"].numpy(), own.halved)
+    assert list(result.evaluate_metrics_clientapp) == [1, 2, 3]
+    assert result.evaluate_metrics_clientapp[3]["accuracy"] > 0.7
+    with pytest.raises(InputError, match=r"has its own `start`.*evaluate_fn"):
+        FedLoGe(own, model=Net)
 
 
 def test_the_closed_form_head_is_that_of_the_pooled_features():

@@ -28,7 +28,7 @@ from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.protocol.messages import QueryRequest
 from fedmeadow.strategies import CCVR, LDA, FedLoGe
-from fedmeadow.strategies.course import FinishError
+from fedmeadow.strategies.course import UnfinishedError
 
 ONE_PASS = iter(batches_of(0))
 
@@ -170,11 +170,30 @@ def test_a_failed_finish_keeps_the_trained_model_for_another_try():
 
     is_mended = False
     grid = RecordingGrid(with_data(data))
-    with pytest.raises(FinishError, match="The disk is gone") as caught:
+    with pytest.raises(UnfinishedError, match="The disk is gone") as caught:
         LDA(model=Net).start(grid, initial(), num_rounds=2)
     is_mended = True
     resumed = LDA(model=Net).start(grid, caught.value.result.arrays, num_rounds=0)
     assert resumed.arrays == LDA(model=Net).start(grid, initial(), num_rounds=2).arrays
+
+
+def failing_in_round_2(message, context, call_next):
+    config = message.content.config_records.get("config", {})
+    if message.metadata.message_type == "train" and config["server-round"] == 2:
+        raise OSError("The disk is busy.")
+    return call_next(message, context)
+
+
+def test_a_round_without_a_reply_loses_no_training():
+    app = attach(add_handlers(ClientApp(mods=[failing_in_round_2])), model=Net, data=load_data)
+    result = LDA(FedAvg(), model=Net).start(RecordingGrid(app), initial(), num_rounds=3)
+    flowers = FedAvg().start(RecordingGrid(app), initial(), num_rounds=3)
+    trained, expected = (each.arrays["hidden.weight"].numpy() for each in (result, flowers))
+    np.testing.assert_allclose(trained, expected, atol=1e-6)
+    with pytest.raises(UnfinishedError, match=r"round 2.*The disk is busy") as caught:
+        FedLoGe(model=Net, steps=1).start(RecordingGrid(app), initial(), num_rounds=3)
+    assert list(caught.value.result.train_metrics_clientapp) == [1]
+    assert caught.value.result.arrays != initial()
 
 
 def test_the_finish_takes_the_nodes_that_are_there_at_the_end(caplog):
