@@ -32,12 +32,15 @@ class OwnHead:
     Attributes:
         name: Its name in the module, which is empty if it is the module itself.
         prefixes: What its arrays' names begin with. A layer may be registered more than once.
+        has_one_logit: Whether its only output is the logit of the second of two classes. Methods
+            then see a row for each class, which differ by the layer's own.
     """
 
     name: str
     prefixes: tuple[str, ...]
     classes: int
     width: int
+    has_one_logit: bool = False
 
     @classmethod
     def named(cls, module: nn.Module, name: str) -> "OwnHead":
@@ -55,12 +58,16 @@ class OwnHead:
                 f"The weight of the head '{name}' is computed, or shared with another layer. End "
                 "the model in a plain nn.Linear of its own."
             )
-        if layer.out_features < 2:
+        outputs = layer.out_features
+        return cls(name, prefixes, max(outputs, 2), layer.in_features, has_one_logit=outputs == 1)
+
+    def check_has_a_row_a_class(self) -> None:
+        """Raise InputError if it has one logit, for a method that runs the layer itself."""
+        if self.has_one_logit:
             raise InputError(
-                f"The head '{name}' has one output. Give it one for each class, so two for yes and "
-                "no, and train it with cross-entropy."
+                f"The head '{self.name}' has one output, which serves only CCVR and LDA. Give it "
+                "one for each class, so two for yes and no, and train it with cross-entropy."
             )
-        return cls(name, prefixes, layer.out_features, layer.in_features)
 
     def to_ours(self, arrays: Mapping[str, Array]) -> Arrays:
         """Return the module's arrays under the names that methods know, with a float32 head."""
@@ -68,6 +75,8 @@ class OwnHead:
         backbone = {name: array for name, array in arrays.items() if name not in own}
         head = unnest(self.prefixes[0], {name: arrays[name] for name in arrays if name in own})
         head = {name: array.astype(np.float32) for name, array in head.items()}
+        if self.has_one_logit:
+            head = {name: np.concatenate([-row / 2, row / 2]) for name, row in head.items()}
         return nest(BACKBONE, backbone) | nest(HEAD, head)
 
     def to_theirs(self, model: Mapping[str, Array]) -> Arrays:
@@ -75,6 +84,8 @@ class OwnHead:
         head = unnest(HEAD, model)
         if OFFSET in model:
             head = _with_offset(head, model[OFFSET])
+        if self.has_one_logit:
+            head = {name: rows[1:] - rows[:1] for name, rows in head.items()}
         arrays = unnest(BACKBONE, model)
         for prefix in self.prefixes:
             arrays |= nest(prefix, head)
@@ -166,42 +177,57 @@ def _last_first(module: nn.Module, batch: OwnBatch) -> Iterator[str]:
         for name, layer in module.named_modules():
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        returned = {len(tensor) for tensor in _matrices(batch.run(module))}
+        # A single logit is often squeezed, so that its examples are a matrix's one row.
+        matrices = _matrices(batch.run(module))
+        returned = {size for matrix in matrices for size in (len(matrix), matrix.numel())}
     for name in reversed(calls):
         if calls.count(name) == 1 and rows[name] in returned:
             yield name
 
 
-@torch.enable_grad()
 def _is_returned(module: nn.Module, layer: nn.Linear, batch: OwnBatch) -> bool:
     """Say whether the module ranks the classes as this layer does, and nothing learns after it.
 
     The layer's output is replaced by a ramp, up and then down. Comparing its real output would not
     do, since a head may start at zero.
     """
+    if layer.out_features == 1:
+        return _rises_with(module, layer, batch)
     for start in (-1.0, 1.0):
         ramp = torch.linspace(start, -start, layer.out_features)
-
-        def replace(
-            _layer: nn.Module, _args: object, output: Tensor, ramp: Tensor = ramp
-        ) -> Tensor:
-            return ramp.to(output).expand_as(output).clone()
-
-        with layer.register_forward_hook(replace):
-            returned = _matrices(batch.run(module))
         follows = [
             matrix.shape[1] == len(ramp) and bool((matrix.diff() * start < 0).all())
-            for matrix in returned
-            if not matrix.requires_grad
+            for matrix in _returned_for(ramp, module, layer, batch)
         ]
         if not any(follows):
             return False
     return True
 
 
+def _rises_with(module: nn.Module, layer: nn.Linear, batch: OwnBatch) -> bool:
+    """A single logit ranks nothing, so its ramp goes from one run to the next."""
+    runs = [_returned_for(logit, module, layer, batch) for logit in torch.linspace(-1, 1, 3)]
+    steps = (torch.stack(matrices).diff(dim=0) for matrices in zip(*runs, strict=True))
+    return any(1 in step.shape[1:] and bool((step > 0).all()) for step in steps)
+
+
+@torch.enable_grad()
+def _returned_for(
+    logits: Tensor, module: nn.Module, layer: nn.Linear, batch: OwnBatch
+) -> list[Tensor]:
+    """Return the outputs that depend on no parameter once the layer gives these `logits`."""
+
+    def replace(_layer: nn.Module, _args: object, output: Tensor) -> Tensor:
+        return logits.to(output).expand_as(output).clone()
+
+    with layer.register_forward_hook(replace):
+        returned = _matrices(batch.run(module))
+    return [matrix for matrix in returned if not matrix.requires_grad]
+
+
 def _matrices(output: Any) -> list[Tensor]:
-    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-    return [tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors if tensor.ndim]
+    tensors = (torch.atleast_1d(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    return [tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors]
 
 
 def _with_offset(head: Arrays, offset: Array) -> Arrays:

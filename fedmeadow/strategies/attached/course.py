@@ -24,7 +24,7 @@ from fedmeadow.strategies.attached.clients import AttachedClients, AttachedFeder
 from fedmeadow.strategies.attached.exchanges import agreed_head, meet, pool_counts, release
 from fedmeadow.strategies.channel.clients import Directory, Names, log_note
 from fedmeadow.strategies.components.heads.class_floor import SumsByClass
-from fedmeadow.strategies.course import Course, Finished
+from fedmeadow.strategies.course import Course, Finished, has_client_half
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.release.ending import end_run
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState
@@ -96,6 +96,8 @@ class AttachedCourse(Course):
         )
         met = meet(context.grid, nodes, meeting, context.timeout, strict)
         self._head = OwnHead.named(self._module, agreed_head(met.values()))
+        if not all(part.declares.finish_only for part in context.parts if has_client_half(part)):
+            self._head.check_has_a_row_a_class()
         return {node: name for node, name in nodes.items() if name in met}
 
     def _context(self, nodes: Names, counts: Array | None = None) -> RoundContext:

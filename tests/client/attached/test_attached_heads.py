@@ -102,6 +102,22 @@ def test_the_closed_form_head_is_that_of_the_pooled_features():
     np.testing.assert_array_equal(fitted["hidden.weight"], start["hidden.weight"].numpy())
 
 
+@pytest.mark.parametrize("method", [LDA, QuickCCVR])
+def test_a_single_logit_gets_the_difference_of_the_rows_that_two_would_get(method):
+    def data(context):
+        inputs, labels = examples([60, 6, 0], seed=context.node_id)
+        return [(inputs, labels.float()[:, None])]
+
+    def fitted(outputs):
+        model = partial(torch.nn.Linear, 6, outputs)
+        grid = RecordingGrid(attach(ClientApp(), model=model, data=data))
+        zeros = ArrayRecord({name: 0 * tensor for name, tensor in model().state_dict().items()})
+        result = method(model=model, fraction_evaluate=0).start(grid, zeros, num_rounds=0)
+        return loaded(model, result.arrays)(examples([5, 5, 0], seed=0)[0])
+
+    torch.testing.assert_close(fitted(1), fitted(2).diff())
+
+
 def test_the_pooled_statistics_are_those_of_a_run(tmp_path, pooled):
     changes = {"rounds": 1, "ccvr.transform": "none", "ccvr.epochs": 1}
     quick_run(tmp_path, changes)

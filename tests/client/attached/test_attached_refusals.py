@@ -1,5 +1,7 @@
 """What an attached node keeps to itself, and what it says when something must change."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -27,7 +29,7 @@ from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
 from fedmeadow.common.protocol.messages import QueryRequest
-from fedmeadow.strategies import CCVR, LDA, FedLoGe
+from fedmeadow.strategies import CCVR, LDA, FedFD, FedLoGe
 from fedmeadow.strategies.course import UnfinishedError
 
 ONE_PASS = iter(batches_of(0))
@@ -94,6 +96,14 @@ def test_a_strategy_that_cannot_work_says_so_before_any_training(strategy, model
     with pytest.raises(InputError, match=cure):
         strategy.start(grid, initial(model))
     assert not grid.has_trained
+
+
+def test_a_method_that_runs_the_head_itself_refuses_a_single_logit():
+    model = partial(nn.Linear, 6, 1)
+    app = attach(ClientApp(), model=model, data=lambda context: [examples([3, 3], seed=0)])
+    for strategy in (FedLoGe(model=model), FedFD(model=model, proxy=torch.zeros(4, 6))):
+        with pytest.raises(InputError, match="serves only CCVR and LDA"):
+            strategy.start(RecordingGrid(app), initial(model))
 
 
 def test_wrong_arguments_are_refused_at_once():

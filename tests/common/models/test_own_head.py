@@ -55,6 +55,18 @@ def test_the_head_is_the_layer_that_gives_the_output_and_its_input_the_features(
     torch.testing.assert_close(head.features(module, read_batch(module, (X, Y))), module.body(X))
 
 
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Sigmoid(), nn.Flatten(0)])
+def test_a_single_logit_is_found_and_is_the_difference_of_two_rows(after):
+    module = nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 3), nn.Linear(3, 1), after)
+    head = head_of(module)
+    assert (head.name, head.classes) == ("2", 2)
+    theirs = to_arrays(module.state_dict())
+    ours = to_tensors(head.to_ours(theirs))
+    logits = nn.functional.linear(module[:2](X), ours["head.weight"], ours["head.bias"])
+    torch.testing.assert_close(logits.softmax(1)[:, 1:], module[:3](X).sigmoid())
+    np.testing.assert_equal(head.to_theirs(head.to_ours(theirs)), theirs)
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
@@ -63,7 +75,7 @@ def test_the_head_is_the_layer_that_gives_the_output_and_its_input_the_features(
         (nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), "not that of an nn.Linear"),
         (Ending(lambda net, z: net.out(z) + net.other(z)), "not that of an nn.Linear"),
         (Ending(lambda net, z: (net.out(z), net.other(z))), "'other' and 'out'. Name the one"),
-        (nn.Sequential(nn.Linear(4, 1)), "one output"),
+        (nn.Sequential(nn.Linear(4, 1), nn.ReLU()), "not that of an nn.Linear"),
         (nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), "is computed"),
     ],
 )

@@ -104,6 +104,8 @@ class Catalogue:
         """Return the models, given the name of each one's head by its place."""
         places = range(len(self._modules))
         heads = [OwnHead.named(self._modules[place], names[place]) for place in places]
+        for head in heads:
+            head.check_has_a_row_a_class()
         if len({head.classes for head in heads}) > 1:
             counts = ", ".join(f"{self.titles[p]} has {heads[p].classes}" for p in places)
             raise InputError(f"The models need the same outputs, one for each class, but {counts}.")
