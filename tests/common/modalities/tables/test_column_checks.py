@@ -227,3 +227,20 @@ def test_no_code_of_few_patients_is_counted():
     assert codes(9, 8, 7, 6, 5) == {"0": 9, "1": 8, "2": 7, "3": 6, "4": 5}
     assert codes(9, 21, 7, 2) == {"0": 5, "1": 29, "2": 5}
     assert codes(9, 8, 7, 6, 3, 3) == {}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"Female": "F", "Male": "M"},
+        {"sex_f": "F", "sex_m": "M"},
+        {"weiblich": "F", "männlich": "M"},
+        {"mujer": "F", "hombre": "M"},
+    ],
+)
+def test_the_offered_codes_are_paired_by_their_spelling_or_their_shares(written, tmp_path):
+    words = {usual: word for word, usual in written.items()}
+    rows = with_column("sex", lambda number, _: "M" if number % 4 == 0 else "F")
+    text = refusal(write_csv(tmp_path / "rows.csv", at_west("sex", words.get, rows)))
+    assert offered_mapping(text)[0]["values"] == written
+    assert "a guess" in text

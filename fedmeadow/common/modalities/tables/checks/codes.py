@@ -40,6 +40,11 @@ class Codes:
         """The codes, in the spelling by which they are matched."""
         return set(map(self.key_of, self.shares))
 
+    @property
+    def commonest_first(self) -> list[str]:
+        """The codes as they are written."""
+        return sorted(self.shares, key=lambda code: -self.shares[code])
+
     def lacked_by(self, other: "Codes") -> list[str]:
         """Return the codes that the other lacks, if they are too common for that to be chance."""
         held = other.keys
@@ -79,13 +84,11 @@ def other_codes(name: str, holders: Holders) -> Iterator[Fault]:
         if len(codes.shares) == 1:  # with an input of its own, it works as a mark for a gap
             yield Fault(name, f"The column '{name}' is '{own[0]}' throughout at {site}.")
         else:
-            change = recoding(list(codes.shares), list(sites[usual].shares))
             yield Fault(
                 name,
                 f"The column '{name}' has other codes at {site}: {some(codes.shares)}, against "
                 f"{some(sites[usual].shares)} at {usual}.",
-                "If they mean the same, say which is which, as in "
-                f"{mapping_line(site, name, change)}.",
+                recoding_cure(site, name, codes, sites[usual]),
             )
 
 
@@ -98,17 +101,39 @@ def belongs_to_sites(holders: Holders) -> bool:
     return len(sites) > 2 and sum(map(len, sites)) == len(held)
 
 
-def recoding(written: Sequence[str], usual: Sequence[str]) -> dict[str, object]:
-    """Return a first guess at the `values` of a mapping from these codes to the usual ones."""
+def recoding_cure(site: str, name: str, written: Codes, usual: Codes) -> str:
+    """Return the advice to map these codes to the usual ones, with a first guess at the pairs."""
+    pairs = _pairs(written.commonest_first, usual.commonest_first)
+    return (
+        "If they mean the same, say which is which, as in "
+        f"{mapping_line(site, name, {'values': pairs})}, but check each pair, which is a guess."
+    )
+
+
+def _pairs(written: Sequence[str], usual: Sequence[str]) -> dict[str, str]:
+    """Pair numbers by their order, and words by their spelling or else in the order given."""
     are_numbers = all(re.fullmatch(r"-?\d+", code) for code in (*written, *usual))
     if are_numbers and len(written) == len(usual):  # 1 and 2 for 0 and 1
         pairs = zip(sorted(written, key=int), sorted(usual, key=int), strict=True)
-    else:
-        shared = set(map(answer_key, written)) & set(map(answer_key, usual))
-        own = [code for code in written if answer_key(code) not in shared]
-        lacked = [code for code in usual if answer_key(code) not in shared]
-        pairs = zip(own[:_MOST_PAIRED], lacked or usual, strict=False)
-    return {"values": {old: new for old, new in pairs if old != new}}
+        return {old: new for old, new in pairs if old != new}
+    shared = set(map(answer_key, written)) & set(map(answer_key, usual))
+    own = [code for code in written if answer_key(code) not in shared][:_MOST_PAIRED]
+    lacked = [code for code in usual if answer_key(code) not in shared] or list(usual)
+    alike = {code: _spelt_like(code, lacked) for code in own}
+    # One pair proves nothing: M is short for mujer as well as for male.
+    if len(set(alike.values()) - {""}) == len(own):
+        return alike
+    return dict(zip(own, lacked, strict=False))
+
+
+def _spelt_like(code: str, others: Sequence[str]) -> str:
+    """Return the longest of the others that is its start or its end, or the reverse; or nothing."""
+    for has_part in (str.startswith, str.endswith):
+        for other in sorted(others, key=len, reverse=True):
+            short, long = sorted((code.casefold(), other.casefold()), key=len)
+            if has_part(long, short):
+                return other
+    return ""
 
 
 def shares_of_codes(holders: Holders) -> tuple[tuple[str, float], ...]:

@@ -11,8 +11,8 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.modalities.rows.mapping import sites_of
 from fedmeadow.common.modalities.rows.values import Values
-from fedmeadow.common.modalities.tables.checks.codes import Codes, recoding
-from fedmeadow.common.modalities.tables.checks.faults import ENOUGH, Fault, mapping_line, settle
+from fedmeadow.common.modalities.tables.checks.codes import Codes, recoding_cure
+from fedmeadow.common.modalities.tables.checks.faults import ENOUGH, Fault, settle
 from fedmeadow.common.modalities.tables.checks.scales import Scale
 from fedmeadow.common.modalities.tables.checks.units import conversion_cure
 from fedmeadow.common.modalities.tables.spec import Column, code_of
@@ -85,17 +85,17 @@ def _unknown_categories(
         return
     names, places = values.cells(column.name).categories
     found = _codes(Counter(names[place] for place in places[rows] if place >= 0))
-    trained = Codes(dict(zip(column.categories, column.shares, strict=False)), len(known))
+    shares = column.shares or [0.0] * len(column.categories)  # declared ones have none
+    trained = Codes(dict(zip(column.categories, shares, strict=True)), len(known))
     is_wrong = share > 0.5 or (share > 0.1 and trained.lacked_by(found))
     # Of two categories, one may have been too rare to be named. The model knows it as the other.
     is_the_other = rare > 0 and len(column.categories) == 1 and len(found.keys - trained.keys) == 1
     is_refused = is_wrong and unknown >= _FEWEST_UNKNOWN and not (column.differs or is_the_other)
-    line = mapping_line(site, column.name, recoding(list(found.shares), column.categories))
     yield Fault(
         column.name,
         f"{about} has a category that the model does not know in {unknown:,} of {len(rows):,} "
         f"rows. It has {some(found.shares)}, and the model knows {some(column.categories, 10)}.",
-        f"If they mean the same, say which is which, as in {line}." if is_refused else "",
+        recoding_cure(site, column.name, found, trained) if is_refused else "",
     )
 
 
@@ -108,12 +108,12 @@ def _other_codes(column: Column, known: Array, about: str, site: str) -> Iterato
     found = _codes(Counter(dict(zip(map(code_of, numbers), counts.tolist(), strict=True))))
     unknown = sum(share for code, share in found.shares.items() if code not in trained)
     is_new = unknown > 0.1 and unknown * len(known) >= _FEWEST_UNKNOWN
-    if is_new and Codes(trained, len(known)).lacked_by(found):
-        line = mapping_line(site, column.name, recoding(list(found.shares), list(trained)))
+    usual = Codes(trained, len(known))
+    if is_new and usual.lacked_by(found):
         yield Fault(
             column.name,
             f"{about} has the codes {some(found.shares)}, and in training it had {some(trained)}.",
-            "" if column.differs else f"If they mean the same, say which is which, as in {line}.",
+            "" if column.differs else recoding_cure(site, column.name, found, usual),
         )
 
 
