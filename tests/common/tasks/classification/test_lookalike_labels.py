@@ -1,5 +1,8 @@
 """Labels that may be one class, and findings that a site may not record."""
 
+import re
+import tomllib
+
 import numpy as np
 import pytest
 from row_files import by_site, federation, write_csv
@@ -123,3 +126,18 @@ def test_rows_without_a_label_are_left_out_only_if_asked(tmp_path):
     with pytest.raises(InputError, match=r"12 of 30 rows.*data\.drop-unlabelled"):
         counted(file)
     assert counted(file, drop_unlabelled=True) == {"ill": 12, "well": 6}
+
+
+@pytest.mark.parametrize("written", [(1, 2), (-1, 1)])
+def test_a_site_that_numbers_the_classes_differently_is_refused(written, tmp_path):
+    table(tmp_path / "sites" / "east.csv", [0, 1] * 20)
+    table(tmp_path / "sites" / "west.csv", written * 15)
+    sites = ["east"] * 40 + ["west"] * 30
+    joined = table(tmp_path / "all.csv", [0, 1] * 20 + [*written] * 15, site=sites)
+    for source in (tmp_path / "sites", joined):
+        with pytest.raises(InputError, match="at west, and 0, 1 at east") as refusal:
+            federation(source)
+        offered = tomllib.loads(re.search(r"mapping = \[.*?\]", str(refusal.value))[0])["mapping"]
+        assert federation(source, {"data.mapping": offered}).pool.labels.tolist() == [0, 1] * 35
+    listed = {"data.classes": sorted(map(str, {0, 1, *written}))}
+    assert len(federation(joined, listed).pool.spec.classes) == 3

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from fedmeadow.common.names.spelling import class_key, means_missing, tidy_name
 from fedmeadow.common.names.words import NO, YES
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.classification.targets.findings import Findings, check_not_joined
+from fedmeadow.common.tasks.classification.targets.lookalikes import other_numbering
 from fedmeadow.common.tasks.classification.targets.measurements import measurement_doubt
 from fedmeadow.common.tasks.classification.targets.named import (
     NamedTargets,
@@ -84,6 +85,17 @@ class Classes(NamedTargets):
         for site, label in sorted(set(zip(sites, self.values.tolist(), strict=True))):
             held[f"The site '{site}'"].append(self.names[label])
         check_sites_spelling(held)
+
+    @classmethod
+    def unrecorded(
+        cls,
+        names: Sequence[str],
+        held: Mapping[str, Sequence[str]],
+        counts: Mapping[str, Mapping[int, int]],
+    ) -> Iterator[str]:
+        """A site that seems to lack a class, and to have one of its own, may count differently."""
+        counted = {site: [names[place] for place in cells] for site, cells in counts.items()}
+        return other_numbering(held or counted)
 
     @classmethod
     def counts_among(
