@@ -18,14 +18,11 @@ from fedmeadow.common.config.mapping_table import Mapped
 from fedmeadow.common.data.files.frame import Frame, Joined, as_mask, distinct
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.modalities.rows.codes import USUAL_CODES
+from fedmeadow.common.modalities.rows.codes import LONG_CODES
 from fedmeadow.common.modalities.rows.rules import CellRules
 from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, split_in
 from fedmeadow.common.names.spelling import class_key, column_key, number_key
-
-# Where no row may sway how another is read, these are gaps, and are not converted.
-_LONG_CODES = tuple(code for code in USUAL_CODES if code <= -99 or code >= 999)
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,7 @@ def _numbers(frame: Frame, name: str, cells: pa.StringArray, data: Data) -> Arra
     headings = [name, *(frame.headings[place] for place in others)]
     columns = [cells, *(frame.columns[place] for place in others)]
     table = Joined(str(frame.file), [replace(frame, headings=headings, columns=columns)])
-    rules = None if data.infers else CellRules(unit=None, far_codes=_LONG_CODES)
+    rules = None if data.infers else CellRules(unit=None, far_codes=LONG_CODES)
     return Values(table, headings, data).read(name, rules)
 
 

@@ -9,6 +9,7 @@ from fedmeadow.common.config.columns import ColumnType, Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.codes import LONG_CODES
 from fedmeadow.common.modalities.rows.rules import CellRules, Decimal
 from fedmeadow.common.modalities.rows.spellings import answer_key
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
@@ -191,8 +192,12 @@ def declared_column(declared: Declared, data: Data) -> Column:
     else:
         low, high = declared.range or (0, 1)
         yes_no = declared.type == "yes-no"
-        encoding = {"mean": (low + high) / 2, "scale": (high - low) / 4, "yes_no": yes_no}
+        mean = (low + high) / 2
+        scale = (high - low) / 4
+        encoding = {"mean": mean, "scale": scale, "yes_no": yes_no}
+        far_codes = [code for code in LONG_CODES if abs(code - mean) > FURTHEST * scale]
         rules = {
+            "far_codes": tuple(code for code in far_codes if code not in declared.real),
             "answers": low <= 0 and high >= 1,
             "unit": declared.unit or None,
             "decimal": data.decimal if declared.decimal == "auto" else declared.decimal,

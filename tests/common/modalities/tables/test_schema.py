@@ -236,3 +236,30 @@ def test_a_small_site_does_not_make_a_column_an_identifier(tmp_path):
     found = at_two_sites(tmp_path, FORTY_VALUES, np.random.default_rng(2).permutation(40)[:22] + 18)
     assert column_of(found).type == "number"
     assert not np.isnan(encoded(found)).any()
+
+
+@pytest.mark.parametrize(
+    ("code", "others", "is_missing"),
+    [
+        (-888, FORTY_VALUES, True),
+        (7777, FORTY_VALUES, True),
+        (-1, FORTY_VALUES, True),
+        (9, FORTY_VALUES % 2, True),
+        (88, FORTY_VALUES % 5, True),
+        (-1, FORTY_VALUES % 2, False),
+        (9, FORTY_VALUES % 8, False),
+        (77, FORTY_VALUES + 15, False),
+    ],
+)
+def test_other_codes_are_missing_where_they_recur_far_from_the_rest(
+    code, others, is_missing, tmp_path
+):
+    found = read(tmp_path, with_code(code, 11, others))
+    np.testing.assert_equal(encoded(found), with_code(np.nan if is_missing else code, 11, others))
+
+
+@pytest.mark.parametrize("every", [11, 41])
+def test_a_code_far_outside_a_declared_range_is_missing(every, tmp_path):
+    secure = {"privacy.secure": True, "partition.clients": 3}
+    found = read(tmp_path, with_code(-999, every), changes=entry(range=[0, 100]) | secure)
+    np.testing.assert_equal(encoded(found), with_code(np.nan, every))
