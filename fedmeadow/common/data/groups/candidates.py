@@ -24,7 +24,11 @@ _UNITS = (
 )
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\w{1,3}[-/.](\d\d)?\d\d)([T ].*)?$|^\d\d?:\d\d"
+_BIRTH = "birth|born|^dob$|geburt|naiss|nacim|nasci"
+# With each pattern, the most endings that leave a gap between one patient's numbers and the next's.
+_BEFORE_VISITS = {r"^(\d+)[.,]": 99, r"^(\d+)\d$": 8, r"^(\d+)\d\d$": 80, r"^(\d+)\d{3}$": 800}
 _LONGEST_ID = 100  # characters
+_SHORTEST_HASH = 100_000
 _SHOWN = 200  # cells, which show what parts all have
 _WHOLE_NAME = "|[^/]+$"  # for the few cells that lack the part
 
@@ -70,9 +74,12 @@ class Column:
 
     @cached_property
     def has_fractions(self) -> bool:
-        """Whether it holds numbers that are not whole, or that are negative, as no id is."""
+        """Whether it holds numbers that no id is: not whole, or negative and short for a hash."""
         numbers = self.numbers
-        return numbers is not None and bool(((np.floor(numbers) < numbers) | (numbers < 0)).any())
+        if numbers is None:
+            return False
+        is_short_negative = (numbers < 0) & (numbers > -_SHORTEST_HASH)
+        return bool(((np.floor(numbers) < numbers) | is_short_negative).any())
 
     @property
     def is_measurement(self) -> bool:
@@ -108,8 +115,14 @@ class Column:
         if self.numbers is not None:
             if not self.has_fractions:
                 yield self._as_numbers(self.numbers)
+            yield from self._before_visits()
             return
-        if not self.known.any() or self.matches(_DATE)[self.known].mean() > 0.5:
+        if not self.known.any():
+            return
+        if self.matches(_DATE)[self.known].mean() > 0.5:
+            if re.search(_BIRTH, heading_key(self.heading)):  # other days are shared by strangers
+                days = pc.if_else(self.known, self.cells, "").to_pylist()
+                yield Candidate(self.heading, "", _in_natural_order(days)[self.codes])
             return
         if pc.mean(pc.utf8_length(self.cells)).as_py() > _LONGEST_ID or self.is_prose:
             return
@@ -118,12 +131,30 @@ class Column:
         if self.matches(r"\d")[self.known].mean() > 0.5:
             yield from _parts(self.heading, cells, self.codes, id_patterns)
 
+    def _before_visits(self) -> Iterator["Candidate"]:
+        """Yield the start of numbers whose last digits count visits, as in 309.2 or 30902."""
+        if len(self.cells) < len(self.codes) or not self.matches(r"^\d+([.,]\d\d?)?$").all():
+            return
+        cells = self.cells.to_pylist()
+        for pattern, most_visits in _BEFORE_VISITS.items():
+            compiled = re.compile(pattern)
+            starts = [part_of(cell, compiled) for cell in cells]
+            if not all(starts):
+                continue
+            visits = {cell.removeprefix(start) for cell, start in zip(cells, starts, strict=True)}
+            codes = _in_natural_order(starts)[self.codes]
+            # A count of the rows has every ending, and a measurement has more than any start has.
+            if len(visits) <= min(most_visits, np.bincount(codes).max() + 1):
+                yield Candidate(self.heading, pattern, codes)
+
     def _as_numbers(self, numbers: Array) -> "Candidate":
         is_known = np.isfinite(numbers)
         known = numbers[is_known]
         ranks = np.where(is_known, np.unique(numbers, return_inverse=True)[1], -1)
         # Ids are counted up, or else they are long.
-        is_serial = not len(known) or np.ptp(known) < 3 * len(known) or (known >= 1000).mean() > 0.5
+        is_serial = (
+            not len(known) or np.ptp(known) < 3 * len(known) or (abs(known) >= 1000).mean() > 0.5
+        )
         return Candidate(self.heading, "", ranks[self.codes], is_quantity=not is_serial)
 
     def matches(self, pattern: str) -> Array:

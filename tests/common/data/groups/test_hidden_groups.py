@@ -22,6 +22,9 @@ IDS = {
     "before a visit": lambda person, visit: f"P{person:03}-v{visit}",
     "middle part": lambda person, visit: f"phon_R01_S{person:02}_{visit}",
     "last part": lambda person, visit: f"v{visit}-P{person}",
+    "signed hash": lambda person, visit: (person + 1) * 2654435761 % 2**32 - 2**31,
+    "before a point": lambda person, visit: f"{300 + person}.{visit + 1}",
+    "first digits": lambda person, visit: f"{300 + person}{visit + 1:02}",
     "no separator": lambda person, visit: f"S{person}T{visit}",
 }
 
@@ -233,3 +236,9 @@ def test_a_real_site_goes_by_its_own_pattern_alone(tmp_path):
         site.adopt(asked)
     site = site.changed(reading='{"data.group-pattern": "^([0-9]+)_"}')
     assert_are_groups(build_site(site.adopt(asked), "east", None), who)
+
+
+def test_a_person_is_found_by_their_date_of_birth(tmp_path):
+    file = tmp_path / "a.csv"
+    who = write_visits(file, "Date of birth", lambda person, _: f"{1940 + person}-03-14")
+    assert_are_groups(load_any(str(file), keys_offered(load_any, str(file))), who)
