@@ -184,8 +184,8 @@ class NumberColumn:
         if has_other_unit.any():
             cure = "Or state in data.columns the unit of the numbers that name none."
         raise CellError(
-            f"{fault} Mend it, or list it in data.missing if it means that the value is not "
-            f"known. {cure}"
+            f"{fault} Give it a value in data.mapping, or list it in data.missing if it means that "
+            f"the value is not known. {cure}"
         )
 
     def _on_unit(self) -> str:

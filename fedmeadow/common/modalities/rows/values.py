@@ -1,5 +1,6 @@
 """A table's columns, read by the rules that their own cells show or that a model has stored."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
@@ -123,18 +124,19 @@ class Values:
     def _check_inferred(self, column: NumberColumn, codes: Codes) -> None:
         """Refuse what the column's own cells leave in doubt."""
         heading = column.cells.heading
+        name = json.dumps(heading, ensure_ascii=False)
         unit = column.rules.unit
         if unit and not (column.stated.unit or is_money(unit) or self.data.as_0_3):
             bare = column.cells.without_unit[column.cells.codes] & ~column.gaps
             if bare.any():
                 self._doubt(
                     f"{column.cell_at(bare)}, and its other cells are in {unit}. If that is too, "
-                    f'add {{ name = "{heading}", unit = "{unit}" }} to data.columns.'
+                    f'add {{ name = {name}, unit = "{unit}" }} to data.columns.'
                 )
         for code in codes.doubtful:
             self._doubt(
                 f"{column.cell_at(column.numbers == code)}, as do many other rows. That may mean "
-                f'"not known". Add {{ name = "{heading}", missing = [{code:.10g}] }} to '
+                f'"not known". Add {{ name = {name}, missing = [{code:.10g}] }} to '
                 f"data.columns, or the same with real = [{code:.10g}] if it is a value."
             )
 

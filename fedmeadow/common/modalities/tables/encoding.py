@@ -12,6 +12,7 @@ from fedmeadow.common.modalities.rows.codes import USUAL_CODES
 from fedmeadow.common.modalities.rows.rules import numbers_among, one_decimal
 from fedmeadow.common.modalities.rows.spellings import answer_key, may_differ, spelling_key
 from fedmeadow.common.modalities.rows.units import factor_between
+from fedmeadow.common.modalities.tables.checks.faults import as_toml
 from fedmeadow.common.modalities.tables.spec import (
     FURTHEST,
     LEFT_OUT,
@@ -155,7 +156,7 @@ def _one_unit(name: str, holders: Holders, strict: bool, notices: Notices) -> st
     where = [f"{unit or 'no unit'} at {some(clients)}" for unit, clients in by_unit.items()]
     fault = (
         f"The column '{name}' has {some(where, separator=', and ')}. Add "
-        f'{{ name = "{name}", unit = "{named[0]}" }} to data.columns. Metric units are then '
+        f"{as_toml({'name': name, 'unit': named[0]})} to data.columns. Metric units are then "
         "converted, and a number without a unit is taken to be in that one."
     )
     if strict or len(named) > 1:
@@ -170,7 +171,7 @@ def _with_codes(column: Column, holders: Holders, entry: Declared, notices: Noti
     if found:
         notices.note(
             f"In the column '{column.name}', {some(found)} lies far from the other values, so it "
-            f'is read as missing. If it is a value, add {{ name = "{column.name}", real = '
+            f"is read as missing. If it is a value, add {{ name = {as_toml(column.name)}, real = "
             f"[{', '.join(found)}] }} to data.columns."
         )
     # A code of a few patients is not named, so then every usual one is stored.
@@ -216,7 +217,8 @@ def _check_one_type(name: str, holders: Holders) -> None:
     if words and numbers:
         raise InputError(
             f"The column '{name}' holds text at {some(words)}, and numbers at {some(numbers)}. "
-            "Write it in one way, or list it in data.category-columns or data.drop-columns."
+            "Give one kind the other's values in data.mapping, or list it in data.category-columns "
+            "or data.drop-columns."
         )
 
 
@@ -225,8 +227,8 @@ def _lacked(name: str, lacking: list[str], near: list[str], strict: bool) -> str
     fault += f" Is it '{near[0]}' there?" if near else ""
     if strict:
         raise InputError(
-            f"{fault} Columns are matched by name. Rename or add it, {_DROP}, or set "
-            "data.strict = false to read it as missing there."
+            f"{fault} Columns are matched by name. Give its other heading in data.mapping, "
+            f"{_DROP}, or set data.strict = false to read it as missing there."
         )
     return f"{fault} It is read as missing there."
 
