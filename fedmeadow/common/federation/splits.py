@@ -168,14 +168,16 @@ def _check_copies(pool: Pool, splits: Splits, data: Data, notices: Notices) -> S
 
 def _check_namesakes(pool: Pool, splits: Splits, data: Data, notices: Notices) -> Splits:
     """Leave out of the scores a group that one site's own split tests and another's trains on."""
-    if not data.as_0_3 and are_coincidences(pool):
-        notices.note(
-            "The sites use the same numbers for their groups. Their examples are not alike, so "
-            "they are taken for different patients."
-        )
-        return splits
     keys = group_keys(pool)
     leaves_out = not data.as_0_3
+    is_divided = _are_among(keys[splits.test], keys[splits.train]).any()
+    if leaves_out and are_coincidences(pool):
+        if is_divided:
+            notices.note(
+                "The sites use the same numbers for their groups. Their examples are not alike, "
+                "so they are taken for different patients."
+            )
+        return splits
     kept = {}
     for split, rows in (("test", splits.test), ("validation", splits.validation)):
         is_trained = _are_among(keys[rows], keys[splits.train])
