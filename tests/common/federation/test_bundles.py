@@ -222,3 +222,10 @@ def test_the_parts_of_a_concat_dataset_are_matched_by_name():
     pool = load(str(store_object(Subset(both, range(1, 12))))).pool
     expected = ["dark", "light"] * 3 + ["light", "grey", "dark"] * 2
     assert pool.targets.as_text() == expected[1:]
+
+
+def test_the_date_of_an_export_hides_no_copy(tmp_path):
+    values = np.random.default_rng(0).normal(size=(100, 3)).round(3)
+    rows = [[f"2024-0{month}-01", *values[n], n % 2] for month in (1, 2, 3) for n in range(100)]
+    write_rows(tmp_path / "a.csv", [["exported", *"xyz", "label"], *rows])
+    assert_apart(load_any(str(tmp_path / "a.csv"), HELD), [*range(100)] * 3)

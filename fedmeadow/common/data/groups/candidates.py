@@ -23,7 +23,7 @@ _UNITS = (
     "patient|subject|lesion|case|person|participant|slide|specimen|animal|study|exam|video|mrn|pid"
 )
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\w{1,3}[-/.](\d\d)?\d\d)([T ].*)?$|^\d\d?:\d\d"
+DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\w{1,3}[-/.](\d\d)?\d\d)([T ].*)?$|^\d\d?:\d\d"
 _BIRTH = "birth|born|^dob$|geburt|naiss|nacim|nasci"
 # With each pattern, the most endings that leave a gap between one patient's numbers and the next's.
 _BEFORE_VISITS = {r"^(\d+)[.,]": 99, r"^(\d+)\d$": 8, r"^(\d+)\d\d$": 80, r"^(\d+)\d{3}$": 800}
@@ -119,7 +119,7 @@ class Column:
             return
         if not self.known.any():
             return
-        if self.matches(_DATE)[self.known].mean() > 0.5:
+        if self.matches(DATE)[self.known].mean() > 0.5:
             if re.search(_BIRTH, heading_key(self.heading)):  # other days are shared by strangers
                 days = pc.if_else(self.known, self.cells, "").to_pylist()
                 yield Candidate(self.heading, "", _in_natural_order(days)[self.codes])

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,19 +11,36 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Joined, distinct
-from fedmeadow.common.data.groups.candidates import looks_like_a_unit
+from fedmeadow.common.data.groups.candidates import DATE, looks_like_a_unit
 from fedmeadow.common.names.spelling import column_key
 
 _CHANCE_BITS = 12  # two rows are copies only if chance would make them equal this seldom
 _CHANCE_BITS_IF_MOST = 4  # that is enough if most such rows repeat
 _FEWEST_IDS = 20
+_DATE = re.compile(DATE)
+_SHOWN = 20  # cells, which show whether a column holds dates
 
 
 def fingerprints_of(table: Joined, headings: Sequence[str], are_texts: bool) -> Array:
     """Return a number a row that is equal for copies, and 0 for a row that may well recur.
 
-    Only the columns of these `headings` count, and of those no id, since it would hide a copy.
+    Only the columns of these `headings` count. An id or the date of an export would hide a copy.
     """
+    fingerprints = _fingerprints(table, headings, are_texts)
+    undated = [heading for heading in headings if are_texts or not _holds_dates(table, heading)]
+    if len(undated) == len(headings):
+        return fingerprints
+    # Rows that say too little without their dates may still be copies with them.
+    without_dates = _fingerprints(table, undated, are_texts)
+    return np.where(without_dates, without_dates, fingerprints)
+
+
+def _holds_dates(table: Joined, heading: str) -> bool:
+    cells = table.column(heading, everywhere=False)[:_SHOWN].to_pylist()
+    return 2 * sum(map(bool, map(_DATE.match, cells))) > len(cells)
+
+
+def _fingerprints(table: Joined, headings: Sequence[str], are_texts: bool) -> Array:
     headings = sorted(headings, key=column_key)
     columns = [table.column(heading, everywhere=False) for heading in headings]
     if are_texts:
