@@ -244,3 +244,12 @@ def test_the_offered_codes_are_paired_by_their_spelling_or_their_shares(written,
     text = refusal(write_csv(tmp_path / "rows.csv", at_west("sex", words.get, rows)))
     assert offered_mapping(text)[0]["values"] == written
     assert "a guess" in text
+
+
+def test_a_column_that_is_asked_for_as_categories_may_tell_the_label_with_a_caveat(tmp_path):
+    rows = with_column("chromosome", lambda n, row: ("XY" if is_ill(row) else "12")[n % 2])
+    file = write_csv(tmp_path / "rows.csv", rows)
+    [caveat] = federation(file, {"data.category-columns": ["chromosome"]}).caveats
+    assert "'chromosome' alone tells the label" in caveat
+    declared = [{"name": "chromosome", "type": "category", "categories": [*"12XY"]}]
+    assert "alone tells the label" in refusal(file, {"data.columns": declared})

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.modalities.tables.checks.codes import (
@@ -89,10 +90,22 @@ def _up_to_a_refusal(
     """Return a column's faults up to the first check that refuses it. The next would echo that."""
     faults = []
     for check in checks:
-        faults += unsettled(check(name, holders), data)
+        found = unsettled(check(name, holders), data)
+        if check is gives_label_away and _is_singled_out(name, data):
+            found = [replace(fault, cure="") for fault in found]
+        faults += found
         if any(fault.cure for fault in faults):
             break
     return faults
+
+
+def _is_singled_out(name: str, data: Data) -> bool:
+    """Say whether the user has asked for this very column as a feature, by its type alone.
+
+    A private run must list the categories of every column, so those say nothing of one.
+    """
+    entry = data.stated().get(column_key(name))
+    return bool(entry and entry.type == "category" and not entry.categories)
 
 
 def without_placeholders(reports: Mapping[str, TableReport], data: Data) -> dict[str, TableReport]:
