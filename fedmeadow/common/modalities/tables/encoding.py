@@ -1,5 +1,6 @@
 """From the clients' summaries of their columns to one encoding. No row is needed."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -12,7 +13,6 @@ from fedmeadow.common.modalities.rows.codes import USUAL_CODES
 from fedmeadow.common.modalities.rows.rules import numbers_among, one_decimal
 from fedmeadow.common.modalities.rows.spellings import answer_key, may_differ, spelling_key
 from fedmeadow.common.modalities.rows.units import factor_between
-from fedmeadow.common.modalities.tables.checks.faults import as_toml
 from fedmeadow.common.modalities.tables.spec import (
     FURTHEST,
     LEFT_OUT,
@@ -156,8 +156,8 @@ def _one_unit(name: str, holders: Holders, strict: bool, notices: Notices) -> st
     where = [f"{unit or 'no unit'} at {some(clients)}" for unit, clients in by_unit.items()]
     fault = (
         f"The column '{name}' has {some(where, separator=', and ')}. Add "
-        f"{as_toml({'name': name, 'unit': named[0]})} to data.columns. Metric units are then "
-        "converted, and a number without a unit is taken to be in that one."
+        f'{{ name = {_quoted(name)}, unit = "{named[0]}" }} to data.columns. Metric units are '
+        "then converted, and a number without a unit is taken to be in that one."
     )
     if strict or len(named) > 1:
         raise InputError(fault)
@@ -171,7 +171,7 @@ def _with_codes(column: Column, holders: Holders, entry: Declared, notices: Noti
     if found:
         notices.note(
             f"In the column '{column.name}', {some(found)} lies far from the other values, so it "
-            f"is read as missing. If it is a value, add {{ name = {as_toml(column.name)}, real = "
+            f"is read as missing. If it is a value, add {{ name = {_quoted(column.name)}, real = "
             f"[{', '.join(found)}] }} to data.columns."
         )
     # A code of a few patients is not named, so then every usual one is stored.
@@ -203,6 +203,10 @@ def _names_patients(holders: Holders) -> bool:
     for summary in holders.values():
         rows[ONE_EACH in summary.remarks] += summary.known + summary.missing
     return rows[True] > rows[False]
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
 
 
 def _has_gaps(summary: ColumnSummary) -> bool:
