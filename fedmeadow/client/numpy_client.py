@@ -183,10 +183,9 @@ class MeadowClient(NumPyClient):
             start = self._model(replace(request, model=request.start))
             alone = train_alone(self._data, start, decision, request.pooled["tested"])
         local, views = self._open(request, "personalise")
-        kept = {name: array for name, array in request.model.items() if name not in request.added}
         release = Release(
             request.model,
-            trained=kept | request.replaced,
+            trained=request.trained,
             pooled_counts=request.pooled["counts"],
             has_global_head=has_global_head(list(views), finished=True),
             balanced=decision.is_balanced,

@@ -36,8 +36,7 @@ def _own_head(node: AttachedNode, request: ReleaseRequest) -> Arrays:
     local = node.local(request)
     released = without((BACKBONE,), request.model)
     local.model.adopt(released)
-    kept = {name: array for name, array in released.items() if name not in request.added}
-    trained = kept | without((BACKBONE,), request.replaced)
+    trained = without((BACKBONE,), request.trained)
     given = Release(
         released, trained, request.pooled["counts"], has_global_head=True, balanced=True
     )

@@ -67,10 +67,7 @@ class QueryRequest(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseRequest(Request):
-    """The last request of a run, which gives the client the finished model.
-
-    The model as trained is `model` without the arrays that were `added`, and with `replaced`.
-    """
+    """The last request of a run, which gives the client the finished model."""
 
     kind = wire.RELEASE
 
@@ -79,6 +76,12 @@ class ReleaseRequest(Request):
     pooled: Arrays  # all clients' training ("counts") and test ("tested") examples of each class
     decision: str = "{}"
     start: Arrays = field(default_factory=dict)  # with `evaluate.alone`, the model of round 0
+
+    @property
+    def trained(self) -> Arrays:
+        """The model before the finishes, which `added` some arrays and `replaced` others."""
+        kept = {name: array for name, array in self.model.items() if name not in self.added}
+        return kept | self.replaced
 
 
 @dataclass(frozen=True)

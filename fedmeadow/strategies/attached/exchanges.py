@@ -18,8 +18,7 @@ from fedmeadow.common.text import list_failures, printable, some
 from fedmeadow.strategies.channel.base import ArraySum
 from fedmeadow.strategies.channel.clients import Names, log_warning, send
 from fedmeadow.strategies.channel.participation import Participation
-from fedmeadow.strategies.registry import parts_to_json
-from fedmeadow.strategies.release.delivery import ReleasedModel
+from fedmeadow.strategies.release.delivery import ReleasedModel, release_request
 from fedmeadow.strategies.rounds.context import RoundContext
 from fedmeadow.strategies.rounds.queries import Queries
 from fedmeadow.strategies.rounds.reported import MetricMeans
@@ -106,15 +105,7 @@ class _Release(ArraySum):
 
 def release(queries: Queries, released: ReleasedModel) -> dict[str, float]:
     """Have each node make its personal model, and return the means of what they report of it."""
-    request = ReleaseRequest(
-        model=released.model,
-        round=max(queries.versions.values(), default=0),
-        parts=parts_to_json(queries.context.parts),
-        added=[name for name in released.model if name not in released.trained],
-        replaced=released.replaced,
-        pooled={"counts": queries.training_counts("personalise")},
-    )
-    exchange = _Release(queries, request)
+    exchange = _Release(queries, release_request(queries, released))
     _, participation = queries.context.channels.plain.carry(exchange)
     if participation.failures:
         log_warning(f"These nodes have no personal model: {list_failures(participation.failures)}.")

@@ -87,6 +87,18 @@ def describe_undelivered(missed: Mapping[str, str]) -> str:
     )
 
 
+def release_request(queries: Queries, released: ReleasedModel) -> ReleaseRequest:
+    """Return the request with all that a client needs to make its personal model."""
+    return ReleaseRequest(
+        model=released.model,
+        round=max(queries.versions.values(), default=0),
+        parts=parts_to_json(queries.context.parts),
+        added=[name for name in released.model if name not in released.trained],
+        replaced=released.replaced,
+        pooled={"counts": queries.training_counts("personalise")},
+    )
+
+
 def deliver(
     queries: Queries, models: Sequence[ReleasedModel], late: Container[str] | None = None
 ) -> Delivery:
@@ -137,17 +149,10 @@ class Handover(Exchange[Participation]):
         self.clients = served.clients
         self._reported = delivery.reported
         self._assessed = delivery.assessed
-        pooled = {
-            "counts": queries.training_counts("personalise"),
-            "tested": self._federation.census.total("test"),
-        }
-        request = ReleaseRequest(
-            model=released.model,
-            round=max(queries.versions.values(), default=0),
-            parts=parts_to_json(queries.context.parts),
-            added=[name for name in released.model if name not in released.trained],
-            replaced=released.replaced,
-            pooled=pooled,
+        request = release_request(queries, released)
+        request = replace(
+            request,
+            pooled=request.pooled | {"tested": self._federation.census.total("test")},
             decision=released.decision.model_dump_json(),
             start=self._start(released.variant),
             reply_bytes=self._reply_bytes(),
