@@ -74,33 +74,34 @@ def attach(
     Raises:
         InputError: An argument is not valid, or the app is attached already.
     """
-    check_factory(model)
-    _check_takes_context(data)
+    make_model = _of_context(model)
+    if not _can_take(data, Context):
+        raise InputError(
+            "`data` must be a function that takes only the node's Context and returns its batches, "
+            'as in data=lambda context: load_data(context.node_config["partition-id"]).'
+        )
     if ON_THE_WIRE[MEET] in app._registered_funcs:
         raise InputError("This ClientApp is attached already.")
     terms = validate(NodeTerms, {"secure": secure, "min-count": min_count, "min-nodes": min_nodes})
     device = validate(Train, {"device": device}).device
-    _add_handlers(app, Attachment(_of_context(model), data, head, personal, device, terms))
+    _add_handlers(app, Attachment(make_model, data, head, personal, device, terms))
     return app
 
 
-def _check_takes_context(data: Callable[..., Any]) -> None:
+def _can_take(function: Callable[..., Any], *arguments: object) -> bool:
     try:
-        inspect.signature(data).bind(Context)
+        inspect.signature(function).bind(*arguments)
     except TypeError:
-        raise InputError(
-            "`data` must be a function that takes only the node's Context and returns its batches, "
-            'as in data=lambda context: load_data(context.node_config["partition-id"]).'
-        ) from None
+        return False
+    return True
 
 
 def _of_context(model: Callable[..., nn.Module]) -> Callable[[Context], nn.Module]:
-    parameters = inspect.signature(model).parameters.values()
-    needs_argument = any(
-        parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        for parameter in parameters
-    )
-    return model if needs_argument and not inspect.isclass(model) else lambda _context: model()
+    """Return a user's `model` as a function of the Context, or raise InputError."""
+    if not inspect.isclass(model) and _can_take(model, Context) and not _can_take(model):
+        return model
+    check_factory(model)
+    return lambda _context: model()
 
 
 def _add_handlers(app: ClientApp, attachment: Attachment) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import SupportsFloat
 
 from flwr.app import RecordDict
 
@@ -28,7 +29,9 @@ def release(node: AttachedNode, content: RecordDict) -> RecordDict:
     numbers = node.attachment.personal(module, node.context) if node.attachment.personal else None
     if not isinstance(numbers, Mapping | None):
         raise InputError("`personal` must return a dict of numbers, or nothing.")
-    metrics = {key: float(number) for key, number in (numbers or {}).items()}
+    # A text among them, such as the path of the saved model, stays at the node.
+    reported = (numbers or {}).items()
+    metrics = {key: float(value) for key, value in reported if isinstance(value, SupportsFloat)}
     return encode_reply(ReleaseReply(metrics))
 
 

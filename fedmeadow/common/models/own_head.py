@@ -151,11 +151,11 @@ def check_factory(factory: object) -> None:
     cure = "Pass the class, as in model=Net, or a function, as in model=lambda: Net(classes=10)."
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(f"`model` must make a new module when it is called. {cure}")
-    if inspect.isclass(factory):
-        try:
-            inspect.signature(factory).bind()
-        except TypeError as error:
-            raise InputError(f"{factory.__name__}() cannot be made: {error}. {cure}") from None
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        name = getattr(factory, "__name__", "model")
+        raise InputError(f"{name}() cannot be made: {error}. {cure}") from None
 
 
 def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:

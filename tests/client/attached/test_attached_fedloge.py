@@ -64,7 +64,7 @@ def test_the_global_and_the_personal_heads_are_those_of_a_separate_computation(b
 
     def keep(module, context):
         personal[context.node_config["partition-id"]] = to_arrays(module.state_dict())
-        return {"node": context.node_config["partition-id"]}
+        return {"node": context.node_config["partition-id"], "file": "personal.pt"}
 
     model = partial(Net, bias=bias)
     start = initial(model)

@@ -110,6 +110,11 @@ def test_wrong_arguments_are_refused_at_once():
     for data in (batches_of(0), examples, lambda: batches_of(0)):
         with pytest.raises(InputError, match="data=lambda context"):
             attach(ClientApp(), model=Net, data=data)
+    with pytest.raises(InputError, match="missing a required argument: 'context'"):
+        CCVR(model=lambda context: Net())
+    for model in (Net(), nn.Linear, lambda inputs, classes: nn.Linear(inputs, classes)):
+        with pytest.raises(InputError, match="as in model=lambda: Net"):
+            attach(ClientApp(), model=model, data=load_data)
     with pytest.raises(InputError, match="attached already"):
         attach(attached_app(), model=Net, data=load_data)
     with pytest.raises(InputError, match="min-nodes"):
