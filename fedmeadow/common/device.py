@@ -1,6 +1,7 @@
 """Which device and precision to compute with, and how to make that repeatable."""
 
 import os
+import random
 import subprocess
 import sys
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import torch
 
 from fedmeadow.common.config.settings import Precision
@@ -89,6 +91,21 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         elif device.type == "mps":
             torch.mps.manual_seed(seed)
         yield
+
+
+@contextmanager
+def same_draws(device: torch.device = CPU) -> Iterator[None]:
+    """Give a user's code the same numbers from Python, NumPy and PyTorch each time."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        with seeded(0, device):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def require_working(name: str, in_child: bool = False) -> None:

@@ -1,13 +1,11 @@
 """A node's own model and data, as the methods' client halves need them."""
 
-import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from flwr.app import ConfigRecord, Context
 from torch import Tensor, nn
@@ -16,7 +14,7 @@ from fedmeadow.client.attached.loader import one_pass
 from fedmeadow.client.attached.terms import NodeTerms
 from fedmeadow.common.arrays import Arrays, Shapes, check_shapes, unnest
 from fedmeadow.common.config.settings import Train
-from fedmeadow.common.device import pick_device, seeded
+from fedmeadow.common.device import pick_device, same_draws
 from fedmeadow.common.errors import InputError, explain
 from fedmeadow.common.models.batches import OwnBatch, read_batch
 from fedmeadow.common.models.classifier import HEAD, Classifier, to_tensors
@@ -160,19 +158,9 @@ class AttachedNode:
             )
         return features.float(), labels.to(self.device)
 
-    @contextmanager
-    def repeatably(self) -> Iterator[None]:
+    def repeatably(self) -> AbstractContextManager[None]:
         """Give every pass the same draws, since a loader that shuffles may drop or resample."""
-        python_state = random.getstate()
-        numpy_state = np.random.get_state()
-        random.seed(0)
-        np.random.seed(0)
-        try:
-            with seeded(0, self.device):
-                yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        return same_draws(self.device)
 
 
 def _originals(features: Tensor) -> Tensor:

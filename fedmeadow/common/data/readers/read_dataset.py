@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import random
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -42,7 +41,10 @@ def read_factory(name: str, reading: Reading) -> tuple[Listing, str]:
     found = re.fullmatch(rf"{DATASET}(\w+(?:\.\w+)*):(\w+)", name)
     if not found:
         raise InputError(f"data.source = '{name}' must read '{DATASET}package.module:factory'.")
-    with _users_code(name), _same_draws():
+    from fedmeadow.common.device import same_draws  # loads PyTorch
+
+    # Every process calls the factory, and a `random_split` in it must give each the same.
+    with _users_code(name), same_draws():
         made = getattr(import_module(found[1]), found[2])()
     return read_dataset(name, made, reading)
 
@@ -217,19 +219,3 @@ def _users_code(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{name} failed at {raised_at(error)}: {explain(error)}") from error
-
-
-@contextmanager
-def _same_draws() -> Iterator[None]:
-    """Every process calls the factory, and a `random_split` in it must give each the same."""
-    from fedmeadow.common.device import seeded  # loads PyTorch
-
-    states = random.getstate(), np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        with seeded(0):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
