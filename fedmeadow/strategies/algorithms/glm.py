@@ -108,8 +108,8 @@ class GLM(SumsByClass, Adviser):
             if self.federation.experiment.rounds:
                 return model
             raise RunError(
-                f"'{self.name}' got too few examples, and with rounds = 0 nothing else trains the "
-                f"head. It needs two classes or a measurement, each of {FLOOR} groups, such as "
+                f"'{self.name}' got the sums of fewer than two classes, or of no measurement, and "
+                f"with rounds = 0 nothing else trains the head. Each needs {FLOOR} groups, such as "
                 "patients, or more. Add data, or set rounds."
             )
         terms = _terms_of(self.federation.build(self.federation.spec), width)
