@@ -78,7 +78,8 @@ def _described(variable: Variable, figures: Figures) -> dict[str, Any]:
         ends = _range_of(figures)
     else:
         return {}
-    return {"range": ends, "unit": variable.unit} if variable.unit else {"range": ends}
+    found = {"range": ends, "unit": variable.unit, "missing": variable.missing_codes}
+    return {key: value for key, value in found.items() if value}
 
 
 def _range_of(figures: Figures) -> list[Any]:

@@ -25,15 +25,16 @@ class Name(NamedTuple):
     Attributes:
         column: The heading.
         is_target: Whether the column is the label.
-        says: What the column holds; or that it is left out, is suspected, or has a value.
-        text: The unit, or "yes" if that is written as a word; or the reason, or a value that enough
-            patients have there.
+        says: What the column holds; or that it is left out or suspected, or has a value or a code
+            for a gap.
+        text: The unit, or "yes" if that is written as a word; or the reason, or a value or a code
+            that enough patients have there.
         place: Where the column stands in the site's table.
     """
 
     column: _Text
     is_target: bool
-    says: Kind | Literal["nothing", "left out", "suspected", "value"]
+    says: Kind | Literal["nothing", "left out", "suspected", "value", "gap"]
     text: _Text = ""
     place: int = 0
 
@@ -48,6 +49,7 @@ class Variable(BaseModel, frozen=True):
     kind: Kind
     is_target: bool = False
     units: list[str] = []  # as the sites' cells name them, the commonest first
+    missing_codes: list[str] = []
     values: list[str] = Field([], max_length=MOST_CATEGORIES)
 
     @property
@@ -95,7 +97,7 @@ def _why_left_out(names: Counter[Name]) -> str:
 
 def _usual(names: Counter[Name]) -> Name:
     """Return what the most sites say of the column as a whole."""
-    return max(names, key=lambda name: (name.says != "value", names[name]))
+    return max(names, key=lambda name: (name.says not in ("value", "gap"), names[name]))
 
 
 def _position(names: Counter[Name]) -> tuple[bool, int]:
@@ -120,7 +122,12 @@ def _variable(usual: Name, names: Counter[Name]) -> Variable:
         values = list(WORDS if is_worded else DIGITS)
     units = dict.fromkeys(name.text for name in by_sites if name.says in ("numbers", "codes"))
     return Variable(
-        name=usual.column, kind=kind, is_target=usual.is_target, units=list(units), values=values
+        name=usual.column,
+        kind=kind,
+        is_target=usual.is_target,
+        units=list(units),
+        missing_codes=sorted({name.text for name in names if name.says == "gap"}),
+        values=values,
     )
 
 

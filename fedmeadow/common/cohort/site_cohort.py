@@ -17,6 +17,7 @@ from fedmeadow.common.cohort.outline import (
     Variable,
 )
 from fedmeadow.common.cohort.rounding import Counts, Rounding
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.federation.clients import ClientRows
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.modalities.observed import Observed
@@ -57,6 +58,8 @@ class SiteCohort:
             names.append(Name(heading, column.is_target, kind or "nothing", text, place))
             if column.suspected:
                 names.append(Name(heading, column.is_target, "suspected", column.suspected, place))
+            if self.fewest <= FLOOR:  # no more patients than that need stand behind these
+                names += [Name(heading, False, "gap", code) for code in column.missing_codes]
             if kind and kind != "numbers":
                 values, places = _by_value(column)
                 common = (values[value] for value in self._rounding.common(places))

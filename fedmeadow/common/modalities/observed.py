@@ -19,6 +19,7 @@ class Observed:
         values: By row, a number or the place of a category. A missing one is NaN.
         categories: The names of its categories.
         unit: The unit of its numbers, if the cells or the user name one.
+        missing_codes: Numbers such as 99 that are gaps here, if five patients have them.
         is_worded: Whether its yes and no are written as words, and not as 1 and 0.
         left_out: Why no model would read it, as in "they hold dates". Then it holds nothing.
         suspected: The same, if it holds only where most sites say so.
@@ -30,6 +31,7 @@ class Observed:
     values: Array
     categories: Sequence[str] = ()
     unit: str = ""
+    missing_codes: Sequence[str] = ()
     is_worded: bool = False
     left_out: str = ""
     suspected: str = ""

@@ -249,3 +249,14 @@ def test_a_measurement_as_the_label_has_a_mean(tmp_path):
     settings = {"data.task": "regression", "data.label-column": "age"}
     cell = cells(describe(tmp_path, rows, settings))["Label", "mean (SD)", "Overall"]
     assert cell["mean"] == pytest.approx(np.mean([int(row["age"]) for row in rows]), abs=0.1)
+
+
+@pytest.mark.parametrize("settings", [{}, SECURE])
+def test_the_draft_lists_the_codes_that_enough_patients_have_for_a_gap(tmp_path, settings):
+    rows = patients(300)
+    for row in rows[::10]:
+        row["age"] = "-1"
+    rows[1]["age"] = "999"
+    entries = {entry["name"]: entry for entry in describe(tmp_path, rows, settings)["columns"]}
+    assert entries["age"]["missing"] == ["-1"]
+    assert "missing" not in entries["dose"]

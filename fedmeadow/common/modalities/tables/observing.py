@@ -40,8 +40,14 @@ def _of_source(source: TableSource, rows: Array, groups: Array) -> Iterator[Obse
             yield Observed(blank.name, "yes-no", answers, is_worded=is_worded)
         elif blank.holds == "numbers":
             numbers = source.values.numbers(heading)[rows]
-            unit = blank.unit or ""
-            yield Observed(blank.name, "numbers", numbers, unit=unit, suspected=suspected)
+            yield Observed(
+                blank.name,
+                "numbers",
+                numbers,
+                unit=blank.unit or "",
+                missing_codes=blank.missing_codes,
+                suspected=suspected,
+            )
         elif blank.holds == "categories" and not suspected:
             names, places = source.values.cells(heading).categories
             values = np.where(places[rows] < 0, np.nan, places[rows])
@@ -64,7 +70,8 @@ def _with_part(whole: Observed, part: Observed, here: Array) -> Observed:
         moved = np.array([*map(names.index, part.categories), np.nan])
         values[here] = moved[np.nan_to_num(part.values, nan=-1).astype(int)]
     holds = whole.holds if whole.holds == "numbers" else part.holds
-    return replace(part, holds=holds, values=values, categories=names)
+    codes = (*whole.missing_codes, *part.missing_codes)
+    return replace(part, holds=holds, values=values, categories=names, missing_codes=codes)
 
 
 def summary_of(profile: Profile) -> ColumnSummary:
