@@ -1,5 +1,7 @@
 """Classes and sites never split or merge in silence."""
 
+import re
+
 import numpy as np
 import pytest
 from data_files import FORMATS, load, notes_of, pictures, write_idx, write_parquet, write_source
@@ -22,7 +24,7 @@ def named_labels(source):
 @pytest.mark.parametrize("pair", [("01", "1"), ("type 007", "type 7")])
 def test_one_number_in_two_spellings_is_refused_unless_both_are_listed(tmp_path, kind, pair):
     source = write_source(tmp_path, kind, [*pair, "2"] * 5)
-    with pytest.raises(InputError, match=rf"'{pair[0]}', and also '{pair[1]}'.*data\.classes"):
+    with pytest.raises(InputError, match=rf"'{pair[1]}' and '{pair[0]}'.*data\.classes"):
         load(source)
     assert load(source, {"data.classes": [*pair, "2"]}).pool.spec.classes == (*pair, "2")
 
@@ -41,7 +43,7 @@ def test_names_that_differ_on_purpose_pass_without_a_word(tmp_path):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("pair", [("A", "a"), ("Masse", "Maße")])
+@pytest.mark.parametrize("pair", [("Cat", "cat"), ("Masse", "Maße")])
 def test_a_merge_by_case_is_said(tmp_path, kind, pair):
     federation = load(write_source(tmp_path, kind, [*pair, "b"] * 5))
     assert len(federation.pool.spec.classes) == 2
@@ -75,12 +77,17 @@ def test_a_misspelling_in_some_rows_is_said(tmp_path, kind):
 
 
 @pytest.mark.parametrize("other", ["**a b**", "<b>a b</b>&nbsp;", "a b.", "a_b", "\uff41 b"])
-def test_a_name_with_stray_marks_is_said(tmp_path, other):
-    source = write_source(tmp_path, "npz", ["a b", other, "z"] * 6, site=["a b", other] * 9)
-    sites, classes = load(source, COLUMN).notes
-    assert "different sites" in sites
-    assert "nearly the same name" in classes
-    assert all(f"'{other}'" in note for note in (sites, classes))
+def test_stray_marks_in_a_sites_name_are_said(tmp_path, other):
+    source = write_source(tmp_path, "npz", ["x", "y", "z"] * 6, site=["a b", other] * 9)
+    [note] = load(source, COLUMN).notes
+    assert "different sites" in note
+    assert f"'{other}'" in note
+
+
+@pytest.mark.parametrize("other", ["**a b**", "<b>a b</b>&nbsp;", "a_b", "\uff41 b"])
+def test_stray_marks_in_the_name_of_a_class_are_refused(tmp_path, other):
+    with pytest.raises(InputError, match=re.escape(f'data.rename = {{ "{other}" = "a b" }}')):
+        load(write_source(tmp_path, "npz", ["a b", other, "z"] * 6))
 
 
 @pytest.mark.parametrize("kind", TABLES)

@@ -44,7 +44,7 @@ def chances(model, file, **keywords):
 def test_a_file_with_labels_and_sites_needs_no_other_key(tmp_path):
     summary = run(write_csv(tmp_path / "rows.csv", ROWS), tmp_path / "run")
     assert (summary["caveats"], summary["auroc"] > 0.85) == ([], True)
-    assert "read as a table" in summary["notes"][0]
+    assert "rows.csv: a table" in summary["notes"][0]
 
 
 def test_the_built_in_table(tmp_path):
@@ -90,7 +90,7 @@ def test_predict_matches_columns_by_name_and_knows_what_stood_for_missing(table,
     answers = list(csv.DictReader(io.StringIO(printed)))
     assert [int(one["line"]) for one in answers] == list(range(2, 302))
     right = np.mean([one["label"] == row["label"] for one, row in zip(answers, ROWS, strict=True)])
-    assert api.evaluate(trained, table)["accuracy"] == pytest.approx(right)
+    assert api.evaluate(trained, table, {"data.strict": False})["accuracy"] == pytest.approx(right)
 
 
 def test_new_rows_in_another_unit_are_refused(trained, tmp_path):

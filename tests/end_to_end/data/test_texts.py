@@ -48,7 +48,7 @@ def test_by_default_the_head_is_fitted_without_a_round(trained):
         True,
         0,
     )
-    assert "read as texts" in summary["notes"][0]
+    assert "reviews.csv: texts" in summary["notes"][0]
 
 
 def test_the_features_are_the_mean_of_the_encoders_tokens(trained, encoder):

@@ -58,7 +58,10 @@ def test_a_dataframe_is_read_like_its_csv(tmp_path):
     stored = pool_of(FRAME.set_index(FRAME.index[::-1]), keys)
     saved = load_any(str(tmp_path / "rows.csv"), keys).pool
     assert (stored.sites, stored.is_grouped) == (["north", "south"], True)
-    assert (stored.spec, stored.arrangement) == (saved.spec, saved.arrangement)
+    assert (stored.spec.classes, stored.arrangement) == (saved.spec.classes, saved.arrangement)
+    for column, twin in zip(stored.spec.inputs.columns, saved.spec.inputs.columns, strict=True):
+        # Only numbers that are written as text show a decimal mark.
+        assert column.model_dump(exclude={"decimal"}) == twin.model_dump(exclude={"decimal"})
     np.testing.assert_array_equal(stored.inputs(np.arange(60)), saved.inputs(np.arange(60)))
 
 

@@ -34,7 +34,9 @@ def case_twins(names: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def slips(names: Sequence[str], counts: Sequence[int]) -> Iterator[tuple[str, str]]:
     """Yield each name that seems to be another one mistyped, after that other one."""
-    commonest_first = sorted(zip(names, counts, strict=True), key=lambda pair: -pair[1])
+    commonest_first = sorted(
+        zip(names, counts, strict=True), key=lambda pair: (-pair[1], len(pair[0]))
+    )
     firsts: dict[str, str] = {}
     for name, _ in commonest_first:
         usual = firsts.setdefault(bare_key(name), name)
