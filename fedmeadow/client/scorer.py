@@ -64,6 +64,8 @@ class Scorer:
     @torch.no_grad()
     def head(self, model: Classifier) -> _Known:
         tensors = list(model.eval().backbone.state_dict().values())
+        if model.stages is not None:
+            tensors.append(model.stages)
         backbone = _recall(self._backbones, tensors)
         if not backbone:
             backbone = _keep(self._backbones, tensors, model.extract(self.examples.inputs))

@@ -87,6 +87,12 @@ class _Transform:
 
 def _trained_state(model: Classifier) -> tuple[str, dict[str, Tensor]]:
     """Return the name of its head, and its tensors under the names that its class gives them."""
+    if model.earlier_stages:
+        raise InputError(
+            "This model's head reads the backbone's earlier stages, which the head of your class "
+            "cannot. Export it as ONNX, or use api.load_model. Or train with "
+            'model.features = "last".'
+        )
     arrays = model.arrays()
     shifted = model.offset is not None and len(model.offset[model.offset.isfinite()].unique()) > 1
     if isinstance(model.head, FrameHead) and (shifted or model.decision.has_threshold):

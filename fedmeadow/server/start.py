@@ -10,7 +10,11 @@ from fedmeadow.common.models.pretrained import has_own_weights, initial_model
 from fedmeadow.common.models.spec import fitting_step, is_fitted_from_sums
 from fedmeadow.common.notices import Notices
 from fedmeadow.server.grids.packing import PackingGrid
+from fedmeadow.strategies.components.heads.class_floor import SumsByClass
 from fedmeadow.strategies.components.heads.head_tools import with_head
+from fedmeadow.strategies.components.heads.staged_head import chosen_stages
+from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.defaults import careful_options
 from fedmeadow.strategies.privacy.server_budget import NO_BUDGET, ServerBudget
 from fedmeadow.strategies.registry import make_part, make_parts
@@ -41,6 +45,8 @@ def starting_model(
     quorum = experiment.faults.quorum
     context = RoundContext([], clients, timeout=clients.deadline, quorum=quorum, budget=budget)
     parts = make_parts(experiment.method, experiment.options)
+    if asked.features == "stages":
+        _check_stages(federation, parts, notices)
     step = fitting_step(experiment)
     if step:
         model = _with_fitted_backbone(
@@ -57,7 +63,7 @@ def starting_model(
         return model
     able = {node: name for node, name in names.items() if federation.limits[name] == 1}
     lda = make_part(CLOSED_FORM, {"secure": asked.head_secure, "min-count": asked.head_min_count})
-    lda.companions = parts  # for a robust rule
+    lda.companions = parts  # for a robust rule; since it is not among them, it reads no stages
     for other in parts:
         reason = lda.objects_to(other)
         if reason:
@@ -78,6 +84,15 @@ def starting_model(
         )
     head = _trainable_head(fitted, trained_on=federation.class_counts("train") > 0)
     return with_head(without((OFFSET,), fitted), head)
+
+
+def _check_stages(federation: FederationInfo, parts: list[Part], notices: Notices) -> None:
+    """Refuse a backbone without stages before it is trained, and say if nothing will read them."""
+    if not any(isinstance(part, SumsByClass) and part.may_read_stages for part in parts):
+        notices.note('model.features = "stages" has no effect unless lda or ridge fits the head.')
+        return
+    for name in federation.experiment.model.names:
+        chosen_stages(federation, federation.spec.variant(name))
 
 
 def _with_fitted_backbone(name: str, model: Arrays, queries: Queries) -> Arrays:

@@ -1,8 +1,8 @@
 """Every default that depends on another setting, decided in one ordered list.
 
 The order is: format, partition, kind of data, fitted backbone, own weights, privacy, pre-trained
-start, careful options, task. A key that the user has set stays, and among the defaults that of the
-earlier step wins. Only a method or a head that the task does not support gives way.
+start, stages, careful options, task. A key that the user has set stays, and among the defaults that
+of the earlier step wins. Only a method or a head that the task does not support gives way.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,13 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import choose_kind
 from fedmeadow.common.modalities.registry import DEFAULT_KIND, modality_named
 from fedmeadow.common.modalities.settings import library_of
-from fedmeadow.common.models.spec import ModelSpec, has_batch_norm, is_factory, is_fitted_from_sums
+from fedmeadow.common.models.spec import (
+    ModelSpec,
+    has_batch_norm,
+    is_factory,
+    is_fitted_from_sums,
+    wants_stages,
+)
 from fedmeadow.common.models.weights_file import stored_spec
 from fedmeadow.common.tasks.registry import TASKS, targets_type
 from fedmeadow.strategies.registry import is_method, make_parts, method_names
@@ -110,6 +116,7 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
         _for_own_weights,
         _for_privacy,
         _for_pretrained_start,
+        _for_stages,
         _for_closed_form_start,
         with_earlier_floor,
     ]
@@ -246,6 +253,13 @@ def _rendering_of_start(tables: Tables, source: bool | str) -> Tables:
         return {}
     stored = _stored_start(source)
     return stored.inputs.data_keys() if stored else {}
+
+
+def _for_stages(tables: Tables, _asked: Experiment) -> Tables:
+    """The stages may have more features than there are examples, so shrinkage follows both."""
+    if not wants_stages(without_methods(tables)):
+        return tables
+    return beneath(tables, {CLOSED_FORM: {"shrinkage": "auto"}})
 
 
 def _for_closed_form_start(tables: Tables, _asked: Experiment) -> Tables:

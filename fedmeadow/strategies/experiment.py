@@ -37,6 +37,7 @@ from fedmeadow.strategies.support import check_private_experiment, check_selecti
 _CHOOSABLE = ("train.lr", "train.momentum")
 _AFTER_TRAINING = (
     "method",
+    "model.features",
     "personal.mask",
     "log.tensorboard",
     "log.mlflow",

@@ -89,6 +89,10 @@ class Model(Table):
     head_min_count: int = Field(0, ge=0)
     """As `lda.min-count`, for the query that fits the starting head. It defaults to the highest
     `min-count` in any method's table."""
+    features: Literal["auto", "last", "stages"] = "auto"
+    """What the finishes `lda` and `ridge` read: the backbone's last features, or its earlier stages
+    too. `"auto"` takes the stages of a built-in network or one of timm, unless the run has a
+    privacy budget or sub-models."""
     mean: list[float] = Field(default_factory=list)
     """One number for each channel, which also fixes the channels: a pixel x becomes (x/255 -
     mean)/std. By default both are those of the pre-trained weights, or else 0.5.

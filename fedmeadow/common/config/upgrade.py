@@ -23,7 +23,12 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
 _OF_FORMAT_2: dict[str, dict[str, Any]] = {
     # The size and the window are these, whatever the start had.
     "data": {"dicom-rules": 1, "resize": "stretch", "window": "auto", "only-listed": True},
-    "model": {"max-tokens": 256, "pooling": "first-or-mean", "pretrained": False},
+    "model": {
+        "features": "last",
+        "max-tokens": 256,
+        "pooling": "first-or-mean",
+        "pretrained": False,
+    },
     "partition": {"scheme": "dirichlet"},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would

@@ -65,6 +65,10 @@ class Settings(ABC):
         """Say whether this name is that of a model for this modality."""
         return architecture in self.built_in
 
+    def suits_stages(self, architecture: str) -> bool:
+        """Say whether by default a closed-form head reads any earlier stages of this model."""
+        return False
+
     def are_implied(self, data: Data) -> bool:
         """Say whether `data` has a key that only makes sense for this modality."""
         return False

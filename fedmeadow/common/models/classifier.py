@@ -12,6 +12,7 @@ from fedmeadow.common.modalities.inputs import Inputs
 from fedmeadow.common.models.examples import Stream
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.stages import Stage, read_stages, stages_from_array
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import LIKELIEST
 
@@ -19,6 +20,7 @@ BACKBONE = "backbone."
 HEAD = "head."
 POWER = "power"
 OFFSET = "offset"
+STAGES = "stages"
 
 
 def tukey(features: Tensor, power: Tensor | float) -> Tensor:
@@ -77,7 +79,8 @@ class Classifier(nn.Module):
     """A model of any modality and task: logits = head(T(backbone(inputs))) + offset.
 
     The arrays describe the model fully: T applies if they hold a `power`, the offset if they hold
-    an `offset`, and the head's kind follows from its arrays' names.
+    an `offset`, and the head's kind follows from its arrays' names. If they hold `stages`, the
+    features of those follow the backbone's own.
     """
 
     spec: ModelSpec
@@ -87,6 +90,8 @@ class Classifier(nn.Module):
     backbone_is_frozen = False
     power: Tensor | None
     offset: Tensor | None
+    stages: Tensor | None
+    earlier_stages: tuple[Stage, ...] = ()  # what `stages` says
 
     def __init__(self, inputs: Inputs, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
@@ -97,6 +102,7 @@ class Classifier(nn.Module):
         self.head = head
         self.register_buffer(POWER, None)
         self.register_buffer(OFFSET, None)
+        self.register_buffer(STAGES, None)
         # As it was built: a method that freezes a tensor for a while changes no layout.
         self.backbone_layout = module_layout(backbone, BACKBONE)
         for name in inputs.constants:
@@ -134,6 +140,8 @@ class Classifier(nn.Module):
 
     def features(self, inputs: Tensor) -> Tensor:
         """Return the backbone's features of a batch of stored inputs."""
+        if self.earlier_stages:
+            return read_stages(self.backbone, self.earlier_stages, self.preprocessing(inputs))
         features: Tensor = self.backbone(self.preprocessing(inputs))
         return features
 
@@ -187,6 +195,11 @@ class Classifier(nn.Module):
         for name in (POWER, OFFSET):
             present = name in arrays
             setattr(self, name, torch.empty(arrays[name].shape, device=device) if present else None)
+        self.earlier_stages = ()
+        self.stages = None
+        if STAGES in arrays:
+            self.earlier_stages = stages_from_array(arrays[STAGES])
+            self.stages = torch.empty(arrays[STAGES].shape, dtype=torch.uint8, device=device)
         views = {k: torch.from_numpy(np.require(a, None, ["C", "W"])) for k, a in arrays.items()}
         if device.type == "cuda":
             views = {name: view.to(device, non_blocking=True) for name, view in views.items()}

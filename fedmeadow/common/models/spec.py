@@ -161,6 +161,17 @@ def fitting_step(experiment: Experiment) -> str | None:
     return settings.fitted_from_sums[name]
 
 
+def wants_stages(experiment: Experiment) -> bool:
+    """Say whether a closed-form head reads the backbone's earlier stages, if it has any."""
+    model = experiment.model
+    if model.features != "auto":
+        return model.features == "stages"
+    if experiment.privacy.epsilon or not model.is_uniform:  # noise grows with the features
+        return False
+    modality = modality_taking(model.names[0])  # a user's own class has none
+    return modality is not None and modality.settings.suits_stages(model.names[0])
+
+
 def check_norm(model: Model) -> None:
     """Raise InputError if `model.norm` does not go with the models' names and widths."""
     if model.norm == "batch":

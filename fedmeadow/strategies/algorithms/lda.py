@@ -19,6 +19,7 @@ from fedmeadow.strategies.components.heads.class_statistics import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.private_head import answer_shapes, fit_private_head
+from fedmeadow.strategies.components.heads.staged_head import stage_scales
 from fedmeadow.strategies.contract.declaration import EITHER_UNIT, Declaration
 from fedmeadow.strategies.contract.views import Clients
 
@@ -45,6 +46,7 @@ class LDA(HeadFromStatistics):
         balances=True,
         finish_only=True,
     )
+    follows_features = True
     unseen = "they are never predicted"
     estimated_counts: Array | None = None  # under a budget, once it has finished
 
@@ -54,7 +56,7 @@ class LDA(HeadFromStatistics):
         shrinkage: Annotated[float, Field(gt=0)] | Literal["auto"] = _USUAL_SHRINKAGE
         """This times the mean variance is added to the covariance's diagonal. With `"auto"` it
         is 0.25 times the features over the examples. For a table the default is 1, and for
-        `patchnet` it is `"auto"`."""
+        `patchnet` and wherever `model.features` asks for stages it is `"auto"`."""
 
     options: Options
 
@@ -76,6 +78,7 @@ class LDA(HeadFromStatistics):
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         if not (self._federation and self._federation.experiment.privacy.epsilon):
             return super().finish(model, clients)
+        model = self.as_read(model, clients)
         classes, width = linear_head(self.name, model)["weight"].shape
 
         def ask(question: str, given: Arrays) -> Arrays:
@@ -93,7 +96,9 @@ class LDA(HeadFromStatistics):
 
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
         covariance = pooled.within_class_covariance()
-        means = pooled.means
+        scales = stage_scales(covariance.diagonal(), pooled.stage_widths)
+        covariance *= scales.outer(scales)
+        means = pooled.means * scales
         variance = float(covariance.diagonal().mean())
         shrinkage = self.options.shrinkage
         if shrinkage == "auto":
@@ -108,6 +113,7 @@ class LDA(HeadFromStatistics):
         tensors = {"weight": weight, "bias": bias}
         if "bias" not in head:
             tensors = {"weight": weight + bias.outer(_constant(covariance, means[pooled.present]))}
+        tensors["weight"] = tensors["weight"] * scales
         fitted = nest(HEAD, to_arrays({name: tensor.float() for name, tensor in tensors.items()}))
         if len(pooled.present) < len(means):
             fitted |= to_arrays({OFFSET: (pooled.counts > 0).float().log()})

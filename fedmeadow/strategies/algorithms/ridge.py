@@ -21,6 +21,7 @@ from fedmeadow.strategies.components.heads.class_statistics import (
     rounded,
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head, with_head
+from fedmeadow.strategies.components.heads.staged_head import stage_scales
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
@@ -41,6 +42,7 @@ class Ridge(SumsByClass):
         finish_only=True,
     )
     Options = FloorOptions
+    follows_features = True
 
     def answer(self, question: str, local: Local) -> Arrays:
         targets = local.examples.labels
@@ -59,13 +61,18 @@ class Ridge(SumsByClass):
             check_statistics(answer, "pooled", len(announced))
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
-        width = linear_head(self.name, model)["weight"].size + 1  # the target comes last
-        pooled = pool_statistics(self, clients, model, (1, width), "pooled", {}, self.floor())
+        read = self.as_read(model, clients)
+        width = linear_head(self.name, read)["weight"].size + 1  # the target comes last
+        pooled = pool_statistics(self, clients, read, (1, width), "pooled", {}, self.floor())
         if pooled.counts[0] < 3:
             return model
-        weight = fit_ridge(pooled.within_class_covariance(), float(pooled.counts[0]))
+        covariance = pooled.within_class_covariance()
+        scales = stage_scales(covariance.diagonal()[:-1], pooled.stage_widths)
+        with_target = torch.cat([scales, scales.new_ones(1)])
+        covariance *= with_target.outer(with_target)
+        weight = scales * fit_ridge(covariance, float(pooled.counts[0]))
         bias = pooled.means[:, -1] - pooled.means[:, :-1] @ weight
-        return with_head(model, to_arrays({"weight": weight[None].float(), "bias": bias.float()}))
+        return with_head(read, to_arrays({"weight": weight[None].float(), "bias": bias.float()}))
 
 
 def fit_ridge(covariance: Tensor, examples: float) -> Tensor:

@@ -14,6 +14,7 @@ from fedmeadow.common.config.privacy_table import FLOOR, Secure
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples
+from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.contribution import Contribution
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -258,7 +259,13 @@ Combine = Callable[[Answers], Arrays]  # it makes a total of them, as a robust r
 
 
 class Clients(Protocol):
-    """The federation, as a finish sees it."""
+    """The federation, as a finish sees it.
+
+    Attributes:
+        variant: The sub-model that is being finished, or None for the whole global model.
+    """
+
+    variant: ModelSpec | None
 
     def total(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False

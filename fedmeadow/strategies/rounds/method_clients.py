@@ -26,6 +26,7 @@ class MethodClients:
         self._queries = queries
         self._part = part
         self._counted: Counted = {}
+        self.variant = variant
 
     def total(
         self, question: str, model: Arrays, expected: Shapes, given: Arrays, secure: bool = False

@@ -105,7 +105,8 @@ def test_without_rounds_the_backbone_of_an_earlier_run_is_frozen_and_learnt_in_o
 def test_the_head_starts_as_the_closed_form_and_statistics_stay_frozen(tmp_path, earlier):
     changes = {"model.name": "convnet", "model.pretrained": earlier, "method": "fedavg"}
     start = quick_run(tmp_path / "start", changes | {"rounds": 0})
-    closed = quick_run(tmp_path / "lda", changes | {"rounds": 0, "method": "lda"})
+    on_the_last = {"rounds": 0, "method": "lda", "model.features": "last"}
+    closed = quick_run(tmp_path / "lda", changes | on_the_last)
     assert start["accuracy"] == closed["accuracy"]
     quick_run(tmp_path / "trained", changes)
     before, after = weights(tmp_path / "start"), weights(tmp_path / "trained")

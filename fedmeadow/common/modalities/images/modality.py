@@ -54,6 +54,11 @@ class _ImageSettings(Settings):
     def takes(self, architecture: str) -> bool:
         return architecture in self.built_in or bool(library_of(architecture))
 
+    def suits_stages(self, architecture: str) -> bool:
+        # torchvision's models are exported as a state dict, which has no room for a wider head.
+        is_exported = library_of(architecture) == "torchvision"
+        return not (is_exported or architecture in self.fitted_from_sums)
+
     def check(self, experiment: Experiment) -> None:
         for name in experiment.model.names:
             check_size(name, experiment.data.image_size)

@@ -14,9 +14,17 @@ from fedmeadow.common.config.settings import CLOSED_FORM
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
+from fedmeadow.strategies.components.heads.staged_head import chosen_stages, with_stages
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Instrument
-from fedmeadow.strategies.contract.views import CLASSES, MIN_COUNT, MIN_GROUPS, Floor, Local
+from fedmeadow.strategies.contract.views import (
+    CLASSES,
+    MIN_COUNT,
+    MIN_GROUPS,
+    Clients,
+    Floor,
+    Local,
+)
 
 
 class FloorOptions(Table):
@@ -32,6 +40,23 @@ class FloorOptions(Table):
 
 class SumsByClass(Part):
     """A method that asks the clients for sums of their features by class."""
+
+    # Whether `model.features` chooses its features. Otherwise they are the backbone's last.
+    follows_features = False
+
+    @property
+    def may_read_stages(self) -> bool:
+        """Whether it follows `model.features`, and neither rounds nor a finish go on from it."""
+        last_first = (part for part in reversed(self.companions) if part.declares.finish_only)
+        releasing = next((part for part in last_first if part.declares.fits_head), None)
+        return self.follows_features and releasing is self
+
+    def as_read(self, model: Arrays, clients: Clients | None = None) -> Arrays:
+        """Return the model whose features it sums. `clients` say which variant that is."""
+        if not (self._federation and self.may_read_stages):
+            return model
+        variant = clients.variant if clients else None
+        return with_stages(model, chosen_stages(self._federation, variant))
 
     def floor(self, transformed: bool = False) -> Floor:
         """Return the floor of its questions, which may be about `transformed` features.

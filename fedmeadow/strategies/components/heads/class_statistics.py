@@ -28,6 +28,7 @@ from fedmeadow.strategies.components.heads.class_floor import (
 )
 from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule, robust_totals
+from fedmeadow.strategies.components.heads.staged_head import stage_widths
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import Adviser, policy_of
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Floor, Local
@@ -141,6 +142,7 @@ class Pooled:
     sums: Tensor
     squares: Tensor
     moments: Moments
+    stage_widths: tuple[int, ...] = ()  # of the earlier stages, whose features come last
 
     @classmethod
     def of(cls, totals: Arrays, moments: Moments) -> "Pooled":
@@ -205,7 +207,7 @@ def pool_statistics(
     rule = robust_rule(part.companions)
     combine = partial(robust_totals, shapes=shapes, rule=rule, moments=moments) if rule else None
     totals = clients.total_by_class("statistics", model, shapes, given, floor, combine)
-    return Pooled.of(totals, moments)
+    return replace(Pooled.of(totals, moments), stage_widths=stage_widths(model))
 
 
 class StatisticsOptions(FloorOptions):
@@ -258,7 +260,7 @@ class HeadFromStatistics(SumsByClass, Adviser):
         return model
 
     def advise(self, model: Arrays) -> list[str]:
-        classes, width = linear_head(self.name, model)["weight"].shape
+        classes, width = linear_head(self.name, self.as_read(model))["weight"].shape
         size = self._upload(classes, width, self.moments)
         advice = f"each client will upload {size_in_words(size)} of statistics, once."
         if size > LARGE_UPLOAD and self.moments == "full":
@@ -300,11 +302,12 @@ class HeadFromStatistics(SumsByClass, Adviser):
         check_statistics(answer, self.moments, len(announced))
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
-        head = linear_head(self.name, model)
-        transform = self._choose_transform(model, clients)
+        read = self.as_read(model, clients)
+        head = linear_head(self.name, read)
+        transform = self._choose_transform(read, clients)
         floor = self.floor(transformed=bool(transform))
         pooled = pool_statistics(
-            self, clients, model, head["weight"].shape, self.moments, transform, floor
+            self, clients, read, head["weight"].shape, self.moments, transform, floor
         )
         if len(pooled.present) < 2:
             if floor.of_sites and not self.federation.experiment.rounds:
@@ -323,7 +326,7 @@ class HeadFromStatistics(SumsByClass, Adviser):
             if OFFSET in model:  # an earlier finish's mask still holds for these
                 masks[OFFSET] = model[OFFSET].copy()
                 masks[OFFSET][pooled.present] = 0
-        return without((HEAD, POWER, OFFSET), model) | transform | masks | self.fit(pooled, head)
+        return without((HEAD, POWER, OFFSET), read) | transform | masks | self.fit(pooled, head)
 
     @property
     def _can_transform(self) -> bool:
