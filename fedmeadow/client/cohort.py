@@ -63,11 +63,11 @@ def answer(
             return cohort.account(outline).to_arrays()
         case QueryRequest(question=questions.DIFFERENCES):
             whole = Cohort.model_validate_json(questions.given_in(request))
-            own = cohort.account(whole.outline)
-            found = _differences(cohort, name, own, whole, _as_read(setup, site))
+            site_account = cohort.account(whole.outline)
+            found = _differences(cohort, name, site_account, whole, _as_read(setup, site))
             if site:
                 said = [text for texts in found for text in texts]
-                _keep(whole.model_copy(update={"sites": {name: own}}), said, folder)
+                _keep(whole.model_copy(update={"sites": {name: site_account}}), said, folder)
             return {"differs": np.array([bool(texts) for texts in found], np.float64)}
     raise ExperimentError("A description asks no such question.")
 
@@ -100,13 +100,13 @@ def _names(cohort: SiteCohort) -> list[str]:
 
 
 def _differences(
-    cohort: SiteCohort, name: str, own: Account, whole: Cohort, experiment: Experiment
+    cohort: SiteCohort, name: str, site_account: Account, whole: Cohort, experiment: Experiment
 ) -> list[list[str]]:
     """Return, for each variable, how this site differs from all others together."""
     modality = cohort.pool.spec.modality
-    own_arrays = own.to_arrays()
+    own_arrays = site_account.to_arrays()
     rest = {key: total - own_arrays[key] for key, total in whole.overall.to_arrays().items()}
-    accounts = {name: own, _OTHERS: Account.from_arrays(rest, whole.outline)}
+    accounts = {name: site_account, _OTHERS: Account.from_arrays(rest, whole.outline)}
     found = []
     for place, variable in enumerate(whole.outline.variables):
         profiles = {
@@ -114,7 +114,7 @@ def _differences(
             for holder, account in accounts.items()
         }
         is_comparable = all(profile.known for profile in profiles.values())
-        is_comparable = is_comparable and not own.figures[place].marks.other_type
+        is_comparable = is_comparable and not site_account.figures[place].marks.other_type
         if is_comparable and not variable.is_target:
             found.append(modality.differences(profiles, experiment.data))
         else:

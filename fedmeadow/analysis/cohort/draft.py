@@ -35,10 +35,10 @@ def draft_columns(cohort: Cohort, stated: Sequence[Declared]) -> list[dict[str, 
         key = column_key(variable.name)
         if variable.is_target:
             continue
-        own = {field: value for field, value in entries.pop(key, {}).items() if value}
+        stated_fields = {field: value for field, value in entries.pop(key, {}).items() if value}
         found = {} if key in complete else _described(variable, figures)
         if found or key in complete:
-            drafted[key] = {"name": variable.name, **found, **own}
+            drafted[key] = {"name": variable.name, **found, **stated_fields}
     # Any other entry that lists a column would make the draft incomplete.
     kept = {column_key(entry.name) for entry in stated if entry.is_complete or not entry.is_listed}
     return [*drafted.values(), *(entry for key, entry in entries.items() if key in kept)]

@@ -114,10 +114,10 @@ def _add_handlers(app: ClientApp, attachment: Attachment) -> None:
         handlers[ON_THE_WIRE[kind]] = make_ffn(handler, [_say_why, *app._mods])
     app._mods = [around, *app._mods]  # for the handlers that are registered later
     if app._call:
-        own = make_ffn(app._call, [around, as_fit_or_evaluate])
+        users_handler = make_ffn(app._call, [around, as_fit_or_evaluate])
 
         def dispatch(message: Message, context: Context) -> Message:
-            return handlers.get(message.metadata.message_type, own)(message, context)
+            return handlers.get(message.metadata.message_type, users_handler)(message, context)
 
         app._call = dispatch
 

@@ -108,8 +108,8 @@ def _mapping(asked: list[Mapped], site: str, site_keys: dict[str, Any]) -> list[
             "with those entries in --set data.mapping=[...] or in the file of --reading, or with "
             "--set data.mapping=[] if its file needs none."
         )
-    own: list[Mapped] = site_keys.get("mapping", [])
-    return [entry.changed(site="") if is_meant(entry) else entry for entry in own]
+    site_mapping: list[Mapped] = site_keys.get("mapping", [])
+    return [entry.changed(site="") if is_meant(entry) else entry for entry in site_mapping]
 
 
 def _entries(asked: list[Declared], site_keys: dict[str, Any]) -> list[Declared]:
@@ -117,7 +117,7 @@ def _entries(asked: list[Declared], site_keys: dict[str, Any]) -> list[Declared]
     if site_keys.get("decimal", "auto") != "auto":
         asked = [entry.changed(decimal="auto") for entry in asked]
     entries = {column_key(entry.name): entry for entry in asked}
-    for own in site_keys.get("columns", ()):
-        key = column_key(own.name)
-        entries[key] = entries[key].overridden_by(own) if key in entries else own
+    for site_entry in site_keys.get("columns", ()):
+        key = column_key(site_entry.name)
+        entries[key] = entries[key].overridden_by(site_entry) if key in entries else site_entry
     return list(entries.values())

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from fedmeadow.common.modalities.rows.spellings import answer_key, may_differ, spelling_key
+from fedmeadow.common.modalities.rows.cells.spellings import answer_key, may_differ, spelling_key
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES
 from fedmeadow.common.names.spelling import column_key
 

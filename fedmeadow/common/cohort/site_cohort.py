@@ -22,7 +22,7 @@ from fedmeadow.common.federation.clients import ClientRows
 from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.modalities.observed import Observed
 from fedmeadow.common.modalities.patients import Patients
-from fedmeadow.common.modalities.rows.spellings import CategoryFinder
+from fedmeadow.common.modalities.rows.cells.spellings import CategoryFinder
 from fedmeadow.common.names.spelling import column_key
 from fedmeadow.common.tasks.targets import Targets
 

@@ -78,10 +78,12 @@ class Assignment:
         is_held[everyone] = agreed(is_held[everyone], self._bundles[everyone], everyone)
         whole = {}
         for name, rows in clients.items():
-            own = dealt[name]
+            client_rows = dealt[name]
             given = rows.validation[rows.validation >= first_given]
-            validation = np.concatenate([own[is_held[own]], given])
-            whole[name] = replace(rows, train=own[~is_held[own]], validation=validation)
+            validation = np.concatenate([client_rows[is_held[client_rows]], given])
+            whole[name] = replace(
+                rows, train=client_rows[~is_held[client_rows]], validation=validation
+            )
         return whole
 
     def _partitioned(self, splits: Splits, notices: Notices) -> Iterator[tuple[str, ClientRows]]:

@@ -57,10 +57,10 @@ def _are_alike(pool: Pool, rows: Array, namesakes: Array, holders: Array) -> boo
     """Say whether these rows are closer to their namesakes than to other patients there."""
     both = np.concatenate([rows, namesakes])
     traits = np.column_stack([pool.strata[both], pool.pooled.traits(both)])
-    own = np.arange(len(rows))
-    same = own + len(rows)
+    by_themselves = np.arange(len(rows))
+    same = by_themselves + len(rows)
     others = same.copy()
     for holder in np.unique(holders[namesakes]):
         at_site = holders[namesakes] == holder
         others[at_site] = np.roll(same[at_site], 1)
-    return Likeness.of(standardised(traits), Trials(own, same, others)).is_beyond_chance()
+    return Likeness.of(standardised(traits), Trials(by_themselves, same, others)).is_beyond_chance()

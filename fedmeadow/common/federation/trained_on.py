@@ -12,7 +12,7 @@ from fedmeadow.common.federation.pool import Pool
 from fedmeadow.common.storage import Format
 
 _FORMAT = Format("record of training examples", 1)
-_FILE = "trained-on.safetensors"
+TRAINED_ON_FILE = "trained-on.safetensors"
 _CHANCE_MATCHES = 0.01  # of the examples may look the same to the model without being copies
 
 
@@ -25,7 +25,7 @@ def write_trained_on(folder: Path, pool: Pool, rows: Array) -> None:
         hashes = hashes[fingerprints != 0]
         if not _tell_apart(hashes, len(np.unique(fingerprints[fingerprints != 0]))):
             hashes = hashes[:0]  # the model reads too little of them
-    _FORMAT.write(folder / _FILE, {"hashes": np.unique(hashes)}, {}, private=True)
+    _FORMAT.write(folder / TRAINED_ON_FILE, {"hashes": np.unique(hashes)}, {}, private=True)
 
 
 def _tell_apart(hashes: Array, examples: int) -> bool:
@@ -34,7 +34,7 @@ def _tell_apart(hashes: Array, examples: int) -> bool:
 
 def read_trained_on(folder: Path) -> Array | None:
     """Return the hashes in a site's folder, or in one of those of a simulation's clients."""
-    files = [*folder.glob(_FILE), *folder.glob(f"*/{_FILE}")]
+    files = [*folder.glob(TRAINED_ON_FILE), *folder.glob(f"*/{TRAINED_ON_FILE}")]
     return _FORMAT.read(files[0])[0]["hashes"] if files else None
 
 

@@ -71,9 +71,11 @@ class OwnHead:
 
     def to_ours(self, arrays: Mapping[str, Array]) -> Arrays:
         """Return the module's arrays under the names that methods know, with a float32 head."""
-        own = {prefix + name for prefix in self.prefixes for name in ("weight", "bias")}
-        backbone = {name: array for name, array in arrays.items() if name not in own}
-        head = unnest(self.prefixes[0], {name: arrays[name] for name in arrays if name in own})
+        head_names = {prefix + name for prefix in self.prefixes for name in ("weight", "bias")}
+        backbone = {name: array for name, array in arrays.items() if name not in head_names}
+        head = unnest(
+            self.prefixes[0], {name: arrays[name] for name in arrays if name in head_names}
+        )
         head = {name: array.astype(np.float32) for name, array in head.items()}
         if self.has_one_logit:
             head = {name: np.concatenate([-row / 2, row / 2]) for name, row in head.items()}

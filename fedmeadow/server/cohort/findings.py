@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.cohort.figures import Cohort, Marks
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.modalities.rows.spellings import CategoryFinder
+from fedmeadow.common.modalities.rows.cells.spellings import CategoryFinder
 from fedmeadow.common.names.spelling import column_key, misspellings
 from fedmeadow.common.text import some
 

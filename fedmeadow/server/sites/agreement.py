@@ -49,7 +49,11 @@ def agree(infos: Mapping[str, SiteInfo], experiment: Experiment) -> Roster:
                 for split, cells in info.counts
             }
             counts[name] = info.counts.model_copy(update=moved)
-    told = {name: own.train for name, own in counts.items()} if len(counts) == len(infos) else {}
+    told = (
+        {name: at_site.train for name, at_site in counts.items()}
+        if len(counts) == len(infos)
+        else {}
+    )
     refuse_unrecorded(task.unrecorded(classes, held, told), experiment.data, notices)
     precisions = {info.precision for info in infos.values()}
     digests = json.dumps({name: info.data_digest for name, info in infos.items()})

@@ -8,12 +8,13 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from fedmeadow.common.federation.trained_on import TRAINED_ON_FILE
 from fedmeadow.common.models.weights_file import PERSONAL_FILE
 from fedmeadow.common.storage import PARTIAL, replacing
 from fedmeadow.server.store.run_folder import RunFolder
 
 # A privacy ledger is never among the copied files, since what was spent stays spent.
-_OF_A_CLIENT = (PERSONAL_FILE, "scores.json", "test-scores.json")
+_OF_A_CLIENT = (PERSONAL_FILE, TRAINED_ON_FILE, "scores.json", "test-scores.json")
 _SITES_MAY_DIFFER = "sites-may-hold-a-later-release"
 
 

@@ -153,9 +153,11 @@ def _set(parameter: Tensor, values: Tensor) -> None:
 @torch.no_grad()
 def _patches(local: Local, examples: Examples) -> Iterator[Tensor]:
     """Yield the patches of a batch of examples at a time, each example's together."""
+    if not len(examples):
+        return
     model = local.model
     draws = torch.tensor(local.received["draws"][:_MOST_EACH], device=examples.device)
-    for batch in examples.inputs.split(model.inputs.chunk) if len(examples) else ():
+    for batch in examples.inputs.split(model.inputs.chunk):
         contents = batch.flatten(1).sum(1, dtype=torch.int64) % _PRIME + 1
         keys = contents[:, None] * draws % _PRIME
         layer = int(local.received["layer"])

@@ -87,7 +87,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, saved):
     [
         (b"rounds = 1\nseed = ", "not valid TOML"),
         (b'[data]\nsource = "C:\\Users\\me"', "single quotes"),
-        (b"rounds = 1\n# caf\xe9", "line 2: not UTF-8"),
+        (b"rounds = 1\n# caf\xe9", "is not UTF-8"),
         (b"#" * (1 << 21), "limit of 1 MiB"),
     ],
     ids=["syntax", "backslash", "encoding", "size"],

@@ -157,7 +157,7 @@ def test_the_small_sites_cases_count_beside_a_large_sites(tmp_path):
     for row in rows:
         row["x"] = f"{float(row['x']) + 8 * (row['site'] == 'site-0'):.3f}"
     file = write_csv(tmp_path / "rows.csv", rows)
-    linear = TABLE | {"model.name": "linear"}
+    linear = TABLE | {"model.name": "linear", "data.columns": [{"name": "x", "differs": True}]}
     pooled = run(file, tmp_path / "pooled", linear)
     assert recall(pooled) >= 0.9
     robust = run(file, tmp_path / "robust", linear | {"method": "median+lda"})

@@ -47,15 +47,15 @@ def matched_by_name(
         for name in classes:
             names.setdefault(class_key(name), name)
     places = {key: place for place, key in enumerate(names)}
-    numbers = {key: [places[class_key(name)] for name in own] for key, own in named.items()}
-    are_in_order = all(own == list(range(len(own))) for own in numbers.values())
+    numbers = {key: [places[class_key(name)] for name in of_part] for key, of_part in named.items()}
+    are_in_order = all(of_part == list(range(len(of_part))) for of_part in numbers.values())
     if are_in_order or len(set(map(tuple, numbers.values()))) == 1:
         return max(named.values(), key=len, default=[]), list(labels)
     renumbered: list[object] = []
     for (part, _), label in zip(origins, labels, strict=True):
-        own = numbers[id(part)]
-        if isinstance(label, int | float) and label in range(len(own)):
-            renumbered.append(own[int(label)])
+        of_part = numbers[id(part)]
+        if isinstance(label, int | float) and label in range(len(of_part)):
+            renumbered.append(of_part[int(label)])
         else:
             raise InputError(
                 f"The parts of {source} number their classes differently, and one has a label that "

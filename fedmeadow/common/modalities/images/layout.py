@@ -15,7 +15,7 @@ from fedmeadow.common.data.readers.folder_tables import FolderTables, tables_in
 from fedmeadow.common.data.readers.image_index import ImageIndex
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.rows.cells import Cells
+from fedmeadow.common.modalities.rows.cells.column import Cells
 from fedmeadow.common.modalities.rows.source import label_headings
 from fedmeadow.common.modalities.rows.which_files import holds_images, row_files
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, names_split

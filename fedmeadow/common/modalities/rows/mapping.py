@@ -18,9 +18,9 @@ from fedmeadow.common.config.mapping_table import Mapped
 from fedmeadow.common.data.files.frame import Frame, Joined, as_mask, distinct
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.common.modalities.rows.codes import LONG_CODES
-from fedmeadow.common.modalities.rows.rules import CellRules
-from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.cells.codes import LONG_CODES
+from fedmeadow.common.modalities.rows.cells.rules import CellRules
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.names.column_roles import USUAL_HEADINGS, heading_key, split_in
 from fedmeadow.common.names.spelling import class_key, column_key, number_key
 
@@ -45,8 +45,10 @@ class _MappedTable(Joined):
 def with_own_headings(wanted: Wanted, mapping: Sequence[Mapped]) -> Wanted:
     """Return `wanted`, with the headings under which a file may have those columns."""
     keys = set(map(column_key, wanted.headings))
-    own = [entry.heading for entry in mapping if entry.heading and column_key(entry.column) in keys]
-    return replace(wanted, headings=(*wanted.headings, *own))
+    mapped_headings = [
+        entry.heading for entry in mapping if entry.heading and column_key(entry.column) in keys
+    ]
+    return replace(wanted, headings=(*wanted.headings, *mapped_headings))
 
 
 def apply_mapping(table: Joined, data: Data) -> Joined:

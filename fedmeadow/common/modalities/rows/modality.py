@@ -18,9 +18,9 @@ from fedmeadow.common.data.groups.candidates import Column
 from fedmeadow.common.data.reading import Reading
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.base import Answer, Answering, Modality, Report, Spec
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.mapping import check_all_applied
 from fedmeadow.common.modalities.rows.source import RowSource
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.rows.which_files import note_others, row_files, split_of_rows
 from fedmeadow.common.modalities.sources import PooledInputs, Unlabelled
 from fedmeadow.common.names.spelling import column_key

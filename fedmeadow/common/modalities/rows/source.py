@@ -19,6 +19,7 @@ from fedmeadow.common.data.listing import Listing, SpareColumn
 from fedmeadow.common.data.pipeline import make_index
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.copies import fingerprints_of, hash_rows
 from fedmeadow.common.modalities.rows.files import check_no_totals, read_splits
 from fedmeadow.common.modalities.rows.mapping import (
@@ -26,7 +27,6 @@ from fedmeadow.common.modalities.rows.mapping import (
     check_all_applied,
     with_own_headings,
 )
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.sources import InputSource, StoredInputs
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.names.cells import split_in_cell

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.as_0_3 import numbers_as_0_3
-from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.cells.as_0_3 import numbers_as_0_3
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.tables.column_types import (
     POSTCODES,
     are_dates,

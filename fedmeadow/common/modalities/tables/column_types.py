@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.cells import ENOUGH_ROWS, Cells
-from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.cells.column import ENOUGH_ROWS, Cells
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.tables.redcap import is_bookkeeping
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, Holds, Remark
 from fedmeadow.common.names.column_roles import looks_like_id, words_of

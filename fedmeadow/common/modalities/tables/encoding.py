@@ -9,10 +9,10 @@ from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.rows.codes import USUAL_CODES
-from fedmeadow.common.modalities.rows.rules import numbers_among, one_decimal
-from fedmeadow.common.modalities.rows.spellings import answer_key, may_differ, spelling_key
-from fedmeadow.common.modalities.rows.units import factor_between
+from fedmeadow.common.modalities.rows.cells.codes import USUAL_CODES
+from fedmeadow.common.modalities.rows.cells.rules import numbers_among, one_decimal
+from fedmeadow.common.modalities.rows.cells.spellings import answer_key, may_differ, spelling_key
+from fedmeadow.common.modalities.rows.cells.units import factor_between
 from fedmeadow.common.modalities.tables.spec import (
     FURTHEST,
     LEFT_OUT,

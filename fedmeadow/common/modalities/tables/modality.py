@@ -35,7 +35,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import some
 
 if TYPE_CHECKING:
-    from fedmeadow.common.modalities.tables.inputs import TableNetworks
+    from fedmeadow.common.modalities.tables.networks.inputs import TableNetworks
 
 
 _ABOUT_HARDWARE = {"device", "threads", "precision"}
@@ -188,7 +188,9 @@ class Tables(RowModality[TableSpec, TableReport]):
         return disagreements(reports, data)
 
     def differences(self, profiles: Mapping[str, Profile], data: Data) -> list[str]:
-        reports = {name: TableReport(columns=[summary_of(one)]) for name, one in profiles.items()}
+        reports = {
+            name: TableReport(columns=[summary_of(profile)]) for name, profile in profiles.items()
+        }
         # One odd site among the others makes them look a little unlike every sound site.
         return refusals(reports, data)
 
@@ -196,6 +198,6 @@ class Tables(RowModality[TableSpec, TableReport]):
         return rows_of_reports(spec, reports)
 
     def networks(self, spec: TableSpec) -> "TableNetworks":
-        from fedmeadow.common.modalities.tables.inputs import TableNetworks
+        from fedmeadow.common.modalities.tables.networks.inputs import TableNetworks
 
         return TableNetworks(spec)

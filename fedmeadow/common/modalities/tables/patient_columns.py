@@ -9,9 +9,9 @@ import numpy as np
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.index import Index
 from fedmeadow.common.data.reading import NONE
-from fedmeadow.common.modalities.rows.cells import Cells
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.source import Roles
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.spec import ColumnSummary
 from fedmeadow.common.names.column_kinds import Naming, naming_of
 from fedmeadow.common.names.spelling import column_key

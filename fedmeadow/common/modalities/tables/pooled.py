@@ -15,9 +15,9 @@ from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.modalities.observed import Observed
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.mapping import check_all_applied
 from fedmeadow.common.modalities.rows.modality import PooledRows
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.agreed import check_unreported
 from fedmeadow.common.modalities.tables.checks.declared import unlike_declared
 from fedmeadow.common.modalities.tables.checks.new_rows import check_new_rows

@@ -6,7 +6,7 @@ Whether the form of the outcome is complete may even give the label away.
 import re
 
 from fedmeadow.common.data.files.frame import Joined
-from fedmeadow.common.modalities.rows.cells import Cells
+from fedmeadow.common.modalities.rows.cells.column import Cells
 
 _OWN = re.compile(r"redcap_(event_name|repeat_instrument|repeat_instance|survey_identifier)")
 _OWN_LABELLED = ("Event Name", "Repeat Instrument", "Repeat Instance", "Survey Identifier")

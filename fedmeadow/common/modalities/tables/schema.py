@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.rules import CellRules, numbers_among
-from fedmeadow.common.modalities.rows.spellings import spelling_key
-from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.cells.rules import CellRules, numbers_among
+from fedmeadow.common.modalities.rows.cells.spellings import spelling_key
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.tables.as_0_3 import type_as_0_3
 from fedmeadow.common.modalities.tables.column_types import remarks_on_numbers, type_of
 from fedmeadow.common.modalities.tables.spec import LEFT_OUT, LONGEST_NAME, ColumnSummary

@@ -9,10 +9,10 @@ from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.modalities.rows.cells import Cells
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.spellings import CategoryFinder
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.source import RowSource
-from fedmeadow.common.modalities.rows.spellings import CategoryFinder
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.as_0_3 import summary_as_0_3
 from fedmeadow.common.modalities.tables.checks.label_tests import LabelTests, is_measurement
 from fedmeadow.common.modalities.tables.checks.new_rows import check_new_rows

@@ -9,9 +9,9 @@ from fedmeadow.common.config.columns import ColumnType, Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.modalities.rows.codes import LONG_CODES
-from fedmeadow.common.modalities.rows.rules import CellRules, Decimal
-from fedmeadow.common.modalities.rows.spellings import answer_key
+from fedmeadow.common.modalities.rows.cells.codes import LONG_CODES
+from fedmeadow.common.modalities.rows.cells.rules import CellRules, Decimal
+from fedmeadow.common.modalities.rows.cells.spellings import answer_key
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.names.column_kinds import MOST_CATEGORIES, MOST_COLUMNS, Holds, Remark
 from fedmeadow.common.text import some

@@ -13,10 +13,10 @@ from fedmeadow.common.data.files.headings import Wanted
 from fedmeadow.common.data.files.read_frame import read_frame
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError, import_extra
-from fedmeadow.common.modalities.rows.cells import Cells
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.modality import PooledRows
 from fedmeadow.common.modalities.rows.source import RowSource, label_headings, roles_in
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextReport, TextSpec, pack_texts
 from fedmeadow.common.names.column_roles import heading_key

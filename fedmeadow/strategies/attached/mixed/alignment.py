@@ -60,13 +60,13 @@ def measure_alignment(
     holders = {name: node for name, node in met.items() if catalogue.place_of(node.shapes) == 0}
     if not holders:
         raise InputError("No node has this model. Give the one that their attach(model=...) makes.")
-    [own] = catalogue.with_heads({0: agreed_head(holders.values())})
+    [own_model] = catalogue.with_heads({0: agreed_head(holders.values())})
     try:
-        start, end = (own.to_ours(wire.from_record(record)) for record in (earlier, final))
+        start, end = (own_model.to_ours(wire.from_record(record)) for record in (earlier, final))
     except ValueError as error:
         raise InputError(f"The arrays must be the model's whole state_dict, but {error}.") from None
     experiment = Experiment(rounds=0, privacy=Privacy(secure=len(holders) >= FEWEST))
-    federation = MixedFederation.holding(experiment, [own], dict.fromkeys(holders, own))
+    federation = MixedFederation.holding(experiment, [own_model], dict.fromkeys(holders, own_model))
     nodes = {node: name for node, name in present.items() if name in holders}
     clients = AttachedClients(grid, nodes, federation)
     context = RoundContext([part], cast(Grid, clients), timeout=timeout)

@@ -70,17 +70,17 @@ class MixedCourse(Course):
 
     def first_model(self, state: ServerState) -> Arrays:
         """Return the first of the user's models, and keep all of them in the result."""
-        return self._keep([self._cut(own, state) for own in self._federation.models])
+        return self._keep([self._cut(own_model, state) for own_model in self._federation.models])
 
     def rounds(self, state: ServerState, last: int) -> Iterator[tuple[ServerState, RoundResult]]:
         """Yield each round, in which every node scores the model that it has."""
-        owns = self._federation.models
+        own_models = self._federation.models
         for after, done in self.engine.rounds(state, last, due=lambda _number: False):
             self._check_each_trains(after)
-            models = [self._extract(own, after) for own in owns]
+            models = [self._extract(own_model, after) for own_model in own_models]
             together: Arrays = {}
-            for own, model in zip(owns, models, strict=True):
-                together |= nest(f"{own.spec.label}/", model)
+            for own_model, model in zip(own_models, models, strict=True):
+                together |= nest(f"{own_model.spec.label}/", model)
             evaluation = self.engine.evaluate(after.round, together, None)
             if evaluation.missing:
                 log_warning(f"The scores leave out {list_failures(evaluation.missing)}.")
@@ -88,51 +88,51 @@ class MixedCourse(Course):
 
     def end(self, state: ServerState, scored: Evaluation | None) -> Finished | None:
         """Say which models no node has trained. There is no finish."""
-        for own in self._untrained(state) if state.round else []:
-            log_warning(f"No node with {own.title} took part in a round.")
+        for own_model in self._untrained(state) if state.round else []:
+            log_warning(f"No node with {own_model.title} took part in a round.")
         return None
 
-    def _cut(self, own: OwnModel, state: ServerState) -> Arrays:
-        return self._policy.sub_model(own.spec, 1).cut(state.model)
+    def _cut(self, own_model: OwnModel, state: ServerState) -> Arrays:
+        return self._policy.sub_model(own_model.spec, 1).cut(state.model)
 
-    def _extract(self, own: OwnModel, state: ServerState) -> Arrays:
+    def _extract(self, own_model: OwnModel, state: ServerState) -> Arrays:
         queries = self.engine.queries(state, decisive=False)
-        nodes = [n for n in queries.clients.values() if self._federation.can_run(n, own.spec)]
+        nodes = [n for n in queries.clients.values() if self._federation.can_run(n, own_model.spec)]
         if len(nodes) < FEWEST:
-            return self._as_trained_by(nodes, own, state)
+            return self._as_trained_by(nodes, own_model, state)
         try:
-            return self.engine.extract(state.model, own.spec, queries)
+            return self.engine.extract(state.model, own_model.spec, queries)
         except TooFewRepliesError as error:
-            log_warning(f"{error} So {own.title} keeps the statistics from its training.")
-            return self._cut(own, state)
+            log_warning(f"{error} So {own_model.title} keeps the statistics from its training.")
+            return self._cut(own_model, state)
 
-    def _as_trained_by(self, nodes: list[str], own: OwnModel, state: ServerState) -> Arrays:
+    def _as_trained_by(self, nodes: list[str], own_model: OwnModel, state: ServerState) -> Arrays:
         """Return a model with the statistics of its lone node, which no sum could hide.
 
         Those of the global model would not do, since they are the mean of all widths.
         """
         for name in nodes:
             if state.accepted.get(name) == state.round:
-                self._lone_statistics[own.spec] = self._clients.statistics[name]
-        return self._cut(own, state) | self._lone_statistics.get(own.spec, {})
+                self._lone_statistics[own_model.spec] = self._clients.statistics[name]
+        return self._cut(own_model, state) | self._lone_statistics.get(own_model.spec, {})
 
     def _keep(self, models: list[Arrays]) -> Arrays:
         pairs = zip(self._federation.models, models, strict=True)
-        theirs = [own.to_theirs(model) for own, model in pairs]
+        theirs = [own_model.to_theirs(model) for own_model, model in pairs]
         self.result.models = list(map(wire.to_record, theirs))
         return theirs[0]
 
     def _untrained(self, state: ServerState) -> list[OwnModel]:
         trained = {self._federation.holders[name].spec for name in state.accepted}
-        return [own for own in self._federation.models if own.spec not in trained]
+        return [own_model for own_model in self._federation.models if own_model.spec not in trained]
 
     def _check_each_trains(self, state: ServerState) -> None:
         """The other models' nodes would keep the rounds going, and this one would stay random."""
         errors = self._clients.errors
-        for own in self._untrained(state):
-            nodes = [name for name, held in self._federation.holders.items() if held is own]
+        for own_model in self._untrained(state):
+            nodes = [name for name, held in self._federation.holders.items() if held is own_model]
             if all(name in errors for name in nodes):
                 raise RunError(
-                    f"No node could train {own.title}. A node's handlers must make the model that "
+                    f"No node could train {own_model.title}. A node's handlers must make the model that "
                     f"its attach(model=...) makes. {list_failures({n: errors[n] for n in nodes})}."
                 )

@@ -98,9 +98,9 @@ class OwnWidths(HeteroFL):
 
     def advise(self, model: Arrays) -> list[str]:
         return [
-            f"{own.title} is trained as a slice of {own.spec.architecture}."
-            for own in self._mixed.models
-            if own.spec.width < 1
+            f"{own_model.title} is trained as a slice of {own_model.spec.architecture}."
+            for own_model in self._mixed.models
+            if own_model.spec.width < 1
         ]
 
     def begin(self, model: Arrays) -> Arrays:
@@ -112,8 +112,11 @@ class OwnWidths(HeteroFL):
         return self.sub_model(self._mixed.spec, 1).fill(families, model)
 
     def sub_model(self, spec: ModelSpec, number: int) -> SubModel:
-        own = self._mixed.model_of(spec)
-        indices = {own.names[k]: tuple(map(np.arange, shape)) for k, shape in own.shapes.items()}
+        own_model = self._mixed.model_of(spec)
+        indices = {
+            own_model.names[k]: tuple(map(np.arange, shape))
+            for k, shape in own_model.shapes.items()
+        }
         return SubModel(spec, indices, self._prefix(spec))
 
     def extract(self, model: Arrays, spec: ModelSpec, clients: Clients) -> Arrays:

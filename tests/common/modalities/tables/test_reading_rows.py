@@ -16,7 +16,7 @@ from fedmeadow.common.data.files import frame
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import kind_of
-from fedmeadow.common.modalities.rows.numbers import Numerals, Texts
+from fedmeadow.common.modalities.rows.cells.numbers import Numerals, Texts
 
 ROWS = patients(60)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from scipy.special import bdtr
 
 from fedmeadow.common.config.privacy_table import FLOOR
-from fedmeadow.common.modalities.rows.spellings import answer_key
+from fedmeadow.common.modalities.rows.cells.spellings import answer_key
 from fedmeadow.common.modalities.tables.checks.faults import ENOUGH, Fault, mapping_line
 from fedmeadow.common.modalities.tables.encoding import key_of_categories
 from fedmeadow.common.modalities.tables.spec import ColumnSummary, Holders
@@ -75,14 +75,14 @@ def other_codes(name: str, holders: Holders) -> Iterator[Fault]:
 
     usual = max(sites, key=agreement)
     for site, codes in sites.items():
-        own = codes.lacked_by(sites[usual])
+        site_codes = codes.lacked_by(sites[usual])
         lacked = sites[usual].lacked_by(codes)
-        both = set(map(codes.key_of, (*own, *lacked)))
+        both = set(map(codes.key_of, (*site_codes, *lacked)))
         # A site that has them side by side shows that they mean different things.
-        if not (own and lacked) or any(both <= other.keys for other in sites.values()):
+        if not (site_codes and lacked) or any(both <= other.keys for other in sites.values()):
             continue
         if len(codes.shares) == 1:  # with an input of its own, it works as a mark for a gap
-            yield Fault(name, f"The column '{name}' is '{own[0]}' throughout at {site}.")
+            yield Fault(name, f"The column '{name}' is '{site_codes[0]}' throughout at {site}.")
         else:
             yield Fault(
                 name,
@@ -117,13 +117,13 @@ def _pairs(written: Sequence[str], usual: Sequence[str]) -> dict[str, str]:
         pairs = zip(sorted(written, key=int), sorted(usual, key=int), strict=True)
         return {old: new for old, new in pairs if old != new}
     shared = set(map(answer_key, written)) & set(map(answer_key, usual))
-    own = [code for code in written if answer_key(code) not in shared][:_MOST_PAIRED]
+    site_codes = [code for code in written if answer_key(code) not in shared][:_MOST_PAIRED]
     lacked = [code for code in usual if answer_key(code) not in shared] or list(usual)
-    alike = {code: _spelt_like(code, lacked) for code in own}
+    alike = {code: _spelt_like(code, lacked) for code in site_codes}
     # One pair proves nothing: M is short for mujer as well as for male.
-    if len(set(alike.values()) - {""}) == len(own):
+    if len(set(alike.values()) - {""}) == len(site_codes):
         return alike
-    return dict(zip(own, lacked, strict=False))
+    return dict(zip(site_codes, lacked, strict=False))
 
 
 def _spelt_like(code: str, others: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.values import Values
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.tables.checks.follow_up import FOLLOW_UP, looks_like_follow_up
 from fedmeadow.common.modalities.tables.checks.give_away import tells_classes, tells_measurement
 from fedmeadow.common.modalities.tables.spec import ColumnSummary

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.modalities.rows.cells.values import Values
 from fedmeadow.common.modalities.rows.mapping import sites_of
-from fedmeadow.common.modalities.rows.values import Values
 from fedmeadow.common.modalities.tables.checks.codes import Codes, recoding_cure
 from fedmeadow.common.modalities.tables.checks.faults import ENOUGH, Fault, settle
 from fedmeadow.common.modalities.tables.checks.scales import Scale

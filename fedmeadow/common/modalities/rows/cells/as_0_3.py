@@ -6,10 +6,10 @@ It stored neither a unit nor a decimal mark, so each table must still show its o
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.marks import AmbiguousCells
-from fedmeadow.common.modalities.rows.number_column import NumberColumn, Rows
-from fedmeadow.common.modalities.rows.units import is_money
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.marks import AmbiguousCells
+from fedmeadow.common.modalities.rows.cells.number_column import NumberColumn, Rows
+from fedmeadow.common.modalities.rows.cells.units import is_money
 
 
 def numbers_as_0_3(cells: Cells) -> Array:

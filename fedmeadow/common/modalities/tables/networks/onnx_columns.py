@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedmeadow.common.errors import InputError, import_extra
-from fedmeadow.common.modalities.rows.rules import numbers_among
-from fedmeadow.common.modalities.rows.spellings import (
+from fedmeadow.common.modalities.rows.cells.rules import numbers_among
+from fedmeadow.common.modalities.rows.cells.spellings import (
     NO_WORDS,
     YES_WORDS,
     CategoryFinder,

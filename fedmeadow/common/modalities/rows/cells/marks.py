@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.modalities.rows.numbers import OTHER_MARK, Numerals
-from fedmeadow.common.modalities.rows.rules import Decimal
+from fedmeadow.common.modalities.rows.cells.numbers import OTHER_MARK, Numerals
+from fedmeadow.common.modalities.rows.cells.rules import Decimal
 
 _FEW_CELLS = 5
 _FEW_IN = 20  # one cell in so many ambiguous ones

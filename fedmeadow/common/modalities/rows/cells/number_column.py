@@ -13,10 +13,10 @@ from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.errors import CellError
-from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.marks import AmbiguousCells, UnsettledMarkError
-from fedmeadow.common.modalities.rows.rules import CellRules, numbers_among
-from fedmeadow.common.modalities.rows.units import factor_between
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.marks import AmbiguousCells, UnsettledMarkError
+from fedmeadow.common.modalities.rows.cells.rules import CellRules, numbers_among
+from fedmeadow.common.modalities.rows.cells.units import factor_between
 from fedmeadow.common.text import some
 
 _LARGEST = 1e30  # float32 holds it, and float64 its square
@@ -93,7 +93,9 @@ class NumberColumn:
         """The mark of each file that has ambiguous cells, or why that is in doubt."""
         numerals = self.cells.numerals
         marks: dict[Rows, str | CellError] = {}
-        for rows in self._files() if numerals.ambiguous.any() else ():
+        if not numerals.ambiguous.any():
+            return marks
+        for rows in self._files():
             counts = self.cells.counts_in(slice(*rows))
             if counts[numerals.ambiguous].any():
                 in_table = partial(self.shown_in_table, rows)

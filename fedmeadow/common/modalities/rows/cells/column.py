@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import distinct
-from fedmeadow.common.modalities.rows.numbers import Numerals, Texts
-from fedmeadow.common.modalities.rows.spellings import (
+from fedmeadow.common.modalities.rows.cells.numbers import Numerals, Texts
+from fedmeadow.common.modalities.rows.cells.spellings import (
     NO_WORDS,
     YES_WORDS,
     answer_key,
     may_differ,
     spelling_key,
 )
-from fedmeadow.common.modalities.rows.units import factor_between, is_money
+from fedmeadow.common.modalities.rows.cells.units import factor_between, is_money
 from fedmeadow.common.names.column_roles import heading_key, looks_like_id
 from fedmeadow.common.names.spelling import tidy_name
 from fedmeadow.common.names.words import MISSING_FEATURE, MISSING_NUMBER

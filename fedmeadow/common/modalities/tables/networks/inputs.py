@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.modalities.inputs import Export, Networks, Term
-from fedmeadow.common.modalities.tables.column_effects import column_effects
-from fedmeadow.common.modalities.tables.onnx_columns import ROWS, with_named_columns
+from fedmeadow.common.modalities.tables.networks.column_effects import column_effects
+from fedmeadow.common.modalities.tables.networks.onnx_columns import ROWS, with_named_columns
+from fedmeadow.common.modalities.tables.networks.tablenet import TableNet, added_terms
 from fedmeadow.common.modalities.tables.spec import FURTHEST, Column, TableSpec
-from fedmeadow.common.modalities.tables.tablenet import TableNet, added_terms
 
 
 class _Input(NamedTuple):

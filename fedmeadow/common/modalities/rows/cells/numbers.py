@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.data.files.frame import as_mask
-from fedmeadow.common.modalities.rows.units import MONEY, factor_between
+from fedmeadow.common.modalities.rows.cells.units import MONEY, factor_between
 
 OTHER_MARK = {".": ",", ",": "."}
 _LONGEST = 60  # characters of a number with its unit

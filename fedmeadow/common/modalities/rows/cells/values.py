@@ -12,13 +12,13 @@ from fedmeadow.common.config.columns import Declared
 from fedmeadow.common.config.data_table import Data
 from fedmeadow.common.data.files.frame import Joined
 from fedmeadow.common.errors import CellError
-from fedmeadow.common.modalities.rows.as_0_3 import NumberColumnAs03
-from fedmeadow.common.modalities.rows.cells import Cells
-from fedmeadow.common.modalities.rows.codes import Codes, find_codes
-from fedmeadow.common.modalities.rows.marks import marks_shown
-from fedmeadow.common.modalities.rows.number_column import NumberColumn, Rows
-from fedmeadow.common.modalities.rows.rules import CellRules, Decimal, one_decimal
-from fedmeadow.common.modalities.rows.units import is_money
+from fedmeadow.common.modalities.rows.cells.as_0_3 import NumberColumnAs03
+from fedmeadow.common.modalities.rows.cells.codes import Codes, find_codes
+from fedmeadow.common.modalities.rows.cells.column import Cells
+from fedmeadow.common.modalities.rows.cells.marks import marks_shown
+from fedmeadow.common.modalities.rows.cells.number_column import NumberColumn, Rows
+from fedmeadow.common.modalities.rows.cells.rules import CellRules, Decimal, one_decimal
+from fedmeadow.common.modalities.rows.cells.units import is_money
 from fedmeadow.common.names.spelling import column_key
 
 

@@ -1,0 +1,1 @@
+"""The models for tables, and their export. Only these need PyTorch."""
