@@ -51,6 +51,7 @@ def first_words(folder):
     return re.search(r'class="conclusion[^>]*>\s*<p>(.*?)</p>', page, re.S)[1]
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_dies_at_any_message_costs_nothing(tmp_path):
     changes = PHASES | skewed_simulation(tmp_path)
     with pytest.MonkeyPatch.context() as patch:

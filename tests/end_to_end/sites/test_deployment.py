@@ -105,6 +105,7 @@ def test_serve_and_join_equal_the_simulation(root, simulation):
             assert "The models are in" in deployment.services[site].output
 
 
+@pytest.mark.exhaustive
 def test_joining_a_superlink_equals_the_simulation_though_a_link_breaks(root, simulation):
     deployment = SuperLink(root, Network())
     with Relay(deployment.address) as relay:

@@ -133,6 +133,7 @@ class MixedCourse(Course):
             nodes = [name for name, held in self._federation.holders.items() if held is own_model]
             if all(name in errors for name in nodes):
                 raise RunError(
-                    f"No node could train {own_model.title}. A node's handlers must make the model that "
-                    f"its attach(model=...) makes. {list_failures({n: errors[n] for n in nodes})}."
+                    f"No node could train {own_model.title}. A node's handlers must make the "
+                    "model that its attach(model=...) makes. "
+                    f"{list_failures({name: errors[name] for name in nodes})}."
                 )
