@@ -225,7 +225,7 @@ def test_a_dropout_leaves_no_class_of_one_in_the_total(sites_of, privacy):
     sites = sites_of(cohort([1, 0, 0, 6]))
     sites.loses = lambda site, request: site == "site-3" and asks(request, "statistics")
     with pytest.raises(RunError, match=r"Without site-3, .* would lose the classes rare"):
-        sites.serve(TABLE | privacy)
+        sites.serve(TABLE | {"data.columns": [{"name": "x", "known-beforehand": True}]} | privacy)
     assert sites.totals() == []
     summary = sites.serve({"faults.allow-missing": True}, resume=True)
     assert rare_features([*sites.clear, *sites.opened]) == [False]
