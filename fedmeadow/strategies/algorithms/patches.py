@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +19,7 @@ from fedmeadow.common.seeds import derive_rng
 from fedmeadow.strategies.components.heads.class_floor import (
     FloorOptions,
     SumsByClass,
+    as_one_class,
     check_class_sizes,
     class_sizes,
     fewest_shown,
@@ -94,9 +94,8 @@ class Patches(SumsByClass):
         return [torch.from_numpy(total[name] / (total["counts"][0] * each)) for name in wanted]
 
     def answer(self, question: str, local: Local) -> Arrays:
-        labels = torch.zeros(len(local.examples), dtype=torch.int64, device=local.examples.device)
-        one_class = replace(local.examples, labels=labels)
-        local = replace(local, classes=1)
+        local = as_one_class(local)
+        one_class = local.examples
         if question == CLASS_SIZES:
             return class_sizes(local, one_class)
         reported = one_class if reported_classes(local, one_class) else one_class[:0]

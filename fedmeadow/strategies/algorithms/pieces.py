@@ -1,7 +1,5 @@
 """The step `pieces`, which places the knots of a model such as `tablenet` before round 1."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +13,7 @@ from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.strategies.components.heads.class_floor import (
     FloorOptions,
     SumsByClass,
+    as_one_class,
     check_class_sizes,
     class_sizes,
     fewest_shown,
@@ -61,9 +60,8 @@ class Pieces(SumsByClass):
         return network.arrays()
 
     def answer(self, question: str, local: Local) -> Arrays:
-        labels = torch.zeros(len(local.examples), dtype=torch.int64, device=local.examples.device)
-        one_class = replace(local.examples, labels=labels)
-        local = replace(local, classes=1)
+        local = as_one_class(local)
+        one_class = local.examples
         if question == CLASS_SIZES:
             return class_sizes(local, one_class)
         reported = len(one_class) if reported_classes(local, one_class) else 0

@@ -101,6 +101,12 @@ def count_groups(examples: Examples, classes: int) -> Array:
     return np.bincount(labels, minlength=classes)
 
 
+def as_one_class(local: Local) -> Local:
+    """Return the client with all its examples in one class, for sums that need no label."""
+    labels = torch.zeros(len(local.examples), dtype=torch.int64, device=local.examples.device)
+    return replace(local, examples=replace(local.examples, labels=labels), classes=1)
+
+
 def class_sizes(local: Local, examples: Examples) -> Arrays:
     """Return the examples and groups of each class, with zeros for those that it will not report.
 
