@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -13,8 +14,17 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The long tests start first, or one worker would run them alone at the end."""
+    """Leave most cases of a `sampled` test to `make test-all`, and start the long tests first."""
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("exhaustive"):
+            test = item.nodeid.partition("[")[0]
+            if cases[test] % 3:
+                item.add_marker("exhaustive")
+            cases[test] += 1
+    # Otherwise one worker would run them alone at the end.
     items.sort(key=lambda item: item.get_closest_marker("processes") is None)
 
 

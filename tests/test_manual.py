@@ -318,6 +318,7 @@ def test_the_hospitals_can_be_followed_up_to_their_server(tmp_path, monkeypatch)
     assert "p_readmitted" in printed
 
 
+@pytest.mark.exhaustive
 def test_the_study_can_be_followed(workspace):
     assert "p_melanoma" in run_start_page("study.md")
     assert "rosendahl" in (workspace / "paper/model-card.md").read_text()

@@ -72,6 +72,7 @@ def test_workers_fit_the_cores_gpus_and_clients(cores, threads, gpus, wanted, wo
     ],
     ids=" ".join,
 )
+@pytest.mark.sampled
 def test_help_and_mistakes_load_neither_pytorch_nor_flower(tmp_path, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "fedmeadow", *arguments]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -160,6 +160,7 @@ def test_an_unexpected_error_gives_its_place_and_no_traceback(monkeypatch, comma
 
 
 @pytest.mark.parametrize("line", ["--version", "cache list", "adapt --help"])
+@pytest.mark.sampled
 def test_a_closed_pipe_is_quiet(line):
     reading, writing = os.pipe()
     os.close(reading)

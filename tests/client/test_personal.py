@@ -50,6 +50,7 @@ def test_an_empty_group_has_no_score(tmp_path):
         ("fedloge+prior", True),
     ],
 )
+@pytest.mark.sampled
 def test_scores_equal_their_definitions(tmp_path, method, mask):
     summary = quick_run(tmp_path, TAIL | {"method": method, "personal.mask": mask})
     data = federation_of(TAIL)
@@ -76,6 +77,7 @@ def test_scores_equal_their_definitions(tmp_path, method, mask):
 
 
 @pytest.mark.parametrize("method", ["fedloge", "prior", "fedetf", "fedrep", "ditto", "local+prior"])
+@pytest.mark.sampled
 def test_each_clients_file_scores_what_the_summary_says(tmp_path, method):
     summary, data = quick_run(tmp_path, TAIL | {"method": method}), federation_of(TAIL)
     for client in summary["clients"]:

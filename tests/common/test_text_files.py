@@ -32,6 +32,7 @@ def manifest(root, labels, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.sampled
 def test_short_western_manifests_keep_their_names(tmp_path, encoding):
     for number, names in enumerate([*combinations(WESTERN, 1), *combinations(WESTERN, 2)]):
         index = CachedSource(manifest(tmp_path / str(number), names, encoding)).index

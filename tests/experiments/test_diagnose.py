@@ -30,6 +30,7 @@ def diagnose(out, changes):
         (CONVNET | {"partition.scheme": "iid", "model.widths": [1, 0.5]}, "heterofl"),
     ],
 )
+@pytest.mark.sampled
 def test_the_recommendation_follows_the_federation(tmp_path, changes, recommended):
     assert diagnose(tmp_path, changes)["recommended"] == recommended
 
@@ -86,6 +87,7 @@ def test_rules_that_hold_a_method_back(measures, model, upload, recommended):
     assert advise(calm | measures, Experiment(model=model), upload).recommended == recommended
 
 
+@pytest.mark.exhaustive
 def test_a_trained_start_outranks_a_random_one(tmp_path):
     quick_run(tmp_path / "trained", CONVNET | {"partition.scheme": "iid", "rounds": 10})
     settings = QUICK | CONVNET | {"train.lr": 0.1}

@@ -62,6 +62,7 @@ def test_validation_data_decides_where_there_is_any():
     assert (verdict["winner"], verdict["split"]) == ("b", "validation")
 
 
+@pytest.mark.exhaustive
 def test_no_command_recommends_the_model_that_finds_nothing(tmp_path):
     settings = QUICK | study(write_rare_finding(tmp_path / "data", 600)) | {"rounds": 1}
     keywords = {"methods": ["fedavg", "lda", "local"], "seeds": 3, "engine": "inline"}

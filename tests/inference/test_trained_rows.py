@@ -1,12 +1,14 @@
 """`evaluate` and `adapt` know how a run read its labels, and which rows it trained on."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from row_files import run, write_csv
 
 from fedmeadow import api
+from fedmeadow.common.errors import InputError
 
 QUICK = {"method": "lda", "rounds": 0, "model.name": "linear", "partition.scheme": "iid"}
 
@@ -65,3 +67,11 @@ def test_rows_of_a_few_categories_are_not_taken_for_the_trained_ones(tmp_path):
     run(write_csv(tmp_path / "old.csv", rows(0)), tmp_path / "run", QUICK)
     result = api.evaluate(tmp_path / "run", write_csv(tmp_path / "new.csv", rows(1)))
     assert result["tested"] == 120
+
+
+def test_a_damaged_record_is_named(trained, tmp_path):
+    copy = shutil.copytree(trained, tmp_path / "run")
+    [record] = copy.rglob("trained-on.safetensors")
+    record.write_bytes(record.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"trained-on\.safetensors"):
+        api.evaluate(copy, write_csv(tmp_path / "new.csv", cohort(40, 2)))

@@ -69,6 +69,7 @@ def test_a_model_that_the_run_lacks_is_named(run, choice, message):
         ({"method": "heterofl", "model.widths": [1, 0.5]}, {"width": 0.5}),
     ],
 )
+@pytest.mark.sampled
 def test_onnx_runtime_computes_what_the_product_does(tmp_path, changes, choice):
     quick_run(tmp_path / "run", changes | {"model.name": "convnet", "rounds": 1})
     flags = [word for key, value in choice.items() for word in (f"--{key}", value)]

@@ -32,6 +32,7 @@ def run(out, changes, **keywords):
         ),
     ],
 )
+@pytest.mark.sampled
 def test_it_chooses_as_diagnose_does_and_stores_the_choice(tmp_path, changes, method):
     summary = quick_run(tmp_path / "auto", changes | AUTO | {"rounds": 1})
     assert (summary["method"], summary["caveats"]) == (method, [])

@@ -175,6 +175,7 @@ def our_clients(tmp_path, nodes=1):
 
 
 @pytest.mark.parametrize("nodes", [1, 3, 7])
+@pytest.mark.sampled
 def test_ccvr_in_a_users_serverapp_gives_the_runs_model_on_any_number_of_nodes(tmp_path, nodes):
     grid = our_clients(tmp_path, nodes)
     result = CCVR(FedAvg(fraction_train=0.5), samples=100).start(grid, grid.initial_arrays(), 3)

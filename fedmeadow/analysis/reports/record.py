@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from fedmeadow.common.config.data_table import KINDS
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.tasks.summary import Details, Summary
 from fedmeadow.common.text import some
@@ -30,9 +31,10 @@ class Record:
     def settings(self) -> dict[str, Any]:
         """Its config.toml by dotted key, or nothing if that is damaged, as a caveat then says."""
         try:
-            return flatten(tomllib.loads(self.config))
+            settings = flatten(tomllib.loads(self.config))
         except (RecursionError, ValueError):
             return {}
+        return settings if settings.get("data.kind", "auto") in ("auto", *KINDS) else {}
 
     @property
     def is_real(self) -> bool:

@@ -135,6 +135,7 @@ OFTEN = {"fedloge", "fedetf", "fedpw", "feddf", "ditto", "scaffold", *NEED_A_BAC
         for name in CLASS_METHODS
     ],
 )
+@pytest.mark.sampled
 def test_a_method_resumes_with_it_or_says_why_not(tmp_path, method, changes, refusing, reason):
     changes = changes | {"method": method, "rounds": 2}
     if method == "alignment":

@@ -96,6 +96,7 @@ def defaults_in(config):
     ],
     ids=["module", "module with BatchNorm", "factory", "factory of a backbone"],
 )
+@pytest.mark.sampled
 def test_trained_weights_get_the_defaults_of_a_pre_trained_start(make, tmp_path):
     config, summary = run(make(), tmp_path)
     assert defaults_in(config) == GENTLE

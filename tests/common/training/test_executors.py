@@ -41,6 +41,7 @@ def recordings(monkeypatch):
 
 
 @pytest.mark.parametrize("method", CASES)
+@pytest.mark.sampled
 def test_both_executors_give_the_eager_models(tmp_path, recordings, monkeypatch, method):
     changes, stacks = SMALL | {"method": method} | CASES[method], []
     monkeypatch.setattr(

@@ -130,6 +130,7 @@ def test_secure_sums_give_the_plain_scores_and_a_budget_still_learns(study, tmp_
 
 
 @pytest.mark.parametrize("method", methods_for("multi-label"))
+@pytest.mark.sampled
 def test_each_method_that_is_offered_learns(study, tmp_path, method):
     changes = {"method": method, "partition.scheme": "iid", "partition.clients": 3}
     changes |= {"data.source": str(study[0] / SITES[0]), "train.lr": 0.1, "train.epochs": 2}

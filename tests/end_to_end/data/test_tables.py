@@ -151,6 +151,7 @@ OFTEN = ("scaffold", "ccvr", "fedloge", "fedfd", "fedmd")
         if m != "alignment"
     ],
 )
+@pytest.mark.sampled
 def test_a_method_learns_a_table(method, table, tmp_path):
     proxy = write_csv(tmp_path / "proxy.csv", without(patients(64, 1), "label", "site"))
     changes = QUICKLY | {
@@ -182,7 +183,7 @@ def own_model(num_classes, in_channels):
 
 def test_a_factory_gets_the_number_of_inputs(table, tmp_path):
     run(table, tmp_path, {"model.name": f"{__name__}:own_model", "rounds": 1})
-    assert weights(tmp_path)["backbone.0.weight"].shape == (8, 6)
+    assert weights(tmp_path)["backbone.0.weight"].shape == (8, 7)  # a dose of -1 is missing
 
 
 @pytest.mark.parametrize(

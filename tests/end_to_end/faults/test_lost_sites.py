@@ -111,6 +111,7 @@ def lose_a_site(sites, number, returns):
 
 
 @pytest.mark.parametrize("number", PLACES)
+@pytest.mark.sampled
 def test_a_site_that_returns_at_any_phase_costs_nothing(sites, unbroken, number):
     lose_a_site(sites, number % len(unbroken[2]), returns=True)
     assert sites.serve(SITE_PHASES | {"faults.grace": 60})["stages"] == unbroken[0]["stages"]
@@ -118,6 +119,7 @@ def test_a_site_that_returns_at_any_phase_costs_nothing(sites, unbroken, number)
 
 
 @pytest.mark.parametrize("number", PLACES)
+@pytest.mark.sampled
 def test_a_site_that_stays_away_is_named_first_and_the_run_resumes(sites, unbroken, number):
     victim, kind = lose_a_site(sites, number % len(unbroken[2]), returns=False), unbroken[2][number]
     if kind == wire.RELEASE:

@@ -44,6 +44,7 @@ ODD = {
 
 
 @pytest.mark.parametrize("name", ODD)
+@pytest.mark.sampled
 def test_an_impossible_reply_counts_as_none_and_its_site_is_named_first(tmp_path, name):
     kind, spoil, reason, changes = ODD[name]
     summaries = {}

@@ -145,7 +145,7 @@ def test_a_bare_node_keeps_the_cause_in_pythons_log(with_images, tmp_path, caplo
 @pytest.mark.parametrize(
     ("config", "changes", "words"),
     [
-        ({"methods": "fedavg"}, TABLE, "does not allow the method 'lda'"),
+        ({"methods": "fedavg"}, TABLE, "does not allow the method 'glm'"),
         ({"require": "secure"}, TABLE, "Set privacy.secure = true"),
         ({"factories": ""}, TABLE | {"model.name": "helpers:mlp"}, "name it with --factory"),
         ({}, TABLE | {"data.label-column": "age"}, "names the column data.label-column"),

@@ -54,6 +54,7 @@ def test_a_site_that_dies_costs_only_its_own_updates(sites):
 
 
 @pytest.mark.usefixtures("unbroken")  # a cold first round could miss the deadline
+@pytest.mark.exhaustive
 def test_a_late_reply_never_enters_a_later_round(sites, tmp_path_factory):
     next_round = threading.Event()
 
@@ -102,6 +103,7 @@ def test_below_the_quorum_a_run_fails_and_then_resumes(sites, unbroken):
         (lambda model: model | {"more": np.zeros(1 << 20)}, "far larger"),
     ],
 )
+@pytest.mark.sampled
 def test_a_bad_reply_is_dropped_by_name(sites, arrays, reason):
     def spoil(reply):
         content = unpack(reply.content)["client-1"]

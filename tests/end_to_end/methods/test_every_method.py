@@ -30,6 +30,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 @pytest.mark.filterwarnings("ignore:.*no global head")
 @pytest.mark.parametrize("method", CLASS_METHODS)
+@pytest.mark.sampled
 def test_it_resumes_to_the_same_models_with_batchnorm_and_partial_rounds(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 120, "train.fraction": 0.5}
     if method == "fedmd":
@@ -50,6 +51,7 @@ class Stepped(Exception):  # noqa: N818
 
 # CReFF and FedMD change no step, and read from the device or the proxy before they train.
 @pytest.mark.parametrize("method", sorted(set(CLASS_METHODS) - {"creff", "fedmd"}))
+@pytest.mark.sampled
 def test_its_step_needs_no_cpu_tensor_and_no_sync(method):
     part = make_part(method, read_tables(None, QUICK).get(method, {}))
     settings = {"method": method, "model.name": "convnet", "distill.proxy": "usps"}

@@ -83,6 +83,7 @@ def test_every_pair_is_valid_or_refused_by_name_in_either_order(settings_of):
     ],
     ids="+".join,
 )
+@pytest.mark.sampled
 def test_a_pair_trains_resumes_to_the_same_weights_and_releases_a_model(
     tmp_path, settings_of, names
 ):
@@ -100,6 +101,7 @@ def test_a_pair_trains_resumes_to_the_same_weights_and_releases_a_model(
         ("ditto+heterofl", {"model.name": "cnn", "data.image-size": 16}),
     ],
 )
+@pytest.mark.sampled
 def test_so_do_pairs_whose_options_or_models_change_what_they_fill(
     tmp_path, settings_of, method, changes
 ):
@@ -132,6 +134,7 @@ def check_resumes(tmp_path, settings):
         "fedrolex+fedfd+ccvr",
     ],
 )
+@pytest.mark.sampled
 def test_a_longer_combination_learns(tmp_path, settings_of, method):
     """A finish gains even on random features, so the trained model must be good too."""
     longer = {"rounds": 10, "data.limit": 400, "train.fraction": 1.0, "train.batch-size": 20}

@@ -146,6 +146,7 @@ def test_the_stages_beat_the_last_features_of_the_same_backbone(trained, tmp_pat
     assert trained[1]["accuracy"] > last["accuracy"] + 0.02
 
 
+@pytest.mark.exhaustive
 def test_a_personal_model_and_an_onnx_file_keep_the_stages(trained, tmp_path):
     model = api.load_model(trained[0], client="client-0")
     assert model.head.in_features == 512

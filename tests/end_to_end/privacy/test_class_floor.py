@@ -104,6 +104,7 @@ SENDERS = {
 
 
 @pytest.mark.parametrize("sender", SENDERS)
+@pytest.mark.sampled
 def test_the_features_of_one_patient_with_many_rows_never_reach_the_server(sites_of, sender):
     sites = sites_of(cohort([1, 0], rows_each=6, common=40))
     summary = sites.serve(TABLE | SENDERS[sender])

@@ -75,6 +75,7 @@ def test_dp_sgd_learns_spends_its_budget_and_tells_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [PRIVATE, CLIENTS, PRIVATE | SECURE | {"rounds": 0}])
+@pytest.mark.sampled
 def test_the_seed_does_not_decide_the_noise(changes, tmp_path):
     for name in "ab":
         quick_run(tmp_path / name, {"rounds": 1} | changes)
@@ -242,5 +243,6 @@ def test_the_audit_s_bound_is_the_paper_s():
 @pytest.mark.parametrize(
     "mode", [pytest.param(m, marks=[pytest.mark.exhaustive] * ("client" in m)) for m in MODES]
 )
+@pytest.mark.sampled
 def test_an_audit_stays_under_epsilon_and_exceeds_it_without_noise(mode):
     assert audit(mode, epsilon=2.0, strength=1) < 2 < audit(mode, epsilon=2.0, strength=0)

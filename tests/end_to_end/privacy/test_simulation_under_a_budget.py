@@ -28,7 +28,7 @@ def source(folder, labels=LABELS, images=IMAGES, **more):
 @pytest.fixture
 def placed(monkeypatch):
     """Return a function that runs an experiment, and tells who trained on each row."""
-    build = worker.build_federation
+    build = worker.Worker
     built = []
 
     def recording(*arguments):
@@ -38,11 +38,11 @@ def placed(monkeypatch):
     def run(out, changes, **keywords):
         quick_run(out, changes, **keywords)
         owners = np.full(len(LABELS), "", object)
-        for name, holding in built[-1].clients.items():
+        for name, holding in built[-1].federation.clients.items():
             owners[holding.train] = name
         return owners
 
-    monkeypatch.setattr(worker, "build_federation", recording)
+    monkeypatch.setattr(worker, "Worker", recording)
     return run
 
 

@@ -44,6 +44,7 @@ def test_dealt_clients_are_scored_as_one_test_set(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fedavgm+ccvr+alignment", "scaffold", "ditto"])
+@pytest.mark.sampled
 def test_an_extended_run_has_the_weights_of_a_long_one(tmp_path, method):
     changes = {"method": method} | ({"model.name": "convnet"} if "alignment" in method else {})
     changes |= {"data.limit": 200}
@@ -74,6 +75,7 @@ def test_extending_names_a_candidate_that_a_long_run_would_not_score(tmp_path):
     assert summary["caveats"][0].startswith("Round 3 can be selected only because")
 
 
+@pytest.mark.exhaustive
 def test_real_sites_calibrate_choose_and_extend_to_one_model(sites):
     changes = {"data.validation": 0.2, "evaluate.calibrate": True, "evaluate.select": "auroc"}
     changes |= {"evaluate.positive": 3, "evaluate.sensitivity": 0.9, "evaluate.sealed": True}

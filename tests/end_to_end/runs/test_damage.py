@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from fedmeadow import api
 from fedmeadow.cli.main import app
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.federation.trained_on import TRAINED_ON_FILE
 from fedmeadow.common.protocol import wire
 
 SETTINGS = {"method": "scaffold+fedavgm+lda+prior", "partition.clients": 2, "data.limit": 200}
@@ -111,10 +112,12 @@ def assert_names_the_cause(refusal, name, deleted):
 def test_no_kind_of_file_is_left_out(completed):
     stored = {file.name for file in completed[0].rglob("*") if file.is_file()}
     tried = {name.rpartition("/")[2] for name in OF_A_STOPPED_RUN + OF_A_COMPLETED_RUN}
+    tried.add(TRAINED_ON_FILE)  # only `evaluate` reads it
     assert stored - tried <= {".lock", "report.html", "status.json", "state-3.safetensors"}
 
 
 @pytest.mark.parametrize("name", OF_A_STOPPED_RUN)
+@pytest.mark.sampled
 def test_a_damaged_run_resumes_to_the_same_model_or_is_refused(tmp_path, stopped, completed, name):
     for run, deleted in damaged_copies(stopped, name, tmp_path / "run"):
         try:
@@ -133,6 +136,7 @@ def test_a_damaged_run_resumes_to_the_same_model_or_is_refused(tmp_path, stopped
 
 
 @pytest.mark.parametrize("name", OF_A_COMPLETED_RUN)
+@pytest.mark.sampled
 def test_a_damaged_result_is_used_unchanged_or_is_refused(tmp_path, completed, name):
     images = write_class_folders(tmp_path / "images", {"a": 1, "b": 1, "c": 1})
     predict = ["predict", tmp_path / "run", images, "--factory", "helpers:mlp"]

@@ -74,6 +74,7 @@ def test_going_back_before_any_further_round_gives_the_released_files(tmp_path):
 
 
 @pytest.mark.parametrize("lengths", [[6], [5], [3], [2, 4]], ids=str)
+@pytest.mark.sampled
 def test_an_extension_is_shortened_to_the_run_of_that_length(lengths, tmp_path):
     out = tmp_path / "run"
     quick_run(out, PERSONAL)

@@ -168,6 +168,7 @@ def test_ray_equals_inline_calls_no_other_host_and_leaves_nothing(tmp_path, expe
 
 
 @pytest.mark.usefixtures("hold")
+@pytest.mark.exhaustive
 def test_a_run_survives_sigkill_then_ctrl_c_then_a_crashed_engine(tmp_path, experiment, inline):
     def status():
         return json.loads((tmp_path / "summary.json").read_text())["status"]
@@ -242,6 +243,7 @@ def test_flwr_run_in_the_root_equals_inline(tmp_path, experiment, inline):
     assert_same_run(tmp_path / "run", inline)
 
 
+@pytest.mark.exhaustive
 def test_a_comparison_starts_ray_once_and_sums_on_its_nodes_exactly(tmp_path):
     engines = set()
 
@@ -299,6 +301,7 @@ def test_a_run_joins_a_cluster_of_two_nodes_and_leaves_it_running(tmp_path, expe
     assert_same_run(tmp_path, inline)
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_that_is_not_there_is_named(tmp_path):
     with pytest.raises(api.InputError, match="Cannot use the Ray cluster"):
         api.run(None, QUICK, out=tmp_path, ray_address=f"127.0.0.1:{free_port()}")

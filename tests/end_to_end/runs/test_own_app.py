@@ -68,6 +68,7 @@ def plain_app():
         ("FedFD", 10, 3, 8, {"orthogonal": False}),
     ],
 )
+@pytest.mark.sampled
 def test_the_guides_few_lines_add_a_method_to_the_plain_app(
     method, most, nodes, epochs, quick, tmp_path, monkeypatch, request
 ):

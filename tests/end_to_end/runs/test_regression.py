@@ -113,6 +113,7 @@ def test_a_run_resumes_to_the_same_model(table, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fedpw", "ditto", "fedrep", "median+ridge", "scaffold"])
+@pytest.mark.sampled
 def test_a_method_that_takes_the_tasks_own_loss_learns_a_number(method, table, tmp_path):
     dealt = {"partition.scheme": "iid", "partition.clients": 3, "method": method}
     assert run(table, tmp_path, TASK | dealt)["personal_r2"] > 0.6

@@ -268,12 +268,14 @@ def traced(out, changes):
     return levels, peaks[-1]
 
 
+@pytest.mark.exhaustive
 def test_memory_levels_off_over_rounds(tmp_path):
     levels, _ = traced(tmp_path, {"rounds": 100, "data.limit": 40})
     model_bytes = sum(array.nbytes for array in weights(tmp_path).values())
     assert levels[89] - levels[29] < 10 * model_bytes
 
 
+@pytest.mark.exhaustive
 def test_memory_follows_the_pack_not_the_cohort(tmp_path, monkeypatch):
     monkeypatch.setattr(simulated, "PACK_BYTES", 2 << 20)
     changes = {"model.name": "convnet", "data.limit": 200, "rounds": 2}

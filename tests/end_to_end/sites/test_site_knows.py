@@ -92,6 +92,7 @@ def test_neither_a_spelling_nor_the_agreed_model_gets_past_a_sites_terms(sites):
     assert "no model 'helpers:mlp'" in ask_site(sites, {"factories": ""}, setup)
 
 
+@pytest.mark.exhaustive
 def test_compare_on_sites_that_stay_gives_the_simulations_table(sites):
     settings, methods = SETTINGS | {"rounds": 1}, ["fedavg", "lda"]
     reach = {"federation": sites.federation, "address": sites.address, "out": sites.root / "real"}

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 from helpers import assert_same, quick_run, weights, write_class_folders
 from threaded_sites import NAMES, SETTINGS
 
@@ -9,6 +10,7 @@ from fedmeadow import api
 from fedmeadow.common.models import pretrained
 
 
+@pytest.mark.exhaustive
 def test_fedfd_with_a_site_that_states_its_limit_equals_the_simulation(sites):
     changes = {"method": "heterofl+fedfd", "model.name": "convnet", "model.widths": [1.0, 0.5]}
     proxy = write_class_folders(sites.root / "proxy", {"any": 16})
@@ -52,6 +54,7 @@ def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(site
     ]
 
 
+@pytest.mark.exhaustive
 def test_sites_start_from_weights_that_only_the_server_has(sites, tmp_path, monkeypatch):
     quick_run(tmp_path / "earlier", SETTINGS)
     changes = {"model.pretrained": tmp_path / "earlier"}

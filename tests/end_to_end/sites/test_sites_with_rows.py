@@ -126,6 +126,7 @@ def test_a_server_that_expects_images_is_told_what_to_set(tmp_path):
         agree({"east": info}, images)
 
 
+@pytest.mark.exhaustive
 def test_sites_get_the_encoder_once_and_only_from_the_server(sites, tmp_path, monkeypatch):
     rows = [row | {"site": NAMES[n % 3]} for n, row in enumerate(reviews())]
     folder, readers, find = by_site(tmp_path / "rows", rows), set(), text_hub._folder

@@ -171,6 +171,7 @@ def test_the_transform_switches_itself_off_for_signed_features(tmp_path):
 
 @pytest.mark.parametrize("finisher", ["ccvr", "lda"])
 @pytest.mark.parametrize("trainer", ["fedavg", "fedprox", "fedavgm", "fedadam", "moon"])
+@pytest.mark.sampled
 def test_both_finishes_go_on_top_of_every_trainer(tmp_path, trainer, finisher):
     changes = {
         "method": f"{trainer}+{finisher}",

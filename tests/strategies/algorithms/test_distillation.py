@@ -249,6 +249,7 @@ def test_no_steps_is_heterofl_and_clients_send_nothing_extra(tmp_path, settings)
         {"method": "fedfd+feddf", "model.name": ["convnet", "cnn"], "data.image-size": 16},
     ],
 )
+@pytest.mark.sampled
 def test_it_resumes_with_its_projections(tmp_path, settings, changes):
     changes = settings | changes
     unbroken = quick_run(tmp_path / "unbroken", changes)

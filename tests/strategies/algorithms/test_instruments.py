@@ -55,6 +55,7 @@ def test_the_clients_sums_give_the_share_on_their_pooled_images(tmp_path):
 @pytest.mark.parametrize(
     "changes", [{}, {"method": "heterofl+alignment", "model.widths": [1, 0.5]}]
 )
+@pytest.mark.exhaustive
 def test_a_model_that_has_not_moved_has_no_misaligned_filter(tmp_path, changes):
     still = CONVNET | {"method": "alignment", "train.lr": 1e-9, "train.batch-size": 10} | changes
     for found in quick_run(tmp_path, still)["findings"]["alignment"]["rounds"]:

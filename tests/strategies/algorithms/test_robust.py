@@ -52,6 +52,7 @@ def test_one_client_of_three_moves_no_statistic_counter_or_total(method, monkeyp
     assert_close(result.statistics, {"own/sum": 3 * np.arange(3.0)})
 
 
+@pytest.mark.exhaustive
 def test_a_run_withstands_a_client_that_ruins_the_mean(tmp_path, monkeypatch):
     def lie(kind, _request, reply):
         if kind == "train":
@@ -105,6 +106,7 @@ def test_under_the_mean_the_robust_statistics_of_equal_clients_are_their_sums(mo
 
 
 @pytest.mark.parametrize(("method", "rounds"), [("median", 8), ("median+lda", 0)])
+@pytest.mark.exhaustive
 def test_a_large_site_with_wrong_labels_is_outvoted(method, rounds, tmp_path):
     def run(name, wrong, method):
         file = wrong_site.write_sites(tmp_path / f"{name}.npz", "digits", 115, 0, wrong)

@@ -181,7 +181,7 @@ def test_statistics_from_clients_sums_are_those_of_all_their_inputs():
         norm.register_forward_pre_hook(lambda _norm, x, name=name: seen[name].append(x[0]))
 
     class Clients:
-        def total(self, question, arrays, expected, given):
+        def total(self, question, arrays, expected, given, secure=False):
             hands = (examples[:7], examples[7:59], examples[59:])  # the last has no batch
             sums = [norm_sums(Local(model, hand, plain_plan(batch_size=10), 3)) for hand in hands]
             return {name: sum(one[name] for one in sums) for name in expected}
@@ -207,6 +207,7 @@ def test_half_the_width_is_a_quarter_of_the_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["heterofl", "fedrolex", "heterofl+fedpw+ccvr"])
+@pytest.mark.sampled
 def test_every_width_is_released_with_its_own_statistics_and_score(tmp_path, method):
     changes = {"method": method, "rounds": 8, "train.fraction": 0.5, "evaluate.every": 0}
     summary = quick_run(tmp_path, WIDTHS | changes | {"train.lr": 0.1, "partition.alpha": 9})

@@ -97,6 +97,7 @@ def answers(monkeypatch):
     ("clients", "lost", "step"),
     [(2, 0, ""), *((6, 2, step) for step in STEPS), (20, 3, "mask")],
 )
+@pytest.mark.sampled
 def test_the_total_is_that_of_the_answers_that_arrived(tmp_path, monkeypatch, clients, lost, step):
     given, totals = answers(monkeypatch)
     names = [f"client-{number:0{len(str(clients - 1))}}" for number in range(clients)]
@@ -176,6 +177,7 @@ def test_a_client_answers_no_strategy_in_the_clear(tmp_path):
     ],
     ids=lambda changes: changes["method"],
 )
+@pytest.mark.sampled
 def test_a_method_gives_its_plain_result(tmp_path, changes):
     changes = {"rounds": 2, "data.validation": 0.2} | changes
     plain = quick_run(tmp_path / "plain", changes)

@@ -246,6 +246,7 @@ def test_a_partitioner_of_flower_datasets_deals_the_clients():
 
 
 @pytest.mark.parametrize("method", ["fedloge+ccvr", "creff", "heterofl+lda"])
+@pytest.mark.sampled
 def test_streamed_data_gives_the_same_model(tmp_path, monkeypatch, method):
     changes = {"method": method, "rounds": 1, "model.name": "convnet", "data.augment": "crop-flip"}
     held = quick_run(tmp_path / "held", changes)

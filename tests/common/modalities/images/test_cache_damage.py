@@ -26,6 +26,7 @@ def read(name):
     return source.index, decoded.digest, decoded.images.shape, decoded.images.tolist()
 
 
+@pytest.mark.exhaustive
 def test_any_changed_byte_cut_or_loss_rebuilds_the_cache(tmp_path, cache):
     source, rng = write_source(tmp_path, "npz", [0, 1, 1]), np.random.default_rng(0)
     expected, files = read(source), sorted(cache.glob("*/[!.]*"))

@@ -73,6 +73,7 @@ def offered_entry(text):
 
 
 @pytest.mark.parametrize("heading", UNITS | CODES)
+@pytest.mark.sampled
 def test_a_site_with_other_units_or_codes_is_refused_with_two_ways_on(heading, tmp_path):
     rows = at_west(heading, (UNITS | CODES)[heading])
     for source in (write_csv(tmp_path / "rows.csv", rows), by_site(tmp_path / "sites", rows)):

@@ -63,6 +63,7 @@ RARE = {
 
 @pytest.mark.parametrize("rows_each", [1, 8])
 @pytest.mark.parametrize("kind", RARE)
+@pytest.mark.sampled
 def test_the_report_is_the_same_for_one_to_four_patients(kind, rows_each, tmp_path):
     """Then no subtraction from any figure can tell how many there are."""
     reports = [report(tmp_path, {"x": RARE[kind](count)}, rows_each) for count in (1, 2, 4)]

@@ -100,6 +100,7 @@ def test_a_number_that_no_two_patients_share_is_refused_until_it_is_settled(tmp_
         ("MRN", lambda patient: 80_000 + 13 * patient),
     ],
 )
+@pytest.mark.sampled
 def test_without_groups_a_repeated_patient_is_refused_until_it_is_the_group(
     heading, cell, tmp_path
 ):

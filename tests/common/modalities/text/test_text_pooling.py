@@ -112,6 +112,7 @@ def test_what_cannot_be_followed_is_refused_until_a_pooling_is_named(files, mess
     assert describe(folder, pooling="last").pooling == "last"
 
 
+@pytest.mark.exhaustive
 def test_the_last_token_after_the_prompt_serves_in_a_run_and_in_onnx(folder):
     add_files(folder, {POOLING: {"pooling_mode": "lasttoken"}, PROMPTS: PROMPT})
     summary, model = train(folder)
