@@ -95,10 +95,11 @@ def settings_by_kind(tmp_path_factory):
 
 
 def cases():
-    """A case takes seconds, so `make test` runs a third of them, with every pair of choices."""
+    """A case takes seconds, so `make test` runs a sixth of them."""
     for choices in product(*map(enumerate, (FORMS, KINDS, TASKS, (False, True)))):
         places, values = zip(*choices, strict=True)
-        yield pytest.param(*values, marks=[pytest.mark.exhaustive] if sum(places) % 3 else [])
+        is_usual = sum(places) % 3 == 0 and places[0] == places[-1]
+        yield pytest.param(*values, marks=[] if is_usual else [pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize(("form", "kind", "task", "secure"), list(cases()))
