@@ -69,7 +69,10 @@ def _overview(presenter: Presenter, summary: Summary, by_site: bool) -> dict[str
     basic = presenter.basic
     score = presenter.followed(summary.score or basic.key)
     rows = {}
-    for stage, value in summary.stages_of(score.key).items():
+    stages = summary.stages_of(score.key)
+    for stage, value in stages.items():
+        if stage == "trained" and not summary.rounds and len(stages) > 1:
+            continue  # without a round, that is the model's start
         label = f"{score.title}, trained" if stage == "trained" else f"{score.title} after {stage}"
         rows[label] = Figure(score, value)
     for label, value in presenter.remarks(summary).by_frequency:

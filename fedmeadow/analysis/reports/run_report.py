@@ -105,7 +105,8 @@ def _subtitle(record: Record) -> str:
     if summary.tested:
         pieces.append(f"{summary.tested:,} {noun} for the test")
     pieces.append(f"{summary.models[0].architecture} by {summary.method}")
-    pieces.append("1 round" if summary.rounds == 1 else f"{summary.rounds:,} rounds")
+    if summary.rounds:
+        pieces.append("1 round" if summary.rounds == 1 else f"{summary.rounds:,} rounds")
     if summary.privacy.secure:
         pieces.append("secure sums")
     if summary.privacy.epsilon is not None:
@@ -194,7 +195,7 @@ def _after_the_rounds(presenter: Presenter, summary: Summary) -> Iterator[str]:
     stages = summary.stages_of(score.key)
     trained = stages.get("trained")
     released = summary.value(score.key)
-    if len(stages) > 1 and trained is not None and released is not None:
+    if summary.rounds and len(stages) > 1 and trained is not None and released is not None:
         methods = " and ".join(list(stages)[1:])
         verb = "gained" if released >= trained else "lost"
         change = Figure(score, abs(released - trained)).as_difference()

@@ -201,7 +201,7 @@ class ClassPresenter(Presenter):
             "Training": [count_cell(classes[label].samples) for label in order],
             "Test": [count_cell(details.classes[label].tested) for label in order],
         }
-        if len(summary.stages) > 1:
+        if len(summary.stages) > 1 and summary.rounds:
             before = (details.classes[label].stages.get("trained") for label in order)
             title = f"Sensitivity before {list(summary.stages)[1]}"
             by_column[title] = [Figure(self.basic, value) for value in before]
