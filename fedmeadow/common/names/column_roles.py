@@ -23,6 +23,7 @@ USUAL_HEADINGS = {
 }
 
 
+@lru_cache(maxsize=1 << 14)  # more than a table may have columns
 def heading_key(heading: str) -> str:
     """Return a heading's letters and digits, by which it is known as a usual or a named one."""
     return re.sub(r"[\W_]+", "", class_key(heading))

@@ -70,7 +70,8 @@ class Wanted:
     def names(self, line: Line) -> bool:
         """Return whether the line has a wanted heading. A number may as well be a value."""
         words = [heading for heading in self.headings if not heading_key(heading).isdecimal()]
-        return _shares(words, line.cells)
+        # A wide table's first lines hold many thousands of numbers, and none is a word.
+        return _shares(words, [cell for cell in line.cells if not NUMBER.fullmatch(cell)])
 
     def is_in(self, headings: Sequence[str]) -> bool:
         """Return whether a file with these headings has a wanted column."""

@@ -35,8 +35,10 @@ def type_of(values: Values, heading: str) -> Holds:
         return "bookkeeping"
     if stated.is_category:
         return "categories" if stated.categories else type_of_words(cells, is_stated=True)
-    if cells.is_yes_no or stated.type == "yes-no":
+    if stated.type == "yes-no":
         return "yes-no"
+    if cells.is_yes_no:
+        return "categories" if _has_none_for_no(cells) and not stated.is_number else "yes-no"
     if stated.is_number:
         return "numbers"
     unit = cells.unit
@@ -77,6 +79,11 @@ def are_dates(cells: Cells) -> bool:
     if not cells.matches(r"\d.*[-/. ].*\d\d").any():  # the full pattern is slow to compile
         return False
     return bool(2 * cells.counts[cells.matches(_DATE)].sum() > cells.counts[cells.known].sum())
+
+
+def _has_none_for_no(cells: Cells) -> bool:
+    """Beside nothing but yeses, "none" is the other answer and no gap."""
+    return bool(cells.yes[cells.known].all() and (cells.matches("^none$") & ~cells.missing).any())
 
 
 def remarks_on_numbers(cells: Cells, numbers: Array) -> list[Remark]:

@@ -129,7 +129,10 @@ class Newton:
         penalties = penalties + 1e-9
         if self._form == "diagonal":
             return 1 / (at.curvature + penalties)
-        return torch.as_tensor(torch.linalg.inv(at.curvature + penalties.diag()))
+        penalised = at.curvature + penalties.diag()
+        factor, has_failed = torch.linalg.cholesky_ex(penalised)
+        # Rounding can leave it a little short of positive definite, which the slower way bears.
+        return penalised.inverse() if has_failed else torch.cholesky_inverse(factor)
 
     def _step(self, weights: Tensor, at: Derivatives, inverse: Tensor) -> Tensor:
         """Return Newton's step. With a history, these are the two loops of L-BFGS around it."""

@@ -263,3 +263,8 @@ def test_a_code_far_outside_a_declared_range_is_missing(every, tmp_path):
     secure = {"privacy.secure": True, "partition.clients": 3}
     found = read(tmp_path, with_code(-999, every), changes=entry(range=[0, 100]) | secure)
     np.testing.assert_equal(encoded(found), with_code(np.nan, every))
+
+
+def test_none_beside_only_yes_is_an_answer(tmp_path):
+    column = column_of(read(tmp_path, drawn("yes", "none")))
+    assert (sorted(column.categories), column.flagged) == (["none", "yes"], False)
