@@ -53,6 +53,7 @@ nav:
   - Start:
       - start/install.md
       - start/first-run.md
+      - start/hospitals.md
       - start/study.md
   - Guides:
       - guides/images.md
