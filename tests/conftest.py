@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("sampled") and not item.get_closest_marker("exhaustive"):
             test = item.nodeid.partition("[")[0]
-            if cases[test] % 3:
+            if cases[test] % 4:
                 item.add_marker("exhaustive")
             cases[test] += 1
     # Otherwise one worker would run them alone at the end.

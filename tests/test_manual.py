@@ -298,6 +298,7 @@ def test_the_page_on_installing_shows_the_version_and_every_extra():
     assert set(PROJECT["optional-dependencies"]) - set(spans) == {"dev"}
 
 
+@pytest.mark.exhaustive
 def test_the_first_run_can_be_followed(workspace):
     assert "after ccvr" in run_start_page("first-run.md")
     assert (workspace / "runs/digits/report.html").exists()

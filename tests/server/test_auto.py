@@ -48,6 +48,7 @@ def test_clients_of_different_sources_count_as_domains(tmp_path):
     assert quick_run(tmp_path / "run", changes | AUTO)["method"] == "fedpw"
 
 
+@pytest.mark.exhaustive
 def test_it_sets_only_what_the_user_left_open_and_resumes_with_its_choice(tmp_path):
     summary = run(tmp_path / "open", SMALL_COHORTS | AUTO)
     assert any("train.momentum = 0" in note for note in summary["notes"])

@@ -113,6 +113,7 @@ def test_real_sites_give_the_simulations_model(study, sites, tmp_path):
     assert real["classes"] == simulated["classes"]
 
 
+@pytest.mark.exhaustive
 def test_secure_sums_give_the_plain_scores_and_a_budget_still_learns(study, tmp_path):
     plain = run(study, tmp_path / "plain")
     secure = run(study, tmp_path / "secure", {"privacy.secure": True})

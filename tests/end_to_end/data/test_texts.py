@@ -102,6 +102,7 @@ def test_truncated_texts_are_counted(texts, encoder, tmp_path):
     assert any(note.startswith(f"{longer} texts are truncated") for note in summary["notes"])
 
 
+@pytest.mark.exhaustive
 def test_the_model_file_is_all_that_a_prediction_needs(texts, encoder, tmp_path):
     from tokenizers import Tokenizer
 

@@ -136,6 +136,7 @@ def test_a_cohort_whose_only_site_is_dead_is_drawn_again(sites):
     assert all(line["clients"] == 1 and line["cohort"] != dead for line in metrics(sites.out))
 
 
+@pytest.mark.exhaustive
 def test_the_only_site_of_a_width_may_die(sites):
     sites.join("client-1", meddle=once_in_round(2, crash), returns=False)
     sites.join("client-0", "client-2")

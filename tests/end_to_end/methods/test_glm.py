@@ -121,6 +121,7 @@ def test_a_small_table_of_many_classes_is_learnt(tmp_path):
     assert dealt(tmp_path, table_of(numbers, [f"kind-{k}" for k in labels]))["accuracy"] > 0.95
 
 
+@pytest.mark.exhaustive
 def test_a_rare_class_that_no_line_finds_is_found_at_its_true_rate_also_by_onnx(tmp_path):
     import onnxruntime
 

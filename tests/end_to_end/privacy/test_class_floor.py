@@ -75,6 +75,7 @@ def asks(request, question):
     return wire.CONFIG in request and request[wire.CONFIG].get("question") == question
 
 
+@pytest.mark.exhaustive
 def test_four_cases_at_each_of_ten_sites_are_found_by_default(sites_of, tmp_path):
     sites = sites_of(cohort([4] * 10))
     settings = {"data.kind": "table", "rounds": 2}

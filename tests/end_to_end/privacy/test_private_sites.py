@@ -53,6 +53,7 @@ def join_with_certificates(sites, **terms):
         sites.join(name, config={"bundle": str(sites.federation / "sites" / name), **terms})
 
 
+@pytest.mark.exhaustive
 def test_sites_that_require_secure_sums_send_only_keys_and_masked_words(sites, monkeypatch):
     replies = []
 

@@ -15,6 +15,7 @@ SETTINGS = {"model.name": "convnet", "data.limit": 300, "partition.clients": 7}
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedloge+fedavgm"])
+@pytest.mark.exhaustive
 def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method):
     train, add, summed = MeadowClient.train, Aggregation.add, []
 
