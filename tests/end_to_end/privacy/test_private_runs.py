@@ -140,6 +140,7 @@ def test_a_round_whose_noisy_sum_was_lost_is_not_repeated(secure, tmp_path, monk
 
 
 @pytest.mark.parametrize("changes", [PRIVATE | SECURE, CLIENTS])
+@pytest.mark.exhaustive
 def test_a_resumed_finish_gives_the_same_head_without_asking(changes, tmp_path):
     changes = changes | {"method": "fedavg+lda", "model.head": "lda", "rounds": 1}
     quick_run(tmp_path, changes)

@@ -103,6 +103,7 @@ def test_the_sums_of_sites_give_the_scores_and_intervals_of_their_union():
     np.testing.assert_allclose(summed.table, assess_here(whole).table, atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_intervals_cover_the_truth_when_examples_come_in_groups():
     rng = np.random.default_rng(0)
     truth = assess_here(patients(rng, 100_000)).table[-1, :, 0]
