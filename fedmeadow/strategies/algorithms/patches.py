@@ -10,15 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.modalities.fitted import Dictionary, FittedBackbone
 from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.seeds import derive_rng
+from fedmeadow.strategies.components.fitting_step import FittingStep
 from fedmeadow.strategies.components.heads.class_floor import (
-    FloorOptions,
-    SumsByClass,
     as_one_class,
     check_class_sizes,
     class_sizes,
@@ -38,7 +36,7 @@ _MOST_EACH = 32  # patches of one example
 _PRIME = 2**31 - 1
 
 
-class Patches(SumsByClass):
+class Patches(FittingStep):
     """Whitening and spherical k-means for each layer, from sums over patches of all examples.
 
     An example's own content chooses its patches, so the result does not depend on who holds it.
@@ -46,13 +44,10 @@ class Patches(SumsByClass):
     """
 
     name = "patches"
+    architecture = "patchnet"
     declares = Declaration(
         tasks=ANY_TASK, why_not_private="its sums of patches have no noise", sends_by_class=True
     )
-    Options = FloorOptions
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        raise InputError(f"'{self.name}' is no method. model.name = \"patchnet\" runs it.")
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         network = self.federation.build(self.federation.spec).adopt(model)

@@ -6,13 +6,11 @@ from torch import Tensor
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import FLOOR
-from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.fitted import PiecewiseLinear
 from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.strategies.components.fitting_step import FittingStep
 from fedmeadow.strategies.components.heads.class_floor import (
-    FloorOptions,
-    SumsByClass,
     as_one_class,
     check_class_sizes,
     class_sizes,
@@ -29,7 +27,7 @@ _CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
 _TAIL = 2 * FLOOR  # patients beyond each of the outer knots
 
 
-class Pieces(SumsByClass):
+class Pieces(FittingStep):
     """Knots at the quantiles of each number, from the sum of the clients' histograms.
 
     A site sorts its patients by the number, and counts each five at their mean. So no bin holds
@@ -37,13 +35,10 @@ class Pieces(SumsByClass):
     """
 
     name = "pieces"
+    architecture = "tablenet"
     declares = Declaration(
         tasks=ANY_TASK, why_not_private="its histograms have no noise", sends_by_class=True
     )
-    Options = FloorOptions
-
-    def require(self, experiment: Experiment, real: bool) -> None:
-        raise InputError(f"'{self.name}' is no method. model.name = \"tablenet\" runs it.")
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         network = self.federation.build(self.federation.spec).adopt(model)
