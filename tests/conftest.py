@@ -3,6 +3,7 @@ import os
 from collections import Counter
 
 import pytest
+import stand_in_card
 import torch
 from hypothesis import settings
 
@@ -12,6 +13,20 @@ from fedmeadow.common.cache_folder import CACHE_VARIABLE
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in-card", action="store_true", help="Run `gpu` tests on the CPU.")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in-card"):
+        stand_in_card.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card, or --stand-in-card")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,6 +55,14 @@ def private_folders(tmp_path_factory):
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
     os.environ["HF_HOME"] = str(tmp_path_factory.mktemp("hub"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def counting(pytestconfig):
+    """A context manager that counts a block's operator calls and waits on the card."""
+    if not pytestconfig.getoption("--stand-in-card"):
+        pytest.skip("only the stand-in card counts")
+    return stand_in_card.counting
 
 
 @pytest.fixture

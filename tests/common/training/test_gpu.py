@@ -15,7 +15,11 @@ from test_executors import CASES, SMALL
 from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.training.loop import train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.gpu
+EVERY_METHOD = [
+    pytest.param(name, marks=() if name in ("ditto", "fedloge", "lda") else pytest.mark.exhaustive)
+    for name in CLASS_METHODS
+]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -49,6 +53,7 @@ def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precisi
 
 @pytest.mark.parametrize("fast", [{"train.cuda-graphs": "auto"}, {"train.batch-clients": 4}])
 @pytest.mark.parametrize("method", CASES)
+@pytest.mark.sampled
 def test_the_fast_executors_run_and_give_the_eager_model(tmp_path, monkeypatch, method, fast):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -71,7 +76,7 @@ def test_auto_leaves_a_step_that_reads_values_back_eager():
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("method", CLASS_METHODS)
+@pytest.mark.parametrize("method", EVERY_METHOD)
 def test_every_method_runs_on_a_gpu(tmp_path, method, graphs):
     changes = {"method": method, "model.name": "convnet", "data.limit": 200, "rounds": 2}
     changes |= {"train.device": "cuda", "train.precision": "auto", "train.cuda-graphs": graphs}
