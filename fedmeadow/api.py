@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
-from fedmeadow.experiments import comparison, probes
+from fedmeadow.experiments import probes
+from fedmeadow.experiments.comparison import course as comparison
 from fedmeadow.experiments.runner import Engine, Runner
 from fedmeadow.server.events import Report
 from fedmeadow.server.status import run_status

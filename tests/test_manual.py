@@ -21,7 +21,7 @@ from fedmeadow.cli.main import app
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.file import parse_overrides, parse_variations, read_tables
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.experiments.comparison import plan_comparison
+from fedmeadow.experiments.comparison.course import plan_comparison
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part, method_names
 

@@ -1,7 +1,11 @@
 """A table as text for a terminal, CSV, Markdown and LaTeX. Names stay text in each."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from fedmeadow.common.storage import write_text
 from fedmeadow.common.tasks.figures import Cell, Figure, Table
 from fedmeadow.common.text import csv_line, escape_controls
 
@@ -13,6 +17,12 @@ def table_files(table: Table) -> dict[str, str]:
         f"{table.name}.md": as_markdown(table),
         f"{table.name}.tex": as_latex(table),
     }
+
+
+def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
+    """Write rows that all have the same keys, with those as the headings."""
+    lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
+    write_text(path, "".join(f"{csv_line(line)}\n" for line in lines))
 
 
 def as_text(table: Table) -> list[list[str]]:

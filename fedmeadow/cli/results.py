@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.analysis.comparison.report import column_figures
 from fedmeadow.analysis.model_scores import (
     gains,
     has_personal_models,
@@ -13,7 +14,6 @@ from fedmeadow.analysis.model_scores import (
     score_tables,
 )
 from fedmeadow.analysis.privacy.statement import describe_privacy
-from fedmeadow.analysis.reports.comparison_report import column_figures
 from fedmeadow.analysis.reports.diagnosis import diagnosis_in_words
 from fedmeadow.analysis.reports.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.table_files import as_text

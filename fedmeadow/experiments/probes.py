@@ -12,6 +12,7 @@ import tomli_w
 from fedmeadow.analysis.advice import advise
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.diagnosis import diagnosis_report, make_diagnosis
+from fedmeadow.analysis.table_files import write_csv
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
 from fedmeadow.common.errors import InputError
@@ -22,7 +23,6 @@ from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.common.storage import check_empty, write_text
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, presenter_of
 from fedmeadow.common.tasks.summary import Summary
-from fedmeadow.experiments.comparison_table import write_csv
 from fedmeadow.experiments.reuse import check_current
 from fedmeadow.experiments.runner import Runner, complete, folder_of_runs
 from fedmeadow.server.job import Job, choose_folder, plan_job

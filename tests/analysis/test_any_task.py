@@ -19,8 +19,8 @@ from fedmeadow.common.tasks import registry
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.scoring import Score
 from fedmeadow.common.tasks.summary import Details, ExternalScores, Summary
-from fedmeadow.experiments.comparison_rows import Row
-from fedmeadow.experiments.comparison_table import write_comparison
+from fedmeadow.experiments.comparison.results import write_comparison
+from fedmeadow.experiments.comparison.rows import Row
 
 TASK = "made-up"
 IN_UNITS = {"higher_is_better": False, "is_share": False, "highest": math.inf}
@@ -143,7 +143,7 @@ def test_a_score_no_better_than_the_baseline_gets_a_warning():
 
 
 def test_a_comparison_has_the_tasks_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmeadow.experiments.comparison_table.code_digests", lambda _: {})
+    monkeypatch.setattr("fedmeadow.experiments.comparison.results.code_digests", lambda _: {})
     job = SimpleNamespace(experiment=SimpleNamespace(model=SimpleNamespace(limits=[])))
     row = Row("fedavg", {}, jobs=[job], runs={0: (SimpleNamespace(record=record), summary())})
     events = []

@@ -17,9 +17,9 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from fedmeadow import api
+from fedmeadow.analysis.table_files import write_csv
 from fedmeadow.cli import main
 from fedmeadow.cli.results import format_comparison
-from fedmeadow.experiments.comparison_table import write_csv
 
 HOSTILE, SHOWN = "x\x1b[2J\x9b\x07\u202e", r"x\x1b[2J\x9b\x07\u202e"
 ORDINARY = "Zürich 病院 می\u200cشود"

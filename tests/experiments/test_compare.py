@@ -7,10 +7,10 @@ from helpers import QUICK, as_flags, quick_run, stop_after, write_class_folders
 from typer.testing import CliRunner
 
 from fedmeadow import api
+from fedmeadow.analysis.table_files import write_csv
 from fedmeadow.cli.main import app
 from fedmeadow.common.config.file import parse_variations
 from fedmeadow.common.errors import InputError
-from fedmeadow.experiments.comparison_table import write_csv
 
 
 def compare(out, methods, changes=None, **keywords):

@@ -15,8 +15,8 @@ from fedmeadow.common.config.file import read_tables, usual_spelling
 from fedmeadow.common.config.settings import AUTO
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.privacy.modes import Need, require
-from fedmeadow.experiments.comparison_rows import Row, settings_read, stored_runs
-from fedmeadow.experiments.comparison_table import check_rankable, write_comparison
+from fedmeadow.experiments.comparison.results import check_rankable, write_comparison
+from fedmeadow.experiments.comparison.rows import Row, settings_read, stored_runs
 from fedmeadow.experiments.reuse import (
     check_current,
     check_on_sites,

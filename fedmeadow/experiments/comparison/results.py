@@ -2,20 +2,20 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedmeadow.analysis.page import REPORT_FILE, render_figure
-from fedmeadow.analysis.ranking import Contender, judge
-from fedmeadow.analysis.reports.comparison_report import (
+from fedmeadow.analysis.comparison.report import (
     Entry,
     column_figures,
     comparison_charts,
     comparison_report,
 )
-from fedmeadow.analysis.table_files import as_latex, as_markdown
+from fedmeadow.analysis.page import REPORT_FILE, render_figure
+from fedmeadow.analysis.ranking import Contender, judge
+from fedmeadow.analysis.table_files import as_latex, as_markdown, write_csv
 from fedmeadow.common.config.settings import flatten
 from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.notices import Notices
@@ -24,8 +24,7 @@ from fedmeadow.common.tasks.figures import Table, heading, units_of
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, presenter_of
 from fedmeadow.common.tasks.summary import Summary
-from fedmeadow.common.text import csv_line
-from fedmeadow.experiments.comparison_rows import (
+from fedmeadow.experiments.comparison.rows import (
     Row,
     earlier_rows,
     leave_out_other_coverage,
@@ -47,12 +46,6 @@ def check_rankable(score: str | None, task: str) -> None:
     rankable = list(dict.fromkeys(key for name in tasks for key in presenter_of(name).rankable))
     if score not in rankable:
         raise InputError(f"Rows cannot be ranked by '{score}'. {suggest(score, rankable)}")
-
-
-def write_csv(path: Path, table: Sequence[Mapping[str, Any]]) -> None:
-    """Write rows that all have the same keys, with those as the headings."""
-    lines: list[Iterable[Any]] = [table[0], *(line.values() for line in table)]
-    write_text(path, "".join(f"{csv_line(line)}\n" for line in lines))
 
 
 def write_comparison(

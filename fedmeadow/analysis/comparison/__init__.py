@@ -1,0 +1,1 @@
+"""The tables, the curves and the report of a comparison."""

@@ -1,0 +1,1 @@
+"""`compare`: which runs it makes, who carries them out, and what it writes of them."""
