@@ -196,7 +196,7 @@ class Node:
 
         if self._site:
             with said_in_full():
-                self._site.check_request(request)
+                self._site.check_request(request, masked=least_summed > 1)
             self._site.check_description(self._setup)
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)

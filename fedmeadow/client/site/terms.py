@@ -11,7 +11,7 @@ from fedmeadow.common.config.settings import CLOSED_FORM, PLAIN, Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.errors import InputError, PrivacyError
 from fedmeadow.common.models.spec import fitting_step
-from fedmeadow.common.protocol.messages import Request
+from fedmeadow.common.protocol.messages import QueryRequest, Request
 from fedmeadow.strategies.registry import is_method, part_class, split_method
 from fedmeadow.strategies.support import check_private_experiment
 
@@ -21,10 +21,8 @@ ANY = "*"
 def listed_methods(listed: str) -> frozenset[str]:
     """Return the methods in a list with commas. Raise InputError for one that is unknown."""
     names = {name.strip() for name in listed.split(",")} - {""}
-    if ANY in names:
-        return frozenset([ANY])
-    methods = (method for name in names for method in split_method(name))
-    return frozenset([*methods, PLAIN])  # any method trains plainly too
+    methods = {method for name in names - {ANY} for method in split_method(name)}
+    return frozenset([*methods, ANY if ANY in names else PLAIN])  # any method trains plainly too
 
 
 class Terms(Table):
@@ -68,12 +66,15 @@ class Terms(Table):
             except InputError as error:
                 raise InputError(f'model.head = "lda" runs lda. {error}') from None
 
-    def check_request(self, request: Request) -> None:
-        """Refuse a request that names a method or an option that is not allowed."""
+    def check_request(self, request: Request, masked: bool) -> None:
+        """Refuse a request for what is not allowed, or not allowed unless it is `masked`."""
         for name, options in json.loads(request.parts).items():
             if not is_method(name):  # another spelling would run with other options
                 raise InputError(f"The site has no method '{name}'.")
             self._check(name, options)
+            is_read_singly = isinstance(request, QueryRequest) and not masked
+            if is_read_singly and part_class(name).declares.informs_peers:
+                raise PrivacyError(f"The site answers '{name}' only in a secure sum.")
 
     def _check_budget(self, asked: Privacy, most: float) -> None:
         if not 0 < asked.epsilon <= most:
@@ -95,12 +96,19 @@ class Terms(Table):
 
     def _check(self, name: str, options: Mapping[str, int]) -> None:
         methods = listed_methods(self.methods)
+        declared = part_class(name).declares
+        if declared.informs_peers and name not in methods:
+            allowing = ",".join([self.methods, name])
+            raise PrivacyError(
+                f"The site does not allow the method '{name}', which tells the other sites what "
+                f"its examples are like. To allow it, join with --methods '{allowing}'."
+            )
         if not {ANY, name} & methods:
             allowed = ", ".join(sorted(methods))
             raise PrivacyError(f"The site does not allow the method '{name}', only {allowed}.")
         # Where the experiment leaves its min-count open, the site just leaves out small classes.
         least = options.get("min-count", 0)
-        if part_class(name).declares.sends_by_class and 0 < least < self.min_count:
+        if declared.sends_by_class and 0 < least < self.min_count:
             raise PrivacyError(
                 f"The site sends no statistics of a class with fewer than {self.min_count} "
                 f"examples or groups, and the min-count of '{name}' is {least}."

@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from fedmeadow.common.arrays import Arrays, Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.contribution import Contribution, Delta
-from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.frozen import FrozenArrays, model_and_payloads
 from fedmeadow.common.protocol.messages import (
     EvaluateReply,
     EvaluateRequest,
@@ -110,12 +110,13 @@ class RequestDecoder:
         self._last: tuple[ArrayRecord | None, Arrays] = None, {}
 
     def decode(self, kind: str, content: RecordDict, frozen: Arrays) -> Request:
-        """Return the request of a message type, whose model is completed by the `frozen` arrays."""
+        """Return the request of a message type, completed by the `frozen` arrays."""
         if kind not in _REQUESTS:
             raise ValueError(f"unknown message type '{kind}'")
         record = content.array_records.get(wire.ARRAYS)
+        frozen_model, frozen_payloads = model_and_payloads(frozen)
         if record is not self._last[0]:
-            self._last = record, frozen | wire.from_record(record)
+            self._last = record, frozen_model | wire.from_record(record)
         config = cast(Mapping[str, Any], content.get(wire.CONFIG, {}))
         values: dict[str, Any] = {"model": self._last[1]}
         for name in _REQUESTS[kind].__dataclass_fields__.keys() - {"kind", "model"}:
@@ -124,6 +125,7 @@ class RequestDecoder:
                 values[name] = config[key]
             elif key in content:
                 values[name] = wire.from_record(content.array_records[key])
+        values["payloads"] = frozen_payloads | values.get("payloads", {})
         return _REQUESTS[kind](**values)
 
 

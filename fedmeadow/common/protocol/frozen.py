@@ -1,7 +1,7 @@
-"""A frozen backbone travels once.
+"""A frozen backbone travels once, and so does a method's payload that never changes.
 
-A request names it by a digest, and holds it in a record of its own, which the Grid leaves out. A
-node that lacks that digest says so, and only then is it sent the request whole.
+A request names them by a digest, and holds them in a record of its own, which the Grid leaves out.
+A node that lacks that digest says so, and only then is it sent the request whole.
 """
 
 import hashlib
@@ -10,15 +10,24 @@ from collections.abc import Iterable
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from fedmeadow.common.arrays import Arrays
+from fedmeadow.common.arrays import Arrays, nest, unnest, without
 from fedmeadow.common.protocol import wire
+
+_PAYLOADS = "payloads/"
 
 
 class FrozenArrays:
-    """The server's record of the frozen arrays, which `names` lists, and of their digest."""
+    """The server's record of the frozen arrays, and of their digest.
+
+    Attributes:
+        names: Those of the model's arrays that are frozen.
+        payloads: The methods' constant arrays, as METHOD/NAME. Requests of every kind name them,
+            so that a node keeps one set of arrays for the whole run.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = frozenset(names)
+        self.payloads: Arrays = {}
         self._arrays: Arrays = {}
         self._records: dict[str, ArrayRecord | ConfigRecord] = {}
 
@@ -29,18 +38,25 @@ class FrozenArrays:
 
     def split(self, model: Arrays) -> tuple[Arrays, dict[str, ArrayRecord | ConfigRecord]]:
         """Return the rest of `model`, and the records of its frozen arrays and their digest."""
-        if not (self.names and self.names <= model.keys()):
+        names = self.names if self.names <= model.keys() else frozenset()
+        arrays = {name: model[name] for name in names} | nest(_PAYLOADS, self.payloads)
+        if not arrays:
             return model, {}
         # A method's server half may change them. They then travel again, under another digest.
-        if not (self._arrays and all(_same(a, model[name]) for name, a in self._arrays.items())):
-            record = wire.to_record({name: model[name] for name in sorted(self.names)})
+        if not _all_same(arrays, self._arrays):
+            record = wire.to_record(dict(sorted(arrays.items())))
             digest = hashlib.sha256()
             for name, array in record.items():
                 digest.update(name.encode() + array.data)
             named = ConfigRecord({"digest": digest.hexdigest()})
             self._records = {wire.FROZEN: record, wire.FROZEN_DIGEST: named}
-        self._arrays = {name: model[name] for name in self.names}
-        return {k: array for k, array in model.items() if k not in self.names}, self._records
+        self._arrays = arrays
+        return {k: array for k, array in model.items() if k not in names}, self._records
+
+
+def model_and_payloads(frozen: Arrays) -> tuple[Arrays, Arrays]:
+    """Return the frozen arrays that are the model's, and those that are the methods'."""
+    return without((_PAYLOADS,), frozen), unnest(_PAYLOADS, frozen)
 
 
 def digest_in(request: RecordDict) -> str:
@@ -53,6 +69,10 @@ def without_frozen(request: RecordDict) -> RecordDict:
     if wire.FROZEN not in request:
         return request
     return RecordDict({key: record for key, record in request.items() if key != wire.FROZEN})
+
+
+def _all_same(first: Arrays, second: Arrays) -> bool:
+    return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -39,6 +39,8 @@ class Declaration:
         withholds: Clients keep the arrays whose names begin so out of their replies.
         sends_by_class: Clients send statistics of each class's features, so a site holds its
             option `min-count` to the site's own.
+        informs_peers: Every client gets the total of its answers, which describe the inputs. So a
+            site must allow it by name, and answers only in a secure sum.
         least_reported: The fewest examples of a class that a client must hold for `answer` to
             cover that class.
         fits_head: Its finish fits a new global head, whatever the head was before.
@@ -66,6 +68,7 @@ class Declaration:
     # What its clients send
     withholds: tuple[str, ...] = ()
     sends_by_class: bool = False
+    informs_peers: bool = False
     least_reported: int = 1
     # What it does to the model
     fits_head: bool = False

@@ -22,6 +22,14 @@ class Adviser(Part, ABC):
         """Return notes on how the method will work with this initial model."""
 
 
+class AsksFirst(Part, ABC):
+    """A method that asks the clients before round 1, and gives each of them the outcome once."""
+
+    @abstractmethod
+    def ask(self, model: Arrays, clients: Clients) -> Arrays:
+        """Return the arrays that are its `state` for the whole run, and each `local.received`."""
+
+
 class OffersAlternatives(Part, ABC):
     """A method that can make other predictors from the global model than the one it releases."""
 

@@ -10,7 +10,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.contract.composition import has_global_head, in_order
-from fedmeadow.strategies.contract.roles import Adviser, policy_of
+from fedmeadow.strategies.contract.roles import Adviser, AsksFirst, policy_of
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState
 from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
 from fedmeadow.strategies.rounds.method_clients import MethodClients
@@ -47,6 +47,9 @@ class Engine:
         for part in in_order(self.context.parts):
             part.state = {}
             model = part.begin(model)
+            if isinstance(part, AsksFirst):
+                queries = self.queries(ServerState(0, model))
+                part.state = part.ask(model, MethodClients(queries, part))
         return ServerState.of(0, model, self.context.parts, {})
 
     def advice(self, state: ServerState) -> list[str]:

@@ -24,7 +24,7 @@ from fedmeadow.strategies.channel.base import Exchange
 from fedmeadow.strategies.channel.clients import Names
 from fedmeadow.strategies.channel.participation import Participation
 from fedmeadow.strategies.contract.part import Part
-from fedmeadow.strategies.contract.roles import FitsSubModels, policy_of
+from fedmeadow.strategies.contract.roles import AsksFirst, FitsSubModels, policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
 from fedmeadow.strategies.registry import parts_to_json
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState
@@ -79,6 +79,7 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
         self._pools_data = any(part.declares.pools_data for part in context.parts)
         self.title = f"round {self._number}"
         state.lend_to(context.parts)
+        context.frozen.payloads = _constant_payloads(context.parts)
         everyone = context.clients()
         self._population = len(everyone)
         self.clients, self._passed_over = self._draw_cohort(everyone)
@@ -249,6 +250,14 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
         statistics = 4 * sum(map(math.prod, self._aggregation.statistics_shapes.values()))
         scores = score_bytes(self._federation) if self._evaluate_first else 0
         return sum(array.nbytes for array in returned.values()) + statistics + scores
+
+
+def _constant_payloads(parts: Sequence[Part]) -> Arrays:
+    payloads: Arrays = {}
+    for part in parts:
+        if isinstance(part, AsksFirst):
+            payloads |= nest(f"{part.name}/", part.state)
+    return payloads
 
 
 def _dense_name(name: str, layout: Layout) -> str:
