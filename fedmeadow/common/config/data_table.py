@@ -1,13 +1,14 @@
 """The table `[data]`, and the sources that have a name instead of a path."""
 
 import re
-from typing import Literal, Self
+from typing import Literal, Self, cast, get_args
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from fedmeadow.common.config.columns import Declared, as_names
 from fedmeadow.common.config.mapping_table import Mapped
-from fedmeadow.common.config.table import Table, joined_keys
+from fedmeadow.common.config.table import Table, joined_keys, names_code
+from fedmeadow.common.errors import suggest
 from fedmeadow.common.names.spelling import column_key
 
 # Our name, and torchvision's class.
@@ -26,6 +27,7 @@ Augmentation = Literal[
     "none", "crop", "crop-flip", "crop-flip-rotate", "autoaugment", "turn", "colour", "turn-colour"
 ]
 Resize = Literal["stretch", "pad", "crop"]
+Interpolation = Literal["bilinear", "bicubic"]
 LARGEST_IMAGE_SIZE = 1024
 DATASET = "dataset:"  # in front of the name of a user's own factory
 COLUMN_KEYS = (
@@ -56,8 +58,9 @@ class Data(Table):
     """The side of an image in pixels. With 0, it follows from the data."""
     classes: list[str] = Field(default_factory=list)
     """All class names, in order, where sources or sites do not agree."""
-    augment: Augmentation = "none"
-    """The random changes to training images. The guide to images describes each."""
+    augment: Augmentation | str = "none"
+    """The random changes to training images: a policy that the guide to images describes, or your
+    own transform as `package.module:name`."""
     path_column: str = ""
     """The column of a manifest with the images' paths, if it has no usual heading. `"none"` ignores
     one."""
@@ -110,6 +113,13 @@ class Data(Table):
     """Do not score examples that are also trained on."""
     resize: Resize = "stretch"
     """How an image becomes square. `"pad"` and `"crop"` keep the aspect ratio."""
+    crop_share: float = Field(1.0, gt=0, le=1)
+    """With `data.resize = "crop"`: the share of the shorter side that the square covers."""
+    interpolation: Interpolation = "bilinear"
+    """The filter with which images are resized."""
+    cache: bool | Literal["auto"] = "auto"
+    """Whether images are decoded once into a copy on disk, or read as they are needed. `"auto"`
+    makes the copy unless it would be large. The result is the same."""
     window: Literal["auto", "full", "image"] | list[float] = "auto"
     """Which values of 16-bit and DICOM images become black and white. A list is `[low, high]`."""
     dicom_rules: Literal[1, 2] = 2
@@ -154,6 +164,17 @@ class Data(Table):
                 raise ValueError(f"it lists '{column.name}' twice")
             seen.add(column_key(column.name))
         return columns
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _is_a_policy_or_code(cls, augment: object) -> object:
+        policies = get_args(Augmentation)
+        if augment not in policies and not (isinstance(augment, str) and names_code(augment)):
+            raise ValueError(
+                f"it is not known. {suggest(str(augment), policies)} Your own transform is named "
+                "'package.module:name'"
+            )
+        return augment
 
     @field_validator("group_pattern")
     @classmethod
@@ -200,6 +221,16 @@ class Data(Table):
     def sources(self) -> list[str]:
         """The sources, as a list."""
         return self.source if isinstance(self.source, list) else [self.source]
+
+    @property
+    def policy(self) -> Augmentation:
+        """The built-in changes that a step makes to its batch."""
+        return "none" if self.own_transform else cast(Augmentation, self.augment)
+
+    @property
+    def own_transform(self) -> str:
+        """The name of the user's transform, which runs as an image is read, or else nothing."""
+        return self.augment if names_code(self.augment) else ""
 
     @property
     def as_0_3(self) -> bool:

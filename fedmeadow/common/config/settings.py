@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from fedmeadow.common.config.data_table import HUB, Data
 from fedmeadow.common.config.privacy_table import Privacy, Secure
-from fedmeadow.common.config.table import Table
+from fedmeadow.common.config.table import Table, names_code
 from fedmeadow.common.errors import InputError, suggest
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -70,10 +70,10 @@ class Model(Table):
     """With `"group"`, GroupNorm of two groups replaces a built-in model's BatchNorm. It takes no
     sub-models."""
     tune: Literal["all", "head", "lora"] = "all"
-    """What is trained. `"head"` freezes the backbone, and `"lora"` trains adapters in a text
-    encoder."""
+    """What is trained. `"head"` freezes the backbone, and `"lora"` trains adapters in a
+    transformer, for images or for texts."""
     lora_rank: int = Field(4, ge=1, le=256)
-    """The rank of a text encoder's adapters."""
+    """The rank of those adapters."""
     max_tokens: int = Field(0, ge=0)
     """The tokens of a text that are read, if the encoder takes as many. 0 is 256, or the encoder's
     own length if that is less."""
@@ -170,6 +170,9 @@ class Train(Table):
     """SGD's momentum, or AdamW's β₁."""
     weight_decay: float = Field(0.0, ge=0)
     """The optimiser's weight decay."""
+    loss: str = ""
+    """Your own loss as `package.module:name`, in place of the task's. It takes a batch's outputs
+    and targets, and returns their mean loss."""
     clip: float = Field(0.0, ge=0)
     """The largest norm of a gradient. 0 clips nothing."""
     max_update_norm: float = Field(0.0, ge=0)
@@ -198,6 +201,13 @@ class Train(Table):
     """In simulation, that many small clients train as one batch. It changes the last bits."""
     threads: int = Field(1, ge=1, le=1024)
     """The threads of each worker, and of the server."""
+
+    @field_validator("loss")
+    @classmethod
+    def _names_code(cls, loss: str) -> str:
+        if loss and not names_code(loss):
+            raise ValueError("it must read 'package.module:name', as 'torch.nn:HuberLoss' does")
+        return loss
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """What every table of settings is."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -30,6 +31,11 @@ class Table(BaseModel):
     def changed(self, **changes: Any) -> Self:
         """Return a copy with other values for these fields, which are not checked."""
         return self.model_copy(update=changes)
+
+
+def names_code(value: str) -> bool:
+    """Say whether a key's value has the form `package.module:name`."""
+    return re.fullmatch(r"\w+(\.\w+)*:\w+", value) is not None
 
 
 def beneath(tables: Mapping[str, Any], defaults: Mapping[str, Any]) -> Tables:

@@ -1,8 +1,11 @@
 """A client's examples of any kind: on the training device, or streamed to it in batches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import tee
 
 import torch
 from torch import Tensor
@@ -10,15 +13,30 @@ from torch import Tensor
 from fedmeadow.common.arrays import Array
 
 RESIDENT_BYTES = 1 << 30  # of examples on the device
+_AHEAD = 2  # batches that are being read while one is in use
+
+# Begins to read some rows, and returns the function that waits for their inputs. With a seed for
+# each row, the user's own transforms change them at random.
+Begin = Callable[[Array, Array | None], Callable[[], Array]]
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Inputs that are too large to hold. Only batches are ever read."""
+    """Inputs that are not held on the device. Only batches are ever read.
+
+    Attributes:
+        read: Returns the inputs of some rows of the source.
+        rows: Its own rows of the source.
+        device: Where batches go.
+        begin: Reads in the background, if the source can.
+        varies: Whether a user's own transforms change the inputs for training.
+    """
 
     read: Callable[[Array], Array]
     rows: Array
     device: torch.device
+    begin: Begin | None = None
+    varies: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -37,12 +55,30 @@ class Stream:
 
     def split(self, size: int) -> Iterator[Tensor]:
         """Yield the inputs in batches, as `Tensor.split` does."""
-        for start in range(0, max(len(self), 1), size):
-            yield self.load(self.rows[start : start + size])
+        starts = range(0, max(len(self), 1), size)
+        return self.load_each(self.rows[start : start + size] for start in starts)
 
     def load(self, rows: Array) -> Tensor:
         """Return the inputs of these rows of the source, on the device."""
-        return torch.from_numpy(self.read(rows)).to(self.device)
+        return self._on_device(self.read(rows))
+
+    def load_each(
+        self, batches: Iterable[Array], generator: torch.Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the inputs of each batch of the source's rows, while the next ones are read."""
+        begun: deque[Callable[[], Array]] = deque()
+        for rows in batches:
+            seeds = None
+            if self.varies and generator is not None:
+                seeds = torch.randint(2**62, (len(rows),), generator=generator).numpy()
+            begun.append(self.begin(rows, seeds) if self.begin else partial(self.read, rows))
+            if len(begun) > _AHEAD:
+                yield self._on_device(begun.popleft()())
+        while begun:
+            yield self._on_device(begun.popleft()())
+
+    def _on_device(self, inputs: Array) -> Tensor:
+        return torch.from_numpy(inputs).to(self.device, non_blocking=self.device.type == "cuda")
 
 
 def take(inputs: Tensor | Stream, rows: Tensor) -> Tensor:
@@ -84,10 +120,36 @@ class Examples:
         """How much of the device's memory the inputs take."""
         return 0 if isinstance(self.inputs, Stream) else self.inputs.nbytes
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the inputs and the labels at these positions, on the device."""
-        rows = rows.to(self.device)
-        return take(self.inputs, rows), self.labels[rows]
+    @property
+    def varies(self) -> bool:
+        """Whether a user's own transforms give training other inputs at each reading."""
+        return isinstance(self.inputs, Stream) and self.inputs.varies
+
+    def take(self, rows: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Return the inputs and the labels at these positions, on the device.
+
+        Training passes a `generator`, which seeds the user's own transforms. If there are none,
+        nothing is drawn from it.
+        """
+        return next(self.take_each([rows], generator))
+
+    def take_each(
+        self, batches: Iterable[Tensor], generator: torch.Generator | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield what `take` gives for each batch of positions. A stream reads ahead.
+
+        A stream's positions belong on the CPU, or else each batch waits for the device.
+        """
+        inputs = self.inputs
+        if not isinstance(inputs, Stream):
+            for rows in batches:
+                rows = rows.to(self.device)
+                yield inputs.index_select(0, rows), self.labels[rows]
+            return
+        to_read, to_label = tee(batches)
+        source_rows = (inputs.rows[rows.cpu().numpy()] for rows in to_read)
+        for loaded, rows in zip(inputs.load_each(source_rows, generator), to_label, strict=True):
+            yield loaded, self.labels[rows.to(self.device, non_blocking=self.labels.is_cuda)]
 
 
 def load_examples(
