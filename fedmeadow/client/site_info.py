@@ -5,6 +5,8 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
+
 from fedmeadow import __version__
 from fedmeadow.client.site.journal import began_with_0_3, is_private_run_of_earlier_release
 from fedmeadow.client.site.settings import SiteSettings
@@ -76,13 +78,15 @@ def describe_site(
     federation = read_site(site, adopted, None, run)
     pool = federation.pool
     device = pick_device(experiment.train.device)
-    training = federation.clients[site.name].train
+    rows = federation.clients[site.name]
+    # A report without the held-out rows would give them away, beside that of a run with them.
+    reported = np.union1d(rows.train, rows.test) if experiment.evaluate.held_out else rows.train
     info = SiteInfo(
         name=site.name,
         version=__version__,
         classes=list(pool.spec.classes),
-        samples=len(training),
-        inputs=pool.pooled.site_report(training, experiment, site.min_count),
+        samples=len(rows.train),
+        inputs=pool.pooled.site_report(reported, experiment, site.min_count),
         limit=site.max_width,
         precision=pick_precision(experiment.train.precision, device),
         device=device.type,

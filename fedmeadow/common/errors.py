@@ -50,6 +50,10 @@ class RunError(RuntimeError):
     """A run that started could not finish."""
 
 
+class UnfitError(RunError):
+    """The clients refuse this experiment, or have too little data for it. Another may yet run."""
+
+
 class NotFiniteError(RunError):
     """A model's outputs are not finite. The server knows this failure by its message."""
 

@@ -13,6 +13,7 @@ from fedmeadow.common.errors import InputError, suggest
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Norm = Literal["batch", "group"]
+Choosable = Literal["train.lr", "train.momentum", "model.name", "lda.shrinkage"]
 MOST_CLIENTS = 1_000_000
 GENERATOR = "generator"
 AUTO = "auto"
@@ -62,7 +63,8 @@ class Model(Table):
 
     name: str | list[str] = "cnn"
     """The architecture: a built-in one, `timm:NAME`, `torchvision:NAME`, `hf:OWNER/NAME` or
-    `package.module:factory`. A list of them is dealt to the clients in turn."""
+    `package.module:factory`. A list of them is dealt to the clients in turn. `"auto"` is as if the
+    key were not set, so that `method = "auto"` may choose."""
     pretrained: bool | str = False
     """`true` for the published weights, or a safetensors file or a run folder. For your own module
     it defaults to whether its weights are trained. It changes some defaults."""
@@ -241,6 +243,9 @@ class Evaluate(Table):
     the probes that `diagnose` and `rank` make of a sealed experiment."""
     alone: bool = False
     """Also train each site alone, and compare."""
+    held_out: float = Field(0.0, ge=0, le=0.5)
+    """Score this share of the training examples in place of the test set, and do not train on it.
+    The trials of `method = "auto"` set it."""
 
     @field_validator("positive", mode="before")
     @classmethod
@@ -346,9 +351,12 @@ class Personal(Table):
 class Auto(Table):
     """The table `[auto]`: what `method = "auto"` may choose."""
 
-    open: list[Literal["train.lr", "train.momentum"]] = Field(default_factory=list)
+    open: list[Choosable] = Field(default_factory=list)
     """The keys that `method = "auto"` may set. With that method, the default is those that you have
     not set."""
+    held_out: float = Field(0.2, ge=0, le=0.5)
+    """The share of the training examples on which its trials are scored. With 0 it tries nothing,
+    and goes by its rules alone."""
 
 
 class Experiment(Table):

@@ -30,6 +30,7 @@ _OF_FORMAT_2: dict[str, dict[str, Any]] = {
         "pretrained": False,
     },
     "partition": {"scheme": "dirichlet"},
+    "auto": {"held-out": 0.0},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would
 # send a class of one patient in the clear, or hide a class from a site. So they are read as the

@@ -12,6 +12,7 @@ from fedmeadow.common.errors import ExperimentError, InputError, suggest
 from fedmeadow.common.federation import partition
 from fedmeadow.common.federation.clients import Assignment, ClientRows
 from fedmeadow.common.federation.declared import load_declared_pool, load_simulated_pool
+from fedmeadow.common.federation.held_out import with_held_out
 from fedmeadow.common.federation.pool import Pool, load_pool
 from fedmeadow.common.federation.splits import split_pool
 from fedmeadow.common.modalities.kinds import check_kind
@@ -92,7 +93,8 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     inputs = pool.spec.modality.agree(pool.spec.inputs, experiment, reports, has_sites, notices)
     pool = replace(pool, spec=pool.spec.with_inputs(inputs))
     pool.pooled.check_agreed(data, notices)
-    return Federation(pool, clients, splits.test, notices)
+    federation = Federation(pool, clients, splits.test, notices)
+    return _holding_out(federation, experiment, are_sites=bool(pool.sites))
 
 
 def build_site(
@@ -125,7 +127,16 @@ def build_site(
     splits = split_pool(pool, experiment, secret, notices)
     rows = Assignment(pool, experiment, secret).to_client(name, splits)
     pool.pooled.check_agreed(experiment.data, notices)
-    return Federation(pool, {name: rows}, splits.test, notices)
+    site = Federation(pool, {name: rows}, splits.test, notices)
+    return _holding_out(site, experiment, are_sites=True)
+
+
+def _holding_out(federation: Federation, experiment: Experiment, are_sites: bool) -> Federation:
+    if not experiment.evaluate.held_out:
+        return federation
+    clients = with_held_out(federation.pool, federation.clients, experiment, are_sites)
+    test = np.sort(np.concatenate([rows.test for rows in clients.values()]))
+    return replace(federation, clients=clients, test=test)
 
 
 def with_own_encoding(site: Federation, experiment: Experiment) -> Federation:

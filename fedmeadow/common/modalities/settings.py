@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from fedmeadow.common.config.data_table import Data
-from fedmeadow.common.config.settings import Experiment, Model
+from fedmeadow.common.config.settings import CLOSED_FORM, Experiment, Model
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.spec import InputSpec
 
@@ -41,6 +41,8 @@ class Settings(ABC):
         batch_normed: Those of them that have BatchNorm layers.
         fitted_from_sums: For those of them that are fitted before round 1, the step that does it.
         work_unfitted: Those of these that do without that step under a privacy budget.
+        closed_form_model: The one of them that `auto` tries where the model is left open.
+        closed_form_method: The method that fits a head where there are no rounds.
         models_in_words: What to choose as `model.name`, for an error.
         takes_own_models: Whether a user's own module can read its inputs.
         takes_pretrained: Whether `model.pretrained` chooses the weights to start from.
@@ -55,6 +57,8 @@ class Settings(ABC):
     batch_normed: tuple[str, ...] = ()
     fitted_from_sums: ClassVar[Mapping[str, str]] = {}
     work_unfitted: tuple[str, ...] = ()
+    closed_form_model = ""
+    closed_form_method = CLOSED_FORM
     models_in_words: str
     takes_own_models = True
     takes_pretrained = False

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from pydantic import ValidationError
 
 from fedmeadow import __version__
-from fedmeadow.common.errors import RunError, WorkerLostError
+from fedmeadow.common.errors import UnfitError, WorkerLostError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import (
     REFUSAL,
@@ -151,7 +151,7 @@ class Register:
             elif self._closed:
                 self._refuse(node, reason)
             else:
-                raise RunError(reason)
+                raise UnfitError(reason)
             return
         try:
             if ROSTER in reply.content and not self._vouched[node]:

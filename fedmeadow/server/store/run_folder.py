@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.record import Record
 from fedmeadow.analysis.reports.run_report import run_report
+from fedmeadow.common.choice import Choice
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
@@ -20,11 +21,13 @@ from fedmeadow.common.models.weights_file import MODEL_FILE
 from fedmeadow.common.privacy.split_key import SPLIT_KEY_FILE
 from fedmeadow.common.storage import CHECKSUM, Format, check_empty, checksum_of, write_text
 from fedmeadow.common.tasks.summary import Details, Summary, upgrade_summary
+from fedmeadow.common.text import printable
 from fedmeadow.common.text_file import read_text
 from fedmeadow.server.store.metrics_log import MetricsLog, describe_lost
 
 _SUMMARY_FORMAT = Format("summary", 1)
 _DETAILS_FORMAT = Format("details", 1)
+_CHOICE_FORMAT = Format("choice", 1)
 _IN_EVERY_SUMMARY = {"stages", "models", "clients", "notes"}
 _LOCK = ".lock"
 _STATUS = "status.json"
@@ -48,6 +51,9 @@ class RunFolder:
         self.checkpoint = path / "checkpoint" / "state.safetensors"
         # The release, while some client has yet to get it.
         self.undelivered = self.checkpoint.with_name("release.safetensors")
+        # What `auto` chose, and its trials until it has.
+        self.choice = self.checkpoint.with_name("choice.safetensors")
+        self.trials = path / "trials"
 
     def variant(self, spec: ModelSpec) -> Path:
         """Return the path of the released model with this architecture and width."""
@@ -100,8 +106,24 @@ class RunFolder:
         return False
 
     def write_config(self, experiment: Experiment) -> None:
-        """Write the whole experiment as config.toml."""
-        write_text(self.config, tomli_w.dumps(experiment.to_tables()))
+        """Write the whole experiment as config.toml, below comments on what `auto` chose."""
+        comments = "".join(f"# {printable(line)}\n" for line in self.choice_in_words(experiment))
+        write_text(self.config, comments + tomli_w.dumps(experiment.to_tables()))
+
+    def write_choice(self, choice: Choice) -> None:
+        """Store what `auto` chose."""
+        _CHOICE_FORMAT.write(self.choice, {}, choice.model_dump())
+
+    def read_choice(self) -> Choice | None:
+        """Return what `auto` chose, if it has."""
+        if not self.choice.exists():
+            return None
+        return Choice.model_validate(_CHOICE_FORMAT.read(self.choice)[1])
+
+    def choice_in_words(self, experiment: Experiment) -> list[str]:
+        """Return the lines on what `auto` chose, if that is the method of this experiment."""
+        choice = self.read_choice()
+        return choice.in_words() if choice and choice.method == experiment.method else []
 
     def write_details(self, details: Mapping[str, Any], log: Sequence[int]) -> None:
         """Write details.json, with the checksums of the other files that a report shows."""

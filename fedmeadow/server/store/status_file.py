@@ -93,6 +93,8 @@ class StatusBoard:
     def report(self, event: Event) -> None:
         """Take note of an event, and pass it on."""
         if event["event"] == "start":
+            self._recent.clear()  # the trials of `auto` start several runs
+            self._status = self._status.model_copy(update={"rounds": event["rounds"]})
             self._advance(event["done"], method=event["method"])
         elif event["event"] == "round":
             self._recent.append(time.time() - self._status.phase_since)

@@ -1,5 +1,6 @@
 """The method `lda`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -21,11 +22,13 @@ from fedmeadow.strategies.components.heads.head_tools import linear_head
 from fedmeadow.strategies.components.heads.private_head import answer_shapes, fit_private_head
 from fedmeadow.strategies.components.heads.staged_head import stage_scales
 from fedmeadow.strategies.contract.declaration import EITHER_UNIT, Declaration
+from fedmeadow.strategies.contract.roles import OffersOptions
 from fedmeadow.strategies.contract.views import Clients
 
 _DROWNED = 0.5
 _USUAL_SHRINKAGE = 0.1
 _SHRINKAGE_A_FEATURE = 0.25  # for each example
+_TRIED = (0.1, 0.3, 3, 10)  # times the default shrinkage
 
 
 def _constant(covariance: Tensor, means: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ def _constant(covariance: Tensor, means: Tensor) -> Tensor:
     return direction
 
 
-class LDA(HeadFromStatistics):
+class LDA(HeadFromStatistics, OffersOptions):
     """The closed-form head: w_c = S^-1 mu_c and b_c = -w_c . mu_c / 2, with one covariance S."""
 
     name = "lda"
@@ -49,6 +52,10 @@ class LDA(HeadFromStatistics):
     follows_features = True
     unseen = "they are never predicted"
     estimated_counts: Array | None = None  # under a budget, once it has finished
+    offered_key = "lda.shrinkage"
+    # What its last head was fitted to, and the model that has that head.
+    _fitted_to: tuple[Pooled, Arrays] | None = None
+    _finished: Arrays
 
     class Options(StatisticsOptions):
         transform: Literal["auto", "tukey", "none"] = "none"
@@ -77,7 +84,8 @@ class LDA(HeadFromStatistics):
 
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         if not (self._federation and self._federation.experiment.privacy.epsilon):
-            return super().finish(model, clients)
+            self._finished = super().finish(model, clients)
+            return self._finished
         model = self.as_read(model, clients)
         classes, width = linear_head(self.name, model)["weight"].shape
 
@@ -94,15 +102,29 @@ class LDA(HeadFromStatistics):
             )
         return without((HEAD, POWER, OFFSET), model) | nest(HEAD, head)
 
+    def with_other_options(self) -> Iterator[tuple[float, Arrays]]:
+        if self._fitted_to is None:
+            return
+        pooled, head = self._fitted_to
+        for factor in _TRIED:
+            shrinkage = float(f"{factor * self._shrinkage(pooled):.2g}")
+            yield shrinkage, self._finished | self._solve(pooled, head, shrinkage)
+
     def fit(self, pooled: Pooled, head: Arrays) -> Arrays:
+        self._fitted_to = pooled, head
+        return self._solve(pooled, head, self._shrinkage(pooled))
+
+    def _shrinkage(self, pooled: Pooled) -> float:
+        if self.options.shrinkage != "auto":
+            return self.options.shrinkage
+        return _SHRINKAGE_A_FEATURE * pooled.sums.shape[1] / float(pooled.counts.sum())
+
+    def _solve(self, pooled: Pooled, head: Arrays, shrinkage: float) -> Arrays:
         covariance = pooled.within_class_covariance()
         scales = stage_scales(covariance.diagonal(), pooled.stage_widths)
         covariance *= scales.outer(scales)
         means = pooled.means * scales
         variance = float(covariance.diagonal().mean())
-        shrinkage = self.options.shrinkage
-        if shrinkage == "auto":
-            shrinkage = _SHRINKAGE_A_FEATURE * len(covariance) / float(pooled.counts.sum())
         # With no spread inside the classes, this is the nearest mean.
         covariance.diagonal().add_(shrinkage * variance if variance > 1e-9 else 1.0)
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import InputError, UnfitError
 from fedmeadow.common.modalities.fitted import Dictionary, FittedBackbone
 from fedmeadow.common.models.classifier import Classifier, to_arrays
 from fedmeadow.common.models.examples import Examples
@@ -85,7 +85,7 @@ class Patches(FittingStep):
         shapes = {"counts": (1,), **shapes}
         total = clients.total_by_class(question, network.arrays(), shapes, given, self.floor())
         if not total["counts"][0]:
-            raise RunError("The sites have too few examples to fit the model's filters.")
+            raise UnfitError("The sites have too few examples to fit the model's filters.")
         return [torch.from_numpy(total[name] / (total["counts"][0] * each)) for name in wanted]
 
     def answer(self, question: str, local: Local) -> Arrays:

@@ -1,9 +1,9 @@
 """The optional roles of a method, beyond the hooks of `Part`. It takes one by subclassing it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import BACKBONE
@@ -36,6 +36,20 @@ class OffersAlternatives(Part, ABC):
     @abstractmethod
     def alternatives(self, model: Arrays) -> dict[str, Arrays]:
         """Return those predictors by name. They are scored, but not released."""
+
+
+class OffersOptions(Part, ABC):
+    """A finish that can fit its head anew for other values of one option, with no new question.
+
+    Attributes:
+        offered_key: That option's dotted key.
+    """
+
+    offered_key: ClassVar[str]
+
+    @abstractmethod
+    def with_other_options(self) -> Iterator[tuple[float, Arrays]]:
+        """Yield each value that is worth a trial, with the model that it would have given."""
 
 
 class TrainsInAnyLoop(Part, ABC):

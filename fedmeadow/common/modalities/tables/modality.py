@@ -76,6 +76,8 @@ class _TableSettings(Settings):
     sliceable = ("mlp",)
     fitted_from_sums: ClassVar = {"tablenet": "pieces"}
     work_unfitted = ("tablenet",)
+    closed_form_model = "tablenet"
+    closed_form_method = EXACT
     models_in_words = "tablenet, linear or mlp"
     rounds_to_train = 20
 

@@ -14,7 +14,7 @@ from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import CPU
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import InputError, UnfitError
 from fedmeadow.common.models.classifier import HEAD, OFFSET, POWER, to_arrays, tukey
 from fedmeadow.common.privacy.secure_encoding import RESOLUTION, WORD_BYTES
 from fedmeadow.common.privacy.secure_terms import check_cohort
@@ -311,7 +311,7 @@ class HeadFromStatistics(SumsByClass, Adviser):
         )
         if len(pooled.present) < 2:
             if floor.of_sites and not self.federation.experiment.rounds:
-                raise RunError(
+                raise UnfitError(
                     f"'{self.name}' got the statistics of fewer than two classes, and with rounds "
                     f"= 0 nothing else trains the head. A class needs {FLOOR} groups, such as "
                     "patients, or more. Add data, or set rounds."

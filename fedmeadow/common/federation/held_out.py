@@ -1,0 +1,38 @@
+"""`evaluate.held-out`: training examples that are scored in place of the test set."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from fedmeadow.common.config.privacy_table import FLOOR
+from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.federation.bundles import agreed, bundles_of
+from fedmeadow.common.federation.clients import ClientRows
+from fedmeadow.common.federation.pool import Pool
+from fedmeadow.common.federation.splits import hold_out
+from fedmeadow.common.seeds import derive_rng
+
+
+def with_held_out(
+    pool: Pool, clients: Mapping[str, ClientRows], experiment: Experiment, are_sites: bool
+) -> dict[str, ClientRows]:
+    """Return the clients, each with a share of its training rows in place of its test rows.
+
+    The validation rows stay as they are, so a choice that is made here flatters no score on them.
+    """
+    bundles = bundles_of(pool, experiment.data, 0)
+    is_held = np.zeros(len(bundles), bool)
+    for name, rows in clients.items():
+        rng = derive_rng(experiment.seed, "held out", name)
+        _, held = hold_out(rows.train, experiment.evaluate.held_out, rng, bundles[rows.train])
+        # A site's sums with and without these rows must not differ by a few patients.
+        if not are_sites or len(np.unique(pool.groups[held])) >= FLOOR:
+            is_held[held] = True
+    everyone = np.concatenate([rows.train for rows in clients.values()])
+    is_held[everyone] = agreed(is_held[everyone], bundles[everyone], everyone)
+    divided = {}
+    for name, rows in clients.items():
+        is_tested = is_held[rows.train]
+        divided[name] = replace(rows, train=rows.train[~is_tested], test=rows.train[is_tested])
+    return divided
