@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from fedmeadow.launch.ray_engine import Setup, kill_session
 from fedmeadow.launch.resources import Resources
 from fedmeadow.server.events import Event, ending
 from fedmeadow.server.job import Job
+from fedmeadow.server.store.checkpoint_writer import flush_checkpoints
 
 
 def main() -> None:
@@ -67,6 +69,8 @@ def _take_orders(orders: Iterable[bytes], jobs: SimpleQueue[bytes], setup: Setup
 
 
 def _die(setup: Setup) -> NoReturn:
+    with suppress(Exception):  # a full disk must not keep the workers alive
+        flush_checkpoints()
     kill_session(os.getpid())
     shutil.rmtree(setup.scratch, ignore_errors=True)
     os._exit(1)

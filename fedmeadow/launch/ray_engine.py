@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from fedmeadow.server.summary.summary_file import record_stop
 # Ray puts Unix sockets some 70 characters deep in its folder, and their paths may have about 104.
 _LONGEST_TEMP = 16
 _MOST_RESTARTS = 2  # in a row, without a round between them
+_SECONDS_TO_STOP = 30
 _HERE = ("127.", "localhost:")
 
 
@@ -53,6 +54,13 @@ class _Child:
         assert self.process.stdin is not None
         with suppress(BrokenPipeError):  # its events say why it has gone
             self.process.stdin.write(order.model_dump_json().encode() + b"\n")
+
+    def stop(self) -> None:
+        """Close its orders, on which it stores its last round and exits."""
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_SECONDS_TO_STOP)
 
     def submit(self, job: Job, report: Report) -> None:
         """Run the job to its end, and report its events."""
@@ -130,7 +138,9 @@ class RayEngine:
         try:
             self.start(resources).submit(job, report)
         except BaseException as error:
-            self.close()
+            with closing(self):
+                if self._child:
+                    self._child.stop()
             if isinstance(error, KeyboardInterrupt):
                 _record(job, "interrupted")
             elif isinstance(error, RunError):

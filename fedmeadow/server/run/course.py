@@ -1,5 +1,6 @@
 """The course of a run: its start, its rounds, and the release of its models."""
 
+from contextlib import closing
 from functools import partial
 
 from flwr.serverapp import Grid
@@ -134,7 +135,7 @@ class _Course:
         defer = run.federation.real and run.federation.shares_scores and not selects
         state = start
         scored = None
-        with run.clients.deferring(not stateful) as while_they_train:
+        with closing(self._recorder), run.clients.deferring(not stateful) as while_they_train:
             for state, result in run.engine.rounds(start, last, due, defer):
                 scored = result.evaluation
                 line = metrics_line(state.round, result)

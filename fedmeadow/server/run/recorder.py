@@ -1,4 +1,4 @@
-"""Keeps a run's folder true after every round, so that a kill at any moment leaves a run."""
+"""Keeps a run's folder true as the rounds go by, so that a kill at any moment leaves a run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from fedmeadow.server.job import planned_rounds
 from fedmeadow.server.run.gathering import Run
 from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.checkpoint import Best, Checkpoint
+from fedmeadow.server.store.checkpoint_writer import SECONDS_APART, CheckpointWriter
 from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
 from fedmeadow.server.tracking.round_lines import ScoreEvents, logged_scores
 from fedmeadow.strategies.aggregation.checks import UPDATES_LOG
@@ -17,7 +18,7 @@ from fedmeadow.strategies.rounds.engine import RoundResult
 
 
 class Recorder:
-    """Writes a run's checkpoints and metrics, and reports each round once it is stored.
+    """Writes a run's checkpoints and metrics, and reports each round.
 
     Attributes:
         log: The checksum of each round's line of metrics.
@@ -27,6 +28,8 @@ class Recorder:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._notices = run.engine.notices
+        self._settings = run.experiment.to_flat()
+        self._writer = CheckpointWriter(run.folder, SECONDS_APART if _can_repeat(run) else 0)
         self.log: list[int] = []
         self.events = ScoreEvents(run.federation)
 
@@ -67,6 +70,10 @@ class Recorder:
         self._save(state, best)
         run.report(self.events.round(line))
 
+    def close(self) -> None:
+        """Store the last round, if its checkpoint was not yet due."""
+        self._writer.flush()
+
     def _disclose_resizing(self, resumed: Checkpoint) -> None:
         """Say what it means that the run has another length than its checkpoint planned."""
         run = self._run
@@ -91,12 +98,12 @@ class Recorder:
     def _save(self, state: ServerState, best: Best | None) -> None:
         run = self._run
         clients = run.clients
-        Checkpoint(
+        checkpoint = Checkpoint(
             round=state.round,
             model=state.model,
             methods=state.methods,
             accepted=dict(state.accepted),
-            settings=run.experiment.to_flat(),
+            settings=self._settings,
             data_digest=run.inputs.data,
             sites=clients.membership(),
             arrangement=run.inputs.arrangement,
@@ -106,7 +113,18 @@ class Recorder:
             best=best,
             as_0_3=clients.setup.as_0_3,
             units=clients.setup.units,
-        ).save(run.folder.checkpoint)
+        )
+        self._writer.offer(checkpoint)
+
+
+def _can_repeat(run: Run) -> bool:
+    """Return whether a round leaves no trace outside the checkpoint, and costs only time to repeat.
+
+    A client drops its older state as it trains, a ledger counts each round once, and a real site
+    may not be there a second time.
+    """
+    stateful = any(part.keeps_state for part in run.engine.context.parts)
+    return not (stateful or run.experiment.privacy.hides_clients or run.federation.real)
 
 
 def _resizing_caveats(

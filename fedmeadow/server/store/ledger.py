@@ -1,6 +1,7 @@
 """What a run must disclose at its end. It is part of the checkpoint, so it survives a resume."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 
 from pydantic import BaseModel
 
@@ -18,7 +19,7 @@ class Missed(BaseModel, frozen=True):
     reason: str  # the latest
 
 
-class Distant(BaseModel):
+class Distant(BaseModel, frozen=True):
     """How often a client's update lay far from the others', where the updates were compared."""
 
     rounds: int = 0  # in which this client took part
@@ -53,11 +54,16 @@ class Ledger(BaseModel):
     def count_distances(self, clients: Iterable[str], far: Mapping[str, float]) -> None:
         """Count a round whose updates were compared. `far` has the distant clients' ratios."""
         for name in clients:
-            seen = self.distant.setdefault(name, Distant())
-            seen.rounds += 1
-            if name in far:
-                seen.far += 1
-                seen.ratio += far[name]
+            seen = self.distant.get(name) or Distant()
+            self.distant[name] = Distant(
+                rounds=seen.rounds + 1,
+                far=seen.far + (name in far),
+                ratio=seen.ratio + far.get(name, 0.0),
+            )
+
+    def snapshot(self) -> "Ledger":
+        """Return a copy that later rounds do not change."""
+        return self.model_copy(update={name: copy(value) for name, value in self})
 
     def outliers(self) -> list[Outlier]:
         """Return the clients whose updates lay far from the rest in most of their rounds."""

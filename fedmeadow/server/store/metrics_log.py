@@ -56,10 +56,13 @@ class MetricsLog:
     path: Path
 
     def append(self, line: Mapping[str, Any]) -> None:
-        """Add a line, and wait until it is on disk."""
+        """Add a line."""
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
-            file.flush()
+
+    def sync(self) -> None:
+        """Wait until all lines are on disk."""
+        with self.path.open("rb+") as file:
             os.fsync(file.fileno())
 
     def amend(self, checksums: list[int], scores: Mapping[str, Any]) -> None:
@@ -73,8 +76,8 @@ class MetricsLog:
     def rewind(self, rounds: int, checksums: Sequence[int] | None) -> list[Line]:
         """Keep only the whole lines of the first `rounds`, and return them.
 
-        A round's line is written before its checkpoint, so a kill can leave one too many. A file
-        that has lost a line is first copied to metrics.damaged.
+        A round's line is written before its checkpoint, so a kill can leave too many. A file that
+        has lost a line is first copied to metrics.damaged.
         """
         lines = self.read(rounds, checksums)
         if len(lines) < min(rounds, len(self._stored())):
