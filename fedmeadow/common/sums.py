@@ -65,20 +65,33 @@ class ExactSum:
         return nest(FINE_WORD, self._fine) | nest(COARSE_WORD, self._coarse)
 
     def merge(self, words: Mapping[str, Array]) -> None:
-        """Add another sum, given as its `words`."""
+        """Add another sum, given as its `words`. Those that are read-only are not copied."""
         for prefix, sums in ((FINE_WORD, self._fine), (COARSE_WORD, self._coarse)):
             for name, word in unnest(prefix, words).items():
-                if name in sums:
-                    sums[name] += word
-                else:
-                    sums[name] = np.array(word, np.int64, order="C")
+                if name not in sums:
+                    copy = True if word.flags.writeable else None
+                    sums[name] = np.array(word, np.int64, order="C", copy=copy)
+                    continue
+                own = sums[name]
+                sums[name] = np.add(
+                    own, word, out=own if own.flags.writeable else np.empty_like(own)
+                )
 
     def total(self) -> Arrays:
         """Return the sum of each name, in float64."""
-        totals = {name: np.asarray(fine / FINE) for name, fine in self._fine.items()}
-        for name, coarse in self._coarse.items():
-            totals[name] += coarse * COARSE
-        return totals
+        return {name: self.divided(name, 1.0) for name in self._fine}
+
+    def divided(self, name: str, divisor: float) -> Array:
+        """Return the sum of one name over a divisor, in float64."""
+        fine = self._fine[name]
+        if name in self._coarse:
+            return np.asarray((fine / FINE + self._coarse[name] * COARSE) / divisor)
+        return np.asarray(fine / (FINE * divisor))  # the same bits, since FINE is a power of two
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the arrays that have been added."""
+        return list(self._fine)
 
 
 def magnitude(array: Array) -> float:
@@ -109,4 +122,6 @@ def _word(words: Arrays, name: str, shape: tuple[int, ...]) -> Array:
     """Return a flat view of one array of the sum, which starts as zeros."""
     if name not in words:
         words[name] = np.zeros(shape, np.int64)
+    elif not words[name].flags.writeable:
+        words[name] = words[name].copy()
     return words[name].reshape(-1)

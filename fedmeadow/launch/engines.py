@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from fedmeadow.common.errors import InputError, suggest
-from fedmeadow.launch.environment import quiet_flower
+from fedmeadow.launch.environment import keep_memory, quiet_flower
 from fedmeadow.launch.ray_engine import RayEngine
 from fedmeadow.launch.resources import size_workers
 from fedmeadow.server.events import Report
@@ -60,6 +60,7 @@ def _run_inline(job: Job, report: Report) -> None:
     from fedmeadow.server.grids.inline import InlineGrid
     from fedmeadow.server.run.course import execute
 
+    keep_memory()
     try:
         if job.describes:  # bad input must show here, since a node's error is no InputError
             introduction(RunSetup(start="", experiment=job.experiment), None)

@@ -1,7 +1,9 @@
 """The environment of child processes: no calls to outside hosts, and a tuned allocator."""
 
+import ctypes
 import logging
 import os
+import platform
 import site
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,17 +26,25 @@ _SWITCHES = {
 _LOGINS = (".mlflow", ".databrickscfg", ".databricks", ".netrc", ".aws")
 # A process reads the settings of glibc's allocator from its environment as it starts.
 # glibc would hand each large tensor back to the kernel, and fault it in again at the next step.
+_LARGEST_ON_HEAP = 32 << 20
+_MOST_KEPT = 256 << 20
 KEEP_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(_LARGEST_ON_HEAP),
+    "MALLOC_TRIM_THRESHOLD_": str(_MOST_KEPT),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages, where the kernel allows
 }
-# The server's heap would fragment around old replies, so each large array gets its own mapping.
-RETURN_MEMORY = KEEP_MEMORY | {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
-    "MALLOC_ARENA_MAX": "1",
-}
+_M_TRIM_THRESHOLD = -1  # as in malloc.h
+_M_MMAP_THRESHOLD = -3
+# With a heap for each of its threads, the server would keep that memory many times over.
+_ONE_HEAP = "MALLOC_ARENA_MAX"
+
+
+def keep_memory() -> None:
+    """Give the allocator of this running process the thresholds of `KEEP_MEMORY`."""
+    if platform.libc_ver()[0] == "glibc" and not KEEP_MEMORY.keys() & os.environ.keys():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
 
 
 def offline_environment(home: Path) -> dict[str, str]:
@@ -58,7 +68,7 @@ def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[st
 
     `elsewhere` is whether its Ray runs on other machines.
     """
-    environment = RETURN_MEMORY | offline_environment(home)
+    environment = KEEP_MEMORY | offline_environment(home) | {_ONE_HEAP: "1"}
     _link_logins(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
@@ -96,9 +106,5 @@ def quiet_flower() -> Iterator[None]:
 
 
 def prepare_for_workers() -> None:
-    """Give the workers their allocator settings, once this process has read its own."""
-    for name, value in RETURN_MEMORY.items():
-        if os.environ.get(name) == value:
-            del os.environ[name]
-    for name, value in KEEP_MEMORY.items():
-        os.environ.setdefault(name, value)
+    """Leave the workers a heap for each thread, once this process has read its own setting."""
+    del os.environ[_ONE_HEAP]

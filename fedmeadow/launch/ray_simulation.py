@@ -13,9 +13,9 @@ from flwr.server.superlink.fleet.vce import vce_api
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
-from fedmeadow.client.app import app as client_app
 from fedmeadow.common.errors import InputError
 from fedmeadow.launch.environment import worker_variables
+from fedmeadow.launch.ray_worker import WorkerApp, share_arrays
 from fedmeadow.launch.resources import WORKERS_PER_GPU, Resources
 
 _PATIENCE = 0.05  # seconds that a pull waits for a reply
@@ -35,7 +35,7 @@ def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None
     }
     run_simulation(
         _without_polling(server_app),
-        client_app,
+        WorkerApp(),
         num_supernodes=workers,
         backend_config={
             "client_resources": {**per_worker},
@@ -88,6 +88,7 @@ def _without_polling(server_app: ServerApp) -> ServerApp:
 
     @woken.main()
     def run(grid: Grid, context: Context) -> None:
+        push = grid.push_messages
         pull = grid.pull_messages
 
         def pull_patiently(message_ids: Iterable[str]) -> Iterable[Message]:
@@ -98,6 +99,7 @@ def _without_polling(server_app: ServerApp) -> ServerApp:
                 return pull(ids)
             return replies
 
+        cast(Any, grid).push_messages = lambda messages: push(map(share_arrays, messages))
         cast(Any, grid).pull_messages = pull_patiently
         server_app(grid, context)
 

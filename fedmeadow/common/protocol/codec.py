@@ -113,18 +113,19 @@ class RequestDecoder:
         """Return the request of a message type, completed by the `frozen` arrays."""
         if kind not in _REQUESTS:
             raise ValueError(f"unknown message type '{kind}'")
-        record = content.array_records.get(wire.ARRAYS)
+        records = wire.records_of(content, ArrayRecord)
+        record = records.get(wire.ARRAYS)
         frozen_model, frozen_payloads = model_and_payloads(frozen)
         if record is not self._last[0]:
             self._last = record, frozen_model | wire.from_record(record)
-        config = cast(Mapping[str, Any], content.get(wire.CONFIG, {}))
+        config = dict(content[wire.CONFIG].items()) if wire.CONFIG in content else {}
         values: dict[str, Any] = {"model": self._last[1]}
         for name in _REQUESTS[kind].__dataclass_fields__.keys() - {"kind", "model"}:
             key = _KEYS[name]
             if key in config:
                 values[name] = config[key]
-            elif key in content:
-                values[name] = wire.from_record(content.array_records[key])
+            elif key in records:
+                values[name] = wire.from_record(records[key])
         values["payloads"] = frozen_payloads | values.get("payloads", {})
         return _REQUESTS[kind](**values)
 
@@ -156,10 +157,11 @@ def encode_reply(reply: Reply) -> RecordDict:
 def encode_partial_sum(clients: list[str], words: Arrays, size: int) -> RecordDict:
     """Return the records that each of these clients' replies holds in place of its model.
 
-    `size` is the bytes of the model that one of them would have held.
+    `size` is the bytes of the model that one of them would have held. The `words` are not copied,
+    so they must not be changed afterwards.
     """
     summed = ConfigRecord({"clients": clients, "bytes": size})
-    return RecordDict({wire.SUMMED: summed, wire.PARTIAL_SUM: wire.to_record(words)})
+    return RecordDict({wire.SUMMED: summed, wire.PARTIAL_SUM: wire.lend_record(words)})
 
 
 def decode_train_reply(
@@ -169,7 +171,7 @@ def decode_train_reply(
 
     `origin` is the model that the client was sent. Frozen arrays in the reply are ignored.
     """
-    records = dict(content.array_records)
+    records = wire.records_of(content, ArrayRecord)
     metrics = _metrics(content)
     statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
     trained = layout.unfrozen(wire.view_record(next(iter(records.values()), None)))
@@ -188,7 +190,7 @@ def decode_train_reply(
 def decode_evaluate_reply(content: RecordDict, keys: RecordKeys = USUAL_KEYS) -> EvaluateReply:
     """Read a client's reply to an evaluation."""
     metrics = _metrics(content)
-    scores = content.array_records.get(wire.SCORES)
+    scores = wire.records_of(content, ArrayRecord).get(wire.SCORES)
     return EvaluateReply(_samples(metrics, keys.weight), metrics, wire.view_record(scores))
 
 
@@ -199,12 +201,13 @@ def decode_query_reply(content: RecordDict) -> QueryReply:
 
 def decode_release_reply(content: RecordDict) -> ReleaseReply:
     """Read a client's reply to the release."""
-    return ReleaseReply(_metrics(content), wire.view_record(content.array_records.get(wire.SCORES)))
+    scores = wire.records_of(content, ArrayRecord).get(wire.SCORES)
+    return ReleaseReply(_metrics(content), wire.view_record(scores))
 
 
 def _metrics(content: RecordDict) -> dict[str, float]:
     """Return the single numbers of a reply, whatever its records are called."""
-    records = content.metric_records.values()
+    records = wire.records_of(content, MetricRecord).values()
     return {k: v for record in records for k, v in record.items() if not isinstance(v, list)}
 
 

@@ -52,7 +52,8 @@ def moved(model: Arrays, deltas: Mapping[str, Array]) -> Arrays:
     for name, delta in deltas.items():
         old = model[name]
         step = delta if old.dtype.kind == "f" else np.rint(delta).astype(np.int64)
-        arrays[name] = np.asarray(old + step, dtype=old.dtype)
+        # Rounded as it is added, so that no second array of the delta's size is made.
+        arrays[name] = np.add(old, step, out=np.empty(old.shape, old.dtype), casting="unsafe")
     return arrays
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from fedmeadow.common.protocol.wire import records_of
+
 PACK = "pack"
 _BUFFER = "buffer"
 
@@ -52,8 +54,8 @@ def pack(parcels: Mapping[str, RecordDict | str], flat: bool = True) -> RecordDi
 
 
 def unpack(packed: RecordDict) -> Parcels:
-    """Return the parcels that `pack` put together."""
-    header = packed.config_records[PACK]
+    """Return the parcels that `pack` put together. Those of the same records are one object."""
+    header = records_of(packed, ConfigRecord)[PACK]
     buffer = packed.array_records[_BUFFER][_BUFFER].data if _BUFFER in packed else b""
     records = dict(packed)
     start = 0
@@ -64,9 +66,13 @@ def unpack(packed: RecordDict) -> Parcels:
             start += size
         records[key] = ArrayRecord(arrays)
     parcels: Parcels = {}
+    alike: dict[tuple[tuple[str, str], ...], RecordDict] = {}
     for client, entry in json.loads(str(header["index"])).items():
         if isinstance(entry, str):
             parcels[client] = entry
-        else:
-            parcels[client] = RecordDict({name: records[key] for name, key in entry.items()})
+            continue
+        keys = tuple(entry.items())
+        if keys not in alike:
+            alike[keys] = RecordDict({name: records[key] for name, key in keys})
+        parcels[client] = alike[keys]
     return parcels

@@ -3,10 +3,13 @@
 import io
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from flwr.app import Array as FlowerArray
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.common.constant import SType
 
 from fedmeadow.common.arrays import Array, Arrays
 
@@ -53,35 +56,104 @@ TASKS = {
 # An error code beside Flower's: a simulated client could not read or write its files.
 STORAGE_FAILED = 100
 
+R = TypeVar("R")
+_RAW = "raw"  # in place of NumPy's format: the values alone, in C order
+_MAGIC = np.lib.format.magic(1, 0)
+_HEADER_START = len(_MAGIC) + 2  # after the two bytes of its length
 # NumPy reads an array's header with `ast`, which threads cannot share on early releases of
 # Python 3.11 (CPython's gh-106905).
 _READING_HEADERS = threading.Lock()
 
 
 def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
-    """Return named arrays as a Flower record."""
-    return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in arrays.items()})
+    """Return copies of named arrays as a Flower record."""
+    record = ArrayRecord()
+    for name, array in arrays.items():
+        record[name] = _encoded(np.asarray(array))
+    return record
+
+
+def lend_record(arrays: Mapping[str, Array]) -> ArrayRecord:
+    """Return a record that shares the arrays' memory, so nobody may change them afterwards.
+
+    Only `view_record` and `from_record` can read it.
+    """
+    record = ArrayRecord()
+    for name, array in arrays.items():
+        record[name] = _holding(_bytes_of(array), str(array.dtype), array.shape, _RAW)
+    return record
+
+
+def out_of_band(record: ArrayRecord) -> ArrayRecord:
+    """Return the same record with its bytes as NumPy arrays, which share their memory.
+
+    Ray copies those once, into shared memory, where the receiver reads them. Bytes it copies three
+    times.
+    """
+    shared = ArrayRecord()
+    for name, array in record.items():
+        data = np.frombuffer(array.data, np.uint8)
+        shared[name] = _holding(data, array.dtype, array.shape, array.stype)
+    return shared
 
 
 def from_record(record: ArrayRecord | None) -> Arrays:
     """Return copies of a record's arrays, or none for a missing record."""
-    with _READING_HEADERS:
-        return {} if record is None else {name: array.numpy() for name, array in record.items()}
+    return {name: view.copy(order="K") for name, view in view_record(record).items()}
 
 
 def view_record(record: ArrayRecord | None) -> Arrays:
     """Return a record's arrays as read-only views, without a copy."""
-    with _READING_HEADERS:
-        return {} if record is None else {name: _view(array) for name, array in record.items()}
+    return {} if record is None else {name: _view(array) for name, array in record.items()}
+
+
+def records_of(content: RecordDict, kind: type[R]) -> dict[str, R]:
+    """Return the records of one kind. Flower's own `array_records` takes ten times as long."""
+    return {key: record for key, record in content.items() if isinstance(record, kind)}
+
+
+def _encoded(array: Array) -> FlowerArray:
+    """Return the same bytes as Flower's own constructor, with one copy in place of three."""
+    if array.dtype.kind not in "fiub" or not array.flags.c_contiguous:
+        return FlowerArray(array)
+    dtype, header = _name_and_header(array.dtype, array.shape)
+    return FlowerArray(dtype, array.shape, SType.NUMPY, header + _bytes_of(array).data)
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ravel(array).view(np.uint8)
+
+
+def _holding(data: Array, dtype: str, shape: tuple[int, ...], stype: str) -> FlowerArray:
+    array = FlowerArray(dtype, shape, stype, b"")
+    array.data = cast(bytes, data)  # Flower needs only its length and its buffer
+    return array
+
+
+@lru_cache(1024)
+def _name_and_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, bytes]:
+    header = io.BytesIO()
+    form = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, form)
+    return str(dtype), header.getvalue()
 
 
 def _view(array: FlowerArray) -> Array:
-    header = io.BytesIO(array.data)
-    if np.lib.format.read_magic(header) != (1, 0):
-        return array.numpy()
-    shape, by_column, dtype = np.lib.format.read_array_header_1_0(header)
-    flat = np.frombuffer(array.data, dtype, offset=header.tell())
-    return flat.reshape(shape, order="F" if by_column else "C")
+    data = memoryview(array.data).toreadonly()
+    if array.stype == _RAW:
+        return np.frombuffer(data, array.dtype).reshape(array.shape)
+    if data[: len(_MAGIC)] != _MAGIC:
+        with _READING_HEADERS:
+            return array.numpy()
+    start = _HEADER_START + int.from_bytes(data[len(_MAGIC) : _HEADER_START], "little")
+    shape, by_column, dtype = _read_header(bytes(data[len(_MAGIC) : start]))
+    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if by_column else "C")
+
+
+@lru_cache(1024)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    with _READING_HEADERS:
+        return np.lib.format.read_array_header_1_0(io.BytesIO(header))
 
 
 def step_content(said: str) -> RecordDict:
@@ -96,8 +168,9 @@ def step_in(content: RecordDict) -> str:
 
 def array_bytes(content: RecordDict, apart_from: str = "") -> int:
     """Return the size of the arrays in all records, or in all but one."""
-    records = (record for key, record in content.array_records.items() if key != apart_from)
-    return sum(len(array.data) for record in records for array in record.values())
+    records = records_of(content, ArrayRecord)
+    records.pop(apart_from, None)
+    return sum(len(array.data) for record in records.values() for array in record.values())
 
 
 def reply_size(content: RecordDict) -> int:

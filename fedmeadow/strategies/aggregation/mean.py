@@ -53,13 +53,13 @@ class Mean(Reducer):
             raise_counter(self._counters, name, delta)
 
     def result(self) -> Reduction:
-        totals = self._deltas.total()
-        self._deltas = ExactSum()  # which frees the words
+        sums = self._deltas
+        self._deltas = ExactSum()  # so that the words are freed on return
         delta = dict(self._counters)
         for role, weights in ((Role.TRAINABLE, self._weights), (Role.STATISTIC, self._samples)):
             whole = math.fsum(weights.values())
-            sums = self._layout.select(totals, role)
-            means = {name: np.divide(total, whole, out=total) for name, total in sums.items()}
+            names = (name for name in sums.names if self._layout.get(name) is role)
+            means = {name: sums.divided(name, whole) for name in names}
             delta |= among_holders(means, self._sub_models, weights)
         return Reduction(delta, self._statistics.total())
 

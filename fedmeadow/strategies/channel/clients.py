@@ -130,6 +130,7 @@ def send(grid: Grid, messages: Iterable[Message], timeout: float | None) -> Iter
     waiting = set(grid.push_messages(list(messages)))
     start = time.monotonic()
     while waiting:
+        asked = time.monotonic()
         for reply in grid.pull_messages(list(waiting)):
             waiting.discard(reply.metadata.reply_to_message_id)
             yield reply
@@ -139,7 +140,9 @@ def send(grid: Grid, messages: Iterable[Message], timeout: float | None) -> Iter
         if timeout is not None and waited > timeout:
             directory_of(grid).forget(waiting)
             return
-        time.sleep(min(max(waited / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        # A Grid whose pull waits for replies by itself needs no pause on top.
+        pause = min(max(waited / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        time.sleep(max(asked + pause - time.monotonic(), 0))
 
 
 def log_note(text: str) -> None:
