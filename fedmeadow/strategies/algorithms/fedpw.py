@@ -1,5 +1,7 @@
 """The method `fedpw`."""
 
+import math
+from functools import partial
 from typing import Literal, Self
 
 import numpy as np
@@ -11,9 +13,9 @@ from fedmeadow.common.text import some
 from fedmeadow.common.training.plan import TRAIN_LOSS
 from fedmeadow.strategies.components.adaptive_weighting import (
     advance,
+    array_threads,
     balance,
     consensus,
-    for_each_array,
     shares_of,
 )
 from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates
@@ -93,7 +95,7 @@ class FedPW(Adviser):
         losses = self._losses(round_)
         if len(clients) == 1:
             return np.ones(1)
-        products, level = consensus(cohort, len(clients), self.options.consensus == "cosine")
+        products, level = consensus(cohort, self.options.consensus == "cosine")
         beta = self.options.momentum
         by_consensus = advance(self.state, "consensus", clients, shares_of(products), level, beta)
         by_loss = advance(self.state, "loss", clients, shares_of(losses), losses.mean(), beta)
@@ -121,10 +123,19 @@ class FedPW(Adviser):
         round_.log["mask_rates"] = _by_client(round_, rates)
         if not rates.any():
             return super().combine(cohort, coefficients, round_)
-        return for_each_array(
-            lambda name: adjust(cohort.deltas(name), coefficients, rates, options.mask_rate),
-            cohort.names,
-        )
+        clients = cohort.clients
+
+        def read(name: str, place: int) -> Array:
+            return cohort.delta(clients[place], name)
+
+        combined = {}
+        with array_threads() as threads:
+            for name in cohort.names:
+                size = math.prod(cohort.shapes[name])
+                combined[name] = adjust(
+                    partial(read, name), size, coefficients, rates, options.mask_rate, threads.map
+                )
+        return combined
 
     def _losses(self, round_: Round) -> Array:
         losses = [update.metrics[self.options.loss_key] for update in round_.updates]

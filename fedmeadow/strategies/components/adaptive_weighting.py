@@ -1,9 +1,8 @@
 """Clients' weights that adapt: FedPW's two tracks, and what q-FedAvg and AFL share."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -13,38 +12,59 @@ from fedmeadow.common.training.plan import Trained
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Cohort, Local, Proceed, Round, Update
 
-T = TypeVar("T")
-_MOST_THREADS = 4  # each holds several copies of its array
+_MOST_THREADS = 12
+_PIECE = 8192  # `dot` adds the products of so many entries, and then those sums one by one
+_MOST_PIECES = 8  # of a stripe
+_MOST_VALUES = 1 << 22  # of all clients in a stripe
 RECEIVED_LOSS = "received-loss"
 
 
-def consensus(cohort: Cohort, count: int, unit: bool = False) -> tuple[Array, float]:
+def array_threads() -> Executor:
+    """Return threads for NumPy's work on large arrays. No result may depend on their number."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+
+
+def consensus(cohort: Cohort, unit: bool = False) -> tuple[Array, float]:
     """Return each update's product with the sum of all, and the squared norm of their mean.
 
-    The products are the row sums of the Gram matrix, found in time linear in the cohort. With
-    `unit`, every update is first scaled to their mean length, so that a long one has no more say.
+    The products are the row sums of the Gram matrix. They are found from one reading of the
+    updates, a stripe of all clients at a time. With `unit`, every update is first scaled to their
+    mean length, so that a long one has no more say.
     """
+    count = len(cohort.clients)
+    scales = np.ones(count)
+    width = _PIECE * min(max(_MOST_VALUES // (count * _PIECE), 1), _MOST_PIECES)
+
+    def of_stripe(name: str, start: int) -> Array:
+        deltas = list(cohort.deltas(name, start, start + width))
+        total = np.zeros_like(deltas[0])
+        for delta, scale in zip(deltas, scales, strict=True):
+            total += delta if scale == 1 else scale * delta
+        return np.stack([_dots_by_piece(vector, total) for vector in (*deltas, total)])
+
+    with array_threads() as threads:
+        if unit:
+            squares = np.array(list(threads.map(cohort.squares, cohort.clients)))
+            lengths = np.sqrt(squares.cumsum(1)[:, -1])
+            scales = np.divide(lengths.mean(), lengths, out=np.zeros(count), where=lengths > 0)
+        sizes = {name: math.prod(cohort.shapes[name]) for name in cohort.names}
+        stripes = [
+            [threads.submit(of_stripe, name, start) for start in range(0, size, width)]
+            for name, size in sizes.items()
+        ]
     products = np.zeros(count)
     level = 0.0
-    scales = np.ones(count)
-
-    def squares(name: str) -> list[float]:
-        return [dot(delta, delta) for delta in cohort.deltas(name)]
-
-    def products_and_square(name: str) -> tuple[list[float], float]:
-        total = np.zeros(0)
-        for delta, scale in zip(cohort.deltas(name), scales, strict=True):
-            delta = delta if scale == 1 else scale * delta
-            total = np.add(total, delta, out=total) if total.size else delta.copy()
-        return [dot(delta, total) for delta in cohort.deltas(name)], dot(total, total)
-
-    if unit:
-        lengths = np.sqrt(np.sum(list(for_each_array(squares, cohort.names).values()), axis=0))
-        scales = np.divide(lengths.mean(), lengths, out=np.zeros(count), where=lengths > 0)
-    for of_array, square in for_each_array(products_and_square, cohort.names).values():
-        products += of_array
-        level += square / count**2
+    for of_array in filter(None, stripes):
+        dots = np.hstack([stripe.result() for stripe in of_array]).cumsum(1)[:, -1]
+        products += dots[:-1]
+        level += float(dots[-1]) / count**2
     return scales * products, level
+
+
+def _dots_by_piece(first: Array, second: Array) -> Array:
+    whole = len(first) - len(first) % _PIECE
+    pieces = (vector[:whole].reshape(-1, _PIECE) for vector in (first, second))
+    return np.append(np.einsum("ij,ij->i", *pieces), dot(first[whole:], second[whole:]))
 
 
 def shares_of(values: Array) -> Array:
@@ -83,16 +103,6 @@ def balance(by_consensus: Array, by_loss: Array) -> float:
     """Return the consensus track's share of the say. The track with more spread leads."""
     spread = by_consensus.std() + by_loss.std()
     return float(by_consensus.std() / spread) if spread >= 1e-12 else 0.5
-
-
-def for_each_array(work: Callable[[str], T], names: Sequence[str]) -> dict[str, T]:
-    """Return `work(name)` for each name, from threads that NumPy lets run side by side.
-
-    The arrays must not depend on each other. Then no result depends on the threads.
-    """
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-        last_first = {name: threads.submit(work, name) for name in reversed(names)}  # the largest
-        return {name: last_first[name].result() for name in names}
 
 
 class WeighsByLoss(Part):

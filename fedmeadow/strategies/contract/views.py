@@ -142,14 +142,39 @@ class Cohort(Protocol):
     """A round's updates, to be read one tensor at a time."""
 
     @property
+    def shapes(self) -> Shapes:
+        """The shape of each array."""
+
+    @property
     def names(self) -> list[str]:
         """The names of the trainable arrays."""
 
-    def deltas(self, name: str) -> Iterator[Array]:
+    @property
+    def clients(self) -> list[str]:
+        """The names of the clients, in `Round.updates` order."""
+
+    def deltas(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """Yield each client's delta of one array, flat and in float64, in `Round.updates` order.
 
         Args:
             name: One of `names`.
+            start: The first entry to read.
+            stop: The entry after the last one to read, or None for the array's end.
+        """
+
+    def delta(self, client: str, name: str) -> Array:
+        """Return a new array with one client's delta, flat and in float64. Any thread may ask.
+
+        Args:
+            client: One of `clients`.
+            name: One of `names`.
+        """
+
+    def squares(self, client: str) -> list[float]:
+        """Return the squared norm of one client's delta, for each of `names`.
+
+        Args:
+            client: One of `clients`.
         """
 
     def returned(self, client: str) -> Arrays:

@@ -21,7 +21,7 @@ from fedmeadow.common.arrays import Layout
 from fedmeadow.common.protocol import wire
 from fedmeadow.strategies import FedPW
 from fedmeadow.strategies.aggregation.spill import Spill
-from fedmeadow.strategies.components.adaptive_weighting import advance, consensus
+from fedmeadow.strategies.components.adaptive_weighting import advance, array_threads, consensus
 from fedmeadow.strategies.components.parameter_adjustment import adjust, mask_rates, smallest
 
 # The worked example, in the convention u = w - w_k. Our moves are w_k - w.
@@ -43,6 +43,10 @@ def values(log, key="weights"):
     return np.array(list(log[key].values()))
 
 
+def adjusted(moves, *rest):
+    return adjust(lambda place: moves[place].astype(float), moves.shape[1], *rest)
+
+
 def spilled(moves):
     origin = {"first": np.zeros(1), "rest": np.zeros(moves.shape[1] - 1)}
     spill = Spill(origin, Layout.guess(origin), None)
@@ -52,7 +56,7 @@ def spilled(moves):
 
 
 def test_the_worked_example():
-    assert consensus(spilled(-U), 3)[0].tolist() == [39.5, 23.75, 22.8125]
+    assert consensus(spilled(-U))[0].tolist() == [39.5, 23.75, 22.8125]
     move, log = step(part("fedpw", consensus="product"), -U, LOSSES)
     np.testing.assert_allclose(values(log), LAMBDA, atol=1e-5)
     np.testing.assert_allclose(-move, LAMBDA @ U, atol=1e-4)  # the first round masks nothing
@@ -60,13 +64,13 @@ def test_the_worked_example():
     rates = mask_rates(LOSSES, 0.5, 0.9)
     assert np.floor(4 * rates).tolist() == [3, 1, 0]
     expected = [3.59584, 1.06240, 1.40824, -0.65636]
-    np.testing.assert_allclose(adjust(U, values(log), rates, 0.5), expected, atol=1e-5)
+    np.testing.assert_allclose(adjusted(U, values(log), rates, 0.5), expected, atol=1e-5)
 
 
 @given(seeds)
 def test_consensus_is_the_gram_matrixs_row_sums(seed):
     moves = np.random.default_rng(seed).normal(size=(5, 30))
-    products, level = consensus(spilled(moves), 5)
+    products, level = consensus(spilled(moves))
     np.testing.assert_allclose(products, (moves @ moves.T).sum(1))
     assert level == pytest.approx((moves.mean(0) ** 2).sum())
 
@@ -75,7 +79,7 @@ def test_consensus_is_the_gram_matrixs_row_sums(seed):
 def test_a_long_update_gains_no_consensus_by_its_length(seed):
     rng = np.random.default_rng(seed)
     moves = rng.normal(size=(5, 30)) * 10 ** rng.uniform(-2, 2, size=(5, 1))
-    products, _ = consensus(spilled(moves), 5, unit=True)
+    products, _ = consensus(spilled(moves), unit=True)
     length = np.linalg.norm(moves, axis=1).mean()
     np.testing.assert_allclose(products / length**2, cosine_similarity(moves).sum(1), atol=1e-9)
 
@@ -118,7 +122,7 @@ def test_adjustment_equals_the_sorting_form_and_rescales_by_less_than_two(seed):
     rates = mask_rates(rng.uniform(0.5, 1, size=6), 0.3, 0.9)
     assert rates.mean() == pytest.approx(0.3)
     expected, unscaled = by_sorting(moves, weights_, rates, 0.3)
-    move = adjust(moves, weights_, rates, 0.3)
+    move = adjusted(moves, weights_, rates, 0.3)
     np.testing.assert_allclose(move, expected)
     factors = move[unscaled != 0] / unscaled[unscaled != 0]
     assert 1 - 1e-9 < factors.min() <= factors.max() < 2
@@ -205,12 +209,12 @@ def test_one_client_passes_through_and_leaves_the_state_alone():
 
 def test_a_column_that_all_mask_and_a_client_that_did_not_move():
     moves = np.array([[0.1, 4, 2], [0.2, 4, -2], [0, 0, 0]])
-    move = adjust(moves, np.array([0.5, 0.5, 0]), np.full(3, 0.4), 0.4)
+    move = adjusted(moves, np.array([0.5, 0.5, 0]), np.full(3, 0.4), 0.4)
     np.testing.assert_allclose(move, [0, 4 * (1 + 0.1 / 4), 0])
 
 
 def test_a_client_that_drops_nothing_does_not_disable_the_rescale():
-    move = adjust(np.array([[1.0, 4], [2, 4]]), np.full(2, 0.5), np.array([0.5, 0.1]), 0.5)
+    move = adjusted(np.array([[1.0, 4], [2, 4]]), np.full(2, 0.5), np.array([0.5, 0.1]), 0.5)
     np.testing.assert_allclose(move, [1, 4 * (1 + 1 / 4)])
 
 
@@ -300,3 +304,47 @@ def test_stock_clients_need_not_evaluate_and_unnamed_arrays_get_a_warning(
     assert (wire.from_record(result.arrays)["0"], result.evaluate_metrics_clientapp) == (2, {})
     assert "the arrays have no names" in caplog.text
     assert ("No evaluate function" in caplog.text) == bool(fraction_evaluate)
+
+
+@pytest.mark.parametrize("form", ["smooth", "a third zero", "few values", "sample misleads"])
+def test_the_smallest_entries_are_those_of_a_stable_sort(form):
+    sizes = np.random.default_rng(0).random(20_000)
+    if form == "a third zero":
+        sizes[sizes < 1 / 3] = 0
+    elif form == "few values":
+        sizes = sizes.round(1)
+    elif form == "sample misleads":
+        sizes[::61] += 5
+    order = np.argsort(sizes, kind="stable")
+    for count in (1, 3000, 6667, 15_000, 20_000):
+        assert np.array_equal(np.flatnonzero(smallest(sizes, count)), np.sort(order[:count]))
+
+
+def test_large_updates_give_the_same_bits_from_disk_and_are_read_twice(monkeypatch):
+    moves = np.random.default_rng(0).normal(size=(3, 70_001))
+    weights_ = np.array([0.2, 0.3, 0.5])
+    rates = np.array([0.1, 0.3, 0.5])
+    in_memory = consensus(spilled(moves), unit=True)
+    units = moves / np.linalg.norm(moves, axis=1, keepdims=True)
+    scaled = units * np.linalg.norm(moves, axis=1).mean()
+    np.testing.assert_allclose(in_memory[0], scaled @ scaled.sum(0))
+
+    monkeypatch.setattr("fedmeadow.strategies.aggregation.spill.MOST_IN_MEMORY", 0)
+    on_disk = spilled(moves)
+    counts = []
+    read = on_disk._read
+    monkeypatch.setattr(on_disk, "_read", lambda *where: counts.append(where[-1]) or read(*where))
+    products, level = consensus(on_disk, unit=True)
+    assert (products.tolist(), level) == (in_memory[0].tolist(), in_memory[1])
+    assert sum(counts) == moves.size
+    with array_threads() as threads:
+        move = adjust(
+            lambda place: on_disk.delta(str(place), "rest"),
+            70_000,
+            weights_,
+            rates,
+            0.3,
+            threads.map,
+        )
+    on_disk.close()
+    assert np.array_equal(move, adjusted(moves[:, 1:], weights_, rates, 0.3))
