@@ -46,7 +46,7 @@ _FEWEST_TO_SHARE = 3  # a start that is kept for later clients is a copy more
 
 @dataclass(frozen=True)
 class _Turn:
-    """A client's place in its pack. Those that train as one batch have a slot and a trainer."""
+    """A client's place in its pack. Those that train at once have different slots."""
 
     name: str
     slot: int = 0
@@ -96,17 +96,15 @@ class Node:
             except Exception as error:  # it costs no other client its reply
                 replies[name] = error
 
-        size = self._setup.experiment.train.batch_clients if kind == TrainRequest.kind else 1
-        for start in range(0, len(names), size):
-            batch = names[start : start + size]
-            if len(batch) == 1:
-                serve(batch[0])
-            else:
-                from fedmeadow.client.training.together import train_together
+        if kind == TrainRequest.kind and len(names) > 1:
+            from fedmeadow.client.training.together import train_together
 
-                train_together([partial(serve, name, slot) for slot, name in enumerate(batch)])
+            train_together(partial(serve, name) for name in names)
+        else:
+            for name in names:
+                serve(name)
         if self._sum:
-            self._sum.attach()
+            replies |= self._sum.replies()
         return {name: replies[name] for name in names}
 
     def folder(self, name: str) -> Path:
@@ -137,9 +135,9 @@ class Node:
         if isinstance(request, TrainRequest) and request.sum_on_node and may_sum:
             from fedmeadow.client.training.node_sum import NodeSum
 
-            self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS])
-            summed = self._reply(turn, data, request, self._sum)
-            return self._sum.cover(turn.name, encode_reply(summed))
+            self._sum = self._sum or NodeSum(content.array_records[wire.ARRAYS], self._pack_size)
+            self._reply(turn, data, request, self._sum)
+            return RecordDict()  # the sum has the reply, once all its clients have trained
         reply = self._reply(turn, data, request)
         if isinstance(reply, ReleaseReply):
             reply = self._disclosure.of_release(reply)
@@ -170,7 +168,7 @@ class Node:
         if isinstance(request, QueryRequest) and not json.loads(request.parts):  # no method asks
             return answer_census(data, request)
         models = None
-        if turn.trainer or self._pack_size >= _FEWEST_TO_SHARE:
+        if turn.slot or self._pack_size >= _FEWEST_TO_SHARE:
             self._models = self._models or PackModels(data.worker)
             models = partial(self._models.model, turn.slot)
         experiment = data.worker.experiment

@@ -97,7 +97,7 @@ class MeadowClient(NumPyClient):
     ) -> TrainReply:
         """Take an update's way at a client: from the request through the methods to the step.
 
-        With `total`, the delta is added to that and left out of the reply.
+        With `total`, the reply is handed to that, which completes it.
         """
         scores = self.score(request).scores if request.evaluate_first else {}
         local, views = self._open(request, "train")
@@ -111,7 +111,7 @@ class MeadowClient(NumPyClient):
         tensors = layout.unfrozen(tensors) if request.omit_frozen else tensors
         on_device = total and not any(overrides(part, "change_contribution") for part in parts)
         arrays = {} if on_device else to_arrays(tensors)
-        metrics = {TRAIN_LOSS: float(trained.loss)}
+        metrics = {} if on_device else {TRAIN_LOSS: float(trained.loss)}
         if trained.optimiser == "sgd":
             metrics[EFFECTIVE_STEPS] = trained.effective_steps
         contribution = Contribution(
@@ -132,10 +132,10 @@ class MeadowClient(NumPyClient):
         if any(part.keeps_state for part in parts):
             private = _gather(views, "private")
             self._state.save(request.round, private, request.state_version, request.released_round)
+        reply = TrainReply(contribution, scores)
         if total:
-            total.add(contribution, layout.unfrozen(tensors) if on_device else None)
-            contribution = replace(contribution, delta=replace(contribution.delta, trained={}))
-        return TrainReply(contribution, scores)
+            total.add(reply, layout.unfrozen(tensors) if on_device else None, trained.loss)
+        return reply
 
     def score(self, request: Request) -> EvaluateReply:
         """Score the request's model, or answer the task's question about its outputs."""

@@ -18,7 +18,7 @@ from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working
+from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working, send
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.federation.account import account_of
 from fedmeadow.common.federation.federation import (
@@ -170,7 +170,7 @@ class Worker:
     def load(self, rows: Array) -> Examples:
         """Return the examples in these rows, on the device."""
         examples = load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
-        groups = torch.from_numpy(self.pool.groups[rows]).to(self.device)
+        groups = send(torch.from_numpy(self.pool.groups[rows]), self.device)
         return replace(examples, groups=groups)
 
 

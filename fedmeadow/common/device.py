@@ -16,6 +16,7 @@ from fedmeadow.common.config.settings import Precision
 from fedmeadow.common.errors import ExperimentError, explain
 
 CPU = torch.device("cpu")
+_MOST_PINNED = 1 << 20  # bytes, since PyTorch never gives page-locked memory back
 
 
 class DeviceError(RuntimeError):
@@ -67,6 +68,15 @@ def pick_precision(wanted: Precision, device: torch.device) -> Precision:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "fp32"
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the tensor on the device, without waiting for the work that a GPU has queued."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    if tensor.nbytes <= _MOST_PINNED:  # CUDA may wait before it copies from ordinary memory
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 @contextmanager

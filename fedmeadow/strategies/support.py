@@ -90,6 +90,8 @@ def check_private_experiment(experiment: Experiment, real: bool) -> None:
         raise _refusal(f"evaluate.{validated[0]}", reason)
     if experiment.evaluate.alone:
         raise _refusal("evaluate.alone", "it reports on models that were trained with no noise")
+    if experiment.train.steps and experiment.privacy.unit == "example":
+        raise _refusal("train.steps", "the budget is laid out in whole epochs")
     if experiment.model.head == CLOSED_FORM:
         head = make_part(CLOSED_FORM, {"min-count": experiment.model.head_min_count})
         _check_options(head, "model.head-")

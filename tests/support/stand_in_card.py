@@ -32,6 +32,7 @@ _FACTORIES += ["arange", "arange.start", "arange.start_step", "eye", "eye.m"]
 _FACTORIES += ["randperm", "randperm.generator", "triu_indices", "tril_indices"]
 
 _state = SimpleNamespace(capturing=None, debug_mode=0, counts=[], kept_alive=[])
+_state.generator = torch.Generator()
 
 
 @dataclass
@@ -187,6 +188,8 @@ def _run(operator, /, *args, **kwargs):
     graph = _state.capturing
     if graph:
         graph.save_written(operator, held_args, held_kwargs)
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        call = partial(_drawing_from, _state.generator, call)
     result = call()
     if not (operator.is_view or operator._opname.startswith("empty")):
         if graph:
@@ -198,6 +201,17 @@ def _run(operator, /, *args, **kwargs):
         return result
     given = {id(_held(tensor)): tensor for tensor in tensors}
     return _map_tensors(partial(_on_card, operator, given), result)
+
+
+def _drawing_from(generator, call):
+    """The card has a generator of its own. A graph keeps to the one that it was captured with."""
+    of_cpu = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        return call()
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(of_cpu)
 
 
 def _on_card(operator, given, result):
@@ -231,7 +245,7 @@ class Graph:
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         _state.capturing = self
-        self._generator_state = torch.get_rng_state()
+        self._generator_state = _state.generator.get_state()
         for counts in _state.counts:
             counts.captures += 1
 
@@ -246,7 +260,7 @@ class Graph:
 
     def capture_end(self):
         _state.capturing = None
-        torch.set_rng_state(self._generator_state)
+        _state.generator.set_state(self._generator_state)
         while self._saved:
             tensor, before = self._saved.pop()
             tensor.copy_(before)
@@ -357,7 +371,8 @@ def _replace_cuda_module():
     answers |= {"is_bf16_supported": True, "get_device_capability": (9, 0)}
     answers |= {"current_stream": Stream(), "default_stream": Stream()}
     answers |= dict.fromkeys(("_lazy_init", "empty_cache", "set_device", "graph_pool_handle"))
-    answers |= dict.fromkeys(("manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state"))
+    answers |= {"mem_get_info": (80 << 30, 80 << 30), "reset_peak_memory_stats": None}
+    answers |= {"memory_allocated": 0, "max_memory_allocated": 0}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
     torch.cuda.CUDAGraph = Graph
@@ -369,6 +384,27 @@ def _replace_cuda_module():
     torch.cuda.is_current_stream_capturing = lambda: bool(_state.capturing)
     torch.cuda.get_sync_debug_mode = lambda: _state.debug_mode
     torch.cuda.set_sync_debug_mode = partial(setattr, _state, "debug_mode")
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        pass
+
+
+def _replace_generators():
+    default = SimpleNamespace(
+        graphsafe_get_state=lambda: _state.generator,
+        graphsafe_set_state=partial(setattr, _state, "generator"),
+    )
+    torch.cuda.default_generators = (default,)
+    torch.cuda.manual_seed = lambda seed: _state.generator.manual_seed(seed)
+    torch.cuda.manual_seed_all = torch.cuda.manual_seed
+    torch.cuda.get_rng_state = lambda device=None: _state.generator.get_state()
+    torch.cuda.set_rng_state = lambda state, device=None: _state.generator.set_state(state)
+    torch.Generator = _Generator
 
 
 def install():
@@ -387,3 +423,4 @@ def install():
     for name in ("empty", "empty_like", "zeros", "tensor"):
         setattr(torch, name, _without_pinning(getattr(torch, name)))
     _replace_cuda_module()
+    _replace_generators()

@@ -77,7 +77,7 @@ class SharedPlan(Plan):
 
 def new_plan(experiment: Experiment, settings: Train, seed: int, model: Classifier) -> SharedPlan:
     """Return the plan that trains a model on its task's loss, with the experiment's augmenting."""
-    augment = experiment.data.augment
+    augment = experiment.data.policy
     return SharedPlan(
         settings,
         seed,

@@ -161,6 +161,9 @@ class Train(Table):
     """The share of the clients in a round, rounded, and at least one."""
     epochs: int = Field(1, ge=1)
     """The local epochs in each round."""
+    steps: int = Field(0, ge=0)
+    """Above 0, the local steps in each round, in place of `train.epochs`. A client shuffles its
+    examples anew whenever it has used them all."""
     batch_size: int = Field(50, ge=1)
     """The examples in one local step."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
@@ -193,14 +196,15 @@ class Train(Table):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`"auto"` is CUDA, or else the CPU. Apple's `"mps"` is untested, and so never chosen for
     you."""
-    cuda_graphs: bool | Literal["auto"] = False
-    """On CUDA, replay recorded steps. `"auto"` does so where the model allows it, and otherwise
-    says why not."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """On CUDA, replay recorded steps where a check shows that the model allows it, and otherwise
+    say why not. `"auto"` also leaves out a step that needs an eighth of the card's memory."""
     winograd: bool = False
     """On a CPU in fp32, train with faster convolutions. It changes the last bits, and fails on a
     model that uses `torch.utils.checkpoint`."""
-    batch_clients: int = Field(1, ge=1, le=64)
-    """In simulation, that many small clients train as one batch. It changes the last bits."""
+    batch_clients: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = "auto"
+    """How many of a worker's simulated clients replay their steps at once on a GPU. It changes no
+    result. `"auto"` is as many as the card has room for, up to 16."""
     threads: int = Field(1, ge=1, le=1024)
     """The threads of each worker, and of the server."""
 

@@ -75,6 +75,10 @@ class Inputs:
         """Return the batch, with each example changed as its row of `draws` says."""
         return batch
 
+    def augments_each_row_alone(self, policy: Augmentation) -> bool:
+        """Return whether `augment` changes an example alike, whichever others it is given with."""
+        return True
+
     def shift(self, batch: Tensor, most: int, generator: torch.Generator, /) -> Tensor:
         """Return the batch, with each example moved by up to `most` positions if it has any."""
         return batch

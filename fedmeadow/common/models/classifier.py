@@ -107,7 +107,7 @@ class Classifier(nn.Module):
         self.backbone_layout = module_layout(backbone, BACKBONE)
         for name in inputs.constants:
             self.backbone_layout[BACKBONE + name] = Role.FROZEN
-        self.recording: object = None  # the training loop's recorded step
+        self.recordings: object = None  # the training loop's recorded steps
         self._linear_shape: tuple[int, ...] | None = None
 
     @classmethod

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.device import send
 
 RESIDENT_BYTES = 1 << 30  # of examples on the device
 _AHEAD = 2  # batches that are being read while one is in use
@@ -78,7 +79,7 @@ class Stream:
             yield self._on_device(begun.popleft()())
 
     def _on_device(self, inputs: Array) -> Tensor:
-        return torch.from_numpy(inputs).to(self.device, non_blocking=self.device.type == "cuda")
+        return send(torch.from_numpy(inputs), self.device)
 
 
 def take(inputs: Tensor | Stream, rows: Tensor) -> Tensor:
@@ -143,13 +144,13 @@ class Examples:
         inputs = self.inputs
         if not isinstance(inputs, Stream):
             for rows in batches:
-                rows = rows.to(self.device)
+                rows = send(rows, self.device)
                 yield inputs.index_select(0, rows), self.labels[rows]
             return
         to_read, to_label = tee(batches)
         source_rows = (inputs.rows[rows.cpu().numpy()] for rows in to_read)
         for loaded, rows in zip(inputs.load_each(source_rows, generator), to_label, strict=True):
-            yield loaded, self.labels[rows.to(self.device, non_blocking=self.labels.is_cuda)]
+            yield loaded, self.labels[send(rows, self.device)]
 
 
 def load_examples(
@@ -160,5 +161,5 @@ def load_examples(
     if len(rows) * math.prod(empty.shape[1:]) * empty.itemsize > RESIDENT_BYTES:
         inputs: Tensor | Stream = Stream(read, rows, device)
     else:
-        inputs = torch.from_numpy(read(rows) if len(rows) else empty).to(device)
-    return Examples(inputs, torch.from_numpy(labels).to(device))
+        inputs = send(torch.from_numpy(read(rows) if len(rows) else empty), device)
+    return Examples(inputs, send(torch.from_numpy(labels), device))

@@ -16,15 +16,16 @@ from torch import Tensor
 from torch.func import functional_call, grad, vmap
 
 from fedmeadow.common.arrays import nest
-from fedmeadow.common.errors import explain, import_extra
+from fedmeadow.common.errors import PrivacyError, explain, import_extra
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.privacy import noise
 from fedmeadow.common.privacy.accountant import Gaussian
+from fedmeadow.common.training.batches import Batches
 from fedmeadow.common.training.loop import train_with
 from fedmeadow.common.training.plan import Groups, Plan, Tensors, Trained
-from fedmeadow.common.training.step import Batches, EagerStep, WholeLoss
+from fedmeadow.common.training.step import EagerStep, WholeLoss
 
 _GRADIENT_VALUES = 1 << 24  # of single examples, held at once
 _FEWEST_AT_ONCE = 4
@@ -43,8 +44,10 @@ def train_privately(
 
     `units` stands in for the number of groups, where the true one is secret.
     """
+    if plan.mixed_in or plan.ascent:
+        raise PrivacyError("DP-SGD cannot mix examples in, or take a batch's gradient twice.")
     # Batch statistics would carry one example into the others' gradients, and into the buffers.
-    settings = plan.settings.changed(freeze_norm=True, precision="fp32", cuda_graphs=False)
+    settings = plan.settings.changed(freeze_norm=True, precision="fp32")
     # With known draws, an example would show in which dropout and crops the later ones get.
     plan = replace(plan, settings=settings, seed=noise.secret_seed())
     sampler = _Sampler(model, examples, plan)
@@ -77,7 +80,7 @@ class _Sampler:
 
     def load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the inputs of the layers that train, and the labels."""
-        inputs, labels = self._examples.take(rows)
+        inputs, labels = self._examples.take(rows, self._generator)
         if self._plan.augment:
             kind = self._model.inputs
             policy = self._plan.augmentation

@@ -1,9 +1,7 @@
 """The one training loop. Methods change it through a `Plan`; none copies it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import chain
+from collections.abc import Callable
 
 import torch
 
@@ -11,10 +9,12 @@ from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import seeded
 from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.examples import Examples
+from fedmeadow.common.training.batches import Batches, batches
 from fedmeadow.common.training.fast.cuda_graphs import recording_for
+from fedmeadow.common.training.fast.side_by_side import Trainee, train_side_by_side
 from fedmeadow.common.training.fast.winograd import WinogradStep, wants_winograd
 from fedmeadow.common.training.plan import Groups, Plan, Trained
-from fedmeadow.common.training.step import Batches, EagerStep, batches, set_modes
+from fedmeadow.common.training.step import EagerStep, set_modes, training_only
 
 Trainer = Callable[[Classifier, Examples, Plan], Trained]
 MakeStep = Callable[[Classifier, Plan, Groups, torch.device], EagerStep]
@@ -36,6 +36,11 @@ def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
 
 def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Train the model on `examples` with a fresh optimiser. No step waits for the device."""
+    recording = recording_for(model, examples, plan)
+    if recording:
+        trainee = Trainee(recording, examples, plan)
+        train_side_by_side([trainee])
+        return trainee.result()
     make_step = WinogradStep if wants_winograd(plan.settings, examples.device) else EagerStep
     return train_with(make_step, batches(model, examples, plan), model, examples, plan)
 
@@ -43,32 +48,15 @@ def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
 def train_with(
     make_step: MakeStep, drawn: Batches, model: Classifier, examples: Examples, plan: Plan
 ) -> Trained:
-    """Train with a given kind of step and source of batches, which DP-SGD replaces."""
-    settings = plan.settings
+    """Train eagerly, with a given kind of step and source of batches, which DP-SGD replaces."""
     device = examples.device
     groups = plan.groups or [trainable(model)]
     total = torch.zeros((), device=device)
     steps = 0
-    set_modes(model, examples, settings)
-    with seeded(plan.seed, device), _training_only(model, groups):
-        recording = recording_for(model, plan, device)
-        step = recording or make_step(model, plan, groups, device)
-        with recording.serving(plan) if recording else nullcontext():
-            for inputs, labels in drawn:
-                total += step(inputs, labels)
-                steps += 1
-    return Trained(total / max(steps, 1), steps, settings.momentum, settings.optimiser)
-
-
-@contextmanager
-def _training_only(model: Classifier, groups: Groups) -> Iterator[None]:
-    """Spare the backward pass the parameters that the plan leaves out."""
-    chosen = {id(parameter) for parameter in chain(*groups)}
-    idle = [parameter for parameter in trainable(model) if id(parameter) not in chosen]
-    for parameter in idle:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in idle:
-            parameter.requires_grad_(True)
+    set_modes(model, examples, plan.settings)
+    with seeded(plan.seed, device), training_only(model, groups):
+        step = make_step(model, plan, groups, device)
+        for inputs, labels in drawn:
+            total += step(inputs, labels)
+            steps += 1
+    return Trained.of(total, steps, plan.settings)

@@ -1,12 +1,13 @@
 """The plan of one client's training, which methods fill in.
 
 Our methods add only data to it: pure functions, and the named tensors of one client that those
-take. So an executor can record a step once and copy each client's tensors in, or stack the tensors
-of many clients. A closure works as well, but only in the eager step.
+take. So an executor can record a step once and copy each client's tensors in. A closure works as
+well, but only in the eager step.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +93,31 @@ class FixedHead:
         return F.linear(features, self.weight.to(features.device, features.dtype))
 
 
+@dataclass(frozen=True)
+class WeightedLoss:
+    """Cross-entropy with a weight for each class, for `Plan.criterion`."""
+
+    weight: Tensor
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, self.weight)
+
+
+@dataclass(frozen=True)
+class MixedIn:
+    """Further examples, of which `count` are drawn for each batch and follow the client's own.
+
+    Attributes:
+        inputs: In the form of the client's own, and on its device, as are the labels.
+        chances: Each row's weight in the draw, on the CPU.
+    """
+
+    inputs: Tensor
+    labels: Tensor
+    chances: Tensor
+    count: int
+
+
 @dataclass
 class Plan:
     """What to train and on which loss. By default: the whole model on cross-entropy."""
@@ -114,6 +140,9 @@ class Plan:
     # Parameters beside the model's, such as a private head. They train if they are in `groups`.
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
     augmentation: Augmentation = "crop-flip"  # the one to apply, if `augment` is set
+    mixed_in: MixedIn | None = None
+    # Above 0, a step's gradient is taken this far up the batch's own gradient, as in SAM.
+    ascent: float = 0.0
 
     def bind(self, model: nn.Module) -> Tensors:
         """Tell the gradient terms the parameters by name, and return those."""
@@ -133,6 +162,11 @@ class Trained:
     steps: int
     momentum: float
     optimiser: str = "sgd"
+
+    @classmethod
+    def of(cls, loss_total: Tensor, steps: int, settings: Train) -> Self:
+        """Return the report of that many steps, whose task losses add up to `loss_total`."""
+        return cls(loss_total / max(steps, 1), steps, settings.momentum, settings.optimiser)
 
     @property
     def effective_steps(self) -> float:

@@ -1,7 +1,7 @@
-"""The eager step, and the batches and the loss that the faster steps share with it."""
+"""The eager step, and the loss that the faster steps share with it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -9,13 +9,11 @@ from torch import Tensor, nn
 
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.device import pick_precision
-from fedmeadow.common.models.classifier import Classifier
+from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.models.modes import batch_norms
 from fedmeadow.common.training.optimisers import make_optimiser
 from fedmeadow.common.training.plan import Batch, Groups, Plan, Tensors
-
-Batches = Iterator[tuple[Tensor, Tensor]]
 
 
 def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
@@ -29,27 +27,18 @@ def set_modes(model: Classifier, examples: Examples, settings: Train) -> None:
             norm.eval()
 
 
-def batches(model: Classifier, examples: Examples, plan: Plan) -> Batches:
-    """Yield shuffled batches. Draws are made on the CPU, so every device sees the same ones."""
-    modality = model.inputs
-    generator = torch.Generator().manual_seed(plan.seed)
-    device = examples.device
-    count = len(examples)
-    size = plan.settings.batch_size
-    policy = plan.augmentation
-    starts = list(range(0, count, size))
-    if len(starts) > 1 and count % size == 1 and batch_norms(model):
-        starts.pop()  # BatchNorm cannot train on a last batch of one
-    for _ in range(plan.settings.epochs):
-        order = torch.randperm(count, generator=generator).to(device)
-        draws = None
-        if plan.augment:
-            draws = modality.draw_augmentation(policy, count, generator).to(device)
-        for start, stop in zip(starts, [*starts[1:], count], strict=False):
-            inputs, labels = examples.take(order[start:stop])
-            if draws is not None:
-                inputs = modality.augment(policy, inputs, draws[start:stop])
-            yield inputs, labels
+@contextmanager
+def training_only(model: Classifier, groups: Groups) -> Iterator[None]:
+    """Spare the backward pass the parameters that the plan leaves out."""
+    chosen = {id(parameter) for parameter in chain(*groups)}
+    idle = [parameter for parameter in trainable(model) if id(parameter) not in chosen]
+    for parameter in idle:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in idle:
+            parameter.requires_grad_(True)
 
 
 class EagerStep:
@@ -80,8 +69,25 @@ class EagerStep:
     def find_gradients(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Leave the batch's gradients in the parameters, and return its task loss."""
         loss, task_loss = self.losses(inputs, labels)
-        self.optimiser.backward(loss)
+        if not self.plan.ascent:
+            self.optimiser.backward(loss)
+            return task_loss
+        with self._uphill_of(loss):
+            self.optimiser.backward(self.losses(inputs, labels)[0])
         return task_loss
+
+    @contextmanager
+    def _uphill_of(self, loss: Tensor) -> Iterator[None]:
+        """Move the weights up the loss's gradient for a while. The buffers come back with them."""
+        weights = list(chain(*self._groups))
+        slopes = list(torch.autograd.grad(loss, weights, materialize_grads=True))
+        moving = [tensor.detach() for tensor in (*weights, *self.model.buffers())]
+        before = [tensor.clone() for tensor in moving]
+        length = nn.utils.get_total_norm(slopes)
+        climb = torch._foreach_mul(slopes, self.plan.ascent / length.clamp(min=1e-12))
+        torch._foreach_add_(moving[: len(weights)], climb)
+        yield
+        torch._foreach_copy_(moving, before)
 
     def losses(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Run the forward pass, and return the whole loss and the task loss."""

@@ -1,10 +1,6 @@
 """The method `class-weights`."""
 
-from functools import partial
-
-from torch.nn import functional as F
-
-from fedmeadow.common.training.plan import Trained
+from fedmeadow.common.training.plan import Trained, WeightedLoss
 from fedmeadow.strategies.contract.declaration import MIXES_EXAMPLES, Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.views import Local, Proceed
@@ -18,6 +14,5 @@ class ClassWeights(Part):
     slots = frozenset({Slot.OFFSET})  # an offset would correct the same imbalance again
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
-        weight = 1 / local.class_counts().clamp(min=1)
-        local.plan.criterion = partial(F.cross_entropy, weight=weight)
+        local.plan.criterion = WeightedLoss(1 / local.class_counts().clamp(min=1))
         return proceed()

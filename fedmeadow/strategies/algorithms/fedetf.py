@@ -115,6 +115,8 @@ class FedETF(FitsSubModels):
         features = head_inputs(local)
         for cycle in range(self.options.cycles):
             for group, lr in (([head.frame], 0.1), (list(head.inner.parameters()), 0.05)):
-                settings = plan.settings.changed(epochs=3, optimiser="sgd", lr=lr, precision="fp32")
+                settings = plan.settings.changed(
+                    epochs=3, steps=0, optimiser="sgd", lr=lr, precision="fp32"
+                )
                 seed = derive_seed(plan.seed, cycle)
                 train(alone, features, Plan(settings, seed, groups=[group]))

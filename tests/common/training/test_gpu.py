@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from helpers import (
@@ -10,11 +12,27 @@ from helpers import (
     weights,
     write_class_folders,
 )
-from test_executors import CASES, SMALL
+from safetensors.numpy import load_file
+from torch import nn
 
 from fedmeadow.common.notices import UNSENT
+from fedmeadow.common.training.fast.lane import Lane
 from fedmeadow.common.training.loop import train
+from fedmeadow.common.training.plan import MixedIn, WeightedLoss
 
+SMALL = {"rounds": 2, "data.limit": 150, "train.batch-size": 16, "train.schedule": "cosine"}
+SMALL |= {"train.weight-decay": 0.01, "train.clip": 1.0, "train.epochs": 2}
+NARROW = {"model.name": "convnet", "model.widths": [0.25, 0.125], "distill.epochs": 0}
+CASES = {
+    "fedpw+ccvr": {"data.augment": "crop"},
+    "fedloge": {},
+    "fedprox+balanced-softmax": {},
+    "moon": {},
+    "scaffold": {},
+    "heterofl+fedfd": NARROW,
+    "heterofl": NARROW | {"model.name": "cnn", "data.image-size": 16},  # with the scaler
+    "class-weights": {"train.optimiser": "adamw"},
+}
 pytestmark = pytest.mark.gpu
 EVERY_METHOD = [
     pytest.param(name, marks=() if name in ("ditto", "fedloge", "lda") else pytest.mark.exhaustive)
@@ -30,56 +48,144 @@ def test_a_gpu_step_follows_the_cpu(precision):
     assert_close(on_gpu.arrays(), on_cpu.arrays(), atol=1e-2)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_graphs_recorded_for_one_client_train_the_next_as_plain_steps_do(precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    plain, recorded = (tiny_model("convnet", device="cuda") for _ in range(2))
-    start, recordings = plain.arrays(), set()
-    for client, count in enumerate([70, 45, 70]):
-        examples = random_examples(count, seed=client, device="cuda")
-        losses = []
-        for model in (plain, recorded):
-            settings = {"batch_size": 16, "epochs": 2, "momentum": 0.9, "clip": 1.0}
-            settings["lr"] = 0.01 / (client + 1)
-            plan = plain_plan(**settings, precision=precision, cuda_graphs=model is recorded)
-            plan.offset = torch.tensor([0.0, client, -client], device="cuda")
-            losses.append(float(train(model.adopt(start), examples, plan).loss))
-        assert_close(recorded.arrays(), plain.arrays(), atol=1e-5)
-        assert losses[1] == pytest.approx(losses[0], rel=1e-5)
-        recordings.add(recorded.recording)
-    [recording] = recordings
-    assert recording.replays == 2 * (5 + 3 + 5) - 3  # all but the first batch of each size
-
-
-@pytest.mark.parametrize("fast", [{"train.cuda-graphs": "auto"}, {"train.batch-clients": 4}])
-@pytest.mark.parametrize("method", CASES)
-@pytest.mark.sampled
-def test_the_fast_executors_run_and_give_the_eager_model(tmp_path, monkeypatch, method, fast):
+@pytest.fixture
+def repeatable(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    replays, events, replay = [], [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    UNSENT.take()
+
+
+def with_layer(layer):
+    """Return a model on the card whose features pass through one more layer."""
+    model = tiny_model("convnet", device="cuda")
+    model.backbone = nn.Sequential(model.backbone, layer)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["sgd", "bf16", "adamw", "weights", "ascent", "mixed-in"])
+def test_graphs_recorded_for_one_client_train_the_next_as_eager_steps_do(kind, repeatable):
+    eager, recorded = (with_layer(nn.Dropout(0.3)) for _ in range(2))
+    start = {name: tensor.clone() for name, tensor in eager.state_dict().items()}
+    settings = {"batch_size": 8, "epochs": 2, "momentum": 0.9, "clip": 1.0}
+    settings |= {"bf16": {"precision": "bf16"}, "adamw": {"optimiser": "adamw"}}.get(kind, {})
+    for client, count in enumerate([19, 11]):
+        examples = random_examples(count, seed=client, device="cuda")
+        losses = []
+        for model in (eager, recorded):
+            # A power of two, since a graph reads the rate in float32.
+            plan = plain_plan(**settings, lr=2**-7 / (client + 1), cuda_graphs=model is recorded)
+            plan.seed = client
+            plan.offset = torch.tensor([0.0, client, -client], device="cuda")
+            if kind == "weights":
+                plan.criterion = WeightedLoss(plan.offset.exp())
+            if kind == "ascent":
+                plan.ascent = 0.05
+            if kind == "mixed-in":
+                others = random_examples(5, seed=7 + client, device="cuda")
+                plan.mixed_in = MixedIn(others.inputs, others.labels, torch.ones(5), 2)
+            model.load_state_dict(start)
+            losses.append(float(train(model, examples, plan).loss))
+        assert_close(recorded.arrays(), eager.arrays(), atol=1e-5)
+        assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    [recording] = recorded.recordings
+    assert recording.replays == 10 - 3  # all but the check, and the first batch of each size
+
+
+class Odd(nn.Module):
+    """A layer that does something in Python, which a replay would not repeat."""
+
+    def __init__(self, oddity):
+        super().__init__()
+        self.oddity = oddity
+        self.calls = 0
+        self.seen = []
+
+    def forward(self, features):
+        match self.oddity:
+            case "reads":
+                return features * (features.sum().item() < float("inf"))
+            case "draws":
+                return features * (torch.rand(()).item() + 0.5)
+            case "rolls":
+                return features * (random.random() >= 0)
+            case "counts":
+                self.calls += 1
+                return features * (1 + self.calls / 1000)
+            case "remembers":
+                self.seen.append(None)
+                return features * (3 if len(self.seen) == 3 else 1)
+            case "synchronises" if torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize()
+        return features
+
+
+@pytest.mark.parametrize(
+    ("oddity", "cause"),
+    [
+        ("reads", "reads a value back"),
+        ("draws", "random numbers on the CPU"),
+        ("rolls", "random numbers on the CPU"),
+        ("counts", "sets an attribute"),
+        ("remembers", "a replay differed"),
+        ("synchronises", "recording failed"),
+    ],
+)
+def test_a_step_that_cannot_be_replayed_goes_on_eagerly_and_says_why(oddity, cause, repeatable):
+    # The capture is the third call, so only it sees what `remembers` does.
+    eager = with_layer(nn.Sequential(nn.Dropout(), Odd("" if oddity == "remembers" else oddity)))
+    fallen_back = with_layer(nn.Sequential(nn.Dropout(), Odd(oddity)))
+    examples = random_examples(16, device="cuda")
+    for _ in range(2):
+        train(eager, examples, plain_plan(batch_size=4, lr=2**-7, cuda_graphs=False))
+        train(fallen_back, examples, plain_plan(batch_size=4, lr=2**-7))
+    [note] = UNSENT.take()
+    assert cause in note
+    assert_close(fallen_back.arrays(), eager.arrays(), atol=1e-5)
+    torch.cuda.empty_cache()  # which fails if a capture was left open
+
+
+@pytest.mark.parametrize("graphs", ["auto", True])
+def test_a_step_that_fills_the_card_is_recorded_only_on_request(graphs, monkeypatch, repeatable):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _device: (0, 1000))
+    model = tiny_model(device="cuda")
+    train(model, random_examples(16, device="cuda"), plain_plan(batch_size=4, cuda_graphs=graphs))
+    assert bool(model.recordings[0].replays) == (graphs is True)
+    assert any("memory" in note for note in UNSENT.take()) == (graphs == "auto")
+
+
+@pytest.mark.parametrize("method", CASES)
+@pytest.mark.sampled
+def test_clients_side_by_side_give_the_eager_model(tmp_path, monkeypatch, method, repeatable):
+    lanes = set()
+    record = Lane.record
+    monkeypatch.setattr(Lane, "record", lambda lane, step: lanes.add(lane) or record(lane, step))
+    events = []
     changes = SMALL | CASES[method] | {"method": method, "train.device": "cuda"}
-    quick_run(tmp_path / "eager", changes)
-    quick_run(tmp_path / "fast", changes | fast, report=events.append)
-    assert bool(replays) == ("train.cuda-graphs" in fast)
+    quick_run(tmp_path / "eager", changes | {"train.cuda-graphs": False})
+    quick_run(tmp_path / "fast", changes, report=events.append)
+    assert len(lanes) > 1
     assert not [event for event in events if ", since" in event.get("text", "")]
     assert_close(weights(tmp_path / "fast"), weights(tmp_path / "eager"), atol=1e-3)
+    for file in (tmp_path / "eager").glob("clients/*/state-2.safetensors"):
+        twin = tmp_path / "fast" / file.relative_to(tmp_path / "eager")
+        assert_close(load_file(twin), load_file(file), atol=2e-3)
 
 
-def test_auto_leaves_a_step_that_reads_values_back_eager():
-    model = tiny_model("convnet", device="cuda")
-    features = model.features
-    model.features = lambda images: features(images) * (images.float().mean().item() > 0)
-    train(model, random_examples(64, device="cuda"), plain_plan(batch_size=16, cuda_graphs="auto"))
-    assert (model.recording.replays, "reads a value back" in UNSENT.take()[0]) == (0, True)
+@pytest.mark.exhaustive
+def test_the_number_of_lanes_changes_no_bit(tmp_path, repeatable):
+    changes = {"method": "fedloge+fedprox+fedpw+fedavgm+ccvr", "rounds": 2, "data.limit": 512}
+    changes |= {"partition.clients": 64, "partition.scheme": "iid", "train.batch-size": 3}
+    changes |= {"train.device": "cuda"}
+    for lanes in (1, 64):
+        summary = quick_run(tmp_path / str(lanes), changes | {"train.batch-clients": lanes})
+        assert summary["caveats"] == []
+    assert_close(weights(tmp_path / "64"), weights(tmp_path / "1"), atol=0)
 
 
-@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("method", EVERY_METHOD)
-def test_every_method_runs_on_a_gpu(tmp_path, method, graphs):
+def test_every_method_runs_on_a_gpu(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 200, "rounds": 2}
-    changes |= {"train.device": "cuda", "train.precision": "auto", "train.cuda-graphs": graphs}
+    changes |= {"train.device": "cuda", "train.precision": "auto"}
     if method == "fedmd":
         changes["distill.proxy"] = write_class_folders(tmp_path / "proxy", {"any": 9})
     summary = quick_run(tmp_path / "run", changes)

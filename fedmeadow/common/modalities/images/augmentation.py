@@ -54,6 +54,11 @@ def augment(policy: Augmentation, images: Tensor, draws: Tensor) -> Tensor:
     return torch.stack(changed).permute(0, 2, 3, 1).contiguous().to(images.device)
 
 
+def is_by_row(policy: Augmentation) -> bool:
+    """Return whether an image's own row of draws decides its change, and not its batch's seed."""
+    return policy not in _THROUGH_TORCHVISION
+
+
 def shift(images: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """Return the images, each moved by up to `most` pixels along each axis."""
     draws = torch.randint(

@@ -43,6 +43,7 @@ class ImageNetworks(Networks):
 
     draw_augmentation = staticmethod(augmentation.draw)
     augment = staticmethod(augmentation.augment)
+    augments_each_row_alone = staticmethod(augmentation.is_by_row)
     shift = staticmethod(augmentation.shift)
 
     def __init__(self, spec: ImageSpec) -> None:

@@ -61,8 +61,6 @@ class _TextSettings(Settings):
             raise refusal(NOT_PRETRAINED)
         if len(set(experiment.model.names)) > 1:
             raise refusal("model.name lists several text encoders, and a run takes one")
-        if experiment.train.batch_clients > 1 or experiment.train.cuda_graphs is True:
-            raise refusal("train.batch-clients and train.cuda-graphs need texts of one length")
 
     def check_start(self, model: Model) -> None:
         _look_up(model)

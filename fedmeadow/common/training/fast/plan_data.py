@@ -3,14 +3,19 @@
 from dataclasses import is_dataclass, replace
 from inspect import isfunction
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedmeadow.common.arrays import nest, unnest
 from fedmeadow.common.models.classifier import Classifier, trainable
 from fedmeadow.common.models.modes import Scale, forward_hooks
-from fedmeadow.common.training.plan import FixedHead, GradientTerm, Plan, Tensors, Term
-
-_OURS = ("fedmeadow.", "torch.")
+from fedmeadow.common.training.plan import (
+    FixedHead,
+    GradientTerm,
+    Plan,
+    Tensors,
+    Term,
+    WeightedLoss,
+)
 
 
 def obstacle(model: Classifier, plan: Plan) -> str | None:
@@ -22,8 +27,8 @@ def obstacle(model: Classifier, plan: Plan) -> str | None:
         return "a method adds a closure to the step"
     if not (plan.classify is None or isinstance(plan.classify, FixedHead)):
         return "a method classifies by a function of its own"
-    if not (_is_fixed(plan.criterion) and plan.criterion.__module__.startswith(_OURS)):
-        return "the loss is not one of FedMeadow's"
+    if not (isinstance(plan.criterion, WeightedLoss) or _is_fixed(plan.criterion)):
+        return "the loss is a closure or an object, and no plain function"
     if not all(isinstance(hook, Scale) for _, hook in forward_hooks(model)):
         return "the model has hooks"
     if model.power is not None or model.offset is not None:
@@ -34,19 +39,18 @@ def obstacle(model: Classifier, plan: Plan) -> str | None:
     known = set(map(id, named.values()))
     if any(id(parameter) not in known for group in plan.groups for parameter in group):
         return "a method trains a parameter that is not in `plan.parameters`"
-    if plan.settings.optimiser != "sgd":
-        return f"the optimiser is {plan.settings.optimiser}"
     if plan.settings.precision == "fp16":
         return "fp16 scales its loss"
     return None
 
 
 def signature(model: Classifier, plan: Plan) -> object:
-    """Return a value that is equal for plans that differ only in values, rate and epochs."""
+    """Return a value that is equal for plans that differ only in values, rate and length."""
     tensors = {**client_tensors(plan), **nest("parameters/", plan.parameters)}
     return (
-        plan.settings.changed(lr=1.0, epochs=1),
-        plan.criterion,
+        plan.settings.changed(lr=1.0, epochs=1, steps=0),
+        WeightedLoss if "criterion" in tensors else plan.criterion,
+        plan.ascent,
         [(piece.function, getattr(piece, "weight", None)) for piece in _pieces(plan).values()],
         {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
         group_names(model, plan),
@@ -69,7 +73,8 @@ def group_names(model: Classifier, plan: Plan) -> list[list[str]]:
 def client_tensors(plan: Plan) -> Tensors:
     """Return all tensors of the plan but its parameters, under names that give their place."""
     head = plan.classify.weight if isinstance(plan.classify, FixedHead) else None
-    single = {"offset": plan.offset, "mask": plan.mask, "classify": head}
+    weight = plan.criterion.weight if isinstance(plan.criterion, WeightedLoss) else None
+    single = {"offset": plan.offset, "mask": plan.mask, "classify": head, "criterion": weight}
     tensors = {name: tensor for name, tensor in single.items() if tensor is not None}
     for prefix, piece in _pieces(plan).items():
         tensors |= nest(prefix, piece.tensors)
@@ -87,7 +92,8 @@ def with_tensors(plan: Plan, tensors: Tensors) -> Plan:
         classify=FixedHead(tensors["classify"]) if "classify" in tensors else None,
         offset=tensors.get("offset"),
         mask=tensors.get("mask"),
-        criterion=plan.criterion,
+        criterion=WeightedLoss(tensors["criterion"]) if "criterion" in tensors else plan.criterion,
+        ascent=plan.ascent,
         terms=[piece for piece in pieces if isinstance(piece, Term)],
         corrections=[piece for piece in pieces if isinstance(piece, GradientTerm)],
     )
@@ -107,8 +113,11 @@ def _pieces(plan: Plan) -> dict[str, Term | GradientTerm]:
 def _is_fixed(function: object) -> bool:
     """Return whether a function holds no client's tensors, as a closure or a partial may.
 
-    A dataclass may count as fixed, since it says what it equals.
+    A frozen dataclass counts as fixed, since it says what it equals, unless it holds a tensor.
     """
     if isfunction(function):
         return "<locals>" not in function.__qualname__
-    return is_dataclass(function) or getattr(function, "__module__", None) == "torch"
+    if is_dataclass(function):
+        holds_tensor = any(isinstance(value, Tensor) for value in vars(function).values())
+        return function.__hash__ is not None and not holds_tensor
+    return getattr(function, "__module__", None) == "torch"

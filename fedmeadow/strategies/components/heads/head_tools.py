@@ -66,7 +66,7 @@ def head_inputs(local: Local) -> Examples:
 
 def train_head(local: Local, epochs: int, offset: Tensor | None = None) -> Trained:
     """Train the head alone on the task's loss. The backbone and its statistics do not change."""
-    settings = local.plan.settings.changed(epochs=epochs, precision="fp32")
+    settings = local.plan.settings.changed(epochs=epochs, steps=0, precision="fp32")
     plan = Plan(settings, local.plan.seed, offset=offset, criterion=local.model.task.criterion)
     return train(Classifier.on_features(local.model.head), head_inputs(local), plan)
 
@@ -75,6 +75,6 @@ def plain_plan(local: Local, epochs: int) -> Plan:
     """Return the client's usual plan, without what other parts have added to it."""
     plan = local.plan
     criterion = local.model.task.criterion
-    settings = plan.settings.changed(epochs=epochs)
+    settings = plan.settings.changed(epochs=epochs, steps=0)
     policy = plan.augmentation
     return Plan(settings, plan.seed, plan.augment, criterion=criterion, augmentation=policy)

@@ -1,0 +1,104 @@
+"""All that recording asks of CUDA. A small model leaves most of a card idle, so it has lanes."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+MOST_LANES = 16
+_SHARE_OF_CARD = 8  # a recording holds a step's memory twice, and a card has several workers
+
+
+class Lane:
+    """A stream with a generator and memory of its own, whose work runs beside that of other lanes.
+
+    A graph is replayed only in the lane that recorded it, since cuBLAS keeps one workspace for each
+    stream.
+    """
+
+    def __init__(self, device: torch.device, number: int) -> None:
+        self.generator = torch.Generator(device)
+        self._device = device
+        self._stream = _stream(device, number)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @staticmethod
+    def exists_on(device: torch.device) -> bool:
+        """Return whether the device has streams and graphs."""
+        return device.type == "cuda"
+
+    @contextmanager
+    def branched(self) -> Iterator[None]:
+        """Let its work follow all work so far, and let all later work follow it."""
+        usual = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        try:
+            yield
+        finally:
+            usual.wait_stream(self._stream)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Send the operators to this lane, and let dropout draw from its generator."""
+        usual = torch.cuda.default_generators[self._device.index]
+        usual_state = usual.graphsafe_get_state()
+        usual.graphsafe_set_state(self.generator)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            usual.graphsafe_set_state(usual_state)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Capture `step` without computing it, and return a function that replays it."""
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also wait for every lane, and collect garbage for 0.1 s.
+        with _no_garbage_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    @contextmanager
+    def watching_for_waits(self) -> Iterator[list[object]]:
+        """Yield a list that is filled at the end with each wait of the host for the card."""
+        waits: list[object] = []
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield waits
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        waits += [warning for warning in seen if "called a synchronizing" in str(warning.message)]
+
+    def room_for(self, step: Callable[[], None], held_bytes: int) -> int:
+        """Run `step`, and return how many lanes fit if each holds its memory and these bytes."""
+        before = torch.cuda.memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        step()
+        needed = torch.cuda.max_memory_allocated(self._device) - before + held_bytes
+        whole = torch.cuda.mem_get_info(self._device)[1]
+        return min(whole // _SHARE_OF_CARD // max(needed, 1), MOST_LANES)
+
+
+@cache
+def _stream(device: torch.device, _number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A graph that is freed during a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,59 @@
+"""Whether a replay does what the eager step does. It repeats the kernels, and no Python."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# Of a step's own length. cuDNN adds in no fixed order, and in bf16 that can flip a last bit.
+_TOLERANCE = 0.02
+
+
+def python_state(model: nn.Module) -> list[object]:
+    """Return what a step may change, and a replay cannot: the CPU's generators and attributes."""
+    generators = [random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()]
+    attributes = [
+        id(value) if isinstance(value, Tensor) else value
+        for module in model.modules()
+        for value in (*vars(module).values(), *module.buffers(recurse=False))
+        if isinstance(value, Tensor | int | float)
+    ]
+    return [generators, attributes]
+
+
+class Snapshot:
+    """Copies of tensors, in groups that are judged apart, and of a generator's state."""
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]], generator: torch.Generator) -> None:
+        self._groups = [[tensor.detach() for tensor in group] for group in groups if group]
+        self._copies = [[tensor.clone() for tensor in group] for group in self._groups]
+        self._generator = generator
+        self._generator_state = generator.get_state()
+
+    def restore(self) -> None:
+        """Put the tensors and the generator back as they were."""
+        for group, copies in zip(self._groups, self._copies, strict=True):
+            torch._foreach_copy_(group, copies)
+        self._generator.set_state(self._generator_state)
+
+    def distances(self) -> list[float]:
+        """Return how far each group has moved since."""
+        squares = [
+            torch.stack([_squared_distance(*pair) for pair in zip(*both, strict=True)]).sum()
+            for both in zip(self._groups, self._copies, strict=True)
+        ]
+        return [math.sqrt(square) for square in torch.stack(squares).tolist()]
+
+
+def agrees(step_lengths: Sequence[float], errors: Sequence[float]) -> bool:
+    """Return whether a replay's errors are rounding, beside how far the eager step moved."""
+    pairs = zip(step_lengths, errors, strict=True)
+    return all(error <= _TOLERANCE * length for length, error in pairs)
+
+
+def _squared_distance(tensor: Tensor, other: Tensor) -> Tensor:
+    # A mask may hold infinities, which differ from themselves by NaN.
+    return (tensor.float() - other.float()).masked_fill(tensor == other, 0).square().sum()
