@@ -386,12 +386,16 @@ def _replace_cuda_module():
     torch.cuda.set_sync_debug_mode = partial(setattr, _state, "debug_mode")
 
 
-class _Generator(torch.Generator):
-    def __new__(cls, device="cpu"):
-        return super().__new__(cls)
+class _MakesCpuGenerators(type):
+    """A subclass of `torch.Generator` would crash Python as it exits."""
 
-    def __init__(self, device="cpu"):
-        pass
+    real = torch.Generator
+
+    def __call__(cls, device="cpu"):
+        return cls.real()
+
+    def __instancecheck__(cls, value):
+        return isinstance(value, cls.real)
 
 
 def _replace_generators():
@@ -404,7 +408,7 @@ def _replace_generators():
     torch.cuda.manual_seed_all = torch.cuda.manual_seed
     torch.cuda.get_rng_state = lambda device=None: _state.generator.get_state()
     torch.cuda.set_rng_state = lambda state, device=None: _state.generator.set_state(state)
-    torch.Generator = _Generator
+    torch.Generator = _MakesCpuGenerators("Generator", (), {})
 
 
 def install():

@@ -146,22 +146,20 @@ class Recording:
         if not all(map(math.isfinite, lengths)):
             return None  # a client that has diverged shows nothing
         end = Snapshot(changing, self.lane.generator)
-        self._record(step, size)
-        if self.has_failed:
-            return None
         start.restore()
-        self._graphs[size]()
-        if agrees(lengths, end.distances()):
-            self.room = max(room, 1)
-        else:
-            self._give_up("a replay differed from the eager step")
-        end.restore()
-        return None
+        self._record(step, size)
+        if not self.has_failed:
+            self._graphs[size]()
+            if agrees(lengths, end.distances()):
+                self.room = max(room, 1)
+            else:
+                self._give_up("a replay differed from the eager step")
+        return end.restore()
 
     def _record(self, step: Callable[[], None], size: int) -> None:
         try:
             self._graphs[size] = self.lane.record(step)
-        except RuntimeError as error:
+        except Exception as error:  # a fault of the model's own recurs in the eager step
             self._step.optimiser.forget_gradients()  # which were allocated, and never computed
             self._give_up(f"recording failed: {explain(error).splitlines()[0]}")
 
