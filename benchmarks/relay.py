@@ -1,4 +1,4 @@
-"""A hospital's network as a TCP relay. It can be slow, stall, cut, or be an HTTP proxy."""
+"""A hospital's network as a TCP relay. It counts, and can be slow, stall, cut, or be a proxy."""
 
 import select
 import socket
@@ -29,6 +29,9 @@ class Relay(AbstractContextManager["Relay"]):
         self._over = threading.Event()
         self._broken_until = 0.0
         self.asked_for: list[str] = []  # as a proxy
+        self.bytes_up = 0  # from the sites
+        self.bytes_down = 0
+        self._counting = threading.Lock()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._accept, daemon=True).start()
@@ -82,4 +85,12 @@ class Relay(AbstractContextManager["Relay"]):
                     self._broken_until = time.monotonic() + 1
                     return
                 time.sleep(len(data) / self.rate if self.rate else 0)
+                self._count(len(data), is_up=source is site)
                 (server if source is site else site).sendall(data)
+
+    def _count(self, size: int, is_up: bool) -> None:
+        with self._counting:
+            if is_up:
+                self.bytes_up += size
+            else:
+                self.bytes_down += size

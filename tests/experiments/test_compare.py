@@ -55,9 +55,11 @@ def test_methods_that_differ_in_their_finish_share_training_and_lose_nothing(tmp
     _, rounds = compare(tmp_path / "all", methods, changes, vary={"fedloge.la-fr": [True, False]})
     assert rounds == 2 * 3
     alone = tmp_path / "alone"
-    quick_run(alone, changes | {"method": "fedloge+ccvr", "fedloge.la-fr": False})
+    summary = quick_run(alone, changes | {"method": "fedloge+ccvr", "fedloge.la-fr": False})
     shared = tmp_path / "all" / "fedloge+ccvr,fedloge.la-fr=false" / "seed-0"
-    for file in [*alone.rglob("*.safetensors"), alone / "summary.json", alone / "config.toml"]:
+    assert json.loads((shared / "summary.json").read_text()) == summary
+    models = [alone / "model.safetensors", *alone.glob("clients/*/*.safetensors")]
+    for file in [*models, alone / "config.toml"]:
         assert (shared / file.relative_to(alone)).read_bytes() == file.read_bytes(), file
 
 

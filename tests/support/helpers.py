@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from functools import partial
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -71,7 +72,19 @@ def ends_in_softmax(num_classes, in_channels):
 
 
 def quick_run(out, changes=None, **keywords):
-    return api.run(None, QUICK | (changes or {}), out=out, **{"engine": "inline"} | keywords)
+    keywords = {"engine": "inline"} | keywords
+    return repeatable(api.run(None, QUICK | (changes or {}), out=out, **keywords))
+
+
+def repeatable(summary):
+    """The summary, equal to any other that differs only in time and memory."""
+    measured = {"seconds": ANY, "peak_memory_bytes": ANY}
+    phases = {name: phase | measured for name, phase in summary["cost"]["phases"].items()}
+    return summary | {"cost": summary["cost"] | measured | {"phases": phases}, "checksum": ANY}
+
+
+def at_any_cost(summary):
+    return summary | {"cost": ANY, "checksum": ANY}
 
 
 def as_flags(settings):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import PurePath
 
 from fedmeadow.analysis.charts import LineChart, axis_of, line_chart
@@ -18,6 +17,7 @@ from fedmeadow.analysis.page import Gallery, Prose, Section, Sources, listing, r
 from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, sites_kept_scores
 from fedmeadow.analysis.reports.applied_settings import applied_settings
 from fedmeadow.analysis.reports.client_table import client_table, served
+from fedmeadow.analysis.reports.cost_table import cost_section
 from fedmeadow.analysis.reports.findings import finding_sections
 from fedmeadow.analysis.reports.record import Record
 from fedmeadow.common.account import Account
@@ -26,7 +26,7 @@ from fedmeadow.common.tasks.figures import MOST_ROWS, UNFOLDED_ROWS, Cell, Figur
 from fedmeadow.common.tasks.presenting import Presenter
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import Scored, Summary
-from fedmeadow.common.text import list_failures, size_in_words, some
+from fedmeadow.common.text import list_failures, some
 
 _FEW_TESTS = 200
 _LARGE_FIGURES = 4
@@ -254,12 +254,8 @@ def _column_table(presenter: Presenter, summary: Summary) -> Table:
 
 def _course(record: Record) -> Iterator[Section]:
     summary = record.summary
-    seconds = timedelta(seconds=round(record.total("seconds")))
-    cost = (
-        f"The rounds took {seconds}. They sent {size_in_words(record.total('bytes_down'))} to the "
-        f"clients, and {size_in_words(record.total('bytes_up'))} back."
-    )
-    yield Prose("Privacy and cost", [*(list(describe_privacy(summary)) or [NO_PRIVACY]), cost])
+    yield Prose("Privacy", list(describe_privacy(summary)) or [NO_PRIVACY])
+    yield cost_section(record)
     failures = [
         f"Round {line['round']} left out {list_failures(line['failures'])}."
         for line in record.rounds

@@ -30,6 +30,11 @@ def count_words(shapes: Shapes) -> int:
     return 1 + sum(math.prod(shape) * _words_each(name) for name, shape in shapes.items())
 
 
+def masked_bytes(shapes: Shapes) -> int:
+    """Return the size of one client's masked arrays."""
+    return WORD_BYTES * count_words(shapes)
+
+
 def shapes_digest(shapes: Shapes) -> bytes:
     """Return a digest by which clients show that they have sent the same arrays."""
     return hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).digest()

@@ -31,11 +31,6 @@ class FrozenArrays:
         self._arrays: Arrays = {}
         self._records: dict[str, ArrayRecord | ConfigRecord] = {}
 
-    @property
-    def size(self) -> int:
-        """The bytes of the arrays that were split off last."""
-        return sum(array.nbytes for array in self._arrays.values())
-
     def split(self, model: Arrays) -> tuple[Arrays, dict[str, ArrayRecord | ConfigRecord]]:
         """Return the rest of `model`, and the records of its frozen arrays and their digest."""
         names = self.names if self.names <= model.keys() else frozenset()

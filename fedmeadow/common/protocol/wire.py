@@ -56,6 +56,8 @@ TASKS = {
 # An error code beside Flower's: a simulated client could not read or write its files.
 STORAGE_FAILED = 100
 
+_LISTING_BYTES = 50
+
 R = TypeVar("R")
 _RAW = "raw"  # in place of NumPy's format: the values alone, in C order
 _MAGIC = np.lib.format.magic(1, 0)
@@ -166,17 +168,15 @@ def step_in(content: RecordDict) -> str:
     return str(content.config_records[SECURE][SECURE])
 
 
-def array_bytes(content: RecordDict, apart_from: str = "") -> int:
-    """Return the size of the arrays in all records, or in all but one."""
+def array_bytes(content: RecordDict) -> int:
+    """Return the size of the arrays in all records."""
     records = records_of(content, ArrayRecord)
-    records.pop(apart_from, None)
     return sum(len(array.data) for record in records.values() for array in record.values())
 
 
-def reply_size(content: RecordDict) -> int:
-    """Return the size of a reply's update, as its client would have sent it alone."""
-    size = content[SUMMED].get("bytes") if SUMMED in content else None
-    return size if isinstance(size, int) else array_bytes(content, apart_from=SCORES)
+def listed_bytes(arrays: Mapping[str, FlowerArray]) -> int:
+    """Return the size of arrays on a connection, where a list gives each one's name and shape."""
+    return sum(len(name) + _LISTING_BYTES + len(array.data) for name, array in arrays.items())
 
 
 def expected_reply_bytes(request: RecordDict) -> int:

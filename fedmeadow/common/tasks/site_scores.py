@@ -48,11 +48,11 @@ def write_site_scores(
     return arrays
 
 
-def site_score_bytes(task: Task) -> int:
-    """Return the most that a client's assessments and sums take, beside its statistics."""
+def site_score_bytes(task: Task, tables: int) -> int:
+    """Return what a client's sums and so many assessments take, beside its statistics."""
     blank = task.scoring.untested()
     sums = task.scoring.personal_sums(task.scoring.no_examples).values()
-    return 8 * (4 * (blank.table.size + blank.totals.size) + sum(array.size for array in sums))
+    return tables * (blank.table.nbytes + blank.totals.nbytes) + sum(array.nbytes for array in sums)
 
 
 def personal_statistics(task: Task, arrays: Arrays) -> dict[str, Statistic]:

@@ -9,10 +9,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.frozen import FrozenArrays, without_frozen
 from fedmeadow.common.protocol.handshake import SETUP, ClassCounts, Roster, RunSetup
+from fedmeadow.common.protocol.meter import Meter
 from fedmeadow.common.protocol.packing import Parcels, pack, unpack
 from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
@@ -23,6 +25,7 @@ from fedmeadow.strategies.registry import has_outside_part
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
 _HEADERS = 1 << 20
+_OPTIONS_BYTES = 300  # a usual size of the methods' tables and the run's name
 
 Pack = dict[str, Message]  # by client name
 
@@ -56,6 +59,7 @@ class PackingGrid(BaseGrid, Directory):
         self._federation = FederationInfo(
             setup.experiment, roster.model, limits, real, roster.counts, may_thaw, idle
         )
+        self.meter = _new_meter(setup.experiment, roster)
         self._frozen: FrozenArrays | None = None
         self._queued: deque[Pack] = deque()
         self._sent: dict[str, tuple[int, Pack]] = {}  # by the real message's id, with its node
@@ -155,9 +159,16 @@ class PackingGrid(BaseGrid, Directory):
     def _send(self, node: int, requests: Pack, whole: bool = False) -> str | None:
         """Send a pack to a node, and return its message's id, or None if the Grid refused it."""
         parcels = {name: message.content for name, message in requests.items()}
+        lacking = {name for name in parcels if self.meter.lacks_frozen(name, parcels[name])}
+        real = self._federation.real
+        if real:  # a site need not ask for what it cannot have
+            whole = whole or bool(lacking)
+        if real or not whole:  # what a worker lacks is no cost of its clients
+            for name, parcel in parcels.items():
+                self.meter.count_request(name, parcel, with_frozen=whole or name in lacking)
         if not whole:
             parcels = {name: without_frozen(parcel) for name, parcel in parcels.items()}
-        content = pack(parcels, flat=self._federation.real)
+        content = pack(parcels, flat=real)
         content[SETUP] = self._setup
         kind = next(iter(requests.values())).metadata.message_type
         ids = self._grid.push_messages([Message(content, node, kind, ttl=self.ttl)])
@@ -186,12 +197,28 @@ class PackingGrid(BaseGrid, Directory):
 
     def _answer(self, request: Message, parcel: RecordDict | str) -> None:
         """Make the reply to one request. A text in place of its content says why it failed."""
+        self.meter.count_reply(parcel)
         if isinstance(parcel, str):
             error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, printable(parcel))
             reply = Message(error, reply_to=request)
         else:
             reply = Message(parcel, reply_to=request)
         self._arrived[request.metadata.message_id] = reply
+
+
+def _new_meter(experiment: Experiment, roster: Roster) -> Meter:
+    """Return a meter that has counted the roll call.
+
+    A request carries the whole experiment. Only its parts that can be long are measured, so that
+    neither a folder's name nor the choice of a finish changes the count of a round.
+    """
+    model = len(roster.model.model_dump_json())
+    declared = len(experiment.data.model_dump_json(include={"columns", "mapping", "rename"}))
+    setup = len(Experiment().model_dump_json()) + _OPTIONS_BYTES + declared + model
+    clients = len(roster.active)
+    meter = Meter(setup, clients, scores_travel=not experiment.privacy.epsilon)
+    meter.count_greetings(clients, reply_bytes=model)
+    return meter
 
 
 def _most_bytes(request: Message) -> int:

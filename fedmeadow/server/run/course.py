@@ -8,6 +8,7 @@ from flwr.serverapp import Grid
 from fedmeadow.common.device import using_threads
 from fedmeadow.common.errors import InputError, RunError, explain
 from fedmeadow.common.notices import Notices, Severity
+from fedmeadow.common.protocol.meter import RELEASE
 from fedmeadow.common.site_names import folder_name
 from fedmeadow.common.tasks.summary import Selected, Summary
 from fedmeadow.server.cohort.survey import survey
@@ -15,6 +16,7 @@ from fedmeadow.server.events import Event, Report, account_event, note_event, re
 from fedmeadow.server.job import Job
 from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
+from fedmeadow.server.run.gauge import Gauge
 from fedmeadow.server.run.recorder import Recorder
 from fedmeadow.server.selection import Selection, state_of_best
 from fedmeadow.server.start import starting_model
@@ -63,8 +65,9 @@ def _complete(grid: Grid, job: Job, board: StatusBoard) -> Run:
     """Train and release, or leave a summary that says why not."""
     task = ""
     try:
-        with tracking(job, board.report) as logged:
+        with tracking(job, board.report) as logged, Gauge() as gauge:
             run = gather(grid, job, logged, board.watch)
+            run.clients.meter.gauge = gauge
             task = run.federation.task.name
             course = _Course(run)
             state, scored = course.train(course.start())
@@ -132,7 +135,7 @@ class _Course:
         stateful = context.budget.is_limited or any(part.keeps_state for part in context.parts)
         # A message to a real site is dear, so it scores a model when it gets it for the next round.
         # Selecting needs a round's score at once.
-        defer = run.federation.real and run.federation.shares_scores and not selects
+        defer = run.federation.shares_scores and not selects
         state = start
         scored = None
         with closing(self._recorder), run.clients.deferring(not stateful) as while_they_train:
@@ -169,6 +172,7 @@ class _Course:
             assess=federation.shares_scores,
             on_stage=lambda name, scores: run.report(self._recorder.events.stage(name, scores)),
         )
+        run.clients.meter.enter(RELEASE)
         summary = blank_summary(run.experiment, federation.task.name, "completed", folder)
         details = store_release(run.engine, ending, run.clients.roster, folder, summary)
         earlier_release.remove_superseded(
@@ -194,6 +198,7 @@ class _Course:
         notices.extend(run.engine.notices)
         notices.caveat(*missed_rounds(state.accepted, run.ledger.missed))
         disclose(summary, federation, notices)
+        summary.cost = run.clients.meter.read().cost
         folder.write_summary(summary)
         earlier_release.forget_release(folder)
         run.report(note_event(f"The report is {folder.report}"))

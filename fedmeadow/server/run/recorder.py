@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.cost import Cost, PhaseCost
+from fedmeadow.common.protocol.meter import ROUNDS, Reading
 from fedmeadow.server.events import note_event
 from fedmeadow.server.job import planned_rounds
 from fedmeadow.server.run.gathering import Run
 from fedmeadow.server.store import earlier_release
 from fedmeadow.server.store.checkpoint import Best, Checkpoint
 from fedmeadow.server.store.checkpoint_writer import SECONDS_APART, CheckpointWriter
-from fedmeadow.server.store.metrics_log import describe_lost, line_checksum
+from fedmeadow.server.store.metrics_log import Line, describe_lost, line_checksum
 from fedmeadow.server.tracking.round_lines import ScoreEvents, logged_scores
 from fedmeadow.strategies.aggregation.checks import UPDATES_LOG
 from fedmeadow.strategies.rounds.context import ServerState
@@ -44,7 +46,7 @@ class Recorder:
         elif planned_rounds(run.resumed) != run.experiment.rounds:
             self._disclose_resizing(run.resumed)
         self._rewind_log(state.round)
-        self._save(state, best)
+        self._save(state, best, run.clients.meter.read())
         run.folder.write_config(run.experiment)  # after the checkpoint, which vouches for a change
 
     def store_round(
@@ -67,7 +69,7 @@ class Recorder:
                 self._notices.note(
                     f"The updates of {client.name} stay far from the other clients'."
                 )
-        self._save(state, best)
+        self._save(state, best, result.spent)
         run.report(self.events.round(line))
 
     def close(self) -> None:
@@ -94,8 +96,10 @@ class Recorder:
         checksums = {line["round"]: line_checksum(line) for line in lines}
         self.log = [checksums.get(number, 0) for number in range(1, done + 1)]
         self._notices.note(*describe_lost(lines, done))
+        if resumed:
+            self._run.clients.meter.go_on_from(resumed.spent or _spent_in(lines))
 
-    def _save(self, state: ServerState, best: Best | None) -> None:
+    def _save(self, state: ServerState, best: Best | None, spent: Reading) -> None:
         run = self._run
         clients = run.clients
         checkpoint = Checkpoint(
@@ -113,8 +117,16 @@ class Recorder:
             best=best,
             as_0_3=clients.setup.as_0_3,
             units=clients.setup.units,
+            spent=spent,
         )
         self._writer.offer(checkpoint)
+
+
+def _spent_in(lines: list[Line]) -> Reading:
+    """Return the cost so far of a run of release 0.3 or before, which counted only its rounds."""
+    keys = ("bytes_up", "bytes_down", "seconds")
+    totals = {key: sum(line[key] for line in lines) for key in keys}
+    return Reading(Cost.of({ROUNDS: PhaseCost(**totals, peak_memory_bytes=0)}))
 
 
 def _can_repeat(run: Run) -> bool:

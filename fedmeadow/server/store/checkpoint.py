@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, SkipValidation
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config.upgrade import upgraded_settings
 from fedmeadow.common.protocol.handshake import ClassCounts, SiteInfo
+from fedmeadow.common.protocol.meter import Reading
 from fedmeadow.common.storage import Format
 from fedmeadow.server.store.ledger import Ledger
 
@@ -53,6 +54,7 @@ class Checkpoint(BaseModel, frozen=True, extra="forbid", arbitrary_types_allowed
     best: Best | None = None
     as_0_3: bool = True  # whether the run began before format 4, as `Data.as_0_3` describes
     units: tuple[float, float] | None = None  # of the target, if the clients were asked for them
+    spent: Reading | None = None  # up to this round
 
     def save(self, path: Path) -> None:
         """Write the file, in place of any earlier one."""

@@ -56,6 +56,7 @@ def record_stop(job: Job, status: Status, error: str | None = None, task: str = 
         checkpoint = Checkpoint.load(folder.checkpoint)
         summary.rounds = checkpoint.round
         summary.real_sites = checkpoint.sites is not None
+        summary.cost = checkpoint.spent.cost if checkpoint.spent else None
         log = checkpoint.log
         if checkpoint.ledger:
             summary.disclose(checkpoint.ledger.notices())

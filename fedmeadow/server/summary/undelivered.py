@@ -11,6 +11,7 @@ from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster
+from fedmeadow.common.protocol.meter import Reading
 from fedmeadow.common.storage import Format
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.summary import Summary
@@ -70,7 +71,12 @@ def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: S
     """Hand the release to the summary's `undelivered` who are here, and add their scores."""
     kept = Undelivered.load(folder.undelivered)
     waiting = summary.undelivered
+    meter = queries.context.meter
+    if summary.cost:
+        meter.go_on_from(Reading(summary.cost))
     delivery = deliver(queries, kept.models, waiting.keys() - queries.context.directory.absent())
+    if summary.cost:
+        summary.cost = meter.read().cost
     reported = kept.reported | delivery.reported
     assessed = kept.assessed | delivery.assessed
     missed = {name: delivery.missed.get(name, why) for name, why in waiting.items()}

@@ -15,7 +15,6 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.arrays import Arrays, Shapes, check_arrays
 from fedmeadow.common.privacy.secure_encoding import WIDE
-from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import RequestEncoder, decode_query_reply
 from fedmeadow.common.protocol.messages import Request
 from fedmeadow.common.sums import ExactSum
@@ -147,9 +146,7 @@ class Channel:
             messages = []
             for node, name in exchange.clients.items():
                 request = exchange.requests[name]
-                content = encoder.encode(request)
-                participation.bytes_down += wire.array_bytes(content, apart_from=wire.FROZEN)
-                messages.append(Message(content, node, request.kind))
+                messages.append(Message(encoder.encode(request), node, request.kind))
             replies = yield messages
             participation.collect(replies, exchange.add_reply)
             if exchange.needs_everyone and participation.failures:

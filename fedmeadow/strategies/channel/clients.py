@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from logging import INFO, WARNING
 from typing import cast
 
@@ -17,6 +18,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.privacy.census import Census
 from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.meter import Meter
 from fedmeadow.common.tasks.decision import LIKELIEST
 from fedmeadow.common.text import printable
 from fedmeadow.strategies.contract.composition import check_needs
@@ -50,6 +52,11 @@ class Directory(ABC):
             federation.require_whole_models()
         for part in parts:
             part.meet(federation)
+
+    @cached_property
+    def meter(self) -> Meter:
+        """What counts the cost. Only the Grids of our own clients tell it of their messages."""
+        return Meter()
 
     def frozen(self) -> FrozenArrays:
         """Return the arrays that the clients keep, so that they travel only once."""

@@ -10,7 +10,6 @@ from flwr.app import Message, RecordDict
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
-from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import MALFORMED
 from fedmeadow.common.text import list_failures, printable, some
 from fedmeadow.strategies.contract.federation_info import FederationInfo
@@ -50,8 +49,6 @@ class Participation:
     used: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     passed_over: list[str] = field(default_factory=list)
-    bytes_down: int = 0
-    bytes_up: int = 0
     held: Array | None = None
 
     def collect(self, replies: Iterable[Message], use: Callable[[str, RecordDict], None]) -> None:
@@ -64,7 +61,6 @@ class Participation:
             if reply.has_error():
                 self.failures[name] = reply.error.reason or f"error {reply.error.code}"
                 continue
-            self.bytes_up += wire.reply_size(reply.content)
             try:
                 use(name, reply.content)
             except MALFORMED as error:

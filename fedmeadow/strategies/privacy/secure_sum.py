@@ -252,14 +252,11 @@ class _Sum:
         replies = {}
 
         def read(name: str, content: RecordDict) -> None:
-            text = wire.step_in(content)
-            whole.bytes_up += len(text)
-            sent = read_reply(reply, text)
+            sent = read_reply(reply, wire.step_in(content))
             use(name, sent, content)
             replies[name] = sent
 
         in_step.collect(send(self._channel.grid, messages, self._channel.timeout), read)
-        whole.bytes_up += in_step.bytes_up
         whole.failures |= in_step.failures
         can_go_on = self._all_answered and len(replies) >= self._threshold
         if self._exchange.needs_everyone and in_step.failures and not can_go_on:
@@ -276,10 +273,7 @@ class _Sum:
             request = replace(self._exchange.requests[name], reply_bytes=size)
             content = encoder.encode(request)
             kind = request.kind
-        text = step.model_dump_json()
-        content.update(wire.step_content(text))
-        arrays = wire.array_bytes(content, apart_from=wire.FROZEN)
-        self._participation.bytes_down += arrays + len(text)
+        content.update(wire.step_content(step.model_dump_json()))
         return Message(content, self._nodes[name], kind)
 
     def _require(self, left: Collection[str], where: str = "") -> None:

@@ -13,6 +13,7 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import decode_release_reply
 from fedmeadow.common.protocol.contribution import TOGETHER
 from fedmeadow.common.protocol.messages import ReleaseReply, ReleaseRequest
+from fedmeadow.common.protocol.meter import NO_SHORTCUT, RELEASE, Shortcut
 from fedmeadow.common.protocol.wire import SPLITS
 from fedmeadow.common.tasks.base import Task
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
@@ -118,7 +119,8 @@ def deliver(
         if not takers:
             continue
         handover = Handover(queries, takers, released, models[0].decision, delivery)
-        participation = channel.carry(handover)
+        with context.meter.during(RELEASE), context.meter.taking(handover.shortcut()):
+            participation = channel.carry(handover)
         everyone.asked |= participation.asked
         everyone.used += participation.used
         everyone.failures |= participation.failures
@@ -194,6 +196,12 @@ class Handover(Exchange[Participation]):
     def result(self, participation: Participation) -> Participation:
         return participation
 
+    def shortcut(self) -> Shortcut:
+        """Return what dealt clients leave out: a site assesses the global and its own model."""
+        if self._is_assessed or self._federation.experiment.privacy.hides_clients:
+            return NO_SHORTCUT
+        return Shortcut(omitted_bytes=site_score_bytes(self._federation.task, tables=2))
+
     def _start(self, variant: ModelSpec | None) -> Arrays:
         """Return what a client trains alone from. Pre-trained weights fit only a whole model."""
         experiment = self._federation.experiment
@@ -204,10 +212,13 @@ class Handover(Exchange[Participation]):
             return build_model(spec, experiment.seed).arrays()
         return initial_model(experiment, spec)
 
+    @property
+    def _is_assessed(self) -> bool:
+        return self._federation.has_sites or self._federation.experiment.evaluate.alone
+
     def _reply_bytes(self) -> int:
-        federation = self._federation
-        is_assessed = federation.has_sites or federation.experiment.evaluate.alone
-        return score_bytes(federation) + (site_score_bytes(federation.task) if is_assessed else 0)
+        assessed = site_score_bytes(self._federation.task, tables=4) if self._is_assessed else 0
+        return score_bytes(self._federation) + assessed
 
 
 def _personal_means(task: Task) -> DenseMeans:

@@ -14,12 +14,13 @@ from fedmeadow.common.models.classifier import OFFSET
 from fedmeadow.common.models.outputs import NOT_FINITE
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.contribution import TOGETHER
+from fedmeadow.common.protocol.meter import EVALUATION
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.scoring import Assessment
 from fedmeadow.common.text import list_failures, some
 from fedmeadow.strategies.channel.participation import GO_ON, Participation, require_cells
 from fedmeadow.strategies.contract.composition import has_global_head
-from fedmeadow.strategies.contract.part import Part
+from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.roles import Instrument, OffersAlternatives
 from fedmeadow.strategies.contract.views import Outcome
 from fedmeadow.strategies.release.calibration import calibrate, decision_for, fit_threshold
@@ -85,6 +86,7 @@ def end_run(
     """
     context = engine.context
     context.directory.await_absent()  # the finishes and the final scores are worth a second wait
+    context.meter.enter(EVALUATION)
     state.lend_to(context.parts)
     finisher = _Finisher(engine, state)
     uncounted = some(context.federation.census.uncounted())
@@ -243,11 +245,13 @@ class _Finisher:
         """Return the findings of the parts that measure, by name."""
         extract = partial(self._engine.extract, variant=released.variant, queries=self._queries)
         outcome = Outcome(released.trained, released.model, extract, self.census)
-        return {
-            part.name: part.measure(outcome, MethodClients(self._queries, part, released.variant))
-            for part in self._context.parts
-            if isinstance(part, Instrument)
-        }
+        findings = {}
+        for part in self._context.parts:
+            if isinstance(part, Instrument):
+                clients = MethodClients(self._queries, part, released.variant)
+                with self._context.meter.during(part.name):
+                    findings[part.name] = part.measure(outcome, clients)
+        return findings
 
     def deliver(self, models: list[ReleasedModel]) -> Delivery:
         """Hand the models out, and say whom they did not reach."""
@@ -267,8 +271,11 @@ class _Finisher:
         """Yield each finish and the model after it. Those that belong to training go first."""
         is_finite = partial(self._federation.gives_finite_outputs, variant=variant)
         for part in sorted(self._context.parts, key=lambda part: part.declares.finish_only):
+            if not overrides(part, "finish"):
+                continue
             try:
-                finished = part.finish(model, MethodClients(self._queries, part, variant))
+                with self._context.meter.during(part.name):
+                    finished = part.finish(model, MethodClients(self._queries, part, variant))
                 if finished is None:
                     continue
                 if finished is not model and not is_finite(finished):

@@ -10,8 +10,10 @@ from flwr.app import RecordDict
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes, nest, unnest
 from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.privacy.secure_encoding import masked_bytes
 from fedmeadow.common.protocol.codec import decode_evaluate_reply
 from fedmeadow.common.protocol.messages import EvaluateRequest
+from fedmeadow.common.protocol.meter import Shortcut
 from fedmeadow.common.protocol.wire import SPLITS
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Scoring
@@ -61,9 +63,14 @@ class ScoreQueries:
         if not given:
             return {}
         exchange = ScoreQuestion(self, question, given)
-        channels = self.queries.context.channels
-        # An answer for all is a total already.
-        total, _ = (channels.plain if exchange.for_all else channels.run).carry(exchange)
+        context = self.queries.context
+        if exchange.for_all:  # such an answer is a total already
+            is_secure = context.federation.experiment.privacy.secure
+            masked = masked_bytes(exchange.dense_shapes()) if is_secure else 0
+            with context.meter.taking(Shortcut(sites=len(self.members), masked_bytes=masked)):
+                total, _ = context.channels.plain.carry(exchange)
+        else:
+            total, _ = context.channels.run.carry(exchange)
         return {split: unnest(f"{split}/", total) for split in given}
 
     def with_retries(

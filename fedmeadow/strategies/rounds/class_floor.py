@@ -66,7 +66,10 @@ class FlooredQuery:
         return max(fewest, site_threshold(experiment, experiment.partition.clients, training=False))
 
     def _can_pool(self, sites: int) -> bool:
-        if self._floor.single_answers or not self._floor.of_sites:
+        return self._floor.of_sites and self._sites_would_pool(sites)
+
+    def _sites_would_pool(self, sites: int) -> bool:
+        if self._floor.single_answers:
             return False
         if self._must_mask:
             return True
@@ -87,7 +90,9 @@ class FlooredQuery:
         )
         key = (replace(self._floor, repeated=False), frozenset(lost))
         if key not in self._counted:
-            self._counted[key] = queries.add_up(counting, masked, needs_everyone=True)
+            self._counted[key] = queries.add_up(
+                counting, masked, needs_everyone=True, secure_sums=1
+            )
         sizes, counted = self._counted[key]
         large = sizes["groups"] >= FLOOR
         small = (sizes["groups"] > 0) & ~large
@@ -97,7 +102,7 @@ class FlooredQuery:
         require_cells(self._federation, question.title, participation, "train", least, small)
 
         summing = replace(question, given=question.given | self._floor.in_a_sum(large))
-        total, _ = queries.add_up(summing, masked, needs_everyone=True)
+        total, _ = queries.add_up(summing, masked, needs_everyone=True, secure_sums=1)
         if not np.array_equal(total["counts"], sizes["counts"] * large):
             cause = "its counts of classes are not those that the sites gave before"
             raise impossible(question.title, cause)
@@ -117,12 +122,23 @@ class FlooredQuery:
             self._disclose_withheld(counts, participation)
 
         if combine is None:
-            total, answered = queries.add_up(question, self._must_mask)
+            sums = self._sums_at_sites(len(queries.clients))
+            total, answered = queries.add_up(question, self._must_mask, secure_sums=sums)
             account_for(total.get("counts", np.zeros(0)), answered)  # none if nobody answered
             return total
         with queries.single_answers(question) as (answers, answered):
             account_for(np.sum(list(answers.deltas("counts")), axis=0), answered)
             return combine(answers)
+
+    def _sums_at_sites(self, sites: int) -> int:
+        """Return the secure sums that dealt clients are spared. Sites count their classes once."""
+        if self._floor.of_sites or not self._sites_would_pool(sites):
+            return 0
+        key = (replace(self._floor, repeated=False), frozenset[str]())
+        if key in self._counted:
+            return 1
+        self._counted[key] = {}, Participation()
+        return 2
 
     def _with_lost(self, answered: Participation, lost: Mapping[str, str]) -> Participation:
         failures = {**lost, **answered.failures}

@@ -15,6 +15,7 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.codec import USUAL_KEYS, RecordKeys, RequestEncoder
 from fedmeadow.common.protocol.frozen import FrozenArrays
+from fedmeadow.common.protocol.meter import Meter
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.strategies.channel.base import Channel
 from fedmeadow.strategies.channel.clients import Directory, Names, directory_of
@@ -83,6 +84,11 @@ class RoundContext:
     def federation(self) -> FederationInfo:
         """What is known of the clients."""
         return self.directory.federation()
+
+    @property
+    def meter(self) -> Meter:
+        """What counts the run's cost."""
+        return self.directory.meter
 
     @cached_property
     def channels(self) -> Channels:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
+from fedmeadow.common.protocol.meter import EVALUATION, NO_SHORTCUT, ROUNDS, Reading, Shortcut
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.contract.composition import has_global_head, in_order
@@ -26,6 +27,8 @@ class RoundResult:
         scored: The model that was evaluated: the global one, or its widest variant.
         evaluation: Its scores, if it was evaluated.
         previous: The scores of the round before, if they were left to this one.
+        bytes_up: What its training moved from the clients, and `bytes_down` to them.
+        spent: The run's cost up to its end.
     """
 
     training: TrainResult
@@ -33,6 +36,9 @@ class RoundResult:
     evaluation: Evaluation | None
     previous: Evaluation | None
     seconds: float
+    bytes_up: int
+    bytes_down: int
+    spent: Reading
 
 
 @dataclass(frozen=True)
@@ -65,32 +71,50 @@ class Engine:
         """Yield the state and the result of each round up to the `last`.
 
         The rounds that are `due` are evaluated, if there is a global model. With `defer`, a model
-        that the next round sends to everyone anyway is evaluated with that round's message.
+        that the next round sends to everyone anyway is evaluated with that round's message. A
+        simulation evaluates it at once, and only counts it so.
         """
         context = self.context
         scorable = has_global_head(context.parts, finished=False)
-        defer = defer and context.sampling.fraction_train == 1 and not context.variants[0]
+        can_ride = defer and context.sampling.fraction_train == 1 and not context.variants[0]
+        defer = can_ride and context.federation.real
         for number in range(state.round + 1, last + 1):
             evaluate_previous = scorable and defer and number > 1 and due(number - 1)
             evaluate = scorable and due(number) and not (defer and number < last)
-            state, result = self.round(state, evaluate, evaluate_previous)
+            shortcut = Shortcut(rides_along=can_ride and not defer and number < last)
+            state, result = self.round(state, evaluate, evaluate_previous, shortcut)
             yield state, result
 
     def round(
-        self, before: ServerState, evaluate: bool = False, evaluate_previous: bool = False
+        self,
+        before: ServerState,
+        evaluate: bool = False,
+        evaluate_previous: bool = False,
+        shortcut: Shortcut = NO_SHORTCUT,
     ) -> tuple[ServerState, RoundResult]:
-        """Return the state after one more round, and its result."""
+        """Return the state after one more round, and its result. `shortcut` is its evaluation's."""
         start = time.perf_counter()
+        meter = self.context.meter
+        meter.enter(ROUNDS)
+        up_before, down_before = meter.sent_in(ROUNDS)
         state, training = self._train_a_cohort(before, evaluate_previous)
         previous = training.scores_before
         # A site whose training failed sent no scores with it, but may still give them.
         if previous and previous.can_be_asked_again(self.context.directory.absent()):
-            _, previous = self._score(before)
+            with meter.during(EVALUATION):
+                _, previous = self._score(before)
         elif previous:
             self._name_unscored(before.round, previous.missing)
-        scored, evaluation = self._score(state) if evaluate else (state.model, None)
+        scored, evaluation = state.model, None
+        if evaluate:
+            with meter.during(EVALUATION), meter.taking(shortcut):
+                scored, evaluation = self._score(state)
+        up, down = meter.sent_in(ROUNDS)
+        sent = up - up_before, down - down_before
         seconds = time.perf_counter() - start
-        return state, RoundResult(training, scored, evaluation, previous, seconds)
+        return state, RoundResult(
+            training, scored, evaluation, previous, seconds, *sent, meter.read()
+        )
 
     def train(self, state: ServerState, evaluate_first: bool) -> tuple[ServerState, TrainResult]:
         """Train one cohort, and return the next state."""

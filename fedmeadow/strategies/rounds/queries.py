@@ -12,8 +12,9 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.privacy.census import HELD
 from fedmeadow.common.privacy.modes import Need, require
-from fedmeadow.common.privacy.secure_encoding import WIDE
+from fedmeadow.common.privacy.secure_encoding import WIDE, masked_bytes
 from fedmeadow.common.protocol.messages import QueryRequest, Request
+from fedmeadow.common.protocol.meter import Shortcut
 from fedmeadow.common.text import list_failures
 from fedmeadow.strategies.aggregation.spill import Spill
 from fedmeadow.strategies.channel.base import ArraySum
@@ -84,13 +85,18 @@ class Queries:
         }
 
     def add_up(
-        self, question: Question, masked: bool, needs_everyone: bool = False
+        self, question: Question, masked: bool, needs_everyone: bool = False, secure_sums: int = 0
     ) -> tuple[Arrays, Participation]:
-        """Return the total and who is in it. If `masked`, it is a secure sum in any run."""
+        """Return the total and who is in it. If `masked`, it is a secure sum in any run.
+
+        `secure_sums` are those that real sites would take for it, which a simulation counts.
+        """
         query = MethodQuery(self, question)
         query.needs_everyone = needs_everyone
         channels = self.context.channels
-        return (channels.masked if masked else channels.run).carry(query)
+        spared = masked_bytes(query.dense_shapes()) if secure_sums and not masked else 0
+        with self.context.meter.taking(Shortcut(requests=secure_sums or 1, masked_bytes=spared)):
+            return (channels.masked if masked else channels.run).carry(query)
 
     def total(self, question: Question, masked: bool = False) -> Arrays:
         """Return the total, unless too much is missing from it."""

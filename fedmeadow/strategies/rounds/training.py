@@ -173,8 +173,6 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
         participation.passed_over = self._passed_over
         participation.require(self.title, context.quorum)
         model, logs = self._aggregation.result(context.budget.noisy_mean)
-        if self._number == 1:  # each client gets them once, with whichever message comes first
-            participation.bytes_down += self._population * context.frozen.size
         accepted = {**self._before.accepted, **dict.fromkeys(participation.used, self._number)}
         state = ServerState.of(self._number, model, context.parts, accepted)
         self._scores.participation = participation

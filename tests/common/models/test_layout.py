@@ -91,7 +91,8 @@ def test_a_round_after_the_first_sends_only_the_head(tmp_path, monkeypatch, opti
     first, *later = metrics(tmp_path)
     assert first["bytes_down"] == pytest.approx(4 * (backbone + head), rel=0.02)
     for line in later:
-        assert line["bytes_down"] == line["bytes_up"] == pytest.approx(4 * head, rel=0.01)
+        assert 0 < line["bytes_up"] / 4 - head < 2000
+        assert 0 < line["bytes_down"] / 4 - head < 4000
 
 
 def test_sites_keep_the_frozen_arrays_and_get_them_again_if_they_are_lost(sites, tmp_path):
@@ -110,7 +111,7 @@ def test_sites_keep_the_frozen_arrays_and_get_them_again_if_they_are_lost(sites,
     sites.join(*NAMES[:2])
     sites.join("client-2", hear=as_a_new_process)
     assert sites.serve(changes, on=damage)["caveats"] == []
-    assert kinds[1 : kinds.index("evaluate")] == ["train"] * (3 + 2)
+    assert kinds[1 : kinds.index("evaluate")] == ["train"] * (3 + 1)
     quick_run(tmp_path / "simulated", SETTINGS | changes)
     assert_same(weights(sites.out), weights(tmp_path / "simulated"))
 

@@ -87,7 +87,9 @@ def test_lora_trains_and_sends_only_adapters_and_the_head(texts, encoder, traine
     assert all(tuned[name].any() for name in moving)
     assert lines[-1]["train_loss"] < lines[0]["train_loss"]
     size = sum(tuned[name].nbytes for name in moving)
-    assert max(lines[-1]["bytes_up"], lines[-1]["bytes_down"]) < 3 * (size + 200 * len(moving))
+    assert max(lines[-1]["bytes_up"], lines[-1]["bytes_down"]) < 3 * (
+        size + 300 * len(moving) + 6000
+    )
     with pytest.raises(KeyboardInterrupt):
         run(texts, tmp_path / "resumed", changes, report=stop_after(1))
     api.run(out=tmp_path / "resumed", resume=True, engine="inline")

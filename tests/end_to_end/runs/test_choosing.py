@@ -4,7 +4,15 @@ import os
 
 import pytest
 import torch
-from helpers import assert_same, federation_of, interrupted, metrics, quick_run, weights
+from helpers import (
+    assert_same,
+    at_any_cost,
+    federation_of,
+    interrupted,
+    metrics,
+    quick_run,
+    weights,
+)
 from rare_data import study, write_rare_finding
 from sklearn.metrics import roc_auc_score
 from threaded_sites import NAMES, SETTINGS
@@ -30,7 +38,7 @@ def test_the_best_round_is_released_also_after_a_resume(tmp_path, score):
 def test_a_sealed_test_set_is_scored_only_at_the_end(tmp_path):
     changes = {"data.validation": 0.2}
     sealed = quick_run(tmp_path / "sealed", changes | {"evaluate.sealed": True})
-    assert sealed == quick_run(tmp_path / "open", changes)
+    assert at_any_cost(sealed) == quick_run(tmp_path / "open", changes)
     for line in metrics(tmp_path / "sealed"):
         assert ("validation_accuracy" in line, "accuracy" in line) == (True, False)
 

@@ -6,7 +6,15 @@ import re
 import shutil
 
 import pytest
-from helpers import QUICK, assert_same, interrupted, metrics, quick_run, write_class_folders
+from helpers import (
+    QUICK,
+    assert_same,
+    at_any_cost,
+    interrupted,
+    metrics,
+    quick_run,
+    write_class_folders,
+)
 from safetensors.numpy import load_file
 from tampering import tamper
 from typer.testing import CliRunner
@@ -172,7 +180,7 @@ def test_a_release_that_waits_for_a_client_is_checked_too(tmp_path, completed):
     for run, _ in damaged_copies(waiting, "checkpoint/release.safetensors", tmp_path / "run"):
         with pytest.raises(InputError, match=r"release\.safetensors"):
             api.run(out=run, resume=True, engine="inline")
-    assert api.run(out=waiting, resume=True, engine="inline") == completed[1]
+    assert api.run(out=waiting, resume=True, engine="inline") == at_any_cost(completed[1])
     assert_same(outcome(waiting), outcome(completed[0]))
 
 

@@ -37,7 +37,7 @@ def test_a_site_keeps_the_experiment_its_scores_and_what_it_sent(sites):
     assert lines[0]["description"]["samples"] == summary["clients"][1]["samples"]
     trained = [line for line in lines if line["task"] == "training"]
     assert [line["round"] for line in trained] == [1, 2]
-    assert 3 * sum(trained[0]["bytes"].values()) == metrics(sites.out)[0]["bytes_up"]
+    assert 0 < metrics(sites.out)[0]["bytes_up"] / 3 - sum(trained[0]["bytes"].values()) < 1000
     [statistics] = (line for line in lines if line.get("question") == "statistics")
     assert list(statistics["methods"]) == ["ccvr"]
     words = 1 + 2 * 10 * (1 + 24 + 24 * 25 // 2)

@@ -44,7 +44,9 @@ def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method
     assert lines[0] == lines[1]
     assert "NaN" in lines[0][0]["failures"]["client-3"]
     first = metrics(tmp_path / "summed")[0]
-    assert first["bytes_up"] == metrics(tmp_path / "whole")[0]["bytes_up"] * 6 // 7
+    assert first["bytes_up"] == pytest.approx(
+        metrics(tmp_path / "whole")[0]["bytes_up"] * 6 / 7, rel=0.01
+    )
 
 
 def test_a_sum_that_includes_a_refused_reply_is_never_used(tmp_path, monkeypatch):

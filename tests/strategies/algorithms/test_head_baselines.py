@@ -93,9 +93,8 @@ def test_fedrep_sends_no_head_and_has_no_global_score_until_a_finish_fits_one(tm
     summary = quick_run(tmp_path / "alone", {"method": "fedrep"})
     assert (summary["accuracy"], summary["groups"]["few"]) == (None, None)
     assert summary["personal_accuracy"] > 0.7
-    line = metrics(tmp_path / "alone")[0]
-    head_bytes = sum(array.nbytes + 128 for array in only("head.", START).values())
-    assert line["bytes_down"] - line["bytes_up"] == 4 * head_bytes
+    backbone_bytes = sum(array.nbytes + 128 for array in only("backbone.", START).values())
+    assert 0 < metrics(tmp_path / "alone")[0]["bytes_up"] / 4 - backbone_bytes < 600
     stages = quick_run(tmp_path / "lda", {"method": "fedrep+lda"})["stages"]
     assert stages["trained"] is None
     assert stages["lda"] > 0.7
