@@ -52,6 +52,7 @@ class Shortcut:
 
 
 NO_SHORTCUT = Shortcut()
+UNCOUNTED = Shortcut(sites=0)
 
 
 @dataclass(frozen=True)

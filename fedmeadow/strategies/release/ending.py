@@ -14,7 +14,7 @@ from fedmeadow.common.models.classifier import OFFSET
 from fedmeadow.common.models.outputs import NOT_FINITE
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.protocol.contribution import TOGETHER
-from fedmeadow.common.protocol.meter import EVALUATION
+from fedmeadow.common.protocol.meter import EVALUATION, NO_SHORTCUT, UNCOUNTED
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 from fedmeadow.common.tasks.scoring import Assessment
 from fedmeadow.common.text import list_failures, some
@@ -72,6 +72,7 @@ def end_run(
     *,
     release: bool = True,
     assess: bool = False,
+    scores_again: bool = False,
     on_stage: OnStage = _tell_nobody,
 ) -> Ending:
     """Finish, score and deliver the models of a run whose rounds are done.
@@ -82,6 +83,7 @@ def end_run(
         scored: The last round's evaluation, if it had one.
         release: If false, only the first variant is finished, and the clients get nothing.
         assess: Whether the first variant also gets the scores that take further questions.
+        scores_again: Whether an earlier process had `scored`, which is then not counted twice.
         on_stage: Is called with the name and the scores of each of the first variant's stages.
     """
     context = engine.context
@@ -95,7 +97,7 @@ def end_run(
             f"The counts of examples leave out {uncounted}, absent when the run resumed."
         )
 
-    models = [finisher.finish(context.variants[0], scored, on_stage)]
+    models = [finisher.finish(context.variants[0], scored, on_stage, scores_again)]
     alternatives = {}
     if release:
         models += [finisher.finish(variant) for variant in context.variants[1:]]
@@ -141,6 +143,7 @@ class _Finisher:
         variant: ModelSpec | None,
         scored: Evaluation | None = None,
         on_stage: OnStage = _tell_nobody,
+        scores_again: bool = False,
     ) -> ReleasedModel:
         """Return one variant after the methods' finishes and `[evaluate]`, with each stage."""
         trained = self._engine.extract(self._state.model, variant, self._queries)
@@ -152,7 +155,8 @@ class _Finisher:
         latest = scored or Evaluation(self._federation)
         is_final = scored and not (scored.missing or scored.sealed)
         if self._scorable and self._federation.counts_scores and not is_final:
-            latest = self._evaluate(trained, variant)
+            with self._context.meter.taking(UNCOUNTED if scores_again else NO_SHORTCUT):
+                latest = self._evaluate(trained, variant)
         model = trained
         stages = {"trained": latest}
         balancers = [part for part in self._context.parts if part.declares.balances]
