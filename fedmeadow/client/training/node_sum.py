@@ -11,6 +11,7 @@ from torch import Tensor
 from fedmeadow.common.arrays import Arrays, Role, check_shapes, nest, shapes_of
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import to_arrays, to_tensors
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.codec import encode_partial_sum, encode_reply
 from fedmeadow.common.protocol.contribution import Delta
 from fedmeadow.common.protocol.messages import TrainReply
@@ -81,7 +82,7 @@ class NodeSum:
             return {}
         if self._waiting:
             self._settle(self._rows)
-        size = sum(len(self._received[name].data) for name in self._rows.check.expected)
+        size = wire.listed_bytes({name: self._received[name] for name in self._rows.check.expected})
         shared = encode_partial_sum(list(self._accepted), self._rows.words(), size)
         replies = {client: encode_reply(reply) for client, reply in self._accepted.items()}
         for reply in replies.values():

@@ -170,7 +170,7 @@ class _Course:
             state,
             scored,
             assess=federation.shares_scores,
-            scores_again=self._was_scored_before(state),
+            scores_again=self._was_scored_before(),
             on_stage=lambda name, scores: run.report(self._recorder.events.stage(name, scores)),
         )
         run.clients.meter.enter(RELEASE)
@@ -204,13 +204,15 @@ class _Course:
         earlier_release.forget_release(folder)
         run.report(note_event(f"The report is {folder.report}"))
 
-    def _was_scored_before(self, state: ServerState) -> bool:
-        """Return whether the run resumed after a last round that had scored this state in full."""
+    def _was_scored_before(self) -> bool:
+        """Return whether the run resumed after a last round that had scored the model to release."""
         run = self._run
         last = run.experiment.rounds
         asked = run.experiment.evaluate
-        resumed_at_end = run.resumed is not None and run.resumed.round == state.round == last
-        return resumed_at_end and last > 0 and asked.is_due(last, last) and not asked.sealed
+        best = self._selection.best
+        if not (run.resumed and run.resumed.round == last > 0) or (best and best.round < last):
+            return False
+        return asked.is_due(last, last) and not asked.sealed
 
     def _open_budget(self) -> list[str]:
         """Open the ledger of privacy, and return the notes on what the budget covers.
