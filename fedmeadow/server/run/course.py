@@ -205,7 +205,7 @@ class _Course:
         run.report(note_event(f"The report is {folder.report}"))
 
     def _was_scored_before(self) -> bool:
-        """Return whether the run resumed after a last round that had scored the model to release."""
+        """Return whether the run resumed after its last round had scored the same model."""
         run = self._run
         last = run.experiment.rounds
         asked = run.experiment.evaluate

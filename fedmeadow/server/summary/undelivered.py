@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
+from fedmeadow.common.cost import Cost
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster
@@ -72,10 +73,11 @@ def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: S
     kept = Undelivered.load(folder.undelivered)
     waiting = summary.undelivered
     meter = queries.context.meter
-    if summary.cost:
-        meter.go_on_from(Reading(summary.cost))
+    stored = getattr(summary, "cost", None)
+    if stored:
+        meter.go_on_from(Reading(Cost.model_validate(stored)))
     delivery = deliver(queries, kept.models, waiting.keys() - queries.context.directory.absent())
-    if summary.cost:
+    if stored:
         summary.cost = meter.read().cost
     reported = kept.reported | delivery.reported
     assessed = kept.assessed | delivery.assessed
