@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 from fedmeadow.common.cost import Cost, PhaseCost
-from fedmeadow.common.privacy.secure_terms import NEIGHBOURS
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.frozen import digest_in
 
@@ -80,17 +79,17 @@ class Meter:
 
     Args:
         setup_bytes: The size of what every request says about the run.
-        clients: How many there are.
+        peers: The clients in one group of a secure sum.
         scores_travel: Whether real sites would be asked for scores at all.
 
     Attributes:
         gauge: Returns the seconds and the peak memory since it was last called.
     """
 
-    def __init__(self, setup_bytes: int = 0, clients: int = 0, scores_travel: bool = True) -> None:
+    def __init__(self, setup_bytes: int = 0, peers: int = 0, scores_travel: bool = True) -> None:
         self.gauge: Callable[[], tuple[float, int]] = lambda: (0.0, 0)
         self._envelope = setup_bytes + _AROUND_A_REQUEST
-        self._peers = min(clients, NEIGHBOURS)
+        self._peers = peers
         self._scores_travel = scores_travel
         self._phase = START
         self._tallies = {START: _Tally()}

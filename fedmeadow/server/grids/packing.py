@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.privacy.secure_terms import NEIGHBOURS
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.frozen import FrozenArrays, without_frozen
 from fedmeadow.common.protocol.handshake import SETUP, ClassCounts, Roster, RunSetup
@@ -216,7 +217,7 @@ def _new_meter(experiment: Experiment, roster: Roster) -> Meter:
     declared = len(experiment.data.model_dump_json(include={"columns", "mapping", "rename"}))
     setup = len(Experiment().model_dump_json()) + _OPTIONS_BYTES + declared + model
     clients = len(roster.active)
-    meter = Meter(setup, clients, scores_travel=not experiment.privacy.epsilon)
+    meter = Meter(setup, min(clients, NEIGHBOURS), scores_travel=not experiment.privacy.epsilon)
     meter.count_greetings(clients, reply_bytes=model)
     return meter
 
