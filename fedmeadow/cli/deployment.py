@@ -88,7 +88,12 @@ def join(
     max_width: Annotated[float, typer.Option(help="The widest model to run here.")] = 1.0,
     factory: Factory = None,
     methods: Annotated[
-        str, typer.Option(metavar="A,B,...", help="Refuse any other method.", show_default=False)
+        str,
+        typer.Option(
+            metavar="A,B,...",
+            help="Refuse any other method. The default, *, is all but virtual-images.",
+            show_default=False,
+        ),
     ] = "*",
     min_count: Annotated[
         int | None,

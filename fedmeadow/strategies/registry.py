@@ -31,6 +31,7 @@ METHODS = {
     "balanced-softmax": "balanced_softmax:BalancedSoftmax",
     "class-weights": "class_weights:ClassWeights",
     "fedlc": "fedlc:FedLC",
+    "virtual-images": "virtual_images:VirtualImages",
     "fedetf": "fedetf:FedETF",
     "fedbabu": "fedbabu:FedBABU",
     "fedrep": "fedrep:FedRep",
