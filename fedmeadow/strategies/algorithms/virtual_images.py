@@ -164,7 +164,8 @@ class VirtualImages(AsksFirst):
         device = local.examples.device
         spectrum = self._spectrum(local.model.spec)
         gaussians = to_tensors(local.received, device)
-        steps = settings.epochs * math.ceil(len(local.examples) / settings.batch_size)
+        an_epoch = math.ceil(len(local.examples) / settings.batch_size)
+        steps = settings.steps or settings.epochs * an_epoch
         wanted = min(count * steps, _MOST_DRAWN_BYTES / spectrum.size)
         each = math.ceil(wanted / len(chances))
         with seeded(derive_seed(local.plan.seed, self.name), device):

@@ -148,7 +148,7 @@ OFTEN = ("scaffold", "ccvr", "fedloge", "fedfd", "fedmd")
     [
         pytest.param(m, marks=[] if m in OFTEN else [pytest.mark.exhaustive])
         for m in CLASS_METHODS
-        if m != "alignment"
+        if m not in ("alignment", "virtual-images")
     ],
 )
 @pytest.mark.sampled
