@@ -117,6 +117,7 @@ def test_sites_keep_the_frozen_arrays_and_get_them_again_if_they_are_lost(sites,
 
 
 NEED_A_BACKBONE = {"alignment", "fedbabu", "fedrep", "moon", "heterofl", "fedrolex", "fedfd"}
+NEED_A_BACKBONE |= {"virtual-images"}
 NEED_SGD = {"scaffold", "fednova", "qfedavg"}
 OFTEN = {"fedloge", "fedetf", "fedpw", "feddf", "ditto", "scaffold", *NEED_A_BACKBONE, *NEED_SGD}
 
