@@ -14,7 +14,7 @@ from fedmeadow.analysis.model_scores import (
     score_tables,
 )
 from fedmeadow.analysis.privacy.statement import describe_privacy
-from fedmeadow.analysis.reports.diagnosis import diagnosis_in_words
+from fedmeadow.analysis.reports.diagnosis import diagnosis_in_words, recommendation
 from fedmeadow.analysis.reports.evaluation_report import leave_out_conclusion, leave_out_table
 from fedmeadow.analysis.table_files import as_text
 from fedmeadow.common.tasks.figures import UNFOLDED_ROWS, Figure, Table, heading
@@ -144,7 +144,7 @@ def format_diagnosis(diagnosis: Json) -> str:
     return "\n".join(
         [
             *_lines(diagnosis["caveats"], "Caveat: "),
-            *_lines([*diagnosis_in_words(diagnosis), f"Recommended: {diagnosis['recommended']}"]),
+            *_lines([*diagnosis_in_words(diagnosis), f"Recommended: {recommendation(diagnosis)}"]),
             *_lines(diagnosis["reasons"], "  "),
         ]
     )

@@ -30,7 +30,8 @@ class Candidate(BaseModel, defer_build=True):
     def title(self) -> str:
         """What a sentence calls it."""
         options = "".join(f", {key} = {spell(value)}" for key, value in self.options.items())
-        return f"{self.method} on {self.model}{options}"
+        as_trained = "" if self.head else ", with its trained head"
+        return f"{self.method} on {self.model}{as_trained}{options}"
 
 
 class Choice(BaseModel, defer_build=True):

@@ -14,7 +14,7 @@ from fedmeadow.analysis.page import REPORT_FILE
 from fedmeadow.analysis.reports.diagnosis import diagnosis_report, make_diagnosis
 from fedmeadow.analysis.table_files import write_csv
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import ADAMW_LR, Experiment, flatten
+from fedmeadow.common.config.settings import ADAMW_LR, AUTO, Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.modalities.settings import library_of
@@ -30,7 +30,6 @@ from fedmeadow.strategies.defaults import careful_options
 from fedmeadow.strategies.experiment import (
     make_experiment,
     make_settings,
-    open_keys,
     plain_method,
     with_choice,
 )
@@ -65,17 +64,17 @@ def diagnose(
     probe = _short_run(tables, experiment, min(max(experiment.rounds // 8, 2), 10))
     probe |= {"method": "+".join(methods), "alignment.snapshots": 2}
     probe |= flatten({"lda": careful_options(tables)})
+    auto = make_experiment(tables | {"method": AUTO})
     if runner.sites.superlink:  # the probe's folder is on that machine, in the default place
-        stored = runner.run(None, probe, None, resume=False)
+        stored = runner.run(None, probe, None, resume=False, tries=auto)
     else:
-        stored = runner.run(None, probe, out / PROBE, resume=True)
+        stored = runner.run(None, probe, out / PROBE, resume=True, tries=auto)
     summary = Summary.model_validate(stored)
 
-    from fedmeadow.strategies.components.heads.class_statistics import large_upload  # loads PyTorch
-
-    found = summary.findings["diagnostics"]
-    upload = large_upload(len(summary.classes), found["feature_count"])
-    diagnosis = make_diagnosis(summary, advise(found, experiment, upload, open_keys(tables)))
+    if summary.auto is None:
+        raise InputError(f"{out / PROBE} is a probe of an earlier release. Choose another --out.")
+    measured = advise(summary.findings["diagnostics"], auto, large_upload=0)
+    diagnosis = make_diagnosis(summary, summary.auto, measured)
     ready = with_choice(tables, diagnosis["recommended"], diagnosis["settings"])
     write_text(out / "experiment.toml", tomli_w.dumps(ready))
     write_text(out / REPORT_FILE, diagnosis_report(diagnosis))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import flatten
+from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.tasks.summary import Summary
@@ -56,22 +56,28 @@ class Runner:
             yield partial(self.sites.launch, report=self.report) if self.sites.real else launch
 
     def run(
-        self, file: Path | None, overrides: Mapping[str, Any], out: Path | None, resume: bool
+        self,
+        file: Path | None,
+        overrides: Mapping[str, Any],
+        out: Path | None,
+        resume: bool,
+        tries: Experiment | None = None,
     ) -> dict[str, Any]:
-        """Carry out one run, and return its summary.json."""
+        """Carry out one run, and return its summary.json. `tries` is as in `Job`."""
         if self.sites.superlink:  # the run's folder is on that machine
             tables = read_tables(file, overrides)
             wait = (make_settings if resume else make_experiment)(tables).faults.wait
             from fedmeadow.deployment.superlink.control import run_on_superlink
 
+            link = self.sites.superlink
             return run_on_superlink(
-                self.sites.superlink, flatten(tables), str(out or ""), resume, wait, self.report
+                link, flatten(tables), str(out or ""), resume, wait, self.report, tries=tries
             )
         with ExitStack() as stack:
             launch = stack.enter_context(self.launching(warm=not self.sites.real))
             if not self.sites.real:
                 overrides = stack.enter_context(named_objects(overrides, self._engine == "inline"))
-            job = plan_job(file, overrides, out, resume)
+            job = plan_job(file, overrides, out, resume).model_copy(update={"tries": tries})
             complete(job, launch)
         return job.folder.summary_json()
 

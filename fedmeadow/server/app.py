@@ -6,6 +6,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.server.events import Event, describe, ending
 from fedmeadow.server.job import Job, plan_description, plan_job
 from fedmeadow.server.run.course import execute
@@ -49,4 +50,6 @@ def _job_from(context: Context) -> Job:
         job = plan_description(file, settings, out)
     else:
         job = plan_job(file, settings, out, resume=config.get("resume") in (True, "true"))
-    return job.model_copy(update={"members": json.loads(str(config.get("members", "[]")))})
+    members = json.loads(str(config.get("members", "[]")))
+    tries = Experiment.model_validate_json(str(config["tries"])) if config.get("tries") else None
+    return job.model_copy(update={"members": members, "tries": tries})

@@ -23,7 +23,7 @@ from fedmeadow.server.store.earlier_release import can_restore
 from fedmeadow.server.store.ledger import Ledger
 from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.defaults import task_choices
-from fedmeadow.strategies.experiment import decided, make_experiment, training_settings
+from fedmeadow.strategies.experiment import decided, make_experiment, open_keys, training_settings
 
 # Values that stand for "choose for me". A resumed run keeps what was chosen.
 _OPEN_CHOICES = {
@@ -63,6 +63,7 @@ class Job(BaseModel, frozen=True):
         restores: Whether it is that earlier release, which need only be put back.
         unset: The keys at their defaults, which the data's task may yet change.
         members: The sites that have credentials, if known.
+        tries: An experiment of `auto`, whose choice is made first and only recorded.
         describes: Whether it only describes the cohort. The server then writes no folder.
     """
 
@@ -75,6 +76,7 @@ class Job(BaseModel, frozen=True):
     restores: bool = False
     unset: list[str] = []
     members: list[str] = []
+    tries: Experiment | None = None
     describes: bool = False
 
     @property
@@ -210,7 +212,7 @@ def _resumed(
     completed = folder.completed_summary()
     stored = before.to_flat() if completed else _but_for(_NO_CLASSES, before.to_flat())
     tables = read_tables(file or folder.config, overrides)
-    experiment = _with_earlier_choices(tables, before)
+    experiment = _with_earlier_choices(tables, before, open_keys(read_tables(file, overrides)))
     asked = experiment.to_flat()
     # A default must never cost the rounds that were trained beyond it.
     may_shorten = may_extend and not completed and "rounds" in tables
@@ -235,15 +237,16 @@ def _resumed(
     )
 
 
-def _with_earlier_choices(tables: Tables, before: Experiment) -> Experiment:
+def _with_earlier_choices(tables: Tables, before: Experiment, left_open: list[str]) -> Experiment:
     """Return what `tables` ask for, with each choice that they leave open as the run made it."""
     stored = before.to_flat()
     chosen: Tables = {"format": before.format}
     for task in TASKS:  # only the data says which is the run's
         chosen |= {key: value for key, value in task_choices(task).items() if stored[key] == value}
     wish = make_experiment(beneath(tables, nested(chosen)))
-    if wish.method == AUTO:
-        wish = decided(wish, before.method, {key: stored[key] for key in wish.auto.open})
+    if wish.method == AUTO and before.method != AUTO:  # otherwise it was stopped in a trial
+        choices = {key: stored[key] for key in left_open if key in stored}
+        wish = decided(wish, before.method, choices)
     asked = wish.to_flat()
     kept = {key: stored[key] for key, value in _OPEN_CHOICES.items() if asked[key] == value}
     return make_experiment(read_tables(None, asked | kept))

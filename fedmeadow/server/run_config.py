@@ -13,7 +13,7 @@ from fedmeadow.common.errors import InputError
 
 UNSET = "unset"  # and not an empty text, which is a value that a key may be given
 # The keys that say where a run is and how it starts, and are no part of its experiment.
-_OF_THE_JOB = ("experiment", "out", "resume", "settings", "mark", "members", "describes")
+_OF_THE_JOB = ("experiment", "out", "resume", "settings", "mark", "members", "describes", "tries")
 
 
 def settings_in(run_config: Mapping[str, Any]) -> dict[str, Any]:

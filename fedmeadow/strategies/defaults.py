@@ -11,6 +11,7 @@ from typing import Any
 
 from fedmeadow.common.config.settings import (
     ADAMW_LR,
+    AUTO,
     CLOSED_FORM,
     PLAIN,
     Experiment,
@@ -60,8 +61,12 @@ def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
     Raises:
         InputError: If a key or a value of `given` is wrong.
     """
-    given = _for_partition(with_format_defaults(given))
+    given = _for_partition(_with_open_model(with_format_defaults(given)))
     asked = without_methods(given)
+    if asked.method.strip().lower() == AUTO and asked.format >= 3:
+        # It starts from what the data and the model would get with no method named.
+        unnamed = {key: value for key, value in given.items() if key != "method"}
+        return with_defaults(unnamed, task) | {"method": AUTO}
     task = task or asked.data.task
     tables = _through_steps(given, asked)
     if task not in TASKS:
@@ -83,6 +88,13 @@ def with_defaults(given: Mapping[str, Any], task: str = "") -> Tables:
 def task_choices(task: str) -> dict[str, object]:
     """Return the values that this task may give to keys that the user left open, by dotted key."""
     return {**_FALLBACKS, **targets_type(task).defaults}
+
+
+def closed_form_method(experiment: Experiment) -> str:
+    """Return the method that fits this experiment's head if it has no rounds."""
+    if experiment.privacy.epsilon:  # no other has a private form
+        return CLOSED_FORM
+    return modality_named(experiment.data.kind).settings.closed_form_method
 
 
 def without_methods(tables: Mapping[str, Any]) -> Experiment:
@@ -124,6 +136,14 @@ def _through_steps(given: Mapping[str, Any], asked: Experiment) -> Tables:
     for step in steps:
         tables = step(tables, asked)
     return tables
+
+
+def _with_open_model(tables: Tables) -> Tables:
+    """`model.name = "auto"` undoes a name, which `--set` could not remove from a file."""
+    model = tables.get("model")
+    if not (isinstance(model, dict) and model.get("name") == AUTO):
+        return tables
+    return tables | {"model": {key: value for key, value in model.items() if key != "name"}}
 
 
 def _for_partition(tables: Tables) -> Tables:

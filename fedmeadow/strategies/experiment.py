@@ -1,7 +1,7 @@
 """From plain tables to a checked experiment, and from that to one with its open choices made."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from fedmeadow.common.config.settings import (
     AUTO,
@@ -9,15 +9,14 @@ from fedmeadow.common.config.settings import (
     EXACT,
     PLAIN,
     Auto,
+    Choosable,
     Experiment,
     flatten,
-    validate,
 )
 from fedmeadow.common.config.table import Tables, nested
 from fedmeadow.common.modalities.kinds import check_fits_kind
 from fedmeadow.common.models.spec import check_architecture, check_norm
 from fedmeadow.common.privacy.budget import Budget
-from fedmeadow.common.privacy.modes import Need, require
 from fedmeadow.strategies.defaults import (
     careful_options,
     task_choices,
@@ -34,7 +33,9 @@ from fedmeadow.strategies.registry import (
 )
 from fedmeadow.strategies.support import check_private_experiment, check_selection
 
-_CHOOSABLE = ("train.lr", "train.momentum")
+MODEL_NAME = "model.name"
+# What a model keeps of these tables when it takes the place of one that is trained.
+_KEPT_OF_TRAINED = {"model": ("mean", "std", "limits"), "train": ("device", "threads")}
 _AFTER_TRAINING = (
     "method",
     "model.features",
@@ -76,13 +77,7 @@ def make_experiment(given: Mapping[str, Any], task: str = "") -> Experiment:
         make_part(name, table)
     if method:
         return _with_methods(experiment, method, options)
-    require(
-        experiment.privacy,
-        Need.CLIENT_FIGURES,
-        'method = "auto" chooses by each client\'s counts of classes, which [privacy] hides. '
-        f'Name a method, such as "{Experiment().method}".',
-    )
-    auto = validate(Auto, {"open": open_keys(given)})
+    auto = experiment.auto.changed(open=open_keys(given))
     return experiment.changed(method=AUTO, auto=auto, options=options)  # any may yet be needed
 
 
@@ -143,7 +138,9 @@ def plain_method(experiment: Experiment) -> str:
 def open_keys(tables: Mapping[str, Any]) -> list[str]:
     """Return the keys that advice may set: those listed as open, or else those not set."""
     given = flatten(tables)
-    return list(given.get("auto.open", [key for key in _CHOOSABLE if key not in given]))
+    if given.get(MODEL_NAME) == AUTO:
+        del given[MODEL_NAME]
+    return list(given.get("auto.open", [key for key in get_args(Choosable) if key not in given]))
 
 
 def with_choice(tables: Mapping[str, Any], method: str, settings: Mapping[str, Any]) -> Tables:
@@ -153,8 +150,11 @@ def with_choice(tables: Mapping[str, Any], method: str, settings: Mapping[str, A
     """
     chosen: Tables = {"method": method}
     chosen |= {key: value for key, value in tables.items() if key not in ("method", "auto")}
-    for name, table in nested(settings).items():
-        chosen[name] = chosen.get(name, {}) | table
+    named = tables.get("model", {}).get("name")
+    if settings.get(MODEL_NAME, named) != named:
+        chosen = _without_training(chosen)
+    for name, value in nested(settings).items():
+        chosen[name] = chosen.get(name, {}) | value if isinstance(value, dict) else value
     careful = careful_options(tables)
     for name in sorted(split_method(method)):
         declared = part_class(name).declares
@@ -166,6 +166,20 @@ def with_choice(tables: Mapping[str, Any], method: str, settings: Mapping[str, A
 def decided(experiment: Experiment, method: str, settings: Mapping[str, Any]) -> Experiment:
     """Return an experiment of `auto` as if its user had made these choices."""
     return make_experiment(with_choice(experiment.to_tables(), method, settings))
+
+
+def with_model(experiment: Experiment, name: str) -> Experiment:
+    """Return an experiment of `auto` with a model that needs no rounds in place of its own."""
+    tables = with_choice(experiment.to_tables(), AUTO, {MODEL_NAME: name})
+    return make_experiment(tables | {"auto": experiment.auto.model_dump()})
+
+
+def _without_training(tables: Tables) -> Tables:
+    """Return the tables without the rounds, and without the keys that describe a trained model."""
+    untrained = tables | {"rounds": 0}
+    for name, keys in _KEPT_OF_TRAINED.items():
+        untrained[name] = {key: value for key, value in tables.get(name, {}).items() if key in keys}
+    return untrained
 
 
 def training_settings(experiment: Experiment) -> dict[str, object]:

@@ -13,11 +13,12 @@ from fedmeadow.analysis.advice import advise
 from fedmeadow.cli.main import app
 from fedmeadow.common.config.settings import Experiment, Model
 
+BY_RULES = {"auto.held-out": 0.0}  # test_auto_trials.py has the trials
 CONVNET = {"model.name": "convnet", "data.limit": 400}
 
 
 def diagnose(out, changes):
-    return api.diagnose(None, QUICK | changes, out=out, engine="inline")
+    return api.diagnose(None, QUICK | BY_RULES | changes, out=out, engine="inline")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,8 @@ def test_domains_are_found_in_the_images(tmp_path):
 
 
 def test_the_command_writes_a_report_and_an_experiment_that_runs(tmp_path):
-    settings = QUICK | CONVNET | {"partition.alpha": 0.1, "lda.secure": True, "lda.min-count": 2}
+    settings = QUICK | CONVNET | BY_RULES
+    settings |= {"partition.alpha": 0.1, "lda.secure": True, "lda.min-count": 2}
     arguments = ["diagnose", "--engine", "inline", "--out", str(tmp_path), *as_flags(settings)]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.stdout.startswith("Label skew")

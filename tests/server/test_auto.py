@@ -1,4 +1,4 @@
-"""`method = "auto"` runs what a user could have named, and says why."""
+"""The rules of `method = "auto"`: it runs what a user could have named, and says why."""
 
 import tomllib
 
@@ -7,7 +7,7 @@ from helpers import QUICK, assert_same, interrupted, quick_run, weights, write_c
 
 from fedmeadow import api
 
-AUTO = {"method": "auto"}
+AUTO = {"method": "auto", "auto.held-out": 0.0}
 SMALL_COHORTS = {"partition.clients": 20, "partition.alpha": 0.1, "train.fraction": 0.2}
 
 
@@ -33,7 +33,7 @@ def run(out, changes, **keywords):
     ],
 )
 @pytest.mark.sampled
-def test_it_chooses_as_diagnose_does_and_stores_the_choice(tmp_path, changes, method):
+def test_it_follows_the_federation_and_stores_the_choice(tmp_path, changes, method):
     summary = quick_run(tmp_path / "auto", changes | AUTO | {"rounds": 1})
     assert (summary["method"], summary["caveats"]) == (method, [])
     assert f"auto chose {method}." in summary["notes"]

@@ -6,6 +6,7 @@ from typing import Any
 from fedmeadow.analysis.advice import NO_PROBLEM, THRESHOLDS, Advice
 from fedmeadow.analysis.page import Prose, Section, listing, render_page
 from fedmeadow.analysis.reports.findings import finding_sections
+from fedmeadow.common.choice import Choice
 from fedmeadow.common.storage import Format
 from fedmeadow.common.tasks.figures import Cell, Figure, Table, decimal_cell, heading, stage_titles
 from fedmeadow.common.tasks.registry import presenter_of
@@ -15,8 +16,18 @@ from fedmeadow.common.text import some
 _FORMAT = Format("diagnosis", 1)
 
 
-def make_diagnosis(probe: Summary, advice: Advice) -> dict[str, Any]:
-    """Return the content of diagnosis.json."""
+def make_diagnosis(probe: Summary, choice: Choice, measured: Advice) -> dict[str, Any]:
+    """Return the content of diagnosis.json.
+
+    Args:
+        probe: The summary of the run that took the measures.
+        choice: What `auto` would run.
+        measured: The advice by those measures. Unlike `auto`'s counts, they show a domain shift.
+    """
+    recommended = choice.method
+    more_reasons: list[str] = []
+    if choice.settings.get("rounds") != 0:
+        recommended, more_reasons = measured.completes(choice.method)
     presenter = presenter_of(probe.task)
     validated = probe.validation or Scores()
     score = presenter.lead(validated)
@@ -24,10 +35,11 @@ def make_diagnosis(probe: Summary, advice: Advice) -> dict[str, Any]:
     return {
         "format": _FORMAT.version,
         "caveats": probe.caveats,
-        "recommended": advice.recommended,
-        "settings": advice.settings,
-        "problems": advice.problems,
-        "reasons": advice.reasons,
+        "recommended": recommended,
+        "settings": choice.settings,
+        "problems": measured.problems,
+        "reasons": [*more_reasons, *choice.reasons, *choice.trials_in_words()],
+        "tried": [candidate.model_dump() for candidate in choice.tried],
         "measures": {key: probe.findings["diagnostics"][key] for key in THRESHOLDS},
         "probe": {
             "task": probe.task,
@@ -43,6 +55,12 @@ def make_diagnosis(probe: Summary, advice: Advice) -> dict[str, Any]:
         },
         "findings": probe.findings,
     }
+
+
+def recommendation(diagnosis: Mapping[str, Any]) -> str:
+    """Return the recommended method, with the model if that was chosen too."""
+    model = diagnosis["settings"].get("model.name")
+    return f"{diagnosis['recommended']} on {model}" if model else str(diagnosis["recommended"])
 
 
 def diagnosis_in_words(diagnosis: Mapping[str, Any]) -> Iterator[str]:
@@ -70,14 +88,14 @@ def diagnosis_report(diagnosis: Mapping[str, Any]) -> str:
     ]
     sections: list[Section] = [
         Prose("Why", bullets=diagnosis["reasons"]),
-        Prose("", ["experiment.toml, beside this page, is your experiment with that method."]),
+        Prose("", ["experiment.toml, beside this page, is your experiment with that choice."]),
         Table("Measures", ["Measure", "Here", "It counts from"], measures),
         _probe_table(probe),
         *finding_sections(diagnosis["findings"]),
         listing("Notes", probe["notes"]),
     ]
     caveats = diagnosis["caveats"]
-    conclusion = [*caveats, f"Use {diagnosis['recommended']}.", *diagnosis_in_words(diagnosis)]
+    conclusion = [*caveats, f"Use {recommendation(diagnosis)}.", *diagnosis_in_words(diagnosis)]
     subtitle = f"{probe['clients']:,} clients"
     return render_page("Diagnosis", subtitle, conclusion, sections, alarm=bool(caveats))
 
@@ -90,6 +108,6 @@ def _probe_table(probe: Mapping[str, Any]) -> Table:
     rows: list[list[Cell]] = [[label, Figure(score, value)] for label, value in values.items()]
     aside = (
         f"In percent on held-out training data, after {probe['rounds']} rounds. The "
-        "recommendation reads no score."
+        "recommendation does not read these scores."
     )
     return Table("The probe", ["Model", heading(score)], rows, aside, has_bars=True)

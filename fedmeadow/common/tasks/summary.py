@@ -12,6 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from fedmeadow.common.account import Account
+from fedmeadow.common.choice import Choice
 from fedmeadow.common.notices import Notices, Severity
 
 Status = Literal["completed", "failed", "interrupted"]
@@ -169,6 +170,7 @@ class Summary(Scores, _EveryRun):
     validation_balanced_stages: Stages = {}
     temperature: float | None = None
     selected: Selected | None = None
+    auto: Choice | None = None
     columns: list[ColumnEffect] = []
     account: Account | None = None
     checksum: int | None = None

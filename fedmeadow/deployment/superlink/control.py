@@ -26,6 +26,7 @@ from flwr.supercore.fab import Fab
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedmeadow import __version__
+from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.text import some
 from fedmeadow.deployment.connection import exempt_loopback, proxy_hint
@@ -45,11 +46,13 @@ def run_on_superlink(
     wait: float,
     report: Report,
     describes: bool = False,
+    tries: Experiment | None = None,
 ) -> dict[str, Any]:
     """Submit a run to a SuperLink, report its events, and return its summary.
 
     If the SuperLink or the ServerApp dies, the run is submitted again, to resume. A SuperLink that
     is away is waited for during `wait` seconds. If it only `describes`, there is no summary.
+    `tries` is as in `Job`.
     """
     with _control(connection) as link:
         restarts = 0
@@ -61,6 +64,7 @@ def run_on_superlink(
             # Sites' messages reach the log too, so events carry a mark that no site can know.
             mark = secrets.token_hex(8)
             config = {"settings": json.dumps(settings), "out": out, "resume": resume, "mark": mark}
+            config["tries"] = tries.model_dump_json() if tries else ""
             run = _submit(link, config | {"members": members, "describes": describes})
             event: Event = {}
             try:

@@ -18,6 +18,7 @@ from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
 from fedmeadow.server.run.gauge import Gauge
 from fedmeadow.server.run.recorder import Recorder
+from fedmeadow.server.run.trials import after_trials
 from fedmeadow.server.selection import Selection, state_of_best
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store import earlier_release
@@ -65,6 +66,7 @@ def _complete(grid: Grid, job: Job, board: StatusBoard) -> Run:
     """Train and release, or leave a summary that says why not."""
     task = ""
     try:
+        job = after_trials(grid, job, board, _train)
         with tracking(job, board.report) as logged, Gauge() as gauge:
             run = gather(grid, job, logged, board.watch)
             run.clients.meter.gauge = gauge
@@ -79,6 +81,11 @@ def _complete(grid: Grid, job: Job, board: StatusBoard) -> Run:
         record_stop(job, "failed", explain(error), task)
         raise
     return run
+
+
+def _train(run: Run) -> tuple[ServerState, Evaluation | None]:
+    course = _Course(run)
+    return course.train(course.start())
 
 
 def _deliver(grid: Grid, job: Job, board: StatusBoard, summary: Summary) -> Run | None:
@@ -114,6 +121,7 @@ class _Course:
         # First, since a method may still refuse the model, and then nothing is to be left behind.
         state = run.restored() if run.resumed else self._first_state()
         self._recorder.begin(state, self._selection.best)
+        self._standing.note(*run.folder.choice_in_words(run.experiment))
         run.report(self._start_event(state.round))
         if roster.account:
             run.report(account_event(roster.account))
@@ -190,6 +198,9 @@ class _Course:
             summary.selected = Selected(
                 round=best.round, score=self._selection.key, value=best.score
             )
+        choice = folder.read_choice()
+        if choice:
+            summary.auto = choice
         notices = Notices()
         if run.clients.roster.account:
             summary.account = run.clients.roster.account.shareable()

@@ -13,7 +13,7 @@ from fedmeadow.common.models.pretrained import with_preprocessing
 from fedmeadow.common.notices import Notice, Notices
 from fedmeadow.common.privacy.ledger import SIMULATION, run_in
 from fedmeadow.common.privacy.split_key import store_split_key
-from fedmeadow.server.auto import decide
+from fedmeadow.server.auto.usual import decide
 from fedmeadow.server.events import Report, note_event, notice_event
 from fedmeadow.server.grids.packing import PackingGrid
 from fedmeadow.server.job import Job, check_data, load_checkpoint, stored_experiment
@@ -103,6 +103,8 @@ def gather(
     context = _round_context(clients, experiment, folder, _released_round(folder) if resumed else 0)
     engine = Engine(context, notices)
     check_evaluation(context.federation, context.parts)
+    if experiment.evaluate.held_out:
+        notices.caveat("With evaluate.held-out, the test scores are on held-out training examples.")
     digest = roster.data_digest + proxy_digest(decided.distill.proxy, roster.model, decided.data)
     check_data(job, resumed, digest, roster.arrangement)
     code = _code_digests(experiment, resumed, notices)

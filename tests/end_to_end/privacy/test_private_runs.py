@@ -191,7 +191,7 @@ def test_nobody_gets_more_turns_than_were_accounted(fraction, clients):
         ({"method": "balanced-softmax"}, 'other examples. It needs privacy.unit = "client"'),
         ({"method": "median", "privacy.unit": "client"}, "'median' .* reads single updates"),
         ({"method": "lda", "lda.min-count": 5}, "lda.min-count cannot"),
-        ({"method": "auto"}, "counts of classes"),
+        ({"evaluate.held-out": 0.2}, "evaluate.held-out cannot"),
         ({"evaluate.select": "auroc"}, "evaluate.select .* validation examples"),
         ({"evaluate.alone": True}, "evaluate.alone cannot"),
         ({"train.fraction": 0.2}, "less than one of the 4 clients"),

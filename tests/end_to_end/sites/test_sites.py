@@ -34,9 +34,19 @@ def test_a_secure_sum_crosses_the_wire(sites):
 def test_auto_chooses_for_sites_as_for_their_simulation(sites):
     changes = {"method": "auto", "rounds": 1}
     sites.join(*NAMES)
-    method = sites.serve(changes)["method"]
-    assert method == quick_run(sites.root / "twin", SETTINGS | changes)["method"] == "ccvr+prior"
+    choice = sites.serve(changes)["auto"]
+    assert choice["tried"]
+    assert choice == quick_run(sites.root / "twin", SETTINGS | changes)["auto"]
     assert_same(weights(sites.out), weights(sites.root / "twin"))
+
+
+@pytest.mark.exhaustive
+def test_auto_goes_on_without_a_model_that_a_site_does_not_allow(sites):
+    sites.join("client-0", "client-1")
+    sites.join("client-2", config={"methods": "ccvr,lda,prior"})
+    summary = sites.serve({"method": "auto", "model.name": "auto", "data.image-size": 16})
+    assert {entry["model"] for entry in summary["auto"]["tried"]} == {"cnn"}
+    assert any("does not allow the method 'patches'" in note for note in summary["notes"])
 
 
 def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(sites, tmp_path):

@@ -143,7 +143,6 @@ def test_a_secure_finish_releases_the_plain_one_and_leaves_no_keys(tmp_path, fin
         (SECURE | {"partition.clients": 1}, "2 or more clients, and has 1"),
         (SECURE | {"train.fraction": 0.25}, "A round under privacy.secure needs 2 or more"),
         (SECURE | {"privacy.threshold": 5}, "has 4 clients, and privacy.threshold is 5"),
-        (SECURE | {"method": "auto"}, "each client's counts of classes"),
         (SECURE | {"method": "median"}, "'median' cannot be used with privacy.secure: it must"),
         (SECURE | {"method": "fedpw"}, "weighs each update by what the other clients sent"),
         (SECURE | {"method": "diagnostics"}, "reads each client's model"),

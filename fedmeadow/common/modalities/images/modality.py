@@ -48,6 +48,7 @@ class _ImageSettings(Settings):
     sliceable = tuple(name for name in SIZES if name not in ("mobilenetv2", "patchnet"))
     batch_normed = tuple(name for name in SIZES if name not in ("cnn", "patchnet"))
     fitted_from_sums: ClassVar = {"patchnet": "patches"}
+    closed_form_model = "patchnet"
     models_in_words = "cnn, resnet18 or the like"
     takes_pretrained = True
 

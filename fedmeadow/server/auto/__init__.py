@@ -1,0 +1,1 @@
+"""The choices that wait for the data: the defaults of its task, and `method = "auto"`."""

@@ -1,0 +1,173 @@
+"""`method = "auto"`: trial runs on held-out training examples, before the run of the best one.
+
+A trial is an ordinary run, with a folder and checkpoints of its own, but it releases nothing. So it
+has the sites' terms, secure sums and resuming as any run has them.
+"""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedmeadow.common.arrays import Array
+from fedmeadow.common.choice import Candidate, Choice
+from fedmeadow.common.config.settings import AUTO, CLOSED_FORM, Experiment
+from fedmeadow.common.errors import UnfitError
+from fedmeadow.common.text import some
+from fedmeadow.server.auto.candidates import SCORE, Entrant, best_head, best_model, entrants
+from fedmeadow.server.events import Event, note_event
+from fedmeadow.server.job import Job, plan_job
+from fedmeadow.server.run.gathering import Run, gather
+from fedmeadow.server.store.status_file import StatusBoard
+from fedmeadow.strategies.contract.roles import OffersOptions
+from fedmeadow.strategies.experiment import decided
+from fedmeadow.strategies.release.ending import end_run
+from fedmeadow.strategies.rounds.context import ServerState
+from fedmeadow.strategies.rounds.evaluation import Evaluation
+from fedmeadow.strategies.support import supports
+
+# It takes a run through its rounds, and returns the last state with its evaluation, if it has one.
+Train = Callable[[Run], tuple[ServerState, Evaluation | None]]
+
+
+def after_trials(grid: Grid, job: Job, board: StatusBoard, train: Train) -> Job:
+    """Return the job with what `auto` chooses for it, and store that choice in its folder.
+
+    A job that `tries` another experiment stores the choice for that one, and stays as it is.
+    """
+    asked = job.tries or job.experiment
+    folder = job.folder
+    if asked.method != AUTO or asked.privacy.epsilon:
+        return job
+    choice = folder.read_choice() if job.tries else None
+    choice = choice or _Trials(grid, job, asked, board, train).choose()
+    if choice is None:
+        return job
+    if not job.tries:
+        job = job.model_copy(update={"experiment": decided(asked, choice.method, choice.settings)})
+    folder.write_choice(choice)
+    if folder.config.exists():  # from here on, a resumed run needs no trial
+        folder.write_config(job.experiment)
+    shutil.rmtree(folder.trials, ignore_errors=True)
+    return job
+
+
+@dataclass(frozen=True)
+class _Result:
+    """One model's candidates, the preferred first, and the examples of each class behind them."""
+
+    entrant: Entrant
+    candidates: list[Candidate]
+    held_out: Array
+    unscored: frozenset[str] = frozenset()
+
+
+class _Trials:
+    """The trials of one experiment."""
+
+    def __init__(
+        self, grid: Grid, job: Job, asked: Experiment, board: StatusBoard, train: Train
+    ) -> None:
+        self._grid = grid
+        self._job = job
+        self._asked = asked
+        self._board = board
+        self._train = train
+        self._remarks: list[str] = []
+
+    def choose(self) -> Choice | None:
+        """Return the choice, or None for a task that the rules and the heads do not serve."""
+        first_look = self._job.model_copy(update={"experiment": self._asked, "resume": False})
+        run = self._gather(first_look)
+        if not supports(CLOSED_FORM, run.federation.task.name):
+            return None
+        apart = len(set(run.clients.roster.homes.values())) > 1
+        models, self._remarks = entrants(self._asked, run.federation, apart)
+        results = self._results(models, run.federation.class_counts("test") * 0)
+        bests = [best_head(result.candidates, result.held_out) for result in results]
+        best = best_model(bests, results[0].held_out)
+        best.chosen = True
+        winner = results[bests.index(best)].entrant
+        advice = winner.advice.with_head(best.head)
+        unscored = {result.unscored for result in results}
+        if len(unscored) > 1:
+            lost = some(sorted(frozenset.union(*unscored)))
+            self._remarks.append(f"Not every trial was scored at {lost}.")
+        candidates = [candidate for result in results for candidate in result.candidates]
+        return Choice(
+            method=best.method,
+            settings={**winner.changes, **advice.settings, **best.options},
+            problems=advice.problems,
+            reasons=[*advice.reasons, *self._remarks],
+            score=SCORE,
+            held_out=int(max(result.held_out.sum() for result in results)),
+            tried=[candidate for candidate in candidates if candidate.score is not None],
+        )
+
+    def _results(self, models: list[Entrant], nothing: Array) -> list[_Result]:
+        """Return a result for each model that is left. One without a trial has just its advice."""
+        results = []
+        for entrant in models:
+            untried = _Result(entrant, [entrant.candidate(entrant.advice.head, {})], nothing)
+            if len(models) == 1 and not entrant.has_choices:
+                return [untried]
+            if entrant.obstacle:
+                self._remarks.append(f"{entrant.model} is not tried, since {entrant.obstacle}.")
+                return [*results, untried]  # no later model could be compared with it
+            try:
+                results.append(self._trial(entrant))
+            except UnfitError as error:
+                self._remarks.append(f"The trial of {entrant.model} is left out. {error}")
+                continue
+            if not results[-1].held_out.any():
+                self._remarks.append("There are too few examples to hold any out for a score.")
+                break
+        return results or [untried]
+
+    def _trial(self, entrant: Entrant) -> _Result:
+        folder = self._job.folder
+        folder.summary.unlink(missing_ok=True)  # that of an earlier stop
+        folder.write_config(self._job.experiment)  # so that the run can be resumed in a trial
+        self._board.report(
+            note_event(f"auto tries {entrant.model}, and scores it on held-out training examples.")
+        )
+        out = folder.trials / ("closed-form" if entrant.changes else "own")
+        run = self._gather(plan_job(None, entrant.trial().to_flat(), out, resume=True))
+        state, scored = self._train(run)
+        heads = list(_heads(run, entrant, state, scored))
+        lost = {name for _, _, evaluation in heads for name in evaluation.missing}
+        covered = [(head, options, scores.without(lost)) for head, options, scores in heads]
+        candidates = [
+            entrant.candidate(head, options, evaluation.scores().get(SCORE))
+            for head, options, evaluation in covered
+        ]
+        return _Result(entrant, candidates, covered[0][2].counts("test"), frozenset(lost))
+
+    def _gather(self, job: Job) -> Run:
+        return gather(self._grid, job, self._report, self._board.watch)
+
+    def _report(self, event: Event) -> None:
+        """Show a trial's progress. What there is to say of the data, the run itself will say."""
+        if event["event"] == "start":
+            event = event | {"out": str(self._job.out)}
+        if not event.keys() & {"severity", "source"}:
+            self._board.report(event)
+
+
+def _heads(
+    run: Run, entrant: Entrant, state: ServerState, scored: Evaluation | None
+) -> Iterator[tuple[str, dict[str, Any], Evaluation]]:
+    """Yield each head of a trial with its options and its scores, the advised one first."""
+    engine = run.engine
+    advice = entrant.advice
+    stages = end_run(engine, state, scored, release=False).models[0].stages
+    heads = [advice.head, *advice.heads, ""] if run.experiment.rounds else advice.heads
+    for head in dict.fromkeys(heads):
+        yield head, {}, stages[head or "trained"]
+    for part in engine.context.parts:
+        if isinstance(part, OffersOptions) and part.offered_key in entrant.experiment.auto.open:
+            for value, model in part.with_other_options():
+                scores = engine.evaluate(state.round + 1, model, None)
+                yield part.name, {part.offered_key: value}, scores
