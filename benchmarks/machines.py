@@ -108,13 +108,16 @@ class Service:
         self._stopped.set()
         self.kill()
 
-    def _kill(self) -> None:
-        # Also by their home, since the children of a process that has died are nobody's.
+    def processes(self) -> list[psutil.Process]:
+        """Also by their home, since the children of a process that has died are nobody's."""
         family = [p for p in psutil.process_iter() if _home_of(p) == str(self._home)]
         if self.status is None:
             leader = psutil.Process(self._process.pid)
             family += [leader, *leader.children(recursive=True)]
-        for process in family:
+        return family
+
+    def _kill(self) -> None:
+        for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
         self._process.wait()

@@ -19,6 +19,7 @@ _SWITCHES = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray then takes loopback as its address instead of looking up a route to a public resolver.
+    # On a cluster that is running already, it takes the address of the node that it is on.
     _LOOPBACK_ONLY: "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -63,19 +64,14 @@ def offline_environment(home: Path) -> dict[str, str]:
     return real_home | dict(os.environ) | _SWITCHES | private
 
 
-def simulation_environment(home: Path, threads: int, elsewhere: bool) -> dict[str, str]:
-    """Return the environment of the process that hosts a simulation.
-
-    `elsewhere` is whether its Ray runs on other machines.
-    """
+def simulation_environment(home: Path, threads: int) -> dict[str, str]:
+    """Return the environment of the process that hosts a simulation."""
     environment = KEEP_MEMORY | offline_environment(home) | {_ONE_HEAP: "1"}
     _link_logins(home)
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
     environment["OMP_NUM_THREADS"] = str(threads)
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    if elsewhere:
-        del environment[_LOOPBACK_ONLY]  # other machines must be able to reach this one
     return environment
 
 

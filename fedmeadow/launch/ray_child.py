@@ -39,9 +39,10 @@ def main() -> None:
     from flwr.app import Context
     from flwr.serverapp import Grid, ServerApp
 
-    from fedmeadow.launch.ray_simulation import simulate
+    from fedmeadow.launch.ray_simulation import check_nodes_see, simulate
     from fedmeadow.server.run.course import execute
 
+    resources = Resources.model_validate_json(jobs.get())
     supervised = ServerApp()
 
     @supervised.main()
@@ -49,14 +50,17 @@ def main() -> None:
         # It never returns, so that nobody waits for Ray's slow, orderly shutdown.
         while True:
             try:
-                execute(grid, Job.model_validate_json(jobs.get()), report)
+                job = Job.model_validate_json(jobs.get())
+                if resources.cluster:
+                    check_nodes_see(job.out)
+                execute(grid, job, report)
             except Exception as error:
                 report(ending(error))
             else:
                 report({"event": "end"})
 
     try:
-        simulate(supervised, Resources.model_validate_json(jobs.get()), setup.scratch)
+        simulate(supervised, resources, setup.scratch)
     except Exception as error:
         report(ending(error.__cause__ if isinstance(error.__cause__, Exception) else error))
 

@@ -30,7 +30,6 @@ from fedmeadow.server.summary.summary_file import record_stop
 _LONGEST_TEMP = 16
 _MOST_RESTARTS = 2  # in a row, without a round between them
 _SECONDS_TO_STOP = 30
-_HERE = ("127.", "localhost:")
 
 
 class Setup(BaseModel, frozen=True):
@@ -85,7 +84,7 @@ class RayEngine:
     def warm_up(self) -> None:
         """Start the child, which loads its libraries while this process checks the input."""
         if os.name == "posix" and not self._child:
-            self._child = self._stack.enter_context(_simulation(threads=1, elsewhere=False))
+            self._child = self._stack.enter_context(_simulation(threads=1))
 
     def start(self, resources: Resources) -> _Child:
         """Return a child that has been told to start Ray with these resources, without waiting."""
@@ -97,8 +96,7 @@ class RayEngine:
         is_unused = child and not child.resources and child.threads == resources.threads
         if not child or not is_unused or resources.cluster:
             self.close()
-            elsewhere = bool(resources.cluster) and not resources.cluster.startswith(_HERE)
-            child = self._stack.enter_context(_simulation(resources.threads, elsewhere))
+            child = self._stack.enter_context(_simulation(resources.threads))
         child.send(resources)
         self._child = child
         child.resources = resources
@@ -149,7 +147,7 @@ class RayEngine:
 
 
 @contextmanager
-def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
+def _simulation(threads: int) -> Iterator[_Child]:
     """Start the child, and on leaving end its session and remove its private folder."""
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP else "/tmp"
     with ExitStack() as stack:
@@ -166,7 +164,7 @@ def _simulation(threads: int, elsewhere: bool) -> Iterator[_Child]:
                 stdout=output,
                 stderr=output,
                 pass_fds=[writing],
-                env=simulation_environment(scratch, threads, elsewhere),
+                env=simulation_environment(scratch, threads),
                 start_new_session=True,
                 bufsize=0,
             )

@@ -4,7 +4,9 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -14,6 +16,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.storage import PARTIAL, check_writable
 from fedmeadow.launch.environment import worker_variables
 from fedmeadow.launch.ray_worker import WorkerApp, share_arrays
 from fedmeadow.launch.resources import WORKERS_PER_GPU, Resources
@@ -44,6 +47,47 @@ def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None
     )
 
 
+def check_nodes_see(folder: Path) -> None:
+    """Raise InputError unless each node of the cluster would write to this very folder.
+
+    Clients store their state and their models there. On a node's own disk these would be lost.
+    """
+    existing = next(path for path in (folder, *folder.parents) if path.is_dir())
+    check_writable(existing)
+    with NamedTemporaryFile(dir=existing, prefix=".", suffix=PARTIAL) as mark:
+        path = Path(mark.name)
+        answers = _ask_nodes(lambda: path.exists())
+    for address, sees in answers:
+        if not sees:
+            raise InputError(
+                f"The Ray node {address} does not see {existing}. Choose an --out that all nodes "
+                "share, at the same path."
+            )
+
+
+def _ask_nodes(question: Callable[[], bool]) -> list[tuple[str, bool]]:
+    """Return the address and the answer of each node that can have workers.
+
+    A node that has just died is waited for until Ray knows that, and is then left out.
+    """
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task: Any = ray.remote(num_cpus=0)(question)
+    asked = []
+    for node in ray.nodes():
+        if node["Alive"] and node["Resources"].get("CPU"):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            answer = task.options(scheduling_strategy=there).remote()
+            asked.append((node["NodeManagerAddress"], answer))
+    answers = []
+    for address, answer in asked:
+        with suppress(RayError):
+            answers.append((address, ray.get(answer)))
+    return answers
+
+
 def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
     """Connect to the cluster, and return how many workers to start and what each needs.
 
@@ -56,6 +100,7 @@ def _join_cluster(resources: Resources) -> tuple[int, dict[str, float]]:
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(resources.cluster, runtime_env={"env_vars": worker_variables(os.environ)})
+        _ask_nodes(lambda: True)  # or a worker would be planned on a dead node, and never start
         on_gpus = resources.may_use_gpus and ray.cluster_resources().get("GPU")
         per_worker = {
             "num_cpus": resources.threads,

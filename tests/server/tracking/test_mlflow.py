@@ -46,7 +46,7 @@ def test_the_server_on_ray_finds_the_users_logins(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
 
     with TemporaryDirectory(dir=tmp_path) as private:
-        environment = simulation_environment(Path(private), threads=1, elsewhere=False)
+        environment = simulation_environment(Path(private), threads=1)
         printed = subprocess.check_output([sys.executable, "-c", READ_LOGINS], env=environment)
     assert printed.decode().split() == ["ada", "made-up"]
     assert credentials.exists()  # the private home has gone without them
