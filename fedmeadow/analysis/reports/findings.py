@@ -1,7 +1,7 @@
-"""The sections of a report that show what `alignment` and `diagnostics` found."""
+"""The sections of a report that show what `alignment`, `diagnostics` and `fedpw` found."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
@@ -19,6 +19,35 @@ def finding_sections(findings: Mapping[str, Any]) -> Iterator[Section]:
         yield from _alignment(findings["alignment"]["rounds"])
     if findings.get("diagnostics"):
         yield from _diagnostics(findings["diagnostics"])
+
+
+def fedpw_sections(rounds: Sequence[Mapping[str, Any]]) -> Iterator[Section]:
+    """Yield which of FedPW's tracks led, and how far its weights were from equal."""
+    logs = {line["round"]: line["fedpw"] for line in rounds if "balance" in line.get("fedpw", {})}
+    if not logs:
+        return
+    balance = {number: 100 * log["balance"] for number, log in logs.items()}
+    top = {
+        number: 100 * _top_quarter(list(log["weights"].values())) for number, log in logs.items()
+    }
+    by_consensus = sum(share > 50 for share in balance.values())
+    aside = (
+        f"The consensus led in {by_consensus} of {len(logs)} rounds, and the loss in the others. "
+        f"The top quarter of the clients had {fmean(top.values()):.1f} % of the weight on average, "
+        "where equal weights would give them 25 %."
+    )
+    charts = [
+        line_chart("The consensus track's say, %", {"say": balance}),
+        line_chart("Weight of the top quarter, %", {"weight": top}),
+    ]
+    yield Gallery("FedPW's weights", charts, aside)
+
+
+def _top_quarter(weights: list[float]) -> float:
+    """Return the weight of the heaviest quarter. The client on its border counts in part."""
+    quarter = len(weights) / 4
+    ranked = sorted(weights, reverse=True)
+    return sum(weight * min(max(quarter - rank, 0), 1) for rank, weight in enumerate(ranked))
 
 
 def _alignment(snapshots: list[dict[str, Any]]) -> Iterator[Section]:

@@ -18,7 +18,7 @@ from fedmeadow.analysis.privacy.statement import NO_PRIVACY, describe_privacy, s
 from fedmeadow.analysis.reports.applied_settings import applied_settings
 from fedmeadow.analysis.reports.client_table import client_table, served
 from fedmeadow.analysis.reports.cost_table import cost_section
-from fedmeadow.analysis.reports.findings import finding_sections
+from fedmeadow.analysis.reports.findings import fedpw_sections, finding_sections
 from fedmeadow.analysis.reports.record import Record
 from fedmeadow.common.account import Account
 from fedmeadow.common.modalities.registry import modality_named
@@ -227,6 +227,7 @@ def _details(record: Record) -> Iterator[Section]:
     if summary.columns:
         yield _column_table(presenter, summary)
     yield from finding_sections(summary.findings)
+    yield from fedpw_sections(record.rounds)
     if summary.account:
         yield from _account(summary.account)
 
