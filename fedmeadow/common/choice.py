@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from fedmeadow.common.cost import PhaseCost
 from fedmeadow.common.text import percent, spell
 
 
@@ -45,6 +46,7 @@ class Choice(BaseModel, defer_build=True):
         score: The key of the score by which the candidates were compared.
         held_out: The number of training examples on which they were scored.
         tried: The candidates that were scored.
+        cost: What the trials took. A summary has it among its phases, and not here.
     """
 
     method: str
@@ -54,6 +56,7 @@ class Choice(BaseModel, defer_build=True):
     score: str
     held_out: int
     tried: list[Candidate]
+    cost: PhaseCost | None = Field(None, exclude=True)
 
     def trials_in_words(self) -> list[str]:
         """Return a line on how the candidates were scored, and one for each, if any was tried."""

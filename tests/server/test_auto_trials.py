@@ -107,7 +107,10 @@ def test_the_winner_is_an_ordinary_run_on_all_examples_and_a_trial_resumes(tmp_p
     assert not (tmp_path / "auto" / "trials").exists()
 
     named = AUTO | {"method": summary["method"]} | summary["auto"]["settings"]
-    assert quick_run(tmp_path / "named", named)["accuracy"] == summary["accuracy"]
+    alone = quick_run(tmp_path / "named", named)
+    trials = summary["cost"]["phases"]["trials"]["bytes_up"]
+    assert summary["cost"]["bytes_up"] - trials == alone["cost"]["bytes_up"]
+    assert trials > alone["cost"]["phases"]["rounds"]["bytes_up"]
     assert_same(weights(tmp_path / "auto"), weights(tmp_path / "named"))
 
     events = []

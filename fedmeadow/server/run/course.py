@@ -18,7 +18,7 @@ from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
 from fedmeadow.server.run.gauge import Gauge
 from fedmeadow.server.run.recorder import Recorder
-from fedmeadow.server.run.trials import after_trials
+from fedmeadow.server.run.trials import add_choice, after_trials
 from fedmeadow.server.selection import Selection, state_of_best
 from fedmeadow.server.start import starting_model
 from fedmeadow.server.store import earlier_release
@@ -198,9 +198,6 @@ class _Course:
             summary.selected = Selected(
                 round=best.round, score=self._selection.key, value=best.score
             )
-        choice = folder.read_choice()
-        if choice:
-            summary.auto = choice
         notices = Notices()
         if run.clients.roster.account:
             summary.account = run.clients.roster.account.shareable()
@@ -211,6 +208,7 @@ class _Course:
         notices.caveat(*missed_rounds(state.accepted, run.ledger.missed))
         disclose(summary, federation, notices)
         summary.cost = run.clients.meter.read().cost
+        add_choice(summary, folder.read_choice())
         folder.write_summary(summary)
         earlier_release.forget_release(folder)
         run.report(note_event(f"The report is {folder.report}"))

@@ -14,12 +14,15 @@ from flwr.serverapp import Grid
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.choice import Candidate, Choice
 from fedmeadow.common.config.settings import AUTO, CLOSED_FORM, Experiment
+from fedmeadow.common.cost import Cost
 from fedmeadow.common.errors import UnfitError
+from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.common.text import some
 from fedmeadow.server.auto.candidates import SCORE, Entrant, best_head, best_model, entrants
 from fedmeadow.server.events import Event, note_event
 from fedmeadow.server.job import Job, plan_job
 from fedmeadow.server.run.gathering import Run, gather
+from fedmeadow.server.run.gauge import Gauge
 from fedmeadow.server.store.status_file import StatusBoard
 from fedmeadow.strategies.contract.roles import OffersOptions
 from fedmeadow.strategies.experiment import decided
@@ -48,10 +51,18 @@ def after_trials(grid: Grid, job: Job, board: StatusBoard, train: Train) -> Job:
     if not job.tries:
         job = job.model_copy(update={"experiment": decided(asked, choice.method, choice.settings)})
     folder.write_choice(choice)
-    if folder.config.exists():  # from here on, a resumed run needs no trial
-        folder.write_config(job.experiment)
+    folder.write_config(job.experiment)  # from here on, a resumed run needs no trial
     shutil.rmtree(folder.trials, ignore_errors=True)
     return job
+
+
+def add_choice(summary: Summary, choice: Choice | None) -> None:
+    """Put what `auto` chose into a run's summary, and add its trials to the run's cost."""
+    if choice is None:
+        return
+    summary.auto = choice
+    if choice.cost and summary.cost:
+        summary.cost = Cost.of({"trials": choice.cost, **summary.cost.phases})
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class _Trials:
         self._board = board
         self._train = train
         self._remarks: list[str] = []
+        self._costs: dict[str, Cost] = {}
 
     def choose(self) -> Choice | None:
         """Return the choice, or None for a task that the rules and the heads do not serve."""
@@ -104,6 +116,7 @@ class _Trials:
             score=SCORE,
             held_out=int(max(result.held_out.sum() for result in results)),
             tried=[candidate for candidate in candidates if candidate.score is not None],
+            cost=Cost.of(self._costs) if self._costs else None,
         )
 
     def _results(self, models: list[Entrant], nothing: Array) -> list[_Result]:
@@ -134,9 +147,12 @@ class _Trials:
             note_event(f"auto tries {entrant.model}, and scores it on held-out training examples.")
         )
         out = folder.trials / ("closed-form" if entrant.changes else "own")
-        run = self._gather(plan_job(None, entrant.trial().to_flat(), out, resume=True))
-        state, scored = self._train(run)
-        heads = list(_heads(run, entrant, state, scored))
+        with Gauge() as gauge:
+            run = self._gather(plan_job(None, entrant.trial().to_flat(), out, resume=True))
+            run.clients.meter.gauge = gauge
+            state, scored = self._train(run)
+            heads = list(_heads(run, entrant, state, scored))
+            self._costs[entrant.model] = run.clients.meter.read().cost
         lost = {name for _, _, evaluation in heads for name in evaluation.missing}
         covered = [(head, options, scores.without(lost)) for head, options, scores in heads]
         candidates = [

@@ -112,7 +112,8 @@ class RunFolder:
 
     def write_choice(self, choice: Choice) -> None:
         """Store what `auto` chose."""
-        _CHOICE_FORMAT.write(self.choice, {}, choice.model_dump())
+        cost = choice.cost and choice.cost.model_dump(exclude={"phases"})
+        _CHOICE_FORMAT.write(self.choice, {}, choice.model_dump() | {"cost": cost})
 
     def read_choice(self) -> Choice | None:
         """Return what `auto` chose, if it has."""

@@ -158,7 +158,6 @@ class Diagnostics(Instrument, SumsByClass):
             ],
             "cka": self._cka(outcome.trained, clients),
             "heads": self._heads(outcome, clients),
-            "feature_count": width,
             "features": self._features(totals),
         }
 

@@ -31,6 +31,7 @@ def test_a_secure_sum_crosses_the_wire(sites):
     assert_same(weights(sites.out), weights(sites.root / "twin"))
 
 
+@pytest.mark.exhaustive
 def test_auto_chooses_for_sites_as_for_their_simulation(sites):
     changes = {"method": "auto", "rounds": 1}
     sites.join(*NAMES)
@@ -52,12 +53,12 @@ def test_auto_goes_on_without_a_model_that_a_site_does_not_allow(sites):
 def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(sites, tmp_path):
     sites.join(*NAMES)
     keywords = {"federation": sites.federation, "address": sites.address}
-    real = api.diagnose(None, SETTINGS, out=tmp_path / "real", **keywords)
-    simulated = api.diagnose(None, SETTINGS, out=tmp_path / "simulated", engine="inline")
-    assert (real["measures"], real["recommended"]) == (
-        simulated["measures"],
-        simulated["recommended"],
-    )
+    settings = SETTINGS | {"rounds": 1}
+    real = api.diagnose(None, settings, out=tmp_path / "real", **keywords)
+    simulated = api.diagnose(None, settings, out=tmp_path / "simulated", engine="inline")
+    assert real["tried"]
+    for key in ("measures", "recommended", "tried"):
+        assert real[key] == simulated[key]
     assert [bool(one["findings"]["diagnostics"]["cka"]) for one in (real, simulated)] == [
         False,
         True,
