@@ -101,7 +101,7 @@ def describe(mods: Mods, message: Message, context: Context) -> Message:
     setup = setup_in(message)
     try:
         mods.check(setup.experiment.privacy)
-        description = _description(site, setup)
+        description = _description(site, setup, bool(mods))
     except Exception as error:
         who = site.name if site else "A node"
         reason = _reason(error, site, setup) if site else explain(error)
@@ -111,13 +111,15 @@ def describe(mods: Mods, message: Message, context: Context) -> Message:
     return Message(RecordDict({key: record}), reply_to=message)
 
 
-def _description(site: SiteSettings | None, setup: RunSetup) -> SiteInfo | Roster:
+def _description(site: SiteSettings | None, setup: RunSetup, has_mods: bool) -> SiteInfo | Roster:
     from fedmeadow.client.cohort import introduction
     from fedmeadow.client.worker import worker_for
 
     if setup.describes:
         return introduction(setup, site)
-    return _describe_site(site, setup) if site else worker_for(setup, None).roster()
+    if site:
+        return _describe_site(site, setup)
+    return worker_for(setup, None).roster().model_copy(update={"has_mods": has_mods})
 
 
 def _describe_site(site: SiteSettings, setup: RunSetup) -> SiteInfo:

@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from flwr.app import Context
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from fedmeadow.client.evaluation import evaluate
 from fedmeadow.client.release import receive_release, train_alone
-from fedmeadow.client.scorer import judge, logits_of
 from fedmeadow.client.standalone import client_of_node, count_fit
 from fedmeadow.client.state import PrivateState
+from fedmeadow.client.training.frozen_backbone import keeps_backbone, on_features, with_features
 from fedmeadow.client.training.node_sum import NodeSum
 from fedmeadow.client.training.shared_plan import SharedPlan, new_plan, settings_for
 from fedmeadow.client.worker import ClientData
-from fedmeadow.common.arrays import Arrays, digest_of, nest, unnest
+from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.errors import ExperimentError
 from fedmeadow.common.models.classifier import Classifier, to_arrays, trainable
 from fedmeadow.common.models.pretrained import initial_model
@@ -37,7 +37,6 @@ from fedmeadow.common.protocol.messages import (
 )
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import Outputs, count_scores
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
@@ -139,35 +138,10 @@ class MeadowClient(NumPyClient):
 
     def score(self, request: Request) -> EvaluateReply:
         """Score the request's model, or answer the task's question about its outputs."""
-        model = self._model(request)
-        data = self._data
-        domains = len(self._worker.pool.domains)
-        asked = request if isinstance(request, EvaluateRequest) else EvaluateRequest(model={})
-        if asked.step:
-            return EvaluateReply(0, {}, _answer_step(data, model, asked))
-        sealed = self._worker.experiment.evaluate.sealed and not asked.final
-        decision = Decision.model_validate_json(asked.decision)
-        examples = {split: data.examples(split) for split in wire.SPLITS}
-        if sealed:
-            examples["test"] = examples["test"][:0]
-        task = model.task
-        scores: Arrays = {}
-        outcomes = {
-            split: data.shareable(task.scoring, judge(model, held, decision), split)
-            for split, held in examples.items()
-        }
-        for split, judged in outcomes.items():
-            rows = data.rows(split)[: len(judged.labels)]  # a sealed split has none
-            domain_numbers = self._worker.pool.domain_numbers[rows]
-            scores |= nest(f"{split}/", count_scores(task.scoring, judged, domain_numbers, domains))
-        test = outcomes["test"]
-        basic = task.scores[0].key
-        # Without test examples these are undefined, and then they are weighted by none.
-        means = {
-            basic: task.scoring.statistic(test).scores()[basic] or 0.0,
-            "loss": float(test.losses.sum() / max(len(test.losses), 1)),
-        }
-        return EvaluateReply(len(test.labels), means, scores)
+        if not isinstance(request, EvaluateRequest):  # one that trains, and scores first
+            before = max(request.round - 1, 0)
+            request = EvaluateRequest(model=request.model, variant=request.variant, round=before)
+        return evaluate(self._data, self._model(request), request)
 
     def answer(self, request: QueryRequest) -> QueryReply:
         """Return the answer of the one method that asks."""
@@ -181,7 +155,9 @@ class MeadowClient(NumPyClient):
         alone = None
         if request.start:  # first, since the worker has one model, which `_open` fills anew
             start = self._model(replace(request, model=request.start))
-            alone = train_alone(self._data, start, decision, request.pooled["tested"])
+            alone = train_alone(
+                self._data, start, request.start, decision, request.pooled["tested"]
+            )
         local, views = self._open(request, "personalise")
         release = Release(
             request.model,
@@ -242,6 +218,9 @@ class MeadowClient(NumPyClient):
         pools = purpose == "train" and any(part.declares.pools_data for part in parts)
         examples = self._worker.all_training_examples if pools else self._data.examples("train")
         model = self._model(request)
+        if keeps_backbone(model, parts):
+            owners = tuple(self._worker.federation.clients) if pools else (self._data.name,)
+            examples = with_features(self._worker, model, request.model, owners, examples)
         seed = derive_seed(experiment.seed, purpose, request.round, self._data.name)
         plan = new_plan(experiment, settings_for(experiment, request), seed, model)
         site = self._worker.site
@@ -261,7 +240,7 @@ def _train_through(parts: list[Part], views: Views, local: Local, trainer: Train
     assert isinstance(plan, SharedPlan)
     plan.hand_to("")
     if not parts:
-        return trainer(local.model, local.examples, plan)
+        return on_features(trainer, local.model, local.examples, plan)
     first, *later = parts
     plan.bind(local.model)  # a method may wrap the corrections of those before it
     plan.hand_to(first.name)
@@ -281,31 +260,3 @@ def _gather(views: Views, field: str) -> Arrays:
     for part, view in views.items():
         gathered |= nest(f"{part.name}/", getattr(view, field))
     return gathered
-
-
-def _answer_step(client: ClientData, model: Classifier, request: EvaluateRequest) -> Arrays:
-    """Return the sums that one of the task's questions asks for, by split."""
-    worker = client.worker
-    clients = worker.federation.clients
-    decision = Decision.model_validate_json(request.decision)
-    left_out = set(request.left_out)
-    everyone = (name for name in clients if name not in left_out)
-    names = tuple(everyone) if request.for_all else (client.name,)
-    # Several questions follow each other about one model, so its logits are kept.
-    digest = digest_of(request.model, request.variant)
-    if digest != worker.scored_model:
-        worker.scored_model = digest
-        worker.scored_logits = {}
-    sums: Arrays = {}
-    for split in wire.SPLITS:
-        given = unnest(f"{split}/", request.payloads)
-        if not given:
-            continue
-        rows = np.concatenate([getattr(clients[name], split) for name in names])
-        if (names, split) not in worker.scored_logits:
-            examples = worker.load(rows) if request.for_all else client.examples(split)
-            worker.scored_logits[names, split] = logits_of(model, examples)
-        logits = worker.scored_logits[names, split]
-        outputs = Outputs(logits, worker.pool.labels[rows], worker.pool.groups[rows], decision)
-        sums |= nest(f"{split}/", model.task.scoring.answer(request.step, given, outputs))
-    return sums

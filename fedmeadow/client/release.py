@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fedmeadow.client.scorer import judge, logits_of
+from fedmeadow.client.scoring.scorer import logits_of
 from fedmeadow.client.state import own_files
+from fedmeadow.client.training.frozen_backbone import keeps_backbone, on_features, with_features
 from fedmeadow.client.training.shared_plan import new_plan
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Array, Arrays
@@ -24,7 +27,7 @@ from fedmeadow.common.protocol.messages import ReleaseReply
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.storage import replacing_together, write_bytes, write_text
 from fedmeadow.common.tasks.decision import Decision
-from fedmeadow.common.tasks.scoring import Outputs
+from fedmeadow.common.tasks.scoring import Outputs, Statistic
 from fedmeadow.common.tasks.site_scores import (
     ALONE,
     GLOBAL,
@@ -59,24 +62,28 @@ def receive_release(
     worker = client.worker
     model = local.model
     test_set = worker.scorer(client.name)
-    scorer = test_set.of(model)
+    features = worker.features.of(model, release.model)
+    released = partial(worker.test_features, client.name, features)
+    is_needed = release.has_global_head or model.backbone_is_frozen
+    scorer = test_set.of(model, released) if is_needed else None
     bins = test_set.bins
     mix = bins if worker.scores_on_own_tests else worker.pool.bins(client.rows("train"))
-    scoring = model.task.scoring
     basic = model.task.scores[0].key
     is_assessed = worker.scores_on_own_tests or alone  # thousands of dealt clients send no tables
     scores: dict[str, float] = {}
     tests = {ALONE: alone} if alone else {}
 
-    scored = scorer.score(mix, decision) if release.has_global_head else None
-    if scored:
-        scores[basic], scores["loss"] = scored
-    if release.has_global_head and is_assessed:
-        tests[GLOBAL] = client.outputs("test", scorer.logits(client.test_places()), decision)
+    if scorer and release.has_global_head:
+        scored = scorer.score(mix, decision)
+        if scored:
+            scores[basic], scores["loss"] = scored
+        if is_assessed:
+            tests[GLOBAL] = client.outputs("test", scorer.logits(client.test_places()), decision)
 
     masks = worker.experiment.personal.masks(is_site=worker.scores_on_own_tests)
     personalised = _personalise(local, views, release, masks)
-    scorer = test_set.of(model) if personalised else scorer
+    if personalised or not scorer:
+        scorer = test_set.of(model)
     own_rule = decision.for_another_head() if personalised else decision
     scored = scorer.score(mix, own_rule)
     if scored:
@@ -86,8 +93,11 @@ def receive_release(
             scores[f"personal_{basic}_on_all"] = on_all[0]
     else:
         require_finite(probe(model))
-    outcomes = judge(model, client.examples("validation"), own_rule)
-    validated = scoring.statistic(client.shareable(scoring, outcomes, "validation"))
+    if personalised and not keeps_backbone(model, views):
+        features = worker.features.of(model, {}, keep=False)
+    validated = _statistic(
+        client, model, features.logits([client.name], "validation"), "validation", own_rule
+    )
     validation_score = validated.scores()[basic]
     if scored and validation_score is not None:
         scores[f"personal_validation_{basic}"] = validation_score
@@ -97,11 +107,8 @@ def receive_release(
     tested = client.outputs("test", scorer.logits(client.test_places()), own_rule)
     if is_assessed:
         tests[PERSONAL] = tested
-    outcomes = model.task.judge(
-        torch.from_numpy(tested.logits), torch.from_numpy(tested.labels), own_rule
-    )
     statistics = {
-        "test": scoring.statistic(client.shareable(scoring, outcomes, "test")),
+        "test": _statistic(client, model, torch.from_numpy(tested.logits), "test", own_rule),
         "validation": validated,
     }
     arrays = write_site_scores(model.task, statistics, tests)
@@ -121,6 +128,16 @@ def receive_release(
             _write_split_record(client)
         _write_trained_on(client)
     return ReleaseReply(scores, arrays)
+
+
+def _statistic(
+    client: ClientData, model: Classifier, logits: Tensor, split: str, decision: Decision
+) -> Statistic:
+    """Return what the client may tell of the model's logits on one split."""
+    task = model.task
+    rows = client.rows(split)
+    outcomes = task.judge(logits, torch.from_numpy(client.worker.pool.labels[rows]), decision)
+    return task.scoring.statistic(client.worker.shareable(task.scoring, outcomes, rows))
 
 
 def _personalise(local: Local, views: Mapping[Part, Local], release: Release, mask: bool) -> bool:
@@ -154,21 +171,23 @@ def _write_scores(
 
 
 def train_alone(
-    client: ClientData, model: Classifier, joint: Decision, tested: Array
+    client: ClientData, model: Classifier, start: Arrays, joint: Decision, tested: Array
 ) -> Outputs | None:
     """Train `model` for as many rounds, and return its outputs on the client's test examples.
 
-    `joint` is the released model's decision, and `tested` are all clients' test examples of each
-    class. It returns None if the training diverged.
+    The model holds `start`. `joint` is the released model's decision, and `tested` are all clients'
+    test examples of each class. It returns None if the training diverged.
     """
     experiment = client.worker.experiment
     examples = client.examples("train")
+    if model.backbone_is_frozen:
+        examples = with_features(client.worker, model, start, (client.name,), examples)
     # Texts have no rounds by default, and a head of one epoch would make joining look too good.
     rounds = experiment.rounds or model.spec.modality.settings.rounds_to_train or 1
     for number in range(1, rounds + 1):
         settings = experiment.train.changed(lr=learning_rate(experiment.train, number, rounds))
         seed = derive_seed(experiment.seed, "alone", number, client.name)
-        train(model, examples, new_plan(experiment, settings, seed, model))
+        on_features(train, model, examples, new_plan(experiment, settings, seed, model))
     decision = model.task.own_decision(joint, examples.labels, tested)
     if decision.is_balanced:
         model.shift(-count_classes(examples.labels, model.task.outputs).clamp(min=1).log())

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedmeadow.client.cohort import gather
-from fedmeadow.client.scorer import Scorer
+from fedmeadow.client.scoring.features import Clients, FeatureCache, Features
+from fedmeadow.client.scoring.scorer import Scorer
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.client.site_info import as_begun, count_examples, disclosure_of, read_site
 from fedmeadow.client.state import forget_frozen, run_mark
@@ -31,13 +33,14 @@ from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, Stream, load_examples
 from fedmeadow.common.models.outputs import check_inputs
-from fedmeadow.common.models.spec import ModelSpec
+from fedmeadow.common.models.spec import ModelSpec, wants_stages
 from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
 from fedmeadow.common.protocol.handshake import Roster, RunSetup
 from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.tasks.scoring import Outcomes, Outputs, Scoring
-from fedmeadow.strategies.registry import has_outside_part
+from fedmeadow.strategies.components.heads.class_floor import SumsByClass
+from fedmeadow.strategies.registry import METHODS, has_outside_part, part_class
 
 
 class Worker:
@@ -46,6 +49,7 @@ class Worker:
     def __init__(self, setup: RunSetup, site: SiteSettings | None) -> None:
         self.site = site
         self.real = site is not None
+        self.as_0_3 = setup.as_0_3
         self.experiment = site.adopt(setup.experiment) if site else setup.experiment
         self.device = worker_device(self.experiment.train.device)
         if site:
@@ -66,13 +70,10 @@ class Worker:
         self.run_mark = run_mark(self.experiment, self.pool.digest)
         self.spec = self.pool.spec.variant(self.experiment.model.names[0])
         self._models: dict[ModelSpec, Classifier] = {}
-        self._resident: OrderedDict[tuple[str, str], Examples] = OrderedDict()
+        self._resident: OrderedDict[tuple[Clients, str], Examples] = OrderedDict()
         self._resident_bytes = 0
-        # The digest of the model that is being scored, and its logits by clients and split.
-        self.scored_model = ""
-        self.scored_logits: dict[tuple[tuple[str, ...], str], Array] = {}
-        # By client and model, between the two questions of the private head.
-        self.kept_features: dict[tuple[str, str], Array] = {}
+        stages = _finish_reads_stages(self.experiment)
+        self.features = FeatureCache(self.federation, self.examples, setup.start, stages)
 
     def set_units(self, units: tuple[float, float]) -> None:
         """Give its models the target's centre and scale, which are known only after the census."""
@@ -123,11 +124,15 @@ class Worker:
         )
         return disclosure_for(self.experiment.privacy).of_roster(roster)
 
-    def examples(self, client: str, split: str) -> Examples:
-        """Return a client's examples on the device. The least recently used leave it first."""
-        key = (client, split)
+    def rows(self, clients: Clients, split: str) -> Array:
+        """Return the pool's rows of these clients' examples of a split, in order."""
+        return np.concatenate([getattr(self.federation.clients[name], split) for name in clients])
+
+    def examples(self, clients: Clients, split: str) -> Examples:
+        """Return these clients' examples on the device. The least recently used leave it first."""
+        key = (clients, split)
         if key not in self._resident:
-            self._resident[key] = self.load(getattr(self.federation.clients[client], split))
+            self._resident[key] = self.load(self.rows(clients, split))
             self._resident_bytes += self._resident[key].resident_bytes
         self._resident.move_to_end(key)
         while self._resident_bytes > RESIDENT_BYTES and len(self._resident) > 1:
@@ -145,12 +150,29 @@ class Worker:
         """Whether the clients are sites, each with a test set of its own."""
         return self.real or bool(self.pool.sites)
 
+    def shareable(self, scoring: Scoring, outcomes: Outcomes, rows: Array) -> Outcomes:
+        """Return a client's outcomes in these rows as they may be summed for the server.
+
+        A dealt client hides nothing, since the final scores are of the whole test set at once.
+        """
+        if not self.scores_on_own_tests:
+            return outcomes
+        return scoring.shareable(outcomes, self.pool.groups[rows])
+
+    def test_features(self, client: str, features: Features) -> Tensor:
+        """Return the features of the examples of a client's `scorer`."""
+        if self.scores_on_own_tests:
+            return features.of((client,), "test")
+        everyone = tuple(self.federation.clients)
+        order = torch.from_numpy(self.rows(everyone, "test").argsort())
+        return features.of(everyone, "test")[order]
+
     def scorer(self, client: str) -> Scorer:
         """Return the scorer of the test set on which a client's personal model is judged."""
         if not self.scores_on_own_tests:
             return self._shared_scorer
         rows = self.federation.clients[client].test
-        return Scorer(self.examples(client, "test"), self.pool.bins(rows))
+        return Scorer(self.examples((client,), "test"), self.pool.bins(rows))
 
     @cached_property
     def _shared_scorer(self) -> Scorer:
@@ -185,7 +207,7 @@ class ClientData:
 
     def examples(self, split: str) -> Examples:
         """Return its examples of one split, on the device."""
-        return self.worker.examples(self.name, split)
+        return self.worker.examples((self.name,), split)
 
     def counts(self) -> Arrays:
         """Return its examples in each of the task's cells, by split."""
@@ -204,15 +226,6 @@ class ClientData:
         rows = self.rows(split)
         pool = self.worker.pool
         return Outputs(logits, pool.labels[rows], pool.groups[rows], decision)
-
-    def shareable(self, scoring: Scoring, outcomes: Outcomes, split: str) -> Outcomes:
-        """Return its outcomes on one split as they may be summed for the server.
-
-        A dealt client hides nothing, since the final scores are of the whole test set at once.
-        """
-        if not self.worker.scores_on_own_tests:
-            return outcomes
-        return scoring.shareable(outcomes, self.worker.pool.groups[self.rows(split)])
 
     def rows(self, split: str) -> Array:
         """Return the pool's rows of its examples of one split."""
@@ -267,6 +280,12 @@ def worker_device(wanted: str) -> torch.device:
             f'lower --workers, or set train.device = "cpu". {error}'
         ) from None
     return torch.device("cuda")
+
+
+def _finish_reads_stages(experiment: Experiment) -> bool:
+    kinds = (part_class(name) for name in experiment.method.split("+") if name in METHODS)
+    follows = any(issubclass(kind, SumsByClass) and kind.follows_features for kind in kinds)
+    return follows and wants_stages(experiment)
 
 
 def _holds_share_of_gpu() -> bool:

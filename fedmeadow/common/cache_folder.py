@@ -14,6 +14,7 @@ from fedmeadow.common.config.data_table import DOWNLOADS, HUB
 from fedmeadow.common.errors import InputError
 
 CACHE_VARIABLE = "FEDMEADOW_CACHE"
+FEATURES_VARIABLE = "FEDMEADOW_FEATURES"  # the Ray engine sets it to a folder that ends with it
 DECODED = "decoded"
 DOWNLOADED = "downloads"
 HANDED = "objects"

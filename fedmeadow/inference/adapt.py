@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeadow.client.scorer import judge
+from fedmeadow.client.scoring.scorer import judge
 from fedmeadow.client.site.site_reading import check_reading_keys
 from fedmeadow.common.arrays import Array, nest
 from fedmeadow.common.config.data_table import Data

@@ -15,7 +15,7 @@ from fedmeadow.common.arrays import Array, Arrays, Role, digest_of, nest, unnest
 from fedmeadow.common.config.privacy_table import Privacy
 from fedmeadow.common.errors import PrivacyError, explain
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples
+from fedmeadow.common.models.examples import Examples
 from fedmeadow.common.notices import tell
 from fedmeadow.common.privacy.accountant import Gaussian
 from fedmeadow.common.privacy.budget import CENTRE, MOMENTS, ROUND, Budget, noise_share
@@ -38,8 +38,6 @@ from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.strategies.components.heads.private_head import bounded_sums, noisy_answer
 from fedmeadow.strategies.support import check_private_methods
 
-_MOST_KEPT = RESIDENT_BYTES // 4  # of features, between the head's two questions
-
 
 class PrivateClient(MeadowClient):
     """A client that works out its noise from the experiment alone. No request has a say in that."""
@@ -55,8 +53,11 @@ class PrivateClient(MeadowClient):
         if request.state_version and ROUND not in self._ledger.account().spent:
             raise StorageError(f"Its privacy ledger in {self._ledger.folder} is lost. Restore it.")
         clip = experiment.privacy.clip
-        layout = self._model(request).layout(request.model)
+        model = self._model(request)
+        layout = model.layout(request.model)
         if budget.unit == "example":
+            if model.backbone_is_frozen:  # it then sees whole batches, and not each example alone
+                require_separate(model)
             size = self._size()
             batches = math.ceil(size / experiment.train.batch_size)
             mechanism = budget.round(batches, experiment.train.epochs, self._worker.declared)
@@ -165,28 +166,18 @@ class PrivateClient(MeadowClient):
     def _dp_sgd(
         self, mechanism: Gaussian, size: int, model: Classifier, examples: Examples, plan: Plan
     ) -> Trained:
-        if model.backbone_is_frozen:
-            require_separate(model)
         clip = self._worker.experiment.privacy.clip
         if not self._worker.declared:  # its batches were laid out for single examples
             examples = replace(examples, groups=None)
         return train_privately(mechanism, clip, model, examples, plan, size)
 
     def _features(self, request: QueryRequest) -> Array:
-        kept = self._worker.kept_features
-        key = self._data.name, digest_of(request.model, request.variant)
-        features = kept.pop(key, None)
-        if features is None:
-            model = self._model(request)
-            require_separate(model)
-            examples = self._data.examples("train")
-            # Not every model takes an empty batch, and a client without examples must not fail.
-            inputs = examples.inputs if len(examples) else probes_for(model)
-            features = model.extract(inputs)[: len(examples)].cpu().numpy()
-        held = sum(array.nbytes for array in (features, *kept.values()))
-        if request.question == CENTRE and held <= _MOST_KEPT:
-            kept[key] = features
-        return features
+        model = self._model(request)
+        require_separate(model)
+        if not len(self._data.rows("train")):  # such a client must not fail, which would show it
+            return model.extract(probes_for(model))[:0].cpu().numpy()
+        features = self._worker.features.of(model, request.model)
+        return features.of([self._data.name], "train").cpu().numpy()
 
 
 def client_type(privacy: Privacy) -> type[MeadowClient]:

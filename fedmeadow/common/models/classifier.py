@@ -1,5 +1,6 @@
 """Every model has one form: preprocessing, backbone, feature transform, head."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from fedmeadow.common.arrays import Array, Arrays, Layout, Role, shapes_of, unnest
 from fedmeadow.common.modalities.inputs import Inputs
-from fedmeadow.common.models.examples import Stream
+from fedmeadow.common.models.examples import Examples, Stream
 from fedmeadow.common.models.heads import head_for
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.models.stages import Stage, read_stages, stages_from_array
@@ -21,6 +22,7 @@ HEAD = "head."
 POWER = "power"
 OFFSET = "offset"
 STAGES = "stages"
+_GPU_VALUES = 1 << 22  # of the inputs of one pass in evaluation
 
 
 def tukey(features: Tensor, power: Tensor | float) -> Tensor:
@@ -170,7 +172,16 @@ class Classifier(nn.Module):
         chunk = self.inputs.chunk
         if inputs.device.type == "cpu":  # a backbone with wide maps says how many fit the cache
             chunk = min(chunk, getattr(self.backbone, "cpu_chunk", chunk))
+        else:  # small passes would leave a GPU idle, and it has the memory for larger ones
+            chunk = max(chunk, min(8 * chunk, _GPU_VALUES // math.prod(inputs.shape[1:])))
         return torch.cat([self.features(batch) for batch in inputs.split(chunk)])
+
+    def features_of(self, examples: Examples) -> Tensor:
+        """Return what `extract` makes of the examples, with no forward pass if they keep that."""
+        if examples.features:
+            self.eval()
+            return examples.features()
+        return self.extract(examples.inputs)
 
     def mask(self, present: Tensor) -> None:
         """Never predict a class that is not `present`."""

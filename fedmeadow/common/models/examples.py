@@ -98,18 +98,22 @@ class Examples:
         labels: The targets, on the device.
         groups: The number of each example's group, such as its patient. With None, each example
             is a group by itself.
+        features: Returns what a frozen backbone makes of the inputs, if that is kept.
     """
 
     inputs: Tensor | Stream
     labels: Tensor
     groups: Tensor | None = None
+    features: Callable[[], Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "Examples":
         groups = None if self.groups is None else self.groups[index]
-        return Examples(self.inputs[index], self.labels[index], groups)
+        of_all = self.features
+        features = None if of_all is None else lambda: of_all()[index]
+        return Examples(self.inputs[index], self.labels[index], groups, features)
 
     @property
     def device(self) -> torch.device:

@@ -73,6 +73,7 @@ class Roster(BaseModel, frozen=True):
     has_sites: bool = False  # whether a simulation's clients are the data's own sites
     grouped: bool = False  # whether any client has groups of examples, such as patients
     declared: bool = False  # whether a budget keeps the data from shaping any of this
+    has_mods: bool = False  # whether the ClientApp has any, which must see each client's messages
 
     @property
     def active(self) -> list[str]:

@@ -50,6 +50,7 @@ class EvaluateRequest(Request):
 
     final: bool = False  # whether a sealed test set is opened
     decision: str = "{}"  # how logits become answers, as JSON
+    team: list[str] = field(default_factory=list)  # the simulated clients that one answers for
     # In place of the confusion counts: one of `scores.questions`, with its `payloads` by split.
     step: str = ""
     for_all: bool = False  # a dealt client answers that for all clients but the `left_out`

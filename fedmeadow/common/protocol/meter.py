@@ -134,21 +134,30 @@ class Meter:
         digest = digest_in(request)[:_SHORT_DIGEST]
         return bool(digest) and self._holders.get(client) != digest
 
-    def count_request(self, client: str, request: RecordDict, with_frozen: bool) -> None:
-        """Count a request to one client."""
+    def count_request(self, client: str, request: RecordDict, whole: bool) -> None:
+        """Count a request to one client, or to each of its team.
+
+        Its frozen arrays count for those that lack them, and for all if it travels `whole`.
+        """
         shortcut = self._shortcut
         if shortcut.rides_along or self._is_unsent:
             return
         size = self._envelope + _size_of(request, apart_from=wire.FROZEN)
         if shortcut.masked_bytes:
             size += _KEY_STEPS * self._envelope + self._peers * _KEYS_DOWN
-        self._add(down=shortcut.sites * shortcut.requests * size)
-        if with_frozen and wire.FROZEN in request:
-            self._add(down=wire.listed_bytes(request.array_records[wire.FROZEN]))
-            self._holders[client] = digest_in(request)[:_SHORT_DIGEST]
+        clients = wire.team_of(request) or [client]
+        self._add(down=len(clients) * shortcut.sites * shortcut.requests * size)
+        if wire.FROZEN in request:
+            digest = digest_in(request)[:_SHORT_DIGEST]
+            takers = [name for name in clients if whole or self._holders.get(name) != digest]
+            self._add(down=len(takers) * wire.listed_bytes(request.array_records[wire.FROZEN]))
+            self._holders |= dict.fromkeys(takers, digest)
 
-    def count_reply(self, reply: RecordDict | str) -> None:
-        """Count one client's reply, or the reason that it gave in place of one."""
+    def count_reply(self, reply: RecordDict | str, clients: int = 1, more_bytes: int = 0) -> None:
+        """Count a client's reply, or the reason that it gave in place of one.
+
+        It may stand for the replies of several `clients`, which hold `more_bytes` between them.
+        """
         shortcut = self._shortcut
         if self._is_unsent:
             return
@@ -156,13 +165,13 @@ class Meter:
             self._add(up=_AROUND_A_REPLY + len(reply))
         elif shortcut.rides_along:
             scores: Mapping[str, Array] = wire.records_of(reply, ArrayRecord).get(wire.SCORES, {})
-            self._tallies[ROUNDS].bytes_up += wire.listed_bytes(scores)
+            self._tallies[ROUNDS].bytes_up += clients * wire.listed_bytes(scores) + more_bytes
         elif shortcut.masked_bytes:
             keys = (_KEY_STEPS + 1) * _AROUND_A_REPLY + self._peers * _KEYS_UP
             self._add(up=shortcut.sites * (shortcut.masked_bytes + shortcut.requests * keys))
         else:
             size = _AROUND_A_REPLY + _size_of(reply, apart_from=wire.PARTIAL_SUM)
-            self._add(up=shortcut.sites * (size + shortcut.omitted_bytes))
+            self._add(up=clients * shortcut.sites * (size + shortcut.omitted_bytes) + more_bytes)
 
     def sent_in(self, phase: str) -> tuple[int, int]:
         """Return the bytes up and down in a phase so far."""

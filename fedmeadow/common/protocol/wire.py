@@ -190,5 +190,11 @@ def may_sum_on_node(request: RecordDict) -> bool:
     return bool(_setting(request, "sum-on-node"))
 
 
+def team_of(request: RecordDict) -> list[str]:
+    """Return the simulated clients that a request is for, if one answers for several."""
+    team = _setting(request, "team")
+    return team if isinstance(team, list) else []
+
+
 def _setting(request: RecordDict, key: str) -> object:
     return request[CONFIG].get(key) if CONFIG in request else None

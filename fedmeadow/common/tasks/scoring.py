@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -68,6 +69,17 @@ class Outcomes:
     answers: Array
     terms: Array  # a row an example
     losses: Array
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Return the outcomes of several sets of examples as one."""
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def split(self, sizes: Sequence[int]) -> Iterator[Self]:
+        """Yield the outcomes of consecutive sets of examples, which have these sizes."""
+        for start, stop in pairwise([0, *accumulate(sizes)]):
+            yield type(self)(*(column[start:stop] for column in vars(self).values()))
 
     def sums_by(self, bins: Array, count: int = 0) -> Array:
         """Return a row for each bin: its examples, the sums of their terms, and their loss."""
@@ -143,6 +155,11 @@ class Scoring(ABC):
     @abstractmethod
     def statistic(self, outcomes: Outcomes | None = None) -> Statistic:
         """Return the statistic of these outcomes, or an empty one."""
+
+    def compact_each(self, outcomes: Outcomes, sizes: Sequence[int]) -> tuple[Array, Array]:
+        """Return the compact statistics of consecutive sets of outcomes, and each one's length."""
+        parts = [self.statistic(part).to_compact() for part in outcomes.split(sizes)]
+        return np.concatenate(parts), np.array([len(part) for part in parts])
 
     @abstractmethod
     def from_compact(self, array: Array) -> Statistic:
@@ -284,7 +301,7 @@ class SplitScores:
 
     @classmethod
     def read(cls, scoring: Scoring, arrays: Arrays) -> Self:
-        """Read what a client's `count_scores` gave. Raise ValueError if that cannot be."""
+        """Read what `TeamScores.as_one_client` gave. Raise ValueError if that cannot be."""
         statistic = scoring.from_compact(arrays[scoring.statistic_name])
         sums = np.asarray(arrays[BY_DOMAIN], np.float64)
         counts = sums[:, 0]
@@ -320,18 +337,6 @@ class SplitScores:
             if score is not None:
                 scored[domain] = (score, loss / terms[0])
         return scored
-
-
-def count_scores(
-    scoring: Scoring, outcomes: Outcomes, domain_numbers: Array, domains: int
-) -> Arrays:
-    """Return what a client reports of one split. Each example has its domain's number."""
-    statistic = scoring.statistic(outcomes)
-    answers_each = statistic.terms()[0] / max(len(domain_numbers), 1)
-    return {
-        scoring.statistic_name: statistic.to_compact(),
-        BY_DOMAIN: outcomes.sums_by(domain_numbers, domains) * answers_each,
-    }
 
 
 def whole_counts(total: Array) -> Array:

@@ -160,13 +160,12 @@ class PackingGrid(BaseGrid, Directory):
     def _send(self, node: int, requests: Pack, whole: bool = False) -> str | None:
         """Send a pack to a node, and return its message's id, or None if the Grid refused it."""
         parcels = {name: message.content for name, message in requests.items()}
-        lacking = {name for name in parcels if self.meter.lacks_frozen(name, parcels[name])}
         real = self._federation.real
         if real:  # a site need not ask for what it cannot have
-            whole = whole or bool(lacking)
+            whole = whole or any(self.meter.lacks_frozen(name, parcels[name]) for name in parcels)
         if real or not whole:  # what a worker lacks is no cost of its clients
             for name, parcel in parcels.items():
-                self.meter.count_request(name, parcel, with_frozen=whole or name in lacking)
+                self.meter.count_request(name, parcel, whole)
         if not whole:
             parcels = {name: without_frozen(parcel) for name, parcel in parcels.items()}
         content = pack(parcels, flat=real)
@@ -198,7 +197,8 @@ class PackingGrid(BaseGrid, Directory):
 
     def _answer(self, request: Message, parcel: RecordDict | str) -> None:
         """Make the reply to one request. A text in place of its content says why it failed."""
-        self.meter.count_reply(parcel)
+        if not wire.team_of(request.content):  # whose exchange counts its clients' replies
+            self.meter.count_reply(parcel)
         if isinstance(parcel, str):
             error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, printable(parcel))
             reply = Message(error, reply_to=request)

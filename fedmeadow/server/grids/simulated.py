@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import cast
@@ -22,6 +22,7 @@ from fedmeadow.strategies.channel.participation import GO_ON
 # A pack's replies are held in memory together, so this bounds the server's memory for each node.
 PACK_BYTES = 48 << 20
 _OVERHEAD = 20  # a client's fixed cost, in examples
+_FEWEST_FOR_TEAMS = 16  # the messages of fewer clients cost next to nothing
 _TTL = 365 * 86400  # Flower's default of 12 hours would end a long pack as if its worker had died
 
 
@@ -47,6 +48,12 @@ class SimulatedGrid(PackingGrid):
         finally:
             self._do_chores()
 
+    def teams(self, clients: Sequence[str], reply_bytes: int) -> list[list[str]]:
+        """Return a team a node if memory allows. Mods and deadlines are for each client."""
+        if len(clients) < _FEWEST_FOR_TEAMS or self.roster.has_mods or self.deadline:
+            return []
+        return self._share(clients, max(PACK_BYTES // reply_bytes, 1))
+
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._do_chores()
         return super().pull_messages(message_ids)
@@ -57,14 +64,17 @@ class SimulatedGrid(PackingGrid):
 
     def _packs(self, messages: list[Message]) -> Iterator[Pack]:
         """Yield packs of even work, one a node if memory allows. No result depends on them."""
-        nodes = len(wait_for_nodes(self._grid, 1))
         for group in _one_kind_and_one_a_client(messages):
             named = {self._names[message.metadata.dst_node_id]: message for message in group}
-            room = self._room(group)
-            count = min(nodes * math.ceil(len(group) / room / nodes), len(group))
-            costs = {name: (self.roster.samples[name] or 0) + _OVERHEAD for name in named}
-            for names in balance(costs, count, room):
+            for names in self._share(list(named), self._room(group)):
                 yield {name: named[name] for name in names}
+
+    def _share(self, clients: Sequence[str], room: int) -> list[list[str]]:
+        """Share the clients evenly among the nodes, in lists of at most `room`."""
+        nodes = len(wait_for_nodes(self._grid, 1))
+        count = min(nodes * math.ceil(len(clients) / room / nodes), len(clients))
+        costs = {name: (self.roster.samples[name] or 0) + _OVERHEAD for name in clients}
+        return balance(costs, count, room)
 
     def _room(self, group: list[Message]) -> int:
         """Return how many of these requests one pack may hold."""

@@ -51,7 +51,7 @@ class Ridge(SumsByClass):
             return class_sizes(local, one_class)
         task = local.model.task
         standard = (targets[:, None] - task.centre) / task.scale
-        rows = torch.cat([local.model.extract(local.examples.inputs), standard], 1)
+        rows = torch.cat([local.model.features_of(local.examples), standard], 1)
         reported = reported_classes(local, one_class)
         return rounded(class_statistics(rows, one_class.labels, 1, "pooled", reported))
 

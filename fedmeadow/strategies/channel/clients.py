@@ -62,6 +62,10 @@ class Directory(ABC):
         """Return the arrays that the clients keep, so that they travel only once."""
         return FrozenArrays()
 
+    def teams(self, clients: Sequence[str], reply_bytes: int) -> list[list[str]]:
+        """Return the teams in which these clients may be evaluated, or none if each is asked."""
+        return []
+
     def absent(self) -> set[str]:
         """Return the clients that are no longer waited for."""
         return set()

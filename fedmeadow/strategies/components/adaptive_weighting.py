@@ -113,7 +113,7 @@ class WeighsByLoss(Part):
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         with torch.no_grad():
-            logits = local.model.classify(local.model.extract(local.examples.inputs))
+            logits = local.model.classify(local.model.features_of(local.examples))
         loss = local.model.task.criterion(logits, local.examples.labels)
         trained = proceed()
         local.reported[RECEIVED_LOSS] = float(loss)

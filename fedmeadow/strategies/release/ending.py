@@ -33,8 +33,9 @@ from fedmeadow.strategies.release.delivery import (
 from fedmeadow.strategies.release.score_queries import ScoreQueries
 from fedmeadow.strategies.rounds.context import ServerState
 from fedmeadow.strategies.rounds.engine import Engine
-from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
+from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.method_clients import MethodClients
+from fedmeadow.strategies.rounds.teams import evaluate_clients
 
 OnStage = Callable[[str, Evaluation], None]
 
@@ -326,8 +327,7 @@ class _Finisher:
         federation = self._federation
         number = self._state.round + 1
         if federation.experiment.evaluate.sealed or decision.has_threshold:
-            exchange = EvaluationRound(context, number, model, variant, final=decision)
-            evaluation = context.channels.run.carry(exchange)
+            evaluation = evaluate_clients(context, number, model, variant, final=decision)
         else:  # through the user's own Strategy, if there is one
             evaluation = self._engine.evaluate(number, model, variant)
         participation = evaluation.participation

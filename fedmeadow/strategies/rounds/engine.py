@@ -13,9 +13,10 @@ from fedmeadow.strategies.channel.participation import TooFewRepliesError
 from fedmeadow.strategies.contract.composition import has_global_head, in_order
 from fedmeadow.strategies.contract.roles import Adviser, AsksFirst, policy_of
 from fedmeadow.strategies.rounds.context import RoundContext, ServerState
-from fedmeadow.strategies.rounds.evaluation import Evaluation, EvaluationRound
+from fedmeadow.strategies.rounds.evaluation import Evaluation
 from fedmeadow.strategies.rounds.method_clients import MethodClients
 from fedmeadow.strategies.rounds.queries import Queries
+from fedmeadow.strategies.rounds.teams import evaluate_clients
 from fedmeadow.strategies.rounds.training import TrainingRound, TrainResult
 
 
@@ -129,8 +130,7 @@ class Engine:
 
     def evaluate(self, number: int, model: Arrays, variant: ModelSpec | None) -> Evaluation:
         """Return the clients' scores of the global model, or of that `variant` of it."""
-        context = self.context
-        return context.channels.run.carry(EvaluationRound(context, number, model, variant))
+        return evaluate_clients(self.context, number, model, variant)
 
     def queries(self, state: ServerState, decisive: bool = True) -> Queries:
         """Return all clients, ready for questions that are `decisive` for the released model."""

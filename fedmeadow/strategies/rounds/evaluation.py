@@ -77,7 +77,13 @@ class Evaluation:
         if known:
             _check_counts(test, {} if self.sealed else known.test, "test")
             _check_counts(validation, known.validation, "validation")
-        self._include(client, test, validation)
+        self.include(client, test, validation)
+
+    def include(self, client: str, test: SplitScores, validation: SplitScores) -> None:
+        """Include one client's statistics as they are."""
+        self.by_client[client] = test, validation
+        self.test.add(test)
+        self.validation.add(validation)
 
     def counts(self, split: str, client: str | None = None) -> Array:
         """Return the examples that it has scored in each cell, at one client or at all."""
@@ -125,7 +131,7 @@ class Evaluation:
         kept = self._emptied()
         for name, scores in self.by_client.items():
             if name not in clients:
-                kept._include(name, *scores)
+                kept.include(name, *scores)
         return kept
 
     def after_losing(self, lost: Mapping[str, str], retake: Retake) -> "Evaluation":
@@ -142,11 +148,6 @@ class Evaluation:
     def _read(self, sent: Arrays) -> list[SplitScores]:
         scoring = self.federation.task.scoring
         return [SplitScores.read(scoring, unnest(f"{split}/", sent)) for split in SPLITS]
-
-    def _include(self, name: str, test: SplitScores, validation: SplitScores) -> None:
-        self.by_client[name] = test, validation
-        self.test.add(test)
-        self.validation.add(validation)
 
 
 class SummedEvaluation(Evaluation):
@@ -229,6 +230,7 @@ class EvaluationRound(Exchange[Evaluation]):
         )
         if final:
             request = replace(request, final=True, decision=final.model_dump_json())
+        self.request = request
         self.requests = dict.fromkeys(self.clients.values(), request)
         self._federation = federation
         self._evaluation = Evaluation(federation, final=bool(final))
@@ -244,6 +246,18 @@ class EvaluationRound(Exchange[Evaluation]):
             check_scores(federation.task, reply.metrics)
             self._evaluation.add_scores(client, reply.scores)
         self._means.add(reply.metrics, reply.samples)
+
+    def include(
+        self,
+        client: str,
+        test: SplitScores,
+        validation: SplitScores,
+        samples: int,
+        means: Mapping[str, float],
+    ) -> None:
+        """Add what a client's reply would hold, where that needs no check."""
+        self._evaluation.include(client, test, validation)
+        self._means.add(means, samples)
 
     @staticmethod
     def to_dense(reply: EvaluateReply, task: Task) -> Arrays:

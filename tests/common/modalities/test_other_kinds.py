@@ -6,7 +6,7 @@ from helpers import plain_plan
 from torch import nn
 from torch.nn import functional as F
 
-from fedmeadow.client.scorer import judge
+from fedmeadow.client.scoring.scorer import judge
 from fedmeadow.common.modalities.inputs import Inputs
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples

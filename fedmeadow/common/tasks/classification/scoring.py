@@ -47,6 +47,7 @@ from fedmeadow.common.tasks.summary import mean_of
 from fedmeadow.common.text import some
 
 _SPREAD = "spread"  # the question for the variances
+_NOT_COUNTS = "confusion counts must be whole numbers, 0 or more"
 _OF_PROBABILITIES = ("auroc", "auprc", "ece", "brier")
 
 
@@ -69,16 +70,28 @@ class ClassScoring(Scoring):
             confusion.pairs = Counter(zip(true, as_cells(outcomes.answers).tolist(), strict=True))
         return confusion
 
+    def compact_each(self, outcomes: Outcomes, sizes: Sequence[int]) -> tuple[Array, Array]:
+        """Thousands of sets may hold a few examples each, so all are counted at once."""
+        answers_each = len(self._classes) if self._multi_label else 1
+        owners = np.repeat(np.arange(len(sizes)), answers_each * np.array(sizes))
+        shape = (len(sizes), self._cells, self._cells)
+        places = (owners, as_cells(outcomes.labels), as_cells(outcomes.answers))
+        found, times = np.unique(np.ravel_multi_index(places, shape), return_counts=True)
+        owners, true, said = np.unravel_index(found, shape)
+        return np.column_stack([true, said, times]), np.bincount(owners, minlength=len(sizes))
+
     def from_compact(self, array: Array) -> Confusion:
         """Each row is a true cell, an answer and a count."""
-        if array.dtype.kind != "i" or array.shape[1:] != (3,) or (array < 0).any():
-            raise ValueError("confusion counts must be whole numbers, 0 or more")
-        mixes_findings = self._multi_label and (array[:, 0] // 2 != array[:, 1] // 2).any()
-        if mixes_findings or (array >= (self._cells, self._cells, 2**40)).any():
-            raise ValueError("its confusion counts are impossible")
+        if array.dtype.kind != "i" or array.shape[1:] != (3,):
+            raise ValueError(_NOT_COUNTS)
         confusion = self.statistic()
         for true, said, times in array.tolist():
-            confusion.pairs[true, said] += times
+            if true < 0 or said < 0 or times < 0:
+                raise ValueError(_NOT_COUNTS)
+            mixes_findings = self._multi_label and true // 2 != said // 2
+            if mixes_findings or true >= self._cells or said >= self._cells or times >= 2**40:
+                raise ValueError("its confusion counts are impossible")
+            confusion.pairs[true, said] = confusion.pairs.get((true, said), 0) + times
         return confusion
 
     def from_dense(self, array: Array, brief: bool) -> Confusion:

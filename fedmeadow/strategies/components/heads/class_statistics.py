@@ -274,9 +274,9 @@ class HeadFromStatistics(SumsByClass, Adviser):
         if question == CLASS_SIZES:
             return class_sizes(local, examples)
         if question == "signs":
-            probe = local.model.extract(examples[:: max(len(examples) // _SIGN_PROBE, 1)].inputs)
+            probe = local.model.features_of(examples[:: max(len(examples) // _SIGN_PROBE, 1)])
             return {"counts": np.array([int((probe < 0).sum()), probe.numel()])}
-        features = local.model.extract(examples.inputs)
+        features = local.model.features_of(examples)
         if POWER in local.received:
             features = tukey(features, float(local.received[POWER]))
         reported = reported_classes(local, examples)

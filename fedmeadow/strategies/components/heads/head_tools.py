@@ -59,7 +59,7 @@ def log_counts(local: Local) -> Tensor:
 def head_inputs(local: Local) -> Examples:
     """Return the client's examples as the head sees them, from the frozen backbone."""
     model = local.model
-    features = model.extract(local.examples.inputs)
+    features = model.features_of(local.examples)
     inputs = features if model.power is None else tukey(features, model.power)
     return Examples(inputs, local.examples.labels)
 

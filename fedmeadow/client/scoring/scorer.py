@@ -1,7 +1,7 @@
 """Scoring a model on a client."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -57,18 +57,22 @@ class Scorer:
         self.tested = np.bincount(bins)
         self._backbones: list[_Known] = []
 
-    def of(self, model: Classifier) -> "ModelScorer":
-        """Return a scorer of this model, which holds until anything but its offset changes."""
-        return ModelScorer(self, model)
+    def of(self, model: Classifier, features: Callable[[], Tensor] | None = None) -> "ModelScorer":
+        """Return a scorer of this model, which holds until anything but its offset changes.
+
+        `features` returns those of the test set, if they can be had without a forward pass.
+        """
+        return ModelScorer(self, model, self._head(model, features) if len(self.bins) else None)
 
     @torch.no_grad()
-    def head(self, model: Classifier) -> _Known:
+    def _head(self, model: Classifier, features: Callable[[], Tensor] | None) -> _Known:
         tensors = list(model.eval().backbone.state_dict().values())
         if model.stages is not None:
             tensors.append(model.stages)
         backbone = _recall(self._backbones, tensors)
         if not backbone:
-            backbone = _keep(self._backbones, tensors, model.extract(self.examples.inputs))
+            outputs = features() if features else model.extract(self.examples.inputs)
+            backbone = _keep(self._backbones, tensors, outputs)
         tensors = [
             *model.head.state_dict().values(),
             *([] if model.power is None else [model.power]),
@@ -81,8 +85,9 @@ class Scorer:
 class ModelScorer:
     """One model on a scorer's test set. Its weights are looked up once, which is the dear part."""
 
-    def __init__(self, scorer: Scorer, model: Classifier) -> None:
+    def __init__(self, scorer: Scorer, model: Classifier, head: _Known | None) -> None:
         self._scorer = scorer
+        self._head = head  # None without test examples
         self._model = model
 
     def score(self, mix: Array, decision: Decision = LIKELIEST) -> tuple[float, float] | None:
@@ -90,10 +95,10 @@ class ModelScorer:
         scorer = self._scorer
         tested = self._scorer.tested
         weights = np.bincount(mix, minlength=len(tested))[: len(tested)] * (tested > 0)
-        if not weights.any():
+        head = self._head
+        if head is None or not weights.any():
             return None
         task = self._model.task
-        head = self._head
         offset = self._model.offset
         key = b"" if offset is None else offset.cpu().numpy().tobytes(), decision
         sums = head.by_bin.get(key)
@@ -109,16 +114,12 @@ class ModelScorer:
 
     def logits(self, places: Array) -> Array:
         """Return the logits of the test examples at these places."""
-        if not len(places):
+        if self._head is None or not len(places):
             return logits_of(self._model, self._scorer.examples[:0])
         known = self._head.outputs
         offset = self._model.offset
         logits = known[torch.from_numpy(places).to(known.device)]
         return require_finite(logits if offset is None else logits + offset).cpu().numpy()
-
-    @cached_property
-    def _head(self) -> _Known:
-        return self._scorer.head(self._model)
 
 
 def _recall(recent: list[_Known], tensors: list[Tensor]) -> _Known | None:
