@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedmeadow.analysis.comparison.columns import View
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.deployment.reach import DEFAULT_ADDRESS, Sites
 from fedmeadow.experiments import probes
 from fedmeadow.experiments.comparison import course as comparison
+from fedmeadow.experiments.comparison.design import Design
 from fedmeadow.experiments.runner import Engine, Runner
 from fedmeadow.server.events import Report
 from fedmeadow.server.status import run_status
@@ -188,11 +190,17 @@ def compare(
     experiment: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
-    methods: Sequence[str],
+    methods: Sequence[Any],
     seeds: int = 1,
     vary: Mapping[str, Sequence[Any]] | None = None,
+    tune: Mapping[str, Sequence[Any]] | None = None,
+    tune_seeds: int = 1,
     score: str | None = None,
+    target: float | None = None,
+    columns: Sequence[str] = (),
     out: str | Path | None = None,
+    jobs: int = 1,
+    shard: str | None = None,
     engine: Engine = "ray",
     workers: int | None = None,
     ray_address: str | None = None,
@@ -209,13 +217,21 @@ def compare(
 
     Args:
         experiment: A TOML file of settings, as for `run`.
-        overrides: Settings by dotted key, for all runs.
-        methods: The methods, such as "fedavg" and "fedloge+ccvr".
+        overrides: Settings by dotted key, for all runs. They may hold objects, as for `run`.
+        methods: The methods, such as "fedavg" and "fedloge+ccvr". Each may also be a `Part` of
+            your own, or a list of names and such classes.
         seeds: How many seeds to run, from the experiment's own.
-        vary: The values to try, by dotted key. Where a key is a setting to tune, validation data
-            is held out, and the choice is made on that.
-        score: The key of the score to rank by. By default, one that fits the data.
+        vary: The values to set side by side, by dotted key.
+        tune: The values to choose among, by dotted key. Each method's are chosen for each setting
+            by trials on validation data, which score no test example and have their own seeds.
+        tune_seeds: How many seeds each trial has.
+        score: The key of the score to rank and to tune by. By default, one that fits the data.
+        target: A test score, such as 0.8. The table gets the rounds and the bytes to reach it.
+        columns: Those of the table for a paper, such as "accuracy", "few" and "seconds".
         out: The comparison's folder. By default it is runs/TIME.
+        jobs: How many runs go on at a time. Each has its own process, and its share of the cores
+            and the GPUs.
+        shard: "I/N", to do only the Ith of N parts. The part that ends last writes the table.
         engine: As for `run`.
         workers: As for `run`.
         ray_address: As for `run`.
@@ -227,7 +243,8 @@ def compare(
 
     Returns:
         The rows of comparison.csv, with the mean and the standard deviation of each score. A run
-            that fails is counted in its row's `failed`. The folder's other rows come last.
+            that fails is counted in its row's `failed`. The folder's other rows come last. A
+            shard that leaves runs to others returns no rows.
 
     Example:
         ```python
@@ -237,9 +254,11 @@ def compare(
     """
     sites = Sites(superlink, _path(federation), address, insecure)
     runner = Runner(report, engine, workers, ray_address, sites)
-    return comparison.compare(
-        runner, _path(experiment), overrides or {}, methods, seeds, vary or {}, score, _path(out)
+    design = Design(
+        _path(experiment), overrides or {}, methods, seeds, vary or {}, tune or {}, tune_seeds
     )
+    view = View(score, target, columns)
+    return comparison.compare(runner, design, view, _path(out), jobs, shard)
 
 
 def leave_out(

@@ -21,7 +21,8 @@ from fedmeadow.cli.main import app
 from fedmeadow.client.site.settings import SiteSettings
 from fedmeadow.common.config.file import parse_overrides, parse_variations, read_tables
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.experiments.comparison.course import plan_comparison
+from fedmeadow.experiments.comparison.design import Design
+from fedmeadow.experiments.comparison.planning import Plan
 from fedmeadow.strategies.experiment import make_experiment
 from fedmeadow.strategies.registry import make_part, method_names
 
@@ -96,8 +97,9 @@ def check_fedmeadow(words):
     if command.name == "compare":
         methods = given["methods"].split(",")
         vary = parse_variations(given["vary"] or [])
-        rows = plan_comparison(file, overrides, methods, given["seeds"], vary, Path("unused"))
-        assert len(rows) >= len(methods)
+        tune = parse_variations(given["tune"] or [])
+        design = Design(file, overrides, methods, given["seeds"], vary, tune)
+        assert len(Plan(design, Path("unused")).rows) >= len(methods)
     else:
         make_experiment(read_tables(file, overrides))
 

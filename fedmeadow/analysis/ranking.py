@@ -12,6 +12,7 @@ from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.scoring import NORMAL, Score, student
 from fedmeadow.common.tasks.summary import Scores, Summary
 from fedmeadow.common.text import some, spell
+from fedmeadow.strategies.registry import is_method
 
 # Keys that change the problem or how it is scored, and not the way to solve it.
 _OF_THE_PROBLEM = ("data.", "partition.", "model.limits", "model.widths", "evaluate.positive")
@@ -34,32 +35,48 @@ class Contender:
     varied: Mapping[str, Any]
     summaries: Sequence[Summary]
 
-    @property
-    def setting(self) -> dict[str, Any]:
-        """The varied keys that change the problem, with their values."""
-        return {key: self.varied[key] for key in sorted(self.varied) if not is_tuning_key(key)}
-
 
 def is_tuning_key(key: str) -> bool:
     """Say whether a key is a setting to choose among, and does not change the problem."""
     return key in _OF_THE_SOLUTION or not key.startswith(_OF_THE_PROBLEM)
 
 
-def judge(rows: Sequence[Contender], task: str, key: str | None) -> dict[str, Any]:
-    """Return the content of comparison.json. `key` names a score in place of the fitting one."""
+def is_chosen_among(key: str, tuned: bool) -> bool:
+    """Say whether rows that differ in a varied key compete, or else are settings of their own.
+
+    Whoever has `tuned` some keys wants the varied ones side by side. Only the options of single
+    methods then compete, since the other methods have no row for each of their values.
+    """
+    table = key.partition(".")[0]
+    return is_tuning_key(key) and (not tuned or table == "distill" or is_method(table))
+
+
+def judge(
+    rows: Sequence[Contender], task: str, key: str | None, tuned: bool = False
+) -> dict[str, Any]:
+    """Return the content of comparison.json.
+
+    `key` names a score in place of the fitting one, and `tuned` says whether trials chose settings.
+    """
     presenter = presenter_of(task)
     basic = presenter.basic.key
     summaries = [summary for row in rows for summary in row.summaries]
     scored = [summary for summary in summaries if summary.value(basic) is not None]
     validated = [summary.value(f"validation_{basic}") is not None for summary in scored]
-    split = "validation" if validated and all(validated) else "test"
+    # What trials chose on validation data is flattered by it, unless rows are yet to be chosen.
+    chooses = any(is_chosen_among(name, tuned) for row in rows for name in row.varied)
+    split = "validation" if validated and all(validated) and (chooses or not tuned) else "test"
     fitting = presenter.compared_by(summaries, split)
     jury = _Jury(presenter, presenter.scores[key or fitting], split, fitting)
     by_setting: dict[str, list[Contender]] = {}
+    verdicts: dict[str, dict[str, Any]] = {}
     for row in rows:
-        title = " ".join(f"{name}={spell(value)}" for name, value in row.setting.items())
+        apart = sorted(name for name in row.varied if not is_chosen_among(name, tuned))
+        title = " ".join(f"{name}={spell(row.varied[name])}" for name in apart)
         by_setting.setdefault(title, []).append(row)
-    verdicts = {title: jury.judge_setting(alike) for title, alike in by_setting.items()}
+        verdicts[title] = {"setting": {name: row.varied[name] for name in apart}}
+    for title, alike in by_setting.items():
+        verdicts[title] |= jury.judge_setting(alike)
     settings = list(verdicts.values())
     if len(settings) == 1:
         only = settings[0]
@@ -125,12 +142,7 @@ class _Jury:
         """Return the verdict on rows that solve the same problem."""
         standings = list(filter(None, (self._standing(row, self.split) for row in rows)))
         standings.sort(key=lambda standing: -standing.merit)
-        verdict: dict[str, Any] = {
-            "setting": rows[0].setting,
-            "winner": None,
-            "winner_varied": None,
-            "chosen": [],
-        }
+        verdict: dict[str, Any] = {"winner": None, "winner_varied": None, "chosen": []}
         obstacle = self._why_unranked(standings)
         if obstacle:
             return verdict | {"conclusion": [obstacle]}
@@ -143,7 +155,9 @@ class _Jury:
         said = [f"{self._leader(fit, standings)} {self.presenter.guess_in_words(baseline)}"]
         if len(standings) > 1 and fit:
             best = fit[0]
-            rivals = [standing for standing in standings if standing is not best]
+            # A method's own rows are its rivals only where there is no other method.
+            others = [standing for standing in standings if standing is not best]
+            rivals = [other for other in others if other.row.method != best.row.method] or others
             if all(best.beats(rival) for rival in rivals):
                 verdict["winner"] = best.row.method
                 verdict["winner_varied"] = dict(best.row.varied)

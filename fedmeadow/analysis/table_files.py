@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedmeadow.analysis.latex import as_latex
 from fedmeadow.common.storage import write_text
 from fedmeadow.common.tasks.figures import Cell, Figure, Table
 from fedmeadow.common.text import csv_line, escape_controls
@@ -43,35 +44,10 @@ def as_csv(table: Table) -> str:
 
 def as_markdown(table: Table) -> str:
     """Return a Markdown table, with its caption below."""
-    header, *rows = (
-        [str(cell) if isinstance(cell, Figure) else markdown_text(str(cell)) for cell in row]
-        for row in (table.columns, *table.rows)
-    )
+    header, *rows = ([_markdown_cell(cell) for cell in row] for row in (table.columns, *table.rows))
     rule = ["---", *("--:" for _ in header[1:])]
     text = "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
-    caption = _caption(table)
-    return f"{text}\n{markdown_text(caption)}\n" if caption else text
-
-
-def as_latex(table: Table) -> str:
-    """Return a LaTeX table with a caption."""
-    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in as_text(table))
-    caption = _latex_text(f"{table.title}. {_caption(table)}".strip())
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
+    return f"{text}\n{markdown_text(table.caption)}\n" if table.caption else text
 
 
 def markdown_text(text: str) -> str:
@@ -79,20 +55,10 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$#@]|:(?=/)|(?<=www)\.", r"\\\g<0>", escape_controls(text))
 
 
-def _latex_text(text: str) -> str:
-    from pylatexenc.latexencode import unicode_to_latex  # its tables would slow down `--help`
-
-    escaped: str = unicode_to_latex(
-        escape_controls(text),
-        replacement_latex_protection="braces-after-macro",
-        unknown_char_warning=False,
-    )
-    # After a row's end these would be its options, and the default font has a dash for a bar.
-    return re.sub(r"[\[\]*]", r"{\g<0>}", escaped).replace("|", r"\textbar{}")
-
-
-def _caption(table: Table) -> str:
-    return " ".join([table.aside, *table.reasons]).strip()
+def _markdown_cell(cell: Cell) -> str:
+    if not isinstance(cell, Figure):
+        return markdown_text(str(cell))
+    return f"**{cell}**" if cell.is_best else str(cell)
 
 
 def _values(cell: Cell) -> list[object]:

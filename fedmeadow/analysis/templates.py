@@ -131,6 +131,7 @@ PARTS = """
 {% for cell in row[1:] %}
 {% if cell is integer %}<td>{{ "{:,}".format(cell) }}
 {% elif cell.number is not defined %}<td>{{ cell }}
+{% elif cell.is_best %}<td><b>{{ cell.number }}</b> <small>{{ cell.range }}</small>
 {% elif table.has_bars %}<td class="bar" style="--v:{{ cell.bar }}">{{ cell }}
 {% else %}<td>{{ cell.number }} <small>{{ cell.range }}</small>{% endif %}
 {% endfor %}

@@ -61,11 +61,27 @@ def compare(
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=a,b", help="Run each of these values.")
     ] = None,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=a,b", help="Choose each method's best on validation data."),
+    ] = None,
+    tune_seeds: Annotated[int, typer.Option(min=1, help="The seeds of each trial.")] = 1,
     score: Annotated[
         str | None, typer.Option(help="Rank by this, such as auroc. Default: what fits the data.")
     ] = None,
+    target: Annotated[
+        float | None,
+        typer.Option(metavar="SCORE", help="Add the rounds and bytes to reach it, as in 0.8."),
+    ] = None,
+    columns: Annotated[
+        str, typer.Option(metavar="A,B,...", help="The table's, as in accuracy,few,seconds.")
+    ] = "",
     overrides: Overrides = None,
     out: Runs = None,
+    jobs: Annotated[int, typer.Option(min=1, help="The runs that go on at a time.")] = 1,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do only this part, as in a Slurm array.")
+    ] = None,
     engine: EngineChoice = "ray",
     workers: Workers = None,
     ray_address: RayAddress = None,
@@ -75,10 +91,16 @@ def compare(
     insecure: Insecure = False,
 ) -> None:
     """Run several methods and seeds on identical partitions, and tabulate them."""
-    parsed = {"methods": split_list(methods), "vary": parse_variations(vary or [])}
+    parsed = {
+        "methods": split_list(methods),
+        "vary": parse_variations(vary or []),
+        "tune": parse_variations(tune or []),
+        "columns": split_list(columns),
+    }
     notes: list[Event] = []
     table = call_with_progress(api.compare, context.params | parsed, notes)
-    show_lines(results.format_comparison(table, notes[-1]["verdict"]))
+    if table:  # a shard may leave it to another
+        show_lines(results.format_comparison(table, notes[-1]["verdict"]))
     # The table also counts the failures of earlier commands, which are not this one's.
     if any(note.get("failure") for note in notes):
         raise typer.Exit(1)

@@ -105,6 +105,8 @@ def live_progress(notes: list[Event] | None = None, says_caveats: bool = True) -
 
     def report(event: Event) -> None:
         match event["event"]:
+            case kind if kind != "note" and "run" in event:  # several runs go on side by side
+                bar.update(task, description="training")
             case "round":
                 show_round(event)
             case "scored":

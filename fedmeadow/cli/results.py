@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from fedmeadow.analysis.comparison.report import column_figures
+from fedmeadow.analysis.comparison.columns import COSTS, REACHED, cell_of, filled, score_of
 from fedmeadow.analysis.model_scores import (
     gains,
     has_personal_models,
@@ -126,15 +126,17 @@ def format_comparison(table: Sequence[Json], verdict: Json) -> str:
     columns = {
         key: ["" if line[key] is None else spell(line[key]) for line in table]
         for key in table[0]
-        if not key.endswith(("_mean", "_std"))
+        if key != REACHED and not key.endswith(("_mean", "_std"))
     }
-    if not any(line.get("failed") for line in table):
-        columns.pop("failed", None)
+    for key in ("failed", "at_edge"):
+        if not any(line.get(key) for line in table):
+            columns.pop(key, None)
     presenter = presenter_of(verdict["task"])
-    figures = column_figures(presenter, table)
-    for name in presenter.printed_columns(verdict["score"], figures.keys()):
-        if name in figures:
-            columns[name.replace("_", " ")] = list(map(str, figures[name]))
+    scored = filled(list(presenter.comparison_columns()), table)
+    usual = [*presenter.printed_columns(verdict["score"], scored), *COSTS]
+    for name in filled(verdict.get("columns") or usual, table):
+        title = score_of(presenter, name).title if name in COSTS else name.replace("_", " ")
+        columns[title] = [str(cell_of(presenter, name, line)) for line in table]
     aligned = align([list(columns), *zip(*columns.values(), strict=True)])
     return "\n".join([aligned, *_lines(verdict["conclusion"])])
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import Experiment, flatten
+from fedmeadow.common.config.settings import Experiment, Train, flatten
 from fedmeadow.common.errors import InputError, RunError
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, PERSONAL_FILE
 from fedmeadow.common.tasks.summary import Summary
 from fedmeadow.deployment.reach import Sites
 from fedmeadow.launch.engines import Launch, launcher
+from fedmeadow.launch.lanes import lanes
 from fedmeadow.launch.objects import named_objects
 from fedmeadow.server.events import Report, note_event
 from fedmeadow.server.job import Job, choose_folder, plan_job
@@ -20,6 +21,7 @@ from fedmeadow.server.store.run_folder import RunFolder
 from fedmeadow.strategies.experiment import make_experiment, make_settings
 
 Engine = Literal["ray", "inline"]
+_MOST_JOBS = 256
 
 
 class Runner:
@@ -40,6 +42,8 @@ class Runner:
         self.sites = sites or Sites()
         self.sites.check(simulated=bool(engine != "ray" or workers or ray_address))
         self._engine = engine
+        self._workers = workers
+        self._ray_address = ray_address
         self._launcher = partial(launcher, engine, workers, ray_address, self.report)
 
     def note(self, text: str) -> None:
@@ -54,6 +58,26 @@ class Runner:
         """
         with self._launcher(warm) as launch:
             yield partial(self.sites.launch, report=self.report) if self.sites.real else launch
+
+    def is_inline(self, jobs: int) -> bool:
+        """Say whether runs take place in this process, if `jobs` of them go on at a time."""
+        return self._engine == "inline" and jobs == 1
+
+    @contextmanager
+    def side_by_side(self, jobs: int, train: Train) -> Iterator[list[Launch]]:
+        """Yield `jobs` functions like that of `launching`, which may be called at the same time."""
+        if not 1 <= jobs <= _MOST_JOBS:
+            raise InputError(f"jobs = {jobs}: it must be from 1 to {_MOST_JOBS}.")
+        if jobs > 1 and self.sites.real:
+            raise InputError("Real sites serve one run at a time, so --jobs is for simulations.")
+        if jobs > 1 and self._ray_address:
+            raise InputError("One run fills a Ray cluster, so --jobs cannot go with --ray-address.")
+        with self.launching() as launch:  # it checks the engine, and starts nothing by itself
+            if jobs == 1:
+                yield [launch]
+                return
+            with lanes(jobs, self._engine, self._workers, train, self.report) as launches:
+                yield launches
 
     def run(
         self,

@@ -8,6 +8,7 @@ import pytest
 
 from fedmeadow import api
 from fedmeadow.analysis.charts import HEIGHT
+from fedmeadow.analysis.comparison.columns import View
 from fedmeadow.analysis.model_scores import score_tables
 from fedmeadow.analysis.ranking import Contender, judge
 from fedmeadow.analysis.reports.evaluation_report import evaluation_report, leave_out_report
@@ -144,10 +145,10 @@ def test_a_score_no_better_than_the_baseline_gets_a_warning():
 
 def test_a_comparison_has_the_tasks_columns(tmp_path, monkeypatch):
     monkeypatch.setattr("fedmeadow.experiments.comparison.results.code_digests", lambda _: {})
-    job = SimpleNamespace(experiment=SimpleNamespace(model=SimpleNamespace(limits=[])))
-    row = Row("fedavg", {}, jobs=[job], runs={0: (SimpleNamespace(record=record), summary())})
+    experiment = SimpleNamespace(model=SimpleNamespace(limits=[]))
+    row = Row("fedavg", {}, experiment, runs={0: (SimpleNamespace(record=record), summary())})
     events = []
-    [line] = write_comparison(tmp_path, [row], events.append, real=False, score=None)
+    [line] = write_comparison(tmp_path, [row], events.append, real=False, view=View())
     assert (line["r2_mean"], line["validation_rmse_mean"]) == (0.5, 1234.56)
     printed = results.format_comparison([line], events[-1]["verdict"]).splitlines()
     assert printed[1].split()[:6] == ["fedavg", "1", "0.500", "0.500", "1235", "0.001235"]

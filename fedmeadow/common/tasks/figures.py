@@ -22,6 +22,7 @@ class Figure:
     deviation: float | None = None  # over seeds
     why_none: str = ""
     signed: bool = False
+    is_best: bool = False  # of its column, which a table then sets in bold
 
     @classmethod
     def of(cls, score: Score, scored: Scored, signed: bool = False) -> Self:
@@ -108,6 +109,12 @@ class Table:
     has_words: bool = False  # whether its cells are set to the left, as text is
     heat: Counts | None = None  # a page draws these after the first column
     shown: int = 0  # if not 0, a page folds away the rows after so many
+    groups: Sequence[str] = ()  # for each column, the start of its heading that neighbours share
+
+    @property
+    def caption(self) -> str:
+        """What a file says beside the table."""
+        return " ".join([self.aside, *self.reasons]).strip()
 
     @property
     def reasons(self) -> list[str]:

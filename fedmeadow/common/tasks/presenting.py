@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.tasks.figures import Cell, Counts, Curves, Figure, Table, heading, units_of
@@ -52,11 +52,13 @@ class Presenter:
         scores: The scores by their keys.
         basic: The score that is also given for each stage, client and domain.
         rankable: The keys of the scores by which a comparison can be ranked. By default all can.
+        column_titles: The headings of those columns of a comparison whose names say too little.
         guess: What the baseline always answers.
         sent: What a site sends to the server, in a sentence for the model card.
     """
 
     rankable: tuple[str, ...] = ()
+    column_titles: ClassVar[Mapping[str, str]] = {}
     guess = "the mean"
     sent = (
         "Each site sent its number of examples, sums of their targets, what its methods need of "
@@ -202,6 +204,10 @@ class Presenter:
         """Return the columns that a terminal shows where `key` ranks, and those are `filled`."""
         ranked = "validation" if key == self.basic.key else f"validation_{key}"
         return [ranked, key, *self.scores, "personal", "worst_client", "worst_domain"]
+
+    def purpose_columns(self, key: str) -> list[str]:
+        """Return the columns that show whom a method helps, for a table that `key` ranks."""
+        return ["personal", "worst_client", "worst_domain"]
 
     def breakdowns(self, summary: Summary, key: str) -> list[Breakdown]:
         """Return what a comparison that is ranked by `key` sets side by side of each run."""

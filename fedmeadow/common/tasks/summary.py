@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from fedmeadow.common.account import Account
 from fedmeadow.common.choice import Choice
+from fedmeadow.common.cost import Cost
 from fedmeadow.common.notices import Notices, Severity
 
 Status = Literal["completed", "failed", "interrupted"]
@@ -171,6 +172,7 @@ class Summary(Scores, _EveryRun):
     temperature: float | None = None
     selected: Selected | None = None
     auto: Choice | None = None
+    cost: Cost | None = None  # up to 0.3 it was not counted
     columns: list[ColumnEffect] = []
     account: Account | None = None
     checksum: int | None = None

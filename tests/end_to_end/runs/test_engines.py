@@ -16,7 +16,7 @@ import psutil
 import pytest
 import tomli_w
 from flower_runs import flwr_run
-from helpers import QUICK, metrics
+from helpers import QUICK, metrics, repeatable
 from machines import free_port
 
 from fedmeadow import api
@@ -106,8 +106,10 @@ def inline(experiment):
 
 
 def assert_same_run(folder, inline):
-    for name in ("model.safetensors", "summary.json", "config.toml", PERSONAL):
+    for name in ("model.safetensors", "config.toml", PERSONAL):
         assert (folder / name).read_bytes() == (inline / name).read_bytes(), name
+    summaries = [json.loads((run / "summary.json").read_text()) for run in (folder, inline)]
+    assert summaries[0] == repeatable(summaries[1])
     lines = [[line | {"seconds": 0} for line in metrics(run)] for run in (folder, inline)]
     assert lines[0] == lines[1]
 

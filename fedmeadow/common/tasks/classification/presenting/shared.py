@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 from fedmeadow.common.config.settings import Evaluate
 from fedmeadow.common.tasks.classification.estimates import RATES
@@ -45,6 +45,9 @@ class ClassPresenter(Presenter):
     """Adds the scores by class. Where the classes are unequal, plain accuracy stands back."""
 
     rankable = (ACCURACY, BALANCED, *_RANKS)
+    column_titles: ClassVar[Mapping[str, str]] = {
+        group: f"{group.capitalize()}-shot classes" for group in ("many", "medium", "few")
+    }
     guess = "the largest class"
     target = "class"
     many = "one of {:,} classes"
@@ -269,6 +272,10 @@ class ClassPresenter(Presenter):
         names = list(self.comparison_columns())
         idle = () if "few" in filled else ("many", "medium")
         return [name for name in names[: names.index(BALANCED)] if name not in idle]
+
+    def purpose_columns(self, key: str) -> list[str]:
+        personal = "personal_balanced" if key == BALANCED else "personal"
+        return [personal, "few", "worst_client", "worst_domain"]
 
     def breakdowns(self, summary: Summary, key: str) -> list[Breakdown]:
         by_client, by_domain = super().breakdowns(summary, key)
