@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedmeadow.common.cache_folder import CACHE_VARIABLE, cache_folder
+from fedmeadow.common.cache_folder import CACHE_VARIABLE, FEATURES_VARIABLE, cache_folder
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
@@ -71,6 +71,7 @@ def simulation_environment(home: Path, threads: int) -> dict[str, str]:
     # By default Ray keeps a message in shared memory for a second after its last use.
     environment.setdefault("RAY_free_objects_period_milliseconds", "0")
     environment["OMP_NUM_THREADS"] = str(threads)
+    environment[FEATURES_VARIABLE] = str(home / "features")
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return environment
 
