@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run demo demo-down docs reference test test-all lint programs
+.PHONY: install run demo demo-down docs reference test test-all gpu-check lint programs
 
 install: $(VENV)/.installed
 
@@ -46,3 +46,8 @@ test: lint docs programs
 
 test-all: lint docs programs
 	$(PYTEST) $(ARGS)
+
+# On a machine with a CUDA card: its tests, and then the table of docs/background/speed.md.
+gpu-check: install
+	$(PYTEST) -m gpu
+	$(BIN)/python benchmarks/whole_rounds.py $(ARGS)

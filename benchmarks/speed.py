@@ -10,6 +10,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median
 
@@ -73,7 +74,9 @@ def export(name: str, source: str, folder: Path, workers: int) -> tuple[torch.Te
 
 
 def pfl_python() -> Path:
-    """Return the Python of pfl's own environment, which borrows this one's PyTorch."""
+    """Return a Python that has pfl: this one, or one of its own that borrows this one's PyTorch."""
+    if find_spec("pfl"):
+        return Path(sys.executable)
     home = cache_folder() / PFL.replace("==", "-")
     python = home / "bin" / "python"
     ready = home / "ready"

@@ -7,6 +7,7 @@ from helpers import metrics, quick_run
 
 from fedmeadow.client.numpy_client import MeadowClient
 from fedmeadow.common.errors import RunError
+from fedmeadow.common.protocol.codec import encode_reply
 from fedmeadow.common.protocol.messages import TrainReply
 from fedmeadow.common.training import loop
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
@@ -50,13 +51,11 @@ def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method
 
 
 def test_a_sum_that_includes_a_refused_reply_is_never_used(tmp_path, monkeypatch):
-    train = MeadowClient.train
-
-    def boasting(*arguments):
-        reply = train(*arguments)
+    def boasting(reply):
         own = reply.contribution
-        return TrainReply(replace(own, samples=999)) if own.client == "client-3" else reply
+        is_boaster = own.client == "client-3"
+        return encode_reply(TrainReply(replace(own, samples=999)) if is_boaster else reply)
 
-    monkeypatch.setattr(MeadowClient, "train", boasting)
+    monkeypatch.setattr("fedmeadow.client.training.node_sum.encode_reply", boasting)
     with pytest.raises(RunError, match="sum includes client-3"):
         quick_run(tmp_path)
