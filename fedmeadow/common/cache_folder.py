@@ -21,6 +21,10 @@ HANDED = "objects"
 LOCK = ".lock"
 _SOURCE = "source.txt"  # its time is that of the last use
 _DAY = 86400
+_LARGE = 128 << 20  # bytes of a copy
+_VERY_LARGE = 4 << 30
+_SLOW_SIDE = 128  # pixels, from which a network takes longer for an image than its decoding does
+_MOST_SHRUNK = 4  # times; a larger original takes longer to decode than that
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,15 @@ def cache_folder() -> Path:
     if chosen:
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "fedmeadow"
+
+
+def is_large_copy(size: int, side: int, original_side: int) -> bool:
+    """Say whether images are better read as they are needed than copied into so many bytes.
+
+    Where decoding would hold up the training, a copy may be much larger.
+    """
+    decodes_in_time = side >= _SLOW_SIDE and original_side <= _MOST_SHRUNK * side
+    return size > (_LARGE if decodes_in_time else _VERY_LARGE)
 
 
 def mark_used(folder: Path, source: str) -> None:

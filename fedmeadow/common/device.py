@@ -104,14 +104,14 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
 
 
 @contextmanager
-def same_draws(device: torch.device = CPU) -> Iterator[None]:
+def same_draws(device: torch.device = CPU, seed: int = 0) -> Iterator[None]:
     """Give a user's code the same numbers from Python, NumPy and PyTorch each time."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     try:
-        with seeded(0, device):
+        with seeded(seed, device):
             yield
     finally:
         random.setstate(python_state)

@@ -1,7 +1,8 @@
 """The errors that users see."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -89,3 +90,14 @@ def raised_at(error: BaseException) -> str:
     """Return the place where a caught error was raised, as FILE:LINE."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     return f"{frame.f_code.co_filename}:{line}"
+
+
+@contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """Turn an error in the user's code of this name into an InputError that says where it was."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} failed at {raised_at(error)}: {explain(error)}") from error

@@ -16,7 +16,6 @@ from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.federation.pool import SITES_UNUSED, Pool, load_pool
 from fedmeadow.common.federation.trained_on import are_trained_on
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.examples import load_examples
 from fedmeadow.common.models.model_file import model_file_in
 from fedmeadow.common.models.outputs import check_inputs, count_inputs
 from fedmeadow.common.names.spelling import class_key
@@ -34,7 +33,7 @@ from fedmeadow.server.store.run_folder import RunFolder
 FORMAT = Format("evaluation", 1)
 _READ = ("partition.scheme", "evaluate.positive")
 _OF_TRAINING = ("source", "limit", "validation", "image-size", "augment", "classes")
-_OF_THE_MODEL = ("data.window", "data.resize")
+_OF_THE_MODEL = ("data.window", "data.resize", "data.crop-share", "data.interpolation")
 
 
 def settings_for(source: str, overrides: Mapping[str, Any]) -> Experiment:
@@ -78,7 +77,7 @@ def evaluate(
     labels = pool.labels[rows]
     device = next(model.parameters()).device
     with torch.no_grad():
-        examples = load_examples(pool.inputs, rows, labels, device)
+        examples = pool.examples(rows, device)
         check_inputs(model, examples.inputs, settings.data)
         logits = model.classify(model.extract(examples.inputs))
     check_outputs(logits, [f"example {row + 1}" for row in rows])

@@ -1,8 +1,8 @@
-"""Python objects among a run's settings: a Dataset or arrays, a model, and a method's class."""
+"""Python objects among a run's settings: data, a model, a transform, a loss, a method's class."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedmeadow.common.errors import InputError
-from fedmeadow.common.handed import hand_over, hand_over_model
+from fedmeadow.common.handed import hand_over, hand_over_callable, hand_over_model, hand_over_recipe
 from fedmeadow.strategies import registry
 
 
@@ -21,9 +21,16 @@ def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[s
     source = named.get("data.source")
     if _is_data(source):
         # Arrow is slow to import.
+        from fedmeadow.common.data.readers.dataset_parts import parts_of
         from fedmeadow.common.data.readers.stored_object import store_object
 
-        named["data.source"] = store_object(source)
+        if any(part.client for part in parts_of("data.source", source)):
+            named.setdefault("partition.scheme", "column")
+        refer = partial(_name_data, source, inline)
+        named["data.source"] = store_object(source, refer, named.get("data.cache", "auto"))
+    for key in ("data.augment", "train.loss"):
+        if callable(named.get(key)):
+            named[key] = _name_callable(key, named[key], inline)
     model = named.get("model.name")
     if callable(model):
         named["model.name"] = _name_model(model, inline)
@@ -45,13 +52,37 @@ def _is_data(source: object) -> bool:
     return not isinstance(source, str | Path | int | float | None)
 
 
+def _name_data(source: object, inline: bool, digest: str) -> str | None:
+    """Return a name by which the workers can read the object itself, if there is one."""
+    name = hand_over_recipe(source)
+    if name is None and inline:
+        return hand_over(f"{type(source).__name__}_{digest[:16]}", source)
+    return name
+
+
+def _name_callable(key: str, thing: object, inline: bool) -> str:
+    name = _own_name(thing, inline) or hand_over_recipe(thing)
+    if name:
+        return name
+    _require_inline(key, inline, "put it into a file, and name it 'module:name'")
+    return hand_over_callable(thing)
+
+
+def _own_name(thing: object, inline: bool) -> str | None:
+    """Return the name by which the workers can import a class or a function, if they can."""
+    from fedmeadow.common.recipes import importable_name  # loads PyTorch
+
+    name = importable_name(thing)
+    return name if name and (inline or not name.startswith("__main__:")) else None
+
+
 def _name_model(model: Any, inline: bool) -> str:
     from torch import nn
 
-    module = model.__module__
+    own_name = _own_name(model, inline)
+    if own_name:
+        return own_name
     name = getattr(model, "__qualname__", "")
-    if getattr(sys.modules.get(module), name, None) is model and (inline or module != "__main__"):
-        return f"{module}:{name}"
     _require_inline("model.name", inline, "put a factory into a file, and name it 'module:factory'")
     return hand_over_model(model) if isinstance(model, nn.Module) else hand_over(name, model)
 

@@ -15,7 +15,9 @@ from fedmeadow.common.federation.proxy import proxy_digest
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.examples import Stream
 from fedmeadow.common.models.outputs import check_inputs
+from fedmeadow.common.models.own_loss import try_loss
 from fedmeadow.common.models.pretrained import initial_model, with_preprocessing
+from fedmeadow.common.models.spec import task_of
 from fedmeadow.common.privacy.split_key import choose_split_key
 from fedmeadow.common.site_names import check_separate_folders, folder_name
 from fedmeadow.server.job import Job, check_data, load_checkpoint
@@ -53,6 +55,7 @@ def preflight(job: Job, trains_here: bool = False) -> Checked:
     pool = federation.pool
     for name in experiment.model.names:
         build_model(pool.spec.variant(name))
+    try_loss(task_of(pool.spec), experiment.train.loss, torch.from_numpy(pool.labels[:2]))
     if experiment.model.is_pretrained and not checkpoint:
         _check_start(experiment, federation)
     digest = pool.digest + proxy_digest(experiment.distill.proxy, pool.spec, experiment.data)

@@ -36,8 +36,8 @@ def applied_settings(record: Record) -> str:
 def idle_keys(record: Record) -> tuple[str, ...]:
     """Return the beginnings of the keys that nothing read in this run."""
     settings: dict[str, Any] = record.settings
-    kind = modality_named(settings.get("data.kind", "auto")).name
-    idle = [key for other in modalities() if other.name != kind for key in other.settings.keys]
+    read = modality_named(settings.get("data.kind", "auto")).settings.keys
+    idle = [key for other in modalities() for key in other.settings.keys if key not in read]
     scheme = settings.get("partition.scheme")
     idle += [key for key, schemes in _READ_BY_SCHEMES.items() if scheme not in schemes]
     if record.is_real:

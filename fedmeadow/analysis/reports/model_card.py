@@ -10,6 +10,7 @@ from fedmeadow.analysis.reports.applied_settings import idle_keys
 from fedmeadow.analysis.reports.record import Record
 from fedmeadow.analysis.table_files import as_markdown, markdown_text
 from fedmeadow.common.config.data_table import HUB
+from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.tasks.figures import Cell, Table, count_cell
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.tasks.summary import ExternalScores, Summary
@@ -61,7 +62,8 @@ def _escaped(sentences: Iterable[str]) -> list[str]:
 
 def _model(summary: Summary, settings: Mapping[str, Any]) -> Iterator[str]:
     model = summary.models[0]
-    is_pretrained = settings.get("model.pretrained") or model.architecture.startswith(HUB)
+    brings_weights = modality_named(settings.get("data.kind", "auto")).settings.brings_weights
+    is_pretrained = settings.get("model.pretrained") or brings_weights
     start = "pre-trained" if is_pretrained else "random"
     yield (
         f"It is a {_without_folder(model.architecture)} with {model.parameters:,} parameters, "

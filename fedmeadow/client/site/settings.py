@@ -30,7 +30,7 @@ class SiteSettings(Terms):
     data: str = ""
     state: str = ""
     max_width: float = Field(1.0, gt=0, le=1)
-    # The model factories that it will run, with commas. A bare SuperNode runs any code anyway.
+    # The models, transforms and losses that it will run, with commas. A bare SuperNode runs any.
     factories: str = "*"
     min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
     bundle: str = ""  # the folder of its credentials, by which it knows its peers
@@ -73,11 +73,13 @@ class SiteSettings(Terms):
         return Identity.open(Path(self.bundle).expanduser()) if self.bundle else None
 
     def adopt(self, experiment: Experiment) -> Experiment:
-        """Return the server's experiment on this site's data, if the site trusts its model."""
-        for name in filter(is_factory, experiment.model.names):
-            if not {"*", name} & set(self.factories.split(",")):
+        """Return the server's experiment on this site's data, if the site trusts its code."""
+        code = [("model", name) for name in filter(is_factory, experiment.model.names)]
+        code += [("transform", experiment.data.own_transform), ("loss", experiment.train.loss)]
+        for role, name in code:
+            if name and not {"*", name} & set(self.factories.split(",")):
                 raise ExperimentError(
-                    f"The experiment's model runs the code '{name}'. If the site trusts it, it "
+                    f"The experiment's {role} runs the code '{name}'. If the site trusts it, it "
                     "must name it with --factory."
                 )
         data = as_read_here(

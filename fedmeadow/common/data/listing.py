@@ -17,7 +17,17 @@ from fedmeadow.common.tasks.labels import LabelForm
 # Where it came from, for messages; and a file, a file's bytes, or uint8 or uint16 pixels.
 RawImage = tuple[str, Path | bytes | Array]
 Images = Callable[[], Iterable[RawImage]]
+# Returns the image of a row. With a seed, that is as the source's own transforms change it.
+ImageAt = Callable[[int, int | None], RawImage]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
 _NO_GROUP = "(no group, "
+
+
+class Transformed(NamedTuple):
+    """What a user's own transforms show of the images that they are meant to make."""
+
+    size: int = 0  # the longer side, or 0 if that is the original's
+    normalisation: Normalisation | None = None
 
 
 class SpareColumn(NamedTuple):
@@ -36,6 +46,7 @@ class Block:
     rows: range
     where: Callable[[int], str]  # names one of them, counted from the block's start
     images: Images
+    image_at: ImageAt | None = None  # with rows counted from its start, if they can be read singly
 
 
 @dataclass
@@ -59,6 +70,8 @@ class Listing:
         paths: Reads each row's path inside the source, with slashes, if the images have any.
         lists_files: Whether each image is a file of its own.
         thumbnails: Returns a few pixels of the images in some rows, if they can be decoded.
+        transformed: What the source's own transforms make of its images.
+        variation: A digest of how they change images at random, or nothing if they do not.
         notices: Notes on the reading, and doubts, which refuse a strict one.
     """
 
@@ -75,6 +88,8 @@ class Listing:
     paths: Callable[[], Sequence[str]] = tuple
     lists_files: bool = False
     thumbnails: Callable[[list[int]], Array] | None = None
+    transformed: Transformed = field(default_factory=Transformed)
+    variation: str = ""
     notices: Notices = field(default_factory=Notices)
 
     labels: list[object] = field(default_factory=list)
@@ -93,6 +108,7 @@ class Listing:
         sites: Sequence[str | None] = (),
         groups: Sequence[str | None] = (),
         where: Callable[[int], str] | None = None,
+        image_at: ImageAt | None = None,
     ) -> None:
         """List the rows of one file or array.
 
@@ -104,10 +120,12 @@ class Listing:
             sites: One a row, if it names any.
             groups: One a row, if it names any.
             where: Names a row in messages, if its number after the title does not.
+            image_at: Reads one image, if that is quick.
         """
         count = len(labels)
         rows = range(len(self.labels), len(self.labels) + count)
-        self.blocks.append(Block(title, rows, where or (lambda n: f"{title}, row {n}"), images))
+        where = where or (lambda row: f"{title}, row {row}")
+        self.blocks.append(Block(title, rows, where, images, image_at))
         self.labels += labels
         self.splits += [split] * count if isinstance(split, str) else split
         if isinstance(split, str) and not count:
@@ -148,8 +166,19 @@ class Listing:
 
     def where(self, row: int) -> str:
         """Name a row in a message."""
-        block = self.blocks[bisect_right(self.blocks, row, key=lambda b: b.rows.start) - 1]
+        block = self._block_of(row)
         return block.where(row - block.rows.start)
+
+    @property
+    def reads_singly(self) -> bool:
+        """Whether any one image can be read without those before it."""
+        return all(block.image_at for block in self.blocks)
+
+    def image_at(self, row: int, seed: int | None) -> RawImage:
+        """Return one row's image, if the listing `reads_singly`."""
+        block = self._block_of(row)
+        assert block.image_at
+        return block.image_at(row - block.rows.start, seed)
 
     def images(self, rows: Sequence[int]) -> Iterator[RawImage]:
         """Yield the images of these rows. A block is read once for each ascending run of them."""
@@ -160,6 +189,9 @@ class Listing:
                 if not wanted.isdisjoint(block.rows):
                     numbered = enumerate(block.images(), block.rows.start)
                     yield from (image for row, image in numbered if row in wanted)
+
+    def _block_of(self, row: int) -> Block:
+        return self.blocks[bisect_right(self.blocks, row, key=lambda b: b.rows.start) - 1]
 
 
 def no_group(row: int) -> str:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,6 +34,11 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, agree_on_task, targets_type
 from fedmeadow.common.tasks.targets import Targets, refuse_unrecorded
 from fedmeadow.common.text import some
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedmeadow.common.models.examples import Examples
 
 SITES_UNUSED = 'The sites in the data are used only with partition.scheme = "column".'
 
@@ -105,19 +110,46 @@ class Pool:
 
         The inputs of no rows have the greatest width that any could have.
         """
+        return self.begin(rows, None)()
+
+    def begin(self, rows: Array, seeds: Array | None) -> Callable[[], Array]:
+        """Begin to read `inputs`, and return the function that waits for them.
+
+        With a seed for each row, they are as the user's own transforms change them.
+        """
         portions = self.portions + self.validation_portions
         places = np.searchsorted([portion.stop for portion in portions], rows, side="right")
-        taken = {}
+        begun = {}
         for place in np.unique(places):
             portion = portions[place]
-            source_rows = rows[places == place] - portion.start
-            taken[place] = portion.stored.take(source_rows, self.spec.inputs)
-        blanks = (portion.stored.take(rows, self.spec.inputs) for portion in self.portions)
-        widest = max(taken.values() or blanks, key=lambda part: part.shape[1:])
-        inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
-        for place, part in taken.items():
-            inputs[places == place, : part.shape[1]] = part
-        return inputs
+            here = places == place
+            own_seeds = None if seeds is None else seeds[here]
+            source_rows = rows[here] - portion.start
+            begun[place] = portion.stored.begin(source_rows, self.spec.inputs, own_seeds)
+
+        def finish() -> Array:
+            taken = {place: wait() for place, wait in begun.items()}
+            blanks = (portion.stored.take(rows, self.spec.inputs) for portion in self.portions)
+            widest = max(taken.values() or blanks, key=lambda part: part.shape[1:])
+            inputs = np.zeros((len(rows), *widest.shape[1:]), widest.dtype)
+            for place, part in taken.items():
+                inputs[places == place, : part.shape[1]] = part
+            return inputs
+
+        return finish
+
+    def examples(self, rows: Array, device: "torch.device") -> "Examples":
+        """Return the examples in these rows: on the device, or streamed to it."""
+        import torch  # checking a source needs no PyTorch
+
+        from fedmeadow.common.models.examples import Examples, Stream, load_examples
+
+        stored = [portion.stored for portion in self.portions]
+        if not any(inputs.is_lazy for inputs in stored):
+            return load_examples(self.inputs, rows, self.labels[rows], device)
+        varies = any(inputs.varies for inputs in stored)
+        stream = Stream(self.inputs, rows, device, self.begin, varies)
+        return Examples(stream, torch.from_numpy(self.labels[rows]).to(device))
 
     @property
     def pooled(self) -> PooledInputs[Any]:
@@ -282,8 +314,10 @@ def _store(
 
     A part is a source's number, that source, some rows of its index, and their inputs.
     """
+    examples = sum(len(source.index.inputs) for source in sources)
     for number, source in enumerate(sources):
         index = source.index
+        source.pooled_examples = examples
         stored = source.stored(spec.inputs)
         notices.extend(index.notices)
         notices.note(*stored.notes)

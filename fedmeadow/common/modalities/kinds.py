@@ -8,12 +8,13 @@ from fedmeadow.common.config.settings import Experiment, flatten
 from fedmeadow.common.config.upgrade import with_format_defaults
 from fedmeadow.common.data.reading import NONE, Reading
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.published.hub import kind_read_by
 from fedmeadow.common.modalities.registry import (
     DEFAULT_KIND,
     check_takes,
     modalities,
+    modalities_taking,
     modality_named,
-    modality_taking,
 )
 from fedmeadow.common.text import some
 
@@ -49,13 +50,24 @@ def choose_kind(asked: Experiment, names_model: bool) -> Kind:
     data = asked.data
     if data.kind != "auto":
         return data.kind
-    taker = modality_taking(asked.model.names[0]) if names_model else None
-    if taker and taker.name != DEFAULT_KIND:
-        return taker.name
+    name = asked.model.names[0]
+    takers = [taker.name for taker in modalities_taking(name)] if names_model else []
+    if len(takers) == 1 and takers != [DEFAULT_KIND]:
+        return takers[0]
     for modality in modalities():
         if modality.settings.are_implied(data):
             return modality.name
-    return kind_of(data.sources[0], Reading(data, asked.format == 1))
+    source = data.sources[0]
+    if len(takers) > 1:  # a model of the Hub, whose own files say what it reads
+        read = kind_read_by(name)
+        is_here = "source" in data.model_fields_set and not _is_missing(Path(source))
+        if read or not is_here:  # a SuperLink may have files that this machine lacks
+            return read or takers[-1]
+    return kind_of(source, Reading(data, asked.format == 1))
+
+
+def _is_missing(source: Path) -> bool:
+    return source.is_absolute() and not source.exists()
 
 
 def one_kind(kinds: Mapping[str, Kind]) -> Kind:
@@ -98,9 +110,10 @@ def _check_keys(experiment: Experiment, kind: Kind) -> None:
     usual = Experiment().to_flat()
     # A config.toml of format 2 has that format's defaults written out, whatever its kind of data.
     earlier = usual | flatten(with_format_defaults({"format": 2}))
+    own_keys = modality_named(kind).settings.keys
     for other in modalities():
         for key in other.settings.keys:
-            if other.name != kind and asked[key] not in (usual[key], earlier[key]):
+            if key not in own_keys and asked[key] not in (usual[key], earlier[key]):
                 raise InputError(
                     f"{key} is for {KINDS[other.name]}, and this is for {KINDS[kind]}."
                 )

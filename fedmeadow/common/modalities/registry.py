@@ -33,15 +33,15 @@ def modalities() -> list[Modality[Any, Any]]:
     return [modality_named(kind) for kind in _MODALITIES]
 
 
-def modality_taking(architecture: str) -> Modality[Any, Any] | None:
-    """Return the modality of a model's name, or None for a user's own and for an unknown one."""
-    return next((found for found in modalities() if found.settings.takes(architecture)), None)
+def modalities_taking(architecture: str) -> list[Modality[Any, Any]]:
+    """Return the modalities that have a model of this name. A user's own has none."""
+    return [found for found in modalities() if found.settings.takes(architecture)]
 
 
 def check_takes(architecture: str, modality: Modality[Any, Any]) -> None:
     """Raise InputError if the model of this name cannot read this kind of data."""
-    taker = modality_taking(architecture)
-    if not (taker is modality if taker else modality.settings.takes_own_models):
+    takers = modalities_taking(architecture)
+    if not (modality in takers if takers else modality.settings.takes_own_models):
         raise InputError(
             f"model.name = '{architecture}' does not take {KINDS[modality.name]}. Choose "
             f"{modality.settings.models_in_words}, or set data.kind to what the data is."

@@ -5,7 +5,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -37,11 +37,15 @@ class StoredInputs(ABC):
         digest: A digest of the inputs. Stored runs resume against its value.
         notes: What showed while they were stored.
         names: Lists the examples as messages name them.
+        is_lazy: Whether they are read from the source as they are needed, and never held.
+        varies: Whether a user's own transforms change them for training.
     """
 
     digest: str
     notes: list[str]
     names: Callable[[], list[str]]
+    is_lazy = False
+    varies = False
 
     @property
     @abstractmethod
@@ -51,6 +55,13 @@ class StoredInputs(ABC):
     @abstractmethod
     def take(self, places: Array, spec: Any) -> Array:
         """Return the inputs at these places, as a model of this `InputSpec` takes them."""
+
+    def begin(self, places: Array, spec: Any, seeds: Array | None) -> Callable[[], Array]:
+        """Begin to `take` inputs, and return the function that waits for them.
+
+        With a seed for each place, they are as the user's own transforms change them.
+        """
+        return partial(self.take, places, spec)
 
     def note_unfamiliar(self, name: str, places: Array, spec: Any, notices: Notices) -> None:
         """Say how the inputs at these places differ from those that a model was trained on."""
@@ -63,11 +74,13 @@ class InputSource(ABC):
         kind: Its modality's value of `data.kind`.
         title: Its name, without what is not needed to tell it from others.
         reading: How the settings have it read.
+        pooled_examples: The number of examples in all the sources that are read together with it.
     """
 
     kind: ClassVar[Kind]
     title: str
     reading: Reading
+    pooled_examples = 0
 
     @property
     @abstractmethod

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fedmeadow.common.arrays import Arrays, nest, unnest
 from fedmeadow.common.config.settings import Experiment, Model
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.published import lora
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
-from fedmeadow.common.models.foreign import is_foreign
 from fedmeadow.common.models.own_weights import OwnWeights, own_weights
 from fedmeadow.common.models.spec import ModelSpec, is_factory, networks_of
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
@@ -41,24 +41,27 @@ def with_preprocessing(experiment: Experiment) -> Experiment:
 
 def initial_model(experiment: Experiment, spec: ModelSpec) -> Arrays:
     """Return the arrays of the seed, with the pre-trained backbone if there is one."""
-    for architecture in filter(is_foreign, experiment.model.names):
-        try_out(spec.variant(architecture), experiment.data.strict)
+    settings = spec.modality.settings
+    for architecture in experiment.model.names:
+        if not (architecture in settings.built_in or settings.brings_weights):
+            try_out(spec.variant(architecture), experiment.data.strict)
     model = build_model(spec, experiment.seed).arrays()
     networks = networks_of(spec)
-    if spec.modality.settings.brings_weights:
+    if settings.brings_weights:
         brought = networks.brought_arrays(spec.architecture, unnest(BACKBONE, model))
         return model | nest(BACKBONE, brought)
     source = experiment.model.pretrained
     if not source or has_own_weights(experiment.model):
         return model
     given = _read(source) if isinstance(source, str) else networks.download(spec.architecture)
-    found = {_bare(name): tensor for name, tensor in given.items()}
+    found = {_bare(name): tensor for name, tensor in lora.merged(given).items()}
     origin = source if isinstance(source, str) else "the download"
     backbone = {}
     for name, fresh in unnest(BACKBONE, model).items():
-        tensor = found.get(_bare(name))
-        if fresh.dtype.kind != "f":  # a counter starts anew
+        published = lora.published_name(name)
+        if published is None or fresh.dtype.kind != "f":  # an adapter and a counter start anew
             continue
+        tensor = found.get(_bare(published))
         if tensor is None or tensor.shape != fresh.shape:
             held = "lacks it" if tensor is None else f"has {tuple(tensor.shape)}"
             fault = (

@@ -12,8 +12,8 @@ from fedmeadow.common.errors import InputError, suggest
 from fedmeadow.common.modalities.registry import (
     HasInputs,
     modalities,
+    modalities_taking,
     modality_named,
-    modality_taking,
 )
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.tasks.registry import DEFAULT_TASK, TASKS, make_task
@@ -121,7 +121,7 @@ def is_factory(architecture: str) -> bool:
 def check_architecture(architecture: str, width: float = 1.0) -> None:
     """Raise InputError if no model has this name, or none of this width."""
     all_settings = [modality.settings for modality in modalities()]
-    if not (modality_taking(architecture) or is_factory(architecture)):
+    if not (modalities_taking(architecture) or is_factory(architecture)):
         built_in = [name for settings in all_settings for name in settings.built_in]
         raise InputError(
             f"model.name = '{architecture}' is not known. {suggest(architecture, built_in)} "
@@ -168,8 +168,8 @@ def wants_stages(experiment: Experiment) -> bool:
         return model.features == "stages"
     if experiment.privacy.epsilon or not model.is_uniform:  # noise grows with the features
         return False
-    modality = modality_taking(model.names[0])  # a user's own class has none
-    return modality is not None and modality.settings.suits_stages(model.names[0])
+    settings = modality_named(experiment.data.kind).settings
+    return settings.takes(model.names[0]) and settings.suits_stages(model.names[0])
 
 
 def check_norm(model: Model) -> None:

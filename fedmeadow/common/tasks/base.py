@@ -136,6 +136,10 @@ class Task(ABC):
         """Return the probability of each class."""
         raise InputError(f'A model of data.task = "{self.name}" gives no probabilities.')
 
+    def for_own_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a batch's outputs and targets in the form that PyTorch's usual loss takes."""
+        return logits, targets
+
     def in_own_unit(self, logits: Tensor) -> Tensor:
         """Return the head's outputs as a user reads them."""
         is_scaled = (self.centre, self.scale) != (0, 1)

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fedmeadow.common import handed
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.registry import modality_named
@@ -41,18 +42,23 @@ class Provenance(BaseModel, frozen=True):
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
-    """Return a digest of each outside method and model factory, by its name."""
+    """Return a digest of each outside method, model factory, transform and loss, by its name."""
     outside = (name for name in split_method(experiment.method) if name not in METHODS)
     objects: dict[str, Any] = {name: part_class(name) for name in outside}
     for name in filter(is_factory, experiment.model.names):
         module, attribute = name.split(":")
         with suppress(Exception):  # building the model says what is wrong with it
             objects[name] = getattr(import_module(module), attribute)
+    for name in filter(None, [experiment.data.own_transform, experiment.train.loss]):
+        module = name.partition(":")[0]
+        if module not in ("__main__", handed.__name__):  # a handed object's name is its digest
+            with suppress(Exception):
+                objects[name] = import_module(module)  # the object itself may be a library's
     return {name: _running_digest(found) for name, found in objects.items()}
 
 
 def weights_digest(experiment: Experiment) -> dict[str, str]:
-    """Return a digest of the pre-trained file or the text encoder, if that is still there."""
+    """Return a digest of the pre-trained file or the Hub's model, if that is still there."""
     brought = modality_named(experiment.data.kind).settings.start_digest(experiment.model)
     if brought:
         return {WEIGHTS: brought}
@@ -84,7 +90,8 @@ def _code_digest(found: Any) -> str:
 
     A script also holds the calls of the API, so of its text only the source of `found` counts.
     """
-    name = getattr(found, "__module__", "__main__").partition(".")[0]
+    home = found.__name__ if inspect.ismodule(found) else getattr(found, "__module__", "__main__")
+    name = home.partition(".")[0]
     digest = hashlib.sha256()
     module = sys.modules[name]
     places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None) or ""]

@@ -11,7 +11,7 @@ class ClassWeights(Part):
 
     name = "class-weights"
     declares = Declaration(private_under=("client",), why_not_private=MIXES_EXAMPLES, balances=True)
-    slots = frozenset({Slot.OFFSET})  # an offset would correct the same imbalance again
+    slots = frozenset({Slot.LOSS, Slot.OFFSET})  # an offset would correct the same imbalance again
 
     def train(self, local: Local, proceed: Proceed) -> Trained:
         local.plan.criterion = WeightedLoss(1 / local.class_counts().clamp(min=1))

@@ -105,6 +105,8 @@ def _unmet_need(part: Part, experiment: Experiment, real: bool) -> str | None:
             f'cannot be used with train.optimiser = "{optimiser}": {declared.needs_sgd}, which '
             "holds only for SGD"
         )
+    if Slot.LOSS in part.slots and experiment.train.loss:
+        return "sets the loss itself, so it cannot be used with train.loss"
     if declared.needs_one_architecture and len(set(model.names)) > 1:
         return "fixes one classifier for one architecture's features, and model.name lists several"
     reason = declared.needs_trained_backbone

@@ -191,7 +191,7 @@ def test_a_factory_gets_the_number_of_inputs(table, tmp_path):
     [
         ({"model.name": "resnet18"}, "does not take a table"),
         ({"data.augment": "crop"}, "data.augment is for images"),
-        ({"model.tune": "lora"}, "adapts a text encoder"),
+        ({"model.tune": "lora"}, "adapts a transformer"),
         ({"method": "feddf", "distill.proxy": "generator"}, "the generator makes only images"),
         ({"method": "moon", "model.name": "linear"}, "has no backbone"),
         ({"method": "alignment"}, "convolution"),

@@ -57,11 +57,27 @@ class Picture(NamedTuple):
     fingerprint: int  # of the whole image; 0 if it is of one shade, and so no one's copy
 
 
+class Whole(NamedTuple):
+    """An image at its own size: upright, opaque, and of 8 bits."""
+
+    image: Image.Image
+    values: Array  # before inverting, since a negative of 12 bits is as flat, though nearly white
+    deep: bool  # whether its file has 16 bits, and is not all 0
+
+
+@contextmanager
+def _without_size_warning() -> Iterator[None]:
+    """Our own limit is lower than Pillow's. This is not safe in threads."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        yield
+
+
 def is_image(file: Path) -> bool:
     """Return whether a file's name, or for DICOM its first bytes, make it an image."""
     return file.suffix.lower() in SUFFIXES or dicom.is_dicom(file)
 
 
+@_without_size_warning()
 def inspect(raw: RawImage) -> Form:
     """Return an image's form, from its header. Only a 16-bit file is read whole."""
     origin, content = raw
@@ -69,17 +85,23 @@ def inspect(raw: RawImage) -> Form:
         deep = content.dtype == np.uint16
         return Form(max(content.shape[:2]), content.ndim == 3, _white(content) if deep else 0)
     if dicom.is_dicom(content):
-        height, width, coloured = dicom.inspect(origin, content)
-        if height * width > MOST_PIXELS:
-            raise _too_large(origin)
-        return Form(max(height, width), coloured)
+        return _dicom_form(origin, content)
     with _opened(raw, PLAIN) as image:
         white = _white(np.asarray(image)) if image.mode.startswith("I") else 0
         return Form(max(image.size), Image.getmodebase(image.mode) != "L", white)
 
 
+@_without_size_warning()
 def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering) -> Picture:
     """Return an image as uint8 pixels of the shape (size, size, channels), upright and opaque."""
+    whole = decode_whole(raw, channels, rendering)
+    pixels = np.asarray(squared(whole.image, size, rendering))
+    tone = tone_of(whole.values, pixels, whole.deep)
+    return Picture(pixels.reshape(size, size, channels), tone, fingerprint_of(whole.values))
+
+
+def decode_whole(raw: RawImage, channels: int, rendering: Rendering) -> Whole:
+    """Return an image before it is resized. Several threads may call this at once."""
     with _opened(raw, rendering) as opened:
         deep = _is_deep(raw, opened)
         negative = _is_negative(opened)
@@ -88,13 +110,11 @@ def decode_picture(raw: RawImage, size: int, channels: int, rendering: Rendering
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert("RGB" if channels == 3 else "L")
-        pixels = np.asarray(_square(ImageOps.invert(image) if negative else image, size, rendering))
-        # Before inverting, since a negative of 12 bits is as flat, though nearly white.
-        whole = np.asarray(image)
-        tone = tone_of(whole, pixels, deep and not _is_zero(raw, opened))
-        return Picture(pixels.reshape(size, size, channels), tone, _fingerprint(whole))
+        shown = ImageOps.invert(image) if negative else image
+        return Whole(shown, np.asarray(image), deep and not _is_zero(raw, opened))
 
 
+@_without_size_warning()
 def sample(raw: RawImage, size: int) -> Array:
     """Return the grey values at a grid of points, without blending any shades."""
     with _opened(raw, PLAIN) as image:
@@ -102,16 +122,24 @@ def sample(raw: RawImage, size: int) -> Array:
         return np.asarray(grey.resize((size, size), Image.Resampling.NEAREST))
 
 
-def _square(image: Image.Image, size: int, rendering: Rendering) -> Image.Image:
-    smooth = Image.Resampling.BILINEAR
+def squared(image: Image.Image, size: int, rendering: Rendering) -> Image.Image:
+    """Return an image as the square that a model takes."""
+    smooth = Image.Resampling[rendering.interpolation.upper()]
     if rendering.resize == "crop":
-        return ImageOps.fit(image, (size, size), smooth)
+        return ImageOps.fit(image, (size, size), smooth, bleed=(1 - rendering.crop_share) / 2)
     if rendering.resize == "stretch":
         return image.resize((size, size), smooth)
     width, height = (max(round(side * size / max(image.size)), 1) for side in image.size)
     square = Image.new(image.mode, (size, size))
     square.paste(image.resize((width, height), smooth), ((size - width) // 2, (size - height) // 2))
     return square
+
+
+def _dicom_form(origin: str, content: Path | bytes) -> Form:
+    height, width, coloured = dicom.inspect(origin, content)
+    if height * width > MOST_PIXELS:
+        raise _too_large(origin)
+    return Form(max(height, width), coloured)
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -121,7 +149,8 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _fingerprint(whole: Array) -> int:
+def fingerprint_of(whole: Array) -> int:
+    """Return a number that is equal for copies, or 0 for an image of one shade."""
     if whole.min() == whole.max():
         return 0
     return int.from_bytes(hashlib.sha256(whole.tobytes()).digest()[:7])
@@ -203,13 +232,10 @@ def _opened(raw: RawImage, rendering: Rendering) -> Iterator[Image.Image]:
         if (len(content) if isinstance(content, bytes) else content.stat().st_size) > LARGEST_FILE:
             raise ValueError(f"it is larger than the limit of {LARGEST_FILE >> 20} MiB")
         if dicom.is_dicom(content):
-            inspect(raw)
+            _dicom_form(origin, content)
             yield Image.fromarray(dicom.render(origin, content, rendering))
             return
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(file, formats=_FORMATS) as image,
-        ):
+        with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image

@@ -1,6 +1,7 @@
 """DICOM files, through pydicom. No message quotes a header, since messages may leave a site."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from fedmeadow.common.data.images.rendering import Rendering, scaled
 from fedmeadow.common.data.listing import RawImage
 from fedmeadow.common.errors import InputError, import_extra
 
+_ONE_AT_A_TIME = threading.RLock()  # a file is read with the whole process's logger silenced
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _MAGIC = slice(128, 132)
 _GREY = ("MONOCHROME1", "MONOCHROME2")
@@ -92,6 +94,7 @@ def _opened(origin: str, content: Path | bytes, pixels: bool) -> Iterator[Any]:
     pydicom = import_extra("pydicom", "dicom", f"{origin} is a DICOM file, and reading it")
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     logger = pydicom.config.logger
+    _ONE_AT_A_TIME.acquire()
     was_disabled = pydicom.config.logger.disabled
     logger.disabled = True  # like its warnings and errors, it quotes the header's values
     try:
@@ -106,3 +109,4 @@ def _opened(origin: str, content: Path | bytes, pixels: bool) -> Iterator[Any]:
         ) from None
     finally:
         logger.disabled = was_disabled
+        _ONE_AT_A_TIME.release()

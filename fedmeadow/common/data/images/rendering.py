@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.data_table import Data, Resize
+from fedmeadow.common.config.data_table import Data, Interpolation, Resize
 from fedmeadow.common.errors import InputError
 
 WHITES = (255, 1023, 4095, 16383, 65535)  # of 8, 10, 12, 14 and 16 bits
@@ -21,11 +21,19 @@ class Rendering(BaseModel, frozen=True):
     white: int = Field(WHITES[-1], ge=1)  # in a 16-bit file, unless there is a window
     window: tuple[float, float] | Literal["image"] | None = None
     dicom_rules: Literal[1, 2] = 2
+    crop_share: float = Field(1.0, gt=0, le=1)
+    interpolation: Interpolation = "bilinear"
 
     @classmethod
     def chosen(cls, data: Data, whites: Mapping[str, int]) -> Self:
         """`whites` has each source's or site's own, or 0 if it holds no 16-bit files."""
-        make = partial(cls, resize=data.resize, dicom_rules=data.dicom_rules)
+        make = partial(
+            cls,
+            resize=data.resize,
+            dicom_rules=data.dicom_rules,
+            crop_share=data.crop_share,
+            interpolation=data.interpolation,
+        )
         if isinstance(data.window, list):
             return make(window=(data.window[0], data.window[1]))
         if data.window == "image":

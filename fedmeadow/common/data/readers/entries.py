@@ -62,6 +62,7 @@ class FileListing(Listing):
             [entry.cells.get("site") for entry in entries],
             [entry.cells.get("group") for entry in entries],
             lambda row: entries[row].line or entries[row].origin,
+            lambda row, _seed: (entries[row].origin, entries[row].file),
         )
         for doubt in self.class_doubts:
             self.notices.doubt(doubt, settled_by="data.classes")

@@ -1,39 +1,42 @@
 """A user's own Dataset or arrays, from `dataset:package.module:factory`."""
 
 import hashlib
-import io
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import DATASET
-from fedmeadow.common.data.listing import Listing, RawImage
+from fedmeadow.common.data.images.decoding import inspect
+from fedmeadow.common.data.images.own_transforms import NOT_SEEDED, as_raw, global_draws, watched
+from fedmeadow.common.data.listing import Listing, Normalisation, RawImage, Transformed
 from fedmeadow.common.data.readers.dataset_parts import (
+    Part,
     class_names,
+    has_places,
+    is_frame,
+    is_pair,
     matched_by_name,
     origins_of,
+    parts_of,
     path_of,
 )
 from fedmeadow.common.data.reading import Reading
-from fedmeadow.common.errors import InputError, explain, raised_at
-from fedmeadow.common.names.column_roles import usual_split
+from fedmeadow.common.errors import InputError, users_code
 
-_REPEATED = 16  # examples that are read twice, to find a random transform
+_TRIED = 16  # examples of each part, which are read several times to find its transforms
 
 
 class _Example(NamedTuple):
     origin: str
     image: Path | bytes | Array
     cells: dict[str, Any]
+    normalisation: Normalisation | None = None  # that the Dataset applied, and that was undone
 
 
 def read_factory(name: str, reading: Reading) -> tuple[Listing, str]:
@@ -44,42 +47,43 @@ def read_factory(name: str, reading: Reading) -> tuple[Listing, str]:
     from fedmeadow.common.device import same_draws  # loads PyTorch
 
     # Every process calls the factory, and a `random_split` in it must give each the same.
-    with _users_code(name), same_draws():
-        made = getattr(import_module(found[1]), found[2])()
+    with users_code(name), same_draws():
+        named = getattr(import_module(found[1]), found[2])
+        made = named() if callable(named) else named
     return read_dataset(name, made, reading)
 
 
 def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
     """Return the listing, and a digest of all examples: nothing else tells whether they changed."""
-    parts = splits_of(name, made)
-    names = class_names(parts["train"])
-    if names and any(class_names(part) not in (None, names) for part in parts.values()):
-        raise InputError(f"The splits of {name} number their classes differently: see `classes`.")
-    listing = Listing(name, label_names=reading.finding_columns or names or ())
+    parts = parts_of(name, made)
+    names = _class_names(name, parts)
+    listing = Listing(name, label_names=reading.finding_columns or names)
     digest = hashlib.sha256()
     origins = []
     files = []
-    for split, part in parts.items():
-        examples = partial(_examples, name, split, part, reading)
+    readers = [_Reader(name, part, reading) for part in parts]
+    for part, reader in zip(parts, readers, strict=True):
         marks = []
         rows = []
-        for example in examples():
+        for example in reader.examples():
             marks.append(_mark(example))
             rows.append(example.cells)
             files.append(example.image.as_posix() if isinstance(example.image, Path) else "")
-        if list(map(_mark, islice(examples(), _REPEATED))) != marks[:_REPEATED]:
+        if list(map(_mark, islice(reader.examples(), _TRIED))) != marks[:_TRIED]:
             raise InputError(
-                f"{name} gives other examples each time that it is read. Remove its random "
-                "transforms and its shuffling, and set data.augment instead."
+                f"{name} gives other examples each time that it is read. Remove its shuffling. To "
+                "transform at random, it needs __len__ and __getitem__, and must draw from the "
+                "global generator of PyTorch, NumPy or Python."
             )
-        digest.update(split.encode() + b"".join(marks))
+        digest.update(part.split.encode() + b"".join(marks))
         sites, groups = (
             [str(cells[meaning]) if meaning in cells else None for cells in rows]
             for meaning in ("site", "group")
         )
-        origins += origins_of(part, len(rows))
+        origins += origins_of(part.examples, len(rows))
         labels = [cells["label"] for cells in rows]
-        listing.add(f"{name}, {split}", labels, split, partial(_images, examples), sites, groups)
+        image_at = reader.image_at if has_places(part.examples) else None
+        listing.add(reader.title, labels, part.split, reader.images, sites, groups, None, image_at)
     if len(origins) == len(files) and not reading.data.as_0_3:
         listing.paths = lambda: [
             file or path_of(origin) for file, origin in zip(files, origins, strict=True)
@@ -90,63 +94,154 @@ def read_dataset(name: str, made: Any, reading: Reading) -> tuple[Listing, str]:
                 listing.labels = matched
                 digest.update(repr(matched).encode())
     digest.update(repr(list(listing.label_names)).encode())
+    _add_transforms(listing, readers)
+    if listing.transformed != Transformed():
+        digest.update(repr((listing.transformed, listing.variation)).encode())
     return listing, digest.hexdigest()
 
 
-def splits_of(name: str, made: Any) -> dict[str, Any]:
-    """Return the examples by split, from one set of them, a pair of sets, or a dict of sets."""
-    if isinstance(made, Mapping):
-        parts = {usual_split(str(key)): part for key, part in made.items()}
-        if "train" not in parts or "" in parts or len(parts) < len(made):
-            raise InputError(f"{name}: its splits must be 'train', 'validation' and 'test'.")
-        return {split: parts[split] for split in ("train", "test", "val") if split in parts}
-    if isinstance(made, tuple) and len(made) == 2 and not is_pair(made):
-        return {"train": made[0], "test": made[1]}
-    return {"train": made}
+def _class_names(name: str, parts: list[Part]) -> list[str]:
+    """Return the names of the first part's classes. A client's splits must all have the same."""
+    trained = {part.client: class_names(part.examples) for part in parts if part.split == "train"}
+    for part in parts:
+        names = trained.get(part.client)
+        if names and class_names(part.examples) not in (None, names):
+            raise InputError(
+                f"The splits of {name} number their classes differently: see `classes`."
+            )
+    return class_names(parts[0].examples) or []
 
 
-def is_frame(part: Any) -> bool:
-    """Say whether it is a DataFrame, without importing a library that has them."""
-    return hasattr(part, "columns") and hasattr(part, "dtypes")
+def _add_transforms(listing: Listing, readers: "list[_Reader]") -> None:
+    """Tell the listing what the parts' own transforms do. Those for training come first."""
+    size = next((reader.varied_size for reader in readers if reader.varied_size), 0)
+    normalisation = next((reader.normalisation for reader in readers if reader.normalisation), None)
+    listing.transformed = Transformed(size, normalisation)
+    if not size:
+        return
+    listing.variation = hashlib.sha256(b"".join(each.variation for each in readers)).hexdigest()
+    if any(reader.stays_random for reader in readers):
+        listing.notices.caveat(
+            "The Dataset changes its images at random, in a way that cannot be left out. So they "
+            "are scored as one fixed draw leaves them, unless it has a test split without that."
+        )
+    else:
+        listing.notices.note(
+            "The Dataset's random transforms apply in training. Images are checked and scored "
+            "without them."
+        )
 
 
-def is_pair(part: Any) -> bool:
-    """Say whether it is `(inputs, labels)`, as opposed to examples or `(train, test)`."""
-    if not isinstance(part, tuple) or len(part) != 2:
-        return False
-    inputs, labels = part
-    if is_frame(inputs):
-        return not is_frame(labels) or set(inputs.columns).isdisjoint(labels.columns)
-    if isinstance(inputs, list) and inputs:
-        first = inputs[0]
-        is_row = isinstance(first, list) and all(isinstance(cell, int | float) for cell in first)
-        return is_row or not isinstance(first, tuple | list | Mapping)
-    return hasattr(inputs, "dtype")
+class _Reader:
+    """Reads one part of a user's data. Without a seed, an example is the same at every reading.
+
+    Attributes:
+        title: The part's name in messages.
+        normalisation: That of a `Normalize` in the Dataset.
+        varied_size: The longer side of its images in training, or 0 unless it draws at random.
+        variation: A digest of some such images, which shows whether its transforms have changed.
+        stays_random: Whether it still draws where its random steps are left out.
+    """
+
+    def __init__(self, name: str, part: Part, reading: Reading) -> None:
+        self.title = ", ".join(filter(None, [name, part.client, part.split]))
+        self.normalisation: Normalisation | None = None
+        self.varied_size = 0
+        self.variation = b""
+        self.stays_random = False
+        self._name = name
+        self._client = part.client
+        self._reading = reading
+        self._is_watched = False
+        self._skips_random = False
+        self._items = part.examples
+        with users_code(name):
+            if is_pair(part.examples):
+                self._items = _paired(name, *part.examples)
+            elif has_places(part.examples) and not isinstance(part.examples, list | tuple):
+                self._find_transforms()
+
+    def examples(self) -> Iterator[_Example]:
+        """Yield its examples in order."""
+        with users_code(self._name):
+            if has_places(self._items):
+                yield from map(self._example, range(len(self._items)))
+            else:
+                for number, item in enumerate(self._items):
+                    yield self._parsed(number, item)
+
+    def images(self) -> Iterator[RawImage]:
+        """Yield its images in order."""
+        return ((example.origin, example.image) for example in self.examples())
+
+    def image_at(self, number: int, seed: int | None) -> RawImage:
+        """Return one image. With a seed, the Dataset's random transforms apply."""
+        example = self._example(number, seed)
+        return example.origin, example.image
+
+    def _example(self, number: int, seed: int | None = None) -> _Example:
+        with users_code(self._name):
+            if not self._is_watched:
+                return self._parsed(number, self._items[number])
+            with watched(seed or 0, skips_random=seed is None and self._skips_random) as steps:
+                item = self._items[number]
+            return self._parsed(number, item, steps.normalisation)
+
+    def _parsed(
+        self, number: int, item: Any, normalisation: Normalisation | None = None
+    ) -> _Example:
+        origin = f"{self.title} example {number}"
+        cells = _cells(origin, item, self._reading)
+        if not {"image", "label"} <= cells.keys():
+            raise InputError(f"{origin} is no (image, label), and no dict with those keys.")
+        image = as_raw(origin, cells.pop("image"), normalisation)
+        plain = {meaning: _plain(origin, meaning, cell) for meaning, cell in cells.items()}
+        if self._client:
+            plain["site"] = self._client
+        return _Example(origin, image, plain, normalisation)
+
+    def _find_transforms(self) -> None:
+        """Read some examples under several seeds, to see what the Dataset does to them."""
+        count = len(self._items)
+        numbers = np.linspace(0, count - 1, min(count, _TRIED), dtype=int).tolist()
+        self._is_watched = True
+        first = [self._example(number, seed) for seed, number in enumerate(numbers)]
+        self.normalisation = next((e.normalisation for e in first if e.normalisation), None)
+        if not any(map(self._draws, numbers)):
+            self._is_watched = self.normalisation is not None
+            return
+        for seed, (number, example) in enumerate(zip(numbers, first, strict=True)):
+            if _mark(self._example(number, seed)) != _mark(example):
+                raise InputError(f"{self._name} {NOT_SEEDED}")
+            if self._example(number, seed + _TRIED).cells != example.cells:
+                raise InputError(
+                    f"{self._name} gives an example another label each time that it is read. "
+                    "Remove its shuffling, and whatever mixes examples."
+                )
+        sizes = [inspect((example.origin, example.image)).size for example in first]
+        self.varied_size = int(np.median(sizes))
+        self.variation = b"".join(map(_mark, first))
+        self._skips_random = True
+        try:
+            for number in numbers:
+                self._example(number)
+        except InputError:  # a later step may need the size that a random crop gives
+            self._skips_random = False
+        self.stays_random = any(self._draws(number, self._skips_random) for number in numbers)
+
+    def _draws(self, number: int, skips_random: bool = False) -> bool:
+        """Say whether reading this example draws from a global generator."""
+        with watched(0, skips_random):
+            before = global_draws()
+            self._items[number]
+            return global_draws() != before
 
 
-def _images(examples: Callable[[], Iterator[_Example]]) -> Iterator[RawImage]:
-    return ((example.origin, example.image) for example in examples())
-
-
-def _examples(name: str, split: str, part: Any, reading: Reading) -> Iterator[_Example]:
-    with _users_code(name):
-        if is_pair(part):
-            labels = np.asarray(part[1]) if is_frame(part[1]) else part[1]
-            if len(part[0]) != len(labels):
-                raise InputError(f"{name} has {len(part[0]):,} inputs and {len(labels):,} labels.")
-            items: Any = zip(part[0], labels, strict=True)
-        elif hasattr(part, "__len__") and not hasattr(part, "__iter__"):
-            items = (part[number] for number in range(len(part)))
-        else:
-            items = part
-        for number, item in enumerate(items):
-            origin = f"{name}, {split} example {number}"
-            cells = _cells(origin, item, reading)
-            if not {"image", "label"} <= cells.keys():
-                raise InputError(f"{origin} is no (image, label), and no dict with those keys.")
-            image = _image(origin, cells.pop("image"))
-            plain = {meaning: _plain(origin, meaning, cell) for meaning, cell in cells.items()}
-            yield _Example(origin, image, plain)
+def _paired(name: str, inputs: Any, labels: Any) -> list[tuple[Any, Any]]:
+    labels = np.asarray(labels) if is_frame(labels) else labels
+    if len(inputs) != len(labels):
+        raise InputError(f"{name} has {len(inputs):,} inputs and {len(labels):,} labels.")
+    return list(zip(inputs, labels, strict=True))
 
 
 def _cells(origin: str, item: Any, reading: Reading) -> dict[str, Any]:
@@ -171,51 +266,9 @@ def _plain(origin: str, meaning: str, value: Any) -> Any:
     return values.item()
 
 
-def _image(origin: str, image: Any) -> Path | bytes | Array:
-    if isinstance(image, str | Path):
-        return Path(image)
-    if isinstance(image, bytes):
-        return image
-    if isinstance(image, Image.Image):
-        if image.mode in ("L", "RGB") and not image.getexif() and not image.has_transparency_data:
-            return np.asarray(image)
-        kind = "TIFF" if image.mode in ("CMYK", "F", "I") else "PNG"
-        file = io.BytesIO()
-        image.save(file, kind, exif=image.getexif())
-        return file.getvalue()
-    pixels = np.asarray(image)
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
-        raise InputError(
-            f"{origin}: the shape {pixels.shape} is not of one image with 1 or 3 channels."
-        )
-    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    if pixels.dtype in (np.uint8, np.uint16):
-        return pixels
-    white = 255 if pixels.dtype.kind in "iu" else 1
-    if not 0 <= pixels.min() <= pixels.max() <= white * 1.001:  # resizing may overshoot by a hair
-        raise InputError(
-            f"{origin}: its pixels run from {pixels.min():g} to {pixels.max():g}. Give bytes, or "
-            "floats from 0 to 1. In place of Normalize, set model.mean and model.std."
-        )
-    scaled: Array = np.rint(pixels * (255 / white)).astype(np.uint8)
-    return scaled
-
-
 def _mark(example: _Example) -> bytes:
     image = example.image
     content = image.read_bytes() if isinstance(image, Path) else image
     if isinstance(content, np.ndarray):
         content = repr(content.shape).encode() + content.tobytes()
     return hashlib.sha256(repr(example.cells).encode() + content).digest()
-
-
-@contextmanager
-def _users_code(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{name} failed at {raised_at(error)}: {explain(error)}") from error

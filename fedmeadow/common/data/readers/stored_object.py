@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import compress, islice, zip_longest
+from itertools import compress, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from fedmeadow.common.cache_folder import HANDED, cache_folder
-from fedmeadow.common.data.listing import Block, Listing, RawImage
-from fedmeadow.common.data.readers.read_dataset import is_frame, is_pair, read_dataset, splits_of
+from fedmeadow.common.cache_folder import HANDED, cache_folder, is_large_copy
+from fedmeadow.common.config.data_table import DATASET
+from fedmeadow.common.data.images.decoding import inspect
+from fedmeadow.common.data.listing import Listing, RawImage, Transformed
+from fedmeadow.common.data.readers.dataset_parts import Part, is_frame, is_pair, parts_of
+from fedmeadow.common.data.readers.read_dataset import read_dataset
 from fedmeadow.common.data.reading import USUAL
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.names.column_roles import heading_key
+from fedmeadow.common.notices import tell
 from fedmeadow.common.storage import make_private, replacing
 
 _NAME = "data.source"
@@ -31,11 +35,36 @@ _ROWS = 256  # images in memory at a time
 Writers = dict[str, Callable[[Path], object]]  # by split
 
 
-def store_object(made: object) -> Path:
-    """Return the path of the stored examples. The same ones get the same, so a run can resume."""
-    parts = splits_of(_NAME, made)
-    holds_rows = _holds_rows(parts["train"])
-    digest, writers = _row_writers(parts) if holds_rows else _image_writers(made)
+def store_object(
+    made: object, refer: Callable[[str], str | None] = lambda _: None, cache: object = "auto"
+) -> Path | str:
+    """Return the source of these examples. The same ones get the same, so a run can resume.
+
+    Args:
+        made: The examples.
+        refer: Given its digest, returns a name by which all workers can read the object itself, if
+            there is one. That spares a large copy, and keeps a Dataset's own transforms.
+        cache: The value of `data.cache`.
+    """
+    parts = parts_of(_NAME, made)
+    holds_rows = _holds_rows(parts[0].examples)
+    if holds_rows:
+        digest, writers = _row_writers(parts)
+    else:
+        listing, digest = read_dataset(_NAME, made, USUAL)
+        is_stored = (cache_folder() / HANDED / digest[:24]).exists()
+        name = refer(digest) if _wants_original(listing, cache, is_stored) else None
+        if name:
+            return DATASET + name
+        if listing.variation:
+            raise InputError(
+                f"{_NAME} transforms its images at random, so each worker needs the Dataset "
+                'itself, and cannot rebuild this one. Pass engine="inline", or put a factory into '
+                f"a file, and name it '{DATASET}module:factory'."
+            )
+        if listing.transformed.normalisation:
+            tell("The Dataset's Normalize is left out. To keep it, set model.mean and model.std.")
+        writers = _image_writers(listing)
     folder = cache_folder() / HANDED / digest[:24]
     files = {split: folder / f"{split.replace('val', 'validation')}.parquet" for split in writers}
     try:
@@ -48,6 +77,17 @@ def store_object(made: object) -> Path:
         raise InputError(f"Cannot write to the data cache {folder}: {error}.") from None
     # A lone table may be a manifest, which is read only as a file.
     return files["train"] if holds_rows and len(files) == 1 else folder
+
+
+def _wants_original(listing: Listing, cache: object, is_stored: bool) -> bool:
+    """Say whether the object is better read as it is than from a copy."""
+    if listing.transformed != Transformed() or cache is False:
+        return True
+    if cache is True or is_stored or not (listing.labels and listing.reads_singly):
+        return False
+    form = inspect(listing.image_at(0, None))
+    size = len(listing.labels) * form.size**2 * (3 if form.coloured else 1)
+    return is_large_copy(size, form.size, form.size)
 
 
 def _holds_rows(part: Any) -> bool:
@@ -70,17 +110,31 @@ def _is_a_file(text: str) -> bool:
         return False
 
 
-def _row_writers(parts: dict[str, Any]) -> tuple[str, Writers]:
+def _row_writers(parts: list[Part]) -> tuple[str, Writers]:
     digest = hashlib.sha256()
     writers: Writers = {}
-    for split, part in parts.items():
-        if not _holds_rows(part):
-            raise InputError(f"{_NAME}: its split '{split}' is not of the training split's kind.")
+    for split, of_split in groupby(parts, lambda part: part.split):
+        try:
+            table = pa.concat_tables(map(_with_client, of_split), promote_options="permissive")
+        except pa.ArrowException as error:
+            raise InputError(f"The clients in {_NAME} have unlike columns: {error}") from None
         content = io.BytesIO()
-        pq.write_table(_as_table(part), content)
+        pq.write_table(table, content)
         digest.update(split.encode() + content.getvalue())
         writers[split] = partial(Path.write_bytes, data=content.getvalue())
     return digest.hexdigest(), writers
+
+
+def _with_client(part: Part) -> pa.Table:
+    """Return a part's rows, with its client's name as their site."""
+    if not _holds_rows(part.examples):
+        raise InputError(f"{_NAME}: its split '{part.split}' is not of the training split's kind.")
+    table = _as_table(part.examples)
+    if not part.client:
+        return table
+    if "site" in map(heading_key, table.column_names):
+        raise InputError(f"{_NAME} names its clients, and has a column 'site' too. Give only one.")
+    return table.append_column("site", pa.array([part.client] * len(table), pa.string()))
 
 
 def _as_table(part: Any) -> pa.Table:
@@ -135,8 +189,7 @@ def _column(cells: Any) -> pa.Array:
         return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
 
 
-def _image_writers(made: object) -> tuple[str, Writers]:
-    listing, digest = read_dataset(_NAME, made, USUAL)
+def _image_writers(listing: Listing) -> Writers:
     if not listing.labels:
         raise InputError(f"{_NAME} holds no training examples.")
     try:
@@ -144,16 +197,14 @@ def _image_writers(made: object) -> tuple[str, Writers]:
     except (pa.ArrowException, OverflowError):
         raise InputError(f"The labels in {_NAME} must be all numbers, texts or lists.") from None
     writers: Writers = {}
-    for block in listing.blocks:
-        if block.rows:
-            writers[listing.splits[block.rows.start]] = partial(
-                _write_images, listing, labels, block
-            )
-    return digest, writers
+    for split in dict.fromkeys(listing.splits):  # the rows of a split lie together
+        start = listing.splits.index(split)
+        rows = slice(start, start + listing.splits.count(split))
+        writers[split] = partial(_write_images, listing, labels, rows)
+    return writers
 
 
-def _write_images(listing: Listing, labels: pa.Array, block: Block, file: Path) -> None:
-    rows = slice(block.rows.start, block.rows.stop)
+def _write_images(listing: Listing, labels: pa.Array, rows: slice, file: Path) -> None:
     columns = {"label": labels[rows]}
     for meaning, cells in (("site", listing.sites[rows]), ("group", listing.groups[rows])):
         if None not in cells:
@@ -162,7 +213,7 @@ def _write_images(listing: Listing, labels: pa.Array, block: Block, file: Path) 
             raise InputError(f"{_NAME} gives a site or a group for only some of its examples.")
     names = {"info": {"features": {"label": {"names": list(listing.label_names)}}}}
     table = pa.table(columns, metadata={"huggingface": json.dumps(names)})
-    write_images(file, block.images(), table, listing.paths()[rows])
+    write_images(file, listing.images(range(rows.start, rows.stop)), table, listing.paths()[rows])
 
 
 def write_images(

@@ -19,40 +19,50 @@ T = TypeVar("T", bound=BaseModel)
 
 
 class Receipt(BaseModel, frozen=True):
-    """The record that stands beside a file of decoded images."""
+    """What showed when a source's images were decoded. It stands beside their file, if any."""
 
-    checksum: int  # of the whole file, and quick enough to check at every start
+    checksum: int = 0  # of the whole file, and quick enough to check at every start
     digest: str  # of its pixels
     too_dark: str
     notes: list[str]
     fingerprints: list[int]
 
 
-class Decoded(StoredInputs):
+class CheckedImages(StoredInputs):
+    """A source's images, with what showed when each was decoded once."""
+
+    def __init__(self, receipt: Receipt, names: Callable[[], list[str]]) -> None:
+        self.digest = receipt.digest
+        self.notes = receipt.notes
+        self.too_dark = receipt.too_dark
+        self.names = names
+        self._fingerprints = np.array(receipt.fingerprints, np.int64)
+
+    @property
+    def fingerprints(self) -> Array:
+        return self._fingerprints
+
+
+class Decoded(CheckedImages):
     """A source's decoded images, mapped from their file.
 
     `renew` gives the same images again, checked and if need be rebuilt.
     """
 
     def __init__(
-        self, file: Path, renew: Callable[[], "Decoded"], names: Callable[[], list[str]]
+        self,
+        file: Path,
+        receipt: Receipt,
+        renew: Callable[[], "Decoded"],
+        names: Callable[[], list[str]],
     ) -> None:
-        receipt = read_record(file.with_suffix(".json"), Receipt)
-        self.digest = receipt.digest
-        self.notes = receipt.notes
-        self.too_dark = receipt.too_dark
-        self._fingerprints = np.array(receipt.fingerprints, np.int64)
-        self.names = names
+        super().__init__(receipt, names)
         self._file = file
         self._renew = renew
         self._stamp = _stamp_of(file)
         if checksum_of(file) != receipt.checksum:
             raise InputError(f"{file} reads back damaged. Put the cache on another disk.")
         self._images: Array = np.load(file, mmap_mode="r")
-
-    @property
-    def fingerprints(self) -> Array:
-        return self._fingerprints
 
     @property
     def images(self) -> Array:

@@ -1,4 +1,4 @@
-"""The models of timm and torchvision, and their published weights."""
+"""The models of timm, torchvision and Hugging Face, and their published weights."""
 
 import re
 from collections import OrderedDict
@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from fedmeadow.common.errors import InputError, explain, import_extra, suggest
+from fedmeadow.common.modalities.images.hub import HubModel
 from fedmeadow.common.modalities.images.spec import ImageSpec
+from fedmeadow.common.modalities.published.hub import is_hub_model
 from fedmeadow.common.modalities.settings import Normalisation
 
 _FIXED_SIZE = 224  # of torchvision's transformers
 
 
-def library_model(architecture: str) -> "_Timm | _Torchvision":
+def library_model(architecture: str) -> "_Timm | _Torchvision | HubModel":
     """Return the model that a name such as timm:resnet18 stands for, or raise InputError.
 
     Its `module` has random weights and ends in a linear head. Its `normalisation` is what the
     published weights expect, and only `download` fetches those.
     """
+    if is_hub_model(architecture):
+        return HubModel(architecture)
     library, name = architecture.split(":")
     return _Timm(name) if library == "timm" else _Torchvision(name)
 

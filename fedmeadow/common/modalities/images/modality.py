@@ -1,8 +1,8 @@
 """Images as a modality: their settings, and the shape that sites agree on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedmeadow.common.config.data_table import TABLES, Data
 from fedmeadow.common.config.settings import Experiment, Model
@@ -21,7 +21,8 @@ from fedmeadow.common.modalities.images.spec import (
     check_size,
     usual_size,
 )
-from fedmeadow.common.modalities.settings import Normalisation, Settings, library_of, refusal
+from fedmeadow.common.modalities.published.hub import folder_of, is_hub_model, weights_digest
+from fedmeadow.common.modalities.settings import Normalisation, Settings, library_of
 from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.modalities.spec import InputSpec
 from fedmeadow.common.notices import Notices
@@ -31,6 +32,21 @@ if TYPE_CHECKING:
     from fedmeadow.common.modalities.inputs import Networks
 
 _COLOUR = [0.5, 0.5, 0.5]  # as the mean and the deviation, it scales pixels as the default does
+_LORA_RATE = 3e-4  # of AdamW
+_OF_A_PROCESSOR = {"image-size", "resize", "crop-share", "interpolation"}
+
+
+def _is_published(architecture: str) -> bool:
+    return bool(library_of(architecture)) or is_hub_model(architecture)
+
+
+def _keys_of_processor(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of [data] that prepare images as a model of the Hub does itself."""
+    if given.get("data", {}).keys() >= _OF_A_PROCESSOR:
+        return {}
+    from fedmeadow.common.modalities.images.hub import HubModel  # loads PyTorch
+
+    return HubModel(name).preparation().data_keys
 
 
 class _ImageSettings(Settings):
@@ -40,7 +56,11 @@ class _ImageSettings(Settings):
         "data.image-size",
         "data.augment",
         "data.resize",
+        "data.crop-share",
+        "data.interpolation",
+        "data.cache",
         "data.window",
+        "model.lora-rank",
         "model.mean",
         "model.std",
     )
@@ -53,7 +73,23 @@ class _ImageSettings(Settings):
     takes_pretrained = True
 
     def takes(self, architecture: str) -> bool:
-        return architecture in self.built_in or bool(library_of(architecture))
+        return architecture in self.built_in or _is_published(architecture)
+
+    def defaults(
+        self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        name = asked.model.names[0]
+        tables: dict[str, Any] = {}
+        if _is_published(name) and (is_hub_model(name) or asked.model.tune == "lora"):
+            tables["model"] = {"pretrained": True}
+        if is_hub_model(name) and not isinstance(asked.model.pretrained, str):
+            tables["data"] = {"kind": Images.name} | _keys_of_processor(name, given)
+        if asked.model.tune == "lora":
+            # A closed-form head may fit few examples so well that no gradient reaches the adapters.
+            tables["model"] = tables.get("model", {}) | {"head": "random"}
+        if asked.model.tune == "lora" and given.get("train", {}).get("optimiser") != "sgd":
+            tables["train"] = {"optimiser": "adamw", "lr": _LORA_RATE}
+        return tables
 
     def suits_stages(self, architecture: str) -> bool:
         # torchvision's models are exported as a state dict, which has no room for a wider head.
@@ -63,8 +99,23 @@ class _ImageSettings(Settings):
     def check(self, experiment: Experiment) -> None:
         for name in experiment.model.names:
             check_size(name, experiment.data.image_size)
-        if experiment.model.tune == "lora":
-            raise refusal('model.tune = "lora" adapts a text encoder')
+            takes_adapters = is_hub_model(name) or library_of(name) == "timm"
+            if experiment.model.tune == "lora" and not takes_adapters:
+                raise InputError(
+                    f"model.tune = \"lora\" adapts a pre-trained transformer, and not '{name}'. "
+                    "Name one of Hugging Face or timm, such as 'hf:facebook/dinov2-small'."
+                )
+        names = set(experiment.model.names)
+        if len(names) > 1 and any(map(is_hub_model, names)):
+            raise InputError("model.name: a model of Hugging Face must stand alone.")
+
+    def check_start(self, model: Model) -> None:
+        if is_hub_model(model.names[0]) and model.pretrained is True:
+            folder_of(model.names[0])
+
+    def start_digest(self, model: Model) -> str | None:
+        is_brought = is_hub_model(model.names[0]) and model.pretrained is True
+        return weights_digest(model.names[0]) if is_brought else None
 
     def for_weights(
         self, experiment: Experiment, stored: InputSpec | None, named: Normalisation
@@ -76,7 +127,7 @@ class _ImageSettings(Settings):
             mean = list(stored.mean) * (stored.channels // len(stored.mean))
             std = list(stored.std) * (stored.channels // len(stored.std))
             data = data.changed(image_size=data.image_size or stored.image_size)
-        elif library_of(model.names[0]):
+        elif _is_published(model.names[0]):
             from fedmeadow.common.modalities.images.libraries import library_model  # loads PyTorch
 
             mean, std = library_model(model.names[0]).normalisation()
@@ -111,7 +162,7 @@ class _ImageSettings(Settings):
 
 
 class Images(Modality[ImageSpec, ImageReport]):
-    """Images of any size and depth, which are decoded once into a cache."""
+    """Images of any size and depth."""
 
     name = "images"
     noun = "images"
@@ -137,15 +188,22 @@ class Images(Modality[ImageSpec, ImageReport]):
     def choose_spec(self, experiment: Experiment, forms: Mapping[str, ImageReport]) -> ImageSpec:
         model = experiment.model
         has_colour = any(form.channels > 1 for form in forms.values())
-        needs_colour = any(library_of(name) == "torchvision" for name in model.names)
+        needs_colour = any(
+            library_of(name) == "torchvision" or is_hub_model(name) for name in model.names
+        )
         native_size = max(form.native_size for form in forms.values())
         whites = {name: form.white for name, form in forms.items()}
+        # A Normalize of the user's is the default, so that the model fits their own loader.
+        own = {(form.mean, form.std) for form in forms.values() if form.mean}
+        mean, std = own.pop() if len(own) == 1 else ((0.5,), (0.5,))
+        is_grey = not (has_colour or needs_colour or len(mean) > 1)
         return ImageSpec(
-            channels=len(model.mean) or (3 if has_colour or needs_colour else 1),
+            channels=len(model.mean) or (1 if is_grey else 3),
             image_size=experiment.data.image_size or usual_size(model, native_size),
-            mean=tuple(model.mean or [0.5]),
-            std=tuple(model.std or [0.5]),
+            mean=tuple(model.mean or mean),
+            std=tuple(model.std or std),
             rendering=Rendering.chosen(experiment.data, whites),
+            lora_rank=model.lora_rank if model.tune == "lora" else 0,
         )
 
     def agree(
@@ -168,7 +226,12 @@ class Images(Modality[ImageSpec, ImageReport]):
                 f"Images are smaller than the others' {largest} pixels at {some(small)}. All are "
                 f"scaled to {spec.image_size}."
             )
-        return spec
+        name = experiment.model.names[0]
+        if not is_hub_model(name):
+            return spec
+        from fedmeadow.common.modalities.images.hub import HubModel  # loads PyTorch
+
+        return spec.model_copy(update={"hub_config": HubModel(name).config()})
 
     def networks(self, spec: ImageSpec) -> "Networks":
         from fedmeadow.common.modalities.images.inputs import ImageNetworks

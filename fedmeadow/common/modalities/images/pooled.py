@@ -18,7 +18,7 @@ from fedmeadow.common.modalities.sources import PooledInputs
 from fedmeadow.common.storage import write_text
 from fedmeadow.common.tasks.targets import Targets
 
-_ROWS = 1024  # in memory at a time
+_ROWS = 128  # in memory at a time
 _TRAITS_A_SIDE = 4
 
 
@@ -28,10 +28,13 @@ class PooledImages(PooledInputs[ImageSpec]):
     @property
     def form(self) -> ImageReport:
         """The largest size and the deepest white among the sources, with the model's channels."""
+        normalised = max((portion.form for portion in self.portions), key=lambda form: form.mean)
         return ImageReport(
             native_size=max(portion.form.native_size for portion in self.portions),
             channels=self.spec.channels,
             white=max(portion.form.white for portion in self.portions),
+            mean=normalised.mean,
+            std=normalised.std,
         )
 
     def check_budget(self, data: Data) -> None:
@@ -45,7 +48,8 @@ class PooledImages(PooledInputs[ImageSpec]):
         """They are a few pixels of each image."""
         step = max(self.spec.image_size // _TRAITS_A_SIDE, 1)
         chunks = np.array_split(rows, len(rows) // _ROWS + 1)
-        pixels = [self.read(chunk)[:, step // 2 :: step, step // 2 :: step] for chunk in chunks]
+        grid = slice(step // 2, None, step)
+        pixels = [self.read(chunk)[:, grid, grid].copy() for chunk in chunks]  # a view keeps all
         return np.concatenate(pixels).reshape(len(rows), -1)
 
     def site_report(self, rows: Array, experiment: Experiment, fewest: int) -> ImageReport:

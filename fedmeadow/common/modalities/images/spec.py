@@ -1,13 +1,15 @@
 """The shape and the scale of a model's images, and what a site says of its own."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from fedmeadow.common.config.settings import Model
 from fedmeadow.common.data.images.rendering import PLAIN, Rendering
+from fedmeadow.common.data.listing import Transformed
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.published.hub import is_hub_model
 from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.modalities.spec import InputReport, InputSpec
 from fedmeadow.common.notices import Notices
@@ -39,6 +41,15 @@ class ImageReport(InputReport, frozen=True):
     channels: int = Field(ge=1, le=3)
     # The white of the fewest bits that hold the values of its 16-bit files, if it has any.
     white: int = Field(0, ge=0, le=65535)
+    # What a Normalize among the user's own transforms has, if there is one.
+    mean: tuple[FiniteFloat, ...] = Field((), max_length=3)
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] = Field((), max_length=3)
+
+    def as_transformed(self, transformed: Transformed) -> Self:
+        """Return the form of these images once the user's own transforms have run."""
+        mean, std = transformed.normalisation or (self.mean, self.std)
+        size = transformed.size or self.native_size
+        return self.model_copy(update={"native_size": size, "mean": mean, "std": std})
 
 
 class ImageSpec(InputSpec, frozen=True):
@@ -51,6 +62,8 @@ class ImageSpec(InputSpec, frozen=True):
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
     rendering: Rendering = PLAIN
+    hub_config: str = ""  # the architecture of a model of Hugging Face, as JSON
+    lora_rank: int = Field(0, ge=0, le=256)
 
     def as_report(self) -> ImageReport:
         return ImageReport(native_size=self.image_size, channels=self.channels)
@@ -59,6 +72,8 @@ class ImageSpec(InputSpec, frozen=True):
         window = self.rendering.window
         return {
             "resize": self.rendering.resize,
+            "crop-share": self.rendering.crop_share,
+            "interpolation": self.rendering.interpolation,
             "window": list(window) if isinstance(window, tuple) else window or "auto",
         }
 
@@ -69,8 +84,15 @@ class ImageSpec(InputSpec, frozen=True):
         return self.model_copy(update={"rendering": rendering})
 
     def note_losses(self, reports: Iterable[ImageReport], notices: Notices) -> None:
-        if any(report.channels > self.channels for report in reports):
-            notices.note("Colour images are read as grey, since the model takes one channel.")
+        for report in reports:
+            if report.channels > self.channels:
+                notices.note("Colour images are read as grey, since the model takes one channel.")
+            if report.mean and (report.mean, report.std) != (self.mean, self.std):
+                notices.note(
+                    f"Your transform's Normalize gives way to the model's own: the mean "
+                    f"{list(self.mean)} and the deviation {list(self.std)}. To change those, set "
+                    "model.mean and model.std."
+                )
 
 
 def check_size(architecture: str, size: int) -> None:
@@ -83,7 +105,7 @@ def check_size(architecture: str, size: int) -> None:
 def usual_size(model: Model, native_size: int) -> int:
     """Return the size at which these models read images that are stored at `native_size`."""
     size = 32 if native_size < 28 else native_size
-    if model.pretrained and library_of(model.names[0]):
+    if model.pretrained and (library_of(model.names[0]) or is_hub_model(model.names[0])):
         size = max(size, _PRETRAINED_SIZE)
     largest = min(SIZES.get(name, _OF_OTHERS)[1] for name in model.names)
     return min(size, largest)

@@ -114,7 +114,7 @@ class _TableSettings(Settings):
 
     def check(self, experiment: Experiment) -> None:
         if experiment.model.tune == "lora":
-            raise refusal('model.tune = "lora" adapts a text encoder')
+            raise refusal('model.tune = "lora" adapts a transformer')
         if experiment.model.pretrained:
             raise refusal(NOT_PRETRAINED)
         listed = experiment.data.listed_columns

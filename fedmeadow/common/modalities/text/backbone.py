@@ -5,9 +5,7 @@ import hashlib
 import inspect
 import json
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -17,18 +15,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedmeadow.common.errors import InputError, explain, import_extra
+from fedmeadow.common.modalities.published import hub
+from fedmeadow.common.modalities.published.lora import add_adapters
 from fedmeadow.common.modalities.text.feature_store import remembered
 from fedmeadow.common.modalities.text.legibility import is_unreadable
 from fedmeadow.common.modalities.text.spec import MOST_BYTES, TextEncoder, unpack_texts
 
 TOKENIZER = "tokenizer"
-_USER = "A text model"
 # A batch's length is a multiple of the first, and it has about the second.
 _STEP = 4
 _TOKENS = 256
 _SAMPLED = 1024  # weights of each array, to tell two encoders apart
-# These keys of a configuration can name code, or kernels to fetch.
-_UNSAFE = ("auto_map", "implementation", "quantization", "custom_", "kernel", "transformers_")
 
 
 class TextBackbone(nn.Module):
@@ -130,7 +127,7 @@ class TextBackbone(nn.Module):
 
     def _identify(self) -> str:
         """Return a digest of all that decides the bits of its features."""
-        library = import_extra("transformers", "text", _USER).__version__
+        library = hub.transformers().__version__
         machine = self.tokenizer.device.type, torch.backends.cpu.get_cpu_capability()
         about = self.encoder, library, torch.__version__, machine, torch.get_num_threads()
         digest = hashlib.sha256(repr(about).encode() + self.tokenizer.cpu().numpy().tobytes())
@@ -140,12 +137,8 @@ class TextBackbone(nn.Module):
 
 
 def encoder_config(settings: Mapping[str, Any]) -> Any:
-    """Return the configuration of an architecture that transformers itself holds.
-
-    A peer may have written the settings, so those that can name code are left out.
-    """
-    transformers = import_extra("transformers", "text", _USER)
-    known = transformers.models.auto.modeling_auto
+    """Return the configuration of an architecture that transformers itself holds."""
+    known = hub.transformers().models.auto.modeling_auto
     family = settings.get("model_type") if isinstance(settings, dict) else None
     if family not in (
         *known.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -155,13 +148,7 @@ def encoder_config(settings: Mapping[str, Any]) -> Any:
             f"model.name: '{family}' is no text encoder that transformers holds itself, and no "
             "model's own code is run."
         )
-    safe = {
-        key: value
-        for key, value in settings.items()
-        if not (key.startswith("_") or key.endswith("dtype") or any(w in key for w in _UNSAFE))
-    }
-    with quiet_transformers():
-        config = transformers.AutoConfig.for_model(**safe)
+    config = hub.safe_config(settings)
     if config.is_encoder_decoder or config.sub_configs or "auto_map" in settings:
         raise InputError(
             f"model.name: this '{family}' needs its own code, or is more than a text encoder. "
@@ -185,25 +172,8 @@ def check_prompt(encoder: TextEncoder, stored: bytes) -> None:
         )
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Keep transformers from listing each unused head, and from drawing bars over a run's own."""
-    logging = import_extra("transformers", "text", _USER).utils.logging
-    level = logging.get_verbosity()
-    bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    with warnings.catch_warnings(action="ignore"):
-        logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(level)
-            if bars:
-                logging.enable_progress_bar()
-
-
 def _transformer(encoder: TextEncoder) -> Any:
-    transformers = import_extra("transformers", "text", _USER)
+    transformers = hub.transformers()
     config = encoder_config(json.loads(encoder.config))
     kind = transformers.MODEL_MAPPING[type(config)]
     unpooled = (
@@ -211,13 +181,9 @@ def _transformer(encoder: TextEncoder) -> Any:
         if "add_pooling_layer" in inspect.signature(kind).parameters
         else {}
     )
-    with quiet_transformers():
+    with hub.quiet_transformers():
         module = transformers.AutoModel.from_config(config, trust_remote_code=False, **unpooled)
-        rank = encoder.lora_rank
-        if rank:
-            peft = import_extra("peft", "text", 'model.tune = "lora"')
-            adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-            module = peft.inject_adapter_in_model(adapters, module)
+        add_adapters(module, encoder.lora_rank)
     return module
 
 
@@ -228,7 +194,7 @@ def _forget_identity(backbone: TextBackbone, _keys: object) -> None:
 @lru_cache(maxsize=2)
 def _read_tokenizer(stored: bytes, encoder: TextEncoder) -> Any:
     """The prompt and the lower case are its own steps, so an exported one takes them too."""
-    tokenizers = import_extra("tokenizers", "text", _USER)
+    tokenizers = import_extra("tokenizers", hub.EXTRA, "A text model")
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(stored)
     except Exception as error:

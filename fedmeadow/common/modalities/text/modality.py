@@ -1,14 +1,13 @@
 """Texts as a modality: their settings, and the encoder that the server looks up."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedmeadow.common.config.data_table import HUB, Data
 from fedmeadow.common.config.settings import Experiment, Model
 from fedmeadow.common.data.reading import NONE, Reading
-from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.published.hub import is_hub_model, weights_digest
 from fedmeadow.common.modalities.rows.modality import RowModality
 from fedmeadow.common.modalities.settings import NOT_PRETRAINED, Settings, refusal
 from fedmeadow.common.modalities.text.source import PooledTexts, TextSource, holds_texts
@@ -31,7 +30,7 @@ class _TextSettings(Settings):
     rounds_to_train = 10
 
     def takes(self, architecture: str) -> bool:
-        return architecture.startswith(HUB) and architecture != HUB
+        return is_hub_model(architecture)
 
     def are_implied(self, data: Data) -> bool:
         return data.text_column not in ("", NONE)
@@ -66,11 +65,7 @@ class _TextSettings(Settings):
         _look_up(model)
 
     def start_digest(self, model: Model) -> str | None:
-        from fedmeadow.common.modalities.text.hub import encoder_digest  # loads PyTorch
-
-        with suppress(InputError, OSError):
-            return encoder_digest(model.names[0])
-        return None
+        return weights_digest(model.names[0])
 
 
 class Texts(RowModality[TextSpec, TextReport]):

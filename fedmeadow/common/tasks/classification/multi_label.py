@@ -43,6 +43,9 @@ class MultiLabel(Task):
         self.answers_each = len(classes)
         self.scoring = ClassScoring(self.classes, multi_label=True)
 
+    def for_own_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return logits, targets.to(logits.dtype)
+
     def strata(self, targets: Array) -> Array:
         """An example goes by its rarest finding, and those without any are a stratum too.
 

@@ -54,6 +54,10 @@ class Regression(Task):
         edges = np.sort(targets)[len(targets) * np.arange(1, count) // count]
         return np.searchsorted(np.unique(edges), targets, side="right")
 
+    def for_own_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are one number an example, in standard units."""
+        return logits[:, 0], ((targets - self.centre) / self.scale).to(logits.dtype)
+
     def unit_sums(self, targets: Array, groups: Array) -> Array:
         """These are the count, the sum and the sum of squares, of five groups or of none."""
         values = targets.astype(np.float64) if len(np.unique(groups)) >= FLOOR else np.zeros(0)

@@ -69,14 +69,14 @@ def test_a_random_split_is_the_same_at_every_call_and_a_change_is_seen(read):
 
 class Noisy(TensorDataset):
     def __getitem__(self, index):
-        return torch.rand(1, 8, 8), index % 2
+        return np.random.default_rng().random((8, 8)), index % 2
 
 
 @pytest.mark.parametrize(
     ("thing", "message"),
     [
-        (Noisy(torch.zeros(4)), "Remove its random transforms"),
-        ((PIXELS / 64 - 2, LABELS), "In place of Normalize"),
+        (Noisy(torch.zeros(4)), "other examples each time"),
+        ((PIXELS / 64 - 2, LABELS), "use torchvision's Normalize"),
         ((PIXELS, np.ones((30, 4, 4))), "16 values for its label"),
         ([1, 2], r"example 0 is no \(image, label\)"),
         (lambda: 1 / 0, r"failed at .*test_own_dataset\.py:\d+: ZeroDivisionError"),
