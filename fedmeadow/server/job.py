@@ -40,6 +40,7 @@ _FREE = (
     "evaluate.every",
     "evaluate.last",
     "data.source",
+    "data.cache",
     "distill.proxy",
     "faults.",
     "log.",

@@ -23,6 +23,7 @@ from fedmeadow.common.config.table import Tables, beneath, nested
 from fedmeadow.common.config.upgrade import with_earlier_floor, with_format_defaults
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.kinds import choose_kind
+from fedmeadow.common.modalities.published.hub import is_hub_model
 from fedmeadow.common.modalities.registry import DEFAULT_KIND, modality_named
 from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.models.spec import (
@@ -158,9 +159,9 @@ def _for_partition(tables: Tables) -> Tables:
 def _for_kind(tables: Tables, asked: Experiment) -> Tables:
     """Settle the kind of the data, and take its defaults."""
     kind = choose_kind(asked, names_model="name" in tables.get("model", {}))
+    tables = beneath(tables, modality_named(kind).settings.defaults(tables, asked, _is_one_shot))
     if kind == DEFAULT_KIND:  # "auto" stays, since real sites may yet say what they hold
         return tables
-    tables = beneath(tables, modality_named(kind).settings.defaults(tables, asked, _is_one_shot))
     return tables | {"data": tables.get("data", {}) | {"kind": kind}}
 
 
@@ -258,7 +259,7 @@ def _stored_start(source: bool | str) -> ModelSpec | None:
 
 def _published_name(model: Model) -> str:
     name = model.names[0]
-    if name not in _PUBLISHED and not (library_of(name) or is_factory(name)):
+    if name not in _PUBLISHED and not (library_of(name) or is_hub_model(name) or is_factory(name)):
         raise InputError(
             f"model.name = '{name}' has no published weights. Choose one of "
             f"{', '.join(_PUBLISHED)}, 'timm:NAME' or 'torchvision:NAME', or set "
