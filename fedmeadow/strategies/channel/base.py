@@ -135,18 +135,25 @@ class Channel:
         Raises:
             MissingAnswersError: The exchange needs everyone, and a reply is missing or refused.
         """
-        steps = self.steps(exchange)
+        steps = self.steps(exchange, shared=True)
         return resume(steps, send(self.grid, next(steps), self.timeout))
 
-    def steps(self, exchange: Exchange[T]) -> Steps[T]:
-        """Yield an exchange's messages for the caller to send, and take the replies by `resume`."""
+    def steps(self, exchange: Exchange[T], shared: bool = False) -> Steps[T]:
+        """Yield an exchange's messages for the caller to send, and take the replies by `resume`.
+
+        With `shared`, the clients of one request get one content, so nobody may edit a message.
+        """
         with closing(exchange):
             participation = Participation(dict(exchange.clients))
             encoder = self.encoder()
             messages = []
+            last = None
             for node, name in exchange.clients.items():
                 request = exchange.requests[name]
-                messages.append(Message(encoder.encode(request), node, request.kind))
+                if not (shared and request is last):
+                    content = encoder.encode(request)
+                    last = request
+                messages.append(Message(content, node, request.kind))
             replies = yield messages
             participation.collect(replies, exchange.add_reply)
             if exchange.needs_everyone and participation.failures:

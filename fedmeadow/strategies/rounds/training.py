@@ -212,6 +212,9 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
             sum_on_node=context.sum_on_node and not needs_each_delta,
             released_round=context.released_round,
         )
+        if whole.sum_on_node and not any(part.keeps_state for part in context.parts):
+            # No client needs its version, so a large cohort's request is encoded only once.
+            return dict.fromkeys(self.clients.values(), self._fitted_to(None, whole))
         by_sub_model: dict[int, TrainRequest] = {}
         requests = {}
         for client in self.clients.values():
