@@ -6,7 +6,7 @@ PyTorch is imported only by a request that needs it. Most steps of a secure sum 
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -111,7 +111,7 @@ class Node:
         """Return the folder in which a client keeps its files of this run."""
         if self._site:
             return self._site.state_folder / self._setup.run
-        return Path(self._setup.state_folder) / folder_name(name)
+        return _simulated_folder(self._setup.state_folder, name)
 
     def _respond(self, turn: _Turn, kind: str, frozen: Arrays, content: RecordDict) -> RecordDict:
         site = self._site
@@ -199,3 +199,8 @@ class Node:
         with using_threads(self._setup.experiment.train.threads):
             worker = worker_for(self._setup, self._site)
         return ClientData(name, worker, self.folder(name), least_summed)
+
+
+@lru_cache(1 << 14)
+def _simulated_folder(parent: str, client: str) -> Path:
+    return Path(parent) / folder_name(client)

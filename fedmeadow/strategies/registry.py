@@ -105,7 +105,12 @@ def part_class(name: str) -> "type[Part]":
     ours = METHODS | STEPS
     if name not in ours:
         return _load(installed_methods()[name])
-    return cast("type[Part]", resolve_name(f"{__package__}.algorithms.{ours[name]}"))
+    return _our_class(ours[name])
+
+
+@cache  # every client asks, in every round
+def _our_class(place: str) -> "type[Part]":
+    return cast("type[Part]", resolve_name(f"{__package__}.algorithms.{place}"))
 
 
 def _load(entry: EntryPoint) -> "type[Part]":
