@@ -14,7 +14,7 @@ from fedmeadow.client.evaluation import evaluate
 from fedmeadow.client.release import receive_release, train_alone
 from fedmeadow.client.standalone import client_of_node, count_fit
 from fedmeadow.client.state import PrivateState
-from fedmeadow.client.training.frozen_backbone import keeps_backbone, on_features, with_features
+from fedmeadow.client.training.kept_features import keeps_backbone, with_features
 from fedmeadow.client.training.node_sum import NodeSum
 from fedmeadow.client.training.shared_plan import SharedPlan, new_plan, settings_for
 from fedmeadow.client.worker import ClientData
@@ -37,6 +37,7 @@ from fedmeadow.common.protocol.messages import (
 )
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.tasks.decision import Decision
+from fedmeadow.common.training.head_alone import past_the_backbone
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
 from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
@@ -218,7 +219,7 @@ class MeadowClient(NumPyClient):
         pools = purpose == "train" and any(part.declares.pools_data for part in parts)
         examples = self._worker.all_training_examples if pools else self._data.examples("train")
         model = self._model(request)
-        if keeps_backbone(model, parts):
+        if keeps_backbone(model, parts, trains=purpose != "answer"):
             owners = tuple(self._worker.federation.clients) if pools else (self._data.name,)
             examples = with_features(self._worker, model, request.model, owners, examples)
         seed = derive_seed(experiment.seed, purpose, request.round, self._data.name)
@@ -240,7 +241,7 @@ def _train_through(parts: list[Part], views: Views, local: Local, trainer: Train
     assert isinstance(plan, SharedPlan)
     plan.hand_to("")
     if not parts:
-        return on_features(trainer, local.model, local.examples, plan)
+        return trainer(*past_the_backbone(local.model, local.examples, plan), plan)
     first, *later = parts
     plan.bind(local.model)  # a method may wrap the corrections of those before it
     plan.hand_to(first.name)

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeadow.client.scoring.scorer import logits_of
 from fedmeadow.client.state import own_files
-from fedmeadow.client.training.frozen_backbone import keeps_backbone, on_features, with_features
+from fedmeadow.client.training.kept_features import keeps_backbone, with_features
 from fedmeadow.client.training.shared_plan import new_plan
 from fedmeadow.client.worker import ClientData
 from fedmeadow.common.arrays import Array, Arrays
@@ -187,15 +186,16 @@ def train_alone(
     for number in range(1, rounds + 1):
         settings = experiment.train.changed(lr=learning_rate(experiment.train, number, rounds))
         seed = derive_seed(experiment.seed, "alone", number, client.name)
-        on_features(train, model, examples, new_plan(experiment, settings, seed, model))
+        train(model, examples, new_plan(experiment, settings, seed, model))
     decision = model.task.own_decision(joint, examples.labels, tested)
     if decision.is_balanced:
         model.shift(-count_classes(examples.labels, model.task.outputs).clamp(min=1).log())
     held = model.task.held_outputs(examples.labels)
     if held is not None:
         model.mask(held)
+    features = client.worker.features.of(model, start, keep=model.backbone_is_frozen)
     try:
-        logits = logits_of(model, client.examples("test"))
+        logits = features.logits([client.name], "test").numpy()
     except RunError:
         return None
     return client.outputs("test", logits, decision)

@@ -1,22 +1,34 @@
 """Teams of simulated clients, and the features that spare a second forward pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, assert_same, metrics, quick_run, weights
+from helpers import (
+    assert_close,
+    assert_same,
+    metrics,
+    plain_plan,
+    quick_run,
+    random_examples,
+    tiny_model,
+    weights,
+)
 from torch import nn
 
 from fedmeadow.client.scoring import features
-from fedmeadow.client.training import frozen_backbone
+from fedmeadow.client.training import kept_features
 from fedmeadow.common.cache_folder import FEATURES_VARIABLE
 from fedmeadow.common.tasks.decision import LIKELIEST
 from fedmeadow.common.tasks.registry import task_type
 from fedmeadow.common.tasks.team_scores import TeamScores
+from fedmeadow.common.training.head_alone import past_the_backbone
 from fedmeadow.server.grids.simulated import SimulatedGrid
 from fedmeadow.strategies.rounds.engine import Engine
 
-MARK = 77  # the first two pixels of every example, and of no made-up input
-PASSED = []  # the number of each example that has gone through a backbone
+MARK = 77  # of the first two pixels of every example, which tell it from a made-up input
+PASSED = []  # the bytes of each example that has gone through a backbone
 HEAD_ONLY = {"model.tune": "head", "rounds": 5, "evaluate.every": 1}
 
 
@@ -77,7 +89,10 @@ def run_counting(folder, changes):
         {"method": "fedavg+ccvr", "evaluate.calibrate": True},
         {"method": "fedprox+lda", "partition.clients": 16, "partition.scheme": "iid"},
         {"method": "central"},
-        {"method": "fedavg", "train.batch-clients": 2},
+        {"method": "ditto", "evaluate.alone": True},
+        {"method": "creff"},
+        {"method": "fedetf"},
+        {"method": "fedloge", "privacy.secure": True},
     ],
 )
 def test_a_frozen_backbone_sees_each_example_once(tmp_path, marked, changes):
@@ -95,19 +110,21 @@ def test_kept_features_train_the_head_that_the_inputs_do(tmp_path, marked, monke
     monkeypatch.setattr(features, "KEPT_BYTES", 2000)
     assert run_counting(tmp_path / "no room", changes).max() > 1
     assert_same(weights(tmp_path / "no room"), weights(tmp_path / "kept"))
-    monkeypatch.setattr(frozen_backbone, "KEPT_BYTES", 0)
+    monkeypatch.setattr(kept_features, "KEPT_BYTES", 0)
     quick_run(tmp_path / "inputs", changes)
     assert_close(weights(tmp_path / "inputs"), weights(tmp_path / "kept"), atol=1e-5)
 
 
-def test_augmented_inputs_pass_anew_in_each_round(tmp_path, marked):
-    changes = marked | HEAD_ONLY | {"method": "fedavg", "rounds": 1}
-    quick_run(tmp_path / "plain", changes)
-    quick_run(tmp_path / "cropped", changes | {"data.augment": "crop"})
-    plain, cropped = (weights(tmp_path / name)["head.weight"] for name in ("plain", "cropped"))
-    assert np.abs(plain - cropped).max() > 1e-4
+@pytest.mark.parametrize("augment", [False, True])
+def test_features_stand_in_only_for_inputs_that_are_not_augmented(augment):
+    model = tiny_model().tune("head")
+    examples = replace(random_examples(5), features=lambda: torch.zeros(5, 24))
+    trained, given = past_the_backbone(model, examples, replace(plain_plan(), augment=augment))
+    assert (trained is model, given is examples) == (augment, augment)
+    assert trained.head is model.head
 
 
+@pytest.mark.exhaustive
 def test_workers_leave_features_for_each_other(tmp_path, marked, monkeypatch):
     changes = marked | HEAD_ONLY | {"method": "fedavg", "rounds": 2}
     quick_run(tmp_path / "one", changes)
@@ -121,6 +138,18 @@ def test_workers_leave_features_for_each_other(tmp_path, marked, monkeypatch):
     monkeypatch.setenv(FEATURES_VARIABLE, str(tmp_path / "features"))
     assert run_counting(tmp_path / "many", changes).max() == 1
     assert_same(weights(tmp_path / "many"), weights(tmp_path / "one"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.processes
+def test_teams_and_kept_features_give_on_ray_what_they_give_inline(tmp_path, marked):
+    changes = marked | HEAD_ONLY | {"method": "fedavg+lda", "model.name": "convnet", "rounds": 2}
+    changes |= {"partition.clients": 16, "partition.scheme": "iid", "train.fraction": 0.5}
+    inline = quick_run(tmp_path / "inline", changes)
+    on_ray = quick_run(tmp_path / "ray", changes, engine="ray", workers=2)
+    assert_same(weights(tmp_path / "ray"), weights(tmp_path / "inline"))
+    for key in ("accuracy", "auroc", "clients", "stages", "cost"):
+        assert on_ray[key] == inline[key], key
 
 
 def test_teams_of_any_size_give_the_scores_of_clients_asked_alone(tmp_path, marked, monkeypatch):
@@ -137,6 +166,7 @@ def test_teams_of_any_size_give_the_scores_of_clients_asked_alone(tmp_path, mark
     assert found[0] == found[1] == found[2]
 
 
+@pytest.mark.exhaustive
 def test_one_clients_failure_costs_its_team_no_scores(tmp_path, marked, monkeypatch):
     logits = features.Features.logits
     broken = []

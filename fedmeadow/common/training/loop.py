@@ -13,6 +13,7 @@ from fedmeadow.common.training.batches import Batches, batches
 from fedmeadow.common.training.fast.cuda_graphs import recording_for
 from fedmeadow.common.training.fast.side_by_side import Trainee, train_side_by_side
 from fedmeadow.common.training.fast.winograd import WinogradStep, wants_winograd
+from fedmeadow.common.training.head_alone import past_the_backbone
 from fedmeadow.common.training.plan import Groups, Plan, Trained
 from fedmeadow.common.training.step import EagerStep, set_modes, training_only
 
@@ -36,6 +37,7 @@ def learning_rate(settings: Train, round_number: int, rounds: int) -> float:
 
 def train(model: Classifier, examples: Examples, plan: Plan) -> Trained:
     """Train the model on `examples` with a fresh optimiser. No step waits for the device."""
+    model, examples = past_the_backbone(model, examples, plan)
     recording = recording_for(model, examples, plan)
     if recording:
         trainee = Trainee(recording, examples, plan)

@@ -182,4 +182,4 @@ def _draw_features(local: Local, label: int) -> Tensor:
         choices = kind.draw_augmentation(policy, len(picks), generator).to(rows.device)
         return model.extract(kind.augment(policy, take(local.examples.inputs, picks), choices))
     distinct, repeats = picks.unique(return_inverse=True)
-    return model.extract(take(local.examples.inputs, distinct))[repeats]
+    return model.features_of(local.examples[distinct])[repeats]
