@@ -310,7 +310,7 @@ def diagnose(
     insecure: bool = False,
     report: Report | None = None,
 ) -> dict[str, Any]:
-    """Find by a short run what hurts a federation with one class an example.
+    """Find what hurts a federation with one class an example, and what `auto` would run on it.
 
     Args:
         experiment: A TOML file of settings, as for `run`.
@@ -325,12 +325,13 @@ def diagnose(
         report: Is called with each event of progress, as for `run`.
 
     Returns:
-        The content of diagnosis.json: the `problems`, the `recommended` method, and the `reasons`.
+        The content of diagnosis.json: the `problems`, the `recommended` method with its
+        `settings`, and the `reasons`.
 
     Example:
         ```python
         diagnosis = api.diagnose("study.toml", out="runs/why")
-        api.run("study.toml", {"method": diagnosis["recommended"]})
+        api.run("runs/why/experiment.toml")
         ```
     """
     sites = Sites(superlink, _path(federation), address, insecure)

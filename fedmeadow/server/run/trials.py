@@ -6,9 +6,10 @@ has the sites' terms, secure sums and resuming as any run has them.
 
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from flwr.serverapp import Grid
 
 from fedmeadow.common.arrays import Array
@@ -71,7 +72,7 @@ class _Result:
 
     entrant: Entrant
     candidates: list[Candidate]
-    held_out: Array
+    held_out: Array = field(default_factory=lambda: np.zeros(0))
     unscored: frozenset[str] = frozenset()
 
 
@@ -97,7 +98,7 @@ class _Trials:
             return None
         apart = len(set(run.clients.roster.homes.values())) > 1
         models, self._remarks = entrants(self._asked, run.federation, apart)
-        results = self._results(models, run.federation.class_counts("test") * 0)
+        results = self._results(models)
         bests = [best_head(result.candidates, result.held_out) for result in results]
         best = best_model(bests, results[0].held_out)
         best.chosen = True
@@ -119,18 +120,19 @@ class _Trials:
             cost=Cost.of(self._costs) if self._costs else None,
         )
 
-    def _results(self, models: list[Entrant], nothing: Array) -> list[_Result]:
+    def _results(self, models: list[Entrant]) -> list[_Result]:
         """Return a result for each model that is left. One without a trial has just its advice."""
-        results = []
-        for entrant in models:
-            untried = _Result(entrant, [entrant.candidate(entrant.advice.head, {})], nothing)
+        results: list[_Result] = []
+        for number, entrant in enumerate(models, start=1):
+            untried = _Result(entrant, [entrant.candidate(entrant.advice.head, {})])
             if len(models) == 1 and not entrant.has_choices:
                 return [untried]
             if entrant.obstacle:
-                self._remarks.append(f"{entrant.model} is not tried, since {entrant.obstacle}.")
+                fate = "is left out" if results else "is taken without a trial"
+                self._remarks.append(f"{entrant.model} {fate}, since {entrant.obstacle}.")
                 return [*results, untried]  # no later model could be compared with it
             try:
-                results.append(self._trial(entrant))
+                results.append(self._trial(entrant, number))
             except UnfitError as error:
                 self._remarks.append(f"The trial of {entrant.model} is left out. {error}")
                 continue
@@ -139,16 +141,17 @@ class _Trials:
                 break
         return results or [untried]
 
-    def _trial(self, entrant: Entrant) -> _Result:
+    def _trial(self, entrant: Entrant, number: int) -> _Result:
         folder = self._job.folder
         folder.summary.unlink(missing_ok=True)  # that of an earlier stop
         folder.write_config(self._job.experiment)  # so that the run can be resumed in a trial
         self._board.report(
             note_event(f"auto tries {entrant.model}, and scores it on held-out training examples.")
         )
-        out = folder.trials / ("closed-form" if entrant.changes else "own")
+        out = folder.trials / f"trial-{number}"
+        job = plan_job(None, entrant.trial().to_flat(), out, resume=True)
         with Gauge() as gauge:
-            run = self._gather(plan_job(None, entrant.trial().to_flat(), out, resume=True))
+            run = self._gather(job.model_copy(update={"members": self._job.members}))
             run.clients.meter.gauge = gauge
             state, scored = self._train(run)
             heads = list(_heads(run, entrant, state, scored))
