@@ -130,31 +130,36 @@ class Recording:
             [self._loss_total],
             [stage.cursor],
         ]
-        start = Snapshot(changing, self.lane.generator)
+        start = Snapshot(changing, self.lane)
+        room = self._watch(step)
+        lengths = start.distances()
+        if self.has_failed or not all(map(math.isfinite, lengths)):  # a diverged step shows nothing
+            return
+        end = Snapshot(changing, self.lane)
+        start.restore()
+        self._record(step, size)
+        if size in self._graphs:
+            self._graphs[size]()
+            if agrees(lengths, end.distances()):
+                self.room = max(room, 1)
+            else:
+                self._give_up("a replay differed from the eager step")
+        end.restore()
+
+    def _watch(self, step: Callable[[], None]) -> int:
+        """Make the eager step, give up if no replay could repeat it, and return the card's room."""
         python_before = python_state(self._model)
         model_bytes = sum(tensor.nbytes for tensor in self._model.state_dict().values())
         with self.lane.watching_for_waits() as waits:
             room = self.lane.room_for(step, model_bytes)
         # A capture that fails is hard to recover from, so none is begun that is sure to.
         if waits:
-            return self._give_up("the step reads a value back from the GPU")
-        if python_state(self._model) != python_before:
-            return self._give_up("the step draws random numbers on the CPU, or sets an attribute")
-        if not room and self._plan.settings.cuda_graphs == "auto":
-            return self._give_up("a step needs too much of the GPU's memory to hold it twice")
-        lengths = start.distances()
-        if not all(map(math.isfinite, lengths)):
-            return None  # a client that has diverged shows nothing
-        end = Snapshot(changing, self.lane.generator)
-        start.restore()
-        self._record(step, size)
-        if not self.has_failed:
-            self._graphs[size]()
-            if agrees(lengths, end.distances()):
-                self.room = max(room, 1)
-            else:
-                self._give_up("a replay differed from the eager step")
-        return end.restore()
+            self._give_up("the step reads a value back from the GPU")
+        elif python_state(self._model) != python_before:
+            self._give_up("the step draws random numbers on the CPU, or sets an attribute")
+        elif not room and self._plan.settings.cuda_graphs == "auto":
+            self._give_up("a step needs too much of the GPU's memory to hold it twice")
+        return room
 
     def _record(self, step: Callable[[], None], size: int) -> None:
         try:
@@ -166,6 +171,7 @@ class Recording:
     def _give_up(self, cause: str) -> None:
         self.has_failed = True
         self._graphs.clear()
+        self.lane.drop_graphs()
         UNSENT.note(_EAGER.format(cause))
 
 

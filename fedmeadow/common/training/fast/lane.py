@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
@@ -23,7 +23,7 @@ class Lane:
         self.generator = torch.Generator(device)
         self._device = device
         self._stream = _stream(device, number)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._last_graph: torch.cuda.CUDAGraph | None = None  # which keeps their shared memory
 
     @staticmethod
     def exists_on(device: torch.device) -> bool:
@@ -55,14 +55,28 @@ class Lane:
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Capture `step` without computing it, and return a function that replays it."""
         graph = torch.cuda.CUDAGraph()
+        pool = self._last_graph.pool() if self._last_graph else None
+        generator_state = self.generator.get_state()
         # `torch.cuda.graph` would also wait for every lane, and collect garbage for 0.1 s.
-        with _no_garbage_collection():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        with _no_garbage_collection(), ExitStack() as if_it_fails:
+            if_it_fails.callback(self._renew_generator, generator_state)
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
+            if_it_fails.pop_all()
+        self._last_graph = graph
         return graph.replay
+
+    def drop_graphs(self) -> None:
+        """Let the graphs' memory go, once their replays are dropped too."""
+        self._last_graph = None
+
+    def _renew_generator(self, state: torch.Tensor) -> None:
+        """After a failed capture, a generator believes that it is still being captured."""
+        self.generator = torch.Generator(self._device).set_state(state)
+        torch.cuda.default_generators[self._device.index].graphsafe_set_state(self.generator)
 
     @contextmanager
     def watching_for_waits(self) -> Iterator[list[object]]:

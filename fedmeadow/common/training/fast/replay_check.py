@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedmeadow.common.training.fast.lane import Lane
+
 # Of a step's own length. cuDNN adds in no fixed order, and in bf16 that can flip a last bit.
 _TOLERANCE = 0.02
 
@@ -25,19 +27,19 @@ def python_state(model: nn.Module) -> list[object]:
 
 
 class Snapshot:
-    """Copies of tensors, in groups that are judged apart, and of a generator's state."""
+    """Copies of tensors, in groups that are judged apart, and of a lane's generator."""
 
-    def __init__(self, groups: Sequence[Sequence[Tensor]], generator: torch.Generator) -> None:
+    def __init__(self, groups: Sequence[Sequence[Tensor]], lane: Lane) -> None:
         self._groups = [[tensor.detach() for tensor in group] for group in groups if group]
         self._copies = [[tensor.clone() for tensor in group] for group in self._groups]
-        self._generator = generator
-        self._generator_state = generator.get_state()
+        self._lane = lane
+        self._generator_state = lane.generator.get_state()
 
     def restore(self) -> None:
         """Put the tensors and the generator back as they were."""
         for group, copies in zip(self._groups, self._copies, strict=True):
             torch._foreach_copy_(group, copies)
-        self._generator.set_state(self._generator_state)
+        self._lane.generator.set_state(self._generator_state)
 
     def distances(self) -> list[float]:
         """Return how far each group has moved since."""
