@@ -107,6 +107,11 @@ class _UpdateMod:
             _check_sends_only_updates(request, reply.content)
         if kind != MessageType.TRAIN:
             return reply
+        if wire.ENCODED in reply.content:
+            raise ModRefusalError(
+                f"{_name(self.stock)} cannot change an update that a method has encoded. Leave "
+                "out the mod, or that method."
+            )
         sent = request.array_records[wire.ARRAYS]
         trained = reply.content.array_records[wire.ARRAYS]
         # BatchNorm's count of batches would use up the norm, and frozen arrays have not moved.

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from fedmeadow.analysis.page import Prose, Section
 from fedmeadow.analysis.reports.record import Record
-from fedmeadow.common.cost import Cost, PhaseCost
+from fedmeadow.common.cost import PhaseCost
 from fedmeadow.common.tasks.figures import Cell, Table
 from fedmeadow.common.text import size_in_words
 
@@ -13,15 +13,14 @@ _COLUMNS = ["Phase", "To the clients", "From the clients", "Time", "Peak memory"
 
 def cost_section(record: Record) -> Section:
     """Return the cost by phase. Of a run of release 0.3 or before, only the rounds' is known."""
-    stored = getattr(record.summary, "cost", None)
-    if stored is None:
+    cost = record.summary.cost
+    if cost is None:
         text = (
             f"The rounds took {_duration(record.total('seconds'))}. They sent "
             f"{size_in_words(record.total('bytes_down'))} to the clients, and "
             f"{size_in_words(record.total('bytes_up'))} back."
         )
         return Prose("Cost", [text])
-    cost = Cost.model_validate(stored)
     rows = [_row(name, phase) for name, phase in cost.phases.items()]
     aside = "The memory is that of the largest process on the server's machine."
     if not record.is_real:

@@ -16,8 +16,8 @@ from fedmeadow.common.storage import read_header
 from fedmeadow.common.tasks.decision import LIKELIEST, Decision
 
 NO_GLOBAL_HEAD = (
-    "This method trains no global head, so model.safetensors cannot predict. "
-    "Use clients/NAME/personal.safetensors."
+    "This method trains no global head, or keeps other layers at the clients, so "
+    "model.safetensors cannot predict. Use clients/NAME/personal.safetensors."
 )
 
 

@@ -41,7 +41,7 @@ _REQUESTS = {cls.kind: cls for cls in (TrainRequest, EvaluateRequest, QueryReque
 # A field's key is its name with dashes, unless Flower has a name for it.
 _KEYS = {f.name: f.name.replace("_", "-") for cls in _REQUESTS.values() for f in fields(cls)}
 _KEYS |= {"model": wire.ARRAYS, "round": wire.ROUND}
-_BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM)
+_BESIDE_THE_MODEL = (wire.STATISTICS, wire.SCORES, wire.PARTIAL_SUM, wire.ENCODED)
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,7 @@ def encode_reply(reply: Reply) -> RecordDict:
         case TrainReply(contribution, scores):
             metrics = contribution.metrics | {wire.EXAMPLES: contribution.samples}
             arrays = {wire.STATISTICS: contribution.statistics, wire.SCORES: scores}
+            arrays[wire.ENCODED] = reply.encoded
             # Flower's own strategies allow one ArrayRecord only, and need that one.
             content = RecordDict({wire.ARRAYS: wire.to_record(contribution.delta.trained)})
         case EvaluateReply(samples, metrics, scores):
@@ -173,7 +174,7 @@ def decode_train_reply(
     """
     records = wire.records_of(content, ArrayRecord)
     metrics = _metrics(content)
-    statistics, scores, words = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
+    statistics, scores, words, encoded = (records.pop(key, None) for key in _BESIDE_THE_MODEL)
     trained = layout.unfrozen(wire.view_record(next(iter(records.values()), None)))
     samples = _samples(metrics, keys.weight)
     summed = None
@@ -184,7 +185,7 @@ def decode_train_reply(
     contribution = Contribution(
         client, delta, samples, samples, wire.from_record(statistics), metrics
     )
-    return TrainReply(contribution, wire.view_record(scores), summed)
+    return TrainReply(contribution, wire.view_record(scores), summed, wire.from_record(encoded))
 
 
 def decode_evaluate_reply(content: RecordDict, keys: RecordKeys = USUAL_KEYS) -> EvaluateReply:

@@ -5,7 +5,7 @@ A node that lacks that digest says so, and only then is it sent the request whol
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -21,12 +21,15 @@ class FrozenArrays:
 
     Attributes:
         names: Those of the model's arrays that are frozen.
+        kept_local: Returns those of a model's arrays that clients keep to themselves. The server's
+            values of them stay as they began, and so count as frozen.
         payloads: The methods' constant arrays, as METHOD/NAME. Requests of every kind name them,
             so that a node keeps one set of arrays for the whole run.
     """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = frozenset(names)
+        self.kept_local: Callable[[Arrays], set[str]] = lambda _model: set()
         self.payloads: Arrays = {}
         self._arrays: Arrays = {}
         self._records: dict[str, ArrayRecord | ConfigRecord] = {}
@@ -34,6 +37,7 @@ class FrozenArrays:
     def split(self, model: Arrays) -> tuple[Arrays, dict[str, ArrayRecord | ConfigRecord]]:
         """Return the rest of `model`, and the records of its frozen arrays and their digest."""
         names = self.names if self.names <= model.keys() else frozenset()
+        names |= self.kept_local(model)
         arrays = {name: model[name] for name in names} | nest(_PAYLOADS, self.payloads)
         if not arrays:
             return model, {}

@@ -100,6 +100,7 @@ class TrainReply:
     contribution: Contribution
     scores: Arrays = field(default_factory=dict)  # with `evaluate_first`
     partial_sum: PartialSum | None = None  # in place of the contribution's delta
+    encoded: Arrays = field(default_factory=dict)  # in place of that delta's trainable arrays
 
 
 @dataclass(frozen=True)

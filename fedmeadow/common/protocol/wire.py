@@ -24,6 +24,7 @@ CLIPPING_NORM = "clipping_norm"  # for a clipping mod
 # Ours. The keys of a request's config are the names of its fields.
 VARIANT = "variant"
 STATISTICS = "statistics"  # the arrays that methods send beside the model
+ENCODED = "encoded"  # what a method sends in place of the trainable arrays
 SCORES = "scores"
 SPLITS = ("test", "validation")  # that an evaluation scores
 PARTIAL_SUM = "partial-sum"

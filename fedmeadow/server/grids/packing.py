@@ -1,9 +1,10 @@
 """A Grid with one node a client, over a real Grid. Subclasses decide which real node gets what."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -21,7 +22,9 @@ from fedmeadow.common.text import printable
 from fedmeadow.server.grids.base import BaseGrid, stamp
 from fedmeadow.server.store.checkpoint import Membership
 from fedmeadow.strategies.channel.clients import Directory
+from fedmeadow.strategies.contract.composition import has_global_head, local_names
 from fedmeadow.strategies.contract.federation_info import FederationInfo
+from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.registry import has_outside_part
 
 _FIRST_CLIENT = 1000  # the lowest ids are Flower's own
@@ -92,6 +95,13 @@ class PackingGrid(BaseGrid, Directory):
         if self._frozen is None:
             self._frozen = FrozenArrays(self._federation.frozen_backbone)
         return self._frozen
+
+    def introduce(self, parts: Sequence[Part]) -> None:
+        """Tell the methods about the clients, and stop sending what those keep to themselves."""
+        super().introduce(parts)
+        # A finish that replaced such arrays would make all frozen ones travel again.
+        stay = not has_global_head(parts, finished=True)
+        self.frozen().kept_local = partial(local_names, parts if stay else [])
 
     @contextmanager
     def deferring(self, allowed: bool) -> Iterator[Callable[[Callable[[], None]], None]]:

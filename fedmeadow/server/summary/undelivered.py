@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedmeadow.common.arrays import Arrays, nest, unnest
-from fedmeadow.common.cost import Cost
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.notices import Notices
 from fedmeadow.common.protocol.handshake import Roster
@@ -73,11 +72,10 @@ def deliver_late(queries: Queries, roster: Roster, folder: RunFolder, summary: S
     kept = Undelivered.load(folder.undelivered)
     waiting = summary.undelivered
     meter = queries.context.meter
-    stored = getattr(summary, "cost", None)
-    if stored:
-        meter.go_on_from(Reading(Cost.model_validate(stored)))
+    if summary.cost:
+        meter.go_on_from(Reading(summary.cost))
     delivery = deliver(queries, kept.models, waiting.keys() - queries.context.directory.absent())
-    if stored:
+    if summary.cost:
         summary.cost = meter.read().cost
     reported = kept.reported | delivery.reported
     assessed = kept.assessed | delivery.assessed

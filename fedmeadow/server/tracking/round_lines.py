@@ -6,7 +6,7 @@ from typing import Any
 from fedmeadow.common.tasks.figures import Figure
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.text import some
-from fedmeadow.common.training.plan import TRAIN_LOSS
+from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS
 from fedmeadow.server.events import Event
 from fedmeadow.strategies.contract.federation_info import FederationInfo
 from fedmeadow.strategies.rounds.engine import RoundResult
@@ -16,15 +16,18 @@ from fedmeadow.strategies.rounds.evaluation import Evaluation
 def metrics_line(number: int, result: RoundResult) -> dict[str, Any]:
     """Return a round's line of metrics.jsonl."""
     participation = result.training.participation
+    means = result.training.metrics
+    reported = {key: means[key] for key in sorted(means.keys() - {TRAIN_LOSS, EFFECTIVE_STEPS})}
     return {
         "round": number,
         "seconds": round(result.seconds, 4),
         "clients": len(participation.used),
         "failed": len(participation.failures),
-        "train_loss": result.training.metrics.get(TRAIN_LOSS),
+        "train_loss": means.get(TRAIN_LOSS),
         "bytes_up": result.bytes_up,
         "bytes_down": result.bytes_down,
         **logged_scores(result.evaluation),
+        **({"reported": reported} if reported else {}),
         **result.training.logs,
         "cohort": sorted(participation.asked.values()),
         "failures": dict(sorted(participation.failures.items())),

@@ -48,11 +48,12 @@ _DEFAULTS = Part()
 
 def can_sum_on_node(parts: Sequence[Part]) -> bool:
     """Say whether the server needs only the deltas' sum, weighted by examples."""
-    hooks = ("weight", "check", "expects", "make_reducer")
+    hooks = ("weight", "check", "expects", "make_reducer", "keeps_local")
     return not policy_of(parts) and not any(
         part.needs_cohort
         or part.declares.reads_models
         or part.declares.withholds
+        or Slot.ENCODING in part.slots
         or any(overrides(part, hook) for hook in hooks)
         for part in parts
     )

@@ -1,6 +1,6 @@
 """Which parts can work together and in an experiment, and what follows from a set of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.models.classifier import HEAD
 from fedmeadow.strategies.contract.part import Part, Slot, overrides
-from fedmeadow.strategies.contract.roles import Instrument, SubModelPolicy, policy_of
+from fedmeadow.strategies.contract.roles import Instrument, SubModelPolicy, policy_of, trains_alone
 
 T = TypeVar("T")
 
@@ -19,8 +19,15 @@ _SLOTS_OF_HOOKS = {
     "combine": [Slot.COMBINE],
     "step": [Slot.STEP],
     "personalise": [Slot.PERSONAL],
+    "keeps_local": [Slot.PERSONAL],
+    "encode": [Slot.ENCODING],
+    "decode": [Slot.ENCODING],
 }
-_COHORT_HOOKS = ("coefficients", "combine")
+_FLAGS_OF_HOOKS = {
+    "coefficients": "needs_cohort",
+    "combine": "needs_cohort",
+    "keeps_local": "keeps_state",
+}
 # A part that overrides the second is asked for the first, slot or no slot.
 _IN_PLACE_OF_SLOT = {"coefficients": "weight", "personalise": "personalises"}
 
@@ -46,7 +53,19 @@ def conflict(first: Part, second: Part) -> str | None:
     for part, other in ((first, second), (second, first)):
         if overrides(part, "make_reducer") and isinstance(other, SubModelPolicy):
             reasons.append(f"the reducer of '{part.name}' needs whole models")
+        if Slot.ENCODING in part.slots and trains_alone(other):
+            reasons.append("clients that train alone send no update to encode")
+        if overrides(part, "keeps_local") and _needs_shared_model(other):
+            reasons.append(f"'{other.name}' needs arrays that '{part.name}' keeps at the clients")
     return next(filter(None, reasons), None)
+
+
+def _needs_shared_model(part: Part) -> bool:
+    """Return whether the part runs, cuts or sends statistics of the whole global model."""
+    declared = part.declares
+    if declared.fits_head or declared.uses_proxy or declared.pools_data:
+        return True
+    return isinstance(part, Instrument | SubModelPolicy) or overrides(part, "expects")
 
 
 def check_claims(part: Part) -> None:
@@ -58,8 +77,9 @@ def check_claims(part: Part) -> None:
         excused = hook in _IN_PLACE_OF_SLOT and overrides(part, _IN_PLACE_OF_SLOT[hook])
         if not (excused or _may_claim(part, hook, "slots", set(slots).issubset)):
             cures.append(f"add {' and '.join(f'Slot.{slot.name}' for slot in slots)} to `slots`")
-        if hook in _COHORT_HOOKS and not _may_claim(part, hook, "needs_cohort", bool):
-            cures.append("set `needs_cohort = True`")
+        flag = _FLAGS_OF_HOOKS.get(hook)
+        if flag and not _may_claim(part, hook, flag, bool):
+            cures.append(f"set `{flag} = True`")
         if cures:
             raise InputError(
                 f"The method '{part.name}' defines `{hook}`, which would never run. In "
@@ -98,6 +118,8 @@ def _unmet_need(part: Part, experiment: Experiment, real: bool) -> str | None:
     single = needs_single_updates(part)
     if single and experiment.privacy.secure:
         return f"cannot be used with privacy.secure: {single}, and the server gets only sums"
+    if Slot.ENCODING in part.slots and experiment.privacy.epsilon:
+        return "cannot be used with privacy.epsilon: it would encode an update before its noise"
     if declared.pools_data and real:
         return "pools all data, so it runs in simulation only"
     if declared.needs_sgd and optimiser != "sgd":
@@ -123,6 +145,8 @@ def needs_single_updates(part: Part) -> str | None:
         return "it pools all data at one client"
     if isinstance(part, SubModelPolicy):
         return "its clients train different models, so a part of one may be a single client's"
+    if Slot.ENCODING in part.slots:
+        return "each client's update must be decoded by itself"
     if overrides(part, "make_reducer"):
         return "it must compare the clients' updates with each other"
     if part.needs_cohort:
@@ -147,11 +171,25 @@ def in_order(parts: Sequence[Part]) -> list[Part]:
 
 def has_global_head(parts: Sequence[Part], finished: bool) -> bool:
     """Return whether a whole global model exists: as trained, or after the finishes."""
+    if any(overrides(part, "keeps_local") for part in parts):
+        return False
     private = any(HEAD.startswith(part.declares.withholds) for part in parts)
     return not private or (finished and any(part.declares.fits_head for part in parts))
 
 
 def shared_arrays(parts: Sequence[Part], model: Mapping[str, T]) -> dict[str, T]:
-    """Return the model's arrays that no part withholds."""
+    """Return the model's arrays that no part withholds or keeps local."""
+    local = local_names(parts, model)
+    return {name: array for name, array in model.items() if name not in local}
+
+
+def local_names(parts: Sequence[Part], names: Collection[str]) -> set[str]:
+    """Return those of a model's arrays that stay at the clients."""
     withheld = tuple(prefix for part in parts for prefix in part.declares.withholds)
-    return {name: array for name, array in model.items() if not name.startswith(withheld)}
+    kept = {name for part in parts for name in part.keeps_local(names)}
+    return {name for name in names if name in kept or name.startswith(withheld)}
+
+
+def encoder_of(parts: Sequence[Part]) -> Part | None:
+    """Return the part that encodes the clients' updates, if there is one."""
+    return next((part for part in parts if Slot.ENCODING in part.slots), None)

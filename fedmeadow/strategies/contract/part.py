@@ -1,6 +1,6 @@
 """A method is a `Part`: it overrides the hooks that it needs, on the server and on the client."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum
 from functools import reduce
 from operator import iadd
@@ -44,6 +44,7 @@ class Slot(Enum):
     OFFSET = "what the logits are trained on"
     LOSS = "the loss"
     PERSONAL = "the personal model"
+    ENCODING = "how an update travels"
     WEIGHTS = "the clients' weights"
     COMBINE = "how updates are combined"
     STEP = "the server's step"
@@ -180,6 +181,40 @@ class Part:
             local: The client. Its `private` may still be written.
         """
         return contribution
+
+    # What travels
+
+    def keeps_local(self, names: Collection[str]) -> Collection[str]:
+        """Return the arrays that each client keeps to itself, and so that travel only once.
+
+        A client's model holds its own values of them in this part's hooks, and in all training.
+        There is then no global model to score. It needs `Slot.PERSONAL` and `keeps_state`.
+
+        Args:
+            names: Those of all the model's arrays.
+        """
+        return ()
+
+    def encode(self, delta: Arrays, local: Local) -> Arrays:
+        """Return the arrays that a client sends in place of its delta. It needs `Slot.ENCODING`.
+
+        Args:
+            delta: How far each trainable array moved, in float64.
+            local: The client. Its `private` may still be written.
+        """
+        return delta
+
+    def decode(self, encoded: Arrays, shapes: Shapes) -> Arrays:
+        """Return the delta that a client's `encode` stands for, on the server.
+
+        Args:
+            encoded: Finite numbers, whose names, shapes and types are the client's to choose.
+            shapes: Those of the arrays to return.
+
+        Raises:
+            ValueError: To drop a reply that `encode` cannot have made.
+        """
+        return encoded
 
     # The replies, on the server
 

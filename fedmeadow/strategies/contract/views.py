@@ -39,7 +39,7 @@ class Local:
         received: The arrays from this part's server half.
         sent: The arrays for that half, which gets their sum as `Round.totals`.
         private: The arrays that stay on the client's disk. They need `keeps_state`.
-        reported: The numbers that the server reads as `Update.metrics`.
+        reported: The numbers that the server reads as `Update.metrics`, and whose means it logs.
         fewest_groups: A site's own limit on the groups of a class whose features it reports.
     """
 

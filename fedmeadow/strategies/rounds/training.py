@@ -23,6 +23,7 @@ from fedmeadow.strategies.aggregation.mean import to_words
 from fedmeadow.strategies.channel.base import Exchange
 from fedmeadow.strategies.channel.clients import Names
 from fedmeadow.strategies.channel.participation import Participation
+from fedmeadow.strategies.contract.encoding import decoded
 from fedmeadow.strategies.contract.part import Part
 from fedmeadow.strategies.contract.roles import AsksFirst, FitsSubModels, policy_of
 from fedmeadow.strategies.contract.sub_model import SubModel
@@ -102,7 +103,7 @@ class TrainingRound(Exchange[tuple[ServerState, TrainResult]]):
         request = self.requests[client]
         layout = self._layout_of(client)
         reply = decode_train_reply(client, content, request.model, layout, self._context.keys)
-        contribution = reply.contribution
+        contribution = decoded(self._context.parts, reply.contribution, reply.encoded)
         if not self._pools_data:
             check_announced(self._federation, client, "train", contribution.samples)
         if not contribution.samples:

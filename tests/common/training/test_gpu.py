@@ -29,6 +29,8 @@ CASES = {
     "fedprox+balanced-softmax": {},
     "moon": {},
     "scaffold": {},
+    "feddyn+fedsam": {},
+    "fedbn": {"model.name": "convnet"},
     "heterofl+fedfd": NARROW,
     "heterofl": NARROW | {"model.name": "cnn", "data.image-size": 16},  # with the scaler
     "class-weights": {"train.optimiser": "adamw"},

@@ -2,18 +2,23 @@
 
 import pytest
 from helpers import metrics, quick_run
+from outside import TopK, install
 from relay import Relay
 from threaded_sites import NAMES, SETTINGS
 
 from fedmeadow.common.text import size_in_words
 
 HEAD_ONLY = {"model.name": "convnet", "model.tune": "head", "data.limit": 300}
+BUDGET = {"privacy.epsilon": 8, "data.classes": list("0123456789")}
 CASES = {
     "lda": {"method": "lda", "rounds": 0},
+    "fedbn": {"method": "fedbn", "model.name": "convnet"},
+    "topk": {"method": "topk", "model.name": "convnet"},
+    "local": {"method": "local", "model.name": "convnet", "rounds": 1},
     "secure": {"method": "fedavg", "privacy.secure": True},
     "frozen": {"method": "fedavg+lda"} | HEAD_ONLY,
     "partial": {"method": "scaffold", "train.fraction": 0.67, "rounds": 6},
-    "budget": {"method": "fedavg", "privacy.epsilon": 8, "data.classes": list("0123456789")},
+    "budget": {"method": "fedavg", "model.name": "convnet", "rounds": 1} | BUDGET,
 }
 
 
@@ -45,5 +50,6 @@ def test_the_cost_of_rounds_and_a_finish_is_what_crosses_the_wire(sites):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES)
-def test_so_is_that_of_other_runs(sites, case):
+def test_so_is_that_of_other_runs(sites, monkeypatch, case):
+    install(monkeypatch, TopK)
     check_cost(sites, CASES[case])

@@ -49,7 +49,8 @@ def test_an_outside_method_runs_on_the_tasks_that_it_declares(findings, tmp_path
 def test_these_methods_support_several_labels():
     expected = (
         "fedavg fedavgm fedadam fedprox fednova scaffold moon fedpw fedheal afl qfedavg median "
-        "trimmed-mean ditto fedrep fedbabu heterofl fedrolex central local glm noop"
+        "trimmed-mean ditto fedrep fedbabu heterofl fedrolex central local glm noop "
+        "fedbn feddyn fedsam"
     )
     assert set(methods_for("multi-label")) == set(expected.split())
     assert "multi-label" not in make_part("fedrolex", {"masked-loss": True}).declares.tasks
@@ -59,7 +60,7 @@ def test_these_methods_support_several_labels():
     ("unit", "only_there"),
     [
         ("example", {"median", "trimmed-mean", "fedheal"}),
-        ("client", {"balanced-softmax", "class-weights", "fedlc", "fedrod", "moon"}),
+        ("client", {"balanced-softmax", "class-weights", "fedlc", "fedrod", "moon", "fedsam"}),
     ],
 )
 def test_these_methods_are_private(unit, only_there):

@@ -23,7 +23,7 @@ from fedmeadow.methods import Batch, Contribution, Local, Plan, Release, Update
 from fedmeadow.strategies.registry import installed_methods, method_table
 
 GUIDE = (Path(__file__).parents[3] / "docs/guides/extending.md").read_text()
-CODE, REDUCER = re.findall("```python\n(.*?)```", GUIDE, re.S)
+CODE, _, REDUCER = re.findall("```python\n(.*?)```", GUIDE, re.S)
 [PROJECT] = re.findall("```toml\n(.*?)```", GUIDE, re.S)
 
 
