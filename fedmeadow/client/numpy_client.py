@@ -11,6 +11,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedmeadow.client.evaluation import evaluate
+from fedmeadow.client.kept_local import restore_kept, store_kept
 from fedmeadow.client.release import receive_release, train_alone
 from fedmeadow.client.standalone import client_of_node, count_fit
 from fedmeadow.client.state import PrivateState
@@ -40,7 +41,13 @@ from fedmeadow.common.tasks.decision import Decision
 from fedmeadow.common.training.head_alone import past_the_backbone
 from fedmeadow.common.training.loop import Trainer, train
 from fedmeadow.common.training.plan import EFFECTIVE_STEPS, TRAIN_LOSS, Trained
-from fedmeadow.strategies.contract.composition import has_global_head, in_order, shared_arrays
+from fedmeadow.strategies.contract.composition import (
+    encoder_of,
+    has_global_head,
+    in_order,
+    shared_arrays,
+)
+from fedmeadow.strategies.contract.encoding import encoded
 from fedmeadow.strategies.contract.part import Part, overrides
 from fedmeadow.strategies.contract.views import Local, Release
 from fedmeadow.strategies.flower.round_config import read_round_config
@@ -101,6 +108,7 @@ class MeadowClient(NumPyClient):
         """
         scores = self.score(request).scores if request.evaluate_first else {}
         local, views = self._open(request, "train")
+        restore_kept(views)
         parts = list(views)
         model = local.model
 
@@ -129,10 +137,15 @@ class MeadowClient(NumPyClient):
                     f"'{part.name}' changes a contribution's weight or samples. Weights are the "
                     "server's to set, in the hook `weight`."
                 )
+        encoder = encoder_of(parts)
+        compact: Arrays = {}
+        if encoder:
+            contribution, compact = encoded(encoder, contribution, views[encoder])
         if any(part.keeps_state for part in parts):
+            store_kept(views)
             private = _gather(views, "private")
             self._state.save(request.round, private, request.state_version, request.released_round)
-        reply = TrainReply(contribution, scores)
+        reply = TrainReply(contribution, scores, encoded=compact)
         if total:
             total.add(reply, layout.unfrozen(tensors) if on_device else None, trained.loss)
         return reply
@@ -147,6 +160,7 @@ class MeadowClient(NumPyClient):
     def answer(self, request: QueryRequest) -> QueryReply:
         """Return the answer of the one method that asks."""
         _, views = self._open(request, "answer")
+        restore_kept(views)
         [(part, view)] = views.items()
         return QueryReply(part.answer(request.question, view))
 

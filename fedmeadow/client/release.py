@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedmeadow.client.kept_local import restore_kept
 from fedmeadow.client.state import own_files
 from fedmeadow.client.training.kept_features import keeps_backbone, with_features
 from fedmeadow.client.training.shared_plan import new_plan
@@ -141,6 +142,7 @@ def _statistic(
 
 def _personalise(local: Local, views: Mapping[Part, Local], release: Release, mask: bool) -> bool:
     """Let the methods change the model, and return whether any has made it the client's own."""
+    restore_kept(views)
     personalisers = [(part, view) for part, view in views.items() if part.personalises]
     for part, view in sorted(personalisers, key=lambda pair: pair[0].declares.finish_only):
         part.personalise(view, release)

@@ -56,7 +56,7 @@ def conflict(first: Part, second: Part) -> str | None:
         if Slot.ENCODING in part.slots and trains_alone(other):
             reasons.append("clients that train alone send no update to encode")
         if overrides(part, "keeps_local") and _needs_shared_model(other):
-            reasons.append(f"'{other.name}' needs arrays that '{part.name}' keeps at the clients")
+            reasons.append(f"the clients keep arrays to themselves that '{other.name}' needs")
     return next(filter(None, reasons), None)
 
 

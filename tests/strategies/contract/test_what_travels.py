@@ -131,7 +131,7 @@ def test_local_arrays_travel_once_and_never_come_back_also_in_a_secure_sum(tmp_p
         ({"method": "topk", "privacy.secure": True}, "must be decoded by itself"),
         ({"method": "private-topk", "privacy.epsilon": 1}, "before its noise"),
         ({"method": "topk+local"}, "no update to encode"),
-        ({"method": "fedper+ccvr"}, "'ccvr' needs arrays that 'fedper' keeps"),
+        ({"method": "fedper+ccvr"}, "keep arrays to themselves that 'ccvr' needs"),
         ({"method": "unclaimed"}, "add Slot.ENCODING"),
     ],
 )
