@@ -31,8 +31,9 @@ from fedmeadow.common.federation.federation import (
 )
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import Classifier
-from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, Stream, load_examples
+from fedmeadow.common.models.examples import RESIDENT_BYTES, Examples, Stream
 from fedmeadow.common.models.outputs import check_inputs
+from fedmeadow.common.models.own_loss import with_loss
 from fedmeadow.common.models.spec import ModelSpec, wants_stages
 from fedmeadow.common.privacy.disclosure import disclosure_for
 from fedmeadow.common.privacy.split_key import read_split_key
@@ -95,6 +96,7 @@ class Worker:
             return build_model(spec, self.experiment.seed, self.device).tune(tune, may_thaw)
         if spec not in self._models:
             model = build_model(spec, device=self.device).tune(tune, may_thaw)
+            model.task = with_loss(model.task, self.experiment.train.loss, self.device)
             if self.site:  # only the model's arrays, such as a tokenizer, show what it can read
                 inputs = Stream(self.pool.inputs, np.arange(len(self.pool.labels)), self.device)
                 check_inputs(model.adopt(arrays), inputs, self._site_data)
@@ -191,7 +193,7 @@ class Worker:
 
     def load(self, rows: Array) -> Examples:
         """Return the examples in these rows, on the device."""
-        examples = load_examples(self.pool.inputs, rows, self.pool.labels[rows], self.device)
+        examples = self.pool.examples(rows, self.device)
         groups = send(torch.from_numpy(self.pool.groups[rows]), self.device)
         return replace(examples, groups=groups)
 

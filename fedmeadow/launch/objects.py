@@ -105,6 +105,6 @@ def _installed(kind: type) -> Iterator[str]:
 def _require_inline(key: str, inline: bool, otherwise: str) -> None:
     if not inline:
         raise InputError(
-            f'{key} is an object of this process, which workers cannot see. Pass engine="inline", '
-            f"or {otherwise}."
+            f'{key} is an object of this process, which workers cannot see. Pass engine="inline" '
+            f"(to compare, with one job), or {otherwise}."
         )

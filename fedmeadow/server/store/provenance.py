@@ -4,8 +4,8 @@ import ast
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -116,7 +116,7 @@ def _with_neighbours(package: list[Path], folder: Path) -> list[Path]:
         return files  # its neighbours are other people's libraries
     seen = {"fedmeadow"}
     for file in files:
-        for name in sorted(set(_imported(file)) - seen):
+        for name in sorted(_imported(file.read_bytes()) - seen):
             seen.add(name)
             beside = [*_python_files(folder / f"{name}.py"), *_python_files(folder / name)]
             files += [found for found in beside if found not in files]  # the loop reaches these too
@@ -129,11 +129,14 @@ def _python_files(place: Path) -> list[Path]:
     return [place] if place.is_file() else []
 
 
-def _imported(file: Path) -> Iterator[str]:
-    """Yield the top-level name of each absolute import in the file."""
+@cache  # a comparison asks about one package many times
+def _imported(source: bytes) -> frozenset[str]:
+    """Return the top-level name of each absolute import in a file's source."""
+    names: list[str] = []
     with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
+                names += (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]
+                names.append(node.module)
+    return frozenset(name.partition(".")[0] for name in names)

@@ -13,6 +13,7 @@ from fedmeadow.common.modalities.images.architectures import ARCHITECTURES
 from fedmeadow.common.modalities.images.libraries import library_model
 from fedmeadow.common.modalities.images.spec import ImageSpec, check_size
 from fedmeadow.common.modalities.inputs import Export, Networks
+from fedmeadow.common.modalities.published.lora import add_adapters
 from fedmeadow.common.modalities.settings import library_of
 from fedmeadow.common.notices import tell
 from fedmeadow.common.text import printable
@@ -39,7 +40,7 @@ class Pixels(nn.Module):
 
 
 class ImageNetworks(Networks):
-    """The built-in networks, timm's and torchvision's, on images of one shape and scale."""
+    """The built-in networks and the libraries', on images of one shape and scale."""
 
     draw_augmentation = staticmethod(augmentation.draw)
     augment = staticmethod(augmentation.augment)
@@ -51,6 +52,7 @@ class ImageNetworks(Networks):
         self.shape = (spec.channels, spec.image_size, spec.image_size)
         self.given = f"images of data.image-size = {spec.image_size}"
         self.chunk = max(_CHUNK_PIXELS // spec.image_size**2, 16)
+        self.can_thaw = not spec.lora_rank
 
     def preprocessing(self) -> nn.Module:
         return Pixels(torch.tensor(self.spec.mean), torch.tensor(self.spec.std))
@@ -65,7 +67,10 @@ class ImageNetworks(Networks):
         check_size(architecture, self.spec.image_size)
         if architecture in ARCHITECTURES:
             return ARCHITECTURES[architecture](self.spec, outputs)
-        return library_model(architecture).module(self.spec, outputs)
+        module = library_model(architecture).module(self.spec, outputs)
+        if self.spec.lora_rank:
+            add_adapters(module.get_submodule("body"), self.spec.lora_rank)
+        return module
 
     def download(self, architecture: str) -> Mapping[str, Tensor]:
         try:
