@@ -14,7 +14,7 @@ from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.config.table import Table
 from fedmeadow.common.device import seeded
-from fedmeadow.common.errors import InputError, RunError
+from fedmeadow.common.errors import RunError
 from fedmeadow.common.models.classifier import to_tensors
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.secure_terms import check_cohort
@@ -56,6 +56,7 @@ class VirtualImages(AsksFirst):
     name = "virtual-images"
     declares = Declaration(
         why_not_private="its moments of the images have no noise",
+        needs_images=True,
         needs_trained_backbone="its images serve to train the features",
         informs_peers=True,
         least_reported=FLOOR,
@@ -82,11 +83,6 @@ class VirtualImages(AsksFirst):
     options: Options
 
     def require(self, experiment: Experiment, real: bool) -> None:
-        if experiment.data.kind not in ("auto", "images"):
-            raise InputError(
-                f"'{self.name}' draws images, and data.kind is \"{experiment.data.kind}\". "
-                "Leave it out of the method."
-            )
         if real:
             check_cohort(f"'{self.name}'", experiment.partition.clients)
 

@@ -115,6 +115,9 @@ def _unmet_need(part: Part, experiment: Experiment, real: bool) -> str | None:
     declared = part.declares
     model = experiment.model
     optimiser = experiment.train.optimiser
+    kind = experiment.data.kind
+    if declared.needs_images and kind not in ("auto", "images"):
+        return f'needs images, and data.kind is "{kind}". Leave it out of the method'
     single = needs_single_updates(part)
     if single and experiment.privacy.secure:
         return f"cannot be used with privacy.secure: {single}, and the server gets only sums"

@@ -27,6 +27,7 @@ class Declaration:
             A real site takes this only from FedMeadow's own methods.
         why_not_private: Why it is refused under any other unit.
         options_not_private: The keys of its table whose present values no budget covers, and why.
+        needs_images: It takes no other kind of data.
         needs_sgd: Why it cannot run with another optimiser, if it cannot.
         needs_trained_backbone: Why it cannot run with a frozen backbone or none, if it cannot.
         needs_one_architecture: It fixes one classifier for one architecture's features.
@@ -56,6 +57,7 @@ class Declaration:
     private_under: Collection[str] = ()
     why_not_private: str = "what it sends has not been accounted for"
     options_not_private: Mapping[str, str] = field(default_factory=dict)
+    needs_images: bool = False
     needs_sgd: str = ""
     needs_trained_backbone: str = ""
     needs_one_architecture: bool = False

@@ -160,8 +160,8 @@ def test_a_class_that_nobody_described_is_never_drawn():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"data.kind": "table"}, "draws images"),
-        ({"data.kind": "text"}, "draws images"),
+        ({"data.kind": "table"}, "needs images"),
+        ({"data.kind": "text"}, "needs images"),
         ({"model.tune": "head"}, "train the features"),
         ({"privacy.epsilon": 4.0}, "have no noise"),
         ({"method": f"{NAME}+median"}, "one wrong site"),
