@@ -43,11 +43,13 @@ class Term:
         name: What a user calls it, if anything.
         factor: The column of which it marks one category, if it does.
         family: The number of the features that are alike, and so share a penalty.
+        swing: By how much it may set one patient apart. A site adds noise in proportion.
     """
 
     name: str
     factor: str = ""
     family: int = 0
+    swing: float = 0.0
 
 
 class Inputs:

@@ -12,8 +12,9 @@ from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array
 
-# The whole Hessian, the mean of its blocks for single scores, or only the diagonal of that mean.
-Form = Literal["full", "shared", "diagonal"]
+# The whole Hessian, the mean of its blocks for single scores, only the diagonal of that mean, or
+# only its first entry, which is the intercept's.
+Form = Literal["full", "shared", "diagonal", "intercept"]
 # Each has a design matrix with a row for each example, and their targets. There is at least one.
 Batches = Iterable[tuple[Tensor, Tensor]]
 _UNSEEN_COUNT = 0.5  # a finding without examples is rare, and not impossible
@@ -44,11 +45,13 @@ class Likelihood(ABC):
         baseline: The logits of a model that knows only the counts.
         contrasts: For each score, what it adds to each logit.
         balances: Whether the released head leaves the baseline to the model's `Decision`.
+        is_quadratic: Whether the curvature is the same at all weights.
     """
 
     baseline: Tensor
     contrasts: Tensor
     balances: ClassVar[bool] = False
+    is_quadratic: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(self, counts: Array) -> None: ...
@@ -56,6 +59,19 @@ class Likelihood(ABC):
     @abstractmethod
     def derivatives(self, batches: Batches, weights: Tensor, form: Form) -> Derivatives:
         """Return the sums over all of one client's examples."""
+
+    @abstractmethod
+    def slopes(self, design: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Return the derivative of each example's loss by each of its scores."""
+
+    @abstractmethod
+    def left_out_losses(
+        self, design: Tensor, targets: Tensor, weights: Tensor, pull: float, scales: Tensor
+    ) -> Tensor:
+        """Return for each scale of the logits the loss of these examples, as if they were new.
+
+        Each example has drawn its own scores towards its target, by `pull` times its slopes.
+        """
 
     def dispersion(self, loss: float, freedom: float) -> float:
         """Return the variance by which the loss is divided, given the residual `freedom`."""
@@ -81,11 +97,23 @@ class _Independent(Likelihood):
         sums = (self._of_batch(design, targets, weights, form) for design, targets in batches)
         return reduce(Derivatives.plus, sums)
 
+    def slopes(self, design: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return self._by_example(self._logits(design @ weights.T), targets).slopes @ self.contrasts.T
+
+    def left_out_losses(
+        self, design: Tensor, targets: Tensor, weights: Tensor, pull: float, scales: Tensor
+    ) -> Tensor:
+        logits = self._logits(design @ weights.T + pull * self.slopes(design, targets, weights))
+        return torch.stack([self._by_example(scale * logits, targets).loss for scale in scales])
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        return self.baseline + scores @ self.contrasts
+
     def _of_batch(
         self, design: Tensor, targets: Tensor, weights: Tensor, form: Form
     ) -> Derivatives:
         contrasts = self.contrasts
-        terms = self._by_example(self.baseline + design @ weights.T @ contrasts, targets)
+        terms = self._by_example(self._logits(design @ weights.T), targets)
         gradient = contrasts @ terms.slopes.T @ design
         outer = terms.outer @ contrasts.T
 
@@ -99,6 +127,8 @@ class _Independent(Likelihood):
             rows = [torch.cat([block(first, second) for second in scores], 1) for first in scores]
             return Derivatives(terms.loss, gradient, torch.cat(rows))
         mean_bends = terms.diagonal @ contrasts.square().mean(0) - outer.square().mean(1)
+        if form == "intercept":
+            return Derivatives(terms.loss, gradient, mean_bends.sum()[None])
         weighted = mean_bends[:, None] * design
         curvature = design.T @ weighted if form == "shared" else (design * weighted).sum(0)
         return Derivatives(terms.loss, gradient, curvature)
@@ -144,6 +174,8 @@ class Binomials(_Independent):
 
 class Gaussian(_Independent):
     """Half the squared error of a target with these `units`, its centre and its scale."""
+
+    is_quadratic = True
 
     def __init__(self, counts: Array, units: tuple[float, float] = (0.0, 1.0)) -> None:
         self.baseline = torch.zeros(1, dtype=torch.float64)

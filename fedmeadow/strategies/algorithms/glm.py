@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +11,13 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedmeadow.common.arrays import Array, Arrays, without
+from fedmeadow.common.arrays import Array, Arrays, Shapes, without
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.modalities.inputs import Term
 from fedmeadow.common.models.classifier import OFFSET, POWER, Classifier, to_arrays
-from fedmeadow.common.tasks.likelihood import Derivatives, Form, Likelihood
-from fedmeadow.common.text import some
-from fedmeadow.strategies.components.heads import design
+from fedmeadow.common.tasks.likelihood import Likelihood
+from fedmeadow.strategies.components.heads import design, fitter
 from fedmeadow.strategies.components.heads.class_floor import (
     FloorOptions,
     SumsByClass,
@@ -30,13 +28,7 @@ from fedmeadow.strategies.components.heads.class_floor import (
 )
 from fedmeadow.strategies.components.heads.class_statistics import rounded
 from fedmeadow.strategies.components.heads.head_tools import linear_head, with_head
-from fedmeadow.strategies.components.heads.newton import (
-    INTERCEPT,
-    Fit,
-    Newton,
-    SeparationError,
-    dependent_columns,
-)
+from fedmeadow.strategies.components.heads.newton import Fit
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
 from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.federation_info import FederationInfo
@@ -45,11 +37,6 @@ from fedmeadow.strategies.contract.roles import Adviser
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
 _SPREAD = "the features' spread"
-_DERIVATIVES = "derivatives"
-_FORMS: tuple[Form, ...] = ("full", "shared", "diagonal")
-_LONGEST_SIDE = 1500  # of a matrix that travels, which is then 9 MB
-_LONGEST_QUICK_SIDE = 600  # beyond it, many small steps cost less than a few exact ones
-_USUAL_PENALTY = 1.0
 _ROWS_AT_ONCE = 32_768
 
 
@@ -101,7 +88,7 @@ class GLM(SumsByClass, Adviser):
     def finish(self, model: Arrays, clients: Clients) -> Arrays:
         width = linear_head(self.name, model)["weight"].shape[1]
         shapes = {"counts": (len(self.federation.task.cells),)}
-        shapes_of_spread = {**shapes, "spread": (design.SPREAD_ROWS, width)}
+        shapes_of_spread = {**shapes, "spread": (design.SPREAD_ROWS, width), "patients": (1,)}
         total = clients.total_by_class(_SPREAD, model, shapes_of_spread, {}, self.floor())
         likelihood = self.federation.task.likelihood(total["counts"])
         if not len(likelihood.contrasts):
@@ -115,137 +102,102 @@ class GLM(SumsByClass, Adviser):
         terms = _terms_of(self.federation.build(self.federation.spec), width)
         fewest = max(FLOOR, self.floor().min_count) if self.floor().of_sites else 1
         is_fitted, is_rare = design.choose_features(total["spread"], terms, fewest)
-        if _names(terms, is_rare):
+        rare_names = fitter.names_of(terms, is_rare)
+        if rare_names:
             clients.note(
-                f"fewer than {fewest} patients differ from the rest in {_names(terms, is_rare)}, "
-                "so these get no weight."
+                f"fewer than {fewest} patients differ from the rest in {rare_names}, so these get "
+                "no weight."
             )
-        fitter = _Fitter(self, clients, model, total["counts"], terms, is_fitted)
-        self.fit = fitter.fit(None if self.options.penalty == "auto" else self.options.penalty)
-        self.terms = tuple(terms[place] for place in fitter.places)
+        examples = round(total["counts"].sum() / self.federation.task.answers_each)
+        patients = round(total["patients"][0])
+        # Only sites have patients to hide.
+        hiding = np.array(patients if self.floor().of_sites else 0)
+        floor = replace(self.floor(), repeated=True)
+
+        def ask(question: str, expected: Shapes, given: Arrays) -> Arrays:
+            given = given | {"pooled": total["counts"], "hiding": hiding}
+            return clients.total_by_class(question, model, shapes | expected, given, floor)
+
+        steps = fitter.Fitter(likelihood, ask, clients, terms, is_fitted, examples, patients)
+        self.fit = steps.fit(None if self.options.penalty == "auto" else self.options.penalty)
+        self.terms = tuple(terms[place] for place in steps.places)
         if not self.fit.has_converged:
             clients.caveat("the fit has not converged. A larger glm.penalty would help it.")
-        return _released(model, likelihood, self.fit.weights, fitter.places, width)
+        weights = self.fit.weights.new_zeros(len(self.fit.weights), 1 + width)
+        weights[:, [0, *(1 + steps.places)]] = self.fit.weights
+        return _released(model, likelihood, weights, steps.scale_for(self.fit))
 
     def answer(self, question: str, local: Local) -> Arrays:
         sizes, is_reported = cell_sizes(local)
         if question == CLASS_SIZES:
             return sizes
-        counts = {"counts": sizes["counts"]}
         if question == _SPREAD:
             batches = _batches(local, is_reported)
-            spreads = [design.spread(features, groups) for features, _, groups in batches]
-            return counts | to_arrays({"spread": torch.stack(spreads).sum(0).double()})
-        given = local.received
-        likelihood = local.model.task.likelihood(given["pooled"])
-        loss, gradient, curvature = likelihood.derivatives(
-            _designs(local, is_reported), torch.tensor(given["weights"]), _FORMS[int(given["form"])]
-        )
-        if curvature.ndim == 2:
-            curvature = curvature[*torch.triu_indices(*curvature.shape)]
-        sums = {"loss": loss[None], "gradient": gradient, "curvature": curvature}
-        return counts | rounded(to_arrays(sums))
+            spreads = [design.spread(batch.features, batch.groups) for batch in batches]
+            patients = _count_patients(local, is_reported)
+            sums = {"spread": torch.stack(spreads).sum(0), "patients": torch.tensor([patients])}
+        else:
+            likelihood = local.model.task.likelihood(local.received["pooled"])
+            sums = _sums(question, likelihood, _designs(local, is_reported), local.received)
+        exact = to_arrays({name: tensor.double() for name, tensor in sums.items()})
+        return {"counts": sizes["counts"]} | rounded(exact)
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         check_class_sizes({"groups": answer["counts"]} | answer, announced)
-        if question == _DERIVATIVES and answer["loss"][0] < 0:
+        if "loss" in answer and (answer["loss"] < 0).any():
             raise ValueError("it reports a negative loss")
 
 
-class _Fitter:
-    """The steps of one finish. `places` are those of the features that it fits."""
+class _Batch(NamedTuple):
+    """Some of a client's reported examples. No group is divided between two batches."""
 
-    def __init__(
-        self,
-        part: GLM,
-        clients: Clients,
-        model: Arrays,
-        counts: Array,
-        terms: list[Term],
-        is_fitted: Array,
-    ) -> None:
-        self._task = part.federation.task
-        self._likelihood = self._task.likelihood(counts)
-        self._floor = replace(part.floor(), repeated=True)
-        self._clients = clients
-        self._model = model
-        self._counts = counts
-        self._terms = terms
-        self.places = np.flatnonzero(is_fitted)
-
-    def fit(self, penalty: float | None) -> Fit:
-        """Return the fit. Where there is none without a penalty, say why and take one."""
-        if penalty != 0:
-            return self._minimise(penalty)
-        if self._form(penalty) != "full":
-            self._clients.caveat(
-                f"an unpenalised fit takes at most {_LONGEST_SIDE:,} weights, so this one has "
-                'glm.penalty = "auto".'
-            )
-            return self._minimise(None)
-        self._drop_collinear()
-        try:
-            return self._minimise(penalty)
-        except SeparationError as error:
-            places = self.places[[column - 1 for column in error.columns if column]]
-            self._clients.caveat(
-                f"{_names(self._terms, places) or 'the features'} tell some examples' labels for "
-                "certain, which is called separation. No unpenalised fit exists, so this one has "
-                f"glm.penalty = {_USUAL_PENALTY:g}."
-            )
-            return self._minimise(_USUAL_PENALTY)
-
-    def _drop_collinear(self) -> None:
-        zeros = torch.zeros(len(self._likelihood.contrasts), 1 + len(self.places)).double()
-        dependent = np.array(dependent_columns(self._ask("shared", zeros).curvature), int) - 1
-        names = _names(self._terms, self.places[dependent])
-        if names:
-            self._clients.note(f"earlier columns add up to {names}, so these get no weight.")
-        self.places = np.delete(self.places, dependent)
-
-    def _minimise(self, penalty: float | None) -> Fit:
-        families = [INTERCEPT, *(self._terms[place].family for place in self.places)]
-        examples = float(self._counts.sum()) / self._task.answers_each
-        form = self._form(penalty)
-        newton = Newton(self._likelihood, examples, families, form, penalty)
-        return newton.fit(partial(self._ask, form))
-
-    def _form(self, penalty: float | None) -> Form:
-        columns = 1 + len(self.places)
-        longest = _LONGEST_QUICK_SIDE if penalty is None else _LONGEST_SIDE
-        if columns > _LONGEST_SIDE:
-            return "diagonal"
-        scores = len(self._likelihood.contrasts)
-        return "full" if scores == 1 or scores * columns <= longest else "shared"
-
-    def _ask(self, form: Form, weights: Tensor) -> Derivatives:
-        """Return the clients' total at these weights. A matrix travels as its upper triangle."""
-        side = weights.numel() if form == "full" else weights.shape[1]
-        shapes = {
-            "counts": self._counts.shape,
-            "loss": (1,),
-            "gradient": tuple(weights.shape),
-            "curvature": (side if form == "diagonal" else side * (side + 1) // 2,),
-        }
-        given = {
-            "weights": weights.numpy(),
-            "places": self.places,
-            "pooled": self._counts,
-            "form": np.array(_FORMS.index(form)),
-        }
-        total = self._clients.total_by_class(_DERIVATIVES, self._model, shapes, given, self._floor)
-        curvature = torch.tensor(total["curvature"])
-        if form != "diagonal":
-            upper = curvature.new_zeros(side, side)
-            upper[*torch.triu_indices(side, side)] = curvature
-            curvature = upper + upper.triu(1).T
-        return Derivatives(
-            torch.tensor(total["loss"][0]), torch.tensor(total["gradient"]), curvature
-        )
+    rows: Tensor  # a mask over all its examples
+    features: Tensor
+    targets: Tensor
+    groups: Tensor
 
 
-def _batches(local: Local, is_reported: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield the features, targets and groups of the reported examples. No group is divided."""
+def _sums(
+    question: str, likelihood: Likelihood, designs: Iterator[_Batch], given: Arrays
+) -> dict[str, Tensor]:
+    """Return a client's answer to one of the fitter's questions."""
+    weights = torch.tensor(given["weights"])
+    if question == fitter.MEANS:
+        return {"sums": torch.stack([batch.features.sum(0) for batch in designs]).sum(0)}
+    if question == fitter.REPEATS:
+        squares = [_squared_gradients(likelihood, batch, given) for batch in designs]
+        return {"squares": torch.stack(squares).sum(0)}
+    pairs = ((batch.features, batch.targets) for batch in designs)
+    if question == fitter.LEFT_OUT:
+        pull = float(given["pull"])
+        losses = [likelihood.left_out_losses(*pair, weights, pull, fitter.SCALES) for pair in pairs]
+        return {"loss": torch.stack(losses).sum(0)}
+    form = fitter.FORMS[int(given["form"])]
+    loss, gradient, curvature = likelihood.derivatives(pairs, weights, form)
+    if curvature.ndim == 2:
+        curvature = curvature[*torch.triu_indices(*curvature.shape)]
+    return {"loss": loss[None], "gradient": gradient, "curvature": curvature}
+
+
+def _squared_gradients(likelihood: Likelihood, batch: _Batch, given: Arrays) -> Tensor:
+    """Sum the squares of the groups' gradients, and of the examples', around their mean."""
+    slopes = likelihood.slopes(batch.features, batch.targets, torch.tensor(given["weights"]))
+    centred = batch.features - torch.tensor(given["means"])
+    distinct, places = batch.groups.unique(return_inverse=True)
+    squares = centred.new_zeros(2)
+    for slope, mean in zip(slopes.T, torch.tensor(given["mean gradient"]), strict=True):
+        by_example = slope[:, None] * centred - mean
+        by_group = centred.new_zeros(len(distinct), len(mean)).index_add_(0, places, by_example)
+        squares += torch.stack([by_group.square().sum(), by_example.square().sum()])
+    return squares
+
+
+def _count_patients(local: Local, is_reported: Tensor) -> int:
+    return len(groups_of(local.examples)[is_reported].unique())
+
+
+def _batches(local: Local, is_reported: Tensor) -> Iterator[_Batch]:
+    """Yield the reported examples with all of the model's features."""
     examples = local.examples
     distinct, groups = groups_of(examples).unique(return_inverse=True)
     count = min(math.ceil(len(examples) / _ROWS_AT_ONCE), len(distinct))
@@ -253,17 +205,27 @@ def _batches(local: Local, is_reported: Tensor) -> Iterator[tuple[Tensor, Tensor
         rows = groups % count == number
         features = local.model.extract(examples.inputs[rows.to(examples.device)]).cpu()
         kept = rows & is_reported
-        yield features[is_reported[rows]], examples.labels.cpu()[kept], groups[kept]
+        yield _Batch(kept, features[is_reported[rows]], examples.labels.cpu()[kept], groups[kept])
 
 
-def _designs(local: Local, is_reported: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield a column of ones beside the features that are fitted, with the targets."""
+def _designs(local: Local, is_reported: Tensor) -> Iterator[_Batch]:
+    """Yield them with a column of ones, and the features that are fitted as they may be shown."""
     places = torch.tensor(local.received["places"])
-    for features, targets, groups in _batches(local, is_reported):
-        terms = _terms_of(local.model, features.shape[1])
+    fewest = fewest_shown(local)
+    # An answer that the server may read must hide a patient among the site's own.
+    hiding = _count_patients(local, is_reported) if fewest > 1 else int(local.received["hiding"])
+    is_exact = bool(local.received["is exact"])
+    for batch in _batches(local, is_reported):
+        terms = _terms_of(local.model, batch.features.shape[1])
         fitted = [terms[place] for place in places.tolist()]
-        shown = design.without_rare_values(features[:, places], fitted, groups, fewest_shown(local))
-        yield F.pad(shown.double(), (1, 0), value=1.0), targets
+        shown = design.without_rare_values(batch.features[:, places], fitted, batch.groups, fewest)
+        # An exact fit has the columns themselves, and only what a model adds to them gets noise.
+        swings = torch.tensor([0.0 if is_exact and term.name else term.swing for term in terms])
+        if hiding and swings.any():
+            inputs = local.examples.inputs[batch.rows.to(local.examples.device)].cpu()
+            rows = torch.column_stack([inputs, batch.targets])
+            shown = shown + design.noise(rows, batch.groups, swings, hiding)[:, places]
+        yield batch._replace(features=F.pad(shown.double(), (1, 0), value=1.0))
 
 
 def _terms_of(model: Classifier, width: int) -> list[Term]:
@@ -272,20 +234,13 @@ def _terms_of(model: Classifier, width: int) -> list[Term]:
     return terms or [Term("")] * width
 
 
-def _names(terms: list[Term], chosen: Array) -> str:
-    """Return the names of those that have one, among the terms at a mask or at some places."""
-    names = np.array([term.name for term in terms])[chosen]
-    return some([str(name) for name in names if name], 10)
-
-
-def _released(
-    model: Arrays, likelihood: Likelihood, weights: Tensor, places: Array, width: int
-) -> Arrays:
-    """Return the model with the fit as its head."""
-    by_output = likelihood.contrasts.T @ weights
-    weight = by_output.new_zeros(len(by_output), width)
-    weight[:, places] = by_output[:, 1:]
-    bias = by_output[:, 0] if likelihood.balances else by_output[:, 0] + likelihood.baseline
+def _released(model: Arrays, likelihood: Likelihood, weights: Tensor, scale: float) -> Arrays:
+    """Return the model with these weights as its head, and its logits times `scale`."""
+    by_output = scale * likelihood.contrasts.T @ weights
+    weight = by_output[:, 1:]
+    baseline = likelihood.baseline.nan_to_num(neginf=0.0)
+    # The decision of a balanced head adds the baseline once.
+    bias = by_output[:, 0] + (scale - 1 if likelihood.balances else scale) * baseline
     head = to_arrays({"weight": weight.float(), "bias": bias.float()})
     model = with_head(without((POWER, OFFSET), model), head)
     is_possible = likelihood.baseline.isfinite()

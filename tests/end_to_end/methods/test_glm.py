@@ -103,6 +103,56 @@ def test_no_total_holds_the_record_of_the_one_patient_of_a_category(tmp_path, mo
     assert len(first) == 7 * 8 // 2
 
 
+@pytest.mark.exhaustive
+def test_the_default_opens_one_matrix_in_which_no_patient_stands_alone(tmp_path, monkeypatch):
+    """Two matrices of so few rows would give every row, and one without noise the first's."""
+    rng = np.random.default_rng(0)
+    flags = rng.integers(3, size=(120, 1)) == [1, 2]
+    flags[0] = True  # no one else has both
+    rows = [
+        {"age": row["age"], "label": row["label"], "site": row["site"], "split": split}
+        | {"cough": ("no", "yes")[int(cough)], "rash": ("no", "yes")[int(rash)]}
+        for row, (cough, rash), split in zip(
+            patients(120, sites=("a", "b")), flags, ["train"] * 100 + ["test"] * 20, strict=True
+        )
+    ]
+    sites = sites_of(tmp_path, monkeypatch, rows)
+    sites.serve({"data.kind": "table"})
+    [upper] = [total["curvature"] for total in sites.opened if len(total.get("curvature", [])) > 1]
+    model = api.load_model(sites.out)
+    stored = torch.tensor(np.column_stack([[float(row["age"]) for row in rows], flags]))
+    features = model.extract(stored[:100].float()).double().numpy()
+    design = sm.add_constant(features[:, features.any(0)])
+    gram = np.zeros((design.shape[1],) * 2)
+    gram[np.triu_indices_from(gram)] = upper / upper[0] * 100
+    gram += np.triu(gram, 1).T
+    only_first = np.linalg.lstsq(design, np.eye(100)[0], rcond=1e-6)[0]
+    assert only_first @ design.T @ design[:, 1] == pytest.approx(design[0, 1], abs=1e-3)
+    assert np.abs(only_first @ gram[:, :4] - design[0, :4]).max() > 0.5
+    run(tmp_path / "rows", tmp_path / "simulated")
+    assert_same(weights(sites.out), weights(tmp_path / "simulated"))
+
+
+def test_an_unpenalised_fit_needs_two_patients_for_each_term(tmp_path):
+    rng = np.random.default_rng(0)
+    summary = dealt(tmp_path, table_of(rng.normal(size=(40, 20)), ["a", "b"] * 20), GLM)
+    assert any("of 21 terms needs 42 patients" in caveat for caveat in summary["caveats"])
+
+
+def test_a_patients_visits_are_not_learnt_by_heart(tmp_path):
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(150, 4))
+    labels = np.where(numbers[:, 0] + rng.logistic(size=150) > 0, "ill", "well")
+    visits = numbers.repeat(6, 0) + 0.02 * rng.normal(size=(900, 4))
+    rows = table_of(visits, labels.repeat(6))
+    rows = [row | {"patient": f"p{number // 6}"} for number, row in enumerate(rows)]
+    dealt(tmp_path, rows, {"data.group-column": "patient"})
+    new = torch.randn(500, 4, generator=torch.Generator().manual_seed(0))
+    model = api.load_model(tmp_path / "run")
+    chances = model.probabilities(model(new))[:, 0]
+    assert (chances - new[:, 0].sigmoid()).abs().mean() < 0.12
+
+
 def test_separation_and_a_collinear_column_are_named(tmp_path):
     rows = patients(200)
     for number, row in enumerate(rows):
@@ -113,12 +163,14 @@ def test_separation_and_a_collinear_column_are_named(tmp_path):
     assert any("coma" in caveat and "separation" in caveat for caveat in summary["caveats"])
 
 
-def test_a_small_table_of_many_classes_is_learnt(tmp_path):
+def test_a_small_table_of_many_classes_is_learnt_and_the_fit_knows_it(tmp_path):
     rng = np.random.default_rng(0)
     labels = np.arange(320) % 8
     numbers = rng.normal(size=(8, 16))[labels] + 0.3 * rng.normal(size=(320, 16))
     numbers += rng.normal(size=(320, 4)) @ rng.normal(size=(4, 16))
-    assert dealt(tmp_path, table_of(numbers, [f"kind-{k}" for k in labels]))["accuracy"] > 0.95
+    summary = dealt(tmp_path, table_of(numbers, [f"kind-{k}" for k in labels]))
+    assert summary["accuracy"] > 0.95
+    assert summary["ece"] < 0.02
 
 
 @pytest.mark.exhaustive
@@ -150,7 +202,8 @@ def test_the_default_does_not_depend_on_who_holds_the_rows(tmp_path, monkeypatch
         run(file, tmp_path / scheme, {"partition.scheme": scheme, "partition.clients": 3})
         logits.append(api.load_model(tmp_path / scheme)(rows))
         monkeypatch.setattr(glm, "_ROWS_AT_ONCE", 30)  # nor on how a large site divides its own
-    torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
+    # The floor on the clients' reports moves the columns' means, and so the knots, a little.
+    torch.testing.assert_close(*logits, atol=0.02, rtol=0)
 
 
 def test_under_a_budget_the_knots_divide_the_declared_range(tmp_path):

@@ -77,6 +77,24 @@ def test_a_penalised_fit_is_that_of_scikit_learn_whatever_the_curvature(classes,
     np.testing.assert_allclose(chances, expected.predict_proba(ROWS[:, 1:]), atol=1e-6)
 
 
+def test_a_wide_fit_from_the_root_of_its_curvature_is_the_same():
+    rng = np.random.default_rng(4)
+    rows = torch.tensor(sm.add_constant(rng.normal(size=(12, 40))))
+    targets = rows[:, 1:9].sum(1)
+    likelihood = Gaussian(np.array([12]))
+
+    def fitted(form, curvature):
+        def ask(weights):
+            at = likelihood.derivatives([(rows, targets)], weights, "intercept")
+            return at._replace(curvature=curvature)
+
+        return Newton(likelihood, 12, [INTERCEPT] + [0] * 40, form, None).fit(ask)
+
+    by_root, plain = fitted("root", rows), fitted("shared", rows.T @ rows)
+    np.testing.assert_allclose(by_root.weights, plain.weights, atol=1e-3)
+    assert by_root.determined == pytest.approx(plain.determined, abs=1e-2)
+
+
 def test_each_finding_gets_its_own_logistic_fit():
     findings = (NOISY + np.random.default_rng(3).logistic(size=(300, 3)) * 3 > 0.5).astype(np.uint8)
     counts = np.stack([(1 - findings).sum(0), findings.sum(0)], 1).ravel().astype(float)
@@ -130,6 +148,18 @@ def test_a_site_that_answers_in_the_clear_shows_no_value_of_a_few_patients():
     shown = design.without_rare_values(features, terms, groups, 5)
     assert torch.equal(shown[~is_last], features[~is_last])
     assert shown[is_last].unique(dim=0).tolist() == [[21, 0, 1, 0]]
+
+
+def test_a_sites_noise_follows_its_patients_and_needs_all_its_rows():
+    rows = torch.tensor(np.random.default_rng(5).normal(size=(4000, 2)))
+    groups = torch.arange(4000) // 2
+    swings = torch.tensor([0.0, 2.0])
+    noise = design.noise(rows, groups, swings, 2000)
+    assert torch.equal(noise[::2], noise[1::2])
+    np.testing.assert_allclose(noise[::2].square().sum(0), [0, 5 * 2**2], rtol=0.1)
+    assert torch.equal(design.noise(rows.flip(0), groups, swings, 2000), noise.flip(0))
+    rows[0, 0] += 1
+    assert (design.noise(rows, groups, swings, 2000) != noise)[:, 1].all()
 
 
 def test_no_bin_of_a_sites_histogram_has_fewer_than_five_patients():

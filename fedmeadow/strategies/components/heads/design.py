@@ -1,9 +1,11 @@
 """Which features enter a linear fit, so that none of them stands for a few patients.
 
 A Hessian's row for a feature that one patient has is that patient's whole record. So is the
-intercept's row less those of a column's categories, if one patient has none of them.
+intercept's row less those of a column's categories, if one patient has none of them. Features
+that many patients have may still differ in just one, and noise hides that.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedmeadow.common.arrays import Array
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.modalities.inputs import Term
 
 SPREAD_ROWS = 4  # of `spread`
@@ -58,6 +61,21 @@ def without_rare_values(
         if _patients(has_reference, groups) < fewest:
             features[has_reference[:, 0], places[int(categories.sum(0).argmax())]] = 1
     return features
+
+
+def noise(rows: Tensor, groups: Tensor, swings: Tensor, patients: int) -> Tensor:
+    """Return noise for the features of these rows, which is the same in all of a patient's.
+
+    Over so many `patients` together, it weighs as much as five whose feature moves by its swing.
+    The rows themselves are its seed, in any order. So no one else can draw it, and asking again
+    does not average it away.
+    """
+    order = np.lexsort(rows.numpy().T)
+    seed = int.from_bytes(hashlib.sha256(rows.numpy()[order].tobytes()).digest())
+    _, first_rows, places = np.unique(groups.numpy()[order], return_index=True, return_inverse=True)
+    draws = np.random.default_rng(seed).standard_normal((len(rows), len(swings)), np.float32)
+    by_row = draws[first_rows[places][order.argsort()]]
+    return torch.from_numpy(by_row) * swings * (FLOOR / patients) ** 0.5
 
 
 def _patients(marked: Tensor, groups: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedmeadow.common.tasks.likelihood import Derivatives, Form, Likelihood
+from fedmeadow.common.tasks.likelihood import Derivatives, Likelihood
 
+# The likelihood's forms of a curvature, or a matrix R with few rows, for which R^T R is "shared".
+Curvature = Literal["full", "shared", "diagonal", "root"]
 INTERCEPT = -1  # the family of a weight that is never penalised
 _MOST_STEPS = 100
 _MEMORY = 20  # steps, whose gradients mend a curvature that is not the whole Hessian
@@ -39,12 +42,14 @@ class Fit:
         derivatives: Those of the last step. In the form "full", the inverse of their curvature
             times `dispersion` is the covariance of an unpenalised fit's weights, row after row.
         dispersion: The variance of a regression's errors, and otherwise 1.
+        determined: How many of the weights the data decides, and not the penalties.
         has_converged: Whether the loss had stopped falling.
     """
 
     weights: Tensor
     derivatives: Derivatives
     dispersion: float
+    determined: float
     has_converged: bool
 
 
@@ -58,6 +63,7 @@ class Newton:
         form: That of the curvature. Any but "full" starts L-BFGS's estimate of the Hessian.
         penalty: That of every family. With None, each gets the one under which the data is
             likeliest, by MacKay's fixed point for Laplace's approximation.
+        repeats: How many examples tell as much as one independent one, as a patient's may.
     """
 
     def __init__(
@@ -65,11 +71,13 @@ class Newton:
         likelihood: Likelihood,
         examples: float,
         families: Sequence[int],
-        form: Form,
+        form: Curvature,
         penalty: float | None,
+        repeats: float = 1.0,
     ) -> None:
         self._likelihood = likelihood
         self._examples = examples
+        self._repeats = repeats
         self._families = torch.tensor(families)
         self._form = form
         self._learns = penalty is None
@@ -99,9 +107,13 @@ class Newton:
         return self._ended(weights, at, has_converged=gain <= _CLOSE)
 
     def _ended(self, weights: Tensor, at: Derivatives, has_converged: bool) -> Fit:
-        freedom = self._examples - float(self._determined(self._inverse(at)).sum())
-        dispersion = self._likelihood.dispersion(float(at.loss), freedom)
-        return Fit(weights, at, dispersion, has_converged)
+        determined = float(self._determined(self._inverse(at)).sum())
+        dispersion = self._dispersion(float(at.loss), determined)
+        return Fit(weights, at, dispersion, determined, has_converged)
+
+    def _dispersion(self, loss: float, determined: float) -> float:
+        freedom = self._examples - self._repeats * determined
+        return self._repeats * self._likelihood.dispersion(loss, freedom)
 
     def _shortened(
         self, ask: Callable[[Tensor], Derivatives], weights: Tensor, at: Derivatives, step: Tensor
@@ -123,7 +135,9 @@ class Newton:
         return at.gradient + self._penalties * weights
 
     def _inverse(self, at: Derivatives) -> Tensor:
-        """Return the inverse of the penalised curvature, in the same form."""
+        """Return the inverse of the penalised curvature, or that of a diagonal as a vector."""
+        if self._form == "root":
+            return _low_rank_inverse(at.curvature, self._penalties + 1e-6)
         penalties = self._penalties.repeat(len(at.curvature) // len(self._penalties))
         # Where the classes lie far apart, an intercept's curvature is rounded to zero.
         penalties = penalties + 1e-9
@@ -169,13 +183,22 @@ class Newton:
             step = self._step(weights, at, inverse)
             determined = self._determined(inverse)
             change = (step * (at.gradient - self._penalties * (weights + step))).sum() / 2
-            freedom = self._examples - float(determined.sum())
-            dispersion = self._likelihood.dispersion(float(at.loss + change), freedom)
+            dispersion = self._dispersion(float(at.loss + change), float(determined.sum()))
             squares = (weights + step).square().sum(0)
             for family in set(self._families.tolist()) - {INTERCEPT}:
                 members = self._families == family
                 penalty = dispersion * determined[members].sum() / (squares[members].sum() + 1e-12)
                 self._penalties[members] = penalty.clamp(*_PENALTIES)
+
+
+def _low_rank_inverse(root: Tensor, diagonal: Tensor) -> Tensor:
+    """Return the inverse of root^T root + diag(diagonal), by Woodbury's identity."""
+    scaled = root / diagonal
+    factor = torch.linalg.cholesky(scaled @ root.T + torch.eye(len(root)))
+    half = torch.linalg.solve_triangular(factor, scaled, upper=False)
+    inverse: Tensor = -half.T @ half
+    inverse.diagonal().add_(1 / diagonal)
+    return inverse
 
 
 def _check_separation(step: Tensor, first: Tensor, latest: Tensor) -> None:

@@ -106,10 +106,11 @@ class TableNetworks(Networks):
 
 def _terms_of(column: Column) -> list[Term]:
     """Return the terms of a column's inputs, in the `Encoder`'s order."""
-    categories = [Term(f"{column.name}={name}", column.name) for name in column.categories]
-    factor = column.name if categories else ""
-    gaps = [Term(f"{column.name} missing", factor)] if column.flagged else []
-    return (categories or [Term(column.name)]) + gaps
+    factor = column.name if column.categories else ""
+    categories = [Term(f"{column.name}={name}", factor, swing=1.0) for name in column.categories]
+    number = Term(column.name, swing=1 / column.scale if column.yes_no else 0.0)
+    gaps = [Term(f"{column.name} missing", factor, swing=1.0)] if column.flagged else []
+    return (categories or [number]) + gaps
 
 
 def _linear(inputs: int, outputs: int) -> nn.Module:

@@ -73,9 +73,11 @@ class TableNet(nn.Module):
 def added_terms(columns: Sequence[Column]) -> list[Term]:
     """Return the terms of the features that follow the inputs."""
     places, pieces = _cut_numbers(columns)
-    curves = [Term("", family=_CURVES)] * (len(places) * pieces)
-    products = [Term("", family=_PRODUCTS)] * len(_pairs(columns))
-    return curves + products + [Term("", family=_RANDOM)] * _UNITS
+    pairs = len(_pairs(columns))
+    curve = Term("", family=_CURVES, swing=1 / pieces**0.5)
+    product = Term("", family=_PRODUCTS, swing=_FURTHEST**2 / max(pairs, 1) ** 0.5)
+    unit = Term("", family=_RANDOM, swing=_FURTHEST / _UNITS**0.5)
+    return [curve] * (len(places) * pieces) + [product] * pairs + [unit] * _UNITS
 
 
 def _pairs(columns: Sequence[Column]) -> Tensor:
