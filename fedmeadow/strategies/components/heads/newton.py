@@ -137,7 +137,7 @@ class Newton:
     def _inverse(self, at: Derivatives) -> Tensor:
         """Return the inverse of the penalised curvature, or that of a diagonal as a vector."""
         if self._form == "root":
-            return _low_rank_inverse(at.curvature, self._penalties + 1e-6)
+            return _low_rank_inverse(at.curvature, self._penalties.clamp(min=1e-6))
         penalties = self._penalties.repeat(len(at.curvature) // len(self._penalties))
         # Where the classes lie far apart, an intercept's curvature is rounded to zero.
         penalties = penalties + 1e-9
