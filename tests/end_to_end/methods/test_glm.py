@@ -212,3 +212,13 @@ def test_under_a_budget_the_knots_divide_the_declared_range(tmp_path):
     run(file, tmp_path / "run", private | {"model.name": "tablenet", "rounds": 1})
     knots = weights(tmp_path / "run")["backbone.pieces.knots"]
     np.testing.assert_allclose(knots, [np.linspace(-2, 2, 13)] * 2, atol=1e-6)
+
+
+def test_a_site_that_is_lost_during_the_steps_is_left_out_if_that_is_allowed(tmp_path, monkeypatch):
+    sites = sites_of(tmp_path, monkeypatch, patients(150))
+    sites.loses = lambda site, _request: site == "west" and len(sites.clear) > 9
+    in_the_clear = {"data.kind": "table", "glm.secure": False, "faults.allow-missing": True}
+    summary = sites.serve(GLM | in_the_clear)
+    assert summary["unscored"] == ["west"]
+    assert summary["auroc"] > 0.8
+    assert "west" in (sites.out / "report.html").read_text()

@@ -164,8 +164,8 @@ class ClassPresenter(Presenter):
         for name, site in sites.items():
             cases = class_named(site, overall.positive)
             row: list[Cell] = [name, site.tested]
-            if cases:
-                row.append(cases.tested)
+            if overall.positive:  # a site that was lost has no classes
+                row.append(cases.tested if cases else 0)
             for key in keys:
                 row.append(self._figure(cases if cases and key in cases.intervals else site, key))
             rows.append(row)
