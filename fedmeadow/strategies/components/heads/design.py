@@ -6,6 +6,7 @@ that many patients have may still differ in just one, and noise hides that.
 """
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -75,7 +76,7 @@ def noise(rows: Tensor, groups: Tensor, swings: Tensor, patients: int) -> Tensor
     _, first_rows, places = np.unique(groups.numpy()[order], return_index=True, return_inverse=True)
     draws = np.random.default_rng(seed).standard_normal((len(rows), len(swings)), np.float32)
     by_row = draws[first_rows[places][order.argsort()]]
-    return torch.from_numpy(by_row) * swings * (FLOOR / patients) ** 0.5
+    return torch.from_numpy(by_row) * swings * math.sqrt(FLOOR / patients)
 
 
 def _patients(marked: Tensor, groups: Tensor) -> Tensor:
