@@ -65,6 +65,14 @@ def counting(pytestconfig):
     return stand_in_card.counting
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_pdf():
+    """Each comparison would spend a second on figures as PDF. They have tests of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedmeadow.experiments.comparison.results.can_draw_pdf", lambda: False)
+        yield
+
+
 @pytest.fixture
 def sites(tmp_path):
     from threaded_sites import running_sites  # imports Flower, so only after `fedmeadow`

@@ -181,7 +181,7 @@ class MeadowClient(NumPyClient):
             has_global_head=has_global_head(list(views), finished=True),
             balanced=decision.is_balanced,
         )
-        return receive_release(self._data, local, views, release, decision, alone)
+        return receive_release(self._data, local, views, release, decision, alone, request.stores)
 
     # Flower's own interface: a list of arrays, in the order of the model's `state_dict`.
 

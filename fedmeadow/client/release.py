@@ -53,8 +53,9 @@ def receive_release(
     release: Release,
     decision: Decision,
     alone: Outputs | None,
+    stores: bool,
 ) -> ReleaseReply:
-    """Score the released model, make the personal one, score that, and store both.
+    """Score the released model, make the personal one, and score that. It `stores` both.
 
     Every method's personal model gets the same mask, so that the scores compare.
     `alone` is what the model that this client trained alone says of its test examples.
@@ -112,6 +113,8 @@ def receive_release(
         "validation": validated,
     }
     arrays = write_site_scores(model.task, statistics, tests)
+    if not stores:
+        return ReleaseReply(scores, arrays)
 
     # This comes last, so that a model that cannot be scored is never stored.
     with own_files(client.folder), replacing_together(client.folder) as staged:

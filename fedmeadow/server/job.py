@@ -39,6 +39,7 @@ _FREE = (
     "train.device",
     "evaluate.every",
     "evaluate.last",
+    "evaluate.personal-every",
     "data.source",
     "data.cache",
     "distill.proxy",

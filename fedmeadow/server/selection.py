@@ -49,6 +49,11 @@ def check_evaluation(federation: FederationInfo, parts: Sequence[Part]) -> None:
             f"evaluate.select cannot go back to an earlier round of '{stateful[0]}', whose "
             "clients keep only their latest models."
         )
+    if asked.personal_every and not federation.experiment.allows_personal_curve(federation.real):
+        raise InputError(
+            "evaluate.personal-every scores each client's test examples during the rounds, so it "
+            "is for simulations without [privacy] and without evaluate.sealed."
+        )
     if federation.real and federation.experiment.partition.leave_out:
         raise InputError("partition.leave-out is for simulation. A real site stays out by itself.")
 

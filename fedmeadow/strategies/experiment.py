@@ -187,7 +187,8 @@ def training_settings(experiment: Experiment) -> dict[str, object]:
     training = []
     for part in make_parts(experiment.method, experiment.options):
         if not part.declares.finish_only and part.name != PLAIN:
-            unread = part.declares.finish_options
+            # The personal models' curve is made with those options.
+            unread = () if experiment.evaluate.personal_every else part.declares.finish_options
             options = {k: v for k, v in part.options.model_dump().items() if k not in unread}
             training.append((part.name, options))
     core = flatten(experiment.model_dump(exclude={"options"}))

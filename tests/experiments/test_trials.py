@@ -226,6 +226,7 @@ def test_shards_at_the_same_time_run_nothing_twice(whole, tmp_path):
     assert [shard.returncode for shard in shards] == [0, 0, 0], said
     assert said.count("Writing to") == len(started(whole[2]))
     assert_same_table(tmp_path, whole[0])
+    assert (tmp_path / "figures" / "learning.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.exhaustive

@@ -104,14 +104,14 @@ class Columns:
     def summarise(self, records: Sequence[Record]) -> dict[str, Any]:
         """Return each column's mean over the seeds, and from two up its sample standard deviation.
 
-        The way to the target has neither unless every seed arrived, as the slowest would be missed.
+        A cost has neither unless every seed has it, or the slowest would miss from a target's.
         """
         by_seed = [self.measure(record) for record in records]
         line: dict[str, Any] = {}
         for name in self._names():
             values = [measures[name] for measures in by_seed]
             known = [value for value in values if value is not None]
-            if COSTS.get(name) in _TO_TARGET and len(known) < len(by_seed):
+            if name in COSTS and len(known) < len(by_seed):
                 known = []
             line[f"{name}_mean"] = fmean(known) if known else None
             line[f"{name}_std"] = stdev(known) if len(known) > 1 else None

@@ -230,6 +230,10 @@ class Evaluate(Table):
     """The rounds between evaluations. With 0 the model is scored only at the end."""
     last: int = Field(1, ge=1)
     """That many final rounds are evaluated too."""
+    personal_every: int = Field(0, ge=0)
+    """Above 0, the rounds between scores of the personal models, which each client then makes as
+    at the release, but without any finish. It is for simulations without `[privacy]` or `sealed`.
+    """
     positive: str = ""
     """The positive class. Of two classes it is by default the one that says yes, or else the rarer
     in training."""
@@ -406,6 +410,10 @@ class Experiment(Table):
     def to_tables(self) -> dict[str, Any]:
         """Return the settings as a TOML file nests them."""
         return self.model_dump(exclude={"options"}) | self.options
+
+    def allows_personal_curve(self, real: bool) -> bool:
+        """Say whether the personal models may be scored during the rounds of such a run."""
+        return not (real or self.privacy.hides_clients or self.evaluate.sealed)
 
     def to_flat(self) -> dict[str, Any]:
         """Return the settings by dotted key."""

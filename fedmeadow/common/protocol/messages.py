@@ -77,6 +77,7 @@ class ReleaseRequest(Request):
     pooled: Arrays  # all clients' training ("counts") and test ("tested") examples of each class
     decision: str = "{}"
     start: Arrays = field(default_factory=dict)  # with `evaluate.alone`, the model of round 0
+    stores: bool = True  # or else the personal model is only scored, and the rounds go on
 
     @property
     def trained(self) -> Arrays:

@@ -13,14 +13,17 @@ from typing import Any
 from fedmeadow.analysis.ranking import is_chosen_among
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.file import read_tables
-from fedmeadow.common.config.settings import Experiment
+from fedmeadow.common.config.settings import AUTO, Experiment, flatten
 from fedmeadow.common.errors import InputError
 from fedmeadow.experiments.comparison.choices import Choice
 from fedmeadow.experiments.comparison.design import MOST_RUNS, Design, Grid, check_count
 from fedmeadow.experiments.comparison.rows import Row, Run, label_of, settings_read, stored_runs
 from fedmeadow.strategies.experiment import make_experiment, make_settings
+from fedmeadow.strategies.registry import make_parts
 
 _HELD_OUT = 0.15
+_PERSONAL_CURVE = "evaluate.personal-every"
+_BLIND: dict[str, Any] = {"evaluate.sealed": "always", "evaluate.alone": False, _PERSONAL_CURVE: 0}
 _TRIALS_FOLDER = "tuning"
 # The trials' seeds begin so far after the first reported one that no reported run has any of them.
 _TRIAL_SEEDS_AFTER = MOST_RUNS
@@ -98,7 +101,7 @@ class Plan:
 
     def _trials(self, row: Row, grid: Grid) -> list[Row]:
         """Return a row for each combination of the values. Its runs have no test examples."""
-        blind: dict[str, Any] = {"evaluate.sealed": "always", "evaluate.alone": False}
+        blind = dict(_BLIND)
         if not (row.experiment.data.validation or self._has_validation_split):
             blind["data.validation"] = _HELD_OUT
         first = row.experiment.seed + _TRIAL_SEEDS_AFTER
@@ -115,7 +118,13 @@ class Plan:
         return list(trials.values())
 
     def _experiment(self, method: str, settings: Mapping[str, Any]) -> Experiment:
-        return make_experiment(self._tables({**self._held_out, **settings, "method": method}))
+        tables = self._tables({**self._held_out, **settings, "method": method})
+        experiment = make_experiment(tables)
+        is_open = _PERSONAL_CURVE not in flatten(tables)
+        if is_open and experiment.allows_personal_curve(self._real) and _trains_own(experiment):
+            evaluate = experiment.evaluate
+            return experiment.changed(evaluate=evaluate.changed(personal_every=evaluate.every))
+        return experiment
 
     def _tables(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         design = self._design
@@ -154,6 +163,13 @@ class Plan:
         from fedmeadow.common.federation.pool import load_pool  # loads PyTorch
 
         return bool(len(load_pool(experiment).validation))
+
+
+def _trains_own(experiment: Experiment) -> bool:
+    """Say whether the rounds train personal models, and no option of a finish shapes those."""
+    parts = make_parts(experiment.method, experiment.options) if experiment.method != AUTO else []
+    trainers = [part for part in parts if part.personalises and part.keeps_state]
+    return bool(trainers) and not any(part.declares.finish_options for part in parts)
 
 
 def _combinations(grid: Grid) -> Iterator[dict[str, Any]]:

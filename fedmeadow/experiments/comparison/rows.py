@@ -30,6 +30,7 @@ _NO_SETTING = (
     "log.",
     "evaluate.every",
     "evaluate.last",
+    "evaluate.personal-every",
     "evaluate.sealed",
     "evaluate.alone",
 )

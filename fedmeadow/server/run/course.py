@@ -17,6 +17,7 @@ from fedmeadow.server.job import Job
 from fedmeadow.server.privacy.disclosures import private_caveats, private_notes
 from fedmeadow.server.run.gathering import Run, gather
 from fedmeadow.server.run.gauge import Gauge
+from fedmeadow.server.run.personal_curve import personal_scores
 from fedmeadow.server.run.recorder import Recorder
 from fedmeadow.server.run.trials import add_choice, after_trials
 from fedmeadow.server.selection import Selection, state_of_best
@@ -149,7 +150,7 @@ class _Course:
         with closing(self._recorder), run.clients.deferring(not stateful) as while_they_train:
             for state, result in run.engine.rounds(start, last, due, defer):
                 scored = result.evaluation
-                line = metrics_line(state.round, result)
+                line = metrics_line(state.round, result) | personal_scores(run, state)
                 if selects:
                     score = self._selection.consider(run.engine, state, result)
                     if score is not None:

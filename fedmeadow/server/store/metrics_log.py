@@ -34,7 +34,8 @@ def scalars(task: str) -> list[str]:
     presenter = presenter_of(task)
     selectable = [key for key, score in presenter.scores.items() if score.selectable]
     validated = [f"validation_{key}" for key in dict.fromkeys([*presenter.running, *selectable])]
-    return ["train_loss", "seconds", "bytes_up", "bytes_down", *presenter.running, *validated]
+    scores = [*presenter.running, *validated, f"personal_{presenter.basic.key}"]
+    return ["train_loss", "seconds", "bytes_up", "bytes_down", *scores]
 
 
 def line_checksum(line: Mapping[str, Any]) -> int:

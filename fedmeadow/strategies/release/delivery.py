@@ -129,10 +129,27 @@ def deliver(
     return replace(delivery, missed=dict(sorted(everyone.failures.items())))
 
 
+def rehearse(queries: Queries, models: Sequence[ReleasedModel]) -> Delivery:
+    """Have the clients make and score their personal models, without any finish, and store none."""
+    context = queries.context
+    policy = policy_of(context.parts)
+    training = parts_to_json([part for part in context.parts if not part.declares.finish_only])
+    variants = {name: policy and policy.final_variant(name) for name in queries.clients.values()}
+    delivery = Delivery()
+    for released in models:
+        takers = {name for name, variant in variants.items() if variant == released.variant}
+        if not takers:
+            continue
+        handover = Handover(queries, takers, released, released.decision, delivery, training)
+        delivery.missed.update(context.channels.plain.carry(handover).failures)
+    return delivery
+
+
 class Handover(Exchange[Participation]):
     """The release of one model to its `takers`, whose scores are read under `decision`.
 
-    What they say is added to `delivery`.
+    What they say is added to `delivery`. With `rehearsed`, which names methods as a request does,
+    only those are at work, and the clients store nothing.
     """
 
     title = _TITLE
@@ -144,6 +161,7 @@ class Handover(Exchange[Participation]):
         released: ReleasedModel,
         decision: Decision,
         delivery: Delivery,
+        rehearsed: str = "",
     ) -> None:
         self._federation = queries.context.federation
         served = queries.about(released.variant, takers)
@@ -156,7 +174,9 @@ class Handover(Exchange[Participation]):
             request,
             pooled=request.pooled | {"tested": self._federation.census.total("test")},
             decision=released.decision.model_dump_json(),
-            start=self._start(released.variant),
+            parts=rehearsed or request.parts,
+            stores=not rehearsed,
+            start={} if rehearsed else self._start(released.variant),
             reply_bytes=self._reply_bytes(),
         )
         self.requests = served.addressed(request)
