@@ -44,7 +44,7 @@ def train_alone(experiment: Experiment, folder: Path) -> list[float]:
     site = SiteSettings(name=folder.name, data=str(folder))
     worker = Worker(RunSetup(start="alone", experiment=experiment), site)
     model = worker.model(None, {})
-    examples = worker.examples(site.name, "train")
+    examples = worker.examples((site.name,), "train")
     seconds = []
     for number in range(experiment.rounds):
         start = time.perf_counter()

@@ -203,7 +203,7 @@ def _batches(local: Local, is_reported: Tensor) -> Iterator[_Batch]:
     count = min(math.ceil(len(examples) / _ROWS_AT_ONCE), len(distinct))
     for number in range(count):
         rows = groups % count == number
-        features = local.model.extract(examples.inputs[rows.to(examples.device)]).cpu()
+        features = local.model.features_of(examples[rows.to(examples.device)]).cpu()
         kept = rows & is_reported
         yield _Batch(kept, features[is_reported[rows]], examples.labels.cpu()[kept], groups[kept])
 

@@ -36,10 +36,6 @@ CASES = {
     "class-weights": {"train.optimiser": "adamw"},
 }
 pytestmark = pytest.mark.gpu
-EVERY_METHOD = [
-    pytest.param(name, marks=() if name in ("ditto", "fedloge", "lda") else pytest.mark.exhaustive)
-    for name in CLASS_METHODS
-]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -184,7 +180,8 @@ def test_the_number_of_lanes_changes_no_bit(tmp_path, repeatable):
     assert_close(weights(tmp_path / "64"), weights(tmp_path / "1"), atol=0)
 
 
-@pytest.mark.parametrize("method", EVERY_METHOD)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", CLASS_METHODS)
 def test_every_method_runs_on_a_gpu(tmp_path, method):
     changes = {"method": method, "model.name": "convnet", "data.limit": 200, "rounds": 2}
     changes |= {"train.device": "cuda", "train.precision": "auto"}
