@@ -119,10 +119,10 @@ def run_pfl(folder: Path, processes: int, threads: int, precision: str, step: st
 
 
 def run_fedmeadow(
-    name: str, source: str, folder: Path, workers: int, precision: str, winograd: bool = False
+    name: str, source: str, folder: Path, workers: int, changes: dict[str, object]
 ) -> None:
     """Run FedMeadow on a workload, and hand in its result as the others do."""
-    settings = {"data.source": source, "train.precision": precision, "train.winograd": winograd}
+    settings = {"data.source": source, **changes}
     with tempfile.TemporaryDirectory() as out:
         seconds = time_rounds(name, settings, ROUNDS[name], Path(out), workers)
         np.savez(
@@ -140,16 +140,18 @@ def entrants(name: str, source: str, folder: Path, workers: int) -> dict[str, Ca
         "plain Flower, fp32": partial(run_peer, folder, plain, [{}]),
         "pfl, one process, fp32": partial(run_pfl, folder, 1, workers, "fp32", "plain"),
         f"{pfl}, fp32": partial(run_pfl, folder, workers, 1, "fp32", "plain"),
-        f"{pfl}, tuned": partial(run_pfl, folder, workers, 1, best, "tuned"),
+        f"{pfl}, tuned, {best}": partial(run_pfl, folder, workers, 1, best, "tuned"),
     }
     ours = partial(run_fedmeadow, name, source, folder, workers)
-    found["FedMeadow, fp32, Winograd"] = partial(ours, "fp32", winograd=True)
     for precision in dict.fromkeys(["fp32", best]):
         bare: list[object] = [sys.executable, HERE / "bare_loop.py", folder, precision]
-        found |= {
-            f"bare loop, {precision}": partial(run_peer, folder, bare, [KEEP_MEMORY]),
-            f"FedMeadow, {precision}": partial(ours, precision),
-        }
+        found[f"bare loop, {precision}"] = partial(run_peer, folder, bare, [KEEP_MEMORY])
+    found["FedMeadow, fp32, direct"] = partial(
+        ours, {"train.precision": "fp32", "train.winograd": False}
+    )
+    if best != "fp32":
+        found["FedMeadow, fp32"] = partial(ours, {"train.precision": "fp32"})
+    found[f"FedMeadow, defaults, {best}"] = partial(ours, {})
     return found
 
 
@@ -173,12 +175,12 @@ def race(name: str, source: str, workers: int, turns: int, only: str) -> None:
                 accuracies.setdefault(title, []).append((guesses.numpy() == labels).mean())
                 (folder / "end.npz").unlink()
     ours = median([*seconds.values()][-1])
-    print(f"{name:26}{'median s':>10}{'range':>14}{'over the last':>15}{'accuracy':>10}")
+    print(f"{name:32}{'median s':>10}{'range':>14}{'over the last':>15}{'accuracy':>10}")
     for title, times in seconds.items():
         spread = f"{min(times):.2f}-{max(times):.2f}"
         accuracy = f"{fmean(accuracies[title]):.1%}" if title in accuracies else "n/a"
         print(
-            f"{title:26}{median(times):10.2f}{spread:>14}{median(times) / ours:15.2f}{accuracy:>10}"
+            f"{title:32}{median(times):10.2f}{spread:>14}{median(times) / ours:15.2f}{accuracy:>10}"
         )
     print(flush=True)
 

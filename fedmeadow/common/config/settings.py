@@ -199,9 +199,9 @@ class Train(Table):
     cuda_graphs: bool | Literal["auto"] = "auto"
     """On CUDA, replay recorded steps where a check shows that the model allows it, and otherwise
     say why not. `"auto"` also leaves out a step that needs an eighth of the card's memory."""
-    winograd: bool = False
-    """On a CPU in fp32, train with faster convolutions. It changes the last bits, and fails on a
-    model that uses `torch.utils.checkpoint`."""
+    winograd: bool | Literal["tiles"] = True
+    """On a CPU in fp32, train with faster convolutions where they win. It changes the last bits.
+    `"tiles"` is what `true` meant in release 0.3."""
     batch_clients: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = "auto"
     """How many of a worker's simulated clients replay their steps at once on a GPU. It changes no
     result. `"auto"` is as many as the card has room for, up to 16."""

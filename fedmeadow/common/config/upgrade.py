@@ -45,6 +45,8 @@ _UNCHOSEN: dict[str, tuple[object, object]] = {
     "model.head-min-count": (1, 0),
     "personal.mask": (True, "auto"),
 }
+# Beside those, what was chosen and has another name now.
+_RESPELT: dict[str, tuple[object, object]] = _UNCHOSEN | {"train.winograd": (True, "tiles")}
 
 
 def with_format_defaults(tables: Mapping[str, Any]) -> Tables:
@@ -53,7 +55,7 @@ def with_format_defaults(tables: Mapping[str, Any]) -> Tables:
     for version, defaults in ((1, _OF_FORMAT_1), (2, _OF_FORMAT_2)):
         if tables.get("format") in range(1, version + 1):
             filled = beneath(filled, defaults)
-    for dotted in _UNCHOSEN:
+    for dotted in _RESPELT:
         name, key = dotted.split(".")
         table = filled.get(name)
         if isinstance(table, dict) and key in table:
@@ -72,7 +74,8 @@ def with_earlier_floor(tables: Tables, asked: Experiment) -> Tables:
 def check_overrides(file: Path, version: object, overrides: Mapping[str, Any]) -> None:
     """Refuse a value that the file's format would take for one that nobody chose."""
     for key, value in overrides.items():
-        if _upgraded(key, value, overrides.get("format", version)) is not value:
+        meant = _upgraded(key, value, overrides.get("format", version))
+        if key in _UNCHOSEN and meant is not value:
             raise InputError(
                 f"{file} has format {version}, in which this value of {key} stands for the "
                 "default. To choose it, set format = 3 too."
@@ -86,7 +89,7 @@ def upgraded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgraded(key: str, value: object, version: object) -> object:
-    if version not in (1, 2) or key not in _UNCHOSEN:
+    if version not in (1, 2) or key not in _RESPELT:
         return value
-    written, meant = _UNCHOSEN[key]
+    written, meant = _RESPELT[key]
     return meant if type(value) is type(written) and value == written else value
