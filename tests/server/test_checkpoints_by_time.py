@@ -1,9 +1,10 @@
 """Quick rounds are not all stored, and yet no kind of stop changes what a run gives."""
 
+import json
 import shutil
 
 import pytest
-from helpers import assert_same, metrics, quick_run, weights
+from helpers import assert_same, interrupted, metrics, quick_run, stop_after, weights
 
 from fedmeadow.server.run import recorder
 from fedmeadow.server.store.checkpoint import Checkpoint
@@ -19,8 +20,12 @@ def _never_due(monkeypatch):
     monkeypatch.setattr(recorder, "SECONDS_APART", 1e6)
 
 
+def stored(out):
+    return Checkpoint.load(RunFolder(out).checkpoint)
+
+
 def stored_round(out):
-    return Checkpoint.load(RunFolder(out).checkpoint).round
+    return stored(out).round
 
 
 def assert_resumes_to(out, unbroken):
@@ -75,3 +80,16 @@ def test_a_round_that_leaves_traces_at_its_clients_is_stored_at_once(tmp_path, c
 
     with pytest.raises(KeyboardInterrupt):
         quick_run(tmp_path, RUN | changes, report=check)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.processes
+def test_ctrl_c_on_ray_loses_no_round_that_was_reported(tmp_path):
+    long = RUN | {"rounds": 300}
+    with pytest.raises(KeyboardInterrupt):
+        quick_run(tmp_path / "ray", long, engine="ray", workers=2, report=stop_after(3))
+    done = stored_round(tmp_path / "ray")
+    assert 3 <= done < 300
+    assert json.loads((tmp_path / "ray" / "summary.json").read_text())["rounds"] == done
+    interrupted(tmp_path / "inline", long, done)
+    assert_same(stored(tmp_path / "ray").model, stored(tmp_path / "inline").model)
