@@ -35,6 +35,10 @@ OwnFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE.toml", help="This site's own keys of [data], such as its mapping."),
 ]
+OwnDevice = Annotated[
+    str | None,
+    typer.Option(help="What to train on here, such as cuda:1.", show_default="the experiment's"),
+]
 Bundle = Annotated[Path | None, typer.Option(help="This site's folder of credentials.")]
 Server = Annotated[
     str | None,
@@ -86,6 +90,7 @@ def join(
         Path | None, typer.Option(help="The folder for private state and models.")
     ] = None,
     max_width: Annotated[float, typer.Option(help="The widest model to run here.")] = 1.0,
+    device: OwnDevice = None,
     factory: Factory = None,
     methods: Annotated[
         str,
@@ -127,11 +132,14 @@ def join(
     from fedmeadow.deployment import join as joining
 
     connection = joining.choose_connection(bundle, server, name, insecure, superlink)
+    keys = _own_keys(reading, overrides)
+    own_device = _take_device(keys, device)
     site = SiteSettings.of(
         {
             "name": connection.name,
             "data": data,
-            "reading": json.dumps(_own_keys(reading, overrides), default=str),
+            "reading": json.dumps(keys, default=str),
+            "device": own_device,
             "state": str(state or ""),
             "bundle": str(bundle.resolve()) if bundle else "",
             "factories": factory or "",
@@ -159,6 +167,7 @@ def check(
     model: Annotated[
         Path | None, typer.Option(help="Try the data against this run's or this file's model.")
     ] = None,
+    device: OwnDevice = None,
     factory: Factory = None,
     bundle: Bundle = None,
     server: Server = None,
@@ -178,6 +187,7 @@ def check(
         server = None if superlink else server
         link = joining.choose_connection(bundle, server, name, insecure, superlink)
     keys = _own_keys(reading, overrides)
+    own_device = _take_device(keys, device)
     is_trial = bool(experiment or model)
     declared = [] if is_trial else keys.pop("data.columns", [])  # they stand for an experiment's
     site = SiteSettings.of(
@@ -185,6 +195,7 @@ def check(
             "name": link.name if link else name or "site",
             "data": data,
             "reading": json.dumps(keys, default=str),
+            "device": own_device,
             "factories": factory or "",
         }
     )
@@ -206,6 +217,12 @@ def status(
     """Say what a live or ended run is doing, and whom it waits for."""
     found = api.status(folder)
     show_lines(json.dumps(found, indent=2) if as_json else format_status(found))
+
+
+def _take_device(keys: dict[str, object], flag: str | None) -> object:
+    """Return a site's own device, and take `train.device` out of its keys. The flag wins."""
+    given = keys.pop("train.device", "")
+    return flag or given
 
 
 def _own_keys(file: Path | None, overrides: list[str] | None) -> dict[str, object]:

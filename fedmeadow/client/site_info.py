@@ -77,7 +77,7 @@ def describe_site(
         _show_values(site, adopted)
     federation = read_site(site, adopted, None, run)
     pool = federation.pool
-    device = pick_device(experiment.train.device)
+    device = pick_device(adopted.train.device)
     rows = federation.clients[site.name]
     # A report without the held-out rows would give them away, beside that of a run with them.
     reported = np.union1d(rows.train, rows.test) if experiment.evaluate.held_out else rows.train

@@ -20,7 +20,14 @@ from fedmeadow.client.state import forget_frozen, run_mark
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.data_table import BUILT_IN
 from fedmeadow.common.config.settings import Experiment
-from fedmeadow.common.device import DeviceError, pick_device, pick_precision, require_working, send
+from fedmeadow.common.device import (
+    DeviceError,
+    make_current,
+    pick_device,
+    pick_precision,
+    require_working,
+    send,
+)
 from fedmeadow.common.errors import RunError
 from fedmeadow.common.federation.account import account_of
 from fedmeadow.common.federation.federation import (
@@ -253,6 +260,7 @@ def worker_for(setup: RunSetup, site: SiteSettings | None) -> Worker:
     if key not in _warm:
         _warm.clear()
         _warm[key] = Worker(setup, site)
+    make_current(_warm[key].device)  # a site's messages may come in different threads
     if setup.units:
         _warm[key].set_units(setup.units)
     return _warm[key]
@@ -270,9 +278,10 @@ def worker_device(wanted: str) -> torch.device:
     """Return the device on which a worker trains.
 
     A Ray worker that was given a share of a card trains on that card, or fails. If it fell back to
-    the CPU, nobody would see its warning, and one run would mix two precisions.
+    the CPU, nobody would see its warning, and one run would mix two precisions. It sees no other
+    card, so it knows its own by no number.
     """
-    if wanted not in ("auto", "cuda") or not _holds_share_of_gpu():
+    if wanted in ("cpu", "mps") or not _holds_share_of_gpu():
         return pick_device(wanted)
     try:
         require_working("cuda")

@@ -28,22 +28,38 @@ def pick_device(wanted: str, in_child: bool = False) -> torch.device:
 
     `auto` never means MPS, which is untested, and on which PyTorch has computed wrong gradients.
     A process that tries a card holds a place on it until it exits. One that leaves the training to
-    workers therefore has it tried `in_child`.
+    workers therefore has it tried `in_child`. Otherwise a card that is named by its number becomes
+    the calling thread's current one.
     """
     if wanted == "cpu":
         return CPU
     if wanted == "auto":
         return _or_cpu("cuda", in_child) if torch.cuda.is_available() else CPU
-    backend = torch.cuda if wanted == "cuda" else torch.backends.mps
+    backend = torch.backends.mps if wanted == "mps" else torch.cuda
     if not backend.is_available():
         raise ExperimentError(f"train.device = '{wanted}', but PyTorch finds no such device here.")
+    number = wanted.partition(":")[2]
+    if number and int(number) >= torch.cuda.device_count():
+        raise ExperimentError(
+            f"train.device = '{wanted}', but the last card here is "
+            f"'cuda:{torch.cuda.device_count() - 1}'. They are counted from 0."
+        )
     try:
         require_working(wanted, in_child)
     except DeviceError as error:
         raise ExperimentError(
             f"train.device = '{wanted}', but PyTorch cannot compute on it.", str(error)
         ) from None
-    return torch.device(wanted)
+    device = torch.device(wanted)
+    if not in_child:
+        make_current(device)
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    """Make a numbered card the one on which this thread seeds, waits and records."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
 
 
 @cache  # a process tries once, warns once, and keeps to its choice
@@ -125,7 +141,7 @@ def require_working(name: str, in_child: bool = False) -> None:
     `in_child`, the trial runs in a process that exits at once.
     """
     # A process that holds memory on the card has its place there already.
-    if in_child and name == "cuda" and not torch.cuda.memory_reserved():
+    if in_child and name.startswith("cuda") and not torch.cuda.memory_reserved(name):
         _try_in_child(name)
         return
     try:

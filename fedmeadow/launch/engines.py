@@ -81,6 +81,11 @@ def _run_on_ray(
     from fedmeadow.common.device import pick_device
     from fedmeadow.launch.preflight import preflight
 
+    if cluster and ":" in job.experiment.train.device:
+        raise InputError(
+            f"train.device = '{job.experiment.train.device}' names a card, but a Ray cluster deals "
+            'out its own. Set it to "cuda", and start Ray with CUDA_VISIBLE_DEVICES.'
+        )
     device = pick_device(job.experiment.train.device, in_child=True)
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     cores = joblib.cpu_count()  # it heeds the affinity mask and a container's quota

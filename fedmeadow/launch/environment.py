@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fedmeadow.common.cache_folder import CACHE_VARIABLE, FEATURES_VARIABLE, cache_folder
 
+CARDS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -46,6 +47,12 @@ def keep_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+
+
+def visible_cards(count: int) -> list[str]:
+    """Return the first of the cards that this process sees, as CUDA's variable names them."""
+    visible = os.environ.get(CARDS_VARIABLE)
+    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
 
 
 def offline_environment(home: Path) -> dict[str, str]:

@@ -20,13 +20,11 @@ from pydantic import BaseModel
 from fedmeadow.common.config.settings import Train
 from fedmeadow.common.errors import RunError
 from fedmeadow.launch.engines import Launch, launcher
-from fedmeadow.launch.environment import KEEP_MEMORY
+from fedmeadow.launch.environment import CARDS_VARIABLE, KEEP_MEMORY, visible_cards
 from fedmeadow.launch.resources import WORKERS_PER_GPU
 from fedmeadow.server.events import Event, Report, ending, raise_failure
 from fedmeadow.server.job import Job
 from fedmeadow.server.store.checkpoint_writer import flush_checkpoints
-
-_CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 class Share(BaseModel, frozen=True):
@@ -87,8 +85,7 @@ def _cards(device: str) -> list[str]:
     import torch
 
     count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
-    visible = os.environ.get(_CARDS)
-    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+    return visible_cards(count)
 
 
 class _Lane:
@@ -136,7 +133,7 @@ class _Lane:
                 environment = KEEP_MEMORY | dict(os.environ)
                 environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
                 if self._share.cards:
-                    environment[_CARDS] = ",".join(self._share.cards)
+                    environment[CARDS_VARIABLE] = ",".join(self._share.cards)
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, self._share.model_dump_json()],
                     stdin=subprocess.PIPE,

@@ -17,7 +17,7 @@ from flwr.simulation import run_simulation
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import PARTIAL, check_writable
-from fedmeadow.launch.environment import worker_variables
+from fedmeadow.launch.environment import CARDS_VARIABLE, visible_cards, worker_variables
 from fedmeadow.launch.ray_worker import WorkerApp, share_arrays
 from fedmeadow.launch.resources import WORKERS_PER_GPU, Resources
 
@@ -31,6 +31,8 @@ def simulate(server_app: ServerApp, resources: Resources, scratch: Path) -> None
     per_worker = {"num_cpus": 1, "num_gpus": resources.gpu_share}
     if resources.cluster:
         workers, per_worker = _join_cluster(resources)
+    elif resources.card is not None:
+        os.environ[CARDS_VARIABLE] = visible_cards(resources.card + 1)[-1]
     private: dict[str, Any] = {
         "num_cpus": workers,
         "num_gpus": resources.gpus,

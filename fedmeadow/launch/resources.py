@@ -19,6 +19,7 @@ class Resources(BaseModel, frozen=True):
     threads: int = 1  # of each worker
     cluster: str = ""  # the address of a Ray that is running already
     may_use_gpus: bool = True
+    card: int | None = None  # the one to use, of those that this process sees
 
     @property
     def gpu_share(self) -> float:
@@ -39,8 +40,13 @@ def size_workers(
     clients = MOST_CLIENTS if by_site else experiment.partition.clients
     train = experiment.train
     fitting = max(cores // train.threads, 1)
+    number = train.device.partition(":")[2]
+    if number:
+        gpus = 1
     if gpus:
-        fitting = min(fitting, gpus * WORKERS_PER_GPU)
+        fitting = min(fitting, clients, gpus * WORKERS_PER_GPU)
+        if fitting > gpus:  # Ray fills a card before the next, so a remainder would leave some idle
+            fitting -= fitting % gpus
     elif train.device == "mps":  # a Mac has one GPU, which Ray does not count
         fitting = min(fitting, WORKERS_PER_GPU)
     return Resources(
@@ -49,4 +55,5 @@ def size_workers(
         threads=train.threads,
         cluster=cluster,
         may_use_gpus=train.device != "cpu",
+        card=int(number) if number else None,
     )

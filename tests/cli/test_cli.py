@@ -52,6 +52,8 @@ def test_exit_status(tmp_path, changes, status, message):
         (16, 1, 2, None, 4, 0.5),
         (16, 1, 2, 5, 5, 0.3333),
         (1, 1, 4, None, 1, 1),
+        (6, 1, 4, None, 4, 1),
+        (64, 1, 8, None, 8, 1),
     ],
 )
 def test_workers_fit_the_cores_gpus_and_clients(cores, threads, gpus, wanted, workers, share):

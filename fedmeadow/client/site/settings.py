@@ -11,7 +11,7 @@ from pydantic import Field
 from fedmeadow.client.site.site_reading import as_read_here, own_keys
 from fedmeadow.client.site.terms import Terms, listed_methods
 from fedmeadow.common.config.file import anchor_source
-from fedmeadow.common.config.settings import Experiment, validate
+from fedmeadow.common.config.settings import Experiment, Train, validate
 from fedmeadow.common.errors import ExperimentError, InputError, PrivacyError
 from fedmeadow.common.models.spec import is_factory
 from fedmeadow.common.names.spelling import class_key
@@ -35,6 +35,7 @@ class SiteSettings(Terms):
     min_sites: int = Field(FEWEST, ge=FEWEST)  # of a secure sum that it will be in
     bundle: str = ""  # the folder of its credentials, by which it knows its peers
     reading: str = ""  # its own keys of [data], as a JSON object
+    device: str = ""  # in place of the experiment's `train.device`
 
     @classmethod
     def of(cls, node_config: Mapping[str, object]) -> Self | None:
@@ -52,6 +53,7 @@ class SiteSettings(Terms):
         check_name(settings.name)
         listed_methods(settings.methods)  # refuses a mistyped one
         own_keys(settings.reading)
+        validate(Train, {"device": settings.device or "auto"}, "node-config: ")
         return settings.changed(data=anchor_source(settings.data, Path.cwd()))
 
     @property
@@ -73,7 +75,7 @@ class SiteSettings(Terms):
         return Identity.open(Path(self.bundle).expanduser()) if self.bundle else None
 
     def adopt(self, experiment: Experiment) -> Experiment:
-        """Return the server's experiment on this site's data, if the site trusts its code."""
+        """Return the server's experiment on this site's data and device, if it trusts the code."""
         code = [("model", name) for name in filter(is_factory, experiment.model.names)]
         code += [("transform", experiment.data.own_transform), ("loss", experiment.train.loss)]
         for role, name in code:
@@ -85,7 +87,8 @@ class SiteSettings(Terms):
         data = as_read_here(
             experiment.data, self.name, self.reading, self.data, experiment.format == 1
         )
-        return experiment.changed(data=data.changed(source=self.data, limit=0))
+        train = experiment.train.changed(device=self.device or experiment.train.device)
+        return experiment.changed(data=data.changed(source=self.data, limit=0), train=train)
 
     def check_description(self, setup: RunSetup) -> None:
         """Refuse a model that is not the experiment's. This takes no look at the site's data.

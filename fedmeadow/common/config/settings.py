@@ -1,5 +1,6 @@
 """The experiment: every setting, its default and its range."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -193,9 +194,9 @@ class Train(Table):
     precision: Precision = "auto"
     """The precision of training. `"auto"` is bf16 on CPUs with AVX-512 bf16 and GPUs with native
     bf16, and otherwise fp32."""
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """`"auto"` is CUDA, or else the CPU. Apple's `"mps"` is untested, and so never chosen for
-    you."""
+    device: str = "auto"
+    """`"auto"` is CUDA, or else the CPU. Also `"cpu"`, `"cuda"` for all cards, and `"cuda:1"` for
+    one. Apple's `"mps"` is untested, and so never chosen for you."""
     cuda_graphs: bool | Literal["auto"] = "auto"
     """On CUDA, replay recorded steps where a check shows that the model allows it, and otherwise
     say why not. `"auto"` also leaves out a step that needs an eighth of the card's memory."""
@@ -207,6 +208,13 @@ class Train(Table):
     result. `"auto"` is as many as the card has room for, up to 16."""
     threads: int = Field(1, ge=1, le=1024)
     """The threads of each worker, and of the server."""
+
+    @field_validator("device")
+    @classmethod
+    def _names_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
+            raise ValueError("it must be 'auto', 'cpu', 'cuda', a card such as 'cuda:1', or 'mps'")
+        return device
 
     @field_validator("loss")
     @classmethod

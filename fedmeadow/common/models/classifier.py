@@ -37,9 +37,11 @@ def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
         name: tensor.detach().to("cpu", copy=True, memory_format=dense, non_blocking=tensor.is_cuda)
         for name, tensor in tensors.items()
     }
-    if not any(tensor.is_cuda for tensor in tensors.values()):
+    cards = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    if not cards:
         return {name: copy.numpy() for name, copy in copies.items()}
-    torch.cuda.synchronize()  # once for all; then out of the scarce page-locked memory
+    for card in cards:  # once for all tensors; then out of the scarce page-locked memory
+        torch.cuda.synchronize(card)
     return {name: copy.numpy().copy() for name, copy in copies.items()}
 
 
