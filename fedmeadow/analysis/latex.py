@@ -9,25 +9,32 @@ from fedmeadow.common.text import escape_controls
 
 # In points: the text of the class `article`, a letter or a digit in \small, and a column's margins.
 _PAGE = 345
-_LETTER = 4.6
-_MARGINS = 8
+_LETTER = 5
+_MARGINS = 12
+_LINES_OF_A_PAGE = 40
+_LINES_AROUND_A_BLOCK = 4
 
 
 def as_latex(table: Table, fits_page: bool = False) -> str:
     """Return a LaTeX table with a caption.
 
-    With `fits_page`, the columns for which a page is too narrow go on in further blocks below.
+    With `fits_page`, the columns for which a page is too narrow go on in further blocks below,
+    and those for which it is too short in further tables.
     """
     caption = _text(f"{table.title}. {table.caption}".strip())
     blocks = _blocks(table) if fits_page else [list(range(1, len(table.columns)))]
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table}",
-        rf"\centering\small\setlength{{\tabcolsep}}{{{_MARGINS // 2}pt}}",
-        rf"\caption{{{caption}}}",
-        "\n\\par\\medskip\n".join(_tabular(table, [0, *places]) for places in blocks),
-        r"\end{table}",
-    ]
+    tabulars = [_tabular(table, [0, *places]) for places in blocks]
+    together = max(_LINES_OF_A_PAGE // (len(table.rows) + _LINES_AROUND_A_BLOCK), 1)
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for first in range(0, len(tabulars), together):
+        lines += [
+            r"\begin{table}",
+            r"\centering\small",
+            rf"\caption{{{_text(table.title) + ', continued.' if first else caption}}}",
+            r"\smallskip",
+            "\n\\par\\medskip\n".join(tabulars[first : first + together]),
+            r"\end{table}",
+        ]
     return "\n".join(lines) + "\n"
 
 

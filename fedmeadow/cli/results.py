@@ -126,15 +126,16 @@ def format_comparison(table: Sequence[Json], verdict: Json) -> str:
     columns = {
         key: ["" if line[key] is None else spell(line[key]) for line in table]
         for key in table[0]
-        if key != REACHED and not key.endswith(("_mean", "_std"))
+        if key not in (REACHED, "at_edge") and not key.endswith(("_mean", "_std"))
     }
-    for key in ("failed", "at_edge"):
-        if not any(line.get(key) for line in table):
-            columns.pop(key, None)
+    if not any(line.get("failed") for line in table):
+        columns.pop("failed", None)
     presenter = presenter_of(verdict["task"])
     scored = filled(list(presenter.comparison_columns()), table)
-    usual = [*presenter.printed_columns(verdict["score"], scored), *COSTS]
-    for name in filled(verdict.get("columns") or usual, table):
+    usual = presenter.printed_columns(verdict["score"], scored)
+    if verdict.get("tuned"):  # the chosen values take the room, and the test scores rank
+        usual = [verdict["score"], *presenter.purpose_columns(verdict["score"])]
+    for name in filled(verdict.get("columns") or [*usual, *COSTS], table):
         title = score_of(presenter, name).title if name in COSTS else name.replace("_", " ")
         columns[title] = [str(cell_of(presenter, name, line)) for line in table]
     aligned = align([list(columns), *zip(*columns.values(), strict=True)])

@@ -100,6 +100,7 @@ def test_columns_can_be_chosen_and_a_spread_is_best_where_it_is_least():
     assert table["Seconds, alpha=1"] == ["**3.00**", "4.00"]
 
 
+@pytest.mark.exhaustive
 def test_each_setting_has_a_figure_in_which_names_stay_text():
     columns = Columns(PRESENTER, "accuracy", View())
     charts = comparison_charts(columns, entries(columns, r"$\nosuch{$"), "test")

@@ -12,12 +12,14 @@ from fedmeadow.cli.main import app
 from fedmeadow.common.config.file import parse_variations
 from fedmeadow.common.errors import InputError
 
+FEW = {"data.limit": 200}
+
 
 def compare(out, methods, changes=None, **keywords):
     """The table, and how many rounds were trained for it."""
     events = []
     keywords = {"report": events.append, "engine": "inline"} | keywords
-    table = api.compare(None, QUICK | (changes or {}), methods=methods, out=out, **keywords)
+    table = api.compare(None, QUICK | FEW | (changes or {}), methods=methods, out=out, **keywords)
     return table, sum(event["event"] == "round" for event in events)
 
 
@@ -55,7 +57,7 @@ def test_methods_that_differ_in_their_finish_share_training_and_lose_nothing(tmp
     _, rounds = compare(tmp_path / "all", methods, changes, vary={"fedloge.la-fr": [True, False]})
     assert rounds == 2 * 3
     alone = tmp_path / "alone"
-    summary = quick_run(alone, changes | {"method": "fedloge+ccvr", "fedloge.la-fr": False})
+    summary = quick_run(alone, FEW | changes | {"method": "fedloge+ccvr", "fedloge.la-fr": False})
     shared = tmp_path / "all" / "fedloge+ccvr,fedloge.la-fr=false" / "seed-0"
     assert json.loads((shared / "summary.json").read_text()) == summary
     models = [alone / "model.safetensors", *alone.glob("clients/*/*.safetensors")]

@@ -55,6 +55,19 @@ def test_a_winner_is_beyond_both_noises_in_one_setting_and_finds_the_class(first
     assert verdict["winner"] == winner
 
 
+def test_a_method_does_not_compete_with_itself():
+    good, poor = [0.80, 0.81, 0.79], [0.60, 0.61, 0.59]
+    rows = [
+        row(method, scores, varied={"train.lr": rate}, validated=scores)
+        for method, scores in (("a", good), ("b", poor))
+        for rate in (0.01, 0.1)
+    ]
+    assert judge(rows, "single-label", "auroc")["winner"] == "a"
+    # Beside tuned keys, a varied one is a setting, and test data ranks each.
+    tuned = judge(rows, "single-label", "auroc", tuned=True)
+    assert (tuned["split"], [each["winner"] for each in tuned["settings"]]) == ("test", ["a", "a"])
+
+
 def test_validation_data_decides_where_there_is_any():
     high, low = [0.80, 0.81, 0.79], [0.70, 0.71, 0.69]
     rows = [row("a", high, validated=low), row("b", low, validated=high)]

@@ -10,7 +10,7 @@ from fedmeadow import api
 SMALL = {"data.limit": 200, "partition.clients": 2, "rounds": 2}
 
 
-@pytest.mark.sampled
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["fedrep", "ditto", "fedloge", "heterofl"])
 def test_a_round_has_the_score_of_a_run_that_ends_there_and_changes_nothing(tmp_path, method):
     settings = SMALL | {"method": method}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.storage import Format, write_text
@@ -38,7 +38,7 @@ class Choice(BaseModel, defer_build=True):
     score: str
     values: dict[str, Any]
     edges: dict[str, str]
-    trials: list[Trial]
+    trials: list[Trial] = Field(min_length=1)
     folder: str = ""
 
 

@@ -22,6 +22,7 @@ from fedmeadow.common.notices import Notices
 from fedmeadow.common.storage import Format, write_bytes, write_text
 from fedmeadow.common.tasks.registry import presenter_of
 from fedmeadow.common.text import spell
+from fedmeadow.experiments.comparison.choices import Choice
 from fedmeadow.experiments.comparison.rows import (
     Row,
     check_rankable,
@@ -97,12 +98,6 @@ def _verdict(rows: Sequence[Row], task: str, view: View) -> dict[str, Any]:
     contenders = [Contender(row.label, row.method, row.varied, row.summaries) for row in rows]
     choices = {row.label: row.choice for row in rows if row.choice}
     verdict = judge(contenders, task, view.score, tuned=bool(choices))
-    on_edges = [
-        f"The best {key} for {label}, {spell(choice.values[key])}, is the {end} of its grid. A "
-        "better one may lie beyond that edge."
-        for label, choice in choices.items()
-        for key, end in choice.edges.items()
-    ]
     tuned = [
         {"label": label, **choice.model_dump(exclude={"trials"})}
         for label, choice in choices.items()
@@ -110,11 +105,22 @@ def _verdict(rows: Sequence[Row], task: str, view: View) -> dict[str, Any]:
     return {
         "format": _VERDICT_FORMAT.version,
         **verdict,
-        "conclusion": [*verdict["conclusion"], *on_edges],
+        "conclusion": [*verdict["conclusion"], *_on_edges(choices)],
         "tuned": tuned,
         "target": view.target,
         "columns": list(view.columns),
     }
+
+
+def _on_edges(choices: Mapping[str, Choice]) -> Iterator[str]:
+    """Yield a sentence for each end of a grid that is the best value for some row."""
+    labels: dict[str, list[str]] = {}
+    for label, choice in choices.items():
+        for key, end in choice.edges.items():
+            edge = f"{key}={spell(choice.values[key])} is the {end} of its grid"
+            labels.setdefault(edge, []).append(label)
+    for edge, rows in labels.items():
+        yield f"{edge}, and the best for {', '.join(rows)}. A better one may lie past that edge."
 
 
 def _entries(columns: Columns, rows: Sequence[Row]) -> list[Entry]:
