@@ -112,7 +112,7 @@ def test_a_narrower_grid_replaces_the_row_and_flags_its_edge(whole, tmp_path):
     assert (whole[1][0]["at_edge"], table[0]["at_edge"]) == ("", "train.lr")
     assert "1e-05†" in (out / "tuning.md").read_text()
     assert (
-        "1e-05 is the lowest of its grid, and the best for fedavg."
+        "1e-05 is the lowest of its grid, and the best for fedavg"
         in (out / "comparison.json").read_text()
     )
 
