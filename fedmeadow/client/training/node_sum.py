@@ -95,7 +95,7 @@ class NodeSum:
         losses = torch.stack([each.loss for each in waiting]).tolist()
         ranges = rows.ranges(len(waiting))
         shapes = shapes_of(rows.check.expected)
-        weights = []
+        weights: list[float | None] = []
         for each, loss, its_ranges in zip(waiting, losses, ranges, strict=True):
             contribution = each.reply.contribution
             metrics = {TRAIN_LOSS: loss, **contribution.metrics}

@@ -139,7 +139,7 @@ def test_a_caveat_comes_before_round_1_and_stays_in_the_summary(tmp_path):
     assert order.index(caveat) < order.index("round")
 
 
-QUICKLY = {"fedloge.steps": 20, "fedetf.cycles": 1, "creff.matching-steps": 2, "creff.epochs": 2}
+QUICKLY = {"fedloge.steps": 20, "fedetf.cycles": 1}
 OFTEN = ("scaffold", "ccvr", "fedloge", "fedfd", "fedmd")
 
 
