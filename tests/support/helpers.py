@@ -76,11 +76,21 @@ def quick_run(out, changes=None, **keywords):
     return repeatable(api.run(None, QUICK | (changes or {}), out=out, **keywords))
 
 
+class AnyNumber(float):
+    """Unlike `ANY`, it leaves a summary valid, so that it can still be printed."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return True
+
+
 def repeatable(summary):
     """The summary, equal to any other that differs only in time and memory."""
-    measured = {"seconds": ANY, "peak_memory_bytes": ANY}
+    measured = {"seconds": AnyNumber(), "peak_memory_bytes": AnyNumber()}
     phases = {name: phase | measured for name, phase in summary["cost"]["phases"].items()}
-    return summary | {"cost": summary["cost"] | measured | {"phases": phases}, "checksum": ANY}
+    cost = summary["cost"] | measured | {"phases": phases}
+    return summary | {"cost": cost, "checksum": AnyNumber()}
 
 
 def at_any_cost(summary):
