@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays
 from fedmeadow.common.config.privacy_table import FLOOR
@@ -20,8 +19,8 @@ from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.privacy.secure_terms import check_cohort
 from fedmeadow.common.seeds import derive_seed
 from fedmeadow.common.text import some
-from fedmeadow.common.training.plan import Batch, MixedIn, Tensors, Term, Trained
-from fedmeadow.strategies.components.heads.class_floor import reported_classes
+from fedmeadow.common.training.plan import MixedIn, Trained
+from fedmeadow.strategies.components.heads.class_floor import FloorOptions, reported_classes
 from fedmeadow.strategies.components.heads.class_statistics import check_statistics, rounded
 from fedmeadow.strategies.components.heads.head_tools import log_counts
 from fedmeadow.strategies.components.heads.robust_statistics import robust_rule
@@ -34,20 +33,11 @@ from fedmeadow.strategies.components.image_moments import (
 from fedmeadow.strategies.contract.declaration import Declaration
 from fedmeadow.strategies.contract.part import Part, Slot
 from fedmeadow.strategies.contract.roles import AsksFirst, SubModelPolicy
-from fedmeadow.strategies.contract.views import Clients, Local, Proceed
+from fedmeadow.strategies.contract.views import MIN_GROUPS, Clients, Local, Proceed
 
 _MOMENTS = "moments"
 _MOST_DRAWN_BYTES = 1 << 26  # for one client's round
 _RAREST = 1e-3  # examples of a class in a batch, as the offset counts them
-
-
-def own_priors(_parameters: Tensors, batch: Batch, tensors: Tensors) -> Tensor:
-    """Return what changes the loss to one in which real and drawn images have their own priors."""
-    drawn = tensors["drawn"]
-    real = tensors["real"].expand(len(batch.labels) - len(drawn), -1)
-    assert batch.offset is not None
-    wanted = F.cross_entropy(batch.logits + torch.cat([real, drawn]), batch.labels)
-    return wanted - F.cross_entropy(batch.logits + batch.offset, batch.labels)
 
 
 class VirtualImages(AsksFirst):
@@ -68,17 +58,8 @@ class VirtualImages(AsksFirst):
         ratio: float = Field(0.6, gt=0, le=10)
         """The drawn images of a step, as a multiple of `train.batch-size`."""
         frequencies: int = Field(768, ge=1)
-        """The most coefficients that get a mean and a full covariance."""
-        groups_each: float = Field(2.0, ge=0)
-        """The groups that a client needs for each coefficient whose correlations it sends."""
-        evenness: float = Field(0.0, ge=0)
-        """How much the classes that a client holds are drawn too."""
-        scale: float = Field(1.0, gt=0)
-        """A factor on the Gaussians' deviations."""
-        tails: float = Field(0.0, ge=0)
-        """The deviation of the logarithm of a drawn image's contrast."""
-        own_priors: float = Field(0.0, ge=0, le=1)
-        """How far real and drawn images each have their own prior in the loss."""
+        """How many of an image's lowest frequencies get a mean and a full covariance, as far as 48
+        MB allow. The upload grows with its square."""
 
     options: Options
 
@@ -96,13 +77,16 @@ class VirtualImages(AsksFirst):
     def ask(self, model: Arrays, clients: Clients) -> Arrays:
         spec = self.federation.spec
         shapes = self._spectrum(spec).shapes(len(spec.classes))
-        total = clients.total(_MOMENTS, model, shapes, {}, secure=self.federation.real)
+        tables = (part.options for part in self.companions)
+        asked = [table.min_count for table in tables if isinstance(table, FloorOptions)]
+        given = {MIN_GROUPS: np.array(max(asked, default=0))}
+        total = clients.total(_MOMENTS, model, shapes, given, secure=self.federation.real)
         unreported = np.flatnonzero((total["counts"] == 0) & (clients.class_counts() > 0))
         if len(unreported):
             names = some((spec.classes[label] for label in unreported), 10)
             clients.note(
                 f"no images of {names} are drawn. A client describes a class only if it has "
-                f"{FLOOR} groups of it, such as patients, or as many as its own --min-count."
+                f"{FLOOR} groups of it, such as patients, or more if a min-count says so."
             )
         try:
             return fit_gaussians(total) if total["counts"].any() else {}
@@ -115,8 +99,7 @@ class VirtualImages(AsksFirst):
         careful = replace(local, fewest_groups=max(local.fewest_groups, FLOOR))
         reported = reported_classes(careful, local.examples)
         spectrum = self._spectrum(local.model.spec)
-        each = self.options.groups_each
-        return rounded(image_sums(spectrum, local.examples, local.classes, reported, each))
+        return rounded(image_sums(spectrum, local.examples, local.classes, reported))
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         if (answer["counts"] > announced.sum(0)).any():
@@ -133,25 +116,15 @@ class VirtualImages(AsksFirst):
         held = local.class_counts().cpu()
         labels = torch.tensor(local.received["labels"])
         # With the 1, a client that holds all classes equally draws them equally.
-        lacking = (1 + self.options.evenness) * held.max() - held[labels] + 1
+        lacking = held.max() - held[labels] + 1
         chances = lacking / lacking.sum()
         batch_size = min(plan.settings.batch_size, len(local.examples))
         count = math.ceil(self.options.ratio * batch_size)
         plan.mixed_in = self._draw(local, chances, count)
+        # The offset is the prior of the mixed batch, from its examples of each class.
         real = held * (batch_size / len(local.examples))
         drawn = torch.zeros_like(real).index_add(0, labels, count * chances)
-        device = local.examples.device
-        plan.offset = (real + drawn).clamp(min=_RAREST).log().to(device)
-        if self.options.own_priors:
-            share = 1 - self.options.own_priors
-            priors = {
-                "real": real + share * drawn,
-                "drawn": (drawn + share * real).repeat(count, 1),
-            }
-            logs = {
-                name: prior.clamp(min=_RAREST).log().to(device) for name, prior in priors.items()
-            }
-            plan.terms.append(Term(own_priors, logs))
+        plan.offset = (real + drawn).clamp(min=_RAREST).log().to(local.examples.device)
         return proceed()
 
     def _draw(self, local: Local, chances: Tensor, count: int) -> MixedIn:
@@ -165,7 +138,7 @@ class VirtualImages(AsksFirst):
         wanted = min(count * steps, _MOST_DRAWN_BYTES / spectrum.size)
         each = math.ceil(wanted / len(chances))
         with seeded(derive_seed(local.plan.seed, self.name), device):
-            images = draw_images(spectrum, gaussians, each, self.options.scale, self.options.tails)
+            images = draw_images(spectrum, gaussians, each)
         labels = gaussians["labels"].repeat_interleave(each)
         return MixedIn(images, labels, chances.repeat_interleave(each) / each, count)
 

@@ -22,6 +22,7 @@ from fedmeadow.common.privacy.secure_encoding import WORD_BYTES
 MOST_BYTES = 48_000_000  # of one client's sums, where a secure sum takes two words for each
 _COLOUR_RANKS_AS = 2  # times its frequency, since colour varies more slowly than brightness
 _ROUNDING_VARIANCE = 1 / (12 * 255**2)  # that of a pixel, from being stored as a byte
+_GROUPS_A_COEFFICIENT = 2  # that a client needs to tell how the coefficient varies with others
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -100,7 +101,7 @@ def _cosines(length: int, device: torch.device) -> Tensor:
 
 
 def image_sums(
-    spectrum: Spectrum, examples: Examples, classes: int, reported: Iterable[int], each: float
+    spectrum: Spectrum, examples: Examples, classes: int, reported: Iterable[int]
 ) -> Arrays:
     """Return the sums of the `reported` classes, and zeros for the others.
 
@@ -108,12 +109,12 @@ def image_sums(
     """
     sums = {name: np.zeros(shape) for name, shape in spectrum.shapes(classes).items()}
     for label in reported:
-        for name, value in _class_sums(spectrum, examples[examples.labels == label], each).items():
+        for name, value in _class_sums(spectrum, examples[examples.labels == label]).items():
             sums[name][label] = value
     return sums
 
 
-def _class_sums(spectrum: Spectrum, examples: Examples, each: float) -> Arrays:
+def _class_sums(spectrum: Spectrum, examples: Examples) -> Arrays:
     groups = torch.arange(len(examples)) if examples.groups is None else examples.groups.cpu()
     _, group_of, sizes = groups.unique(return_inverse=True, return_counts=True)
     weights = 1 / sizes[group_of].double()
@@ -130,7 +131,7 @@ def _class_sums(spectrum: Spectrum, examples: Examples, each: float) -> Arrays:
         powers += weight @ high.square()
     # A covariance of more coefficients than images is singular, and the images can be unmixed from
     # its span. So beyond what the groups fill well, the coefficients are given as uncorrelated.
-    correlated = int(count / each) if each else spectrum.low
+    correlated = count // _GROUPS_A_COEFFICIENT
     is_told = torch.eye(spectrum.low, dtype=torch.bool)
     is_told[:correlated, :correlated] = True
     squares = squares.where(is_told, sums.outer(sums) / count)
@@ -169,9 +170,7 @@ def fit_gaussians(total: Arrays) -> Arrays:
     }
 
 
-def draw_images(
-    spectrum: Spectrum, gaussians: Mapping[str, Tensor], each: int, scale: float, tails: float
-) -> Tensor:
+def draw_images(spectrum: Spectrum, gaussians: Mapping[str, Tensor], each: int) -> Tensor:
     """Return `each` images of every class of `fit_gaussians`, class after class.
 
     They come from the global generator of the Gaussians' device.
@@ -181,8 +180,6 @@ def draw_images(
     images = []
     for means, factors, deviations in zip(*chunks, strict=True):
         noise = torch.randn(len(means), each, spectrum.low + spectrum.high, device=means.device)
-        if tails or scale != 1:
-            noise *= scale * (tails * torch.randn_like(noise[..., :1]) - tails**2).exp()
         low, high = noise.split([spectrum.low, spectrum.high], dim=2)
         drawn = torch.cat([means[:, None] + low @ factors, high * deviations[:, None]], dim=2)
         images.append(spectrum.images(drawn.flatten(0, 1)))

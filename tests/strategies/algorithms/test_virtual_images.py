@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, part, plain_plan, random_examples, tiny_model
+from helpers import QUICK, federation_info, part, plain_plan, random_examples, tiny_model
 from inline_sites import InlineSites
 from scipy.fft import dctn
 
@@ -83,10 +84,10 @@ def test_draws_from_the_clients_sums_have_the_moments_of_the_pooled_images():
     images = smooth_images(300)
     spectrum = Spectrum(2, 3, low=12, high=0)
     shares = [of_one_class(share) for share in images.split([100, 200])]
-    first, second = (image_sums(spectrum, share, 1, [0], 2) for share in shares)
+    first, second = (image_sums(spectrum, share, 1, [0]) for share in shares)
     gaussians = fit_gaussians({name: first[name] + second[name] for name in first})
     torch.manual_seed(0)
-    drawn = draw_images(spectrum, to_tensors(gaussians), 50_000, 1, 0).flatten(1).numpy()
+    drawn = draw_images(spectrum, to_tensors(gaussians), 50_000).flatten(1).numpy()
     pixels = images.flatten(1).numpy()
     assert drawn.mean(0) == pytest.approx(pixels.mean(0), abs=0.4)
     assert np.cov(drawn.T) == pytest.approx(np.cov(pixels.T, bias=True), abs=10)
@@ -95,9 +96,9 @@ def test_draws_from_the_clients_sums_have_the_moments_of_the_pooled_images():
 def test_high_frequencies_keep_their_power_and_lose_their_place():
     images = smooth_images(50)
     spectrum = Spectrum(2, 3, low=3, high=9)
-    gaussians = fit_gaussians(image_sums(spectrum, of_one_class(images), 1, [0], 2))
+    gaussians = fit_gaussians(image_sums(spectrum, of_one_class(images), 1, [0]))
     torch.manual_seed(0)
-    drawn = draw_images(spectrum, to_tensors(gaussians), 20_000, 1, 0)
+    drawn = draw_images(spectrum, to_tensors(gaussians), 20_000)
     real, virtual = (spectrum.coefficients(some)[:, 3:] for some in (images, drawn))
     assert virtual.square().mean(0) == pytest.approx(real.square().mean(0), rel=0.05)
     assert virtual.mean(0).abs().max() < 0.005
@@ -106,7 +107,7 @@ def test_high_frequencies_keep_their_power_and_lose_their_place():
 def test_the_moments_of_few_images_do_not_show_their_span():
     images = random_examples(6).inputs
     spectrum = Spectrum(8, 1, low=64, high=0)
-    [factor] = fit_gaussians(image_sums(spectrum, of_one_class(images), 1, [0], 2))["factors"]
+    [factor] = fit_gaussians(image_sums(spectrum, of_one_class(images), 1, [0]))["factors"]
     expected = np.cov(spectrum.coefficients(images).T, bias=True)
     told = np.diag(expected.diagonal())
     told[:3, :3] = expected[:3, :3]
@@ -124,6 +125,20 @@ def test_a_patient_counts_once_and_a_class_needs_five_whatever_the_server_asks()
     expected = float(brightness[:16].mean() + brightness[16:20].sum())
     assert answer["sums"][0, 0] == pytest.approx(expected, abs=1e-5)
     assert not part(NAME).answer("moments", replace(local, fewest_groups=6))["counts"].any()
+
+
+def test_the_min_count_of_the_head_holds_for_the_images_too():
+    method = part(NAME)
+    method.companions = [method, part("lda", min_count=8)]
+    method.meet(federation_info({}, tiny_model().spec))
+    notes = []
+
+    def total(question, _model, _expected, given, secure):
+        return method.answer(question, client(with_counts(9, 7, 8), given))
+
+    clients = SimpleNamespace(total=total, class_counts=lambda: np.ones(3), note=notes.append)
+    assert method.ask({}, clients)["labels"].tolist() == [0, 2]
+    assert notes[0].startswith("no images of 1 are drawn")
 
 
 def test_moments_that_no_images_have_are_refused():
