@@ -3,12 +3,13 @@
 import io
 import warnings
 from importlib.util import find_spec
+from typing import Any
 
 from fedmeadow.analysis.charts import HEIGHT, WIDTH, LineChart
 from fedmeadow.common.text import escape_controls
 
 _INCHES = (3.4, 2.1)
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 8,
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "text.parse_math": False,  # names stay text

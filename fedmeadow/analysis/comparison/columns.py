@@ -188,8 +188,9 @@ def cell_of(presenter: Presenter, name: str, line: Line) -> Cell:
         return Amount(score, None)
     unit = _MEGA if "bytes" in name else 1
     # Most traffic is the same under every seed, but for the lengths of some names and numbers.
-    is_steady = not deviation or deviation < mean / 200
-    return Amount(score, mean / unit, deviation=None if is_steady else deviation / unit)
+    if not deviation or deviation < mean / 200:
+        return Amount(score, mean / unit)
+    return Amount(score, mean / unit, deviation=deviation / unit)
 
 
 def filled(names: Sequence[str], lines: Sequence[Mapping[str, Any]]) -> list[str]:

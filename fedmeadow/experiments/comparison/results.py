@@ -59,7 +59,8 @@ def write_comparison(
     task = task_of(rows)
     check_rankable(view.score, task)
     view.check(task)
-    verdict = _verdict(rows, task, view) | {"caveats": notices.texts()}
+    verdict = _verdict(rows, task, view)
+    verdict["caveats"] = notices.texts()
     columns = Columns(presenter_of(task), verdict["score"], view)
     entries = _entries(columns, rows)
     table = [dict(entry.line) for entry in entries]
