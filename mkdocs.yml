@@ -63,6 +63,7 @@ nav:
       - guides/regression.md
       - guides/own-code.md
       - guides/pretrained.md
+      - guides/large-images.md
       - guides/running.md
       - guides/describing.md
       - guides/harmonising.md

@@ -40,6 +40,9 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 def made_up_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     write_workspace(folder)
+    # A vision model's defaults come from its files, for which a folder of its name stands in.
+    (folder / "facebook/dinov2-small").mkdir(parents=True)
+    (folder / "facebook/dinov2-small/config.json").write_text('{"model_type": "dinov2"}')
     return folder
 
 
@@ -329,7 +332,7 @@ def test_the_study_can_be_followed(workspace):
 
 
 # These open with a download or with other machines, so their commands are only checked.
-NOT_RUN = ("text.md", "deploying.md", "site.md")
+NOT_RUN = ("text.md", "large-images.md", "deploying.md", "site.md")
 
 
 @pytest.mark.exhaustive
@@ -343,3 +346,10 @@ def test_a_guide_opens_with_an_example_that_runs(name, workspace):
         settings = {"data.source": "sites", "partition.scheme": "column", "rounds": 1}
         api.run(None, settings | {"method": "fedavg"}, out="runs/first", engine="inline")
     run_blocks([(language, example)])
+
+
+@pytest.mark.exhaustive
+def test_the_recipe_for_large_images_runs(workspace):
+    examples = blocks((DOCS / "guides/large-images.md").read_text())
+    run_blocks([(language, block) for language, block in examples if language == "python"])
+    assert (workspace / "runs/recipe/clients/north").is_dir()

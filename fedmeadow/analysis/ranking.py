@@ -20,6 +20,9 @@ _OF_THE_SOLUTION = (
     "data.augment",
     "data.image-size",
     "data.resize",
+    "data.crop-share",
+    "data.interpolation",
+    "data.cache",
     "data.window",
     "data.dicom-rules",
 )

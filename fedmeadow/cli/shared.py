@@ -34,7 +34,11 @@ Insecure = Annotated[bool, typer.Option("--insecure", help="No TLS and no authen
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/TIME.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Factory = Annotated[
-    str | None, typer.Option(help="package.module:factory, if the model is your own.")
+    str | None,
+    typer.Option(
+        help="package.module:factory, if the model is your own. "
+        "A site lists all the code that it allows, with commas."
+    ),
 ]
 
 

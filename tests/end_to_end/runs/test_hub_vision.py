@@ -88,6 +88,7 @@ def test_a_model_sees_an_image_as_in_its_own_library(tmp_path, family):
     theirs = save(tmp_path, family)
     experiment, model = started({"name": f"hf:{tmp_path}"})
     assert (experiment.method, experiment.model.head) == ("fedavg+lda", "lda")
+    assert experiment.train.optimiser == ("sgd" if family == "resnet" else "adamw")
     coarse = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
     image = Image.fromarray(coarse).resize((120, 80), Image.Resampling.BICUBIC)
     wanted = AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt").pixel_values

@@ -14,8 +14,8 @@ from fedmeadow.client.site_info import describe_site
 from fedmeadow.client.worker import Worker
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.common.errors import InputError
+from fedmeadow.common.modalities.published import hub
 from fedmeadow.common.modalities.tables.spec import Column, TableSpec
-from fedmeadow.common.modalities.text import hub as text_hub
 from fedmeadow.common.modalities.text.spec import TextSpec
 from fedmeadow.common.protocol.handshake import RunSetup
 from fedmeadow.deployment.join import check_data
@@ -129,11 +129,11 @@ def test_a_server_that_expects_images_is_told_what_to_set(tmp_path):
 @pytest.mark.exhaustive
 def test_sites_get_the_encoder_once_and_only_from_the_server(sites, tmp_path, monkeypatch):
     rows = [row | {"site": NAMES[n % 3]} for n, row in enumerate(reviews())]
-    folder, readers, find = by_site(tmp_path / "rows", rows), set(), text_hub._folder
+    folder, readers, find = by_site(tmp_path / "rows", rows), set(), hub.folder_of
     changes = {"model.name": tiny_encoder(tmp_path / "encoder"), "model.tune": "lora", "rounds": 2}
     changes["train.precision"] = "fp32"
     monkeypatch.setattr(
-        text_hub, "_folder", lambda name: readers.add(threading.get_ident()) or find(name)
+        hub, "folder_of", lambda *given: readers.add(threading.get_ident()) or find(*given)
     )
     serve(sites, folder, changes)
     assert readers == {threading.get_ident()}

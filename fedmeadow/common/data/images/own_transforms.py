@@ -84,7 +84,8 @@ def global_draws() -> object:
     """Return a value that changes with any draw from a global generator."""
     import torch
 
-    _, words, place, *_ = np.random.get_state()
+    of_numpy: Any = np.random.get_state()
+    _, words, place, *_ = of_numpy
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(words), place
 
 

@@ -85,9 +85,10 @@ class LazyImages(CheckedImages):
 
         def finish() -> Array:
             for number, image in enumerate(decoded):
-                if transform and image:
+                seed = seed_list[number]
+                if transform and image and seed is not None:
                     # Another seed than the Dataset's, or two flips would undo each other.
-                    raw = transform(raws[number][0], image, seed_list[number] + 1)
+                    raw = transform(raws[number][0], image, seed + 1)
                     changed = decode_whole(raw, spec.channels, spec.rendering).image
                     pixels[number] = _fitted(changed, spec, is_transformed=True)
             return pixels

@@ -21,7 +21,12 @@ from fedmeadow.common.modalities.images.spec import (
     check_size,
     usual_size,
 )
-from fedmeadow.common.modalities.published.hub import folder_of, is_hub_model, weights_digest
+from fedmeadow.common.modalities.published.hub import (
+    folder_of,
+    is_hub_model,
+    read_config,
+    weights_digest,
+)
 from fedmeadow.common.modalities.settings import Normalisation, Settings, library_of
 from fedmeadow.common.modalities.sources import Unlabelled
 from fedmeadow.common.modalities.spec import InputSpec
@@ -32,12 +37,24 @@ if TYPE_CHECKING:
     from fedmeadow.common.modalities.inputs import Networks
 
 _COLOUR = [0.5, 0.5, 0.5]  # as the mean and the deviation, it scales pixels as the default does
-_LORA_RATE = 3e-4  # of AdamW
+_RATES = {"lora": 3e-4, "all": 2e-5}  # of AdamW for a transformer, by `model.tune`
 _OF_A_PROCESSOR = {"image-size", "resize", "crop-share", "interpolation"}
 
 
 def _is_published(architecture: str) -> bool:
     return bool(library_of(architecture)) or is_hub_model(architecture)
+
+
+def _trains_a_transformer(asked: Experiment, train: Mapping[str, Any]) -> bool:
+    """Say whether it does, and leaves the optimiser open. SGD would ruin its features."""
+    if train.get("optimiser") == "sgd" or train.keys() >= {"optimiser", "lr"}:
+        return False
+    name = asked.model.names[0]
+    # Under a privacy budget, only the head trains by default.
+    if asked.model.tune == "all" and is_hub_model(name) and not asked.privacy.epsilon:
+        settings = read_config(name)
+        return any(key.endswith("heads") for key in settings.get("vision_config", settings))
+    return asked.model.tune == "lora"
 
 
 def _keys_of_processor(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,17 +96,18 @@ class _ImageSettings(Settings):
         self, given: Mapping[str, Any], asked: Experiment, is_one_shot: Callable[[str], bool]
     ) -> dict[str, Any]:
         name = asked.model.names[0]
-        tables: dict[str, Any] = {}
-        if _is_published(name) and (is_hub_model(name) or asked.model.tune == "lora"):
-            tables["model"] = {"pretrained": True}
+        tables: dict[str, Any] = {"model": {}, "train": {}}
+        if is_hub_model(name) or (library_of(name) and asked.model.tune == "lora"):
+            tables["model"]["pretrained"] = True
         if is_hub_model(name) and not isinstance(asked.model.pretrained, str):
             tables["data"] = {"kind": Images.name} | _keys_of_processor(name, given)
         if asked.model.tune == "lora":
             # A closed-form head may fit few examples so well that no gradient reaches the adapters.
-            tables["model"] = tables.get("model", {}) | {"head": "random"}
-        if asked.model.tune == "lora" and given.get("train", {}).get("optimiser") != "sgd":
-            tables["train"] = {"optimiser": "adamw", "lr": _LORA_RATE}
-        return tables
+            tables["model"]["head"] = "random"
+            tables["train"]["batch-size"] = 16
+        if _trains_a_transformer(asked, given.get("train", {})):
+            tables["train"] |= {"optimiser": "adamw", "lr": _RATES[asked.model.tune]}
+        return {key: table for key, table in tables.items() if table}
 
     def suits_stages(self, architecture: str) -> bool:
         # torchvision's models are exported as a state dict, which has no room for a wider head.
@@ -241,7 +259,8 @@ class Images(Modality[ImageSpec, ImageReport]):
     def read_unlabelled(
         self, name: str, spec: ImageSpec, data: Data, notices: Notices
     ) -> Unlabelled:
-        decoded = CachedSource(name, labelled=False).stored(spec)
+        source = CachedSource(name, labelled=False)
+        decoded = source.decoded(spec.image_size, spec.channels, spec.rendering)
         notices.note(*decoded.notes)
         return Unlabelled(lambda: decoded.images, decoded.digest)
 
