@@ -91,24 +91,34 @@ class Worker:
 
     def model(self, label: str | None, arrays: Arrays) -> Classifier:
         """Return the model of that label, holding `arrays`, or freshly initialised without any."""
-        spec = self.spec
-        tune = self.experiment.model.tune
-        may_thaw = has_outside_part(self.experiment.method)
-        if label:
-            architecture, width = label.rsplit("@", 1)
-            if architecture not in self.experiment.model.names:
-                raise ValueError(f"the experiment has no model '{architecture}'")
-            spec = spec.variant(architecture, float(width))
+        spec = self._spec_of(label)
         if not arrays:
-            return build_model(spec, self.experiment.seed, self.device).tune(tune, may_thaw)
+            return self._build(spec, self.experiment.seed)
         if spec not in self._models:
-            model = build_model(spec, device=self.device).tune(tune, may_thaw)
-            model.task = with_loss(model.task, self.experiment.train.loss, self.device)
+            model = self.blank_model(label)
             if self.site:  # only the model's arrays, such as a tokenizer, show what it can read
                 inputs = Stream(self.pool.inputs, np.arange(len(self.pool.labels)), self.device)
                 check_inputs(model.adopt(arrays), inputs, self._site_data)
             self._models[spec] = model
         return self._models[spec].adopt(arrays)
+
+    def blank_model(self, label: str | None) -> Classifier:
+        """Return a new model to adopt arrays. All are alike, also in what no array describes."""
+        model = self._build(self._spec_of(label), seed=0)
+        model.task = with_loss(model.task, self.experiment.train.loss, self.device)
+        return model
+
+    def _spec_of(self, label: str | None) -> ModelSpec:
+        if not label:
+            return self.spec
+        architecture, width = label.rsplit("@", 1)
+        if architecture not in self.experiment.model.names:
+            raise ValueError(f"the experiment has no model '{architecture}'")
+        return self.spec.variant(architecture, float(width))
+
+    def _build(self, spec: ModelSpec, seed: int) -> Classifier:
+        may_thaw = has_outside_part(self.experiment.method)
+        return build_model(spec, seed, self.device).tune(self.experiment.model.tune, may_thaw)
 
     def roster(self) -> Roster:
         """Return what the server learns of a simulation's clients."""

@@ -33,6 +33,7 @@ _FACTORIES += ["randperm", "randperm.generator", "triu_indices", "tril_indices"]
 
 _state = SimpleNamespace(capturing=None, debug_mode=0, counts=[], kept_alive=[])
 _state.generator = torch.Generator()
+_state.fills_pool = False  # whether the allocator believes that a capture is under way
 
 
 @dataclass
@@ -122,6 +123,7 @@ def _held(tensor):
 def _wait(cause):
     """Note that the host waits for the card here."""
     if _state.capturing:
+        _state.capturing.is_valid = False
         raise RuntimeError(f"CUDA error: a wait during capture ({cause})")
     for counts in _state.counts:
         counts.waits[f"{_calling_line()} {cause}"] += 1
@@ -241,10 +243,12 @@ class Graph:
 
     def __init__(self):
         self.steps = []
+        self.is_valid = True
         self._saved = []
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         _state.capturing = self
+        _state.fills_pool = True
         self._generator_state = _state.generator.get_state()
         for counts in _state.counts:
             counts.captures += 1
@@ -264,6 +268,9 @@ class Graph:
         while self._saved:
             tensor, before = self._saved.pop()
             tensor.copy_(before)
+        if not self.is_valid:  # PyTorch 2.9 then tells its allocator nothing
+            raise RuntimeError("CUDA error: operation failed due to a previous error")
+        _state.fills_pool = False
 
     def pool(self):
         return None
@@ -366,15 +373,23 @@ def _without_pinning(factory):
     return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
 
 
+def _empty_cache():
+    if _state.fills_pool:
+        raise RuntimeError("the allocator frees nothing during a capture")
+
+
 def _replace_cuda_module():
     answers = {"is_available": True, "device_count": 1, "current_device": 0}
     answers |= {"is_bf16_supported": True, "get_device_capability": (9, 0)}
     answers |= {"current_stream": Stream(), "default_stream": Stream()}
-    answers |= dict.fromkeys(("_lazy_init", "empty_cache", "set_device", "graph_pool_handle"))
+    answers |= dict.fromkeys(("_lazy_init", "set_device", "graph_pool_handle"))
     answers |= {"mem_get_info": (80 << 30, 80 << 30), "reset_peak_memory_stats": None}
     answers |= {"memory_allocated": 0, "max_memory_allocated": 0}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
+    torch.cuda.empty_cache = _empty_cache
+    torch._C._cuda_endAllocateToPool = lambda *_: setattr(_state, "fills_pool", False)
+    torch._C._cuda_releasePool = lambda *_: None
     torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = _capturing
     torch.cuda.Stream = Stream

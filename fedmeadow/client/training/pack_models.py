@@ -57,7 +57,7 @@ class PackModels:
         if held and self._start and held.take(self._start):
             return held.model
         if slot:
-            model = (held.model if held else self._worker.model(variant, {})).adopt(arrays)
+            model = (held.model if held else self._worker.blank_model(variant)).adopt(arrays)
         else:
             model = self._worker.model(variant, arrays)
         tensors = model.state_dict(keep_vars=True)

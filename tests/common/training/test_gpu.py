@@ -86,7 +86,7 @@ def test_graphs_recorded_for_one_client_train_the_next_as_eager_steps_do(kind, r
         assert_close(recorded.arrays(), eager.arrays(), atol=1e-5)
         assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     [recording] = recorded.recordings
-    assert recording.replays == 10 - 3  # all but the check, and the first batch of each size
+    assert recording.replays == 10 - 4  # but for two checks, and the first batch of each size
 
 
 class Odd(nn.Module):
@@ -96,6 +96,7 @@ class Odd(nn.Module):
         super().__init__()
         self.oddity = oddity
         self.calls = 0
+        self.tally = torch.zeros(())
         self.seen = []
 
     def forward(self, features):
@@ -109,9 +110,11 @@ class Odd(nn.Module):
             case "counts":
                 self.calls += 1
                 return features * (1 + self.calls / 1000)
+            case "counts in a tensor":
+                return features * (1 + float(self.tally.add_(1)) / 1000)
             case "remembers":
                 self.seen.append(None)
-                return features * (3 if len(self.seen) == 3 else 1)
+                return features * (3 if len(self.seen) == 4 else 1)
             case "synchronises" if torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize()
         return features
@@ -125,11 +128,12 @@ class Odd(nn.Module):
         ("rolls", "random numbers on the CPU"),
         ("counts", "sets an attribute"),
         ("remembers", "a replay differed"),
+        ("counts in a tensor", "sets an attribute"),
         ("synchronises", "recording failed"),
     ],
 )
 def test_a_step_that_cannot_be_replayed_goes_on_eagerly_and_says_why(oddity, cause, repeatable):
-    # The capture is the third call, so only it sees what `remembers` does.
+    # The capture is the fourth call, so only it sees what `remembers` does.
     eager = with_layer(nn.Sequential(nn.Dropout(), Odd("" if oddity == "remembers" else oddity)))
     fallen_back = with_layer(nn.Sequential(nn.Dropout(), Odd(oddity)))
     examples = random_examples(16, device="cuda")
@@ -140,6 +144,85 @@ def test_a_step_that_cannot_be_replayed_goes_on_eagerly_and_says_why(oddity, cau
     assert cause in note
     assert_close(fallen_back.arrays(), eager.arrays(), atol=1e-5)
     torch.cuda.empty_cache()  # which fails if a capture was left open
+
+
+def anneal(model, client):
+    model.backbone[1].p = 0.1 + 0.4 * client
+
+
+def hook_a_gradient(model, client):
+    model.head.weight.register_hook(lambda gradient: gradient * (2 + client))
+
+
+def leave_gradients(model, client):
+    model.head.weight.grad = torch.ones_like(model.head.weight)
+
+
+def hold_a_sparse_buffer(model, client):
+    model.backbone.register_buffer("links", torch.eye(2).to_sparse(), persistent=False)
+
+
+@pytest.mark.parametrize("change", [anneal, hook_a_gradient, leave_gradients, hold_a_sparse_buffer])
+def test_a_method_may_change_the_model_between_clients(change, repeatable):
+    eager, recorded = (with_layer(nn.Dropout()) for _ in range(2))
+    # The second client begins with a batch of a new size, which is never a replay.
+    for client, count in enumerate([16, 3, 8]):
+        examples = random_examples(count, device="cuda")
+        for model in (eager, recorded):
+            change(model, min(client, 1))
+            plan = plain_plan(batch_size=4, lr=2**-7, cuda_graphs=model is recorded)
+            train(model, examples, plan)
+    assert_close(recorded.arrays(), eager.arrays(), atol=1e-5)
+
+
+def test_a_graph_outlives_the_workspace_of_its_stream(monkeypatch):
+    calls = []
+    clear = torch._C._cuda_clearCublasWorkspaces
+    monkeypatch.setattr(
+        torch._C, "_cuda_clearCublasWorkspaces", lambda: calls.append("clear") or clear()
+    )
+    factor = torch.ones(64, 64, device="cuda")
+    product = torch.zeros_like(factor)
+
+    def step():
+        calls.append("step")
+        torch.mm(factor, factor, out=product)
+
+    lane = Lane(factor.device, 0)
+    with lane.branched(), lane.entered():
+        step()
+        replay = lane.record(step)
+        assert calls == ["step", "clear", "step", "clear"]
+        Lane(factor.device, 0).record(step)  # and destroyed at once
+        lane.give_back_memory()
+        product.zero_()
+        replay()
+    assert product.eq(64).all()
+
+
+class RandomFeatures(nn.Module):
+    """A layer that none of the model's arrays describes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("factors", torch.randn(64), persistent=False)
+
+    def forward(self, images):
+        return images.flatten(1)[:, :64] * self.factors
+
+
+def on_random_features(num_classes, in_channels):
+    return nn.Sequential(RandomFeatures(), nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, num_classes))
+
+
+@pytest.mark.exhaustive
+def test_all_lanes_train_the_same_model(tmp_path, repeatable):
+    changes = {"model.name": "test_gpu:on_random_features", "seed": 1, "rounds": 1}
+    changes |= {"data.limit": 100, "partition.clients": 3, "partition.scheme": "iid"}
+    changes |= {"train.batch-size": 4, "train.device": "cuda"}
+    for lanes in (1, 2):
+        quick_run(tmp_path / str(lanes), changes | {"train.batch-clients": lanes})
+    assert_close(weights(tmp_path / "2"), weights(tmp_path / "1"), atol=0)
 
 
 @pytest.mark.parametrize("graphs", ["auto", True])

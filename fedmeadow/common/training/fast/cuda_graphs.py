@@ -16,7 +16,12 @@ from fedmeadow.common.notices import UNSENT
 from fedmeadow.common.training.batches import Window, windows
 from fedmeadow.common.training.fast import plan_data
 from fedmeadow.common.training.fast.lane import Lane
-from fedmeadow.common.training.fast.replay_check import Snapshot, agrees, python_state
+from fedmeadow.common.training.fast.replay_check import (
+    Snapshot,
+    agrees,
+    fixed_by_graph,
+    python_state,
+)
 from fedmeadow.common.training.plan import Plan, Trained
 from fedmeadow.common.training.step import EagerStep, set_modes, training_only
 
@@ -29,8 +34,8 @@ _STEPS_A_TURN = 16  # few enough that CUDA's queue holds them, and the host reac
 class Recording:
     """A recorded step on tensors of its own, into which each client's tensors are copied.
 
-    It keeps a graph for each batch size. The first batch of a size runs eagerly, to warm up. The
-    first replay of all is checked against an eager step.
+    It keeps a graph for each batch size. The first batch of a size runs eagerly, to warm up. Before
+    the first graph of all, one eager step is watched, and the next is compared with a replay.
 
     Attributes:
         key: It is equal for all plans that this recording can serve.
@@ -44,6 +49,7 @@ class Recording:
         self.room = 0
         self.has_failed = False
         self.replays = 0
+        self._room_if_it_passes = 0  # until a step has been watched
         tensors = plan_data.client_tensors(plan)
         self._tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
         self._plan = plan_data.with_tensors(plan, self._tensors)
@@ -76,11 +82,16 @@ class Recording:
                     if steps % _STEPS_A_TURN == 0:
                         yield
         self._hand_back(plan)
+        if self.has_failed:  # from now on its key is all that is asked of it
+            del self._step, self._plan, self._tensors
+            self._stage = None
+            self.lane.give_back_memory()
         return Trained.of(self._loss_total, steps, plan.settings)
 
     @torch.no_grad()
     def _take_over(self, plan: Plan) -> None:
         self.lane.generator.manual_seed(plan.seed)
+        self._step.optimiser.forget_gradients()  # which a method, or a failed client, may have left
         self._lr.fill_(plan.settings.lr)
         given = {**plan_data.client_tensors(plan), **nest("parameters/", plan.parameters)}
         recorded = self._tensors | nest("parameters/", self._plan.parameters)
@@ -109,6 +120,9 @@ class Recording:
         step = partial(self._eager_step, stage, size)
         may_record = not self.has_failed and len(self._graphs) < _MOST_GRAPHS
         if may_record and size in self._warm_sizes and size not in self._graphs:
+            if not self._room_if_it_passes:
+                self._step_and_watch(stage, size)
+                return
             if not self.room:
                 self._step_and_check(stage, size)
                 return
@@ -125,15 +139,15 @@ class Recording:
         step = partial(self._eager_step, stage, size)
         changing: list[list[Tensor]] = [
             list(chain(*self._groups)),
-            list(self._model.buffers()),
+            [buffer for buffer in self._model.buffers() if buffer.layout == torch.strided],
             self._step.optimiser.state,
             [self._loss_total],
             [stage.cursor],
         ]
         start = Snapshot(changing, self.lane)
-        room = self._watch(step)
+        step()
         lengths = start.distances()
-        if self.has_failed or not all(map(math.isfinite, lengths)):  # a diverged step shows nothing
+        if not all(map(math.isfinite, lengths)):  # a diverged step shows nothing
             return
         end = Snapshot(changing, self.lane)
         start.restore()
@@ -141,17 +155,22 @@ class Recording:
         if size in self._graphs:
             self._graphs[size]()
             if agrees(lengths, end.distances()):
-                self.room = max(room, 1)
+                self.room = self._room_if_it_passes
             else:
                 self._give_up("a replay differed from the eager step")
         end.restore()
 
-    def _watch(self, step: Callable[[], None]) -> int:
-        """Make the eager step, give up if no replay could repeat it, and return the card's room."""
+    def _step_and_watch(self, stage: "_Stage", size: int) -> None:
+        """Make an eager step, and give up if no replay could repeat it.
+
+        It copies nothing, so a step that all but fills the card still fits.
+        """
         python_before = python_state(self._model)
-        model_bytes = sum(tensor.nbytes for tensor in self._model.state_dict().values())
+        held = [*self._model.state_dict().values(), *self._tensors.values()]
+        held_bytes = sum(tensor.nbytes for tensor in chain(held, self._step.optimiser.state))
         with self.lane.watching_for_waits() as waits:
-            room = self.lane.room_for(step, model_bytes)
+            room = self.lane.room_for(partial(self._eager_step, stage, size), held_bytes)
+        self._room_if_it_passes = max(room, 1)
         # A capture that fails is hard to recover from, so none is begun that is sure to.
         if waits:
             self._give_up("the step reads a value back from the GPU")
@@ -159,7 +178,6 @@ class Recording:
             self._give_up("the step draws random numbers on the CPU, or sets an attribute")
         elif not room and self._plan.settings.cuda_graphs == "auto":
             self._give_up("a step needs too much of the GPU's memory to hold it twice")
-        return room
 
     def _record(self, step: Callable[[], None], size: int) -> None:
         try:
@@ -229,8 +247,7 @@ def recording_for(
     set_modes(model, examples, plan.settings)
     if not isinstance(model.recordings, _Recordings):
         model.recordings = _Recordings()
-    places = [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
-    key = plan_data.signature(model, plan), places
+    key = plan_data.signature(model, plan), fixed_by_graph(model)
     recording = next((known for known in model.recordings if known.key == key), None)
     if recording is None:
         recording = Recording(model, plan, key, Lane(device, lane))

@@ -3,20 +3,20 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 import torch
 
 MOST_LANES = 16
 _SHARE_OF_CARD = 8  # a recording holds a step's memory twice, and a card has several workers
+_abandoned: list[torch.cuda.CUDAGraph] = []  # to which PyTorch may still hold a pointer
 
 
 class Lane:
     """A stream with a generator and memory of its own, whose work runs beside that of other lanes.
 
-    A graph is replayed only in the lane that recorded it, since cuBLAS keeps one workspace for each
-    stream.
+    Its graphs share their memory, so they are replayed only here, one after the other.
     """
 
     def __init__(self, device: torch.device, number: int) -> None:
@@ -55,16 +55,19 @@ class Lane:
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Capture `step` without computing it, and return a function that replays it."""
         graph = torch.cuda.CUDAGraph()
-        pool = self._last_graph.pool() if self._last_graph else None
+        pool = self._last_graph.pool() if self._last_graph else torch.cuda.graph_pool_handle()
         generator_state = self.generator.get_state()
         # `torch.cuda.graph` would also wait for every lane, and collect garbage for 0.1 s.
-        with _no_garbage_collection(), ExitStack() as if_it_fails:
+        with _no_garbage_collection(), _own_workspaces(), ExitStack() as if_it_fails:
             if_it_fails.callback(self._renew_generator, generator_state)
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 step()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with suppress(RuntimeError):  # the step's own error names the cause
+                    self._end_capture(graph, pool)
+                raise
+            self._end_capture(graph, pool)
             if_it_fails.pop_all()
         self._last_graph = graph
         return graph.replay
@@ -72,6 +75,22 @@ class Lane:
     def drop_graphs(self) -> None:
         """Let the graphs' memory go, once their replays are dropped too."""
         self._last_graph = None
+
+    def give_back_memory(self) -> None:
+        """Free what PyTorch has cached. Neither another stream nor another worker can use that."""
+        torch.cuda.empty_cache()
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:  # CUDA has declared it invalid
+            # Earlier releases of PyTorch leave the allocator capturing, and it then frees nothing
+            # for the rest of the process. Later ones have seen to that, and refuse the first call.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                torch._C._cuda_releasePool(self._device.index, pool)
+                _abandoned.append(graph)
+            raise
 
     def _renew_generator(self, state: torch.Tensor) -> None:
         """After a failed capture, a generator believes that it is still being captured."""
@@ -104,6 +123,20 @@ class Lane:
 @cache
 def _stream(device: torch.device, _number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Make cuBLAS take its workspaces from the memory of the graph that is being captured.
+
+    Those of the stream would not last as long as the graph. PyTorch frees them whenever it destroys
+    any graph of that stream, and a replay would then write into some other tensor.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

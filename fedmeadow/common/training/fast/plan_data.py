@@ -29,11 +29,12 @@ def obstacle(model: Classifier, plan: Plan) -> str | None:
         return "a method classifies by a function of its own"
     if not (isinstance(plan.criterion, WeightedLoss) or _is_fixed(plan.criterion)):
         return "the loss is a closure or an object, and no plain function"
-    if not all(isinstance(hook, Scale) for _, hook in forward_hooks(model)):
+    named = named_parameters(model, plan)
+    has_forward_hooks = not all(isinstance(hook, Scale) for _, hook in forward_hooks(model))
+    if has_forward_hooks or _has_backward_hooks(model, named):
         return "the model has hooks"
     if model.power is not None or model.offset is not None:
         return "the model has been finished"
-    named = named_parameters(model, plan)
     if any(term.tensors.keys() - named.keys() for term in gradient_terms(plan)):
         return "a GradientTerm names no parameter"  # the eager step says which
     known = set(map(id, named.values()))
@@ -54,7 +55,6 @@ def signature(model: Classifier, plan: Plan) -> object:
         [(piece.function, getattr(piece, "weight", None)) for piece in _pieces(plan).values()],
         {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
         group_names(model, plan),
-        [module.training for module in model.modules()],
         forward_hooks(model),
     )
 
@@ -108,6 +108,14 @@ def _pieces(plan: Plan) -> dict[str, Term | GradientTerm]:
     """Return the plan's terms and corrections that are data, by the prefix of their tensors."""
     pieces = enumerate(list[object]([*plan.terms, *plan.corrections]))
     return {f"{n}/": piece for n, piece in pieces if isinstance(piece, Term | GradientTerm)}
+
+
+def _has_backward_hooks(model: Classifier, parameters: Tensors) -> bool:
+    on_layers = any(layer._backward_hooks or layer._backward_pre_hooks for layer in model.modules())
+    return on_layers or any(
+        parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        for parameter in parameters.values()
+    )
 
 
 def _is_fixed(function: object) -> bool:

@@ -12,18 +12,32 @@ from fedmeadow.common.training.fast.lane import Lane
 
 # Of a step's own length. cuDNN adds in no fixed order, and in bf16 that can flip a last bit.
 _TOLERANCE = 0.02
+_PLAIN = (int, float, str, Tensor)
 
 
 def python_state(model: nn.Module) -> list[object]:
     """Return what a step may change, and a replay cannot: the CPU's generators and attributes."""
     generators = [random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()]
-    attributes = [
-        id(value) if isinstance(value, Tensor) else value
+    return [generators, fixed_by_graph(model)]
+
+
+def fixed_by_graph(model: nn.Module) -> list[object]:
+    """Return what a graph takes for constant: the layers' plain attributes and tensors' places."""
+    return [
+        _place_or_value(value) if isinstance(value, Tensor) else value
         for module in model.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, Tensor | int | float)
+        for named in (vars(module), module._parameters, module._buffers)
+        for value in named.values()
+        if isinstance(value, _PLAIN)
     ]
-    return [generators, attributes]
+
+
+def _place_or_value(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    if tensor.is_cpu and not tensor.ndim:  # a kernel gets it as it gets a number
+        return tensor.item()
+    return tensor.data_ptr()
 
 
 class Snapshot:
