@@ -49,6 +49,8 @@ class NodeSum:
         self._waiting: list[_Waiting] = []
         self._accepted: dict[str, TrainReply] = {}
         self._refused: dict[str, Exception] = {}
+        self._added: list[str] = []
+        self._failure: Exception | None = None  # after which the sum may hold part of a model
 
     def add(self, reply: TrainReply, trained: Mapping[str, Tensor] | None, loss: Tensor) -> None:
         """Take a client's reply.
@@ -73,6 +75,7 @@ class NodeSum:
         self._rows.put(len(self._waiting), trained)
         emptied = replace(contribution, delta=replace(delta, trained={}))
         self._waiting.append(_Waiting(replace(reply, contribution=emptied), loss))
+        self._added.append(contribution.client)
         if len(self._waiting) == self._rows.count:
             self._settle(self._rows)
 
@@ -82,6 +85,8 @@ class NodeSum:
             return {}
         if self._waiting:
             self._settle(self._rows)
+        if self._failure:
+            return dict.fromkeys(self._added, self._failure)
         size = wire.listed_bytes({name: self._received[name] for name in self._rows.check.expected})
         shared = encode_partial_sum(list(self._accepted), self._rows.words(), size)
         replies = {client: encode_reply(reply) for client, reply in self._accepted.items()}
@@ -90,8 +95,15 @@ class NodeSum:
         return {**replies, **self._refused}
 
     def _settle(self, rows: "_PackRows") -> None:
+        waiting = self._waiting
+        self._waiting = []
+        try:
+            self._check_and_add(rows, waiting)
+        except Exception as error:  # such as a lack of memory
+            self._failure = error
+
+    def _check_and_add(self, rows: "_PackRows", waiting: list[_Waiting]) -> None:
         """Check the waiting clients, and add those that pass."""
-        waiting, self._waiting = self._waiting, []
         losses = torch.stack([each.loss for each in waiting]).tolist()
         ranges = rows.ranges(len(waiting))
         shapes = shapes_of(rows.check.expected)

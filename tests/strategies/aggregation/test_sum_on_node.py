@@ -10,6 +10,7 @@ from fedmeadow.common.errors import RunError
 from fedmeadow.common.protocol.codec import encode_reply
 from fedmeadow.common.protocol.messages import TrainReply
 from fedmeadow.common.training import loop
+from fedmeadow.common.training.device_sum import DeviceSum
 from fedmeadow.strategies.aggregation.aggregator import Aggregation
 
 SETTINGS = {"model.name": "convnet", "data.limit": 300, "partition.clients": 7}
@@ -48,6 +49,18 @@ def test_with_batchnorm_and_a_client_that_diverges(tmp_path, monkeypatch, method
     assert first["bytes_up"] == pytest.approx(
         metrics(tmp_path / "whole")[0]["bytes_up"] * 6 / 7, rel=0.01
     )
+
+
+def test_a_sum_that_could_not_take_a_model_is_never_used(tmp_path, monkeypatch):
+    add = DeviceSum.add
+
+    def failing_once(*_):
+        monkeypatch.setattr(DeviceSum, "add", add)
+        raise MemoryError("no room for the sum")
+
+    monkeypatch.setattr(DeviceSum, "add", failing_once)
+    with pytest.raises(RunError, match="no room for the sum"):
+        quick_run(tmp_path)
 
 
 def test_a_sum_that_includes_a_refused_reply_is_never_used(tmp_path, monkeypatch):
