@@ -229,6 +229,21 @@ def test_a_thousand_clients_are_scored_in_a_few_passes(tmp_path, monkeypatch, co
 
 
 @pytest.mark.gpu
+def test_a_model_too_large_for_a_large_pass_is_scored_in_small_ones(monkeypatch):
+    model = tiny_model(device="cuda")
+    inputs = random_examples(9, device="cuda").inputs
+    expected = model.extract(inputs)
+
+    def refuse_many(_backbone, arguments):
+        if len(arguments[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(model.inputs, "chunk", 2)
+    model.backbone.register_forward_pre_hook(refuse_many)
+    torch.testing.assert_close(model.extract(inputs).cpu(), expected.cpu(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
 def test_a_head_trains_on_kept_features_by_recorded_steps(tmp_path, marked, counting):
     changes = marked | HEAD_ONLY | {"method": "fedavg+lda", "rounds": 2, "train.batch-size": 8}
     quick_run(tmp_path / "cpu", changes)

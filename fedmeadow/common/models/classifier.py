@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Self
 
 import numpy as np
@@ -174,8 +175,13 @@ class Classifier(nn.Module):
         chunk = self.inputs.chunk
         if inputs.device.type == "cpu":  # a backbone with wide maps says how many fit the cache
             chunk = min(chunk, getattr(self.backbone, "cpu_chunk", chunk))
-        else:  # small passes would leave a GPU idle, and it has the memory for larger ones
-            chunk = max(chunk, min(8 * chunk, _GPU_VALUES // math.prod(inputs.shape[1:])))
+        else:  # small passes would leave a GPU idle, and it mostly has the memory for larger ones
+            larger = max(chunk, min(8 * chunk, _GPU_VALUES // math.prod(inputs.shape[1:])))
+            with suppress(torch.OutOfMemoryError):
+                return self._features_in_passes(inputs, larger)
+        return self._features_in_passes(inputs, chunk)
+
+    def _features_in_passes(self, inputs: Tensor | Stream, chunk: int) -> Tensor:
         return torch.cat([self.features(batch) for batch in inputs.split(chunk)])
 
     def features_of(self, examples: Examples) -> Tensor:
