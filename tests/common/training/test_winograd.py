@@ -93,6 +93,7 @@ def test_by_default_it_trains_the_same_model_but_for_rounding(ways):
     def trained(**settings):
         model = tiny_model("convnet", size=16)
         train(model, random_examples(64, size=16), plain_plan(batch_size=32, **settings))
+        assert "_conv_forward" not in vars(model.backbone.conv3)
         return model.arrays()
 
     usual = trained(winograd=False)

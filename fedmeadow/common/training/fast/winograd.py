@@ -9,8 +9,9 @@ chooses the same.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -53,20 +54,40 @@ def wants_winograd(settings: Train, device: torch.device) -> bool:
 
 
 class WinogradStep(EagerStep):
-    """The eager step, with Winograd's convolutions in its forward pass if the model has a use."""
+    """The eager step, with Winograd's convolutions in the forward pass of its wide layers."""
 
     def __init__(self, model: Classifier, plan: Plan, groups: Groups, device: torch.device) -> None:
         super().__init__(model, plan, groups, device)
-        layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
-        is_wide = any(layer.in_channels >= _FEWEST_CHANNELS for layer in layers)
         # The older kind of backward hook is shown the gradients of a layer's last operator.
-        self._is_of_use = is_wide and not any(layer._backward_hooks for layer in layers)
+        self._layers = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, nn.Conv2d)
+            and layer.in_channels >= _FEWEST_CHANNELS
+            and not layer._backward_hooks
+        ]
 
     def losses(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._is_of_use:  # the mode costs every operator some microseconds
+        as_0_3 = self.plan.settings.winograd == "tiles"
+        with WinogradMode(only_tiles=True) if as_0_3 else _mode_within(self._layers):
             return super().losses(inputs, labels)
-        with WinogradMode(only_tiles=self.plan.settings.winograd == "tiles"):
-            return super().losses(inputs, labels)
+
+
+@contextmanager
+def _mode_within(layers: Sequence[nn.Conv2d]) -> Iterator[None]:
+    """Let these layers convolve in the mode. Around a whole model it would slow every operator."""
+    for layer in layers:
+        vars(layer)["_conv_forward"] = partial(_convolve_in_mode, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["_conv_forward"]
+
+
+def _convolve_in_mode(layer: nn.Conv2d, *tensors: Any, **named: Any) -> Tensor:
+    with nullcontext() if torch.compiler.is_compiling() else WinogradMode():
+        return type(layer)._conv_forward(layer, *tensors, **named)
 
 
 class WinogradMode(TorchFunctionMode):
@@ -97,7 +118,8 @@ class WinogradMode(TorchFunctionMode):
 
 def _is_ordinary(*tensors: Tensor | None) -> bool:
     """Return whether these are plain fp32 tensors, whose operators nothing traces or repeats."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     try:
         # `torch.utils.checkpoint` has such hooks. It repeats the layer later, outside the mode.
@@ -273,9 +295,10 @@ class _InTiles(torch.autograd.Function):
         size, pad, sides, at_once = ctx.geometry
         has_bias = ctx.needs_input_grad[2]
         if torch.is_grad_enabled():  # the gradients will be differentiated in turn
+            stock = nn.grad  # type: ignore[attr-defined]
             return (
-                nn.grad.conv2d_input(inputs.shape, weight, upstream, padding=pad),
-                nn.grad.conv2d_weight(inputs, weight.shape, upstream, padding=pad),
+                stock.conv2d_input(inputs.shape, weight, upstream, padding=pad),
+                stock.conv2d_weight(inputs, weight.shape, upstream, padding=pad),
                 upstream.sum((0, 2, 3)) if has_bias else None,
                 None,
             )
