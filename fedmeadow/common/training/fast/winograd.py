@@ -87,7 +87,8 @@ def _mode_within(layers: Sequence[nn.Conv2d]) -> Iterator[None]:
 
 def _convolve_in_mode(layer: nn.Conv2d, *tensors: Any, **named: Any) -> Tensor:
     with nullcontext() if torch.compiler.is_compiling() else WinogradMode():
-        return type(layer)._conv_forward(layer, *tensors, **named)
+        outputs: Tensor = type(layer)._conv_forward(layer, *tensors, **named)
+    return outputs
 
 
 class WinogradMode(TorchFunctionMode):
