@@ -222,7 +222,7 @@ def _designs(local: Local, is_reported: Tensor) -> Iterator[_Batch]:
         # An exact fit has the columns themselves, and only what a model adds to them gets noise.
         swings = torch.tensor([0.0 if is_exact and term.name else term.swing for term in terms])
         if hiding and swings.any():
-            inputs = local.examples.take(batch.rows)[0].cpu()
+            inputs = local.examples.take(batch.rows.nonzero().flatten())[0].cpu()
             rows = torch.column_stack([inputs, batch.targets])
             shown = shown + design.noise(rows, batch.groups, swings, hiding)[:, places]
         yield batch._replace(features=F.pad(shown.double(), (1, 0), value=1.0))

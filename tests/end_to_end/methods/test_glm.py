@@ -133,6 +133,29 @@ def test_the_default_opens_one_matrix_in_which_no_patient_stands_alone(tmp_path,
     assert_same(weights(sites.out), weights(tmp_path / "simulated"))
 
 
+def test_two_numbers_that_differ_in_one_patient_do_not_show_that_row(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(120, 4))
+    numbers[:, 1] = numbers[:, 0]
+    numbers[0] = [0, 1, 1.5, -1.5]
+    rows = table_of(numbers, rng.choice(["ill", "well"], 120))
+    rows = [
+        row | {"site": "ab"[n % 2], "split": ("train", "test")[n >= 100]}
+        for n, row in enumerate(rows)
+    ]
+    sites = sites_of(tmp_path, monkeypatch, rows)
+    sites.serve({"data.kind": "table", "model.name": "linear", "glm.penalty": "auto"})
+    [upper] = [total["curvature"] for total in sites.opened if len(total.get("curvature", [])) > 1]
+    gram = np.zeros((5, 5))
+    gram[np.triu_indices(5)] = upper / upper[0] * 100
+    gram += np.triu(gram, 1).T
+    inputs = api.load_model(sites.out).preprocessing(torch.tensor(numbers[:100]).float())
+    design = sm.add_constant(inputs.double().numpy())
+    only_first = np.linalg.lstsq(design, np.eye(100)[0], rcond=1e-6)[0]
+    assert only_first @ design.T @ design == pytest.approx(design[0], abs=0.05)
+    assert np.abs(only_first @ gram - design[0])[3:].max() > 1
+
+
 def test_an_unpenalised_fit_needs_two_patients_for_each_term(tmp_path):
     rng = np.random.default_rng(0)
     summary = dealt(tmp_path, table_of(rng.normal(size=(40, 20)), ["a", "b"] * 20), GLM)

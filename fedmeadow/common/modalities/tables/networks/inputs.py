@@ -108,7 +108,8 @@ def _terms_of(column: Column) -> list[Term]:
     """Return the terms of a column's inputs, in the `Encoder`'s order."""
     factor = column.name if column.categories else ""
     categories = [Term(f"{column.name}={name}", factor, swing=1.0) for name in column.categories]
-    number = Term(column.name, swing=1 / column.scale if column.yes_no else 0.0)
+    # Any other number swings by a deviation, since two such columns can differ in one patient too.
+    number = Term(column.name, swing=1 / column.scale if column.yes_no else 1.0)
     gaps = [Term(f"{column.name} missing", factor, swing=1.0)] if column.flagged else []
     return (categories or [number]) + gaps
 
