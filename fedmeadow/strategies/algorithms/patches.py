@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmeadow.common.arrays import Array, Arrays, Shapes
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.errors import InputError, UnfitError
 from fedmeadow.common.modalities.fitted import Dictionary, FittedBackbone
 from fedmeadow.common.models.classifier import Classifier, to_arrays
@@ -29,6 +30,7 @@ from fedmeadow.strategies.contract.declaration import ANY_TASK, Declaration
 from fedmeadow.strategies.contract.views import CLASS_SIZES, Clients, Local
 
 _MOMENTS = "moments"
+_CHOOSERS = "choosers"
 _CLUSTERS = "clusters"
 _STEPS = 5  # of k-means
 _PATCHES = 50_000  # from all clients in one step, as far as `_MOST_EACH` allows
@@ -82,8 +84,16 @@ class Patches(FittingStep):
     ) -> list[Tensor]:
         """Return the `wanted` arrays of the total, as means over a new draw of patches."""
         given = {"layer": np.array(layer), "draws": rng.integers(1, _PRIME, each)}
-        shapes = {"counts": (1,), **shapes}
-        total = clients.total_by_class(question, network.arrays(), shapes, given, self.floor())
+
+        def total_of(asked: str, expected: Shapes) -> Arrays:
+            expected = {"counts": (1,), **expected}
+            return clients.total_by_class(asked, network.arrays(), expected, given, self.floor())
+
+        if question == _CLUSTERS and self.floor().of_sites:
+            # Inside a secure sum, no site knows how many patients stand behind a filter's total.
+            choosers = total_of(_CHOOSERS, {"choosers": shapes["pulls"][:1]})["choosers"]
+            given["is rare"] = (choosers < FLOOR).astype(np.uint8)
+        total = total_of(question, shapes)
         if not total["counts"][0]:
             raise UnfitError("The sites have too few examples to fit the model's filters.")
         return [torch.from_numpy(total[name] / (total["counts"][0] * each)) for name in wanted]
@@ -99,13 +109,20 @@ class Patches(FittingStep):
         if question == _MOMENTS:
             sums = _moments(patches, _moment_shapes(dictionary))
         else:
-            sums = _clusters(patches, dictionary, reported, fewest_shown(local))
+            sums = _clusters(patches, dictionary, reported)
+            # A sum over few patients would show a part of their images.
+            is_rare = sums["choosers"] < fewest_shown(local)
+            is_rare |= torch.tensor(local.received.get("is rare", 0)) > 0
+            sums["choosers"][is_rare] = 0
+            sums["pulls"][is_rare] = 0
+            names = ("choosers",) if question == _CHOOSERS else ("pulls", "squares")
+            sums = {name: sums[name] for name in names}
         return rounded(to_arrays(sums) | {"counts": np.array([float(len(reported))])})
 
     def check_answer(self, question: str, model: Arrays, answer: Arrays, announced: Array) -> None:
         examples = announced.sum(1, keepdims=True)
         check_class_sizes({"groups": answer["counts"]} | answer, examples)
-        if question != CLASS_SIZES and (answer["squares"].diagonal() < 0).any():
+        if "squares" in answer and (answer["squares"].diagonal() < 0).any():
             raise ValueError("its patches have a negative variance")
 
 
@@ -170,9 +187,12 @@ def _moments(batches: Iterator[Tensor], shapes: Shapes) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _clusters(
-    batches: Iterator[Tensor], dictionary: Dictionary, examples: Examples, fewest: int
+    batches: Iterator[Tensor], dictionary: Dictionary, examples: Examples
 ) -> dict[str, Tensor]:
-    """Sum each patch, times its response, for the filter to which it responds most."""
+    """Sum each patch, times its response, for the filter to which it responds most.
+
+    A filter's choosers are the groups that have such a patch.
+    """
     filters = dictionary.filters.weight.flatten(1).cpu().double()
     pulls = torch.zeros_like(filters)
     squares = filters.new_zeros(filters.shape[1], filters.shape[1])
@@ -184,8 +204,9 @@ def _clusters(
         pulls.index_add_(0, chosen, patches * responses.gather(1, chosen[:, None]))
         squares.addmm_(patches.T, patches)
         choices.append(chosen)
-    if choices and fewest > 1:  # a sum over few patients would show a part of their images
+    choosers = filters.new_zeros(len(filters))
+    if choices:
         by_example = torch.cat(choices).view(len(examples), -1)
         pairs = (groups_of(examples)[:, None] * len(filters) + by_example).unique()
-        pulls[torch.bincount(pairs % len(filters), minlength=len(filters)) < fewest] = 0
-    return {"pulls": pulls, "squares": squares}
+        choosers += torch.bincount(pairs % len(filters), minlength=len(filters))
+    return {"pulls": pulls, "squares": squares, "choosers": choosers}

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, weights
+from helpers import assert_same, weights, write_class_folders
 from inline_sites import InlineSites
 
 from fedmeadow import api
@@ -94,6 +94,24 @@ def test_a_site_sends_no_sum_for_a_filter_that_few_patients_chose():
     assert 0 < np.count_nonzero(floored) < np.count_nonzero(everything)
     assert np.array_equal(floored[floored > 0], everything[floored > 0])
     assert not pulls(4, 5).any()
+
+
+@pytest.mark.exhaustive
+def test_no_secure_sum_opens_a_filter_that_few_patients_chose(tmp_path, monkeypatch):
+    monkeypatch.setattr(patchnet, "_FILTERS", (6, 32))
+    folders = {
+        name: write_class_folders(tmp_path / name, {"a": count, "b": count})
+        for name, count in (("east", 5), ("west", 6))
+    }
+    sites = InlineSites(tmp_path, folders, monkeypatch)
+    sites.serve(SMALL)
+    choosers, pulls = (
+        [total[name] for total in sites.opened if name in total] for name in ("choosers", "pulls")
+    )
+    choosers = np.concatenate(choosers)
+    is_opened = np.concatenate([total.any(1) for total in pulls])
+    assert np.isin(choosers, [1, 2, 3, 4]).any()
+    assert np.array_equal(is_opened, choosers >= 5)
 
 
 def test_it_resumes_and_exports(trained, tmp_path):
