@@ -20,6 +20,7 @@ from fedmeadow.common.federation.declared import ask_for_keys, missing_keys, val
 from fedmeadow.common.federation.federation import (
     Federation,
     build_site,
+    reported_rows,
     without_sealed,
 )
 from fedmeadow.common.federation.pool import Pool
@@ -57,7 +58,8 @@ def read_site(
     disclosure = disclosure_of(site, adopted, run)
     secret = disclosure.split_secret(partial(_site_key, site))
     as_0_3 = as_begun(site, adopted, run).data.as_0_3
-    federation = build_site(adopted, site.name, spec, secret, disclosure.is_declared, as_0_3)
+    declared = disclosure.is_declared
+    federation = build_site(adopted, site.name, spec, secret, declared, as_0_3, site.min_count)
     if spec:  # some caveats show only once the rows are read as the agreed model says
         for caveat in federation.caveats:
             site_log().note(caveat)
@@ -79,8 +81,9 @@ def describe_site(
     pool = federation.pool
     device = pick_device(adopted.train.device)
     rows = federation.clients[site.name]
-    # A report without the held-out rows would give them away, beside that of a run with them.
-    reported = np.union1d(rows.train, rows.test) if experiment.evaluate.held_out else rows.train
+    reported = reported_rows(pool, rows, as_begun(site, adopted, run).data.as_0_3)
+    if experiment.evaluate.held_out:  # its test rows are then training rows too
+        reported = np.union1d(reported, rows.test)
     info = SiteInfo(
         name=site.name,
         version=__version__,

@@ -6,9 +6,13 @@ import tomllib
 import numpy as np
 import pytest
 from helpers import QUICK, assert_same, federation_of, interrupted, quick_run, weights
+from inline_sites import InlineSites
+from row_files import by_site, patients, write_csv
 from sklearn.datasets import load_digits
 
 from fedmeadow import api
+from fedmeadow.client.site.settings import SiteSettings
+from fedmeadow.client.site_info import describe_site
 from fedmeadow.common.choice import Candidate
 from fedmeadow.common.config.file import read_tables
 from fedmeadow.server.auto.candidates import best_head, best_model, standard_error
@@ -78,6 +82,62 @@ def test_held_out_rows_are_whole_groups_of_training_and_leave_validation_alone(t
     trained = np.concatenate([rows.train for rows in trial.clients.values()])
     assert len(trial.test)
     assert not np.intersect1d(trial.pool.groups[trained], trial.pool.groups[trial.test]).size
+
+
+def site_with(tmp_path, rows, terms=None):
+    file = write_csv(tmp_path / "east.csv", rows)
+    config = {"name": "east", "data": str(file), "state": str(tmp_path / "state")}
+    return SiteSettings.of(config | (terms or {}))
+
+
+@pytest.mark.parametrize(("min_count", "classes"), [(0, 2), (30, 1)])
+def test_a_site_holds_out_enough_patients_of_a_class_or_none(tmp_path, min_count, classes):
+    labels = ["rare"] * 12 + ["ill"] * 70 + ["well"] * 300
+    rows = patients(len(labels), sites=["east"])
+    rows = [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
+    site = site_with(tmp_path, rows, {"min-count": min_count})
+    trial = planned({"data.kind": "table", "evaluate.held-out": 0.2})
+    held = describe_site(site, trial)[0].counts.test
+    assert len(held) == classes
+    assert min(held.values()) >= max(min_count, 5)
+
+
+def test_a_sites_report_is_the_same_in_a_trial_a_probe_and_a_run(tmp_path):
+    """The difference of two would be the rows of the few patients who are set aside."""
+    site = site_with(tmp_path, patients(90, sites=["east"]))
+    run, *others = (
+        describe_site(site, planned({"data.kind": "table"} | changes))[0]
+        for changes in ({}, {"data.validation": 0.02}, {"evaluate.held-out": 0.2})
+    )
+    for other in others:
+        assert other.samples < run.samples
+        assert other.inputs == run.inputs
+
+
+@pytest.mark.exhaustive
+def test_sites_with_a_rare_class_keep_the_advised_head_and_resume_a_trial(tmp_path, monkeypatch):
+    rows = patients(420)
+    rows = [row | {"label": "rare"} for row in rows[:18]] + rows[18:]
+    data = {file.stem: file for file in sorted(by_site(tmp_path / "rows", rows).iterdir())}
+    sites = InlineSites(tmp_path, data, monkeypatch)
+    settings = {"method": "auto", "data.kind": "table", "model.name": "mlp", "rounds": 2}
+
+    def stop(_site, _request):
+        if sites.opened:  # the trial's rounds are done
+            raise KeyboardInterrupt
+
+    sites.loses = stop
+    with pytest.raises(KeyboardInterrupt):
+        sites.serve(settings | {"ccvr.samples": 100})
+    sites.loses = lambda _site, _request: False
+    summary = sites.serve({}, resume=True)
+    assert [entry["head"] for entry in summary["auto"]["tried"]] == ["ccvr"]
+    assert any("too small for the sites to hold any out" in note for note in summary["notes"])
+
+
+def test_a_run_that_is_scored_on_held_out_examples_is_not_chosen_on_them(tmp_path):
+    settings = AUTO | {"evaluate.held-out": 0.2, "rounds": 1, "ccvr.covariance": "diagonal"}
+    assert quick_run(tmp_path, settings)["auto"]["tried"] == []
 
 
 @pytest.mark.parametrize(

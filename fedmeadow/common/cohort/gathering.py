@@ -42,7 +42,7 @@ def gather_site(experiment: Experiment, name: str, fewest: int) -> Gathered:
     """Read a real site, given the experiment as it has adopted that."""
     pool = load_pool(experiment.changed(partition=Partition(scheme="iid")), whole=False)
     splits, notices = _split(pool, experiment)
-    rows = Assignment(pool, experiment).to_client(name, splits)
+    rows = _assignment(pool, experiment).to_client(name, splits)
     return Gathered({name: SiteCohort(pool, rows, max(fewest, FLOOR))}, notices)
 
 
@@ -51,7 +51,7 @@ def gather_simulation(experiment: Experiment) -> Gathered:
     pool = load_pool(experiment, compares_sites=False)
     pool.pooled.check_named(experiment.data)
     splits, notices = _split(pool, experiment)
-    assignment = Assignment(pool, experiment.with_scheme(bool(pool.sites)))
+    assignment = _assignment(pool, experiment.with_scheme(bool(pool.sites)))
     is_dealt = not pool.sites and experiment.partition.scheme != "auto"
     clients: dict[str, ClientRows] = {}
     if pool.sites or is_dealt:
@@ -65,6 +65,11 @@ def gather_simulation(experiment: Experiment) -> Gathered:
     return Gathered(
         cohorts, notices, are_sites=bool(pool.sites) or (len(clients) > 1 and not is_dealt)
     )
+
+
+def _assignment(pool: Pool, experiment: Experiment) -> Assignment:
+    """Draw no validation rows, since a run's report on the columns covers those too."""
+    return Assignment(pool, experiment.changed(data=experiment.data.changed(validation=0.0)))
 
 
 def _split(pool: Pool, experiment: Experiment) -> tuple[Splits, Notices]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.data_table import KINDS
+from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment, Partition
 from fedmeadow.common.errors import ExperimentError, InputError, suggest
 from fedmeadow.common.federation import partition
@@ -84,7 +85,7 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
             "at one site, so a patient who attends several is less protected."
         )
     reporting = {
-        name: rows.train
+        name: reported_rows(pool, rows, as_0_3) if pool.sites else rows.train
         for name, rows in clients.items()
         if len(rows.train) and name != experiment.partition.leave_out
     }
@@ -94,7 +95,17 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     pool = replace(pool, spec=pool.spec.with_inputs(inputs))
     pool.pooled.check_agreed(data, notices)
     federation = Federation(pool, clients, splits.test, notices)
-    return _holding_out(federation, experiment, are_sites=bool(pool.sites))
+    return _holding_out(federation, experiment)
+
+
+def reported_rows(pool: Pool, rows: ClientRows, as_0_3: bool) -> Array:
+    """Return the rows of a site's report on its inputs: those for training, before any are drawn.
+
+    Without those that `data.validation` draws, two reports would differ by a few patients.
+    """
+    if as_0_3:
+        return rows.train
+    return np.union1d(rows.train, np.setdiff1d(rows.validation, pool.validation))
 
 
 def build_site(
@@ -104,6 +115,7 @@ def build_site(
     secret: int = 0,
     declared: bool = False,
     as_0_3: bool = False,
+    min_count: int = 0,
 ) -> Federation:
     """Read one real site, which holds all of its source.
 
@@ -114,6 +126,7 @@ def build_site(
         secret: As in `build_federation`.
         declared: Whether a budget keeps the data from shaping the spec.
         as_0_3: As in `build_federation`.
+        min_count: The site's own floor, if it has one.
     """
     if as_0_3:
         experiment = experiment.changed(data=experiment.data.read_as_0_3())
@@ -128,13 +141,13 @@ def build_site(
     rows = Assignment(pool, experiment, secret).to_client(name, splits)
     pool.pooled.check_agreed(experiment.data, notices)
     site = Federation(pool, {name: rows}, splits.test, notices)
-    return _holding_out(site, experiment, are_sites=True)
+    return _holding_out(site, experiment, fewest=max(min_count, FLOOR))
 
 
-def _holding_out(federation: Federation, experiment: Experiment, are_sites: bool) -> Federation:
+def _holding_out(federation: Federation, experiment: Experiment, fewest: int = 0) -> Federation:
     if not experiment.evaluate.held_out:
         return federation
-    clients = with_held_out(federation.pool, federation.clients, experiment, are_sites)
+    clients = with_held_out(federation.pool, federation.clients, experiment, fewest)
     test = np.sort(np.concatenate([rows.test for rows in clients.values()]))
     return replace(federation, clients=clients, test=test)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedmeadow.common.arrays import Array
 from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.federation.bundles import agreed, bundles_of
@@ -15,19 +16,21 @@ from fedmeadow.common.seeds import derive_rng
 
 
 def with_held_out(
-    pool: Pool, clients: Mapping[str, ClientRows], experiment: Experiment, are_sites: bool
+    pool: Pool, clients: Mapping[str, ClientRows], experiment: Experiment, fewest: int = 0
 ) -> dict[str, ClientRows]:
     """Return the clients, each with a share of its training rows in place of its test rows.
 
     The validation rows stay as they are, so a choice that is made here flatters no score on them.
+    A real site gives the `fewest` groups of a class that it will hold out.
     """
     bundles = bundles_of(pool, experiment.data, 0)
     is_held = np.zeros(len(bundles), bool)
     for name, rows in clients.items():
         rng = derive_rng(experiment.seed, "held out", name)
         _, held = hold_out(rows.train, experiment.evaluate.held_out, rng, bundles[rows.train])
-        # A site's sums with and without these rows must not differ by a few patients.
-        if not are_sites or len(np.unique(pool.groups[held])) >= FLOOR:
+        if fewest:
+            held = _without_small_classes(pool, held, bundles, fewest)
+        if not pool.sites or len(np.unique(pool.groups[held])) >= FLOOR:
             is_held[held] = True
     everyone = np.concatenate([rows.train for rows in clients.values()])
     is_held[everyone] = agreed(is_held[everyone], bundles[everyone], everyone)
@@ -36,3 +39,20 @@ def with_held_out(
         is_tested = is_held[rows.train]
         divided[name] = replace(rows, train=rows.train[~is_tested], test=rows.train[is_tested])
     return divided
+
+
+def _without_small_classes(pool: Pool, held: Array, bundles: Array, fewest: int) -> Array:
+    """Return the rows that stay held out, once each class with too few groups has gone back.
+
+    A class's sums with and without these rows differ by just their patients. That holds even for
+    two models, since either's features can be turned back into its inputs.
+    """
+    while len(held):
+        strata = pool.strata[held]
+        by_group = np.unique([strata, pool.groups[held]], axis=1)[0]
+        is_small = np.bincount(by_group)[strata] < fewest
+        if not is_small.any():
+            break
+        # A patient goes back whole, which can leave another class too small.
+        held = held[~np.isin(bundles[held], bundles[held[is_small]])]
+    return held

@@ -160,6 +160,8 @@ def _obstacle(experiment: Experiment, federation: FederationInfo) -> str:
     """Return why a trial of this experiment is not run, or nothing if it is."""
     if not experiment.auto.held_out:
         return "auto.held-out is 0"
+    if experiment.evaluate.held_out:
+        return "evaluate.held-out scores the run on the very examples that would choose it"
     if not experiment.model.is_uniform:
         return "one score cannot choose a head for models of several widths"
     if federation.has_sites and not _learns_its_features(experiment):

@@ -162,7 +162,17 @@ class _Trials:
             entrant.candidate(head, options, evaluation.scores().get(SCORE))
             for head, options, evaluation in covered
         ]
-        return _Result(entrant, candidates, covered[0][2].counts("test"), frozenset(lost))
+        held_out = covered[0][2].counts("test")
+        if np.count_nonzero(held_out) < 2:  # always answering that class would be perfect
+            return _Result(entrant, [entrant.candidate(entrant.advice.head, {})])
+        # Real sites hold out none of a rare class, and a head that neglects it must not win so.
+        if run.federation.real and run.federation.class_counts("train")[held_out == 0].any():
+            candidates = candidates[:1]
+            self._remarks.append(
+                f"No other head of {entrant.model} counts, since some classes are too small for "
+                "the sites to hold any out."
+            )
+        return _Result(entrant, candidates, held_out, frozenset(lost))
 
     def _gather(self, job: Job) -> Run:
         return gather(self._grid, job, self._report, self._board.watch)

@@ -32,12 +32,13 @@ def test_a_secure_sum_crosses_the_wire(sites):
 
 
 @pytest.mark.exhaustive
-def test_auto_chooses_for_sites_as_for_their_simulation(sites):
+def test_sites_run_what_auto_chooses_as_their_simulation_would(sites):
     changes = {"method": "auto", "rounds": 1}
     sites.join(*NAMES)
     choice = sites.serve(changes)["auto"]
     assert choice["tried"]
-    assert choice == quick_run(sites.root / "twin", SETTINGS | changes)["auto"]
+    chosen = changes | {"method": choice["method"]} | choice["settings"]
+    quick_run(sites.root / "twin", SETTINGS | chosen)
     assert_same(weights(sites.out), weights(sites.root / "twin"))
 
 
@@ -57,7 +58,7 @@ def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(site
     real = api.diagnose(None, settings, out=tmp_path / "real", **keywords)
     simulated = api.diagnose(None, settings, out=tmp_path / "simulated", engine="inline")
     assert real["tried"]
-    for key in ("measures", "recommended", "tried"):
+    for key in ("measures", "problems"):  # in a trial, real sites hold out fewer examples
         assert real[key] == simulated[key]
     assert [bool(one["findings"]["diagnostics"]["cka"]) for one in (real, simulated)] == [
         False,
