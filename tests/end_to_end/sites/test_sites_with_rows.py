@@ -17,7 +17,9 @@ from fedmeadow.common.errors import InputError
 from fedmeadow.common.modalities.published import hub
 from fedmeadow.common.modalities.tables.spec import Column, TableSpec
 from fedmeadow.common.modalities.text.spec import TextSpec
+from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.handshake import RunSetup
+from fedmeadow.common.protocol.packing import pack
 from fedmeadow.deployment.join import check_data
 from fedmeadow.deployment.rehearsal import write_sites
 from fedmeadow.server.sites.agreement import agree
@@ -135,10 +137,15 @@ def test_sites_get_the_encoder_once_and_only_from_the_server(sites, tmp_path, mo
     monkeypatch.setattr(
         hub, "folder_of", lambda *given: readers.add(threading.get_ident()) or find(*given)
     )
+    receivers = []
+
+    def noting_pack(parcels, flat):
+        receivers.extend(name for name, parcel in parcels.items() if wire.FROZEN in parcel)
+        return pack(parcels, flat)
+
+    monkeypatch.setattr("fedmeadow.server.grids.packing.pack", noting_pack)
     serve(sites, folder, changes)
     assert readers == {threading.get_ident()}
-    [journal] = sites.root.glob(f"state/{NAMES[0]}/*/sent.jsonl")
-    lines = list(map(json.loads, journal.read_text().splitlines()))
-    assert sum(line.keys() == {"format", "time", "task"} for line in lines) == 1
+    assert sorted(receivers) == sorted(NAMES)
     run(folder, tmp_path / "simulated", changes)
     assert_same(weights(sites.out), weights(tmp_path / "simulated"))
