@@ -21,6 +21,7 @@ from fedmeadow.common.federation.pool import open_source
 from fedmeadow.common.models.classifier import Classifier
 from fedmeadow.common.models.examples import Examples, load_examples
 from fedmeadow.common.models.model_file import model_file_in, read_model, save_model
+from fedmeadow.common.models.modes import has_blank_norms
 from fedmeadow.common.models.outputs import check_inputs
 from fedmeadow.common.models.spec import ModelSpec
 from fedmeadow.common.names.spelling import class_key
@@ -30,6 +31,7 @@ from fedmeadow.common.training.plan import Plan
 from fedmeadow.inference.predict import check_outputs, masked_classes
 from fedmeadow.inference.training import read_as_trained, training_of
 from fedmeadow.strategies.components.heads.head_tools import NEW_CLIENT_EPOCHS, train_head
+from fedmeadow.strategies.components.static_norm import use_own_statistics
 from fedmeadow.strategies.contract.views import Local
 
 
@@ -43,6 +45,11 @@ def adapt(
         _Settings, read_tables(None, {"train.epochs": NEW_CLIENT_EPOCHS, **overrides})
     )
     check_reading_keys(overrides)
+    if settings.train.steps or settings.train.loss:
+        raise InputError(
+            "adapt trains the head for train.epochs on the task's loss, so it takes neither "
+            "train.steps nor train.loss."
+        )
     source = anchor_source(data, Path.cwd())
     device = pick_device(settings.train.device)
     model = read_model(released, factory).to(device)
@@ -60,6 +67,10 @@ def adapt(
 
     with using_threads(settings.train.threads):
         check_inputs(model, train.inputs, settings.data)
+        if not model.head_trained and has_blank_norms(model.arrays()):  # as `fedbn` leaves them
+            plan = Plan(settings.train, settings.seed)
+            use_own_statistics(Local(model, train, plan, len(model.spec.classes)))
+            notices.note("The model's BatchNorm statistics are fitted to this client's data.")
         with torch.no_grad():
             check_outputs(model.classify(model.extract(train[:1].inputs)), [source])
         before = judge(model, test, model.decision)

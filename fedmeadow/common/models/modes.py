@@ -7,12 +7,22 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedmeadow.common.arrays import Arrays
 from fedmeadow.common.models.classifier import Classifier
+
+_MEAN = ".running_mean"
 
 
 def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
     """Return a model's BatchNorm layers by name."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
+
+
+def has_blank_norms(arrays: Arrays) -> bool:
+    """Say whether a model has BatchNorm layers, and none has seen data or been trained."""
+    layers = [name.removesuffix(_MEAN) for name in arrays if name.endswith(_MEAN)]
+    zero_at_first = (layer + ending for layer in layers for ending in (_MEAN, ".bias"))
+    return bool(layers) and not any(arrays[name].any() for name in zero_at_first if name in arrays)
 
 
 def is_normalised(model: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from fedmeadow.common.modalities.published import lora
 from fedmeadow.common.modalities.registry import modality_named
 from fedmeadow.common.models.build import build_model
 from fedmeadow.common.models.classifier import BACKBONE, to_arrays, to_tensors
+from fedmeadow.common.models.modes import has_blank_norms
 from fedmeadow.common.models.own_weights import OwnWeights, own_weights
 from fedmeadow.common.models.spec import ModelSpec, is_factory, networks_of
 from fedmeadow.common.models.weights_file import MODEL_FORMAT, locate_weights, stored_spec
@@ -85,9 +86,15 @@ def try_out(spec: ModelSpec, strict: bool) -> None:
 
 def _read(source: str) -> Mapping[str, Tensor]:
     file = locate_weights(source)
-    if stored_spec(source):
-        return to_tensors(unnest(BACKBONE, MODEL_FORMAT.read(file)[0]))
-    return load_file(file)
+    if not stored_spec(source):
+        return load_file(file)
+    arrays, details = MODEL_FORMAT.read(file)
+    if not details.get("head_trained") and has_blank_norms(arrays):
+        raise InputError(
+            f"model.pretrained: the BatchNorm layers of {file} were never trained, since the "
+            "clients kept their own. Start from one's clients/NAME/personal.safetensors."
+        )
+    return to_tensors(unnest(BACKBONE, arrays))
 
 
 def _bare(name: str) -> str:

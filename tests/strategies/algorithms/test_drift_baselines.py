@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from data_files import write_source
 from helpers import (
     aggregate,
     assert_close,
@@ -23,7 +24,9 @@ from safetensors.numpy import load_file
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from fedmeadow import api
 from fedmeadow.api import InputError
+from fedmeadow.common.models.modes import batch_norms, has_blank_norms
 from fedmeadow.common.protocol.handshake import ClassCounts
 
 
@@ -96,19 +99,50 @@ def personal(folder, number):
     return load_file(folder / "clients" / f"client-{number}" / "personal.safetensors")
 
 
-def test_fedbn_shares_all_but_batchnorm(tmp_path):
-    quick_run(tmp_path, NORMED | {"method": "fedbn", "train.fraction": 0.25})
+@pytest.fixture(scope="module")
+def fedbn_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("fedbn")
+    quick_run(out, NORMED | {"method": "fedbn", "train.fraction": 0.25})
+    return out
+
+
+def test_fedbn_shares_all_but_batchnorm(fedbn_run):
     fresh = tiny_model("convnet", classes=10)
     norms = [name for name, m in fresh.named_modules() if isinstance(m, torch.nn.BatchNorm2d)]
     start = fresh.arrays()
-    shared = weights(tmp_path)
-    clients = [personal(tmp_path, number) for number in range(4)]
+    shared = weights(fedbn_run)
+    clients = [personal(fedbn_run, number) for number in range(4)]
     for name in start:
         is_local = name.rpartition(".")[0] in norms
         assert np.array_equal(shared[name], start[name]) == is_local, name
         assert all(np.array_equal(own[name], shared[name]) for own in clients) != is_local, name
     # Two rounds cannot have drawn all four, and yet each has statistics of its own.
     assert len({own[f"{norms[0]}.running_mean"].tobytes() for own in [start, *clients]}) == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot predict")
+def test_a_client_that_joins_after_fedbn_gets_statistics_of_its_own(fedbn_run, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
+    source = write_source(tmp_path / "new", "npz", np.arange(20) % 2, images)
+    api.adapt(fedbn_run, source, to=tmp_path / "own.safetensors")
+    model = api.load_model(tmp_path / "own.safetensors")
+    first = next(iter(batch_norms(model).values()))
+    inputs = []
+    first.register_forward_pre_hook(lambda _, given: inputs.extend(given))
+    model(torch.from_numpy(images)[..., None])
+    torch.testing.assert_close(first.running_mean, inputs[0].mean((0, 2, 3)))
+
+
+def test_only_a_personal_model_of_fedbn_is_a_pretrained_start(fedbn_run, tmp_path):
+    with pytest.raises(InputError, match=r"never trained.*personal\.safetensors"):
+        quick_run(tmp_path, NORMED | {"model.pretrained": str(fedbn_run)})
+    assert not has_blank_norms(personal(fedbn_run, 0))
+
+
+@pytest.mark.parametrize("changes", [{"train.steps": 5}, {"train.loss": "torch.nn:NLLLoss"}])
+def test_adapt_refuses_the_keys_that_it_would_ignore(fedbn_run, tmp_path, changes):
+    with pytest.raises(InputError, match="takes neither"):
+        api.adapt(fedbn_run, "digits", to=tmp_path / "own.safetensors", overrides=changes)
 
 
 def test_fedbn_with_one_client_is_fedavg(tmp_path):
