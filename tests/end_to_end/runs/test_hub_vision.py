@@ -191,6 +191,10 @@ def test_timms_transformers_take_adapters_too():
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "no model's own code is run"),
         ({"model_type": "theirs"}, "no model's own code is run"),
         ({"model_type": "timm_wrapper"}, "name it 'timm:NAME'"),
+        (
+            {"model_type": "shieldgemma2", "vision_config": {"model_type": "timm_wrapper"}},
+            "no model's own code is run",
+        ),
         ({"num_hidden_layers": 2}, "lacks it"),
     ],
 )

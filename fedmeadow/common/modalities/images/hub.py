@@ -118,7 +118,7 @@ def _architecture(settings: Mapping[str, Any]) -> tuple[Any, Any]:
     if family in _WRAPPERS or "pretrained_cfg" in settings:
         raise InputError("model.name: this is a model of timm, so name it 'timm:NAME'.")
     is_known = family in (*classifiers, *known.MODEL_FOR_IMAGE_MAPPING_NAMES)
-    if not is_known or "auto_map" in settings or any("backbone" in key for key in settings):
+    if not is_known or "auto_map" in settings or _names_other_model(settings):
         raise InputError(
             f"model.name: '{family}' is no model for classifying images that transformers holds "
             "itself, and no model's own code is run. Choose one like ViT, DINOv2 or ResNet."
@@ -131,6 +131,13 @@ def _architecture(settings: Mapping[str, Any]) -> tuple[Any, Any]:
     config.num_labels = 0
     kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
     return kinds[0] if isinstance(kinds, tuple) else kinds, config
+
+
+def _names_other_model(settings: Mapping[str, Any]) -> bool:
+    """Say whether a configuration, or any part of it, would load a model from elsewhere."""
+    if settings.get("model_type") in _WRAPPERS or any("backbone" in key for key in settings):
+        return True
+    return any(_names_other_model(part) for part in settings.values() if isinstance(part, dict))
 
 
 def _preparation_by(processor: Any, channels: int) -> Preparation:
