@@ -107,3 +107,10 @@ def test_a_client_holds_a_request_to_its_limits_itself(changes, settings, messag
     request = TrainRequest(model={}, round=1, settings=json.dumps(settings))
     with pytest.raises((InputError, PrivacyError), match=message):
         settings_for(experiment, request)
+
+
+@pytest.mark.parametrize(("settings", "steps"), [({"epochs": 2}, 0), ({"lr": 0.1}, 7)])
+def test_a_rounds_epochs_replace_the_experiments_steps(settings, steps):
+    experiment = make_settings(read_tables(None, QUICK | {"train.steps": 7}))
+    request = TrainRequest(model={}, round=1, settings=json.dumps(settings))
+    assert settings_for(experiment, request).steps == steps

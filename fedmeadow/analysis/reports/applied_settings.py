@@ -44,6 +44,8 @@ def idle_keys(record: Record) -> tuple[str, ...]:
         idle += ["data.source", "partition.", "model.limits", "train.batch-clients"]
     if not settings.get("rounds"):
         idle.append("train.")
+    if settings.get("train.steps"):
+        idle.append("train.epochs")
     if not settings.get("distill.proxy"):
         idle.append("distill.")
     if not settings.get("privacy.epsilon"):

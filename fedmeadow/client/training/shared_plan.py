@@ -102,4 +102,6 @@ def settings_for(experiment: Experiment, request: Request) -> Train:
     fixed = sorted(changes.keys() - set(ROUND_SETTINGS))
     if fixed:
         raise ExperimentError(f"A request cannot change train.{fixed[0]}.")
+    if "epochs" in changes:  # the experiment's steps would overrule them
+        scheduled = scheduled.changed(steps=0)
     return validate(Train, scheduled.model_dump() | changes, "train.")
