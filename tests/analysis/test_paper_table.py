@@ -20,7 +20,7 @@ PRESENTER = presenter_of("single-label")
 MB = 10**6
 
 
-def record(curve, released, finish_bytes=0):
+def record(curve, released, finish_bytes=0, **more_phases):
     """A run whose start sends 1 MB, and each of whose rounds sends 2 MB each way."""
     spent = {"start": (0, MB), "rounds": (2 * MB * len(curve),) * 2, "evaluation": (0, 50 * MB)}
     stages = {"trained": curve[-1]}
@@ -29,7 +29,8 @@ def record(curve, released, finish_bytes=0):
         stages["ccvr"] = released
     rest = {"seconds": 1.0, "peak_memory_bytes": 1}
     phases = {
-        name: {"bytes_up": up, "bytes_down": down} | rest for name, (up, down) in spent.items()
+        name: {"bytes_up": up, "bytes_down": down} | rest
+        for name, (up, down) in (spent | more_phases).items()
     }
     totals = {key: sum(phase[key] for phase in phases.values()) for key in phases["start"]}
     summary = Summary(
@@ -77,6 +78,11 @@ def cells(view):
 def test_the_way_to_a_target_counts_the_start_and_the_finish(target, way):
     run = record([0.2, 0.5, 0.4], 0.8, finish_bytes=10 * MB)
     assert way_to_target(run, PRESENTER.basic, target) == way
+
+
+def test_the_way_to_a_target_counts_the_trials_of_auto():
+    run = record([0.5], 0.5, trials=(3 * MB, 4 * MB))
+    assert way_to_target(run, PRESENTER.basic, 0.5) == (1, 12 * MB)
 
 
 def test_methods_are_rows_settings_are_columns_and_the_best_is_bold():

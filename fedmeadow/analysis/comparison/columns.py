@@ -19,6 +19,7 @@ from fedmeadow.common.tasks.summary import Summary
 Measures = dict[str, float | None]  # of one run, by column
 REACHED = "reached_target"  # the column that counts the seeds which did
 _MEGA = 1e6
+_BEFORE_THE_ROUNDS = ("trials", "start")  # phases of a cost; only `auto` has the first
 
 
 def _amount(key: str, title: str) -> Score:
@@ -131,14 +132,14 @@ class Columns:
 def way_to_target(record: Record, score: Score, target: float) -> tuple[int | None, int | None]:
     """Return the rounds and the bytes after which a run first had this test score, if it ever did.
 
-    A finish counts as one more round. The bytes are those of the start, the rounds and the finish,
-    both ways. Scoring is left out, since it is how the run is watched.
+    A finish counts as one more round. The bytes are those before round 1, of the rounds and of the
+    finish, both ways. Scoring is left out, since it is how the run is watched.
     """
     summary = record.summary
     sign = 1 if score.higher_is_better else -1
     phases = summary.cost.phases if summary.cost else {}
-    start = phases.get("start")
-    sent = start.bytes_up + start.bytes_down if start else 0
+    before = [phase for name, phase in phases.items() if name in _BEFORE_THE_ROUNDS]
+    sent = sum(phase.bytes_up + phase.bytes_down for phase in before)
     steps = []
     for line in record.rounds:
         sent += line["bytes_up"] + line["bytes_down"]
