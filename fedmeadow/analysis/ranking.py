@@ -15,7 +15,11 @@ from fedmeadow.common.text import some, spell
 from fedmeadow.strategies.registry import is_method
 
 # Keys that change the problem or how it is scored, and not the way to solve it.
-_OF_THE_PROBLEM = ("data.", "partition.", "model.limits", "model.widths", "evaluate.positive")
+_OF_THE_PROBLEM = (
+    *("data.", "partition.", "model.limits", "model.widths"),
+    *("evaluate.positive", "evaluate.sensitivity", "evaluate.held-out"),
+    *("privacy.epsilon", "privacy.delta", "privacy.unit"),
+)
 _OF_THE_SOLUTION = (
     "data.augment",
     "data.image-size",

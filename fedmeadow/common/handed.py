@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -79,7 +80,7 @@ def hand_over_recipe(thing: object) -> str | None:
 
 
 def hand_over_callable(thing: object) -> str:
-    """Keep a transform or a loss for this process, under a name that changes with its settings."""
+    """Keep a callable for this process, under a name that changes with its settings."""
     name = getattr(thing, "__name__", type(thing).__name__)
     return hand_over(f"{name}_{zlib.crc32(_outline(thing, depth=4).encode()):08x}", thing)
 
@@ -109,7 +110,10 @@ def _outline(thing: Any, depth: int) -> str:
     if inspect.isfunction(thing):
         code = thing.__code__
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        inner = [code.co_code, code.co_names, code.co_consts, thing.__defaults__, *cells]
+        defaults = thing.__defaults__, thing.__kwdefaults__
+        inner = [code.co_code, code.co_names, code.co_consts, *defaults, *cells]
+    elif isinstance(thing, partial):
+        inner = [thing.func, *thing.args, *thing.keywords.values()]
     elif isinstance(thing, list | tuple | dict):
         inner = list(thing.values() if isinstance(thing, dict) else thing)
     elif callable(thing) and not isinstance(thing, type):

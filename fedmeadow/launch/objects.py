@@ -9,14 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from fedmeadow.common import handed
 from fedmeadow.common.errors import InputError
 from fedmeadow.common.handed import hand_over, hand_over_callable, hand_over_model, hand_over_recipe
 from fedmeadow.strategies import registry
 
 
 @contextmanager
-def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[str, Any]]:
-    """Yield the same settings, with a name in the place of each object."""
+def named_objects(
+    overrides: Mapping[str, Any], inline: bool, has_rivals: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yield the same settings, with a name in the place of each object.
+
+    With `has_rivals`, other objects for the same keys are in use at the same time.
+    """
     named = {key: v.item() if isinstance(v, np.generic) else v for key, v in overrides.items()}
     source = named.get("data.source")
     if _is_data(source):
@@ -33,7 +39,7 @@ def named_objects(overrides: Mapping[str, Any], inline: bool) -> Iterator[dict[s
             named[key] = _name_callable(key, named[key], inline)
     model = named.get("model.name")
     if callable(model):
-        named["model.name"] = _name_model(model, inline)
+        named["model.name"] = _name_model(model, inline, has_rivals)
     method = named.get("method")
     parts = method if isinstance(method, list | tuple) else [method]
     with ExitStack() as stack:
@@ -76,22 +82,28 @@ def _own_name(thing: object, inline: bool) -> str | None:
     return name if name and (inline or not name.startswith("__main__:")) else None
 
 
-def _name_model(model: Any, inline: bool) -> str:
+def _name_model(model: Any, inline: bool, has_rivals: bool) -> str:
     from torch import nn
 
     own_name = _own_name(model, inline)
     if own_name:
         return own_name
-    name = getattr(model, "__qualname__", "")
     _require_inline("model.name", inline, "put a factory into a file, and name it 'module:factory'")
-    return hand_over_model(model) if isinstance(model, nn.Module) else hand_over(name, model)
+    if isinstance(model, nn.Module):
+        return hand_over_model(model)
+    # Two lambdas have the same name, and a `partial` has none.
+    if has_rivals or not hasattr(model, "__qualname__"):
+        return hand_over_callable(model)
+    return hand_over(model.__qualname__, model)
 
 
 @contextmanager
 def _installed(kind: type) -> Iterator[str]:
     name = getattr(kind, "name", "")
     installed = registry.installed_methods()
-    if not name or name in registry.METHODS:
+    entry = installed.get(name)
+    is_taken = entry and entry.module == handed.__name__ and entry.load() is not kind
+    if not name or name in registry.METHODS or is_taken:
         raise InputError(f'method: give {kind.__name__} a name of its own, as in name = "mine".')
     before = dict(installed)
     installed[name] = EntryPoint(name, hand_over(f"method_{name}", kind), registry.ENTRY_POINTS)

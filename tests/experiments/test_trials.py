@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tomllib
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import psutil
@@ -22,11 +24,31 @@ from fedmeadow.experiments.comparison.planning import Plan
 from fedmeadow.experiments.comparison.shards import Claims, Shard
 from fedmeadow.launch.lanes import share_out
 from fedmeadow.methods import Part
+from fedmeadow.server.store.provenance import code_digests
 
 SMALL = QUICK | {"rounds": 1, "data.limit": 200, "partition.clients": 2}
 METHODS = ["fedavg", "lda"]
 TUNE = {"train.lr": [1e-5, 0.2, 1e30]}
 SAME_EACH_TIME = ("comparison.csv", "comparison.json", "comparison.tex", "tuning.tex", "seeds.csv")
+
+
+class Mine(Part):
+    name = "mine"
+
+
+class Heir(Mine):
+    pass
+
+
+def sized(width, **_):
+    return width
+
+
+def hiding(width):
+    """A factory whose setting shows in nothing that names it."""
+    holder = Mine()
+    holder.width = width
+    return lambda **_: holder.width
 
 
 def compare(out, methods=METHODS, changes=None, **keywords):
@@ -117,6 +139,11 @@ def test_a_narrower_grid_replaces_the_row_and_flags_its_edge(whole, tmp_path):
     )
 
 
+def test_a_key_that_changes_no_score_is_at_no_edge(tmp_path):
+    [row], _ = compare(tmp_path, ["lda"], {"rounds": 0}, tune={"train.lr": [0.01, 0.1]})
+    assert (row["seeds"], row["at_edge"]) == (1, "")
+
+
 def test_a_row_fails_if_all_of_its_trials_do(tmp_path):
     [row], events = compare(tmp_path, ["fedavg"], tune={"train.lr": [1e30]})
     assert (row["seeds"], row["failed"], row["train.lr"]) == (0, 1, None)
@@ -150,6 +177,10 @@ def test_a_shard_does_not_wait_for_a_run_that_another_command_holds(tmp_path):
     ("keywords", "message"),
     [
         ({"tune": {"partition.alpha": [0.1, 1]}}, "changes the problem"),
+        ({"tune": {"privacy.epsilon": [1, 8]}}, "changes the problem"),
+        ({"tune": {"evaluate.sensitivity": [0.5, 0.9]}}, "changes the problem"),
+        ({"methods": [Mine, [Heir, "prior"]]}, "give Heir a name of its own"),
+        ({"tune": {"model.name": [hiding(4), hiding(8)]}}, "cannot be told apart"),
         ({"tune": {"fedprox.mu": [0.1, 1]}}, "so tuning it changes nothing"),
         ({"tune": {"evaluate.sealed": [False]}}, "cannot be tuned"),
         ({"tune": {"train.lr": []}}, "no value"),
@@ -175,14 +206,42 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, keywords, mes
 
 @pytest.mark.exhaustive
 def test_it_takes_the_objects_that_a_run_takes(tmp_path):
-    class Mine(Part):
-        name = "mine"
-
     rng = np.random.default_rng(0)
     arrays = rng.integers(256, size=(60, 8, 8), dtype=np.uint8), np.arange(60) % 2
     objects = {"data.source": arrays, "model.name": mlp(2, 1)}
     table, _ = compare(tmp_path, [Mine, [Mine, "prior"]], objects, tune={"train.lr": np.ones(1)})
     assert [(row["method"], row["seeds"]) for row in table] == [("mine", 1), ("mine+prior", 1)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda width: partial(sized, width),
+        lambda width: lambda: width,
+        lambda width: lambda *, size=width: size,
+    ],
+)
+def test_each_varied_factory_has_a_name_of_its_own(make):
+    design = Design(None, SMALL, ["fedavg"], vary={"model.name": [make(4), make(8)]})
+    with design.named(inline=True) as named:
+        assert [resolve_name(name)() for name in named.vary["model.name"]] == [4, 8]
+
+
+def test_the_code_of_a_partial_is_that_of_its_function(tmp_path):
+    design = Design(None, SMALL, ["fedavg"], vary={"model.name": [mlp, partial(mlp)]})
+    with design.named(inline=True) as named:
+        rows = Plan(named, tmp_path).rows
+    whole, wrapped = (list(code_digests(row.experiment).values()) for row in rows)
+    assert whole == wrapped != []
+
+
+def test_varied_data_may_be_objects(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(2, 40, 8, 8), dtype=np.uint8)
+    vary = {"data.source": [(each, np.arange(40) % 2) for each in images]}
+    table, _ = compare(tmp_path, ["fedavg"], tune={}, vary=vary)
+    settings = json.loads((tmp_path / "comparison.json").read_text())["settings"]
+    assert [row["seeds"] for row in table] == [1, 1]
+    assert len({each["setting"]["data.source"] for each in settings}) == 2
 
 
 @pytest.mark.parametrize(

@@ -39,13 +39,17 @@ class Design:
         with ExitStack() as stack:
 
             def name(key: str, value: object) -> Any:
-                return stack.enter_context(named_objects({key: value}, inline))[key]
+                named = named_objects({key: value}, inline, has_rivals=True)
+                return stack.enter_context(named)[key]
 
             def name_all(grid: Grid) -> Grid:
-                return {
-                    usual_spelling(key): [name(key, value) for value in _listed(key, values)]
-                    for key, values in grid.items()
-                }
+                named = {}
+                for key, values in grid.items():
+                    listed = _listed(key, values)
+                    names = [name(key, value) for value in listed]
+                    _check_told_apart(key, listed, names)
+                    named[usual_spelling(key)] = names
+                return named
 
             yield replace(
                 self,
@@ -86,6 +90,17 @@ def check_count(runs: int) -> None:
     """Raise InputError unless a comparison may have so many runs."""
     if not 0 < runs <= MOST_RUNS:
         raise InputError(f"This comparison has {runs:,} runs. It must have 1 to {MOST_RUNS:,}.")
+
+
+def _check_told_apart(key: str, values: Sequence[Any], names: Sequence[Any]) -> None:
+    """Refuse two callables with one name, since the later one would run for both."""
+    first_of: dict[str, object] = {}
+    for value, name in zip(values, names, strict=True):
+        if callable(value) and first_of.setdefault(name, value) is not value:
+            raise InputError(
+                f"Two values of '{key}' cannot be told apart. If they differ, put each into a "
+                "file, and name it 'module:name'."
+            )
 
 
 def _listed(key: str, values: object) -> list[Any]:

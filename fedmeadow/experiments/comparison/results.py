@@ -68,7 +68,8 @@ def write_comparison(
     charts = comparison_charts(columns, entries, verdict["split"])
 
     write_csv(folder / _CSV_FILE, table)
-    write_text(folder / "comparison.json", json.dumps(verdict, indent=2) + "\n")
+    # A varied value may be a path.
+    write_text(folder / "comparison.json", json.dumps(verdict, indent=2, default=str) + "\n")
     for name, paper in papers.items():
         if paper:
             write_text(folder / f"{name}.md", as_markdown(paper))

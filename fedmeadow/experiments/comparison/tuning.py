@@ -46,7 +46,7 @@ def choose(row: Row, key: str | None) -> Choice:
         varied=row.varied,
         score=score.key,
         values=values,
-        edges=_edges(values, trials),
+        edges={k: end for k, end in _edges(values, trials).items() if _matters(k, values, trials)},
         trials=trials,
     )
 
@@ -84,3 +84,9 @@ def _edges(values: Mapping[str, Any], trials: Sequence[Trial]) -> dict[str, str]
         if len(numbers) > 1 and value in (min(numbers), max(numbers)):
             edges[key] = "lowest" if value == min(numbers) else "highest"
     return edges
+
+
+def _matters(key: str, values: Mapping[str, Any], trials: Sequence[Trial]) -> bool:
+    """Say whether any score changes where only this one of the `values` does."""
+    along = [trial for trial in trials if trial.values | {key: values[key]} == values]
+    return len({(trial.validation, trial.personal_validation) for trial in along}) > 1

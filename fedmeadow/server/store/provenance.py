@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,8 @@ def _code_digest(found: Any) -> str:
 
     A script also holds the calls of the API, so of its text only the source of `found` counts.
     """
+    while isinstance(found, partial):  # its own module is the standard library's
+        found = found.func
     home = found.__name__ if inspect.ismodule(found) else getattr(found, "__module__", "__main__")
     name = home.partition(".")[0]
     digest = hashlib.sha256()
