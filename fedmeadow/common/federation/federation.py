@@ -95,7 +95,7 @@ def build_federation(experiment: Experiment, secret: int = 0, as_0_3: bool = Fal
     pool = replace(pool, spec=pool.spec.with_inputs(inputs))
     pool.pooled.check_agreed(data, notices)
     federation = Federation(pool, clients, splits.test, notices)
-    return _holding_out(federation, experiment)
+    return _holding_out(federation, experiment, fewest=FLOOR if pool.sites else 0)
 
 
 def reported_rows(pool: Pool, rows: ClientRows, as_0_3: bool) -> Array:
@@ -144,7 +144,7 @@ def build_site(
     return _holding_out(site, experiment, fewest=max(min_count, FLOOR))
 
 
-def _holding_out(federation: Federation, experiment: Experiment, fewest: int = 0) -> Federation:
+def _holding_out(federation: Federation, experiment: Experiment, fewest: int) -> Federation:
     if not experiment.evaluate.held_out:
         return federation
     clients = with_held_out(federation.pool, federation.clients, experiment, fewest)

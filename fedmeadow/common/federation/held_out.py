@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeadow.common.arrays import Array
-from fedmeadow.common.config.privacy_table import FLOOR
 from fedmeadow.common.config.settings import Experiment
 from fedmeadow.common.federation.bundles import agreed, bundles_of
 from fedmeadow.common.federation.clients import ClientRows
@@ -16,22 +15,19 @@ from fedmeadow.common.seeds import derive_rng
 
 
 def with_held_out(
-    pool: Pool, clients: Mapping[str, ClientRows], experiment: Experiment, fewest: int = 0
+    pool: Pool, clients: Mapping[str, ClientRows], experiment: Experiment, fewest: int
 ) -> dict[str, ClientRows]:
     """Return the clients, each with a share of its training rows in place of its test rows.
 
     The validation rows stay as they are, so a choice that is made here flatters no score on them.
-    A real site gives the `fewest` groups of a class that it will hold out.
+    A site, real or simulated, holds out the `fewest` groups of a class at least, or none.
     """
     bundles = bundles_of(pool, experiment.data, 0)
     is_held = np.zeros(len(bundles), bool)
     for name, rows in clients.items():
         rng = derive_rng(experiment.seed, "held out", name)
         _, held = hold_out(rows.train, experiment.evaluate.held_out, rng, bundles[rows.train])
-        if fewest:
-            held = _without_small_classes(pool, held, bundles, fewest)
-        if not pool.sites or len(np.unique(pool.groups[held])) >= FLOOR:
-            is_held[held] = True
+        is_held[_without_small_classes(pool, held, bundles, fewest)] = True
     everyone = np.concatenate([rows.train for rows in clients.values()])
     is_held[everyone] = agreed(is_held[everyone], bundles[everyone], everyone)
     divided = {}

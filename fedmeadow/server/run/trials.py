@@ -165,8 +165,8 @@ class _Trials:
         held_out = covered[0][2].counts("test")
         if np.count_nonzero(held_out) < 2:  # always answering that class would be perfect
             return _Result(entrant, [entrant.candidate(entrant.advice.head, {})])
-        # Real sites hold out none of a rare class, and a head that neglects it must not win so.
-        if run.federation.real and run.federation.class_counts("train")[held_out == 0].any():
+        # Sites hold out none of a rare class, and a head that neglects it must not win so.
+        if run.federation.has_sites and run.federation.class_counts("train")[held_out == 0].any():
             candidates = candidates[:1]
             self._remarks.append(
                 f"No other head of {entrant.model} counts, since some classes are too small for "

@@ -10,6 +10,12 @@ from fedmeadow import api
 from fedmeadow.common.models import pretrained
 
 
+def as_sites(sites):
+    """Return settings that simulate the sites' own folders, and so keep the floors of sites."""
+    folders = [str(sites.data[name]) for name in NAMES]
+    return SETTINGS | {"data.source": folders, "partition.scheme": "column"}
+
+
 @pytest.mark.exhaustive
 def test_fedfd_with_a_site_that_states_its_limit_equals_the_simulation(sites):
     changes = {"method": "heterofl+fedfd", "model.name": "convnet", "model.widths": [1.0, 0.5]}
@@ -32,13 +38,12 @@ def test_a_secure_sum_crosses_the_wire(sites):
 
 
 @pytest.mark.exhaustive
-def test_sites_run_what_auto_chooses_as_their_simulation_would(sites):
+def test_auto_chooses_for_sites_as_for_their_simulation(sites):
     changes = {"method": "auto", "rounds": 1}
     sites.join(*NAMES)
     choice = sites.serve(changes)["auto"]
     assert choice["tried"]
-    chosen = changes | {"method": choice["method"]} | choice["settings"]
-    quick_run(sites.root / "twin", SETTINGS | chosen)
+    assert choice == quick_run(sites.root / "twin", as_sites(sites) | changes)["auto"]
     assert_same(weights(sites.out), weights(sites.root / "twin"))
 
 
@@ -56,9 +61,10 @@ def test_a_diagnosis_on_sites_measures_as_in_simulation_and_shares_no_model(site
     keywords = {"federation": sites.federation, "address": sites.address}
     settings = SETTINGS | {"rounds": 1}
     real = api.diagnose(None, settings, out=tmp_path / "real", **keywords)
-    simulated = api.diagnose(None, settings, out=tmp_path / "simulated", engine="inline")
+    twin = as_sites(sites) | {"rounds": 1}
+    simulated = api.diagnose(None, twin, out=tmp_path / "simulated", engine="inline")
     assert real["tried"]
-    for key in ("measures", "problems"):  # in a trial, real sites hold out fewer examples
+    for key in ("measures", "recommended", "tried"):
         assert real[key] == simulated[key]
     assert [bool(one["findings"]["diagnostics"]["cka"]) for one in (real, simulated)] == [
         False,
