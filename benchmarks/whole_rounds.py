@@ -50,8 +50,8 @@ def entrants(source: str, folder: Path, rounds: int) -> dict[tuple[str, str], En
         found["FedMeadow", precision] = partial(run_ours, source, ours, rounds)
     flower: list[object] = [sys.executable, HERE / "plain_flower.py", folder]
     found["Plain Flower", "fp32"] = partial(run_other, folder, flower, _SLOW_ROUNDS)
-    one_lane = {"train.precision": "bf16", "train.batch-clients": 1}
-    found["FedMeadow, one client at a time", "bf16"] = partial(run_ours, source, one_lane, rounds)
+    at_once = {"train.precision": "bf16", "train.batch-clients": "auto"}
+    found["FedMeadow, clients at once", "bf16"] = partial(run_ours, source, at_once, rounds)
     eager = {"train.precision": "bf16", "train.cuda-graphs": False}
     found["FedMeadow, eager", "bf16"] = partial(run_ours, source, eager, _SLOW_ROUNDS)
     return found

@@ -46,7 +46,6 @@ def test_a_round_makes_at_most_1000_calls_and_10_waits(tmp_path, counting):
             report=note_totals,
         )
     calls, waits, replays = np.subtract(totals[1], totals[0])
-    print(calls, waits, replays, counts.calls.most_common(12))
     assert replays == 250
     assert calls <= 1000
     assert waits <= 10

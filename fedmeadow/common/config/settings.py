@@ -203,7 +203,7 @@ class Train(Table):
     winograd: bool | Literal["tiles"] = True
     """On a CPU in fp32, train with faster convolutions where they win. It changes the last bits.
     `"tiles"` is what `true` meant in release 0.3."""
-    batch_clients: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = "auto"
+    batch_clients: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = 1
     """How many of a worker's simulated clients replay their steps at once on a GPU. It changes no
     result. `"auto"` is as many as the card has room for, up to 16."""
     threads: int = Field(1, ge=1, le=1024)

@@ -30,7 +30,7 @@ _OF_FORMAT_2: dict[str, dict[str, Any]] = {
         "pretrained": False,
     },
     "partition": {"scheme": "dirichlet"},
-    "train": {"batch-clients": 1, "cuda-graphs": False, "winograd": False},
+    "train": {"cuda-graphs": False, "winograd": False},
     "auto": {"held-out": 0.0},
 }
 # Formats 1 and 2 wrote out these values although nobody chose them. From format 3 on, they would

@@ -243,7 +243,7 @@ def test_clients_side_by_side_give_the_eager_model(tmp_path, monkeypatch, method
     events = []
     changes = SMALL | CASES[method] | {"method": method, "train.device": "cuda"}
     quick_run(tmp_path / "eager", changes | {"train.cuda-graphs": False})
-    quick_run(tmp_path / "fast", changes, report=events.append)
+    quick_run(tmp_path / "fast", changes | {"train.batch-clients": "auto"}, report=events.append)
     assert len(lanes) > 1
     assert not [event for event in events if ", since" in event.get("text", "")]
     assert_close(weights(tmp_path / "fast"), weights(tmp_path / "eager"), atol=1e-3)
