@@ -66,7 +66,8 @@ def _blocks(table: Table) -> list[list[int]]:
     for _, members in groupby(range(1, len(widths)), key=lambda place: groups[place]):
         places = list(members)
         fits = sum(widths[place] for place in places) <= room
-        for piece in [places] if fits else [[place] for place in places]:
+        pieces = [places] if fits else [[place] for place in places]
+        for piece in pieces:
             if blocks[-1] and sum(widths[place] for place in blocks[-1] + piece) > room:
                 blocks.append([])
             blocks[-1] += piece

@@ -43,14 +43,14 @@ def _count(
     task = features.model.task
     rows = [getattr(worker.federation.clients[name], split) for name in clients]
     if split == "test" and worker.experiment.evaluate.sealed and not request.final:
-        rows = [own[:0] for own in rows]
+        rows = [its_rows[:0] for its_rows in rows]
         logits = features.logits((), split)
     else:
         logits = features.logits(clients, split)
     all_rows = np.concatenate(rows)
     labels = torch.from_numpy(worker.pool.labels[all_rows])
     outcomes = task.judge(logits, labels, Decision.model_validate_json(request.decision))
-    sizes = [len(own) for own in rows]
+    sizes = [len(its_rows) for its_rows in rows]
     if worker.scores_on_own_tests:
         own_outcomes = zip(outcomes.split(sizes), rows, strict=True)
         outcomes = Outcomes.join([worker.shareable(task.scoring, *pair) for pair in own_outcomes])

@@ -72,9 +72,9 @@ class ExactSum:
                     copy = True if word.flags.writeable else None
                     sums[name] = np.array(word, np.int64, order="C", copy=copy)
                     continue
-                own = sums[name]
+                total = sums[name]
                 sums[name] = np.add(
-                    own, word, out=own if own.flags.writeable else np.empty_like(own)
+                    total, word, out=total if total.flags.writeable else np.empty_like(total)
                 )
 
     def total(self) -> Arrays:

@@ -45,15 +45,15 @@ def share_out(
     shares = []
     for number in range(jobs):
         fitting = cores // jobs
-        own = list(cards[number % len(cards) :: jobs]) if cards else []
-        if own:
+        its_cards = list(cards[number % len(cards) :: jobs]) if cards else []
+        if its_cards:
             lanes_a_card = -(-jobs // len(cards))
-            own = own if lanes_a_card == 1 else own[:1]
-            fitting = min(fitting, len(own) * WORKERS_PER_GPU // lanes_a_card)
+            its_cards = its_cards if lanes_a_card == 1 else its_cards[:1]
+            fitting = min(fitting, len(its_cards) * WORKERS_PER_GPU // lanes_a_card)
         if engine == "inline" or (workers is None and fitting <= 1):
-            shares.append(Share(engine="inline", workers=None, cards=own))
+            shares.append(Share(engine="inline", workers=None, cards=its_cards))
         else:
-            shares.append(Share(engine=engine, workers=workers or fitting, cards=own))
+            shares.append(Share(engine=engine, workers=workers or fitting, cards=its_cards))
     return shares
 
 

@@ -56,6 +56,6 @@ def by_setting(entries: Sequence[Entry]) -> dict[str, dict[str, Entry]]:
     for entry in entries:
         values = (spell(entry.varied[key]) for key in keys)
         title = ", ".join(f"{name}={value}" for name, value in zip(titles, values, strict=True))
-        own = [f"{key}={spell(value)}" for key, value in entry.varied.items() if key not in keys]
-        settings.setdefault(title, {})[" ".join([entry.method, *own])] = entry
+        others = [f"{key}={spell(value)}" for key, value in entry.varied.items() if key not in keys]
+        settings.setdefault(title, {})[" ".join([entry.method, *others])] = entry
     return settings

@@ -203,12 +203,12 @@ def _head_weights(model: Classifier) -> Tensor:
 
 
 def _extract_with(model: Classifier, stages: tuple[Stage, ...], inputs: Tensor | Stream) -> Tensor:
-    own = model.earlier_stages
+    usual_stages = model.earlier_stages
     model.earlier_stages = stages
     try:
         return model.extract(inputs)
     finally:
-        model.earlier_stages = own
+        model.earlier_stages = usual_stages
 
 
 def _holds(model: Arrays, weights: Arrays) -> bool:

@@ -108,10 +108,10 @@ def _batch_sizes(model: Classifier, count: int, size: int) -> list[int]:
     return sizes
 
 
-def _mix_in(mixed: MixedIn, own: Tensor, sizes: list[int], generator: torch.Generator) -> Tensor:
+def _mix_in(mixed: MixedIn, order: Tensor, sizes: list[int], generator: torch.Generator) -> Tensor:
     """Return an epoch's positions, with drawn ones after those of each batch."""
     drawn = torch.multinomial(mixed.chances, len(sizes) * mixed.count, True, generator=generator)
-    pairs = zip(own.split(sizes), (drawn + len(own)).split(mixed.count), strict=True)
+    pairs = zip(order.split(sizes), (drawn + len(order)).split(mixed.count), strict=True)
     return torch.cat([positions for pair in pairs for positions in pair])
 
 

@@ -79,7 +79,7 @@ class Optimiser(ABC):
 
 
 class Sgd(Optimiser):
-    """SGD with momentum."""
+    """This is SGD, with `train.momentum` as its momentum."""
 
     def _fresh_state(self, parameter: Tensor) -> list[Tensor]:
         return [torch.zeros_like(parameter)] if self._settings.momentum else []

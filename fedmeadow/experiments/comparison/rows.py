@@ -64,7 +64,7 @@ class Run:
 
     @property
     def folder(self) -> RunFolder:
-        """Its run folder."""
+        """The folder in which this run is stored."""
         return RunFolder(self.out)
 
     def job(self) -> Job:

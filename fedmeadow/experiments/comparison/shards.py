@@ -41,11 +41,11 @@ class Shard:
     def share(self, runs: Iterable[Run]) -> list[Run]:
         """Return this shard's part of the runs. Neighbours and families stay together."""
         everyone = families(runs)
-        own: list[Run] = []
+        share: list[Run] = []
         for place, family in enumerate(everyone):
             if place * self.count // len(everyone) == self.number - 1:
-                own += family
-        return own
+                share += family
+        return share
 
 
 def families(runs: Iterable[Run]) -> list[list[Run]]:

@@ -58,11 +58,13 @@ def _scored(row: Row, trial: Row, presenter: Presenter, key: str) -> Trial:
         return Trial(values=values, failure=trial.failures[0])
     summaries = trial.summaries
     shared = _mean([_validation_score(summary, key) for summary in summaries])
-    own = _mean([(summary.personal_validation or Scores()).value(key) for summary in summaries])
-    if shared is None and own is None:
+    personal = _mean(
+        [(summary.personal_validation or Scores()).value(key) for summary in summaries]
+    )
+    if shared is None and personal is None:
         why = f"{trial.label}: It has no validation {presenter.scores[key].title}."
         return Trial(values=values, failure=why)
-    return Trial(values=values, validation=shared, personal_validation=own)
+    return Trial(values=values, validation=shared, personal_validation=personal)
 
 
 def _validation_score(summary: Summary, key: str) -> float | None:

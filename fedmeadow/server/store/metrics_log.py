@@ -57,7 +57,7 @@ class MetricsLog:
     path: Path
 
     def append(self, line: Mapping[str, Any]) -> None:
-        """Add a line."""
+        """Add a line to the end of the file."""
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 

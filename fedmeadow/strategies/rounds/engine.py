@@ -106,7 +106,8 @@ class Engine:
                 _, previous = self._score(before)
         elif previous:
             self._name_unscored(before.round, previous.missing)
-        scored, evaluation = state.model, None
+        scored = state.model
+        evaluation = None
         if evaluate:
             with meter.during(EVALUATION), meter.taking(shortcut):
                 scored, evaluation = self._score(state)

@@ -212,8 +212,8 @@ class Images(Modality[ImageSpec, ImageReport]):
         native_size = max(form.native_size for form in forms.values())
         whites = {name: form.white for name, form in forms.items()}
         # A Normalize of the user's is the default, so that the model fits their own loader.
-        own = {(form.mean, form.std) for form in forms.values() if form.mean}
-        mean, std = own.pop() if len(own) == 1 else ((0.5,), (0.5,))
+        normalisations = {(form.mean, form.std) for form in forms.values() if form.mean}
+        mean, std = normalisations.pop() if len(normalisations) == 1 else ((0.5,), (0.5,))
         is_grey = not (has_colour or needs_colour or len(mean) > 1)
         return ImageSpec(
             channels=len(model.mean) or (1 if is_grey else 3),
