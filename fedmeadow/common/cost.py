@@ -1,6 +1,7 @@
 """What a run cost, as its summary and its checkpoint store it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from pydantic import BaseModel
@@ -30,3 +31,15 @@ class Cost(PhaseCost, frozen=True):
             peak_memory_bytes=max(phase.peak_memory_bytes for phase in phases.values()),
             phases=dict(phases),
         )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A meter at one moment, from which a resumed run counts on.
+
+    Attributes:
+        holders: The digest of the frozen arrays that each client was sent last.
+    """
+
+    cost: Cost
+    holders: dict[str, str] = field(default_factory=dict)

@@ -5,11 +5,11 @@ Each client is counted as a site that gets its own messages, so packing changes 
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
-from fedmeadow.common.cost import Cost, PhaseCost
+from fedmeadow.common.cost import Cost, PhaseCost, Reading
 from fedmeadow.common.protocol import wire
 from fedmeadow.common.protocol.frozen import digest_in
 
@@ -52,18 +52,6 @@ class Shortcut:
 
 NO_SHORTCUT = Shortcut()
 UNCOUNTED = Shortcut(sites=0)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """A meter at one moment, from which a resumed run counts on.
-
-    Attributes:
-        holders: The digest of the frozen arrays that each client was sent last.
-    """
-
-    cost: Cost
-    holders: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

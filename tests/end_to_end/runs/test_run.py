@@ -195,10 +195,10 @@ def test_client_state_keeps_the_accepted_version_until_a_newer_one_is_named(tmp_
 def break_loader(monkeypatch, names):
     load = Worker.examples
 
-    def examples(worker, client, split):
-        if client in names:
+    def examples(worker, clients, split):
+        if set(clients) & set(names):
             raise OSError("the scanner is offline")
-        return load(worker, client, split)
+        return load(worker, clients, split)
 
     monkeypatch.setattr(Worker, "examples", examples)
 

@@ -250,9 +250,9 @@ def test_a_partitioner_of_flower_datasets_deals_the_clients():
 def test_streamed_data_gives_the_same_model(tmp_path, monkeypatch, method):
     changes = {"method": method, "rounds": 1, "model.name": "convnet", "data.augment": "crop-flip"}
     held = quick_run(tmp_path / "held", changes)
-    reads, load = [], examples.Stream.load
+    reads, load = [], examples.Stream._on_device
     monkeypatch.setattr(examples, "RESIDENT_BYTES", 100)
-    monkeypatch.setattr(examples.Stream, "load", lambda *a: reads.append(a) or load(*a))
+    monkeypatch.setattr(examples.Stream, "_on_device", lambda *a: reads.append(a) or load(*a))
     assert quick_run(tmp_path / "streamed", changes) == held
     assert len(reads) > 20
     assert_same(weights(tmp_path / "streamed"), weights(tmp_path / "held"))
