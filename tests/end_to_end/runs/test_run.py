@@ -200,12 +200,12 @@ def break_loader(monkeypatch, names):
             raise OSError("the scanner is offline")
         return load(worker, clients, split)
 
-    def test_features(worker, _client, features):
+    def shared_features(worker, _client, features):
         """The test set that dealt clients share is no one's own, so it stays readable."""
         return features.model.extract(worker.load(worker.test_rows).inputs)
 
     monkeypatch.setattr(Worker, "examples", examples)
-    monkeypatch.setattr(Worker, "test_features", test_features)
+    monkeypatch.setattr(Worker, "test_features", shared_features)
 
 
 def test_a_loader_that_raises_on_one_client_is_named(tmp_path, monkeypatch):
